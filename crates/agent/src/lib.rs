@@ -1,0 +1,1 @@
+//! The agent: loops, retries, saved state, status and metrics.

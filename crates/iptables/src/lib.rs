@@ -1,0 +1,1 @@
+//! iptables back-end detection, the runner and the SNAT plan.

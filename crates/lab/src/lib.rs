@@ -1,0 +1,1 @@
+//! Test namespaces, probes, API server and demo; not shipped.

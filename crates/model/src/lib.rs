@@ -1,0 +1,1 @@
+//! Small validated types that the other crates share.

@@ -1,0 +1,1 @@
+//! The incremental policy index and the plain evaluator.

@@ -1,0 +1,1 @@
+//! Kubernetes or manifest files, as one stream of model changes.

@@ -1,0 +1,3 @@
+//! Black-box tests of the `fairlead` binary. They share one test binary, because linking is slow.
+#![cfg(target_os = "linux")]
+#![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
