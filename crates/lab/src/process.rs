@@ -1,0 +1,95 @@
+//! Child processes: run to their end, or kept behind a guard.
+
+use std::io::{Seek, Write};
+use std::process::{Child, Command, ExitStatus, Stdio};
+use std::time::Duration;
+use std::{fs, thread};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use tempfile::NamedTempFile;
+
+use crate::wait_for;
+
+const LINES_SHOWN_ON_PANIC: usize = 80;
+
+/// Runs a command that must succeed, and returns its standard output.
+#[track_caller]
+pub fn run(command: &mut Command) -> String {
+    let output = match command.output() {
+        Ok(output) => output,
+        Err(error) => panic!("cannot start {command:?}: {error}"),
+    };
+    let (stdout, stderr) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+    assert!(output.status.success(), "{command:?} ended with {}\n{stdout}{stderr}", output.status);
+    stdout.into_owned()
+}
+
+/// Like [`run`], with `input` on standard input.
+#[track_caller]
+pub fn run_with_input(command: &mut Command, input: &str) -> String {
+    // A file, unlike a pipe, cannot fill up and block us.
+    let mut file = tempfile::tempfile().expect("create a temporary file");
+    file.write_all(input.as_bytes()).and_then(|()| file.rewind()).expect("write a temporary file");
+    run(command.stdin(file))
+}
+
+/// A running child. It is killed on drop, and its output is printed if the test is panicking.
+#[derive(Debug)]
+pub struct Process {
+    name: String,
+    child: Child,
+    output: NamedTempFile,
+}
+
+impl Process {
+    /// Starts `command`, with standard output and standard error going to one file.
+    pub fn spawn(name: &str, command: &mut Command) -> Self {
+        let output = NamedTempFile::with_prefix("fairlead-output-").expect("create a temporary file");
+        let sink = || output.as_file().try_clone().expect("duplicate a file descriptor");
+        let child = command.stdin(Stdio::null()).stdout(sink()).stderr(sink()).spawn();
+        let child = child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
+        Self { name: name.to_owned(), child, output }
+    }
+
+    pub fn pid(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// All that it has printed so far.
+    pub fn output(&self) -> String {
+        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap_or_default()).into_owned()
+    }
+
+    /// `None` while it runs.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        self.child.try_wait().expect("poll a child process")
+    }
+
+    #[track_caller]
+    pub fn signal(&mut self, signal: Signal) {
+        // Once the child is reaped, its id may be another process's.
+        if let Some(status) = self.exit_status() {
+            panic!("cannot send {signal} to {}: it already ended with {status}", self.name);
+        }
+        kill(Pid::from_raw(self.pid().cast_signed()), signal).expect("signal a child process");
+    }
+
+    #[track_caller]
+    pub fn wait(&mut self, deadline: Duration) -> ExitStatus {
+        wait_for(&format!("{} to exit", self.name), deadline, || self.exit_status())
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.child.kill();
+        let _ = self.child.wait();
+        if thread::panicking() {
+            let output = self.output();
+            let lines: Vec<_> = output.lines().collect();
+            let tail = &lines[lines.len().saturating_sub(LINES_SHOWN_ON_PANIC)..];
+            eprintln!("--- {}, last {} of {} lines\n{}", self.name, tail.len(), lines.len(), tail.join("\n"));
+        }
+    }
+}
