@@ -3,7 +3,7 @@
 #
 #   setup.sh PART...
 #
-#   base        a C compiler, iproute2, iptables, nftables and conntrack
+#   base        a C compiler, make, iproute2, iptables, nftables and conntrack
 #   lint        rustfmt, clippy and shellcheck
 #   windows     MinGW, and Rust's standard library for Windows
 #   wine        Wine, and a DLL that Rust programs need there
@@ -62,7 +62,7 @@ verify() { # FILE SHA256
 }
 
 setup_base() {
-    apt_provide cc:gcc,libc6-dev ip:iproute2 iptables-nft:iptables iptables-legacy:iptables \
+    apt_provide cc:gcc,libc6-dev make:make ip:iproute2 iptables-nft:iptables iptables-legacy:iptables \
         nft:nftables conntrack:conntrack unshare:util-linux
 }
 
