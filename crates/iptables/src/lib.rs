@@ -1,1 +1,14 @@
-//! iptables back-end detection, the runner and the SNAT plan.
+//! iptables, on its nft and legacy back ends, and the SNAT rules that we keep there.
+//!
+//! [`snat::Reconciler`] is the way in. It reads chains through the `iptables` programs, hands them to
+//! a pure planner, and commits each plan with one `iptables-restore`. Every call blocks.
+
+mod error;
+pub mod monitor;
+mod process;
+mod rule;
+pub mod snat;
+mod tool;
+
+pub use error::Error;
+pub use tool::Backend;

@@ -1,0 +1,118 @@
+//! Rules as `iptables -S` prints them.
+
+/// One rule of a chain.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    /// All that follows `-A CHAIN`, as printed, which is also the form that deletes the rule.
+    pub spec: String,
+    /// The words ahead of the target, less any comments. Empty for a rule that every packet matches.
+    pub conditions: Vec<String>,
+    pub target: Option<Target>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Target {
+    pub name: String,
+    /// `-g`: packets do not come back to the calling chain.
+    pub goto: bool,
+    pub has_options: bool,
+}
+
+impl Rule {
+    pub fn parse(spec: &str) -> Self {
+        let mut words = split_unquoted(spec, ' ').into_iter().filter(|word| !word.is_empty()).peekable();
+        let mut conditions = Vec::new();
+        let mut target = None;
+        while let Some(word) = words.next() {
+            match word {
+                "-m" if words.next_if_eq(&"comment").is_some() => {}
+                // The comment `-j` is printed without quotes.
+                "--comment" => drop(words.next()),
+                "-j" | "-g" => {
+                    let (name, goto) = (words.next(), word == "-g");
+                    let has_options = words.peek().is_some();
+                    target = name.map(|name| Target { name: name.into(), goto, has_options });
+                    break;
+                }
+                _ => conditions.push(word.into()),
+            }
+        }
+        Self { spec: spec.into(), conditions, target }
+    }
+
+    pub fn leads_to(&self, chain: &str) -> bool {
+        self.target.as_ref().is_some_and(|target| target.name == chain)
+    }
+
+    /// Whether `iptables-restore` can name this rule. It reads lines, and we hand it UTF-8.
+    pub fn can_be_named(&self) -> bool {
+        !self.spec.contains(['\n', char::REPLACEMENT_CHARACTER])
+    }
+}
+
+/// Reads the output of `iptables -S CHAIN`. The error is the part that does not belong there.
+pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
+    let mut lines =
+        split_unquoted(listing, '\n').into_iter().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let about_chain = |line: &'a str, verb: &str| {
+        let rest = line.strip_prefix(verb)?.strip_prefix(chain)?;
+        if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }
+    };
+    // Even an empty chain is declared, so no output at all is a failed read.
+    let declaration = lines.next().unwrap_or_default();
+    about_chain(declaration, "-P ").or(about_chain(declaration, "-N ")).ok_or(declaration)?;
+    lines.map(|line| about_chain(line, "-A ").map(Rule::parse).ok_or(line)).collect()
+}
+
+/// Splits outside double quotes, inside which a comment may hold spaces and even line breaks.
+fn split_unquoted(text: &str, separator: char) -> Vec<&str> {
+    let (mut quoted, mut escaped) = (false, false);
+    text.split(|character| {
+        match character {
+            _ if escaped => escaped = false,
+            '\\' if quoted => escaped = true,
+            '"' => quoted = !quoted,
+            _ => return !quoted && character == separator,
+        }
+        false
+    })
+    .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_comment_is_neither_a_condition_nor_a_target() {
+        for comment in ["plain", "-j", r#""""#, r#""not -j SWIFT""#, r#""a \" -j SWIFT \\""#] {
+            let rule = Rule::parse(&format!("-m comment --comment {comment} -j OTHER"));
+            assert!(rule.leads_to("OTHER") && rule.conditions.is_empty(), "{rule:?}");
+        }
+    }
+
+    #[test]
+    fn keeps_conditions_and_tells_goto_from_jump() {
+        let rule = Rule::parse("! -o eth0 -m comment --comment x -m mark --mark 0x1 -g SWIFT");
+        assert_eq!(rule.conditions, ["!", "-o", "eth0", "-m", "mark", "--mark", "0x1"]);
+        assert_eq!(rule.target, Some(Target { name: "SWIFT".into(), goto: true, has_options: false }));
+    }
+
+    #[test]
+    fn counts_rules_as_the_kernel_does() {
+        let listing = "# Warning: legacy tables present\n-P POSTROUTING ACCEPT\n-A POSTROUTING\n\
+                       -A POSTROUTING -m comment --comment \"one\n-A POSTROUTING -j SWIFT\" -j OTHER\n";
+        let rules = parse_listing("POSTROUTING", listing).unwrap();
+        assert_eq!(rules.len(), 2);
+        assert_eq!(rules[0].target, None);
+        assert!(rules[1].leads_to("OTHER") && !rules[1].can_be_named());
+    }
+
+    #[test]
+    fn only_a_declared_chain_is_empty() {
+        assert_eq!(parse_listing("SWIFT", "-N SWIFT\n"), Ok(vec![]));
+        assert_eq!(parse_listing("SWIFT", ""), Err(""));
+        assert_eq!(parse_listing("SWIFT", "-N SWIFT-POSTROUTING\n"), Err("-N SWIFT-POSTROUTING"));
+        assert_eq!(parse_listing("SWIFT", "-N SWIFT\nsegfault\n"), Err("segfault"));
+    }
+}
