@@ -1,1 +1,14 @@
-//! The incremental policy index and the plain evaluator.
+//! NetworkPolicy semantics, twice over: an incremental [`Index`] that feeds the back ends, and a
+//! plain [`evaluate`] that judges one connection and gives reasons. They share no logic beyond
+//! selector matching, so each is a check on the other.
+
+mod compile;
+mod evaluate;
+mod index;
+
+#[cfg(test)]
+mod tests;
+
+pub use compile::{compile, preview};
+pub use evaluate::{Cluster, Connection, Party, Reason, Verdict, evaluate};
+pub use index::{Index, Pending, Sizes};

@@ -1,0 +1,215 @@
+//! Addresses and CIDRs as Kubernetes stores them, and sets of addresses.
+
+use std::fmt;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
+use rangemap::RangeInclusiveSet;
+use serde::{Deserialize, Serialize};
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AddressError {
+    #[error("{0:?} is not an IP address")]
+    Address(String),
+    #[error("{0:?} is not a CIDR such as 192.0.2.0/24")]
+    Cidr(String),
+    #[error("{0:?} has no prefix length; for one address, write {0}/{1}")]
+    NoPrefixLength(String, u8),
+    #[error("{0:?} needs a prefix length from 0 to {1}")]
+    PrefixLength(String, u8),
+}
+
+/// Reads an address as any API server would have: leading zeros are decimal, and an IPv4-mapped
+/// IPv6 address is IPv4.
+pub fn parse_address(text: &str) -> Result<IpAddr, AddressError> {
+    parse_as_written(text).map(|ip| ip.to_canonical()).ok_or_else(|| AddressError::Address(text.into()))
+}
+
+/// Reads a CIDR with the leniency of [`parse_address`], and masks off its host bits.
+pub fn parse_cidr(text: &str) -> Result<IpNet, AddressError> {
+    let (address, length) = text.split_once('/').map_or((text, None), |(a, l)| (a, Some(l)));
+    let address = parse_as_written(address).ok_or_else(|| AddressError::Cidr(text.into()))?;
+    let bits = IpNet::from(address).max_prefix_len();
+    let length = length.ok_or_else(|| AddressError::NoPrefixLength(text.into(), bits))?;
+    let net = decimal(length).and_then(|length| match address.to_canonical() {
+        IpAddr::V4(mapped) if address.is_ipv6() && length >= 96 => IpNet::new(mapped.into(), length - 96).ok(),
+        _ => IpNet::new(address, length).ok(),
+    });
+    net.map(|net| net.trunc()).ok_or_else(|| AddressError::PrefixLength(text.into(), bits))
+}
+
+fn parse_as_written(text: &str) -> Option<IpAddr> {
+    text.parse().ok().or_else(|| match text.rsplit_once(':') {
+        Some((head, tail)) => format!("{head}:{}", parse_padded_v4(tail)?).parse().ok(),
+        None => parse_padded_v4(text).map(IpAddr::V4),
+    })
+}
+
+fn parse_padded_v4(text: &str) -> Option<Ipv4Addr> {
+    let octets: Vec<u8> = text.split('.').map(decimal).collect::<Option<_>>()?;
+    <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
+}
+
+fn decimal(text: &str) -> Option<u8> {
+    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Family {
+    V4,
+    V6,
+}
+
+impl Family {
+    pub const ALL: [Self; 2] = [Self::V4, Self::V6];
+
+    pub fn of(address: IpAddr) -> Self {
+        if address.is_ipv4() { Self::V4 } else { Self::V6 }
+    }
+}
+
+/// A set of addresses of both families. Equal sets have one form, however they were built.
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(from = "Vec<IpNet>", into = "Vec<IpNet>")]
+pub struct AddressSet {
+    v4: RangeInclusiveSet<u32>,
+    v6: RangeInclusiveSet<u128>,
+}
+
+impl AddressSet {
+    pub fn is_empty(&self) -> bool {
+        self.v4.is_empty() && self.v6.is_empty()
+    }
+
+    pub fn contains(&self, address: IpAddr) -> bool {
+        match address {
+            IpAddr::V4(address) => self.v4.contains(&address.into()),
+            IpAddr::V6(address) => self.v6.contains(&address.into()),
+        }
+    }
+
+    pub fn insert(&mut self, net: IpNet) {
+        match net {
+            IpNet::V4(net) => self.v4.insert(net.network().into()..=net.broadcast().into()),
+            IpNet::V6(net) => self.v6.insert(net.network().into()..=net.broadcast().into()),
+        }
+    }
+
+    pub fn remove(&mut self, net: IpNet) {
+        match net {
+            IpNet::V4(net) => self.v4.remove(net.network().into()..=net.broadcast().into()),
+            IpNet::V6(net) => self.v6.remove(net.network().into()..=net.broadcast().into()),
+        }
+    }
+
+    pub fn insert_all(&mut self, other: &Self) {
+        self.v4.extend(other.v4.iter().cloned());
+        self.v6.extend(other.v6.iter().cloned());
+    }
+
+    pub fn intersection(&self, other: &Self) -> Self {
+        Self { v4: self.v4.intersection(&other.v4).collect(), v6: self.v6.intersection(&other.v6).collect() }
+    }
+
+    /// The fewest CIDRs that make up the set, in order, IPv4 first.
+    pub fn cidrs(&self) -> impl Iterator<Item = IpNet> + '_ {
+        let v4 = self.v4.iter().flat_map(|r| Ipv4Subnets::new((*r.start()).into(), (*r.end()).into(), 0));
+        let v6 = self.v6.iter().flat_map(|r| {
+            Ipv6Subnets::new(Ipv6Addr::from(*r.start()), Ipv6Addr::from(*r.end()), 0)
+        });
+        v4.map(IpNet::V4).chain(v6.map(IpNet::V6))
+    }
+}
+
+impl<T: Into<IpNet>> FromIterator<T> for AddressSet {
+    fn from_iter<I: IntoIterator<Item = T>>(nets: I) -> Self {
+        let mut set = Self::default();
+        nets.into_iter().for_each(|net| set.insert(net.into()));
+        set
+    }
+}
+
+impl From<Vec<IpNet>> for AddressSet {
+    fn from(nets: Vec<IpNet>) -> Self {
+        nets.into_iter().collect()
+    }
+}
+
+impl From<AddressSet> for Vec<IpNet> {
+    fn from(set: AddressSet) -> Self {
+        set.cidrs().collect()
+    }
+}
+
+impl fmt::Display for AddressSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        crate::write_list(f, self.cidrs())
+    }
+}
+
+impl fmt::Debug for AddressSet {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{{{self}}}")
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn set(cidrs: &[&str], except: &[&str]) -> AddressSet {
+        let mut set: AddressSet = cidrs.iter().map(|cidr| parse_cidr(cidr).unwrap()).collect();
+        except.iter().for_each(|cidr| set.remove(parse_cidr(cidr).unwrap()));
+        set
+    }
+
+    #[test]
+    fn reads_what_older_api_servers_stored() {
+        for (written, meant) in [
+            ("10.161.0.0/8", "10.0.0.0/8"),
+            ("10.0.0.0/0", "0.0.0.0/0"),
+            ("010.001.000.000/016", "10.1.0.0/16"),
+            ("::ffff:192.0.2.9/120", "192.0.2.0/24"),
+            ("::ffff:192.0.002.9/128", "192.0.2.9/32"),
+            ("2001:DB8::1/32", "2001:db8::/32"),
+        ] {
+            assert_eq!(parse_cidr(written).unwrap().to_string(), meant);
+        }
+        assert_eq!(parse_address("::ffff:192.0.2.1").unwrap().to_string(), "192.0.2.1");
+    }
+
+    #[test]
+    fn refuses_malformed_cidrs_and_says_why() {
+        for (written, cause) in [
+            ("192.0.2.1", "write 192.0.2.1/32"),
+            ("192.0.2.0/33", "from 0 to 32"),
+            ("192.0.2.0/+8", "from 0 to 32"),
+            ("::ffff:192.0.2.0/129", "from 0 to 128"),
+            ("192.0.2/24", "is not a CIDR"),
+            ("192.0.2.256/32", "is not a CIDR"),
+            ("${NETWORK}", "is not a CIDR"),
+            ("", "is not a CIDR"),
+        ] {
+            let error = parse_cidr(written).unwrap_err().to_string();
+            assert!(error.contains(cause), "{error}");
+        }
+    }
+
+    #[test]
+    fn prints_the_fewest_cidrs_up_to_the_edges_of_each_family() {
+        assert_eq!(set(&["0.0.0.0/1", "128.0.0.0/1", "::/0"], &[]).to_string(), "0.0.0.0/0,::/0");
+        assert_eq!(set(&["0.0.0.0/0"], &["0.0.0.0/2"]).to_string(), "64.0.0.0/2,128.0.0.0/1");
+        assert_eq!(set(&["::/0"], &["::/2"]).to_string(), "4000::/2,8000::/1");
+        for (all, edge, count) in [
+            ("0.0.0.0/0", "0.0.0.0/32", 32),
+            ("0.0.0.0/0", "255.255.255.255/32", 32),
+            ("::/0", "::/128", 128),
+            ("::/0", "ffff:ffff:ffff:ffff:ffff:ffff:ffff:ffff/128", 128),
+        ] {
+            for part in [set(&[all], &[edge]), set(&[edge], &[])] {
+                assert_eq!(part.cidrs().collect::<AddressSet>(), part);
+            }
+            assert_eq!(set(&[all], &[edge]).cidrs().count(), count);
+        }
+    }
+}

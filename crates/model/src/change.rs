@@ -1,0 +1,34 @@
+//! The one stream in which every source reports the cluster.
+
+use std::sync::Arc;
+
+use crate::network::NetworkConfig;
+use crate::pod::{Binding, Namespace, Node, Pod};
+use crate::policy::NetworkPolicy;
+use crate::{FieldError, ObjectName, Uid};
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Change {
+    /// This node; `None` when the source is sure that there is no such object.
+    Node(Option<Node>),
+    /// This node's NodeNetworkConfig, or why it cannot be read; `None` when there is none.
+    NetworkConfig(Option<Result<NetworkConfig, FieldError>>),
+    Namespaces(Delta<Arc<str>, Namespace>),
+    Policies(Delta<ObjectName, NetworkPolicy>),
+    /// Pods scheduled on this node.
+    LocalPods(Delta<Uid, Pod>),
+    /// All other pods.
+    RemotePods(Delta<Uid, Pod>),
+    /// The other pods are no longer watched, so what is known of them would go stale.
+    RemotePodsUnwatched,
+    /// Keyed by sandbox.
+    Bindings(Delta<Arc<str>, Binding>),
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub enum Delta<K, T> {
+    Put(T),
+    Delete(K),
+    /// A complete list. The first marks the kind as synced, and each makes up for missed deletions.
+    Replace(Vec<T>),
+}

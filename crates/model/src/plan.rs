@@ -1,0 +1,175 @@
+//! What a node must enforce, in terms that suit any platform: `except`, selectors and named ports
+//! are already resolved.
+//!
+//! The agent saves these types, so their serialised form is a state format.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use crate::address::AddressSet;
+use crate::policy::{ByDirection, Origin};
+use crate::ports::Ports;
+use crate::{ObjectName, Uid};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct NodePlan {
+    pub revision: u64,
+    pub node_addresses: BTreeSet<IpAddr>,
+    /// Exactly the sets that the endpoints' rules name.
+    pub peer_sets: BTreeMap<PeerSetName, PeerSet>,
+    pub endpoints: BTreeMap<Uid, Endpoint>,
+}
+
+impl NodePlan {
+    pub fn apply(&mut self, update: &PlanUpdate) {
+        self.revision = update.revision;
+        if let Some(addresses) = &update.node_addresses {
+            self.node_addresses.clone_from(addresses);
+        }
+        for (name, change) in &update.peer_sets {
+            let Some(change) = change else {
+                self.peer_sets.remove(name);
+                continue;
+            };
+            let set = self.peer_sets.entry(name.clone()).or_default();
+            set.synced = change.synced;
+            set.members.extend(&change.added);
+            for address in &change.removed {
+                set.members.remove(address);
+            }
+        }
+        for (uid, endpoint) in &update.endpoints {
+            match endpoint {
+                Some(endpoint) => self.endpoints.insert(uid.clone(), endpoint.clone()),
+                None => self.endpoints.remove(uid),
+            };
+        }
+    }
+}
+
+/// The step from one revision of a plan to the next. In the maps, `None` is a removal.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PlanUpdate {
+    pub revision: u64,
+    pub node_addresses: Option<BTreeSet<IpAddr>>,
+    pub peer_sets: BTreeMap<PeerSetName, Option<MemberChange>>,
+    pub endpoints: BTreeMap<Uid, Option<Endpoint>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct MemberChange {
+    pub synced: bool,
+    pub added: Vec<IpAddr>,
+    pub removed: Vec<IpAddr>,
+}
+
+/// Names a set by what it selects, never by its members or by the policy that uses it.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct PeerSetName {
+    /// The canonical selector; for an egress named port, with the port's name and protocol.
+    pub selector: Arc<str>,
+    pub port: PeerPort,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PeerPort {
+    /// The set does not depend on ports.
+    Irrelevant,
+    /// The pods on which the named port has this number.
+    Number(u16),
+    /// An empty, unsynced set that stands for the numbers that pods not yet seen may bring.
+    Unknown,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct PeerSet {
+    /// While `false`, members are missing, and a back end keeps those that it has installed.
+    pub synced: bool,
+    pub members: BTreeSet<IpAddr>,
+}
+
+/// A pod of this node.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    pub pod: ObjectName,
+    /// Empty until known. No two endpoints share an address.
+    pub addresses: BTreeSet<IpAddr>,
+    pub profile: Arc<Profile>,
+}
+
+pub type Profile = ByDirection<Filter>;
+
+impl Profile {
+    pub fn is_isolated(&self) -> bool {
+        self.iter().any(|(_, filter)| filter.otherwise == Otherwise::Deny)
+    }
+
+    pub fn peer_sets(&self) -> impl Iterator<Item = &PeerSetName> {
+        self.iter().flat_map(|(_, filter)| filter.rules()).flat_map(|rule| rule.peers.sets())
+    }
+}
+
+/// One direction of a profile. The first tier with a matching rule decides.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Filter {
+    pub tiers: Vec<Tier>,
+    pub otherwise: Otherwise,
+}
+
+impl Filter {
+    pub fn rules(&self) -> impl Iterator<Item = &Rule> {
+        self.tiers.iter().flat_map(|tier| &tier.rules).map(|rule| &**rule)
+    }
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Otherwise {
+    #[default]
+    NoOpinion,
+    Deny,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Tier {
+    /// The policies that make up the tier, those that only isolate included.
+    pub policies: Vec<Arc<ObjectName>>,
+    pub rules: Vec<Arc<Rule>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Rule {
+    pub action: Action,
+    pub peers: Peers,
+    /// Never empty.
+    pub ports: Ports,
+    pub origin: Origin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Action {
+    Allow,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub enum Peers {
+    Any,
+    /// Pod addresses churn and CIDRs do not, so they are kept apart.
+    Only { cidrs: AddressSet, sets: BTreeSet<PeerSetName> },
+}
+
+impl Peers {
+    pub fn sets(&self) -> impl Iterator<Item = &PeerSetName> {
+        let sets = match self {
+            Self::Any => None,
+            Self::Only { sets, .. } => Some(sets),
+        };
+        sets.into_iter().flatten()
+    }
+}

@@ -1,0 +1,79 @@
+//! Pods, namespaces and nodes, trimmed to what enforcement needs.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use crate::labels::{Labels, NAMESPACE_NAME_LABEL};
+use crate::ports::PortName;
+use crate::{ObjectName, Uid};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Pod {
+    pub uid: Uid,
+    pub name: ObjectName,
+    pub labels: Labels,
+    /// `None` until the pod is scheduled.
+    pub node: Option<Arc<str>>,
+    pub addresses: Box<[IpAddr]>,
+    /// The node's addresses as this pod's status gives them, for when there is no Node object.
+    pub host_addresses: Box<[IpAddr]>,
+    /// Of containers and sidecars.
+    pub named_ports: Box<[(PortName, u16)]>,
+    pub host_network: bool,
+    pub lifecycle: Lifecycle,
+    /// Seconds since the Unix epoch.
+    pub created: i64,
+}
+
+/// Ordered by the strength of a pod's claim to an address.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Lifecycle {
+    /// Succeeded or Failed. The API still shows an address, which may already be another pod's.
+    Finished,
+    Terminating,
+    Active,
+}
+
+impl Pod {
+    /// Whether policies can select this pod, as a subject or as a peer.
+    pub fn is_on_pod_network(&self) -> bool {
+        !self.host_network && self.lifecycle != Lifecycle::Finished
+    }
+
+    /// Names are unique only within a container, so one name can have several numbers.
+    pub fn port_numbers<'a>(&'a self, name: &'a PortName) -> impl Iterator<Item = u16> + 'a {
+        self.named_ports.iter().filter(move |(candidate, _)| candidate == name).map(|(_, number)| *number)
+    }
+}
+
+/// The addresses that a sandbox was given, known before its Pod shows them.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Binding {
+    pub sandbox: Arc<str>,
+    /// The pod as last seen. It stands in while the Pod object is missing, since the sandbox may
+    /// still be running.
+    pub pod: Pod,
+    pub addresses: Box<[IpAddr]>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Namespace {
+    pub name: Arc<str>,
+    pub labels: Labels,
+}
+
+impl Namespace {
+    /// Adds the name label, as the API server does.
+    pub fn new(name: &str, labels: &Labels) -> Self {
+        Self { name: name.into(), labels: labels.iter().chain([(NAMESPACE_NAME_LABEL, name)]).collect() }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    /// A manifest need not give one.
+    pub uid: Option<Uid>,
+    pub addresses: BTreeSet<IpAddr>,
+}

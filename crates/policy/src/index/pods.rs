@@ -1,0 +1,145 @@
+//! One view of the pods on the pod network, merged from both watches and the bindings.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fairlead_model::pod::{Binding, Pod};
+use fairlead_model::{Delta, Uid};
+
+use super::table::Table;
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct LivePod {
+    pub pod: Arc<Pod>,
+    pub place: Place,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub(super) enum Place {
+    Remote,
+    Local,
+    /// Local, with these addresses in place of those in its status.
+    Bound(Box<[IpAddr]>),
+}
+
+impl LivePod {
+    pub fn addresses(&self) -> &[IpAddr] {
+        match &self.place {
+            Place::Bound(addresses) => addresses,
+            Place::Remote | Place::Local => &self.pod.addresses,
+        }
+    }
+
+    pub fn is_local(&self) -> bool {
+        self.place != Place::Remote
+    }
+
+    pub fn is_bound(&self) -> bool {
+        matches!(self.place, Place::Bound(_))
+    }
+}
+
+pub(super) struct Transition {
+    pub old: Option<LivePod>,
+    pub new: Option<LivePod>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct Pods {
+    pub local: Table<Uid, Arc<Pod>>,
+    pub remote: Table<Uid, Arc<Pod>>,
+    bindings: Table<Arc<str>, Binding>,
+    live: BTreeMap<Uid, LivePod>,
+    by_namespace: BTreeMap<Arc<str>, BTreeSet<Uid>>,
+    local_by_address: BTreeMap<IpAddr, BTreeSet<Uid>>,
+}
+
+impl Pods {
+    pub fn apply_local(&mut self, delta: Delta<Uid, Pod>) -> Vec<Transition> {
+        let changed = self.local.apply(delta, |pod| pod.uid.clone());
+        changed.into_iter().filter_map(|(uid, _)| self.refresh(&uid)).collect()
+    }
+
+    pub fn apply_remote(&mut self, delta: Delta<Uid, Pod>) -> Vec<Transition> {
+        let changed = self.remote.apply(delta, |pod| pod.uid.clone());
+        changed.into_iter().filter_map(|(uid, _)| self.refresh(&uid)).collect()
+    }
+
+    pub fn apply_bindings(&mut self, delta: Delta<Arc<str>, Binding>) -> Vec<Transition> {
+        let changed = self.bindings.apply(delta, |binding| binding.sandbox.clone());
+        let uids: BTreeSet<Uid> = (changed.iter())
+            .flat_map(|(sandbox, old)| old.iter().chain(self.bindings.rows.get(sandbox)))
+            .map(|binding| binding.pod.uid.clone())
+            .collect();
+        uids.iter().filter_map(|uid| self.refresh(uid)).collect()
+    }
+
+    pub fn get(&self, uid: &Uid) -> Option<&LivePod> {
+        self.live.get(uid)
+    }
+
+    pub fn namespaces(&self) -> impl Iterator<Item = &str> {
+        self.by_namespace.keys().map(|name| &**name)
+    }
+
+    pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = &LivePod> {
+        self.by_namespace.get(namespace).into_iter().flatten().filter_map(|uid| self.live.get(uid))
+    }
+
+    pub fn local_claimants(&self, address: IpAddr) -> impl Iterator<Item = &LivePod> {
+        self.local_by_address.get(&address).into_iter().flatten().filter_map(|uid| self.live.get(uid))
+    }
+
+    /// Two pods can report one address while the older one goes away.
+    pub fn local_owner(&self, address: IpAddr) -> Option<&Uid> {
+        (self.local_claimants(address))
+            .max_by_key(|live| (live.is_bound(), live.pod.lifecycle, live.pod.created, &live.pod.uid))
+            .map(|live| &live.pod.uid)
+    }
+
+    pub fn is_bound(&self, address: IpAddr) -> bool {
+        self.local_claimants(address).any(LivePod::is_bound)
+    }
+
+    fn merge(&self, uid: &Uid) -> Option<LivePod> {
+        let local = self.local.rows.get(uid);
+        let bindings: Vec<_> = self.bindings.rows.values().filter(|binding| binding.pod.uid == *uid).collect();
+        if let Some(first) = bindings.first() {
+            let pod = local.cloned().unwrap_or_else(|| Arc::new(first.pod.clone()));
+            let addresses = bindings.iter().flat_map(|binding| &binding.addresses).copied().collect();
+            return (!pod.host_network).then_some(LivePod { pod, place: Place::Bound(addresses) });
+        }
+        let (pod, place) = match local {
+            Some(pod) => (pod, Place::Local),
+            None => (self.remote.rows.get(uid)?, Place::Remote),
+        };
+        pod.is_on_pod_network().then(|| LivePod { pod: pod.clone(), place })
+    }
+
+    fn refresh(&mut self, uid: &Uid) -> Option<Transition> {
+        let new = self.merge(uid);
+        if self.live.get(uid) == new.as_ref() {
+            return None;
+        }
+        let old = self.live.remove(uid);
+        if let Some(old) = &old {
+            unlist(&mut self.by_namespace, &old.pod.name.namespace, uid);
+            old.addresses().iter().for_each(|address| unlist(&mut self.local_by_address, address, uid));
+        }
+        if let Some(new) = &new {
+            self.by_namespace.entry(new.pod.name.namespace.clone()).or_default().insert(uid.clone());
+            for address in new.addresses().iter().filter(|_| new.is_local()) {
+                self.local_by_address.entry(*address).or_default().insert(uid.clone());
+            }
+            self.live.insert(uid.clone(), new.clone());
+        }
+        Some(Transition { old, new })
+    }
+}
+
+fn unlist<K: Ord>(lists: &mut BTreeMap<K, BTreeSet<Uid>>, key: &K, uid: &Uid) {
+    if lists.get_mut(key).is_some_and(|list| list.remove(uid) && list.is_empty()) {
+        lists.remove(key);
+    }
+}
