@@ -19,6 +19,8 @@ mod files;
 #[cfg(target_os = "linux")]
 mod http;
 #[cfg(target_os = "linux")]
+pub mod iptables;
+#[cfg(target_os = "linux")]
 mod netns;
 #[cfg(target_os = "linux")]
 mod process;
