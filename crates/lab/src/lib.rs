@@ -17,6 +17,8 @@ mod agent;
 mod apiserver;
 mod files;
 #[cfg(target_os = "linux")]
+pub mod hns;
+#[cfg(target_os = "linux")]
 mod http;
 #[cfg(target_os = "linux")]
 pub mod iptables;
@@ -26,6 +28,8 @@ mod netns;
 mod process;
 mod skip;
 mod wait;
+#[cfg(target_os = "linux")]
+mod wine;
 
 pub use files::{checkout, write_then_rename};
 pub use skip::{Missing, tool, upstream_data};
@@ -38,4 +42,5 @@ pub use {
     netns::Netns,
     nix::sys::signal::Signal,
     process::{Process, run, run_with_input},
+    wine::Wine,
 };
