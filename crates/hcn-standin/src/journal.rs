@@ -101,8 +101,13 @@ mod lock {
         }
     }
 
+    /// `std` unlocks twice, and Wine answers the second time with a code that `std` does not expect.
     pub fn release(file: &File) -> io::Result<()> {
-        file.unlock()
+        const LOCK_VIOLATION: i32 = 33;
+        match file.unlock() {
+            Err(error) if error.raw_os_error() == Some(LOCK_VIOLATION) => Ok(()),
+            other => other,
+        }
     }
 }
 
