@@ -52,8 +52,12 @@ impl Rule {
 
 /// Reads the output of `iptables -S CHAIN`. The error is the part that does not belong there.
 pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
-    let mut lines =
-        split_unquoted(listing, '\n').into_iter().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let mut lines = split_unquoted(listing, '\n');
+    // Output cut short, or a quote left open, could hide rules from us.
+    if let Some(unfinished) = lines.pop().filter(|rest| !rest.is_empty()) {
+        return Err(unfinished);
+    }
+    let mut lines = lines.into_iter().filter(|line| !line.is_empty() && !line.starts_with('#'));
     let about_chain = |line: &'a str, verb: &str| {
         let rest = line.strip_prefix(verb)?.strip_prefix(chain)?;
         if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }
@@ -114,5 +118,6 @@ mod tests {
         assert_eq!(parse_listing("SWIFT", ""), Err(""));
         assert_eq!(parse_listing("SWIFT", "-N SWIFT-POSTROUTING\n"), Err("-N SWIFT-POSTROUTING"));
         assert_eq!(parse_listing("SWIFT", "-N SWIFT\nsegfault\n"), Err("segfault"));
+        assert_eq!(parse_listing("SWIFT", "-N SWIFT\n-A SWIFT -j RET"), Err("-A SWIFT -j RET"));
     }
 }

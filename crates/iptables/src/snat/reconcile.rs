@@ -73,6 +73,11 @@ impl Reconciler {
         report
     }
 
+    /// Whether any back end is seen to hold a jump to our chain, as none does after a boot.
+    pub fn is_connected(&self) -> bool {
+        self.installed.all().iter().any(|tool| has_our_jump(&tool.impatient()).unwrap_or(false))
+    }
+
     /// Whether legacy tables may matter now. The kernel announces no changes to those.
     pub fn needs_polling(&self) -> bool {
         self.installed.get(Backend::Legacy).is_ok() && tool::legacy_in_use().unwrap_or(true)
@@ -117,8 +122,12 @@ impl choose::Node for Installed {
     }
 
     fn has_our_jump(&self, backend: Backend) -> Result<bool, Error> {
-        Ok(self.get(backend)?.builtin_chain(TABLE, POSTROUTING)?.iter().any(|rule| rule.leads_to(CHAIN)))
+        has_our_jump(self.get(backend)?)
     }
+}
+
+fn has_our_jump(tool: &Tool) -> Result<bool, Error> {
+    Ok(tool.builtin_chain(TABLE, POSTROUTING)?.iter().any(|rule| rule.leads_to(CHAIN)))
 }
 
 /// Commits plans until a fresh read needs none, and returns what came with that read.
