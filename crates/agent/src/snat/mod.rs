@@ -1,0 +1,74 @@
+//! The SNAT role.
+//!
+//! Every iptables call blocks, for seconds if the xtables lock is held, so the [`worker`] has a thread
+//! of its own. Changes from the source and the kernel's word of drift reach it as [`Event`]s.
+
+mod journal;
+mod metrics;
+mod schedule;
+mod view;
+mod worker;
+
+use std::io;
+use std::sync::mpsc::{self, Sender};
+use std::thread;
+
+use fairlead_iptables::Backend;
+use fairlead_iptables::monitor::Monitor;
+use fairlead_iptables::snat::{CHAIN, POSTROUTING, Services, TABLE};
+use fairlead_model::Change;
+use tokio::sync::mpsc::UnboundedReceiver;
+use tokio::sync::oneshot;
+
+use self::worker::Worker;
+use crate::RoleContext;
+
+#[derive(Clone, Debug)]
+pub struct SnatConfig {
+    /// `None` follows the node's kubelet and kube-proxy.
+    pub backend: Option<Backend>,
+    pub services: Services,
+}
+
+enum Event {
+    Source(Change),
+    /// The rules may have changed.
+    Drift,
+    /// No more `Drift` will come.
+    MonitorLost(io::Error),
+}
+
+pub(crate) async fn run(config: SnatConfig, context: RoleContext, mut changes: UnboundedReceiver<Change>) {
+    let (events, queue) = mpsc::channel();
+    if let Err(error) = announce_drift(events.clone()) {
+        _ = events.send(Event::MonitorLost(error));
+    }
+    // Not `spawn_blocking`: the exit need not wait, since a transaction cut short commits nothing.
+    let (alive, mut ended) = oneshot::channel::<()>();
+    let spawned = thread::Builder::new().name("snat".into()).spawn(move || {
+        let _alive = alive;
+        Worker::new(config, context).run(&queue);
+    });
+    if let Err(error) = spawned {
+        return tracing::error!(%error, "cannot start the SNAT role");
+    }
+    loop {
+        tokio::select! {
+            Some(change) = changes.recv() => drop(events.send(Event::Source(change))),
+            _ = &mut ended => return,
+        }
+    }
+}
+
+fn announce_drift(events: Sender<Event>) -> io::Result<()> {
+    let mut monitor = Monitor::open(TABLE, &[POSTROUTING, CHAIN])?;
+    let listen = move || {
+        loop {
+            match monitor.wait() {
+                Ok(()) => events.send(Event::Drift).ok()?,
+                Err(error) => return events.send(Event::MonitorLost(error)).ok(),
+            }
+        }
+    };
+    thread::Builder::new().name("snat-monitor".into()).spawn(listen).map(drop)
+}
