@@ -1,1 +1,103 @@
 //! The agent: loops, retries, saved state, status and metrics.
+//!
+//! One source feeds every role, and each role runs as a task of its own. No role removes anything
+//! when the agent stops: rules outlive the process.
+
+mod config;
+mod http;
+mod inputs;
+mod lock;
+mod metrics;
+mod policy;
+mod shutdown;
+mod snat;
+mod state;
+mod status;
+
+use std::io;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use fairlead_source::cluster::ClusterError;
+use tokio::net::TcpListener;
+use tokio::task::JoinSet;
+
+pub use self::config::{Config, Role, Source};
+use self::inputs::Inputs;
+use self::metrics::Metrics;
+pub use self::policy::PolicyConfig;
+pub use self::snat::SnatConfig;
+use self::state::StateDir;
+use self::status::{RoleStatus, Status};
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("the {role} role {reason}")]
+    Unsupported { role: Role, reason: &'static str },
+    #[error("cannot use the state folder {path}")]
+    StateDir { path: PathBuf, source: io::Error },
+    #[error("another fairlead agent is running: it holds the lock {0}")]
+    AlreadyRunning(PathBuf),
+    #[error("cannot listen on {address}")]
+    Listen { address: SocketAddr, source: io::Error },
+    #[error("cannot handle signals")]
+    Signals(#[source] io::Error),
+    #[error(transparent)]
+    Cluster(#[from] ClusterError),
+    #[error("a task that should run for ever ended: {0}")]
+    TaskEnded(String),
+}
+
+/// What every role is given.
+struct RoleContext {
+    node: String,
+    state: StateDir,
+    status: RoleStatus,
+    metrics: Arc<Metrics>,
+}
+
+/// Runs until a signal asks it to stop.
+pub async fn run(config: Config) -> Result<(), Error> {
+    config.roles.iter().try_for_each(|role| role.check_platform())?;
+    let shutdown = shutdown::signal().map_err(Error::Signals)?;
+    let _lock = lock::acquire(&config.state_dir)?;
+    let metrics = Arc::new(Metrics::default());
+    let status = Status::new(&config.roles, &metrics);
+    let state = StateDir::new(&config.state_dir, &metrics);
+    let context = |role| RoleContext {
+        node: config.node.clone(),
+        state: state.clone(),
+        status: status.role(role),
+        metrics: metrics.clone(),
+    };
+
+    let mut tasks = JoinSet::new();
+    if let Some(address) = config.listen {
+        let listener =
+            TcpListener::bind(address).await.map_err(|source| Error::Listen { address, source })?;
+        tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
+        tasks.spawn(http::serve(listener, status.clone(), metrics.clone()));
+    }
+    let mut inputs = Inputs::open(&config).await?;
+    if config.roles.contains(&Role::Snat) {
+        tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
+    }
+    if config.roles.contains(&Role::Policy) {
+        policy::spawn(&config.policy, context(Role::Policy), &mut inputs, &mut tasks);
+    }
+    inputs.spawn(status, &metrics, &mut tasks);
+    let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");
+    tracing::info!(node = config.node, roles, version = env!("CARGO_PKG_VERSION"), "started");
+
+    tokio::select! {
+        signal = shutdown => {
+            tracing::info!(signal, "stopping; the rules stay in force");
+            Ok(())
+        }
+        // Exiting gets us restarted; carrying on without a role would look healthy and do nothing.
+        Some(ended) = tasks.join_next() => {
+            Err(Error::TaskEnded(ended.err().map_or_else(|| "it returned".into(), |error| error.to_string())))
+        }
+    }
+}

@@ -32,7 +32,9 @@ pub fn parse_cidr(text: &str) -> Result<IpNet, AddressError> {
     let bits = IpNet::from(address).max_prefix_len();
     let length = length.ok_or_else(|| AddressError::NoPrefixLength(text.into(), bits))?;
     let net = decimal(length).and_then(|length| match address.to_canonical() {
-        IpAddr::V4(mapped) if address.is_ipv6() && length >= 96 => IpNet::new(mapped.into(), length - 96).ok(),
+        IpAddr::V4(mapped) if address.is_ipv6() && length >= 96 => {
+            IpNet::new(mapped.into(), length - 96).ok()
+        }
         _ => IpNet::new(address, length).ok(),
     });
     net.map(|net| net.trunc()).ok_or_else(|| AddressError::PrefixLength(text.into(), bits))
@@ -114,9 +116,10 @@ impl AddressSet {
     /// The fewest CIDRs that make up the set, in order, IPv4 first.
     pub fn cidrs(&self) -> impl Iterator<Item = IpNet> + '_ {
         let v4 = self.v4.iter().flat_map(|r| Ipv4Subnets::new((*r.start()).into(), (*r.end()).into(), 0));
-        let v6 = self.v6.iter().flat_map(|r| {
-            Ipv6Subnets::new(Ipv6Addr::from(*r.start()), Ipv6Addr::from(*r.end()), 0)
-        });
+        let v6 = self
+            .v6
+            .iter()
+            .flat_map(|r| Ipv6Subnets::new(Ipv6Addr::from(*r.start()), Ipv6Addr::from(*r.end()), 0));
         v4.map(IpNet::V4).chain(v6.map(IpNet::V6))
     }
 }

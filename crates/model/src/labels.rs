@@ -117,7 +117,11 @@ mod tests {
         for (operator, expected) in cases {
             let selector = Selector::from_iter([Requirement { key: "k".into(), operator }]);
             let labels = [("k", "a"), ("k", ""), ("k", "b"), ("other", "a")];
-            assert_eq!(labels.map(|label| selector.matches(&Labels::from_iter([label]))), expected, "{selector}");
+            assert_eq!(
+                labels.map(|label| selector.matches(&Labels::from_iter([label]))),
+                expected,
+                "{selector}"
+            );
         }
     }
 }

@@ -21,5 +21,8 @@ fn write_list<T: std::fmt::Display>(
     f: &mut std::fmt::Formatter<'_>,
     items: impl IntoIterator<Item = T>,
 ) -> std::fmt::Result {
-    items.into_iter().enumerate().try_for_each(|(i, item)| write!(f, "{}{item}", if i == 0 { "" } else { "," }))
+    items
+        .into_iter()
+        .enumerate()
+        .try_for_each(|(i, item)| write!(f, "{}{item}", if i == 0 { "" } else { "," }))
 }

@@ -161,7 +161,10 @@ pub enum Action {
 pub enum Peers {
     Any,
     /// Pod addresses churn and CIDRs do not, so they are kept apart.
-    Only { cidrs: AddressSet, sets: BTreeSet<PeerSetName> },
+    Only {
+        cidrs: AddressSet,
+        sets: BTreeSet<PeerSetName>,
+    },
 }
 
 impl Peers {

@@ -70,7 +70,9 @@ impl PodQuery {
     pub fn matches_namespace(&self, name: &str, labels: Option<&Labels>) -> bool {
         match labels {
             Some(labels) => self.namespaces.matches(labels),
-            None => self.namespaces.requirements().all(|r| r.key == NAMESPACE_NAME_LABEL && r.admits(Some(name))),
+            None => {
+                self.namespaces.requirements().all(|r| r.key == NAMESPACE_NAME_LABEL && r.admits(Some(name)))
+            }
         }
     }
 }

@@ -104,7 +104,8 @@ impl Index {
             &self.pods,
         );
         dirty.extend(reshaped);
-        let endpoints: BTreeMap<_, _> = dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
+        let endpoints: BTreeMap<_, _> =
+            dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
 
         let node_addresses = Some(self.node_addresses());
         let node_addresses = node_addresses.filter(|now| self.published_node_addresses.as_ref() != Some(now));
@@ -152,7 +153,8 @@ impl Index {
             let versions = || old.iter().chain(self.policies.rows.get(&name));
             // Pods that have no entry yet are dirty already.
             let local_pods = self.in_use.keys().filter_map(|uid| self.pods.get(uid));
-            let selected = local_pods.filter(|live| versions().any(|policy| policy.source.selects(&live.pod)));
+            let selected =
+                local_pods.filter(|live| versions().any(|policy| policy.source.selects(&live.pod)));
             self.dirty_endpoints.extend(selected.map(|live| live.pod.uid.clone()));
         }
     }
@@ -166,7 +168,8 @@ impl Index {
             }
             self.dirty_endpoints.insert(live.pod.uid.clone());
             for address in live.addresses() {
-                self.dirty_endpoints.extend(self.pods.local_claimants(*address).map(|rival| rival.pod.uid.clone()));
+                self.dirty_endpoints
+                    .extend(self.pods.local_claimants(*address).map(|rival| rival.pod.uid.clone()));
                 if live.is_bound() {
                     self.sets.reconsider(*address);
                 }
@@ -206,7 +209,8 @@ impl Index {
     }
 
     fn node_addresses(&self) -> BTreeSet<IpAddr> {
-        let mut addresses: BTreeSet<_> = self.node.iter().flatten().flat_map(|node| &node.addresses).collect();
+        let mut addresses: BTreeSet<_> =
+            self.node.iter().flatten().flat_map(|node| &node.addresses).collect();
         if addresses.is_empty() {
             let running = self.pods.local.rows.values().filter(|pod| pod.lifecycle != Lifecycle::Finished);
             addresses.extend(running.flat_map(|pod| &pod.host_addresses));

@@ -154,7 +154,8 @@ impl PeerSets {
     ) {
         let tracked = self.tracked.entry(query.selector.clone()).or_insert_with(|| {
             let mut tracked = Tracked { query: query.clone(), users: BTreeSet::new(), sets: BTreeMap::new() };
-            let namespaces = pods.namespaces().filter(|name| query.pods.matches_namespace(name, labels_of(name)));
+            let namespaces =
+                pods.namespaces().filter(|name| query.pods.matches_namespace(name, labels_of(name)));
             for live in namespaces.flat_map(|name| pods.in_namespace(name)) {
                 tracked.count(live, 1);
             }
@@ -206,7 +207,11 @@ impl PeerSets {
     }
 
     /// Returns the member changes, and the endpoints whose named ports gained or lost a number.
-    pub fn publish(&mut self, is_synced: impl Fn(&SetQuery) -> bool, pods: &Pods) -> (SetChanges, BTreeSet<Uid>) {
+    pub fn publish(
+        &mut self,
+        is_synced: impl Fn(&SetQuery) -> bool,
+        pods: &Pods,
+    ) -> (SetChanges, BTreeSet<Uid>) {
         let (mut changes, mut reshaped) = (SetChanges::new(), BTreeSet::new());
         for selector in std::mem::take(&mut self.dirty) {
             let Some(tracked) = self.tracked.get_mut(&selector) else { continue };

@@ -104,7 +104,8 @@ impl Pods {
 
     fn merge(&self, uid: &Uid) -> Option<LivePod> {
         let local = self.local.rows.get(uid);
-        let bindings: Vec<_> = self.bindings.rows.values().filter(|binding| binding.pod.uid == *uid).collect();
+        let bindings: Vec<_> =
+            self.bindings.rows.values().filter(|binding| binding.pod.uid == *uid).collect();
         if let Some(first) = bindings.first() {
             let pod = local.cloned().unwrap_or_else(|| Arc::new(first.pod.clone()));
             let addresses = bindings.iter().flat_map(|binding| &binding.addresses).copied().collect();

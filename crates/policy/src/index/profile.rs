@@ -50,11 +50,22 @@ impl CompiledPolicy {
 
 #[derive(Debug)]
 enum Template {
-    Fixed { rule: Arc<Rule>, queries: Vec<Arc<SetQuery>> },
+    Fixed {
+        rule: Arc<Rule>,
+        queries: Vec<Arc<SetQuery>>,
+    },
     /// Ingress named ports, which the pod itself resolves.
-    OwnPorts { names: Vec<PortName>, peers: Peers, queries: Vec<Arc<SetQuery>>, origin: Origin },
+    OwnPorts {
+        names: Vec<PortName>,
+        peers: Peers,
+        queries: Vec<Arc<SetQuery>>,
+        origin: Origin,
+    },
     /// An egress named port, which each peer resolves.
-    PeerPorts { query: Arc<SetQuery>, origin: Origin },
+    PeerPorts {
+        query: Arc<SetQuery>,
+        origin: Origin,
+    },
 }
 
 impl Template {
@@ -70,7 +81,8 @@ impl Template {
                         PeerPort::Number(number) => number..=number,
                         PeerPort::Unknown | PeerPort::Irrelevant => PortSet::EVERY_PORT,
                     };
-                    let peers = Peers::Only { cidrs: AddressSet::default(), sets: [query.set_name(port)].into() };
+                    let peers =
+                        Peers::Only { cidrs: AddressSet::default(), sets: [query.set_name(port)].into() };
                     allow(peers, Ports::one(query.port.as_ref()?.protocol, range), origin)
                 })
                 .collect(),
@@ -137,5 +149,6 @@ fn own_ports(pod: &Pod, names: &[PortName]) -> Ports {
 }
 
 fn allow(peers: Peers, ports: Ports, origin: &Origin) -> Option<Arc<Rule>> {
-    (!ports.is_empty()).then(|| Arc::new(Rule { action: Action::Allow, peers, ports, origin: origin.clone() }))
+    (!ports.is_empty())
+        .then(|| Arc::new(Rule { action: Action::Allow, peers, ports, origin: origin.clone() }))
 }

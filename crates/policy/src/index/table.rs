@@ -28,7 +28,8 @@ impl<K: Ord + Clone, T: PartialEq> Table<K, T> {
             Delta::Delete(key) => self.rows.remove(&key).map(|old| (key, Some(old))).into_iter().collect(),
             Delta::Replace(rows) => {
                 self.synced = true;
-                let fresh: BTreeMap<K, T> = rows.into_iter().map(U::into).map(|row| (key_of(&row), row)).collect();
+                let fresh: BTreeMap<K, T> =
+                    rows.into_iter().map(U::into).map(|row| (key_of(&row), row)).collect();
                 let gone = self.rows.extract_if(.., |key, _| !fresh.contains_key(key));
                 let mut changed: Vec<_> = gone.map(|(key, old)| (key, Some(old))).collect();
                 changed.extend(fresh.into_iter().filter_map(|(key, row)| self.put(key, row)));

@@ -1,0 +1,59 @@
+//! What the agent is asked to do.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::SocketAddr;
+use std::path::PathBuf;
+
+use fairlead_source::cluster::Connection;
+
+use crate::{Error, PolicyConfig, SnatConfig};
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub node: String,
+    pub source: Source,
+    pub roles: BTreeSet<Role>,
+    pub state_dir: PathBuf,
+    pub listen: Option<SocketAddr>,
+    pub policy: PolicyConfig,
+    pub snat: SnatConfig,
+}
+
+#[derive(Clone, Debug)]
+pub enum Source {
+    Cluster(Connection),
+    Manifests(Vec<PathBuf>),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Role {
+    Policy,
+    Snat,
+}
+
+impl Role {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Policy => "policy",
+            Self::Snat => "snat",
+        }
+    }
+
+    pub(crate) fn check_platform(self) -> Result<(), Error> {
+        let reason = match self {
+            Self::Policy if !cfg!(windows) => {
+                "runs only on Windows in this version; on Linux, pass --roles snat"
+            }
+            Self::Snat if !cfg!(target_os = "linux") => "needs iptables, and runs only on Linux",
+            Self::Policy | Self::Snat => return Ok(()),
+        };
+        Err(Error::Unsupported { role: self, reason })
+    }
+}
+
+impl fmt::Display for Role {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}

@@ -1,0 +1,140 @@
+//! Starts the watches that the roles need, and hands each role its changes.
+
+use std::path::PathBuf;
+
+use fairlead_model::Change;
+use fairlead_source::Report;
+use fairlead_source::cluster::Cluster;
+use fairlead_source::manifests::{self, FirstLoad};
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use tokio::sync::watch;
+use tokio::task::JoinSet;
+
+use crate::metrics::{Labelled, Metrics};
+use crate::status::Status;
+use crate::{Config, Error, Source};
+
+const REPORTS_IN_FLIGHT: usize = 256;
+
+enum Opened {
+    Cluster(Cluster),
+    Manifests(Vec<PathBuf>),
+}
+
+/// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
+pub(crate) struct Inputs {
+    node: String,
+    source: Opened,
+    first_load: FirstLoad,
+    snat: Option<UnboundedSender<Change>>,
+    policy: Option<(UnboundedSender<Vec<Change>>, watch::Receiver<bool>)>,
+}
+
+pub(crate) struct PolicyInputs {
+    pub changes: UnboundedReceiver<Vec<Change>>,
+    pub remote_pods_wanted: watch::Sender<bool>,
+    pub cluster: Option<Cluster>,
+}
+
+impl Inputs {
+    pub async fn open(config: &Config) -> Result<Self, Error> {
+        let source = match &config.source {
+            Source::Cluster(connection) => Opened::Cluster(Cluster::connect(connection).await?),
+            Source::Manifests(paths) => Opened::Manifests(paths.clone()),
+        };
+        let first_load = FirstLoad::MayHaveFaultyPolicies;
+        Ok(Self { node: config.node.clone(), source, first_load, snat: None, policy: None })
+    }
+
+    /// [`Change::Node`] and [`Change::NetworkConfig`].
+    pub fn for_snat(&mut self) -> UnboundedReceiver<Change> {
+        let (sender, receiver) = mpsc::unbounded_channel();
+        self.snat = Some(sender);
+        receiver
+    }
+
+    pub fn for_policy(&mut self, first_load: FirstLoad) -> PolicyInputs {
+        let (sender, changes) = mpsc::unbounded_channel();
+        let (remote_pods_wanted, wanted) = watch::channel(false);
+        (self.policy, self.first_load) = (Some((sender, wanted)), first_load);
+        let cluster = match &self.source {
+            Opened::Cluster(cluster) => Some(cluster.clone()),
+            Opened::Manifests(_) => None,
+        };
+        PolicyInputs { changes, remote_pods_wanted, cluster }
+    }
+
+    pub fn spawn(self, status: Status, metrics: &Metrics, tasks: &mut JoinSet<()>) {
+        let Self { node, source, first_load, snat, policy } = self;
+        let (policy, remote_pods_wanted) = policy.unzip();
+        let (reports, received) = mpsc::channel(REPORTS_IN_FLIGHT);
+        let has_snat = snat.is_some();
+        match source {
+            Opened::Manifests(paths) => {
+                tasks.spawn_blocking(move || manifests::watch(&paths, &node, first_load, &reports))
+            }
+            Opened::Cluster(cluster) => tasks.spawn(async move {
+                let for_snat = async {
+                    if has_snat {
+                        cluster.watch_network_config(&node, &reports).await;
+                    }
+                };
+                let for_policy = async {
+                    if let Some(wanted) = remote_pods_wanted {
+                        cluster.watch_policy_inputs(&node, wanted, &reports).await;
+                    }
+                };
+                tokio::join!(cluster.watch_node(&node, &reports), for_snat, for_policy);
+            }),
+        };
+        let errors = metrics.register("source_errors", "Failures to read the API server or the manifests");
+        tasks.spawn(Dispatcher { snat, policy, status, errors }.run(received));
+    }
+}
+
+struct Dispatcher {
+    snat: Option<UnboundedSender<Change>>,
+    policy: Option<UnboundedSender<Vec<Change>>>,
+    status: Status,
+    errors: Labelled<Counter>,
+}
+
+impl Dispatcher {
+    async fn run(self, mut reports: mpsc::Receiver<Report>) {
+        while let Some(report) = reports.recv().await {
+            match report {
+                Report::Changes { resource, changes } => self.deliver(resource, changes),
+                Report::Failure { resource, message } => {
+                    self.errors.get_or_create(&[("resource", resource)]).inc();
+                    if self.status.source_failed(resource, &message) {
+                        tracing::error!(
+                            resource,
+                            error = message,
+                            "cannot read the source in full; no rule is removed"
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    fn deliver(&self, resource: &'static str, changes: Vec<Change>) {
+        // A counter must be seen at zero for its first increase to show.
+        _ = self.errors.get_or_create(&[("resource", resource)]);
+        if self.status.source_delivered(resource) {
+            tracing::info!(resource, "the source is readable again");
+        }
+        if changes.contains(&Change::Node(None)) {
+            tracing::warn!("the cluster has no Node of the name given with --node");
+        }
+        if let Some(snat) = &self.snat {
+            let relevant =
+                changes.iter().filter(|change| matches!(change, Change::Node(_) | Change::NetworkConfig(_)));
+            relevant.for_each(|change| _ = snat.send(change.clone()));
+        }
+        if let Some(policy) = &self.policy {
+            _ = policy.send(changes);
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! The Prometheus registry. Each part of the agent registers its own metrics.
+
+use std::sync::{Mutex, PoisonError};
+
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::info::Info;
+use prometheus_client::registry::{Metric, Registry};
+
+/// A metric with one label, whose values are a fixed few.
+pub(crate) type Labelled<M> = Family<[(&'static str, &'static str); 1], M>;
+
+pub(crate) struct Metrics(Mutex<Registry>);
+
+impl Default for Metrics {
+    fn default() -> Self {
+        let mut registry = Registry::with_prefix("fairlead");
+        registry.register(
+            "build",
+            "The running version",
+            Info::new([("version", env!("CARGO_PKG_VERSION"))]),
+        );
+        Self(Mutex::new(registry))
+    }
+}
+
+impl Metrics {
+    /// `name` gains the prefix `fairlead_`, and a counter's the suffix `_total`.
+    pub fn register<M: Metric + Clone + Default>(&self, name: &str, help: &str) -> M {
+        let metric = M::default();
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).register(name, help, metric.clone());
+        metric
+    }
+
+    pub fn encode(&self) -> Result<String, std::fmt::Error> {
+        let mut text = String::new();
+        prometheus_client::encoding::text::encode(
+            &mut text,
+            &self.0.lock().unwrap_or_else(PoisonError::into_inner),
+        )?;
+        Ok(text)
+    }
+}

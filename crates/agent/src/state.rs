@@ -1,0 +1,178 @@
+//! Saved state: one JSON file to a role, of the form `{"version": N, "state": …}`.
+
+use std::io::{self, Write};
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use atomic_write_file::AtomicWriteFile;
+use prometheus_client::metrics::counter::Counter;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::metrics::{Labelled, Metrics};
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u64,
+    state: T,
+}
+
+#[derive(Clone)]
+pub(crate) struct StateDir {
+    path: PathBuf,
+    errors: Labelled<Counter>,
+}
+
+impl StateDir {
+    /// The caller holds the folder's lock.
+    pub fn new(path: &Path, metrics: &Metrics) -> Self {
+        let errors = metrics.register("state_errors", "Saved state that could not be read or written");
+        Self { path: path.into(), errors }
+    }
+
+    /// Opens a file, with its content if it has any that can be used. Faults are logged and counted.
+    pub fn open<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &'static str,
+        version: u64,
+    ) -> (StateFile<T>, Option<T>) {
+        self.remove_unfinished_writes(name);
+        let errors = self.errors.get_or_create(&[("file", name)]).clone();
+        let mut file =
+            StateFile { path: self.path.join(name), version, refused: false, errors, content: PhantomData };
+        let content = file.load().unwrap_or_else(|message| {
+            file.report(&message);
+            None
+        });
+        (file, content)
+    }
+
+    fn remove_unfinished_writes(&self, name: &str) {
+        let prefix = format!(".{name}.");
+        let entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
+        for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+            _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub(crate) struct StateFile<T> {
+    path: PathBuf,
+    version: u64,
+    /// The file is a newer version's, and must be there when that version returns.
+    refused: bool,
+    errors: Counter,
+    content: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Serialize + DeserializeOwned> StateFile<T> {
+    /// Blocks until the state is on disk. A failure is logged and counted, leaves the old file
+    /// whole, and returns `false`: try again later.
+    pub fn save(&self, state: &T) -> bool {
+        self.refused
+            || self.write(state).map_err(|error| self.report(&format!("cannot be written: {error}"))).is_ok()
+    }
+
+    fn write(&self, state: &T) -> io::Result<()> {
+        let mut bytes = serde_json::to_vec(&Envelope { version: self.version, state })?;
+        bytes.push(b'\n');
+        let mut file = AtomicWriteFile::open(&self.path)?;
+        file.write_all(&bytes)?;
+        file.commit()
+    }
+
+    fn load(&mut self) -> Result<Option<T>, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u64,
+        }
+        let bytes = match std::fs::read(&self.path) {
+            Ok(bytes) => bytes,
+            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) => return Err(format!("cannot be read: {error}")),
+        };
+        let Header { version } = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        if version > self.version {
+            self.refused = true;
+            return Err(format!(
+                "is from a newer version (format {version}; this version reads up to {}); it is left untouched, \
+                 and nothing is saved until it is removed and the agent restarted",
+                self.version
+            ));
+        }
+        let envelope: Envelope<T> = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        Ok(Some(envelope.state))
+    }
+
+    fn set_aside(&self, damage: &serde_json::Error) -> String {
+        let stamp = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
+        let aside = self.path.with_added_extension(format!("damaged-{stamp}"));
+        match std::fs::rename(&self.path, &aside) {
+            Ok(()) => format!("is damaged ({damage}); set aside as {}", aside.display()),
+            Err(error) => format!("is damaged ({damage}), and cannot be set aside: {error}"),
+        }
+    }
+
+    fn report(&self, message: &str) {
+        self.errors.inc();
+        tracing::error!(file = %self.path.display(), "saved state {message}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(folder: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+        StateDir::new(folder, &Metrics::default()).open("role.json", 1)
+    }
+
+    fn names(folder: &Path) -> Vec<String> {
+        folder.read_dir().unwrap().map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect()
+    }
+
+    #[test]
+    fn what_was_saved_comes_back_and_unfinished_writes_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!(content, None);
+        assert!(file.save(&vec![1, 2]));
+        std::fs::write(folder.path().join(".role.json.aB3xYz"), "{").unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!((content, file.errors.get()), (Some(vec![1, 2]), 0));
+        assert_eq!(names(folder.path()), ["role.json"]);
+    }
+
+    #[test]
+    fn a_damaged_file_is_set_aside_whole() {
+        for damaged in ["", "\0\0\0\0", r#"{"version":1,"state":[1,"#, r#"{"version":1,"state":"x"}"#] {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("role.json"), damaged).unwrap();
+            let (file, content) = open(folder.path());
+            assert_eq!((content, file.errors.get()), (None, 1));
+            let [aside] = &names(folder.path())[..] else { panic!("one file expected") };
+            assert!(aside.starts_with("role.json.damaged-"));
+            assert_eq!(std::fs::read_to_string(folder.path().join(aside)).unwrap(), damaged);
+        }
+    }
+
+    #[test]
+    fn a_newer_file_is_neither_read_nor_overwritten() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, newer) = (folder.path().join("role.json"), r#"{"version":2,"state":[7]}"#);
+        std::fs::write(&path, newer).unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!((content, file.errors.get()), (None, 1));
+        file.save(&vec![1]);
+        assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
+    }
+
+    #[test]
+    fn a_failed_write_is_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, _) = open(&folder.path().join("gone"));
+        assert!(!file.save(&vec![1]));
+        assert_eq!(file.errors.get(), 1);
+    }
+}

@@ -1,0 +1,87 @@
+//! Readiness, as a list of what each role still waits for.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use prometheus_client::metrics::gauge::Gauge;
+
+use crate::Role;
+use crate::metrics::{Labelled, Metrics};
+
+#[derive(Default)]
+struct Board {
+    /// `None` is ready.
+    waiting: BTreeMap<Role, Option<String>>,
+    /// They explain a wait, but cause none: what a source last sent stays in force.
+    source_failures: BTreeMap<&'static str, String>,
+}
+
+#[derive(Clone)]
+pub(crate) struct Status {
+    board: Arc<Mutex<Board>>,
+    ready: Labelled<Gauge>,
+}
+
+impl Status {
+    pub fn new(roles: &BTreeSet<Role>, metrics: &Metrics) -> Self {
+        let ready = metrics.register("ready", "Whether the role has converged");
+        let status = Self { board: Arc::default(), ready };
+        roles.iter().for_each(|role| status.role(*role).waiting_for("its first pass"));
+        status
+    }
+
+    pub fn role(&self, role: Role) -> RoleStatus {
+        RoleStatus { status: self.clone(), role }
+    }
+
+    /// Returns whether this is news.
+    pub fn source_failed(&self, resource: &'static str, message: &str) -> bool {
+        self.board().source_failures.insert(resource, message.into()).is_none_or(|last| last != message)
+    }
+
+    /// Returns whether this is news.
+    pub fn source_delivered(&self, resource: &'static str) -> bool {
+        self.board().source_failures.remove(resource).is_some()
+    }
+
+    /// Whether every role is ready, and the text of `/readyz`.
+    pub fn report(&self) -> (bool, String) {
+        let board = self.board();
+        let roles = board.waiting.iter().map(|(role, waiting)| match waiting {
+            Some(what) => format!("{role}: waiting for {what}\n"),
+            None => format!("{role}: ready\n"),
+        });
+        let failures =
+            board.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}\n"));
+        (board.waiting.values().all(Option::is_none), roles.chain(failures).collect())
+    }
+
+    fn board(&self) -> MutexGuard<'_, Board> {
+        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+#[derive(Clone)]
+pub(crate) struct RoleStatus {
+    status: Status,
+    role: Role,
+}
+
+impl RoleStatus {
+    /// `what` completes the words "waiting for".
+    pub fn waiting_for(&self, what: impl Into<String>) {
+        self.set(Some(what.into()));
+    }
+
+    pub fn ready(&self) {
+        if self.set(None) {
+            tracing::info!(role = self.role.name(), "ready");
+        }
+    }
+
+    /// Returns whether the role was waiting until now.
+    fn set(&self, waiting: Option<String>) -> bool {
+        self.status.ready.get_or_create(&[("role", self.role.name())]).set(i64::from(waiting.is_none()));
+        self.status.board().waiting.insert(self.role, waiting).flatten().is_some()
+    }
+}

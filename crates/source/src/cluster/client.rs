@@ -1,0 +1,86 @@
+//! Finding the API server and the credentials for it.
+
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use kube::Config;
+use kube::config::{KubeConfigOptions, Kubeconfig};
+
+use super::ClusterError;
+
+/// A watch gets a bookmark every minute, so a silence this long is a dead connection.
+const READ_TIMEOUT: Duration = Duration::from_secs(130);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+
+#[derive(Clone, Debug, Default)]
+pub struct Connection {
+    /// Without one: `$KUBECONFIG`, then `~/.kube/config`, then the pod's service account.
+    pub kubeconfig: Option<PathBuf>,
+    /// Replaces the server's URL, for a node on which Services do not work yet.
+    pub server: Option<String>,
+}
+
+pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, ClusterError> {
+    let options = KubeConfigOptions::default();
+    let mut config = match &connection.kubeconfig {
+        Some(path) => {
+            let failed =
+                |error| ClusterError::new(format!("cannot use kubeconfig {}", path.display()), &error);
+            Config::from_custom_kubeconfig(Kubeconfig::read_from(path).map_err(failed)?, &options)
+                .await
+                .map_err(failed)?
+        }
+        None => match (Config::from_kubeconfig(&options).await, in_cluster_server(connection)) {
+            (Ok(config), _) => config,
+            (Err(_), Some(server)) => service_account(&server).await?,
+            (Err(error), None) => {
+                return Err(ClusterError::new("not in a pod, and no usable kubeconfig", &error));
+            }
+        },
+    };
+    if let Some(server) = &connection.server {
+        let failed = |error| ClusterError::new(format!("{server:?} is not an API server URL"), &error);
+        config.cluster_url = server.parse().map_err(failed)?;
+    }
+    config.read_timeout = Some(READ_TIMEOUT);
+    config.connect_timeout = Some(CONNECT_TIMEOUT);
+    config.try_into().map_err(|error| ClusterError::new("cannot set up the API client", &error))
+}
+
+fn in_cluster_server(connection: &Connection) -> Option<String> {
+    connection.server.clone().or_else(|| {
+        let host = std::env::var("KUBERNETES_SERVICE_HOST").ok()?;
+        let port = std::env::var("KUBERNETES_SERVICE_PORT").ok()?;
+        Some(if host.contains(':') {
+            format!("https://[{host}]:{port}")
+        } else {
+            format!("https://{host}:{port}")
+        })
+    })
+}
+
+/// `kube` knows only the fixed path, and containerd 1.6 mounts a Windows HostProcess pod's volumes
+/// under a folder of its own. A token given as a file is read again as it rotates.
+async fn service_account(server: &str) -> Result<Config, ClusterError> {
+    let root = std::env::var_os("CONTAINER_SANDBOX_MOUNT_POINT").unwrap_or_else(|| "/".into());
+    let folder: PathBuf = ["var", "run", "secrets", "kubernetes.io", "serviceaccount"]
+        .iter()
+        .fold(root.into(), |path, part| Path::join(&path, part));
+    let failed = |error: &dyn std::error::Error| {
+        ClusterError::new(format!("cannot use the service account in {}", folder.display()), error)
+    };
+    let kubeconfig = serde_json::from_value(serde_json::json!({
+        "current-context": "pod",
+        "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
+        "clusters": [{"name": "pod", "cluster": {
+            "server": server,
+            "certificate-authority": folder.join("ca.crt").to_string_lossy(),
+        }}],
+        "users": [{"name": "pod", "user": {"tokenFile": folder.join("token").to_string_lossy()}}],
+    }));
+    let kubeconfig = kubeconfig.map_err(|error| failed(&error))?;
+    let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
+    let mut config = config.map_err(|error| failed(&error))?;
+    config.root_cert_file = Some(folder.join("ca.crt"));
+    Ok(config)
+}

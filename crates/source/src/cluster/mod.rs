@@ -1,0 +1,106 @@
+//! The Kubernetes API server as a source.
+
+mod client;
+mod events;
+mod resources;
+mod watch;
+
+use fairlead_model::Change;
+use tokio::sync::{mpsc, watch::Receiver};
+
+pub use self::client::Connection;
+pub use self::events::{Subject, Warning};
+use crate::manifests::Snapshot;
+use crate::{Report, with_causes};
+
+pub(crate) const NETWORK_CONFIG_NAMESPACE: &str = "kube-system";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ClusterError(String);
+
+impl ClusterError {
+    fn new(attempt: impl std::fmt::Display, cause: &dyn std::error::Error) -> Self {
+        Self(format!("{attempt}: {}", with_causes(cause)))
+    }
+}
+
+/// Each `watch_*` method runs until it is dropped or its channel is closed.
+#[derive(Clone)]
+pub struct Cluster {
+    client: kube::Client,
+}
+
+impl Cluster {
+    /// Reads the configuration; it sends nothing, so it works while the server is down.
+    pub async fn connect(connection: &Connection) -> Result<Self, ClusterError> {
+        Ok(Self { client: client::connect(connection).await? })
+    }
+
+    pub async fn watch_node(&self, node: &str, reports: &mpsc::Sender<Report>) {
+        resources::node(&self.client, Some(node)).follow(reports).await;
+    }
+
+    pub async fn watch_network_config(&self, node: &str, reports: &mpsc::Sender<Report>) {
+        resources::network_config(&self.client, Some(node)).follow(reports).await;
+    }
+
+    /// Policies, namespaces and the node's pods; other pods only while `remote_pods_wanted`.
+    pub async fn watch_policy_inputs(
+        &self,
+        node: &str,
+        remote_pods_wanted: Receiver<bool>,
+        reports: &mpsc::Sender<Report>,
+    ) {
+        let client = &self.client;
+        let (policies, namespaces) = (resources::policies(client), resources::namespaces(client));
+        let local_pods = resources::local_pods(client, node);
+        tokio::join!(
+            policies.follow(reports),
+            namespaces.follow(reports),
+            local_pods.follow(reports),
+            self.watch_remote_pods(node, remote_pods_wanted, reports),
+        );
+    }
+
+    async fn watch_remote_pods(
+        &self,
+        node: &str,
+        mut wanted: Receiver<bool>,
+        reports: &mpsc::Sender<Report>,
+    ) {
+        let pods = resources::remote_pods(&self.client, node);
+        while wanted.wait_for(|wanted| *wanted).await.is_ok() {
+            tokio::select! {
+                () = pods.follow(reports) => return,
+                _ = wanted.wait_for(|wanted| !wanted) => {}
+            }
+            _ = reports
+                .send(Report::Changes { resource: pods.name, changes: vec![Change::RemotePodsUnwatched] })
+                .await;
+        }
+    }
+
+    /// Namespaces, policies, pods and nodes as they are now.
+    pub async fn policy_snapshot(&self) -> Result<Snapshot, ClusterError> {
+        Ok(Snapshot {
+            namespaces: resources::namespaces(&self.client).fetch().await?,
+            policies: resources::policies(&self.client).fetch().await?,
+            pods: resources::pods(&self.client).fetch().await?,
+            nodes: resources::node(&self.client, None).fetch().await?,
+            ..Snapshot::default()
+        })
+    }
+
+    /// The Node and NodeNetworkConfig of one node, or of all.
+    pub async fn network_snapshot(&self, node: Option<&str>) -> Result<Snapshot, ClusterError> {
+        let configs = resources::network_config(&self.client, node).fetch().await?;
+        let configs = configs.into_iter().collect::<Result<_, _>>();
+        Ok(Snapshot {
+            network_configs: configs
+                .map_err(|error| ClusterError::new("cannot read a NodeNetworkConfig", &error))?,
+            nodes: resources::node(&self.client, node).fetch().await?,
+            ..Snapshot::default()
+        })
+    }
+}

@@ -1,0 +1,40 @@
+//! A whole cluster at one moment.
+
+use fairlead_model::network::NetworkConfig;
+use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::{Change, Delta};
+
+use super::Problem;
+
+/// Every namespace that a pod or policy names is here, declared or not.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub namespaces: Vec<Namespace>,
+    pub policies: Vec<NetworkPolicy>,
+    pub pods: Vec<Pod>,
+    pub nodes: Vec<Node>,
+    pub network_configs: Vec<NetworkConfig>,
+    pub warnings: Vec<Problem>,
+}
+
+impl Snapshot {
+    /// Complete lists of everything, as `node` sees them. The node exists, declared or not.
+    pub fn into_changes(self, node: &str) -> Vec<Change> {
+        let (local, remote) = self.pods.into_iter().partition(|pod| pod.node.as_deref() == Some(node));
+        let undeclared = || Node { name: node.into(), uid: None, addresses: Default::default() };
+        let configs = self.network_configs.into_iter().filter(|config| config.name == node);
+        let config =
+            configs.max_by_key(|config| config.namespace == crate::cluster::NETWORK_CONFIG_NAMESPACE);
+        vec![
+            Change::Node(Some(
+                self.nodes.into_iter().find(|found| found.name == node).unwrap_or_else(undeclared),
+            )),
+            Change::NetworkConfig(config.map(Ok)),
+            Change::Namespaces(Delta::Replace(self.namespaces)),
+            Change::Policies(Delta::Replace(self.policies)),
+            Change::LocalPods(Delta::Replace(local)),
+            Change::RemotePods(Delta::Replace(remote)),
+        ]
+    }
+}
