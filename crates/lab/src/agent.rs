@@ -87,17 +87,29 @@ impl AgentSpec {
             Some(given) => given.to_string_lossy().parse().expect("--listen is an address and a port"),
             None => SocketAddr::from((Ipv4Addr::LOCALHOST, NEXT_PORT.fetch_add(1, Ordering::Relaxed))),
         };
+        let process = self.clone().flag("--listen", listen.to_string()).spawn();
+        Agent { process: Mutex::new(process), client: Client::plain(&self.netns), listen }
+    }
+
+    /// Starts an agent that must refuse to run, with exit code 2, and returns what it printed.
+    #[track_caller]
+    pub fn refusal(&self) -> String {
+        let mut process = self.spawn();
+        assert_eq!(process.wait(PATIENCE).code(), Some(2), "with {:?}", self.flags);
+        process.output()
+    }
+
+    fn spawn(&self) -> Process {
         let mut command = self.netns.command(&self.program);
         // The developer's own cluster, proxy and log filter are no part of the test.
         for name in ["KUBECONFIG", "HTTPS_PROXY", "https_proxy", "RUST_LOG"] {
             command.env_remove(name);
         }
         command.envs(&self.env).args(&self.leading_args).arg("agent");
-        for (name, value) in self.clone().flag("--listen", listen.to_string()).flags {
+        for (name, value) in &self.flags {
             command.arg(name).arg(value);
         }
-        let process = Process::spawn(&format!("the agent in {}", self.netns.name()), &mut command);
-        Agent { process: Mutex::new(process), client: Client::plain(&self.netns), listen }
+        Process::spawn(&format!("the agent in {}", self.netns.name()), &mut command)
     }
 }
 
