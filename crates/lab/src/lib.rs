@@ -15,6 +15,8 @@
 mod agent;
 #[cfg(target_os = "linux")]
 mod apiserver;
+#[cfg(target_os = "linux")]
+pub mod demo;
 mod files;
 #[cfg(target_os = "linux")]
 pub mod hns;

@@ -1,0 +1,34 @@
+//! `make demo`, and so also the manifests in `examples/`.
+
+use fairlead_lab::iptables::Iptables;
+use fairlead_lab::{Netns, checkout, demo, require};
+
+#[test]
+fn the_demo_shows_both_roles_on_the_examples() {
+    require!(Iptables::new(&require!(Netns::new("probe")), "nft"));
+    let mut shown = Vec::new();
+    let outcome =
+        demo::show(env!("CARGO_BIN_EXE_fairlead").as_ref(), &checkout().join("examples"), &mut shown);
+    let shown = String::from_utf8(shown).unwrap();
+    println!("{shown}");
+    outcome.unwrap();
+
+    let expected: [&[&str]; 9] = [
+        &["udp/53", "arrives from 198.18.0.4"],
+        &["-A POSTROUTING -j SWIFT-POSTROUTING"],
+        &["-A SWIFT-POSTROUTING -s 198.18.0.0/16", "--to-source 198.51.100.4"],
+        &["udp/53", "arrives from 198.51.100.4"],
+        &["-F SWIFT-POSTROUTING"],
+        &["fairlead_snat_drift_repairs_total 1"],
+        &["production/web-0"],
+        &["Allow", "In", "192.168.0.0/16", "80"],
+        &["Block", "In"],
+    ];
+    let mut lines = shown.lines();
+    for words in expected {
+        assert!(
+            lines.any(|line| words.iter().all(|word| line.contains(word))),
+            "no later line has {words:?}"
+        );
+    }
+}
