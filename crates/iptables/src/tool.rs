@@ -113,8 +113,15 @@ impl Tool {
     }
 
     /// Merely listing a legacy table loads its modules and creates it, so the kernel is asked first.
-    fn may_hold(&self, table: &str) -> Result<bool, Error> {
-        Ok(self.backend == Backend::Nft || legacy_tables()?.lines().any(|name| name == table))
+    pub fn may_hold(&self, table: &str) -> Result<bool, Error> {
+        if self.backend == Backend::Nft {
+            return Ok(true);
+        }
+        match fs::read_to_string(LEGACY_TABLES) {
+            Ok(names) => Ok(names.lines().any(|name| name == table)),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
+            Err(cause) => Err(Error::Read { path: LEGACY_TABLES, cause }),
+        }
     }
 
     fn list(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
@@ -145,18 +152,6 @@ impl Tool {
         let mut command = Command::new(find_program("iptables")?);
         let version = process::run(command.arg("--version"), String::new(), RUN_LIMIT).ok()?;
         Self::on_path("iptables", if version.contains("nf_tables") { Backend::Nft } else { Backend::Legacy })
-    }
-}
-
-/// Whether the kernel holds any legacy table. Finding out starts no process and loads no module.
-pub(crate) fn legacy_in_use() -> Result<bool, Error> {
-    Ok(!legacy_tables()?.is_empty())
-}
-
-fn legacy_tables() -> Result<String, Error> {
-    match fs::read_to_string(LEGACY_TABLES) {
-        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(String::new()),
-        read => read.map_err(|cause| Error::Read { path: LEGACY_TABLES, cause }),
     }
 }
 

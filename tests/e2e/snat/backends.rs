@@ -1,5 +1,7 @@
 //! Which back end gets the rules, and what happens to the other.
 
+use std::fs::File;
+
 use fairlead_lab::iptables::Iptables;
 use fairlead_lab::{PATIENCE, require, wait_until};
 
@@ -66,6 +68,21 @@ fn a10_stale_jumps_leave_the_other_back_end_once_the_active_one_is_programmed() 
         assert_eq!(node.other.rules("POSTROUTING"), ["-j SWIFT"]);
         assert!(node.is_programmed());
     }
+}
+
+#[test]
+fn a_locked_legacy_table_does_not_keep_the_rules_out_of_nft() {
+    let node = require!(Node::new("nft"));
+    seed(&node.other, &[JUMP]);
+    let lock = File::open(node.netns.xtables_lock()).unwrap();
+    lock.lock().unwrap();
+    node.snat("apply").expect_error(&["iptables-legacy", "xtables lock"]);
+    let agent = node.ready_agent();
+    assert!(node.is_programmed());
+    assert!(agent.metric(r#"fairlead_snat_failures_total{stage="other"}"#) > Some(0.0));
+
+    lock.unlock().unwrap();
+    wait_until("the stale jump to go", PATIENCE, || node.other.rules("POSTROUTING").is_empty());
 }
 
 #[test]

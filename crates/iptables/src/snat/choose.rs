@@ -7,11 +7,12 @@ use serde::{Serialize, Serializer};
 use super::{CHAIN, CNI_CHAIN, TABLE};
 use crate::{Backend, Error};
 
+pub(super) const HINT_TABLE: &str = "mangle";
 /// Tables and chains that give a node's back end away, the most telling first.
 const SIGNS: [(&str, &str); 6] = [
-    ("mangle", "KUBE-IPTABLES-HINT"),
-    ("mangle", "KUBE-KUBELET-CANARY"),
-    ("mangle", "KUBE-PROXY-CANARY"),
+    (HINT_TABLE, "KUBE-IPTABLES-HINT"),
+    (HINT_TABLE, "KUBE-KUBELET-CANARY"),
+    (HINT_TABLE, "KUBE-PROXY-CANARY"),
     (TABLE, "KUBE-POSTROUTING"),
     (TABLE, "KUBE-SERVICES"),
     (TABLE, CNI_CHAIN),
@@ -46,6 +47,11 @@ pub(super) fn choose(node: &impl Node, last: Option<Backend>) -> Result<Choice, 
         let holds_sign = |&backend: &Backend| survey.ask(backend, || node.has_chain(backend, table, chain));
         if let Some(backend) = Backend::ALL.into_iter().find(holds_sign) {
             return Ok(Choice { backend, reason: Reason::HoldsChain(chain) });
+        }
+        // A kernel may lack nft for good. Legacy is unreadable only while its lock is held, and is
+        // then not to be left for a weaker sign.
+        if !survey.can_read(Backend::Legacy) {
+            break;
         }
     }
     let holds_jump = |&backend: &Backend| survey.ask(backend, || node.has_our_jump(backend));
@@ -146,7 +152,8 @@ mod tests {
     #[test]
     fn an_unreadable_back_end_is_not_taken_for_an_unused_one() {
         assert_eq!(chosen(&[JUMP], &[UNREADABLE], Some(Legacy)), None);
-        assert_eq!(chosen(&[], &[UNREADABLE], None), None);
+        assert_eq!(chosen(&["KUBE-SERVICES"], &[UNREADABLE], None), None);
+        assert_eq!(chosen(&[HINT], &[UNREADABLE], None), Some(Nft));
         assert_eq!(chosen(&[], &[UNREADABLE], Some(Nft)), Some(Nft));
         assert_eq!(chosen(&[UNREADABLE], &[HINT], Some(Nft)), Some(Legacy));
     }

@@ -5,7 +5,7 @@ use serde::Serialize;
 use super::choose::{self, Choice, Reason};
 use super::plan::{self, Observed, Plan};
 use super::{CHAIN, POSTROUTING, Shadow, SnatRule, TABLE, shadow};
-use crate::tool::{self, Installed, Tool};
+use crate::tool::{Installed, Tool};
 use crate::{Backend, Error};
 
 /// Another writer can spoil a plan between our read and our commit, so one try is not enough.
@@ -80,7 +80,8 @@ impl Reconciler {
 
     /// Whether legacy tables may matter now. The kernel announces no changes to those.
     pub fn needs_polling(&self) -> bool {
-        self.installed.get(Backend::Legacy).is_ok() && tool::legacy_in_use().unwrap_or(true)
+        let Ok(legacy) = self.installed.get(Backend::Legacy) else { return false };
+        [TABLE, choose::HINT_TABLE].iter().any(|table| legacy.may_hold(table).unwrap_or(true))
     }
 
     fn converge_active(
