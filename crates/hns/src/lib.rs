@@ -1,1 +1,23 @@
 //! A node plan as HNS endpoint ACLs, and the HCN calls that install them.
+//!
+//! [`compile`] turns a pod's profile into ACLs. The [`Reconciler`] decides which calls to make and
+//! when, but makes none: its caller runs each [`Job`] against an [`Hcn`] and hands back the result.
+
+mod acl;
+mod compile;
+mod endpoint;
+mod hcn;
+mod job;
+mod json;
+mod merge;
+mod negotiate;
+mod reconciler;
+
+#[cfg(test)]
+mod tests;
+
+pub use acl::{Acl, Policy, Settings, policies};
+pub use compile::compile;
+pub use hcn::{Hcn, HcnError, ObjectKind, Remedy, system};
+pub use job::{Done, Job};
+pub use reconciler::{Options, PodReport, Reconciler, Report, Trouble};

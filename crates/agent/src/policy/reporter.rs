@@ -1,0 +1,178 @@
+//! Tells the operator how the policy role is doing: by metric, and for a fault also by log and Event.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use fairlead_hns::{Done, HcnError, Remedy, Report, Trouble};
+use fairlead_model::Uid;
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_policy::Sizes;
+use fairlead_source::cluster::{Cluster, Subject, Warning};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::RoleContext;
+use crate::metrics::{Labelled, Metrics};
+
+/// Every pod is briefly without an endpoint as it starts and stops.
+const GRACE: Duration = Duration::from_secs(10);
+const EVENTS_QUEUED: usize = 512;
+const EVENT_ATTEMPTS: u32 = 3;
+const EVENT_RETRY: Duration = Duration::from_secs(2);
+
+pub(super) struct Reporter {
+    metrics: PolicyMetrics,
+    events: Option<mpsc::Sender<Warning>>,
+    reported_policies: BTreeSet<(Uid, String)>,
+    /// When each trouble began; `None` once it is reported.
+    troubles: BTreeMap<(Uid, Trouble), Option<Instant>>,
+}
+
+impl Reporter {
+    pub fn new(context: &RoleContext, cluster: Option<Cluster>, tasks: &mut JoinSet<()>) -> Self {
+        let events = cluster.map(|cluster| {
+            let (sender, receiver) = mpsc::channel(EVENTS_QUEUED);
+            tasks.spawn(record_events(cluster, context.node.clone(), receiver));
+            sender
+        });
+        let metrics = PolicyMetrics::new(&context.metrics);
+        Self { metrics, events, reported_policies: BTreeSet::new(), troubles: BTreeMap::new() }
+    }
+
+    pub fn call(&self, done: &Done) {
+        let (call, error) = match done {
+            Done::Listed(result) => ("list", result.as_ref().err()),
+            Done::Read(_, result) => ("read", result.as_ref().err()),
+            Done::Written(_, result) => ("write", result.as_ref().err()),
+            Done::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),
+        };
+        self.metrics.hns_errors.get_or_create(&[("call", call)]).inc_by(error.is_some().into());
+        if matches!(done, Done::Written(..)) {
+            let result = match error.map(HcnError::remedy) {
+                None => "ok",
+                Some(Remedy::ChangePayload) => "rejected",
+                Some(_) => "error",
+            };
+            self.metrics.hns_writes.get_or_create(&[("result", result)]).inc();
+        }
+    }
+
+    pub fn policies<'a>(&mut self, policies: impl Iterator<Item = &'a NetworkPolicy>) {
+        let reported = std::mem::take(&mut self.reported_policies);
+        for policy in policies.filter(|policy| !policy.faults.is_empty()) {
+            let faults = policy.faults.iter().map(ToString::to_string).collect::<Vec<_>>().join("; ");
+            let message =
+                format!("The policy isolates its pods, but what cannot be read allows nothing: {faults}");
+            let key = (policy.uid.clone(), message.clone());
+            if !reported.contains(&key) {
+                let (name, uid) = (policy.name.clone(), policy.uid.clone());
+                self.warn(Warning { subject: Subject::Policy, name, uid, reason: "InvalidPolicy", message });
+            }
+            self.reported_policies.insert(key);
+        }
+        set(&self.metrics.policies_invalid, self.reported_policies.len());
+    }
+
+    pub fn node(&mut self, report: &Report, sizes: Sizes, watching_peers: bool, now: Instant) {
+        let earlier = std::mem::take(&mut self.troubles);
+        for pod in &report.troubled_pods {
+            let key = (pod.uid.clone(), pod.trouble);
+            let mut since = earlier.get(&key).copied().unwrap_or(Some(now));
+            let (reason, summary, grace) = match pod.trouble {
+                Trouble::Unenforced => ("NotEnforced", "The pod should be isolated, and is not", GRACE),
+                Trouble::Stale => ("RulesStale", "The pod's rules may be out of date", GRACE),
+                Trouble::Rejected => {
+                    ("RulesRejected", "Some traffic that policy allows is blocked", Duration::ZERO)
+                }
+                Trouble::Outranked => {
+                    ("RulesOutranked", "Traffic that policy forbids may pass", Duration::ZERO)
+                }
+            };
+            if since.take_if(|since| now >= *since + grace).is_some() {
+                let (name, uid, message) =
+                    (pod.pod.clone(), pod.uid.clone(), format!("{summary}: {}", pod.message));
+                self.warn(Warning { subject: Subject::Pod, name, uid, reason, message });
+            }
+            self.troubles.insert(key, since);
+        }
+
+        let metrics = &self.metrics;
+        let unenforced = report.troubled_pods.iter().filter(|pod| pod.trouble == Trouble::Unenforced).count();
+        set(&metrics.pods_unenforced, unenforced);
+        set(&metrics.pods_degraded, report.troubled_pods.len() - unenforced);
+        set(&metrics.pods_isolated, report.isolated_pods);
+        set(&metrics.hns_capped, report.capped_endpoints);
+        set(&metrics.hns_foreign_allows, report.foreign_allows);
+        set(&metrics.policies, sizes.policies);
+        set(&metrics.pods_watched.get_or_create(&[("scope", "local")]), sizes.local_pods);
+        set(&metrics.pods_watched.get_or_create(&[("scope", "remote")]), sizes.remote_pods);
+        set(&metrics.peer_watch, watching_peers.into());
+    }
+
+    fn warn(&self, warning: Warning) {
+        tracing::error!(reason = warning.reason, object = %warning.name, "{}", warning.message);
+        if self.events.as_ref().is_some_and(|events| events.try_send(warning).is_err()) {
+            tracing::warn!("too many Events are waiting to be recorded; one is dropped");
+        }
+    }
+}
+
+async fn record_events(cluster: Cluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
+    while let Some(warning) = warnings.recv().await {
+        for attempt in 1..=EVENT_ATTEMPTS {
+            match cluster.warn(&node, &warning).await {
+                Ok(()) => break,
+                Err(error) if attempt == EVENT_ATTEMPTS => tracing::warn!("{error}"),
+                Err(_) => tokio::time::sleep(EVENT_RETRY * attempt).await,
+            }
+        }
+    }
+}
+
+struct PolicyMetrics {
+    policies: Gauge,
+    policies_invalid: Gauge,
+    pods_watched: Labelled<Gauge>,
+    peer_watch: Gauge,
+    pods_isolated: Gauge,
+    pods_unenforced: Gauge,
+    pods_degraded: Gauge,
+    hns_writes: Labelled<Counter>,
+    hns_errors: Labelled<Counter>,
+    hns_capped: Gauge,
+    hns_foreign_allows: Gauge,
+}
+
+impl PolicyMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        let hns_writes: Labelled<Counter> =
+            metrics.register("hns_writes", "Writes to HNS endpoints; each can reset a pod's connections");
+        ["ok", "rejected", "error"]
+            .into_iter()
+            .for_each(|result| _ = hns_writes.get_or_create(&[("result", result)]));
+        Self {
+            policies: metrics.register("policies", "NetworkPolicies in the cluster"),
+            policies_invalid: metrics
+                .register("policies_invalid", "NetworkPolicies that cannot be read in full"),
+            pods_watched: metrics.register("pods_watched", "Pods held in memory"),
+            peer_watch: metrics.register("peer_watch_active", "Whether other nodes' pods are watched"),
+            pods_isolated: metrics.register("pods_isolated", "Local pods that a policy isolates"),
+            pods_unenforced: metrics
+                .register("pods_unenforced", "Local pods that should be isolated and are not"),
+            pods_degraded: metrics
+                .register("pods_degraded", "Local pods with rules rejected, stale or outranked"),
+            hns_writes,
+            hns_errors: metrics.register("hns_errors", "Failed calls to HNS"),
+            hns_capped: metrics
+                .register("hns_rewrites_capped", "Endpoints on which HNS does not keep ACLs as written"),
+            hns_foreign_allows: metrics
+                .register("hns_foreign_allows", "Others' Allow ACLs that outrank our Blocks"),
+        }
+    }
+}
+
+fn set(gauge: &Gauge, count: usize) {
+    gauge.set(count.try_into().unwrap_or(i64::MAX));
+}

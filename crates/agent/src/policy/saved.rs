@@ -1,0 +1,130 @@
+//! The plan on disk, from which isolation returns after a reboot with no API server.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fairlead_model::plan::{Endpoint, NodePlan, PeerSet, PeerSetName, Profile};
+use fairlead_model::{ObjectName, Uid};
+use serde::{Deserialize, Serialize};
+use tokio::task::JoinSet;
+
+use crate::RoleContext;
+use crate::state::StateFile;
+
+const FILE: &str = "policy.json";
+const VERSION: u64 = 1;
+/// Peers churn all the time, and no pod's isolation depends on them. Also the pause after a failure.
+const LAZY: Duration = Duration::from_secs(30);
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct SavedPlan {
+    node: String,
+    node_addresses: BTreeSet<IpAddr>,
+    peer_sets: Vec<(PeerSetName, PeerSet)>,
+    groups: Vec<Group>,
+}
+
+/// The pods that share a profile.
+#[derive(Serialize, Deserialize)]
+struct Group {
+    pods: Vec<SavedPod>,
+    profile: Arc<Profile>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedPod {
+    uid: Uid,
+    pod: ObjectName,
+    addresses: BTreeSet<IpAddr>,
+}
+
+impl SavedPlan {
+    fn new(node: String, plan: NodePlan) -> Self {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (uid, Endpoint { pod, addresses, profile }) in plan.endpoints {
+            groups.entry(profile).or_default().push(SavedPod { uid, pod, addresses });
+        }
+        Self {
+            node,
+            node_addresses: plan.node_addresses,
+            peer_sets: plan.peer_sets.into_iter().collect(),
+            groups: groups.into_iter().map(|(profile, pods)| Group { pods, profile }).collect(),
+        }
+    }
+
+    fn into_plan(self) -> NodePlan {
+        let endpoints = self.groups.into_iter().flat_map(|Group { pods, profile }| {
+            pods.into_iter().map(move |SavedPod { uid, pod, addresses }| {
+                (uid, Endpoint { pod, addresses, profile: profile.clone() })
+            })
+        });
+        NodePlan {
+            revision: 0,
+            node_addresses: self.node_addresses,
+            peer_sets: self.peer_sets.into_iter().collect(),
+            endpoints: endpoints.collect(),
+        }
+    }
+}
+
+/// Writes the newest plan in the background, one write at a time.
+pub(super) struct Saver {
+    node: String,
+    file: Arc<StateFile<SavedPlan>>,
+    due: Option<Instant>,
+    writing: JoinSet<bool>,
+}
+
+impl Saver {
+    pub fn open(context: &RoleContext) -> (Self, Option<NodePlan>) {
+        let (file, mut saved) = context.state.open::<SavedPlan>(FILE, VERSION);
+        if let Some(other) = saved.take_if(|saved| saved.node != context.node) {
+            tracing::warn!(file = FILE, saved_by = other.node, "ignoring the saved state of another node");
+        }
+        let saver =
+            Self { node: context.node.clone(), file: Arc::new(file), due: None, writing: JoinSet::new() };
+        (saver, saved.map(SavedPlan::into_plan))
+    }
+
+    pub fn changed(&mut self, only_peers: bool, now: Instant) {
+        self.due = if only_peers { self.due.or(Some(now + LAZY)) } else { Some(now) };
+    }
+
+    pub fn save_if_due(&mut self, plan: &NodePlan, now: Instant) {
+        if self.writing.is_empty() && self.due.take_if(|due| *due <= now).is_some() {
+            let (file, node, plan) = (self.file.clone(), self.node.clone(), plan.clone());
+            self.writing.spawn_blocking(move || file.save(&SavedPlan::new(node, plan)));
+        }
+    }
+
+    /// Waits for the write in progress; for ever, if there is none.
+    pub async fn finished(&mut self) {
+        match self.writing.join_next().await {
+            Some(Ok(true)) => {}
+            Some(Ok(false) | Err(_)) => self.due = self.due.or(Some(Instant::now() + LAZY)),
+            None => std::future::pending().await,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Never edit this file to fit the code: nodes hold files like it. Add a version and migrate.
+    const VERSION_1: &str = include_str!("testdata/policy-v1.json");
+
+    #[test]
+    fn a_version_1_file_opens_whole() {
+        let file: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
+        let plan = SavedPlan::deserialize(&file["state"]).unwrap().into_plan();
+        assert_eq!(
+            plan.endpoints.values().map(|pod| pod.profile.is_isolated()).collect::<Vec<_>>(),
+            [true, true, false]
+        );
+        assert_eq!(serde_json::to_value(SavedPlan::new("n1".into(), plan)).unwrap(), file["state"]);
+    }
+}

@@ -1,0 +1,189 @@
+//! An endpoint as HNS reports it, with its policies sorted by who wrote them.
+
+use std::net::IpAddr;
+
+use fairlead_model::address::{AddressSet, parse_address, parse_cidr};
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::PortSet;
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::acl::{Acl, Acls, BAND, ID_PREFIX, Purpose, Traffic, direction_name};
+use crate::json;
+
+const NPM_PREFIX: &str = "azure-acl";
+const NPM_BASE_PREFIX: &str = "azure-acl-base";
+const REMOTE_FLAG: u64 = 1;
+const ANY_PROTOCOL: u64 = 256;
+/// Attached, and attached with sharing.
+pub(crate) const LIVE_STATES: [u64; 2] = [2, 3];
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Endpoint {
+    pub(crate) identity: Identity,
+    /// Another node's, or the host's link to a network container.
+    pub(crate) never_a_local_pod: bool,
+    pub(crate) live: bool,
+    /// Policies that are no ACLs, as read.
+    pub(crate) other_policies: Vec<Value>,
+    pub(crate) foreign: Vec<HeldAcl>,
+    pub(crate) npm: Vec<HeldAcl>,
+    pub(crate) ours: Acls,
+    /// Some ACL is marked as ours, yet is nothing that we would write.
+    pub(crate) has_mangled: bool,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Identity {
+    pub addresses: Vec<IpAddr>,
+    /// Shared by all the NICs of one pod.
+    pub sandbox: Option<Uuid>,
+}
+
+impl Endpoint {
+    pub(crate) fn parse(reply: &Value) -> Self {
+        let configurations = json::list(reply, "IpConfigurations").iter();
+        let identity = Identity {
+            addresses: configurations
+                .filter_map(|entry| parse_address(json::text(entry, "IpAddress")).ok())
+                .collect(),
+            sandbox: json::text(reply, "HostComputeNamespace").parse().ok().filter(|id: &Uuid| !id.is_nil()),
+        };
+        let remote = match json::number(reply, "Flags") {
+            Some(flags) => flags & REMOTE_FLAG != 0,
+            None => json::get(reply, "Flags").to_string().to_lowercase().contains("remoteendpoint"),
+        };
+        let mut endpoint = Self {
+            identity,
+            never_a_local_pod: remote || json::text(reply, "Name").starts_with("HostNCApipaEndpoint-"),
+            // The listing has filtered on the state, which a reply need not repeat.
+            live: json::number(reply, "State").is_none_or(|state| state == 0 || LIVE_STATES.contains(&state)),
+            ..Self::default()
+        };
+        json::list(reply, "Policies").iter().for_each(|policy| endpoint.add(policy));
+        endpoint
+    }
+
+    fn add(&mut self, policy: &Value) {
+        if !json::is(policy, "Type", "ACL") {
+            return self.other_policies.push(policy.clone());
+        }
+        let acl = HeldAcl(policy.clone());
+        let in_our_band = acl.priority().is_some_and(|priority| BAND.contains(&priority));
+        if acl.id().starts_with(ID_PREFIX) || (acl.id().is_empty() && in_our_band) {
+            match acl.as_ours() {
+                Some(ours) => _ = self.ours.insert(ours),
+                None => self.has_mangled = true,
+            }
+        } else if acl.id().starts_with(NPM_PREFIX) {
+            self.npm.push(acl);
+        } else {
+            self.foreign.push(acl);
+        }
+    }
+
+    /// The ACLs of others that our writes must carry. NPM's base rules are no policy: they are what
+    /// the CNI configuration gives other networks, so they stay, without NPM's `Id`.
+    pub(crate) fn surviving_acls(&self) -> Vec<HeldAcl> {
+        let base = self.npm.iter().filter(|acl| acl.id().starts_with(NPM_BASE_PREFIX));
+        self.foreign.iter().cloned().chain(base.map(HeldAcl::without_id)).collect()
+    }
+
+    pub(crate) fn is_blocked_by_us(&self, direction: Direction) -> bool {
+        self.ours.contains(&Acl::for_all_traffic(direction, Purpose::Block))
+    }
+
+    pub(crate) fn is_blocked_by_npm(&self, direction: Direction) -> bool {
+        self.npm.iter().any(|acl| acl.blocks_all(direction))
+    }
+}
+
+/// An ACL policy exactly as read, unknown fields included.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) struct HeldAcl(pub Value);
+
+impl HeldAcl {
+    pub fn priority(&self) -> Option<u64> {
+        json::number(self.settings(), "Priority").filter(|priority| *priority != 0)
+    }
+
+    pub fn allows(&self) -> bool {
+        json::is(self.settings(), "Action", "Allow")
+    }
+
+    /// Otherwise it is for the Windows firewall.
+    pub fn is_on_switch(&self) -> bool {
+        !json::is(self.settings(), "RuleType", "Host")
+    }
+
+    pub fn direction(&self) -> Option<Direction> {
+        Direction::BOTH
+            .into_iter()
+            .find(|direction| json::is(self.settings(), "Direction", direction_name(*direction)))
+    }
+
+    pub fn blocks_all(&self, direction: Direction) -> bool {
+        json::is(self.settings(), "Action", "Block")
+            && self.is_on_switch()
+            && self.direction() == Some(direction)
+            && self.traffic() == Some(Traffic::default())
+    }
+
+    fn settings(&self) -> &Value {
+        json::get(&self.0, "Settings")
+    }
+
+    fn id(&self) -> &str {
+        json::text(self.settings(), "Id")
+    }
+
+    fn without_id(&self) -> Self {
+        let mut policy = self.0.clone();
+        let parts = policy.as_object_mut().into_iter().flat_map(|policy| policy.values_mut());
+        parts
+            .filter_map(Value::as_object_mut)
+            .for_each(|part| part.retain(|key, _| !key.eq_ignore_ascii_case("Id")));
+        Self(policy)
+    }
+
+    fn as_ours(&self) -> Option<Acl> {
+        let fits = |purpose: &Purpose| {
+            json::is(self.settings(), "Action", purpose.action())
+                && self.is_on_switch() == (*purpose != Purpose::HostFallback)
+                && (!self.is_on_switch() || self.priority() == purpose.priority())
+        };
+        let purpose = match Purpose::ALL.into_iter().find(fits)? {
+            Purpose::Pods(_) => Purpose::Pods(Purpose::tag_in(self.id())),
+            other => other,
+        };
+        Some(Acl { direction: self.direction()?, purpose, traffic: self.traffic()? })
+    }
+
+    /// `None` if it matches on something that [`Traffic`] cannot express.
+    fn traffic(&self) -> Option<Traffic> {
+        let field =
+            |key| Some(json::text(self.settings(), key).replace(' ', "")).filter(|text| !text.is_empty());
+        let (destination_ports, source_ports) = match self.direction()? {
+            Direction::Ingress => ("LocalPorts", "RemotePorts"),
+            Direction::Egress => ("RemotePorts", "LocalPorts"),
+        };
+        if field("LocalAddresses").or(field(source_ports)).is_some() {
+            return None;
+        }
+        let protocol = match json::number(self.settings(), "Protocols") {
+            Some(ANY_PROTOCOL) => None,
+            Some(number) => Some(number.try_into().ok()?),
+            None if field("Protocols").is_none() => None,
+            None => return None,
+        };
+        let ports: Option<PortSet> = field(destination_ports).map(|list| list.parse()).transpose().ok()?;
+        let entry = |entry: &str| parse_address(entry).map(Into::into).or_else(|_| parse_cidr(entry));
+        let addresses = field("RemoteAddresses")
+            .map(|list| list.split(',').map(entry).collect::<Result<AddressSet, _>>());
+        Some(Traffic {
+            protocol,
+            ports: ports.filter(|ports| !ports.is_all()),
+            addresses: addresses.transpose().ok()?,
+        })
+    }
+}

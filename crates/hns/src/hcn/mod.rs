@@ -1,0 +1,91 @@
+//! The Host Compute Network API, as JSON in and JSON out.
+
+#[cfg(windows)]
+mod windows;
+
+use std::sync::Arc;
+
+use uuid::Uuid;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ObjectKind {
+    Endpoint,
+    Network,
+}
+
+/// Every call blocks, and none can be cancelled.
+pub trait Hcn: Send + Sync {
+    fn enumerate(&self, kind: ObjectKind, query: &str) -> Result<String, HcnError>;
+    fn query(&self, kind: ObjectKind, id: Uuid, query: &str) -> Result<String, HcnError>;
+    fn modify(&self, kind: ObjectKind, id: Uuid, request: &str) -> Result<(), HcnError>;
+}
+
+/// This machine's HNS, if its operating system has one.
+pub fn system() -> Option<Arc<dyn Hcn>> {
+    cfg_select! {
+        windows => Some(Arc::new(windows::ComputeNetwork)),
+        _ => None,
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{message} ({code:#010X})")]
+pub struct HcnError {
+    /// An HRESULT.
+    pub code: u32,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Remedy {
+    /// The object is gone.
+    Forget,
+    /// The endpoint is another node's.
+    Skip,
+    /// HNS will never take this payload.
+    ChangePayload,
+    /// The endpoint may have been replaced, or HNS restarted.
+    ListAgain,
+    Retry,
+}
+
+impl HcnError {
+    const UNSPECIFIED: u32 = 0x8000_4005;
+
+    /// A call has failed if it gives a failure code, an error record, or both.
+    pub fn check(result: i32, record: Option<&str>) -> Result<(), Self> {
+        let record = record.map(str::trim).filter(|record| !record.is_empty());
+        if result >= 0 && record.is_none() {
+            return Ok(());
+        }
+        let parsed = record.and_then(|record| serde_json::from_str(record).ok()).unwrap_or_default();
+        let recorded_code =
+            crate::json::number(&parsed, "ErrorCode").and_then(|code| u32::try_from(code).ok());
+        let message = Some(crate::json::text(&parsed, "Error").trim()).filter(|text| !text.is_empty());
+        Err(Self {
+            code: if result < 0 {
+                result.cast_unsigned()
+            } else {
+                recorded_code.unwrap_or(Self::UNSPECIFIED)
+            },
+            message: message.or(record).unwrap_or("HNS gave no reason").into(),
+        })
+    }
+
+    pub(crate) fn unreadable_reply(cause: impl std::fmt::Display) -> Self {
+        Self { code: Self::UNSPECIFIED, message: format!("cannot read the reply of HNS: {cause}") }
+    }
+
+    /// By code alone: the text is localised.
+    pub fn remedy(&self) -> Remedy {
+        match self.code {
+            0x803B_0002 | 0x8007_0490 => Remedy::Forget,
+            0x803B_000F | 0x803B_0035 => Remedy::Skip,
+            0x803B_000D | 0x803B_000E | 0x803B_001B | 0x8007_0057 => Remedy::ChangePayload,
+            0x803B_0007 | 0x803B_0017 | 0x803B_0031 | 0x803B_0034 | 0x803B_0020 | 0x8007_06BA => {
+                Remedy::ListAgain
+            }
+            _ => Remedy::Retry,
+        }
+    }
+}

@@ -1,0 +1,87 @@
+//! Fitting our ACLs in among an endpoint's others.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use fairlead_model::address::AddressSet;
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::{PortSet, Protocol};
+use serde_json::{Value, json};
+
+use crate::acl::{self, Acl, Acls, BAND, Purpose, Traffic};
+use crate::endpoint::{Endpoint, HeldAcl};
+
+const WIRESERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16));
+/// Where Calico's CNI plugin puts a Block for a policy agent to override.
+const LAST_PRIORITY: u64 = 65500;
+
+/// `compiled`, plus what keeps the directions that it leaves alone as they would be without us.
+pub(crate) fn with_fallback(compiled: &Acls, endpoint: &Endpoint) -> Acls {
+    let (on_switch, on_host): (Vec<_>, Vec<_>) =
+        endpoint.surviving_acls().into_iter().partition(HeldAcl::is_on_switch);
+    let awaits_an_agent = matches!(
+        &on_switch[..],
+        [only] if only.blocks_all(Direction::Ingress) && only.priority() == Some(LAST_PRIORITY)
+    );
+    // What an update with no ACL does is unknown, so an endpoint that has had ACLs keeps some.
+    let has_had_acls = !endpoint.ours.is_empty() || endpoint.has_mangled || !endpoint.npm.is_empty();
+    let mut acls = compiled.clone();
+    if awaits_an_agent || (on_switch.is_empty() && (has_had_acls || !compiled.is_empty())) {
+        for direction in Direction::BOTH {
+            acls.insert(Acl::for_all_traffic(direction, Purpose::Fallback));
+            if !on_host.iter().any(|acl| acl.direction() == Some(direction)) {
+                acls.insert(Acl::for_all_traffic(direction, Purpose::HostFallback));
+            }
+        }
+    }
+    if awaits_an_agent {
+        let traffic = Traffic {
+            protocol: Some(Protocol::Tcp.number()),
+            ports: Some(PortSet::from_iter([80..=80])),
+            addresses: Some(AddressSet::from_iter([WIRESERVER])),
+        };
+        acls.insert(Acl { direction: Direction::Egress, purpose: Purpose::Wireserver, traffic });
+    }
+    acls
+}
+
+/// Whether writing `wanted` would change nothing that matters.
+pub(crate) fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
+    let untagged = |acls: &Acls| -> Acls {
+        let untag = |acl: &Acl| match acl.purpose {
+            Purpose::Pods(_) => Acl { purpose: Purpose::Pods(None), ..acl.clone() },
+            _ => acl.clone(),
+        };
+        acls.iter().map(untag).collect()
+    };
+    let ids_were_stripped = || endpoint.ours.iter().any(|acl| acl.purpose == Purpose::Pods(None));
+    endpoint.npm.is_empty()
+        && !endpoint.has_mangled
+        && (*wanted == endpoint.ours || (ids_were_stripped() && untagged(wanted) == untagged(&endpoint.ours)))
+}
+
+/// `Update` replaces every ACL, and may or may not replace other policies, so all that are not ours
+/// or NPM's go back exactly as read.
+pub(crate) fn update_request(wanted: &Acls, endpoint: &Endpoint) -> String {
+    let theirs =
+        endpoint.other_policies.iter().cloned().chain(endpoint.surviving_acls().into_iter().map(|acl| acl.0));
+    let policies: Vec<Value> =
+        theirs.chain(acl::policies(wanted).iter().map(|policy| json!(policy))).collect();
+    json!({"ResourceType": "Policy", "RequestType": "Update", "Settings": {"Policies": policies}}).to_string()
+}
+
+/// Others' Allows that outrank one of our Blocks, and so defeat isolation.
+pub(crate) fn outranking_allows(endpoint: &Endpoint) -> impl Iterator<Item = &HeldAcl> {
+    (endpoint.foreign.iter())
+        .filter(|acl| {
+            acl.allows() && acl.is_on_switch() && acl.priority().is_none_or(|number| number <= *BAND.end())
+        })
+        .filter(|acl| acl.direction().is_some_and(|direction| endpoint.is_blocked_by_us(direction)))
+}
+
+/// Whether a Block of anyone's, such as CNS's default deny, isolates the pod ahead of the allow-alls.
+pub(crate) fn is_blocked(endpoint: &Endpoint, direction: Direction) -> bool {
+    let is_early = |acl: &&HeldAcl| acl.priority() < Purpose::Fallback.priority();
+    endpoint.is_blocked_by_us(direction)
+        || endpoint.is_blocked_by_npm(direction)
+        || endpoint.foreign.iter().filter(is_early).any(|acl| acl.blocks_all(direction))
+}

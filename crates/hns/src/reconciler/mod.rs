@@ -1,0 +1,308 @@
+//! Decides which HNS calls to make and when. It is handed the time, and does no I/O.
+//!
+//! HNS announces nothing, so endpoints are listed and read on a timer. Each has a [`Slot`] that
+//! goes at its own pace, with one call in flight at most.
+
+mod backoff;
+mod owners;
+mod report;
+mod slot;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+
+use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::ports::Ports;
+use uuid::Uuid;
+
+use self::backoff::Backoff;
+use self::report::is_stuck;
+pub use self::report::{PodReport, Report, Trouble};
+use self::slot::{Slot, View, isolated};
+use crate::endpoint::Endpoint;
+use crate::hcn::{HcnError, Remedy};
+use crate::job::{Done, Job};
+use crate::negotiate::Negotiator;
+
+/// Policies come in bursts, from `kubectl apply` or Helm.
+const POLICY_BURST: Duration = Duration::from_millis(100);
+/// While a burst lasts, a pod that is already isolated is written no more often than this.
+const POLICY_PACE: Duration = Duration::from_secs(1);
+/// While a pod waits for its endpoint to appear.
+const EAGER_LISTING: Duration = Duration::from_millis(500);
+/// A call older than `SLOW` no longer counts, so that hung calls cannot starve the other endpoints.
+const MOST_CALLS: usize = 16;
+const SLOW: Duration = Duration::from_secs(1);
+const LONGEST_CLEAN_UP_RETRY: Duration = Duration::from_secs(300);
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub allow_to_node: Ports,
+    /// How long changes of peers are gathered before they are written.
+    pub peer_coalesce: Duration,
+    /// How often endpoints are listed and read.
+    pub resync: Duration,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Authority {
+    None,
+    Saved,
+    Live,
+}
+
+/// A job that concerns no one endpoint.
+#[derive(Debug, Default)]
+struct Chore {
+    due: Option<Instant>,
+    busy_since: Option<Instant>,
+    outcome: Option<Result<(), HcnError>>,
+    backoff: Backoff,
+}
+
+impl Chore {
+    fn run_by(&mut self, at: Instant) {
+        self.due = Some(self.due.map_or(at, |due| due.min(at)));
+    }
+
+    fn start_if_due(&mut self, now: Instant) -> bool {
+        let starts = self.busy_since.is_none() && self.due.take_if(|due| *due <= now).is_some();
+        self.busy_since = self.busy_since.or(starts.then_some(now));
+        starts
+    }
+
+    fn finish(&mut self, what: &str, outcome: Result<(), HcnError>, longest_retry: Duration, now: Instant) {
+        match &outcome {
+            Ok(()) => self.backoff = Backoff::default(),
+            Err(error) => {
+                if self.outcome.as_ref() != Some(&outcome) {
+                    tracing::warn!(%error, "cannot {what}; will retry");
+                }
+                self.due = Some(now + self.backoff.next(longest_retry));
+            }
+        }
+        (self.busy_since, self.outcome) = (None, Some(outcome));
+    }
+}
+
+#[derive(Debug)]
+pub struct Reconciler {
+    options: Options,
+    plan: NodePlan,
+    authority: Authority,
+    listing: Chore,
+    npm_sets: Chore,
+    slots: BTreeMap<Uuid, Slot>,
+    /// Listed, but never a local pod's. Each is read once.
+    skipped: BTreeSet<Uuid>,
+    writes: Vec<Job>,
+    first_pass_done: bool,
+}
+
+impl Reconciler {
+    pub fn new(options: Options, saved: Option<NodePlan>, now: Instant) -> Self {
+        Self {
+            options,
+            authority: if saved.is_some() { Authority::Saved } else { Authority::None },
+            plan: saved.unwrap_or_default(),
+            listing: Chore { due: Some(now), ..Chore::default() },
+            npm_sets: Chore { due: Some(now), ..Chore::default() },
+            slots: BTreeMap::new(),
+            skipped: BTreeSet::new(),
+            writes: Vec::new(),
+            first_pass_done: false,
+        }
+    }
+
+    pub fn plan(&self) -> &NodePlan {
+        &self.plan
+    }
+
+    /// The first update is a whole plan, and replaces the saved one.
+    pub fn apply(&mut self, update: &PlanUpdate, now: Instant) {
+        if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
+            self.plan = NodePlan::default();
+            self.slots.values_mut().for_each(|slot| slot.start_over(now));
+        }
+        let was_unsynced = |name| self.plan.peer_sets.get(name).is_some_and(|set| !set.synced);
+        let newly_synced: BTreeSet<_> = (update.peer_sets.iter())
+            .filter(|(name, change)| {
+                change.as_ref().is_some_and(|change| change.synced) && was_unsynced(*name)
+            })
+            .map(|(name, _)| name)
+            .collect();
+        self.plan.apply(update);
+
+        for slot in self.slots.values_mut() {
+            let Some(owner) = &slot.owner else { continue };
+            if let Some(Some(pod)) = update.endpoints.get(owner) {
+                let is_isolated =
+                    |held: &Endpoint| isolated(&pod.profile).all(|way| held.is_blocked_by_us(way));
+                let paced = slot.last_write.filter(|_| slot.endpoint.as_ref().is_some_and(is_isolated));
+                slot.recompile_by(paced.map_or(now, |last| last + POLICY_PACE).max(now + POLICY_BURST));
+                // A payload that was too large may fit now.
+                slot.negotiator = Negotiator::default();
+            } else if update.node_addresses.is_some()
+                || newly_synced.iter().any(|set| slot.peer_sets.contains(set))
+            {
+                slot.recompile_by(now + POLICY_BURST);
+            } else if update.peer_sets.keys().any(|set| slot.peer_sets.contains(set)) {
+                slot.recompile_by(now + self.options.peer_coalesce);
+            }
+        }
+        if !update.endpoints.is_empty() || update.node_addresses.is_some() {
+            self.assign_owners(now);
+            // Even a pod that has an endpoint may have a newer one on the same address.
+            self.listing.run_by(now);
+        }
+    }
+
+    /// The calls to start now. Each one's result must come back through [`Self::finish`].
+    pub fn jobs(&mut self, now: Instant) -> Vec<Job> {
+        let mut jobs = std::mem::take(&mut self.writes);
+        if self.listing.start_if_due(now) {
+            jobs.push(Job::List);
+        }
+        let is_settled = |slot: &Slot| slot.settled || is_stuck(slot.busy_since, now);
+        let has_listed = self.authority == Authority::Live && self.listing.outcome == Some(Ok(()));
+        self.first_pass_done = self.first_pass_done || (has_listed && self.slots.values().all(is_settled));
+        if self.may_remove_npm_sets() && self.npm_sets.start_if_due(now) {
+            jobs.push(Job::RemoveNpmSets);
+        }
+        let room = self.room(now);
+        let mut due: Vec<_> =
+            self.slots.iter_mut().filter(|(_, s)| s.busy_since.is_none() && s.due() <= now).collect();
+        due.sort_by_key(|(_, slot)| (slot.owner.is_none(), slot.due()));
+        for (id, slot) in due.into_iter().take(room) {
+            slot.busy_since = Some(now);
+            jobs.push(Job::Read(*id));
+        }
+        jobs
+    }
+
+    /// When to ask for jobs and a report again, if nothing happens before.
+    pub fn deadline(&self, now: Instant) -> Instant {
+        let has_room = self.room(now) > 0;
+        let slots = self.slots.values().filter(|slot| has_room && slot.busy_since.is_none()).map(Slot::due);
+        let chores = [Some(&self.listing), self.may_remove_npm_sets().then_some(&self.npm_sets)];
+        let chores = chores
+            .into_iter()
+            .flatten()
+            .filter(|chore| chore.busy_since.is_none())
+            .filter_map(|chore| chore.due);
+        slots.chain(chores).fold(now + SLOW, Instant::min)
+    }
+
+    pub fn finish(&mut self, done: Done, now: Instant) {
+        match done {
+            Done::Listed(result) => {
+                let outcome = result.map(|ids| self.after_listing(&ids, now));
+                self.listing.finish("list the HNS endpoints", outcome, self.options.resync, now);
+            }
+            Done::RemovedNpmSets(result) => {
+                if let Ok(sets @ 1..) = result {
+                    tracing::info!(sets, "removed the SetPolicies that Azure NPM left");
+                }
+                self.npm_sets.finish(
+                    "remove Azure NPM's SetPolicies",
+                    result.map(drop),
+                    LONGEST_CLEAN_UP_RETRY,
+                    now,
+                );
+            }
+            Done::Read(id, Ok(endpoint)) => self.after_read(id, *endpoint, now),
+            Done::Read(id, Err(error)) => {
+                if let Some(slot) = self.after_call(id, Some(&error), now) {
+                    slot.fail(format!("HNS cannot read its endpoint: {error}"), now);
+                }
+            }
+            Done::Written(id, result) => {
+                if let Some(slot) = self.after_call(id, result.as_ref().err(), now) {
+                    slot.after_write(result, now);
+                }
+            }
+        }
+    }
+
+    fn after_listing(&mut self, ids: &BTreeSet<Uuid>, now: Instant) {
+        self.skipped.retain(|id| ids.contains(id));
+        self.slots.retain(|id, slot| ids.contains(id) || slot.busy_since.is_some());
+        for id in ids.difference(&self.skipped) {
+            self.slots.entry(*id).or_insert_with(|| Slot::new(*id, now));
+        }
+        self.assign_owners(now);
+        let owners: BTreeSet<_> = self.slots.values().filter_map(|slot| slot.owner.as_ref()).collect();
+        let mut unmatched = self.plan.endpoints.iter().filter(|(uid, _)| !owners.contains(uid));
+        let eager = unmatched.any(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
+        self.listing
+            .run_by(now + if eager { EAGER_LISTING.min(self.options.resync) } else { self.options.resync });
+    }
+
+    fn after_read(&mut self, id: Uuid, endpoint: Endpoint, now: Instant) {
+        if endpoint.never_a_local_pod || !endpoint.live {
+            self.slots.remove(&id);
+            return self.skipped.extend(endpoint.never_a_local_pod.then_some(id));
+        }
+        if !endpoint.npm.is_empty() {
+            self.npm_sets.run_by(now);
+        }
+        let Some(slot) = self.after_call(id, None, now) else { return };
+        let is_known = slot.endpoint.as_ref().is_some_and(|known| known.identity == endpoint.identity);
+        slot.endpoint = Some(endpoint);
+        if !is_known {
+            self.assign_owners(now);
+        }
+        let view =
+            View { plan: &self.plan, saved: self.authority == Authority::Saved, options: &self.options, now };
+        if let Some(slot) = self.slots.get_mut(&id)
+            && let Some(request) = slot.after_read(&view)
+        {
+            slot.busy_since = Some(now);
+            self.writes.push(Job::Write(id, request));
+        }
+    }
+
+    /// The slot, unless the error says that there should be none.
+    fn after_call(&mut self, id: Uuid, error: Option<&HcnError>, now: Instant) -> Option<&mut Slot> {
+        match error.map(HcnError::remedy) {
+            Some(remedy @ (Remedy::Forget | Remedy::Skip)) => {
+                self.slots.remove(&id);
+                self.skipped.extend((remedy == Remedy::Skip).then_some(id));
+            }
+            Some(Remedy::ListAgain) => self.listing.run_by(now + EAGER_LISTING),
+            Some(Remedy::ChangePayload | Remedy::Retry) | None => {}
+        }
+        let slot = self.slots.get_mut(&id)?;
+        slot.busy_since = None;
+        Some(slot)
+    }
+
+    /// An endpoint that no pod claims keeps what it has: its sandbox may outlive the Pod object.
+    fn assign_owners(&mut self, now: Instant) {
+        let read: Vec<_> = self
+            .slots
+            .iter()
+            .filter_map(|(id, slot)| Some((*id, &slot.endpoint.as_ref()?.identity)))
+            .collect();
+        let mut owners = owners::assign(&self.plan, &read);
+        for (id, slot) in &mut self.slots {
+            let owner = owners.remove(id);
+            if slot.owner != owner {
+                slot.owner = owner;
+                slot.start_over(now);
+            }
+        }
+    }
+
+    fn room(&self, now: Instant) -> usize {
+        let young =
+            self.slots.values().filter(|slot| slot.busy_since.is_some_and(|since| now < since + SLOW));
+        MOST_CALLS.saturating_sub(young.count())
+    }
+
+    /// NPM's sets go only after the last ACL that could refer to them.
+    fn may_remove_npm_sets(&self) -> bool {
+        let is_clean = |slot: &Slot| slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.npm.is_empty());
+        self.first_pass_done && self.slots.values().all(is_clean)
+    }
+}

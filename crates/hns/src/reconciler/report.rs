@@ -1,0 +1,111 @@
+//! How things stand, for readiness, metrics and Events.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use fairlead_model::plan::Endpoint;
+use fairlead_model::{ObjectName, Uid};
+
+use super::slot::{Slot, isolated};
+use super::{Authority, Reconciler};
+use crate::merge;
+
+/// A call that has taken this long is reported, and no longer holds up readiness.
+pub(super) const STUCK: Duration = Duration::from_secs(10);
+const REFUSALS_SHOWN: usize = 3;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Report {
+    /// Completes the words "waiting for".
+    pub waiting_for: Option<String>,
+    pub isolated_pods: usize,
+    pub troubled_pods: Vec<PodReport>,
+    pub capped_endpoints: usize,
+    /// Others' Allows that outrank one of our Blocks.
+    pub foreign_allows: usize,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodReport {
+    pub uid: Uid,
+    pub pod: ObjectName,
+    pub trouble: Trouble,
+    pub message: String,
+}
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trouble {
+    /// It should be isolated, and is not known to be.
+    Unenforced,
+    /// It is isolated, without some Allows that HNS will not take.
+    Rejected,
+    /// Its ACLs may be out of date.
+    Stale,
+    /// Another's Allow lets traffic past our Block.
+    Outranked,
+}
+
+impl Reconciler {
+    pub fn report(&self, now: Instant) -> Report {
+        let mut by_owner = BTreeMap::<_, Vec<_>>::new();
+        for slot in self.slots.values() {
+            slot.owner.iter().for_each(|owner| by_owner.entry(owner).or_default().push(slot));
+        }
+        let troubled_pods = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
+            let (trouble, message) = match by_owner.get(uid) {
+                Some(slots) => slots.iter().filter_map(|slot| trouble(pod, slot, now)).min()?,
+                None if pod.addresses.is_empty() || !pod.profile.is_isolated() => return None,
+                None => (Trouble::Unenforced, "HNS lists no attached endpoint with its address".into()),
+            };
+            Some(PodReport { uid: uid.clone(), pod: pod.pod.clone(), trouble, message })
+        });
+        let endpoints = self.slots.values().filter_map(|slot| slot.endpoint.as_ref());
+        Report {
+            waiting_for: self.waiting_for(now),
+            isolated_pods: self.plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count(),
+            troubled_pods: troubled_pods.collect(),
+            capped_endpoints: self.slots.values().filter(|slot| slot.capped).count(),
+            foreign_allows: endpoints.flat_map(merge::outranking_allows).count(),
+        }
+    }
+
+    fn waiting_for(&self, now: Instant) -> Option<String> {
+        match &self.listing.outcome {
+            _ if self.authority != Authority::Live => Some("a plan".into()),
+            _ if is_stuck(self.listing.busy_since, now) => Some("HNS, which does not answer".into()),
+            Some(Err(error)) => Some(format!("HNS, which cannot list its endpoints: {error}")),
+            _ if !self.first_pass_done => Some("the first pass over the HNS endpoints".into()),
+            _ => None,
+        }
+    }
+}
+
+pub(super) fn is_stuck(busy_since: Option<Instant>, now: Instant) -> bool {
+    busy_since.is_some_and(|since| now >= since + STUCK)
+}
+
+fn trouble(pod: &Endpoint, slot: &Slot, now: Instant) -> Option<(Trouble, String)> {
+    let endpoint = slot.endpoint.as_ref()?;
+    let failure = (is_stuck(slot.busy_since, now).then(|| "a call to HNS does not return".to_owned()))
+        .or_else(|| slot.error.clone())
+        .or_else(|| slot.capped.then(|| "HNS does not keep its ACLs as written; rewrites are capped".into()));
+    if isolated(&pod.profile).any(|direction| !merge::is_blocked(endpoint, direction)) {
+        return Some((Trouble::Unenforced, failure.unwrap_or_else(|| "its ACLs are not yet written".into())));
+    }
+    let refused: Vec<_> = slot
+        .negotiator
+        .refused()
+        .take(REFUSALS_SHOWN + 1)
+        .map(|acl| format!("{:.200}", acl.to_string()))
+        .collect();
+    if let Some(error) = slot.rejection.as_ref().filter(|_| !refused.is_empty()) {
+        let more = if refused.len() > REFUSALS_SHOWN { "; and more" } else { "" };
+        let shown = refused[..refused.len().min(REFUSALS_SHOWN)].join("; ");
+        return Some((Trouble::Rejected, format!("HNS answers \"{error}\" to: {shown}{more}")));
+    }
+    let outranked = merge::outranking_allows(endpoint).next();
+    let outranked =
+        outranked.map(|acl| (Trouble::Outranked, format!("this ACL outranks our Block: {}", acl.0)));
+    failure.map(|message| (Trouble::Stale, message)).or(outranked)
+}
