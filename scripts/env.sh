@@ -14,10 +14,11 @@ for fairlead_dir in "${CARGO_HOME:-$HOME/.cargo}/bin" /usr/sbin /sbin "$FAIRLEAD
 done
 export PATH=${KUBEBUILDER_ASSETS:+$KUBEBUILDER_ASSETS:}$PATH
 
-# Whatever cargo runs on Linux starts in a network namespace of its own.
+# Whatever cargo runs on Linux starts in a network namespace of its own. The runner is found in PATH
+# because cargo would split a full path at any space.
 fairlead_dir=$(cd "$(dirname "${BASH_SOURCE[0]}")" && pwd)
 fairlead_host=$(rustc --print host-tuple | tr 'a-z-' 'A-Z_')
-export "CARGO_TARGET_${fairlead_host}_RUNNER=$fairlead_dir/sandbox.sh"
+export PATH=$fairlead_dir:$PATH "CARGO_TARGET_${fairlead_host}_RUNNER=sandbox.sh"
 unset fairlead_dir fairlead_host
 
 # Most black-box tests wait rather than compute.
