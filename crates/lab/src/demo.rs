@@ -44,7 +44,10 @@ impl Tour<'_> {
         self.page.block([format!(
             "pod {POD_IP} ── node {NODE_IP} ── stand-ins for Azure's DNS ({DNS_IP}) and IMDS ({IMDS_IP})"
         )])?;
-        self.page.text("A pod's DNS and IMDS traffic should reach Azure from the node's address.")
+        self.page.text(
+            "A pod's DNS and IMDS traffic should reach Azure from the node's address.\n\
+             The commands below run in the node's namespace.",
+        )
     }
 
     fn old_node(&mut self) -> Result<()> {
@@ -62,13 +65,15 @@ impl Tour<'_> {
 
     fn migrate(&mut self) -> Result<Agent> {
         self.page.step("The agent migrates the SNAT chain")?;
-        let command = format!(
-            "fairlead agent --node n1 --roles snat --manifests {} --dns-ip {DNS_IP} --imds-ip {IMDS_IP}",
-            self.examples.display()
-        );
-        self.page.command(&command, "")?;
         let agent =
             AgentSpec::new(&self.network.node, self.fairlead).roles("snat").manifests(self.examples).start();
+        let command = format!(
+            "fairlead agent --node n1 --roles snat --manifests {} --listen {} \\\n    \
+             --dns-ip {DNS_IP} --imds-ip {IMDS_IP} &",
+            self.examples.display(),
+            agent.listen()
+        );
+        self.page.command(&command, "")?;
         agent.wait_ready();
         self.page.command(&format!("curl {}/readyz", agent.listen()), &agent.get("/readyz").body)?;
 
@@ -77,6 +82,7 @@ impl Tour<'_> {
         self.list_chain(CHAIN)?;
         let jumps = self.iptables.rules("POSTROUTING");
         ensure!(jumps == ["-j SWIFT-POSTROUTING", "-j SWIFT"], "the jumps are in the wrong order");
+        ensure!(agent.metric("fairlead_snat_writes_total") == Some(1.0), "it was not one transaction");
         Ok(agent)
     }
 
