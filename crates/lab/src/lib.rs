@@ -15,6 +15,7 @@
 mod agent;
 #[cfg(target_os = "linux")]
 mod apiserver;
+pub mod arbitrary;
 #[cfg(target_os = "linux")]
 pub mod demo;
 mod files;
