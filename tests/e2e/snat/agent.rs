@@ -62,7 +62,11 @@ fn s7_drift_on_nft_is_repaired_as_the_kernel_announces_it() {
         });
         wait_for_metric(&agent, "fairlead_snat_drift_repairs_total", done as f64 + 1.0);
     }
-    assert_eq!(agent.metric(r#"fairlead_snat_writes_total{backend="nft"}"#), Some(6.0));
+    // A drift that falls between the two reads of a check is repaired in two writes.
+    let writes = node.writes().len() as f64;
+    assert!((6.0..=11.0).contains(&writes), "{:?}", node.calls());
+    let committed = agent.metric(r#"fairlead_snat_writes_total{backend="nft"}"#).unwrap();
+    assert!((6.0..=writes).contains(&committed), "{committed} of {writes}");
 }
 
 #[test]

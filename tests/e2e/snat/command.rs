@@ -3,7 +3,7 @@
 use std::fs;
 
 use fairlead_lab::iptables::{NODE_IP, snat_rules};
-use fairlead_lab::require;
+use fairlead_lab::{Netns, Wine, require};
 use serde_json::{Value, json};
 
 use super::fixture::{
@@ -115,4 +115,12 @@ fn node_chooses_among_several_configs() {
     node.snat("apply --node n3").expect_error(&["n3"]);
     node.snat("apply --node n2").expect(0);
     assert_eq!(node.active.rules(CHAIN), snat_rules("198.19.0.0/24", NODE_IP));
+}
+
+#[test]
+fn on_windows_the_command_and_the_role_say_that_they_need_linux() {
+    let wine = require!(Wine::new(&require!(Netns::new("windows"))));
+    Outcome::of(wine.fairlead().args(["snat", "remove"])).expect_error(&["only Linux has"]);
+    Outcome::of(wine.fairlead().args(["agent", "--node", "n1", "--roles", "snat"]))
+        .expect_error(&["runs only on Linux"]);
 }

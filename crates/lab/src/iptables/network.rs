@@ -6,7 +6,7 @@
 //!
 //! Unlike Azure, the host also answers the pod's own address, so a flow that escapes SNAT is seen.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::net::{IpAddr, Ipv4Addr, TcpListener, TcpStream, UdpSocket};
 use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
 use std::time::Duration;
@@ -52,6 +52,8 @@ pub struct SnatNetwork {
     pub node: Netns,
     pub pod: Netns,
     pub host: Netns,
+    dns: UdpSocket,
+    listeners: [TcpListener; 3],
     next_port: AtomicU16,
 }
 
@@ -71,36 +73,37 @@ impl SnatNetwork {
             "ip addr add {DNS_IP}/32 dev lo; ip addr add {IMDS_IP}/32 dev lo
              ip route add {POD_SUBNET} via {NODE_IP}"
         ));
-        Ok(Self { node: node.clone(), pod, host, next_port: AtomicU16::new(FIRST_PORT) })
+        // Bound once: a closed socket holds its port while any thread's child is between fork and exec.
+        let (dns, listeners) = host.enter(|| {
+            let listen = |address| TcpListener::bind(address).expect("bind a stand-in");
+            let dns = UdpSocket::bind((DNS_IP, 53)).expect("bind the DNS stand-in");
+            (dns, [(DNS_IP, 53), (IMDS_IP, 80), (IMDS_IP, 443)].map(listen))
+        });
+        dns.set_read_timeout(Some(PATIENCE)).expect("set a timeout");
+        Ok(Self { node: node.clone(), pod, host, dns, listeners, next_port: AtomicU16::new(FIRST_PORT) })
     }
 
     /// Opens a new flow from the pod, and returns the source address that the service sees.
     pub fn source_seen_by(&self, service: Service) -> IpAddr {
-        match service {
-            Service::DnsUdp => {
-                let server = self.dns_server(PATIENCE);
-                self.pod.enter(|| self.send_query());
-                server.recv_from(&mut [0]).expect("the query arrives").1.ip()
-            }
-            Service::DnsTcp => self.tcp_source((DNS_IP, 53).into()),
-            Service::Imds => self.tcp_source((IMDS_IP, 80).into()),
-            Service::Unrelated => self.tcp_source((IMDS_IP, 443).into()),
-        }
+        let [dns, imds, unrelated] = &self.listeners;
+        self.pod.enter(|| match service {
+            Service::DnsUdp => self.query(),
+            Service::DnsTcp => connect(dns),
+            Service::Imds => connect(imds),
+            Service::Unrelated => connect(unrelated),
+        })
     }
 
-    /// Opens new DNS flows, two a millisecond at most, for as long as `work` takes.
+    /// Opens new DNS flows, two a millisecond at most, for as long as `work` takes. None may be lost.
     pub fn flows_during(&self, work: impl FnOnce() + Send) -> Flows {
-        let server = self.dns_server(Duration::from_millis(200));
         thread::scope(|scope| {
             let work = scope.spawn(work);
             let mut flows = Flows::default();
             self.pod.enter(|| {
                 for _ in (0..MAX_FLOWS).take_while(|_| !work.is_finished()) {
-                    self.send_query();
-                    match server.recv_from(&mut [0]) {
-                        Ok((_, source)) if source.ip() == NODE_IP => flows.translated += 1,
-                        Ok(_) => flows.escaped += 1,
-                        Err(_) => {}
+                    match self.query() {
+                        IpAddr::V4(NODE_IP) => flows.translated += 1,
+                        _ => flows.escaped += 1,
                     }
                     thread::sleep(Duration::from_micros(500));
                 }
@@ -110,23 +113,18 @@ impl SnatNetwork {
         })
     }
 
-    fn dns_server(&self, timeout: Duration) -> UdpSocket {
-        let server = self.host.enter(|| UdpSocket::bind((DNS_IP, 53))).expect("bind the DNS stand-in");
-        server.set_read_timeout(Some(timeout)).expect("set a timeout");
-        server
-    }
-
     /// A port used before would follow its conntrack entry, and never meet the rules.
-    fn send_query(&self) {
+    fn query(&self) -> IpAddr {
         let port = self.next_port.fetch_add(1, Ordering::Relaxed);
         assert!(port >= FIRST_PORT, "this network has run out of fresh source ports");
         let client = UdpSocket::bind((POD_IP, port)).expect("bind in the pod");
         client.send_to(&[0], (DNS_IP, 53)).expect("send a query");
+        self.dns.recv_from(&mut [0]).expect("the query arrives").1.ip()
     }
+}
 
-    fn tcp_source(&self, address: SocketAddr) -> IpAddr {
-        let server = self.host.enter(|| TcpListener::bind(address)).expect("bind the stand-in");
-        let _client = self.pod.enter(|| TcpStream::connect_timeout(&address, PATIENCE)).expect("connect");
-        server.accept().expect("accept the connection").1.ip()
-    }
+fn connect(server: &TcpListener) -> IpAddr {
+    let address = server.local_addr().expect("the stand-in's address");
+    let _client = TcpStream::connect_timeout(&address, PATIENCE).expect("connect to the stand-in");
+    server.accept().expect("accept the connection").1.ip()
 }
