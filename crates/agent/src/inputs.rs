@@ -1,14 +1,15 @@
 //! Starts the watches that the roles need, and hands each role its changes.
 
-use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
 
 use fairlead_model::Change;
 use fairlead_source::Report;
-use fairlead_source::cluster::Cluster;
+use fairlead_source::cluster::{Cluster, Connection};
 use fairlead_source::manifests::{self, FirstLoad};
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
-use tokio::sync::watch;
+use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
 use crate::metrics::{Labelled, Metrics};
@@ -16,16 +17,16 @@ use crate::status::Status;
 use crate::{Config, Error, Source};
 
 const REPORTS_IN_FLIGHT: usize = 256;
+const CONNECT_RETRY: Duration = Duration::from_secs(2);
 
-enum Opened {
-    Cluster(Cluster),
-    Manifests(Vec<PathBuf>),
-}
+/// The client, once its configuration could be read.
+pub(crate) type LateCluster = Arc<SetOnce<Cluster>>;
 
 /// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
 pub(crate) struct Inputs {
     node: String,
-    source: Opened,
+    source: Source,
+    cluster: LateCluster,
     first_load: FirstLoad,
     snat: Option<UnboundedSender<Change>>,
     policy: Option<(UnboundedSender<Vec<Change>>, watch::Receiver<bool>)>,
@@ -34,17 +35,25 @@ pub(crate) struct Inputs {
 pub(crate) struct PolicyInputs {
     pub changes: UnboundedReceiver<Vec<Change>>,
     pub remote_pods_wanted: watch::Sender<bool>,
-    pub cluster: Option<Cluster>,
+    pub cluster: Option<LateCluster>,
 }
 
 impl Inputs {
-    pub async fn open(config: &Config) -> Result<Self, Error> {
-        let source = match &config.source {
-            Source::Cluster(connection) => Opened::Cluster(Cluster::connect(connection).await?),
-            Source::Manifests(paths) => Opened::Manifests(paths.clone()),
+    /// At boot the kubeconfig may not be there yet, and saved rules must not wait for it. With
+    /// nothing saved, it is more likely a mistake, and an error.
+    pub async fn open(config: &Config, has_saved_state: bool) -> Result<Self, Error> {
+        let cluster = match &config.source {
+            Source::Cluster(connection) if !has_saved_state => Some(Cluster::connect(connection).await?),
+            Source::Cluster(_) | Source::Manifests(_) => None,
         };
-        let first_load = FirstLoad::MayHaveFaultyPolicies;
-        Ok(Self { node: config.node.clone(), source, first_load, snat: None, policy: None })
+        Ok(Self {
+            node: config.node.clone(),
+            source: config.source.clone(),
+            cluster: Arc::new(SetOnce::new_with(cluster)),
+            first_load: FirstLoad::MayHaveFaultyPolicies,
+            snat: None,
+            policy: None,
+        })
     }
 
     /// [`Change::Node`] and [`Change::NetworkConfig`].
@@ -58,23 +67,21 @@ impl Inputs {
         let (sender, changes) = mpsc::unbounded_channel();
         let (remote_pods_wanted, wanted) = watch::channel(false);
         (self.policy, self.first_load) = (Some((sender, wanted)), first_load);
-        let cluster = match &self.source {
-            Opened::Cluster(cluster) => Some(cluster.clone()),
-            Opened::Manifests(_) => None,
-        };
+        let cluster = matches!(self.source, Source::Cluster(_)).then(|| self.cluster.clone());
         PolicyInputs { changes, remote_pods_wanted, cluster }
     }
 
     pub fn spawn(self, status: Status, metrics: &Metrics, tasks: &mut JoinSet<()>) {
-        let Self { node, source, first_load, snat, policy } = self;
+        let Self { node, source, cluster, first_load, snat, policy } = self;
         let (policy, remote_pods_wanted) = policy.unzip();
         let (reports, received) = mpsc::channel(REPORTS_IN_FLIGHT);
         let has_snat = snat.is_some();
         match source {
-            Opened::Manifests(paths) => {
+            Source::Manifests(paths) => {
                 tasks.spawn_blocking(move || manifests::watch(&paths, &node, first_load, &reports))
             }
-            Opened::Cluster(cluster) => tasks.spawn(async move {
+            Source::Cluster(connection) => tasks.spawn(async move {
+                let cluster = connect(&cluster, &connection, &reports).await;
                 let for_snat = async {
                     if has_snat {
                         cluster.watch_network_config(&node, &reports).await;
@@ -91,6 +98,25 @@ impl Inputs {
         let errors = metrics.register("source_errors", "Failures to read the API server or the manifests");
         tasks.spawn(Dispatcher { snat, policy, status, errors }.run(received));
     }
+}
+
+async fn connect<'a>(
+    late: &'a LateCluster,
+    connection: &Connection,
+    reports: &mpsc::Sender<Report>,
+) -> &'a Cluster {
+    let resource = "kubeconfig";
+    while !late.initialized() {
+        match Cluster::connect(connection).await {
+            Ok(cluster) => _ = late.set(cluster),
+            Err(error) => {
+                _ = reports.send(Report::Failure { resource, message: error.to_string() }).await;
+                tokio::time::sleep(CONNECT_RETRY).await;
+            }
+        }
+    }
+    _ = reports.send(Report::Changes { resource, changes: Vec::new() }).await;
+    late.wait().await
 }
 
 struct Dispatcher {

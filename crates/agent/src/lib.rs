@@ -79,7 +79,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
         tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
         tasks.spawn(http::serve(listener, status.clone(), metrics.clone()));
     }
-    let mut inputs = Inputs::open(&config).await?;
+    let mut inputs = Inputs::open(&config, state.has_saved_state()).await?;
     if config.roles.contains(&Role::Snat) {
         tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
     }

@@ -1,5 +1,6 @@
 //! Saved state: one JSON file to a role, of the form `{"version": N, "state": …}`.
 
+use std::fs::DirEntry;
 use std::io::{self, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
@@ -48,10 +49,17 @@ impl StateDir {
         (file, content)
     }
 
+    pub fn has_saved_state(&self) -> bool {
+        self.entries().any(|entry| entry.path().extension().is_some_and(|extension| extension == "json"))
+    }
+
+    fn entries(&self) -> impl Iterator<Item = DirEntry> + use<> {
+        std::fs::read_dir(&self.path).into_iter().flatten().flatten()
+    }
+
     fn remove_unfinished_writes(&self, name: &str) {
         let prefix = format!(".{name}.");
-        let entries = std::fs::read_dir(&self.path).into_iter().flatten().flatten();
-        for entry in entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
+        for entry in self.entries().filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix)) {
             _ = std::fs::remove_file(entry.path());
         }
     }
@@ -60,7 +68,7 @@ impl StateDir {
 pub(crate) struct StateFile<T> {
     path: PathBuf,
     version: u64,
-    /// The file is a newer version's, and must be there when that version returns.
+    /// The file is, or may be, a newer version's, and must be there when that version returns.
     refused: bool,
     errors: Counter,
     content: PhantomData<fn(T) -> T>,
@@ -90,7 +98,10 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         let bytes = match std::fs::read(&self.path) {
             Ok(bytes) => bytes,
             Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
-            Err(error) => return Err(format!("cannot be read: {error}")),
+            Err(error) => {
+                self.refused = true;
+                return Err(format!("cannot be read, so it is left untouched and nothing is saved: {error}"));
+            }
         };
         let Header { version } = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
         if version > self.version {

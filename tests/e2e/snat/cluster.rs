@@ -108,3 +108,23 @@ fn s8_rules_return_at_boot_without_the_api_server() {
     api.patch_status(&config, &json!({"status": "Updated", "networkContainers": null}));
     wait_until("the last container's rules to go", PATIENCE, || node.active.rules(CHAIN).is_empty());
 }
+
+#[test]
+fn s8_rules_return_at_boot_before_there_is_a_kubeconfig() {
+    let node = require!(Node::new("nft"));
+    let (api, this_node) = require!(start_cluster(&node));
+    api.apply(&owned_by(&this_node["metadata"]["uid"], &[container()]));
+    let (kubeconfig, contents) = (api.kubeconfig(), fs::read(api.kubeconfig()).unwrap());
+    let spec = node.agent().kubeconfig(&kubeconfig);
+    let agent = spec.start();
+    agent.wait_ready();
+    agent.kill();
+    node.active.nat("-F");
+
+    fs::remove_file(&kubeconfig).unwrap();
+    let agent = spec.start();
+    wait_until("the saved rules", PATIENCE, || node.is_programmed());
+    agent.wait_for_log(&["cannot use kubeconfig"]);
+    fairlead_lab::write_then_rename(&kubeconfig, contents);
+    agent.wait_ready();
+}

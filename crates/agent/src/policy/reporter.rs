@@ -7,13 +7,14 @@ use fairlead_hns::{Done, HcnError, Remedy, Report, Trouble};
 use fairlead_model::Uid;
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_policy::Sizes;
-use fairlead_source::cluster::{Cluster, Subject, Warning};
+use fairlead_source::cluster::{Subject, Warning};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::RoleContext;
+use crate::inputs::LateCluster;
 use crate::metrics::{Labelled, Metrics};
 
 /// Every pod is briefly without an endpoint as it starts and stops.
@@ -31,7 +32,7 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(context: &RoleContext, cluster: Option<Cluster>, tasks: &mut JoinSet<()>) -> Self {
+    pub fn new(context: &RoleContext, cluster: Option<LateCluster>, tasks: &mut JoinSet<()>) -> Self {
         let events = cluster.map(|cluster| {
             let (sender, receiver) = mpsc::channel(EVENTS_QUEUED);
             tasks.spawn(record_events(cluster, context.node.clone(), receiver));
@@ -119,10 +120,10 @@ impl Reporter {
     }
 }
 
-async fn record_events(cluster: Cluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
+async fn record_events(cluster: LateCluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
     while let Some(warning) = warnings.recv().await {
         for attempt in 1..=EVENT_ATTEMPTS {
-            match cluster.warn(&node, &warning).await {
+            match cluster.wait().await.warn(&node, &warning).await {
                 Ok(()) => break,
                 Err(error) if attempt == EVENT_ATTEMPTS => tracing::warn!("{error}"),
                 Err(_) => tokio::time::sleep(EVENT_RETRY * attempt).await,

@@ -94,11 +94,8 @@ impl Cluster {
 
     /// The Node and NodeNetworkConfig of one node, or of all.
     pub async fn network_snapshot(&self, node: Option<&str>) -> Result<Snapshot, ClusterError> {
-        let configs = resources::network_config(&self.client, node).fetch().await?;
-        let configs = configs.into_iter().collect::<Result<_, _>>();
         Ok(Snapshot {
-            network_configs: configs
-                .map_err(|error| ClusterError::new("cannot read a NodeNetworkConfig", &error))?,
+            network_configs: resources::valid_network_configs(&self.client, node).fetch().await?,
             nodes: resources::node(&self.client, node).fetch().await?,
             ..Snapshot::default()
         })

@@ -65,6 +65,22 @@ pub(super) fn network_config(
     }
 }
 
+/// For a command, which fails on a faulty one; the agent is told of the fault, and carries on.
+pub(super) fn valid_network_configs(
+    client: &Client,
+    node: Option<&str>,
+) -> List<DynamicObject, (), NetworkConfig> {
+    let List { name, api, fields, .. } = network_config(client, node);
+    List {
+        name,
+        api,
+        fields,
+        decode: |object| decode::network_config::decode(&value(object)?),
+        key: drop,
+        change: |delta| Change::NetworkConfig(only(delta).map(Ok)),
+    }
+}
+
 pub(super) fn namespaces(client: &Client) -> List<DynamicObject, Arc<str>, Namespace> {
     List {
         name: "namespaces",
