@@ -13,7 +13,7 @@ mod merge;
 mod negotiate;
 mod reconciler;
 
-#[cfg(test)]
+#[cfg(all(test, target_os = "linux"))]
 mod tests;
 
 pub use acl::{Acl, Policy, Settings, policies};

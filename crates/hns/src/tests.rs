@@ -1,1 +1,144 @@
+//! Properties of the ACLs for random clusters. They are judged by the lab, which parses them as the
+//! stand-in DLL does and shares no code with this crate.
 
+use std::collections::BTreeSet;
+
+use fairlead_lab::arbitrary::{self, NODE, OUTSIDE_ADDRESSES, POD_ADDRESSES, World, address};
+use fairlead_lab::hns::{self as lab, Verdict, presets};
+use fairlead_model::plan::NodePlan;
+use fairlead_model::pod::Pod;
+use fairlead_model::ports::{Ports, Protocol};
+use fairlead_model::{Change, Delta};
+use fairlead_policy::{Cluster, Connection, Party, evaluate};
+use proptest::prelude::*;
+use proptest::sample::select;
+use serde_json::{Value, json};
+
+use crate::acl::{Acl, Acls, Purpose};
+use crate::compile::{compile, compile_over};
+use crate::endpoint::Endpoint;
+use crate::merge;
+use crate::negotiate::Negotiator;
+
+fn plan_of(world: &World) -> NodePlan {
+    fairlead_policy::compile(world.changes(), &BTreeSet::new()).unwrap()
+}
+
+/// The policies of an endpoint that held `before`, once `compiled` is written to it.
+fn write(compiled: &Acls, before: &[lab::Policy]) -> Vec<lab::Policy> {
+    let endpoint = read(before);
+    let request = merge::update_request(&merge::with_fallback(compiled, &endpoint), &endpoint);
+    serde_json::from_value(serde_json::from_str::<Value>(&request).unwrap()["Settings"]["Policies"].take())
+        .unwrap()
+}
+
+fn read(policies: &[lab::Policy]) -> Endpoint {
+    Endpoint::parse(&json!({"Policies": policies}))
+}
+
+fn assert_verdicts(world: &World, pod: &Pod, policies: Vec<lab::Policy>, allow_to_node: &Ports) {
+    let cluster = Cluster::new(world.namespaces.values(), world.policies.values())
+        .allowing_to_node(allow_to_node.clone());
+    let (pods, stored) = (world.pods(), lab::pod_endpoint(&["198.19.0.1", "2001:db8:9::1"], policies));
+    let node_addresses = world.node.iter().flat_map(|node| node.addresses.iter().copied());
+    let peers = POD_ADDRESSES.into_iter().chain(OUTSIDE_ADDRESSES).map(address).map(Party::Outside);
+    for peer in peers.chain(node_addresses.map(|address| Party::Node(NODE, address))) {
+        let (Party::Outside(ip) | Party::Node(_, ip)) = peer else { continue };
+        let claimants = pods.iter().filter(|other| other.addresses.contains(&ip));
+        let parties: Vec<_> = claimants.map(|other| Party::Pod(other, Some(ip))).chain([peer]).collect();
+        for (protocol, port) in arbitrary::services().filter(|_| !pod.addresses.contains(&ip)) {
+            let (own, judge) = (Party::Pod(pod, None), |from, to| {
+                evaluate(&cluster, &Connection { from, to, protocol, port })
+            });
+            let inbound = parties.iter().any(|other| judge(*other, own).ingress.allows());
+            let outbound = parties.iter().any(|other| judge(own, *other).egress.allows());
+            for (way, allowed) in [("in", inbound), ("out", outbound)] {
+                let packet = format!("{way} {ip} {port}/{}", protocol.name().to_lowercase());
+                let expected = if allowed { Verdict::Allowed } else { Verdict::Blocked };
+                assert_eq!(
+                    lab::evaluate(&stored, &packet.parse().unwrap()),
+                    Ok(expected),
+                    "{}: {packet}",
+                    pod.uid
+                );
+            }
+        }
+    }
+}
+
+/// What some HNS might refuse.
+const OBJECTIONS: [fn(&Acl) -> bool; 3] = [
+    |acl| acl.traffic.protocol == Some(Protocol::Sctp.number()),
+    |acl| acl.traffic.addresses.iter().flat_map(|set| set.cidrs()).any(|cidr| cidr.addr().is_ipv6()),
+    |acl| {
+        acl.traffic
+            .addresses
+            .iter()
+            .flat_map(|set| set.cidrs())
+            .any(|cidr| cidr.to_string() == "198.18.0.1/32")
+    },
+];
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(40))]
+
+    #[test]
+    fn stored_acls_agree_with_the_evaluator(
+        world in arbitrary::world(),
+        before in select(vec![presets::bare(), presets::aks(), presets::calico()]),
+        allow_to_node in select(vec![Ports::NONE, Ports::one(Protocol::Udp, 80..=80), Ports::Any]),
+    ) {
+        let plan = plan_of(&world);
+        for (uid, endpoint) in &plan.endpoints {
+            let policies = write(&compile(&plan, &endpoint.profile, &allow_to_node), &before);
+            assert_verdicts(&world, &world.local_pods[uid], policies, &allow_to_node);
+        }
+    }
+}
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(200))]
+
+    #[test]
+    fn a_restart_writes_nothing_before_or_after_the_remote_pods_are_in(world in arbitrary::world(), ids_stripped: bool) {
+        let mut partial = world.clone();
+        partial.apply(Change::RemotePodsUnwatched);
+        partial.apply(Change::Namespaces(Delta::Replace(Vec::new())));
+        let (whole, partial) = (plan_of(&world), plan_of(&partial));
+        for (uid, pod) in &whole.endpoints {
+            let mut policies = write(&compile(&whole, &pod.profile, &Ports::NONE), &presets::aks());
+            policies.iter_mut().filter(|_| ids_stripped).for_each(|policy| _ = policy.settings.remove("Id"));
+            let held = read(&policies);
+            for plan in [&partial, &whole] {
+                let wanted = compile_over(plan, &plan.endpoints[uid].profile, &Ports::NONE, &held.ours);
+                assert!(merge::is_in_force(&wanted, &held), "{wanted:#?} over {:#?}", held.ours);
+            }
+        }
+    }
+
+    #[test]
+    fn negotiation_keeps_the_blocks_and_every_acl_that_hns_would_take(
+        world in arbitrary::world(),
+        objects_to in select(&OBJECTIONS[..]),
+    ) {
+        let plan = plan_of(&world);
+        for pod in plan.endpoints.values() {
+            let wanted = compile(&plan, &pod.profile, &Ports::NONE);
+            let (mut negotiator, mut held) = (Negotiator::default(), Acls::new());
+            for _ in 0..100 {
+                let proposal = negotiator.proposal(&wanted);
+                assert!(wanted.iter().all(|acl| acl.purpose != Purpose::Block || proposal.contains(acl)));
+                assert!(proposal.iter().all(|part| wanted.iter().any(|acl| acl.covers(part))));
+                if proposal.iter().any(objects_to) {
+                    negotiator.rejected(&wanted, &held).unwrap();
+                } else {
+                    held = proposal;
+                    negotiator.accepted();
+                }
+            }
+            assert_eq!(negotiator.proposal(&wanted), held, "it must come to rest");
+            assert!(wanted.iter().filter(|acl| !objects_to(acl)).all(|acl| held.iter().any(|have| have.covers(acl))));
+            assert_eq!(negotiator.refused().next().is_some(), wanted.iter().any(objects_to));
+        }
+    }
+}

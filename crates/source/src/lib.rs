@@ -4,6 +4,9 @@ pub mod cluster;
 mod decode;
 pub mod manifests;
 
+#[cfg(test)]
+mod tests;
+
 use fairlead_model::Change;
 
 /// What a source sends to the agent.

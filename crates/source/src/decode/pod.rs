@@ -39,6 +39,7 @@ struct Container {
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
 struct ContainerPort {
     name: Option<String>,
+    #[serde(default)]
     container_port: u16,
     protocol: Option<Protocol>,
 }
