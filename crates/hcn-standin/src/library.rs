@@ -40,6 +40,11 @@ pub struct Returned {
     pub error_record: Option<String>,
 }
 
+enum Attempt {
+    Returned(Returned),
+    Stalled(Duration),
+}
+
 impl Library {
     pub fn open(folder: &Path) -> io::Result<Self> {
         let state = State { journal: Journal::open(folder)?, handles: BTreeMap::new(), last_handle: 0 };
@@ -55,45 +60,55 @@ impl Library {
             }
         };
         let call = Call { verb, object, id, input };
-        self.stall(&call)?;
+        let mut may_stall = true;
+        loop {
+            match self.attempt(&call, &target, may_stall)? {
+                Attempt::Returned(returned) => return Ok(returned),
+                Attempt::Stalled(delay) => self.sit_out(&call, delay)?,
+            }
+            may_stall = false;
+        }
+    }
 
+    fn attempt(&self, call: &Call, target: &Target, may_stall: bool) -> io::Result<Attempt> {
         let State { journal, handles, last_handle } = &mut *self.state();
         journal.transact(|node, _| {
-            let outcome = serve(node, &call);
+            let delays = effects_on(&node.faults, call).filter_map(|effect| match effect {
+                Effect::Delay(delay) => Some(delay),
+                other => (other == Effect::Hang).then_some(Duration::ZERO),
+            });
+            if let Some(delay) = delays.max().filter(|_| may_stall) {
+                return (Attempt::Stalled(delay), vec![Entry::Stalled(call.clone())]);
+            }
+            let outcome = serve(node, call);
             let mut returned = Returned::default();
-            match (&outcome.failure, verb, target) {
+            match (&outcome.failure, call.verb, target) {
                 (Some(failure), _, _) => {
                     returned.hresult = if outcome.feigns_success { 0 } else { failure.code };
                     returned.error_record = Some(failure.record());
                 }
                 (None, Verb::Open, Target::Id(id)) => {
                     *last_handle += 1;
-                    handles.insert(*last_handle, (object, id));
+                    handles.insert(*last_handle, (call.object, id.clone()));
                     returned.handle = Some(*last_handle);
                 }
-                (None, Verb::Close, Target::Handle(handle)) => drop(handles.remove(&handle)),
+                (None, Verb::Close, Target::Handle(handle)) => drop(handles.remove(handle)),
                 (None, _, _) => returned.reply = outcome.reply.map(|reply| reply.to_string()),
             }
-            let finished = Finished { call, failure: outcome.failure, open_handles: handles.len() };
-            (returned, outcome.change.into_iter().chain([Entry::Finished(finished)]).collect())
+            let finished =
+                Finished { call: call.clone(), failure: outcome.failure, open_handles: handles.len() };
+            (
+                Attempt::Returned(returned),
+                outcome.change.into_iter().chain([Entry::Finished(finished)]).collect(),
+            )
         })
     }
 
-    /// Sits out the call's delays and hangs, holding no lock, so that other calls go on.
-    fn stall(&self, call: &Call) -> io::Result<()> {
-        let effects = self.state().journal.transact(|node, _| {
-            let stalls = |effect: &Effect| matches!(effect, Effect::Delay(_) | Effect::Hang);
-            let effects: Vec<_> = effects_on(&node.faults, call).filter(stalls).collect();
-            let entries = if effects.is_empty() { vec![] } else { vec![Entry::Stalled(call.clone())] };
-            (effects, entries)
-        })?;
-        for effect in effects {
-            if let Effect::Delay(delay) = effect {
-                thread::sleep(delay);
-            }
-            while self.hangs(call)? {
-                thread::sleep(HANG_POLL);
-            }
+    /// Holds no lock meanwhile, so that other calls go on.
+    fn sit_out(&self, call: &Call, delay: Duration) -> io::Result<()> {
+        thread::sleep(delay);
+        while self.hangs(call)? {
+            thread::sleep(HANG_POLL);
         }
         Ok(())
     }
