@@ -28,6 +28,8 @@ pub struct Endpoint {
     pub(crate) other_policies: Vec<Value>,
     pub(crate) foreign: Vec<HeldAcl>,
     pub(crate) npm: Vec<HeldAcl>,
+    /// Others' ACLs that a failed write of ours took away, and that the next must put back.
+    pub(crate) lost: Vec<HeldAcl>,
     pub(crate) ours: Acls,
     /// Some ACL is marked as ours, yet is nothing that we would write.
     pub(crate) has_mangled: bool,
@@ -86,7 +88,7 @@ impl Endpoint {
     /// the CNI configuration gives other networks, so they stay, without NPM's `Id`.
     pub(crate) fn surviving_acls(&self) -> Vec<HeldAcl> {
         let base = self.npm.iter().filter(|acl| acl.id().starts_with(NPM_BASE_PREFIX));
-        self.foreign.iter().cloned().chain(base.map(HeldAcl::without_id)).collect()
+        self.foreign.iter().chain(&self.lost).cloned().chain(base.map(HeldAcl::without_id)).collect()
     }
 
     pub(crate) fn is_blocked_by_us(&self, direction: Direction) -> bool {

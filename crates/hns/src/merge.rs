@@ -55,6 +55,7 @@ pub(crate) fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
     };
     let ids_were_stripped = || endpoint.ours.iter().any(|acl| acl.purpose == Purpose::Pods(None));
     endpoint.npm.is_empty()
+        && endpoint.lost.is_empty()
         && !endpoint.has_mangled
         && (*wanted == endpoint.ours || (ids_were_stripped() && untagged(wanted) == untagged(&endpoint.ours)))
 }

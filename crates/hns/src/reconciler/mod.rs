@@ -7,6 +7,8 @@ mod backoff;
 mod owners;
 mod report;
 mod slot;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -93,6 +95,9 @@ pub struct Reconciler {
     listing: Chore,
     npm_sets: Chore,
     slots: BTreeMap<Uuid, Slot>,
+    /// Listed, and waiting for a slot; the latest is last. There can be thousands, nearly all remote,
+    /// and every turn of the loop walks the slots.
+    unread: Vec<Uuid>,
     /// Listed, but never a local pod's. Each is read once.
     skipped: BTreeSet<Uuid>,
     writes: Vec<Job>,
@@ -108,6 +113,7 @@ impl Reconciler {
             listing: Chore { due: Some(now), ..Chore::default() },
             npm_sets: Chore { due: Some(now), ..Chore::default() },
             slots: BTreeMap::new(),
+            unread: Vec::new(),
             skipped: BTreeSet::new(),
             writes: Vec::new(),
             first_pass_done: false,
@@ -163,16 +169,19 @@ impl Reconciler {
         if self.listing.start_if_due(now) {
             jobs.push(Job::List);
         }
+        self.admit_unread(now);
         let is_settled = |slot: &Slot| slot.settled || is_stuck(slot.busy_since, now);
         let has_listed = self.authority == Authority::Live && self.listing.outcome == Some(Ok(()));
-        self.first_pass_done = self.first_pass_done || (has_listed && self.slots.values().all(is_settled));
+        self.first_pass_done = self.first_pass_done
+            || (has_listed && self.unread.is_empty() && self.slots.values().all(is_settled));
         if self.may_remove_npm_sets() && self.npm_sets.start_if_due(now) {
             jobs.push(Job::RemoveNpmSets);
         }
         let room = self.room(now);
         let mut due: Vec<_> =
             self.slots.iter_mut().filter(|(_, s)| s.busy_since.is_none() && s.due() <= now).collect();
-        due.sort_by_key(|(_, slot)| (slot.owner.is_none(), slot.due()));
+        // In order of waiting, so that checks for drift cannot keep a new pod's endpoint unread.
+        due.sort_by_key(|(_, slot)| slot.due());
         for (id, slot) in due.into_iter().take(room) {
             slot.busy_since = Some(now);
             jobs.push(Job::Read(*id));
@@ -227,15 +236,28 @@ impl Reconciler {
     fn after_listing(&mut self, ids: &BTreeSet<Uuid>, now: Instant) {
         self.skipped.retain(|id| ids.contains(id));
         self.slots.retain(|id, slot| ids.contains(id) || slot.busy_since.is_some());
-        for id in ids.difference(&self.skipped) {
-            self.slots.entry(*id).or_insert_with(|| Slot::new(*id, now));
-        }
+        let mut new: BTreeSet<_> =
+            ids.difference(&self.skipped).filter(|id| !self.slots.contains_key(id)).copied().collect();
+        self.unread.retain(|id| new.remove(id));
+        self.unread.extend(new);
         self.assign_owners(now);
         let owners: BTreeSet<_> = self.slots.values().filter_map(|slot| slot.owner.as_ref()).collect();
         let mut unmatched = self.plan.endpoints.iter().filter(|(uid, _)| !owners.contains(uid));
         let eager = unmatched.any(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
         self.listing
             .run_by(now + if eager { EAGER_LISTING.min(self.options.resync) } else { self.options.resync });
+    }
+
+    /// The latest first: an endpoint that appears during a long first pass is likely a new pod's.
+    fn admit_unread(&mut self, now: Instant) {
+        let is_on_first_read = |slot: &&Slot| {
+            slot.endpoint.is_none()
+                && slot.error.is_none()
+                && slot.busy_since.is_none_or(|since| now < since + SLOW)
+        };
+        let room = MOST_CALLS.saturating_sub(self.slots.values().filter(is_on_first_read).count());
+        let admitted = self.unread.drain(self.unread.len().saturating_sub(room)..);
+        self.slots.extend(admitted.map(|id| (id, Slot::new(id, now))));
     }
 
     fn after_read(&mut self, id: Uuid, endpoint: Endpoint, now: Instant) {
@@ -303,6 +325,6 @@ impl Reconciler {
     /// NPM's sets go only after the last ACL that could refer to them.
     fn may_remove_npm_sets(&self) -> bool {
         let is_clean = |slot: &Slot| slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.npm.is_empty());
-        self.first_pass_done && self.slots.values().all(is_clean)
+        self.first_pass_done && self.unread.is_empty() && self.slots.values().all(is_clean)
     }
 }

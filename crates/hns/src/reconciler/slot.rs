@@ -11,7 +11,7 @@ use uuid::Uuid;
 use super::Options;
 use super::backoff::Backoff;
 use crate::acl::Acls;
-use crate::endpoint::Endpoint;
+use crate::endpoint::{Endpoint, HeldAcl};
 use crate::hcn::{HcnError, Remedy};
 use crate::negotiate::Negotiator;
 use crate::{compile, merge};
@@ -54,6 +54,8 @@ pub(super) struct Slot {
     reading_back: bool,
     /// The last payload, and how often HNS has taken it without its being seen to last.
     written: (Acls, u32),
+    /// Others' ACLs as the last write carried them, if it failed.
+    at_risk: Vec<HeldAcl>,
     capped_until: Option<Instant>,
     backoff: Backoff,
 }
@@ -77,6 +79,7 @@ impl Slot {
             next_read: now,
             reading_back: false,
             written: Default::default(),
+            at_risk: Vec::new(),
             capped_until: None,
             backoff: Backoff::default(),
         }
@@ -98,7 +101,12 @@ impl Slot {
 
     /// Takes in a fresh `self.endpoint`. Returns the request to send, if one is needed.
     pub fn after_read(&mut self, view: &View<'_>) -> Option<String> {
-        let endpoint = self.endpoint.take()?;
+        let mut endpoint = self.endpoint.take()?;
+        // `Update` is not promised to be atomic, and the CNI's wireserver Block is written only once.
+        if !endpoint.surviving_acls().is_empty() {
+            self.at_risk.clear();
+        }
+        endpoint.lost.clone_from(&self.at_risk);
         let was_reading_back = std::mem::take(&mut self.reading_back);
         self.next_read = view.now + view.options.resync;
         if self.recompile_at.take_if(|at| *at <= view.now).is_some() {
@@ -125,11 +133,13 @@ impl Slot {
             Ok(()) => {
                 tracing::info!(endpoint = %self.id, acls = self.written.0.len(), "wrote ACLs");
                 (self.last_write, self.written.1) = (Some(now), self.written.1 + 1);
+                self.at_risk.clear();
                 return self.negotiator.accepted();
             }
             Err(error) => error,
         };
         // What a failed call leaves behind is unknown, so whatever comes next starts with a read.
+        self.at_risk = self.endpoint.iter().flat_map(Endpoint::surviving_acls).collect();
         if error.remedy() == Remedy::ChangePayload
             && let (Some(compiled), Some(endpoint)) = (&self.compiled, &self.endpoint)
             && self.negotiator.rejected(&merge::with_fallback(compiled, endpoint), &endpoint.ours).is_ok()
