@@ -1,0 +1,236 @@
+//! Against a real API server, as an account with the least rights. A server is slow to start, so each
+//! test runs several scenarios on one.
+
+use std::fs;
+use std::time::{Duration, Instant};
+
+use fairlead_lab::hns::{Feature, presets};
+use fairlead_lab::{PATIENCE, Signal, require, run_with_input, wait_for, wait_until};
+use serde_json::{Value, json};
+
+use super::bed::{Bed, Site, least_rights};
+use super::objects::*;
+use super::{endpoints, faults, foreign, rejection, rules, writes};
+
+const PEER_WATCH: &str = "fairlead_peer_watch_active";
+
+/// Runs the scenarios in turn, and names each in the output that a failure shows.
+macro_rules! on_one_server {
+    ($($scenario:path),+ $(,)?) => {{
+        let site = require!(Site::with_api_server());
+        $(
+            eprintln!("--- {}", stringify!($scenario));
+            $scenario(Bed::on(&site));
+        )+
+    }};
+}
+
+#[test]
+fn policies_become_acls() {
+    on_one_server!(
+        rules::the_founding_example_is_one_direct_cidr_allow,
+        rules::w1_except_narrows_only_its_own_block,
+        rules::w3_only_the_pods_own_node_passes_a_default_deny,
+        rules::w5_an_empty_selection_allows_nobody,
+        rules::w11_a_port_range_is_one_entry,
+        rules::negative_selectors_choose_the_right_pods,
+        rules::named_ports_resolve_on_the_destination,
+        rules::ipv6_and_sctp_are_enforced,
+        foreign::w6_isolating_one_direction_leaves_the_other_as_it_was,
+        foreign::npm_is_replaced_in_one_write_and_its_sets_go_last,
+    );
+}
+
+#[test]
+fn endpoints_are_followed_and_trouble_is_reported() {
+    on_one_server!(
+        writes::w2_nothing_is_written_when_nothing_has_changed,
+        endpoints::w4_a_reused_address_gets_the_live_pods_rules,
+        endpoints::w9_attached_and_late_endpoints_get_their_rules,
+        faults::w10_rules_return_after_hns_restarts,
+        writes::peer_churn_is_coalesced_and_writes_are_counted,
+        trouble_with_a_pod_is_an_event_on_it,
+        an_unreadable_policy_isolates_and_is_an_event_on_it,
+    );
+}
+
+#[test]
+fn watches_start_stop_and_recover() {
+    on_one_server!(
+        other_nodes_pods_are_watched_only_while_needed,
+        isolation_does_not_wait_for_peers_that_cannot_be_listed,
+        an_outage_changes_nothing_and_missed_deletions_are_caught_up,
+    );
+}
+
+fn trouble_with_a_pod_is_an_event_on_it(mut bed: Bed) {
+    rejection::degrade(&mut bed, Feature::Sctp, rejection::sctp_policy());
+    let event = wait_for_event(&bed, "RulesRejected", &pod("web", &[WEB]));
+    assert!(event["message"].as_str().unwrap().to_lowercase().contains("803b000d"), "{event}");
+
+    bed.apply([pod("no-endpoint", &[DB]), allow_http("no-endpoint")]);
+    wait_for_event(&bed, "NotEnforced", &pod("no-endpoint", &[DB]));
+}
+
+fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
+    // The API server would refuse this, as one of another version might not have.
+    let mut broken = allow("broken", "web", cidr("192.0.2.0/33"), 80);
+    broken["metadata"]["uid"] = "5d0c3f0e-7a43-4c0b-9a55-000000000001".into();
+    let put = r#"printf '{"key":"%s","value":"%s"}' "$(printf %s "$1" | base64 -w0)" "$(base64 -w0)" |
+        curl -fsS --noproxy '*' -d @- http://127.0.0.1:2379/v3/kv/put"#;
+    let key = "/registry/networkpolicies/default/broken";
+    run_with_input(bed.netns().command("sh").args(["-ec", put, "put", key]), &broken.to_string());
+    let (web, db) = (bed.run_pod("web", &[WEB]), bed.run_pod("db", &[DB]));
+    bed.apply([allow("sound", "web", cidr("203.0.113.0/24"), 443), allow_http("db")]);
+    bed.start();
+
+    bed.agent().wait_ready();
+    web.assert(&["allow in 203.0.113.1 443/tcp", "block in 192.0.2.1 80/tcp"]);
+    db.assert(&HTTP_ONLY);
+    bed.wait_for_metric("fairlead_policies_invalid", 1);
+    bed.agent().wait_for_log(&["broken", "cidr", "192.0.2.0/33"]);
+    let event = wait_for_event(&bed, "InvalidPolicy", &broken);
+    assert!(event["message"].as_str().unwrap().contains("192.0.2.0/33"), "{event}");
+
+    // It isolates by itself too, and for only as long as it exists.
+    bed.delete(&allow("sound", "web", json!({}), 443));
+    web.wait_for(&[NODE_GETS_IN, "block in 203.0.113.1 443/tcp"]);
+    bed.api().delete(&broken);
+    web.wait_for(&["allow in 192.0.2.1 80/tcp"]);
+    bed.wait_for_metric("fairlead_policies_invalid", 0);
+}
+
+fn other_nodes_pods_are_watched_only_while_needed(mut bed: Bed) {
+    const LINGER: Duration = Duration::from_secs(3);
+    bed.flag("--peer-watch-linger", "3s");
+    let web = bed.run_pod("web", &[WEB]);
+    let on_another_node = allow("elsewhere", "client", pods("web"), 80);
+    bed.apply([remote_pod("client", "client", &["198.18.2.7"]), allow_http("web"), on_another_node]);
+    let idle = pod_watches(&bed);
+    bed.start();
+    web.wait_for(&HTTP_ONLY);
+    wait_until("the watch of the node's own pods", PATIENCE, || pod_watches(&bed) == idle + 1);
+    web.wait_for_reads(3);
+    assert_eq!((bed.agent().metric(PEER_WATCH), pod_watches(&bed)), (Some(0.0), idle + 1));
+
+    let clients = allow("clients", "web", pods("client"), 443);
+    bed.apply([clients.clone()]);
+    web.wait_for(&["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"]);
+    bed.wait_for_metric(PEER_WATCH, 1);
+    wait_until("the watch of other pods", PATIENCE, || pod_watches(&bed) == idle + 2);
+
+    let unneeded = Instant::now();
+    bed.delete(&clients);
+    bed.wait_for_metric(PEER_WATCH, 0);
+    assert!(unneeded.elapsed() >= LINGER);
+    wait_until("the watch of other pods to end", PATIENCE, || pod_watches(&bed) == idle + 1);
+
+    // What was known before the pause must not be trusted after it.
+    let mark = web.wait_for(&[HTTP_ONLY[0], "block in 198.18.2.7 443/tcp"]);
+    bed.delete(&remote_pod("client", "client", &["198.18.2.7"]));
+    bed.apply([remote_pod("successor", "client", &["198.18.2.8"]), clients]);
+    web.wait_for(&["allow in 198.18.2.8 443/tcp"]);
+    web.assert_ever_since(mark, &["block in 198.18.2.7 443/tcp"]);
+}
+
+fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut bed: Bed) {
+    let web = bed.run_pod("web", &[WEB]);
+    bed.apply([
+        remote_pod("client", "client", &["198.18.2.7"]),
+        allow("clients", "web", pods("client"), 443),
+    ]);
+    bed.apply([remote_pod("backup", "backup", &["198.18.2.9"])]);
+    bed.start();
+    let installed = ["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"];
+    let mark = web.wait_for(&installed);
+    bed.stop();
+
+    // RBAC cannot tell one node's pods from the rest, but a node's own identity may list only its own.
+    grant_to_node(&mut bed, &["namespaces", "nodes"]);
+    let admin = fs::read_to_string(bed.api().kubeconfig()).unwrap();
+    let as_node =
+        admin.replace("  user:\n", "  user:\n    as: system:node:n1\n    as-groups: [system:nodes]\n");
+    bed.spec = bed.spec_with_kubeconfig(&as_node);
+    let db = bed.run_pod("db", &[DB]);
+    bed.apply([allow("backups", "db", pods("backup"), 5432)]);
+    let writes = web.writes().len();
+    bed.start();
+    db.wait_for(&[NODE_GETS_IN, "block in 198.18.2.9 5432/tcp"]);
+    bed.wait_for_some("fairlead_source_errors_total");
+    web.wait_for_reads(3);
+    assert_eq!(web.writes().len(), writes);
+
+    // The members outlast a rewrite, even with no saved state to recall them from.
+    bed.stop();
+    fs::remove_dir_all(bed.spec.state_dir()).unwrap();
+    bed.apply([allow_http("web")]);
+    bed.start();
+    web.wait_for(&HTTP_ONLY);
+
+    grant_to_node(&mut bed, &["namespaces", "nodes", "pods"]);
+    db.wait_for(&["allow in 198.18.2.9 5432/tcp", "block in 198.18.2.7 5432/tcp"]);
+    web.assert_ever_since(mark, &installed);
+}
+
+fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
+    let web = bed.run_pod("web", &[WEB]);
+    let (leaver, ssh) =
+        (remote_pod("leaver", "client", &["198.18.2.7"]), allow("ssh", "web", cidr("0.0.0.0/0"), 22));
+    bed.apply([leaver.clone(), ssh.clone(), remote_pod("stayer", "client", &["198.18.2.9"])]);
+    bed.apply([allow("clients", "web", pods("client"), 443)]);
+    bed.start();
+    let lasting = ["allow in 198.18.2.9 443/tcp", "block in 192.0.2.1 443/tcp"];
+    let before = [&lasting[..], &["allow in 198.18.2.7 443/tcp", "allow in 192.0.2.1 22/tcp"]].concat();
+    web.wait_for(&before);
+
+    // A later revision than any that the agent has seen, so that it cannot resume its watches.
+    bed.apply([json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "later"}})]);
+    let writes = web.writes().len();
+    bed.api().stop();
+    bed.wait_for_some("fairlead_source_errors_total");
+    web.wait_for_reads(3);
+    assert_eq!((web.writes().len(), bed.agent().get("/healthz").status), (writes, 200));
+    web.edit(|endpoint| endpoint.policies = presets::aks());
+    let mark = web.wait_for(&before);
+
+    // The agent may be holding the stand-in's lock, so HNS is not touched until it runs again.
+    bed.agent().signal(Signal::SIGSTOP);
+    bed.api().restart();
+    bed.delete(&leaver);
+    bed.delete(&ssh);
+    bed.agent().signal(Signal::SIGCONT);
+    web.wait_for(&[lasting[0], "block in 198.18.2.7 443/tcp", "block in 192.0.2.1 22/tcp"]);
+    web.assert_ever_since(mark, &lasting);
+}
+
+fn grant_to_node(bed: &mut Bed, core_resources: &[&str]) {
+    let (group, metadata) = ("rbac.authorization.k8s.io", json!({"name": "as-node"}));
+    let version = format!("{group}/v1");
+    bed.apply([
+        json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": least_rights(core_resources)}),
+        json!({
+            "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
+            "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": "as-node"},
+            "subjects": [{"apiGroup": group, "kind": "User", "name": "system:node:n1"}],
+        }),
+    ]);
+}
+
+/// By the API server's own count.
+fn pod_watches(bed: &Bed) -> usize {
+    let metrics = bed.api().request("GET", "/metrics", "text/plain", &Value::Null).body;
+    let words = ["apiserver_longrunning_requests{", r#"resource="pods""#, r#"verb="WATCH""#];
+    let samples = metrics.lines().filter(|line| words.iter().all(|word| line.contains(word)));
+    samples.map(|line| line.rsplit_once(' ').unwrap().1.parse::<usize>().unwrap()).sum()
+}
+
+/// `kubectl describe` finds an object's events by its UID.
+fn wait_for_event(bed: &Bed, reason: &str, object: &Value) -> Value {
+    let uid = bed.api().get(object).unwrap()["metadata"]["uid"].clone();
+    let event = wait_for(&format!("an event for {reason}"), PATIENCE, || {
+        let mut events = bed.api().list("/api/v1/namespaces/default/events").into_iter();
+        events.find(|event| event["reason"] == reason && event["involvedObject"]["uid"] == uid)
+    });
+    assert_eq!((&event["type"], &event["involvedObject"]["kind"]), (&json!("Warning"), &object["kind"]));
+    event
+}

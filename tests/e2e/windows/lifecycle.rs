@@ -1,0 +1,156 @@
+//! Starting, stopping and starting again, with saved state that is good, damaged or too new.
+
+use std::fs;
+use std::path::PathBuf;
+
+use fairlead_lab::hns::{Effect, Fault, Nic, Verb, presets};
+use fairlead_lab::{PATIENCE, Signal, wait_until, write_then_rename};
+use serde_json::{Value, json};
+
+use super::bed::Bed;
+use super::objects::*;
+
+const STATE_ERRORS: &str = "fairlead_state_errors_total";
+const CLIENT_GETS_IN: &str = "allow in 198.18.2.7 443/tcp";
+
+super::on_manifests!(
+    ctrl_c_is_a_clean_exit_even_while_a_call_hangs,
+    a_second_copy_is_refused_until_the_first_is_killed,
+    saved_state_is_enforced_with_no_api_server,
+    damaged_state_is_set_aside_and_removes_no_rule,
+    state_from_a_newer_version_is_refused_and_left_untouched,
+    a_broken_manifest_leaves_the_rules_as_they_were,
+);
+
+fn ctrl_c_is_a_clean_exit_even_while_a_call_hangs(mut bed: Bed) {
+    let web = converge(&mut bed);
+    let db = bed.run_pod("db", &[DB]);
+    bed.hns.set_faults([Fault::on(Verb::Modify, &db.id, Effect::Hang)]);
+    bed.apply([allow_http("db")]);
+    wait_until("the write to hang", PATIENCE, || db.stalled(Verb::Modify) == 1);
+
+    // Wine turns SIGINT into a console's Ctrl-C.
+    bed.agent().signal(Signal::SIGINT);
+    assert_eq!(bed.agent().wait_exit().code(), Some(0));
+    bed.stop();
+    web.assert(&HTTP_ONLY);
+    assert_eq!(web.writes().len(), 1);
+}
+
+fn a_second_copy_is_refused_until_the_first_is_killed(mut bed: Bed) {
+    let web = converge(&mut bed);
+    let second = bed.spec.start();
+    assert_eq!(second.wait_exit().code(), Some(2));
+    assert!(second.output().contains("lock"), "{}", second.output());
+    assert!(bed.agent().is_ready());
+
+    bed.start();
+    bed.agent().wait_ready();
+    assert_eq!(web.writes().len(), 1);
+}
+
+fn saved_state_is_enforced_with_no_api_server(mut bed: Bed) {
+    let unselected = bed.run_pod("db", &[DB]);
+    let web = converge(&mut bed);
+    start_with_no_api_server(&mut bed);
+    web.wait_for_reads(5);
+    assert_eq!(web.writes().len(), 1, "a restart changes nothing");
+    web.assert(&[CLIENT_GETS_IN]);
+    web.edit(|endpoint| endpoint.policies = presets::aks());
+    web.wait_for(&HTTP_ONLY);
+
+    // A reboot makes every endpoint anew.
+    bed.stop();
+    [web, unselected].iter().for_each(Nic::remove);
+    bed.start();
+    let [web, unselected] = [WEB, DB].map(|address| bed.hns.attach(&[address], presets::aks()));
+    web.wait_for(&[&HTTP_ONLY[..], &[NODE_GETS_IN]].concat());
+    web.wait_for_reads(3);
+    assert_eq!((web.writes().len(), unselected.writes().len()), (1, 0));
+    assert_eq!(bed.agent().get("/healthz").status, 200);
+}
+
+fn damaged_state_is_set_aside_and_removes_no_rule(mut bed: Bed) {
+    let web = converge(&mut bed);
+    let (with_manifests, good) = (bed.spec.clone(), fs::read(state_file(&bed)).unwrap());
+    for damaged in [vec![0; good.len()], good[..good.len() / 2].to_vec(), vec![]] {
+        bed.stop();
+        fs::write(state_file(&bed), &damaged).unwrap();
+        start_with_no_api_server(&mut bed);
+        bed.wait_for_metric(STATE_ERRORS, 1);
+        bed.agent().wait_for_log(&["policy.json"]);
+        let files = fs::read_dir(bed.spec.state_dir()).unwrap().map(|entry| entry.unwrap().path());
+        let mut set_aside = files.filter(|path| path.to_string_lossy().contains("policy.json."));
+        assert!(set_aside.any(|path| fs::read(path).unwrap() == damaged));
+        assert!(!bed.agent().is_ready());
+    }
+
+    bed.spec = with_manifests;
+    bed.start();
+    bed.agent().wait_ready();
+    wait_until("the state to be saved anew", PATIENCE, || has_saved(&bed, WEB));
+    web.wait_for_reads(3);
+    assert_eq!(web.writes().len(), 1);
+}
+
+fn state_from_a_newer_version_is_refused_and_left_untouched(mut bed: Bed) {
+    let web = converge(&mut bed);
+    bed.stop();
+    let mut state: Value = serde_json::from_slice(&fs::read(state_file(&bed)).unwrap()).unwrap();
+    state["version"] = json!(state["version"].as_u64().unwrap() + 1);
+    fs::write(state_file(&bed), state.to_string()).unwrap();
+
+    bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
+    bed.start();
+    bed.wait_for_some(STATE_ERRORS);
+    bed.agent().wait_for_log(&["policy.json", "version"]);
+    web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
+    bed.agent().signal(Signal::SIGINT);
+    bed.agent().wait_exit();
+    bed.stop();
+    assert_eq!(fs::read_to_string(state_file(&bed)).unwrap(), state.to_string());
+}
+
+fn a_broken_manifest_leaves_the_rules_as_they_were(mut bed: Bed) {
+    let web = converge(&mut bed);
+    write_then_rename(bed.manifests(), "kind: [NetworkPolicy\n");
+    bed.agent().wait_for_log(&["objects.yaml", "line"]);
+    web.wait_for_reads(3);
+    assert_eq!(web.writes().len(), 1);
+
+    bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
+    web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
+}
+
+/// One isolated pod with a CIDR and a pod as peers, in force and saved.
+fn converge(bed: &mut Bed) -> Nic {
+    let web = bed.run_pod("web", &[WEB]);
+    bed.apply([allow_http("web"), allow("clients", "web", pods("client"), 443)]);
+    bed.apply([remote_pod("client", "client", &["198.18.2.7"])]);
+    bed.start();
+    bed.agent().wait_ready();
+    web.assert(&[&HTTP_ONLY[..], &[CLIENT_GETS_IN]].concat());
+    wait_until("the state to be saved", PATIENCE, || has_saved(bed, WEB));
+    web
+}
+
+/// Nothing listens at this address in the test's namespace.
+fn start_with_no_api_server(bed: &mut Bed) {
+    let kubeconfig = json!({
+        "apiVersion": "v1", "kind": "Config", "current-context": "down",
+        "clusters": [{"name": "down", "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true}}],
+        "users": [{"name": "down", "user": {"token": "unused"}}],
+        "contexts": [{"name": "down", "context": {"cluster": "down", "user": "down"}}],
+    });
+    bed.spec = bed.spec_with_kubeconfig(&kubeconfig.to_string());
+    bed.start();
+    bed.wait_for_some("fairlead_source_errors_total");
+}
+
+fn has_saved(bed: &Bed, address: &str) -> bool {
+    fs::read_to_string(state_file(bed)).is_ok_and(|state| state.contains(address))
+}
+
+fn state_file(bed: &Bed) -> PathBuf {
+    bed.spec.state_dir().join("policy.json")
+}

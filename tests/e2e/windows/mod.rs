@@ -1,0 +1,33 @@
+//! `fairlead.exe` under Wine, against the stand-in for `computenetwork.dll`.
+//!
+//! The tests judge the ACLs that the stand-in stores, by the verdicts that they give. No packet is
+//! sent and no real HNS is involved. Names that start `w1_` to `w11_` replay faults that other
+//! agents have shipped. Every test also ends with the checks in [`audit`].
+
+mod audit;
+mod bed;
+mod objects;
+
+mod cluster;
+mod endpoints;
+mod faults;
+mod foreign;
+mod lifecycle;
+mod rejection;
+mod rules;
+mod writes;
+
+/// Makes a test of each scenario, on manifest files. [`cluster`] runs some again on an API server.
+macro_rules! on_manifests {
+    ($($scenario:ident),+ $(,)?) => {
+        mod on_manifests {
+            $(
+                #[test]
+                fn $scenario() {
+                    super::$scenario(fairlead_lab::require!(super::Bed::new()));
+                }
+            )+
+        }
+    };
+}
+use on_manifests;
