@@ -260,7 +260,7 @@ fn a_bad_manifest_is_named_and_the_last_good_one_stays_in_force() {
         ),
         (cut_after("v1alpha\n"), &["kind", "is missing"]),
         (cut_after("spec:") + "\0\0\0\0", &["NUL bytes"]),
-        ("kind: Pod\nmetadata: {name: [\n".into(), &["line"]),
+        ("kind: Pod\nmetadata: {name: [\n".into(), &["yaml:2:", "unclosed bracket"]),
     ];
     for (text, words) in cases {
         // In place, as an editor or an interrupted copy leaves it.
