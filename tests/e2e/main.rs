@@ -1,3 +1,9 @@
 //! Black-box tests of the `fairlead` binary. They share one test binary, because linking is slow.
 #![cfg(target_os = "linux")]
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
+
+mod agent;
+mod demo;
+mod policy;
+mod snat;
+mod windows;
