@@ -50,7 +50,7 @@ enum Target {
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let Target::Hns = args.target;
-    let mut snapshot = args.input.read(async |cluster| cluster.policy_snapshot().await)?;
+    let snapshot = args.input.read(async |cluster| cluster.policy_snapshot().await)?;
     for policy in &snapshot.policies {
         policy
             .faults
@@ -75,10 +75,6 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             .collect()
     } else {
         let name = node.as_deref().unwrap_or_default();
-        // Manifests written by hand seldom name a node. Where none does, all pods share one.
-        if snapshot.pods.iter().all(|pod| pod.node.is_none()) {
-            snapshot.pods.iter_mut().for_each(|pod| pod.node = Some(name.into()));
-        }
         fairlead_policy::compile(snapshot.into_changes(name), &more_addresses).map(|plan| vec![plan])
     };
     let plans = plans.context("the input is incomplete")?;

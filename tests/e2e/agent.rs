@@ -215,6 +215,21 @@ fn a_port_in_use_is_named_before_any_rule_is_written() {
 }
 
 #[test]
+fn saved_rules_do_not_wait_for_a_port_in_use() {
+    let node = require!(Node::new());
+    let first = node.agent().start();
+    first.wait_ready();
+    first.kill();
+    node.iptables.nat("-F");
+    let taken = node.netns.enter(|| TcpListener::bind(first.listen())).unwrap();
+    let agent = node.agent().flag("--listen", first.listen().to_string()).start();
+    agent.wait_for_log(&["cannot listen", "in use"]);
+    wait_until("the rules", PATIENCE, || !node.iptables.rules(CHAIN).is_empty());
+    drop(taken);
+    agent.wait_for_log(&["listening"]);
+}
+
+#[test]
 fn a_bad_flag_is_named_before_any_rule_is_written() {
     let node = require!(Node::new());
     let file = node.manifests.join(CONFIG);

@@ -1,6 +1,9 @@
 //! `/healthz`, `/readyz` and `/metrics`.
 
+use std::io;
+use std::net::SocketAddr;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::Router;
 use axum::http::{StatusCode, header};
@@ -11,8 +14,27 @@ use crate::metrics::Metrics;
 use crate::status::Status;
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
+const BIND_RETRY: Duration = Duration::from_secs(2);
 
-pub(crate) async fn serve(listener: TcpListener, status: Status, metrics: Arc<Metrics>) {
+/// `bound` is the outcome of the first attempt to bind `address`.
+pub(crate) async fn serve(
+    address: SocketAddr,
+    mut bound: io::Result<TcpListener>,
+    status: Status,
+    metrics: Arc<Metrics>,
+) {
+    if let Err(error) = &bound {
+        tracing::error!(%address, %error, "cannot listen; will retry");
+    }
+    let listener = loop {
+        match bound {
+            Ok(listener) => break listener,
+            Err(_) => tokio::time::sleep(BIND_RETRY).await,
+        }
+        bound = TcpListener::bind(address).await;
+    };
+    tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
+
     let readiness = move || async move {
         let (ready, text) = status.report();
         (if ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, text)

@@ -39,11 +39,10 @@ pub(crate) struct PolicyInputs {
 }
 
 impl Inputs {
-    /// At boot the kubeconfig may not be there yet, and saved rules must not wait for it. With
-    /// nothing saved, it is more likely a mistake, and an error.
-    pub async fn open(config: &Config, has_saved_state: bool) -> Result<Self, Error> {
+    /// If `patient`, a kubeconfig that cannot be read is no error, and is tried again.
+    pub async fn open(config: &Config, patient: bool) -> Result<Self, Error> {
         let cluster = match &config.source {
-            Source::Cluster(connection) if !has_saved_state => Some(Cluster::connect(connection).await?),
+            Source::Cluster(connection) if !patient => Some(Cluster::connect(connection).await?),
             Source::Cluster(_) | Source::Manifests(_) => None,
         };
         Ok(Self {

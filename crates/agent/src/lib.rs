@@ -64,7 +64,10 @@ pub async fn run(config: Config) -> Result<(), Error> {
     let _lock = lock::acquire(&config.state_dir)?;
     let metrics = Arc::new(Metrics::default());
     let status = Status::new(&config.roles, &metrics);
-    let state = StateDir::new(&config.state_dir, &metrics);
+    let state = StateDir::new(&config.state_dir, &config.node, &metrics);
+    // At boot, the address to listen on or the kubeconfig may come later than we do, and saved rules
+    // must not wait for them. With nothing saved, their absence is more likely a mistake.
+    let patient = state.has_saved_state();
     let context = |role| RoleContext {
         node: config.node.clone(),
         state: state.clone(),
@@ -74,12 +77,13 @@ pub async fn run(config: Config) -> Result<(), Error> {
 
     let mut tasks = JoinSet::new();
     if let Some(address) = config.listen {
-        let listener =
-            TcpListener::bind(address).await.map_err(|source| Error::Listen { address, source })?;
-        tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
-        tasks.spawn(http::serve(listener, status.clone(), metrics.clone()));
+        let listener = match TcpListener::bind(address).await {
+            Err(source) if !patient => return Err(Error::Listen { address, source }),
+            bound => bound,
+        };
+        tasks.spawn(http::serve(address, listener, status.clone(), metrics.clone()));
     }
-    let mut inputs = Inputs::open(&config, state.has_saved_state()).await?;
+    let mut inputs = Inputs::open(&config, patient).await?;
     if config.roles.contains(&Role::Snat) {
         tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
     }

@@ -1,4 +1,4 @@
-//! Saved state: one JSON file to a role, of the form `{"version": N, "state": …}`.
+//! Saved state: one JSON file to a role, of the form `{"version": N, "node": …, "state": …}`.
 
 use std::fs::DirEntry;
 use std::io::{self, Write};
@@ -16,20 +16,22 @@ use crate::metrics::{Labelled, Metrics};
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
     version: u64,
+    node: String,
     state: T,
 }
 
 #[derive(Clone)]
 pub(crate) struct StateDir {
     path: PathBuf,
+    node: String,
     errors: Labelled<Counter>,
 }
 
 impl StateDir {
     /// The caller holds the folder's lock.
-    pub fn new(path: &Path, metrics: &Metrics) -> Self {
+    pub fn new(path: &Path, node: &str, metrics: &Metrics) -> Self {
         let errors = metrics.register("state_errors", "Saved state that could not be read or written");
-        Self { path: path.into(), errors }
+        Self { path: path.into(), node: node.into(), errors }
     }
 
     /// Opens a file, with its content if it has any that can be used. Faults are logged and counted.
@@ -40,8 +42,14 @@ impl StateDir {
     ) -> (StateFile<T>, Option<T>) {
         self.remove_unfinished_writes(name);
         let errors = self.errors.get_or_create(&[("file", name)]).clone();
-        let mut file =
-            StateFile { path: self.path.join(name), version, refused: false, errors, content: PhantomData };
+        let mut file = StateFile {
+            path: self.path.join(name),
+            node: self.node.clone(),
+            version,
+            refused: false,
+            errors,
+            content: PhantomData,
+        };
         let content = file.load().unwrap_or_else(|message| {
             file.report(&message);
             None
@@ -67,6 +75,7 @@ impl StateDir {
 
 pub(crate) struct StateFile<T> {
     path: PathBuf,
+    node: String,
     version: u64,
     /// The file is, or may be, a newer version's, and must be there when that version returns.
     refused: bool,
@@ -83,7 +92,8 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
     }
 
     fn write(&self, state: &T) -> io::Result<()> {
-        let mut bytes = serde_json::to_vec(&Envelope { version: self.version, state })?;
+        let mut bytes =
+            serde_json::to_vec(&Envelope { version: self.version, node: self.node.clone(), state })?;
         bytes.push(b'\n');
         let mut file = AtomicWriteFile::open(&self.path)?;
         file.write_all(&bytes)?;
@@ -113,6 +123,10 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
             ));
         }
         let envelope: Envelope<T> = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        // A disk cloned from another node would have us translate to that node's address.
+        if envelope.node != self.node {
+            return Err(format!("is of the node {:?}, and is ignored", envelope.node));
+        }
         Ok(Some(envelope.state))
     }
 
@@ -136,7 +150,7 @@ mod tests {
     use super::*;
 
     fn open(folder: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
-        StateDir::new(folder, &Metrics::default()).open("role.json", 1)
+        StateDir::new(folder, "n1", &Metrics::default()).open("role.json", 1)
     }
 
     fn names(folder: &Path) -> Vec<String> {
@@ -157,7 +171,9 @@ mod tests {
 
     #[test]
     fn a_damaged_file_is_set_aside_whole() {
-        for damaged in ["", "\0\0\0\0", r#"{"version":1,"state":[1,"#, r#"{"version":1,"state":"x"}"#] {
+        for damaged in
+            ["", "\0\0\0\0", r#"{"version":1,"state":[1,"#, r#"{"version":1,"node":"n1","state":"x"}"#]
+        {
             let folder = tempfile::tempdir().unwrap();
             std::fs::write(folder.path().join("role.json"), damaged).unwrap();
             let (file, content) = open(folder.path());
@@ -177,6 +193,14 @@ mod tests {
         assert_eq!((content, file.errors.get()), (None, 1));
         file.save(&vec![1]);
         assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
+    }
+
+    #[test]
+    fn another_nodes_file_is_ignored() {
+        let folder = tempfile::tempdir().unwrap();
+        let (theirs, _) = StateDir::new(folder.path(), "n2", &Metrics::default()).open("role.json", 1);
+        assert!(theirs.save(&vec![1]));
+        assert_eq!(open(folder.path()).1, None);
     }
 
     #[test]

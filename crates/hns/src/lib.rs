@@ -13,7 +13,8 @@ mod merge;
 mod negotiate;
 mod reconciler;
 
-#[cfg(all(test, target_os = "linux"))]
+#[cfg(test)]
+#[cfg(target_os = "linux")]
 mod tests;
 
 pub use acl::{Acl, Policy, Settings, policies};

@@ -2,28 +2,30 @@
 
 use std::fmt;
 
-/// A hash that is the same on every platform and in every release, which `std`'s is not. It is
-/// FNV-1a: good for telling names apart, and no defence against chosen collisions.
+use sha2::{Digest as _, Sha256};
+
+/// The start of a SHA-256 hash. Tenants choose what is hashed, and none may be able to choose a
+/// selector that takes the name of another's.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Digest(u64);
+pub struct Digest([u8; 10]);
 
 impl Digest {
     pub fn of(text: &str) -> Self {
-        let step = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
-        Self(text.bytes().fold(0xcbf2_9ce4_8422_2325, step))
+        let hash = Sha256::digest(text);
+        Self(std::array::from_fn(|index| hash[index]))
     }
 }
 
 impl fmt::Display for Digest {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{:016x}", self.0)
+        self.0.iter().try_for_each(|byte| write!(f, "{byte:02x}"))
     }
 }
 
 #[cfg(test)]
 mod tests {
     #[test]
-    fn matches_the_published_fnv_1a_vector() {
-        assert_eq!(super::Digest::of("foobar").to_string(), "85944171f73967e8");
+    fn names_never_change_between_releases() {
+        assert_eq!(super::Digest::of("abc").to_string(), "ba7816bf8f01cfea4141");
     }
 }

@@ -165,6 +165,9 @@ fn what_could_hide_a_policy_is_an_error() {
         ("", "f.yaml: holds no objects"),
         ("# a header\n---\n", "f.yaml: holds no objects"),
         ("apiVersion: networking.k8s.io/v1\n", "f.yaml:1: kind: is missing"),
+        ("{kind: List, Items: []}", "f.yaml:1: items: is missing"),
+        (&DENY.replace("Policy", "Policies"), "kind: \"NetworkPolicies\" must be spelled NetworkPolicy"),
+        (&DENY.replace("name: deny", "{name: deny, namespace: Shop}"), "metadata.namespace: \"Shop\" is not"),
         ("apiVers", "f.yaml:1: is not a Kubernetes object"),
         (
             &DENY.replace("NetworkPolicy", "Networkpolicy"),
@@ -191,6 +194,24 @@ fn what_could_hide_a_policy_is_an_error() {
 }
 
 #[test]
+fn a_misspelt_field_gets_a_warning() {
+    for (text, field) in [
+        (DENY.replace("name: deny", "{name: deny, namspace: shop}"), "metadata.namspace"),
+        (DENY.replace("{}", "{ingress: [{form: []}]}"), "spec.ingress[0].form"),
+        (
+            "{apiVersion: v1, kind: Pod, metadata: {name: p, label: {}}, spec: {x: 1}}".into(),
+            "metadata.label",
+        ),
+    ] {
+        let warnings = read(&text).unwrap().warnings;
+        assert!(
+            warnings.len() == 1 && warnings[0].message.starts_with(&format!("{field}: unknown")),
+            "{warnings:?}"
+        );
+    }
+}
+
+#[test]
 fn copied_uids_hide_no_pod_and_a_repeated_name_is_reported() {
     let pod = |name, app| {
         format!(
@@ -212,11 +233,12 @@ fn encodings_and_containers_give_the_plain_files_result() {
     fs::create_dir(folder.path().join("inner")).unwrap();
     fs::write(folder.path().join(".half-written.yaml"), "{").unwrap();
     fs::write(folder.path().join("README.md"), "{").unwrap();
+    fs::write(folder.path().join("kustomization.yaml"), "resources: [inner]").unwrap();
     for bytes in [
         format!("\u{feff}{}", DENY.replace('\n', "\r\n")).into_bytes(),
         utf16(DENY),
         utf16(&list.to_string()),
-        format!("---\n---\nkind: Service\n---\n{DENY}...\n").into_bytes(),
+        format!("---\n---\n{{kind: AllowList, items: [a]}}\n---\n{DENY}...\n").into_bytes(),
     ] {
         fs::write(folder.path().join("inner/policy.YML"), bytes).unwrap();
         assert_eq!(load(&[folder.path().into()]).unwrap(), read(DENY).unwrap());

@@ -157,7 +157,7 @@ impl PolicyRole {
 
 fn list_name(list: Pending) -> &'static str {
     match list {
-        Pending::Node => "the Node",
+        Pending::Node => "the Node named by --node",
         Pending::Policies => "the network policies",
         Pending::LocalPods => "this node's pods",
         Pending::Namespaces => "the namespaces",

@@ -21,7 +21,6 @@ const LAZY: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct SavedPlan {
-    node: String,
     node_addresses: BTreeSet<IpAddr>,
     peer_sets: Vec<(PeerSetName, PeerSet)>,
     groups: Vec<Group>,
@@ -42,13 +41,12 @@ struct SavedPod {
 }
 
 impl SavedPlan {
-    fn new(node: String, plan: NodePlan) -> Self {
+    fn new(plan: NodePlan) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (uid, Endpoint { pod, addresses, profile }) in plan.endpoints {
             groups.entry(profile).or_default().push(SavedPod { uid, pod, addresses });
         }
         Self {
-            node,
             node_addresses: plan.node_addresses,
             peer_sets: plan.peer_sets.into_iter().collect(),
             groups: groups.into_iter().map(|(profile, pods)| Group { pods, profile }).collect(),
@@ -72,7 +70,6 @@ impl SavedPlan {
 
 /// Writes the newest plan in the background, one write at a time.
 pub(super) struct Saver {
-    node: String,
     file: Arc<StateFile<SavedPlan>>,
     due: Option<Instant>,
     writing: JoinSet<bool>,
@@ -80,12 +77,8 @@ pub(super) struct Saver {
 
 impl Saver {
     pub fn open(context: &RoleContext) -> (Self, Option<NodePlan>) {
-        let (file, mut saved) = context.state.open::<SavedPlan>(FILE, VERSION);
-        if let Some(other) = saved.take_if(|saved| saved.node != context.node) {
-            tracing::warn!(file = FILE, saved_by = other.node, "ignoring the saved state of another node");
-        }
-        let saver =
-            Self { node: context.node.clone(), file: Arc::new(file), due: None, writing: JoinSet::new() };
+        let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
+        let saver = Self { file: Arc::new(file), due: None, writing: JoinSet::new() };
         (saver, saved.map(SavedPlan::into_plan))
     }
 
@@ -95,8 +88,8 @@ impl Saver {
 
     pub fn save_if_due(&mut self, plan: &NodePlan, now: Instant) {
         if self.writing.is_empty() && self.due.take_if(|due| *due <= now).is_some() {
-            let (file, node, plan) = (self.file.clone(), self.node.clone(), plan.clone());
-            self.writing.spawn_blocking(move || file.save(&SavedPlan::new(node, plan)));
+            let (file, plan) = (self.file.clone(), plan.clone());
+            self.writing.spawn_blocking(move || file.save(&SavedPlan::new(plan)));
         }
     }
 
@@ -125,6 +118,6 @@ mod tests {
             plan.endpoints.values().map(|pod| pod.profile.is_isolated()).collect::<Vec<_>>(),
             [true, true, false]
         );
-        assert_eq!(serde_json::to_value(SavedPlan::new("n1".into(), plan)).unwrap(), file["state"]);
+        assert_eq!(serde_json::to_value(SavedPlan::new(plan)).unwrap(), file["state"]);
     }
 }

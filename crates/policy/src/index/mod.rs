@@ -127,7 +127,11 @@ impl Index {
     pub fn pending(&self) -> Vec<Pending> {
         let needs_namespaces = || self.sets.queries().any(|query| query.pods.reads_namespace_labels());
         let lists = [
-            (Pending::Node, self.node.is_none()),
+            // With neither a Node nor pods, the node's name is most likely wrong.
+            (
+                Pending::Node,
+                self.node.as_ref().is_none_or(|node| node.is_none() && self.pods.local.rows.is_empty()),
+            ),
             (Pending::Policies, !self.policies.synced),
             (Pending::LocalPods, !self.pods.local.synced),
             (Pending::Namespaces, !self.namespaces.synced && needs_namespaces()),

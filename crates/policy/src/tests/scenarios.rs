@@ -86,7 +86,7 @@ fn there_is_no_plan_from_a_partial_view() {
     let lists = [
         (Pending::Node, Change::Node(None)),
         (Pending::Policies, Change::Policies(Delta::Replace(Vec::new()))),
-        (Pending::LocalPods, Change::LocalPods(Delta::Replace(Vec::new()))),
+        (Pending::LocalPods, Change::LocalPods(Delta::Replace(vec![pod("web", "web", "198.18.0.1")]))),
     ];
     for (missing, last) in &lists {
         let mut bench = Bench::default();
@@ -97,6 +97,13 @@ fn there_is_no_plan_from_a_partial_view() {
         assert_eq!(bench.index.pending(), [*missing]);
         assert!(bench.step(last.clone()).is_some());
     }
+}
+
+#[test]
+fn a_node_that_has_neither_an_object_nor_pods_is_still_awaited() {
+    let mut bench = Bench::with(from_clients());
+    bench.step(Change::LocalPods(Delta::Replace(Vec::new())));
+    assert_eq!(bench.index.pending(), [Pending::Node]);
 }
 
 #[test]

@@ -16,6 +16,8 @@ use crate::{Report, with_causes};
 
 const FIRST_RETRY: Duration = Duration::from_millis(500);
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
+/// Longer than an attempt to connect may take.
+const RECOVERED: Duration = Duration::from_secs(15);
 /// Failures further apart than this are unrelated.
 const CALM: Duration = Duration::from_secs(60);
 
@@ -25,9 +27,18 @@ impl<W: Wire, K, T> List<W, K, T> {
         let mut events = self.events();
         let mut listed = Vec::new();
         let (mut pause, mut last_failure) = (FIRST_RETRY, Instant::now());
-        while !reports.is_closed()
-            && let Some(event) = events.next().await
-        {
+        let mut failing = false;
+        while !reports.is_closed() {
+            // A watch that resumes says nothing, so silence after a failure is the sign of recovery.
+            let event = tokio::select! {
+                Some(event) = events.next() => event,
+                () = tokio::time::sleep(RECOVERED), if failing => {
+                    failing = false;
+                    _ = reports.send(Report::Changes { resource: self.name, changes: Vec::new() }).await;
+                    continue;
+                }
+                else => return,
+            };
             let error = match event.map(|event| self.delta(event, &mut listed)) {
                 Ok(Ok(None)) => continue,
                 Ok(Ok(Some(delta))) => {
@@ -51,7 +62,7 @@ impl<W: Wire, K, T> List<W, K, T> {
                 events = self.events();
             }
             pause = if last_failure.elapsed() > CALM { FIRST_RETRY } else { pause };
-            last_failure = Instant::now();
+            (failing, last_failure) = (true, Instant::now());
             tokio::time::sleep(with_jitter(pause)).await;
             pause = (pause * 2).min(LONGEST_RETRY);
         }

@@ -6,6 +6,7 @@ pub(crate) mod node;
 pub(crate) mod pod;
 pub(crate) mod policy;
 mod selector;
+pub(crate) mod unknown;
 
 use fairlead_model::{FieldError, ObjectName, Uid};
 
@@ -25,6 +26,14 @@ fn object_name(namespace: Option<&str>, name: Option<&str>) -> Result<ObjectName
 pub(crate) fn name_of(object: &Field<'_>) -> Result<ObjectName, FieldError> {
     let metadata = object.get("metadata")?;
     object_name(metadata.get("namespace")?.text()?, metadata.get("name")?.text()?)
+}
+
+/// Objects that disagree on the spelling of their namespace would not meet.
+pub(crate) fn check_namespace(field: &str, name: &str) -> Result<(), FieldError> {
+    let cause = || format!("{name:?} is not a namespace name: up to 63 of a-z, 0-9 and inner hyphens");
+    (name.len() <= 63 && selector::is_dns_label(name))
+        .then_some(())
+        .ok_or_else(|| FieldError::new(field, cause()))
 }
 
 /// A manifest seldom has a UID, and there the name is unique.

@@ -120,7 +120,8 @@ impl TryFrom<TrimmedPod> for Pod {
             labels: metadata.labels.into_iter().flatten().collect(),
             node: spec.node_name.filter(|node| !node.is_empty()).map(Into::into),
             addresses: addresses("status.podIP", status.pod_ip, status.pod_ips)?,
-            host_addresses: addresses("status.hostIP", status.host_ip, status.host_ips)?,
+            // Only a stand-in for the Node's, and stored unchecked: no reason to leave the pod out.
+            host_addresses: addresses("status.hostIP", status.host_ip, status.host_ips).unwrap_or_default(),
             named_ports: named_ports.collect(),
             host_network: spec.host_network.unwrap_or_default(),
             lifecycle: match status.phase.as_deref() {

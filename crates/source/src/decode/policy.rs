@@ -31,38 +31,6 @@ pub(crate) fn decode(object: &Value) -> Result<NetworkPolicy, FieldError> {
     Ok(NetworkPolicy { name, uid, pod_selector: pod_selector.unwrap_or_default(), rules, faults })
 }
 
-/// Fields that the API server would drop. A typo there often widens a policy.
-pub(crate) fn unknown_fields(object: &Value) -> Vec<FieldError> {
-    fn known_in(parent: &str) -> Option<&'static [&'static str]> {
-        Some(match parent {
-            "" => &["apiVersion", "kind", "metadata", "spec", "status"],
-            "spec" => &["podSelector", "policyTypes", "ingress", "egress"],
-            "ingress" => &["from", "ports"],
-            "egress" => &["to", "ports"],
-            "from" | "to" => &["podSelector", "namespaceSelector", "ipBlock"],
-            "ports" => &["protocol", "port", "endPort"],
-            "ipBlock" => &["cidr", "except"],
-            "podSelector" | "namespaceSelector" => &["matchLabels", "matchExpressions"],
-            "matchExpressions" => &["key", "operator", "values"],
-            _ => return None,
-        })
-    }
-    fn walk(field: &Field<'_>, name: &str, found: &mut Vec<FieldError>) {
-        let Some(known) = known_in(name) else { return };
-        field.items().into_iter().flatten().for_each(|item| walk(&item, name, found));
-        for (key, child) in field.entries().into_iter().flatten() {
-            if known.contains(&key) {
-                walk(&child, key, found);
-            } else {
-                found.push(child.error(format!("unknown field, ignored; known here: {}", known.join(", "))));
-            }
-        }
-    }
-    let mut found = Vec::new();
-    walk(&Field::root(object), "", &mut found);
-    found
-}
-
 fn policy_types(spec: &Field<'_>) -> Result<ByDirection<bool>, FieldError> {
     let list = spec.get("policyTypes")?;
     let types = list.items()?;
@@ -191,7 +159,7 @@ fn port_name(name: &str) -> Result<&str, String> {
         return Err(format!("{name:?} is not a port name; write the number without quotes"));
     }
     let is_valid = name.len() <= 15
-        && selector::is_word(name, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
+        && selector::is_dns_label(name)
         && name.bytes().any(|byte| byte.is_ascii_lowercase())
         && !name.contains("--");
     is_valid.then_some(name).ok_or_else(|| {

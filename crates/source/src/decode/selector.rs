@@ -48,8 +48,6 @@ fn expression(expression: &Field<'_>) -> Result<Requirement, FieldError> {
 
 fn check_key(key: &str) -> Result<&str, String> {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
-    let is_dns_label =
-        |label| is_word(label, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-");
     let prefix_is_valid =
         prefix.is_none_or(|prefix| prefix.len() <= 253 && prefix.split('.').all(is_dns_label));
     if prefix_is_valid && is_label_name(name) {
@@ -59,12 +57,16 @@ fn check_key(key: &str) -> Result<&str, String> {
     }
 }
 
+pub(super) fn is_dns_label(text: &str) -> bool {
+    is_word(text, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
+}
+
 fn is_label_name(name: &str) -> bool {
     name.len() <= 63 && is_word(name, |byte| byte.is_ascii_alphanumeric(), b"-_.")
 }
 
 /// Whether `text` is made of letters, with `joiners` allowed between its first and last.
-pub(super) fn is_word(text: &str, is_letter: impl Fn(u8) -> bool, joiners: &[u8]) -> bool {
+fn is_word(text: &str, is_letter: impl Fn(u8) -> bool, joiners: &[u8]) -> bool {
     let mut bytes = text.bytes();
     text.bytes().next().is_some_and(&is_letter)
         && text.bytes().next_back().is_some_and(&is_letter)

@@ -39,8 +39,11 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
 }
 
 fn is_manifest(path: &Path) -> bool {
-    path.extension()
-        .is_some_and(|found| ["yaml", "yml", "json"].iter().any(|e| found.eq_ignore_ascii_case(e)))
+    // It may have no kind, which in any other file is an error.
+    path.file_stem().is_some_and(|stem| stem != "kustomization")
+        && path
+            .extension()
+            .is_some_and(|found| ["yaml", "yml", "json"].iter().any(|e| found.eq_ignore_ascii_case(e)))
 }
 
 pub(super) fn label(path: &Path) -> String {

@@ -123,13 +123,15 @@ impl Reader {
         let api_version = object.get("apiVersion")?.text()?.or(inherited.api_version);
         let kind_name = object.get("kind")?.text()?.or(inherited.kind).filter(|kind| !kind.is_empty());
         let kind_name = kind_name.ok_or_else(|| FieldError::new("kind", "is missing"))?;
-        if let Some(item_kind) = kind_name.strip_suffix("List") {
+        let is_read = |name: &&str| name.is_empty() || KINDS.iter().any(|(_, spelling, _)| spelling == name);
+        if let Some(item_kind) = kind_name.strip_suffix("List").filter(is_read) {
+            value.get("items").ok_or_else(|| FieldError::new("items", "is missing"))?;
             let inherited = TypeMeta { api_version, kind: Some(item_kind) };
             let items = object.get("items")?.items()?;
             items.iter().for_each(|item| self.read_object(item.value(), inherited, place.clone()));
             return Ok(());
         }
-        let Some((kind, spelling, served)) = KINDS.into_iter().find(|k| k.1.eq_ignore_ascii_case(kind_name))
+        let Some((kind, spelling, served)) = KINDS.into_iter().find(|known| resembles(kind_name, known.1))
         else {
             return Ok(());
         };
@@ -140,6 +142,10 @@ impl Reader {
             return Ok(());
         }
         let mut name = decode::name_of(&object)?;
+        match kind {
+            Kind::Namespace => decode::check_namespace("metadata.name", &name.name)?,
+            _ => decode::check_namespace("metadata.namespace", &name.namespace)?,
+        }
         if matches!(kind, Kind::Namespace | Kind::Node) {
             name.namespace = "".into();
         }
@@ -164,6 +170,8 @@ impl Reader {
         value: &Value,
         place: &Problem,
     ) -> Result<(), FieldError> {
+        let unknown = decode::unknown::fields(value, kind == Kind::NetworkPolicy);
+        self.warnings.extend(unknown.iter().map(|field| at(place, field)));
         let replaced = match kind {
             Kind::Namespace => put(&mut self.namespaces, name, decode::node::decode_namespace(value)?, place),
             Kind::Node => put(&mut self.nodes, name, decode::node::decode(value)?, place),
@@ -174,8 +182,7 @@ impl Reader {
             Kind::NetworkPolicy => {
                 let policy = decode::policy::decode(value)?;
                 self.policy_faults.extend(policy.faults.iter().map(|fault| at(place, fault)));
-                self.warnings
-                    .extend(decode::policy::unknown_fields(value).iter().map(|field| at(place, field)));
+
                 put(&mut self.policies, name, policy, place)
             }
         };
@@ -183,6 +190,12 @@ impl Reader {
             .extend(replaced.map(|file| at(place, format!("replaces the one of that name in {file}"))));
         Ok(())
     }
+}
+
+/// A misspelt kind would otherwise be skipped as some other kind.
+fn resembles(written: &str, kind: &str) -> bool {
+    let plural = kind.strip_suffix('y').map_or_else(|| format!("{kind}s"), |stem| format!("{stem}ies"));
+    [kind, &plural].iter().any(|form| form.eq_ignore_ascii_case(written.trim()))
 }
 
 /// Other projects have kinds of the same names. A Kubernetes group that is wrong is a mistake.

@@ -20,8 +20,16 @@ pub struct Snapshot {
 
 impl Snapshot {
     /// Complete lists of everything, as `node` sees them. The node exists, declared or not.
-    pub fn into_changes(self, node: &str) -> Vec<Change> {
-        let (local, remote) = self.pods.into_iter().partition(|pod| pod.node.as_deref() == Some(node));
+    pub fn into_changes(mut self, node: &str) -> Vec<Change> {
+        // Manifests written by hand seldom name a node. Where none does, all pods share one.
+        if self.pods.iter().all(|pod| pod.node.is_none()) {
+            self.pods.iter_mut().for_each(|pod| pod.node = Some(node.into()));
+        }
+        let (local, remote): (Vec<_>, Vec<_>) =
+            self.pods.into_iter().partition(|pod| pod.node.as_deref() == Some(node));
+        if local.is_empty() && !remote.is_empty() {
+            tracing::warn!(node, "no pod in the manifests has this node as its spec.nodeName");
+        }
         let undeclared = || Node { name: node.into(), uid: None, addresses: Default::default() };
         let configs = self.network_configs.into_iter().filter(|config| config.name == node);
         let config =
