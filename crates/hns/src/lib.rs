@@ -21,4 +21,4 @@ pub use acl::{Acl, Policy, Settings, policies};
 pub use compile::compile;
 pub use hcn::{Hcn, HcnError, ObjectKind, Remedy, system};
 pub use job::{Done, Job};
-pub use reconciler::{Options, PodReport, Reconciler, Report, Trouble};
+pub use reconciler::{Options, Reconciler, Report};

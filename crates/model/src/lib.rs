@@ -13,6 +13,7 @@ pub mod plan;
 pub mod pod;
 pub mod policy;
 pub mod ports;
+pub mod report;
 
 pub use change::{Change, Delta};
 pub use object::{FieldError, ObjectName, Uid};

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use fairlead_hns::{Done, HcnError, Remedy, Report, Trouble};
+use fairlead_hns::{Done, HcnError, Remedy, Report};
 use fairlead_model::Uid;
 use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::report::Trouble;
 use fairlead_policy::Sizes;
 use fairlead_source::cluster::{Subject, Warning};
 use prometheus_client::metrics::counter::Counter;

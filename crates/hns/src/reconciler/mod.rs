@@ -18,8 +18,8 @@ use fairlead_model::ports::Ports;
 use uuid::Uuid;
 
 use self::backoff::Backoff;
+pub use self::report::Report;
 use self::report::is_stuck;
-pub use self::report::{PodReport, Report, Trouble};
 use self::slot::{Slot, View, isolated};
 use crate::endpoint::Endpoint;
 use crate::hcn::{HcnError, Remedy};

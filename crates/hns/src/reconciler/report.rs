@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fairlead_model::plan::Endpoint;
-use fairlead_model::{ObjectName, Uid};
+use fairlead_model::report::{PodReport, Trouble};
 
 use super::slot::{Slot, isolated};
 use super::{Authority, Reconciler};
@@ -23,27 +23,6 @@ pub struct Report {
     pub capped_endpoints: usize,
     /// Others' Allows that outrank one of our Blocks.
     pub foreign_allows: usize,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct PodReport {
-    pub uid: Uid,
-    pub pod: ObjectName,
-    pub trouble: Trouble,
-    pub message: String,
-}
-
-/// The worst comes first.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
-    /// It should be isolated, and is not known to be.
-    Unenforced,
-    /// It is isolated, without some Allows that HNS will not take.
-    Rejected,
-    /// Its ACLs may be out of date.
-    Stale,
-    /// Another's Allow lets traffic past our Block.
-    Outranked,
 }
 
 impl Reconciler {

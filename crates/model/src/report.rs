@@ -1,0 +1,24 @@
+//! A back end's word on a pod whose rules are not as planned.
+
+use crate::{ObjectName, Uid};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PodReport {
+    pub uid: Uid,
+    pub pod: ObjectName,
+    pub trouble: Trouble,
+    pub message: String,
+}
+
+/// The worst comes first.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Trouble {
+    /// It should be isolated, and is not known to be.
+    Unenforced,
+    /// It is isolated, without some Allows that the node will not take.
+    Rejected,
+    /// Its rules may be out of date.
+    Stale,
+    /// Another program's rule lets traffic past ours.
+    Outranked,
+}
