@@ -9,6 +9,7 @@ use clap::ValueEnum;
 use fairlead_agent::{Config, PolicyConfig, Role, Source};
 use fairlead_source::cluster::Connection;
 
+use super::cni::CniArgs;
 use super::node::NodeTrafficArgs;
 use super::snat::SnatOptions;
 use crate::logging::LogArgs;
@@ -66,6 +67,9 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     resync: Duration,
 
+    #[command(flatten, next_help_heading = "CNI plugin (policy role, Linux)")]
+    cni: CniArgs,
+
     #[command(flatten, next_help_heading = "SNAT role")]
     snat: SnatOptions,
 
@@ -87,6 +91,7 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
         args.manifests.iter().all(|path| path.as_os_str() != "-"),
         "--manifests cannot be standard input, since the agent reads it again; give a file or a folder"
     );
+    args.cni.check(args.roles.iter().any(|role| matches!(role, RoleName::Policy)))?;
     args.logs.install()?;
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
     let result = runtime.block_on(fairlead_agent::run(args.into_config()));
@@ -119,6 +124,7 @@ impl Args {
                 resync: self.resync,
             },
             snat: self.snat.into_config(),
+            cni: self.cni.into_config(),
         }
     }
 }

@@ -18,6 +18,20 @@ pub struct Config {
     pub listen: Option<SocketAddr>,
     pub policy: PolicyConfig,
     pub snat: SnatConfig,
+    pub cni: CniConfig,
+}
+
+#[derive(Clone, Debug)]
+pub struct CniConfig {
+    pub socket: PathBuf,
+    pub install: Option<CniInstall>,
+}
+
+#[derive(Clone, Debug)]
+pub struct CniInstall {
+    pub bin_dir: PathBuf,
+    pub conf_dir: PathBuf,
+    pub exempt_namespaces: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug)]

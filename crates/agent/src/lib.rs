@@ -23,7 +23,7 @@ use fairlead_source::cluster::ClusterError;
 use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
-pub use self::config::{Config, Role, Source};
+pub use self::config::{CniConfig, CniInstall, Config, Role, Source};
 use self::inputs::Inputs;
 use self::metrics::Metrics;
 pub use self::policy::PolicyConfig;

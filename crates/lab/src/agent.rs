@@ -31,12 +31,14 @@ pub struct AgentSpec {
     program: OsString,
     leading_args: Vec<OsString>,
     flags: BTreeMap<String, OsString>,
+    switches: Vec<String>,
     env: BTreeMap<OsString, OsString>,
 }
 
 impl AgentSpec {
     pub fn new(netns: &Netns, binary: impl AsRef<OsStr>) -> Self {
         Self::from_command(netns, &Command::new(binary))
+            .flag("--cni-socket", netns.dir().join("run/agent.sock"))
     }
 
     /// Takes the program, arguments and environment from a command such as `wine fairlead.exe`.
@@ -46,6 +48,7 @@ impl AgentSpec {
             program: prefix.get_program().to_owned(),
             leading_args: prefix.get_args().map(OsStr::to_owned).collect(),
             flags: BTreeMap::new(),
+            switches: Vec::new(),
             env: prefix.get_envs().filter_map(|(name, value)| Some((name.into(), value?.into()))).collect(),
         };
         spec.flag("--node", "n1")
@@ -57,6 +60,12 @@ impl AgentSpec {
     /// Sets a flag, replacing any earlier value.
     pub fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.flags.insert(name.to_owned(), value.as_ref().to_owned());
+        self
+    }
+
+    /// Adds a flag that takes no value.
+    pub fn switch(mut self, name: &str) -> Self {
+        self.switches.push(name.to_owned());
         self
     }
 
@@ -79,6 +88,11 @@ impl AgentSpec {
 
     pub fn state_dir(&self) -> PathBuf {
         self.flags["--state-dir"].clone().into()
+    }
+
+    /// Where the CNI plugin finds this agent. It is private, because tests share `/run`.
+    pub fn cni_socket(&self) -> PathBuf {
+        self.flags["--cni-socket"].clone().into()
     }
 
     /// Starts the process, and does not wait for it.
@@ -105,7 +119,7 @@ impl AgentSpec {
         for name in ["KUBECONFIG", "HTTPS_PROXY", "https_proxy", "RUST_LOG"] {
             command.env_remove(name);
         }
-        command.envs(&self.env).args(&self.leading_args).arg("agent");
+        command.envs(&self.env).args(&self.leading_args).arg("agent").args(&self.switches);
         for (name, value) in &self.flags {
             command.arg(name).arg(value);
         }

@@ -220,6 +220,7 @@ fn pod(node: &'static str) -> impl Strategy<Value = Pod> {
             host_network,
             lifecycle,
             created,
+            mirror_of: None,
         })
 }
 

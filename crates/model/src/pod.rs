@@ -24,6 +24,8 @@ pub struct Pod {
     pub lifecycle: Lifecycle,
     /// Seconds since the Unix epoch.
     pub created: i64,
+    /// On the mirror of a static pod: the UID by which the kubelet and the runtime know that pod.
+    pub mirror_of: Option<Uid>,
 }
 
 /// Ordered by the strength of a pod's claim to an address.

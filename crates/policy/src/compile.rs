@@ -38,6 +38,7 @@ pub fn preview(
         host_addresses: Box::default(),
         named_ports: Box::default(),
         host_network: false,
+        mirror_of: None,
         lifecycle: Lifecycle::Active,
         created: 0,
     };

@@ -22,6 +22,7 @@ fn pod(uid: &str, app: &str, ip: &str) -> Pod {
         host_addresses: [address("192.0.2.1")].into(),
         named_ports: [(PortName { name: "http".into(), protocol: Protocol::Tcp }, 8080)].into(),
         host_network: false,
+        mirror_of: None,
         lifecycle: Lifecycle::Active,
         created: 1,
     }

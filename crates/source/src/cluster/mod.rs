@@ -5,7 +5,8 @@ mod events;
 mod resources;
 mod watch;
 
-use fairlead_model::Change;
+use fairlead_model::pod::Pod;
+use fairlead_model::{Change, ObjectName};
 use tokio::sync::{mpsc, watch::Receiver};
 
 pub use self::client::Connection;
@@ -79,6 +80,11 @@ impl Cluster {
                 .send(Report::Changes { resource: pods.name, changes: vec![Change::RemotePodsUnwatched] })
                 .await;
         }
+    }
+
+    /// The node's pod of this name as it is now. A list of one, so that it needs no right to `get`.
+    pub async fn local_pod(&self, node: &str, name: &ObjectName) -> Result<Option<Pod>, ClusterError> {
+        Ok(resources::local_pod(&self.client, node, name).fetch().await?.pop())
     }
 
     /// Namespaces, policies, pods and nodes as they are now.

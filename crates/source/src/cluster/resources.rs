@@ -115,6 +115,12 @@ pub(super) fn local_pods(client: &Client, node: &str) -> List<TrimmedPod, Uid, P
     }
 }
 
+pub(super) fn local_pod(client: &Client, node: &str, pod: &ObjectName) -> List<TrimmedPod, Uid, Pod> {
+    let fields =
+        format!("spec.nodeName={node},metadata.namespace={},metadata.name={}", pod.namespace, pod.name);
+    List { fields, ..pods(client) }
+}
+
 /// Finished pods are no peers, and a cluster of Jobs has many.
 pub(super) fn remote_pods(client: &Client, node: &str) -> List<TrimmedPod, Uid, Pod> {
     let fields = format!("spec.nodeName!={node},status.phase!=Succeeded,status.phase!=Failed");

@@ -3,13 +3,15 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use fairlead_model::FieldError;
 use fairlead_model::address::parse_address;
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_model::ports::{PortName, Protocol};
+use fairlead_model::{FieldError, Uid};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+
+const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct TrimmedPod {
@@ -64,7 +66,7 @@ struct Address {
     ip: Option<String>,
 }
 
-/// `kube` wants an `ObjectMeta`; this one has no annotations and no managed fields.
+/// `kube` wants an `ObjectMeta`; this one has no managed fields, and one annotation at most.
 fn trimmed_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<ObjectMeta, D::Error> {
     #[derive(Deserialize)]
     #[serde(rename_all = "camelCase", expecting = "a mapping")]
@@ -76,6 +78,13 @@ fn trimmed_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Object
         labels: Option<BTreeMap<String, Option<String>>>,
         creation_timestamp: Option<Time>,
         deletion_timestamp: Option<Time>,
+        annotations: Option<Annotations>,
+    }
+    #[derive(Deserialize)]
+    #[serde(expecting = "a mapping")]
+    struct Annotations {
+        #[serde(rename = "kubernetes.io/config.mirror")]
+        mirror: Option<String>,
     }
     let metadata = Metadata::deserialize(deserializer)?;
     let labels = metadata.labels.into_iter().flatten().map(|(key, value)| (key, value.unwrap_or_default()));
@@ -87,6 +96,8 @@ fn trimmed_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Object
         labels: Some(labels.collect()),
         creation_timestamp: metadata.creation_timestamp,
         deletion_timestamp: metadata.deletion_timestamp,
+        annotations: (metadata.annotations.and_then(|annotations| annotations.mirror))
+            .map(|uid| [(MIRROR_ANNOTATION.into(), uid)].into()),
         ..ObjectMeta::default()
     })
 }
@@ -130,6 +141,7 @@ impl TryFrom<TrimmedPod> for Pod {
                 _ => Lifecycle::Active,
             },
             created: metadata.creation_timestamp.map_or(0, |time| time.0.as_second()),
+            mirror_of: metadata.annotations.and_then(|all| Some(Uid::new(all.get(MIRROR_ANNOTATION)?))),
         })
     }
 }
