@@ -1,0 +1,97 @@
+//! Reading messages and attributes. Whatever is cut short reads as absent.
+
+use std::net::IpAddr;
+
+use crate::{ALIGNMENT, ATTRIBUTE_HEADER, MESSAGE_HEADER};
+
+/// The upper two bits of an attribute's kind are flags.
+const KIND_MASK: u16 = 0x3fff;
+
+#[derive(Clone, Copy, Debug)]
+pub struct Message<'a> {
+    pub kind: u16,
+    pub flags: u16,
+    pub sequence: u32,
+    /// In an announcement, the socket whose request caused it.
+    pub port: u32,
+    pub payload: &'a [u8],
+}
+
+impl<'a> Message<'a> {
+    /// Those after a fixed header of this length.
+    pub fn attributes(&self, header: usize) -> Attributes<'a> {
+        Attributes(self.payload.get(header..).unwrap_or_default())
+    }
+}
+
+pub fn messages(datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
+    let length = |record: &[u8]| usize::try_from(u32::from_ne_bytes(at(record, 0)?)).ok();
+    records(datagram, MESSAGE_HEADER, length).filter_map(|record| {
+        Some(Message {
+            kind: u16::from_ne_bytes(at(record, 4)?),
+            flags: u16::from_ne_bytes(at(record, 6)?),
+            sequence: u32::from_ne_bytes(at(record, 8)?),
+            port: u32::from_ne_bytes(at(record, 12)?),
+            payload: record.get(MESSAGE_HEADER..)?,
+        })
+    })
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Attributes<'a>(pub &'a [u8]);
+
+impl<'a> Attributes<'a> {
+    pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
+        let length = |record: &[u8]| Some(u16::from_ne_bytes(at(record, 0)?).into());
+        records(self.0, ATTRIBUTE_HEADER, length).filter_map(|record| {
+            Some((u16::from_ne_bytes(at(record, 2)?) & KIND_MASK, record.get(ATTRIBUTE_HEADER..)?))
+        })
+    }
+
+    /// The values of a list's entries, each a nest of its own.
+    pub fn entries(self) -> impl Iterator<Item = Self> {
+        self.iter().map(|(_, value)| Self(value))
+    }
+
+    pub fn get(self, kind: u16) -> Option<&'a [u8]> {
+        self.iter().find(|(found, _)| *found == kind).map(|(_, value)| value)
+    }
+
+    /// Empty if absent.
+    pub fn nested(self, kind: u16) -> Self {
+        Self(self.get(kind).unwrap_or_default())
+    }
+
+    pub fn text(self, kind: u16) -> Option<&'a str> {
+        str::from_utf8(self.get(kind)?.strip_suffix(&[0])?).ok()
+    }
+
+    pub fn array<const N: usize>(self, kind: u16) -> Option<[u8; N]> {
+        self.get(kind)?.try_into().ok()
+    }
+
+    pub fn be32(self, kind: u16) -> Option<u32> {
+        self.array(kind).map(u32::from_be_bytes)
+    }
+
+    pub fn address(self, kind: u16) -> Option<IpAddr> {
+        self.array::<4>(kind).map(IpAddr::from).or_else(|| self.array::<16>(kind).map(IpAddr::from))
+    }
+}
+
+/// The framing of messages and attributes alike: a length that counts its header, padded.
+fn records(
+    mut bytes: &[u8],
+    header: usize,
+    length: impl Fn(&[u8]) -> Option<usize>,
+) -> impl Iterator<Item = &[u8]> {
+    std::iter::from_fn(move || {
+        let record = bytes.get(..length(bytes).filter(|&length| length >= header)?)?;
+        bytes = bytes.get(record.len().next_multiple_of(ALIGNMENT)..).unwrap_or_default();
+        Some(record)
+    })
+}
+
+fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
+    bytes.get(offset..)?.first_chunk().copied()
+}

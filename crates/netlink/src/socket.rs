@@ -1,0 +1,156 @@
+//! Requests, dumps and announcements.
+
+use std::io;
+
+use crate::sys::{Fd, Wait};
+use crate::{Message, Request, messages};
+
+const ERROR: u16 = 2;
+const DONE: u16 = 3;
+const DUMP_INTERRUPTED: u16 = 0x10;
+/// An error quotes the message that caused it, and ours stay under 64 KiB.
+const DATAGRAM_LIMIT: usize = 128 * 1024;
+const DUMP_ATTEMPTS: u32 = 10;
+/// Room for a kube-proxy sync. An overflow costs only one needless check.
+const ANNOUNCEMENT_QUEUE: usize = 2 << 20;
+
+#[derive(Clone, Copy, Debug)]
+pub enum Bus {
+    Netfilter,
+    Route,
+}
+
+#[derive(Debug)]
+pub struct Refusal {
+    pub error: io::Error,
+    /// The position of the message at fault, if the kernel named one.
+    pub message: Option<usize>,
+}
+
+impl From<io::Error> for Refusal {
+    fn from(error: io::Error) -> Self {
+        Self { error, message: None }
+    }
+}
+
+pub struct Socket {
+    fd: Fd,
+    next_sequence: u32,
+    buffer: Vec<u8>,
+}
+
+impl Socket {
+    pub fn open(bus: Bus) -> io::Result<Self> {
+        Ok(Self { fd: Fd::open(bus, None)?, next_sequence: 1, buffer: vec![0; DATAGRAM_LIMIT] })
+    }
+
+    /// What announcements of this socket's changes carry as [`Message::port`].
+    pub fn port(&self) -> io::Result<u32> {
+        self.fd.port()
+    }
+
+    /// Sends messages of which at least one asks for an acknowledgement, and passes on any replies.
+    /// The kernel works during the send, so all that it has to say is queued when that returns.
+    pub fn request(&mut self, request: Request, mut reply: impl FnMut(Message<'_>)) -> Result<(), Refusal> {
+        let count = request.message_count();
+        let first = self.send(request)?;
+        let (mut refusal, mut acknowledged, mut overflowed) = (None, false, false);
+        loop {
+            let datagram = match self.fd.receive(&mut self.buffer, Wait::No) {
+                Ok(Some(datagram)) => datagram,
+                Ok(None) => {
+                    overflowed = true;
+                    continue;
+                }
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => break,
+                Err(error) => return Err(error.into()),
+            };
+            for message in messages(datagram) {
+                let position = message.sequence.wrapping_sub(first) as usize;
+                match (message.kind, outcome(&message)) {
+                    _ if position >= count => {}
+                    (ERROR, Ok(())) => acknowledged = true,
+                    (ERROR, Err(error)) => {
+                        _ = refusal.get_or_insert(Refusal { error, message: Some(position) })
+                    }
+                    _ => reply(message),
+                }
+            }
+        }
+        match refusal {
+            Some(refusal) => Err(refusal),
+            None if acknowledged && !overflowed => Ok(()),
+            None => Err(io::Error::other("the kernel's answer was lost").into()),
+        }
+    }
+
+    /// What `parse` makes of each reply. A dump that a change interrupts may have gaps, so it is redone.
+    pub fn dump<T>(
+        &mut self,
+        request: &Request,
+        mut parse: impl FnMut(Message<'_>) -> Option<T>,
+    ) -> io::Result<Vec<T>> {
+        for _ in 0..DUMP_ATTEMPTS {
+            let sequence = self.send(request.clone())?;
+            let (mut found, mut interrupted, mut end) = (Vec::new(), false, None);
+            while end.is_none() {
+                let datagram = self.fd.receive(&mut self.buffer, Wait::Yes)?;
+                let datagram = datagram.ok_or_else(|| io::Error::other("part of a netlink dump was lost"))?;
+                for message in messages(datagram).filter(|message| message.sequence == sequence) {
+                    interrupted |= message.flags & DUMP_INTERRUPTED != 0;
+                    match message.kind {
+                        ERROR | DONE => end = Some(outcome(&message)),
+                        _ => found.extend(parse(message)),
+                    }
+                }
+            }
+            end.transpose()?;
+            if !interrupted {
+                return Ok(found);
+            }
+        }
+        Err(io::Error::new(io::ErrorKind::Interrupted, "changes keep interrupting the netlink dump"))
+    }
+
+    fn send(&mut self, request: Request) -> io::Result<u32> {
+        let first = self.next_sequence;
+        self.next_sequence = first.wrapping_add(request.message_count() as u32);
+        self.fd.send(&request.numbered_from(first)?)?;
+        Ok(first)
+    }
+}
+
+/// Of an `ERROR` or `DONE` message.
+fn outcome(message: &Message<'_>) -> io::Result<()> {
+    match message.payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+        code @ ..0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
+        _ => Ok(()),
+    }
+}
+
+/// A netfilter multicast group. Announcements queue from the moment that it is opened.
+pub struct Subscription {
+    fd: Fd,
+    buffer: Vec<u8>,
+}
+
+impl Subscription {
+    pub fn open(group: u32) -> io::Result<Self> {
+        let fd = Fd::open(Bus::Netfilter, Some(group))?;
+        fd.enlarge_queue(ANNOUNCEMENT_QUEUE)?;
+        Ok(Self { fd, buffer: vec![0; DATAGRAM_LIMIT] })
+    }
+
+    /// Blocks until an announcement is of interest, or some were lost that may have been.
+    pub fn wait_for(&mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<()> {
+        while let Some(datagram) = self.fd.receive(&mut self.buffer, Wait::Yes)? {
+            if messages(datagram).any(&of_interest) {
+                return Ok(());
+            }
+        }
+        // After an overflow the kernel drops announcements, without another error, until the queue is
+        // empty. Emptying it before the caller reads the rules leaves no change unseen.
+        while self.fd.receive(&mut self.buffer, Wait::No).is_ok() {}
+        Ok(())
+    }
+}

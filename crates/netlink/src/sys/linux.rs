@@ -1,0 +1,62 @@
+//! The system calls.
+
+use std::io;
+use std::os::fd::OwnedFd;
+
+use rustix::io::{Errno, retry_on_intr};
+use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
+use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
+
+use crate::Bus;
+
+pub(crate) enum Wait {
+    Yes,
+    No,
+}
+
+pub(crate) struct Fd(OwnedFd);
+
+impl Fd {
+    pub fn open(bus: Bus, group: Option<u32>) -> io::Result<Self> {
+        let protocol = matches!(bus, Bus::Netfilter).then_some(NETFILTER);
+        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        net::bind(&fd, &SocketAddrNetlink::new(0, group.map_or(0, |group| 1 << (group - 1))))?;
+        Ok(Self(fd))
+    }
+
+    pub fn port(&self) -> io::Result<u32> {
+        Ok(SocketAddrNetlink::try_from(net::getsockname(&self.0)?)?.pid())
+    }
+
+    /// Going past the system's limit needs a privilege that a user namespace lacks.
+    pub fn enlarge_queue(&self, bytes: usize) -> io::Result<()> {
+        sockopt::set_socket_recv_buffer_size_force(&self.0, bytes)
+            .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.0, bytes))
+            .map_err(Into::into)
+    }
+
+    /// A batch is atomic only as one datagram, so the buffer grows to fit it.
+    pub fn send(&self, datagram: &[u8]) -> io::Result<()> {
+        let send = || retry_on_intr(|| net::send(&self.0, datagram, SendFlags::empty()));
+        match send() {
+            Err(Errno::MSGSIZE) => {}
+            sent => return Ok(sent.map(drop)?),
+        }
+        sockopt::set_socket_send_buffer_size_force(&self.0, datagram.len())
+            .or_else(|_| sockopt::set_socket_send_buffer_size(&self.0, datagram.len()))?;
+        Ok(send().map(drop)?)
+    }
+
+    /// The next datagram, or `None` if one was lost.
+    pub fn receive<'a>(&self, buffer: &'a mut [u8], wait: Wait) -> io::Result<Option<&'a [u8]>> {
+        let flags = match wait {
+            Wait::Yes => RecvFlags::TRUNC,
+            Wait::No => RecvFlags::TRUNC | RecvFlags::DONTWAIT,
+        };
+        match retry_on_intr(|| net::recv(&self.0, &mut *buffer, flags)) {
+            Ok((_, length)) => Ok(buffer.get(..length)),
+            Err(Errno::NOBUFS) => Ok(None),
+            Err(errno) => Err(errno.into()),
+        }
+    }
+}
