@@ -4,6 +4,7 @@ SHELL := bash
 WINDOWS := --target x86_64-pc-windows-gnu
 CARGO := . scripts/env.sh && cargo
 CLIPPY := $(CARGO) clippy --locked --workspace --all-targets
+SCRIPTS = $(shell find . -name '*.sh' -not -path './target/*' -not -path './.git/*')
 
 .PHONY: help demo quick lint test
 .NOTPARALLEL:
@@ -24,11 +25,11 @@ quick: ## Check formatting and run the unit tests
 lint: ## Run rustfmt, shellcheck, and clippy for Linux and Windows
 	@scripts/setup.sh base lint windows
 	$(CARGO) fmt --all --check
-	shellcheck --external-sources .ci/run scripts/*.sh
+	shellcheck --external-sources .ci/run $(SCRIPTS)
 	$(CLIPPY) -- -D warnings
 	$(CLIPPY) $(WINDOWS) -- -D warnings
 
 test: lint ## Lint, cross-build for Windows and run every test
-	@scripts/setup.sh wine kubernetes
+	@scripts/setup.sh wine kubernetes node
 	$(CARGO) build --locked $(WINDOWS) --package fairlead --package fairlead-hcn-standin
 	$(CARGO) test --locked --workspace --no-fail-fast

@@ -3,11 +3,12 @@
 #
 #   setup.sh PART...
 #
-#   base        a C compiler, make, iproute2, iptables, nftables and conntrack
+#   base        a C compiler, make, iproute2, iptables, ipset, nftables and conntrack
 #   lint        rustfmt, clippy and shellcheck
 #   windows     MinGW, and Rust's standard library for Windows
 #   wine        Wine, and a DLL that Rust programs need there
 #   kubernetes  etcd and kube-apiserver
+#   node        the rest of a real node, if this machine can host one: see node.sh
 #
 # System packages come from apt. Anything that rustup does not supply goes in $FAIRLEAD_CACHE.
 set -euo pipefail
@@ -18,6 +19,7 @@ ETCD_CONDA_VERSION=3.4.16 # the newest that conda-forge has
 KUBERNETES_RELEASES=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
 ETCD_RELEASES=${ETCD_RELEASES:-https://github.com/etcd-io/etcd/releases/download}
 WINDOWS=x86_64-pc-windows-gnu
+APT=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
 
 say() { echo "setup.sh: $*" >&2; }
 die() { say "$@"; exit 1; }
@@ -37,10 +39,13 @@ apt_provide() {
         sudo=(sudo)
     fi
     say "installing ${packages[*]}"
-    local apt=("${sudo[@]}" env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
-    # One unreachable repository fails the update, though it may hold nothing that we need.
-    "${apt[@]}" update || say "apt-get update failed; trying with the package lists as they are"
-    "${apt[@]}" install -y --no-install-recommends "${packages[@]}" >/dev/null
+    apt_update "${sudo[@]}"
+    "${sudo[@]}" "${APT[@]}" install -y --no-install-recommends "${packages[@]}" >/dev/null
+}
+
+# One unreachable repository fails the update, though it may hold nothing that we need.
+apt_update() { # [sudo]
+    "$@" "${APT[@]}" update || say "apt-get update failed; trying with the package lists as they are"
 }
 
 # conda_create PREFIX ARGUMENT... fails if there is no conda client.
@@ -63,7 +68,7 @@ verify() { # FILE SHA256
 
 setup_base() {
     apt_provide cc:gcc,libc6-dev make:make ip:iproute2 iptables-nft:iptables iptables-legacy:iptables \
-        nft:nftables conntrack:conntrack unshare:util-linux
+        ipset:ipset nft:nftables conntrack:conntrack unshare:util-linux
 }
 
 setup_lint() {
@@ -120,42 +125,82 @@ setup_wine() {
 
 setup_kubernetes() {
     apt_provide curl:curl,ca-certificates openssl:openssl ss:iproute2
-    if have etcd && have kube-apiserver; then
+    kubernetes_provide etcd kube-apiserver
+}
+
+setup_node() {
+    local obstacle
+    if ! obstacle=$("$scripts/node.sh" check 2>&1); then
+        say "installing nothing for the real node: $obstacle"
         return
     fi
-    say "installing etcd and kube-apiserver $KUBERNETES_VERSION"
-    local from=$scratch/conda/bin
-    if ! conda_create "$scratch/conda" kubernetes-server=$KUBERNETES_VERSION etcd=$ETCD_CONDA_VERSION; then
+    kubernetes_provide kube-controller-manager kube-scheduler kubelet kube-proxy
+    if [ -d "$FAIRLEAD_NODE_RUNTIME" ]; then
+        return
+    elif have apt-get; then
+        unpack_runtime
+    else
+        say "there is no apt-get to fetch containerd with; docs/testing.md says what to put in $FAIRLEAD_NODE_RUNTIME"
+    fi
+}
+
+# Installing containerd would start it as a service of this machine.
+unpack_runtime() {
+    local packages=(containerd runc containernetworking-plugins busybox-static) root=$scratch/unpacked package
+    say "unpacking ${packages[*]}"
+    apt_update
+    env -C "$scratch" "${APT[@]}" -o APT::Sandbox::User=root download "${packages[@]}"
+    for package in "$scratch"/*.deb; do
+        dpkg --extract "$package" "$root"
+    done
+    mkdir -p "$scratch/runtime/bin"
+    find "$root" -type f -path '*bin/*' -exec mv -t "$scratch/runtime/bin" {} +
+    cp -rL "$root/usr/lib/cni" "$scratch/runtime/cni"
+    mv -T "$scratch/runtime" "$FAIRLEAD_NODE_RUNTIME"
+}
+
+kubernetes_provide() { # PROGRAM...
+    local program missing=() from=$scratch/conda/bin
+    for program; do
+        have "$program" || missing+=("$program")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    say "installing ${missing[*]}"
+    if [ ! -x "$from/kubelet" ] &&
+        ! conda_create "$scratch/conda" kubernetes-{server,node}=$KUBERNETES_VERSION etcd=$ETCD_CONDA_VERSION; then
         from=$scratch/releases
-        download_kubernetes "$from"
+        mkdir -p "$from"
+        for program in "${missing[@]}"; do
+            download_release "$program" "$from"
+        done
     fi
     # Renaming, as the last step, means that an interrupted run leaves no half of a binary.
-    install -D -t "$scratch/bin" "$from/etcd" "$from/kube-apiserver"
+    install -D -t "$scratch/bin" "${missing[@]/#/$from/}"
     mkdir -p "$FAIRLEAD_CACHE/kubernetes/bin"
     mv "$scratch"/bin/* "$FAIRLEAD_CACHE/kubernetes/bin/"
 }
 
-download_kubernetes() { # DIR
+download_release() { # PROGRAM DIR
     local arch url etcd
     case $(uname -m) in
         x86_64) arch=amd64 ;;
         aarch64) arch=arm64 ;;
-        *) die "no Kubernetes download for $(uname -m); point KUBEBUILDER_ASSETS at etcd and kube-apiserver" ;;
+        *) die "no download of $1 for $(uname -m); put it in PATH or KUBEBUILDER_ASSETS" ;;
     esac
-    mkdir "$1"
-
-    url=$KUBERNETES_RELEASES/v$KUBERNETES_VERSION/bin/linux/$arch/kube-apiserver
-    download -o "$1/kube-apiserver" "$url"
-    verify "$1/kube-apiserver" "$(download "$url.sha256")"
-
+    if [ "$1" != etcd ]; then
+        url=$KUBERNETES_RELEASES/v$KUBERNETES_VERSION/bin/linux/$arch/$1
+        download -o "$2/$1" "$url"
+        verify "$2/$1" "$(download "$url.sha256")"
+        return
+    fi
     url=$ETCD_RELEASES/v$ETCD_VERSION
     etcd=etcd-v$ETCD_VERSION-linux-$arch
-    download -o "$1/$etcd.tar.gz" "$url/$etcd.tar.gz"
-    verify "$1/$etcd.tar.gz" "$(download "$url/SHA256SUMS" | awk -v file="$etcd.tar.gz" '$2 == file {print $1}')"
-    tar -xzf "$1/$etcd.tar.gz" -C "$1" --no-same-owner --strip-components=1 "$etcd/etcd"
+    download -o "$2/$etcd.tar.gz" "$url/$etcd.tar.gz"
+    verify "$2/$etcd.tar.gz" "$(download "$url/SHA256SUMS" | awk -v file="$etcd.tar.gz" '$2 == file {print $1}')"
+    tar -xzf "$2/$etcd.tar.gz" -C "$2" --no-same-owner --strip-components=1 "$etcd/etcd"
 }
 
-usage="usage: setup.sh base|lint|windows|wine|kubernetes..."
+usage="usage: setup.sh base|lint|windows|wine|kubernetes|node..."
 [ $# -ge 1 ] || die "$usage"
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 have cargo || die "install Rust first, for example with rustup"

@@ -4,6 +4,7 @@ mod objects;
 
 use std::collections::BTreeMap;
 use std::fs;
+use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
@@ -14,8 +15,6 @@ use serde_json::{Value, json};
 use crate::http::{Client, Response};
 use crate::{Missing, Netns, PATIENCE, checkout, run, tool, wait_until, write_then_rename};
 
-const URL: &str = "https://127.0.0.1:6443";
-
 /// The API server of one namespace, on its loopback. It stops when that namespace goes.
 ///
 /// Starting takes several seconds, so put several scenarios on one server.
@@ -23,6 +22,7 @@ const URL: &str = "https://127.0.0.1:6443";
 pub struct ApiServer {
     netns: Netns,
     dir: PathBuf,
+    address: Ipv4Addr,
     client: Client,
     admin_token: String,
     /// Answers of the discovery API, by API path and kind.
@@ -32,11 +32,16 @@ pub struct ApiServer {
 impl ApiServer {
     /// Returns once the server is ready. The namespace must have no default route.
     pub fn start(netns: &Netns) -> Result<Self, Missing> {
+        Self::start_at(netns, Ipv4Addr::LOCALHOST)
+    }
+
+    /// Off loopback it serves a real node, whose pods get their service accounts' tokens.
+    pub(crate) fn start_at(netns: &Netns, address: Ipv4Addr) -> Result<Self, Missing> {
         for name in ["etcd", "kube-apiserver", "openssl", "curl", "ss"] {
             tool(name)?;
         }
         let dir = netns.dir().join("apiserver");
-        launch(netns, &dir);
+        launch(netns, &dir, address);
         let read = |name| fs::read_to_string(dir.join(name)).expect("read the API server's credentials");
         Ok(Self {
             netns: netns.clone(),
@@ -44,7 +49,12 @@ impl ApiServer {
             admin_token: read("admin.token").trim().to_owned(),
             resources: Mutex::default(),
             dir,
+            address,
         })
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// Begins an outage, by killing both servers.
@@ -63,7 +73,7 @@ impl ApiServer {
 
     /// Ends an outage. Objects and credentials are as they were, and old watches get a 410.
     pub fn restart(&self) {
-        launch(&self.netns, &self.dir);
+        launch(&self.netns, &self.dir, self.address);
     }
 
     /// A kubeconfig for the cluster's administrator.
@@ -102,7 +112,7 @@ impl ApiServer {
         let authorization = format!("Bearer {}", self.admin_token);
         let headers = [("Authorization", authorization.as_str()), ("Content-Type", content_type)];
         let body = if body.is_null() { String::new() } else { body.to_string() };
-        match self.client.send(method, &format!("{URL}{path}"), &headers, &body) {
+        match self.client.send(method, &format!("https://{}:6443{path}", self.address), &headers, &body) {
             Ok(response) => response,
             Err(error) => panic!("{method} {path}: {error}"),
         }
@@ -125,6 +135,10 @@ impl ApiServer {
     }
 }
 
-fn launch(netns: &Netns, dir: &Path) {
-    run(netns.command(checkout().join("scripts/apiserver.sh")).arg(dir));
+fn launch(netns: &Netns, dir: &Path, address: Ipv4Addr) {
+    let mut command = netns.command(checkout().join("scripts/apiserver.sh"));
+    if !address.is_loopback() {
+        command.env("K8S_ADDR", address.to_string()).env("K8S_ADMISSION_OFF", "");
+    }
+    run(command.arg(dir));
 }

@@ -1,13 +1,14 @@
 //! Child processes: run to their end, or kept behind a guard.
 
+use std::fs::{self, File};
 use std::io::{Seek, Write};
+use std::os::fd::AsRawFd;
 use std::process::{Child, Command, ExitStatus, Stdio};
+use std::thread;
 use std::time::Duration;
-use std::{fs, thread};
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use tempfile::NamedTempFile;
 
 use crate::wait_for;
 
@@ -39,14 +40,15 @@ pub fn run_with_input(command: &mut Command, input: &str) -> String {
 pub struct Process {
     name: String,
     child: Child,
-    output: NamedTempFile,
+    /// It has no name, so that a killed test leaves no file behind.
+    output: File,
 }
 
 impl Process {
     /// Starts `command`, with standard output and standard error going to one file.
     pub fn spawn(name: &str, command: &mut Command) -> Self {
-        let output = NamedTempFile::with_prefix("fairlead-output-").expect("create a temporary file");
-        let sink = || output.as_file().try_clone().expect("duplicate a file descriptor");
+        let output = tempfile::tempfile().expect("create a temporary file");
+        let sink = || output.try_clone().expect("duplicate a file descriptor");
         let child = command.stdin(Stdio::null()).stdout(sink()).stderr(sink()).spawn();
         let child = child.unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"));
         Self { name: name.to_owned(), child, output }
@@ -58,7 +60,9 @@ impl Process {
 
     /// All that it has printed so far.
     pub fn output(&self) -> String {
-        String::from_utf8_lossy(&fs::read(self.output.path()).unwrap_or_default()).into_owned()
+        // Opening it afresh leaves the child's position in it alone.
+        let path = format!("/proc/self/fd/{}", self.output.as_raw_fd());
+        String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
     }
 
     /// `None` while it runs.
@@ -86,10 +90,13 @@ impl Drop for Process {
         let _ = self.child.kill();
         let _ = self.child.wait();
         if thread::panicking() {
-            let output = self.output();
-            let lines: Vec<_> = output.lines().collect();
-            let tail = &lines[lines.len().saturating_sub(LINES_SHOWN_ON_PANIC)..];
-            eprintln!("--- {}, last {} of {} lines\n{}", self.name, tail.len(), lines.len(), tail.join("\n"));
+            print_tail(&self.name, &self.output());
         }
     }
+}
+
+pub(crate) fn print_tail(name: &str, output: &str) {
+    let lines: Vec<_> = output.lines().collect();
+    let tail = &lines[lines.len().saturating_sub(LINES_SHOWN_ON_PANIC)..];
+    eprintln!("--- {name}, last {} of {} lines\n{}", tail.len(), lines.len(), tail.join("\n"));
 }
