@@ -21,7 +21,7 @@ pub enum Error {
     Hung { command: String, limit: Duration },
     #[error("`{command}` failed: {message}")]
     Failed { command: String, code: Option<i32>, message: String },
-    #[error("`{command}` printed {text:?}, which is not a listing of that chain")]
+    #[error("`{command}` printed {text:?}, which is not a listing of rules")]
     Listing { command: String, text: String },
     #[error("the {backend} nat table still differs after {writes} writes; is another program rewriting it?")]
     Contended { backend: Backend, writes: usize },

@@ -18,6 +18,13 @@ pub(crate) struct Target {
     pub has_options: bool,
 }
 
+#[derive(Debug, Default, PartialEq, Eq)]
+pub(crate) struct Table {
+    pub user_chains: Vec<String>,
+    /// Each with the name of its chain.
+    pub rules: Vec<(String, Rule)>,
+}
+
 impl Rule {
     pub fn parse(spec: &str) -> Self {
         let mut words = split_unquoted(spec, ' ').into_iter().filter(|word| !word.is_empty()).peekable();
@@ -52,12 +59,7 @@ impl Rule {
 
 /// Reads the output of `iptables -S CHAIN`. The error is the part that does not belong there.
 pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
-    let mut lines = split_unquoted(listing, '\n');
-    // Output cut short, or a quote left open, could hide rules from us.
-    if let Some(unfinished) = lines.pop().filter(|rest| !rest.is_empty()) {
-        return Err(unfinished);
-    }
-    let mut lines = lines.into_iter().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let mut lines = lines_of(listing)?;
     let about_chain = |line: &'a str, verb: &str| {
         let rest = line.strip_prefix(verb)?.strip_prefix(chain)?;
         if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }
@@ -66,6 +68,35 @@ pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rul
     let declaration = lines.next().unwrap_or_default();
     about_chain(declaration, "-P ").or(about_chain(declaration, "-N ")).ok_or(declaration)?;
     lines.map(|line| about_chain(line, "-A ").map(Rule::parse).ok_or(line)).collect()
+}
+
+/// Reads the output of `iptables -S`, with errors as for one chain.
+pub(crate) fn parse_table(listing: &str) -> Result<Table, &str> {
+    let mut table = Table::default();
+    let mut lines = lines_of(listing)?.peekable();
+    // Every table has built-in chains, so no output at all is a failed read.
+    lines.peek().ok_or(listing)?;
+    for line in lines {
+        match line.split_once(' ').ok_or(line)? {
+            ("-P", _) => {}
+            ("-N", chain) => table.user_chains.push(chain.into()),
+            ("-A", rest) => {
+                let (chain, spec) = rest.split_once(' ').unwrap_or((rest, ""));
+                table.rules.push((chain.into(), Rule::parse(spec)));
+            }
+            _ => return Err(line),
+        }
+    }
+    Ok(table)
+}
+
+fn lines_of(listing: &str) -> Result<impl Iterator<Item = &str>, &str> {
+    let mut lines = split_unquoted(listing, '\n');
+    // Output cut short, or a quote left open, could hide rules from us.
+    if let Some(unfinished) = lines.pop().filter(|rest| !rest.is_empty()) {
+        return Err(unfinished);
+    }
+    Ok(lines.into_iter().filter(|line| !line.is_empty() && !line.starts_with('#')))
 }
 
 /// Splits outside double quotes, inside which a comment may hold spaces and even line breaks.
@@ -110,6 +141,14 @@ mod tests {
         assert_eq!(rules.len(), 2);
         assert_eq!(rules[0].target, None);
         assert!(rules[1].leads_to("OTHER") && !rules[1].can_be_named());
+    }
+
+    #[test]
+    fn a_table_that_iptables_will_not_print_is_not_empty() {
+        let refusal = "# Table `filter' is incompatible, use 'nft' tool.\n";
+        assert_eq!(parse_table(refusal), Err(refusal));
+        assert_eq!(parse_table("-P INPUT ACCEPT\nsegfault\n"), Err("segfault"));
+        assert_eq!(parse_table("-P INPUT ACCEPT\n"), Ok(Table::default()));
     }
 
     #[test]

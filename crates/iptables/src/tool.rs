@@ -7,7 +7,7 @@ use std::{env, fmt, fs, io};
 
 use serde::{Deserialize, Serialize};
 
-use crate::rule::{Rule, parse_listing};
+use crate::rule::{Rule, Table, parse_listing, parse_table};
 use crate::{Error, process};
 
 /// How long a legacy program waits for the xtables lock. The nft programs take no lock.
@@ -106,6 +106,15 @@ impl Tool {
         }
     }
 
+    /// Every chain and rule of a table.
+    pub fn table(&self, table: &str) -> Result<Table, Error> {
+        if self.may_hold(table)? {
+            self.read(&["-t", table, "-S"], parse_table)
+        } else {
+            Ok(Table::default())
+        }
+    }
+
     /// Applies all of the lines or none, and leaves the rest of the table as it is.
     pub fn commit(&self, table: &str, lines: &[String]) -> Result<(), Error> {
         let input = format!("*{table}\n{}\nCOMMIT\n", lines.join("\n"));
@@ -125,9 +134,13 @@ impl Tool {
     }
 
     fn list(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
+        self.read(&["-t", table, "-S", chain], |listing| parse_listing(chain, listing))
+    }
+
+    fn read<T>(&self, args: &[&str], parse: impl FnOnce(&str) -> Result<T, &str>) -> Result<T, Error> {
         let mut command = self.command(&self.iptables);
-        let listing = self.run(command.args(["-t", table, "-S", chain]), String::new())?;
-        parse_listing(chain, &listing)
+        let listing = self.run(command.args(args), String::new())?;
+        parse(&listing)
             .map_err(|text| Error::Listing { command: process::describe(&command), text: text.into() })
     }
 

@@ -1,0 +1,71 @@
+//! Removes what Azure NPM leaves on a Linux node: chains in the IPv4 filter table, and ipsets.
+//!
+//! Its rules go on judging packets by sets that no one updates, so they end up cutting off new pods.
+
+mod kernel;
+mod plan;
+
+use std::io;
+
+use self::plan::Plan;
+use crate::Backend;
+use crate::tool::{Installed, Tool};
+
+const TABLE: &str = "filter";
+
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error(transparent)]
+    Iptables(#[from] crate::Error),
+    #[error("cannot list the kernel's {what}: {cause}")]
+    List { what: &'static str, cause: io::Error },
+    #[error("iptables cannot name the rule `{0}`, which leads to a chain of NPM's; delete it by hand")]
+    UnnameableJump(String),
+    #[error("{count} of NPM's ipsets are still used by a rule or a list, such as {first}")]
+    SetsInUse { count: usize, first: String },
+    #[error("cannot destroy the ipset {name}: {cause}")]
+    Destroy { name: String, cause: io::Error },
+}
+
+/// What one pass removed. With no failure, nothing of NPM's is left.
+#[derive(Debug, Default)]
+pub struct Report {
+    pub jumps: usize,
+    pub chains: usize,
+    pub ipsets: usize,
+    pub failures: Vec<Error>,
+}
+
+/// Blocks, for seconds if the xtables lock is held. Call it only while NPM is not running.
+pub fn remove_leftovers() -> Report {
+    let mut report = Report::default();
+    // Finding none is its only error: there are then no chains that we could remove.
+    for tool in Installed::find().iter().flat_map(Installed::all) {
+        match remove_chains(tool) {
+            Ok(plan) => {
+                report.jumps += plan.jumps();
+                report.chains += plan.chains();
+            }
+            Err(error) => report.failures.push(error),
+        }
+    }
+    // While its rules remain, so must the sets that they use.
+    if report.failures.is_empty() {
+        let outcome = kernel::destroy_sets(&mut report.ipsets);
+        report.failures.extend(outcome.err());
+    }
+    report
+}
+
+fn remove_chains(tool: &Tool) -> Result<Plan, Error> {
+    // iptables-nft fails on a kernel without nftables, and on a table with rules that it cannot print.
+    // Neither is a failure of ours where NPM left nothing.
+    if tool.backend == Backend::Nft && !kernel::nftables_holds_chains()? {
+        return Ok(Plan::default());
+    }
+    let plan = Plan::for_table(&tool.table(TABLE)?)?;
+    if plan.chains() > 0 {
+        tool.commit(TABLE, &plan.lines())?;
+    }
+    Ok(plan)
+}
