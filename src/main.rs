@@ -8,7 +8,7 @@ use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
-use crate::commands::{agent, compile, snat};
+use crate::commands::{agent, cni, compile, snat};
 use crate::output::Answer;
 
 /// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
@@ -30,6 +30,9 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    if cni::is_called() {
+        return cni::run();
+    }
     let result = match Cli::parse().command {
         Command::Agent(args) => agent::run(*args),
         Command::Compile(args) => compile::run(&args),

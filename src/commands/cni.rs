@@ -1,14 +1,36 @@
 //! The CNI plugin, and the agent's options for it.
 
+use std::env;
+use std::ffi::OsString;
+use std::io::{self, Write};
 use std::path::{self, PathBuf};
+use std::process::ExitCode;
 
 use anyhow::ensure;
 use fairlead_agent::{CniConfig, CniInstall};
+use fairlead_cni::DEFAULT_SOCKET;
+use fairlead_cni::plugin::{self, COMMAND_VARIABLE};
+
+/// Whether a container runtime has started us as its plugin.
+pub fn is_called() -> bool {
+    env::var_os(COMMAND_VARIABLE).is_some_and(|command| !command.is_empty())
+}
+
+pub fn run() -> ExitCode {
+    let text = |text: OsString| text.to_string_lossy().into_owned();
+    let environment = env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let outcome = plugin::run(&environment, io::stdin());
+    if let Some(warning) = outcome.warning {
+        _ = writeln!(io::stderr(), "fairlead: {warning}");
+    }
+    let printed = outcome.output.is_none_or(|output| writeln!(io::stdout(), "{output}").is_ok());
+    if outcome.success && printed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
 
 #[derive(clap::Args)]
 pub struct CniArgs {
     /// Where to listen for the plugin; the node must see it at the same path
-    #[arg(long, value_name = "PATH", default_value = "/run/fairlead/agent.sock", value_parser = absolute)]
+    #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET, value_parser = absolute)]
     cni_socket: PathBuf,
 
     /// Chain the plugin to the node's network, so that no pod starts before its rules are in force
@@ -53,7 +75,7 @@ impl CniArgs {
 }
 
 /// The plugin runs in another working folder.
-fn absolute(text: &str) -> std::io::Result<PathBuf> {
+fn absolute(text: &str) -> io::Result<PathBuf> {
     path::absolute(text)
 }
 

@@ -1,0 +1,83 @@
+//! The content of our conflist: the real one's, with our plugin appended.
+
+use std::collections::BTreeSet;
+
+use serde_json::{Value, json};
+
+use crate::{PLUGIN_TYPE, VERSIONS};
+
+/// Names the real file. It also tells another tool's copy of our conflist from a chain made by hand.
+pub(super) const SOURCE_KEY: &str = "mirrorOf";
+
+/// Our plugin's configuration.
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub socket: String,
+    pub exempt_namespaces: BTreeSet<String>,
+}
+
+pub(super) fn build(
+    file: &str,
+    real: &Value,
+    settings: &Settings,
+    current: Option<&Value>,
+) -> Result<Value, String> {
+    if real["name"].as_str().is_none_or(str::is_empty) {
+        return Err("it has no name".into());
+    }
+    let mut list = if file.ends_with(".conflist") {
+        real.clone()
+    } else {
+        json!({"cniVersion": real["cniVersion"], "name": real["name"], "plugins": [real]})
+    };
+    keep_our_versions(&mut list)?;
+
+    let mut chain: Vec<_> = plugins(&list).filter(|plugin| !is_our_plugin(plugin)).cloned().collect();
+    if !chain.iter().all(has_type) {
+        return Err("a plugin has no type".into());
+    }
+    let main = chain.first().ok_or("it has no plugin that could give addresses")?["type"].clone();
+    // Service meshes append themselves to the first conflist, and do it again if they are removed.
+    let guests: Vec<_> = (current.into_iter().flat_map(plugins).skip_while(|plugin| !is_our_plugin(plugin)))
+        .filter(|plugin| has_type(plugin) && !is_our_plugin(plugin) && plugin["type"] != main)
+        .collect();
+    chain.retain(|plugin| guests.iter().all(|guest| guest["type"] != plugin["type"]));
+    chain.push(json!({
+        "type": PLUGIN_TYPE,
+        "socket": settings.socket,
+        "exemptNamespaces": settings.exempt_namespaces,
+        SOURCE_KEY: file,
+    }));
+    chain.extend(guests.into_iter().cloned());
+    list["plugins"] = chain.into();
+    Ok(list)
+}
+
+/// The file that a conflist of ours mirrors.
+pub(super) fn source(list: &Value) -> Option<&str> {
+    plugins(list).find(|plugin| is_our_plugin(plugin))?[SOURCE_KEY].as_str()
+}
+
+pub(super) fn is_our_plugin(plugin: &Value) -> bool {
+    plugin["type"] == PLUGIN_TYPE
+}
+
+/// The runtime takes the highest version offered, without asking the plugins.
+fn keep_our_versions(list: &mut Value) -> Result<(), String> {
+    let is_spoken = |version: &Value| VERSIONS.iter().any(|ours| version == ours);
+    if let Some(Value::Array(offered)) = list.get_mut("cniVersions") {
+        offered.retain(is_spoken);
+    }
+    match &list["cniVersion"] {
+        version if is_spoken(version) => Ok(()),
+        version => Err(format!("its cniVersion is {version}, and the plugin speaks {}", VERSIONS.join(", "))),
+    }
+}
+
+fn plugins(list: &Value) -> impl Iterator<Item = &Value> {
+    list["plugins"].as_array().into_iter().flatten()
+}
+
+fn has_type(plugin: &Value) -> bool {
+    plugin["type"].as_str().is_some_and(|name| !name.is_empty())
+}

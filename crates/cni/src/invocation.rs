@@ -1,0 +1,214 @@
+//! What the runtime hands the plugin, as requests to the agent.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+
+use fairlead_model::{ObjectName, Uid};
+use ipnet::IpNet;
+use serde::Deserialize;
+use serde_json::Value;
+
+use crate::error::{Code, Error};
+use crate::wire::{Add, Attachment, NetnsFile, Request};
+use crate::{DEFAULT_SOCKET, VERSIONS};
+
+/// Each part is read only when a command needs it, so that a fault elsewhere cannot fail that command.
+pub(crate) struct Invocation<'a> {
+    pub environment: &'a BTreeMap<String, String>,
+    pub config: Value,
+}
+
+#[derive(Deserialize)]
+struct PreviousResult {
+    interfaces: Option<Vec<Interface>>,
+    ips: Option<Vec<Ip>>,
+}
+
+#[derive(Deserialize)]
+struct Interface {
+    #[serde(default)]
+    name: String,
+    sandbox: Option<String>,
+}
+
+#[derive(Deserialize)]
+struct Ip {
+    address: IpNet,
+    interface: Option<i64>,
+}
+
+impl Invocation<'_> {
+    pub fn version(&self) -> Option<&str> {
+        self.config["cniVersion"].as_str()
+    }
+
+    /// Fails unless the version is one of ours, and no older than the command.
+    pub fn require_version(&self, oldest: &str) -> Result<(), Error> {
+        let usable: Vec<_> = VERSIONS.into_iter().skip_while(|version| *version != oldest).collect();
+        if self.version().is_some_and(|version| usable.contains(&version)) {
+            return Ok(());
+        }
+        let (given, usable) = (&self.config["cniVersion"], usable.join(", "));
+        Err(Code::IncompatibleVersion
+            .because(format!("cniVersion is {given}; this command needs one of {usable}")))
+    }
+
+    pub fn socket(&self) -> Result<PathBuf, Error> {
+        Ok(self.field::<Option<PathBuf>>("socket")?.unwrap_or_else(|| DEFAULT_SOCKET.into()))
+    }
+
+    pub fn exempt_namespaces(&self) -> Result<Vec<String>, Error> {
+        Ok(self.field::<Option<_>>("exemptNamespaces")?.unwrap_or_default())
+    }
+
+    pub fn is_exempt(&self) -> Result<bool, Error> {
+        let namespace = self.argument("K8S_POD_NAMESPACE");
+        Ok(self.exempt_namespaces()?.iter().any(|exempt| exempt == "*" || Some(&**exempt) == namespace))
+    }
+
+    pub fn previous_result(&self) -> Result<&Value, Error> {
+        Some(&self.config["prevResult"]).filter(|result| result.is_object()).ok_or_else(|| {
+            Code::InvalidConfig
+                .because("there is no prevResult: chain this plugin after one that gives addresses")
+        })
+    }
+
+    /// Both names are checked, since they become the name of a file.
+    pub fn attachment(&self) -> Result<Attachment, Error> {
+        let in_interface = |c: char| !c.is_whitespace() && c != '/' && c != ':';
+        Ok(Attachment {
+            container: checked("CNI_CONTAINERID", self.variable("CNI_CONTAINERID"), in_name)?.into(),
+            interface: checked("CNI_IFNAME", self.variable("CNI_IFNAME"), in_interface)?.into(),
+        })
+    }
+
+    pub fn add(&self) -> Result<Add, Error> {
+        let attachment = self.attachment()?;
+        let netns = checked("CNI_NETNS", self.variable("CNI_NETNS"), |_| true)?;
+        let (addresses, host_interfaces) = self.sides(&attachment)?;
+        let argument = |name| checked(&format!("{name} in CNI_ARGS"), self.argument(name), in_name);
+        Ok(Add {
+            attachment,
+            network: self.field("name")?,
+            pod: ObjectName::new(argument("K8S_POD_NAMESPACE")?, argument("K8S_POD_NAME")?),
+            uid: self.argument("K8S_POD_UID").map(Uid::new),
+            addresses,
+            host_interfaces,
+            netns: NetnsFile::at(Path::new(netns)),
+        })
+    }
+
+    pub fn check(&self) -> Result<Request, Error> {
+        let attachment = self.attachment()?;
+        Ok(Request::Check { addresses: self.sides(&attachment)?.0, attachment })
+    }
+
+    /// `None` if the runtime does not say which attachments are valid, which differs from saying that none is.
+    pub fn gc(&self) -> Result<Option<Request>, Error> {
+        #[derive(Deserialize)]
+        struct Valid {
+            #[serde(rename = "containerID")]
+            container: String,
+            ifname: String,
+        }
+        // The specification first came out with the second name.
+        let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
+        let Some(key) = keys.into_iter().find(|key| self.config.get(key).is_some()) else { return Ok(None) };
+        let valid = (self.field::<Option<Vec<Valid>>>(key)?.into_iter().flatten())
+            .map(|Valid { container, ifname }| Attachment { container, interface: ifname });
+        Ok(Some(Request::Gc { network: self.field("name")?, valid: valid.collect() }))
+    }
+
+    /// The sandbox's addresses, and the names of the node's interfaces.
+    fn sides(&self, attachment: &Attachment) -> Result<(BTreeSet<IpAddr>, Vec<String>), Error> {
+        let result = PreviousResult::deserialize(self.previous_result()?)
+            .map_err(|error| Code::Undecodable.because(format!("prevResult cannot be read: {error}")))?;
+        let interfaces = result.interfaces.unwrap_or_default();
+        // Some plugins list the sandbox's interface without saying that it is in the sandbox.
+        let is_hosts = |interface: &&Interface| {
+            interface.sandbox.as_deref().is_none_or(str::is_empty) && interface.name != attachment.interface
+        };
+        let interface_of = |ip: &Ip| interfaces.get(usize::try_from(ip.interface?).ok()?);
+        let addresses: BTreeSet<_> = (result.ips.iter().flatten())
+            .filter(|ip| interface_of(ip).filter(is_hosts).is_none())
+            .map(|ip| ip.address.addr().to_canonical())
+            .collect();
+        if addresses.is_empty() {
+            return Err(Code::InvalidConfig.because("prevResult gives the sandbox no address to protect"));
+        }
+        Ok((addresses, interfaces.iter().filter(is_hosts).map(|interface| interface.name.clone()).collect()))
+    }
+
+    fn field<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<T, Error> {
+        T::deserialize(&self.config[key])
+            .map_err(|error| Code::InvalidConfig.because(format!("{key}: {error}")))
+    }
+
+    fn variable(&self, name: &str) -> Option<&str> {
+        self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+    }
+
+    fn argument(&self, name: &str) -> Option<&str> {
+        let mut pairs = self.variable("CNI_ARGS")?.split(';').filter_map(|pair| pair.split_once('='));
+        pairs.find(|(key, value)| *key == name && !value.is_empty()).map(|(_, value)| value)
+    }
+}
+
+fn checked<'a>(name: &str, value: Option<&'a str>, allowed: fn(char) -> bool) -> Result<&'a str, Error> {
+    let value = value.ok_or_else(|| Code::InvalidEnvironment.because(format!("{name} is missing")))?;
+    match value.chars().find(|c| !allowed(*c)) {
+        Some(bad) => Err(Code::InvalidEnvironment.because(format!("{name} cannot contain {bad:?}"))),
+        None => Ok(value),
+    }
+}
+
+fn in_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_.-".contains(c)
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    fn sides(result: Value) -> (Vec<String>, Vec<String>) {
+        let invocation = Invocation { environment: &BTreeMap::new(), config: json!({"prevResult": result}) };
+        let attachment = Attachment { container: "c1".into(), interface: "eth0".into() };
+        let (addresses, interfaces) = invocation.sides(&attachment).unwrap();
+        (addresses.iter().map(IpAddr::to_string).collect(), interfaces)
+    }
+
+    #[test]
+    fn an_address_of_the_nodes_side_is_not_the_pods() {
+        let (addresses, interfaces) = sides(json!({
+            "interfaces": [{"name": "cni0"}, {"name": "veth1", "sandbox": ""}, {"name": "eth0", "sandbox": "/n"}],
+            "ips": [
+                {"address": "198.18.0.1/24", "interface": 0},
+                {"address": "198.18.0.5/24", "interface": 2, "gateway": "198.18.0.1"},
+                {"address": "2001:db8::5/64", "interface": 2},
+            ],
+        }));
+        assert_eq!(addresses, ["198.18.0.5", "2001:db8::5"]);
+        assert_eq!(interfaces, ["cni0", "veth1"]);
+    }
+
+    #[test]
+    fn an_address_is_the_pods_unless_it_is_plainly_the_nodes() {
+        for index in [json!(null), json!(-1), json!(0), json!(7)] {
+            let ips = [json!({"version": "4", "address": "198.18.0.5/16", "interface": index})];
+            let found = sides(json!({"interfaces": [{"name": "eth0"}], "ips": ips}));
+            assert_eq!(found, (vec!["198.18.0.5".into()], vec![]), "{index}");
+        }
+    }
+
+    #[test]
+    fn a_gc_without_a_list_differs_from_one_with_an_empty_list() {
+        let gc = |config| Invocation { environment: &BTreeMap::new(), config }.gc().unwrap();
+        assert_eq!(gc(json!({"name": "pods"})), None);
+        let all = Some(Request::Gc { network: "pods".into(), valid: BTreeSet::new() });
+        assert_eq!(gc(json!({"name": "pods", "cni.dev/valid-attachments": null})), all);
+        assert_eq!(gc(json!({"name": "pods", "cni.dev/attachments": []})), all);
+    }
+}

@@ -1,0 +1,23 @@
+//! The CNI plugin, its socket to the agent, and our conflist.
+//!
+//! ```text
+//! runtime ─ environment, JSON ─ plugin ─┬─ wire, over the socket ─┬─ agent
+//!    ▲                                  └─ missed DELs, as files ─┘    │
+//!    └──────────────────────────── conflist ───────────────────────────┘
+//! ```
+
+mod client;
+pub mod conflist;
+mod error;
+mod invocation;
+pub mod missed;
+pub mod plugin;
+pub mod wire;
+
+pub const DEFAULT_SOCKET: &str = "/run/fairlead/agent.sock";
+/// The plugin's `type`, and so the name of its binary.
+pub const PLUGIN_TYPE: &str = "fairlead";
+
+const LATEST_VERSION: &str = "1.1.0";
+/// Oldest first. Before 0.3.0 there were no chains.
+const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];

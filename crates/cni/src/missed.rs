@@ -1,0 +1,45 @@
+//! DELs that the agent did not confirm, left for it as empty files beside its socket.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use crate::wire::Attachment;
+
+/// With the agent gone for good, every retry of every pod leaves one, and the folder is in memory.
+const MOST: usize = 4096;
+
+#[derive(Clone, Debug)]
+pub struct MissedDels(PathBuf);
+
+impl MissedDels {
+    pub fn beside(socket: &Path) -> Self {
+        Self(socket.with_added_extension("missed"))
+    }
+
+    /// If no agent has made the socket's folder since boot, none has a binding to end.
+    pub(crate) fn record(&self, attachment: &Attachment) -> io::Result<()> {
+        match fs::create_dir(&self.0) {
+            Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
+            _ if self.list().len() >= MOST => Err(io::Error::other(format!("{MOST} are waiting already"))),
+            _ => fs::write(self.path(attachment), ""),
+        }
+    }
+
+    pub fn list(&self) -> BTreeSet<Attachment> {
+        let parse = |entry: fs::DirEntry| {
+            let name = entry.file_name();
+            let (container, interface) = name.to_str()?.split_once(':')?;
+            Some(Attachment { container: container.into(), interface: interface.into() })
+        };
+        fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(parse).collect()
+    }
+
+    pub fn forget(&self, attachment: &Attachment) {
+        _ = fs::remove_file(self.path(attachment));
+    }
+
+    fn path(&self, attachment: &Attachment) -> PathBuf {
+        self.0.join(attachment.to_string())
+    }
+}

@@ -1,0 +1,137 @@
+//! The plugin's commands.
+
+use std::collections::BTreeMap;
+use std::io::Read;
+use std::path::Path;
+use std::time::Duration;
+
+use serde_json::{Value, json};
+
+use crate::error::{Code, Error};
+use crate::invocation::Invocation;
+use crate::missed::MissedDels;
+use crate::wire::{PLUGIN_PATIENCE, Reply, Request};
+use crate::{LATEST_VERSION, VERSIONS, client};
+
+pub const COMMAND_VARIABLE: &str = "CNI_COMMAND";
+
+const LONGEST_CONFIG: u64 = 16 << 20;
+/// A stalled agent must not hold up the removal of pods for long.
+const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Debug, PartialEq)]
+pub struct Outcome {
+    pub success: bool,
+    /// For standard output: the result or the error.
+    pub output: Option<Value>,
+    /// For standard error: a fault that was no reason to fail.
+    pub warning: Option<String>,
+}
+
+/// Runs the command that the environment names, on the network configuration in `input`.
+pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Outcome {
+    let (config, readable) = match read_config(input) {
+        Ok(config) => (config, Ok(())),
+        Err(error) => (Value::Null, Err(error)),
+    };
+    let call = Invocation { environment, config };
+    let version = call.version().unwrap_or(LATEST_VERSION);
+    let result = match environment.get(COMMAND_VARIABLE).map_or("", String::as_str) {
+        "ADD" => readable.and_then(|()| add(&call)),
+        "CHECK" => readable.and_then(|()| check(&call)),
+        "GC" => readable.and_then(|()| gc(&call)),
+        "STATUS" => readable.and_then(|()| status(&call)),
+        // A failure would keep the plugins before us from releasing the address.
+        "DEL" => Ok(Outcome::despite(readable.and_then(|()| del(&call)))),
+        "VERSION" => Ok(Outcome::printing(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
+        other => Err(Code::InvalidEnvironment.because(format!(
+            "{COMMAND_VARIABLE} is {other:?}, and not ADD, DEL, CHECK, GC, STATUS or VERSION"
+        ))),
+    };
+    result.unwrap_or_else(|Error { code, message }| Outcome {
+        success: false,
+        ..Outcome::printing(json!({"cniVersion": version, "code": code as u32, "msg": message}))
+    })
+}
+
+impl Outcome {
+    fn printing(output: Value) -> Self {
+        Self { success: true, output: Some(output), warning: None }
+    }
+
+    fn despite(result: Result<(), Error>) -> Self {
+        Self { success: true, output: None, warning: result.err().map(|error| error.message) }
+    }
+
+    fn unless_exempt(call: &Invocation<'_>, result: Result<(), Error>) -> Result<Self, Error> {
+        match result {
+            Err(error) if !call.is_exempt()? => Err(error),
+            result => Ok(Self::despite(result)),
+        }
+    }
+}
+
+fn read_config(input: impl Read) -> Result<Value, Error> {
+    let mut bytes = Vec::new();
+    (input.take(LONGEST_CONFIG).read_to_end(&mut bytes))
+        .map_err(|error| Code::Io.because(format!("cannot read standard input: {error}")))?;
+    serde_json::from_slice(&bytes).map(Value::Object).map_err(|error| {
+        Code::Undecodable.because(format!("the network configuration is not a JSON object: {error}"))
+    })
+}
+
+fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
+    call.require_version("0.3.0")?;
+    let (result, socket) = (call.previous_result()?, call.socket()?);
+    let bound = call.add().and_then(|add| {
+        // A runtime may use a container's ID again, and the earlier DEL must not end this binding.
+        MissedDels::beside(&socket).forget(&add.attachment);
+        ask(&socket, Request::Add(add), PLUGIN_PATIENCE, Code::TryAgainLater)
+    });
+    Ok(Outcome { output: Some(result.clone()), ..Outcome::unless_exempt(call, bound)? })
+}
+
+fn del(call: &Invocation<'_>) -> Result<(), Error> {
+    let (attachment, socket) = (call.attachment()?, call.socket()?);
+    let request = Request::Del { attachment: attachment.clone() };
+    ask(&socket, request, CLEAN_UP_PATIENCE, Code::TryAgainLater).or_else(|Error { message, .. }| {
+        (MissedDels::beside(&socket).record(&attachment))
+            .map_err(|error| Code::Io.because(format!("{message}; the DEL cannot be left for it: {error}")))
+    })
+}
+
+fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
+    call.require_version("0.4.0")?;
+    let socket = call.socket()?;
+    let bound = call.check().and_then(|request| ask(&socket, request, PLUGIN_PATIENCE, Code::NotProtected));
+    Outcome::unless_exempt(call, bound)
+}
+
+/// An agent that misses this finds out by itself which sandboxes are gone.
+fn gc(call: &Invocation<'_>) -> Result<Outcome, Error> {
+    call.require_version("1.1.0")?;
+    let socket = call.socket()?;
+    let send = |request| ask(&socket, request, CLEAN_UP_PATIENCE, Code::TryAgainLater);
+    Ok(Outcome::despite(call.gc()?.map_or(Ok(()), send)))
+}
+
+/// A failure makes the node NotReady: exempt pods cannot start either, and running ones leave their
+/// Services and are evicted. So it fails only from boot until the first agent, whose socket stays.
+fn status(call: &Invocation<'_>) -> Result<Outcome, Error> {
+    call.require_version("1.1.0")?;
+    let socket = call.socket()?;
+    if call.exempt_namespaces()?.is_empty() && !socket.exists() {
+        let message = format!("the fairlead agent has not started yet: there is no {}", socket.display());
+        return Err(Code::NotAvailable.because(message));
+    }
+    Ok(Outcome::despite(Ok(())))
+}
+
+fn ask(socket: &Path, request: Request, patience: Duration, if_refused: Code) -> Result<(), Error> {
+    match client::ask(socket, request, patience) {
+        Ok(Reply::Done) => Ok(()),
+        Ok(Reply::Refused { reason }) => Err(if_refused.because(reason)),
+        Err(error) => Err(Code::TryAgainLater
+            .because(format!("cannot reach the fairlead agent at {}: {error}", socket.display()))),
+    }
+}

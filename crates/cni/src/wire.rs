@@ -1,0 +1,149 @@
+//! What the plugin and the agent say to each other: one line of JSON each way, on one connection.
+//!
+//! The plugin on a node can be older than the agent. Within a version, fields are only ever added,
+//! each with a default, and unknown ones are ignored.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fairlead_model::{ObjectName, Uid};
+use serde::{Deserialize, Serialize};
+
+const VERSION: u64 = 1;
+/// Room for a GC that lists several thousand attachments.
+pub const LONGEST_MESSAGE: u64 = 1 << 20;
+/// The longest that a pod waits for its rules.
+pub const PLUGIN_PATIENCE: Duration = Duration::from_secs(5);
+/// The agent gives up first, so that its reason reaches the pod's events.
+pub const AGENT_PATIENCE: Duration = Duration::from_millis(4500);
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "command", rename_all = "camelCase")]
+pub enum Request {
+    Add(Add),
+    Del { attachment: Attachment },
+    Check { attachment: Attachment, addresses: BTreeSet<IpAddr> },
+    Gc { network: String, valid: BTreeSet<Attachment> },
+}
+
+/// One interface of one sandbox.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Attachment {
+    pub container: String,
+    pub interface: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Add {
+    pub attachment: Attachment,
+    pub network: String,
+    pub pod: ObjectName,
+    pub uid: Option<Uid>,
+    pub addresses: BTreeSet<IpAddr>,
+    /// The interfaces that earlier plugins made or used on the node's side.
+    #[serde(default)]
+    pub host_interfaces: Vec<String>,
+    pub netns: Option<NetnsFile>,
+}
+
+/// The file that holds a sandbox's network namespace.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NetnsFile {
+    pub path: PathBuf,
+    /// The device and inode of its folder. A container can have another folder at the same path.
+    pub folder: (u64, u64),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(tag = "result", rename_all = "camelCase")]
+pub enum Reply {
+    Done,
+    Refused { reason: String },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum WireError {
+    #[error("the message is cut short, or longer than {LONGEST_MESSAGE} bytes")]
+    Unfinished,
+    #[error("the message is of version {0}, and this program reads up to {VERSION}")]
+    Newer(u64),
+    #[error("the message cannot be read: {0}")]
+    Malformed(#[from] serde_json::Error),
+}
+
+#[derive(Serialize, Deserialize)]
+struct Versioned<T> {
+    version: u64,
+    #[serde(flatten)]
+    message: T,
+}
+
+pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, WireError> {
+    let mut line = serde_json::to_vec(&Versioned { version: VERSION, message })?;
+    line.push(b'\n');
+    Ok(line)
+}
+
+pub fn decode<T: serde::de::DeserializeOwned>(line: &[u8]) -> Result<T, WireError> {
+    #[derive(Deserialize)]
+    struct Header {
+        version: u64,
+    }
+    let line = line.strip_suffix(b"\n").ok_or(WireError::Unfinished)?;
+    match serde_json::from_slice(line)? {
+        Header { version } if version > VERSION => Err(WireError::Newer(version)),
+        Header { .. } => Ok(serde_json::from_slice::<Versioned<T>>(line)?.message),
+    }
+}
+
+impl std::fmt::Display for Attachment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.container, self.interface)
+    }
+}
+
+impl NetnsFile {
+    /// As this process sees the path now; `None` if it does not see the folder.
+    pub fn at(path: &Path) -> Option<Self> {
+        Some(Self { path: path.into(), folder: identity(path.parent()?)? })
+    }
+}
+
+#[cfg(unix)]
+fn identity(folder: &Path) -> Option<(u64, u64)> {
+    use std::os::unix::fs::MetadataExt;
+    folder.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+#[cfg(not(unix))]
+fn identity(_: &Path) -> Option<(u64, u64)> {
+    None
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Never edit this file to fit the code: plugins on nodes send these lines.
+    const VERSION_1: &str = include_str!("testdata/requests-v1.jsonl");
+
+    #[test]
+    fn the_requests_of_a_version_1_plugin_are_read_whole() {
+        let value = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line).unwrap();
+        assert_eq!(VERSION_1.lines().count(), 4);
+        for line in VERSION_1.split_inclusive('\n').map(str::as_bytes) {
+            assert_eq!(value(&encode(&decode::<Request>(line).unwrap()).unwrap()), value(line));
+        }
+    }
+
+    #[test]
+    fn added_fields_are_ignored_but_a_newer_version_is_named() {
+        let read = |line: &str| decode::<Reply>(line.as_bytes()).map_err(|error| error.to_string());
+        assert_eq!(read("{\"version\":1,\"result\":\"done\",\"took\":3}\n"), Ok(Reply::Done));
+        assert!(read("{\"version\":2,\"result\":\"done\"}\n").unwrap_err().contains("version 2"));
+        assert!(read("{\"version\":1,\"result\":\"done\"}").unwrap_err().contains("cut short"));
+    }
+}
