@@ -38,8 +38,9 @@ pub(crate) fn compile_over(
             acls.extend(allow(direction, &Purpose::Node, &service, Some(&node)));
         }
         let grants = Grants::of(filter);
-        acls.extend(grants.cidr_acls(direction));
-        acls.extend(grants.pod_acls(direction, plan, installed));
+        let cidr_acls = grants.cidr_acls(direction);
+        acls.extend(grants.pod_acls(direction, plan, &cidr_acls, installed));
+        acls.extend(cidr_acls);
         acls.insert(Acl::for_all_traffic(direction, Purpose::Block));
     }
     acls
@@ -82,7 +83,13 @@ impl<'a> Grants<'a> {
             .collect()
     }
 
-    fn pod_acls(&self, direction: Direction, plan: &NodePlan, installed: &Acls) -> Vec<Acl> {
+    fn pod_acls(
+        &self,
+        direction: Direction,
+        plan: &NodePlan,
+        cidr_acls: &[Acl],
+        installed: &Acls,
+    ) -> Vec<Acl> {
         let installed_as = |purpose: Purpose| {
             installed.iter().filter(move |acl| acl.direction == direction && acl.purpose == purpose)
         };
@@ -107,13 +114,30 @@ impl<'a> Grants<'a> {
                         .collect();
                 }
             }
-            // Where anyone may connect, peers that come and go need not cost a write.
-            for service in merged.services().filter(|service| !self.anyone.covers(service)) {
-                acls.extend(allow(direction, &purpose, &service, Some(&members)));
+            for service in merged.services() {
+                acls.extend(allow(
+                    direction,
+                    &purpose,
+                    &service,
+                    Some(&not_admitted(&members, &service, cidr_acls)),
+                ));
             }
         }
         acls
     }
+}
+
+/// The members that no CIDR admits to all of the service. The others come and go without a write.
+fn not_admitted(members: &AddressSet, (protocol, ports): &Service, cidr_acls: &[Acl]) -> AddressSet {
+    let needed = Traffic { protocol: *protocol, ports: ports.clone(), addresses: None };
+    let mut rest = members.clone();
+    for Traffic { protocol, ports, addresses } in cidr_acls.iter().map(|acl| &acl.traffic) {
+        if (Traffic { protocol: *protocol, ports: ports.clone(), addresses: None }).covers(&needed) {
+            let Some(addresses) = addresses else { return AddressSet::default() };
+            addresses.cidrs().for_each(|cidr| rest.remove(cidr));
+        }
+    }
+    rest
 }
 
 /// Services, with one entry to a protocol.

@@ -1,6 +1,7 @@
 //! An endpoint as HNS reports it, with its policies sorted by who wrote them.
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use fairlead_model::address::{AddressSet, parse_address, parse_cidr};
 use fairlead_model::policy::Direction;
@@ -33,6 +34,8 @@ pub struct Endpoint {
     pub(crate) ours: Acls,
     /// Some ACL is marked as ours, yet is nothing that we would write.
     pub(crate) has_mangled: bool,
+    /// How long HNS took to report this.
+    pub(crate) read_took: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -89,6 +92,16 @@ impl Endpoint {
     pub(crate) fn surviving_acls(&self) -> Vec<HeldAcl> {
         let base = self.npm.iter().filter(|acl| acl.id().starts_with(NPM_BASE_PREFIX));
         self.foreign.iter().chain(&self.lost).cloned().chain(base.map(HeldAcl::without_id)).collect()
+    }
+
+    /// Those of others' ACLs that the endpoint no longer has.
+    pub(crate) fn missing(&self, mut acls: Vec<HeldAcl>) -> Vec<HeldAcl> {
+        for held in self.surviving_acls().iter().map(HeldAcl::without_id) {
+            if let Some(index) = acls.iter().position(|acl| acl.without_id() == held) {
+                acls.remove(index);
+            }
+        }
+        acls
     }
 
     pub(crate) fn is_blocked_by_us(&self, direction: Direction) -> bool {

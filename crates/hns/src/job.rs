@@ -1,6 +1,7 @@
 //! The blocking work that the reconciler asks for.
 
 use std::collections::BTreeSet;
+use std::time::Instant;
 
 use serde_json::{Value, json};
 use uuid::Uuid;
@@ -30,10 +31,7 @@ impl Job {
     pub fn run(self, hcn: &dyn Hcn) -> Done {
         match self {
             Self::List => Done::Listed(live_endpoints(hcn)),
-            Self::Read(id) => Done::Read(
-                id,
-                read(hcn, ObjectKind::Endpoint, id).map(|reply| Box::new(Endpoint::parse(&reply))),
-            ),
+            Self::Read(id) => Done::Read(id, read_endpoint(hcn, id)),
             Self::Write(id, request) => Done::Written(id, hcn.modify(ObjectKind::Endpoint, id, &request)),
             Self::RemoveNpmSets => Done::RemovedNpmSets(remove_npm_sets(hcn)),
         }
@@ -49,6 +47,12 @@ fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
         ids.extend(enumerate(hcn, ObjectKind::Endpoint, &query)?);
     }
     Ok(ids)
+}
+
+fn read_endpoint(hcn: &dyn Hcn, id: Uuid) -> Result<Box<Endpoint>, HcnError> {
+    let start = Instant::now();
+    let reply = read(hcn, ObjectKind::Endpoint, id)?;
+    Ok(Box::new(Endpoint { read_took: start.elapsed(), ..Endpoint::parse(&reply) }))
 }
 
 fn remove_npm_sets(hcn: &dyn Hcn) -> Result<usize, HcnError> {

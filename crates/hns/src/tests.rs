@@ -14,7 +14,7 @@ use proptest::prelude::*;
 use proptest::sample::select;
 use serde_json::{Value, json};
 
-use crate::acl::{Acl, Acls, Purpose};
+use crate::acl::{Acl, Acls, Purpose, Traffic};
 use crate::compile::{compile, compile_over};
 use crate::endpoint::Endpoint;
 use crate::merge;
@@ -64,6 +64,13 @@ fn assert_verdicts(world: &World, pod: &Pod, policies: Vec<lab::Policy>, allow_t
             }
         }
     }
+}
+
+/// One ACL to each entry of its port list, since a list may be installed in parts.
+fn port_by_port(acl: &Acl) -> Vec<Acl> {
+    let Some(ports) = &acl.traffic.ports else { return vec![acl.clone()] };
+    let only = |range| Traffic { ports: Some([range].into_iter().collect()), ..acl.traffic.clone() };
+    ports.ranges().map(|range| acl.with(only(range))).collect()
 }
 
 /// What some HNS might refuse.
@@ -125,19 +132,21 @@ proptest! {
         for pod in plan.endpoints.values() {
             let wanted = compile(&plan, &pod.profile, &Ports::NONE);
             let (mut negotiator, mut held) = (Negotiator::default(), Acls::new());
-            for _ in 0..100 {
+            for _ in 0..140 {
                 let proposal = negotiator.proposal(&wanted);
                 assert!(wanted.iter().all(|acl| acl.purpose != Purpose::Block || proposal.contains(acl)));
                 assert!(proposal.iter().all(|part| wanted.iter().any(|acl| acl.covers(part))));
                 if proposal.iter().any(objects_to) {
-                    negotiator.rejected(&wanted, &held).unwrap();
+                    negotiator.rejected(&held).unwrap();
                 } else {
                     held = proposal;
                     negotiator.accepted();
                 }
             }
             assert_eq!(negotiator.proposal(&wanted), held, "it must come to rest");
-            assert!(wanted.iter().filter(|acl| !objects_to(acl)).all(|acl| held.iter().any(|have| have.covers(acl))));
+            for part in wanted.iter().filter(|acl| !objects_to(acl)).flat_map(port_by_port) {
+                assert!(held.iter().any(|have| have.covers(&part)), "{part} is lost");
+            }
             assert_eq!(negotiator.refused().next().is_some(), wanted.iter().any(objects_to));
         }
     }

@@ -38,7 +38,7 @@ pub struct HcnError {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Remedy {
-    /// The object is gone.
+    /// The object is said to be gone.
     Forget,
     /// The endpoint is another node's.
     Skip,
@@ -74,6 +74,15 @@ impl HcnError {
 
     pub(crate) fn unreadable_reply(cause: impl std::fmt::Display) -> Self {
         Self { code: Self::UNSPECIFIED, message: format!("cannot read the reply of HNS: {cause}") }
+    }
+
+    /// HNS or the endpoint is on its way out, so the payload is not to blame. "Element not found" is
+    /// not among these, since it does not say which element.
+    pub(crate) fn means_going_away(&self) -> bool {
+        const DEGRADED: u32 = 0x803B_0017;
+        const ELEMENT_NOT_FOUND: u32 = 0x8007_0490;
+        matches!(self.remedy(), Remedy::Forget | Remedy::Skip | Remedy::ListAgain)
+            && !matches!(self.code, DEGRADED | ELEMENT_NOT_FOUND)
     }
 
     /// By code alone: the text is localised.

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-const FIRST: Duration = Duration::from_millis(250);
+pub(super) const FIRST_PAUSE: Duration = Duration::from_millis(250);
 
 #[derive(Debug, Default)]
 pub(super) struct Backoff {
@@ -12,8 +12,12 @@ pub(super) struct Backoff {
 impl Backoff {
     /// Counts a failure.
     pub fn next(&mut self, longest: Duration) -> Duration {
-        let pause = FIRST.saturating_mul(2_u32.saturating_pow(self.failures));
+        let pause = doubled(FIRST_PAUSE, self.failures);
         self.failures = self.failures.saturating_add(1);
         pause.min(longest)
     }
+}
+
+pub(super) fn doubled(pause: Duration, times: u32) -> Duration {
+    pause.saturating_mul(2_u32.saturating_pow(times))
 }

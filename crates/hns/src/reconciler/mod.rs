@@ -1,11 +1,15 @@
 //! Decides which HNS calls to make and when. It is handed the time, and does no I/O.
 //!
 //! HNS announces nothing, so endpoints are listed and read on a timer. Each has a [`Slot`] that
-//! goes at its own pace, with one call in flight at most.
+//! goes at its own pace, with one write in flight at most.
 
 mod backoff;
+mod calls;
+mod chore;
 mod owners;
+mod refusals;
 mod report;
+mod rewrites;
 mod slot;
 #[cfg(test)]
 mod tests;
@@ -17,14 +21,13 @@ use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::ports::Ports;
 use uuid::Uuid;
 
-use self::backoff::Backoff;
+use self::calls::{Access, SLOW};
+use self::chore::Chore;
 pub use self::report::Report;
-use self::report::is_stuck;
 use self::slot::{Slot, View, isolated};
 use crate::endpoint::Endpoint;
 use crate::hcn::{HcnError, Remedy};
 use crate::job::{Done, Job};
-use crate::negotiate::Negotiator;
 
 /// Policies come in bursts, from `kubectl apply` or Helm.
 const POLICY_BURST: Duration = Duration::from_millis(100);
@@ -32,9 +35,10 @@ const POLICY_BURST: Duration = Duration::from_millis(100);
 const POLICY_PACE: Duration = Duration::from_secs(1);
 /// While a pod waits for its endpoint to appear.
 const EAGER_LISTING: Duration = Duration::from_millis(500);
-/// A call older than `SLOW` no longer counts, so that hung calls cannot starve the other endpoints.
+/// At an ordinary restart the live plan is moments away, and an address may have changed hands.
+const LIVE_PLAN_HEAD_START: Duration = Duration::from_secs(2);
+/// Not counting slow ones.
 const MOST_CALLS: usize = 16;
-const SLOW: Duration = Duration::from_secs(1);
 const LONGEST_CLEAN_UP_RETRY: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
@@ -51,40 +55,6 @@ enum Authority {
     None,
     Saved,
     Live,
-}
-
-/// A job that concerns no one endpoint.
-#[derive(Debug, Default)]
-struct Chore {
-    due: Option<Instant>,
-    busy_since: Option<Instant>,
-    outcome: Option<Result<(), HcnError>>,
-    backoff: Backoff,
-}
-
-impl Chore {
-    fn run_by(&mut self, at: Instant) {
-        self.due = Some(self.due.map_or(at, |due| due.min(at)));
-    }
-
-    fn start_if_due(&mut self, now: Instant) -> bool {
-        let starts = self.busy_since.is_none() && self.due.take_if(|due| *due <= now).is_some();
-        self.busy_since = self.busy_since.or(starts.then_some(now));
-        starts
-    }
-
-    fn finish(&mut self, what: &str, outcome: Result<(), HcnError>, longest_retry: Duration, now: Instant) {
-        match &outcome {
-            Ok(()) => self.backoff = Backoff::default(),
-            Err(error) => {
-                if self.outcome.as_ref() != Some(&outcome) {
-                    tracing::warn!(%error, "cannot {what}; will retry");
-                }
-                self.due = Some(now + self.backoff.next(longest_retry));
-            }
-        }
-        (self.busy_since, self.outcome) = (None, Some(outcome));
-    }
 }
 
 #[derive(Debug)]
@@ -106,12 +76,13 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(options: Options, saved: Option<NodePlan>, now: Instant) -> Self {
+        let first_listing = if saved.is_some() { now + LIVE_PLAN_HEAD_START } else { now };
         Self {
             options,
             authority: if saved.is_some() { Authority::Saved } else { Authority::None },
             plan: saved.unwrap_or_default(),
-            listing: Chore { due: Some(now), ..Chore::default() },
-            npm_sets: Chore { due: Some(now), ..Chore::default() },
+            listing: Chore::new(Access::Read, first_listing),
+            npm_sets: Chore::new(Access::Write, now),
             slots: BTreeMap::new(),
             unread: Vec::new(),
             skipped: BTreeSet::new(),
@@ -129,6 +100,7 @@ impl Reconciler {
         if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
             self.plan = NodePlan::default();
             self.slots.values_mut().for_each(|slot| slot.start_over(now));
+            self.listing.run_by(now);
         }
         let was_unsynced = |name| self.plan.peer_sets.get(name).is_some_and(|set| !set.synced);
         let newly_synced: BTreeSet<_> = (update.peer_sets.iter())
@@ -139,15 +111,15 @@ impl Reconciler {
             .collect();
         self.plan.apply(update);
 
-        for slot in self.slots.values_mut() {
-            let Some(owner) = &slot.owner else { continue };
-            if let Some(Some(pod)) = update.endpoints.get(owner) {
+        for slot in self.slots.values_mut().filter(|slot| !slot.owners.is_empty()) {
+            if let Some(pod) = slot.owners.iter().find_map(|owner| update.endpoints.get(owner)?.as_ref()) {
                 let is_isolated =
                     |held: &Endpoint| isolated(&pod.profile).all(|way| held.is_blocked_by_us(way));
-                let paced = slot.last_write.filter(|_| slot.endpoint.as_ref().is_some_and(is_isolated));
+                let paced =
+                    slot.rewrites.last_write.filter(|_| slot.endpoint.as_ref().is_some_and(is_isolated));
                 slot.recompile_by(paced.map_or(now, |last| last + POLICY_PACE).max(now + POLICY_BURST));
                 // A payload that was too large may fit now.
-                slot.negotiator = Negotiator::default();
+                slot.refusals.negotiator.reconsider();
             } else if update.node_addresses.is_some()
                 || newly_synced.iter().any(|set| slot.peer_sets.contains(set))
             {
@@ -170,7 +142,7 @@ impl Reconciler {
             jobs.push(Job::List);
         }
         self.admit_unread(now);
-        let is_settled = |slot: &Slot| slot.settled || is_stuck(slot.busy_since, now);
+        let is_settled = |slot: &Slot| slot.settled || slot.calls.is_stuck(now);
         let has_listed = self.authority == Authority::Live && self.listing.outcome == Some(Ok(()));
         self.first_pass_done = self.first_pass_done
             || (has_listed && self.unread.is_empty() && self.slots.values().all(is_settled));
@@ -179,11 +151,11 @@ impl Reconciler {
         }
         let room = self.room(now);
         let mut due: Vec<_> =
-            self.slots.iter_mut().filter(|(_, s)| s.busy_since.is_none() && s.due() <= now).collect();
+            self.slots.iter_mut().filter(|(_, s)| s.due().is_some_and(|due| due <= now)).collect();
         // In order of waiting, so that checks for drift cannot keep a new pod's endpoint unread.
         due.sort_by_key(|(_, slot)| slot.due());
         for (id, slot) in due.into_iter().take(room) {
-            slot.busy_since = Some(now);
+            slot.calls.start(Access::Read, now);
             jobs.push(Job::Read(*id));
         }
         jobs
@@ -192,27 +164,26 @@ impl Reconciler {
     /// When to ask for jobs and a report again, if nothing happens before.
     pub fn deadline(&self, now: Instant) -> Instant {
         let has_room = self.room(now) > 0;
-        let slots = self.slots.values().filter(|slot| has_room && slot.busy_since.is_none()).map(Slot::due);
+        let slots = self.slots.values().filter(|_| has_room).filter_map(Slot::due);
         let chores = [Some(&self.listing), self.may_remove_npm_sets().then_some(&self.npm_sets)];
-        let chores = chores
-            .into_iter()
-            .flatten()
-            .filter(|chore| chore.busy_since.is_none())
-            .filter_map(|chore| chore.due);
+        let chores = chores.into_iter().flatten().filter_map(Chore::due);
         slots.chain(chores).fold(now + SLOW, Instant::min)
     }
 
     pub fn finish(&mut self, done: Done, now: Instant) {
+        if !self.take_answer(&done, now) {
+            return;
+        }
         match done {
             Done::Listed(result) => {
                 let outcome = result.map(|ids| self.after_listing(&ids, now));
-                self.listing.finish("list the HNS endpoints", outcome, self.options.resync, now);
+                self.listing.record("list the HNS endpoints", outcome, self.options.resync, now);
             }
             Done::RemovedNpmSets(result) => {
                 if let Ok(sets @ 1..) = result {
                     tracing::info!(sets, "removed the SetPolicies that Azure NPM left");
                 }
-                self.npm_sets.finish(
+                self.npm_sets.record(
                     "remove Azure NPM's SetPolicies",
                     result.map(drop),
                     LONGEST_CLEAN_UP_RETRY,
@@ -233,15 +204,26 @@ impl Reconciler {
         }
     }
 
+    /// Whether the answer counts, which that of a replaced call need not.
+    fn take_answer(&mut self, done: &Done, now: Instant) -> bool {
+        let (id, access, took) = match done {
+            Done::Listed(_) => return self.listing.take_answer(now),
+            Done::RemovedNpmSets(_) => return self.npm_sets.take_answer(now),
+            Done::Read(id, result) => (id, Access::Read, result.as_ref().ok().map(|read| read.read_took)),
+            Done::Written(id, _) => (id, Access::Write, None),
+        };
+        self.slots.get_mut(id).is_some_and(|slot| slot.calls.finish(access, took, now))
+    }
+
     fn after_listing(&mut self, ids: &BTreeSet<Uuid>, now: Instant) {
         self.skipped.retain(|id| ids.contains(id));
-        self.slots.retain(|id, slot| ids.contains(id) || slot.busy_since.is_some());
+        self.slots.retain(|id, slot| ids.contains(id) || slot.calls.is_busy());
         let mut new: BTreeSet<_> =
             ids.difference(&self.skipped).filter(|id| !self.slots.contains_key(id)).copied().collect();
         self.unread.retain(|id| new.remove(id));
         self.unread.extend(new);
         self.assign_owners(now);
-        let owners: BTreeSet<_> = self.slots.values().filter_map(|slot| slot.owner.as_ref()).collect();
+        let owners: BTreeSet<_> = self.slots.values().flat_map(|slot| &slot.owners).collect();
         let mut unmatched = self.plan.endpoints.iter().filter(|(uid, _)| !owners.contains(uid));
         let eager = unmatched.any(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
         self.listing
@@ -253,7 +235,7 @@ impl Reconciler {
         let is_on_first_read = |slot: &&Slot| {
             slot.endpoint.is_none()
                 && slot.error.is_none()
-                && slot.busy_since.is_none_or(|since| now < since + SLOW)
+                && (!slot.calls.is_busy() || slot.calls.is_young(now))
         };
         let room = MOST_CALLS.saturating_sub(self.slots.values().filter(is_on_first_read).count());
         let admitted = self.unread.drain(self.unread.len().saturating_sub(room)..);
@@ -268,7 +250,7 @@ impl Reconciler {
         if !endpoint.npm.is_empty() {
             self.npm_sets.run_by(now);
         }
-        let Some(slot) = self.after_call(id, None, now) else { return };
+        let Some(slot) = self.slots.get_mut(&id) else { return };
         let is_known = slot.endpoint.as_ref().is_some_and(|known| known.identity == endpoint.identity);
         slot.endpoint = Some(endpoint);
         if !is_known {
@@ -279,7 +261,7 @@ impl Reconciler {
         if let Some(slot) = self.slots.get_mut(&id)
             && let Some(request) = slot.after_read(&view)
         {
-            slot.busy_since = Some(now);
+            slot.calls.start(Access::Write, now);
             self.writes.push(Job::Write(id, request));
         }
     }
@@ -287,16 +269,15 @@ impl Reconciler {
     /// The slot, unless the error says that there should be none.
     fn after_call(&mut self, id: Uuid, error: Option<&HcnError>, now: Instant) -> Option<&mut Slot> {
         match error.map(HcnError::remedy) {
-            Some(remedy @ (Remedy::Forget | Remedy::Skip)) => {
+            Some(Remedy::Skip) => {
                 self.slots.remove(&id);
-                self.skipped.extend((remedy == Remedy::Skip).then_some(id));
+                self.skipped.insert(id);
             }
-            Some(Remedy::ListAgain) => self.listing.run_by(now + EAGER_LISTING),
+            // "Not found" is also said of endpoints that stay, so only a listing ends a slot.
+            Some(Remedy::Forget | Remedy::ListAgain) => self.listing.run_by(now + EAGER_LISTING),
             Some(Remedy::ChangePayload | Remedy::Retry) | None => {}
         }
-        let slot = self.slots.get_mut(&id)?;
-        slot.busy_since = None;
-        Some(slot)
+        self.slots.get_mut(&id)
     }
 
     /// An endpoint that no pod claims keeps what it has: its sandbox may outlive the Pod object.
@@ -306,20 +287,18 @@ impl Reconciler {
             .iter()
             .filter_map(|(id, slot)| Some((*id, &slot.endpoint.as_ref()?.identity)))
             .collect();
-        let mut owners = owners::assign(&self.plan, &read);
+        let mut assigned = owners::assign(&self.plan, &read);
         for (id, slot) in &mut self.slots {
-            let owner = owners.remove(id);
-            if slot.owner != owner {
-                slot.owner = owner;
+            let owners = assigned.remove(id).unwrap_or_default();
+            if slot.owners != owners {
+                slot.owners = owners;
                 slot.start_over(now);
             }
         }
     }
 
     fn room(&self, now: Instant) -> usize {
-        let young =
-            self.slots.values().filter(|slot| slot.busy_since.is_some_and(|since| now < since + SLOW));
-        MOST_CALLS.saturating_sub(young.count())
+        MOST_CALLS.saturating_sub(self.slots.values().filter(|slot| slot.calls.is_young(now)).count())
     }
 
     /// NPM's sets go only after the last ACL that could refer to them.

@@ -9,8 +9,11 @@ use uuid::Uuid;
 
 use crate::endpoint::Identity;
 
-/// By address; and a pod's further NICs, by the sandbox that they share with its first.
-pub(super) fn assign(plan: &NodePlan, endpoints: &[(Uuid, &Identity)]) -> BTreeMap<Uuid, Uid> {
+/// The pods that each endpoint may belong to: one, unless that cannot be told.
+///
+/// Addresses decide, and the NICs of one sandbox go together. Addresses are unique only within a
+/// network, so a further NIC can have another pod's.
+pub(super) fn assign(plan: &NodePlan, endpoints: &[(Uuid, &Identity)]) -> BTreeMap<Uuid, BTreeSet<Uid>> {
     let pods: BTreeMap<IpAddr, &Uid> = plan
         .endpoints
         .iter()
@@ -28,12 +31,14 @@ pub(super) fn assign(plan: &NodePlan, endpoints: &[(Uuid, &Identity)]) -> BTreeM
     {
         sandboxes.entry(sandbox).or_default().insert(uid);
     }
-    let by_sandbox = |identity: &Identity| {
-        sandboxes.get(&identity.sandbox?).filter(|uids| uids.len() == 1)?.first().copied()
+    // A pod that has a sandbox to itself is not in another.
+    let housed: BTreeSet<_> = sandboxes.values().filter(|uids| uids.len() == 1).flatten().copied().collect();
+    for uids in sandboxes.values_mut().filter(|uids| !uids.is_subset(&housed)) {
+        uids.retain(|uid| !housed.contains(uid));
+    }
+    let owners = |identity: &Identity| match identity.sandbox.and_then(|sandbox| sandboxes.get(&sandbox)) {
+        Some(uids) => uids.iter().copied().cloned().collect(),
+        None => by_address(identity).into_iter().cloned().collect(),
     };
-    candidates()
-        .filter_map(|(id, identity)| {
-            Some((*id, by_address(identity).or_else(|| by_sandbox(identity))?.clone()))
-        })
-        .collect()
+    candidates().map(|(id, identity)| (*id, owners(identity))).collect()
 }

@@ -1,17 +1,16 @@
 //! How things stand, for readiness, metrics and Events.
 
 use std::collections::BTreeMap;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use fairlead_model::plan::Endpoint;
+use fairlead_model::policy::Direction;
 use fairlead_model::report::{PodReport, Trouble};
 
 use super::slot::{Slot, isolated};
 use super::{Authority, Reconciler};
 use crate::merge;
 
-/// A call that has taken this long is reported, and no longer holds up readiness.
-pub(super) const STUCK: Duration = Duration::from_secs(10);
 const REFUSALS_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -29,7 +28,7 @@ impl Reconciler {
     pub fn report(&self, now: Instant) -> Report {
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
         for slot in self.slots.values() {
-            slot.owner.iter().for_each(|owner| by_owner.entry(owner).or_default().push(slot));
+            slot.owners.iter().for_each(|owner| by_owner.entry(owner).or_default().push(slot));
         }
         let troubled_pods = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
             let (trouble, message) = match by_owner.get(uid) {
@@ -52,7 +51,7 @@ impl Reconciler {
     fn waiting_for(&self, now: Instant) -> Option<String> {
         match &self.listing.outcome {
             _ if self.authority != Authority::Live => Some("a plan".into()),
-            _ if is_stuck(self.listing.busy_since, now) => Some("HNS, which does not answer".into()),
+            _ if self.listing.calls.is_stuck(now) => Some("HNS, which does not answer".into()),
             Some(Err(error)) => Some(format!("HNS, which cannot list its endpoints: {error}")),
             _ if !self.first_pass_done => Some("the first pass over the HNS endpoints".into()),
             _ => None,
@@ -60,25 +59,26 @@ impl Reconciler {
     }
 }
 
-pub(super) fn is_stuck(busy_since: Option<Instant>, now: Instant) -> bool {
-    busy_since.is_some_and(|since| now >= since + STUCK)
-}
-
 fn trouble(pod: &Endpoint, slot: &Slot, now: Instant) -> Option<(Trouble, String)> {
     let endpoint = slot.endpoint.as_ref()?;
-    let failure = (is_stuck(slot.busy_since, now).then(|| "a call to HNS does not return".to_owned()))
+    let failure = (slot.calls.is_stuck(now).then(|| "a call to HNS does not return".to_owned()))
         .or_else(|| slot.error.clone())
         .or_else(|| slot.capped.then(|| "HNS does not keep its ACLs as written; rewrites are capped".into()));
     if isolated(&pod.profile).any(|direction| !merge::is_blocked(endpoint, direction)) {
         return Some((Trouble::Unenforced, failure.unwrap_or_else(|| "its ACLs are not yet written".into())));
     }
+    if slot.owners.len() > 1 && Direction::BOTH.into_iter().any(|way| endpoint.is_blocked_by_us(way)) {
+        let message = "one sandbox has its address and another pod's, so it gets neither pod's Allows";
+        return Some((Trouble::Rejected, message.into()));
+    }
     let refused: Vec<_> = slot
+        .refusals
         .negotiator
         .refused()
         .take(REFUSALS_SHOWN + 1)
         .map(|acl| format!("{:.200}", acl.to_string()))
         .collect();
-    if let Some(error) = slot.rejection.as_ref().filter(|_| !refused.is_empty()) {
+    if let Some(error) = slot.refusals.rejection.as_ref().filter(|_| !refused.is_empty()) {
         let more = if refused.len() > REFUSALS_SHOWN { "; and more" } else { "" };
         let shown = refused[..refused.len().min(REFUSALS_SHOWN)].join("; ");
         return Some((Trouble::Rejected, format!("HNS answers \"{error}\" to: {shown}{more}")));

@@ -1,6 +1,7 @@
 //! One endpoint's round: read, compare, write once, read back.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairlead_model::Uid;
@@ -10,17 +11,15 @@ use uuid::Uuid;
 
 use super::Options;
 use super::backoff::Backoff;
+use super::calls::Calls;
+use super::refusals::Refusals;
+use super::rewrites::Rewrites;
 use crate::acl::Acls;
 use crate::endpoint::{Endpoint, HeldAcl};
-use crate::hcn::{HcnError, Remedy};
-use crate::negotiate::Negotiator;
+use crate::hcn::HcnError;
 use crate::{compile, merge};
 
-/// If HNS reports a payload differently from how it was written, comparing never settles, and each
-/// rewrite can reset the pod's connections.
-const MOST_WRITES_OF_ONE_PAYLOAD: u32 = 3;
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
-const LONGEST_RETRY_WHEN_CAPPED: Duration = Duration::from_secs(60);
 
 /// What a round needs to know of the world.
 pub(super) struct View<'a> {
@@ -36,14 +35,15 @@ pub(super) struct Slot {
     id: Uuid,
     /// As last read.
     pub endpoint: Option<Endpoint>,
-    pub owner: Option<Uid>,
-    pub busy_since: Option<Instant>,
+    /// Several, if it cannot be told whose the endpoint is.
+    pub owners: BTreeSet<Uid>,
+    pub calls: Calls,
     /// Whether a round has come to an end, good or bad, under the current owner.
     pub settled: bool,
-    pub last_write: Option<Instant>,
     pub error: Option<String>,
-    pub negotiator: Negotiator,
-    pub rejection: Option<HcnError>,
+    pub refusals: Refusals,
+    pub rewrites: Rewrites,
+    /// A write is being held back.
     pub capped: bool,
     /// The peer sets behind `compiled`.
     pub peer_sets: BTreeSet<PeerSetName>,
@@ -51,12 +51,8 @@ pub(super) struct Slot {
     compiled: Option<Acls>,
     recompile_at: Option<Instant>,
     next_read: Instant,
-    reading_back: bool,
-    /// The last payload, and how often HNS has taken it without its being seen to last.
-    written: (Acls, u32),
     /// Others' ACLs as the last write carried them, if it failed.
     at_risk: Vec<HeldAcl>,
-    capped_until: Option<Instant>,
     backoff: Backoff,
 }
 
@@ -65,28 +61,25 @@ impl Slot {
         Self {
             id,
             endpoint: None,
-            owner: None,
-            busy_since: None,
+            owners: BTreeSet::new(),
+            calls: Calls::default(),
             settled: false,
-            last_write: None,
             error: None,
-            negotiator: Negotiator::default(),
-            rejection: None,
+            refusals: Refusals::default(),
+            rewrites: Rewrites::default(),
             capped: false,
             peer_sets: BTreeSet::new(),
             compiled: None,
             recompile_at: None,
             next_read: now,
-            reading_back: false,
-            written: Default::default(),
             at_risk: Vec::new(),
-            capped_until: None,
             backoff: Backoff::default(),
         }
     }
 
-    pub fn due(&self) -> Instant {
-        self.recompile_at.map_or(self.next_read, |at| at.min(self.next_read))
+    /// When to start a read.
+    pub fn due(&self) -> Option<Instant> {
+        self.calls.next_start(Some(self.recompile_at.map_or(self.next_read, |at| at.min(self.next_read))))
     }
 
     /// The plan has changed; act on it by `at`.
@@ -97,57 +90,54 @@ impl Slot {
     /// Forgets what was decided for the endpoint's former owner, or under a former plan.
     pub fn start_over(&mut self, now: Instant) {
         (self.compiled, self.settled, self.next_read) = (None, false, now);
+        self.refusals.negotiator.reconsider();
     }
 
     /// Takes in a fresh `self.endpoint`. Returns the request to send, if one is needed.
     pub fn after_read(&mut self, view: &View<'_>) -> Option<String> {
         let mut endpoint = self.endpoint.take()?;
         // `Update` is not promised to be atomic, and the CNI's wireserver Block is written only once.
-        if !endpoint.surviving_acls().is_empty() {
-            self.at_risk.clear();
-        }
+        self.at_risk = endpoint.missing(std::mem::take(&mut self.at_risk));
         endpoint.lost.clone_from(&self.at_risk);
-        let was_reading_back = std::mem::take(&mut self.reading_back);
+        self.rewrites.after_read(&endpoint);
         self.next_read = view.now + view.options.resync;
         if self.recompile_at.take_if(|at| *at <= view.now).is_some() {
             self.compiled = None;
         }
-        let profile =
-            self.owner.as_ref().and_then(|uid| view.plan.endpoints.get(uid)).map(|pod| &*pod.profile);
-        let request = match profile.filter(|profile| !must_wait(profile, &endpoint, view)) {
-            Some(profile) => self.converge(profile, &endpoint, was_reading_back, view),
-            None => {
+        let profile = self.profile(view.plan);
+        let is_half_done = self.refusals.rejection.is_some() || !endpoint.lost.is_empty();
+        let request = match profile.as_deref() {
+            Some(profile) if (view.saved && is_half_done) || !must_wait(profile, &endpoint, view) => {
+                self.converge(profile, &endpoint, view)
+            }
+            profile => {
                 self.peer_sets = profile.into_iter().flat_map(Profile::peer_sets).cloned().collect();
-                self.rest();
+                self.capped = false;
                 None
             }
         };
-        self.settled |= request.is_none();
+        if request.is_none() {
+            (self.settled, self.error, self.backoff) = (true, None, Backoff::default());
+        }
         self.endpoint = Some(endpoint);
         request
     }
 
+    /// What a call leaves behind is unknown, so whatever comes next starts with a read.
     pub fn after_write(&mut self, result: Result<(), HcnError>, now: Instant) {
-        (self.next_read, self.reading_back) = (now, true);
-        let error = match result {
-            Ok(()) => {
-                tracing::info!(endpoint = %self.id, acls = self.written.0.len(), "wrote ACLs");
-                (self.last_write, self.written.1) = (Some(now), self.written.1 + 1);
-                self.at_risk.clear();
-                return self.negotiator.accepted();
-            }
-            Err(error) => error,
+        self.next_read = now;
+        let Err(error) = result else {
+            tracing::info!(endpoint = %self.id, "wrote ACLs");
+            self.at_risk.clear();
+            self.rewrites.after_write(now);
+            return self.refusals.after_success();
         };
-        // What a failed call leaves behind is unknown, so whatever comes next starts with a read.
         self.at_risk = self.endpoint.iter().flat_map(Endpoint::surviving_acls).collect();
-        if error.remedy() == Remedy::ChangePayload
-            && let (Some(compiled), Some(endpoint)) = (&self.compiled, &self.endpoint)
-            && self.negotiator.rejected(&merge::with_fallback(compiled, endpoint), &endpoint.ours).is_ok()
-        {
+        if self.endpoint.as_ref().is_some_and(|held| self.refusals.after_failure(&error, &held.ours)) {
             tracing::debug!(endpoint = %self.id, %error, "HNS rejected a payload; trying parts of it");
-            return self.rejection = Some(error);
+        } else {
+            self.fail(format!("HNS did not take its ACLs: {error}"), now);
         }
-        self.fail(format!("HNS did not take its ACLs: {error}"), now);
     }
 
     pub fn fail(&mut self, message: String, now: Instant) {
@@ -162,67 +152,43 @@ impl Slot {
         }
     }
 
-    fn converge(
-        &mut self,
-        profile: &Profile,
-        endpoint: &Endpoint,
-        reading_back: bool,
-        view: &View<'_>,
-    ) -> Option<String> {
-        let mut difference = self.difference(profile, endpoint, view);
-        if difference.is_some()
-            && self.recompile_at.is_some()
-            && !self.capped
-            && !self.negotiator.is_searching()
-        {
-            // A write is coming anyway, so it may as well carry the changes that were being gathered.
-            self.compiled = None;
-            difference = self.difference(profile, endpoint, view);
+    /// With several owners: closed wherever any of them is isolated.
+    fn profile(&self, plan: &NodePlan) -> Option<Arc<Profile>> {
+        let mut profiles =
+            self.owners.iter().filter_map(|uid| plan.endpoints.get(uid)).map(|pod| &pod.profile);
+        if self.owners.len() <= 1 {
+            return profiles.next().cloned();
         }
-        let Some(payload) = difference else {
-            self.rest();
-            if !reading_back {
-                self.written.1 = 0;
-            }
-            return None;
-        };
-        if payload != self.written.0 {
-            (self.written, self.capped, self.capped_until) = ((payload, 0), false, None);
-        } else if self.written.1 >= MOST_WRITES_OF_ONE_PAYLOAD {
-            if !std::mem::replace(&mut self.capped, true) {
-                tracing::warn!(endpoint = %self.id, "HNS does not keep the ACLs as written; rewrites are capped");
-            }
-            // Resetting connections is the lesser harm beside an open pod.
-            let is_open = isolated(profile).any(|direction| !endpoint.is_blocked_by_us(direction));
-            if !is_open || self.capped_until.is_some_and(|until| view.now < until) {
-                return None;
-            }
-            self.capped_until = Some(view.now + self.backoff.next(LONGEST_RETRY_WHEN_CAPPED));
+        let mut closed = Profile::default();
+        for direction in profiles.flat_map(|profile| isolated(profile)) {
+            closed[direction].otherwise = Otherwise::Deny;
         }
-        Some(merge::update_request(&self.written.0, endpoint))
+        Some(Arc::new(closed))
     }
 
-    /// The next ACLs to write, unless the endpoint holds all that it can.
-    fn difference(&mut self, profile: &Profile, endpoint: &Endpoint, view: &View<'_>) -> Option<Acls> {
+    fn converge(&mut self, profile: &Profile, endpoint: &Endpoint, view: &View<'_>) -> Option<String> {
+        let mut payload = self.next_payload(profile, endpoint, view);
+        if payload.is_some() && self.recompile_at.is_some() && !self.rewrites.is_capped() {
+            // A write is coming anyway, so it may as well carry the changes that were being gathered.
+            self.compiled = None;
+            payload = self.next_payload(profile, endpoint, view);
+        }
+        let was_capped = std::mem::take(&mut self.capped);
+        let payload = payload?;
+        let is_open = isolated(profile).any(|direction| !endpoint.is_blocked_by_us(direction));
+        self.capped = !self.rewrites.permit(&payload, endpoint, is_open, view.now);
+        if self.capped && !was_capped {
+            tracing::warn!(endpoint = %self.id, "HNS does not keep the ACLs as written; rewrites are capped");
+        }
+        (!self.capped).then(|| merge::update_request(&payload, endpoint))
+    }
+
+    fn next_payload(&mut self, profile: &Profile, endpoint: &Endpoint, view: &View<'_>) -> Option<Acls> {
         let compiled = self.compiled.get_or_insert_with(|| {
             (self.peer_sets, self.recompile_at) = (profile.peer_sets().cloned().collect(), None);
             compile::compile_over(view.plan, profile, &view.options.allow_to_node, &endpoint.ours)
         });
-        let wanted = merge::with_fallback(compiled, endpoint);
-        loop {
-            let proposal = self.negotiator.proposal(&wanted);
-            if !merge::is_in_force(&proposal, endpoint) {
-                return Some(proposal);
-            }
-            if !self.negotiator.is_searching() {
-                return None;
-            }
-            self.negotiator.accepted();
-        }
-    }
-
-    fn rest(&mut self) {
-        (self.error, self.capped, self.capped_until, self.backoff) = (None, false, None, Backoff::default());
+        self.refusals.next_payload(&merge::with_fallback(compiled, endpoint), endpoint, view.now)
     }
 }
 

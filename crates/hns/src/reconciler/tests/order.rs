@@ -6,7 +6,7 @@ use fairlead_model::plan::{self, Filter, Otherwise, Profile};
 use fairlead_model::{ObjectName, Uid};
 use serde_json::{Value, json};
 
-use super::*;
+use crate::reconciler::*;
 
 /// A reconciler whose plan has `pods` isolated pods, and whose listing gave `endpoints` ids.
 fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
@@ -47,6 +47,8 @@ fn thousands_of_remote_endpoints_take_few_slots_and_keep_no_new_one_waiting() {
     let mut reconciler = listed(0, 4000, now);
     let remote = |id| Done::Read(id, Ok(Box::new(Endpoint::parse(&json!({"Flags": 1})))));
     let first = reads(reconciler.jobs(now));
+    reconciler.listing.run_by(now);
+    assert!(matches!(reconciler.jobs(now)[..], [Job::List]));
     reconciler.finish(listing(4001), now);
     first.iter().for_each(|id| reconciler.finish(remote(*id), now));
 
