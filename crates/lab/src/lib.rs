@@ -26,7 +26,11 @@ mod http;
 #[cfg(target_os = "linux")]
 pub mod iptables;
 #[cfg(target_os = "linux")]
+pub mod kubelet;
+#[cfg(target_os = "linux")]
 mod netns;
+#[cfg(target_os = "linux")]
+pub mod pods;
 #[cfg(target_os = "linux")]
 mod process;
 mod skip;

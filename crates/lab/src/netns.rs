@@ -99,9 +99,14 @@ impl Netns {
     /// Calls `work` on a thread inside the namespace. Sockets that it opens stay there.
     pub fn enter<T: Send>(&self, work: impl FnOnce() -> T + Send) -> T {
         on_new_thread(|| {
-            setns(&self.0.handle, CloneFlags::CLONE_NEWNET).expect("enter a network namespace");
+            self.move_thread_here();
             work()
         })
+    }
+
+    /// For good, so only for a thread that [`enter`](Self::enter) started.
+    pub(crate) fn move_thread_here(&self) {
+        setns(&self.0.handle, CloneFlags::CLONE_NEWNET).expect("enter a network namespace");
     }
 
     /// Joins two namespaces by a veth pair. Each end is an interface name and an address with its prefix.
