@@ -63,7 +63,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5m", value_parser = duration)]
     peer_watch_linger: Duration,
 
-    /// How often to check HNS for drift
+    /// How often to check HNS for drift, or on Linux for a datapath that bypasses nftables
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     resync: Duration,
 
@@ -79,7 +79,7 @@ pub struct Args {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum RoleName {
-    /// Enforce NetworkPolicy with HNS ACLs (Windows)
+    /// Enforce NetworkPolicy with nftables (Linux) or HNS ACLs (Windows)
     Policy,
     /// Keep the SWIFT-POSTROUTING chain and its jump (Linux)
     Snat,

@@ -239,7 +239,7 @@ fn a_bad_flag_is_named_before_any_rule_is_written() {
         ("--node", "", &["--node"]),
         ("--node", "Node_1", &["--node", "Node_1", "lower-case"]),
         ("--roles", "snat,nat", &["--roles", "'nat'", "policy"]),
-        ("--roles", "snat,policy", &["policy", "only on Windows"]),
+        ("--allow-to-node", "53/icmp", &["--allow-to-node", "ICMP"]),
         ("--listen", "9490", &["--listen", "9490"]),
         ("--iptables", "ebpf", &["--iptables", "ebpf", "legacy"]),
         ("--dns-ip", "2001:db8::53", &["--dns-ip", "2001:db8::53"]),

@@ -56,9 +56,7 @@ impl Role {
 
     pub(crate) fn check_platform(self) -> Result<(), Error> {
         let reason = match self {
-            Self::Policy if fairlead_hns::system().is_none() => {
-                "runs only on Windows in this version; on Linux, pass --roles snat"
-            }
+            Self::Policy if !cfg!(any(windows, target_os = "linux")) => "runs only on Linux and Windows",
             Self::Snat if !cfg!(target_os = "linux") => "needs iptables, and runs only on Linux",
             Self::Policy | Self::Snat => return Ok(()),
         };

@@ -87,10 +87,8 @@ pub async fn run(config: Config) -> Result<(), Error> {
     if config.roles.contains(&Role::Snat) {
         tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
     }
-    if config.roles.contains(&Role::Policy)
-        && let Some(hcn) = fairlead_hns::system()
-    {
-        policy::spawn(&config.policy, hcn, context(Role::Policy), &mut inputs, &mut tasks);
+    if config.roles.contains(&Role::Policy) {
+        let _policy = policy::spawn(&config.policy, context(Role::Policy), &mut inputs, &mut tasks);
     }
     inputs.spawn(status, &metrics, &mut tasks);
     let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");

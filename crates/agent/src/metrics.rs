@@ -3,6 +3,7 @@
 use std::sync::{Mutex, PoisonError};
 
 use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::info::Info;
 use prometheus_client::registry::{Metric, Registry};
 
@@ -39,4 +40,8 @@ impl Metrics {
         )?;
         Ok(text)
     }
+}
+
+pub(crate) fn set(gauge: &Gauge, count: usize) {
+    gauge.set(count.try_into().unwrap_or(i64::MAX));
 }

@@ -57,6 +57,10 @@ impl StateDir {
         (file, content)
     }
 
+    pub fn path_of(&self, name: &str) -> PathBuf {
+        self.path.join(name)
+    }
+
     pub fn has_saved_state(&self) -> bool {
         self.entries().any(|entry| entry.path().extension().is_some_and(|extension| extension == "json"))
     }

@@ -24,6 +24,22 @@ pub struct NodePlan {
 }
 
 impl NodePlan {
+    /// The update that makes this plan out of an empty one.
+    pub fn as_update(&self) -> PlanUpdate {
+        let whole = |set: &PeerSet| MemberChange {
+            synced: set.synced,
+            added: set.members.iter().copied().collect(),
+            removed: Vec::new(),
+        };
+        PlanUpdate {
+            revision: self.revision,
+            node_addresses: Some(self.node_addresses.clone()),
+            peer_sets: self.peer_sets.iter().map(|(name, set)| (name.clone(), Some(whole(set)))).collect(),
+            endpoints: self.endpoints.iter().map(|(uid, pod)| (uid.clone(), Some(pod.clone()))).collect(),
+            departed: BTreeSet::new(),
+        }
+    }
+
     pub fn apply(&mut self, update: &PlanUpdate) {
         self.revision = update.revision;
         if let Some(addresses) = &update.node_addresses {
@@ -57,6 +73,8 @@ pub struct PlanUpdate {
     pub node_addresses: Option<BTreeSet<IpAddr>>,
     pub peer_sets: BTreeMap<PeerSetName, Option<MemberChange>>,
     pub endpoints: BTreeMap<Uid, Option<Endpoint>>,
+    /// Addresses that left a set because their pod no longer has them, not for a change of labels.
+    pub departed: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -3,13 +3,16 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use fairlead_model::labels::{Labels, Selector};
+use fairlead_model::labels::{Labels, Requirement, Selector};
 use fairlead_model::plan::NodePlan;
 use fairlead_model::pod::{Lifecycle, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::{Change, Delta};
+use fairlead_model::{Change, Delta, Uid};
 
 use crate::Index;
+
+/// No real selector can name it.
+const PREVIEW_LABEL: &str = "previewed policy";
 
 /// The plan that `changes` add up to, or `None` if they leave out a list that it depends on.
 pub fn compile(
@@ -23,31 +26,37 @@ pub fn compile(
     Some(plan)
 }
 
-/// The plan for one pod, named after `policy` and selected by it alone, in an otherwise empty cluster.
+/// The plan for an otherwise empty cluster in which each policy, and it alone, selects a pod of its name.
 pub fn preview(
-    policy: &NetworkPolicy,
+    policies: &[NetworkPolicy],
     node: Option<&Node>,
     more_node_addresses: &BTreeSet<IpAddr>,
 ) -> Option<NodePlan> {
-    let pod = Pod {
-        uid: policy.uid.clone(),
-        name: policy.name.clone(),
-        labels: Labels::default(),
-        node: None,
-        addresses: Box::default(),
-        host_addresses: Box::default(),
-        named_ports: Box::default(),
-        host_network: false,
-        mirror_of: None,
-        lifecycle: Lifecycle::Active,
-        created: 0,
-    };
-    let selecting_it = NetworkPolicy { pod_selector: Selector::default(), ..policy.clone() };
+    let (pods, policies) = policies
+        .iter()
+        .map(|policy| {
+            let pod = Pod {
+                uid: Uid::new(&policy.name.to_string()),
+                name: policy.name.clone(),
+                labels: Labels::from_iter([(PREVIEW_LABEL, &*policy.name.name)]),
+                node: None,
+                addresses: Box::default(),
+                host_addresses: Box::default(),
+                named_ports: Box::default(),
+                host_network: false,
+                mirror_of: None,
+                lifecycle: Lifecycle::Active,
+                created: 0,
+            };
+            let pod_selector = Selector::from_iter([Requirement::equals(PREVIEW_LABEL, &policy.name.name)]);
+            (pod, NetworkPolicy { pod_selector, ..policy.clone() })
+        })
+        .unzip();
     let changes = [
         Change::Node(node.cloned()),
         Change::Namespaces(Delta::Replace(Vec::new())),
-        Change::Policies(Delta::Replace(vec![selecting_it])),
-        Change::LocalPods(Delta::Replace(vec![pod])),
+        Change::Policies(Delta::Replace(policies)),
+        Change::LocalPods(Delta::Replace(pods)),
         Change::RemotePods(Delta::Replace(Vec::new())),
     ];
     compile(changes, more_node_addresses)

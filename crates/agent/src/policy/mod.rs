@@ -1,6 +1,10 @@
-//! The policy role: changes go through the index to the HNS reconciler, whose calls run on
-//! threads of their own. This loop never waits for HNS, the disk or the API server.
+//! The policy role: changes go through the index to this platform's back end. This loop never
+//! waits for the kernel, HNS or the API server.
 
+mod backend;
+mod handle;
+mod hns;
+mod nft;
 mod peer_watch;
 mod reporter;
 mod saved;
@@ -10,14 +14,19 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fairlead_hns::{Done, Hcn, Options, Reconciler};
-use fairlead_model::Change;
+use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
+use fairlead_model::report::{PodReport, Trouble};
+use fairlead_model::{Change, Delta};
 use fairlead_policy::{Index, Pending};
 use fairlead_source::manifests::FirstLoad;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use self::backend::{Condition, Confirmation, Link, Order};
+use self::handle::BindingList;
+pub(crate) use self::handle::PolicyHandle;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
 use self::saved::Saver;
@@ -25,8 +34,10 @@ use crate::RoleContext;
 use crate::inputs::Inputs;
 use crate::status::RoleStatus;
 
-/// So that a flood of changes cannot keep the loop from HNS.
+/// So that a flood of changes cannot hold back the plan.
 const CHANGES_AT_ONCE: usize = 1024;
+/// Serves the timers: the lazy save, the linger and the grace before a report.
+const TICK: Duration = Duration::from_secs(1);
 
 #[derive(Clone, Debug)]
 pub struct PolicyConfig {
@@ -40,119 +51,173 @@ pub struct PolicyConfig {
 
 pub(crate) fn spawn(
     config: &PolicyConfig,
-    hcn: Arc<dyn Hcn>,
     context: RoleContext,
     inputs: &mut Inputs,
     tasks: &mut JoinSet<()>,
-) {
+) -> PolicyHandle {
     let (saver, saved) = Saver::open(&context);
     let first_load =
         if saved.is_some() { FirstLoad::MustBeFaultless } else { FirstLoad::MayHaveFaultyPolicies };
     let inputs = inputs.for_policy(first_load);
-    let options = Options {
-        allow_to_node: config.allow_to_node.clone(),
-        peer_coalesce: config.peer_coalesce,
-        resync: config.resync,
+
+    let ((orders, received), (published, condition)) =
+        (mpsc::unbounded_channel(), watch::channel(Condition::default()));
+    let link = Link { orders: received, condition: published };
+    match fairlead_hns::system() {
+        Some(hcn) => {
+            tasks.spawn(hns::run(config, hcn, saved.map(|saved| saved.plan), link, &context.metrics))
+        }
+        None => tasks.spawn(nft::run(config, saved, link, &context.metrics)),
     };
+
     let role = PolicyRole {
         index: Index::new(config.more_node_addresses.clone()),
-        reconciler: Reconciler::new(options, saved, Instant::now()),
+        plan: NodePlan::default(),
+        complete_since: None,
+        bound: None,
+        unconfirmed: Vec::new(),
+        orders,
+        condition,
         peer_watch: PeerWatch::new(config.peer_watch_linger),
         remote_pods_wanted: inputs.remote_pods_wanted,
-        reporter: Reporter::new(&context, inputs.cluster, tasks),
+        local_pods: watch::Sender::default(),
+        in_force: watch::Sender::default(),
+        reporter: Reporter::new(&context, inputs.cluster.clone(), tasks),
         status: context.status,
         saver,
     };
-    tasks.spawn(role.run(hcn, inputs.changes));
+    let (bindings, binding_lists) = mpsc::unbounded_channel();
+    let (local_pods, in_force) = (role.local_pods.subscribe(), role.in_force.subscribe());
+    tasks.spawn(role.run(inputs.changes, binding_lists));
+    PolicyHandle { local_pods, in_force, cluster: inputs.cluster, bindings }
 }
 
 struct PolicyRole {
     index: Index,
-    reconciler: Reconciler,
+    plan: NodePlan,
+    /// The first revision drawn from complete lists, while they stay so.
+    complete_since: Option<u64>,
+    /// Each bound address with its sandbox; `None` before the first list.
+    bound: Option<BTreeSet<(IpAddr, Arc<str>)>>,
+    /// Held back until there is a plan.
+    unconfirmed: Vec<Confirmation>,
+    orders: mpsc::UnboundedSender<Order>,
+    condition: watch::Receiver<Condition>,
     peer_watch: PeerWatch,
     remote_pods_wanted: watch::Sender<bool>,
+    local_pods: watch::Sender<Option<Arc<[Pod]>>>,
+    in_force: watch::Sender<bool>,
     reporter: Reporter,
     status: RoleStatus,
     saver: Saver,
 }
 
 impl PolicyRole {
-    async fn run(mut self, hcn: Arc<dyn Hcn>, mut changes: mpsc::UnboundedReceiver<Vec<Change>>) {
-        let mut calls = JoinSet::new();
+    async fn run(
+        mut self,
+        mut changes: mpsc::UnboundedReceiver<Vec<Change>>,
+        mut bindings: mpsc::UnboundedReceiver<BindingList>,
+    ) {
         let mut batches = Vec::new();
         loop {
             let now = Instant::now();
-            for job in self.reconciler.jobs(now) {
-                let hcn = hcn.clone();
-                calls.spawn_blocking(move || job.run(&*hcn));
-            }
-            self.saver.save_if_due(self.reconciler.plan(), now);
+            self.saver.save_if_due(&self.plan, now);
             self.publish(now);
-
-            // The deadline is never more than a second off, which also serves the other timers.
             tokio::select! {
-                () = tokio::time::sleep_until(self.reconciler.deadline(now).into()) => {}
+                // Saved bindings must be in before the first plan is drawn.
+                biased;
+                Some(list) = bindings.recv() => self.bind(list),
                 () = self.saver.finished() => {}
-                Some(first) = calls.join_next() => {
-                    for result in std::iter::once(first).chain(std::iter::from_fn(|| calls.try_join_next())) {
-                        let Ok(done) = result else { return };
-                        self.finish(done);
-                    }
-                }
-                count = changes.recv_many(&mut batches, CHANGES_AT_ONCE) => {
-                    if count == 0 {
-                        return;
-                    }
-                    self.absorb(batches.drain(..).flatten());
-                }
+                count = changes.recv_many(&mut batches, CHANGES_AT_ONCE) => match count {
+                    0 => return,
+                    _ => self.absorb(batches.drain(..).flatten()),
+                },
+                Ok(()) = self.condition.changed() => {}
+                () = tokio::time::sleep(TICK) => {}
             }
         }
     }
 
-    fn absorb(&mut self, changes: impl Iterator<Item = Change>) {
-        let was_complete = self.index.pending().is_empty();
-        let mut policies_changed = false;
+    fn bind(&mut self, (bindings, reply): BindingList) {
+        let pairs = bindings
+            .iter()
+            .flat_map(|binding| binding.addresses.iter().map(|ip| (*ip, binding.sandbox.clone())));
+        let now: BTreeSet<_> = pairs.collect();
+        let fresh = self.bound.iter().flat_map(|before| now.difference(before)).map(|(address, _)| *address);
+        self.unconfirmed.retain(|confirmation| !confirmation.reply.is_closed());
+        self.unconfirmed.push(Confirmation { fresh_addresses: fresh.collect(), reply });
+        self.bound = Some(now);
+        self.absorb([Change::Bindings(Delta::Replace(bindings))]);
+    }
+
+    fn absorb(&mut self, changes: impl IntoIterator<Item = Change>) {
+        let (mut policies_changed, mut pods_changed) = (false, false);
         for change in changes {
             policies_changed |= matches!(change, Change::Policies(_));
+            pods_changed |= matches!(change, Change::LocalPods(_));
             self.index.apply(change);
+        }
+        if let Some(update) = self.index.flush() {
+            self.pass_on(update);
+        }
+        let is_complete = self.index.pending().is_empty();
+        self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
+        if self.plan.revision > 0 {
+            self.unconfirmed
+                .drain(..)
+                .for_each(|confirmation| _ = self.orders.send(Order::Confirm(confirmation)));
         }
         if policies_changed {
             self.reporter.policies(self.index.policies());
         }
-        let Some(update) = self.index.flush() else { return };
-        let now = Instant::now();
-        self.reconciler.apply(&update, now);
-        let only_peers_changed =
-            was_complete && update.endpoints.is_empty() && update.node_addresses.is_none();
-        self.saver.changed(only_peers_changed, now);
-        if update.node_addresses.is_some_and(|addresses| addresses.is_empty()) {
+        if pods_changed {
+            self.local_pods.send_replace(self.index.local_pods().map(|pods| pods.cloned().collect()));
+        }
+    }
+
+    fn pass_on(&mut self, update: PlanUpdate) {
+        if update.node_addresses.as_ref().is_some_and(BTreeSet::is_empty) && cfg!(windows) {
             tracing::warn!(
                 "the node has no known address, so isolated pods refuse its probes; see --node-ip"
             );
         }
-    }
-
-    fn finish(&mut self, done: Done) {
-        self.reporter.call(&done);
-        self.reconciler.finish(done, Instant::now());
+        let only_peers =
+            self.complete_since.is_some() && update.endpoints.is_empty() && update.node_addresses.is_none();
+        self.saver.changed(only_peers, Instant::now());
+        self.plan.apply(&update);
+        _ = self.orders.send(Order::Update(update));
     }
 
     fn publish(&mut self, now: Instant) {
         let watching = self.peer_watch.update(self.index.wants_remote_pods(), now);
-        if self.remote_pods_wanted.send_if_modified(|wanted| std::mem::replace(wanted, watching) != watching)
-        {
+        if update(&self.remote_pods_wanted, watching) {
             tracing::info!(watching, "the need to watch other nodes' pods changed");
         }
-        let report = self.reconciler.report(now);
-        self.reporter.node(&report, self.index.sizes(), watching, now);
+        let Condition { revision, waiting_for, mut troubled_pods } =
+            self.condition.borrow_and_update().clone();
+        let outbid = self.index.pods_without_their_address().filter(|(_, pod)| pod.profile.is_isolated());
+        troubled_pods.extend(outbid.map(|(uid, pod)| PodReport {
+            uid: uid.clone(),
+            pod: pod.pod.clone(),
+            trouble: Trouble::Unenforced,
+            message:
+                "another pod has a stronger claim to its address, and that pod's rules apply to it".into(),
+        }));
+        self.reporter.node(&self.plan, &troubled_pods, self.index.sizes(), watching, now);
 
-        let lists: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
-        match report.waiting_for {
-            _ if !lists.is_empty() => self.status.waiting_for(lists.join(", ")),
-            Some(what) => self.status.waiting_for(what),
-            None => self.status.ready(),
+        let mut awaited: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
+        awaited.extend(waiting_for.as_deref());
+        if awaited.is_empty() && self.complete_since.is_none_or(|first| revision < first) {
+            awaited.push("its first pass");
         }
+        update(&self.in_force, awaited.is_empty());
+        if awaited.is_empty() { self.status.ready() } else { self.status.waiting_for(awaited.join(", ")) }
     }
+}
+
+/// Returns whether the value is new.
+fn update(sender: &watch::Sender<bool>, value: bool) -> bool {
+    sender.send_if_modified(|last| std::mem::replace(last, value) != value)
 }
 
 fn list_name(list: Pending) -> &'static str {

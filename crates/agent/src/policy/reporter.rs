@@ -3,20 +3,19 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-use fairlead_hns::{Done, HcnError, Remedy, Report};
 use fairlead_model::Uid;
+use fairlead_model::plan::NodePlan;
 use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::report::Trouble;
+use fairlead_model::report::{PodReport, Trouble};
 use fairlead_policy::Sizes;
 use fairlead_source::cluster::{Subject, Warning};
-use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::RoleContext;
 use crate::inputs::LateCluster;
-use crate::metrics::{Labelled, Metrics};
+use crate::metrics::{Labelled, Metrics, set};
 
 /// Every pod is briefly without an endpoint as it starts and stops.
 const GRACE: Duration = Duration::from_secs(10);
@@ -43,24 +42,6 @@ impl Reporter {
         Self { metrics, events, reported_policies: BTreeSet::new(), troubles: BTreeMap::new() }
     }
 
-    pub fn call(&self, done: &Done) {
-        let (call, error) = match done {
-            Done::Listed(result) => ("list", result.as_ref().err()),
-            Done::Read(_, result) => ("read", result.as_ref().err()),
-            Done::Written(_, result) => ("write", result.as_ref().err()),
-            Done::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),
-        };
-        self.metrics.hns_errors.get_or_create(&[("call", call)]).inc_by(error.is_some().into());
-        if matches!(done, Done::Written(..)) {
-            let result = match error.map(HcnError::remedy) {
-                None => "ok",
-                Some(Remedy::ChangePayload) => "rejected",
-                Some(_) => "error",
-            };
-            self.metrics.hns_writes.get_or_create(&[("result", result)]).inc();
-        }
-    }
-
     pub fn policies<'a>(&mut self, policies: impl Iterator<Item = &'a NetworkPolicy>) {
         let reported = std::mem::take(&mut self.reported_policies);
         for policy in policies.filter(|policy| !policy.faults.is_empty()) {
@@ -77,9 +58,16 @@ impl Reporter {
         set(&self.metrics.policies_invalid, self.reported_policies.len());
     }
 
-    pub fn node(&mut self, report: &Report, sizes: Sizes, watching_peers: bool, now: Instant) {
+    pub fn node(
+        &mut self,
+        plan: &NodePlan,
+        troubled_pods: &[PodReport],
+        sizes: Sizes,
+        watching_peers: bool,
+        now: Instant,
+    ) {
         let earlier = std::mem::take(&mut self.troubles);
-        for pod in &report.troubled_pods {
+        for pod in troubled_pods {
             let key = (pod.uid.clone(), pod.trouble);
             let mut since = earlier.get(&key).copied().unwrap_or(Some(now));
             let (reason, summary, grace) = match pod.trouble {
@@ -101,12 +89,10 @@ impl Reporter {
         }
 
         let metrics = &self.metrics;
-        let unenforced = report.troubled_pods.iter().filter(|pod| pod.trouble == Trouble::Unenforced).count();
+        let unenforced = troubled_pods.iter().filter(|pod| pod.trouble == Trouble::Unenforced).count();
         set(&metrics.pods_unenforced, unenforced);
-        set(&metrics.pods_degraded, report.troubled_pods.len() - unenforced);
-        set(&metrics.pods_isolated, report.isolated_pods);
-        set(&metrics.hns_capped, report.capped_endpoints);
-        set(&metrics.hns_foreign_allows, report.foreign_allows);
+        set(&metrics.pods_degraded, troubled_pods.len() - unenforced);
+        set(&metrics.pods_isolated, plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count());
         set(&metrics.policies, sizes.policies);
         set(&metrics.pods_watched.get_or_create(&[("scope", "local")]), sizes.local_pods);
         set(&metrics.pods_watched.get_or_create(&[("scope", "remote")]), sizes.remote_pods);
@@ -141,19 +127,10 @@ struct PolicyMetrics {
     pods_isolated: Gauge,
     pods_unenforced: Gauge,
     pods_degraded: Gauge,
-    hns_writes: Labelled<Counter>,
-    hns_errors: Labelled<Counter>,
-    hns_capped: Gauge,
-    hns_foreign_allows: Gauge,
 }
 
 impl PolicyMetrics {
     fn new(metrics: &Metrics) -> Self {
-        let hns_writes: Labelled<Counter> =
-            metrics.register("hns_writes", "Writes to HNS endpoints; each can reset a pod's connections");
-        ["ok", "rejected", "error"]
-            .into_iter()
-            .for_each(|result| _ = hns_writes.get_or_create(&[("result", result)]));
         Self {
             policies: metrics.register("policies", "NetworkPolicies in the cluster"),
             policies_invalid: metrics
@@ -165,16 +142,6 @@ impl PolicyMetrics {
                 .register("pods_unenforced", "Local pods that should be isolated and are not"),
             pods_degraded: metrics
                 .register("pods_degraded", "Local pods with rules rejected, stale or outranked"),
-            hns_writes,
-            hns_errors: metrics.register("hns_errors", "Failed calls to HNS"),
-            hns_capped: metrics
-                .register("hns_rewrites_capped", "Endpoints on which HNS does not keep ACLs as written"),
-            hns_foreign_allows: metrics
-                .register("hns_foreign_allows", "Others' Allow ACLs that outrank our Blocks"),
         }
     }
-}
-
-fn set(gauge: &Gauge, count: usize) {
-    gauge.set(count.try_into().unwrap_or(i64::MAX));
 }

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairlead_model::plan::{Endpoint, NodePlan, PeerSet, PeerSetName, Profile};
 use fairlead_model::{ObjectName, Uid};
+use fairlead_nft::Saved;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
@@ -14,6 +16,9 @@ use crate::RoleContext;
 use crate::state::StateFile;
 
 const FILE: &str = "policy.json";
+/// Exists while the back end may have a later plan than the file does. It need not be synced:
+/// a reboot takes the rules with it.
+const BEHIND: &str = "policy.behind";
 const VERSION: u64 = 1;
 /// Peers churn all the time, and no pod's isolation depends on them. Also the pause after a failure.
 const LAZY: Duration = Duration::from_secs(30);
@@ -71,23 +76,35 @@ impl SavedPlan {
 /// Writes the newest plan in the background, one write at a time.
 pub(super) struct Saver {
     file: Arc<StateFile<SavedPlan>>,
+    behind: PathBuf,
     due: Option<Instant>,
+    /// More than peers has changed since the last write began.
+    urgent: bool,
     writing: JoinSet<bool>,
 }
 
 impl Saver {
-    pub fn open(context: &RoleContext) -> (Self, Option<NodePlan>) {
+    pub fn open(context: &RoleContext) -> (Self, Option<Saved>) {
         let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
-        let saver = Self { file: Arc::new(file), due: None, writing: JoinSet::new() };
-        (saver, saved.map(SavedPlan::into_plan))
+        let behind = context.state.path_of(BEHIND);
+        let saved = saved.map(|saved| Saved { plan: saved.into_plan(), is_latest: !behind.exists() });
+        (Self { file: Arc::new(file), behind, due: None, urgent: false, writing: JoinSet::new() }, saved)
     }
 
+    /// Call it before the back end hears of the change.
     pub fn changed(&mut self, only_peers: bool, now: Instant) {
-        self.due = if only_peers { self.due.or(Some(now + LAZY)) } else { Some(now) };
+        if only_peers {
+            return self.due = self.due.or(Some(now + LAZY));
+        }
+        (self.due, self.urgent) = (Some(now), true);
+        if let Err(error) = std::fs::File::create(&self.behind) {
+            tracing::warn!(file = %self.behind.display(), %error, "cannot mark the saved plan as out of date");
+        }
     }
 
     pub fn save_if_due(&mut self, plan: &NodePlan, now: Instant) {
         if self.writing.is_empty() && self.due.take_if(|due| *due <= now).is_some() {
+            self.urgent = false;
             let (file, plan) = (self.file.clone(), plan.clone());
             self.writing.spawn_blocking(move || file.save(&SavedPlan::new(plan)));
         }
@@ -96,7 +113,8 @@ impl Saver {
     /// Waits for the write in progress; for ever, if there is none.
     pub async fn finished(&mut self) {
         match self.writing.join_next().await {
-            Some(Ok(true)) => {}
+            Some(Ok(true)) if self.urgent => {}
+            Some(Ok(true)) => _ = std::fs::remove_file(&self.behind),
             Some(Ok(false) | Err(_)) => self.due = self.due.or(Some(Instant::now() + LAZY)),
             None => std::future::pending().await,
         }

@@ -17,8 +17,8 @@ use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, ObjectName, Uid};
 
-use self::peers::PeerSets;
-use self::pods::{Pods, Transition};
+use self::peers::{PeerSets, Published};
+use self::pods::{LivePod, Pods, Transition};
 use self::profile::CompiledPolicy;
 use self::table::Table;
 
@@ -51,6 +51,8 @@ pub struct Index {
     /// The selectors of the peer sets that each local pod uses.
     in_use: BTreeMap<Uid, BTreeSet<Arc<str>>>,
     dirty_endpoints: BTreeSet<Uid>,
+    /// Addresses that a pod has given up since the last flush.
+    vacated: BTreeSet<IpAddr>,
     revision: u64,
     published_endpoints: BTreeMap<Uid, Endpoint>,
     published_node_addresses: Option<BTreeSet<IpAddr>>,
@@ -64,6 +66,7 @@ impl Index {
 
     pub fn apply(&mut self, change: Change) {
         let synced_before = (self.namespaces.synced, self.pods.remote.synced);
+        let is_news = change != Change::RemotePodsUnwatched;
         let transitions = match change {
             Change::Node(node) => return self.node = Some(node),
             Change::NetworkConfig(_) => return,
@@ -85,6 +88,9 @@ impl Index {
             Change::Bindings(delta) => self.pods.apply_bindings(delta),
         };
         transitions.iter().for_each(|transition| self.follow(transition));
+        if is_news && self.wants_remote_pods() {
+            self.vacated.extend(transitions.iter().flat_map(Transition::vacated));
+        }
         if synced_before != (self.namespaces.synced, self.pods.remote.synced) {
             self.sets.reconsider_synced();
         }
@@ -99,11 +105,12 @@ impl Index {
         let mut dirty = std::mem::take(&mut self.dirty_endpoints);
         dirty.iter().for_each(|uid| self.track_peer_sets(uid));
         let (pods_synced, namespaces_synced) = (self.pods.remote.synced, self.namespaces.synced);
-        let (peer_sets, reshaped) = self.sets.publish(
+        let Published { sets: peer_sets, reshaped, removed } = self.sets.publish(
             |query| pods_synced && (namespaces_synced || !query.pods.reads_namespace_labels()),
             &self.pods,
         );
         dirty.extend(reshaped);
+        let departed = &std::mem::take(&mut self.vacated) & &removed;
         let endpoints: BTreeMap<_, _> =
             dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
 
@@ -115,7 +122,7 @@ impl Index {
             return None;
         }
         self.revision += 1;
-        Some(PlanUpdate { revision: self.revision, node_addresses, peer_sets, endpoints })
+        Some(PlanUpdate { revision: self.revision, node_addresses, peer_sets, endpoints, departed })
     }
 
     /// Whether, as of the last flush, a local pod's rules depend on other nodes' pods.
@@ -138,6 +145,19 @@ impl Index {
             (Pending::RemotePods, !self.pods.remote.synced && self.wants_remote_pods()),
         ];
         lists.into_iter().filter_map(|(list, missing)| missing.then_some(list)).collect()
+    }
+
+    /// Local pods that report an address, all of which go to other pods.
+    pub fn pods_without_their_address(&self) -> impl Iterator<Item = (&Uid, &Endpoint)> {
+        let claims_one =
+            |live: &LivePod| live.pod.lifecycle == Lifecycle::Active && !live.addresses().is_empty();
+        (self.published_endpoints.iter()).filter(move |(uid, endpoint)| {
+            endpoint.addresses.is_empty() && self.pods.get(uid).is_some_and(claims_one)
+        })
+    }
+
+    pub fn local_pods(&self) -> Option<impl Iterator<Item = &Pod>> {
+        self.pods.local.synced.then(|| self.pods.local.rows.values().map(|pod| &**pod))
     }
 
     pub fn policies(&self) -> impl Iterator<Item = &NetworkPolicy> {

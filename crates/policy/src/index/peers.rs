@@ -101,8 +101,7 @@ impl Tracked {
         true
     }
 
-    /// Returns whether a set came or went, which changes the rules of its users.
-    fn publish(&mut self, synced: bool, pods: &Pods, changes: &mut SetChanges) -> bool {
+    fn publish(&mut self, synced: bool, pods: &Pods, published: &mut Published) {
         let present_even_if_empty = match self.query.port {
             _ if self.users.is_empty() => None,
             None => Some(PeerPort::Irrelevant),
@@ -115,19 +114,29 @@ impl Tracked {
         self.sets.retain(|port, members| {
             let existed = members.published_synced.is_some();
             let change = members.publish(synced, pods);
+            published.removed.extend(change.iter().flat_map(|change| &change.removed));
             let exists =
                 present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users.is_empty());
             if (exists && change.is_some()) || (existed && !exists) {
-                changes.insert(self.query.set_name(*port), change.filter(|_| exists));
+                published.sets.insert(self.query.set_name(*port), change.filter(|_| exists));
             }
             reshaped |= existed != exists;
             exists
         });
-        reshaped
+        if reshaped {
+            published.reshaped.extend(self.users.iter().cloned());
+        }
     }
 }
 
-type SetChanges = BTreeMap<PeerSetName, Option<MemberChange>>;
+#[derive(Default)]
+pub(super) struct Published {
+    pub sets: BTreeMap<PeerSetName, Option<MemberChange>>,
+    /// The endpoints whose named ports gained or lost a number, which changes their rules.
+    pub reshaped: BTreeSet<Uid>,
+    /// Addresses that left any set, one that is gone included.
+    pub removed: BTreeSet<IpAddr>,
+}
 
 #[derive(Debug, Default)]
 pub(super) struct PeerSets {
@@ -206,22 +215,15 @@ impl PeerSets {
         self.dirty.extend(self.tracked.keys().cloned());
     }
 
-    /// Returns the member changes, and the endpoints whose named ports gained or lost a number.
-    pub fn publish(
-        &mut self,
-        is_synced: impl Fn(&SetQuery) -> bool,
-        pods: &Pods,
-    ) -> (SetChanges, BTreeSet<Uid>) {
-        let (mut changes, mut reshaped) = (SetChanges::new(), BTreeSet::new());
+    pub fn publish(&mut self, is_synced: impl Fn(&SetQuery) -> bool, pods: &Pods) -> Published {
+        let mut published = Published::default();
         for selector in std::mem::take(&mut self.dirty) {
             let Some(tracked) = self.tracked.get_mut(&selector) else { continue };
-            if tracked.publish(is_synced(&tracked.query), pods, &mut changes) {
-                reshaped.extend(tracked.users.iter().cloned());
-            }
+            tracked.publish(is_synced(&tracked.query), pods, &mut published);
             if tracked.users.is_empty() {
                 self.tracked.remove(&selector);
             }
         }
-        (changes, reshaped)
+        published
     }
 }

@@ -45,6 +45,13 @@ pub(super) struct Transition {
     pub new: Option<LivePod>,
 }
 
+impl Transition {
+    pub fn vacated(&self) -> impl Iterator<Item = IpAddr> {
+        let kept = self.new.as_ref().map_or(&[][..], LivePod::addresses);
+        self.old.iter().flat_map(LivePod::addresses).copied().filter(|address| !kept.contains(address))
+    }
+}
+
 #[derive(Debug, Default)]
 pub(super) struct Pods {
     pub local: Table<Uid, Arc<Pod>>,

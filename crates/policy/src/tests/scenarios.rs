@@ -130,6 +130,21 @@ fn a_peer_changes_members_only_and_a_stranger_changes_nothing() {
 }
 
 #[test]
+fn only_a_peer_that_gives_up_its_address_has_departed() {
+    let client = pod("c", "client", "198.18.1.1");
+    for (change, departed) in [
+        (Change::RemotePods(Delta::Delete(client.uid.clone())), true),
+        (Change::RemotePods(Delta::Replace(vec![pod("d", "db", "198.18.1.1")])), true),
+        (Change::RemotePods(Delta::Put(Pod { labels: Labels::default(), ..client.clone() })), false),
+        (Change::RemotePodsUnwatched, false),
+    ] {
+        let mut bench = Bench::with(from_clients());
+        bench.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
+        assert_eq!(bench.step(change).unwrap().departed.contains(&client.addresses[0]), departed);
+    }
+}
+
+#[test]
 fn an_unseen_namespace_does_not_slip_through_a_negative_selector() {
     let not_untrusted = Requirement { key: "untrusted".into(), operator: Operator::DoesNotExist };
     let query = PodQuery { namespaces: Selector::from_iter([not_untrusted]), pods: app("client") };
@@ -159,6 +174,7 @@ fn a_shared_address_goes_to_the_live_and_then_the_newest_pod() {
     let newer = Pod { created: 2, ..pod("newer", "db", "198.18.0.1") };
     bench.step(Change::LocalPods(Delta::Put(newer.clone())));
     assert_eq!((bench.addresses("web").len(), bench.addresses("newer").len()), (0, 1));
+    assert!(bench.index.pods_without_their_address().map(|(uid, _)| uid.as_str()).eq(["web"]));
     bench.step(Change::LocalPods(Delta::Put(Pod { lifecycle: Lifecycle::Terminating, ..newer })));
     assert_eq!((bench.addresses("web").len(), bench.addresses("newer").len()), (1, 0));
 }

@@ -1,0 +1,44 @@
+//! What passes between the policy role and its back end, which runs as a task of its own.
+
+use std::net::IpAddr;
+
+use fairlead_model::plan::PlanUpdate;
+use fairlead_model::report::PodReport;
+use tokio::sync::{mpsc, oneshot, watch};
+
+pub(super) enum Order {
+    /// The first is a whole plan.
+    Update(PlanUpdate),
+    Confirm(Confirmation),
+}
+
+/// Answered once all earlier orders are in force, or dropped if that cannot be promised.
+pub(super) struct Confirmation {
+    /// Just given to a new sandbox.
+    pub fresh_addresses: Vec<IpAddr>,
+    pub reply: oneshot::Sender<()>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(super) struct Condition {
+    /// Of the last update that the back end has acted on.
+    pub revision: u64,
+    /// Completes the words "waiting for".
+    pub waiting_for: Option<String>,
+    pub troubled_pods: Vec<PodReport>,
+}
+
+/// The back end's side.
+pub(super) struct Link {
+    pub orders: mpsc::UnboundedReceiver<Order>,
+    pub condition: watch::Sender<Condition>,
+}
+
+impl Link {
+    /// So that a flood of orders cannot keep a back end from acting on them.
+    pub const ORDERS_AT_ONCE: usize = 1024;
+
+    pub fn publish(&self, condition: Condition) {
+        self.condition.send_if_modified(|last| std::mem::replace(last, condition) != *last);
+    }
+}

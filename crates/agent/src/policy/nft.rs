@@ -1,0 +1,177 @@
+//! The Linux back end: whatever orders have gathered go into the kernel as one batch.
+
+use std::time::{Duration, Instant};
+
+use fairlead_model::plan::NodePlan;
+use fairlead_model::report::{PodReport, Trouble};
+use fairlead_nft::{Enforcer, Error, Monitor, Saved};
+use prometheus_client::metrics::counter::Counter;
+use tokio::sync::mpsc;
+use tokio::task::block_in_place;
+use tokio::time::sleep_until;
+
+use super::PolicyConfig;
+use super::backend::{Condition, Confirmation, Link, Order};
+use crate::metrics::{Labelled, Metrics};
+
+const RETRY: Duration = Duration::from_secs(1);
+
+pub(super) fn run(
+    config: &PolicyConfig,
+    saved: Option<Saved>,
+    link: Link,
+    metrics: &Metrics,
+) -> impl Future<Output = ()> + use<> {
+    let metrics = NftMetrics::new(metrics);
+    let mut backend =
+        Backend { config: config.clone(), link, metrics, revision: 0, error: None, waiting: Vec::new() };
+    async move {
+        if let Some((enforcer, monitor)) = backend.open(saved).await {
+            backend.enforce(enforcer, monitor).await;
+        }
+    }
+}
+
+struct Backend {
+    config: PolicyConfig,
+    link: Link,
+    metrics: NftMetrics,
+    revision: u64,
+    error: Option<Error>,
+    waiting: Vec<Confirmation>,
+}
+
+impl Backend {
+    /// Keeps trying, since a module can be loaded later. Meanwhile, updates add up to one plan.
+    async fn open(&mut self, saved: Option<Saved>) -> Option<(Enforcer, Monitor)> {
+        let mut live: Option<NodePlan> = None;
+        loop {
+            let open = || Enforcer::open(self.config.allow_to_node.clone(), saved.clone(), Instant::now());
+            let error = match block_in_place(open) {
+                Ok((mut enforcer, monitor)) => {
+                    live.iter().for_each(|plan| enforcer.apply(&plan.as_update()));
+                    return Some((enforcer, monitor));
+                }
+                Err(error) => error,
+            };
+            tokio::time::sleep(if self.error.is_some() { RETRY } else { Duration::ZERO }).await;
+            while let Ok(order) = self.link.orders.try_recv() {
+                let Order::Update(update) = order else { continue };
+                self.revision = update.revision;
+                live.get_or_insert_default().apply(&update);
+            }
+            let isolated =
+                live.iter().flat_map(|plan| &plan.endpoints).filter(|(_, pod)| pod.profile.is_isolated());
+            let open_pods = isolated.map(|(uid, pod)| PodReport {
+                uid: uid.clone(),
+                pod: pod.pod.clone(),
+                trouble: Trouble::Unenforced,
+                message: error.to_string(),
+            });
+            self.publish(Some(error.clone()), open_pods.collect());
+            if self.link.orders.is_closed() {
+                return None;
+            }
+        }
+    }
+
+    async fn enforce(&mut self, mut enforcer: Enforcer, monitor: Monitor) {
+        let Some(mut tampering) = listen(monitor) else { return };
+        let (mut orders, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
+        loop {
+            let now = Instant::now();
+            let converged = block_in_place(|| enforcer.converge(now));
+            self.metrics.add(&mut enforcer);
+            self.waiting.retain(|confirmation| !confirmation.reply.is_closed());
+            if converged.is_ok() {
+                self.waiting.drain(..).for_each(|confirmation| _ = confirmation.reply.send(()));
+            }
+            if next_check <= now {
+                (datapath, next_check) =
+                    (block_in_place(|| enforcer.check_datapath()), now + self.config.resync);
+            }
+            let due = if converged.is_ok() { enforcer.deadline() } else { Some(Instant::now() + RETRY) };
+            self.publish(converged.and(datapath.clone()).err(), enforcer.troubled_pods());
+
+            tokio::select! {
+                () = sleep_until(due.map_or(next_check, |due| due.min(next_check)).into()) => {}
+                heard = tampering.recv() => match heard {
+                    Some(()) => enforcer.suspect_drift(),
+                    None => return,
+                },
+                count = self.link.orders.recv_many(&mut orders, Link::ORDERS_AT_ONCE) => if count == 0 {
+                    return;
+                },
+            }
+            for order in orders.drain(..) {
+                match order {
+                    Order::Update(update) => {
+                        self.revision = update.revision;
+                        next_check = if update.endpoints.is_empty() { next_check } else { now };
+                        enforcer.apply(&update);
+                    }
+                    Order::Confirm(confirmation) => {
+                        enforcer.forget_flows(&confirmation.fresh_addresses);
+                        // The table must be as we left it, and an announcement may be on its way.
+                        tampering.try_recv().into_iter().for_each(|()| enforcer.suspect_drift());
+                        self.waiting.push(confirmation);
+                    }
+                }
+            }
+        }
+    }
+
+    fn publish(&mut self, error: Option<Error>, troubled_pods: Vec<PodReport>) {
+        match &error {
+            _ if error == self.error => {}
+            Some(error) => tracing::error!(%error, "policy cannot be enforced in full; will retry"),
+            None => tracing::info!("policy can be enforced again"),
+        }
+        let waiting_for = error.as_ref().map(|error| format!("a working datapath: {error}"));
+        self.link.publish(Condition { revision: self.revision, waiting_for, troubled_pods });
+        self.error = error;
+    }
+}
+
+/// The channel closes if the monitor fails. It has a plain thread, since the runtime waits for its own at exit.
+fn listen(mut monitor: Monitor) -> Option<mpsc::Receiver<()>> {
+    let (sender, receiver) = mpsc::channel(1);
+    let report = |error: &std::io::Error| tracing::error!(%error, "cannot listen for nftables changes");
+    let listener = move || {
+        while monitor.wait().inspect_err(report).is_ok() {
+            _ = sender.try_send(());
+        }
+    };
+    std::thread::Builder::new().name("nft-monitor".into()).spawn(listener).inspect_err(report).ok()?;
+    Some(receiver)
+}
+
+struct NftMetrics {
+    commits: Labelled<Counter>,
+    repairs: Counter,
+    flows: Labelled<Counter>,
+}
+
+impl NftMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        Self {
+            commits: metrics.register("nft_commits", "Batches sent to nftables"),
+            repairs: metrics
+                .register("nft_drift_repairs", "Times that the table was found missing or changed"),
+            flows: metrics.register("conntrack_flows", "Tracked flows that were deleted, cut or released"),
+        }
+    }
+
+    fn add(&self, enforcer: &mut Enforcer) {
+        let tally = enforcer.take_tally();
+        self.repairs.inc_by(tally.repairs);
+        for (result, count) in [("ok", tally.commits), ("error", tally.failed_commits)] {
+            self.commits.get_or_create(&[("result", result)]).inc_by(count);
+        }
+        for (action, count) in
+            [("deleted", tally.flows_deleted), ("cut", tally.flows_cut), ("released", tally.flows_released)]
+        {
+            self.flows.get_or_create(&[("action", action)]).inc_by(count);
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! What must happen to open flows once new rules are in the kernel.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use fairlead_model::Uid;
+use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::ports::{Ports, Protocol};
+
+use super::Tally;
+use crate::Error;
+use crate::conntrack::{Conntrack, Ends, Flow};
+use crate::datapath::Datapath;
+use crate::ruleset::{CUT_MARK, Ruleset};
+
+/// A sweep walks the whole conntrack table, and other nodes' pods come and go all the time.
+const LAZY_SWEEPS_APART: Duration = Duration::from_secs(1);
+
+pub(super) struct Flows {
+    conntrack: Conntrack,
+    owners: BTreeMap<IpAddr, Uid>,
+    /// An entry from an address's former owner would let a stranger past the new one's rules.
+    forget_now: BTreeSet<IpAddr>,
+    forget_soon: BTreeSet<IpAddr>,
+    /// The rules were not in force for a while, so any flow may be a forbidden one.
+    judge_all: bool,
+    /// The rules have changed, and may now allow a flow that was cut.
+    judge_cut: bool,
+    may_have_cut: bool,
+    next_lazy_sweep: Instant,
+}
+
+impl Flows {
+    /// `known` is the plan under which the present entries were made.
+    pub fn open(known: Option<&NodePlan>, now: Instant) -> Result<Self, Error> {
+        let mut conntrack = Conntrack::open()?;
+        Ok(Self {
+            may_have_cut: !conntrack.flows(Some(CUT_MARK), |_| true)?.is_empty(),
+            conntrack,
+            owners: known.map(owners).unwrap_or_default(),
+            forget_now: BTreeSet::new(),
+            forget_soon: BTreeSet::new(),
+            judge_all: false,
+            judge_cut: false,
+            next_lazy_sweep: now,
+        })
+    }
+
+    /// `update` is already applied to `plan`.
+    pub fn follow(&mut self, plan: &NodePlan, update: &PlanUpdate) {
+        if !update.endpoints.is_empty() || update.node_addresses.is_some() {
+            let before = std::mem::replace(&mut self.owners, owners(plan));
+            let passed_on = before.into_iter().filter(|(address, uid)| self.owners.get(address) != Some(uid));
+            self.forget_now.extend(passed_on.map(|(address, _)| address));
+        }
+        self.forget_soon.extend(&update.departed);
+        // The flows of an address that is a local pod's again are that pod's own.
+        self.forget_soon.retain(|address| !self.owners.contains_key(address));
+        self.judge_cut |= self.may_have_cut;
+    }
+
+    pub fn forget(&mut self, addresses: &[IpAddr]) {
+        self.forget_now.extend(addresses);
+    }
+
+    pub fn distrust_all(&mut self) {
+        self.judge_all = true;
+    }
+
+    pub fn due(&self) -> Option<Instant> {
+        (self.judge_cut || !self.forget_soon.is_empty()).then_some(self.next_lazy_sweep)
+    }
+
+    /// Does what is due. `rules` is called only if a flow must be judged.
+    pub fn sweep(
+        &mut self,
+        rules: impl FnOnce() -> Ruleset,
+        allow_to_node: &Ports,
+        datapath: &mut Datapath,
+        tally: &mut Tally,
+        now: Instant,
+    ) -> Result<(), Error> {
+        if !self.judge_all && self.forget_now.is_empty() && self.due().is_none_or(|due| now < due) {
+            return Ok(());
+        }
+        self.next_lazy_sweep = now + LAZY_SWEEPS_APART;
+        if !self.forget_now.is_empty() || !self.forget_soon.is_empty() {
+            let is_stale =
+                |address| self.forget_now.contains(&address) || self.forget_soon.contains(&address);
+            for flow in
+                self.conntrack.flows(None, |flow| is_stale(flow.ends.client) || is_stale(flow.ends.server))?
+            {
+                self.conntrack.delete(&flow)?;
+                tally.flows_deleted += 1;
+            }
+            (self.forget_now, self.forget_soon) = Default::default();
+        }
+        if self.judge_all || self.judge_cut {
+            self.judge(&rules(), allow_to_node, datapath, tally)?;
+            (self.judge_all, self.judge_cut) = (false, false);
+        }
+        Ok(())
+    }
+
+    /// A deleted entry would come back, the wrong way round, with the server's next packet. A mark stays.
+    fn judge(
+        &mut self,
+        rules: &Ruleset,
+        to_node: &Ports,
+        datapath: &mut Datapath,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
+        let is_suspect = |flow: &Flow| flow.mark == CUT_MARK || !(flow.related || rules.allows(&flow.ends));
+        let suspects = self.conntrack.flows((!self.judge_all).then_some(CUT_MARK), is_suspect)?;
+        let mut any_cut = false;
+        for flow in suspects {
+            let Flow { ends, mark, .. } = &flow;
+            let allowed = rules.allows(ends)
+                || datapath.is_local(ends.client)
+                || (is_among(to_node, ends) && datapath.is_local(ends.server));
+            any_cut |= !allowed;
+            self.may_have_cut |= any_cut;
+            if allowed == (*mark == CUT_MARK) {
+                self.conntrack.set_mark(&flow, if allowed { 0 } else { CUT_MARK })?;
+                *(if allowed { &mut tally.flows_released } else { &mut tally.flows_cut }) += 1;
+            }
+        }
+        self.may_have_cut = any_cut;
+        Ok(())
+    }
+}
+
+/// Never the node's own address, whatever a pod's status says.
+fn owners(plan: &NodePlan) -> BTreeMap<IpAddr, Uid> {
+    (plan.endpoints.iter())
+        .flat_map(|(uid, pod)| {
+            pod.addresses.difference(&plan.node_addresses).map(|address| (*address, uid.clone()))
+        })
+        .collect()
+}
+
+fn is_among(ports: &Ports, ends: &Ends) -> bool {
+    let matches =
+        |protocol: Protocol| protocol.number() == ends.protocol && ports.contains(protocol, ends.port);
+    *ports == Ports::Any || Protocol::ALL.into_iter().any(matches)
+}

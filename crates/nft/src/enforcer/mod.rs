@@ -1,0 +1,183 @@
+//! Holds a node to its plan: the table first, then the flows that the change affects. Every call blocks.
+
+mod flows;
+mod table;
+
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use fairlead_model::plan::{NodePlan, Otherwise, PlanUpdate};
+use fairlead_model::ports::Ports;
+use fairlead_model::report::{PodReport, Trouble};
+
+use self::flows::Flows;
+pub(crate) use self::table::Table;
+use crate::Error;
+use crate::datapath::Datapath;
+use crate::kernel::{Kernel, Monitor};
+
+const RETRY_REFUSED: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug)]
+pub struct Saved {
+    pub plan: NodePlan,
+    /// No later plan was ever written, so a table that differs from this one has drifted.
+    pub is_latest: bool,
+}
+
+/// What was done since it was last taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub commits: u64,
+    pub failed_commits: u64,
+    pub repairs: u64,
+    pub flows_deleted: u64,
+    pub flows_cut: u64,
+    pub flows_released: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Authority {
+    /// Whatever is in the kernel stays as it is.
+    None,
+    Saved,
+    Live,
+}
+
+pub struct Enforcer {
+    table: Table<Kernel>,
+    flows: Flows,
+    datapath: Datapath,
+    authority: Authority,
+    must_read: bool,
+    /// The table has been tampered with, and is not yet repaired.
+    drifted: bool,
+    retry_refused_at: Option<Instant>,
+    table_error: Option<Error>,
+    bypass: Option<Error>,
+    tally: Tally,
+}
+
+impl Enforcer {
+    /// Reads the table, and changes nothing. The monitor hears of every change after that read.
+    pub fn open(allow_to_node: Ports, saved: Option<Saved>, now: Instant) -> Result<(Self, Monitor), Error> {
+        let kernel = Kernel::open()?;
+        let monitor = kernel.monitor()?;
+        let is_latest = saved.as_ref().map(|saved| saved.is_latest);
+        let table = Table::open(kernel, saved.map(|saved| saved.plan).unwrap_or_default(), allow_to_node)?;
+        // Old rules are better than none, but must not replace newer ones.
+        let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
+        let enforcer = Self {
+            flows: Flows::open(follows_saved.then_some(&table.plan), now)?,
+            datapath: Datapath::open()?,
+            table,
+            authority: if follows_saved { Authority::Saved } else { Authority::None },
+            must_read: false,
+            drifted: false,
+            retry_refused_at: None,
+            table_error: None,
+            bypass: None,
+            tally: Tally::default(),
+        };
+        Ok((enforcer, monitor))
+    }
+
+    /// The first update is a whole plan, and replaces the saved one.
+    pub fn apply(&mut self, update: &PlanUpdate) {
+        if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
+            self.table.plan = NodePlan::default();
+        }
+        self.table.apply(update);
+        self.flows.follow(&self.table.plan, update);
+    }
+
+    /// These addresses have just been given to a new sandbox, so none of their flows is its own.
+    pub fn forget_flows(&mut self, addresses: &[IpAddr]) {
+        self.flows.forget(addresses);
+    }
+
+    pub fn suspect_drift(&mut self) {
+        self.must_read = true;
+    }
+
+    /// Once this succeeds, all that was applied is in force.
+    pub fn converge(&mut self, now: Instant) -> Result<(), Error> {
+        if self.authority == Authority::None {
+            return Ok(());
+        }
+        if self.retry_refused_at.take_if(|at| *at <= now).is_some() {
+            self.table.retry_refused();
+        }
+        self.table_error = self.converge_table().err();
+        self.table_error.clone().map_or(Ok(()), Err)?;
+        if self.table.shortchanged.is_some() {
+            self.retry_refused_at.get_or_insert(now + RETRY_REFUSED);
+        }
+        let table = &self.table;
+        self.flows.sweep(|| table.ruleset(), &table.allow_to_node, &mut self.datapath, &mut self.tally, now)
+    }
+
+    /// When to call [`Self::converge`] again, if nothing happens before.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.flows.due().into_iter().chain(self.retry_refused_at).min()
+    }
+
+    /// Fails if pods' traffic can avoid the table.
+    pub fn check_datapath(&mut self) -> Result<(), Error> {
+        let pods = self.table.plan.endpoints.values().flat_map(|pod| pod.addresses.iter().copied());
+        self.datapath.check(pods).inspect(|()| self.bypass = None).inspect_err(|error| {
+            self.bypass = matches!(error, Error::Bypass(_)).then(|| error.clone());
+        })
+    }
+
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
+    pub fn troubled_pods(&self) -> Vec<PodReport> {
+        let isolated = self
+            .table
+            .plan
+            .endpoints
+            .iter()
+            .filter(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
+        let reports = isolated.filter_map(|(uid, pod)| {
+            let mut denied = pod.profile.iter().filter(|(_, filter)| filter.otherwise == Otherwise::Deny);
+            let mut is_open =
+                || denied.any(|(way, _)| pod.addresses.iter().any(|ip| !self.table.isolates(way, *ip)));
+            let (trouble, error) = match (&self.bypass, &self.table_error, &self.table.shortchanged) {
+                (Some(bypass), ..) => (Trouble::Unenforced, bypass),
+                (_, Some(error), _) if self.drifted || is_open() => (Trouble::Unenforced, error),
+                (_, Some(error), _) => (Trouble::Stale, error),
+                (.., Some((pods, error))) if pods.contains(uid) => (Trouble::Rejected, error),
+                _ => return None,
+            };
+            Some(PodReport { uid: uid.clone(), pod: pod.pod.clone(), trouble, message: error.to_string() })
+        });
+        reports.collect()
+    }
+
+    fn converge_table(&mut self) -> Result<(), Error> {
+        let commits_before = self.tally.commits;
+        // An edit can fail on a change that the monitor has yet to report.
+        self.edit().or_else(|_| self.edit()).or_else(|_| self.table.replace(&mut self.tally))?;
+        let differed_from_saved = self.authority == Authority::Saved && self.tally.commits > commits_before;
+        if std::mem::take(&mut self.drifted) || differed_from_saved {
+            tracing::warn!(
+                "the nftables table was missing or changed; it is restored, and forbidden flows are cut"
+            );
+            self.tally.repairs += 1;
+            self.flows.distrust_all();
+        }
+        Ok(())
+    }
+
+    fn edit(&mut self) -> Result<(), Error> {
+        if self.must_read {
+            self.drifted |= self.table.reread()?;
+        }
+        let result = self.table.write(&mut self.tally);
+        self.must_read = result.is_err();
+        result
+    }
+}

@@ -1,0 +1,26 @@
+//! A node plan as the nftables table `inet fairlead`, and the netlink calls that install it.
+//!
+//! A plan becomes a typed [`Ruleset`], which prints as text or is lowered to an image of what the
+//! kernel holds. The [`Enforcer`] commits the difference between two images as one batch.
+
+mod conntrack;
+mod datapath;
+mod diff;
+mod enforcer;
+mod error;
+mod image;
+mod kernel;
+mod lower;
+mod retained;
+mod ruleset;
+
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
+
+pub use enforcer::{Enforcer, Saved, Tally};
+pub use error::Error;
+pub use kernel::Monitor;
+pub use ruleset::Ruleset;
+
+const TABLE: &str = "fairlead";

@@ -1,0 +1,102 @@
+//! The peers that were installed when the agent started. A set keeps them until it is synced.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use fairlead_model::address::Family;
+use fairlead_model::digest::Digest;
+use fairlead_model::plan::{NodePlan, PeerPort, PeerSetName, PlanUpdate};
+
+use crate::image::Image;
+use crate::ruleset::digit;
+
+const PREFIX: &str = "pods";
+
+/// The name in the kernel: `pods4_DIGEST`, with `_PORT` for a named port's number.
+pub(crate) fn pod_set(name: &PeerSetName, family: Family) -> String {
+    let stem = format!("{PREFIX}{}_{}", digit(family), Digest::of(&name.selector));
+    match name.port {
+        PeerPort::Number(number) => format!("{stem}_{number}"),
+        PeerPort::Irrelevant | PeerPort::Unknown => stem,
+    }
+}
+
+/// By the selector's digest.
+#[derive(Debug, Default)]
+pub(crate) struct Retained(BTreeMap<String, BTreeMap<PeerPort, BTreeSet<IpAddr>>>);
+
+impl Retained {
+    /// Moves a saved plan's members here, since they may be behind the kernel's.
+    pub fn take_from(saved: &mut NodePlan) -> Self {
+        let mut retained = Self::default();
+        for (name, set) in &mut saved.peer_sets {
+            retained.0.entry(key(name)).or_default().insert(name.port, std::mem::take(set).members);
+        }
+        retained
+    }
+
+    /// Where the kernel has a selector's sets, they replace what was saved.
+    pub fn adopt(&mut self, installed: &Image) {
+        let mut found = Self::default();
+        for (name, set) in installed.sets.iter().filter(|(name, _)| name.starts_with(PREFIX)) {
+            let mut parts = name.split('_').skip(1);
+            let Some(digest) = parts.next() else { continue };
+            let port = parts
+                .next()
+                .and_then(|number| number.parse().ok())
+                .map_or(PeerPort::Irrelevant, PeerPort::Number);
+            let members = found.0.entry(digest.into()).or_default().entry(port).or_default();
+            members.extend(set.elements.iter().filter_map(|element| element.address()));
+        }
+        self.0.extend(found.0);
+    }
+
+    /// Lets go of whatever `plan`, to which `update` is already applied, knows better.
+    pub fn yield_to(&mut self, plan: &NodePlan, update: &PlanUpdate) {
+        if self.0.is_empty() {
+            return;
+        }
+        let unsynced = plan.peer_sets.iter().filter(|(_, set)| !set.synced);
+        let unsynced: BTreeSet<_> = unsynced.map(|(name, _)| key(name)).collect();
+        self.0.retain(|digest, _| unsynced.contains(digest));
+        // Local pods are known from the first plan on.
+        for address in update.endpoints.values().flatten().flat_map(|pod| &pod.addresses) {
+            self.0
+                .values_mut()
+                .flat_map(BTreeMap::values_mut)
+                .for_each(|members| _ = members.remove(address));
+        }
+    }
+
+    pub fn members<'a>(
+        &'a self,
+        plan: &'a NodePlan,
+        name: &PeerSetName,
+    ) -> impl Iterator<Item = IpAddr> + use<'a> {
+        self.parts(plan, name).flatten().copied()
+    }
+
+    pub fn is_member(&self, plan: &NodePlan, name: &PeerSetName, address: IpAddr) -> bool {
+        self.parts(plan, name).any(|members| members.contains(&address))
+    }
+
+    pub fn port_numbers(&self, name: &PeerSetName) -> impl Iterator<Item = u16> {
+        self.0.get(&key(name)).into_iter().flat_map(BTreeMap::keys).filter_map(|port| match port {
+            PeerPort::Number(number) => Some(*number),
+            PeerPort::Irrelevant | PeerPort::Unknown => None,
+        })
+    }
+
+    fn parts<'a>(
+        &'a self,
+        plan: &'a NodePlan,
+        name: &PeerSetName,
+    ) -> impl Iterator<Item = &'a BTreeSet<IpAddr>> + use<'a> {
+        let kept = (!self.0.is_empty()).then(|| self.0.get(&key(name))?.get(&name.port)).flatten();
+        plan.peer_sets.get(name).map(|set| &set.members).into_iter().chain(kept)
+    }
+}
+
+fn key(name: &PeerSetName) -> String {
+    Digest::of(&name.selector).to_string()
+}

@@ -1,0 +1,200 @@
+//! A plan as a ruleset. Chains and fixed sets are named by their content, so pods with the same rules
+//! share a chain, and a restart arrives at the same names.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::digest::Digest;
+use fairlead_model::plan::{Action, Filter, NodePlan, Otherwise, PeerPort, PeerSetName, Peers};
+use fairlead_model::policy::{ByDirection, Direction};
+use fairlead_model::ports::{PortSet, Ports, Protocol};
+
+use super::frame::reply;
+use super::{Chain, End, Match, Rule, Ruleset, Set, Then, digit, way};
+use crate::retained::{Retained, pod_set};
+
+/// `None` is every protocol.
+type Service = Option<(Protocol, PortSet)>;
+
+/// One direction's allows, merged so that neither the number of policies nor their order shows.
+#[derive(Default)]
+struct Allows {
+    anyone: BTreeSet<Service>,
+    cidrs: BTreeMap<Service, AddressSet>,
+    pods: BTreeSet<(PeerSetName, Service)>,
+}
+
+impl Ruleset {
+    pub fn of(plan: &NodePlan, allow_to_node: &Ports) -> Self {
+        Self::build(plan, allow_to_node, &Retained::default(), &BTreeSet::new())
+    }
+
+    /// Leaves out the allows that need a `refused` set or chain.
+    pub(crate) fn build(
+        plan: &NodePlan,
+        allow_to_node: &Ports,
+        retained: &Retained,
+        refused: &BTreeSet<String>,
+    ) -> Self {
+        let mut builder = Builder { ruleset: Self::default(), plan, retained, refused };
+        let mut built = BTreeMap::new();
+        let mut by_address = ByDirection::<BTreeMap<_, _>>::default();
+        for (uid, pod) in &plan.endpoints {
+            let chains = ByDirection::from_fn(|direction| {
+                let filter =
+                    Some(&pod.profile[direction]).filter(|filter| filter.otherwise == Otherwise::Deny)?;
+                let (chain, is_whole) =
+                    built.entry((direction, filter)).or_insert_with(|| builder.pod_chain(direction, filter));
+                builder.note(chain, pod.pod.to_string());
+                builder.ruleset.incomplete.extend((!*is_whole).then(|| uid.clone()));
+                by_address[direction].extend(pod.addresses.iter().map(|address| (*address, chain.clone())));
+                Some(chain.clone())
+            });
+            builder.ruleset.pod_chains.insert(uid.clone(), chains);
+        }
+        let to_node =
+            services(allow_to_node).iter().filter_map(|service| builder.allow(None, service)).collect();
+        builder.ruleset.add_frame(&by_address, to_node);
+        builder.ruleset
+    }
+}
+
+struct Builder<'a> {
+    ruleset: Ruleset,
+    plan: &'a NodePlan,
+    retained: &'a Retained,
+    refused: &'a BTreeSet<String>,
+}
+
+impl Builder<'_> {
+    /// Its name, and whether it has all of the allows.
+    fn pod_chain(&mut self, direction: Direction, filter: &Filter) -> (String, bool) {
+        let (allows, peer) = (self.merge(filter), End::of_pod(direction).other());
+        let mut rules: Vec<_> = allows.anyone.iter().map(|service| self.allow(None, service)).collect();
+        for family in Family::ALL {
+            for (service, addresses) in &allows.cidrs {
+                let addresses: AddressSet =
+                    addresses.cidrs().filter(|cidr| Family::of(cidr.addr()) == family).collect();
+                if !addresses.is_empty() {
+                    let name = format!("cidrs{}_{}", digit(family), Digest::of(&addresses.to_string()));
+                    let set = self.set(name, |_| Set::Cidrs(family, addresses));
+                    rules.push(
+                        set.and_then(|set| self.allow(Some(Match::Address(peer, family, set)), service)),
+                    );
+                }
+            }
+            for (name, service) in &allows.pods {
+                let set = self.pod_set(name, family);
+                rules.push(set.and_then(|set| self.allow(Some(Match::Address(peer, family, set)), service)));
+            }
+        }
+
+        let lacks_a_set = rules.contains(&None);
+        let mut rules: Vec<_> = rules.into_iter().flatten().collect();
+        let text: String = rules.iter().map(|rule| format!("{rule};")).collect();
+        let name = format!("{}_{}", way(direction), Digest::of(&text));
+        let is_refused = self.refused.contains(&name) || self.refused.contains(&reply(&name));
+        if is_refused {
+            rules.clear();
+        }
+        let replies = rules.iter().filter_map(as_tcp_reply).collect();
+        for (name, mut rules) in [(name.clone(), rules), (reply(&name), replies)] {
+            rules.push(Rule::new([], Then::Drop));
+            self.ruleset.chains.insert(name, Chain { hook: None, rules });
+        }
+        (name, !is_refused && !lacks_a_set)
+    }
+
+    fn merge(&self, filter: &Filter) -> Allows {
+        let mut allows = Allows::default();
+        for rule in filter.rules() {
+            // Merging across rules is sound only while they all allow.
+            let Action::Allow = rule.action;
+            for service in services(&rule.ports) {
+                let Peers::Only { cidrs, sets } = &rule.peers else {
+                    allows.anyone.insert(service);
+                    continue;
+                };
+                allows.pods.extend(sets.iter().flat_map(|name| self.resolve(name, &service)));
+                allows.cidrs.entry(service).or_default().insert_all(cidrs);
+            }
+        }
+        allows
+    }
+
+    /// The set that stands for port numbers not yet known becomes those that were installed.
+    fn resolve(&self, name: &PeerSetName, service: &Service) -> Vec<(PeerSetName, Service)> {
+        let (PeerPort::Unknown, Some((protocol, _))) = (name.port, service) else {
+            return vec![(name.clone(), service.clone())];
+        };
+        let numbered = |number| {
+            let name = PeerSetName { port: PeerPort::Number(number), ..name.clone() };
+            (name, Some((*protocol, PortSet::from_iter([number..=number]))))
+        };
+        self.retained.port_numbers(name).map(numbered).collect()
+    }
+
+    fn pod_set(&mut self, name: &PeerSetName, family: Family) -> Option<String> {
+        let set = self.set(pod_set(name, family), |builder| {
+            let members = builder.retained.members(builder.plan, name);
+            Set::Addresses(family, members.filter(|address| Family::of(*address) == family).collect())
+        })?;
+        self.note(&set, name.selector.to_string());
+        Some(set)
+    }
+
+    /// `None` if it needs a set that the kernel refused.
+    fn allow(&mut self, peers: Option<Match>, service: &Service) -> Option<Rule> {
+        let mut matches = Vec::from_iter(peers);
+        if let Some((protocol, ports)) = service {
+            matches.push(Match::Protocol(*protocol));
+            match &ports.ranges().collect::<Vec<_>>()[..] {
+                _ if ports.is_all() => {}
+                [range] => matches.push(Match::PortRange(End::Destination, range.clone())),
+                _ => {
+                    let name = format!("ports_{}", Digest::of(&ports.to_string()));
+                    matches.push(Match::PortSet(
+                        End::Destination,
+                        self.set(name, |_| Set::Ports(ports.clone()))?,
+                    ));
+                }
+            }
+        }
+        Some(Rule::new(matches, Then::Accept))
+    }
+
+    fn set(&mut self, name: String, content: impl FnOnce(&Self) -> Set) -> Option<String> {
+        if self.refused.contains(&name) {
+            return None;
+        }
+        if !self.ruleset.sets.contains_key(&name) {
+            let content = content(self);
+            self.ruleset.sets.insert(name.clone(), content);
+        }
+        Some(name)
+    }
+
+    fn note(&mut self, object: &str, note: String) {
+        self.ruleset.notes.entry(object.into()).or_default().insert(note);
+    }
+}
+
+fn services(ports: &Ports) -> Vec<Service> {
+    match ports {
+        Ports::Any => vec![None],
+        Ports::Only(protocols) => {
+            protocols.iter().map(|(protocol, ports)| Some((*protocol, ports.clone()))).collect()
+        }
+    }
+}
+
+/// It only spares a packet the drop: the packet must still pass as what it seems to be.
+fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
+    let turned = rule.matches.iter().map(|matched| match matched.clone() {
+        Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
+        Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
+        Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
+        other => (other == Match::Protocol(Protocol::Tcp)).then_some(other),
+    });
+    Some(Rule { matches: turned.collect::<Option<_>>()?, then: Then::Return })
+}

@@ -1,0 +1,95 @@
+//! The chains that every node has, and the maps by which they find a pod's own.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use fairlead_model::address::Family;
+use fairlead_model::policy::{ByDirection, Direction};
+use fairlead_model::ports::Protocol;
+
+use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Then, digit, way};
+
+/// The whole conntrack mark of a flow that we have cut. One bit might be somebody else's too.
+pub(crate) const CUT_MARK: u32 = 0xfa1e_dead;
+/// After DNAT and just ahead of SNAT (100), so that both real ends show; IPVS skips the forward hook.
+const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
+const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
+/// After IPVS has taken the packets that are for its Services.
+const POD_TO_NODE: (Hook, i32) = (Hook::Input, 101);
+const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
+const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
+
+pub(crate) fn isolated_set(direction: Direction, family: Family) -> String {
+    format!("isolated_{}", dispatch_map(direction, family))
+}
+
+pub(super) fn dispatch_map(direction: Direction, family: Family) -> String {
+    format!("{}{}", way(direction), digit(family))
+}
+
+/// The twin of a chain or map that reads a packet as a reply.
+pub(super) fn reply(name: &str) -> String {
+    format!("{name}_reply")
+}
+
+impl Ruleset {
+    /// `chains` has the chain for each isolated address; `to_node` accepts what may always reach the node.
+    pub(super) fn add_frame(&mut self, chains: &ByDirection<BTreeMap<IpAddr, String>>, to_node: Vec<Rule>) {
+        let mut exempt = vec![
+            Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
+            Rule::new([Match::EstablishedOrRelated], Then::Accept),
+            Rule::new([Match::NeighbourDiscovery], Then::Accept),
+            Rule::new([Match::LocalSource], Then::Accept),
+        ];
+        let (mut judge, mut replies) = (ByDirection::<Vec<Rule>>::default(), Vec::new());
+        for family in Family::ALL {
+            let of_family =
+                |direction| chains[direction].iter().filter(move |(ip, _)| Family::of(**ip) == family);
+            let addresses = |direction| of_family(direction).map(|(address, _)| *address);
+            let hairpins = format!("hairpin{}", digit(family));
+            self.sets.insert(
+                hairpins.clone(),
+                Set::Hairpins(family, Direction::BOTH.into_iter().flat_map(addresses).collect()),
+            );
+            exempt.push(Rule::new([Match::Hairpin(family, hairpins)], Then::Accept));
+
+            for direction in Direction::BOTH {
+                let (map, isolated) = (dispatch_map(direction, family), isolated_set(direction, family));
+                let jumps = |name: fn(&str) -> String| {
+                    of_family(direction).map(|(ip, chain)| (*ip, name(chain))).collect()
+                };
+                self.sets.insert(map.clone(), Set::Jumps(family, jumps(str::to_owned)));
+                self.sets.insert(reply(&map), Set::Jumps(family, jumps(reply)));
+                self.sets.insert(isolated.clone(), Set::Addresses(family, addresses(direction).collect()));
+                let pod = End::of_pod(direction);
+                replies.push(Rule::new([], Then::Dispatch(pod.other(), family, reply(&map))));
+                judge[direction].push(Rule::new([], Then::Dispatch(pod, family, map)));
+                // A pod's chain always decides, but one that is being committed can briefly read as empty.
+                judge[direction].push(Rule::new([Match::Address(pod, family, isolated)], Then::Drop));
+            }
+        }
+
+        // Conntrack adopts a TCP flow that it has not seen as if the first to speak had opened it. If
+        // that is the server, a forbidden client would get in, so such a packet must pass as a reply too.
+        let server_speaks_first = [
+            Match::NewConnection,
+            Match::Protocol(Protocol::Tcp),
+            Match::NoSyn,
+            Match::PortRange(End::Source, SERVER_PORTS),
+            Match::PortRange(End::Destination, CLIENT_PORTS),
+        ];
+        let adopted = vec![Rule::new(server_speaks_first, Then::Jump("adopted".into()))];
+        for (name, hook, first, direction) in [
+            ("from_pod", FROM_POD, adopted, Direction::Egress),
+            ("to_pod", TO_POD, Vec::new(), Direction::Ingress),
+            ("pod_to_node", POD_TO_NODE, to_node, Direction::Egress),
+        ] {
+            let rules =
+                [vec![Rule::new([], Then::Jump("exempt".into()))], first, judge[direction].clone()].concat();
+            self.chains.insert(name.into(), Chain { hook: Some(hook), rules });
+        }
+        self.chains.insert("exempt".into(), Chain { hook: None, rules: exempt });
+        self.chains.insert("adopted".into(), Chain { hook: None, rules: replies });
+    }
+}

@@ -1,0 +1,135 @@
+//! The table as typed rules.
+
+mod build;
+mod frame;
+mod judge;
+mod text;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+
+use fairlead_model::Uid;
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::policy::{ByDirection, Direction};
+use fairlead_model::ports::{PortSet, Protocol};
+
+pub(crate) use self::frame::{CUT_MARK, isolated_set};
+
+#[derive(Clone, Debug, Default)]
+pub struct Ruleset {
+    pub(crate) sets: BTreeMap<String, Set>,
+    pub(crate) chains: BTreeMap<String, Chain>,
+    /// The chain that judges each isolated direction of each pod.
+    pub(crate) pod_chains: BTreeMap<Uid, ByDirection<Option<String>>>,
+    /// The pods that lack allows, because the kernel refused them.
+    pub(crate) incomplete: BTreeSet<Uid>,
+    /// For a reader of the text: what a set selects, and whose a chain is.
+    notes: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Ruleset {
+    pub fn chain_of(&self, pod: &Uid, direction: Direction) -> Option<&str> {
+        self.pod_chains.get(pod)?[direction].as_deref()
+    }
+}
+
+#[derive(Clone, Debug)]
+pub(crate) enum Set {
+    /// A hash, since pods come and go and an interval set is slow to change.
+    Addresses(Family, BTreeSet<IpAddr>),
+    /// Each address paired with itself.
+    Hairpins(Family, BTreeSet<IpAddr>),
+    Jumps(Family, BTreeMap<IpAddr, String>),
+    Cidrs(Family, AddressSet),
+    Ports(PortSet),
+}
+
+#[derive(Clone, Debug, Default)]
+pub(crate) struct Chain {
+    /// With its priority.
+    pub hook: Option<(Hook, i32)>,
+    pub rules: Vec<Rule>,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Hook {
+    Input,
+    Postrouting,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Rule {
+    pub matches: Vec<Match>,
+    pub then: Then,
+}
+
+impl Rule {
+    fn new(matches: impl IntoIterator<Item = Match>, then: Then) -> Self {
+        Self { matches: matches.into_iter().collect(), then }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Match {
+    Address(End, Family, String),
+    Hairpin(Family, String),
+    Protocol(Protocol),
+    PortRange(End, RangeInclusive<u16>),
+    PortSet(End, String),
+    ConnectionMark(u32),
+    EstablishedOrRelated,
+    NewConnection,
+    /// Follows a match on TCP.
+    NoSyn,
+    NeighbourDiscovery,
+    /// From any address of this node.
+    LocalSource,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Then {
+    Accept,
+    Drop,
+    Return,
+    Jump(String),
+    /// Jumps to the chain that a map has for the address, if it has one.
+    Dispatch(End, Family, String),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum End {
+    Source,
+    Destination,
+}
+
+impl End {
+    /// Where the pod is, in the first packet of a connection.
+    fn of_pod(direction: Direction) -> Self {
+        match direction {
+            Direction::Ingress => Self::Destination,
+            Direction::Egress => Self::Source,
+        }
+    }
+
+    fn other(self) -> Self {
+        match self {
+            Self::Source => Self::Destination,
+            Self::Destination => Self::Source,
+        }
+    }
+}
+
+fn way(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Ingress => "in",
+        Direction::Egress => "out",
+    }
+}
+
+pub(crate) fn digit(family: Family) -> char {
+    match family {
+        Family::V4 => '4',
+        Family::V6 => '6',
+    }
+}

@@ -1,0 +1,120 @@
+//! The ruleset as text that `nft -f` loads.
+
+use std::fmt::{self, Display, Formatter};
+
+use fairlead_model::address::Family;
+use fairlead_model::ports::PortSet;
+
+use super::{End, Hook, Match, Rule, Ruleset, Set, Then};
+use crate::TABLE;
+
+impl Display for Ruleset {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "# The first two lines make one transaction replace the table, whether or not it exists."
+        )?;
+        writeln!(f, "add table inet {TABLE}\ndelete table inet {TABLE}\ntable inet {TABLE} {{")?;
+        for (name, set) in &self.sets {
+            let (keyword, definition, elements) = parts(set);
+            self.write_notes(f, name)?;
+            writeln!(f, "\t{keyword} {name} {{\n\t\ttype {definition}")?;
+            if !elements.is_empty() {
+                writeln!(f, "\t\telements = {{ {} }}", elements.join(", "))?;
+            }
+            writeln!(f, "\t}}")?;
+        }
+        for (name, chain) in &self.chains {
+            self.write_notes(f, name)?;
+            writeln!(f, "\tchain {name} {{")?;
+            if let Some((hook, priority)) = chain.hook {
+                let hook = match hook {
+                    Hook::Input => "input",
+                    Hook::Postrouting => "postrouting",
+                };
+                writeln!(f, "\t\ttype filter hook {hook} priority {priority}; policy accept;")?;
+            }
+            chain.rules.iter().try_for_each(|rule| writeln!(f, "\t\t{rule}"))?;
+            writeln!(f, "\t}}")?;
+        }
+        writeln!(f, "}}")
+    }
+}
+
+impl Ruleset {
+    /// Names come from the input, and a line break in one would end the comment.
+    fn write_notes(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
+        let mut notes = self.notes.get(object).into_iter().flatten();
+        notes.try_for_each(|note| writeln!(f, "\t# {}", note.replace(char::is_control, "?")))
+    }
+}
+
+fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
+    fn texts<T>(items: impl IntoIterator<Item = T>, text: impl Fn(T) -> String) -> Vec<String> {
+        items.into_iter().map(text).collect()
+    }
+    let key = |family: &Family| format!("ipv{}_addr", super::digit(*family));
+    match set {
+        Set::Addresses(family, members) => ("set", key(family), texts(members, ToString::to_string)),
+        Set::Hairpins(family, members) => (
+            "set",
+            format!("{0} . {0}", key(family)),
+            texts(members, |address| format!("{address} . {address}")),
+        ),
+        Set::Jumps(family, jumps) => (
+            "map",
+            format!("{} : verdict", key(family)),
+            texts(jumps, |(address, to)| format!("{address} : jump {to}")),
+        ),
+        Set::Cidrs(family, cidrs) => {
+            ("set", format!("{}; flags interval", key(family)), vec![cidrs.to_string()])
+        }
+        Set::Ports(ports) => ("set", "inet_service; flags interval".into(), vec![ports.to_string()]),
+    }
+}
+
+impl Display for Rule {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.matches.iter().try_for_each(|condition| write!(f, "{condition} "))?;
+        match &self.then {
+            Then::Accept => f.write_str("accept"),
+            Then::Drop => f.write_str("drop"),
+            Then::Return => f.write_str("return"),
+            Then::Jump(chain) => write!(f, "jump {chain}"),
+            Then::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
+        }
+    }
+}
+
+impl Display for Match {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(end, family, set) => write!(f, "{} @{set}", address(*end, *family)),
+            Self::Hairpin(family, set) => {
+                write!(f, "{} . {} @{set}", address(End::Source, *family), address(End::Destination, *family))
+            }
+            Self::Protocol(protocol) => write!(f, "meta l4proto {}", protocol.number()),
+            Self::PortRange(end, range) => {
+                write!(f, "th {}port {}", letter(*end), PortSet::from_iter([range.clone()]))
+            }
+            Self::PortSet(end, set) => write!(f, "th {}port @{set}", letter(*end)),
+            Self::ConnectionMark(mark) => write!(f, "ct mark {mark:#x}"),
+            Self::EstablishedOrRelated => f.write_str("ct state established,related"),
+            Self::NewConnection => f.write_str("ct state new"),
+            Self::NoSyn => f.write_str("tcp flags & syn == 0"),
+            Self::NeighbourDiscovery => f.write_str("meta nfproto ipv6 ip6 hoplimit 255 icmpv6 type 133-136"),
+            Self::LocalSource => f.write_str("fib saddr type local"),
+        }
+    }
+}
+
+fn address(end: End, family: Family) -> String {
+    format!("{} {}addr", if family == Family::V4 { "ip" } else { "ip6" }, letter(end))
+}
+
+fn letter(end: End) -> char {
+    match end {
+        End::Source => 's',
+        End::Destination => 'd',
+    }
+}

@@ -1,0 +1,164 @@
+//! The table against the real kernel, in a namespace of its own. Packets are the black-box tests' job.
+
+use std::collections::BTreeSet;
+use std::io;
+
+use fairlead_lab::arbitrary::{self, World};
+use fairlead_lab::{Netns, require, run_with_input, tool};
+use fairlead_model::address::parse_cidr;
+use fairlead_model::plan::NodePlan;
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::Ports;
+use fairlead_model::{Change, Delta};
+use fairlead_policy::Index;
+use proptest::collection::vec;
+use proptest::prelude::*;
+
+use crate::diff::{self, Operation};
+use crate::enforcer::Table;
+use crate::image::Image;
+use crate::kernel::{Kernel, Nftables, Rejection};
+use crate::ruleset::Set;
+use crate::{Error, Ruleset, Tally};
+
+fn plan_of(world: &World) -> NodePlan {
+    fairlead_policy::compile(world.changes(), &BTreeSet::new()).unwrap()
+}
+
+fn kernel(netns: &Netns) -> Kernel {
+    netns.enter(Kernel::open).unwrap()
+}
+
+fn table<K: Nftables>(kernel: K, plan: &NodePlan) -> Table<K> {
+    let mut table = Table::open(kernel, NodePlan::default(), Ports::NONE).unwrap();
+    table.apply(&plan.as_update());
+    table
+}
+
+fn commits(table: &mut Table<impl Nftables>) -> u64 {
+    let mut tally = Tally::default();
+    table.write(&mut tally).unwrap();
+    tally.commits
+}
+
+#[test]
+fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
+    let netns = require!(Netns::new("edits"));
+    proptest!(arbitrary::seeded(25), |(mut world in arbitrary::world(), history in vec(arbitrary::change(), 0..12))| {
+        let mut index = Index::default();
+        world.changes().into_iter().for_each(|change| index.apply(change));
+        let mut table = Table::open(kernel(&netns), NodePlan::default(), Ports::NONE).unwrap();
+        table.apply(&index.flush().unwrap());
+        for change in history {
+            assert!(commits(&mut table) <= 1);
+            world.apply(change.clone());
+            index.apply(change);
+            index.flush().iter().for_each(|update| table.apply(update));
+        }
+        commits(&mut table);
+        assert_eq!(kernel(&netns).read(), Ok(Image::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
+        assert_eq!(table.reread(), Ok(false));
+    });
+}
+
+#[test]
+fn a_restart_writes_nothing_before_or_after_the_remote_pods_are_in() {
+    let netns = require!(Netns::new("restart"));
+    proptest!(arbitrary::seeded(40), |(world in arbitrary::world())| {
+        let whole = plan_of(&world);
+        commits(&mut table(kernel(&netns), &whole));
+
+        let mut restarted = Table::open(kernel(&netns), whole.clone(), Ports::NONE).unwrap();
+        assert_eq!(commits(&mut restarted), 0, "from the saved plan");
+        // A remote pod that reports a local pod's address is taken for out of date until the list is in.
+        let local: BTreeSet<_> = whole.endpoints.values().flat_map(|pod| &pod.addresses).collect();
+        prop_assume!(world.remote_pods.values().flat_map(|pod| &pod.addresses).all(|address| !local.contains(address)));
+        let mut partial = world.clone();
+        partial.apply(Change::RemotePodsUnwatched);
+        let mut index = Index::default();
+        partial.changes().into_iter().for_each(|change| index.apply(change));
+        restarted.plan = NodePlan::default();
+        restarted.apply(&index.flush().unwrap());
+        assert_eq!(commits(&mut restarted), 0, "from local pods alone");
+        index.apply(Change::RemotePods(Delta::Replace(world.remote_pods.into_values().collect())));
+        index.flush().iter().for_each(|update| restarted.apply(update));
+        assert_eq!(commits(&mut restarted), 0, "from all pods");
+    });
+}
+
+#[test]
+fn the_text_loads_as_the_very_same_expressions() {
+    let netns = require!(tool("nft").and_then(|_| Netns::new("text")));
+    proptest!(arbitrary::seeded(15), |(world in arbitrary::world())| {
+        let ruleset = Ruleset::of(&plan_of(&world), &"53/udp,80,443".parse().unwrap());
+        run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
+        let (loaded, wanted) = (kernel(&netns).read().unwrap(), Image::from(&ruleset));
+        assert_eq!(diff::difference(&loaded, &wanted), []);
+    });
+}
+
+#[test]
+fn large_sets_go_in_as_one_batch() {
+    let netns = require!(Netns::new("large"));
+    let mut ruleset = Ruleset::of(&NodePlan::default(), &Ports::NONE);
+    let addresses = parse_cidr("198.18.0.0/16").unwrap().hosts();
+    ruleset.sets.insert(
+        "many".into(),
+        Set::Addresses(fairlead_model::address::Family::V4, addresses.take(5000).collect()),
+    );
+    let (wanted, mut kernel) = (Image::from(&ruleset), kernel(&netns));
+    assert!(kernel.commit(&diff::replacement(&wanted)).is_ok());
+    assert_eq!(kernel.read(), Ok(wanted));
+}
+
+/// The real kernel, except that it has no memory for any set of pods.
+struct Short(Kernel);
+
+impl Nftables for Short {
+    fn read(&mut self) -> Result<Image, Error> {
+        self.0.read()
+    }
+
+    fn commit(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection> {
+        match operations.iter().filter_map(Operation::adds_to).find(|name| name.starts_with("pods")) {
+            None => self.0.commit(operations),
+            Some(name) => {
+                let error = Error::new("fill a set", &io::ErrorKind::OutOfMemory.into(), None);
+                Err(Rejection { error, culprit: Some(name.into()) })
+            }
+        }
+    }
+}
+
+#[test]
+fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set() {
+    let netns = require!(Netns::new("refusal"));
+    proptest!(arbitrary::seeded(15), |(world in arbitrary::world())| {
+        let plan = plan_of(&world);
+        prop_assume!((1..8).contains(&plan.peer_sets.len()));
+        let mut table = table(Short(kernel(&netns)), &plan);
+        table.replace(&mut Tally::default()).unwrap();
+
+        let (installed, whole) = (kernel(&netns).read().unwrap(), Ruleset::of(&plan, &Ports::NONE));
+        assert!(installed.sets.keys().eq(whole.sets.keys().filter(|name| !name.starts_with("pods"))));
+        let shortchanged = &table.shortchanged.as_ref().unwrap().0;
+        for (uid, pod) in &plan.endpoints {
+            assert_eq!(shortchanged.contains(uid), pod.profile.peer_sets().next().is_some());
+            for (direction, address) in Direction::BOTH.iter().flat_map(|way| pod.addresses.iter().map(move |ip| (way, ip))) {
+                assert_eq!(table.isolates(*direction, *address), whole.chain_of(uid, *direction).is_some());
+            }
+        }
+    });
+}
+
+#[test]
+fn a_rule_that_the_kernel_cannot_run_names_the_missing_feature() {
+    let netns = require!(Netns::new("feature"));
+    let mut wanted = Image::from(&Ruleset::of(&NodePlan::default(), &Ports::NONE));
+    // This kernel has the module, so the rule gains an expression that no kernel has.
+    let rule =
+        wanted.chains.get_mut("exempt").unwrap().rules.iter_mut().find(|rule| rule[0].name == "fib").unwrap();
+    rule[1].name = "absent".into();
+    let error = kernel(&netns).commit(&diff::replacement(&wanted)).err().unwrap().error.to_string();
+    assert!(error.contains("chain exempt") && error.contains("the kernel needs nft_fib_inet"), "{error}");
+}

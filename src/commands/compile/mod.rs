@@ -1,0 +1,164 @@
+//! `fairlead compile`
+
+mod hns;
+mod nftables;
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::net::IpAddr;
+
+use anyhow::{Context, bail};
+use clap::ValueEnum;
+use fairlead_model::Uid;
+use fairlead_model::plan::{Endpoint, NodePlan};
+use fairlead_model::policy::{NetworkPolicy, Peer};
+use fairlead_source::manifests::Snapshot;
+use serde::Serialize;
+
+use super::input::InputArgs;
+use super::node::NodeTrafficArgs;
+use crate::output::{self, Answer, OutputArgs};
+
+const NODES_SHOWN: usize = 10;
+
+/// Print the rules that a node would get; with no pods in the input, those of each policy alone
+#[derive(clap::Args)]
+#[command(after_help = "Example:\n  fairlead compile -f examples --target hns")]
+pub struct Args {
+    #[command(flatten)]
+    input: InputArgs,
+
+    /// The form of the rules
+    #[arg(long, value_enum)]
+    target: Target,
+
+    /// The node to compile for [default: the only one in the input]
+    #[arg(long, value_name = "NAME")]
+    node: Option<String>,
+
+    #[command(flatten)]
+    node_traffic: NodeTrafficArgs,
+
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Target {
+    /// Windows HNS endpoint ACLs
+    Hns,
+    /// The Linux table, as text that `nft -f` loads
+    Nftables,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    let snapshot = args.input.read(async |cluster| cluster.policy_snapshot().await)?;
+    let planned = Planned::from(snapshot, args.node.as_deref(), &args.node_traffic.more_node_addresses())?;
+    let allow_to_node = args.node_traffic.allow_to_node();
+    match args.target {
+        Target::Hns => args.output.print(&hns::compile(&planned, &allow_to_node))?,
+        Target::Nftables => args.output.print(&nftables::compile(&planned, &allow_to_node))?,
+    }
+    Ok(Answer::Yes)
+}
+
+struct Planned {
+    node: Option<String>,
+    plan: NodePlan,
+    /// The plan's pods are made up, one for each policy.
+    is_preview: bool,
+}
+
+impl Planned {
+    fn from(
+        snapshot: Snapshot,
+        node: Option<&str>,
+        more_addresses: &BTreeSet<IpAddr>,
+    ) -> anyhow::Result<Self> {
+        for policy in &snapshot.policies {
+            policy
+                .faults
+                .iter()
+                .for_each(|fault| output::warning(format!("NetworkPolicy {}: {fault}", policy.name)));
+        }
+        let (node, is_preview) = (choose_node(&snapshot, node)?, snapshot.pods.is_empty());
+        let plan = if is_preview {
+            for NetworkPolicy { name, .. } in snapshot.policies.iter().filter(|policy| needs_pods(policy)) {
+                output::warning(format!(
+                    "{name}: with no pods in the input, selectors and named ports match nothing"
+                ));
+            }
+            let node = snapshot.nodes.iter().find(|found| Some(&found.name) == node.as_ref());
+            fairlead_policy::preview(&snapshot.policies, node, more_addresses)
+        } else {
+            fairlead_policy::compile(
+                snapshot.into_changes(node.as_deref().unwrap_or_default()),
+                more_addresses,
+            )
+        };
+        Ok(Self { node, plan: plan.context("the input is incomplete")?, is_preview })
+    }
+
+    /// In order of name.
+    fn subjects(&self) -> impl Iterator<Item = (Subject, &Uid, &Endpoint)> {
+        let name = if self.is_preview { Name::SelectedBy } else { Name::Pod };
+        let mut pods: Vec<_> = self.plan.endpoints.iter().collect();
+        pods.sort_by_key(|(_, pod)| &pod.pod);
+        (pods.into_iter()).map(move |(uid, pod)| {
+            (Subject { name: name(pod.pod.to_string()), addresses: pod.addresses.clone() }, uid, pod)
+        })
+    }
+}
+
+/// `None` if neither the caller nor the input names a node.
+fn choose_node(snapshot: &Snapshot, asked: Option<&str>) -> anyhow::Result<Option<String>> {
+    let mut known: BTreeSet<_> = snapshot.nodes.iter().map(|node| node.name.as_str()).collect();
+    let with_pods: BTreeSet<_> = snapshot.pods.iter().filter_map(|pod| pod.node.as_deref()).collect();
+    known.extend(&with_pods);
+    let more = if known.len() > NODES_SHOWN { ", …" } else { "" };
+    let listed = known
+        .iter()
+        .take(NODES_SHOWN)
+        .map(|name| name.escape_debug().to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
+    let candidates = if with_pods.is_empty() { &known } else { &with_pods };
+    match asked {
+        Some(name) if known.is_empty() || known.contains(name) => Ok(Some(name.into())),
+        Some(name) => bail!("--node: there is no node {name:?} in the input, which has {listed}{more}"),
+        None if candidates.len() <= 1 => Ok(candidates.first().map(|name| (*name).into())),
+        None => bail!("the input has several nodes ({listed}{more}); choose one with --node"),
+    }
+}
+
+fn needs_pods(policy: &NetworkPolicy) -> bool {
+    let mut rules = policy.rules.iter().flat_map(|(_, rules)| rules.iter().flatten());
+    rules.any(|rule| {
+        !rule.named_ports.is_empty() || rule.peers.iter().flatten().any(|p| matches!(p, Peer::Pods(_)))
+    })
+}
+
+#[derive(Serialize)]
+struct Subject {
+    #[serde(flatten)]
+    name: Name,
+    addresses: BTreeSet<IpAddr>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+enum Name {
+    Pod(String),
+    SelectedBy(String),
+}
+
+impl fmt::Display for Subject {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let addresses = self.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        match &self.name {
+            Name::Pod(pod) if addresses.is_empty() => write!(f, "{} (no address)", pod.escape_debug()),
+            Name::Pod(pod) => write!(f, "{} ({addresses})", pod.escape_debug()),
+            Name::SelectedBy(policy) => write!(f, "A pod that only {} selects", policy.escape_debug()),
+        }
+    }
+}
