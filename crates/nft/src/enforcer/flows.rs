@@ -34,10 +34,10 @@ pub(super) struct Flows {
 impl Flows {
     /// `known` is the plan under which the present entries were made.
     pub fn open(known: Option<&NodePlan>, now: Instant) -> Result<Self, Error> {
-        let mut conntrack = Conntrack::open()?;
         Ok(Self {
-            may_have_cut: !conntrack.flows(Some(CUT_MARK), |_| true)?.is_empty(),
-            conntrack,
+            conntrack: Conntrack::open()?,
+            // An earlier run may have. Looking also finds out early whether the kernel can list flows.
+            may_have_cut: true,
             owners: known.map(owners).unwrap_or_default(),
             forget_now: BTreeSet::new(),
             forget_soon: BTreeSet::new(),
