@@ -5,7 +5,9 @@ use fairlead_model::report::Trouble;
 use super::node::*;
 use crate::Job;
 
-fn hang_once(node: &mut Node, is_chosen: fn(&Job) -> bool) {
+type Choice = fn(&Job) -> bool;
+
+fn hang_once(node: &mut Node, is_chosen: Choice) {
     let mut is_first = true;
     node.hangs = Box::new(move |job| is_chosen(job) && std::mem::take(&mut is_first));
 }
@@ -45,7 +47,7 @@ fn a_hung_read_is_replaced_and_its_late_answer_leads_to_no_write() {
 
 #[test]
 fn replacements_are_few_and_a_write_has_none() {
-    let kinds: [(fn(&Job) -> bool, usize); 3] = [
+    let kinds: [(Choice, usize); 3] = [
         (|job| matches!(job, Job::List), 4),
         (|job| matches!(job, Job::Read(_)), 4),
         (|job| matches!(job, Job::Write(..)), 1),
