@@ -106,7 +106,16 @@ impl Bed {
     pub fn spec_with_kubeconfig(&self, kubeconfig: &str) -> AgentSpec {
         let path = self.dir.path().join("kubeconfig");
         write_then_rename(&path, kubeconfig);
-        sourceless(&self.site, &self.hns, &self.dir).kubeconfig(path)
+        self.spec_with_no_source().kubeconfig(path)
+    }
+
+    pub fn spec_with_no_source(&self) -> AgentSpec {
+        sourceless(&self.site, &self.hns, &self.dir)
+    }
+
+    /// That of the account with the least rights.
+    pub fn kubeconfig(&self) -> String {
+        std::fs::read_to_string(&self.site.api.as_ref().expect("a bed with an API server").1).unwrap()
     }
 
     pub fn flag(&mut self, name: &str, value: &str) {

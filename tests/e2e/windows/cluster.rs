@@ -58,6 +58,8 @@ fn endpoints_are_followed_and_trouble_is_reported() {
 fn watches_start_stop_and_recover() {
     on_one_server!(
         other_nodes_pods_are_watched_only_while_needed,
+        the_api_server_flag_replaces_the_url_in_a_kubeconfig,
+        a_pods_credentials_are_found_under_its_sandbox_mount_point,
         isolation_does_not_wait_for_peers_that_cannot_be_listed,
         an_outage_changes_nothing_and_missed_deletions_are_caught_up,
     );
@@ -98,6 +100,47 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
     bed.api().delete(&broken);
     web.wait_for(&["allow in 192.0.2.1 80/tcp"]);
     bed.wait_for_metric("fairlead_policies_invalid", 0);
+}
+
+fn the_api_server_flag_replaces_the_url_in_a_kubeconfig(mut bed: Bed) {
+    let kubeconfig = bed.kubeconfig();
+    let server = value_in(&kubeconfig, "server");
+    bed.spec = bed.spec_with_kubeconfig(&kubeconfig.replace(server, "https://127.0.0.1:1"));
+    let web = bed.run_pod("web", &[WEB]);
+    bed.apply([allow_http("web")]);
+    bed.start();
+    bed.wait_for_some("fairlead_source_errors_total");
+    assert_eq!(web.writes(), []);
+
+    bed.flag("--api-server", server);
+    bed.start();
+    web.wait_for(&HTTP_ONLY);
+}
+
+/// Where containerd 1.6 puts the volumes of a HostProcess pod.
+fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut bed: Bed) {
+    let (kubeconfig, root) = (bed.kubeconfig(), bed.netns().dir().join("sandbox"));
+    let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
+    fs::create_dir_all(&folder).unwrap();
+    fs::write(folder.join("token"), value_in(&kubeconfig, "token")).unwrap();
+    fs::copy(bed.api().kubeconfig().with_file_name("ca.crt"), folder.join("ca.crt")).unwrap();
+    let server = value_in(&kubeconfig, "server");
+    let (host, port) = server.trim_start_matches("https://").split_once(':').unwrap();
+    bed.spec = (bed.spec_with_no_source())
+        .env("CONTAINER_SANDBOX_MOUNT_POINT", format!("Z:{}/", root.display()).replace('/', "\\"))
+        .env("KUBERNETES_SERVICE_HOST", host)
+        .env("KUBERNETES_SERVICE_PORT", port);
+    let web = bed.run_pod("web", &[WEB]);
+    bed.apply([allow_http("web")]);
+    bed.start();
+    web.wait_for(&HTTP_ONLY);
+
+    // A node on which Services do not work yet.
+    bed.stop();
+    bed.spec = bed.spec.clone().env("KUBERNETES_SERVICE_PORT", "1").flag("--api-server", server);
+    bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
+    bed.start();
+    web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
 
 fn other_nodes_pods_are_watched_only_while_needed(mut bed: Bed) {
@@ -201,6 +244,11 @@ fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
     bed.agent().signal(Signal::SIGCONT);
     web.wait_for(&[lasting[0], "block in 198.18.2.7 443/tcp", "block in 192.0.2.1 22/tcp"]);
     web.assert_ever_since(mark, &lasting);
+}
+
+fn value_in<'a>(kubeconfig: &'a str, key: &str) -> &'a str {
+    let value = kubeconfig.lines().find_map(|line| line.trim().strip_prefix(key)?.strip_prefix(": "));
+    value.unwrap().trim_matches('"')
 }
 
 fn grant_to_node(bed: &mut Bed, core_resources: &[&str]) {

@@ -1,6 +1,6 @@
 //! An HNS that is slow, hung, failing or restarting.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fairlead_lab::hns::{Effect, Fault, Mark, Verb, error, presets};
 use fairlead_lab::{PATIENCE, wait_until};
@@ -97,6 +97,7 @@ fn hung_calls_delay_no_other_endpoint(mut bed: Bed) {
     );
     let on_port = |port| for_all(allow("all", "any", cidr("192.0.2.0/24"), port));
     bed.apply([on_port(79)]);
+    let start = Instant::now();
     bed.start();
     wait_until("every call to hang", PATIENCE, || hung.iter().all(|(verb, nic)| nic.stalled(*verb) > 0));
 
@@ -106,7 +107,11 @@ fn hung_calls_delay_no_other_endpoint(mut bed: Bed) {
     web.wait_for_reads(5);
     assert_eq!(bed.agent().get("/healthz").status, 200);
     for (verb, nic) in &hung {
-        assert_eq!(nic.stalled(*verb), 1, "one {verb:?} in flight for each endpoint");
+        let stalled = nic.stalled(*verb);
+        // A hung read is replaced every ten seconds, and a write never.
+        let most =
+            if *verb == Verb::Modify { 1 } else { 1 + (start.elapsed().as_secs() as usize / 10).min(3) };
+        assert!(stalled <= most, "{stalled} calls to {verb:?} one endpoint");
     }
 
     bed.hns.set_faults([]);

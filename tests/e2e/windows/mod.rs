@@ -6,7 +6,7 @@
 
 mod audit;
 mod bed;
-mod objects;
+pub mod objects;
 
 mod cluster;
 mod endpoints;
