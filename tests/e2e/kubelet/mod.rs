@@ -1,0 +1,77 @@
+//! The policy role and the CNI plugin on a real node: kubelet, containerd, runc and kube-proxy.
+
+mod first_packet;
+mod outage;
+mod services;
+
+use std::path::Path;
+use std::time::Instant;
+
+use fairlead_lab::kubelet::RealNode;
+use fairlead_lab::{Agent, AgentSpec, require};
+use serde_json::{Value, json};
+
+const EXEMPT_NAMESPACE: &str = "exempt";
+
+struct Bed {
+    agent: Agent,
+    spec: AgentSpec,
+    node: RealNode,
+}
+
+/// One test, since starting the node costs more than most of its scenarios.
+#[test]
+fn policy_holds_on_a_real_node() {
+    let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
+    let mut bed = Bed::on(require!(RealNode::start(&[binary])), binary);
+    let scenarios: [(&str, fn(&mut Bed)); 5] = [
+        ("services", services::pods_services_and_probes_work_under_default_deny),
+        ("kube-proxy", services::syncs_of_kube_proxy_cause_no_write),
+        ("first packet", first_packet::no_forbidden_first_packet_arrives),
+        ("static pod", first_packet::a_static_pod_is_isolated_from_its_first_packet),
+        ("outage", outage::without_the_agent_only_exempt_pods_start),
+    ];
+    for (name, scenario) in scenarios {
+        let start = Instant::now();
+        scenario(&mut bed);
+        println!("{name}: passed in {:.1?}", start.elapsed());
+    }
+}
+
+impl Bed {
+    fn on(node: RealNode, binary: &Path) -> Self {
+        let spec = node
+            .agent(binary)
+            .roles("policy")
+            .switch("--install-cni")
+            .flag("--cni-bin-dir", node.cni_bin_dir())
+            .flag("--cni-conf-dir", node.cni_conf_dir())
+            .flag("--cni-exempt-namespaces", EXEMPT_NAMESPACE);
+        let agent = node.start_agent(&spec);
+        agent.wait_ready();
+        Self { agent, spec, node }
+    }
+
+    /// Isolates the pods labelled `app`, or all pods, both ways, and allows what `rules` lists.
+    fn apply_policy(&self, name: &str, app: Option<&str>, mut rules: Value) {
+        let (namespace, name) = name.split_once('/').unwrap();
+        rules["podSelector"] = app.map_or(json!({}), selector);
+        rules["policyTypes"] = json!(["Ingress", "Egress"]);
+        self.node.api().apply(&json!({
+            "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
+            "metadata": {"namespace": namespace, "name": name}, "spec": rules,
+        }));
+    }
+
+    fn phase(&self, pod: &Value) -> Option<String> {
+        Some(self.node.api().get(pod)?["status"]["phase"].as_str()?.to_owned())
+    }
+}
+
+fn selector(app: &str) -> Value {
+    json!({"matchLabels": {"app": app}})
+}
+
+fn peers(app: &str) -> Value {
+    json!([{"podSelector": selector(app)}])
+}
