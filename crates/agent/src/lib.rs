@@ -3,11 +3,14 @@
 //! One source feeds every role, and each role runs as a task of its own. No role removes anything
 //! when the agent stops: rules outlive the process.
 
+#[cfg(target_os = "linux")]
+mod cni;
 mod config;
 mod http;
 mod inputs;
 mod lock;
 mod metrics;
+mod npm;
 mod policy;
 mod shutdown;
 mod snat;
@@ -88,7 +91,12 @@ pub async fn run(config: Config) -> Result<(), Error> {
         tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
     }
     if config.roles.contains(&Role::Policy) {
-        let _policy = policy::spawn(&config.policy, context(Role::Policy), &mut inputs, &mut tasks);
+        let policy = policy::spawn(&config.policy, context(Role::Policy), &mut inputs, &mut tasks);
+        #[cfg(target_os = "linux")]
+        cni::spawn(&config.cni, context(Role::Policy), policy.clone(), &mut tasks);
+        if cfg!(target_os = "linux") {
+            npm::spawn(policy.clone(), &metrics, &mut tasks);
+        }
     }
     inputs.spawn(status, &metrics, &mut tasks);
     let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");

@@ -28,8 +28,13 @@ impl Metrics {
     /// `name` gains the prefix `fairlead_`, and a counter's the suffix `_total`.
     pub fn register<M: Metric + Clone + Default>(&self, name: &str, help: &str) -> M {
         let metric = M::default();
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).register(name, help, metric.clone());
+        self.add(name, help, metric.clone());
         metric
+    }
+
+    /// For a metric that has no default, such as a histogram.
+    pub fn add(&self, name: &str, help: &str, metric: impl Metric) {
+        self.0.lock().unwrap_or_else(PoisonError::into_inner).register(name, help, metric);
     }
 
     pub fn encode(&self) -> Result<String, std::fmt::Error> {

@@ -12,6 +12,8 @@ use crate::metrics::{Labelled, Metrics};
 struct Board {
     /// `None` is ready.
     waiting: BTreeMap<Role, Option<String>>,
+    /// Further conditions of readiness, each with its problem if it has one.
+    parts: BTreeMap<&'static str, Option<String>>,
     /// They explain a wait, but cause none: what a source last sent stays in force.
     source_failures: BTreeMap<&'static str, String>,
 }
@@ -51,9 +53,12 @@ impl Status {
             Some(what) => format!("{role}: waiting for {what}\n"),
             None => format!("{role}: ready\n"),
         });
+        let parts = (board.parts.iter())
+            .map(|(name, problem)| format!("{name}: {}\n", problem.as_deref().unwrap_or("ready")));
         let failures =
             board.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}\n"));
-        (board.waiting.values().all(Option::is_none), roles.chain(failures).collect())
+        let is_ready = board.waiting.values().chain(board.parts.values()).all(Option::is_none);
+        (is_ready, roles.chain(parts).chain(failures).collect())
     }
 
     fn board(&self) -> MutexGuard<'_, Board> {
@@ -83,5 +88,26 @@ impl RoleStatus {
     fn set(&self, waiting: Option<String>) -> bool {
         self.status.ready.get_or_create(&[("role", self.role.name())]).set(i64::from(waiting.is_none()));
         self.status.board().waiting.insert(self.role, waiting).flatten().is_some()
+    }
+}
+
+/// A condition of readiness that is no role.
+#[cfg(target_os = "linux")]
+pub(crate) struct PartStatus {
+    status: Status,
+    name: &'static str,
+}
+
+#[cfg(target_os = "linux")]
+impl PartStatus {
+    pub fn new(role: &RoleStatus, name: &'static str) -> Self {
+        let part = Self { status: role.status.clone(), name };
+        part.set(Some("starting".into()));
+        part
+    }
+
+    /// Returns whether this is news.
+    pub fn set(&self, problem: Option<String>) -> bool {
+        self.status.board().parts.insert(self.name, problem.clone()) != Some(problem)
     }
 }

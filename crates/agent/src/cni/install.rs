@@ -1,0 +1,153 @@
+//! `--install-cni`: keeps the plugin's binary and our conflist in place, on a thread of its own.
+
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io, thread};
+
+use fairlead_cni::conflist::{self, Settings};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::{oneshot, watch};
+
+use super::folders::{self, Binary, Changes};
+use crate::CniInstall;
+use crate::metrics::{Labelled, Metrics};
+use crate::status::PartStatus;
+
+const RESYNC: Duration = Duration::from_secs(1);
+const UNTIL_INSTALLED: Duration = Duration::from_millis(200);
+/// Between a removal and a rewrite of the real file, ours must stay, or a pod could start without it.
+const GRACE: Duration = Duration::from_secs(5);
+/// The pause after a write. It doubles while each is undone at once, so that a fight stays cheap.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+
+pub(super) struct Gates {
+    /// Nothing is written without it: the files are the business of the agent that has the socket.
+    pub serving: watch::Receiver<bool>,
+    /// The first conflist waits for it: on a node where we cannot enforce, no pod could start.
+    pub in_force: watch::Receiver<bool>,
+}
+
+pub(super) struct Installer {
+    binary: Binary,
+    conf_dir: PathBuf,
+    settings: Settings,
+    gates: Gates,
+    source_vanished: Option<Instant>,
+    last_write: Option<Instant>,
+    pause: Duration,
+    status: PartStatus,
+    installed: Gauge,
+    writes: Labelled<Counter>,
+}
+
+impl Installer {
+    pub fn new(
+        config: &CniInstall,
+        socket: &Path,
+        gates: Gates,
+        status: PartStatus,
+        metrics: &Metrics,
+    ) -> Self {
+        let writes: Labelled<_> = metrics.register("cni_install_writes", "Files of ours written or removed");
+        _ = ["binary", "conflist"].map(|file| drop(writes.get_or_create(&[("file", file)])));
+        Self {
+            binary: Binary::new(&config.bin_dir),
+            conf_dir: config.conf_dir.clone(),
+            settings: Settings {
+                socket: socket.to_string_lossy().into(),
+                exempt_namespaces: config.exempt_namespaces.clone(),
+            },
+            gates,
+            source_vanished: None,
+            last_write: None,
+            pause: Duration::ZERO,
+            status,
+            installed: metrics.register("cni_installed", "Whether new pods go through the plugin"),
+            writes,
+        }
+    }
+
+    /// Ends only if the thread does. The exit need not wait for it, since each write is atomic.
+    pub async fn run(self) {
+        let (alive, ended) = oneshot::channel::<()>();
+        let work = move || {
+            let _alive = alive;
+            self.keep_installed();
+        };
+        match thread::Builder::new().name("cni-install".into()).spawn(work) {
+            Ok(_) => _ = ended.await,
+            Err(error) => tracing::error!(%error, "cannot start the CNI installer"),
+        }
+    }
+
+    fn keep_installed(mut self) {
+        let changes = Changes::new();
+        loop {
+            changes.watch(&self.conf_dir);
+            let problem = self.reconcile().err();
+            self.installed.set(i64::from(problem.is_none()));
+            if self.status.set(problem.clone()) && problem.is_some() && self.can_answer() {
+                tracing::warn!(reason = problem, "the CNI plugin is not installed as it should be");
+            }
+            let just_wrote = self.last_write.is_some_and(|time| time.elapsed() < self.pause);
+            thread::sleep(if just_wrote { self.pause } else { SHORTEST_PAUSE });
+            changes.wait(if problem.is_none() { RESYNC } else { UNTIL_INSTALLED });
+        }
+    }
+
+    fn reconcile(&mut self) -> Result<(), String> {
+        if !*self.gates.serving.borrow() {
+            return Err("waiting for the socket".into());
+        }
+        let binary = self.binary.path.clone();
+        let binary = match self.binary.install() {
+            Ok(written) => Ok(written.then(|| self.wrote("binary", &binary, "wrote"))),
+            Err(error) => Err(failed("install", &binary, &error)),
+        };
+        let files =
+            folders::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, &error))?;
+        // A conflist that is already there follows the real one, whatever else is wrong.
+        if !files.keys().any(|name| conflist::is_ours(name)) {
+            binary.clone()?;
+            if !*self.gates.in_force.borrow() {
+                return Err("waiting for the rules to be in force".into());
+            }
+        }
+        let plan = conflist::plan(&files, &self.settings);
+        self.source_vanished =
+            plan.source_vanished.then(|| self.source_vanished.unwrap_or_else(Instant::now));
+        if self.source_vanished.is_some_and(|since| since.elapsed() < GRACE) {
+            return binary.map(drop);
+        }
+        self.source_vanished = None;
+        if let Some((name, content)) = &plan.write {
+            let path = self.conf_dir.join(name);
+            folders::write_config(&path, content).map_err(|error| failed("write", &path, &error))?;
+            self.wrote("conflist", &path, "wrote");
+        }
+        for name in &plan.remove {
+            let path = self.conf_dir.join(name);
+            fs::remove_file(&path).map_err(|error| failed("remove", &path, &error))?;
+            self.wrote("conflist", &path, "removed");
+        }
+        binary?;
+        plan.problem.map_or(Ok(()), |problem| Err(format!("in {}, {problem}", self.conf_dir.display())))
+    }
+
+    fn can_answer(&self) -> bool {
+        *self.gates.serving.borrow() && *self.gates.in_force.borrow()
+    }
+
+    fn wrote(&mut self, file: &'static str, path: &Path, verb: &str) {
+        let again =
+            self.last_write.replace(Instant::now()).is_some_and(|last| last.elapsed() < self.pause * 2);
+        self.pause = if again { (self.pause * 2).min(RESYNC) } else { SHORTEST_PAUSE * 4 };
+        self.writes.get_or_create(&[("file", file)]).inc();
+        tracing::info!(path = %path.display(), "{verb} the CNI plugin's {file}");
+    }
+}
+
+fn failed(verb: &str, path: &Path, error: &io::Error) -> String {
+    format!("cannot {verb} {}: {error}", path.display())
+}

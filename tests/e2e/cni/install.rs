@@ -1,0 +1,155 @@
+//! `--install-cni`
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use fairlead_lab::pods::Wiring;
+use fairlead_lab::{
+    AgentSpec, Missing, PATIENCE, holds_for, require, upstream_data, wait_until, write_then_rename,
+};
+use serde_json::{Value, json};
+
+use super::fixture::{Bed, Call, EXEMPT, metric, wait_metric};
+
+const OURS: &str = "00-policy.fairlead.conflist";
+const REAL: &str = "10-real.conflist";
+
+struct Install {
+    bed: Bed,
+    spec: AgentSpec,
+    binary: PathBuf,
+    conf: PathBuf,
+}
+
+impl Install {
+    fn new() -> Result<Self, Missing> {
+        let bed = Bed::new(Wiring::Routed)?;
+        let (bin, conf) = (bed.dir().join("bin"), bed.dir().join("net.d"));
+        fs::create_dir(&conf).unwrap();
+        let spec = (bed.spec.clone().manifests(bed.declare(&[("web-0", "web")])).switch("--install-cni"))
+            .flag("--cni-bin-dir", &bin)
+            .flag("--cni-conf-dir", &conf)
+            .flag("--cni-exempt-namespaces", EXEMPT);
+        Ok(Self { bed, spec, binary: bin.join("fairlead"), conf })
+    }
+
+    fn write(&self, name: &str, main: &str) -> String {
+        let text = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": main}]}).to_string();
+        write_then_rename(self.conf.join(name), &text);
+        text
+    }
+
+    fn ours(&self) -> Value {
+        let text = fs::read_to_string(self.conf.join(OURS)).unwrap_or_default();
+        serde_json::from_str(&text).unwrap_or_default()
+    }
+
+    fn mirrors(&self, main: &str) -> bool {
+        let plugins = &self.ours()["plugins"];
+        plugins[0]["type"] == main && plugins[1]["type"] == "fairlead"
+    }
+
+    #[track_caller]
+    fn wait_mirrors(&self, main: &str) {
+        wait_until(&format!("our conflist to run {main}"), PATIENCE, || self.mirrors(main));
+    }
+}
+
+#[test]
+fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
+    let node = require!(Install::new());
+    let real = node.write(REAL, "ptp");
+    let agent = node.spec.start();
+    agent.wait_ready();
+    let mut call = Call::new(&node.bed.spec.cni_socket(), "c1", "web-0");
+    let entry = node.ours()["plugins"][1].take();
+    assert_eq!(entry["exemptNamespaces"], json!([EXEMPT]));
+    call.config["socket"] = entry["socket"].clone();
+    assert!(call.run_on(&node.binary, "ADD", &call.config.to_string()).success);
+
+    fs::remove_file(node.conf.join(OURS)).unwrap();
+    node.wait_mirrors("ptp");
+    node.write(OURS, "ptp");
+    node.wait_mirrors("ptp");
+    write_then_rename(&node.binary, "an older version");
+    wait_metric(&agent, r#"install_writes_total{file="binary"}"#, 2);
+    assert!(call.run_on(&node.binary, "VERSION", "{}").success);
+
+    let inodes = || [&node.binary, &node.conf.join(OURS)].map(|path| path.metadata().unwrap().ino());
+    let before = inodes();
+    assert!(agent.terminate().success());
+    let agent = node.spec.start();
+    agent.wait_ready();
+    assert_eq!((inodes(), metric(&agent, "install_writes_total")), (before, 0));
+    assert_eq!(fs::read_to_string(node.conf.join(REAL)).unwrap(), real);
+    assert_eq!(node.conf.read_dir().unwrap().count(), 2);
+}
+
+#[test]
+fn our_conflist_follows_the_real_one_from_its_arrival_to_its_removal() {
+    let node = require!(Install::new());
+    let agent = node.spec.start();
+    let wait_reason = |words| wait_until(words, PATIENCE, || agent.get("/readyz").body.contains(words));
+    wait_reason("no network configuration");
+    assert_eq!((agent.is_ready(), metric(&agent, "installed")), (false, 0));
+    node.write(REAL, "ptp");
+    agent.wait_ready();
+    assert!(node.mirrors("ptp"));
+
+    fs::write(node.conf.join(REAL), r#"{"cniVersion": "1.0"#).unwrap();
+    wait_reason("10-real.conflist cannot be mirrored");
+    assert!(node.mirrors("ptp"));
+    node.write(REAL, "bridge");
+    node.wait_mirrors("bridge");
+
+    fs::write(node.conf.join("05-one.conf"), r#"{"cniVersion": "0.3.1", "name": "one", "type": "ipvlan"}"#)
+        .unwrap();
+    node.wait_mirrors("ipvlan");
+    fs::rename(node.conf.join("05-one.conf"), node.conf.join("04-one.json")).unwrap();
+    wait_until("the new name", PATIENCE, || node.ours()["plugins"][1]["mirrorOf"] == "04-one.json");
+
+    [REAL, "04-one.json"].into_iter().for_each(|name| fs::remove_file(node.conf.join(name)).unwrap());
+    holds_for("ours waits for the real one's return", Duration::from_millis(500), || node.mirrors("ipvlan"));
+    wait_until("ours to go", PATIENCE, || node.conf.read_dir().unwrap().next().is_none());
+}
+
+#[test]
+fn no_conflist_is_installed_before_the_rules_are_in_force() {
+    let node = require!(Install::new());
+    node.write(REAL, "ptp");
+    let manifests = node.bed.declare(&[]);
+    write_then_rename(&manifests, "kind: [");
+    let agent = node.spec.start();
+    wait_until("the reason", PATIENCE, || {
+        agent.get("/readyz").body.contains("cni install: waiting for the rules")
+    });
+    assert_eq!(node.ours(), Value::Null);
+    node.bed.declare(&[("web-0", "web")]);
+    node.wait_mirrors("ptp");
+}
+
+#[test]
+fn azures_conflists_are_mirrored_whole() {
+    let published = require!(upstream_data("cns/conflist"));
+    let node = require!(Install::new());
+    let _agent = node.spec.start();
+    for name in ["swift", "swift-overlay", "swift-v4overlay", "swift-dualstack-overlay"] {
+        let text = fs::read_to_string(published.join(format!("azure-linux-{name}.conflist"))).unwrap();
+        write_then_rename(node.conf.join("15-azure-swift.conflist"), &text);
+        let real: Value = serde_json::from_str(&text).unwrap();
+        wait_until(name, PATIENCE, || {
+            let mut ours = node.ours();
+            let last = ours["plugins"].as_array_mut().and_then(Vec::pop);
+            last.is_some_and(|last| last["type"] == "fairlead") && ours == real
+        });
+    }
+}
+
+#[test]
+fn options_that_would_keep_pods_from_starting_are_refused() {
+    let node = require!(Install::new());
+    assert!(node.spec.clone().roles("snat").refusal().contains("needs the policy role"));
+    assert!(node.spec.clone().flag("--cni-exempt-namespaces", "a, b").refusal().contains("lower-case"));
+}

@@ -1,0 +1,9 @@
+//! The binary as a CNI plugin, against the real agent. The tests stand in for the container runtime.
+
+mod bindings;
+mod cluster;
+mod fixture;
+mod install;
+mod protocol;
+mod socket;
+mod start;
