@@ -13,6 +13,8 @@ use serde_json::{Value, json};
 
 const EXEMPT_NAMESPACE: &str = "exempt";
 
+type Scenario = fn(&mut Bed);
+
 struct Bed {
     agent: Agent,
     spec: AgentSpec,
@@ -24,7 +26,7 @@ struct Bed {
 fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
     let mut bed = Bed::on(require!(RealNode::start(&[binary])), binary);
-    let scenarios: [(&str, fn(&mut Bed)); 5] = [
+    let scenarios: [(&str, Scenario); 5] = [
         ("services", services::pods_services_and_probes_work_under_default_deny),
         ("kube-proxy", services::syncs_of_kube_proxy_cause_no_write),
         ("first packet", first_packet::no_forbidden_first_packet_arrives),
