@@ -104,7 +104,7 @@ impl Invocation<'_> {
         Ok(Request::Check { addresses: self.sides(&attachment)?.0, attachment })
     }
 
-    /// `None` if the runtime does not say which attachments are valid, which differs from saying that none is.
+    /// `None` if the runtime gives no list of valid attachments, which differs from an empty one.
     pub fn gc(&self) -> Result<Option<Request>, Error> {
         #[derive(Deserialize)]
         struct Valid {
@@ -183,7 +183,8 @@ mod tests {
     #[test]
     fn an_address_of_the_nodes_side_is_not_the_pods() {
         let (addresses, interfaces) = sides(json!({
-            "interfaces": [{"name": "cni0"}, {"name": "veth1", "sandbox": ""}, {"name": "eth0", "sandbox": "/n"}],
+            "interfaces": [{"name": "cni0"}, {"name": "veth1", "sandbox": ""},
+                {"name": "eth0", "sandbox": "/n"}],
             "ips": [
                 {"address": "198.18.0.1/24", "interface": 0},
                 {"address": "198.18.0.5/24", "interface": 2, "gateway": "198.18.0.1"},

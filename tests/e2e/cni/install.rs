@@ -63,6 +63,7 @@ fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
     let real = node.write(REAL, "ptp");
     let agent = node.spec.start();
     agent.wait_ready();
+    agent.wait_for_log(&["lacks the node's own plugin", "bin/ptp"]);
     let mut call = Call::new(&node.bed.spec.cni_socket(), "c1", "web-0");
     let entry = node.ours()["plugins"][1].take();
     assert_eq!(entry["exemptNamespaces"], json!([EXEMPT]));

@@ -9,6 +9,7 @@ use fairlead_cni::wire::{AGENT_PATIENCE, Add, Attachment, Request};
 use fairlead_model::Uid;
 use fairlead_model::pod::Pod;
 use tokio::sync::oneshot;
+use tokio::task::block_in_place;
 use tokio::time::{Instant, timeout_at};
 
 use super::bindings::{Bound, Traces, find_pod, snapshot};
@@ -72,7 +73,7 @@ impl Handler {
             network: add.network.clone(),
             pod: snapshot(&pod),
             addresses: add.addresses.clone(),
-            traces: Traces { links: host::links(add), netns: add.netns.clone() },
+            traces: Traces { links: block_in_place(|| host::links(add)), netns: add.netns.clone() },
         };
         let in_kernel = self.store.bind(add.attachment.clone(), bound);
         // After a failure the binding stays for the DEL to end, and serves a pod that is exempt.

@@ -7,6 +7,7 @@ use std::{fs, io, thread};
 use fairlead_cni::conflist::{self, Settings};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
+use serde_json::Value;
 use tokio::sync::{oneshot, watch};
 
 use super::folders::{self, Binary, Changes};
@@ -18,8 +19,8 @@ const RESYNC: Duration = Duration::from_secs(1);
 const UNTIL_INSTALLED: Duration = Duration::from_millis(200);
 /// Between a removal and a rewrite of the real file, ours must stay, or a pod could start without it.
 const GRACE: Duration = Duration::from_secs(5);
-/// The pause after a write. It doubles while each is undone at once, so that a fight stays cheap.
-const SHORTEST_PAUSE: Duration = Duration::from_millis(5);
+/// Between two passes. It doubles while write follows write, so that a fight over a file stays cheap.
+const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
 pub(super) struct Gates {
     /// Nothing is written without it: the files are the business of the agent that has the socket.
@@ -61,7 +62,7 @@ impl Installer {
             gates,
             source_vanished: None,
             last_write: None,
-            pause: Duration::ZERO,
+            pause: SHORTEST_PAUSE,
             status,
             installed: metrics.register("cni_installed", "Whether new pods go through the plugin"),
             writes,
@@ -125,6 +126,7 @@ impl Installer {
             let path = self.conf_dir.join(name);
             folders::write_config(&path, content).map_err(|error| failed("write", &path, &error))?;
             self.wrote("conflist", &path, "wrote");
+            self.doubt_bin_dir(content);
         }
         for name in &plan.remove {
             let path = self.conf_dir.join(name);
@@ -135,14 +137,25 @@ impl Installer {
         plan.problem.map_or(Ok(()), |problem| Err(format!("in {}, {problem}", self.conf_dir.display())))
     }
 
+    /// Only a warning, since a runtime can search several folders.
+    fn doubt_bin_dir(&self, conflist: &Value) {
+        let main =
+            self.binary.path.with_file_name(conflist["plugins"][0]["type"].as_str().unwrap_or_default());
+        if !main.exists() {
+            tracing::warn!(
+                missing = %main.display(),
+                "--cni-bin-dir lacks the node's own plugin; unless the runtime looks there, no pod can start"
+            );
+        }
+    }
+
     fn can_answer(&self) -> bool {
         *self.gates.serving.borrow() && *self.gates.in_force.borrow()
     }
 
     fn wrote(&mut self, file: &'static str, path: &Path, verb: &str) {
-        let again =
-            self.last_write.replace(Instant::now()).is_some_and(|last| last.elapsed() < self.pause * 2);
-        self.pause = if again { (self.pause * 2).min(RESYNC) } else { SHORTEST_PAUSE * 4 };
+        let again = self.last_write.replace(Instant::now()).is_some_and(|last| last.elapsed() < RESYNC * 2);
+        self.pause = if again { (self.pause * 2).min(RESYNC) } else { SHORTEST_PAUSE };
         self.writes.get_or_create(&[("file", file)]).inc();
         tracing::info!(path = %path.display(), "{verb} the CNI plugin's {file}");
     }

@@ -9,6 +9,7 @@ use crate::inputs::LateCluster;
 
 pub(super) type BindingList = (Vec<Binding>, oneshot::Sender<()>);
 
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "the CNI plugin is for Linux"))]
 #[derive(Clone)]
 pub(crate) struct PolicyHandle {
     /// `None` until listed. Pods on the host's network and finished ones are included.
@@ -19,6 +20,7 @@ pub(crate) struct PolicyHandle {
     pub(super) bindings: mpsc::UnboundedSender<BindingList>,
 }
 
+#[cfg_attr(not(target_os = "linux"), allow(dead_code, reason = "the CNI plugin is for Linux"))]
 impl PolicyHandle {
     /// Replaces all bindings. The reply comes once a live plan with them is in the kernel, and the
     /// flows of each newly bound address are forgotten. The first list is the saved one, so nothing
