@@ -51,11 +51,16 @@ impl Retained {
         self.0.extend(found.0);
     }
 
-    /// Lets go of whatever `plan`, to which `update` is already applied, knows better.
-    pub fn yield_to(&mut self, plan: &NodePlan, update: &PlanUpdate) {
+    /// Lets go of whatever `plan`, to which `update` is already applied, knows better. Returns the
+    /// members that their set, now synced, does not have.
+    pub fn yield_to(&mut self, plan: &NodePlan, update: &PlanUpdate) -> BTreeSet<IpAddr> {
         if self.0.is_empty() {
-            return;
+            return BTreeSet::new();
         }
+        let synced = plan.peer_sets.iter().filter(|(_, set)| set.synced);
+        let lapsed =
+            synced.filter_map(|(name, set)| Some(self.0.get(&key(name))?.get(&name.port)? - &set.members));
+        let lapsed = lapsed.flatten().collect();
         let unsynced = plan.peer_sets.iter().filter(|(_, set)| !set.synced);
         let unsynced: BTreeSet<_> = unsynced.map(|(name, _)| key(name)).collect();
         self.0.retain(|digest, _| unsynced.contains(digest));
@@ -66,6 +71,7 @@ impl Retained {
                 .flat_map(BTreeMap::values_mut)
                 .for_each(|members| _ = members.remove(address));
         }
+        lapsed
     }
 
     pub fn members<'a>(

@@ -53,7 +53,7 @@ fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
             assert!(commits(&mut table) <= 1);
             world.apply(change.clone());
             index.apply(change);
-            index.flush().iter().for_each(|update| table.apply(update));
+            index.flush().iter().for_each(|update| _ = table.apply(update));
         }
         commits(&mut table);
         assert_eq!(kernel(&netns).read(), Ok(Image::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
@@ -81,7 +81,7 @@ fn a_restart_writes_nothing_before_or_after_the_remote_pods_are_in() {
         restarted.apply(&index.flush().unwrap());
         assert_eq!(commits(&mut restarted), 0, "from local pods alone");
         index.apply(Change::RemotePods(Delta::Replace(world.remote_pods.into_values().collect())));
-        index.flush().iter().for_each(|update| restarted.apply(update));
+        index.flush().iter().for_each(|update| _ = restarted.apply(update));
         assert_eq!(commits(&mut restarted), 0, "from all pods");
     });
 }

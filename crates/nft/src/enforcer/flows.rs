@@ -19,10 +19,13 @@ const LAZY_SWEEPS_APART: Duration = Duration::from_secs(1);
 
 pub(super) struct Flows {
     conntrack: Conntrack,
-    owners: BTreeMap<IpAddr, Uid>,
+    /// `None` until there is a plan. The first one only tells of pods that were already here.
+    owners: Option<BTreeMap<IpAddr, Uid>>,
     /// An entry from an address's former owner would let a stranger past the new one's rules.
     forget_now: BTreeSet<IpAddr>,
     forget_soon: BTreeSet<IpAddr>,
+    /// Their flows may have begun under another pod's rules, or under none. Allowed ones carry on.
+    doubted: BTreeSet<IpAddr>,
     /// The rules were not in force for a while, so any flow may be a forbidden one.
     judge_all: bool,
     /// The rules have changed, and may now allow a flow that was cut.
@@ -38,9 +41,10 @@ impl Flows {
             conntrack: Conntrack::open()?,
             // An earlier run may have. Looking also finds out early whether the kernel can list flows.
             may_have_cut: true,
-            owners: known.map(owners).unwrap_or_default(),
+            owners: known.map(owners),
             forget_now: BTreeSet::new(),
             forget_soon: BTreeSet::new(),
+            doubted: BTreeSet::new(),
             judge_all: false,
             judge_cut: false,
             next_lazy_sweep: now,
@@ -49,14 +53,21 @@ impl Flows {
 
     /// `update` is already applied to `plan`.
     pub fn follow(&mut self, plan: &NodePlan, update: &PlanUpdate) {
-        if !update.endpoints.is_empty() || update.node_addresses.is_some() {
-            let before = std::mem::replace(&mut self.owners, owners(plan));
-            let passed_on = before.into_iter().filter(|(address, uid)| self.owners.get(address) != Some(uid));
-            self.forget_now.extend(passed_on.map(|(address, _)| address));
+        if !update.endpoints.is_empty() || update.node_addresses.is_some() || self.owners.is_none() {
+            let after = owners(plan);
+            if let Some(before) = &self.owners {
+                let passed_on = before.iter().filter(|(address, uid)| after.get(address) != Some(uid));
+                self.forget_now.extend(passed_on.map(|(address, _)| address));
+                let arrived = after.iter().filter(|(address, uid)| {
+                    !before.contains_key(address) && plan.endpoints[*uid].profile.is_isolated()
+                });
+                self.doubted.extend(arrived.map(|(address, _)| address));
+            }
+            self.owners = Some(after);
         }
         self.forget_soon.extend(&update.departed);
         // The flows of an address that is a local pod's again are that pod's own.
-        self.forget_soon.retain(|address| !self.owners.contains_key(address));
+        self.forget_soon.retain(|address| self.owners.as_ref().is_none_or(|all| !all.contains_key(address)));
         self.judge_cut |= self.may_have_cut;
     }
 
@@ -64,12 +75,17 @@ impl Flows {
         self.forget_now.extend(addresses);
     }
 
+    pub fn doubt(&mut self, addresses: BTreeSet<IpAddr>) {
+        self.doubted.extend(addresses);
+    }
+
     pub fn distrust_all(&mut self) {
         self.judge_all = true;
     }
 
     pub fn due(&self) -> Option<Instant> {
-        (self.judge_cut || !self.forget_soon.is_empty()).then_some(self.next_lazy_sweep)
+        let has_work = self.judge_cut || !self.forget_soon.is_empty() || !self.doubted.is_empty();
+        has_work.then_some(self.next_lazy_sweep)
     }
 
     /// Does what is due. `rules` is called only if a flow must be judged.
@@ -94,11 +110,12 @@ impl Flows {
                 self.conntrack.delete(&flow)?;
                 tally.flows_deleted += 1;
             }
+            self.doubted.retain(|address| !is_stale(*address));
             (self.forget_now, self.forget_soon) = Default::default();
         }
-        if self.judge_all || self.judge_cut {
+        if self.judge_all || self.judge_cut || !self.doubted.is_empty() {
             self.judge(&rules(), allow_to_node, datapath, tally)?;
-            (self.judge_all, self.judge_cut) = (false, false);
+            (self.judge_all, self.judge_cut, self.doubted) = Default::default();
         }
         Ok(())
     }
@@ -111,8 +128,14 @@ impl Flows {
         datapath: &mut Datapath,
         tally: &mut Tally,
     ) -> Result<(), Error> {
-        let is_suspect = |flow: &Flow| flow.mark == CUT_MARK || !(flow.related || rules.allows(&flow.ends));
-        let suspects = self.conntrack.flows((!self.judge_all).then_some(CUT_MARK), is_suspect)?;
+        let in_doubt = |ends: &Ends| {
+            self.judge_all || self.doubted.contains(&ends.client) || self.doubted.contains(&ends.server)
+        };
+        let is_suspect = |flow: &Flow| {
+            flow.mark == CUT_MARK || (in_doubt(&flow.ends) && !flow.related && !rules.allows(&flow.ends))
+        };
+        let only_cut = !self.judge_all && self.doubted.is_empty();
+        let suspects = self.conntrack.flows(only_cut.then_some(CUT_MARK), is_suspect)?;
         let mut any_cut = false;
         for flow in suspects {
             let Flow { ends, mark, .. } = &flow;

@@ -87,7 +87,8 @@ impl Enforcer {
         if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
             self.table.plan = NodePlan::default();
         }
-        self.table.apply(update);
+        // Their pods went, or only changed labels, while no agent ran. Nothing tells which.
+        self.flows.doubt(self.table.apply(update));
         self.flows.follow(&self.table.plan, update);
     }
 

@@ -65,7 +65,8 @@ impl<K: Nftables> Table<K> {
         Ruleset::build(&self.plan, &self.allow_to_node, &self.retained, &self.refused)
     }
 
-    pub fn apply(&mut self, update: &PlanUpdate) {
+    /// Returns the peers from before the start that turn out to be peers no longer.
+    pub fn apply(&mut self, update: &PlanUpdate) -> BTreeSet<IpAddr> {
         for (name, change) in &update.peer_sets {
             match (change, self.plan.peer_sets.get(name)) {
                 (Some(change), Some(set)) if change.synced == set.synced => {
@@ -77,7 +78,7 @@ impl<K: Nftables> Table<K> {
         }
         self.must_rebuild |= !update.endpoints.is_empty() || update.node_addresses.is_some();
         self.plan.apply(update);
-        self.retained.yield_to(&self.plan, update);
+        self.retained.yield_to(&self.plan, update)
     }
 
     pub fn retry_refused(&mut self) {

@@ -189,7 +189,7 @@ fn services(ports: &Ports) -> Vec<Service> {
 }
 
 /// It only spares a packet the drop: the packet must still pass as what it seems to be.
-fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
+pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
     let turned = rule.matches.iter().map(|matched| match matched.clone() {
         Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
         Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),

@@ -8,6 +8,7 @@ use fairlead_model::address::Family;
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Protocol;
 
+use super::build::as_tcp_reply;
 use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Then, digit, way};
 
 /// The whole conntrack mark of a flow that we have cut. One bit might be somebody else's too.
@@ -42,7 +43,9 @@ impl Ruleset {
             Rule::new([Match::NeighbourDiscovery], Then::Accept),
             Rule::new([Match::LocalSource], Then::Accept),
         ];
-        let (mut judge, mut replies) = (ByDirection::<Vec<Rule>>::default(), Vec::new());
+        let mut judge = ByDirection::<Vec<Rule>>::default();
+        let mut replies: Vec<_> = to_node.iter().filter_map(as_tcp_reply).collect();
+        replies.iter_mut().for_each(|rule| rule.matches.insert(0, Match::LocalSource));
         for family in Family::ALL {
             let of_family =
                 |direction| chains[direction].iter().filter(move |(ip, _)| Family::of(**ip) == family);
@@ -79,14 +82,15 @@ impl Ruleset {
             Match::PortRange(End::Source, SERVER_PORTS),
             Match::PortRange(End::Destination, CLIENT_PORTS),
         ];
-        let adopted = vec![Rule::new(server_speaks_first, Then::Jump("adopted".into()))];
+        let adopted = Rule::new(server_speaks_first, Then::Jump("adopted".into()));
+        let exemptions = || vec![Rule::new([], Then::Jump("exempt".into()))];
         for (name, hook, first, direction) in [
-            ("from_pod", FROM_POD, adopted, Direction::Egress),
-            ("to_pod", TO_POD, Vec::new(), Direction::Ingress),
-            ("pod_to_node", POD_TO_NODE, to_node, Direction::Egress),
+            // Ahead of the exemptions, because that server may be the node.
+            ("from_pod", FROM_POD, [vec![adopted], exemptions()].concat(), Direction::Egress),
+            ("to_pod", TO_POD, exemptions(), Direction::Ingress),
+            ("pod_to_node", POD_TO_NODE, [exemptions(), to_node].concat(), Direction::Egress),
         ] {
-            let rules =
-                [vec![Rule::new([], Then::Jump("exempt".into()))], first, judge[direction].clone()].concat();
+            let rules = [first, judge[direction].clone()].concat();
             self.chains.insert(name.into(), Chain { hook: Some(hook), rules });
         }
         self.chains.insert("exempt".into(), Chain { hook: None, rules: exempt });
