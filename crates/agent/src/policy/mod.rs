@@ -215,6 +215,13 @@ impl PolicyRole {
     }
 }
 
+/// A peer that has just gone must not come back with a reboot.
+impl Drop for PolicyRole {
+    fn drop(&mut self) {
+        self.saver.save_pending(&self.plan);
+    }
+}
+
 /// Returns whether the value is new.
 fn update(sender: &watch::Sender<bool>, value: bool) -> bool {
     sender.send_if_modified(|last| std::mem::replace(last, value) != value)

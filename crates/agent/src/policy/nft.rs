@@ -7,7 +7,7 @@ use fairlead_model::report::{PodReport, Trouble};
 use fairlead_nft::{Enforcer, Error, Monitor, Saved};
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::mpsc;
-use tokio::task::block_in_place;
+use tokio::task::{block_in_place, yield_now};
 use tokio::time::sleep_until;
 
 use super::PolicyConfig;
@@ -47,7 +47,7 @@ impl Backend {
         let mut live: Option<NodePlan> = None;
         loop {
             let open = || Enforcer::open(self.config.allow_to_node.clone(), saved.clone(), Instant::now());
-            let error = match block_in_place(open) {
+            let error = match blocking(open).await {
                 Ok((mut enforcer, monitor)) => {
                     live.iter().for_each(|plan| enforcer.apply(&plan.as_update()));
                     return Some((enforcer, monitor));
@@ -80,7 +80,7 @@ impl Backend {
         let (mut orders, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
         loop {
             let now = Instant::now();
-            let converged = block_in_place(|| enforcer.converge(now));
+            let converged = blocking(|| enforcer.converge(now)).await;
             self.metrics.add(&mut enforcer);
             self.waiting.retain(|confirmation| !confirmation.reply.is_closed());
             if converged.is_ok() {
@@ -88,7 +88,7 @@ impl Backend {
             }
             if next_check <= now {
                 (datapath, next_check) =
-                    (block_in_place(|| enforcer.check_datapath()), now + self.config.resync);
+                    (blocking(|| enforcer.check_datapath()).await, now + self.config.resync);
             }
             let due = if converged.is_ok() { enforcer.deadline() } else { Some(Instant::now() + RETRY) };
             self.publish(converged.and(datapath.clone()).err(), enforcer.troubled_pods());
@@ -131,6 +131,13 @@ impl Backend {
         self.link.publish(Condition { revision: self.revision, waiting_for, troubled_pods });
         self.error = error;
     }
+}
+
+/// The runtime may shut down meanwhile, and its timers then panic. Yielding ends the task first.
+async fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    let result = block_in_place(work);
+    yield_now().await;
+    result
 }
 
 /// The channel closes if the monitor fails. It has a plain thread, since the runtime waits for its own at exit.

@@ -110,6 +110,13 @@ impl Saver {
         }
     }
 
+    /// For the exit. It blocks, and leaves a write in progress to be the last.
+    pub fn save_pending(&mut self, plan: &NodePlan) {
+        if self.writing.is_empty() && self.due.take().is_some() {
+            self.file.save(&SavedPlan::new(plan.clone()));
+        }
+    }
+
     /// Waits for the write in progress; for ever, if there is none.
     pub async fn finished(&mut self) {
         match self.writing.join_next().await {
