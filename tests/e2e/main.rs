@@ -3,7 +3,11 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod agent;
+mod cni;
 mod demo;
+mod kubelet;
+mod linux;
+mod npm;
 mod policy;
 mod snat;
 mod windows;

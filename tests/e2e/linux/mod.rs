@@ -1,0 +1,20 @@
+//! The policy role on Linux, judged by packets between namespaces.
+//!
+//! Names that start `p1_` to `p21_` replay faults that other agents have shipped. Every denial has a
+//! positive control: the same path or server, where policy allows it.
+
+mod bed;
+mod manifests;
+mod objects;
+mod ruleset;
+
+mod addresses;
+mod cluster;
+mod datapath;
+mod drift;
+mod first_packet;
+mod neighbours;
+mod preflight;
+mod random;
+mod semantics;
+mod writes;

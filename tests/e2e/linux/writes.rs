@@ -1,0 +1,139 @@
+//! What the agent writes to the kernel, and when it writes nothing.
+
+use std::fs;
+use std::io::Write;
+use std::process::Stdio;
+
+use fairlead_lab::pods::{Outcome, assert_answered, assert_dropped};
+use fairlead_lab::{PATIENCE, Signal, require, wait_until};
+use serde_json::json;
+
+use super::bed::{Bed, COMMITS, FAILED_COMMITS, REPAIRS, on_port, tcp, wait_for_all};
+use super::neighbours::add_service;
+use super::objects::*;
+use super::ruleset::{self, TABLE, nft, writes_during};
+
+const NOTHING: [&str; 0] = [];
+
+#[test]
+fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
+    let mut bed = require!(Bed::routed());
+    let (web, client) = (bed.pod(1), bed.remote_pod(1));
+    bed.stage(link("client", "web", 80));
+    bed.apply([local("web", &web)]);
+    let (netns, peer) = (bed.netns().clone(), remote("client", &client));
+
+    for (verb, outcome) in [("add", Outcome::Answered), ("delete", Outcome::Dropped)] {
+        let commits = bed.count(COMMITS);
+        let writes = writes_during(&netns, || {
+            match verb {
+                "add" => bed.stage([peer.clone()]),
+                _ => bed.unstage(&peer),
+            }
+            bed.write();
+            wait_for_all(&on_port(&client, &web, 80), outcome);
+        });
+        assert_eq!(writes.len(), 2, "{writes:#?}");
+        for address in client.addresses() {
+            let is_it = |line: &String| {
+                line.starts_with(&format!("{verb} element")) && line.contains(&format!("{{ {address} }}"))
+            };
+            assert!(writes.iter().any(is_it), "{writes:#?}");
+        }
+        assert_eq!(bed.count(COMMITS), commits + 1);
+    }
+}
+
+#[test]
+fn others_writes_cause_no_rewrite_and_their_rules_stay() {
+    let mut bed = require!(Bed::routed());
+    let (web, client) = (bed.pod(1), bed.pod(2));
+    // The same name in another family is another table.
+    nft(
+        bed.netns(),
+        "table ip fairlead { chain c { type filter hook forward priority 0; tcp dport 81 drop; }; }",
+    );
+    bed.stage([link("client", "web", 80), link("client", "web", 81)].concat());
+    bed.apply([local("web", &web), local("client", &client)]);
+
+    let netns = bed.netns().clone();
+    let writes = writes_during(&netns, || {
+        for _ in 0..3 {
+            add_service(&bed, &web, 80);
+            nft(&netns, "table inet proxy { set s { type ipv4_addr; elements = { 192.0.2.1 }; }; }");
+            nft(&netns, "delete table inet proxy");
+        }
+        // By the time it has made this change, the agent has heard of the others.
+        bed.apply([]);
+    });
+    assert!(writes.iter().all(|line| line.contains(" element ") && line.contains("198.19.")), "{writes:#?}");
+    assert_eq!(bed.count(REPAIRS), 0);
+
+    let others = || netns.run("nft list table ip fairlead; iptables-nft -t nat -S; ip6tables-nft -t nat -S");
+    let before = others();
+    nft(&netns, &format!("delete table {TABLE}"));
+    wait_until("a repair", PATIENCE, || bed.count(REPAIRS) > 0);
+    bed.stop();
+    assert_eq!(others(), before);
+    assert_answered(&tcp(&client, &web, 80));
+    // Our accept does not overrule their drop.
+    assert_dropped(&tcp(&client, &web, 81)[..1]);
+}
+
+#[test]
+fn a_restart_writes_nothing_with_or_without_saved_state() {
+    let mut bed = require!(Bed::routed());
+    let (web, client) = (bed.pod(1), bed.remote_pod(1));
+    let blocks = json!([except("203.0.113.0/24", &["203.0.113.8/29"]), cidr("::/0")]);
+    let ports = json!([{"port": 1, "endPort": 9}, {"port": 80}, {"protocol": "SCTP"}]);
+    bed.stage(link("client", "web", 80));
+    bed.stage([egress("blocks", "web", json!([{"to": blocks, "ports": ports}]))]);
+    bed.apply([local("web", &web), remote("client", &client)]);
+
+    let writes = writes_during(&bed.netns().clone(), || {
+        for forget in [false, true] {
+            bed.stop();
+            if forget {
+                fs::remove_dir_all(bed.spec.state_dir()).unwrap();
+            }
+            bed.launch();
+            bed.agent().wait_ready();
+            assert_eq!((bed.count(COMMITS), bed.count(REPAIRS)), (0, 0));
+        }
+        bed.stop();
+    });
+    assert_eq!(writes, NOTHING);
+    assert_answered(&on_port(&client, &web, 80));
+    assert_dropped(&on_port(&client, &web, 81));
+}
+
+#[test]
+fn p6_after_failed_updates_the_latest_policy_is_enforced() {
+    let mut bed = require!(Bed::routed());
+    let (web, first, second) = (bed.pod(1), bed.remote_at(&["203.0.113.1"]), bed.remote_at(&["203.0.113.2"]));
+    let all_but = |address| allow("web", "web", except("203.0.113.0/24", &[address]), 80);
+    bed.apply([local("web", &web), all_but("203.0.113.1/32")]);
+    assert_dropped(&tcp(&first, &web, 80));
+
+    // The kernel refuses every write to a table that another process owns, until that one exits.
+    bed.agent().signal(Signal::SIGSTOP);
+    let mut nft = bed.netns().command("nft");
+    let mut owner = nft.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut commands = owner.stdin.take().unwrap();
+    writeln!(commands, "delete table {TABLE}; add table {TABLE} {{ flags owner; }}").unwrap();
+    wait_until("the table to be taken", PATIENCE, || ruleset::text(bed.netns()).contains("owner"));
+    bed.agent().signal(Signal::SIGCONT);
+    bed.stage([all_but("203.0.113.2/32"), for_all(ingress("elsewhere/another", "", json!([])))]);
+    let policies = bed.count("fairlead_policies");
+    bed.write();
+    wait_until("the edit to be read", PATIENCE, || bed.count("fairlead_policies") > policies);
+    wait_until("the failure to be reported", PATIENCE, || {
+        bed.count(FAILED_COMMITS) > 0 && bed.count("fairlead_pods_unenforced") > 0
+    });
+
+    drop(commands);
+    owner.wait().unwrap();
+    wait_for_all(&tcp(&second, &web, 80), Outcome::Dropped);
+    assert_answered(&tcp(&first, &web, 80));
+    wait_until("the alarm to end", PATIENCE, || bed.count("fairlead_pods_unenforced") == 0);
+}
