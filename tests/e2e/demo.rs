@@ -1,11 +1,12 @@
 //! `make demo`, and so also the manifests in `examples/`.
 
 use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{Netns, checkout, demo, require};
+use fairlead_lab::{Netns, checkout, demo, require, tool};
 
 #[test]
 fn the_demo_shows_both_roles_on_the_examples() {
     require!(Iptables::new(&require!(Netns::new("probe")), "nft"));
+    require!(tool("nft"));
     let mut shown = Vec::new();
     let outcome =
         demo::show(env!("CARGO_BIN_EXE_fairlead").as_ref(), &checkout().join("examples"), &mut shown);
@@ -13,16 +14,19 @@ fn the_demo_shows_both_roles_on_the_examples() {
     println!("{shown}");
     outcome.unwrap();
 
-    let expected: [&[&str]; 9] = [
+    let expected: [&[&str]; 12] = [
+        &["198.18.0.13 : jump in_"],
+        &["api       db        5432   connects   connects"],
+        &["frontend  db        5432   connects   dropped"],
+        &["production/web-0"],
+        &["Allow", "In", "192.168.0.0/16", "80"],
+        &["Block", "In"],
         &["udp/53", "arrives from 198.18.0.4"],
         &["-A POSTROUTING -j SWIFT-POSTROUTING"],
         &["-A SWIFT-POSTROUTING -s 198.18.0.0/16", "--to-source 198.51.100.4"],
         &["udp/53", "arrives from 198.51.100.4"],
         &["-F SWIFT-POSTROUTING"],
         &["fairlead_snat_drift_repairs_total 1"],
-        &["production/web-0"],
-        &["Allow", "In", "192.168.0.0/16", "80"],
-        &["Block", "In"],
     ];
     let mut lines = shown.lines();
     for words in expected {

@@ -1,193 +1,35 @@
 //! A tour of both roles with the real binary. Every rule and address in it is read back, and a step
 //! that turns out otherwise than it is told ends the tour with an error.
 
-use std::fmt::Display;
+mod page;
+mod policy;
+mod snat;
+
 use std::io::{self, Write};
-use std::net::{IpAddr, Ipv4Addr};
 use std::path::Path;
+use std::process::Command;
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 
-use crate::iptables::{Iptables, NODE_IP, POD_IP, POD_SUBNET, Service, SnatNetwork, snat_rules};
-use crate::{Agent, AgentSpec, DNS_IP, IMDS_IP, PATIENCE, run, wait_until};
-
-const CHAIN: &str = "SWIFT-POSTROUTING";
-/// The network container's `primaryIP` in the examples, to which Azure CNI's rules translate DNS.
-const OLD_SOURCE: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 4);
+use self::page::Page;
+use crate::run;
 
 /// Runs the tour on the manifests in `examples`, and tells it to `out`.
 pub fn show(fairlead: &Path, examples: &Path, out: &mut dyn Write) -> Result<()> {
-    let network = SnatNetwork::new()?;
-    let iptables = Iptables::new(&network.node, "nft")?;
-    let mut tour = Tour { fairlead, examples, network, iptables, page: Page { out, steps: 0 } };
-    tour.introduce()?;
-    tour.old_node()?;
-    let agent = tour.migrate()?;
-    tour.translate()?;
-    tour.repair(&agent)?;
-    tour.stop(&agent)?;
-    tour.acls()?;
-    Ok(tour.page.text("Done. The namespaces go with this process; the host's rules were never touched.")?)
+    let mut page = Page::new(out);
+    page.text("fairlead, in throwaway network namespaces with no route out. Commands run in the node's.")?;
+    policy::show(fairlead, examples, &mut page)?;
+    acls(fairlead, examples, &mut page)?;
+    snat::show(fairlead, examples, &mut page)?;
+    Ok(page.text("Done. The namespaces go with this process; the host's rules were never touched.")?)
 }
 
-struct Tour<'a> {
-    fairlead: &'a Path,
-    examples: &'a Path,
-    network: SnatNetwork,
-    iptables: Iptables,
-    page: Page<'a>,
-}
-
-impl Tour<'_> {
-    fn introduce(&mut self) -> io::Result<()> {
-        self.page.text("fairlead, in three throwaway network namespaces with no route out:")?;
-        self.page.block([format!(
-            "pod {POD_IP} ── node {NODE_IP} ── stand-ins for Azure's DNS ({DNS_IP}) and IMDS ({IMDS_IP})"
-        )])?;
-        self.page.text(
-            "A pod's DNS and IMDS traffic should reach Azure from the node's address.\n\
-             The commands below run in the node's namespace.",
-        )
-    }
-
-    fn old_node(&mut self) -> Result<()> {
-        self.page.step("A node as Azure CNI leaves it")?;
-        let (old, current) = (snat_rules(POD_SUBNET, OLD_SOURCE), snat_rules(POD_SUBNET, NODE_IP));
-        let mut lines = vec![":SWIFT - [0:0]".to_owned(), "-A POSTROUTING -j SWIFT".to_owned()];
-        lines.extend([&current[2], &old[1], &old[0]].map(|rule| format!("-A SWIFT {rule}")));
-        self.iptables.add_kubelet_hint();
-        self.iptables.commit("nat", &lines);
-
-        self.list_chain("POSTROUTING")?;
-        self.page.text("The old SWIFT chain translates DNS to the wrong address:")?;
-        self.probe(&[(Service::DnsUdp, OLD_SOURCE)])
-    }
-
-    fn migrate(&mut self) -> Result<Agent> {
-        self.page.step("The agent migrates the SNAT chain")?;
-        let agent =
-            AgentSpec::new(&self.network.node, self.fairlead).roles("snat").manifests(self.examples).start();
-        let command = format!(
-            "fairlead agent --node n1 --roles snat --manifests {} --listen {} \\\n    \
-             --dns-ip {DNS_IP} --imds-ip {IMDS_IP} &",
-            self.examples.display(),
-            agent.listen()
-        );
-        self.page.command(&command, "")?;
-        agent.wait_ready();
-        self.page.command(&format!("curl {}/readyz", agent.listen()), &agent.get("/readyz").body)?;
-
-        self.page.text("In one transaction it filled its own chain and put the jump ahead of SWIFT's:")?;
-        self.list_chain("POSTROUTING")?;
-        self.list_chain(CHAIN)?;
-        let jumps = self.iptables.rules("POSTROUTING");
-        ensure!(jumps == ["-j SWIFT-POSTROUTING", "-j SWIFT"], "the jumps are in the wrong order");
-        ensure!(agent.metric("fairlead_snat_writes_total") == Some(1.0), "it was not one transaction");
-        Ok(agent)
-    }
-
-    fn translate(&mut self) -> Result<()> {
-        self.page.step("Packets are translated")?;
-        self.page.text("DNS and IMDS now see the node. Other traffic keeps the pod's address:")?;
-        self.probe(&[
-            (Service::DnsUdp, NODE_IP),
-            (Service::DnsTcp, NODE_IP),
-            (Service::Imds, NODE_IP),
-            (Service::Unrelated, POD_IP),
-        ])
-    }
-
-    fn repair(&mut self, agent: &Agent) -> Result<()> {
-        const REPAIRS: &str = "fairlead_snat_drift_repairs_total";
-        self.page.step("A flush is repaired")?;
-        let before = self.iptables.rules(CHAIN);
-        let flush = format!("-F {CHAIN}");
-        self.page.command(&format!("iptables -t nat {flush}"), &self.iptables.nat(&flush))?;
-        wait_until("the agent to repair the flush", PATIENCE, || agent.metric(REPAIRS) > Some(0.0));
-        ensure!(self.iptables.rules(CHAIN) == before, "the rules did not come back as they were");
-
-        self.page.text(format!("The kernel tells the agent, which puts all {} rules back:", before.len()))?;
-        let metrics = agent.get("/metrics").body;
-        let sample = metrics.lines().find(|line| line.starts_with(REPAIRS)).unwrap_or_default();
-        self.page.command(&format!("curl {}/metrics | grep ^fairlead_snat_drift", agent.listen()), sample)?;
-        self.probe(&[(Service::DnsUdp, NODE_IP)])
-    }
-
-    fn stop(&mut self, agent: &Agent) -> Result<()> {
-        self.page.step("The rules outlive the agent")?;
-        let status = agent.terminate();
-        ensure!(status.success(), "the agent ended with {status}");
-        self.page.text("After SIGTERM and a clean exit:")?;
-        self.probe(&[(Service::DnsUdp, NODE_IP)])
-    }
-
-    fn acls(&mut self) -> Result<()> {
-        self.page.step("On Windows, a NetworkPolicy becomes HNS ACLs")?;
-        self.page.text("The policy allow-cidr lets 192.168.0.0/16 reach TCP 80 on pods with app=web.")?;
-        let arguments = ["compile", "--node", "n1", "--target", "hns", "-f"];
-        let acls = run(self.network.node.command(self.fairlead).args(arguments).arg(self.examples));
-        let command = format!("fairlead {} {}", arguments.join(" "), self.examples.display());
-        self.page.command(&command, &acls)?;
-        Ok(self
-            .page
-            .text("The CIDR is in the ACL itself, with no ipset. These ACLs were compiled, not applied.")?)
-    }
-
-    fn list_chain(&mut self, chain: &str) -> io::Result<()> {
-        self.page.command(&format!("iptables -t nat -S {chain}"), &self.iptables.nat(&format!("-S {chain}")))
-    }
-
-    /// Opens a flow from the pod to each service, which must see the source given with it.
-    fn probe(&mut self, expected: &[(Service, Ipv4Addr)]) -> Result<()> {
-        let mut lines = Vec::new();
-        for &(service, source) in expected {
-            let (name, seen) = (service_name(service), self.network.source_seen_by(service));
-            ensure!(seen == source, "{name} saw the source {seen} instead of {source}");
-            lines.push(format!("pod → {name:<12} arrives from {:<14}({})", seen.to_string(), owner(seen)));
-        }
-        Ok(self.page.block(lines)?)
-    }
-}
-
-fn service_name(service: Service) -> &'static str {
-    match service {
-        Service::DnsUdp => "DNS, udp/53",
-        Service::DnsTcp => "DNS, tcp/53",
-        Service::Imds => "IMDS, tcp/80",
-        Service::Unrelated => "tcp/443",
-    }
-}
-
-fn owner(address: IpAddr) -> &'static str {
-    match address {
-        IpAddr::V4(NODE_IP) => "the node",
-        IpAddr::V4(POD_IP) => "the pod",
-        _ => "the network container",
-    }
-}
-
-/// Numbered steps of paragraphs and indented blocks, with a blank line before each.
-struct Page<'a> {
-    out: &'a mut dyn Write,
-    steps: u32,
-}
-
-impl Page<'_> {
-    fn step(&mut self, title: &str) -> io::Result<()> {
-        self.steps += 1;
-        writeln!(self.out, "\n\n{:━<100}", format!("━━ {}. {title} ", self.steps))
-    }
-
-    fn text(&mut self, text: impl Display) -> io::Result<()> {
-        writeln!(self.out, "\n{text}")
-    }
-
-    fn command(&mut self, command: &str, output: &str) -> io::Result<()> {
-        self.block(format!("$ {command}\n{output}").lines())
-    }
-
-    fn block(&mut self, lines: impl IntoIterator<Item = impl Display>) -> io::Result<()> {
-        writeln!(self.out)?;
-        lines.into_iter().try_for_each(|line| writeln!(self.out, "    {line}"))
-    }
+fn acls(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> io::Result<()> {
+    page.step("On Windows, a NetworkPolicy becomes HNS ACLs")?;
+    page.text("The policy allow-cidr lets 192.168.0.0/16 reach TCP 80 on pods with app=web.")?;
+    let [cluster, policy] =
+        ["cluster.yaml", "allow-cidr.yaml"].map(|file| examples.join(file).display().to_string());
+    let arguments = ["compile", "-f", &cluster, "-f", &policy, "--target", "hns"];
+    page.command(&format!("fairlead {}", arguments.join(" ")), &run(Command::new(fairlead).args(arguments)))?;
+    page.text("The CIDR is in the ACL itself, with no ipset. These ACLs were compiled, not applied.")
 }

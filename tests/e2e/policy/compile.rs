@@ -125,7 +125,7 @@ fn a_cluster_compiles_as_its_manifests_do() {
 fn the_readme_shows_what_the_examples_compile_to() {
     let mut command = Command::new(FAIRLEAD);
     let output = command
-        .args(["compile", "-f", "examples", "--target", "hns"])
+        .args(["compile", "-f", "examples/cluster.yaml", "-f", "examples/allow-cidr.yaml", "--target", "hns"])
         .current_dir(checkout())
         .output()
         .unwrap();
