@@ -3,12 +3,14 @@
 mod commands;
 mod logging;
 mod output;
+mod progress;
+mod text;
 
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{agent, cni, compile, snat};
+use crate::commands::{agent, check, cni, compile, completions, diff, explain, matrix, snat};
 use crate::output::Answer;
 
 /// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
@@ -25,8 +27,13 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Agent(Box<agent::Args>),
+    Explain(explain::Args),
+    Matrix(matrix::Args),
+    Diff(diff::Args),
+    Check(check::Args),
     Compile(compile::Args),
     Snat(snat::Args),
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -35,6 +42,11 @@ fn main() -> ExitCode {
     }
     let result = match Cli::parse().command {
         Command::Agent(args) => agent::run(*args),
+        Command::Explain(args) => explain::run(&args),
+        Command::Matrix(args) => matrix::run(&args),
+        Command::Diff(args) => diff::run(&args),
+        Command::Check(args) => check::run(&args),
+        Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Compile(args) => compile::run(&args),
         Command::Snat(args) => snat::run(args),
     };

@@ -109,7 +109,11 @@ impl Args {
         Config {
             node: self.node,
             source: if self.manifests.is_empty() {
-                Source::Cluster(Connection { kubeconfig: self.kubeconfig, server: self.api_server })
+                Source::Cluster(Connection {
+                    kubeconfig: self.kubeconfig,
+                    context: None,
+                    server: self.api_server,
+                })
             } else {
                 Source::Manifests(self.manifests)
             },

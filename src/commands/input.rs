@@ -1,38 +1,106 @@
-//! Where a one-shot command reads its objects: files, or the cluster.
+//! Where a one-shot command reads its objects: files, the cluster, or the cluster with files laid over it.
 
 use std::path::PathBuf;
 
+use fairlead_model::ports::Ports;
+use fairlead_policy::questions::Scene;
 use fairlead_source::cluster::{Cluster, ClusterError, Connection};
-use fairlead_source::manifests::{self, Snapshot};
+use fairlead_source::manifests::{Purpose, Reader, Snapshot};
 
-use crate::output;
+use crate::{output, progress};
 
 #[derive(clap::Args)]
 pub struct InputArgs {
     /// A manifest file, a folder (read recursively) or - for standard input; may repeat
     /// [default: the cluster in the current kubeconfig]
-    #[arg(short = 'f', long = "filename", value_name = "PATH")]
+    #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
 
+    #[command(flatten)]
+    cluster: ClusterArgs,
+}
+
+#[derive(clap::Args)]
+pub struct ClusterArgs {
     /// The kubeconfig of the cluster to read
-    #[arg(long, value_name = "FILE", conflicts_with = "files")]
+    #[arg(long, value_name = "FILE")]
     kubeconfig: Option<PathBuf>,
+
+    /// The context to use, of those in the kubeconfig
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+#[derive(Clone, Debug)]
+pub struct Sources {
+    pub cluster: bool,
+    /// Their objects replace the cluster's of the same name.
+    pub files: Vec<PathBuf>,
+}
+
+/// What was read, before its problems are judged.
+pub struct Reading {
+    pub reader: Reader,
+    /// For a name that has none: that of `-n`, else the kubeconfig's, else `default`.
+    pub namespace: String,
 }
 
 impl InputArgs {
-    /// `fetch` takes from a cluster just what the command needs, and so needs no other rights.
+    pub fn read(&self, purpose: Purpose, namespace: Option<&str>) -> anyhow::Result<Reading> {
+        self.cluster.read(
+            &Sources { cluster: self.files.is_empty(), files: self.files.clone() },
+            purpose,
+            namespace,
+        )
+    }
+
+    pub fn network_objects(&self, node: Option<&str>) -> anyhow::Result<Snapshot> {
+        if self.files.is_empty() {
+            return self.cluster.with(async |cluster| cluster.network_snapshot(node).await);
+        }
+        finish(self.read(Purpose::Enforcement, None)?.reader)
+    }
+}
+
+impl ClusterArgs {
     pub fn read(
         &self,
-        fetch: impl AsyncFnOnce(&Cluster) -> Result<Snapshot, ClusterError>,
-    ) -> anyhow::Result<Snapshot> {
-        let snapshot = if self.files.is_empty() {
-            let connection = Connection { kubeconfig: self.kubeconfig.clone(), server: None };
-            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-            runtime.block_on(async { fetch(&Cluster::connect(&connection).await?).await })?
-        } else {
-            manifests::load(&self.files)?
+        sources: &Sources,
+        purpose: Purpose,
+        namespace: Option<&str>,
+    ) -> anyhow::Result<Reading> {
+        let start = |default: &str| {
+            let namespace = namespace.unwrap_or(default).to_owned();
+            Reading { reader: Reader::new(purpose, Some(namespace.clone())), namespace }
         };
-        snapshot.warnings.iter().for_each(output::warning);
-        Ok(snapshot)
+        let mut reading = start("default");
+        if sources.cluster {
+            self.with(async |cluster| {
+                reading = start(cluster.default_namespace());
+                cluster.read_policy_objects(purpose, &mut reading.reader).await
+            })?;
+        }
+        progress::during("Reading the manifests".into(), || reading.reader.read_paths(&sources.files));
+        Ok(reading)
     }
+
+    fn with<T>(&self, fetch: impl AsyncFnOnce(&Cluster) -> Result<T, ClusterError>) -> anyhow::Result<T> {
+        let connection =
+            Connection { kubeconfig: self.kubeconfig.clone(), context: self.context.clone(), server: None };
+        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        // A credential plugin may ask questions, so the progress line waits until it has run.
+        let cluster = runtime.block_on(Cluster::connect(&connection))?;
+        Ok(progress::during("Reading the cluster".into(), || runtime.block_on(fetch(&cluster)))?)
+    }
+}
+
+/// Fails on any error in the input, and prints its warnings.
+pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
+    let snapshot = reader.finish()?;
+    snapshot.warnings.iter().for_each(output::warning);
+    Ok(snapshot)
+}
+
+pub fn scene(snapshot: &Snapshot, allow_to_node: Ports) -> Scene<'_> {
+    Scene::new(&snapshot.namespaces, &snapshot.policies, &snapshot.pods, &snapshot.inventory, allow_to_node)
 }

@@ -1,8 +1,14 @@
 //! One file to a subcommand, and the options that several share.
 
 pub mod agent;
+pub mod check;
 pub mod cni;
 pub mod compile;
+pub mod completions;
+pub mod diff;
+pub mod explain;
 mod input;
+pub mod matrix;
 mod node;
+mod reaches;
 pub mod snat;

@@ -11,10 +11,22 @@ pub struct NodeTrafficArgs {
     #[arg(long, value_name = "ADDRESS", value_delimiter = ',')]
     node_ip: Vec<IpAddr>,
 
+    #[command(flatten)]
+    to_node: ToNodeArgs,
+}
+
+#[derive(clap::Args)]
+pub struct ToNodeArgs {
     /// Ports of its own node that a pod may reach whatever its egress policy: all, or a list such
     /// as 53/udp,53/tcp
     #[arg(long, value_name = "PORTS")]
     allow_to_node: Option<Ports>,
+}
+
+impl ToNodeArgs {
+    pub fn ports(&self) -> Ports {
+        self.allow_to_node.clone().unwrap_or(Ports::NONE)
+    }
 }
 
 impl NodeTrafficArgs {
@@ -23,6 +35,6 @@ impl NodeTrafficArgs {
     }
 
     pub fn allow_to_node(&self) -> Ports {
-        self.allow_to_node.clone().unwrap_or(Ports::NONE)
+        self.to_node.ports()
     }
 }

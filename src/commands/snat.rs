@@ -97,7 +97,7 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
 fn converge(args: ActionArgs, mode: Mode) -> anyhow::Result<Answer> {
     let (config, node) = (args.options.into_config(), args.node.as_deref());
     let reconciler = Reconciler::new(config.backend)?;
-    let snapshot = args.input.read(async |cluster| cluster.network_snapshot(node).await)?;
+    let snapshot = args.input.network_objects(node)?;
     let rules = config.services.rules(&pod_subnets(&snapshot, node)?);
     finish(reconciler.converge(&rules, None, mode), mode, &args.output)
 }

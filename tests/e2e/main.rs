@@ -9,5 +9,6 @@ mod kubelet;
 mod linux;
 mod npm;
 mod policy;
+mod questions;
 mod snat;
 mod windows;

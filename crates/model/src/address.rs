@@ -79,6 +79,10 @@ pub struct AddressSet {
 }
 
 impl AddressSet {
+    pub fn all() -> Self {
+        Self { v4: [0..=u32::MAX].into(), v6: [0..=u128::MAX].into() }
+    }
+
     pub fn is_empty(&self) -> bool {
         self.v4.is_empty() && self.v6.is_empty()
     }
@@ -107,6 +111,13 @@ impl AddressSet {
     pub fn insert_all(&mut self, other: &Self) {
         self.v4.extend(other.v4.iter().cloned());
         self.v6.extend(other.v6.iter().cloned());
+    }
+
+    pub fn difference(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        other.v4.iter().for_each(|range| rest.v4.remove(range.clone()));
+        other.v6.iter().for_each(|range| rest.v6.remove(range.clone()));
+        rest
     }
 
     pub fn intersection(&self, other: &Self) -> Self {

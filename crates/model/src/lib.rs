@@ -6,6 +6,7 @@
 pub mod address;
 pub mod change;
 pub mod digest;
+pub mod inventory;
 pub mod labels;
 pub mod network;
 pub mod object;

@@ -38,6 +38,23 @@ pub enum Lifecycle {
 }
 
 impl Pod {
+    /// A pod that does not exist yet: no node, address or ports.
+    pub fn planned(uid: Uid, name: ObjectName, labels: Labels) -> Self {
+        Self {
+            uid,
+            name,
+            labels,
+            node: None,
+            addresses: Box::default(),
+            host_addresses: Box::default(),
+            named_ports: Box::default(),
+            host_network: false,
+            lifecycle: Lifecycle::Active,
+            created: 0,
+            mirror_of: None,
+        }
+    }
+
     /// Whether policies can select this pod, as a subject or as a peer.
     pub fn is_on_pod_network(&self) -> bool {
         !self.host_network && self.lifecycle != Lifecycle::Finished

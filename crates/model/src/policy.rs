@@ -25,6 +25,12 @@ pub struct NetworkPolicy {
 }
 
 impl NetworkPolicy {
+    pub fn all_rules(&self) -> impl Iterator<Item = (Direction, &PolicyRule)> {
+        self.rules
+            .iter()
+            .flat_map(|(direction, rules)| rules.iter().flatten().map(move |rule| (direction, rule)))
+    }
+
     pub fn selects(&self, pod: &Pod) -> bool {
         self.name.namespace == pod.name.namespace && self.pod_selector.matches(&pod.labels)
     }

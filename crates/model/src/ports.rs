@@ -88,6 +88,12 @@ impl PortSet {
         self.0.iter().cloned()
     }
 
+    pub fn difference(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        other.ranges().for_each(|range| rest.0.remove(range));
+        rest
+    }
+
     pub fn intersection(&self, other: &Self) -> Self {
         self.0.intersection(&other.0).collect()
     }

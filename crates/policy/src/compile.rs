@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use fairlead_model::labels::{Labels, Requirement, Selector};
 use fairlead_model::plan::NodePlan;
-use fairlead_model::pod::{Lifecycle, Node, Pod};
+use fairlead_model::pod::{Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, Uid};
 
@@ -35,19 +35,8 @@ pub fn preview(
     let (pods, policies) = policies
         .iter()
         .map(|policy| {
-            let pod = Pod {
-                uid: Uid::new(&policy.name.to_string()),
-                name: policy.name.clone(),
-                labels: Labels::from_iter([(PREVIEW_LABEL, &*policy.name.name)]),
-                node: None,
-                addresses: Box::default(),
-                host_addresses: Box::default(),
-                named_ports: Box::default(),
-                host_network: false,
-                mirror_of: None,
-                lifecycle: Lifecycle::Active,
-                created: 0,
-            };
+            let labels = Labels::from_iter([(PREVIEW_LABEL, &*policy.name.name)]);
+            let pod = Pod::planned(Uid::new(&policy.name.to_string()), policy.name.clone(), labels);
             let pod_selector = Selector::from_iter([Requirement::equals(PREVIEW_LABEL, &policy.name.name)]);
             (pod, NetworkPolicy { pod_selector, ..policy.clone() })
         })

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::ObjectName;
+use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Namespace, Pod};
-use fairlead_model::policy::{Direction, NetworkPolicy, Origin, Peer, PolicyRule};
+use fairlead_model::policy::{Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
 
 /// What a verdict depends on, apart from its two ends.
@@ -34,6 +35,31 @@ impl<'a> Cluster<'a> {
     pub fn allowing_to_node(self, allow_to_node: Ports) -> Self {
         Self { allow_to_node, ..self }
     }
+
+    pub(crate) fn allow_to_node(&self) -> &Ports {
+        &self.allow_to_node
+    }
+
+    /// The policies that isolate `pod` in `direction`, with their rules for it.
+    pub(crate) fn isolating(
+        &self,
+        pod: &Pod,
+        direction: Direction,
+    ) -> impl Iterator<Item = (&'a NetworkPolicy, &'a [PolicyRule])> {
+        (self.policies.get(&*pod.name.namespace).into_iter().flatten())
+            .filter(move |policy| pod.is_on_pod_network() && policy.selects(pod))
+            .filter_map(move |policy| Some((*policy, policy.rules[direction].as_deref()?)))
+    }
+
+    pub(crate) fn namespace_labels(&self, name: &str) -> Option<&'a Labels> {
+        self.namespaces.get(name).map(|namespace| &namespace.labels)
+    }
+
+    pub(crate) fn is_selected(&self, query: &PodQuery, pod: &Pod) -> bool {
+        let namespace = &*pod.name.namespace;
+        query.pods.matches(&pod.labels)
+            && query.matches_namespace(namespace, self.namespace_labels(namespace))
+    }
 }
 
 /// One end of a connection.
@@ -46,14 +72,14 @@ pub enum Party<'a> {
 }
 
 impl<'a> Party<'a> {
-    fn address(self) -> Option<IpAddr> {
+    pub fn address(self) -> Option<IpAddr> {
         match self {
             Self::Pod(_, address) => address,
             Self::Node(_, address) | Self::Outside(address) => Some(address),
         }
     }
 
-    fn selectable_pod(self) -> Option<&'a Pod> {
+    pub(crate) fn selectable_pod(self) -> Option<&'a Pod> {
         match self {
             Self::Pod(pod, _) => pod.is_on_pod_network().then_some(pod),
             Self::Node(..) | Self::Outside(_) => None,
@@ -125,10 +151,8 @@ fn judge(cluster: &Cluster<'_>, connection: &Connection<'_>, direction: Directio
     let Some(pod) = subject.selectable_pod() else {
         return Reason::NotSubject;
     };
-    let isolating: Vec<_> = (cluster.policies.get(&*pod.name.namespace).into_iter().flatten())
-        .filter(|policy| policy.selects(pod))
-        .filter_map(|policy| Some((&policy.name, policy.rules[direction].as_ref()?)))
-        .collect();
+    let isolating: Vec<_> =
+        cluster.isolating(pod, direction).map(|(policy, rules)| (&policy.name, rules)).collect();
     if isolating.is_empty() {
         return Reason::NotIsolated;
     }
@@ -151,21 +175,17 @@ fn judge(cluster: &Cluster<'_>, connection: &Connection<'_>, direction: Directio
     Reason::Allowed(matching)
 }
 
-fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, party: Party<'_>) -> bool {
+pub(crate) fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, party: Party<'_>) -> bool {
     let Some(peers) = &rule.peers else {
         return true;
     };
     peers.iter().any(|peer| match peer {
         Peer::Block(addresses) => party.address().is_some_and(|address| addresses.contains(address)),
-        Peer::Pods(query) => party.selectable_pod().is_some_and(|pod| {
-            let namespace = &*pod.name.namespace;
-            let labels = cluster.namespaces.get(namespace).map(|namespace| &namespace.labels);
-            query.matches_namespace(namespace, labels) && query.pods.matches(&pod.labels)
-        }),
+        Peer::Pods(query) => party.selectable_pod().is_some_and(|pod| cluster.is_selected(query, pod)),
     })
 }
 
-fn has_port(rule: &PolicyRule, connection: &Connection<'_>) -> bool {
+pub(crate) fn has_port(rule: &PolicyRule, connection: &Connection<'_>) -> bool {
     let declares_it = |pod: &Pod| {
         (rule.named_ports.iter().filter(|name| name.protocol == connection.protocol))
             .any(|name| pod.port_numbers(name).any(|number| number == connection.port))

@@ -5,6 +5,7 @@
 mod compile;
 mod evaluate;
 mod index;
+pub mod questions;
 
 #[cfg(test)]
 mod tests;

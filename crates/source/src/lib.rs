@@ -5,6 +5,8 @@ mod decode;
 pub mod manifests;
 
 #[cfg(test)]
+mod fuzz;
+#[cfg(test)]
 mod tests;
 
 use fairlead_model::Change;

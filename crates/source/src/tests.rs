@@ -241,7 +241,7 @@ fn encodings_and_containers_give_the_plain_files_result() {
         format!("---\n---\n{{kind: AllowList, items: [a]}}\n---\n{DENY}...\n").into_bytes(),
     ] {
         fs::write(folder.path().join("inner/policy.YML"), bytes).unwrap();
-        assert_eq!(load(&[folder.path().into()]).unwrap(), read(DENY).unwrap());
+        assert_eq!(load(&[folder.path().into()]).unwrap().policies, read(DENY).unwrap().policies);
     }
     fs::write(folder.path().join("inner/policy.YML"), format!("{DENY}\0\0\0")).unwrap();
     assert!(load(&[folder.path().into()]).unwrap_err().to_string().contains("NUL"));

@@ -12,10 +12,10 @@ use clap::ValueEnum;
 use fairlead_model::Uid;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::policy::{NetworkPolicy, Peer};
-use fairlead_source::manifests::Snapshot;
+use fairlead_source::manifests::{Purpose, Snapshot};
 use serde::Serialize;
 
-use super::input::InputArgs;
+use super::input::{self, InputArgs};
 use super::node::NodeTrafficArgs;
 use crate::output::{self, Answer, OutputArgs};
 
@@ -52,7 +52,7 @@ enum Target {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    let snapshot = args.input.read(async |cluster| cluster.policy_snapshot().await)?;
+    let snapshot = input::finish(args.input.read(Purpose::Enforcement, None)?.reader)?;
     let planned = Planned::from(snapshot, args.node.as_deref(), &args.node_traffic.more_node_addresses())?;
     let allow_to_node = args.node_traffic.allow_to_node();
     match args.target {
@@ -75,12 +75,6 @@ impl Planned {
         node: Option<&str>,
         more_addresses: &BTreeSet<IpAddr>,
     ) -> anyhow::Result<Self> {
-        for policy in &snapshot.policies {
-            policy
-                .faults
-                .iter()
-                .for_each(|fault| output::warning(format!("NetworkPolicy {}: {fault}", policy.name)));
-        }
         let (node, is_preview) = (choose_node(&snapshot, node)?, snapshot.pods.is_empty());
         let plan = if is_preview {
             for NetworkPolicy { name, .. } in snapshot.policies.iter().filter(|policy| needs_pods(policy)) {
@@ -132,8 +126,7 @@ fn choose_node(snapshot: &Snapshot, asked: Option<&str>) -> anyhow::Result<Optio
 }
 
 fn needs_pods(policy: &NetworkPolicy) -> bool {
-    let mut rules = policy.rules.iter().flat_map(|(_, rules)| rules.iter().flatten());
-    rules.any(|rule| {
+    policy.all_rules().any(|(_, rule)| {
         !rule.named_ports.is_empty() || rule.peers.iter().flatten().any(|p| matches!(p, Peer::Pods(_)))
     })
 }

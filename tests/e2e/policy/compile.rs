@@ -103,7 +103,7 @@ fn the_node_is_chosen_only_where_there_is_no_doubt() {
 #[test]
 fn a_faulty_policy_is_an_error_that_names_its_place() {
     let outcome = compile(&ALLOW_CIDR.replace("/16", "/61"), &[]);
-    let message = "error: standard input:2: NetworkPolicy production/allow-cidr: spec.ingress[0].from[0].ipBlock.cidr: \
+    let message = "error: standard input:7: NetworkPolicy production/allow-cidr: spec.ingress[0].from[0].ipBlock.cidr: \
                    \"192.168.0.0/61\" needs a prefix length from 0 to 32\n";
     assert_eq!((outcome.code, outcome.result, &*outcome.messages), (Some(2), Value::Null, message));
 }

@@ -3,14 +3,15 @@
 use std::fs;
 
 use fairlead_lab::{require, upstream_data};
-use fairlead_source::manifests;
+use fairlead_source::manifests::{self, Concern};
 
 const REFUSED: [(&str, &str); 3] = [
     ("argo-cd--network-policy.yaml", "\"extensions/v1beta1\" is not served"),
     ("homelab--fluentbit-netpol.yaml", "ipBlock.cidr: \"${"),
     ("nca--checks-network-policy.yaml", "has no prefix length"),
 ];
-const WARNED_OF: [(&str, &str); 2] = [
+const WARNED_OF: [(&str, &str); 3] = [
+    ("nca--withIpBlock2-networkpolicy2-IPv6.yaml", "newer API servers refuse it"),
     ("popeye--d.yaml", "podSelector.podSelector: unknown field"),
     ("nca--testcase25-networkpolicy-calico-k8s.yaml", "another API"),
 ];
@@ -28,7 +29,12 @@ fn every_published_policy_is_read_or_refused_for_its_known_fault() {
             (Err(error), Some(cause)) => assert!(error.to_string().contains(cause), "{error}"),
             (Ok(snapshot), None) => {
                 assert!(!snapshot.policies.is_empty(), "{}", file.display());
-                let warnings = snapshot.warnings.iter().map(ToString::to_string).collect::<String>();
+                let warnings = snapshot
+                    .warnings
+                    .iter()
+                    .filter(|warning| warning.concern != Concern::IgnoredRules)
+                    .map(ToString::to_string)
+                    .collect::<String>();
                 assert!(
                     listed(&WARNED_OF).map_or(warnings.is_empty(), |cause| warnings.contains(cause)),
                     "{warnings}"

@@ -45,7 +45,7 @@ impl Ruleset {
     /// Names come from the input, and a line break in one would end the comment.
     fn write_notes(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
         let mut notes = self.notes.get(object).into_iter().flatten();
-        notes.try_for_each(|note| writeln!(f, "\t# {}", note.replace(char::is_control, "?")))
+        notes.try_for_each(|note| writeln!(f, "\t# {}", note.replace(|c| !matches!(c, ' '..='~'), "?")))
     }
 }
 

@@ -1,2 +1,3 @@
 mod properties;
+mod questions;
 mod scenarios;

@@ -16,12 +16,14 @@ const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 pub struct Connection {
     /// Without one: `$KUBECONFIG`, then `~/.kube/config`, then the pod's service account.
     pub kubeconfig: Option<PathBuf>,
+    /// Without one, the current context.
+    pub context: Option<String>,
     /// Replaces the server's URL, for a node on which Services do not work yet.
     pub server: Option<String>,
 }
 
 pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, ClusterError> {
-    let options = KubeConfigOptions::default();
+    let options = KubeConfigOptions { context: connection.context.clone(), ..KubeConfigOptions::default() };
     let mut config = match &connection.kubeconfig {
         Some(path) => {
             let failed =
@@ -32,6 +34,9 @@ pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, Clu
         }
         None => match (Config::from_kubeconfig(&options).await, in_cluster_server(connection)) {
             (Ok(config), _) => config,
+            (Err(error), _) if connection.context.is_some() => {
+                return Err(ClusterError::new("cannot use --context", &error));
+            }
             (Err(_), Some(server)) => service_account(&server).await?,
             (Err(error), None) => {
                 return Err(ClusterError::new("not in a pod, and no usable kubeconfig", &error));

@@ -11,7 +11,7 @@ use tokio::sync::{mpsc, watch::Receiver};
 
 pub use self::client::Connection;
 pub use self::events::{Subject, Warning};
-use crate::manifests::Snapshot;
+use crate::manifests::{KINDS, Kind, Purpose, Reader, Snapshot};
 use crate::{Report, with_causes};
 
 pub(crate) const NETWORK_CONFIG_NAMESPACE: &str = "kube-system";
@@ -87,15 +87,31 @@ impl Cluster {
         Ok(resources::local_pod(&self.client, node, name).fetch().await?.pop())
     }
 
-    /// Namespaces, policies, pods and nodes as they are now.
-    pub async fn policy_snapshot(&self) -> Result<Snapshot, ClusterError> {
-        Ok(Snapshot {
-            namespaces: resources::namespaces(&self.client).fetch().await?,
-            policies: resources::policies(&self.client).fetch().await?,
-            pods: resources::pods(&self.client).fetch().await?,
-            nodes: resources::node(&self.client, None).fetch().await?,
-            ..Snapshot::default()
-        })
+    /// Reads, page by page, all that policy needs for `purpose`. A kind that only adds detail may be forbidden.
+    pub async fn read_policy_objects(
+        &self,
+        purpose: Purpose,
+        reader: &mut Reader,
+    ) -> Result<(), ClusterError> {
+        let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Questions);
+        for kind in KINDS.iter().filter(is_about_policy) {
+            match resources::each(&self.client, *kind, |object| reader.read_live(*kind, object)).await {
+                Err(kube::Error::Api(status)) if status.is_forbidden() && !kind.decides_verdicts() => {
+                    reader.skip_live(format!("you may not list {}, so they are left out", kind.plural()));
+                }
+                Err(kube::Error::Api(status)) => {
+                    return Err(ClusterError(format!("cannot list {}: {}", kind.plural(), status.message)));
+                }
+                result => result
+                    .map_err(|error| ClusterError::new(format!("cannot list {}", kind.plural()), &error))?,
+            }
+        }
+        Ok(())
+    }
+
+    /// That of the kubeconfig's context.
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
     }
 
     /// The Node and NodeNetworkConfig of one node, or of all.

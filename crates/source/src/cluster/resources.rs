@@ -8,13 +8,16 @@ use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid};
-use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ObjectMeta};
+use kube::api::{ApiResource, DynamicObject, GroupVersionKind, ListParams, ObjectMeta};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
 use serde_json::Value;
 
 use super::NETWORK_CONFIG_NAMESPACE;
 use crate::decode::{self, pod::TrimmedPod};
+use crate::manifests::Kind;
+
+const PAGE: u32 = 500;
 
 pub(super) trait Wire:
     Resource<DynamicType = ApiResource, Scope = kube::core::DynamicResourceScope>
@@ -127,7 +130,7 @@ pub(super) fn remote_pods(client: &Client, node: &str) -> List<TrimmedPod, Uid, 
     List { name: "remote-pods", fields, ..pods(client) }
 }
 
-pub(super) fn pods(client: &Client) -> List<TrimmedPod, Uid, Pod> {
+fn pods(client: &Client) -> List<TrimmedPod, Uid, Pod> {
     List {
         name: "pods",
         api: Api::all_with(client.clone(), &resource("", "v1", "Pod", "pods")),
@@ -135,6 +138,28 @@ pub(super) fn pods(client: &Client) -> List<TrimmedPod, Uid, Pod> {
         decode: Pod::try_from,
         key: |pod| pod.uid,
         change: Change::RemotePods,
+    }
+}
+
+/// Passes on every object of a kind, undecoded, a page at a time.
+pub(super) async fn each(
+    client: &Client,
+    kind: Kind,
+    mut take: impl FnMut(Value),
+) -> Result<(), kube::Error> {
+    let (group, version) = kind.api_version.split_once('/').unwrap_or(("", kind.api_version));
+    let api: Api<DynamicObject> =
+        Api::all_with(client.clone(), &resource(group, version, kind.name, &kind.plural()));
+    let mut page = ListParams::default().limit(PAGE);
+    loop {
+        let list = api.list(&page).await?;
+        for object in list.items {
+            take(serde_json::to_value(object).map_err(kube::Error::SerdeError)?);
+        }
+        page.continue_token = list.metadata.continue_.filter(|token| !token.is_empty());
+        if page.continue_token.is_none() {
+            return Ok(());
+        }
     }
 }
 

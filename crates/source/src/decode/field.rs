@@ -29,6 +29,11 @@ impl<'a> Field<'a> {
         FieldError::new(&self.path, cause)
     }
 
+    /// An error in something further in.
+    pub fn error_at(&self, path: &str, cause: impl Display) -> FieldError {
+        self.child(path, &Value::Null).error(cause)
+    }
+
     /// A key of this mapping; absent if the mapping itself is.
     pub fn get(&self, key: &str) -> Result<Self, FieldError> {
         Ok(self.child(key, self.mapping()?.and_then(|mapping| mapping.get(key)).unwrap_or(&Value::Null)))

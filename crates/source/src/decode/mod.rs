@@ -1,12 +1,13 @@
 //! Kubernetes objects to model types, by the same code for the API server and for files.
 
 pub(crate) mod field;
+pub(crate) mod inventory;
 pub(crate) mod network_config;
 pub(crate) mod node;
 pub(crate) mod pod;
 pub(crate) mod policy;
+pub(crate) mod remarks;
 mod selector;
-pub(crate) mod unknown;
 
 use fairlead_model::{FieldError, ObjectName, Uid};
 

@@ -6,10 +6,12 @@ use std::net::IpAddr;
 use fairlead_model::address::parse_address;
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_model::ports::{PortName, Protocol};
-use fairlead_model::{FieldError, Uid};
+use fairlead_model::{FieldError, ObjectName, Uid};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::{Deserialize, Deserializer};
 use serde_json::Value;
+
+use super::field::Field;
 
 const MIRROR_ANNOTATION: &str = "kubernetes.io/config.mirror";
 
@@ -103,9 +105,19 @@ fn trimmed_metadata<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Object
 }
 
 pub(crate) fn decode(object: &Value) -> Result<Pod, FieldError> {
-    let trimmed: TrimmedPod = serde_path_to_error::deserialize(object)
-        .map_err(|error| FieldError::new(error.path().to_string(), error.inner()))?;
+    trim(&Field::root(object))?.try_into()
+}
+
+pub(super) fn from_template(template: &Field<'_>, name: &ObjectName) -> Result<Pod, FieldError> {
+    let mut trimmed = trim(template)?;
+    (trimmed.metadata.namespace, trimmed.metadata.name) =
+        (Some(name.namespace.to_string()), Some(name.name.to_string()));
     trimmed.try_into()
+}
+
+fn trim(pod: &Field<'_>) -> Result<TrimmedPod, FieldError> {
+    serde_path_to_error::deserialize(pod.value())
+        .map_err(|error| pod.error_at(&error.path().to_string(), error.inner()))
 }
 
 impl TryFrom<TrimmedPod> for Pod {

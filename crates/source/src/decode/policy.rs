@@ -146,7 +146,7 @@ fn add_port(entry: &Field<'_>, rule: &mut PolicyRule) -> Result<(), FieldError> 
     Ok(())
 }
 
-fn port_number(field: &Field<'_>) -> Result<Option<u16>, FieldError> {
+pub(super) fn port_number(field: &Field<'_>) -> Result<Option<u16>, FieldError> {
     let check = |number| {
         let port = u16::try_from(number).ok().filter(|port| *port > 0);
         port.ok_or_else(|| field.error(format!("{number} is not a port from 1 to 65535")))

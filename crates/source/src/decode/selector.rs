@@ -13,7 +13,7 @@ pub(super) fn decode(selector: &Field<'_>) -> Result<Selector, FieldError> {
     let labels = labels.iter().map(|(key, field)| {
         let value = field.text()?.unwrap_or_default();
         check_key(key).map_err(|cause| field.error(cause))?;
-        if !value.is_empty() && !is_label_name(value) {
+        if !is_label_value(value) {
             return Err(field.error(format!("{value:?} is not a valid label value")));
         }
         Ok(Requirement::equals(key, value))
@@ -48,8 +48,7 @@ fn expression(expression: &Field<'_>) -> Result<Requirement, FieldError> {
 
 fn check_key(key: &str) -> Result<&str, String> {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
-    let prefix_is_valid =
-        prefix.is_none_or(|prefix| prefix.len() <= 253 && prefix.split('.').all(is_dns_label));
+    let prefix_is_valid = prefix.is_none_or(is_dns_subdomain);
     if prefix_is_valid && is_label_name(name) {
         Ok(key)
     } else {
@@ -59,6 +58,14 @@ fn check_key(key: &str) -> Result<&str, String> {
 
 pub(super) fn is_dns_label(text: &str) -> bool {
     is_word(text, |byte| byte.is_ascii_lowercase() || byte.is_ascii_digit(), b"-")
+}
+
+pub(super) fn is_dns_subdomain(text: &str) -> bool {
+    text.len() <= 253 && text.split('.').all(is_dns_label)
+}
+
+pub(super) fn is_label_value(text: &str) -> bool {
+    text.is_empty() || is_label_name(text)
 }
 
 fn is_label_name(name: &str) -> bool {

@@ -3,7 +3,11 @@
 use serde_json::Value;
 use serde_saphyr::{Budget, NonFiniteFloatPolicy, Options, Spanned};
 
-use super::Problem;
+use super::{Concern, Problem};
+
+const DEEPEST: usize = 100;
+/// Nodes that aliases may stand for in one file. Without a limit, a few lines can expand to billions.
+const MOST_ALIASED: usize = 1_000_000;
 
 pub(super) struct Document {
     pub line: Option<u64>,
@@ -24,15 +28,19 @@ fn json(text: &str) -> Option<Vec<Document>> {
 }
 
 fn yaml(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
-    // The defaults suit a configuration file, not a cluster dump. Limits on aliases and depth stay.
+    // The defaults suit a configuration file. A cluster dump is bounded by the size of its file.
     let mut budget = Budget::default();
     budget.max_documents = usize::MAX;
+    budget.max_depth = DEEPEST;
+    (budget.max_aliases, budget.max_anchors, budget.max_merge_keys) =
+        (MOST_ALIASED, MOST_ALIASED, MOST_ALIASED);
     budget.max_events = usize::MAX;
     budget.max_nodes = usize::MAX;
     budget.max_total_scalar_bytes = budget.max_total_scalar_bytes.saturating_add(text.len());
     budget.enforce_alias_anchor_ratio = false;
     let mut options = Options::default();
     options.budget = Some(budget);
+    options.alias_limits.max_total_replayed_events = MOST_ALIASED;
     // As kubectl reads them.
     options.legacy_octal_numbers = true;
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
@@ -40,11 +48,65 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
 
     let documents: Vec<Spanned<Value>> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| {
-            let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            Problem { line: error.location().map(|at| at.line()), ..Problem::in_file(file, message) }
+            let mut message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+            if ["too large or too complex", "recursion limit", "alias replay"].iter().any(|words| message.contains(words)) {
+                message = format!("past the limits: nested more than {DEEPEST} deep, or aliases for more than {MOST_ALIASED} nodes");
+            }
+            let line = error.location().map(|at| at.line());
+            let place = error
+                .location()
+                .map(|at| format!(" at line {}, column {}", at.line(), at.column()))
+                .unwrap_or_default();
+            let mut problem = Problem::in_file(Concern::Unreadable, file, line, message.replace(&place, ""));
+            add_likely_cause(
+                &mut problem,
+                &text.lines().take(line.unwrap_or_default() as usize + 1).collect::<Vec<_>>(),
+                true,
+            );
+            problem
         })?;
     Ok(documents
         .into_iter()
         .map(|doc| Document { line: Some(doc.referenced.line()), value: doc.value })
         .collect())
+}
+
+/// Says what an error on a line of `text` most likely comes from.
+pub(super) fn with_likely_causes(mut problems: Vec<Problem>, text: &str) -> Vec<Problem> {
+    if problems.iter().any(Problem::fails_the_load) {
+        let lines: Vec<_> = text.lines().collect();
+        problems
+            .iter_mut()
+            .filter(|problem| problem.fails_the_load())
+            .for_each(|p| add_likely_cause(p, &lines, false));
+    }
+    problems
+}
+
+/// A parser may stumble a line or two past the cause.
+fn add_likely_cause(problem: &mut Problem, lines: &[&str], is_syntax: bool) {
+    let Some(line) = problem.place.line else { return };
+    let nearby = if is_syntax {
+        vec![line, line.saturating_sub(1), line.saturating_sub(2), line + 1]
+    } else {
+        vec![line]
+    };
+    for (number, text) in
+        nearby.into_iter().filter_map(|n| Some((n, *lines.get((n as usize).checked_sub(1)?)?)))
+    {
+        let code = text.split(" #").next().filter(|code| !code.starts_with('#')).unwrap_or_default();
+        let is_template = code.contains("{{") || code.contains("${");
+        problem.message = if is_template && is_syntax {
+            "this is a template; render it first, as with `helm template` or `envsubst`".into()
+        } else if is_template {
+            format!("{}; if this is a template, render it first", problem.message)
+        } else if is_syntax && text[..text.len() - text.trim_start().len()].contains('\t') {
+            "this line is indented with a tab, and YAML allows only spaces".into()
+        } else if is_syntax && code.contains('\u{a0}') {
+            "this line has a no-break space, as in text copied from a web page; YAML needs a plain one".into()
+        } else {
+            continue;
+        };
+        return problem.place.line = Some(number);
+    }
 }

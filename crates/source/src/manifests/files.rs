@@ -1,12 +1,16 @@
 //! Finding manifest files and reading their text.
 
-use std::io::Read;
+use std::fs::File;
+use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
 use encoding_rs::{Encoding, UTF_8};
 use walkdir::{DirEntry, WalkDir};
 
-use super::Problem;
+use super::{Concern, Problem};
+
+/// A dump of 150,000 pods takes about 1 GiB, and twice that as UTF-16.
+const LARGEST_GIB: u64 = 4;
 
 pub(super) const STANDARD_INPUT: &str = "-";
 
@@ -29,11 +33,16 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
             }
             Ok(_) => {}
             Err(error) if error.depth() > 0 && error.path().is_some_and(is_hidden) => {}
-            Err(error) => return Err(Problem::in_file(path.display(), error)),
+            Err(error) => return Err(Problem::in_file(Concern::Inaccessible, path.display(), None, error)),
         }
     }
     if files.is_empty() {
-        return Err(Problem::in_file(path.display(), "holds no .yaml, .yml or .json file"));
+        return Err(Problem::in_file(
+            Concern::Inaccessible,
+            path.display(),
+            None,
+            "holds no .yaml, .yml or .json file",
+        ));
     }
     Ok(files)
 }
@@ -51,23 +60,36 @@ pub(super) fn label(path: &Path) -> String {
 }
 
 pub(super) fn read(path: &Path) -> Result<String, Problem> {
-    let bytes = if path == Path::new(STANDARD_INPUT) {
-        let mut bytes = Vec::new();
-        std::io::stdin().read_to_end(&mut bytes).map(|_| bytes)
-    } else {
-        std::fs::read(path)
-    };
-    let bytes = bytes.map_err(|error| Problem::in_file(label(path), error))?;
+    let problem = |concern, message: String| Problem::in_file(concern, label(path), None, message);
+    let bytes = read_bytes(path).map_err(|error| problem(Concern::Inaccessible, error.to_string()))?;
     let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((UTF_8, 0));
     let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
     let text =
-        text.ok_or_else(|| Problem::in_file(label(path), format!("is not {} text", encoding.name())))?;
+        text.ok_or_else(|| problem(Concern::Unreadable, format!("is not {} text", encoding.name())))?;
     // A parser may take a NUL for the end, and a crash can leave a file's tail zeroed.
     if text.contains('\0') {
-        return Err(Problem::in_file(
-            label(path),
-            "holds NUL bytes: damaged, or UTF-16 with no byte order mark",
+        return Err(problem(
+            Concern::Unreadable,
+            "holds NUL bytes: damaged, or UTF-16 with no byte order mark".into(),
         ));
     }
     Ok(text.into_owned())
+}
+
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let (limit, mut bytes) = (LARGEST_GIB << 30, Vec::new());
+    let length = if path == Path::new(STANDARD_INPUT) {
+        io::stdin().take(limit + 1).read_to_end(&mut bytes)? as u64
+    } else {
+        let file = File::open(path)?;
+        // A pipe has no length to go by.
+        match file.metadata()?.len() {
+            length if length > limit => length,
+            _ => file.take(limit + 1).read_to_end(&mut bytes)? as u64,
+        }
+    };
+    if length > limit {
+        return Err(io::Error::other(format!("is larger than the limit of {LARGEST_GIB} GiB")));
+    }
+    Ok(bytes)
 }

@@ -1,219 +1,241 @@
 //! Documents to a [`Snapshot`], noting every problem on the way.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 
-use fairlead_model::labels::Labels;
-use fairlead_model::network::NetworkConfig;
-use fairlead_model::pod::{Namespace, Node, Pod};
-use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::policy::ByDirection;
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
-use super::{LoadError, Problem, Snapshot, documents, files};
+use super::kinds::{Kind, Purpose, Shape};
+use super::lines::{Lines, Spot};
+use super::objects::Objects;
+use super::{Concern, LoadError, Place, PolicyPlaces, Problem, Snapshot, documents, files};
 use crate::decode::{self, field::Field};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Kind {
-    Namespace,
-    NetworkPolicy,
-    Node,
-    NodeNetworkConfig,
-    Pod,
-}
-
-const KINDS: [(Kind, &str, &str); 5] = [
-    (Kind::Namespace, "Namespace", "v1"),
-    (Kind::NetworkPolicy, "NetworkPolicy", "networking.k8s.io/v1"),
-    (Kind::Node, "Node", "v1"),
-    (Kind::NodeNetworkConfig, "NodeNetworkConfig", "acn.azure.com/v1alpha"),
-    (Kind::Pod, "Pod", "v1"),
-];
-
-/// What the items of a typed list, such as a `PodList`, are when they do not say.
-#[derive(Clone, Copy, Default)]
-struct TypeMeta<'a> {
-    api_version: Option<&'a str>,
-    kind: Option<&'a str>,
-}
-
-/// Objects by name, each with the file that it came from.
-type Found<T> = BTreeMap<ObjectName, (T, String)>;
+const NO_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
 
 #[derive(Default)]
 pub struct Reader {
-    namespaces: Found<Namespace>,
-    policies: Found<NetworkPolicy>,
-    nodes: Found<Node>,
-    network_configs: Found<NetworkConfig>,
-    pods: Found<Pod>,
-    errors: Vec<Problem>,
-    policy_faults: Vec<Problem>,
-    warnings: Vec<Problem>,
+    purpose: Purpose,
+    namespace: Option<String>,
+    objects: Objects,
+    places: BTreeMap<ObjectName, PolicyPlaces>,
+    problems: Vec<Problem>,
+}
+
+/// The object being read.
+#[derive(Clone, Default)]
+struct Cursor {
+    place: Place,
+    spot: Spot,
+    object: Option<String>,
+    namespace: Option<Arc<str>>,
+    /// What the items of a typed list, such as a `PodList`, are when they do not say.
+    implied: Option<(Option<String>, String)>,
+}
+
+/// What one text has yielded, until the lines are looked up.
+#[derive(Default)]
+struct Unplaced {
+    problems: Vec<(Problem, Spot)>,
+    /// With its spot, and those of its rules.
+    policies: Vec<(ObjectName, Spot, ByDirection<Vec<Spot>>)>,
+}
+
+impl Unplaced {
+    fn note(&mut self, cursor: &Cursor, concern: Concern, field: &str, message: impl ToString) {
+        let problem = Problem {
+            concern,
+            place: cursor.place.clone(),
+            object: cursor.object.clone(),
+            namespace: cursor.namespace.clone(),
+            message: message.to_string(),
+        };
+        self.problems.push((problem, cursor.spot.join(field)));
+    }
 }
 
 impl Reader {
+    /// An object that names no namespace goes in `namespace`, or else in `default`.
+    pub fn new(purpose: Purpose, namespace: Option<String>) -> Self {
+        Self { purpose, namespace, ..Self::default() }
+    }
+
     pub fn read_paths(&mut self, paths: &[PathBuf]) {
         for path in paths {
-            let found = files::find(path).map_err(|problem| self.errors.push(problem));
+            let found = files::find(path).map_err(|problem| self.problems.push(problem));
             for file in found.into_iter().flatten() {
                 match files::read(&file) {
                     Ok(text) => self.read_text(&files::label(&file), &text),
-                    Err(problem) => self.errors.push(problem),
+                    Err(problem) => self.problems.push(problem),
                 }
             }
         }
     }
 
     pub fn read_text(&mut self, file: &str, text: &str) {
-        match documents::parse(file, text) {
-            Err(problem) => self.errors.push(problem),
+        let documents = match documents::parse(file, text) {
             // Most likely a file that is being written. Taken at its word, it would open pods.
             Ok(documents) if documents.is_empty() => {
-                self.errors.push(Problem::in_file(file, "holds no objects"))
+                Err(Problem::in_file(Concern::Unreadable, file, None, "holds no objects"))
             }
-            Ok(documents) => documents.iter().for_each(|document| {
-                let place = Problem { line: document.line, ..Problem::in_file(file, "") };
-                self.read_object(&document.value, TypeMeta::default(), place);
-            }),
+            parsed => parsed,
+        };
+        let (mut unplaced, mut cursor) = (Unplaced::default(), Cursor::default());
+        cursor.place.file = Some(file.into());
+        for mut document in documents.map_err(|problem| self.problems.push(problem)).into_iter().flatten() {
+            if !document.value.is_object() {
+                self.problems.push(Problem::in_file(Concern::Unreadable, file, document.line, NO_OBJECT));
+                continue;
+            }
+            self.read_object(&mut document.value, cursor.clone(), &mut unplaced);
+            cursor.spot.document += 1;
         }
+        self.settle(unplaced, &cursor.place, text);
+    }
+
+    /// One item of a list from the API server.
+    pub(crate) fn read_live(&mut self, kind: Kind, mut object: Value) {
+        let cursor =
+            Cursor { implied: Some((Some(kind.api_version.into()), kind.name.into())), ..Cursor::default() };
+        let mut unplaced = Unplaced::default();
+        self.read_object(&mut object, cursor, &mut unplaced);
+        self.settle(unplaced, &Place::default(), "");
+    }
+
+    pub(crate) fn skip_live(&mut self, message: String) {
+        self.problems.push(Problem {
+            concern: Concern::Skipped,
+            place: Place::default(),
+            object: None,
+            namespace: None,
+            message,
+        });
     }
 
     pub fn finish(self) -> Result<Snapshot, LoadError> {
-        let (mut pods, mut namespaces) = (objects(self.pods), objects(self.namespaces));
-        let policies = objects(self.policies);
-        // Manifests made by copying a dump repeat UIDs, and no pod may hide another.
-        let mut uids = BTreeSet::new();
-        for pod in pods.iter_mut().filter(|pod| !uids.insert(pod.uid.clone())) {
-            pod.uid = decode::uid_or_name(None, &pod.name);
+        let (problems, warnings): (Vec<_>, _) = self.problems.into_iter().partition(Problem::fails_the_load);
+        let snapshot = Snapshot { warnings, places: self.places, ..self.objects.into_snapshot() };
+        if problems.is_empty() {
+            Ok(snapshot)
+        } else {
+            Err(LoadError { problems, partial: Box::new(snapshot) })
         }
-        let mut undeclared: BTreeSet<_> = pods.iter().map(|pod| &*pod.name.namespace).collect();
-        undeclared.extend(policies.iter().map(|policy| &*policy.name.namespace));
-        namespaces.iter().for_each(|namespace| _ = undeclared.remove(&*namespace.name));
-        namespaces.extend(undeclared.into_iter().map(|name| Namespace::new(name, &Labels::default())));
-
-        let (nodes, network_configs) = (objects(self.nodes), objects(self.network_configs));
-        let snapshot =
-            Snapshot { namespaces, policies, pods, nodes, network_configs, warnings: self.warnings };
-        if self.errors.is_empty() && self.policy_faults.is_empty() {
-            return Ok(snapshot);
-        }
-        let usable = self.errors.is_empty().then(|| Box::new(snapshot));
-        Err(LoadError { problems: [self.errors, self.policy_faults].concat(), usable })
     }
 
-    fn read_object(&mut self, value: &Value, inherited: TypeMeta<'_>, mut place: Problem) {
-        if !value.is_object() {
-            return self
-                .errors
-                .push(at(&place, "is not a Kubernetes object: it must be a mapping with a kind"));
+    fn settle(&mut self, unplaced: Unplaced, file: &Place, text: &str) {
+        let of_policies = unplaced
+            .policies
+            .iter()
+            .flat_map(|(_, spot, rules)| rules.ingress.iter().chain(&rules.egress).chain([spot]));
+        let lines = Lines::find(text, unplaced.problems.iter().map(|(_, spot)| spot).chain(of_policies));
+        let place = |spot: &Spot| Place { line: lines.of(spot), ..file.clone() };
+        let placed =
+            unplaced.problems.into_iter().map(|(problem, spot)| Problem { place: place(&spot), ..problem });
+        self.problems.extend(documents::with_likely_causes(placed.collect(), text));
+        for (name, spot, rules) in unplaced.policies {
+            let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(place).collect());
+            self.places.insert(name, PolicyPlaces { policy: place(&spot), rules });
         }
-        if let Err(error) = self.try_object(value, inherited, &mut place) {
-            self.errors.push(at(&place, error));
+    }
+
+    fn read_object(&mut self, value: &mut Value, mut cursor: Cursor, unplaced: &mut Unplaced) {
+        if !value.is_object() {
+            return unplaced.note(&cursor, Concern::Unreadable, "", NO_OBJECT);
+        }
+        if let Err(error) = self.try_object(value, &mut cursor, unplaced) {
+            unplaced.note(&cursor, Concern::Unreadable, &error.field, &error);
         }
     }
 
     fn try_object(
         &mut self,
-        value: &Value,
-        inherited: TypeMeta<'_>,
-        place: &mut Problem,
+        value: &mut Value,
+        cursor: &mut Cursor,
+        unplaced: &mut Unplaced,
     ) -> Result<(), FieldError> {
-        let object = Field::root(value);
-        let api_version = object.get("apiVersion")?.text()?.or(inherited.api_version);
-        let kind_name = object.get("kind")?.text()?.or(inherited.kind).filter(|kind| !kind.is_empty());
-        let kind_name = kind_name.ok_or_else(|| FieldError::new("kind", "is missing"))?;
-        let is_read = |name: &&str| name.is_empty() || KINDS.iter().any(|(_, spelling, _)| spelling == name);
-        if let Some(item_kind) = kind_name.strip_suffix("List").filter(is_read) {
+        let (implied_version, implied_kind) = cursor.implied.take().unzip();
+        let api_version =
+            Field::root(value).get("apiVersion")?.text()?.map(String::from).or(implied_version.flatten());
+        let written = Field::root(value)
+            .get("kind")?
+            .text()?
+            .map(String::from)
+            .or(implied_kind)
+            .filter(|kind| !kind.is_empty());
+        let written = written.ok_or_else(|| FieldError::new("kind", "is missing"))?;
+
+        let is_read = |name: &&str| name.is_empty() || Kind::resembling(name, self.purpose).is_some();
+        if let Some(item_kind) = written.strip_suffix("List").filter(is_read) {
             value.get("items").ok_or_else(|| FieldError::new("items", "is missing"))?;
-            let inherited = TypeMeta { api_version, kind: Some(item_kind) };
-            let items = object.get("items")?.items()?;
-            items.iter().for_each(|item| self.read_object(item.value(), inherited, place.clone()));
-            return Ok(());
-        }
-        let Some((kind, spelling, served)) = KINDS.into_iter().find(|known| resembles(kind_name, known.1))
-        else {
-            return Ok(());
-        };
-        place.object = Some(spelling.into());
-        if api_version.is_some_and(|found| is_another_api(found, served)) {
-            self.warnings
-                .push(at(place, format!("skipped: only {served} is read, and this is of another API")));
-            return Ok(());
-        }
-        let mut name = decode::name_of(&object)?;
-        match kind {
-            Kind::Namespace => decode::check_namespace("metadata.name", &name.name)?,
-            _ => decode::check_namespace("metadata.namespace", &name.namespace)?,
-        }
-        if matches!(kind, Kind::Namespace | Kind::Node) {
-            name.namespace = "".into();
-        }
-        place.object =
-            Some(format!("{spelling} {}", name.to_string().trim_start_matches('/').escape_debug()));
-        if kind_name != spelling {
-            return Err(FieldError::new("kind", format!("{kind_name:?} must be spelled {spelling}")));
-        }
-        match api_version {
-            Some(found) if found == served => self.add(kind, name, value, place),
-            Some(found) => {
-                Err(FieldError::new("apiVersion", format!("{found:?} is not served; use {served}")))
+            Field::root(value).get("items")?.items()?;
+            for (index, item) in value["items"].as_array_mut().into_iter().flatten().enumerate() {
+                let (spot, implied) = (
+                    cursor.spot.join(&format!("items[{index}]")),
+                    Some((api_version.clone(), item_kind.into())),
+                );
+                self.read_object(&mut item.take(), Cursor { spot, implied, ..cursor.clone() }, unplaced);
             }
-            None => Err(FieldError::new("apiVersion", format!("is missing; use {served}"))),
+            return Ok(());
         }
-    }
+        let Some(kind) = Kind::resembling(&written, self.purpose) else { return Ok(()) };
+        cursor.object = Some(kind.name.into());
+        let served = kind.api_version;
+        if api_version.as_ref().is_some_and(|found| kind.is_namesake_in(found)) {
+            let message = format!("skipped: only {served} is read, and this is of another API");
+            unplaced.note(cursor, Concern::Skipped, "apiVersion", message);
+            return Ok(());
+        }
 
-    fn add(
-        &mut self,
-        kind: Kind,
-        name: ObjectName,
-        value: &Value,
-        place: &Problem,
-    ) -> Result<(), FieldError> {
-        let unknown = decode::unknown::fields(value, kind == Kind::NetworkPolicy);
-        self.warnings.extend(unknown.iter().map(|field| at(place, field)));
-        let replaced = match kind {
-            Kind::Namespace => put(&mut self.namespaces, name, decode::node::decode_namespace(value)?, place),
-            Kind::Node => put(&mut self.nodes, name, decode::node::decode(value)?, place),
-            Kind::Pod => put(&mut self.pods, name, decode::pod::decode(value)?, place),
-            Kind::NodeNetworkConfig => {
-                put(&mut self.network_configs, name, decode::network_config::decode(value)?, place)
+        let name = self.name(kind, value)?;
+        cursor.object = Some(format!("{} {}", kind.name, name.to_string().trim_start_matches('/')));
+        cursor.namespace = kind.is_namespaced().then(|| name.namespace.clone());
+        if written != kind.name {
+            return Err(FieldError::new("kind", format!("{written:?} must be spelled {}", kind.name)));
+        }
+        if api_version.as_deref() != Some(served) {
+            let found = api_version.map_or("is missing".into(), |found| format!("{found:?} is not served"));
+            let error = FieldError::new("apiVersion", format!("{found}; use {served}"));
+            // Old workloads have the same shape, and change no policy's meaning.
+            if kind.serves(Purpose::Enforcement) {
+                return Err(error);
             }
-            Kind::NetworkPolicy => {
-                let policy = decode::policy::decode(value)?;
-                self.policy_faults.extend(policy.faults.iter().map(|fault| at(place, fault)));
-
-                put(&mut self.policies, name, policy, place)
-            }
-        };
-        self.warnings
-            .extend(replaced.map(|file| at(place, format!("replaces the one of that name in {file}"))));
+            unplaced.note(cursor, Concern::Refused, &error.field, &error);
+        }
+        for (concern, remark) in self.objects.add(kind, &name, value, &cursor.place)? {
+            unplaced.note(cursor, concern, &remark.field, &remark);
+        }
+        if kind.shape == Shape::Policy {
+            let rules = |key| {
+                let count = value["spec"][key].as_array().map_or(0, Vec::len);
+                (0..count).map(|index| cursor.spot.join(&format!("spec.{key}[{index}]"))).collect()
+            };
+            unplaced.policies.push((
+                name,
+                cursor.spot.clone(),
+                ByDirection { ingress: rules("ingress"), egress: rules("egress") },
+            ));
+        }
         Ok(())
     }
-}
 
-/// A misspelt kind would otherwise be skipped as some other kind.
-fn resembles(written: &str, kind: &str) -> bool {
-    let plural = kind.strip_suffix('y').map_or_else(|| format!("{kind}s"), |stem| format!("{stem}ies"));
-    [kind, &plural].iter().any(|form| form.eq_ignore_ascii_case(written.trim()))
-}
-
-/// Other projects have kinds of the same names. A Kubernetes group that is wrong is a mistake.
-fn is_another_api(found: &str, served: &str) -> bool {
-    let group = |api_version: &str| api_version.split('/').next().unwrap_or_default().to_owned();
-    group(found) != group(served) && group(found).contains('.') && !group(found).ends_with(".k8s.io")
-}
-
-/// The later object wins, as with `kubectl apply`. Returns the file of an earlier one that differs.
-fn put<T: PartialEq>(found: &mut Found<T>, name: ObjectName, object: T, place: &Problem) -> Option<String> {
-    let differs = found.get(&name).is_some_and(|(earlier, _)| *earlier != object);
-    found.insert(name, (object, place.file.clone())).filter(|_| differs).map(|(_, file)| file)
-}
-
-fn objects<T>(found: Found<T>) -> Vec<T> {
-    found.into_values().map(|(object, _)| object).collect()
-}
-
-fn at(place: &Problem, message: impl ToString) -> Problem {
-    Problem { message: message.to_string(), ..place.clone() }
+    fn name(&self, kind: Kind, value: &mut Value) -> Result<ObjectName, FieldError> {
+        let metadata =
+            value.get_mut("metadata").and_then(Value::as_object_mut).filter(|_| kind.is_namespaced());
+        if let (Some(metadata), Some(namespace)) = (metadata, &self.namespace)
+            && metadata.get("namespace").is_none_or(|given| given.is_null() || given == "")
+        {
+            metadata.insert("namespace".into(), namespace.as_str().into());
+        }
+        let name = decode::name_of(&Field::root(value))?;
+        if kind.is_namespaced() {
+            return decode::check_namespace("metadata.namespace", &name.namespace).map(|()| name);
+        }
+        if kind.shape == Shape::Namespace {
+            decode::check_namespace("metadata.name", &name.name)?;
+        }
+        Ok(ObjectName::new("", &name.name))
+    }
 }

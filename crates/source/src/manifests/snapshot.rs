@@ -1,11 +1,14 @@
 //! A whole cluster at one moment.
 
+use std::collections::BTreeMap;
+
+use fairlead_model::inventory::Inventory;
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Namespace, Node, Pod};
-use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::{Change, Delta};
+use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
+use fairlead_model::{Change, Delta, ObjectName};
 
-use super::Problem;
+use super::{Place, Problem};
 
 /// Every namespace that a pod or policy names is here, declared or not.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -15,10 +18,26 @@ pub struct Snapshot {
     pub pods: Vec<Pod>,
     pub nodes: Vec<Node>,
     pub network_configs: Vec<NetworkConfig>,
+    pub inventory: Inventory,
+    pub places: BTreeMap<ObjectName, PolicyPlaces>,
     pub warnings: Vec<Problem>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PolicyPlaces {
+    pub policy: Place,
+    pub rules: ByDirection<Vec<Place>>,
+}
+
 impl Snapshot {
+    /// Where a policy is written or, with `rule`, one of its rules.
+    pub fn place(&self, policy: &ObjectName, rule: Option<(Direction, usize)>) -> Place {
+        let Some(places) = self.places.get(policy) else { return Place::default() };
+        rule.and_then(|(direction, index)| places.rules[direction].get(index))
+            .unwrap_or(&places.policy)
+            .clone()
+    }
+
     /// Complete lists of everything, as `node` sees them. The node exists, declared or not.
     pub fn into_changes(mut self, node: &str) -> Vec<Change> {
         // Manifests written by hand seldom name a node. Where none does, all pods share one.

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::mpsc;
 
-use super::{LoadError, Problem, files, load};
+use super::{Concern, LoadError, Problem, files, load};
 use crate::Report;
 
 const RESOURCE: &str = "manifests";
@@ -45,8 +45,9 @@ pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: 
         let failure = result.as_ref().err().map(ToString::to_string);
         let snapshot = match result {
             Ok(snapshot) => Some(snapshot),
-            Err(LoadError { usable, .. }) => {
-                usable.filter(|_| first_load == FirstLoad::MayHaveFaultyPolicies).map(|snapshot| *snapshot)
+            Err(LoadError { problems, partial }) => {
+                let is_usable = problems.iter().all(|problem| problem.concern == Concern::FaultyPolicy);
+                (is_usable && first_load == FirstLoad::MayHaveFaultyPolicies).then_some(*partial)
             }
         };
         if let Some(snapshot) = snapshot {

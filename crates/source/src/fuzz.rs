@@ -1,0 +1,69 @@
+//! Mutation fuzzing of the reader: whatever the text, it gives a snapshot or a problem with a place.
+//! Raise `PROPTEST_CASES` and set `PROPTEST_RNG_SEED` for a longer search.
+
+use fairlead_lab::{arbitrary, checkout};
+use proptest::collection::vec;
+use proptest::prelude::*;
+use proptest::sample::{Index, select};
+
+use crate::manifests::{Purpose, Reader};
+
+const SEEDS: [&str; 4] = [
+    "tests/e2e/questions/mistakes.yaml",
+    "tests/e2e/questions/shop/app.yaml",
+    "tests/e2e/questions/shop/policies.yaml",
+    "examples/node-network-config.yaml",
+];
+const SPLICES: [&str; 26] = [
+    "",
+    "null",
+    "[]",
+    "{}",
+    "0",
+    "-1",
+    "65536",
+    "1e99",
+    "''",
+    "true",
+    "é.[é",
+    "::ffff:0:0/95",
+    "0.0.0.0/0",
+    "1.2.3.4/",
+    "&a x",
+    "*a",
+    "{? [k] : v}",
+    "{<<: {a: b}}",
+    "List",
+    "\n",
+    "\n---\n",
+    "\r",
+    "\t",
+    "{{ x }}",
+    "- ",
+    "\"",
+];
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(1500))]
+
+    #[test]
+    fn no_mutation_makes_the_reader_panic(
+        seed in select(&SEEDS[..]),
+        edits in vec((any::<Index>(), select(&SPLICES[..])), 1..4),
+        purpose in select(&[Purpose::Enforcement, Purpose::Questions][..]),
+    ) {
+        let text = std::fs::read_to_string(checkout().join(seed)).unwrap();
+        // Whole words are replaced, so that most mutations get past the YAML parser.
+        let is_in_word = |c: char| c.is_alphanumeric() || "./-".contains(c);
+        let mut pieces: Vec<_> = text.split_inclusive(|c| !is_in_word(c)).map(String::from).collect();
+        for (position, splice) in edits {
+            let piece = position.get_mut(&mut pieces);
+            *piece = format!("{splice}{}", piece.trim_start_matches(is_in_word));
+        }
+        let (text, mut reader) = (pieces.concat(), Reader::new(purpose, Some("other".into())));
+        reader.read_text("f", &text);
+        let problems = reader.finish().map_or_else(|error| error.problems, |snapshot| snapshot.warnings);
+        let lines = text.matches(['\n', '\r']).count() as u64 + 2;
+        assert!(problems.iter().all(|problem| problem.place.file.is_some() && problem.place.line.unwrap_or(0) <= lines));
+    }
+}

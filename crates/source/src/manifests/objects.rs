@@ -1,0 +1,145 @@
+//! The objects read so far, by name. The later of two wins, as with `kubectl apply`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairlead_model::inventory::{Inventory, Service, Webhook, Workload, WorkloadName};
+use fairlead_model::labels::Labels;
+use fairlead_model::network::NetworkConfig;
+use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::{FieldError, ObjectName};
+use serde_json::Value;
+
+use super::kinds::{Kind, Shape};
+use super::{Concern, Place, Snapshot};
+use crate::decode::remarks::{self, Remark};
+use crate::decode::{self, inventory};
+
+/// By name and kind, each with its place.
+type Found<T> = BTreeMap<(ObjectName, &'static str), (T, Place)>;
+
+#[derive(Default)]
+pub(super) struct Objects {
+    namespaces: Found<Namespace>,
+    /// With whether it has an `except`.
+    policies: Found<(NetworkPolicy, bool)>,
+    /// With whether it runs Windows.
+    nodes: Found<(Node, bool)>,
+    network_configs: Found<NetworkConfig>,
+    /// With its controller, and whether it asks for Windows.
+    pods: Found<(Pod, Option<WorkloadName>, bool)>,
+    workloads: Found<Workload>,
+    services: Found<Service>,
+    webhooks: Found<Vec<Webhook>>,
+}
+
+impl Objects {
+    pub fn add(
+        &mut self,
+        kind: Kind,
+        name: &ObjectName,
+        value: &Value,
+        place: &Place,
+    ) -> Result<Vec<Remark>, FieldError> {
+        let (key, mut remarks) = ((name.clone(), kind.name), remarks::on_metadata(value));
+        let replaced = match kind.shape {
+            Shape::Namespace => put(&mut self.namespaces, key, decode::node::decode_namespace(value)?, place),
+            Shape::Node => put(
+                &mut self.nodes,
+                key,
+                (decode::node::decode(value)?, inventory::is_windows_node(value)),
+                place,
+            ),
+            Shape::NetworkConfig => {
+                put(&mut self.network_configs, key, decode::network_config::decode(value)?, place)
+            }
+            Shape::Workload => {
+                let mut workload = inventory::workload(value, kind.name)?;
+                let live = self.workloads.get(&key).filter(|(_, place)| place.file.is_none());
+                workload.replaces_its_pods =
+                    live.is_some_and(|(live, _)| live.templates.first() != workload.templates.first());
+                put(&mut self.workloads, key, workload, place)
+            }
+            Shape::Service => put(&mut self.services, key, inventory::service(value)?, place),
+            Shape::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, place),
+            Shape::Pod => {
+                let pod = (
+                    decode::pod::decode(value)?,
+                    inventory::controller(value, name),
+                    inventory::asks_for_windows(value),
+                );
+                put(&mut self.pods, key, pod, place)
+            }
+            Shape::Policy => {
+                let policy = decode::policy::decode(value)?;
+                remarks = remarks::on_policy(value, &policy);
+                remarks.extend(policy.faults.iter().map(|fault| (Concern::FaultyPolicy, fault.clone())));
+                put(&mut self.policies, key, (policy, remarks::has_except(value)), place)
+            }
+        };
+        // To lay a file over a cluster is to mean to replace its objects.
+        if let Some(file) = replaced.and_then(|earlier| earlier.file) {
+            remarks.push((
+                Concern::Replaced,
+                FieldError::new("metadata.name", format!("replaces the one of that name in {file}")),
+            ));
+        }
+        Ok(remarks)
+    }
+
+    pub fn into_snapshot(self) -> Snapshot {
+        let mut inventory = Inventory {
+            workloads: all(self.workloads).collect(),
+            services: all(self.services).collect(),
+            webhooks: all(self.webhooks).flatten().collect(),
+            ..Inventory::default()
+        };
+        let mut snapshot =
+            Snapshot { network_configs: all(self.network_configs).collect(), ..Snapshot::default() };
+        for (node, runs_windows) in all(self.nodes) {
+            inventory.windows_nodes.extend(runs_windows.then(|| node.name.clone()));
+            snapshot.nodes.push(node);
+        }
+        for (policy, has_except) in all(self.policies) {
+            inventory.policies_with_except.extend(has_except.then(|| policy.name.clone()));
+            snapshot.policies.push(policy);
+        }
+        let mut uids = BTreeSet::new();
+        for (mut pod, controller, asks_for_windows) in all(self.pods) {
+            // Manifests made by copying a dump repeat UIDs, and no pod may hide another.
+            if !uids.insert(pod.uid.clone()) {
+                pod.uid = decode::uid_or_name(None, &pod.name);
+            }
+            inventory.controllers.extend(controller.map(|controller| (pod.name.clone(), controller)));
+            inventory.windows_pods.extend(asks_for_windows.then(|| pod.name.clone()));
+            snapshot.pods.push(pod);
+        }
+
+        snapshot.namespaces = all(self.namespaces).collect();
+        let names = snapshot
+            .pods
+            .iter()
+            .map(|pod| &pod.name)
+            .chain(snapshot.policies.iter().map(|policy| &policy.name));
+        let names = names.chain(inventory.workloads.iter().map(|workload| &workload.name.name));
+        let mut undeclared: BTreeSet<_> = names.map(|name| name.namespace.clone()).collect();
+        snapshot.namespaces.iter().for_each(|namespace| _ = undeclared.remove(&namespace.name));
+        snapshot.namespaces.extend(undeclared.iter().map(|name| Namespace::new(name, &Labels::default())));
+        Snapshot { inventory, ..snapshot }
+    }
+}
+
+/// Returns the place of an earlier object that differs.
+fn put<T: PartialEq>(
+    found: &mut Found<T>,
+    key: (ObjectName, &'static str),
+    object: T,
+    place: &Place,
+) -> Option<Place> {
+    let differs = found.get(&key).is_some_and(|(earlier, _)| *earlier != object);
+    found.insert(key, (object, place.clone())).filter(|_| differs).map(|(_, place)| place)
+}
+
+fn all<T>(found: Found<T>) -> impl Iterator<Item = T> {
+    found.into_values().map(|(object, _)| object)
+}

@@ -1,0 +1,151 @@
+//! `fairlead diff`
+
+use std::fmt::{self, Write};
+use std::path::PathBuf;
+
+use anyhow::ensure;
+use clap::ValueEnum;
+use fairlead_model::ports::Ports;
+use fairlead_policy::questions::{Matrix, Reach};
+use fairlead_source::manifests::Purpose;
+use serde::Serialize;
+
+use super::input::{self, ClusterArgs, Sources};
+use super::reaches::{self, Connection};
+use crate::output::{self, Answer};
+use crate::progress;
+use crate::text::{self, BAD, CAUTION, paint};
+
+const CLUSTER: &str = "cluster";
+/// A comment on a pull request has room for 65,536 characters.
+const MARKDOWN_ROWS: usize = 150;
+
+/// Show the connections that a change opens and closes
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  fairlead diff old/ new/\n  fairlead diff cluster cluster+policy.yaml --fail-on opened -o markdown"
+)]
+pub struct Args {
+    /// A file, a folder, - for standard input, "cluster", or "cluster+PATH" for the cluster with files laid over it
+    #[arg(value_parser = side)]
+    old: Sources,
+
+    /// The same, after the change
+    #[arg(value_parser = side)]
+    new: Sources,
+
+    #[command(flatten)]
+    cluster: ClusterArgs,
+
+    /// Compare only what starts or ends in this namespace; manifests that name none go in it
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+
+    /// Which differences give exit code 1
+    #[arg(long, value_enum, default_value = "any", value_name = "CHANGE")]
+    fail_on: FailOn,
+
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum FailOn {
+    Any,
+    Opened,
+    Closed,
+    None,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Markdown,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    opened: Vec<Connection<'a>>,
+    closed: Vec<Connection<'a>>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    let reads_stdin = |side: &Sources| side.files.contains(&"-".into());
+    ensure!(!(reads_stdin(&args.old) && reads_stdin(&args.new)), "only one side can be standard input");
+    let (old, new) = (args.matrix(&args.old, "OLD")?, args.matrix(&args.new, "NEW")?);
+    let (opened, closed) = (new.without(&old), old.without(&new));
+    let (opened, closed) = (opened.reaches(), closed.reaches());
+    match args.output {
+        Format::Json => {
+            output::print_json(&Json { opened: reaches::json(&opened), closed: reaches::json(&closed) })?
+        }
+        _ if opened.is_empty() && closed.is_empty() => {
+            output::print(&"No connection is opened or closed.\n")?
+        }
+        Format::Text => output::print(&plain_text(&opened, &closed))?,
+        Format::Markdown => output::print(&markdown(&opened, &closed)?)?,
+    }
+    Ok(Answer::from(match args.fail_on {
+        FailOn::Any => opened.is_empty() && closed.is_empty(),
+        FailOn::Opened => opened.is_empty(),
+        FailOn::Closed => closed.is_empty(),
+        FailOn::None => true,
+    }))
+}
+
+impl Args {
+    fn matrix(&self, sources: &Sources, side: &str) -> anyhow::Result<Matrix> {
+        let namespace = self.namespace.as_deref();
+        let snapshot = input::finish(self.cluster.read(sources, Purpose::Questions, namespace)?.reader)?;
+        let scene = input::scene(&snapshot, Ports::NONE);
+        // Policies alone would compare as equal, whatever they say.
+        ensure!(
+            !scene.groups.is_empty() || snapshot.policies.is_empty(),
+            "{side} has policies but no pods or workloads to judge them on; add those, or use cluster+PATH"
+        );
+        Ok(progress::during("Judging every pair".into(), || Matrix::of(&scene, namespace)))
+    }
+}
+
+fn side(text: &str) -> Result<Sources, &'static str> {
+    let (cluster, path) = match text.strip_prefix(CLUSTER) {
+        Some("") => return Ok(Sources { cluster: true, files: Vec::new() }),
+        Some(rest) if rest.starts_with('+') => (true, &rest[1..]),
+        _ => (false, text),
+    };
+    (!path.is_empty())
+        .then(|| Sources { cluster, files: vec![PathBuf::from(path)] })
+        .ok_or("the path is empty")
+}
+
+fn plain_text(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> String {
+    let sections = [("Opened", CAUTION, opened), ("Closed", BAD, closed)]
+        .into_iter()
+        .filter(|(.., list)| !list.is_empty());
+    let sections = sections.map(|(title, style, list)| {
+        format!("{} ({})\n{}\n", paint(style, title), list.len(), reaches::table(list))
+    });
+    sections.collect::<Vec<_>>().join("\n")
+}
+
+fn markdown(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> Result<String, fmt::Error> {
+    let mut page = format!(
+        "**This change opens {} and closes {}.**\n",
+        text::count(opened.len(), "connection"),
+        closed.len()
+    );
+    for (title, list) in
+        [("Opened", opened), ("Closed", closed)].into_iter().filter(|(_, list)| !list.is_empty())
+    {
+        writeln!(page, "\n### {title}\n\n| From | To | Ports |\n|---|---|---|")?;
+        for reach in list.iter().take(MARKDOWN_ROWS) {
+            writeln!(page, "| {} |", reaches::cells(reach).map(text::markdown).join(" | "))?;
+        }
+        if list.len() > MARKDOWN_ROWS {
+            writeln!(page, "\nAnd {} more; `-o json` lists them all.", list.len() - MARKDOWN_ROWS)?;
+        }
+    }
+    Ok(page)
+}

@@ -1,0 +1,100 @@
+//! `fairlead matrix`
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Write;
+
+use clap::ValueEnum;
+use fairlead_model::ports::Ports;
+use fairlead_policy::questions::{End, Matrix, Reach};
+use fairlead_source::manifests::Purpose;
+use serde::Serialize;
+
+use super::input::{self, InputArgs};
+use super::reaches::{self, Connection};
+use crate::output::{self, Answer};
+use crate::{progress, text};
+
+/// Show who can reach whom, by workload
+#[derive(clap::Args)]
+#[command(
+    after_help = "Examples:\n  fairlead matrix -n shop\n  helm template ./chart | fairlead matrix -f - -o mermaid"
+)]
+pub struct Args {
+    #[command(flatten)]
+    input: InputArgs,
+
+    /// Show only what starts or ends in this namespace; manifests that name none go in it
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Mermaid,
+}
+
+#[derive(Serialize)]
+struct Json<'a> {
+    connections: Vec<Connection<'a>>,
+    replicas: Vec<Connection<'a>>,
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    let namespace = args.namespace.as_deref();
+    let snapshot = input::finish(args.input.read(Purpose::Questions, namespace)?.reader)?;
+    let scene = input::scene(&snapshot, Ports::NONE);
+    let shown: Vec<_> = scene
+        .groups
+        .keys()
+        .filter(|name| namespace.is_none_or(|asked| *asked == *name.name.namespace))
+        .collect();
+    if shown.is_empty() {
+        output::warning(format!(
+            "the input has no pods or workloads{}",
+            namespace.map(|name| format!(" in {name}")).unwrap_or_default()
+        ));
+    }
+    let matrix = progress::during("Judging every pair".into(), || Matrix::of(&scene, namespace));
+    let all = matrix.reaches();
+    match args.output {
+        Format::Text if all.is_empty() => output::print(&"No connection is allowed.\n")?,
+        Format::Text => {
+            output::print(&format_args!("{}\n\nEverything else is denied.\n", reaches::table(&all)))?
+        }
+        Format::Mermaid => output::print(&mermaid(shown.into_iter().map(End::Workload), &all)?)?,
+        Format::Json => {
+            let (replicas, connections): (Vec<_>, Vec<_>) =
+                all.iter().partition(|reach| reach.from == reach.to);
+            output::print_json(&Json {
+                connections: reaches::json(&connections),
+                replicas: reaches::json(&replicas),
+            })?;
+        }
+    }
+    Ok(Answer::Yes)
+}
+
+/// Nodes are numbered, so that no name is ever read as syntax. Loops to a workload itself are left out.
+fn mermaid<'a>(
+    workloads: impl Iterator<Item = End<'a>>,
+    reaches: &[Reach<'a>],
+) -> Result<String, std::fmt::Error> {
+    let ends: BTreeSet<_> =
+        workloads.chain(reaches.iter().flat_map(|reach| [reach.from, reach.to])).collect();
+    let numbers: BTreeMap<_, _> = ends.into_iter().zip(0..).collect();
+    let mut picture = String::from("flowchart LR\n");
+    for (end, number) in &numbers {
+        let (open, close) = if matches!(end, End::Outside(_)) { ("([", "])") } else { ("[", "]") };
+        writeln!(picture, "  n{number}{open}\"{}\"{close}", text::mermaid(reaches::label(*end)))?;
+    }
+    for Reach { from, to, ports } in reaches.iter().filter(|reach| reach.from != reach.to) {
+        writeln!(picture, "  n{} -->|\"{}\"| n{}", numbers[from], text::mermaid(ports), numbers[to])?;
+    }
+    Ok(picture)
+}

@@ -1,0 +1,76 @@
+//! The same questions, put to a real API server.
+
+use std::fs;
+
+use fairlead_lab::{ApiServer, Netns, require};
+use serde_json::{Value, json};
+
+use super::{FAIRLEAD, Outcome, fixture};
+
+#[test]
+fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
+    let netns = require!(Netns::new("questions"));
+    let api = require!(ApiServer::start(&netns));
+    api.create_namespace("shop", &[]);
+    api.apply_yaml(&fixture("shop/policies.yaml"));
+    api.create_pod("shop/web-0", "n1", &[("app", "web")], &["198.18.0.5"]);
+    let template = json!({"metadata": {"labels": {"app": "db"}}, "spec": {"containers": [{"name": "db", "image": "db"}]}});
+    let mut deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "db", "namespace": "shop"},
+        "spec": {"selector": {"matchLabels": {"app": "db"}}, "template": template}});
+    let uid = api.apply(&deployment)["metadata"]["uid"].take();
+    let owner =
+        json!({"apiVersion": "apps/v1", "kind": "Deployment", "name": "db", "uid": uid, "controller": true});
+    let pod = api.create_pod("shop/db-x", "n1", &[("app", "db")], &["198.18.0.6"]);
+    api.patch(&pod, &json!({"metadata": {"ownerReferences": [owner]}}));
+
+    let rules = json!([{"apiGroups": ["", "apps", "networking.k8s.io"], "verbs": ["list"],
+        "resources": ["namespaces", "pods", "deployments", "networkpolicies"]}]);
+    let mut config: Value =
+        serde_saphyr::from_str(&fs::read_to_string(api.kubeconfig_for("reader", rules)).unwrap()).unwrap();
+    let version = "client.authentication.k8s.io/v1";
+    let credential = json!({"apiVersion": version, "kind": "ExecCredential", "status": {"token": config["users"][0]["user"]["token"]}});
+    config["users"][0]["user"] = json!({"exec": {"apiVersion": version, "command": "echo", "args": [credential.to_string()], "interactiveMode": "Never"}});
+    (config["contexts"][0]["name"], config["current-context"]) = (json!("shop"), json!("absent"));
+    config["contexts"][0]["context"]["namespace"] = json!("shop");
+    let kubeconfig = netns.dir().join("reader.json");
+    fs::write(&kubeconfig, config.to_string()).unwrap();
+    let run = |arguments: &str, input: &str| {
+        let mut command = netns.command(FAIRLEAD);
+        command.env("KUBECONFIG", &kubeconfig);
+        Outcome::of(command, arguments, input.as_bytes())
+    };
+
+    let allowed = run("explain --context shop --from web-0 --to deploy/db --port 5432", "");
+    assert!(allowed.code == 0 && allowed.out.contains("shop/db spec.ingress[0]\n"), "{allowed:?}");
+    assert!(allowed.err.contains("you may not list services"), "{allowed:?}");
+    assert_eq!(run("explain --context shop -n default --from web-0 --to deploy/db --port 5432", "").code, 2);
+    assert!(run("matrix --context other", "").err.contains("other"));
+
+    let wider = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: db},
+        spec: {podSelector: {matchLabels: {app: db}}, ingress: [{from: [{podSelector: {matchLabels: {app: web}}}], ports: [{port: 22}]}]}}";
+    let change = run("diff cluster cluster+- --context shop -o json", wider).json();
+    let ports = |list: &str| {
+        change[list]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|entry| entry["ports"]["TCP"][0].clone())
+            .collect::<Vec<_>>()
+    };
+    assert_eq!(
+        (ports("opened"), ports("closed")),
+        (vec![json!("22")], vec![json!("7000-7010"), json!("5432")])
+    );
+
+    // A template takes effect only if it differs from the cluster's, and then its pods are the new ones.
+    assert_eq!(run("diff cluster cluster+- --context shop", &deployment.to_string()).code, 0);
+    deployment["spec"]["template"]["metadata"]["labels"]["app"] = json!("database");
+    let relabelled = run("diff cluster cluster+- --context shop --fail-on closed", &deployment.to_string());
+    assert!(relabelled.code == 1 && relabelled.out.contains("TCP 5432"), "{relabelled:?}");
+
+    let findings = run("check --context shop -o json", "").json()["findings"].take();
+    assert!(
+        findings.as_array().unwrap().iter().any(|found| found["object"] == "NetworkPolicy shop/standby"),
+        "{findings}"
+    );
+}
