@@ -7,6 +7,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_agent::{Config, PolicyConfig, Role, Source};
+use fairlead_model::mode::{Mode, Modes};
 use fairlead_source::cluster::Connection;
 
 use super::cni::CniArgs;
@@ -54,6 +55,15 @@ pub struct Args {
 
     #[command(flatten, next_help_heading = "Policy role")]
     node_traffic: NodeTrafficArgs,
+
+    /// enforce, audit (let everything pass, and report what would not) or off; the Node's label
+    /// fairlead/mode overrides it
+    #[arg(long, default_value = "enforce")]
+    mode: Mode,
+
+    /// In audit mode, audit only these namespaces and enforce the others
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    audit_namespaces: Vec<String>,
 
     /// How long to gather changes of peer pods into one HNS write, which can reset connections
     #[arg(long, value_name = "DURATION", default_value = "1s", value_parser = duration)]
@@ -123,6 +133,11 @@ impl Args {
             policy: PolicyConfig {
                 more_node_addresses: self.node_traffic.more_node_addresses(),
                 allow_to_node: self.node_traffic.allow_to_node(),
+                modes: Modes {
+                    flag: self.mode,
+                    label: None,
+                    audit_namespaces: self.audit_namespaces.into_iter().collect(),
+                },
                 peer_coalesce: self.peer_coalesce,
                 peer_watch_linger: self.peer_watch_linger,
                 resync: self.resync,

@@ -182,6 +182,7 @@ fn node() -> impl Strategy<Value = Node> {
     subsequence(&NODE_ADDRESSES[..], 0..=2).prop_map(|texts| Node {
         name: NODE.into(),
         uid: None,
+        mode: None,
         addresses: texts.into_iter().map(address).collect(),
     })
 }

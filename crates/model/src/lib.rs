@@ -8,6 +8,7 @@ pub mod change;
 pub mod digest;
 pub mod inventory;
 pub mod labels;
+pub mod mode;
 pub mod network;
 pub mod object;
 pub mod plan;

@@ -10,6 +10,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use crate::address::AddressSet;
+use crate::mode::{Mode, Modes};
 use crate::policy::{ByDirection, Origin};
 use crate::ports::Ports;
 use crate::{ObjectName, Uid};
@@ -17,6 +18,7 @@ use crate::{ObjectName, Uid};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodePlan {
     pub revision: u64,
+    pub modes: Modes,
     pub node_addresses: BTreeSet<IpAddr>,
     /// Exactly the sets that the endpoints' rules name.
     pub peer_sets: BTreeMap<PeerSetName, PeerSet>,
@@ -24,6 +26,17 @@ pub struct NodePlan {
 }
 
 impl NodePlan {
+    pub fn mode_of(&self, endpoint: &Endpoint) -> Mode {
+        self.modes.of_namespace(&endpoint.pod.namespace)
+    }
+
+    /// The pods that a policy isolates, and whose mode lets it.
+    pub fn enforced(&self) -> impl Iterator<Item = (&Uid, &Endpoint)> {
+        self.endpoints
+            .iter()
+            .filter(|(_, pod)| pod.profile.is_isolated() && self.mode_of(pod) == Mode::Enforce)
+    }
+
     /// The update that makes this plan out of an empty one.
     pub fn as_update(&self) -> PlanUpdate {
         let whole = |set: &PeerSet| MemberChange {
@@ -33,6 +46,7 @@ impl NodePlan {
         };
         PlanUpdate {
             revision: self.revision,
+            modes: Some(self.modes.clone()),
             node_addresses: Some(self.node_addresses.clone()),
             peer_sets: self.peer_sets.iter().map(|(name, set)| (name.clone(), Some(whole(set)))).collect(),
             endpoints: self.endpoints.iter().map(|(uid, pod)| (uid.clone(), Some(pod.clone()))).collect(),
@@ -42,6 +56,9 @@ impl NodePlan {
 
     pub fn apply(&mut self, update: &PlanUpdate) {
         self.revision = update.revision;
+        if let Some(modes) = &update.modes {
+            self.modes.clone_from(modes);
+        }
         if let Some(addresses) = &update.node_addresses {
             self.node_addresses.clone_from(addresses);
         }
@@ -70,11 +87,18 @@ impl NodePlan {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PlanUpdate {
     pub revision: u64,
+    pub modes: Option<Modes>,
     pub node_addresses: Option<BTreeSet<IpAddr>>,
     pub peer_sets: BTreeMap<PeerSetName, Option<MemberChange>>,
     pub endpoints: BTreeMap<Uid, Option<Endpoint>>,
     /// Addresses that left a set because their pod no longer has them, not for a change of labels.
     pub departed: BTreeSet<IpAddr>,
+}
+
+impl PlanUpdate {
+    pub fn is_only_of_peers(&self) -> bool {
+        self.endpoints.is_empty() && self.node_addresses.is_none() && self.modes.is_none()
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::labels::{Labels, NAMESPACE_NAME_LABEL};
+use crate::mode::Mode;
 use crate::ports::PortName;
 use crate::{ObjectName, Uid};
 
@@ -95,4 +96,6 @@ pub struct Node {
     /// A manifest need not give one.
     pub uid: Option<Uid>,
     pub addresses: BTreeSet<IpAddr>,
+    /// From its label.
+    pub mode: Option<Mode>,
 }

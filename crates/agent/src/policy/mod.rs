@@ -14,6 +14,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairlead_model::mode::Modes;
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
@@ -44,6 +45,7 @@ pub struct PolicyConfig {
     /// Counted as the node's, beside those that Kubernetes reports.
     pub more_node_addresses: BTreeSet<IpAddr>,
     pub allow_to_node: Ports,
+    pub modes: Modes,
     pub peer_coalesce: Duration,
     pub peer_watch_linger: Duration,
     pub resync: Duration,
@@ -55,7 +57,7 @@ pub(crate) fn spawn(
     inputs: &mut Inputs,
     tasks: &mut JoinSet<()>,
 ) -> PolicyHandle {
-    let (saver, saved) = Saver::open(&context);
+    let (saver, saved) = Saver::open(&context, &config.modes);
     let first_load =
         if saved.is_some() { FirstLoad::MustBeFaultless } else { FirstLoad::MayHaveFaultyPolicies };
     let inputs = inputs.for_policy(first_load);
@@ -71,7 +73,7 @@ pub(crate) fn spawn(
     };
 
     let role = PolicyRole {
-        index: Index::new(config.more_node_addresses.clone()),
+        index: Index::new(config.more_node_addresses.clone()).with_modes(config.modes.clone()),
         plan: NodePlan::default(),
         complete_since: None,
         bound: None,
@@ -181,8 +183,7 @@ impl PolicyRole {
                 "the node has no known address, so isolated pods refuse its probes; see --node-ip"
             );
         }
-        let only_peers =
-            self.complete_since.is_some() && update.endpoints.is_empty() && update.node_addresses.is_none();
+        let only_peers = self.complete_since.is_some() && update.is_only_of_peers();
         self.saver.changed(only_peers, Instant::now());
         self.plan.apply(&update);
         _ = self.orders.send(Order::Update(update));

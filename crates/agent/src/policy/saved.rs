@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairlead_model::mode::{Mode, Modes};
 use fairlead_model::plan::{Endpoint, NodePlan, PeerSet, PeerSetName, Profile};
 use fairlead_model::{ObjectName, Uid};
 use fairlead_nft::Saved;
@@ -26,6 +27,9 @@ const LAZY: Duration = Duration::from_secs(30);
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct SavedPlan {
+    /// From the Node's label, so that a reboot does not undo the emergency switch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    mode: Option<Mode>,
     node_addresses: BTreeSet<IpAddr>,
     peer_sets: Vec<(PeerSetName, PeerSet)>,
     groups: Vec<Group>,
@@ -52,13 +56,14 @@ impl SavedPlan {
             groups.entry(profile).or_default().push(SavedPod { uid, pod, addresses });
         }
         Self {
+            mode: plan.modes.label,
             node_addresses: plan.node_addresses,
             peer_sets: plan.peer_sets.into_iter().collect(),
             groups: groups.into_iter().map(|(profile, pods)| Group { pods, profile }).collect(),
         }
     }
 
-    fn into_plan(self) -> NodePlan {
+    fn into_plan(self, flags: &Modes) -> NodePlan {
         let endpoints = self.groups.into_iter().flat_map(|Group { pods, profile }| {
             pods.into_iter().map(move |SavedPod { uid, pod, addresses }| {
                 (uid, Endpoint { pod, addresses, profile: profile.clone() })
@@ -66,6 +71,7 @@ impl SavedPlan {
         });
         NodePlan {
             revision: 0,
+            modes: Modes { label: self.mode, ..flags.clone() },
             node_addresses: self.node_addresses,
             peer_sets: self.peer_sets.into_iter().collect(),
             endpoints: endpoints.collect(),
@@ -84,10 +90,10 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub fn open(context: &RoleContext) -> (Self, Option<Saved>) {
+    pub fn open(context: &RoleContext, flags: &Modes) -> (Self, Option<Saved>) {
         let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
         let behind = context.state.path_of(BEHIND);
-        let saved = saved.map(|saved| Saved { plan: saved.into_plan(), is_latest: !behind.exists() });
+        let saved = saved.map(|saved| Saved { plan: saved.into_plan(flags), is_latest: !behind.exists() });
         (Self { file: Arc::new(file), behind, due: None, urgent: false, writing: JoinSet::new() }, saved)
     }
 
@@ -138,7 +144,7 @@ mod tests {
     #[test]
     fn a_version_1_file_opens_whole() {
         let file: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
-        let plan = SavedPlan::deserialize(&file["state"]).unwrap().into_plan();
+        let plan = SavedPlan::deserialize(&file["state"]).unwrap().into_plan(&Modes::default());
         assert_eq!(
             plan.endpoints.values().map(|pod| pod.profile.is_isolated()).collect::<Vec<_>>(),
             [true, true, false]

@@ -68,7 +68,12 @@ mod tests {
     }
 
     fn node(uid: &str) -> Change {
-        Change::Node(Some(Node { name: "n1".into(), uid: Some(Uid::new(uid)), addresses: BTreeSet::new() }))
+        Change::Node(Some(Node {
+            name: "n1".into(),
+            uid: Some(Uid::new(uid)),
+            addresses: BTreeSet::new(),
+            mode: None,
+        }))
     }
 
     #[test]

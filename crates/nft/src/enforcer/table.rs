@@ -76,7 +76,7 @@ impl<K: Nftables> Table<K> {
                 _ => self.must_rebuild = true,
             }
         }
-        self.must_rebuild |= !update.endpoints.is_empty() || update.node_addresses.is_some();
+        self.must_rebuild |= !update.is_only_of_peers();
         self.plan.apply(update);
         self.retained.yield_to(&self.plan, update)
     }

@@ -12,6 +12,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::labels::Labels;
+use fairlead_model::mode::Modes;
 use fairlead_model::plan::{Endpoint, PlanUpdate};
 use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
@@ -44,6 +45,7 @@ pub struct Index {
     /// The outer `None` is "not told yet", the inner one "no such object".
     node: Option<Option<Node>>,
     more_node_addresses: BTreeSet<IpAddr>,
+    modes: Modes,
     namespaces: Table<Arc<str>, Namespace>,
     policies: Table<ObjectName, CompiledPolicy>,
     pods: Pods,
@@ -55,6 +57,7 @@ pub struct Index {
     vacated: BTreeSet<IpAddr>,
     revision: u64,
     published_endpoints: BTreeMap<Uid, Endpoint>,
+    published_modes: Option<Modes>,
     published_node_addresses: Option<BTreeSet<IpAddr>>,
 }
 
@@ -62,6 +65,11 @@ impl Index {
     /// `more_node_addresses` count as the node's, beside those that Kubernetes reports.
     pub fn new(more_node_addresses: BTreeSet<IpAddr>) -> Self {
         Self { more_node_addresses, ..Self::default() }
+    }
+
+    /// The Node's label is added to these.
+    pub fn with_modes(self, modes: Modes) -> Self {
+        Self { modes, ..self }
     }
 
     pub fn apply(&mut self, change: Change) {
@@ -114,15 +122,16 @@ impl Index {
         let endpoints: BTreeMap<_, _> =
             dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
 
-        let node_addresses = Some(self.node_addresses());
-        let node_addresses = node_addresses.filter(|now| self.published_node_addresses.as_ref() != Some(now));
-        if node_addresses.is_some() {
-            self.published_node_addresses.clone_from(&node_addresses);
-        } else if peer_sets.is_empty() && endpoints.is_empty() {
+        let label = self.node.iter().flatten().find_map(|node| node.mode);
+        let modes = if_new(Modes { label, ..self.modes.clone() }, &mut self.published_modes);
+        let node_addresses = if_new(self.node_addresses(), &mut self.published_node_addresses);
+        let update =
+            PlanUpdate { revision: self.revision + 1, modes, node_addresses, peer_sets, endpoints, departed };
+        if update.is_only_of_peers() && update.peer_sets.is_empty() {
             return None;
         }
-        self.revision += 1;
-        Some(PlanUpdate { revision: self.revision, node_addresses, peer_sets, endpoints, departed })
+        self.revision = update.revision;
+        Some(update)
     }
 
     /// Whether, as of the last flush, a local pod's rules depend on other nodes' pods.
@@ -154,6 +163,19 @@ impl Index {
         (self.published_endpoints.iter()).filter(move |(uid, endpoint)| {
             endpoint.addresses.is_empty() && self.pods.get(uid).is_some_and(claims_one)
         })
+    }
+
+    /// Walks all pods, so it is for rare use.
+    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
+        let local = self.pods.local_owner(address).and_then(|uid| self.pods.get(uid)).map(|live| &*live.pod);
+        let remote = || {
+            self.pods
+                .remote
+                .rows
+                .values()
+                .find(|pod| pod.is_on_pod_network() && pod.addresses.contains(&address))
+        };
+        local.or_else(|| remote().map(|pod| &**pod))
     }
 
     pub fn local_pods(&self) -> Option<impl Iterator<Item = &Pod>> {
@@ -241,6 +263,10 @@ impl Index {
         }
         addresses.into_iter().chain(&self.more_node_addresses).copied().collect()
     }
+}
+
+fn if_new<T: Clone + PartialEq>(value: T, published: &mut Option<T>) -> Option<T> {
+    (published.as_ref() != Some(&value)).then(|| published.insert(value).clone())
 }
 
 fn labels<'a>(namespaces: &'a Table<Arc<str>, Namespace>, name: &str) -> Option<&'a Labels> {

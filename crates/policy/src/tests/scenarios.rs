@@ -209,7 +209,12 @@ fn the_pods_give_the_nodes_address_only_when_the_node_does_not() {
     let mut bench = Bench::with(from_clients());
     assert_eq!(bench.plan.node_addresses, BTreeSet::from([address("192.0.2.1")]));
     let addresses = BTreeSet::from([address("192.0.2.2")]);
-    bench.step(Change::Node(Some(Node { name: "n1".into(), uid: None, addresses: addresses.clone() })));
+    bench.step(Change::Node(Some(Node {
+        name: "n1".into(),
+        uid: None,
+        addresses: addresses.clone(),
+        mode: None,
+    })));
     assert_eq!(bench.plan.node_addresses, addresses);
 }
 

@@ -49,7 +49,7 @@ impl Snapshot {
         if local.is_empty() && !remote.is_empty() {
             tracing::warn!(node, "no pod in the manifests has this node as its spec.nodeName");
         }
-        let undeclared = || Node { name: node.into(), uid: None, addresses: Default::default() };
+        let undeclared = || Node { name: node.into(), uid: None, addresses: Default::default(), mode: None };
         let configs = self.network_configs.into_iter().filter(|config| config.name == node);
         let config =
             configs.max_by_key(|config| config.namespace == crate::cluster::NETWORK_CONFIG_NAMESPACE);

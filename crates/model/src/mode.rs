@@ -1,0 +1,71 @@
+//! Whether policy is enforced: the canary, and the emergency switch.
+
+use std::collections::BTreeSet;
+use std::fmt;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+/// On a Node, it overrides the agent's flag.
+pub const MODE_LABEL: &str = "fairlead/mode";
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Mode {
+    #[default]
+    Enforce,
+    /// Everything passes, and what would not is reported.
+    Audit,
+    Off,
+}
+
+impl Mode {
+    pub const ALL: [Self; 3] = [Self::Enforce, Self::Audit, Self::Off];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Enforce => "enforce",
+            Self::Audit => "audit",
+            Self::Off => "off",
+        }
+    }
+}
+
+impl FromStr for Mode {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        Self::ALL
+            .into_iter()
+            .find(|mode| mode.name() == text)
+            .ok_or_else(|| format!("{text:?} is not enforce, audit or off"))
+    }
+}
+
+impl fmt::Display for Mode {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.name())
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Modes {
+    pub flag: Mode,
+    pub label: Option<Mode>,
+    /// If there are any, an audit covers only these, and the others are enforced.
+    pub audit_namespaces: BTreeSet<String>,
+}
+
+impl Modes {
+    pub fn of_node(&self) -> Mode {
+        self.label.unwrap_or(self.flag)
+    }
+
+    pub fn of_namespace(&self, namespace: &str) -> Mode {
+        let is_audited = self.audit_namespaces.is_empty() || self.audit_namespaces.contains(namespace);
+        match self.of_node() {
+            Mode::Audit if !is_audited => Mode::Enforce,
+            mode => mode,
+        }
+    }
+}
