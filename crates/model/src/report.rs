@@ -22,3 +22,12 @@ pub enum Trouble {
     /// Another program's rule lets traffic past ours.
     Outranked,
 }
+
+/// What the rules that a node really holds say to one end of a connection.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Held {
+    /// `None` if it cannot be told.
+    pub allowed: Option<bool>,
+    /// The deciding rule, or the reason.
+    pub by: String,
+}
