@@ -15,7 +15,7 @@ use crate::json;
 const NPM_PREFIX: &str = "azure-acl";
 const NPM_BASE_PREFIX: &str = "azure-acl-base";
 const REMOTE_FLAG: u64 = 1;
-const ANY_PROTOCOL: u64 = 256;
+pub(crate) const ANY_PROTOCOL: u64 = 256;
 /// Attached, and attached with sharing.
 pub(crate) const LIVE_STATES: [u64; 2] = [2, 3];
 
@@ -27,6 +27,8 @@ pub struct Endpoint {
     pub(crate) live: bool,
     /// Policies that are no ACLs, as read.
     pub(crate) other_policies: Vec<Value>,
+    /// Every ACL, as read. The fields below sort them.
+    pub(crate) acls: Vec<HeldAcl>,
     pub(crate) foreign: Vec<HeldAcl>,
     pub(crate) npm: Vec<HeldAcl>,
     /// Others' ACLs that a failed write of ours took away, and that the next must put back.
@@ -74,6 +76,7 @@ impl Endpoint {
             return self.other_policies.push(policy.clone());
         }
         let acl = HeldAcl(policy.clone());
+        self.acls.push(acl.clone());
         let in_our_band = acl.priority().is_some_and(|priority| BAND.contains(&priority));
         if acl.id().starts_with(ID_PREFIX) || (acl.id().is_empty() && in_our_band) {
             match acl.as_ours() {
@@ -144,11 +147,11 @@ impl HeldAcl {
             && self.traffic() == Some(Traffic::default())
     }
 
-    fn settings(&self) -> &Value {
+    pub fn settings(&self) -> &Value {
         json::get(&self.0, "Settings")
     }
 
-    fn id(&self) -> &str {
+    pub fn id(&self) -> &str {
         json::text(self.settings(), "Id")
     }
 

@@ -39,7 +39,7 @@ impl Job {
 }
 
 /// On every network. The filter spares us kube-proxy's remote endpoints, of which there can be thousands.
-fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
+pub(crate) fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
     let mut ids = BTreeSet::new();
     for state in LIVE_STATES {
         let mut query = query();
@@ -49,7 +49,7 @@ fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
     Ok(ids)
 }
 
-fn read_endpoint(hcn: &dyn Hcn, id: Uuid) -> Result<Box<Endpoint>, HcnError> {
+pub(crate) fn read_endpoint(hcn: &dyn Hcn, id: Uuid) -> Result<Box<Endpoint>, HcnError> {
     let start = Instant::now();
     let reply = read(hcn, ObjectKind::Endpoint, id)?;
     Ok(Box::new(Endpoint { read_took: start.elapsed(), ..Endpoint::parse(&reply) }))
