@@ -25,7 +25,7 @@ pub(super) struct Packet {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Match {
     No,
-    /// With words that follow the ACL's name.
+    /// With words that follow "which".
     Maybe(&'static str),
     Yes,
 }

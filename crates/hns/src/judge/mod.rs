@@ -1,6 +1,9 @@
 //! What the ACLs that HNS holds, whoever wrote them, do to one connection.
 
 mod matching;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
 
 use std::net::IpAddr;
 
@@ -38,7 +41,7 @@ pub fn judge(
         Some(if is_unanimous {
             first
         } else {
-            unknown(format!("several endpoints have {own}, and they differ"))
+            unknown(format!("several endpoints that have {own} and differ"))
         })
     }))
 }
@@ -57,10 +60,10 @@ fn local_endpoints(hcn: &dyn Hcn) -> Result<Vec<Endpoint>, HcnError> {
 
 fn verdict(endpoint: &Endpoint, packet: &Packet) -> Held {
     if packet.own == packet.peer {
-        return Held { allowed: Some(true), by: "traffic to its own address does not leave the pod".into() };
+        return Held { allowed: Some(true), by: "loopback, which no ACL sees".into() };
     }
     if endpoint.acls.is_empty() {
-        return Held { allowed: Some(true), by: "the endpoint has no ACL".into() };
+        return Held { allowed: Some(true), by: "HNS's default for an endpoint with no ACL".into() };
     }
     // An Allow in the Windows firewall opens nothing on the switch.
     let mut candidates: Vec<_> = (endpoint.acls.iter())
@@ -76,11 +79,11 @@ fn verdict(endpoint: &Endpoint, packet: &Packet) -> Held {
         winner.is_none_or(|winner| rank(acl) <= rank(winner) && acl.allows() != winner.allows())
     };
     match (candidates.iter().find(|(acl, _)| could_overrule(acl)), winner) {
-        (Some((rival, Match::Maybe(reason))), _) => unknown(format!("{} {reason}", name(rival))),
+        (Some((rival, Match::Maybe(reason))), _) => unknown(format!("{}, which {reason}", name(rival))),
         (Some((rival, _)), Some(winner)) if rank(rival).is_some() => {
-            unknown(format!("{} ties with {}", name(rival), name(winner)))
+            unknown(format!("a tie between {} and {}", name(rival), name(winner)))
         }
-        (Some((rival, _)), _) => unknown(format!("{} has no priority", name(rival))),
+        (Some((rival, _)), _) => unknown(format!("{}, which has no priority", name(rival))),
         (None, Some(winner)) => Held { allowed: Some(winner.allows()), by: name(winner) },
         (None, None) => unmatched(endpoint, packet.direction),
     }
@@ -89,9 +92,9 @@ fn verdict(endpoint: &Endpoint, packet: &Packet) -> Held {
 /// Microsoft documents that ACLs bring a default deny, but not whether it covers the other direction.
 fn unmatched(endpoint: &Endpoint, direction: Direction) -> Held {
     if endpoint.acls.iter().any(|acl| acl.is_on_switch() && acl.direction() == Some(direction)) {
-        return Held { allowed: Some(false), by: "no ACL matches, and HNS then denies".into() };
+        return Held { allowed: Some(false), by: "HNS's default when no ACL matches".into() };
     }
-    unknown("the endpoint has ACLs, but none for this direction; HNS probably denies".into())
+    unknown("an endpoint with ACLs but none for this direction, where HNS probably denies".into())
 }
 
 /// The lowest wins. A Block in the Windows firewall holds whatever the switch does.
