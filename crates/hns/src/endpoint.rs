@@ -31,6 +31,8 @@ pub struct Endpoint {
     pub(crate) acls: Vec<HeldAcl>,
     pub(crate) foreign: Vec<HeldAcl>,
     pub(crate) npm: Vec<HeldAcl>,
+    /// NPM's ACLs count as anyone else's, since the pod is not enforced.
+    pub(crate) spares_npm: bool,
     /// Others' ACLs that a failed write of ours took away, and that the next must put back.
     pub(crate) lost: Vec<HeldAcl>,
     pub(crate) ours: Acls,
@@ -90,21 +92,37 @@ impl Endpoint {
         }
     }
 
-    /// The ACLs of others that our writes must carry. NPM's base rules are no policy: they are what
-    /// the CNI configuration gives other networks, so they stay, without NPM's `Id`.
+    /// The ACLs of others that our writes must carry.
     pub(crate) fn surviving_acls(&self) -> Vec<HeldAcl> {
-        let base = self.npm.iter().filter(|acl| acl.id().starts_with(NPM_BASE_PREFIX));
-        self.foreign.iter().chain(&self.lost).cloned().chain(base.map(HeldAcl::without_id)).collect()
+        self.foreign.iter().chain(&self.lost).chain(&self.npm).filter_map(|acl| self.carried(acl)).collect()
+    }
+
+    /// NPM's base rules are no policy: they are what the CNI configuration gives other networks, so
+    /// they outlast a take-over, without NPM's `Id`.
+    fn carried(&self, acl: &HeldAcl) -> Option<HeldAcl> {
+        if self.spares_npm || !acl.id().starts_with(NPM_PREFIX) {
+            return Some(acl.clone());
+        }
+        acl.id().starts_with(NPM_BASE_PREFIX).then(|| acl.without_id())
     }
 
     /// Those of others' ACLs that the endpoint no longer has.
-    pub(crate) fn missing(&self, mut acls: Vec<HeldAcl>) -> Vec<HeldAcl> {
+    pub(crate) fn missing(&self, acls: &[HeldAcl]) -> Vec<HeldAcl> {
+        let mut acls: Vec<_> = acls.iter().filter_map(|acl| self.carried(acl)).collect();
         for held in self.surviving_acls().iter().map(HeldAcl::without_id) {
             if let Some(index) = acls.iter().position(|acl| acl.without_id() == held) {
                 acls.remove(index);
             }
         }
         acls
+    }
+
+    pub(crate) fn has_npm_to_remove(&self) -> bool {
+        !self.spares_npm && !self.npm.is_empty()
+    }
+
+    pub(crate) fn has_ours(&self) -> bool {
+        !self.ours.is_empty() || self.has_mangled
     }
 
     pub(crate) fn is_blocked_by_us(&self, direction: Direction) -> bool {

@@ -23,4 +23,4 @@ pub use compile::compile;
 pub use hcn::{Hcn, HcnError, ObjectKind, Remedy, system};
 pub use job::{Done, Job};
 pub use judge::judge;
-pub use reconciler::{Options, Reconciler, Report};
+pub use reconciler::{Audited, Options, Reconciler, Report};

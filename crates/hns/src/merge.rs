@@ -23,7 +23,7 @@ pub(crate) fn with_fallback(compiled: &Acls, endpoint: &Endpoint) -> Acls {
         [only] if only.blocks_all(Direction::Ingress) && only.priority() == Some(LAST_PRIORITY)
     );
     // What an update with no ACL does is unknown, so an endpoint that has had ACLs keeps some.
-    let has_had_acls = !endpoint.ours.is_empty() || endpoint.has_mangled || !endpoint.npm.is_empty();
+    let has_had_acls = endpoint.has_ours() || !endpoint.npm.is_empty();
     let mut acls = compiled.clone();
     if awaits_an_agent || (on_switch.is_empty() && (has_had_acls || !compiled.is_empty())) {
         for direction in Direction::BOTH {
@@ -44,6 +44,11 @@ pub(crate) fn with_fallback(compiled: &Acls, endpoint: &Endpoint) -> Acls {
     acls
 }
 
+/// What stays of ours on a pod that is not enforced. `None` if its endpoint needs nothing from us.
+pub(crate) fn remnant(endpoint: &Endpoint) -> Option<Acls> {
+    (endpoint.has_ours() || !endpoint.lost.is_empty()).then(|| with_fallback(&Acls::new(), endpoint))
+}
+
 /// Whether writing `wanted` would change nothing that matters.
 pub(crate) fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
     let untagged = |acls: &Acls| -> Acls {
@@ -54,14 +59,14 @@ pub(crate) fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
         acls.iter().map(untag).collect()
     };
     let ids_were_stripped = || endpoint.ours.iter().any(|acl| acl.purpose == Purpose::Pods(None));
-    endpoint.npm.is_empty()
+    !endpoint.has_npm_to_remove()
         && endpoint.lost.is_empty()
         && !endpoint.has_mangled
         && (*wanted == endpoint.ours || (ids_were_stripped() && untagged(wanted) == untagged(&endpoint.ours)))
 }
 
-/// `Update` replaces every ACL, and may or may not replace other policies, so all that are not ours
-/// or NPM's go back exactly as read.
+/// `Update` replaces every ACL, and may or may not replace other policies, so all that we do not
+/// replace go back exactly as read.
 pub(crate) fn update_request(wanted: &Acls, endpoint: &Endpoint) -> String {
     let theirs =
         endpoint.other_policies.iter().cloned().chain(endpoint.surviving_acls().into_iter().map(|acl| acl.0));

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use fairlead_hns::{Done, Hcn, HcnError, Options, Reconciler, Remedy};
+use fairlead_hns::{Audited, Done, Hcn, HcnError, Options, Reconciler, Remedy};
 use fairlead_model::plan::NodePlan;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -34,6 +34,9 @@ pub(super) fn run(
             for job in reconciler.jobs(now) {
                 let hcn = hcn.clone();
                 calls.spawn_blocking(move || job.run(&*hcn));
+            }
+            for Audited { pod, endpoint, count, acls } in reconciler.take_audited() {
+                tracing::info!(%pod, %endpoint, count, acls, "audit: would write these ACLs");
             }
             let report = reconciler.report(now);
             set(&metrics.capped, report.capped_endpoints);

@@ -3,6 +3,7 @@
 //! HNS announces nothing, so endpoints are listed and read on a timer. Each has a [`Slot`] that
 //! goes at its own pace, with one write in flight at most.
 
+mod audit;
 mod backoff;
 mod calls;
 mod chore;
@@ -17,14 +18,16 @@ mod tests;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::ports::Ports;
 use uuid::Uuid;
 
+pub use self::audit::Audited;
 use self::calls::{Access, SLOW};
 use self::chore::Chore;
 pub use self::report::Report;
-use self::slot::{Slot, View, isolated};
+use self::slot::{Slot, View, mode_of_unknown_pods};
 use crate::endpoint::Endpoint;
 use crate::hcn::{HcnError, Remedy};
 use crate::job::{Done, Job};
@@ -76,7 +79,9 @@ pub struct Reconciler {
 
 impl Reconciler {
     pub fn new(options: Options, saved: Option<NodePlan>, now: Instant) -> Self {
-        let first_listing = if saved.is_some() { now + LIVE_PLAN_HEAD_START } else { now };
+        // Where no pod is enforced, it does not matter whose an address is.
+        let goes_by_address = saved.as_ref().is_some_and(|plan| mode_of_unknown_pods(plan) == Mode::Enforce);
+        let first_listing = if goes_by_address { now + LIVE_PLAN_HEAD_START } else { now };
         Self {
             options,
             authority: if saved.is_some() { Authority::Saved } else { Authority::None },
@@ -113,10 +118,7 @@ impl Reconciler {
 
         for slot in self.slots.values_mut().filter(|slot| !slot.owners.is_empty()) {
             if let Some(pod) = slot.owners.iter().find_map(|owner| update.endpoints.get(owner)?.as_ref()) {
-                let is_isolated =
-                    |held: &Endpoint| isolated(&pod.profile).all(|way| held.is_blocked_by_us(way));
-                let paced =
-                    slot.rewrites.last_write.filter(|_| slot.endpoint.as_ref().is_some_and(is_isolated));
+                let paced = slot.isolated_as_of(&pod.profile);
                 slot.recompile_by(paced.map_or(now, |last| last + POLICY_PACE).max(now + POLICY_BURST));
                 // A payload that was too large may fit now.
                 slot.refusals.negotiator.reconsider();
@@ -128,7 +130,11 @@ impl Reconciler {
                 slot.recompile_by(now + self.options.peer_coalesce);
             }
         }
-        if !update.endpoints.is_empty() || update.node_addresses.is_some() {
+        if update.modes.is_some() {
+            let switched = self.slots.values_mut().filter(|slot| slot.mode != slot.mode_in(&self.plan));
+            switched.for_each(|slot| slot.start_over(now));
+        }
+        if !update.is_only_of_peers() {
             self.assign_owners(now);
             // Even a pod that has an endpoint may have a newer one on the same address.
             self.listing.run_by(now);
@@ -159,6 +165,11 @@ impl Reconciler {
             jobs.push(Job::Read(*id));
         }
         jobs
+    }
+
+    /// What has changed for audited pods since the last call.
+    pub fn take_audited(&mut self) -> Vec<Audited> {
+        self.slots.values_mut().filter_map(|slot| slot.audit.untold.take()).collect()
     }
 
     /// When to ask for jobs and a report again, if nothing happens before.
@@ -224,8 +235,7 @@ impl Reconciler {
         self.unread.extend(new);
         self.assign_owners(now);
         let owners: BTreeSet<_> = self.slots.values().flat_map(|slot| &slot.owners).collect();
-        let mut unmatched = self.plan.endpoints.iter().filter(|(uid, _)| !owners.contains(uid));
-        let eager = unmatched.any(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
+        let eager = self.plan.enforced().any(|(uid, pod)| !owners.contains(uid) && !pod.addresses.is_empty());
         self.listing
             .run_by(now + if eager { EAGER_LISTING.min(self.options.resync) } else { self.options.resync });
     }
@@ -280,7 +290,8 @@ impl Reconciler {
         self.slots.get_mut(&id)
     }
 
-    /// An endpoint that no pod claims keeps what it has: its sandbox may outlive the Pod object.
+    /// An endpoint that no pod claims keeps what it has while any pod is enforced: its sandbox may
+    /// outlive the Pod object.
     fn assign_owners(&mut self, now: Instant) {
         let read: Vec<_> = self
             .slots
@@ -303,7 +314,14 @@ impl Reconciler {
 
     /// NPM's sets go only after the last ACL that could refer to them.
     fn may_remove_npm_sets(&self) -> bool {
-        let is_clean = |slot: &Slot| slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.npm.is_empty());
-        self.first_pass_done && self.unread.is_empty() && self.slots.values().all(is_clean)
+        // NPM may have been writing until the mode changed, so a read from before that does not count.
+        let is_clean = |slot: &Slot| {
+            slot.mode == Mode::Enforce
+                && slot.endpoint.as_ref().is_some_and(|endpoint| endpoint.npm.is_empty())
+        };
+        self.plan.modes.of_node() == Mode::Enforce
+            && self.first_pass_done
+            && self.unread.is_empty()
+            && self.slots.values().all(is_clean)
     }
 }

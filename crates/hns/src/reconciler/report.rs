@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 use std::time::Instant;
 
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::Endpoint;
 use fairlead_model::policy::Direction;
 use fairlead_model::report::{PodReport, Trouble};
@@ -31,7 +32,12 @@ impl Reconciler {
             slot.owners.iter().for_each(|owner| by_owner.entry(owner).or_default().push(slot));
         }
         let troubled_pods = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
+            let mode = self.plan.mode_of(pod);
             let (trouble, message) = match by_owner.get(uid) {
+                slots if mode != Mode::Enforce => {
+                    let reason = slots?.iter().find_map(|slot| why_not_withdrawn(slot, now))?;
+                    (Trouble::Stale, format!("its mode is {mode}, but our ACLs cannot be removed: {reason}"))
+                }
                 Some(slots) => slots.iter().filter_map(|slot| trouble(pod, slot, now)).min()?,
                 None if pod.addresses.is_empty() || !pod.profile.is_isolated() => return None,
                 None => (Trouble::Unenforced, "HNS lists no attached endpoint with its address".into()),
@@ -41,7 +47,7 @@ impl Reconciler {
         let endpoints = self.slots.values().filter_map(|slot| slot.endpoint.as_ref());
         Report {
             waiting_for: self.waiting_for(now),
-            isolated_pods: self.plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count(),
+            isolated_pods: self.plan.enforced().count(),
             troubled_pods: troubled_pods.collect(),
             capped_endpoints: self.slots.values().filter(|slot| slot.capped).count(),
             foreign_allows: endpoints.flat_map(merge::outranking_allows).count(),
@@ -59,11 +65,26 @@ impl Reconciler {
     }
 }
 
+fn failure(slot: &Slot, now: Instant) -> Option<String> {
+    (slot.calls.is_stuck(now).then(|| "a call to HNS does not return".to_owned()))
+        .or_else(|| slot.error.clone())
+        .or_else(|| slot.capped.then(|| "HNS does not keep its ACLs as written; rewrites are capped".into()))
+}
+
+fn why_not_withdrawn(slot: &Slot, now: Instant) -> Option<String> {
+    let endpoint = slot.endpoint.as_ref()?;
+    let remnant = merge::remnant(endpoint)?;
+    if endpoint.ours.is_subset(&remnant) && !endpoint.has_mangled && endpoint.lost.is_empty() {
+        return None;
+    }
+    let is_shared = slot.owners.len() > 1 && slot.mode == Mode::Enforce && slot.settled;
+    failure(slot, now)
+        .or_else(|| is_shared.then(|| "one sandbox has its address and an enforced pod's".into()))
+}
+
 fn trouble(pod: &Endpoint, slot: &Slot, now: Instant) -> Option<(Trouble, String)> {
     let endpoint = slot.endpoint.as_ref()?;
-    let failure = (slot.calls.is_stuck(now).then(|| "a call to HNS does not return".to_owned()))
-        .or_else(|| slot.error.clone())
-        .or_else(|| slot.capped.then(|| "HNS does not keep its ACLs as written; rewrites are capped".into()));
+    let failure = failure(slot, now);
     if isolated(&pod.profile).any(|direction| !merge::is_blocked(endpoint, direction)) {
         return Some((Trouble::Unenforced, failure.unwrap_or_else(|| "its ACLs are not yet written".into())));
     }

@@ -55,7 +55,7 @@ impl Rewrites {
             .is_some_and(|echo| (&echo.ours, echo.has_mangled) == (&endpoint.ours, endpoint.has_mangled));
         if is_as_read_back {
             // No spelling explains these.
-            has_paused && (is_open || !endpoint.npm.is_empty() || !endpoint.lost.is_empty())
+            has_paused && (is_open || endpoint.has_npm_to_remove() || !endpoint.lost.is_empty())
         } else {
             // Resetting connections is the lesser harm beside an open pod.
             has_paused || is_open

@@ -5,16 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairlead_model::Uid;
-use fairlead_model::plan::{NodePlan, Otherwise, PeerSetName, Profile};
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{self, NodePlan, Otherwise, PeerSetName, Profile};
 use fairlead_model::policy::Direction;
 use uuid::Uuid;
 
 use super::Options;
+use super::audit::Audit;
 use super::backoff::Backoff;
 use super::calls::Calls;
 use super::refusals::Refusals;
 use super::rewrites::Rewrites;
-use crate::acl::Acls;
+use crate::acl::{Acl, Acls, Purpose};
 use crate::endpoint::{Endpoint, HeldAcl};
 use crate::hcn::HcnError;
 use crate::{compile, merge};
@@ -37,6 +39,9 @@ pub(super) struct Slot {
     pub endpoint: Option<Endpoint>,
     /// Several, if it cannot be told whose the endpoint is.
     pub owners: BTreeSet<Uid>,
+    /// That of the last round.
+    pub mode: Mode,
+    pub audit: Audit,
     pub calls: Calls,
     /// Whether a round has come to an end, good or bad, under the current owner.
     pub settled: bool,
@@ -62,6 +67,8 @@ impl Slot {
             id,
             endpoint: None,
             owners: BTreeSet::new(),
+            mode: Mode::Enforce,
+            audit: Audit::default(),
             calls: Calls::default(),
             settled: false,
             error: None,
@@ -93,11 +100,38 @@ impl Slot {
         self.refusals.negotiator.reconsider();
     }
 
+    /// The mode for the next round. An endpoint that may be an enforced pod's stays closed.
+    pub fn mode_in(&self, plan: &NodePlan) -> Mode {
+        if self.owners.is_empty() {
+            return mode_of_unknown_pods(plan);
+        }
+        let modes = || self.pods(plan).map(|pod| (plan.mode_of(pod), pod.profile.is_isolated()));
+        if modes().any(|(mode, is_isolated)| mode == Mode::Enforce && is_isolated) {
+            return Mode::Enforce;
+        }
+        modes().map(|(mode, _)| mode).max().unwrap_or_default()
+    }
+
+    /// When its isolation last changed, if it has all that `profile` asks for. In an audit, on paper.
+    pub fn isolated_as_of(&self, profile: &Profile) -> Option<Instant> {
+        let (acls, last_change) = match self.mode {
+            Mode::Audit => (&self.audit.acls, self.audit.last_change),
+            Mode::Enforce | Mode::Off => (&self.endpoint.as_ref()?.ours, self.rewrites.last_write),
+        };
+        let is_blocked = |direction| acls.contains(&Acl::for_all_traffic(direction, Purpose::Block));
+        last_change.filter(|_| isolated(profile).all(is_blocked))
+    }
+
     /// Takes in a fresh `self.endpoint`. Returns the request to send, if one is needed.
     pub fn after_read(&mut self, view: &View<'_>) -> Option<String> {
         let mut endpoint = self.endpoint.take()?;
+        let mode = self.mode_in(view.plan);
+        if std::mem::replace(&mut self.mode, mode) != mode {
+            (self.compiled, self.audit) = (None, Audit::default());
+        }
+        endpoint.spares_npm = mode != Mode::Enforce;
         // `Update` is not promised to be atomic, and the CNI's wireserver Block is written only once.
-        self.at_risk = endpoint.missing(std::mem::take(&mut self.at_risk));
+        self.at_risk = endpoint.missing(&self.at_risk);
         endpoint.lost.clone_from(&self.at_risk);
         self.rewrites.after_read(&endpoint);
         self.next_read = view.now + view.options.resync;
@@ -107,6 +141,10 @@ impl Slot {
         let profile = self.profile(view.plan);
         let is_half_done = self.refusals.rejection.is_some() || !endpoint.lost.is_empty();
         let request = match profile.as_deref() {
+            profile if mode != Mode::Enforce => {
+                self.rehearse(profile.filter(|_| mode == Mode::Audit), view);
+                self.withdraw(&endpoint, view.now)
+            }
             Some(profile) if (view.saved && is_half_done) || !must_wait(profile, &endpoint, view) => {
                 self.converge(profile, &endpoint, view)
             }
@@ -152,10 +190,14 @@ impl Slot {
         }
     }
 
-    /// With several owners: closed wherever any of them is isolated.
+    fn pods<'a>(&self, plan: &'a NodePlan) -> impl Iterator<Item = &'a plan::Endpoint> {
+        self.owners.iter().filter_map(|uid| plan.endpoints.get(uid))
+    }
+
+    /// With several owners: closed wherever any of those in the endpoint's mode is isolated.
     fn profile(&self, plan: &NodePlan) -> Option<Arc<Profile>> {
         let mut profiles =
-            self.owners.iter().filter_map(|uid| plan.endpoints.get(uid)).map(|pod| &pod.profile);
+            self.pods(plan).filter(|pod| plan.mode_of(pod) == self.mode).map(|pod| &pod.profile);
         if self.owners.len() <= 1 {
             return profiles.next().cloned();
         }
@@ -173,10 +215,42 @@ impl Slot {
             self.compiled = None;
             payload = self.next_payload(profile, endpoint, view);
         }
+        let is_open = isolated(profile).any(|direction| !endpoint.is_blocked_by_us(direction));
+        self.request(payload, endpoint, is_open, view.now)
+    }
+
+    /// Compiles for the audit when a write would have been due.
+    fn rehearse(&mut self, profile: Option<&Profile>, view: &View<'_>) {
+        let pod = self.pods(view.plan).find(|pod| view.plan.mode_of(pod) == Mode::Audit);
+        let Some((pod, profile)) = pod.zip(profile) else { return self.peer_sets.clear() };
+        if self.compiled.is_none() {
+            (self.peer_sets, self.recompile_at) = (profile.peer_sets().cloned().collect(), None);
+            let acls =
+                compile::compile_over(view.plan, profile, &view.options.allow_to_node, &self.audit.acls);
+            self.audit.record(&pod.pod, self.id, &acls, view.now);
+            self.compiled = Some(acls);
+        }
+    }
+
+    fn withdraw(&mut self, endpoint: &Endpoint, now: Instant) -> Option<String> {
+        let Some(remnant) = merge::remnant(endpoint) else {
+            (self.refusals, self.capped) = (Refusals::default(), false);
+            return None;
+        };
+        let payload = self.refusals.next_payload(&remnant, endpoint, now);
+        self.request(payload, endpoint, false, now)
+    }
+
+    fn request(
+        &mut self,
+        payload: Option<Acls>,
+        endpoint: &Endpoint,
+        is_open: bool,
+        now: Instant,
+    ) -> Option<String> {
         let was_capped = std::mem::take(&mut self.capped);
         let payload = payload?;
-        let is_open = isolated(profile).any(|direction| !endpoint.is_blocked_by_us(direction));
-        self.capped = !self.rewrites.permit(&payload, endpoint, is_open, view.now);
+        self.capped = !self.rewrites.permit(&payload, endpoint, is_open, now);
         if self.capped && !was_capped {
             tracing::warn!(endpoint = %self.id, "HNS does not keep the ACLs as written; rewrites are capped");
         }
@@ -189,6 +263,14 @@ impl Slot {
             compile::compile_over(view.plan, profile, &view.options.allow_to_node, &endpoint.ours)
         });
         self.refusals.next_payload(&merge::with_fallback(compiled, endpoint), endpoint, view.now)
+    }
+}
+
+/// An audit of some namespaces leaves them out.
+pub(super) fn mode_of_unknown_pods(plan: &NodePlan) -> Mode {
+    match plan.modes.of_node() {
+        Mode::Audit if !plan.modes.audit_namespaces.is_empty() => Mode::Enforce,
+        mode => mode,
     }
 }
 

@@ -2,6 +2,7 @@
 
 mod drift;
 mod hangs;
+mod modes;
 mod node;
 mod order;
 mod ownership;

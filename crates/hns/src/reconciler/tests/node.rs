@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use crate::acl::{Acl, Acls, Purpose};
 use crate::endpoint::Endpoint;
-use crate::{Done, HcnError, Job, Options, Reconciler};
+use crate::{Audited, Done, HcnError, Job, Options, Reconciler};
 
 pub const NODE: &str = "198.18.0.1";
 pub const WEB: &str = "198.18.1.6";
@@ -36,6 +36,8 @@ pub struct Node {
     pub endpoints: BTreeMap<Uuid, Value>,
     /// Our ACLs in each write, and whether it succeeded.
     pub writes: Vec<(Acls, bool)>,
+    pub audited: Vec<Audited>,
+    pub npm_set_removals: usize,
     pub write_takes: Duration,
     /// The code, if any, with which a write of these ACLs fails.
     pub refusal: Hook<Acls, Option<u32>>,
@@ -64,6 +66,8 @@ impl Node {
             now,
             endpoints: BTreeMap::new(),
             writes: Vec::new(),
+            audited: Vec::new(),
+            npm_set_removals: 0,
             write_takes: Duration::from_millis(10),
             refusal: Box::new(|_| None),
             after_success: Box::new(|_| ()),
@@ -86,14 +90,15 @@ impl Node {
         self.reconciler.apply(update, self.now);
     }
 
-    /// Isolated for ingress if it has `rules`.
+    /// Isolated for ingress if it has `rules`. `name` may start with `namespace/`.
     pub fn pod(&mut self, name: &str, address: &str, rules: Option<&[Rule]>) {
         let ingress = rules.map_or_else(Filter::default, |rules| Filter {
             tiers: vec![Tier { policies: Vec::new(), rules: rules.iter().cloned().map(Arc::new).collect() }],
             otherwise: Otherwise::Deny,
         });
+        let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
         let pod = plan::Endpoint {
-            pod: ObjectName::new("default", name),
+            pod: ObjectName::new(namespace, name),
             addresses: [ip(address)].into(),
             profile: Arc::new(Profile { ingress, ..Profile::default() }),
         };
@@ -133,6 +138,7 @@ impl Node {
                 let takes = if is_write { self.write_takes } else { Duration::from_millis(1) };
                 self.running.push((self.now + takes, job));
             }
+            self.audited.extend(self.reconciler.take_audited());
             if self.now == end {
                 return;
             }
@@ -191,7 +197,10 @@ impl Node {
         let error = |code| HcnError { code, message: "no".into() };
         match job {
             Job::List => Done::Listed(Ok(self.endpoints.keys().copied().collect())),
-            Job::RemoveNpmSets => Done::RemovedNpmSets(Ok(0)),
+            Job::RemoveNpmSets => {
+                self.npm_set_removals += 1;
+                Done::RemovedNpmSets(Ok(0))
+            }
             Job::Read(id) | Job::Write(id, _) if !self.endpoints.contains_key(&id) => match job {
                 Job::Read(_) => Done::Read(id, Err(error(0x803B_0002))),
                 _ => Done::Written(id, Err(error(0x803B_0002))),
