@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{agent, check, cni, compile, completions, diff, explain, matrix, snat};
+use crate::commands::{agent, check, cni, compile, completions, diff, explain, matrix, snat, status};
 use crate::output::Answer;
 
 /// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
@@ -27,6 +27,7 @@ struct Cli {
 #[derive(Subcommand)]
 enum Command {
     Agent(Box<agent::Args>),
+    Status(status::Args),
     Explain(explain::Args),
     Matrix(matrix::Args),
     Diff(diff::Args),
@@ -42,6 +43,7 @@ fn main() -> ExitCode {
     }
     let result = match Cli::parse().command {
         Command::Agent(args) => agent::run(*args),
+        Command::Status(args) => status::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Matrix(args) => matrix::run(&args),
         Command::Diff(args) => diff::run(&args),

@@ -16,7 +16,7 @@ use super::snat::SnatOptions;
 use crate::logging::LogArgs;
 use crate::output::Answer;
 
-const STATE_DIR: &str = if cfg!(windows) { r"C:\ProgramData\fairlead" } else { "/var/lib/fairlead" };
+pub const STATE_DIR: &str = if cfg!(windows) { r"C:\ProgramData\fairlead" } else { "/var/lib/fairlead" };
 /// Calls into HNS cannot be cancelled, so the exit waits only this long for them.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
 const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
@@ -88,7 +88,7 @@ pub struct Args {
 }
 
 #[derive(Clone, Copy, ValueEnum)]
-enum RoleName {
+pub(super) enum RoleName {
     /// Enforce NetworkPolicy with nftables (Linux) or HNS ACLs (Windows)
     Policy,
     /// Keep the SWIFT-POSTROUTING chain and its jump (Linux)
@@ -149,7 +149,7 @@ impl Args {
 }
 
 /// A name that no Node can have would select no pods, and leave them all open without a word.
-fn node_name(text: &str) -> Result<String, &'static str> {
+pub(super) fn node_name(text: &str) -> Result<String, &'static str> {
     let is_valid = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     (!text.is_empty() && text.bytes().all(is_valid))
         .then(|| text.into())

@@ -39,6 +39,7 @@ pub struct Sources {
 }
 
 /// What was read, before its problems are judged.
+#[derive(Default)]
 pub struct Reading {
     pub reader: Reader,
     /// For a name that has none: that of `-n`, else the kubeconfig's, else `default`.
@@ -84,12 +85,14 @@ impl ClusterArgs {
         Ok(reading)
     }
 
+    pub fn connection(&self) -> Connection {
+        Connection { kubeconfig: self.kubeconfig.clone(), context: self.context.clone(), server: None }
+    }
+
     fn with<T>(&self, fetch: impl AsyncFnOnce(&Cluster) -> Result<T, ClusterError>) -> anyhow::Result<T> {
-        let connection =
-            Connection { kubeconfig: self.kubeconfig.clone(), context: self.context.clone(), server: None };
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         // A credential plugin may ask questions, so the progress line waits until it has run.
-        let cluster = runtime.block_on(Cluster::connect(&connection))?;
+        let cluster = runtime.block_on(Cluster::connect(&self.connection()))?;
         Ok(progress::during("Reading the cluster".into(), || runtime.block_on(fetch(&cluster)))?)
     }
 }

@@ -12,3 +12,4 @@ pub mod matrix;
 mod node;
 mod reaches;
 pub mod snat;
+pub mod status;

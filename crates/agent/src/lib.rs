@@ -11,6 +11,7 @@ mod inputs;
 mod lock;
 mod metrics;
 mod npm;
+pub mod overview;
 mod policy;
 mod shutdown;
 mod snat;
@@ -98,6 +99,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
             npm::spawn(policy.clone(), &metrics, &mut tasks);
         }
     }
+    tasks.spawn(overview::publish(config.state_dir.clone(), config.node.clone(), status.clone()));
     inputs.spawn(status, &metrics, &mut tasks);
     let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");
     tracing::info!(node = config.node, roles, version = env!("CARGO_PKG_VERSION"), "started");

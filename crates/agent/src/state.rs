@@ -20,6 +20,11 @@ struct Envelope<T> {
     state: T,
 }
 
+pub(crate) fn boot_id() -> Option<String> {
+    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+}
+
 #[derive(Clone)]
 pub(crate) struct StateDir {
     path: PathBuf,

@@ -2,11 +2,13 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::time::SystemTime;
 
 use prometheus_client::metrics::gauge::Gauge;
 
 use crate::Role;
 use crate::metrics::{Labelled, Metrics};
+use crate::overview::{LastError, Overview, PolicyOverview, RoleOverview};
 
 #[derive(Default)]
 struct Board {
@@ -16,6 +18,24 @@ struct Board {
     parts: BTreeMap<&'static str, Option<String>>,
     /// They explain a wait, but cause none: what a source last sent stays in force.
     source_failures: BTreeMap<&'static str, String>,
+    last_errors: BTreeMap<Role, LastError>,
+    policy: Option<PolicyOverview>,
+}
+
+impl Board {
+    fn roles(&self) -> Vec<RoleOverview> {
+        let roles = self.waiting.iter().map(|(role, waiting)| RoleOverview {
+            role: role.to_string(),
+            problem: waiting.as_ref().map(|what| format!("waiting for {what}")),
+            last_error: self.last_errors.get(role).cloned(),
+        });
+        let parts = self.parts.iter().map(|(name, problem)| RoleOverview {
+            role: (*name).into(),
+            problem: problem.clone(),
+            last_error: None,
+        });
+        roles.chain(parts).collect()
+    }
 }
 
 #[derive(Clone)]
@@ -49,16 +69,30 @@ impl Status {
     /// Whether every role is ready, and the text of `/readyz`.
     pub fn report(&self) -> (bool, String) {
         let board = self.board();
-        let roles = board.waiting.iter().map(|(role, waiting)| match waiting {
-            Some(what) => format!("{role}: waiting for {what}\n"),
-            None => format!("{role}: ready\n"),
-        });
-        let parts = (board.parts.iter())
-            .map(|(name, problem)| format!("{name}: {}\n", problem.as_deref().unwrap_or("ready")));
+        let roles = board.roles();
+        let lines = roles
+            .iter()
+            .map(|role| format!("{}: {}\n", role.role, role.problem.as_deref().unwrap_or("ready")));
         let failures =
             board.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}\n"));
-        let is_ready = board.waiting.values().chain(board.parts.values()).all(Option::is_none);
-        (is_ready, roles.chain(parts).chain(failures).collect())
+        (roles.iter().all(|role| role.problem.is_none()), lines.chain(failures).collect())
+    }
+
+    pub fn overview(&self, node: &str) -> Overview {
+        let board = self.board();
+        let roles = board.roles();
+        Overview {
+            node: node.into(),
+            version: env!("CARGO_PKG_VERSION").into(),
+            ready: roles.iter().all(|role| role.problem.is_none()),
+            roles,
+            source_errors: board
+                .source_failures
+                .iter()
+                .map(|(name, message)| format!("{name}: {message}"))
+                .collect(),
+            policy: board.policy.clone(),
+        }
     }
 
     fn board(&self) -> MutexGuard<'_, Board> {
@@ -82,6 +116,15 @@ impl RoleStatus {
         if self.set(None) {
             tracing::info!(role = self.role.name(), "ready");
         }
+    }
+
+    pub fn failed(&self, message: String) {
+        let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
+        self.status.board().last_errors.insert(self.role, LastError { time, message });
+    }
+
+    pub fn show_policy(&self, overview: PolicyOverview) {
+        self.status.board().policy = Some(overview);
     }
 
     /// Returns whether the role was waiting until now.

@@ -26,6 +26,15 @@ pub struct NodePlan {
 }
 
 impl NodePlan {
+    /// The pod at each local address; never at the node's own, whatever a pod's status says.
+    pub fn owners(&self) -> BTreeMap<IpAddr, Uid> {
+        (self.endpoints.iter())
+            .flat_map(|(uid, pod)| {
+                pod.addresses.difference(&self.node_addresses).map(|address| (*address, uid.clone()))
+            })
+            .collect()
+    }
+
     pub fn mode_of(&self, endpoint: &Endpoint) -> Mode {
         self.modes.of_namespace(&endpoint.pod.namespace)
     }

@@ -112,6 +112,11 @@ impl Socket {
         Err(io::Error::new(io::ErrorKind::Interrupted, "changes keep interrupting the netlink dump"))
     }
 
+    /// Blocks for a datagram that nobody asked for, such as a logged packet. One that was lost is empty.
+    pub fn receive(&mut self) -> io::Result<impl Iterator<Item = Message<'_>>> {
+        Ok(messages(self.fd.receive(&mut self.buffer, Wait::Yes)?.unwrap_or_default()))
+    }
+
     fn send(&mut self, request: Request) -> io::Result<u32> {
         let first = self.next_sequence;
         self.next_sequence = first.wrapping_add(request.message_count() as u32);

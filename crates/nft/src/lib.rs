@@ -5,11 +5,13 @@
 
 mod conntrack;
 mod datapath;
+mod denials;
 mod diff;
 mod enforcer;
 mod error;
 mod image;
 mod kernel;
+mod live;
 mod lower;
 mod retained;
 mod ruleset;
@@ -18,9 +20,11 @@ mod ruleset;
 #[cfg(target_os = "linux")]
 mod tests;
 
+pub use denials::{Denial, DenialLog, Ledger};
 pub use enforcer::{Enforcer, Saved, Tally};
 pub use error::Error;
 pub use kernel::Monitor;
+pub use live::judge;
 pub use ruleset::Ruleset;
 
 const TABLE: &str = "fairlead";

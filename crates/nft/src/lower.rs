@@ -6,34 +6,38 @@ use std::ops::RangeInclusive;
 
 use fairlead_model::address::Family;
 
+use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 use crate::image::{
     Base, ChainImage, Element, Expression, Image, SetImage, SetShape, Value, Verdict, octets,
 };
 use crate::ruleset::{End, Hook, Match, Rule, Ruleset, Set, Then};
 
+pub(crate) const INPUT: u32 = 1;
+pub(crate) const POSTROUTING: u32 = 4;
+const CONTINUE: i32 = -1;
 const VERDICT_REGISTER: u32 = 0;
 const REGISTER: u32 = 1;
-const DROP: i32 = 0;
-const ACCEPT: i32 = 1;
-const JUMP: i32 = -3;
-const RETURN: i32 = -5;
+pub(crate) const DROP: i32 = 0;
+pub(crate) const ACCEPT: i32 = 1;
+pub(crate) const JUMP: i32 = -3;
+pub(crate) const RETURN: i32 = -5;
 const EQUAL: u32 = 0;
 const NOT_EQUAL: u32 = 1;
 const AT_MOST: u32 = 3;
 const AT_LEAST: u32 = 5;
-const NETWORK_HEADER: u32 = 1;
-const TRANSPORT_HEADER: u32 = 2;
-const META_NFPROTO: u32 = 15;
-const META_L4PROTO: u32 = 16;
-const CT_STATE: u32 = 0;
-const CT_MARK: u32 = 3;
+pub(crate) const NETWORK_HEADER: u32 = 1;
+pub(crate) const TRANSPORT_HEADER: u32 = 2;
+pub(crate) const META_NFPROTO: u32 = 15;
+pub(crate) const META_L4PROTO: u32 = 16;
+pub(crate) const CT_STATE: u32 = 0;
+pub(crate) const CT_MARK: u32 = 3;
 const ESTABLISHED_OR_RELATED: u32 = 0x2 | 0x4;
-const NEW: u32 = 0x8;
-const FIB_ADDRESS_TYPE: u32 = 3;
-const FIB_OF_SOURCE: u32 = 1;
-const RTN_LOCAL: u32 = 2;
+pub(crate) const NEW: u32 = 0x8;
+pub(crate) const FIB_ADDRESS_TYPE: u32 = 3;
+pub(crate) const FIB_OF_SOURCE: u32 = 1;
+pub(crate) const RTN_LOCAL: u32 = 2;
 const ICMPV6: u8 = 58;
-const TCP_SYN: u8 = 0x2;
+pub(crate) const TCP_SYN: u8 = 0x2;
 /// The kernel only stores a key's type, for `nft` to print by.
 const TYPE_PORT: u32 = 13;
 const TYPE_BITS: u32 = 6;
@@ -60,8 +64,8 @@ impl From<&Ruleset> for Image {
         let chains = ruleset.chains.iter().map(|(name, chain)| {
             let base = chain.hook.map(|(hook, priority)| {
                 let hook = match hook {
-                    Hook::Input => 1,
-                    Hook::Postrouting => 4,
+                    Hook::Input => INPUT,
+                    Hook::Postrouting => POSTROUTING,
                 };
                 Base { kind: "filter".into(), hook, priority, policy: ACCEPT.cast_unsigned() }
             });
@@ -131,6 +135,12 @@ fn rule(rule: &Rule) -> Vec<Expression> {
     let ending = match &rule.then {
         Then::Accept => verdict(ACCEPT, None),
         Then::Drop => verdict(DROP, None),
+        Then::Continue => verdict(CONTINUE, None),
+        Then::Log(prefix) => vec![expression(
+            "log",
+            [],
+            [(1, Value::Plain(LOG_GROUP.to_be_bytes().into())), (2, text(prefix))],
+        )],
         Then::Return => verdict(RETURN, None),
         Then::Jump(chain) => verdict(JUMP, Some(chain)),
         Then::Dispatch(end, family, map) => {
@@ -171,6 +181,12 @@ fn condition(condition: &Match) -> Vec<Expression> {
             let (icmp, kind) = (meta(META_L4PROTO, ICMPV6), vec![payload(TRANSPORT_HEADER, 0, 1, REGISTER)]);
             [is_family(Family::V6), never_routed, icmp, kind, within(&(133..=136), |kind| vec![kind])]
                 .concat()
+        }
+        Match::Counter => vec![expression("counter", [], [])],
+        Match::LogLimit => {
+            let rate = [(1, LOGS_PER_SECOND), (2, 1)]
+                .map(|(attribute, n)| (attribute, Value::Plain(n.to_be_bytes().into())));
+            vec![expression("limit", [(3, LOG_BURST)], rate)]
         }
         Match::LocalSource => {
             let kind = expression("fib", [(1, REGISTER), (2, FIB_ADDRESS_TYPE), (3, FIB_OF_SOURCE)], []);
@@ -218,7 +234,11 @@ fn mask(bits: &[u8]) -> Expression {
 }
 
 fn lookup(set: &str) -> Expression {
-    expression("lookup", [(2, REGISTER)], [(1, Value::Plain(set.bytes().chain([0]).collect()))])
+    expression("lookup", [(2, REGISTER)], [(1, text(set))])
+}
+
+fn text(text: &str) -> Value {
+    Value::Plain(text.bytes().chain([0]).collect())
 }
 
 fn expression<const N: usize, const M: usize>(

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
+use fairlead_model::Uid;
 use fairlead_model::address::Family;
 use fairlead_model::digest::Digest;
 use fairlead_model::plan::{NodePlan, PeerPort, PeerSetName, PlanUpdate};
@@ -21,16 +22,21 @@ pub(crate) fn pod_set(name: &PeerSetName, family: Family) -> String {
     }
 }
 
-/// By the selector's digest.
 #[derive(Debug, Default)]
-pub(crate) struct Retained(BTreeMap<String, BTreeMap<PeerPort, BTreeSet<IpAddr>>>);
+pub(crate) struct Retained {
+    /// By the selector's digest.
+    sets: BTreeMap<String, BTreeMap<PeerPort, BTreeSet<IpAddr>>>,
+    /// Of the local addresses, if known. A membership is the pod's, and does not pass on with its address.
+    owners: Option<BTreeMap<IpAddr, Uid>>,
+}
 
 impl Retained {
     /// Moves a saved plan's members here, since they may be behind the kernel's.
     pub fn take_from(saved: &mut NodePlan) -> Self {
-        let mut retained = Self::default();
+        let mut retained =
+            Self { owners: Some(saved.owners()).filter(|owners| !owners.is_empty()), ..Self::default() };
         for (name, set) in &mut saved.peer_sets {
-            retained.0.entry(key(name)).or_default().insert(name.port, std::mem::take(set).members);
+            retained.sets.entry(key(name)).or_default().insert(name.port, std::mem::take(set).members);
         }
         retained
     }
@@ -45,31 +51,42 @@ impl Retained {
                 .next()
                 .and_then(|number| number.parse().ok())
                 .map_or(PeerPort::Irrelevant, PeerPort::Number);
-            let members = found.0.entry(digest.into()).or_default().entry(port).or_default();
+            let members = found.sets.entry(digest.into()).or_default().entry(port).or_default();
             members.extend(set.elements.iter().filter_map(|element| element.address()));
         }
-        self.0.extend(found.0);
+        self.sets.extend(found.sets);
     }
 
     /// Lets go of whatever `plan`, to which `update` is already applied, knows better. Returns the
     /// members that their set, now synced, does not have.
     pub fn yield_to(&mut self, plan: &NodePlan, update: &PlanUpdate) -> BTreeSet<IpAddr> {
-        if self.0.is_empty() {
+        if self.sets.is_empty() {
             return BTreeSet::new();
         }
         let synced = plan.peer_sets.iter().filter(|(_, set)| set.synced);
         let lapsed =
-            synced.filter_map(|(name, set)| Some(self.0.get(&key(name))?.get(&name.port)? - &set.members));
+            synced.filter_map(|(name, set)| Some(self.sets.get(&key(name))?.get(&name.port)? - &set.members));
         let lapsed = lapsed.flatten().collect();
         let unsynced = plan.peer_sets.iter().filter(|(_, set)| !set.synced);
         let unsynced: BTreeSet<_> = unsynced.map(|(name, _)| key(name)).collect();
-        self.0.retain(|digest, _| unsynced.contains(digest));
-        // Local pods are known from the first plan on.
-        for address in update.endpoints.values().flatten().flat_map(|pod| &pod.addresses) {
-            self.0
+        self.sets.retain(|digest, _| unsynced.contains(digest));
+        // That a local pod is no member may only mean that its namespace is not yet listed.
+        let owners = plan.owners();
+        let before = self.owners.replace(owners.clone()).unwrap_or_else(|| owners.clone());
+        let changed_hands =
+            before.keys().chain(owners.keys()).filter(|address| before.get(address) != owners.get(address));
+        for address in changed_hands {
+            self.sets
                 .values_mut()
                 .flat_map(BTreeMap::values_mut)
                 .for_each(|members| _ = members.remove(address));
+        }
+        for (name, change) in &update.peer_sets {
+            if let (Some(members), Some(change)) =
+                (self.sets.get_mut(&key(name)).and_then(|sets| sets.get_mut(&name.port)), change)
+            {
+                change.removed.iter().for_each(|address| _ = members.remove(address));
+            }
         }
         lapsed
     }
@@ -87,7 +104,7 @@ impl Retained {
     }
 
     pub fn port_numbers(&self, name: &PeerSetName) -> impl Iterator<Item = u16> {
-        self.0.get(&key(name)).into_iter().flat_map(BTreeMap::keys).filter_map(|port| match port {
+        self.sets.get(&key(name)).into_iter().flat_map(BTreeMap::keys).filter_map(|port| match port {
             PeerPort::Number(number) => Some(*number),
             PeerPort::Irrelevant | PeerPort::Unknown => None,
         })
@@ -98,7 +115,7 @@ impl Retained {
         plan: &'a NodePlan,
         name: &PeerSetName,
     ) -> impl Iterator<Item = &'a BTreeSet<IpAddr>> + use<'a> {
-        let kept = (!self.0.is_empty()).then(|| self.0.get(&key(name))?.get(&name.port)).flatten();
+        let kept = (!self.sets.is_empty()).then(|| self.sets.get(&key(name))?.get(&name.port)).flatten();
         plan.peer_sets.get(name).map(|set| &set.members).into_iter().chain(kept)
     }
 }

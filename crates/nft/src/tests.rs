@@ -3,21 +3,23 @@
 use std::collections::BTreeSet;
 use std::io;
 
-use fairlead_lab::arbitrary::{self, World};
+use fairlead_lab::arbitrary::{self, OUTSIDE_ADDRESSES, POD_ADDRESSES, World};
 use fairlead_lab::{Netns, require, run_with_input, tool};
 use fairlead_model::address::parse_cidr;
-use fairlead_model::plan::NodePlan;
+use fairlead_model::plan::{NodePlan, PeerSet};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
-use fairlead_model::{Change, Delta};
+use fairlead_model::{Change, Uid};
 use fairlead_policy::Index;
 use proptest::collection::vec;
 use proptest::prelude::*;
 
+use crate::conntrack::Ends;
 use crate::diff::{self, Operation};
 use crate::enforcer::Table;
 use crate::image::Image;
 use crate::kernel::{Kernel, Nftables, Rejection};
+use crate::live::Packet;
 use crate::ruleset::Set;
 use crate::{Error, Ruleset, Tally};
 
@@ -62,7 +64,7 @@ fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
 }
 
 #[test]
-fn a_restart_writes_nothing_before_or_after_the_remote_pods_are_in() {
+fn a_restart_writes_nothing_before_or_after_remote_pods_and_namespaces_are_in() {
     let netns = require!(Netns::new("restart"));
     proptest!(arbitrary::seeded(40), |(world in arbitrary::world())| {
         let whole = plan_of(&world);
@@ -70,20 +72,56 @@ fn a_restart_writes_nothing_before_or_after_the_remote_pods_are_in() {
 
         let mut restarted = Table::open(kernel(&netns), whole.clone(), Ports::NONE).unwrap();
         assert_eq!(commits(&mut restarted), 0, "from the saved plan");
-        // A remote pod that reports a local pod's address is taken for out of date until the list is in.
-        let local: BTreeSet<_> = whole.endpoints.values().flat_map(|pod| &pod.addresses).collect();
-        prop_assume!(world.remote_pods.values().flat_map(|pod| &pod.addresses).all(|address| !local.contains(address)));
         let mut partial = world.clone();
         partial.apply(Change::RemotePodsUnwatched);
         let mut index = Index::default();
-        partial.changes().into_iter().for_each(|change| index.apply(change));
+        let lists = partial.changes().into_iter().filter(|change| !matches!(change, Change::Namespaces(_)));
+        lists.for_each(|change| index.apply(change));
         restarted.plan = NodePlan::default();
         restarted.apply(&index.flush().unwrap());
         assert_eq!(commits(&mut restarted), 0, "from local pods alone");
-        index.apply(Change::RemotePods(Delta::Replace(world.remote_pods.into_values().collect())));
+        world.changes().into_iter().for_each(|change| index.apply(change));
         index.flush().iter().for_each(|update| _ = restarted.apply(update));
         assert_eq!(commits(&mut restarted), 0, "from all pods");
     });
+}
+
+#[test]
+fn a_kept_membership_does_not_pass_on_with_a_local_address() {
+    let netns = require!(Netns::new("heir"));
+    proptest!(arbitrary::seeded(40), |(world in arbitrary::world())| {
+        let saved = plan_of(&world);
+        commits(&mut table(kernel(&netns), &saved));
+        let mut restarted = Table::open(kernel(&netns), saved.clone(), Ports::NONE).unwrap();
+        let mut live = saved.clone();
+        live.endpoints = live.endpoints.into_iter().map(|(uid, pod)| (Uid::new(&format!("heir of {uid}")), pod)).collect();
+        live.peer_sets.values_mut().for_each(|set| *set = PeerSet::default());
+        restarted.plan = NodePlan::default();
+        restarted.apply(&live.as_update());
+        commits(&mut restarted);
+        let installed = kernel(&netns).read().unwrap();
+        let sets = installed.sets.iter().filter(|(name, _)| name.starts_with("pods"));
+        let kept: BTreeSet<_> = sets.flat_map(|(_, set)| &set.elements).filter_map(|element| element.address()).collect();
+        let members = saved.peer_sets.values().flat_map(|set| set.members.iter().copied());
+        assert_eq!(kept, members.filter(|address| !saved.owners().contains_key(address)).collect());
+    });
+}
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(15))]
+
+    #[test]
+    fn walking_the_expressions_agrees_with_the_typed_rules(world in arbitrary::world()) {
+        let ruleset = Ruleset::of(&plan_of(&world), &Ports::NONE);
+        let image = Image::from(&ruleset);
+        let addresses = || POD_ADDRESSES.into_iter().chain(OUTSIDE_ADDRESSES).map(arbitrary::address);
+        let pairs = addresses().flat_map(|a| addresses().map(move |b| (a, b))).filter(|(a, b)| a.is_ipv4() == b.is_ipv4());
+        for ((client, server), (protocol, port)) in pairs.flat_map(|pair| arbitrary::services().map(move |service| (pair, service))) {
+            let sides = Packet::new(client, server, protocol, port, false).walk(&image, false);
+            let allowed = sides.iter().all(|(_, side)| side.as_ref().is_none_or(|held| held.allowed.unwrap()));
+            assert_eq!(allowed, ruleset.allows(&Ends { client, server, protocol: protocol.number(), port }), "{sides:?}");
+        }
+    }
 }
 
 #[test]

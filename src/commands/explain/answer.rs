@@ -73,7 +73,7 @@ impl Explanation {
         let side = |direction, reason| {
             Side::new(snapshot, direction, reason, || nearest_miss(&scene.cluster, connection, direction))
         };
-        let port = format!("{}/{}", connection.port, connection.protocol.name().to_lowercase());
+        let port = service(connection);
         let onward = if matches!(to, Target::Service(_)) { ", whose pods get it" } else { "" };
         Some(Self {
             allowed: verdict.allowed(),
@@ -92,7 +92,11 @@ fn is_to_itself(connection: &Connection<'_>) -> bool {
     matches!((connection.from, connection.to), (Party::Pod(from, _), Party::Pod(to, _)) if from.uid == to.uid)
 }
 
-fn describe(party: Party<'_>) -> String {
+pub fn service(connection: &Connection<'_>) -> String {
+    format!("{}/{}", connection.port, connection.protocol.name().to_lowercase())
+}
+
+pub fn describe(party: Party<'_>) -> String {
     match party {
         Party::Pod(pod, None) => pod.name.to_string(),
         Party::Pod(pod, Some(address)) => format!("{} ({address})", pod.name),
@@ -110,8 +114,7 @@ impl Side {
     ) -> Self {
         let source = |policy: &ObjectName, rule: Option<usize>| {
             let Place { file, line } = snapshot.place(policy, rule.map(|index| (direction, index)));
-            let list = if direction == Direction::Ingress { "ingress" } else { "egress" };
-            let rule = rule.map(|index| format!("spec.{list}[{index}]"));
+            let rule = rule.map(|index| format!("spec.{}[{index}]", direction.name()));
             Source { policy: policy.to_string(), rule, file: file.as_deref().map(Into::into), line }
         };
         let (code, summary) = match reason {

@@ -1,12 +1,14 @@
 //! `fairlead explain`
 
 mod answer;
+mod live;
 mod target;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, bail, ensure};
+use fairlead_model::address::parse_address;
 use fairlead_model::inventory::{PortRef, Service, ServicePort};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::{PortName, Protocol};
@@ -15,8 +17,9 @@ use fairlead_policy::{Connection, Party};
 use fairlead_source::manifests::Purpose;
 
 use self::answer::Explanation;
+use self::live::LiveExplanation;
 use self::target::{Names, Target};
-use super::input::{self, InputArgs};
+use super::input::{self, InputArgs, Reading};
 use super::node::ToNodeArgs;
 use crate::output::{Answer, OutputArgs};
 use crate::text;
@@ -47,6 +50,10 @@ pub struct Args {
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
 
+    /// On a node, as root: judge by the rules that it really holds, not by the policies
+    #[arg(long, conflicts_with = "allow_to_node")]
+    live: bool,
+
     #[command(flatten)]
     to_node: ToNodeArgs,
 
@@ -62,7 +69,13 @@ struct Candidate<'a> {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    let reading = args.input.read(Purpose::Questions, args.namespace.as_deref())?;
+    // The node's rules know only addresses, so two of them need no cluster, which may be down.
+    let needs_names = !args.live || [&args.from, &args.to].iter().any(|end| parse_address(end).is_err());
+    let reading = if needs_names {
+        args.input.read(Purpose::Questions, args.namespace.as_deref())?
+    } else {
+        Reading::default()
+    };
     let snapshot = input::finish(reading.reader)?;
     let scene = input::scene(&snapshot, args.to_node.ports());
     let names = Names { snapshot: &snapshot, scene: &scene, namespace: &reading.namespace };
@@ -71,15 +84,22 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
     let mut connections = Vec::new();
     let (sources, servers) = (candidates(&from), servers(&scene, &to, args.port.as_ref())?);
-    let involves_a_node =
-        sources.iter().chain(servers.iter().map(|(server, ..)| server)).any(Candidate::is_a_node);
-    let sources = distinct(&scene, sources.into_iter().map(|source| (source, ())), involves_a_node);
-    for (server, (protocol, port)) in distinct(&scene, servers.into_iter(), involves_a_node) {
+    // Pods that policy cannot tell apart may still be on different nodes.
+    let keep_all = args.live
+        || sources.iter().chain(servers.iter().map(|(server, ..)| server)).any(Candidate::is_a_node);
+    let sources = distinct(&scene, sources.into_iter().map(|source| (source, ())), keep_all);
+    for (server, (protocol, port)) in distinct(&scene, servers.into_iter(), keep_all) {
         for (client, ()) in &sources {
             for (from, to) in address_pairs(&client.addresses, &server.addresses) {
                 connections.push(Connection { from: client.at(from), to: server.at(to), protocol, port });
             }
         }
+    }
+    if args.live {
+        let explanation = LiveExplanation::new(&connections)?;
+        args.output.print(&explanation)?;
+        ensure!(!explanation.is_undecided(), "the node holds a rule that cannot be followed");
+        return Ok(Answer::from(explanation.allowed));
     }
     let explanation = Explanation::new(&snapshot, &scene, [&args.from, &args.to], &to, &connections);
     let explanation = explanation.context("the two ends have no address family in common")?;

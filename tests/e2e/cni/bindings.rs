@@ -113,6 +113,28 @@ fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
 }
 
 #[test]
+fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
+    let bed = require!(Bed::new(Wiring::Routed));
+    let agent = bed.start(&PODS);
+    let (pod, call) = bed.sandbox("c1", "web-0", 1);
+    call.add();
+    let file = bed.spec.state_dir().join("policy.json");
+    let address = pod.addresses()[0].to_string();
+    wait_until("the plan to be saved", PATIENCE, || fs::read_to_string(&file).unwrap().contains(&address));
+    assert!(agent.terminate().success());
+
+    let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+    for (boot, assert_outcome) in [(boot_id.trim(), assert_dropped as fn(&[_])), ("earlier", assert_answered)]
+    {
+        fs::write(&file, fs::read_to_string(&file).unwrap().replace(boot_id.trim(), boot)).unwrap();
+        bed.network.node.netns().run("nft delete table inet fairlead");
+        let agent = bed.spec.clone().manifests(bed.dir().join("unreadable")).start();
+        agent.wait_for_log(&["it is restored"]);
+        assert_outcome(&bed.intrusion(&pod));
+    }
+}
+
+#[test]
 fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
     let bed = require!(Bed::new(Wiring::Routed));
     let agent = bed.start(&PODS);

@@ -27,7 +27,7 @@ impl Install {
     fn new() -> Result<Self, Missing> {
         let bed = Bed::new(Wiring::Routed)?;
         let (bin, conf) = (bed.dir().join("bin"), bed.dir().join("net.d"));
-        fs::create_dir(&conf).unwrap();
+        [&bin, &conf].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
         let spec = (bed.spec.clone().manifests(bed.declare(&[("web-0", "web")])).switch("--install-cni"))
             .flag("--cni-bin-dir", &bin)
             .flag("--cni-conf-dir", &conf)
@@ -37,6 +37,7 @@ impl Install {
 
     fn write(&self, name: &str, main: &str) -> String {
         let text = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": main}]}).to_string();
+        fs::write(self.binary.with_file_name(main), "").unwrap();
         write_then_rename(self.conf.join(name), &text);
         text
     }
@@ -61,9 +62,15 @@ impl Install {
 fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
     let node = require!(Install::new());
     let real = node.write(REAL, "ptp");
+    // A folder without the node's own plugin is most likely not the runtime's.
+    fs::remove_file(node.binary.with_file_name("ptp")).unwrap();
     let agent = node.spec.start();
+    wait_until("the folder to be doubted", PATIENCE, || {
+        agent.get("/readyz").body.contains("bin/ptp: --cni-bin-dir")
+    });
+    assert!(!agent.is_ready() && !node.conf.join(OURS).exists());
+    node.write(REAL, "ptp");
     agent.wait_ready();
-    agent.wait_for_log(&["lacks the node's own plugin", "bin/ptp"]);
     let mut call = Call::new(&node.bed.spec.cni_socket(), "c1", "web-0");
     let entry = node.ours()["plugins"][1].take();
     assert_eq!(entry["exemptNamespaces"], json!([EXEMPT]));
@@ -135,6 +142,7 @@ fn no_conflist_is_installed_before_the_rules_are_in_force() {
 fn azures_conflists_are_mirrored_whole() {
     let published = require!(upstream_data("cns/conflist"));
     let node = require!(Install::new());
+    fs::write(node.binary.with_file_name("azure-vnet"), "").unwrap();
     let _agent = node.spec.start();
     for name in ["swift", "swift-overlay", "swift-v4overlay", "swift-dualstack-overlay"] {
         let text = fs::read_to_string(published.join(format!("azure-linux-{name}.conflist"))).unwrap();

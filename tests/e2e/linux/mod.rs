@@ -14,6 +14,7 @@ mod datapath;
 mod drift;
 mod first_packet;
 mod neighbours;
+mod operating;
 mod preflight;
 mod random;
 mod semantics;

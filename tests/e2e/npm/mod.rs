@@ -151,3 +151,16 @@ fn offline(netns: &Netns) -> AgentSpec {
 fn wait_for_metric(agent: &Agent, metric: &str, value: usize) {
     wait_until(&format!("{metric} to be {value}"), PATIENCE, || agent.metric(metric) == Some(value as f64));
 }
+
+#[test]
+fn neither_audit_nor_off_touches_npms_rules() {
+    let node = require!(Node::new(&["nft"]));
+    node.write_npm_rules();
+    let with_npm = node.snapshot();
+    for mode in ["audit", "off"] {
+        let agent = offline(&node.netns).flag("--mode", mode).start();
+        agent.wait_ready();
+        holds_for(mode, A_WHILE, || node.snapshot() == with_npm);
+    }
+    wait_for_metric(&offline(&node.netns).start(), "fairlead_npm_clean", 1);
+}

@@ -1,9 +1,9 @@
 //! What the node shows of a sandbox.
 
 use std::collections::BTreeSet;
+use std::io;
 use std::net::IpAddr;
 use std::os::unix::net::UnixDatagram;
-use std::{fs, io};
 
 use fairlead_cni::wire::{Add, NetnsFile};
 use fairlead_netlink::{Bus, Request, Socket, flags};
@@ -26,11 +26,6 @@ const AF_INET6: u8 = 10;
 
 /// The kernel removes both ends of these with the sandbox. A bridge, say, comes and goes by itself.
 const PAIRED_KINDS: [&str; 2] = ["veth", "netkit"];
-
-pub(super) fn boot_id() -> Option<String> {
-    let id = fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
-    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
-}
 
 /// The node's ends of a new sandbox's links: those that the result names, and, since not every plugin
 /// names them, those of its host routes.
@@ -94,6 +89,8 @@ impl Witness for Host {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

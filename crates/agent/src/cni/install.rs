@@ -109,7 +109,8 @@ impl Installer {
         let files =
             folders::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, &error))?;
         // A conflist that is already there follows the real one, whatever else is wrong.
-        if !files.keys().any(|name| conflist::is_ours(name)) {
+        let is_first = !files.keys().any(|name| conflist::is_ours(name));
+        if is_first {
             binary.clone()?;
             if !*self.gates.in_force.borrow() {
                 return Err("waiting for the rules to be in force".into());
@@ -123,10 +124,12 @@ impl Installer {
         }
         self.source_vanished = None;
         if let Some((name, content)) = &plan.write {
+            if is_first {
+                self.check_bin_dir(content)?;
+            }
             let path = self.conf_dir.join(name);
             folders::write_config(&path, content).map_err(|error| failed("write", &path, &error))?;
             self.wrote("conflist", &path, "wrote");
-            self.doubt_bin_dir(content);
         }
         for name in &plan.remove {
             let path = self.conf_dir.join(name);
@@ -137,16 +140,16 @@ impl Installer {
         plan.problem.map_or(Ok(()), |problem| Err(format!("in {}, {problem}", self.conf_dir.display())))
     }
 
-    /// Only a warning, since a runtime can search several folders.
-    fn doubt_bin_dir(&self, conflist: &Value) {
+    /// If the runtime could not find our binary, our conflist would stop every pod from starting.
+    fn check_bin_dir(&self, conflist: &Value) -> Result<(), String> {
         let main =
             self.binary.path.with_file_name(conflist["plugins"][0]["type"].as_str().unwrap_or_default());
-        if !main.exists() {
-            tracing::warn!(
-                missing = %main.display(),
-                "--cni-bin-dir lacks the node's own plugin; unless the runtime looks there, no pod can start"
-            );
-        }
+        main.exists().then_some(()).ok_or_else(|| {
+            format!(
+                "waiting for {}: --cni-bin-dir must be the folder that holds the node's own plugin",
+                main.display()
+            )
+        })
     }
 
     fn can_answer(&self) -> bool {

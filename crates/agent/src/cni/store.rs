@@ -8,7 +8,7 @@ use fairlead_cni::wire::Attachment;
 use tokio::sync::{Notify, oneshot, watch};
 
 use super::bindings::{Bindings, Bound};
-use super::host::{self, Host};
+use super::host::Host;
 use super::metrics::{CniMetrics, Ending};
 use super::saved::{FILE, SavedBindings, VERSION};
 use crate::policy::PolicyHandle;
@@ -49,7 +49,7 @@ impl Store {
         metrics: Arc<CniMetrics>,
     ) -> Self {
         let (file, saved) = state.open::<SavedBindings>(FILE, VERSION);
-        let boot_id = host::boot_id();
+        let boot_id = crate::state::boot_id();
         let rebooted = saved.as_ref().is_some_and(|saved| saved.is_of_another_boot(boot_id.as_deref()));
         let bindings = saved.map(SavedBindings::into_bindings).unwrap_or_default();
         let store = Self {

@@ -25,18 +25,18 @@ async fn run(mut policy: PolicyHandle, reporter: Reporter) {
     let mut schedule = Schedule::new(Instant::now());
     loop {
         // Read first, so that the pods are at least as new as the plan in force.
-        let in_force = *policy.in_force.borrow_and_update();
+        let enforcing = *policy.enforcing.borrow_and_update();
         let present = policy.local_pods.borrow_and_update().as_ref().map(|pods| pods.iter().any(is_npm));
         if present == Some(true) {
             schedule = Schedule::new(Instant::now());
         }
         reporter.presence(present == Some(true));
 
-        let due = schedule.due().filter(|_| in_force && present == Some(false));
+        let due = schedule.due().filter(|_| enforcing && present == Some(false));
         tokio::select! {
             // A change may withdraw the permission, so it comes first.
             biased;
-            changed = policy.in_force.changed() => if changed.is_err() { return },
+            changed = policy.enforcing.changed() => if changed.is_err() { return },
             changed = policy.local_pods.changed() => if changed.is_err() { return },
             () = tokio::time::sleep_until(due.unwrap_or_else(Instant::now).into()), if due.is_some() => {
                 let clean = reporter.pass(on_own_thread(remove_leftovers).await);

@@ -16,6 +16,8 @@ pub(crate) struct PolicyHandle {
     pub local_pods: watch::Receiver<Option<Arc<[Pod]>>>,
     /// A complete, live plan is in the kernel, and nothing bypasses it.
     pub in_force: watch::Receiver<bool>,
+    /// That, and the mode is `enforce`.
+    pub enforcing: watch::Receiver<bool>,
     pub cluster: Option<LateCluster>,
     pub(super) bindings: mpsc::UnboundedSender<BindingList>,
 }

@@ -2,9 +2,11 @@
 //! waits for the kernel, HNS or the API server.
 
 mod backend;
+mod denials;
 mod handle;
 mod hns;
 mod nft;
+mod overview;
 mod peer_watch;
 mod reporter;
 mod saved;
@@ -14,7 +16,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fairlead_model::mode::Modes;
+use fairlead_model::mode::{Mode, Modes};
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
@@ -57,7 +59,7 @@ pub(crate) fn spawn(
     inputs: &mut Inputs,
     tasks: &mut JoinSet<()>,
 ) -> PolicyHandle {
-    let (saver, saved) = Saver::open(&context, &config.modes);
+    let (saver, saved) = Saver::open(&context, config);
     let first_load =
         if saved.is_some() { FirstLoad::MustBeFaultless } else { FirstLoad::MayHaveFaultyPolicies };
     let inputs = inputs.for_policy(first_load);
@@ -69,13 +71,15 @@ pub(crate) fn spawn(
         Some(hcn) => {
             tasks.spawn(hns::run(config, hcn, saved.map(|saved| saved.plan), link, &context.metrics))
         }
-        None => tasks.spawn(nft::run(config, saved, link, &context.metrics)),
+        None => tasks.spawn(nft::run(config, saved, link, &context)),
     };
 
     let role = PolicyRole {
         index: Index::new(config.more_node_addresses.clone()).with_modes(config.modes.clone()),
         plan: NodePlan::default(),
         complete_since: None,
+        pods_changed_in: 0,
+        shown: None,
         bound: None,
         unconfirmed: Vec::new(),
         orders,
@@ -84,14 +88,16 @@ pub(crate) fn spawn(
         remote_pods_wanted: inputs.remote_pods_wanted,
         local_pods: watch::Sender::default(),
         in_force: watch::Sender::default(),
+        enforcing: watch::Sender::default(),
         reporter: Reporter::new(&context, inputs.cluster.clone(), tasks),
         status: context.status,
         saver,
     };
     let (bindings, binding_lists) = mpsc::unbounded_channel();
     let (local_pods, in_force) = (role.local_pods.subscribe(), role.in_force.subscribe());
+    let enforcing = role.enforcing.subscribe();
     tasks.spawn(role.run(inputs.changes, binding_lists));
-    PolicyHandle { local_pods, in_force, cluster: inputs.cluster, bindings }
+    PolicyHandle { local_pods, in_force, enforcing, cluster: inputs.cluster, bindings }
 }
 
 struct PolicyRole {
@@ -99,6 +105,10 @@ struct PolicyRole {
     plan: NodePlan,
     /// The first revision drawn from complete lists, while they stay so.
     complete_since: Option<u64>,
+    /// The last revision that changed more than peers.
+    pods_changed_in: u64,
+    /// What the status was last drawn from.
+    shown: Option<(u64, bool, Vec<PodReport>)>,
     /// Each bound address with its sandbox; `None` before the first list.
     bound: Option<BTreeSet<(IpAddr, Arc<str>)>>,
     /// Held back until there is a plan.
@@ -109,6 +119,7 @@ struct PolicyRole {
     remote_pods_wanted: watch::Sender<bool>,
     local_pods: watch::Sender<Option<Arc<[Pod]>>>,
     in_force: watch::Sender<bool>,
+    enforcing: watch::Sender<bool>,
     reporter: Reporter,
     status: RoleStatus,
     saver: Saver,
@@ -120,7 +131,7 @@ impl PolicyRole {
         mut changes: mpsc::UnboundedReceiver<Vec<Change>>,
         mut bindings: mpsc::UnboundedReceiver<BindingList>,
     ) {
-        let mut batches = Vec::new();
+        let (mut batches, mut denials) = (Vec::new(), denials::listen());
         loop {
             let now = Instant::now();
             self.saver.save_if_due(&self.plan, now);
@@ -135,6 +146,7 @@ impl PolicyRole {
                     _ => self.absorb(batches.drain(..).flatten()),
                 },
                 Ok(()) = self.condition.changed() => {}
+                Some(denial) = denials.recv() => denials::log(&denial, &self.index, &self.plan),
                 () = tokio::time::sleep(TICK) => {}
             }
         }
@@ -148,6 +160,7 @@ impl PolicyRole {
         let fresh = self.bound.iter().flat_map(|before| now.difference(before)).map(|(address, _)| *address);
         self.unconfirmed.retain(|confirmation| !confirmation.reply.is_closed());
         self.unconfirmed.push(Confirmation { fresh_addresses: fresh.collect(), reply });
+        self.saver.bound = now.iter().map(|(address, _)| *address).collect();
         self.bound = Some(now);
         self.absorb([Change::Bindings(Delta::Replace(bindings))]);
     }
@@ -185,6 +198,16 @@ impl PolicyRole {
         }
         let only_peers = self.complete_since.is_some() && update.is_only_of_peers();
         self.saver.changed(only_peers, Instant::now());
+        if let Some(modes) =
+            update.modes.as_ref().filter(|modes| modes.of_node() != self.plan.modes.of_node())
+        {
+            tracing::warn!(
+                mode = modes.of_node().name(),
+                from_label = modes.label.is_some(),
+                "the mode is set"
+            );
+        }
+        self.pods_changed_in = if update.is_only_of_peers() { self.pods_changed_in } else { update.revision };
         self.plan.apply(&update);
         _ = self.orders.send(Order::Update(update));
     }
@@ -196,7 +219,10 @@ impl PolicyRole {
         }
         let Condition { revision, waiting_for, mut troubled_pods } =
             self.condition.borrow_and_update().clone();
-        let outbid = self.index.pods_without_their_address().filter(|(_, pod)| pod.profile.is_isolated());
+        let outbid = self
+            .index
+            .pods_without_their_address()
+            .filter(|(_, pod)| pod.profile.is_isolated() && self.plan.mode_of(pod) == Mode::Enforce);
         troubled_pods.extend(outbid.map(|(uid, pod)| PodReport {
             uid: uid.clone(),
             pod: pod.pod.clone(),
@@ -206,12 +232,24 @@ impl PolicyRole {
         }));
         self.reporter.node(&self.plan, &troubled_pods, self.index.sizes(), watching, now);
 
+        let basis = (self.pods_changed_in, revision >= self.pods_changed_in, troubled_pods);
+        if self.plan.revision > 0 && self.shown.as_ref() != Some(&basis) {
+            self.status.show_policy(overview::of(&self.plan, &basis.2, basis.1));
+            self.shown = Some(basis);
+        }
+
         let mut awaited: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
         awaited.extend(waiting_for.as_deref());
         if awaited.is_empty() && self.complete_since.is_none_or(|first| revision < first) {
             awaited.push("its first pass");
         }
         update(&self.in_force, awaited.is_empty());
+        update(
+            &self.enforcing,
+            awaited.is_empty()
+                && revision >= self.pods_changed_in
+                && self.plan.modes.of_node() == Mode::Enforce,
+        );
         if awaited.is_empty() { self.status.ready() } else { self.status.waiting_for(awaited.join(", ")) }
     }
 }

@@ -4,27 +4,39 @@ use std::time::{Duration, Instant};
 
 use fairlead_model::plan::NodePlan;
 use fairlead_model::report::{PodReport, Trouble};
-use fairlead_nft::{Enforcer, Error, Monitor, Saved};
+use fairlead_nft::{Enforcer, Error, Ledger, Monitor, Saved};
 use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use tokio::sync::mpsc;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::sleep_until;
 
 use super::PolicyConfig;
 use super::backend::{Condition, Confirmation, Link, Order};
+use crate::RoleContext;
 use crate::metrics::{Labelled, Metrics};
+use crate::status::RoleStatus;
 
 const RETRY: Duration = Duration::from_secs(1);
+/// A rival that undoes each repair must not have us spin.
+const READS_APART: Duration = Duration::from_millis(200);
 
 pub(super) fn run(
     config: &PolicyConfig,
     saved: Option<Saved>,
     link: Link,
-    metrics: &Metrics,
+    context: &RoleContext,
 ) -> impl Future<Output = ()> + use<> {
-    let metrics = NftMetrics::new(metrics);
-    let mut backend =
-        Backend { config: config.clone(), link, metrics, revision: 0, error: None, waiting: Vec::new() };
+    let metrics = NftMetrics::new(&context.metrics);
+    let mut backend = Backend {
+        config: config.clone(),
+        link,
+        metrics,
+        status: context.status.clone(),
+        revision: 0,
+        error: None,
+        waiting: Vec::new(),
+    };
     async move {
         if let Some((enforcer, monitor)) = backend.open(saved).await {
             backend.enforce(enforcer, monitor).await;
@@ -36,6 +48,7 @@ struct Backend {
     config: PolicyConfig,
     link: Link,
     metrics: NftMetrics,
+    status: RoleStatus,
     revision: u64,
     error: Option<Error>,
     waiting: Vec<Confirmation>,
@@ -60,8 +73,7 @@ impl Backend {
                 self.revision = update.revision;
                 live.get_or_insert_default().apply(&update);
             }
-            let isolated =
-                live.iter().flat_map(|plan| &plan.endpoints).filter(|(_, pod)| pod.profile.is_isolated());
+            let isolated = live.iter().flat_map(NodePlan::enforced);
             let open_pods = isolated.map(|(uid, pod)| PodReport {
                 uid: uid.clone(),
                 pod: pod.pod.clone(),
@@ -78,6 +90,7 @@ impl Backend {
     async fn enforce(&mut self, mut enforcer: Enforcer, monitor: Monitor) {
         let Some(mut tampering) = listen(monitor) else { return };
         let (mut orders, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
+        let mut next_read = Instant::now();
         loop {
             let now = Instant::now();
             let converged = blocking(|| enforcer.converge(now)).await;
@@ -89,14 +102,18 @@ impl Backend {
             if next_check <= now {
                 (datapath, next_check) =
                     (blocking(|| enforcer.check_datapath()).await, now + self.config.resync);
+                self.metrics.add_denied(blocking(|| enforcer.take_denied_packets()).await);
             }
             let due = if converged.is_ok() { enforcer.deadline() } else { Some(Instant::now() + RETRY) };
             self.publish(converged.and(datapath.clone()).err(), enforcer.troubled_pods());
 
             tokio::select! {
                 () = sleep_until(due.map_or(next_check, |due| due.min(next_check)).into()) => {}
-                heard = tampering.recv() => match heard {
-                    Some(()) => enforcer.suspect_drift(),
+                heard = async { sleep_until(next_read.into()).await; tampering.recv().await } => match heard {
+                    Some(()) => {
+                        enforcer.suspect_drift();
+                        next_read = Instant::now() + READS_APART;
+                    }
                     None => return,
                 },
                 count = self.link.orders.recv_many(&mut orders, Link::ORDERS_AT_ONCE) => if count == 0 {
@@ -124,7 +141,10 @@ impl Backend {
     fn publish(&mut self, error: Option<Error>, troubled_pods: Vec<PodReport>) {
         match &error {
             _ if error == self.error => {}
-            Some(error) => tracing::error!(%error, "policy cannot be enforced in full; will retry"),
+            Some(error) => {
+                tracing::error!(%error, "policy cannot be enforced in full; will retry");
+                self.status.failed(error.to_string());
+            }
             None => tracing::info!("policy can be enforced again"),
         }
         let waiting_for = error.as_ref().map(|error| format!("a working datapath: {error}"));
@@ -157,6 +177,7 @@ struct NftMetrics {
     commits: Labelled<Counter>,
     repairs: Counter,
     flows: Labelled<Counter>,
+    denied: Family<[(&'static str, String); 3], Counter>,
 }
 
 impl NftMetrics {
@@ -165,7 +186,20 @@ impl NftMetrics {
             commits: metrics.register("nft_commits", "Batches sent to nftables"),
             repairs: metrics
                 .register("nft_drift_repairs", "Times that the table was found missing or changed"),
+            denied: metrics
+                .register("denied_packets", "Packets that policy denied, or in an audit would have"),
             flows: metrics.register("conntrack_flows", "Tracked flows that were deleted, cut or released"),
+        }
+    }
+
+    fn add_denied(&self, packets: Vec<(Ledger, u64)>) {
+        for (Ledger { namespace, direction, mode }, count) in packets {
+            let labels = [
+                ("namespace", namespace),
+                ("direction", direction.name().into()),
+                ("mode", mode.to_string()),
+            ];
+            self.denied.get_or_create(&labels).inc_by(count);
         }
     }
 

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fairlead_model::Uid;
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::NodePlan;
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::report::{PodReport, Trouble};
@@ -16,6 +17,7 @@ use tokio::task::JoinSet;
 use crate::RoleContext;
 use crate::inputs::LateCluster;
 use crate::metrics::{Labelled, Metrics, set};
+use crate::status::RoleStatus;
 
 /// Every pod is briefly without an endpoint as it starts and stops.
 const GRACE: Duration = Duration::from_secs(10);
@@ -25,6 +27,7 @@ const EVENT_RETRY: Duration = Duration::from_secs(2);
 
 pub(super) struct Reporter {
     metrics: PolicyMetrics,
+    status: RoleStatus,
     events: Option<mpsc::Sender<Warning>>,
     reported_policies: BTreeSet<(Uid, String)>,
     /// When each trouble began; `None` once it is reported.
@@ -39,7 +42,13 @@ impl Reporter {
             sender
         });
         let metrics = PolicyMetrics::new(&context.metrics);
-        Self { metrics, events, reported_policies: BTreeSet::new(), troubles: BTreeMap::new() }
+        Self {
+            metrics,
+            status: context.status.clone(),
+            events,
+            reported_policies: BTreeSet::new(),
+            troubles: BTreeMap::new(),
+        }
     }
 
     pub fn policies<'a>(&mut self, policies: impl Iterator<Item = &'a NetworkPolicy>) {
@@ -93,6 +102,9 @@ impl Reporter {
         set(&metrics.pods_unenforced, unenforced);
         set(&metrics.pods_degraded, troubled_pods.len() - unenforced);
         set(&metrics.pods_isolated, plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count());
+        for mode in Mode::ALL {
+            set(&metrics.mode.get_or_create(&[("mode", mode.name())]), (mode == plan.modes.of_node()).into());
+        }
         set(&metrics.policies, sizes.policies);
         set(&metrics.pods_watched.get_or_create(&[("scope", "local")]), sizes.local_pods);
         set(&metrics.pods_watched.get_or_create(&[("scope", "remote")]), sizes.remote_pods);
@@ -101,6 +113,7 @@ impl Reporter {
 
     fn warn(&self, warning: Warning) {
         tracing::error!(reason = warning.reason, object = %warning.name, "{}", warning.message);
+        self.status.failed(format!("{}: {}", warning.name, warning.message));
         if self.events.as_ref().is_some_and(|events| events.try_send(warning).is_err()) {
             tracing::warn!("too many Events are waiting to be recorded; one is dropped");
         }
@@ -120,6 +133,7 @@ async fn record_events(cluster: LateCluster, node: String, mut warnings: mpsc::R
 }
 
 struct PolicyMetrics {
+    mode: Labelled<Gauge>,
     policies: Gauge,
     policies_invalid: Gauge,
     pods_watched: Labelled<Gauge>,
@@ -132,6 +146,7 @@ struct PolicyMetrics {
 impl PolicyMetrics {
     fn new(metrics: &Metrics) -> Self {
         Self {
+            mode: metrics.register("policy_mode", "Whether the node is in this mode"),
             policies: metrics.register("policies", "NetworkPolicies in the cluster"),
             policies_invalid: metrics
                 .register("policies_invalid", "NetworkPolicies that cannot be read in full"),

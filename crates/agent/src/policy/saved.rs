@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairlead_model::digest::Digest;
 use fairlead_model::mode::{Mode, Modes};
 use fairlead_model::plan::{Endpoint, NodePlan, PeerSet, PeerSetName, Profile};
 use fairlead_model::{ObjectName, Uid};
@@ -13,8 +14,9 @@ use fairlead_nft::Saved;
 use serde::{Deserialize, Serialize};
 use tokio::task::JoinSet;
 
+use super::PolicyConfig;
 use crate::RoleContext;
-use crate::state::StateFile;
+use crate::state::{StateFile, boot_id};
 
 const FILE: &str = "policy.json";
 /// Exists while the back end may have a later plan than the file does. It need not be synced:
@@ -30,9 +32,22 @@ struct SavedPlan {
     /// From the Node's label, so that a reboot does not undo the emergency switch.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     mode: Option<Mode>,
+    /// Stands for the version and the settings that shape the rules.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    writer: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    bound: Option<Bound>,
     node_addresses: BTreeSet<IpAddr>,
     peer_sets: Vec<(PeerSetName, PeerSet)>,
     groups: Vec<Group>,
+}
+
+/// The addresses that the CNI plugin gave to sandboxes, all of which end with the boot.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+struct Bound {
+    boot_id: String,
+    addresses: BTreeSet<IpAddr>,
 }
 
 /// The pods that share a profile.
@@ -57,9 +72,24 @@ impl SavedPlan {
         }
         Self {
             mode: plan.modes.label,
+            writer: None,
+            bound: None,
             node_addresses: plan.node_addresses,
             peer_sets: plan.peer_sets.into_iter().collect(),
             groups: groups.into_iter().map(|(profile, pods)| Group { pods, profile }).collect(),
+        }
+    }
+
+    /// No guarded pod starts before there is a live plan, so after a reboot their rules could only
+    /// fall on an exempt pod that gets one of their addresses, and the API server may depend on that pod.
+    fn forget_bound_before(&mut self, boot_id: &str) {
+        let Some(Bound { addresses: ended, .. }) = self.bound.take_if(|bound| bound.boot_id != boot_id)
+        else {
+            return;
+        };
+        let pods = self.groups.iter_mut().flat_map(|group| &mut group.pods).map(|pod| &mut pod.addresses);
+        for addresses in pods.chain(self.peer_sets.iter_mut().map(|(_, set)| &mut set.members)) {
+            addresses.retain(|address| !ended.contains(address));
         }
     }
 
@@ -83,6 +113,9 @@ impl SavedPlan {
 pub(super) struct Saver {
     file: Arc<StateFile<SavedPlan>>,
     behind: PathBuf,
+    writer: String,
+    boot_id: Option<String>,
+    pub bound: BTreeSet<IpAddr>,
     due: Option<Instant>,
     /// More than peers has changed since the last write began.
     urgent: bool,
@@ -90,11 +123,19 @@ pub(super) struct Saver {
 }
 
 impl Saver {
-    pub fn open(context: &RoleContext, flags: &Modes) -> (Self, Option<Saved>) {
+    pub fn open(context: &RoleContext, config: &PolicyConfig) -> (Self, Option<Saved>) {
         let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
-        let behind = context.state.path_of(BEHIND);
-        let saved = saved.map(|saved| Saved { plan: saved.into_plan(flags), is_latest: !behind.exists() });
-        (Self { file: Arc::new(file), behind, due: None, urgent: false, writing: JoinSet::new() }, saved)
+        let (behind, boot_id) = (context.state.path_of(BEHIND), boot_id());
+        let writer =
+            Digest::of(&format!("{:?}", (env!("CARGO_PKG_VERSION"), &config.allow_to_node, &config.modes)))
+                .to_string();
+        let saved = saved.map(|mut saved| {
+            boot_id.iter().for_each(|boot_id| saved.forget_bound_before(boot_id));
+            let is_written_alike = saved.writer.as_ref() == Some(&writer);
+            Saved { plan: saved.into_plan(&config.modes), is_latest: !behind.exists(), is_written_alike }
+        });
+        let (file, bound, writing) = (Arc::new(file), BTreeSet::new(), JoinSet::new());
+        (Self { file, behind, writer, boot_id, bound, due: None, urgent: false, writing }, saved)
     }
 
     /// Call it before the back end hears of the change.
@@ -111,16 +152,21 @@ impl Saver {
     pub fn save_if_due(&mut self, plan: &NodePlan, now: Instant) {
         if self.writing.is_empty() && self.due.take_if(|due| *due <= now).is_some() {
             self.urgent = false;
-            let (file, plan) = (self.file.clone(), plan.clone());
-            self.writing.spawn_blocking(move || file.save(&SavedPlan::new(plan)));
+            self.writing.spawn_blocking(self.write(plan));
         }
     }
 
     /// For the exit. It blocks, and leaves a write in progress to be the last.
     pub fn save_pending(&mut self, plan: &NodePlan) {
-        if self.writing.is_empty() && self.due.take().is_some() {
-            self.file.save(&SavedPlan::new(plan.clone()));
+        if self.writing.is_empty() && self.due.take().is_some() && self.write(plan)() {
+            _ = std::fs::remove_file(&self.behind);
         }
+    }
+
+    fn write(&self, plan: &NodePlan) -> impl FnOnce() -> bool + use<> {
+        let (file, plan, writer) = (self.file.clone(), plan.clone(), Some(self.writer.clone()));
+        let bound = self.boot_id.clone().map(|boot_id| Bound { boot_id, addresses: self.bound.clone() });
+        move || file.save(&SavedPlan { writer, bound, ..SavedPlan::new(plan) })
     }
 
     /// Waits for the write in progress; for ever, if there is none.

@@ -184,7 +184,10 @@ impl Worker {
 
     fn publish_status(&self) {
         match (self.journal.failure(), self.lack.as_ref().filter(|_| !self.confirmed)) {
-            (Some(error), _) => self.status.waiting_for(format!("iptables: {error}")),
+            (Some(error), _) => {
+                self.status.failed(error.to_string());
+                self.status.waiting_for(format!("iptables: {error}"));
+            }
             (None, Some(lack)) => {
                 let meanwhile = if self.converged { "; the saved rules are in force" } else { "" };
                 self.status.waiting_for(format!("the NodeNetworkConfig {} ({lack}){meanwhile}", self.object));

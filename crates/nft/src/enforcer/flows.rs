@@ -41,7 +41,7 @@ impl Flows {
             conntrack: Conntrack::open()?,
             // An earlier run may have. Looking also finds out early whether the kernel can list flows.
             may_have_cut: true,
-            owners: known.map(owners),
+            owners: known.map(NodePlan::owners),
             forget_now: BTreeSet::new(),
             forget_soon: BTreeSet::new(),
             doubted: BTreeSet::new(),
@@ -54,7 +54,7 @@ impl Flows {
     /// `update` is already applied to `plan`.
     pub fn follow(&mut self, plan: &NodePlan, update: &PlanUpdate) {
         if !update.endpoints.is_empty() || update.node_addresses.is_some() || self.owners.is_none() {
-            let after = owners(plan);
+            let after = plan.owners();
             if let Some(before) = &self.owners {
                 let passed_on = before.iter().filter(|(address, uid)| after.get(address) != Some(uid));
                 self.forget_now.extend(passed_on.map(|(address, _)| address));
@@ -100,7 +100,19 @@ impl Flows {
         if !self.judge_all && self.forget_now.is_empty() && self.due().is_none_or(|due| now < due) {
             return Ok(());
         }
-        self.next_lazy_sweep = now + LAZY_SWEEPS_APART;
+        let swept = self.sweep_now(rules, allow_to_node, datapath, tally);
+        // From its end, so that sweeps of a large table leave time for repairs.
+        self.next_lazy_sweep = Instant::now() + LAZY_SWEEPS_APART;
+        swept
+    }
+
+    fn sweep_now(
+        &mut self,
+        rules: impl FnOnce() -> Ruleset,
+        allow_to_node: &Ports,
+        datapath: &mut Datapath,
+        tally: &mut Tally,
+    ) -> Result<(), Error> {
         if !self.forget_now.is_empty() || !self.forget_soon.is_empty() {
             let is_stale =
                 |address| self.forget_now.contains(&address) || self.forget_soon.contains(&address);
@@ -152,15 +164,6 @@ impl Flows {
         self.may_have_cut = any_cut;
         Ok(())
     }
-}
-
-/// Never the node's own address, whatever a pod's status says.
-fn owners(plan: &NodePlan) -> BTreeMap<IpAddr, Uid> {
-    (plan.endpoints.iter())
-        .flat_map(|(uid, pod)| {
-            pod.addresses.difference(&plan.node_addresses).map(|address| (*address, uid.clone()))
-        })
-        .collect()
 }
 
 fn is_among(ports: &Ports, ends: &Ends) -> bool {

@@ -14,6 +14,7 @@ use self::flows::Flows;
 pub(crate) use self::table::Table;
 use crate::Error;
 use crate::datapath::Datapath;
+use crate::denials::{Ledger, Readings};
 use crate::kernel::{Kernel, Monitor};
 
 const RETRY_REFUSED: Duration = Duration::from_secs(60);
@@ -23,6 +24,8 @@ pub struct Saved {
     pub plan: NodePlan,
     /// No later plan was ever written, so a table that differs from this one has drifted.
     pub is_latest: bool,
+    /// It was written by this version with these settings, which would otherwise explain a difference.
+    pub is_written_alike: bool,
 }
 
 /// What was done since it was last taken.
@@ -38,7 +41,7 @@ pub struct Tally {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Authority {
-    /// Whatever is in the kernel stays as it is.
+    /// Whatever is in the kernel is kept as it is.
     None,
     Saved,
     Live,
@@ -49,6 +52,7 @@ pub struct Enforcer {
     flows: Flows,
     datapath: Datapath,
     authority: Authority,
+    should_match_saved: bool,
     must_read: bool,
     /// The table has been tampered with, and is not yet repaired.
     drifted: bool,
@@ -56,6 +60,7 @@ pub struct Enforcer {
     table_error: Option<Error>,
     bypass: Option<Error>,
     tally: Tally,
+    denied: Readings,
 }
 
 impl Enforcer {
@@ -64,12 +69,14 @@ impl Enforcer {
         let kernel = Kernel::open()?;
         let monitor = kernel.monitor()?;
         let is_latest = saved.as_ref().map(|saved| saved.is_latest);
+        let is_written_alike = saved.as_ref().is_some_and(|saved| saved.is_written_alike);
         let table = Table::open(kernel, saved.map(|saved| saved.plan).unwrap_or_default(), allow_to_node)?;
         // Old rules are better than none, but must not replace newer ones.
         let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
-        let enforcer = Self {
+        let mut enforcer = Self {
             flows: Flows::open(follows_saved.then_some(&table.plan), now)?,
             datapath: Datapath::open()?,
+            should_match_saved: follows_saved && (is_written_alike || !table.exists()),
             table,
             authority: if follows_saved { Authority::Saved } else { Authority::None },
             must_read: false,
@@ -78,14 +85,17 @@ impl Enforcer {
             table_error: None,
             bypass: None,
             tally: Tally::default(),
+            denied: Readings::default(),
         };
+        // What was counted before is an earlier run's.
+        enforcer.take_denied_packets();
         Ok((enforcer, monitor))
     }
 
     /// The first update is a whole plan, and replaces the saved one.
     pub fn apply(&mut self, update: &PlanUpdate) {
         if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
-            self.table.plan = NodePlan::default();
+            (self.table.plan, self.should_match_saved) = (NodePlan::default(), false);
         }
         // Their pods went, or only changed labels, while no agent ran. Nothing tells which.
         self.flows.doubt(self.table.apply(update));
@@ -104,6 +114,11 @@ impl Enforcer {
     /// Once this succeeds, all that was applied is in force.
     pub fn converge(&mut self, now: Instant) -> Result<(), Error> {
         if self.authority == Authority::None {
+            if self.must_read && self.table.restore(&mut self.tally)? {
+                self.note_repair();
+            }
+            // With no table to guard, the first plan must still look before it writes.
+            self.must_read &= !self.table.exists();
             return Ok(());
         }
         if self.retry_refused_at.take_if(|at| *at <= now).is_some() {
@@ -135,13 +150,17 @@ impl Enforcer {
         std::mem::take(&mut self.tally)
     }
 
+    /// Those denied since the last call. If the counters cannot be read, the next call has them.
+    pub fn take_denied_packets(&mut self) -> Vec<(Ledger, u64)> {
+        let ledgers: Vec<_> = self.table.ledgers().collect();
+        let counts = ledgers
+            .into_iter()
+            .map(|ledger| self.table.kernel.packets(&ledger.chain()).map(|count| (ledger, count)));
+        counts.collect::<Result<_, _>>().map(|counts| self.denied.increases(counts)).unwrap_or_default()
+    }
+
     pub fn troubled_pods(&self) -> Vec<PodReport> {
-        let isolated = self
-            .table
-            .plan
-            .endpoints
-            .iter()
-            .filter(|(_, pod)| pod.profile.is_isolated() && !pod.addresses.is_empty());
+        let isolated = self.table.plan.enforced().filter(|(_, pod)| !pod.addresses.is_empty());
         let reports = isolated.filter_map(|(uid, pod)| {
             let mut denied = pod.profile.iter().filter(|(_, filter)| filter.otherwise == Otherwise::Deny);
             let mut is_open =
@@ -162,20 +181,26 @@ impl Enforcer {
         let commits_before = self.tally.commits;
         // An edit can fail on a change that the monitor has yet to report.
         self.edit().or_else(|_| self.edit()).or_else(|_| self.table.replace(&mut self.tally))?;
-        let differed_from_saved = self.authority == Authority::Saved && self.tally.commits > commits_before;
+        let differed_from_saved =
+            std::mem::take(&mut self.should_match_saved) && self.tally.commits > commits_before;
         if std::mem::take(&mut self.drifted) || differed_from_saved {
-            tracing::warn!(
-                "the nftables table was missing or changed; it is restored, and forbidden flows are cut"
-            );
-            self.tally.repairs += 1;
-            self.flows.distrust_all();
+            self.note_repair();
         }
         Ok(())
     }
 
+    fn note_repair(&mut self) {
+        tracing::warn!(
+            "the nftables table was missing or changed; it is restored, and forbidden flows are cut"
+        );
+        self.tally.repairs += 1;
+        self.flows.distrust_all();
+    }
+
     fn edit(&mut self) -> Result<(), Error> {
         if self.must_read {
-            self.drifted |= self.table.reread()?;
+            // A table that cannot be read may hide anything.
+            self.drifted |= self.table.reread().inspect_err(|_| self.drifted = true)?;
         }
         let result = self.table.write(&mut self.tally);
         self.must_read = result.is_err();

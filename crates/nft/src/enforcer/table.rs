@@ -10,6 +10,7 @@ use fairlead_model::{Uid, policy::Direction};
 
 use super::Tally;
 use crate::Error;
+use crate::denials::Ledger;
 use crate::diff::{self, Operation};
 use crate::image::{Element, Image, octets};
 use crate::kernel::{Nftables, Rejection};
@@ -22,7 +23,7 @@ const MOST_REFUSALS: usize = 32;
 const OPTIONAL: [&str; 5] = ["pods", "cidrs", "ports_", "in_", "out_"];
 
 pub(crate) struct Table<K> {
-    kernel: K,
+    pub kernel: K,
     pub plan: NodePlan,
     pub allow_to_node: Ports,
     retained: Retained,
@@ -61,6 +62,10 @@ impl<K: Nftables> Table<K> {
         set.is_some_and(|set| set.elements.contains(&Element::new(octets(address))))
     }
 
+    pub fn ledgers(&self) -> impl Iterator<Item = Ledger> {
+        self.installed.chains.keys().filter_map(|name| Ledger::of_chain(name))
+    }
+
     pub fn ruleset(&self) -> Ruleset {
         Ruleset::build(&self.plan, &self.allow_to_node, &self.retained, &self.refused)
     }
@@ -93,6 +98,16 @@ impl<K: Nftables> Table<K> {
         Ok(drifted)
     }
 
+    /// For when there is no plan to go by: puts back what was last there. Returns whether it had to.
+    pub fn restore(&mut self, tally: &mut Tally) -> Result<bool, Error> {
+        let drifted = self.exists() && self.kernel.read()? != self.installed;
+        if drifted {
+            commit(&mut self.kernel, &diff::replacement(&self.installed), tally)
+                .map_err(|rejection| rejection.error)?;
+        }
+        Ok(drifted)
+    }
+
     /// One batch, or none. After a failure, the table must be read again.
     pub fn write(&mut self, tally: &mut Tally) -> Result<(), Error> {
         let changed = std::mem::take(&mut self.changed_members);
@@ -106,6 +121,11 @@ impl<K: Nftables> Table<K> {
     pub fn replace(&mut self, tally: &mut Tally) -> Result<(), Error> {
         let mut reason = None;
         while let Err(Rejection { error, culprit }) = self.write_all(true, tally) {
+            if let Some(ledger) = culprit.clone().filter(|name| Ledger::of_chain(name).is_some()) {
+                tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
+                self.refused.insert(ledger);
+                continue;
+            }
             let is_optional = |name: &String| OPTIONAL.iter().any(|prefix| name.starts_with(prefix));
             let may_go_on = matches!(error, Error::Other { .. }) && self.refused.len() < MOST_REFUSALS;
             if !culprit.filter(is_optional).is_some_and(|name| may_go_on && self.refused.insert(name)) {

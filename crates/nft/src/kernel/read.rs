@@ -6,6 +6,7 @@ use fairlead_netlink::{Attributes, NETFILTER_HEADER, Request, flags};
 
 use super::{FEATURE, HEADER, IN_TABLE, Kernel, Object};
 use crate::image::{Base, ChainImage, Element, Expression, Image, SetImage, SetShape, Value, Verdict};
+use crate::probe::ChainName;
 use crate::{Error, TABLE};
 
 impl Kernel {
@@ -14,6 +15,26 @@ impl Kernel {
         let tables = tables.map_err(|cause| Error::new("list the nftables tables", &cause, Some(FEATURE)))?;
         let Some(&flags) = tables.first() else { return Ok(Image::default()) };
         self.contents(flags).map_err(|cause| Error::new("read the nftables table", &cause, None))
+    }
+
+    /// The packets that the counters of one chain have seen.
+    pub fn packets(&mut self, chain: &str) -> io::Result<u64> {
+        let counts = self.list(Object::Rule, Some(chain), |rule| {
+            let counter =
+                rule.nested(4).entries().find(|expression| expression.text(1) == Some("counter"))?;
+            counter.nested(2).array(2).map(u64::from_be_bytes)
+        })?;
+        Ok(counts.into_iter().sum())
+    }
+
+    /// Those of every table, in every family.
+    pub fn all_chains(&mut self) -> Result<Vec<ChainName>, Error> {
+        let request = Request::one(Object::Chain.get(), flags::DUMP, &[0; NETFILTER_HEADER], |_| {});
+        let chains = self.socket.dump(&request, |message| {
+            let chain = message.attributes(NETFILTER_HEADER);
+            Some(ChainName { table: chain.text(IN_TABLE)?.into(), chain: chain.text(3)?.into() })
+        });
+        chains.map_err(|cause| Error::new("list the nftables chains", &cause, Some(FEATURE)))
     }
 
     fn contents(&mut self, flags: u32) -> io::Result<Image> {
@@ -46,12 +67,12 @@ impl Kernel {
     fn list<T>(
         &mut self,
         object: Object,
-        set: Option<&str>,
+        within: Option<&str>,
         parse: impl Fn(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Vec<T>> {
         let request = Request::one(object.get(), flags::DUMP, &HEADER, |attributes| {
             attributes.text(IN_TABLE, TABLE);
-            set.into_iter().for_each(|set| _ = attributes.text(2, set));
+            within.into_iter().for_each(|set_or_chain| _ = attributes.text(2, set_or_chain));
         });
         // Dumps of tables and chains ignore the filter.
         self.socket.dump(&request, |message| {
@@ -80,8 +101,12 @@ fn expression(expression: Attributes<'_>) -> Expression {
         }
         _ => Value::Plain(bytes.into()),
     };
-    let attributes =
-        expression.nested(2).iter().map(|(attribute, bytes)| (attribute, value(attribute, bytes)));
+    // What a counter has counted is no part of the rule.
+    let attributes = expression
+        .nested(2)
+        .iter()
+        .filter(|_| name != "counter")
+        .map(|(attribute, bytes)| (attribute, value(attribute, bytes)));
     Expression { name: name.into(), attributes: attributes.collect() }
 }
 

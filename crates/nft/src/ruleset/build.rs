@@ -5,12 +5,14 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, Filter, NodePlan, Otherwise, PeerPort, PeerSetName, Peers};
-use fairlead_model::policy::{ByDirection, Direction};
+use fairlead_model::policy::ByDirection;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
 
 use super::frame::reply;
 use super::{Chain, End, Match, Rule, Ruleset, Set, Then, digit, way};
+use crate::denials::Ledger;
 use crate::retained::{Retained, pod_set};
 
 /// `None` is every protocol.
@@ -36,15 +38,24 @@ impl Ruleset {
         retained: &Retained,
         refused: &BTreeSet<String>,
     ) -> Self {
+        // The emergency switch leaves not even a hook.
+        if plan.modes.of_node() == Mode::Off {
+            return Self::default();
+        }
+        let mut audited = BTreeSet::new();
         let mut builder = Builder { ruleset: Self::default(), plan, retained, refused };
         let mut built = BTreeMap::new();
         let mut by_address = ByDirection::<BTreeMap<_, _>>::default();
         for (uid, pod) in &plan.endpoints {
+            let mode = plan.mode_of(pod);
+            audited.extend(pod.addresses.iter().filter(|_| mode == Mode::Audit));
             let chains = ByDirection::from_fn(|direction| {
                 let filter =
                     Some(&pod.profile[direction]).filter(|filter| filter.otherwise == Otherwise::Deny)?;
-                let (chain, is_whole) =
-                    built.entry((direction, filter)).or_insert_with(|| builder.pod_chain(direction, filter));
+                let ledger = Ledger { namespace: pod.pod.namespace.to_string(), direction, mode };
+                let (chain, is_whole) = built
+                    .entry((ledger, filter))
+                    .or_insert_with_key(|(ledger, _)| builder.pod_chain(ledger, filter));
                 builder.note(chain, pod.pod.to_string());
                 builder.ruleset.incomplete.extend((!*is_whole).then(|| uid.clone()));
                 by_address[direction].extend(pod.addresses.iter().map(|address| (*address, chain.clone())));
@@ -54,7 +65,7 @@ impl Ruleset {
         }
         let to_node =
             services(allow_to_node).iter().filter_map(|service| builder.allow(None, service)).collect();
-        builder.ruleset.add_frame(&by_address, to_node);
+        builder.ruleset.add_frame(&by_address, &audited, to_node);
         builder.ruleset
     }
 }
@@ -68,7 +79,8 @@ struct Builder<'a> {
 
 impl Builder<'_> {
     /// Its name, and whether it has all of the allows.
-    fn pod_chain(&mut self, direction: Direction, filter: &Filter) -> (String, bool) {
+    fn pod_chain(&mut self, ledger: &Ledger, filter: &Filter) -> (String, bool) {
+        let direction = ledger.direction;
         let (allows, peer) = (self.merge(filter), End::of_pod(direction).other());
         let mut rules: Vec<_> = allows.anyone.iter().map(|service| self.allow(None, service)).collect();
         for family in Family::ALL {
@@ -92,17 +104,33 @@ impl Builder<'_> {
         let lacks_a_set = rules.contains(&None);
         let mut rules: Vec<_> = rules.into_iter().flatten().collect();
         let text: String = rules.iter().map(|rule| format!("{rule};")).collect();
-        let name = format!("{}_{}", way(direction), Digest::of(&text));
+        let name = format!("{}_{}", way(direction), Digest::of(&(text + &ledger.chain())));
         let is_refused = self.refused.contains(&name) || self.refused.contains(&reply(&name));
         if is_refused {
             rules.clear();
         }
-        let replies = rules.iter().filter_map(as_tcp_reply).collect();
-        for (name, mut rules) in [(name.clone(), rules), (reply(&name), replies)] {
-            rules.push(Rule::new([], Then::Drop));
-            self.ruleset.chains.insert(name, Chain { hook: None, rules });
-        }
+        let mut replies: Vec<_> = rules.iter().filter_map(as_tcp_reply).collect();
+        let is_audit = ledger.mode == Mode::Audit;
+        replies.push(Rule::new([], if is_audit { Then::Return } else { Then::Drop }));
+        rules.extend(self.record(ledger));
+        rules.push(Rule::new([], if is_audit { Then::Accept } else { Then::Drop }));
+        self.ruleset.chains.insert(reply(&name), Chain { hook: None, rules: replies });
+        self.ruleset.chains.insert(name.clone(), Chain { hook: None, rules });
         (name, !is_refused && !lacks_a_set)
+    }
+
+    /// A jump to the chain that counts and logs. Enforcement goes on if the kernel cannot do those.
+    fn record(&mut self, ledger: &Ledger) -> Option<Rule> {
+        if self.refused.iter().any(|name| Ledger::of_chain(name).is_some()) {
+            return None;
+        }
+        let name = ledger.chain();
+        let rules = vec![
+            Rule::new([Match::Counter], Then::Continue),
+            Rule::new([Match::LogLimit], Then::Log(name.clone())),
+        ];
+        self.ruleset.chains.insert(name.clone(), Chain { hook: None, rules });
+        Some(Rule::new([], Then::Jump(name)))
     }
 
     fn merge(&self, filter: &Filter) -> Allows {

@@ -1,6 +1,6 @@
 //! The chains that every node has, and the maps by which they find a pod's own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
@@ -18,6 +18,7 @@ const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
 const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
 /// After IPVS has taken the packets that are for its Services.
 const POD_TO_NODE: (Hook, i32) = (Hook::Input, 101);
+pub(crate) const TO_POD_CHAIN: &str = "to_pod";
 const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
 const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
 
@@ -36,7 +37,12 @@ pub(super) fn reply(name: &str) -> String {
 
 impl Ruleset {
     /// `chains` has the chain for each isolated address; `to_node` accepts what may always reach the node.
-    pub(super) fn add_frame(&mut self, chains: &ByDirection<BTreeMap<IpAddr, String>>, to_node: Vec<Rule>) {
+    pub(super) fn add_frame(
+        &mut self,
+        chains: &ByDirection<BTreeMap<IpAddr, String>>,
+        audited: &BTreeSet<IpAddr>,
+        to_node: Vec<Rule>,
+    ) {
         let mut exempt = vec![
             Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
             Rule::new([Match::EstablishedOrRelated], Then::Accept),
@@ -64,7 +70,8 @@ impl Ruleset {
                 };
                 self.sets.insert(map.clone(), Set::Jumps(family, jumps(str::to_owned)));
                 self.sets.insert(reply(&map), Set::Jumps(family, jumps(reply)));
-                self.sets.insert(isolated.clone(), Set::Addresses(family, addresses(direction).collect()));
+                let enforced = addresses(direction).filter(|address| !audited.contains(address));
+                self.sets.insert(isolated.clone(), Set::Addresses(family, enforced.collect()));
                 let pod = End::of_pod(direction);
                 replies.push(Rule::new([], Then::Dispatch(pod.other(), family, reply(&map))));
                 judge[direction].push(Rule::new([], Then::Dispatch(pod, family, map)));
@@ -87,7 +94,7 @@ impl Ruleset {
         for (name, hook, first, direction) in [
             // Ahead of the exemptions, because that server may be the node.
             ("from_pod", FROM_POD, [vec![adopted], exemptions()].concat(), Direction::Egress),
-            ("to_pod", TO_POD, exemptions(), Direction::Ingress),
+            (TO_POD_CHAIN, TO_POD, exemptions(), Direction::Ingress),
             ("pod_to_node", POD_TO_NODE, [exemptions(), to_node].concat(), Direction::Egress),
         ] {
             let rules = [first, judge[direction].clone()].concat();

@@ -22,8 +22,9 @@ impl Ruleset {
             return true;
         };
         jumps.get(&pod).and_then(|name| self.chains.get(name)).is_none_or(|chain| {
-            let matching =
-                chain.rules.iter().find(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));
+            let mut deciding =
+                chain.rules.iter().filter(|rule| matches!(rule.then, Then::Accept | Then::Drop));
+            let matching = deciding.find(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));
             matching.is_some_and(|rule| rule.then == Then::Accept)
         })
     }

@@ -14,7 +14,7 @@ use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::{PortSet, Protocol};
 
-pub(crate) use self::frame::{CUT_MARK, isolated_set};
+pub(crate) use self::frame::{CUT_MARK, TO_POD_CHAIN, isolated_set};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {
@@ -85,6 +85,10 @@ pub(crate) enum Match {
     NeighbourDiscovery,
     /// From any address of this node.
     LocalSource,
+    /// Matches every packet, and counts it.
+    Counter,
+    /// Matches only as many packets as may be logged.
+    LogLimit,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -92,6 +96,9 @@ pub(crate) enum Then {
     Accept,
     Drop,
     Return,
+    Continue,
+    /// With this prefix; the chain goes on.
+    Log(String),
     Jump(String),
     /// Jumps to the chain that a map has for the address, if it has one.
     Dispatch(End, Family, String),
@@ -120,7 +127,7 @@ impl End {
     }
 }
 
-fn way(direction: Direction) -> &'static str {
+pub(crate) fn way(direction: Direction) -> &'static str {
     match direction {
         Direction::Ingress => "in",
         Direction::Egress => "out",

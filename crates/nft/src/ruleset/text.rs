@@ -7,6 +7,7 @@ use fairlead_model::ports::PortSet;
 
 use super::{End, Hook, Match, Rule, Ruleset, Set, Then};
 use crate::TABLE;
+use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 
 impl Display for Ruleset {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -79,6 +80,8 @@ impl Display for Rule {
         match &self.then {
             Then::Accept => f.write_str("accept"),
             Then::Drop => f.write_str("drop"),
+            Then::Continue => f.write_str("continue"),
+            Then::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
             Then::Return => f.write_str("return"),
             Then::Jump(chain) => write!(f, "jump {chain}"),
             Then::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
@@ -103,6 +106,8 @@ impl Display for Match {
             Self::NewConnection => f.write_str("ct state new"),
             Self::NoSyn => f.write_str("tcp flags & syn == 0"),
             Self::NeighbourDiscovery => f.write_str("meta nfproto ipv6 ip6 hoplimit 255 icmpv6 type 133-136"),
+            Self::Counter => f.write_str("counter"),
+            Self::LogLimit => write!(f, "limit rate {LOGS_PER_SECOND}/second burst {LOG_BURST} packets"),
             Self::LocalSource => f.write_str("fib saddr type local"),
         }
     }

@@ -55,6 +55,8 @@ pub struct Index {
     dirty_endpoints: BTreeSet<Uid>,
     /// Addresses that a pod has given up since the last flush.
     vacated: BTreeSet<IpAddr>,
+    /// Addresses that left a set while their pod kept them. Its connections carry on until it goes.
+    former_peers: BTreeSet<IpAddr>,
     revision: u64,
     published_endpoints: BTreeMap<Uid, Endpoint>,
     published_modes: Option<Modes>,
@@ -96,7 +98,9 @@ impl Index {
             Change::Bindings(delta) => self.pods.apply_bindings(delta),
         };
         transitions.iter().for_each(|transition| self.follow(transition));
-        if is_news && self.wants_remote_pods() {
+        if !is_news {
+            self.former_peers.clear();
+        } else if self.wants_remote_pods() || !self.former_peers.is_empty() {
             self.vacated.extend(transitions.iter().flat_map(Transition::vacated));
         }
         if synced_before != (self.namespaces.synced, self.pods.remote.synced) {
@@ -118,7 +122,11 @@ impl Index {
             &self.pods,
         );
         dirty.extend(reshaped);
-        let departed = &std::mem::take(&mut self.vacated) & &removed;
+        self.former_peers.extend(removed.into_iter().filter(|_| pods_synced));
+        let departed = std::mem::take(&mut self.vacated)
+            .into_iter()
+            .filter(|address| self.former_peers.remove(address))
+            .collect();
         let endpoints: BTreeMap<_, _> =
             dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
 
@@ -127,7 +135,7 @@ impl Index {
         let node_addresses = if_new(self.node_addresses(), &mut self.published_node_addresses);
         let update =
             PlanUpdate { revision: self.revision + 1, modes, node_addresses, peer_sets, endpoints, departed };
-        if update.is_only_of_peers() && update.peer_sets.is_empty() {
+        if update.is_only_of_peers() && update.peer_sets.is_empty() && update.departed.is_empty() {
             return None;
         }
         self.revision = update.revision;

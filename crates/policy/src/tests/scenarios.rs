@@ -145,6 +145,17 @@ fn only_a_peer_that_gives_up_its_address_has_departed() {
 }
 
 #[test]
+fn a_peer_that_was_relabelled_still_departs() {
+    let (mut bench, client) = (Bench::with(from_clients()), pod("c", "client", "198.18.1.1"));
+    bench.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
+    bench.step(Change::RemotePods(Delta::Put(Pod { labels: Labels::default(), ..client.clone() })));
+    assert_eq!(
+        bench.step(Change::RemotePods(Delta::Delete(client.uid))).unwrap().departed,
+        [client.addresses[0]].into()
+    );
+}
+
+#[test]
 fn an_unseen_namespace_does_not_slip_through_a_negative_selector() {
     let not_untrusted = Requirement { key: "untrusted".into(), operator: Operator::DoesNotExist };
     let query = PodQuery { namespaces: Selector::from_iter([not_untrusted]), pods: app("client") };
