@@ -114,7 +114,7 @@ fn state_from_a_newer_version_is_refused_and_left_untouched(mut bed: Bed) {
 fn a_broken_manifest_leaves_the_rules_as_they_were(mut bed: Bed) {
     let web = converge(&mut bed);
     write_then_rename(bed.manifests(), "kind: [NetworkPolicy\n");
-    bed.agent().wait_for_log(&["objects.yaml", "line"]);
+    bed.agent().wait_for_log(&["objects.yaml:1:"]);
     web.wait_for_reads(3);
     assert_eq!(web.writes().len(), 1);
 
@@ -123,7 +123,7 @@ fn a_broken_manifest_leaves_the_rules_as_they_were(mut bed: Bed) {
 }
 
 /// One isolated pod with a CIDR and a pod as peers, in force and saved.
-fn converge(bed: &mut Bed) -> Nic {
+pub fn converge(bed: &mut Bed) -> Nic {
     let web = bed.run_pod("web", &[WEB]);
     bed.apply([allow_http("web"), allow("clients", "web", pods("client"), 443)]);
     bed.apply([remote_pod("client", "client", &["198.18.2.7"])]);
@@ -135,7 +135,7 @@ fn converge(bed: &mut Bed) -> Nic {
 }
 
 /// Nothing listens at this address in the test's namespace.
-fn start_with_no_api_server(bed: &mut Bed) {
+pub fn start_with_no_api_server(bed: &mut Bed) {
     let kubeconfig = json!({
         "apiVersion": "v1", "kind": "Config", "current-context": "down",
         "clusters": [{"name": "down", "cluster": {"server": "https://127.0.0.1:6443", "insecure-skip-tls-verify": true}}],
@@ -151,6 +151,6 @@ fn has_saved(bed: &Bed, address: &str) -> bool {
     fs::read_to_string(state_file(bed)).is_ok_and(|state| state.contains(address))
 }
 
-fn state_file(bed: &Bed) -> PathBuf {
+pub fn state_file(bed: &Bed) -> PathBuf {
     bed.spec.state_dir().join("policy.json")
 }
