@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::process::Command;
 use std::rc::Rc;
 use std::thread;
 
@@ -116,6 +117,13 @@ impl Bed {
     /// That of the account with the least rights.
     pub fn kubeconfig(&self) -> String {
         std::fs::read_to_string(&self.site.api.as_ref().expect("a bed with an API server").1).unwrap()
+    }
+
+    /// For a command other than the agent, on this HNS.
+    pub fn fairlead(&self) -> Command {
+        let mut command = self.site.wine.fairlead();
+        command.env(FOLDER_VARIABLE, self.hns.folder());
+        command
     }
 
     pub fn flag(&mut self, name: &str, value: &str) {

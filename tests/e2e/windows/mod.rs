@@ -10,9 +10,11 @@ pub mod objects;
 
 mod cluster;
 mod endpoints;
+mod explain;
 mod faults;
 mod foreign;
 mod lifecycle;
+mod modes;
 mod rejection;
 mod rules;
 mod writes;
