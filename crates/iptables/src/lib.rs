@@ -13,4 +13,4 @@ pub mod snat;
 mod tool;
 
 pub use error::Error;
-pub use tool::Backend;
+pub use tool::{Backend, legacy_chains};

@@ -48,6 +48,11 @@ impl fmt::Display for Backend {
     }
 }
 
+/// The chains that programs have added to a legacy table. Netlink shows only those of nft.
+pub fn legacy_chains(table: &str) -> Result<Vec<String>, Error> {
+    Ok(Installed::find()?.get(Backend::Legacy)?.impatient().table(table)?.user_chains)
+}
+
 /// The back ends whose programs are on PATH: at least one.
 pub(crate) struct Installed(Vec<Tool>);
 

@@ -13,6 +13,7 @@ mod image;
 mod kernel;
 mod live;
 mod lower;
+pub mod probe;
 mod retained;
 mod ruleset;
 

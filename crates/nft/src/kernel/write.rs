@@ -19,17 +19,40 @@ pub(crate) struct Rejection {
     pub culprit: Option<String>,
 }
 
+#[derive(PartialEq, Eq)]
+enum Ending {
+    Commit,
+    /// A batch with no end is checked and then undone, which is how `nft --check` works.
+    Abort,
+}
+
 impl Kernel {
     pub(super) fn send_batch(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection> {
+        self.send(TABLE, operations, Ending::Commit)
+    }
+
+    /// The kernel makes every check of a commit, and keeps nothing.
+    pub fn rehearse(&mut self, table: &str, operations: &[Operation<'_>]) -> Result<(), Error> {
+        self.send(table, operations, Ending::Abort).map_err(|rejection| rejection.error)
+    }
+
+    fn send(&mut self, table: &str, operations: &[Operation<'_>], ending: Ending) -> Result<(), Rejection> {
         let [high, low] = SUBSYSTEM.to_be_bytes();
         let mut batch = Request::one(BATCH_BEGIN, 0, &[0, 0, high, low], |_| {});
         let mut ends = Vec::new();
         for (position, operation) in operations.iter().enumerate() {
             // An acknowledgement for each message would overflow the socket.
-            write(&mut batch, operation, if position + 1 == operations.len() { flags::ACK } else { 0 });
+            write(
+                &mut batch,
+                table,
+                operation,
+                if position + 1 == operations.len() { flags::ACK } else { 0 },
+            );
             ends.push(batch.message_count());
         }
-        batch.message(BATCH_END, 0, &[0, 0, high, low], |_| {});
+        if ending == Ending::Commit {
+            batch.message(BATCH_END, 0, &[0, 0, high, low], |_| {});
+        }
 
         self.socket.request(batch, |_| {}).map_err(|refusal| {
             let message = refusal.message.filter(|message| *message > 0);
@@ -78,10 +101,10 @@ fn feature(operation: &Operation<'_>) -> Option<&'static str> {
     }
 }
 
-fn write(batch: &mut Request, operation: &Operation<'_>, ack: u16) {
+fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) {
     let set_id = batch.message_count() as u32;
     let mut message = |kind, flags, attributes: &dyn Fn(&mut AttributeWriter<'_>)| {
-        batch.message(kind, flags | ack, &HEADER, |writer| attributes(writer.text(IN_TABLE, TABLE)));
+        batch.message(kind, flags | ack, &HEADER, |writer| attributes(writer.text(IN_TABLE, table)));
     };
     match operation {
         Operation::AddTable => message(Object::Table.add(), flags::CREATE, &|_| {}),

@@ -1,5 +1,6 @@
 //! The Kubernetes API server as a source.
 
+mod access;
 mod client;
 mod events;
 mod resources;
@@ -9,6 +10,7 @@ use fairlead_model::pod::Pod;
 use fairlead_model::{Change, ObjectName};
 use tokio::sync::{mpsc, watch::Receiver};
 
+pub use self::access::Right;
 pub use self::client::Connection;
 pub use self::events::{Subject, Warning};
 use crate::manifests::{KINDS, Kind, Purpose, Reader, Snapshot};
