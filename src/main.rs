@@ -10,7 +10,7 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{agent, check, cni, compile, completions, diff, explain, matrix, snat, status};
+use crate::commands::{agent, check, cni, compile, completions, diff, doctor, explain, matrix, snat, status};
 use crate::output::Answer;
 
 /// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
@@ -32,6 +32,7 @@ enum Command {
     Matrix(matrix::Args),
     Diff(diff::Args),
     Check(check::Args),
+    Doctor(doctor::Args),
     Compile(compile::Args),
     Snat(snat::Args),
     Completions(completions::Args),
@@ -48,6 +49,7 @@ fn main() -> ExitCode {
         Command::Matrix(args) => matrix::run(&args),
         Command::Diff(args) => diff::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Compile(args) => compile::run(&args),
         Command::Snat(args) => snat::run(args),

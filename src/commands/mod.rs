@@ -6,6 +6,7 @@ pub mod cni;
 pub mod compile;
 pub mod completions;
 pub mod diff;
+pub mod doctor;
 pub mod explain;
 mod input;
 pub mod matrix;

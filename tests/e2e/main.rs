@@ -5,6 +5,7 @@
 mod agent;
 mod cni;
 mod demo;
+mod doctor;
 mod kubelet;
 mod linux;
 mod npm;

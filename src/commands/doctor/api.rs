@@ -1,0 +1,77 @@
+//! The questions to the API server, none of which waits for long.
+
+use fairlead_model::pod::Pod;
+use fairlead_source::cluster::{Cluster, ClusterError, Connection, Right};
+
+use super::PATIENCE;
+use crate::progress;
+
+pub enum Answers {
+    NoKubeconfig(String),
+    NoAnswer(String),
+    Given { asked: usize, missing: Vec<Right>, node: Option<NodeAnswers> },
+}
+
+pub struct NodeAnswers {
+    pub name: String,
+    pub exists: Result<bool, String>,
+    pub pods: Result<Vec<Pod>, String>,
+}
+
+impl Answers {
+    /// The node's pods, or why they are not known.
+    pub fn pods(&self) -> Result<&[Pod], &str> {
+        self.node()?.pods.as_deref().map_err(String::as_str)
+    }
+
+    pub fn node(&self) -> Result<&NodeAnswers, &str> {
+        match self {
+            Self::Given { node, .. } => node.as_ref().ok_or("no --node was given"),
+            _ => Err(self.excuse()),
+        }
+    }
+
+    pub fn excuse(&self) -> &'static str {
+        if matches!(self, Self::NoKubeconfig(_)) { "no kubeconfig" } else { "the API server cannot be asked" }
+    }
+}
+
+/// It is an error only if a cluster was named, and cannot be used as named.
+pub fn ask(connection: &Connection, rights: &[Right], node: Option<&str>) -> anyhow::Result<Answers> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let Connection { kubeconfig, context, server } = connection;
+    let answers = match runtime.block_on(Cluster::connect(connection)) {
+        Ok(cluster) => progress::during("Asking the API server".into(), || {
+            runtime.block_on(ask_cluster(&cluster, rights, node))
+        }),
+        Err(error) if kubeconfig.is_some() || context.is_some() || server.is_some() => {
+            return Err(error.into());
+        }
+        Err(error) => Answers::NoKubeconfig(error.to_string()),
+    };
+    // Dropping it would wait for a name lookup that hangs.
+    runtime.shutdown_background();
+    Ok(answers)
+}
+
+async fn ask_cluster(cluster: &Cluster, rights: &[Right], node: Option<&str>) -> Answers {
+    let missing = match in_time(cluster.missing_rights(rights, node)).await {
+        Ok(missing) => missing,
+        Err(error) => return Answers::NoAnswer(error),
+    };
+    let node = match node {
+        Some(name) => {
+            let (found, pods) = tokio::join!(in_time(cluster.node(name)), in_time(cluster.local_pods(name)));
+            Some(NodeAnswers { name: name.into(), exists: found.map(|node| node.is_some()), pods })
+        }
+        None => None,
+    };
+    Answers::Given { asked: rights.len(), missing, node }
+}
+
+async fn in_time<T>(question: impl Future<Output = Result<T, ClusterError>>) -> Result<T, String> {
+    match tokio::time::timeout(PATIENCE, question).await {
+        Ok(answer) => answer.map_err(|error| error.to_string()),
+        Err(_) => Err(format!("the API server did not answer within {} s", PATIENCE.as_secs())),
+    }
+}

@@ -1,0 +1,167 @@
+//! `fairlead doctor`. This file asks the node; the others judge the answers, and `api` asks the cluster.
+
+mod api;
+mod cluster;
+mod dns;
+mod host;
+mod report;
+mod rivals;
+
+use std::net::IpAddr;
+use std::sync::mpsc;
+use std::time::Duration;
+
+use fairlead_hns::{Done, Hcn, HcnError, Job};
+use fairlead_iptables::snat::{Choice, Mode, Reconciler};
+use fairlead_model::pod::Pod;
+use fairlead_model::ports::Ports;
+use fairlead_nft::probe::{self, ChainName};
+use fairlead_source::cluster::{Connection, Right};
+
+use self::report::{Finding, Report};
+use super::agent::{RoleName, node_name};
+use super::input::ClusterArgs;
+use super::node::ToNodeArgs;
+use crate::output::{Answer, OutputArgs};
+use crate::progress;
+
+/// How long the API server, and HNS, may take to answer.
+const PATIENCE: Duration = Duration::from_secs(8);
+const IS_LINUX: bool = cfg!(target_os = "linux");
+
+/// Check whether this node can run the agent, and say how to mend what is wrong
+#[derive(clap::Args)]
+#[command(
+    after_help = "Run it on the node, with the agent's privileges, credentials and options. It changes nothing.\n\n\
+    Example:\n  fairlead doctor --node n1 --roles policy,snat"
+)]
+pub struct Args {
+    /// This node's name in Kubernetes; without it, the Node and its pods are not checked
+    #[arg(long, env = "NODE_NAME", value_name = "NAME", value_parser = node_name)]
+    node: Option<String>,
+
+    /// The jobs that the agent is to do
+    #[arg(long, value_enum, value_delimiter = ',', default_value = "policy")]
+    roles: Vec<RoleName>,
+
+    #[command(flatten)]
+    to_node: ToNodeArgs,
+
+    #[command(flatten)]
+    cluster: ClusterArgs,
+
+    /// The API server's URL, in place of the one that the kubeconfig or the pod is given
+    #[arg(long, value_name = "URL")]
+    api_server: Option<String>,
+
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Clone, Copy)]
+struct Roles {
+    policy: bool,
+    snat: bool,
+}
+
+impl Roles {
+    fn rights(self) -> Vec<Right> {
+        let wanted = [self.policy.then(Right::of_policy_role), self.snat.then(Right::of_snat_role)];
+        let mut rights: Vec<_> = wanted.into_iter().flatten().flatten().collect();
+        rights.sort();
+        rights.dedup();
+        rights
+    }
+}
+
+pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    let roles = Roles {
+        policy: args.roles.iter().any(|role| matches!(role, RoleName::Policy)),
+        snat: args.roles.iter().any(|role| matches!(role, RoleName::Snat)),
+    };
+    let connection = Connection { server: args.api_server.clone(), ..args.cluster.connection() };
+    let answers = api::ask(&connection, &roles.rights(), args.node.as_deref())?;
+    let report = progress::during("Examining the node".into(), || {
+        let mut report = Report::default();
+        let chains =
+            examine_node(&mut report, roles, &args.to_node.ports(), answers.pods().unwrap_or_default());
+        report.add("api-server", [cluster::server(&answers)]);
+        report.add("rbac", [cluster::rights(&answers)]);
+        report.add("node", [cluster::node(&answers)]);
+        report.add("rivals", rivals::judge(roles, answers.pods(), chains.as_deref()));
+        report
+    });
+    args.output.print(&report)?;
+    Ok(Answer::from(report.failures == 0))
+}
+
+/// Returns the node's chains, if they can be read.
+fn examine_node(
+    report: &mut Report,
+    roles: Roles,
+    allow_to_node: &Ports,
+    pods: &[Pod],
+) -> Option<Vec<ChainName>> {
+    let not_linux = (!IS_LINUX).then_some("only for Linux");
+    let not_policy = (!roles.policy).then_some("only for the policy role");
+    if let Some(hcn) = fairlead_hns::system() {
+        report.add("hns", [unless(not_policy, || host::hns(count_endpoints(hcn)))]);
+    }
+    let chains = probe::chains();
+    report.add("capability", [unless(not_linux, || host::capability(chains.as_ref().err()))]);
+
+    let unneeded = not_linux.or(not_policy);
+    let is_refused = matches!(chains, Err(fairlead_nft::Error::Capability { .. }));
+    let forbidden = is_refused.then_some("cannot be checked without CAP_NET_ADMIN");
+    report.add("kernel", [unless(unneeded.or(forbidden), || host::kernel(probe::rules(allow_to_node)))]);
+    report.add("conntrack", [unless(unneeded.or(forbidden), || host::conntrack(probe::conntrack()))]);
+    let no_iptables = not_linux.filter(|_| !roles.snat).or(forbidden);
+    report.add("iptables", [unless(no_iptables, || host::iptables(choose_backend(), roles))]);
+
+    let pods = pods.iter().filter(|pod| pod.is_on_pod_network());
+    let addresses: Vec<IpAddr> = pods.flat_map(|pod| pod.addresses.iter().copied()).collect();
+    let interfaces = unneeded.map_or_else(
+        || probe::interfaces(&addresses).map_err(|error| error.to_string()),
+        |why| Err(why.into()),
+    );
+    match &interfaces {
+        Ok(interfaces) => {
+            report.add("bridges", host::bridges(interfaces, !addresses.is_empty()));
+            report.add("cilium", [host::cilium(interfaces)]);
+            let judge = |listeners: Vec<_>| dns::judge(&listeners, &interfaces.names, allow_to_node);
+            report.add("node-local-dns", [dns::listeners().map_or_else(Finding::skipped, judge)]);
+        }
+        Err(why) => {
+            for name in ["bridges", "cilium", "node-local-dns"] {
+                report.add(name, [Finding::skipped(why)]);
+            }
+        }
+    }
+
+    // A fault in reading iptables is its own check's to report.
+    let legacy = || fairlead_iptables::legacy_chains("filter").unwrap_or_default();
+    let in_filter = |chain| ChainName { table: "filter".into(), chain };
+    let chains = chains.ok().filter(|_| roles.policy)?;
+    Some(chains.into_iter().chain(legacy().into_iter().map(in_filter)).collect())
+}
+
+fn unless(why_not: Option<&str>, check: impl FnOnce() -> Finding) -> Finding {
+    why_not.map_or_else(check, Finding::skipped)
+}
+
+/// By a dry run, which also shows that the chosen back end can be read.
+fn choose_backend() -> Result<Option<Choice>, fairlead_iptables::Error> {
+    let report = Reconciler::new(None)?.converge(&[], None, Mode::DryRun);
+    report.failure.map_or(Ok(report.choice), Err)
+}
+
+/// `None` if HNS does not answer. Its calls cannot be cancelled, so the thread is left behind.
+fn count_endpoints(hcn: std::sync::Arc<dyn Hcn>) -> Option<Result<usize, HcnError>> {
+    let (sender, answer) = mpsc::channel();
+    std::thread::spawn(move || {
+        if let Done::Listed(endpoints) = Job::List.run(&*hcn) {
+            _ = sender.send(endpoints.map(|endpoints| endpoints.len()));
+        }
+    });
+    answer.recv_timeout(PATIENCE).ok()
+}

@@ -1,0 +1,111 @@
+//! The checks that ask an API server.
+
+use std::fs;
+use std::net::{TcpListener, UdpSocket};
+
+use fairlead_lab::iptables::Iptables;
+use fairlead_lab::{ApiServer, Netns, PATIENCE, require, wait_until};
+use serde_json::{Value, json};
+
+use super::{Doctor, add_bridge_without_bridge_nf};
+
+const BOTH: &str = "--node n1 --roles policy,snat";
+
+fn rule(group: &str, resources: &[&str], verbs: &[&str]) -> Value {
+    json!({"apiGroups": [group], "resources": resources, "verbs": verbs})
+}
+
+fn host_pod(name: &str, node: &str, (key, value): (&str, &str)) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"namespace": "kube-system", "name": name, "labels": {key: value}},
+        "spec": {"nodeName": node, "hostNetwork": true, "containers": [{"name": "main", "image": "none"}]},
+    })
+}
+
+#[test]
+fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
+    let netns = require!(Netns::new("doctor"));
+    let api = require!(ApiServer::start(&netns));
+    require!(Iptables::new(&netns, "nft")).add_kubelet_hint();
+    api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}}));
+    let read = ["list", "watch"];
+    let [core, policies, configs, events] = [
+        rule("", &["nodes", "namespaces", "pods"], &read),
+        rule("networking.k8s.io", &["networkpolicies"], &read),
+        rule("acn.azure.com", &["nodenetworkconfigs"], &read),
+        rule("", &["events"], &["create"]),
+    ];
+    let nothing = api.kubeconfig_for("nothing", json!([]));
+    let silent = api.kubeconfig_for("silent", json!([core, policies]));
+    let partial =
+        api.kubeconfig_for("partial", json!([core, events, rule("networking.k8s.io", &["*"], &["list"])]));
+    let enough = api.kubeconfig_for("enough", json!([core, policies, configs, events]));
+    let doctor = |arguments| Doctor::on(&netns, arguments).kubeconfig(&enough);
+    wait_until("the last binding to take effect", PATIENCE, || doctor(BOTH).text().ends_with("[exit 0]"));
+
+    // Neither is a rival here: one is on another node, and the other only bears the label.
+    api.apply(&host_pod("calico-elsewhere", "n2", ("k8s-app", "calico-node")));
+    api.create_pod("default/web", "n1", &[("k8s-app", "calico-node")], &["198.18.0.5"]);
+    insta::assert_snapshot!("healthy", doctor(BOTH).text());
+
+    Doctor::on(&netns, "--node n1").kubeconfig(&silent).report().has(
+        "rbac",
+        "warning",
+        "may not create events",
+    );
+    Doctor::on(&netns, "--node n1 --roles snat")
+        .kubeconfig(&nothing)
+        .report()
+        .has("rbac", "failure", "may not list or watch nodes, nor list or watch nodenetworkconfigs")
+        .has("node", "skipped", "403")
+        .has("rivals", "skipped", "403");
+    doctor("--node n9").report().has("node", "failure", "no Node named n9");
+    doctor("").report().has("rbac", "ok", "").has("node", "skipped", "--node");
+
+    add_bridge_without_bridge_nf(&netns);
+    api.create_pod("default/routed", "n2", &[], &["198.18.1.5"]);
+    doctor("--node n2").report().has("bridges", "warning", "IPv4 traffic");
+
+    api.apply(&host_pod("azure-npm-x7k2p", "n1", ("k8s-app", "azure-npm")));
+    api.apply(&host_pod("azure-cns-9fj4d", "n1", ("k8s-app", "azure-cns")));
+    api.apply(&host_pod("calico-node-b5wq8", "n1", ("k8s-app", "calico-node")));
+    netns.run("ip link add cilium_host type veth peer name cilium_net; ip addr add 198.18.2.10/32 dev lo");
+    let _cache = netns.enter(|| UdpSocket::bind("198.18.2.10:53").unwrap());
+    insta::assert_snapshot!("unhealthy", Doctor::on(&netns, BOTH).kubeconfig(&partial).text());
+
+    api.apply(&host_pod("router", "n1", ("k8s-app", "kube-router")));
+    api.apply(&host_pod("policies", "n1", ("app", "kube-network-policies")));
+    api.apply(&host_pod("antrea", "n1", ("component", "antrea-agent")));
+    let policy = doctor("--node n1").report();
+    policy
+        .has("rivals", "warning", "the pod kube-system/router")
+        .has("rivals", "failure", "the pod kube-system/policies")
+        .has("rivals", "failure", "the pod kube-system/antrea");
+    let snat = doctor("--node n1 --roles snat").report();
+    assert_eq!((policy.count("rivals"), snat.has("rivals", "warning", "Azure CNS").count("rivals")), (5, 1));
+
+    let stranger = netns.dir().join("stranger");
+    fs::write(&stranger, fs::read_to_string(&enough).unwrap().replace("token: \"", "token: \"x")).unwrap();
+    Doctor::on(&netns, "").kubeconfig(stranger).report().has("api-server", "failure", "401");
+}
+
+#[test]
+fn a_server_that_is_silent_or_gone_is_a_failure_and_a_bad_kubeconfig_an_error() {
+    let netns = require!(Netns::new("doctor"));
+    let path = netns.dir().join("kubeconfig");
+    let doctor = || Doctor::on(&netns, "--node n1").kubeconfig(&path);
+    let text = doctor().text();
+    assert!(text.starts_with("error: cannot use kubeconfig") && text.ends_with("[exit 2]"), "{text}");
+
+    let silent = netns.enter(|| TcpListener::bind("127.0.0.1:0").unwrap());
+    let kubeconfig = json!({
+        "current-context": "test",
+        "contexts": [{"name": "test", "context": {"cluster": "test"}}],
+        "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", silent.local_addr().unwrap())}}],
+    });
+    fs::write(&path, kubeconfig.to_string()).unwrap();
+    doctor().report().has("api-server", "failure", "did not answer").has("kernel", "ok", "");
+    drop(silent);
+    doctor().report().has("api-server", "failure", "refused").has("rbac", "skipped", "");
+}

@@ -1,0 +1,31 @@
+//! `fairlead.exe` under Wine, against the stand-in for `computenetwork.dll`.
+
+use fairlead_lab::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, error};
+use fairlead_lab::{Netns, Wine, require};
+
+use super::Doctor;
+
+#[test]
+fn hns_must_answer_and_the_checks_of_linux_are_skipped() {
+    let netns = require!(Netns::new("doctor"));
+    let wine = require!(Wine::new(&netns));
+    let hns = Hns::new(&netns.dir().join("hns"));
+    let report = |arguments| {
+        let mut command = wine.fairlead();
+        command.env(FOLDER_VARIABLE, hns.folder());
+        Doctor::through(command, arguments).report()
+    };
+    hns.attach(&["198.18.0.5"], Vec::new());
+    let healthy = report("");
+    healthy.has("hns", "ok", "1 endpoint");
+    for name in ["capability", "kernel", "conntrack", "iptables", "bridges", "cilium", "node-local-dns"] {
+        healthy.has(name, "skipped", "only for Linux");
+    }
+
+    hns.set_faults([Fault { verb: None, id: None, effect: Effect::Fail(error::RPC_UNAVAILABLE) }]);
+    report("--roles policy,snat").has("hns", "failure", "0x800706BA").has(
+        "iptables",
+        "failure",
+        "only Linux",
+    );
+}
