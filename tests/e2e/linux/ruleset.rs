@@ -54,7 +54,8 @@ fn entries(netns: &Netns) -> Vec<(String, Value)> {
 }
 
 fn list(netns: &Netns, flags: &[&str]) -> String {
-    let output = netns.command("nft").args(flags).args(["list", "table", TABLE]).output().unwrap();
+    // Counters move with traffic, and are no part of the rules.
+    let output = netns.command("nft").arg("--stateless").args(flags).args(["list", "table", TABLE]).output().unwrap();
     String::from_utf8(output.stdout).unwrap()
 }
 
