@@ -16,8 +16,10 @@ use fairlead_model::{ObjectName, Uid};
 use crate::conntrack::Conntrack;
 use crate::datapath::Datapath;
 pub use crate::datapath::{Bypass, Interfaces};
+use crate::denials::Ledger;
 use crate::image::Image;
 use crate::kernel::Kernel;
+use crate::retained::Retained;
 use crate::ruleset::CUT_MARK;
 use crate::{Error, Ruleset, diff};
 
@@ -30,9 +32,10 @@ pub struct ChainName {
     pub chain: String,
 }
 
-/// Has the kernel check, and then discard, a table such as the agent would write.
-pub fn rules(allow_to_node: &Ports) -> Result<(), Error> {
-    rehearse(&Image::from(&Ruleset::of(&sample_plan(), allow_to_node)))
+/// Has the kernel check, and then discard, a table such as the agent would write. Like the agent, it
+/// does without counting and logging if it must, and then returns the kernel's objection to those.
+pub fn rules(allow_to_node: &Ports) -> Result<Option<Error>, Error> {
+    try_sample(allow_to_node, |image| rehearse(&image))
 }
 
 pub fn conntrack() -> Result<(), Error> {
@@ -46,6 +49,18 @@ pub fn chains() -> Result<Vec<ChainName>, Error> {
 
 pub fn interfaces(pods: &[IpAddr]) -> Result<Interfaces, Error> {
     Datapath::open()?.survey(pods)
+}
+
+fn try_sample(
+    allow_to_node: &Ports,
+    load: impl Fn(Image) -> Result<(), Error>,
+) -> Result<Option<Error>, Error> {
+    let plan = sample_plan();
+    let whole = Ruleset::of(&plan, allow_to_node);
+    let Err(objection) = load(Image::from(&whole)) else { return Ok(None) };
+    let ledgers = whole.chains.into_keys().filter(|name| Ledger::of_chain(name).is_some()).collect();
+    load(Image::from(&Ruleset::build(&plan, allow_to_node, &Retained::default(), &ledgers)))?;
+    Ok(Some(objection))
 }
 
 fn rehearse(image: &Image) -> Result<(), Error> {
@@ -92,16 +107,22 @@ mod tests {
 
     use super::*;
 
-    #[test]
-    fn a_rehearsal_leaves_nothing_and_fails_on_an_expression_that_the_kernel_lacks() {
-        let netns = require!(Netns::new("probe"));
-        let mut image = Image::from(&Ruleset::of(&sample_plan(), &Ports::NONE));
-        assert_eq!(netns.enter(|| rehearse(&image)), Ok(()));
-        assert_eq!(netns.enter(chains), Ok(Vec::new()));
+    /// The kernel is real, and is made to lack an expression by being asked for it under a wrong name.
+    fn on_a_kernel_without(netns: &Netns, lacking: &str) -> Result<Option<Error>, Error> {
+        try_sample(&Ports::NONE, |mut image| {
+            let expressions = image.chains.values_mut().flat_map(|chain| chain.rules.iter_mut().flatten());
+            expressions.filter(|each| each.name == lacking).for_each(|each| each.name = "absent".into());
+            netns.enter(|| rehearse(&image))
+        })
+    }
 
-        let mut expressions = image.chains.values_mut().flat_map(|chain| chain.rules.iter_mut().flatten());
-        expressions.find(|expression| expression.name == "fib").unwrap().name = "absent".into();
-        let error = netns.enter(|| rehearse(&image)).unwrap_err().to_string();
+    #[test]
+    fn a_rehearsal_leaves_nothing_and_fails_only_for_what_enforcement_needs() {
+        let netns = require!(Netns::new("probe"));
+        assert_eq!(netns.enter(|| rules(&Ports::NONE)), Ok(None));
+        assert!(matches!(on_a_kernel_without(&netns, "log"), Ok(Some(_))));
+        let error = on_a_kernel_without(&netns, "fib").unwrap_err().to_string();
         assert!(error.starts_with("cannot add a rule to the nftables chain"), "{error}");
+        assert_eq!(netns.enter(chains), Ok(Vec::new()));
     }
 }

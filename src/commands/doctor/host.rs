@@ -23,8 +23,15 @@ pub fn capability(refusal: Option<&Error>) -> Finding {
     }
 }
 
-pub fn kernel(rehearsal: Result<(), Error>) -> Finding {
-    rehearsal.map_or_else(refused, |()| Finding::ok("nftables accepts the agent's rules in a dry run"))
+pub fn kernel(rehearsal: Result<Option<Error>, Error>) -> Finding {
+    match rehearsal {
+        Ok(None) => Finding::ok("nftables accepts the agent's rules in a dry run"),
+        Ok(Some(objection)) => Finding::warning(
+            format!("policy can be enforced, but denied packets not counted or logged: {objection}"),
+            "load or build into the kernel nft_log and nft_limit",
+        ),
+        Err(error) => refused(error),
+    }
 }
 
 pub fn conntrack(listing: Result<(), Error>) -> Finding {
