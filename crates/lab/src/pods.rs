@@ -111,8 +111,7 @@ impl PodNetwork {
         inside.push("addr del fe80::2/64 dev eth0".to_owned());
         for address in pod.addresses() {
             let family = usize::from(address.is_ipv6());
-            let flags = if address.is_ipv6() { "nodad" } else { "" };
-            inside.push(format!("addr add {address} dev eth0 {flags}"));
+            inside.push(add_address(address, "eth0"));
             inside.push(format!("route replace default via {} dev eth0 onlink", GATEWAY[family]));
             match self.wiring {
                 Wiring::Routed => outside.push(format!("route replace {address} dev {link}")),
@@ -129,7 +128,7 @@ impl PodNetwork {
     pub fn remote_at(&self, addresses: &[&str]) -> Host {
         let host = Host::new(&self.uplink, parse(addresses));
         let each = |line: fn(&IpAddr) -> String| host.addresses().iter().map(line).collect::<Vec<_>>();
-        ip_batch(&self.uplink, &each(|address| format!("addr replace {address} dev lo")));
+        ip_batch(&self.uplink, &each(|address| add_address(address, "lo")));
         let route = |address: &IpAddr| {
             format!("route replace {address} via {}", ROUTER[usize::from(address.is_ipv6())])
         };
@@ -167,6 +166,11 @@ fn add_bridge(node: &Netns) -> Result<(), Missing> {
 
 fn parse(addresses: &[&str]) -> Vec<IpAddr> {
     addresses.iter().map(|text| text.parse().expect("an address")).collect()
+}
+
+/// Without `nodad`, no socket can bind an IPv6 address for a moment, even on loopback.
+fn add_address(address: &IpAddr, device: &str) -> String {
+    format!("addr replace {address} dev {device} {}", if address.is_ipv6() { "nodad" } else { "" })
 }
 
 fn hardware_address(address: IpAddr) -> String {

@@ -6,7 +6,7 @@ use std::ops::Deref;
 use std::path::PathBuf;
 
 use fairlead_lab::pods::{Host, Outcome, PodNetwork, Probe, Traffic, Wiring, send};
-use fairlead_lab::{Agent, AgentSpec, Missing, Netns, PATIENCE, tool, wait_until, write_then_rename};
+use fairlead_lab::{Agent, AgentSpec, Missing, Netns, PATIENCE, Signal, tool, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use super::objects::{for_all, ingress, node};
@@ -121,6 +121,18 @@ impl Bed {
         self.unstage(object);
         self.apply([]);
     }
+}
+
+/// Stops the agent until SIGCONT. On a busy machine, its threads can run on for a while after the signal.
+#[track_caller]
+pub fn hold(agent: &Agent) {
+    agent.signal(Signal::SIGSTOP);
+    wait_until("every thread of the agent to stop", PATIENCE, || {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
+        threads.all(|thread| {
+            fs::read_to_string(thread.path().join("status")).is_ok_and(|status| status.contains("(stopped)"))
+        })
+    });
 }
 
 fn key(object: &Value) -> String {

@@ -9,7 +9,7 @@ use fairlead_lab::{Agent, AgentSpec, ApiServer, PATIENCE, Signal, require, wait_
 use serde_json::{Value, json};
 
 use super::addresses::{assert_alive, open};
-use super::bed::{Bed, COMMITS, on_port, tcp, udp, wait_for_all};
+use super::bed::{Bed, COMMITS, hold, on_port, tcp, udp, wait_for_all};
 use super::first_packet::cni_add;
 use super::objects::*;
 use super::ruleset::{nft, writes_during};
@@ -129,8 +129,8 @@ fn restart_without_remote_pods(cluster: &Cluster) {
 /// RBAC cannot tell one node's pods from the rest, but a node's own identity may list only its own.
 fn kubeconfig_of_the_node(api: &ApiServer) -> std::path::PathBuf {
     let resources = ["nodes", "namespaces", "networkpolicies"];
-    let rules =
-        json!([{"apiGroups": ["", "networking.k8s.io"], "resources": resources, "verbs": ["list", "watch"]}]);
+    let groups = ["", "networking.k8s.io"];
+    let rules = json!([{"apiGroups": groups, "resources": resources, "verbs": ["list", "watch"]}]);
     let path = api.kubeconfig_for("no-pods", rules);
     let binding = json!({
         "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "no-pods"},
@@ -162,7 +162,7 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
         assert_answered(&by_doomed);
         assert_eq!((agent.metric(COMMITS), agent.is_ready()), (commits, true));
 
-        agent.signal(Signal::SIGSTOP);
+        hold(&agent);
         api.restart();
         doomed.iter().for_each(|object| api.delete(object));
         agent.signal(Signal::SIGCONT);

@@ -6,7 +6,7 @@ use fairlead_lab::{PATIENCE, Signal, require, wait_until};
 use serde_json::{Value, json};
 
 use super::addresses::{assert_alive, assert_resume_with_the_client, open};
-use super::bed::{Bed, REPAIRS, tcp, udp};
+use super::bed::{Bed, REPAIRS, hold, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
@@ -45,7 +45,7 @@ impl Scene {
     fn suffer<T>(&self, damage: &str, meanwhile: impl FnOnce() -> T) -> T {
         let (netns, repairs) = (self.bed.netns(), self.bed.count(REPAIRS));
         let intact = ruleset::contents(netns);
-        self.bed.agent().signal(Signal::SIGSTOP);
+        hold(self.bed.agent());
         nft(netns, damage);
         let result = meanwhile();
         self.bed.agent().signal(Signal::SIGCONT);

@@ -18,6 +18,7 @@ pub fn pod(pod: &Pod) -> Value {
         let port = json!({"name": port.name, "protocol": port.protocol.name(), "containerPort": number});
         json!({"name": format!("c{index}"), "image": "none", "ports": [port]})
     });
+    let containers = Value::from_iter(containers);
     let addresses: Vec<_> = pod.addresses.iter().map(|ip| json!({"ip": ip})).collect();
     json!({
         "apiVersion": "v1", "kind": "Pod",
@@ -25,7 +26,7 @@ pub fn pod(pod: &Pod) -> Value {
             "namespace": pod.name.namespace, "name": pod.name.name, "labels": labels(&pod.labels),
             "deletionTimestamp": (pod.lifecycle == Lifecycle::Terminating).then_some("2026-01-01T00:00:00Z"),
         },
-        "spec": {"nodeName": pod.node, "hostNetwork": pod.host_network, "containers": Value::from_iter(containers)},
+        "spec": {"nodeName": pod.node, "hostNetwork": pod.host_network, "containers": containers},
         "status": {
             "phase": if pod.lifecycle == Lifecycle::Finished { "Succeeded" } else { "Running" },
             "podIPs": addresses,
@@ -46,9 +47,9 @@ pub fn policy(policy: &NetworkPolicy) -> Option<Value> {
     }
     spec["policyTypes"] = (!types.is_empty()).then_some(types)?.into();
     let metadata = json!({"namespace": policy.name.namespace, "name": policy.name.name});
-    Some(
-        json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec}),
-    )
+    Some(json!({
+        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec,
+    }))
 }
 
 /// `None` for one that allows nothing: in a manifest, an empty list would mean "any".

@@ -95,7 +95,7 @@ fn services_and_hairpin_with_bridged_pods() {
 fn add_node_local_dns(bed: &Bed) -> Host {
     let addresses: [IpAddr; 2] = [DNS_IP.into(), "2001:db8:5::53".parse().unwrap()];
     for (family, address) in addresses.iter().enumerate() {
-        bed.netns().run(&format!("ip addr add {address} dev lo"));
+        bed.netns().run(&format!("ip addr add {address} dev lo {}", ["", "nodad"][family]));
         let rules = ["tcp", "udp"].map(|protocol| {
             format!(
                 "-A PREROUTING -d {address} -p {protocol} --dport 53 -j NOTRACK

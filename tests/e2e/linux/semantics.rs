@@ -155,7 +155,8 @@ fn p10_an_empty_port_entry_is_all_of_tcp() {
 }
 
 fn team_is_not(values: &[&str]) -> Value {
-    json!([{"namespaceSelector": {"matchExpressions": [{"key": "team", "operator": "NotIn", "values": values}]}}])
+    let expression = json!({"key": "team", "operator": "NotIn", "values": values});
+    json!([{"namespaceSelector": {"matchExpressions": [expression]}}])
 }
 
 #[test]

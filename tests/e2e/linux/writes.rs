@@ -8,7 +8,7 @@ use fairlead_lab::pods::{Outcome, assert_answered, assert_dropped};
 use fairlead_lab::{PATIENCE, Signal, require, wait_until};
 use serde_json::json;
 
-use super::bed::{Bed, COMMITS, FAILED_COMMITS, REPAIRS, on_port, tcp, wait_for_all};
+use super::bed::{Bed, COMMITS, FAILED_COMMITS, REPAIRS, hold, on_port, tcp, wait_for_all};
 use super::neighbours::add_service;
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft, writes_during};
@@ -40,6 +40,7 @@ fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
             };
             assert!(writes.iter().any(is_it), "{writes:#?}");
         }
+        wait_until("the commit to be counted", PATIENCE, || bed.count(COMMITS) > commits);
         assert_eq!(bed.count(COMMITS), commits + 1);
     }
 }
@@ -116,7 +117,7 @@ fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     assert_dropped(&tcp(&first, &web, 80));
 
     // The kernel refuses every write to a table that another process owns, until that one exits.
-    bed.agent().signal(Signal::SIGSTOP);
+    hold(bed.agent());
     let mut nft = bed.netns().command("nft");
     let mut owner = nft.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
     let mut commands = owner.stdin.take().unwrap();
