@@ -55,7 +55,8 @@ fn entries(netns: &Netns) -> Vec<(String, Value)> {
 
 fn list(netns: &Netns, flags: &[&str]) -> String {
     // Counters move with traffic, and are no part of the rules.
-    let output = netns.command("nft").arg("--stateless").args(flags).args(["list", "table", TABLE]).output().unwrap();
+    let output =
+        netns.command("nft").arg("--stateless").args(flags).args(["list", "table", TABLE]).output().unwrap();
     String::from_utf8(output.stdout).unwrap()
 }
 
