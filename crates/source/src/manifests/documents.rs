@@ -1,8 +1,8 @@
 //! YAML or JSON text to documents.
 
-use serde_json::Value;
 use serde_saphyr::{Budget, NonFiniteFloatPolicy, Options, Spanned};
 
+use super::packed::Packed;
 use super::{Concern, Problem};
 
 const DEEPEST: usize = 100;
@@ -11,20 +11,20 @@ const MOST_ALIASED: usize = 1_000_000;
 
 pub(super) struct Document {
     pub line: Option<u64>,
-    pub value: Value,
+    pub content: Packed,
 }
 
 /// The documents that hold something.
 pub(super) fn parse(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
     let mut documents = json(text).map_or_else(|| yaml(file, text), Ok)?;
-    documents.retain(|document| !document.value.is_null());
+    documents.retain(|document| !document.content.value.is_null());
     Ok(documents)
 }
 
 /// Far faster than the YAML parser on a cluster dump, and reads objects that follow each other.
 fn json(text: &str) -> Option<Vec<Document>> {
     let values = serde_json::Deserializer::from_str(text).into_iter();
-    values.map(|value| Some(Document { line: None, value: value.ok()? })).collect()
+    values.map(|value| Some(Document { line: None, content: value.ok()? })).collect()
 }
 
 fn yaml(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
@@ -46,7 +46,7 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     options.with_snippet = false;
 
-    let documents: Vec<Spanned<Value>> = serde_saphyr::from_str_multiple_with_options(text, options)
+    let documents: Vec<Spanned<Packed>> = serde_saphyr::from_str_multiple_with_options(text, options)
         .map_err(|error| {
             let mut message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
             if ["too large or too complex", "recursion limit", "alias replay"].iter().any(|words| message.contains(words)) {
@@ -67,7 +67,7 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document>, Problem> {
         })?;
     Ok(documents
         .into_iter()
-        .map(|doc| Document { line: Some(doc.referenced.line()), value: doc.value })
+        .map(|doc| Document { line: Some(doc.referenced.line()), content: doc.value })
         .collect())
 }
 

@@ -11,6 +11,7 @@ use serde_json::Value;
 use super::kinds::{Kind, Purpose, Shape};
 use super::lines::{Lines, Spot};
 use super::objects::Objects;
+use super::packed::{Items, Packed};
 use super::{Concern, LoadError, Place, PolicyPlaces, Problem, Snapshot, documents, files};
 use crate::decode::{self, field::Field};
 
@@ -85,12 +86,13 @@ impl Reader {
         };
         let (mut unplaced, mut cursor) = (Unplaced::default(), Cursor::default());
         cursor.place.file = Some(file.into());
-        for mut document in documents.map_err(|problem| self.problems.push(problem)).into_iter().flatten() {
-            if !document.value.is_object() {
+        for document in documents.map_err(|problem| self.problems.push(problem)).into_iter().flatten() {
+            let Packed { mut value, items } = document.content;
+            if !value.is_object() {
                 self.problems.push(Problem::in_file(Concern::Unreadable, file, document.line, NO_OBJECT));
                 continue;
             }
-            self.read_object(&mut document.value, cursor.clone(), &mut unplaced);
+            self.read_object(&mut value, items, cursor.clone(), &mut unplaced);
             cursor.spot.document += 1;
         }
         self.settle(unplaced, &cursor.place, text);
@@ -101,7 +103,7 @@ impl Reader {
         let cursor =
             Cursor { implied: Some((Some(kind.api_version.into()), kind.name.into())), ..Cursor::default() };
         let mut unplaced = Unplaced::default();
-        self.read_object(&mut object, cursor, &mut unplaced);
+        self.read_object(&mut object, Items::default(), cursor, &mut unplaced);
         self.settle(unplaced, &Place::default(), "");
     }
 
@@ -141,11 +143,11 @@ impl Reader {
         }
     }
 
-    fn read_object(&mut self, value: &mut Value, mut cursor: Cursor, unplaced: &mut Unplaced) {
+    fn read_object(&mut self, value: &mut Value, packed: Items, mut cursor: Cursor, unplaced: &mut Unplaced) {
         if !value.is_object() {
             return unplaced.note(&cursor, Concern::Unreadable, "", NO_OBJECT);
         }
-        if let Err(error) = self.try_object(value, &mut cursor, unplaced) {
+        if let Err(error) = self.try_object(value, packed, &mut cursor, unplaced) {
             unplaced.note(&cursor, Concern::Unreadable, &error.field, &error);
         }
     }
@@ -153,6 +155,7 @@ impl Reader {
     fn try_object(
         &mut self,
         value: &mut Value,
+        packed: Items,
         cursor: &mut Cursor,
         unplaced: &mut Unplaced,
     ) -> Result<(), FieldError> {
@@ -171,12 +174,15 @@ impl Reader {
         if let Some(item_kind) = written.strip_suffix("List").filter(is_read) {
             value.get("items").ok_or_else(|| FieldError::new("items", "is missing"))?;
             Field::root(value).get("items")?.items()?;
-            for (index, item) in value["items"].as_array_mut().into_iter().flatten().enumerate() {
+            // Only the outermost list is packed.
+            let inline = value["items"].as_array_mut().into_iter().flatten().map(Value::take);
+            for (index, mut item) in inline.chain(packed.unpack()).enumerate() {
                 let (spot, implied) = (
                     cursor.spot.join(&format!("items[{index}]")),
                     Some((api_version.clone(), item_kind.into())),
                 );
-                self.read_object(&mut item.take(), Cursor { spot, implied, ..cursor.clone() }, unplaced);
+                let cursor = Cursor { spot, implied, ..cursor.clone() };
+                self.read_object(&mut item, Items::default(), cursor, unplaced);
             }
             return Ok(());
         }
