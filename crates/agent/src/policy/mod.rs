@@ -63,6 +63,7 @@ pub(crate) fn spawn(
     let first_load =
         if saved.is_some() { FirstLoad::MustBeFaultless } else { FirstLoad::MayHaveFaultyPolicies };
     let inputs = inputs.for_policy(first_load);
+    let modes = saved.as_ref().map_or(&config.modes, |saved| &saved.plan.modes).clone();
 
     let ((orders, received), (published, condition)) =
         (mpsc::unbounded_channel(), watch::channel(Condition::default()));
@@ -75,7 +76,7 @@ pub(crate) fn spawn(
     };
 
     let role = PolicyRole {
-        index: Index::new(config.more_node_addresses.clone()).with_modes(config.modes.clone()),
+        index: Index::new(config.more_node_addresses.clone()).with_modes(modes),
         plan: NodePlan::default(),
         complete_since: None,
         pods_changed_in: 0,

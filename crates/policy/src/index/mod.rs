@@ -69,7 +69,7 @@ impl Index {
         Self { more_node_addresses, ..Self::default() }
     }
 
-    /// The Node's label is added to these.
+    /// Their label holds until a Node says otherwise.
     pub fn with_modes(self, modes: Modes) -> Self {
         Self { modes, ..self }
     }
@@ -78,7 +78,11 @@ impl Index {
         let synced_before = (self.namespaces.synced, self.pods.remote.synced);
         let is_news = change != Change::RemotePodsUnwatched;
         let transitions = match change {
-            Change::Node(node) => return self.node = Some(node),
+            Change::Node(node) => {
+                // Deleting a Node must not switch the mode of the pods that still run on it.
+                self.modes.label = node.as_ref().map_or(self.modes.label, |node| node.mode);
+                return self.node = Some(node);
+            }
             Change::NetworkConfig(_) => return,
             Change::Policies(delta) => return self.apply_policies(delta),
             Change::Namespaces(delta) => {
@@ -130,8 +134,7 @@ impl Index {
         let endpoints: BTreeMap<_, _> =
             dirty.into_iter().filter_map(|uid| self.publish_endpoint(uid)).collect();
 
-        let label = self.node.iter().flatten().find_map(|node| node.mode);
-        let modes = if_new(Modes { label, ..self.modes.clone() }, &mut self.published_modes);
+        let modes = if_new(self.modes.clone(), &mut self.published_modes);
         let node_addresses = if_new(self.node_addresses(), &mut self.published_node_addresses);
         let update =
             PlanUpdate { revision: self.revision + 1, modes, node_addresses, peer_sets, endpoints, departed };

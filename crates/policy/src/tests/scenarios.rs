@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 
 use fairlead_lab::arbitrary::address;
 use fairlead_model::labels::{Labels, Operator, Requirement, Selector};
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, PeerPort, PlanUpdate};
 use fairlead_model::pod::{Binding, Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::{ByDirection, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
@@ -253,5 +254,17 @@ fn the_evaluator_gives_its_reasons() {
     ] {
         let verdict = evaluate(&cluster, &Connection { from, to, protocol: Protocol::Tcp, port });
         assert_eq!((verdict.egress, verdict.ingress), expected);
+    }
+}
+
+#[test]
+fn a_mode_label_outlasts_its_node_and_ends_with_its_removal() {
+    let node = |mode| Some(Node { name: "n1".into(), uid: None, addresses: BTreeSet::new(), mode });
+    let mut bench = Bench::with(from_clients());
+    for (node, expected) in
+        [(node(Some(Mode::Off)), Mode::Off), (None, Mode::Off), (node(None), Mode::Enforce)]
+    {
+        bench.step(Change::Node(node));
+        assert_eq!(bench.plan.modes.of_node(), expected);
     }
 }
