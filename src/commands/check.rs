@@ -76,6 +76,10 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let is_asked = |namespace: &str| args.namespace.as_deref().is_none_or(|asked| asked == namespace);
     // Objects that could not be read would make sound selectors look idle.
     let is_whole = problems.iter().all(|problem| problem.concern != Concern::Unreadable);
+    if let Some(name) = args.namespace.as_deref().filter(|_| is_whole && !snapshot.policies.is_empty()) {
+        // A typo would otherwise pass any gate.
+        anyhow::ensure!(input::has_namespace(&snapshot, name), "the input has no namespace {name}");
+    }
     let lints = if is_whole {
         questions::lint(&input::scene(&snapshot, args.to_node.ports()), args.windows)
     } else {

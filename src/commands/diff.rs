@@ -7,7 +7,7 @@ use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_model::ports::Ports;
 use fairlead_policy::questions::{Matrix, Reach};
-use fairlead_source::manifests::Purpose;
+use fairlead_source::manifests::{Purpose, Snapshot};
 use serde::Serialize;
 
 use super::input::{self, ClusterArgs, Sources};
@@ -74,7 +74,15 @@ struct Json<'a> {
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let reads_stdin = |side: &Sources| side.files.contains(&"-".into());
     ensure!(!(reads_stdin(&args.old) && reads_stdin(&args.new)), "only one side can be standard input");
-    let (old, new) = (args.matrix(&args.old, "OLD")?, args.matrix(&args.new, "NEW")?);
+    let (old, new) = (args.read(&args.old)?, args.read(&args.new)?);
+    if let Some(name) = &args.namespace {
+        // A typo would otherwise pass any gate.
+        ensure!(
+            [&old, &new].iter().any(|side| input::has_namespace(side, name)),
+            "neither side has a namespace {name}"
+        );
+    }
+    let (old, new) = (args.matrix(&old, "OLD")?, args.matrix(&new, "NEW")?);
     let (opened, closed) = (new.without(&old), old.without(&new));
     let (opened, closed) = (opened.reaches(), closed.reaches());
     match args.output {
@@ -96,16 +104,18 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 }
 
 impl Args {
-    fn matrix(&self, sources: &Sources, side: &str) -> anyhow::Result<Matrix> {
-        let namespace = self.namespace.as_deref();
-        let snapshot = input::finish(self.cluster.read(sources, Purpose::Questions, namespace)?.reader)?;
-        let scene = input::scene(&snapshot, Ports::NONE);
+    fn read(&self, sources: &Sources) -> anyhow::Result<Snapshot> {
+        input::finish(self.cluster.read(sources, Purpose::Questions, self.namespace.as_deref())?.reader)
+    }
+
+    fn matrix(&self, snapshot: &Snapshot, side: &str) -> anyhow::Result<Matrix> {
+        let scene = input::scene(snapshot, Ports::NONE);
         // Policies alone would compare as equal, whatever they say.
         ensure!(
             !scene.groups.is_empty() || snapshot.policies.is_empty(),
             "{side} has policies but no pods or workloads to judge them on; add those, or use cluster+PATH"
         );
-        Ok(progress::during("Judging every pair".into(), || Matrix::of(&scene, namespace)))
+        Ok(progress::during("Judging every pair".into(), || Matrix::of(&scene, self.namespace.as_deref())))
     }
 }
 

@@ -107,3 +107,7 @@ pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
 pub fn scene(snapshot: &Snapshot, allow_to_node: Ports) -> Scene<'_> {
     Scene::new(&snapshot.namespaces, &snapshot.policies, &snapshot.pods, &snapshot.inventory, allow_to_node)
 }
+
+pub fn has_namespace(snapshot: &Snapshot, name: &str) -> bool {
+    snapshot.namespaces.iter().any(|namespace| *namespace.name == *name)
+}

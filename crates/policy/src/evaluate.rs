@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::ObjectName;
+use fairlead_model::address::AddressSet;
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::policy::{Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
@@ -65,7 +66,7 @@ impl<'a> Cluster<'a> {
 /// One end of a connection.
 #[derive(Clone, Copy, Debug)]
 pub enum Party<'a> {
-    /// A pod without an address, as in a manifest, lies in no `ipBlock`.
+    /// A pod without an address, as in a manifest, lies only in blocks that leave no address out.
     Pod(&'a Pod, Option<IpAddr>),
     Node(&'a str, IpAddr),
     Outside(IpAddr),
@@ -179,10 +180,23 @@ pub(crate) fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, party: Party<'_
     let Some(peers) = &rule.peers else {
         return true;
     };
+    if party.address().is_none() && blocks_of(rule) == AddressSet::all() {
+        return true;
+    }
     peers.iter().any(|peer| match peer {
         Peer::Block(addresses) => party.address().is_some_and(|address| addresses.contains(address)),
         Peer::Pods(query) => party.selectable_pod().is_some_and(|pod| cluster.is_selected(query, pod)),
     })
+}
+
+/// The addresses of all of a rule's `ipBlock` peers.
+pub(crate) fn blocks_of(rule: &PolicyRule) -> AddressSet {
+    let mut addresses = AddressSet::default();
+    for peer in rule.peers.iter().flatten() {
+        let Peer::Block(block) = peer else { continue };
+        addresses.insert_all(block);
+    }
+    addresses
 }
 
 pub(crate) fn has_port(rule: &PolicyRule, connection: &Connection<'_>) -> bool {

@@ -74,11 +74,11 @@ impl Explanation {
             Side::new(snapshot, direction, reason, || nearest_miss(&scene.cluster, connection, direction))
         };
         let port = service(connection);
-        let onward = if matches!(to, Target::Service(_)) { ", whose pods get it" } else { "" };
+        let onward = if matches!(to, Target::Service(..)) { "its pods' " } else { "" };
         Some(Self {
             allowed: verdict.allowed(),
             partly_allowed: !verdict.allowed() && to_another().any(|(_, verdict)| verdict.allowed()),
-            question: format!("{} to {}{onward} on port {port}", asked[0], asked[1]),
+            question: format!("{} to {} on {onward}port {port}", asked[0], asked[1]),
             from: describe(connection.from),
             to: describe(connection.to),
             port,

@@ -8,6 +8,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, bail, ensure};
+use fairlead_model::Uid;
 use fairlead_model::address::parse_address;
 use fairlead_model::inventory::{PortRef, Service, ServicePort};
 use fairlead_model::pod::Pod;
@@ -80,17 +81,24 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let scene = input::scene(&snapshot, args.to_node.ports());
     let names = Names { snapshot: &snapshot, scene: &scene, namespace: &reading.namespace };
     let (from, to) = (names.resolve(&args.from).context("--from")?, names.resolve(&args.to).context("--to")?);
-    ensure!(!matches!(from, Target::Service(_)), "--from: a Service sends nothing; name a pod or a workload");
+    ensure!(
+        !matches!(from, Target::Service(..)),
+        "--from: a Service sends nothing; name a pod or a workload"
+    );
 
     let mut connections = Vec::new();
-    let (sources, servers) = (candidates(&from), servers(&scene, &to, args.port.as_ref())?);
+    let replica = second_replica(&scene, &from);
+    let (mut sources, servers) = (candidates(&from), servers(&scene, &to, args.port.as_ref())?);
+    sources.extend(replica.iter().map(|pod| Candidate::of(pod, None)));
     // Pods that policy cannot tell apart may still be on different nodes.
     let keep_all = args.live
         || sources.iter().chain(servers.iter().map(|(server, ..)| server)).any(Candidate::is_a_node);
     let sources = distinct(&scene, sources.into_iter().map(|source| (source, ())), keep_all);
     for (server, (protocol, port)) in distinct(&scene, servers.into_iter(), keep_all) {
         for (client, ()) in &sources {
-            for (from, to) in address_pairs(&client.addresses, &server.addresses) {
+            let pairs = address_pairs(&client.addresses, &server.addresses).into_iter();
+            for (from, to) in pairs.filter(|pair| pair.0.or(pair.1).is_none_or(|address| to.serves(address)))
+            {
                 connections.push(Connection { from: client.at(from), to: server.at(to), protocol, port });
             }
         }
@@ -137,8 +145,18 @@ fn candidates<'a>(target: &Target<'a>) -> Vec<Candidate<'a>> {
         Target::Outside(address) => {
             vec![Candidate { party: Party::Outside(address), addresses: vec![address] }]
         }
-        Target::Service(_) => Vec::new(),
+        Target::Service(..) => Vec::new(),
     }
+}
+
+/// A template stands for any number of pods, which are not exempt from each other as one is from itself.
+fn second_replica(scene: &Scene<'_>, from: &Target<'_>) -> Option<Pod> {
+    let Target::Pods(pods, _) = from else { return None };
+    let [pod] = pods[..] else { return None };
+    // A StatefulSet has a template for each pod, under that pod's name.
+    let mut namesakes = scene.inventory.workloads.iter().filter(|workload| workload.name.name == pod.name);
+    let is_template = namesakes.any(|workload| workload.templates.contains(pod));
+    is_template.then(|| Pod { uid: Uid::new("another replica"), ..pod.clone() })
 }
 
 /// Leaves out pods that are judged as another is. Two of each stay, so that a pod is never paired only
@@ -169,7 +187,7 @@ fn servers<'a>(
     to: &Target<'a>,
     asked: Option<&(PortRef, Option<Protocol>)>,
 ) -> anyhow::Result<Vec<Server<'a>>> {
-    if let Target::Service(service) = to {
+    if let Target::Service(service, _) = to {
         let port = service_port(service, asked)?;
         ensure!(
             service.selector.is_some(),

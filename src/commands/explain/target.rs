@@ -10,6 +10,7 @@ use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_policy::questions::Scene;
 use fairlead_source::manifests::Snapshot;
 
+use crate::commands::input::has_namespace;
 use crate::text;
 
 const SERVICE: &str = "Service";
@@ -31,9 +32,18 @@ const SUGGESTIONS: usize = 3;
 pub enum Target<'a> {
     /// With the address by which they were named, if they were.
     Pods(Vec<&'a Pod>, Option<IpAddr>),
-    Service(&'a Service),
+    Service(&'a Service, Option<IpAddr>),
     Node(&'a str, IpAddr),
     Outside(IpAddr),
+}
+
+impl Target<'_> {
+    /// Whether a connection in this address's family can be meant. A Service keeps the family.
+    pub fn serves(&self, address: IpAddr) -> bool {
+        let Self::Service(service, named) = self else { return true };
+        let addresses = if named.is_some() { named.as_slice() } else { &service.addresses };
+        addresses.is_empty() || addresses.iter().any(|own| own.is_ipv4() == address.is_ipv4())
+    }
 }
 
 pub struct Names<'a> {
@@ -48,14 +58,12 @@ impl<'a> Names<'a> {
         if let Ok(address) = parse_address(text) {
             return Ok(self.holder_of(address));
         }
-        let is_namespace =
-            |name: &str| self.snapshot.namespaces.iter().any(|namespace| *namespace.name == *name);
         let (namespace, kind, name) = match text.split('/').collect::<Vec<_>>()[..] {
             [address, _] if parse_address(address).is_ok() => {
                 bail!("{text} is a range; give one address in it")
             }
             [name] => (self.namespace, None, name),
-            [kind, name] if known_kind(kind).is_some() && !is_namespace(kind) => {
+            [kind, name] if known_kind(kind).is_some() && !has_namespace(self.snapshot, kind) => {
                 (self.namespace, Some(kind), name)
             }
             [namespace, name] => (namespace, None, name),
@@ -81,7 +89,7 @@ impl<'a> Names<'a> {
             Target::Node(node, address)
         } else {
             let service = inventory.services.iter().find(|service| service.addresses.contains(&address));
-            service.map_or(Target::Outside(address), Target::Service)
+            service.map_or(Target::Outside(address), |service| Target::Service(service, Some(address)))
         }
     }
 
@@ -117,7 +125,12 @@ impl<'a> Names<'a> {
         let service = || {
             self.snapshot.inventory.services.iter().find(|service| service.name == *name && may_be(SERVICE))
         };
-        if pods.is_empty() { service().map(Target::Service) } else { Some(Target::Pods(pods, None)) }.map(Ok)
+        if pods.is_empty() {
+            service().map(|service| Target::Service(service, None))
+        } else {
+            Some(Target::Pods(pods, None))
+        }
+        .map(Ok)
     }
 
     fn not_found(&self, text: &str, name: &str) -> String {

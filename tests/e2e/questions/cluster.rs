@@ -68,6 +68,25 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
     let relabelled = run("diff cluster cluster+- --context shop --fail-on closed", &deployment.to_string());
     assert!(relabelled.code == 1 && relabelled.out.contains("TCP 5432"), "{relabelled:?}");
 
+    // Applying a file keeps the labels that no apply had set, and all else of a running pod.
+    let applied = json!({"metadata": {"labels": {"tier": "gold"}}}).to_string();
+    let namespace = json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "shop"}});
+    let metadata = json!({"labels": {"team": "x", "tier": "gold"}, "annotations": {"kubectl.kubernetes.io/last-applied-configuration": applied}});
+    api.patch(&namespace, &json!({"metadata": metadata}));
+    let web = json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "web-0"}});
+    let opens = |peer: Value, beside: &Value| {
+        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "more"},
+            "spec": {"ingress": [{"from": [peer], "ports": [{"port": 22}]}]}});
+        let change =
+            run("diff cluster cluster+- --context shop -o json", &format!("{policy}{beside}")).json();
+        change["opened"].as_array().unwrap().iter().filter(|row| row["from"]["workload"].is_string()).count()
+    };
+    assert_eq!(opens(json!({"namespaceSelector": {"matchLabels": {"team": "x"}}}), &namespace), 3);
+    assert_eq!(opens(json!({"namespaceSelector": {"matchLabels": {"tier": "gold"}}}), &namespace), 0);
+    assert_eq!(opens(json!({"podSelector": {"matchLabels": {"app": "web"}}}), &web), 1);
+    assert_eq!(opens(json!({"ipBlock": {"cidr": "198.18.0.5/32"}}), &web), 1);
+    assert_eq!(opens(json!({"ipBlock": {"cidr": "198.18.0.6/32"}}), &deployment), 2);
+
     let findings = run("check --context shop -o json", "").json()["findings"].take();
     assert!(
         findings.as_array().unwrap().iter().any(|found| found["object"] == "NetworkPolicy shop/standby"),

@@ -3,6 +3,7 @@
 
 mod answers;
 mod cluster;
+mod corners;
 mod files;
 
 use std::io::Write;

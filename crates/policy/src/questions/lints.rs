@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::inventory::{Webhook, WorkloadName};
 use fairlead_model::labels::{Labels, Operator, Selector};
-use fairlead_model::pod::Pod;
+use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
@@ -15,6 +15,7 @@ use crate::{Connection, Party, Reason, evaluate};
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
 const DNS_PORT: u16 = 53;
+const DNS_APPS: [&str; 3] = ["kube-dns", "coredns", "node-local-dns"];
 /// AKS uses the first label; GKE and the upstream manifests use the second.
 const KONNECTIVITY_LABELS: [(&str, &str); 2] =
     [("app", "konnectivity-agent"), ("k8s-app", "konnectivity-agent")];
@@ -94,15 +95,32 @@ fn idle_selectors(scene: &Scene<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> F
     found
 }
 
-/// Where DNS runs is the cluster's business, so a rule with its port is enough.
+/// Where DNS runs is the cluster's business, so a rule that names its port is enough. A rule for all
+/// ports is usually about something else, and counts only if its peers could be the usual DNS pods.
+fn allows_dns(scene: &Scene<'_>, rule: &PolicyRule) -> bool {
+    if rule.ports != Ports::Any {
+        return rule.ports.contains(Protocol::Udp, DNS_PORT)
+            || rule.named_ports.iter().any(|port| &*port.name == "dns");
+    }
+    let may_be_dns = |peer: &Peer| {
+        let Peer::Pods(query) = peer else { return true };
+        // The input may lack a label that the cluster's namespace has.
+        let names_system = query.namespaces.requirements().any(|requirement| {
+            matches!(&requirement.operator, Operator::In(values) if values.contains(SYSTEM_NAMESPACE))
+        });
+        let system = Namespace::new(SYSTEM_NAMESPACE, &Labels::default());
+        let labels = scene.cluster.namespace_labels(SYSTEM_NAMESPACE).unwrap_or(&system.labels);
+        (names_system || query.namespaces.matches(labels))
+            && DNS_APPS.iter().any(|app| query.pods.matches(&Labels::from_iter([("k8s-app", *app)])))
+    };
+    rule.peers.as_ref().is_none_or(|peers| peers.iter().any(may_be_dns))
+}
+
 fn without_dns(scene: &Scene<'_>) -> Vec<Finding> {
     if scene.cluster.allow_to_node().contains(Protocol::Udp, DNS_PORT) {
         return Vec::new();
     }
-    let has_dns = |rules: &[PolicyRule]| {
-        let is_named_dns = |rule: &PolicyRule| rule.named_ports.iter().any(|port| &*port.name == "dns");
-        rules.iter().any(|rule| rule.ports.contains(Protocol::Udp, DNS_PORT) || is_named_dns(rule))
-    };
+    let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| allows_dns(scene, rule));
     let mut starved = BTreeMap::<&ObjectName, BTreeSet<&WorkloadName>>::new();
     for (name, group) in &scene.groups {
         for pod in scene.distinct(group.pods.iter().copied()) {

@@ -1,15 +1,16 @@
 //! Who can reach whom, on which ports.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::{ByDirection, Direction, Peer, PolicyRule};
+use fairlead_model::policy::{ByDirection, Direction, PolicyRule};
 
 use super::{PortTable, Scene, address_pairs};
 use crate::Party;
-use crate::evaluate::has_peer;
+use crate::evaluate::{blocks_of, has_peer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum End<'a> {
@@ -28,8 +29,29 @@ pub struct Reach<'a> {
 /// Two workloads are connected on a port if any pod of one can reach any pod of the other on it.
 #[derive(Debug, Default)]
 pub struct Matrix {
-    between: BTreeMap<(WorkloadName, WorkloadName), PortTable>,
-    outside: BTreeMap<(WorkloadName, Direction), Outside>,
+    between: BTreeMap<(WorkloadName, WorkloadName), Union<(Class, Class), PortTable>>,
+    outside: BTreeMap<(WorkloadName, Direction), Union<Class, Outside>>,
+    classes: BTreeMap<WorkloadName, BTreeMap<ObjectName, Class>>,
+}
+
+/// Numbers a set of one workload's pods that no policy can tell apart.
+type Class = usize;
+
+/// What is open for any of a workload's pods and, where they differ, for each class of them.
+#[derive(Debug)]
+struct Union<K, T> {
+    whole: T,
+    parts: BTreeMap<K, T>,
+}
+
+impl<K: Ord, T> Union<K, T> {
+    fn of(whole: T) -> Self {
+        Self { whole, parts: BTreeMap::new() }
+    }
+
+    fn part(&self, key: Option<K>) -> &T {
+        key.and_then(|key| self.parts.get(&key)).unwrap_or(&self.whole)
+    }
 }
 
 /// A pod, with its rules for each direction in which it is isolated.
@@ -41,51 +63,81 @@ struct Member<'a> {
 impl Matrix {
     /// With a `namespace`, only what starts or ends in it.
     pub fn of(scene: &Scene<'_>, namespace: Option<&str>) -> Self {
-        let members = |pods: &[_]| {
-            Vec::from_iter(scene.distinct(pods.iter().copied()).into_iter().map(|pod| Member::of(pod, scene)))
-        };
-        let groups: Vec<_> = scene.groups.iter().map(|(name, group)| (name, members(&group.pods))).collect();
+        let mut matrix = Self::default();
+        let mut groups = Vec::new();
+        for (name, group) in &scene.groups {
+            let classes = scene.classes(group.pods.iter().copied());
+            groups.push((name, Vec::from_iter(classes.iter().map(|class| Member::of(class[0], scene)))));
+            let pods = classes.iter().enumerate();
+            let pods = pods.flat_map(|(class, pods)| pods.iter().map(move |pod| (pod.name.clone(), class)));
+            matrix.classes.insert(name.clone(), pods.collect());
+        }
         let is_asked =
             |name: &WorkloadName| namespace.is_none_or(|namespace| *namespace == *name.name.namespace);
-        let mut matrix = Self::default();
         for (from, sources) in &groups {
             for (to, destinations) in groups.iter().filter(|(to, _)| is_asked(from) || is_asked(to)) {
                 // A controller's pods are judged as two replicas; a lone pod has no other.
                 if from == to && from.kind == WorkloadName::POD {
                     continue;
                 }
-                let mut ports = PortTable::default();
-                for source in sources {
-                    destinations
-                        .iter()
-                        .for_each(|destination| ports.add(&source.ports_to(destination, scene)));
+                let mut ports = Union::of(PortTable::default());
+                for (i, source) in sources.iter().enumerate() {
+                    for (j, destination) in destinations.iter().enumerate() {
+                        let part = source.ports_to(destination, scene);
+                        ports.whole.add(&part);
+                        ports
+                            .parts
+                            .extend((sources.len() * destinations.len() > 1).then_some(((i, j), part)));
+                    }
                 }
-                matrix.between.extend((!ports.is_empty()).then(|| (((*from).clone(), (*to).clone()), ports)));
+                if !ports.whole.is_empty() {
+                    matrix.between.insert(((*from).clone(), (*to).clone()), ports);
+                }
             }
             for direction in Direction::BOTH.into_iter().filter(|_| is_asked(from)) {
-                let outside = matrix.outside.entry(((*from).clone(), direction)).or_default();
-                sources.iter().for_each(|member| member.add_outside(direction, outside));
+                let mut outside = Union::of(Outside::default());
+                for (class, member) in sources.iter().enumerate() {
+                    member.add_outside(direction, &mut outside.whole);
+                    member.add_outside(direction, outside.parts.entry(class).or_default());
+                }
+                matrix.outside.insert(((*from).clone(), direction), outside);
             }
         }
         matrix
     }
 
-    /// What this one allows and `other` does not.
+    /// What this one allows and `other` does not. A pod that both have is compared with itself, and any
+    /// other with its whole workload.
     pub fn without(&self, other: &Self) -> Self {
-        let between = self.between.iter().map(|(pair, ports)| {
-            (
-                pair.clone(),
-                other.between.get(pair).map_or_else(|| ports.clone(), |theirs| ports.difference(theirs)),
-            )
-        });
-        let outside = self.outside.iter().map(|(key, outside)| {
-            let mut rest = outside.clone();
-            for (ports, addresses) in other.outside.get(key).into_iter().flat_map(|theirs| &theirs.0) {
-                rest.change(addresses, |before| before.difference(ports));
+        let counterparts = |(name, pods): (_, &BTreeMap<ObjectName, Class>)| {
+            let theirs = |pod| other.classes.get(name)?.get(pod).copied();
+            (name, BTreeSet::from_iter(pods.iter().map(|(pod, class)| (*class, theirs(pod)))))
+        };
+        let counterparts: BTreeMap<_, _> = self.classes.iter().map(counterparts).collect();
+        let classes = |name| counterparts.get(name).into_iter().flatten().copied();
+
+        let mut rest = Self::default();
+        let no_ports = Union::of(PortTable::default());
+        for (pair @ (from, to), ours) in &self.between {
+            let (theirs, mut ports) = (other.between.get(pair).unwrap_or(&no_ports), PortTable::default());
+            for (source, their_source) in classes(from) {
+                for (destination, their_destination) in classes(to) {
+                    let before = theirs.part(their_source.zip(their_destination));
+                    ports.add(&ours.part(Some((source, destination))).difference(before));
+                }
             }
-            (key.clone(), rest)
-        });
-        Self { between: between.filter(|(_, ports)| !ports.is_empty()).collect(), outside: outside.collect() }
+            rest.between.extend((!ports.is_empty()).then(|| (pair.clone(), Union::of(ports))));
+        }
+        let nowhere = Union::of(Outside::default());
+        for (key @ (name, _), ours) in &self.outside {
+            let (theirs, mut outside) = (other.outside.get(key).unwrap_or(&nowhere), Outside::default());
+            for (class, their_class) in classes(name) {
+                let gained = ours.part(Some(class)).without(theirs.part(their_class));
+                gained.0.iter().for_each(|(ports, addresses)| outside.add(addresses, ports));
+            }
+            rest.outside.insert(key.clone(), Union::of(outside));
+        }
+        rest
     }
 
     /// In order of source, then destination.
@@ -93,10 +145,10 @@ impl Matrix {
         let between = self.between.iter().map(|((from, to), ports)| Reach {
             from: End::Workload(from),
             to: End::Workload(to),
-            ports,
+            ports: &ports.whole,
         });
         let outside = self.outside.iter().flat_map(|((name, direction), outside)| {
-            outside.0.iter().map(move |(ports, addresses)| match direction {
+            outside.whole.0.iter().map(move |(ports, addresses)| match direction {
                 Direction::Ingress => Reach { from: End::Outside(addresses), to: End::Workload(name), ports },
                 Direction::Egress => Reach { from: End::Workload(name), to: End::Outside(addresses), ports },
             })
@@ -138,11 +190,7 @@ impl<'a> Member<'a> {
             return outside.add(&AddressSet::all(), &PortTable::all());
         };
         for rule in rules {
-            let mut addresses = if rule.peers.is_none() { AddressSet::all() } else { AddressSet::default() };
-            for peer in rule.peers.iter().flatten() {
-                let Peer::Block(block) = peer else { continue };
-                addresses.insert_all(block);
-            }
+            let addresses = if rule.peers.is_none() { AddressSet::all() } else { blocks_of(rule) };
             outside
                 .add(&addresses, &PortTable::of(rule, (direction == Direction::Ingress).then_some(self.pod)));
         }
@@ -160,6 +208,15 @@ impl Outside {
             after.add(ports);
             after
         });
+    }
+
+    fn without(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        other
+            .0
+            .iter()
+            .for_each(|(ports, addresses)| rest.change(addresses, |before| before.difference(ports)));
+        rest
     }
 
     fn change(&mut self, addresses: &AddressSet, change: impl Fn(&PortTable) -> PortTable) {

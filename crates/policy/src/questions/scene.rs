@@ -91,16 +91,24 @@ impl<'a> Scene<'a> {
 
     /// One pod for each set of pods that no policy can tell apart.
     pub fn distinct(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<&'a Pod> {
-        let mut seen = BTreeSet::new();
-        let is_new = |pod: &&'a Pod| {
+        self.classes(pods).iter().map(|class| class[0]).collect()
+    }
+
+    /// Those sets, none of them empty.
+    pub(super) fn classes(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<Vec<&'a Pod>> {
+        let (mut positions, mut classes) = (BTreeMap::new(), Vec::<Vec<_>>::new());
+        for pod in pods {
             let labels: Vec<_> = pod.labels.iter().filter(|(key, _)| self.label_keys.contains(key)).collect();
             let within = |ip: &IpAddr| {
                 (Family::of(*ip), Vec::from_iter(self.blocks.iter().map(|block| block.contains(*ip))))
             };
             let addresses: Vec<_> = pod.addresses.iter().map(within).collect();
-            seen.insert((&pod.name.namespace, labels, &pod.named_ports, pod.host_network, addresses))
-        };
-        pods.into_iter().filter(is_new).collect()
+            let traits = (&pod.name.namespace, labels, &pod.named_ports, pod.host_network, addresses);
+            let position = *positions.entry(traits).or_insert(classes.len());
+            classes.resize_with(positions.len(), Vec::new);
+            classes[position].push(pod);
+        }
+        classes
     }
 
     /// The pods behind a port of a Service, each with the port that it is reached on.

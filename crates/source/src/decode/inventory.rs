@@ -16,11 +16,15 @@ const WEBHOOK_PORT: u16 = 443;
 /// A policy may single out one pod of a StatefulSet, but hardly one past these.
 const MOST_ORDINALS: i64 = 16;
 
+pub(crate) fn template<'a>(workload: &'a Value, kind: &str) -> Result<Field<'a>, FieldError> {
+    let spec = Field::root(workload).get("spec")?;
+    if kind == "CronJob" { spec.get("jobTemplate")?.get("spec")? } else { spec }.get("template")
+}
+
 pub(crate) fn workload(value: &Value, kind: &str) -> Result<Workload, FieldError> {
     let object = Field::root(value);
     let (name, spec) = (super::name_of(&object)?, object.get("spec")?);
-    let template = if kind == "CronJob" { spec.get("jobTemplate")?.get("spec")? } else { spec.clone() }
-        .get("template")?;
+    let template = template(value, kind)?;
     if template.is_absent() {
         return Err(template.error("is missing"));
     }

@@ -6,22 +6,35 @@ use fairlead_model::policy::NetworkPolicy;
 use serde_json::Value;
 
 use super::field::Field;
-use super::selector::{is_dns_subdomain, is_label_value};
+use super::selector::{check_key, is_dns_subdomain, is_label_value};
 use crate::manifests::Concern;
 
 pub(crate) type Remark = (Concern, FieldError);
 
 /// A typo in a pod's metadata can hide it from a policy.
-pub(crate) fn on_metadata(object: &Value) -> Vec<Remark> {
-    let mut remarks = Vec::new();
-    if let Ok(metadata) = Field::root(object).get("metadata") {
-        walk(&metadata, "metadata", &mut |field, name| remarks.extend(unknown_fields(field, name)));
-    }
-    remarks
+pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Remark> {
+    let Ok(metadata) = object.get("metadata") else { return Vec::new() };
+    let refused = refused_entries(&metadata).into_iter().map(|error| (Concern::Refused, error));
+    unknown_fields(&metadata, "metadata").into_iter().chain(refused).collect()
+}
+
+fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
+    let check_label = |key: &str, field: &Field<'_>| {
+        check_key(key).map_err(|cause| field.error(cause))?;
+        let value = field.text()?.unwrap_or_default();
+        is_label_value(value)
+            .then_some(())
+            .ok_or_else(|| field.error(format!("{value:?} is not a valid label value")))
+    };
+    let entries = |key| metadata.get(key).and_then(|field| field.entries()).unwrap_or_default().into_iter();
+    let labels = entries("labels").filter_map(|(key, field)| check_label(key, &field).err());
+    labels.chain(entries("annotations").filter_map(|(_, field)| field.text().err())).collect()
 }
 
 pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Remark> {
-    let mut remarks = Vec::new();
+    let metadata = Field::root(object).get("metadata");
+    let refused = metadata.iter().flat_map(refused_entries);
+    let mut remarks: Vec<_> = refused.map(|error| (Concern::Refused, error)).collect();
     if !is_dns_subdomain(&policy.name.name) {
         let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
         remarks.push((Concern::Refused, FieldError::new("metadata.name", cause)));

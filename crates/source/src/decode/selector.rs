@@ -46,7 +46,7 @@ fn expression(expression: &Field<'_>) -> Result<Requirement, FieldError> {
     Ok(Requirement { key, operator })
 }
 
-fn check_key(key: &str) -> Result<&str, String> {
+pub(super) fn check_key(key: &str) -> Result<&str, String> {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
     let prefix_is_valid = prefix.is_none_or(is_dns_subdomain);
     if prefix_is_valid && is_label_name(name) {

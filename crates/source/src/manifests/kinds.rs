@@ -54,7 +54,9 @@ impl Kind {
     /// A misspelt kind is found too, since it would otherwise be skipped as some other kind.
     pub fn resembling(written: &str, purpose: Purpose) -> Option<Self> {
         let resembles = |kind: &Self| {
-            [kind.name, &kind.plural()].iter().any(|form| form.eq_ignore_ascii_case(written.trim()))
+            // A policy that is skipped leaves its pods open.
+            (kind.shape == Shape::Policy && strsim::damerau_levenshtein(kind.name, written) <= 2)
+                || [kind.name, &kind.plural()].iter().any(|form| form.eq_ignore_ascii_case(written.trim()))
         };
         KINDS.into_iter().filter(|kind| kind.serves(purpose)).find(resembles)
     }

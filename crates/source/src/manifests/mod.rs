@@ -5,6 +5,7 @@ mod files;
 mod kinds;
 mod lines;
 mod objects;
+mod overlay;
 mod packed;
 mod problem;
 mod reader;

@@ -11,7 +11,8 @@ use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
 use super::kinds::{Kind, Shape};
-use super::{Concern, Place, Snapshot};
+use super::{Concern, Place, Snapshot, overlay};
+use crate::decode::field::Field;
 use crate::decode::remarks::{self, Remark};
 use crate::decode::{self, inventory};
 
@@ -31,6 +32,8 @@ pub(super) struct Objects {
     workloads: Found<Workload>,
     services: Found<Service>,
     webhooks: Found<Vec<Webhook>>,
+    /// For the cluster's namespaces and pods, the labels that stay when a file is laid over them.
+    lasting_labels: BTreeMap<(ObjectName, &'static str), Labels>,
 }
 
 impl Objects {
@@ -41,9 +44,13 @@ impl Objects {
         value: &Value,
         place: &Place,
     ) -> Result<Vec<Remark>, FieldError> {
-        let (key, mut remarks) = ((name.clone(), kind.name), remarks::on_metadata(value));
+        let (key, mut remarks) = ((name.clone(), kind.name), remarks::on_metadata(&Field::root(value)));
         let replaced = match kind.shape {
-            Shape::Namespace => put(&mut self.namespaces, key, decode::node::decode_namespace(value)?, place),
+            Shape::Namespace => {
+                let mut namespace = decode::node::decode_namespace(value)?;
+                self.merge_labels(&key, &mut namespace.labels, value, place);
+                put(&mut self.namespaces, key, namespace, place)
+            }
             Shape::Node => put(
                 &mut self.nodes,
                 key,
@@ -55,6 +62,7 @@ impl Objects {
             }
             Shape::Workload => {
                 let mut workload = inventory::workload(value, kind.name)?;
+                remarks.extend(remarks::on_metadata(&inventory::template(value, kind.name)?));
                 let live = self.workloads.get(&key).filter(|(_, place)| place.file.is_none());
                 workload.replaces_its_pods =
                     live.is_some_and(|(live, _)| live.templates.first() != workload.templates.first());
@@ -63,11 +71,15 @@ impl Objects {
             Shape::Service => put(&mut self.services, key, inventory::service(value)?, place),
             Shape::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, place),
             Shape::Pod => {
-                let pod = (
-                    decode::pod::decode(value)?,
-                    inventory::controller(value, name),
-                    inventory::asks_for_windows(value),
-                );
+                let mut pod = decode::pod::decode(value)?;
+                let is_over_live = self.merge_labels(&key, &mut pod.labels, value, place);
+                let pod = match self.pods.get(&key).filter(|_| is_over_live) {
+                    // Of what policy reads, only a running pod's labels can change.
+                    Some(((live, controller, on_windows), _)) => {
+                        (Pod { labels: pod.labels, ..live.clone() }, controller.clone(), *on_windows)
+                    }
+                    None => (pod, inventory::controller(value, name), inventory::asks_for_windows(value)),
+                };
                 put(&mut self.pods, key, pod, place)
             }
             Shape::Policy => {
@@ -85,6 +97,23 @@ impl Objects {
             ));
         }
         Ok(remarks)
+    }
+
+    /// Returns whether this is a file's object, laid over one of the cluster's.
+    fn merge_labels(
+        &mut self,
+        key: &(ObjectName, &'static str),
+        labels: &mut Labels,
+        value: &Value,
+        place: &Place,
+    ) -> bool {
+        if place.file.is_none() {
+            self.lasting_labels.insert(key.clone(), overlay::unapplied_labels(value, labels));
+            return false;
+        }
+        let Some(lasting) = self.lasting_labels.get(key) else { return false };
+        *labels = lasting.iter().chain(labels.iter()).collect();
+        true
     }
 
     pub fn into_snapshot(self) -> Snapshot {
@@ -114,6 +143,8 @@ impl Objects {
             inventory.windows_pods.extend(asks_for_windows.then(|| pod.name.clone()));
             snapshot.pods.push(pod);
         }
+
+        overlay::lend_addresses(&mut inventory, &snapshot.pods);
 
         snapshot.namespaces = all(self.namespaces).collect();
         let names = snapshot

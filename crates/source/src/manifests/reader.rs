@@ -168,7 +168,8 @@ impl Reader {
             .map(String::from)
             .or(implied_kind)
             .filter(|kind| !kind.is_empty());
-        let written = written.ok_or_else(|| FieldError::new("kind", "is missing"))?;
+        let hint = if api_version.is_none() { "; if this is no manifest, leave it out" } else { "" };
+        let written = written.ok_or_else(|| FieldError::new("kind", format!("is missing{hint}")))?;
 
         let is_read = |name: &&str| name.is_empty() || Kind::resembling(name, self.purpose).is_some();
         if let Some(item_kind) = written.strip_suffix("List").filter(is_read) {
@@ -228,6 +229,14 @@ impl Reader {
     }
 
     fn name(&self, kind: Kind, value: &mut Value) -> Result<ObjectName, FieldError> {
+        // Hooks are often Jobs whose name the API server completes.
+        if let Some(metadata) = value.get_mut("metadata").and_then(Value::as_object_mut)
+            && let Some(prefix) = metadata.get("generateName").and_then(Value::as_str)
+            && kind.shape == Shape::Workload
+            && !metadata.contains_key("name")
+        {
+            metadata.insert("name".into(), prefix.trim_end_matches('-').into());
+        }
         let metadata =
             value.get_mut("metadata").and_then(Value::as_object_mut).filter(|_| kind.is_namespaced());
         if let (Some(metadata), Some(namespace)) = (metadata, &self.namespace)
