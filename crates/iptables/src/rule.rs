@@ -116,7 +116,27 @@ fn split_unquoted(text: &str, separator: char) -> Vec<&str> {
 
 #[cfg(test)]
 mod tests {
+    use proptest::collection::vec;
+    use proptest::sample::select;
+
     use super::*;
+
+    const PIECES: [&str; 12] =
+        ["\n-A C", "\n-A C ", "\n", " ", "\"", "\\", "-j ", "-g", "-m comment ", "--comment ", "é", "#"];
+
+    proptest::proptest! {
+        #![proptest_config(fairlead_lab::arbitrary::seeded(3000))]
+
+        #[test]
+        fn any_listing_is_refused_or_read_alike_as_chain_and_as_table(pieces in vec(select(&PIECES[..]), 0..12)) {
+            let listing = format!("-N C\n-A C {}\n", pieces.concat());
+            let table = parse_table(&listing);
+            match parse_listing("C", &listing) {
+                Ok(rules) => assert_eq!(rules, Vec::from_iter(table.unwrap().rules.into_iter().map(|(_, rule)| rule))),
+                Err(part) => assert!(listing.contains(part)),
+            }
+        }
+    }
 
     #[test]
     fn a_comment_is_neither_a_condition_nor_a_target() {

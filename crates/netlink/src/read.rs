@@ -95,3 +95,38 @@ fn records(
 fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
     bytes.get(offset..)?.first_chunk().copied()
 }
+
+#[cfg(test)]
+mod tests {
+    use fairlead_lab::arbitrary;
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    use super::*;
+
+    /// The bytes that these attributes account for, at every depth.
+    fn read_deep(attributes: Attributes<'_>) -> usize {
+        let read = |(kind, value): (u16, &[u8])| {
+            _ = (attributes.text(kind), attributes.be32(kind), attributes.address(kind));
+            assert!(read_deep(Attributes(value)) <= value.len());
+            ATTRIBUTE_HEADER + value.len()
+        };
+        attributes.iter().map(read).sum()
+    }
+
+    proptest! {
+        #![proptest_config(arbitrary::seeded(3000))]
+
+        /// Small words, so that many of them pass for lengths.
+        #[test]
+        fn no_bytes_are_read_twice_or_past_the_end(words in vec(0..80_u32, 0..40), cut in 0..4_usize) {
+            let mut datagram: Vec<_> = words.into_iter().flat_map(u32::to_ne_bytes).collect();
+            datagram.truncate(datagram.len().saturating_sub(cut));
+            let read = messages(&datagram).map(|message| {
+                assert!(read_deep(message.attributes(4)) <= message.payload.len());
+                MESSAGE_HEADER + message.payload.len()
+            });
+            assert!(read.sum::<usize>() <= datagram.len());
+        }
+    }
+}

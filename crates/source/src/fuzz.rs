@@ -2,6 +2,8 @@
 //! Raise `PROPTEST_CASES` and set `PROPTEST_RNG_SEED` for a longer search.
 
 use fairlead_lab::{arbitrary, checkout};
+use fairlead_model::address::{parse_address, parse_cidr};
+use fairlead_model::ports::{PortSet, Ports};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -42,9 +44,21 @@ const SPLICES: [&str; 26] = [
     "- ",
     "\"",
 ];
+const FRAGMENTS: [&str; 16] =
+    ["1.2.3.", "04", "0", "96", "256", "65535", "::", "::ffff:", "/", "-", ",", "+", " ", "/udp", "all", "é"];
 
 proptest! {
     #![proptest_config(arbitrary::seeded(1500))]
+
+    #[test]
+    fn addresses_and_ports_are_refused_or_read_back_as_printed(fragments in vec(select(&FRAGMENTS[..]), 0..6)) {
+        for text in ["", "1.2.3.4/", "::ffff:1.2.3.4/", "80"].map(|start| format!("{start}{}", fragments.concat())) {
+            parse_address(&text).iter().for_each(|ip| assert_eq!(ip.to_string().parse(), Ok(ip.to_canonical())));
+            parse_cidr(&text).iter().for_each(|net| assert_eq!(parse_cidr(&net.to_string()).ok(), Some(net.trunc())));
+            text.parse::<PortSet>().iter().for_each(|set| assert_eq!(set.to_string().parse().ok().as_ref(), Some(set)));
+            _ = text.parse::<Ports>();
+        }
+    }
 
     #[test]
     fn no_mutation_makes_the_reader_panic(
