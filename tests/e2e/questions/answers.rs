@@ -160,22 +160,29 @@ fn names_stay_plain_text() {
     }
 }
 
+fn in_terminal(command: &str) -> String {
+    let mut script = Command::new("script");
+    script.args(["--quiet", "--command", command]).env("FAIRLEAD", FAIRLEAD).env("TERM", "xterm");
+    script.env_remove("NO_COLOR").env_remove("CI");
+    Outcome::of(script, "/dev/null", b"").out
+}
+
 #[test]
 fn colour_is_for_terminals_and_yields_to_no_color() {
-    let in_terminal = |no_color: &str| {
-        let mut script = Command::new("script");
-        let command = format!("'{FAIRLEAD}' check -f mistakes.yaml");
-        script
-            .args(["--quiet", "--command", &command])
-            .env("TERM", "xterm")
-            .env("NO_COLOR", no_color)
-            .env_remove("CI");
-        Outcome::of(script, "/dev/null", b"").out
-    };
     fairlead_lab::require!(fairlead_lab::tool("script"));
-    assert!(in_terminal("").contains('\u{1b}'));
-    assert!(in_terminal("1").contains("error[") && !in_terminal("1").contains('\u{1b}'));
+    assert!(in_terminal(r#""$FAIRLEAD" check -f mistakes.yaml"#).contains('\u{1b}'));
+    let plain = in_terminal(r#"NO_COLOR=1 "$FAIRLEAD" check -f mistakes.yaml"#);
+    assert!(plain.contains("error[") && !plain.contains('\u{1b}'));
     assert!(!run("check -f mistakes.yaml").out.contains('\u{1b}'));
+}
+
+#[test]
+fn a_slow_read_shows_progress_on_a_terminal_only() {
+    fairlead_lab::require!(fairlead_lab::tool("script"));
+    let slow = r#"(sleep 4; cat mistakes.yaml) | "$FAIRLEAD" check -f -"#;
+    assert!(in_terminal(slow).contains("Reading the manifests"));
+    let piped = in_terminal(&format!("{slow} 2>&1 | cat"));
+    assert!(piped.contains("error[") && !piped.contains("Reading the manifests"));
 }
 
 #[test]
