@@ -10,7 +10,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, Parser, Subcommand};
 
-use crate::commands::{agent, check, cni, compile, completions, diff, doctor, explain, matrix, snat, status};
+use crate::commands::{
+    agent, check, cni, compile, completions, diff, doctor, explain, matrix, snat, status, uninstall,
+};
 use crate::output::Answer;
 
 /// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
@@ -35,6 +37,7 @@ enum Command {
     Doctor(doctor::Args),
     Compile(compile::Args),
     Snat(snat::Args),
+    Uninstall(uninstall::Args),
     Completions(completions::Args),
 }
 
@@ -53,6 +56,7 @@ fn main() -> ExitCode {
         Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Compile(args) => compile::run(&args),
         Command::Snat(args) => snat::run(args),
+        Command::Uninstall(args) => uninstall::run(args),
     };
     match result {
         Ok(Answer::Yes) => ExitCode::SUCCESS,

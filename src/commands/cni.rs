@@ -28,22 +28,28 @@ pub fn run() -> ExitCode {
 }
 
 #[derive(clap::Args)]
-pub struct CniArgs {
-    /// Where to listen for the plugin; the node must see it at the same path
+pub struct CniPaths {
+    /// Where the agent listens for the plugin; the node must see it at the same path
     #[arg(long, value_name = "PATH", default_value = DEFAULT_SOCKET, value_parser = absolute)]
-    cni_socket: PathBuf,
+    pub cni_socket: PathBuf,
 
+    /// Where the container runtime looks for plugins
+    #[arg(long, value_name = "FOLDER", default_value = "/opt/cni/bin")]
+    pub cni_bin_dir: PathBuf,
+
+    /// Where the container runtime looks for its network
+    #[arg(long, value_name = "FOLDER", default_value = "/etc/cni/net.d")]
+    pub cni_conf_dir: PathBuf,
+}
+
+#[derive(clap::Args)]
+pub struct CniArgs {
     /// Chain the plugin to the node's network, so that no pod starts before its rules are in force
     #[arg(long)]
     install_cni: bool,
 
-    /// Where the container runtime looks for plugins
-    #[arg(long, value_name = "FOLDER", default_value = "/opt/cni/bin")]
-    cni_bin_dir: PathBuf,
-
-    /// Where the container runtime looks for its network
-    #[arg(long, value_name = "FOLDER", default_value = "/etc/cni/net.d")]
-    cni_conf_dir: PathBuf,
+    #[command(flatten)]
+    paths: CniPaths,
 
     /// Namespaces whose pods start even if the agent cannot protect them first; '*' is all
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace, requires = "install_cni")]
@@ -62,15 +68,15 @@ impl CniArgs {
 
     pub fn into_config(self) -> CniConfig {
         let install = CniInstall {
-            bin_dir: self.cni_bin_dir,
-            conf_dir: self.cni_conf_dir,
+            bin_dir: self.paths.cni_bin_dir,
+            conf_dir: self.paths.cni_conf_dir,
             exempt_namespaces: self
                 .cni_exempt_namespaces
                 .into_iter()
                 .filter(|name| !name.is_empty())
                 .collect(),
         };
-        CniConfig { socket: self.cni_socket, install: self.install_cni.then_some(install) }
+        CniConfig { socket: self.paths.cni_socket, install: self.install_cni.then_some(install) }
     }
 }
 

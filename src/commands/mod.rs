@@ -14,3 +14,4 @@ mod node;
 mod reaches;
 pub mod snat;
 pub mod status;
+pub mod uninstall;

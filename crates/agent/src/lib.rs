@@ -17,10 +17,11 @@ mod shutdown;
 mod snat;
 mod state;
 mod status;
+pub mod uninstall;
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fairlead_source::cluster::ClusterError;
@@ -114,4 +115,8 @@ pub async fn run(config: Config) -> Result<(), Error> {
             Err(Error::TaskEnded(ended.err().map_or_else(|| "it returned".into(), |error| error.to_string())))
         }
     }
+}
+
+fn failed(verb: &str, path: &Path, error: io::Error) -> String {
+    format!("cannot {verb} {}: {error}", path.display())
 }

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use crate::Error;
 
-const FILE: &str = "agent.lock";
+pub(crate) const FILE: &str = "agent.lock";
 /// Far longer than [`is_held`] keeps the lock.
 const SECOND_TRY: Duration = Duration::from_millis(100);
 

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::lock;
 use crate::status::Status;
 
-const FILE: &str = "agent.status";
+pub(crate) const FILE: &str = "agent.status";
 const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -39,6 +39,11 @@ impl MissedDels {
         _ = fs::remove_file(self.path(attachment));
     }
 
+    pub fn clear(&self) {
+        self.list().iter().for_each(|attachment| self.forget(attachment));
+        _ = fs::remove_dir(&self.0);
+    }
+
     fn path(&self, attachment: &Attachment) -> PathBuf {
         self.0.join(attachment.to_string())
     }

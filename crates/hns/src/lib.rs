@@ -13,6 +13,7 @@ mod judge;
 mod merge;
 mod negotiate;
 mod reconciler;
+mod withdraw;
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -24,3 +25,4 @@ pub use hcn::{Hcn, HcnError, ObjectKind, Remedy, system};
 pub use job::{Done, Job};
 pub use judge::judge;
 pub use reconciler::{Audited, Options, Reconciler, Report};
+pub use withdraw::{Withdrawal, withdraw};

@@ -95,6 +95,16 @@ impl AgentSpec {
         self.flags["--cni-socket"].clone().into()
     }
 
+    /// For undoing this agent's work. Every path is given, since the defaults are the machine's own.
+    pub fn uninstall_arguments(&self) -> Vec<OsString> {
+        let path = |flag: &str| {
+            let unused = || self.netns.dir().join("unused").into();
+            [flag.into(), self.flags.get(flag).cloned().unwrap_or_else(unused)]
+        };
+        let paths = ["--state-dir", "--cni-socket", "--cni-conf-dir", "--cni-bin-dir"].map(path);
+        ["uninstall".into()].into_iter().chain(paths.into_iter().flatten()).collect()
+    }
+
     /// Starts the process, and does not wait for it.
     pub fn start(&self) -> Agent {
         let listen = match self.flags.get("--listen") {

@@ -24,7 +24,7 @@ mod tests;
 pub use denials::{Denial, DenialLog, Ledger};
 pub use enforcer::{Enforcer, Saved, Tally};
 pub use error::Error;
-pub use kernel::Monitor;
+pub use kernel::{Monitor, remove_table};
 pub use live::judge;
 pub use ruleset::Ruleset;
 

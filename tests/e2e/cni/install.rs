@@ -2,16 +2,17 @@
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fairlead_lab::pods::Wiring;
+use fairlead_lab::pods::{Outcome, Wiring};
 use fairlead_lab::{
     AgentSpec, Missing, PATIENCE, holds_for, require, upstream_data, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 
-use super::fixture::{Bed, Call, EXEMPT, metric, wait_metric};
+use super::fixture::{Bed, Call, EXEMPT, metric, serving, wait_metric};
+use crate::linux::bed::wait_for_all;
 
 const OURS: &str = "00-policy.fairlead.conflist";
 const REAL: &str = "10-real.conflist";
@@ -161,4 +162,49 @@ fn options_that_would_keep_pods_from_starting_are_refused() {
     let node = require!(Install::new());
     assert!(node.spec.clone().roles("snat").refusal().contains("needs the policy role"));
     assert!(node.spec.clone().flag("--cni-exempt-namespaces", "a, b").refusal().contains("lower-case"));
+}
+
+#[test]
+fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
+    let node = require!(Install::new());
+    let netns = node.bed.network.node.netns();
+    netns.run("nft add table inet theirs");
+    let real = node.write(REAL, "ptp");
+    let agent = serving(node.spec.start());
+    let (pod, call) = node.bed.sandbox("c1", "web-0", 1);
+    call.add();
+    let uninstall = |spec: &AgentSpec, flags: &[&str], code: i32| {
+        let mut command = netns.command(env!("CARGO_BIN_EXE_fairlead"));
+        let output =
+            command.args(spec.uninstall_arguments()).args(flags).args(["-o", "json"]).output().unwrap();
+        assert_eq!(output.status.code(), Some(code), "{output:?}");
+        serde_json::from_slice::<Value>(&output.stdout).unwrap()
+    };
+    for spec in [node.spec.clone(), node.spec.clone().flag("--state-dir", node.bed.dir().join("other"))] {
+        let refusal = uninstall(&spec, &[], 2);
+        assert!(refusal["removed"] == json!([]) && refusal["error"].to_string().contains("stop it first"));
+    }
+    assert!(agent.terminate().success());
+
+    let copy = node.conf.join("00-mesh.conflist");
+    fs::copy(node.conf.join(OURS), &copy).unwrap();
+    let stopped = uninstall(&node.spec, &[], 2);
+    assert!(stopped["error"].to_string().contains("00-mesh.conflist still uses"), "{stopped}");
+    assert_eq!(stopped["removed"], json!([node.conf.join(OURS)]));
+    wait_for_all(&node.bed.intrusion(&pod), Outcome::Dropped);
+    fs::remove_file(copy).unwrap();
+
+    let notes = node.spec.state_dir().join("notes.json");
+    fs::write(&notes, "{}").unwrap();
+    fs::write(node.spec.state_dir().join("policy.json.damaged-1"), "").unwrap();
+    assert!(uninstall(&node.spec, &[], 0)["left"].to_string().contains("--remove-plugin"));
+    wait_for_all(&node.bed.intrusion(&pod), Outcome::Answered);
+    assert_eq!(netns.run("nft list tables").trim(), "table inet theirs");
+    let files = |folder: &Path| Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    assert_eq!((files(&node.spec.state_dir()), files(&node.conf)), (vec![notes], vec![node.conf.join(REAL)]));
+    assert_eq!(fs::read_to_string(node.conf.join(REAL)).unwrap(), real);
+    assert!(files(node.spec.cni_socket().parent().unwrap()).is_empty());
+
+    assert_eq!(uninstall(&node.spec, &["--remove-plugin"], 0)["removed"], json!([node.binary]));
+    assert_eq!(uninstall(&node.spec, &[], 0), json!({"removed": [], "left": [], "error": null}));
 }

@@ -3,7 +3,7 @@
 //! Names that start `p1_` to `p21_` replay faults that other agents have shipped. Every denial has a
 //! positive control: the same path or server, where policy allows it.
 
-mod bed;
+pub mod bed;
 mod manifests;
 mod objects;
 mod ruleset;

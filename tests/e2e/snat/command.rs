@@ -124,3 +124,22 @@ fn on_windows_the_command_and_the_role_say_that_they_need_linux() {
     Outcome::of(wine.fairlead().args(["agent", "--node", "n1", "--roles", "snat"]))
         .expect_error(&["runs only on Linux"]);
 }
+
+#[test]
+fn uninstall_removes_the_chain_only_where_the_agent_kept_it() {
+    let node = require!(Node::new("nft"));
+    let uninstall = |flags: &[&str]| {
+        let mut command = node.netns.command(env!("CARGO_BIN_EXE_fairlead"));
+        Outcome::of(command.args(node.agent().uninstall_arguments()).args(flags)).expect(0);
+    };
+    // As Azure CNS would leave it.
+    node.apply();
+    uninstall(&[]);
+    assert!(node.is_programmed());
+    for (flags, stays) in [(&["--keep-snat"][..], true), (&[], false)] {
+        assert!(node.ready_agent().terminate().success());
+        uninstall(flags);
+        assert_eq!((node.is_programmed(), node.active.has_chain("SWIFT-POSTROUTING")), (stays, stays));
+        assert!(!node.agent().state_dir().exists());
+    }
+}

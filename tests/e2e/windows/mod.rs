@@ -17,6 +17,7 @@ mod lifecycle;
 mod modes;
 mod rejection;
 mod rules;
+mod uninstall;
 mod writes;
 
 /// Makes a test of each scenario, on manifest files. [`cluster`] runs some again on an API server.

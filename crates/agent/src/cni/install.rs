@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, io, thread};
+use std::{fs, thread};
 
 use fairlead_cni::conflist::{self, Settings};
 use prometheus_client::metrics::counter::Counter;
@@ -12,6 +12,7 @@ use tokio::sync::{oneshot, watch};
 
 use super::folders::{self, Binary, Changes};
 use crate::CniInstall;
+use crate::failed;
 use crate::metrics::{Labelled, Metrics};
 use crate::status::PartStatus;
 
@@ -104,10 +105,10 @@ impl Installer {
         let binary = self.binary.path.clone();
         let binary = match self.binary.install() {
             Ok(written) => Ok(written.then(|| self.wrote("binary", &binary, "wrote"))),
-            Err(error) => Err(failed("install", &binary, &error)),
+            Err(error) => Err(failed("install", &binary, error)),
         };
         let files =
-            folders::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, &error))?;
+            folders::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, error))?;
         // A conflist that is already there follows the real one, whatever else is wrong.
         let is_first = !files.keys().any(|name| conflist::is_ours(name));
         if is_first {
@@ -128,12 +129,12 @@ impl Installer {
                 self.check_bin_dir(content)?;
             }
             let path = self.conf_dir.join(name);
-            folders::write_config(&path, content).map_err(|error| failed("write", &path, &error))?;
+            folders::write_config(&path, content).map_err(|error| failed("write", &path, error))?;
             self.wrote("conflist", &path, "wrote");
         }
         for name in &plan.remove {
             let path = self.conf_dir.join(name);
-            fs::remove_file(&path).map_err(|error| failed("remove", &path, &error))?;
+            fs::remove_file(&path).map_err(|error| failed("remove", &path, error))?;
             self.wrote("conflist", &path, "removed");
         }
         binary?;
@@ -162,8 +163,4 @@ impl Installer {
         self.writes.get_or_create(&[("file", file)]).inc();
         tracing::info!(path = %path.display(), "{verb} the CNI plugin's {file}");
     }
-}
-
-fn failed(verb: &str, path: &Path, error: &io::Error) -> String {
-    format!("cannot {verb} {}: {error}", path.display())
 }

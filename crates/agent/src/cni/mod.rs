@@ -10,6 +10,7 @@ mod metrics;
 mod saved;
 mod socket;
 mod store;
+mod uninstall;
 
 use std::sync::Arc;
 
@@ -20,7 +21,9 @@ use tokio::task::JoinSet;
 use self::handler::Handler;
 use self::install::{Gates, Installer};
 use self::metrics::CniMetrics;
+pub(crate) use self::saved::FILE as STATE_FILE;
 use self::store::Store;
+pub(crate) use self::uninstall::uninstall;
 use crate::policy::PolicyHandle;
 use crate::status::PartStatus;
 use crate::{CniConfig, RoleContext};

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 
 use super::bindings::{Bindings, Bound, Traces};
 
-pub(super) const FILE: &str = "bindings.json";
+pub(crate) const FILE: &str = "bindings.json";
 pub(super) const VERSION: u64 = 1;
 
 #[derive(Serialize, Deserialize)]

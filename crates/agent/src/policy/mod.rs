@@ -33,6 +33,7 @@ pub(crate) use self::handle::PolicyHandle;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
 use self::saved::Saver;
+pub(crate) use self::saved::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use crate::RoleContext;
 use crate::inputs::Inputs;
 use crate::status::RoleStatus;

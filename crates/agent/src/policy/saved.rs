@@ -18,10 +18,10 @@ use super::PolicyConfig;
 use crate::RoleContext;
 use crate::state::{StateFile, boot_id};
 
-const FILE: &str = "policy.json";
+pub(crate) const FILE: &str = "policy.json";
 /// Exists while the back end may have a later plan than the file does. It need not be synced:
 /// a reboot takes the rules with it.
-const BEHIND: &str = "policy.behind";
+pub(crate) const BEHIND: &str = "policy.behind";
 const VERSION: u64 = 1;
 /// Peers churn all the time, and no pod's isolation depends on them. Also the pause after a failure.
 const LAZY: Duration = Duration::from_secs(30);

@@ -20,6 +20,7 @@ use fairlead_model::Change;
 use tokio::sync::mpsc::UnboundedReceiver;
 use tokio::sync::oneshot;
 
+pub(crate) use self::worker::STATE_FILE;
 use self::worker::Worker;
 use crate::RoleContext;
 

@@ -18,7 +18,7 @@ use crate::RoleContext;
 use crate::state::StateFile;
 use crate::status::RoleStatus;
 
-const STATE_FILE: &str = "snat.json";
+pub(crate) const STATE_FILE: &str = "snat.json";
 const STATE_VERSION: u64 = 1;
 /// Rules found at start may be newer than our saved state, if CNS or `snat apply` wrote them since.
 /// The source gets this long to say so. After a boot there are none, and nothing waits.

@@ -105,7 +105,7 @@ fn is_wrapper(config: &Value) -> bool {
 }
 
 /// Whether it holds a copy of our conflist, or its path.
-fn uses_ours(config: &Value) -> bool {
+pub fn uses_ours(config: &Value) -> bool {
     anywhere(config, &|value| {
         value.as_str().is_some_and(is_ours) || is_our_plugin(value) && value.get(SOURCE_KEY).is_some()
     })

@@ -76,6 +76,16 @@ impl Kernel {
     }
 }
 
+/// Returns whether there was one.
+pub fn remove_table() -> Result<bool, Error> {
+    let mut kernel = Kernel::open()?;
+    let is_there = kernel.read()?.flags.is_some();
+    if is_there {
+        kernel.commit(&[Operation::DeleteTable]).map_err(|rejection| rejection.error)?;
+    }
+    Ok(is_there)
+}
+
 /// Hears of others' changes to our table.
 pub struct Monitor {
     subscription: Subscription,

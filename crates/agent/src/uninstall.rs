@@ -1,0 +1,113 @@
+//! Removing what the agent leaves on a node when it exits.
+
+use std::path::{Path, PathBuf};
+use std::{fs, io};
+
+use fairlead_iptables::snat::Reconciler;
+use serde::Serialize;
+
+use crate::{failed, lock, overview, policy, snat};
+
+#[derive(Clone, Debug)]
+pub struct Options {
+    pub state_dir: PathBuf,
+    pub cni_socket: PathBuf,
+    pub cni_conf_dir: PathBuf,
+    pub cni_bin_dir: PathBuf,
+    pub remove_plugin: bool,
+    pub keep_snat: bool,
+}
+
+#[derive(Debug, Default, Serialize)]
+pub struct Outcome {
+    pub removed: Vec<String>,
+    /// What stays on purpose, with the reason.
+    pub left: Vec<String>,
+    /// What stopped it. The saved state goes last, so a second run takes up the rest.
+    pub error: Option<String>,
+}
+
+pub fn run(options: &Options) -> Outcome {
+    let mut outcome = Outcome::default();
+    outcome.error = remove_all(options, &mut outcome).err();
+    outcome
+}
+
+fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
+    let lock = lock::acquire(&options.state_dir).map_err(|error| match error {
+        crate::Error::StateDir { path, source } => failed("use", &path, source),
+        running => format!("{running}; stop it first"),
+    })?;
+    // First, since no pod can start through the plugin without an agent.
+    #[cfg(target_os = "linux")]
+    crate::cni::uninstall(options, outcome)?;
+    remove_policy(outcome)?;
+    // Azure CNS keeps a chain of the same name. Only the saved state shows that this one is ours.
+    if !options.keep_snat && options.state_dir.join(snat::STATE_FILE).exists() {
+        remove_snat(outcome)?;
+    }
+    remove_state(&options.state_dir, outcome)?;
+    drop(lock);
+    _ = fs::remove_file(options.state_dir.join(lock::FILE));
+    // It may be a mount point, or hold others' files.
+    _ = fs::remove_dir(&options.state_dir);
+    Ok(())
+}
+
+fn remove_policy(outcome: &mut Outcome) -> Result<(), String> {
+    let Some(hcn) = fairlead_hns::system() else {
+        let was_there = fairlead_nft::remove_table().map_err(|error| error.to_string())?;
+        outcome.removed.extend(was_there.then(|| "the nftables table inet fairlead".into()));
+        return Ok(());
+    };
+    let done =
+        fairlead_hns::withdraw(&*hcn).map_err(|error| format!("cannot list the endpoints: {error}"))?;
+    outcome.removed.extend((done.written > 0).then(|| format!("our ACLs (endpoints: {})", done.written)));
+    outcome.left.extend((done.with_fallback > 0).then(|| {
+        format!("the allow-all fallback, which goes with its pod (endpoints: {})", done.with_fallback)
+    }));
+    let failures = done.failures.iter().map(|(id, error)| format!("endpoint {id}: {error}"));
+    all_clear(failures)
+}
+
+fn remove_snat(outcome: &mut Outcome) -> Result<(), String> {
+    let report = Reconciler::new(None).map_err(|error| error.to_string())?.remove();
+    let backends = report.transactions.iter().map(|transaction| transaction.backend);
+    outcome.removed.extend(backends.map(|backend| format!("SWIFT-POSTROUTING and its jumps ({backend})")));
+    all_clear([report.failure, report.cleanup_failure].iter().flatten().map(ToString::to_string))
+}
+
+fn remove_state(folder: &Path, outcome: &mut Outcome) -> Result<(), String> {
+    let names = [overview::FILE, policy::STATE_FILE, policy::BEHIND_FILE, snat::STATE_FILE].into_iter();
+    #[cfg(target_os = "linux")]
+    let names = names.chain([crate::cni::STATE_FILE]);
+    for entry in fs::read_dir(folder).map_err(|error| failed("read", folder, error))?.flatten() {
+        let found = entry.file_name().to_string_lossy().into_owned();
+        // With the files set aside as damaged, and unfinished writes.
+        let is_form_of = |name: &str| {
+            found == name
+                || found.starts_with(&format!("{name}.damaged-"))
+                || found.starts_with(&format!(".{name}."))
+        };
+        if names.clone().any(is_form_of) {
+            outcome.remove_file(&entry.path())?;
+        }
+    }
+    Ok(())
+}
+
+impl Outcome {
+    pub(crate) fn remove_file(&mut self, path: &Path) -> Result<(), String> {
+        match fs::remove_file(path) {
+            Ok(()) => self.removed.push(path.display().to_string()),
+            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
+            Err(error) => return Err(failed("remove", path, error)),
+        }
+        Ok(())
+    }
+}
+
+fn all_clear(failures: impl Iterator<Item = String>) -> Result<(), String> {
+    let failures: Vec<_> = failures.collect();
+    if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
+}
