@@ -193,11 +193,15 @@ impl Handover {
         }
     }
 
-    fn finish(mut self) {
+    fn finish(self) {
+        self.finish_by(DELETED);
+    }
+
+    fn finish_by(mut self, metric: &str) {
         self.bed.apply(self.heirs);
         wait_until_refused(&self.inherited);
         assert_alive(&self.unrelated);
-        wait_until("the deletions to be counted", PATIENCE, || self.bed.count(DELETED) > 0);
+        wait_until("the flows to be counted", PATIENCE, || self.bed.count(metric) > 0);
     }
 
     fn remove_leavers(&mut self) {
@@ -223,6 +227,15 @@ fn an_address_that_lies_free_for_a_while_loses_its_flows() {
         flow.reaches_client();
     }
     handover.finish();
+}
+
+#[test]
+fn an_address_that_changes_hands_after_a_crash_in_mid_save_has_its_flows_judged() {
+    let mut handover = Handover::new(require!(Bed::routed()));
+    handover.bed.stop();
+    std::fs::write(handover.bed.spec.state_dir().join("policy.behind"), "").unwrap();
+    handover.remove_leavers();
+    handover.finish_by(r#"fairlead_conntrack_flows_total{action="cut"}"#);
 }
 
 #[test]

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use fairlead_model::digest::Digest;
@@ -120,6 +120,8 @@ pub(super) struct Saver {
     /// More than peers has changed since the last write began.
     urgent: bool,
     writing: JoinSet<bool>,
+    /// Held during a write. Set once the exit's is made, which no older plan may replace.
+    closed: Arc<Mutex<bool>>,
 }
 
 impl Saver {
@@ -135,7 +137,20 @@ impl Saver {
             Saved { plan: saved.into_plan(&config.modes), is_latest: !behind.exists(), is_written_alike }
         });
         let (file, bound, writing) = (Arc::new(file), BTreeSet::new(), JoinSet::new());
-        (Self { file, behind, writer, boot_id, bound, due: None, urgent: false, writing }, saved)
+        (
+            Self {
+                file,
+                behind,
+                writer,
+                boot_id,
+                bound,
+                due: None,
+                urgent: false,
+                writing,
+                closed: Arc::default(),
+            },
+            saved,
+        )
     }
 
     /// Call it before the back end hears of the change.
@@ -152,13 +167,16 @@ impl Saver {
     pub fn save_if_due(&mut self, plan: &NodePlan, now: Instant) {
         if self.writing.is_empty() && self.due.take_if(|due| *due <= now).is_some() {
             self.urgent = false;
-            self.writing.spawn_blocking(self.write(plan));
+            let (write, closed) = (self.write(plan), self.closed.clone());
+            self.writing.spawn_blocking(move || closed.lock().is_ok_and(|closed| !*closed && write()));
         }
     }
 
-    /// For the exit. It blocks, and leaves a write in progress to be the last.
+    /// For the exit, so that the next start knows who had each address. It blocks.
     pub fn save_pending(&mut self, plan: &NodePlan) {
-        if self.writing.is_empty() && self.due.take().is_some() && self.write(plan)() {
+        let Ok(mut closed) = self.closed.lock() else { return };
+        *closed = true;
+        if (self.due.take().is_some() || !self.writing.is_empty()) && self.write(plan)() {
             _ = std::fs::remove_file(&self.behind);
         }
     }

@@ -21,6 +21,8 @@ pub(super) struct Flows {
     conntrack: Conntrack,
     /// `None` until there is a plan. The first one only tells of pods that were already here.
     owners: Option<BTreeMap<IpAddr, Uid>>,
+    /// From a saved plan that may be out of date. It shows only which pods surely kept their addresses.
+    earlier_owners: Option<BTreeMap<IpAddr, Uid>>,
     /// An entry from an address's former owner would let a stranger past the new one's rules.
     forget_now: BTreeSet<IpAddr>,
     forget_soon: BTreeSet<IpAddr>,
@@ -35,13 +37,14 @@ pub(super) struct Flows {
 }
 
 impl Flows {
-    /// `known` is the plan under which the present entries were made.
-    pub fn open(known: Option<&NodePlan>, now: Instant) -> Result<Self, Error> {
+    /// If `saved` is current, it is the plan under which the present entries were made.
+    pub fn open(saved: Option<&NodePlan>, is_current: bool, now: Instant) -> Result<Self, Error> {
         Ok(Self {
             conntrack: Conntrack::open()?,
             // An earlier run may have. Looking also finds out early whether the kernel can list flows.
             may_have_cut: true,
-            owners: known.map(NodePlan::owners),
+            owners: saved.filter(|_| is_current).map(NodePlan::owners),
+            earlier_owners: saved.filter(|_| !is_current).map(NodePlan::owners),
             forget_now: BTreeSet::new(),
             forget_soon: BTreeSet::new(),
             doubted: BTreeSet::new(),
@@ -62,6 +65,9 @@ impl Flows {
                     !before.contains_key(address) && plan.endpoints[*uid].profile.is_isolated()
                 });
                 self.doubted.extend(arrived.map(|(address, _)| address));
+            } else if let Some(earlier) = self.earlier_owners.take() {
+                let unsure = after.iter().filter(|(address, uid)| earlier.get(address) != Some(uid));
+                self.doubted.extend(unsure.map(|(address, _)| address));
             }
             self.owners = Some(after);
         }

@@ -74,7 +74,7 @@ impl Enforcer {
         // Old rules are better than none, but must not replace newer ones.
         let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
         let mut enforcer = Self {
-            flows: Flows::open(follows_saved.then_some(&table.plan), now)?,
+            flows: Flows::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
             datapath: Datapath::open()?,
             should_match_saved: follows_saved && (is_written_alike || !table.exists()),
             table,
