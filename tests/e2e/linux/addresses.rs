@@ -8,6 +8,7 @@ use super::bed::{Bed, FAILED_COMMITS, on_port, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 
+pub const CUT: &str = r#"fairlead_conntrack_flows_total{action="cut"}"#;
 const DELETED: &str = r#"fairlead_conntrack_flows_total{action="deleted"}"#;
 
 pub fn open(probes: &[Probe]) -> Vec<Flow> {
@@ -235,7 +236,7 @@ fn an_address_that_changes_hands_after_a_crash_in_mid_save_has_its_flows_judged(
     handover.bed.stop();
     std::fs::write(handover.bed.spec.state_dir().join("policy.behind"), "").unwrap();
     handover.remove_leavers();
-    handover.finish_by(r#"fairlead_conntrack_flows_total{action="cut"}"#);
+    handover.finish_by(CUT);
 }
 
 #[test]

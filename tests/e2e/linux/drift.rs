@@ -5,13 +5,11 @@ use fairlead_lab::pods::{Flow, Probe, Traffic, Wiring, assert_answered, assert_d
 use fairlead_lab::{PATIENCE, Signal, require, wait_until};
 use serde_json::{Value, json};
 
-use super::addresses::{assert_alive, assert_resume_with_the_client, open};
+use super::addresses::{CUT, assert_alive, assert_resume_with_the_client, open};
 use super::bed::{Bed, REPAIRS, hold, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
-
-const CUT: &str = r#"fairlead_conntrack_flows_total{action="cut"}"#;
 
 struct Scene {
     bed: Bed,

@@ -9,7 +9,7 @@ use super::bed::Bed;
 use super::lifecycle::{converge, start_with_no_api_server, state_file};
 use super::objects::*;
 
-const OPEN: [&str; 2] = ["allow in 192.0.2.1 81/tcp", "allow in 198.51.100.1 80/tcp"];
+pub const OPEN: [&str; 2] = ["allow in 192.0.2.1 81/tcp", "allow in 198.51.100.1 80/tcp"];
 const AUDIT_LINE: &str = "would write these ACLs";
 
 super::on_manifests!(

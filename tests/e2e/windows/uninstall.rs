@@ -4,9 +4,8 @@ use fairlead_lab::hns::{Effect, Fault, Verb, error, presets};
 
 use super::bed::Bed;
 use super::lifecycle::state_file;
+use super::modes::OPEN;
 use super::objects::*;
-
-const OPEN: [&str; 2] = ["allow in 192.0.2.1 81/tcp", "allow in 198.51.100.1 80/tcp"];
 
 super::on_manifests!(uninstall_takes_only_our_acls_and_finishes_on_a_second_run);
 

@@ -107,24 +107,10 @@ pub(super) fn snapshot(pod: &Pod) -> Pod {
 
 #[cfg(test)]
 mod tests {
-    use fairlead_model::pod::Lifecycle;
-
     use super::*;
 
     fn pod(uid: &str, app: &str) -> Pod {
-        Pod {
-            uid: Uid::new(uid),
-            name: ObjectName::new("shop", "web-0"),
-            labels: [("app", app)].into_iter().collect(),
-            node: None,
-            addresses: Box::default(),
-            host_addresses: Box::default(),
-            named_ports: Box::default(),
-            host_network: false,
-            lifecycle: Lifecycle::Active,
-            created: 0,
-            mirror_of: None,
-        }
+        Pod::planned(Uid::new(uid), ObjectName::new("shop", "web-0"), [("app", app)].into_iter().collect())
     }
 
     fn mirror(uid: &str, app: &str) -> Pod {

@@ -6,7 +6,7 @@ use fairlead_model::policy::NetworkPolicy;
 use serde_json::Value;
 
 use super::field::Field;
-use super::selector::{check_key, is_dns_subdomain, is_label_value};
+use super::selector::{is_dns_subdomain, is_label_value, label_value};
 use crate::manifests::Concern;
 
 pub(crate) type Remark = (Concern, FieldError);
@@ -19,15 +19,8 @@ pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Remark> {
 }
 
 fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
-    let check_label = |key: &str, field: &Field<'_>| {
-        check_key(key).map_err(|cause| field.error(cause))?;
-        let value = field.text()?.unwrap_or_default();
-        is_label_value(value)
-            .then_some(())
-            .ok_or_else(|| field.error(format!("{value:?} is not a valid label value")))
-    };
     let entries = |key| metadata.get(key).and_then(|field| field.entries()).unwrap_or_default().into_iter();
-    let labels = entries("labels").filter_map(|(key, field)| check_label(key, &field).err());
+    let labels = entries("labels").filter_map(|(key, field)| label_value(key, &field).err());
     labels.chain(entries("annotations").filter_map(|(_, field)| field.text().err())).collect()
 }
 

@@ -10,16 +10,19 @@ use super::field::Field;
 /// An absent selector matches everything.
 pub(super) fn decode(selector: &Field<'_>) -> Result<Selector, FieldError> {
     let labels = selector.get("matchLabels")?.entries()?;
-    let labels = labels.iter().map(|(key, field)| {
-        let value = field.text()?.unwrap_or_default();
-        check_key(key).map_err(|cause| field.error(cause))?;
-        if !is_label_value(value) {
-            return Err(field.error(format!("{value:?} is not a valid label value")));
-        }
-        Ok(Requirement::equals(key, value))
-    });
+    let labels = labels.iter().map(|(key, field)| Ok(Requirement::equals(key, label_value(key, field)?)));
     let expressions = selector.get("matchExpressions")?.items()?;
     labels.chain(expressions.iter().map(expression)).collect()
+}
+
+/// The value of one label, once it and its key are found valid.
+pub(super) fn label_value<'a>(key: &str, field: &Field<'a>) -> Result<&'a str, FieldError> {
+    let value = field.text()?.unwrap_or_default();
+    check_key(key).map_err(|cause| field.error(cause))?;
+    if !is_label_value(value) {
+        return Err(field.error(format!("{value:?} is not a valid label value")));
+    }
+    Ok(value)
 }
 
 fn expression(expression: &Field<'_>) -> Result<Requirement, FieldError> {
@@ -46,7 +49,7 @@ fn expression(expression: &Field<'_>) -> Result<Requirement, FieldError> {
     Ok(Requirement { key, operator })
 }
 
-pub(super) fn check_key(key: &str) -> Result<&str, String> {
+fn check_key(key: &str) -> Result<&str, String> {
     let (prefix, name) = key.split_once('/').map_or((None, key), |(prefix, name)| (Some(prefix), name));
     let prefix_is_valid = prefix.is_none_or(is_dns_subdomain);
     if prefix_is_valid && is_label_name(name) {
