@@ -11,6 +11,7 @@ mod resources;
 mod taint;
 #[cfg(test)]
 mod tests;
+mod unsupported;
 mod watch;
 
 use fairlead_model::pod::Pod;

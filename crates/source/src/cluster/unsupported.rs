@@ -1,0 +1,1 @@
+//! Policies of kinds that we do not enforce, as the API server has them.
