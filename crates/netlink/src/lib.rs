@@ -1,6 +1,6 @@
 //! Netlink framing and blocking sockets, for nftables, conntrack and routes.
 //!
-//! `netlink-packet-netfilter` would give typed messages, but it has no `ct` or `fib` expression, and
+//! `netlink-packet-netfilter` would give typed messages, but it has no `ct` expression, and
 //! its parser formats a whole list anew for each of its elements, which is quadratic on a set dump.
 
 mod read;

@@ -1,20 +1,27 @@
-//! Links, routes, addresses and namespace IDs, as far as they tell of sandboxes.
+//! Links, routes, addresses and namespace IDs, as far as they tell of sandboxes and of the node.
 
 use std::io;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use crate::{Message, Request, Socket, flags};
 
 pub const IPV4: u8 = 2;
 pub const IPV6: u8 = 10;
 pub const FAMILIES: [u8; 2] = [IPV4, IPV6];
+pub const LINKS_GROUP: u32 = 1;
+pub const IPV4_ROUTES_GROUP: u32 = 7;
 pub const IPV6_ROUTES_GROUP: u32 = 11;
 pub const DELETE_ROUTE: u16 = 25;
 /// The kernel removes both ends of these with the sandbox. A bridge, say, comes and goes by itself.
 const PAIRED_KINDS: [&str; 2] = ["veth", "netkit"];
 
+const ENODEV: i32 = 19;
+
+const RTM_NEWLINK: u16 = 16;
+const RTM_DELLINK: u16 = 17;
 const RTM_GETLINK: u16 = 18;
 const LINK_HEADER: usize = 16;
+const IFLA_IFNAME: u16 = 3;
 const IFLA_LINK: u16 = 5;
 const IFLA_LINKINFO: u16 = 18;
 const IFLA_EXT_MASK: u16 = 29;
@@ -28,12 +35,15 @@ const IFA_ADDRESS: u16 = 1;
 const IFA_LOCAL: u16 = 2;
 const IFA_TARGET_NETNSID: u16 = 10;
 
+const RTM_NEWROUTE: u16 = 24;
 const RTM_GETROUTE: u16 = 26;
 const ROUTE_HEADER: usize = 12;
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 const RTA_DST: u16 = 1;
 const RTA_OIF: u16 = 4;
 const RTN_UNICAST: u8 = 1;
+const RTN_LOCAL: u8 = 2;
+const RT_TABLE_LOCAL: u8 = 255;
 const RTPROT_KERNEL: u8 = 2;
 
 const RTM_GETNSID: u16 = 90;
@@ -54,6 +64,59 @@ pub struct Address {
     pub interface: u32,
     /// `None` is ours.
     pub namespace: Option<i32>,
+}
+
+/// Addresses that the kernel takes for the node's own.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LocalRoute {
+    pub address: IpAddr,
+    pub prefix_length: u8,
+    pub link: u32,
+}
+
+/// `None` if no link has that name.
+pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
+    let request = Request::one(RTM_GETLINK, flags::ACK, &[0; LINK_HEADER], |out| {
+        out.text(IFLA_IFNAME, name);
+    });
+    let mut index = None;
+    match socket.request(request, |link| index = interface(link)) {
+        Err(refusal) if refusal.error.raw_os_error() != Some(ENODEV) => Err(refusal.error),
+        _ => Ok(index),
+    }
+}
+
+pub fn is_link_change(message: Message<'_>) -> bool {
+    matches!(message.kind, RTM_NEWLINK | RTM_DELLINK)
+}
+
+pub fn is_local_route_change(message: Message<'_>) -> bool {
+    matches!(message.kind, RTM_NEWROUTE | DELETE_ROUTE) && is_local_route(message)
+}
+
+/// On a socket that [checks strictly](Socket::check_strictly), the kernel sends no other routes.
+pub fn local_routes(socket: &mut Socket, family: u8) -> io::Result<Vec<LocalRoute>> {
+    let header = [family, 0, 0, 0, RT_TABLE_LOCAL, 0, 0, RTN_LOCAL, 0, 0, 0, 0];
+    let routes = socket.dump(&Request::one(RTM_GETROUTE, flags::DUMP, &header, |_| {}), |message| {
+        let &[found, prefix_length] = message.payload.first_chunk()?;
+        // A kernel that lacks the family answers with all the others.
+        if found != family || !is_local_route(message) {
+            return None;
+        }
+        let route = message.attributes(ROUTE_HEADER);
+        let any = if family == IPV4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
+        let link = u32::from_ne_bytes(route.array(RTA_OIF)?);
+        Some(LocalRoute { address: route.address(RTA_DST).unwrap_or(any), prefix_length, link })
+    });
+    match routes {
+        // The kernel makes the table with its first route.
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
+        routes => routes,
+    }
+}
+
+fn is_local_route(message: Message<'_>) -> bool {
+    matches!(message.payload, [_, _, _, _, RT_TABLE_LOCAL, _, _, RTN_LOCAL, ..])
 }
 
 pub fn paired_links(socket: &mut Socket) -> io::Result<Vec<PairedLink>> {

@@ -41,7 +41,7 @@ pub struct Socket {
 
 impl Socket {
     pub fn open(bus: Bus) -> io::Result<Self> {
-        Ok(Self { fd: Fd::open(bus, None)?, next_sequence: 1, buffer: vec![0; DATAGRAM_LIMIT] })
+        Ok(Self { fd: Fd::open(bus, &[])?, next_sequence: 1, buffer: vec![0; DATAGRAM_LIMIT] })
     }
 
     /// Makes the kernel heed the attributes of a dump request, or refuse it. Linux has this since 4.20.
@@ -151,7 +151,11 @@ impl Subscription {
     }
 
     pub fn open_on(bus: Bus, group: u32) -> io::Result<Self> {
-        let fd = Fd::open(bus, Some(group))?;
+        Self::open_all(bus, &[group])
+    }
+
+    pub fn open_all(bus: Bus, groups: &[u32]) -> io::Result<Self> {
+        let fd = Fd::open(bus, groups)?;
         fd.enlarge_queue(ANNOUNCEMENT_QUEUE)?;
         Ok(Self { fd, buffer: vec![0; DATAGRAM_LIMIT] })
     }

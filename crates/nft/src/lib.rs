@@ -13,6 +13,7 @@ mod image;
 mod kernel;
 mod live;
 mod lower;
+mod node_addresses;
 mod packed;
 pub mod probe;
 mod retained;
@@ -27,6 +28,7 @@ pub use enforcer::{Enforcer, Saved, Tally};
 pub use error::Error;
 pub use kernel::{Monitor, remove_table};
 pub use live::judge;
+pub use node_addresses::{AddressMonitor, NodeAddresses};
 pub use ruleset::Ruleset;
 
 const TABLE: &str = "fairlead";

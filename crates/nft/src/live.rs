@@ -16,7 +16,6 @@ use crate::ruleset::TO_POD_CHAIN;
 const GOTO: i32 = -4;
 const DORMANT: u32 = 0x1;
 const CLIENT_PORT: u16 = 40_000;
-const RTN_UNICAST: u32 = 1;
 /// The kernel's own limit.
 const MOST_JUMPS: usize = 16;
 
@@ -28,7 +27,7 @@ pub fn judge(
     port: u16,
 ) -> Result<ByDirection<Option<Held>>, Error> {
     let (image, mut datapath) = (Kernel::open()?.read()?, Datapath::open()?);
-    let packet = Packet::new(client, server, protocol, port, datapath.is_local(client));
+    let packet = Packet::new(client, server, protocol, port);
     Ok(packet.walk(&image, datapath.is_local(server)))
 }
 
@@ -37,7 +36,6 @@ pub(crate) struct Packet {
     protocol: u8,
     network: Vec<u8>,
     transport: Vec<u8>,
-    from_node: bool,
 }
 
 enum Outcome {
@@ -47,14 +45,14 @@ enum Outcome {
 }
 
 impl Packet {
-    pub fn new(client: IpAddr, server: IpAddr, protocol: Protocol, port: u16, from_node: bool) -> Self {
+    pub fn new(client: IpAddr, server: IpAddr, protocol: Protocol, port: u16) -> Self {
         let (nfproto, mut network) = if client.is_ipv4() { (2, vec![0; 12]) } else { (10, vec![0; 8]) };
         network[if client.is_ipv4() { 9 } else { 6 }] = protocol.number();
         network.extend([client, server].into_iter().flat_map(octets));
         let mut transport = [CLIENT_PORT.to_be_bytes(), port.to_be_bytes()].concat();
         transport.resize(20, 0);
         transport[13] = lower::TCP_SYN;
-        Self { nfproto, protocol: protocol.number(), network, transport, from_node }
+        Self { nfproto, protocol: protocol.number(), network, transport }
     }
 
     pub fn walk(&self, image: &Image, to_node: bool) -> ByDirection<Option<Held>> {
@@ -132,9 +130,6 @@ impl Packet {
             ("meta", Some(lower::META_L4PROTO)) => vec![self.protocol],
             ("ct", Some(lower::CT_STATE)) => lower::NEW.to_ne_bytes().into(),
             ("ct", Some(lower::CT_MARK)) => vec![0; 4],
-            ("fib", Some(lower::FIB_ADDRESS_TYPE)) if number(3)? == lower::FIB_OF_SOURCE => {
-                if self.from_node { lower::RTN_LOCAL } else { RTN_UNICAST }.to_ne_bytes().into()
-            }
             ("payload", Some(header @ (lower::NETWORK_HEADER | lower::TRANSPORT_HEADER))) => {
                 let header = if header == lower::NETWORK_HEADER { &self.network } else { &self.transport };
                 header.get(number(3)? as usize..)?.get(..number(4)? as usize)?.into()

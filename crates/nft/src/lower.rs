@@ -35,9 +35,6 @@ pub(crate) const CT_STATE: u32 = 0;
 pub(crate) const CT_MARK: u32 = 3;
 const ESTABLISHED_OR_RELATED: u32 = 0x2 | 0x4;
 pub(crate) const NEW: u32 = 0x8;
-pub(crate) const FIB_ADDRESS_TYPE: u32 = 3;
-pub(crate) const FIB_OF_SOURCE: u32 = 1;
-pub(crate) const RTN_LOCAL: u32 = 2;
 const ICMPV6: u8 = 58;
 pub(crate) const TCP_SYN: u8 = 0x2;
 /// The kernel only stores a key's type, for `nft` to print by.
@@ -189,10 +186,6 @@ fn condition(condition: &Match) -> Vec<Expression> {
             let rate = [(1, LOGS_PER_SECOND), (2, 1)]
                 .map(|(attribute, n)| (attribute, Value::Plain(n.to_be_bytes().into())));
             vec![expression("limit", [(3, LOG_BURST)], rate)]
-        }
-        Match::LocalSource => {
-            let kind = expression("fib", [(1, REGISTER), (2, FIB_ADDRESS_TYPE), (3, FIB_OF_SOURCE)], []);
-            vec![kind, compare(EQUAL, &RTN_LOCAL.to_ne_bytes())]
         }
     }
 }

@@ -123,12 +123,22 @@ mod tests {
         })
     }
 
+    /// x86-64 Azure Linux 3 and Linux 5.14 have these. The former lacks `fib` and `socket`.
+    #[test]
+    fn the_table_uses_only_expressions_that_every_supported_kernel_has() {
+        let image = Image::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
+        let rules = image.chains.values().flat_map(|chain| chain.rules.iter());
+        let used: BTreeSet<_> = rules.flat_map(|rule| rule.expressions()).map(|each| each.name).collect();
+        let supported = "bitwise cmp counter ct immediate limit log lookup meta payload";
+        assert_eq!(Vec::from_iter(used).join(" "), supported);
+    }
+
     #[test]
     fn a_rehearsal_leaves_nothing_and_fails_only_for_what_enforcement_needs() {
         let netns = require!(Netns::new("probe"));
         assert_eq!(netns.enter(|| rules(&Ports::NONE)), Ok(None));
         assert!(matches!(on_a_kernel_without(&netns, "log"), Ok(Some(_))));
-        let error = on_a_kernel_without(&netns, "fib").unwrap_err().to_string();
+        let error = on_a_kernel_without(&netns, "ct").unwrap_err().to_string();
         assert!(error.starts_with("cannot add a rule to the nftables chain"), "{error}");
         assert_eq!(netns.enter(chains), Ok(Vec::new()));
     }

@@ -24,7 +24,9 @@ struct CompiledEndpoint {
 }
 
 pub fn compile(planned: &Planned, allow_to_node: &Ports) -> Compiled {
-    let ruleset = Ruleset::of(&planned.plan, allow_to_node);
+    // An agent reads the node's addresses from its kernel. Here only those in the plan are known.
+    let node_addresses = planned.plan.node_addresses.iter().copied().collect();
+    let ruleset = Ruleset::of(&planned.plan, allow_to_node).with_node_addresses(&node_addresses);
     let endpoints = planned.subjects().map(|(subject, uid, _)| CompiledEndpoint {
         subject,
         chains: ByDirection::from_fn(|direction| ruleset.chain_of(uid, direction).map(Into::into)),

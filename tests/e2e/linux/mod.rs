@@ -14,6 +14,7 @@ mod datapath;
 mod drift;
 mod first_packet;
 mod neighbours;
+mod node_addresses;
 mod operating;
 mod preflight;
 mod random;

@@ -41,7 +41,8 @@ pub fn contents(netns: &Netns) -> BTreeMap<String, Vec<Value>> {
 pub fn assert_same_contents(left: &Netns, right: &Netns) {
     let (ours, theirs) = (contents(left), contents(right));
     assert!(!ours.is_empty(), "there is no table");
-    for key in ours.keys().chain(theirs.keys()) {
+    // Only an agent knows the addresses that the Node does not list.
+    for key in ours.keys().chain(theirs.keys()).filter(|key| !key.starts_with("set \"node")) {
         assert_eq!(ours.get(key), theirs.get(key), "{key}, in {} and in {}", left.name(), right.name());
     }
 }

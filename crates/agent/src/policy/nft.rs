@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use fairlead_model::plan::NodePlan;
 use fairlead_model::report::{PodReport, Trouble};
-use fairlead_nft::{Enforcer, Error, Ledger, Monitor, Saved};
+use fairlead_nft::{AddressMonitor, Enforcer, Error, Ledger, Monitor, Saved};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use tokio::sync::mpsc;
@@ -21,6 +21,8 @@ use crate::{RoleContext, beat};
 const RETRY: Duration = Duration::from_secs(1);
 /// A rival that undoes each repair must not have us spin.
 const READS_APART: Duration = Duration::from_millis(200);
+/// Each pod that starts or stops changes links several times.
+const ADDRESS_READ_INTERVAL: Duration = Duration::from_millis(100);
 
 pub(super) fn run(
     config: &PolicyConfig,
@@ -41,10 +43,15 @@ pub(super) fn run(
         waiting: Vec::new(),
     };
     async move {
-        if let Some((enforcer, monitor)) = backend.open(saved).await {
-            backend.enforce(enforcer, monitor).await;
+        if let Some((enforcer, monitors)) = backend.open(saved).await {
+            backend.enforce(enforcer, monitors).await;
         }
     }
+}
+
+struct Monitors {
+    table: Monitor,
+    addresses: AddressMonitor,
 }
 
 struct Backend {
@@ -60,14 +67,19 @@ struct Backend {
 
 impl Backend {
     /// Keeps trying, since a module can be loaded later. Meanwhile, updates add up to one plan.
-    async fn open(&mut self, saved: Option<Saved>) -> Option<(Enforcer, Monitor)> {
+    async fn open(&mut self, saved: Option<Saved>) -> Option<(Enforcer, Monitors)> {
         let mut live: Option<NodePlan> = None;
         loop {
-            let open = || Enforcer::open(self.config.allow_to_node.clone(), saved.clone(), Instant::now());
+            let open = || -> Result<_, Error> {
+                let addresses = AddressMonitor::open()?;
+                let (enforcer, table) =
+                    Enforcer::open(self.config.allow_to_node.clone(), saved.clone(), Instant::now())?;
+                Ok((enforcer, Monitors { table, addresses }))
+            };
             let error = match blocking(open).await {
-                Ok((mut enforcer, monitor)) => {
+                Ok((mut enforcer, monitors)) => {
                     live.iter().for_each(|plan| enforcer.apply(&plan.as_update()));
-                    return Some((enforcer, monitor));
+                    return Some((enforcer, monitors));
                 }
                 Err(error) => error,
             };
@@ -91,8 +103,11 @@ impl Backend {
         }
     }
 
-    async fn enforce(&mut self, mut enforcer: Enforcer, monitor: Monitor) {
-        let Some(mut tampering) = listen(monitor) else { return };
+    async fn enforce(&mut self, mut enforcer: Enforcer, monitors: Monitors) {
+        let Monitors { mut table, mut addresses } = monitors;
+        let Some(mut tampering) = listen("nft-monitor", move || table.wait()) else { return };
+        let Some(mut address_changes) = listen("address-monitor", move || addresses.wait()) else { return };
+        let mut next_address_read = Instant::now();
         let (mut orders, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
         let (mut next_read, mut pods_changed) = (Instant::now(), false);
         loop {
@@ -125,6 +140,13 @@ impl Backend {
                     }
                     None => return,
                 },
+                heard = async { sleep_until(next_address_read.into()).await; address_changes.recv().await } => {
+                    if heard.is_none() {
+                        return;
+                    }
+                    enforcer.suspect_address_change();
+                    next_address_read = Instant::now() + ADDRESS_READ_INTERVAL;
+                }
                 count = self.link.orders.recv_many(&mut orders, Link::ORDERS_AT_ONCE) => if count == 0 {
                     return;
                 },
@@ -140,6 +162,10 @@ impl Backend {
                         enforcer.forget_flows(&confirmation.fresh_addresses);
                         // The table must be as we left it, and an announcement may be on its way.
                         tampering.try_recv().into_iter().for_each(|()| enforcer.suspect_drift());
+                        // The sandbox may have an address that was the node's a moment ago.
+                        if address_changes.try_recv().is_ok() {
+                            enforcer.suspect_address_change();
+                        }
                         self.waiting.push(confirmation);
                     }
                     Order::Birth(_) => {}
@@ -176,15 +202,19 @@ async fn blocking<T>(work: impl FnOnce() -> T) -> T {
 }
 
 /// The channel closes if the monitor fails. It has a plain thread, since the runtime waits for its own at exit.
-fn listen(mut monitor: Monitor) -> Option<mpsc::Receiver<()>> {
+fn listen(
+    name: &'static str,
+    mut wait: impl FnMut() -> std::io::Result<()> + Send + 'static,
+) -> Option<mpsc::Receiver<()>> {
     let (sender, receiver) = mpsc::channel(1);
-    let report = |error: &std::io::Error| tracing::error!(%error, "cannot listen for nftables changes");
+    let report =
+        move |error: &std::io::Error| tracing::error!(%error, name, "cannot listen for the kernel's changes");
     let listener = move || {
-        while monitor.wait().inspect_err(report).is_ok() {
+        while wait().inspect_err(report).is_ok() {
             _ = sender.try_send(());
         }
     };
-    std::thread::Builder::new().name("nft-monitor".into()).spawn(listener).inspect_err(report).ok()?;
+    std::thread::Builder::new().name(name.into()).spawn(listener).inspect_err(report).ok()?;
     Some(receiver)
 }
 

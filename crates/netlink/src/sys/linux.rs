@@ -17,10 +17,11 @@ pub(crate) enum Wait {
 pub(crate) struct Fd(OwnedFd);
 
 impl Fd {
-    pub fn open(bus: Bus, group: Option<u32>) -> io::Result<Self> {
+    pub fn open(bus: Bus, groups: &[u32]) -> io::Result<Self> {
         let protocol = matches!(bus, Bus::Netfilter).then_some(NETFILTER);
         let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
-        net::bind(&fd, &SocketAddrNetlink::new(0, group.map_or(0, |group| 1 << (group - 1))))?;
+        let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
+        net::bind(&fd, &SocketAddrNetlink::new(0, mask))?;
         Ok(Self(fd))
     }
 

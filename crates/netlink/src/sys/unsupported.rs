@@ -12,7 +12,7 @@ pub(crate) enum Wait {
 pub(crate) struct Fd(std::convert::Infallible);
 
 impl Fd {
-    pub fn open(_: Bus, _: Option<u32>) -> io::Result<Self> {
+    pub fn open(_: Bus, _: &[u32]) -> io::Result<Self> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

@@ -81,6 +81,11 @@ impl Flows {
         }
         let is_remote = |address: &&IpAddr| self.owners.as_ref().is_none_or(|all| !all.contains_key(address));
         self.forget_soon.extend(update.departed.iter().filter(is_remote));
+        self.review_terminated();
+    }
+
+    /// The rules have changed, and may now allow a flow that was terminated.
+    pub fn review_terminated(&mut self) {
         self.judge_cut |= self.may_have_cut;
     }
 
@@ -183,7 +188,7 @@ impl Flows {
         for flow in suspects {
             let Flow { ends, mark, .. } = &flow;
             let allowed = rules.allows(ends)
-                || datapath.is_local(ends.client)
+                || rules.is_from_node(ends)
                 || (is_among(to_node, ends) && datapath.is_local(ends.server));
             any_cut |= !allowed;
             self.may_have_cut |= any_cut;

@@ -17,6 +17,7 @@ use crate::Error;
 use crate::datapath::Datapath;
 use crate::denials::{Ledger, Readings};
 use crate::kernel::{Kernel, Monitor};
+use crate::node_addresses::AddressReader;
 
 const RETRY_REFUSED: Duration = Duration::from_secs(60);
 
@@ -52,6 +53,8 @@ pub struct Enforcer {
     table: Table<Kernel>,
     flows: Flows,
     datapath: Datapath,
+    addresses: AddressReader,
+    must_read_addresses: bool,
     authority: Authority,
     should_match_saved: bool,
     must_read: bool,
@@ -71,12 +74,17 @@ impl Enforcer {
         let monitor = kernel.monitor()?;
         let is_latest = saved.as_ref().map(|saved| saved.is_latest);
         let is_written_alike = saved.as_ref().is_some_and(|saved| saved.is_written_alike);
-        let table = Table::open(kernel, saved.map(|saved| saved.plan).unwrap_or_default(), allow_to_node)?;
+        let mut table =
+            Table::open(kernel, saved.map(|saved| saved.plan).unwrap_or_default(), allow_to_node)?;
+        let mut addresses = AddressReader::open()?;
+        table.node = addresses.read()?;
         // Old rules are better than none, but must not replace newer ones.
         let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
         let mut enforcer = Self {
             flows: Flows::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
             datapath: Datapath::open()?,
+            addresses,
+            must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || !table.exists()),
             table,
             authority: if follows_saved { Authority::Saved } else { Authority::None },
@@ -113,8 +121,36 @@ impl Enforcer {
         self.must_read = true;
     }
 
+    pub fn suspect_address_change(&mut self) {
+        self.must_read_addresses = true;
+    }
+
     /// Once this succeeds, all that was applied is in force.
     pub fn converge(&mut self, now: Instant) -> Result<(), Error> {
+        // Pods' rules must not wait for the node's addresses.
+        let addresses = self.follow_node_addresses();
+        self.converge_plan(now).and(addresses)
+    }
+
+    fn follow_node_addresses(&mut self) -> Result<(), Error> {
+        if !self.must_read_addresses {
+            return Ok(());
+        }
+        let node = self.addresses.read()?;
+        if node != self.table.node {
+            self.flows.review_terminated();
+            self.table.node = node;
+        }
+        // A failed write most likely met drift, so the table is read and the write is tried again.
+        let removed =
+            self.table.write_node_addresses(&mut self.tally).inspect_err(|_| self.must_read = true)?;
+        // Their next owners were exempt until now.
+        self.flows.doubt(removed);
+        self.must_read_addresses = false;
+        Ok(())
+    }
+
+    fn converge_plan(&mut self, now: Instant) -> Result<(), Error> {
         if self.authority == Authority::None {
             if self.must_read && self.table.restore(&mut self.tally)? {
                 self.note_repair();

@@ -11,13 +11,13 @@ use fairlead_model::ports::Ports;
 use fairlead_model::{Uid, policy::Direction};
 
 use super::Tally;
-use crate::Error;
 use crate::denials::Ledger;
 use crate::diff::{self, Operation};
-use crate::image::{Element, Image, octets};
+use crate::image::{Element, Image, SetShape, octets};
 use crate::kernel::{Nftables, Rejection};
 use crate::retained::{Retained, pod_set};
 use crate::ruleset::{Ruleset, Usage, isolated_set};
+use crate::{Error, NodeAddresses};
 
 /// Each costs a commit. Past this, the fault is hardly in one policy.
 const MOST_REFUSALS: usize = 32;
@@ -31,6 +31,7 @@ pub(crate) struct Table<K> {
     pub kernel: K,
     pub plan: NodePlan,
     pub allow_to_node: Ports,
+    pub node: NodeAddresses,
     retained: Retained,
     /// As last read or written.
     installed: Image,
@@ -55,6 +56,7 @@ impl<K: Nftables> Table<K> {
             kernel,
             plan,
             allow_to_node,
+            node: NodeAddresses::default(),
             retained,
             installed,
             usage: None,
@@ -83,6 +85,31 @@ impl<K: Nftables> Table<K> {
 
     pub fn ruleset(&self) -> Ruleset {
         Ruleset::build(&self.plan, &self.allow_to_node, &self.retained, &self.refused)
+            .with_node_addresses(&self.node)
+    }
+
+    /// Writes only the sets of the node's addresses, which follow the kernel and need no plan. Returns the
+    /// addresses that left them. A table that lacks those sets gets them with its next write.
+    pub fn write_node_addresses(&mut self, tally: &mut Tally) -> Result<BTreeSet<IpAddr>, Error> {
+        let wanted = Image::from(&Ruleset::of_node_addresses(&self.node));
+        let mut had = Image::default();
+        for (name, set) in &wanted.sets {
+            match self.installed.sets.get(name) {
+                Some(installed) if installed.shape == set.shape => {
+                    had.sets.insert(name.clone(), installed.clone());
+                }
+                _ => return Ok(BTreeSet::new()),
+            }
+        }
+        if let Err(rejection) = commit(&mut self.kernel, &diff::edits(Some(&had), &wanted), tally) {
+            self.must_rebuild = true;
+            return Err(rejection.error);
+        }
+        let hosts = had.sets.values().filter(|set| set.shape.flags & SetShape::INTERVAL == 0);
+        let before = hosts.flat_map(|set| set.elements.iter()).filter_map(Element::address);
+        let removed = before.filter(|address| !self.node.contains(*address)).collect();
+        self.installed.sets.extend(wanted.sets);
+        Ok(removed)
     }
 
     /// Returns the peers from before the start that turn out to be peers no longer.
@@ -197,7 +224,7 @@ impl<K: Nftables> Table<K> {
         let [had, wanted] =
             self.usage.as_mut().filter(|_| !pods.is_empty()).map_or_else(Default::default, |usage| {
                 let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
-                usage.exchange(&pods, ruleset, &self.installed)
+                usage.exchange(&pods, ruleset.with_node_addresses(&self.node), &self.installed)
             });
         let mut edits = self.take_member_edits();
         // The only sets of peers in that part are those that go.

@@ -94,7 +94,6 @@ fn feature(operation: &Operation<'_>) -> Option<&'static str> {
         Operation::AddRule(_, rule) => {
             rule.expressions().iter().find_map(|expression| match &*expression.name {
                 "ct" => Some("nft_ct with conntrack marks (CONFIG_NFT_CT, CONFIG_NF_CONNTRACK_MARK)"),
-                "fib" => Some("nft_fib_inet (CONFIG_NFT_FIB_INET)"),
                 _ => None,
             })
         }

@@ -9,6 +9,7 @@ use fairlead_model::ports::Protocol;
 
 use super::build::as_tcp_reply;
 use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Shares, Then, digit, way};
+use crate::NodeAddresses;
 
 /// The whole conntrack mark of a flow that we have cut. One bit might be somebody else's too.
 pub(crate) const CUT_MARK: u32 = 0xfa1e_dead;
@@ -36,6 +37,21 @@ pub(super) fn reply(name: &str) -> String {
 
 fn hairpin_set(family: Family) -> String {
     format!("hairpin{}", digit(family))
+}
+
+fn node_set(family: Family) -> String {
+    format!("node{}", digit(family))
+}
+
+fn node_prefix_set(family: Family) -> String {
+    format!("node_prefixes{}", digit(family))
+}
+
+/// A packet from the node meets one of these.
+pub(super) fn from_node() -> impl Iterator<Item = Match> {
+    Family::ALL.into_iter().flat_map(|family| {
+        [node_set(family), node_prefix_set(family)].map(|set| Match::Address(End::Source, family, set))
+    })
 }
 
 impl Shares {
@@ -67,18 +83,43 @@ impl Shares {
 }
 
 impl Ruleset {
+    /// Fills the sets of the node's addresses, which are otherwise empty. A table with no rules has none.
+    #[must_use]
+    pub fn with_node_addresses(mut self, node: &NodeAddresses) -> Self {
+        if !self.chains.is_empty() {
+            self.sets.extend(Self::of_node_addresses(node).sets);
+        }
+        self
+    }
+
+    /// Those sets alone. Single addresses are in a hash, which can change one element at a time.
+    pub(crate) fn of_node_addresses(node: &NodeAddresses) -> Self {
+        let mut sets = BTreeMap::new();
+        for family in Family::ALL {
+            let hosts = node.hosts.iter().copied().filter(|address| Family::of(*address) == family);
+            sets.insert(node_set(family), Set::Addresses(family, hosts.collect()));
+            let prefixes = node.prefixes.cidrs().filter(|cidr| Family::of(cidr.addr()) == family);
+            sets.insert(node_prefix_set(family), Set::Cidrs(family, prefixes.collect()));
+        }
+        Self { sets, ..Self::default() }
+    }
+
     /// `to_node` accepts what may always reach the node.
     pub(super) fn add_frame(&mut self, to_node: Vec<Rule>) {
         self.sets.extend(self.shares.address_sets());
+        self.sets.extend(Self::of_node_addresses(&NodeAddresses::default()).sets);
         let mut exempt = vec![
             Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
             Rule::new([Match::EstablishedOrRelated], Then::Accept),
             Rule::new([Match::NeighbourDiscovery], Then::Accept),
-            Rule::new([Match::LocalSource], Then::Accept),
         ];
+        exempt.extend(from_node().map(|source| Rule::new([source], Then::Accept)));
         let mut judge = ByDirection::<Vec<Rule>>::default();
-        let mut replies: Vec<_> = to_node.iter().filter_map(as_tcp_reply).collect();
-        replies.iter_mut().for_each(|rule| rule.matches.insert(0, Match::LocalSource));
+        let mut replies = Vec::new();
+        for Rule { matches, then } in to_node.iter().filter_map(as_tcp_reply) {
+            let from = |source| Rule::new([vec![source], matches.clone()].concat(), then.clone());
+            replies.extend(from_node().map(from));
+        }
         for family in Family::ALL {
             exempt.push(Rule::new([Match::Hairpin(family, hairpin_set(family))], Then::Accept));
             for direction in Direction::BOTH {

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use fairlead_model::address::Family;
 use fairlead_model::policy::Direction;
 
-use super::frame::dispatch_map;
+use super::frame::{dispatch_map, from_node};
 use super::{End, Match, Ruleset, Set, Then};
 use crate::conntrack::Ends;
 
@@ -14,6 +14,10 @@ impl Ruleset {
     pub(crate) fn allows(&self, flow: &Ends) -> bool {
         flow.client == flow.server
             || Direction::BOTH.into_iter().all(|direction| self.side_allows(direction, flow))
+    }
+
+    pub(crate) fn is_from_node(&self, flow: &Ends) -> bool {
+        from_node().any(|source| self.holds(&source, flow))
     }
 
     fn side_allows(&self, direction: Direction, flow: &Ends) -> bool {

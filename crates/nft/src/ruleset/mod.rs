@@ -87,8 +87,6 @@ pub(crate) enum Match {
     /// Follows a match on TCP.
     NoSyn,
     NeighbourDiscovery,
-    /// From any address of this node.
-    LocalSource,
     /// Matches every packet, and counts it.
     Counter,
     /// Matches only as many packets as may be logged.

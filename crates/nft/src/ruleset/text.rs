@@ -68,7 +68,7 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             texts(jumps, |(address, to)| format!("{address} : jump {to}")),
         ),
         Set::Cidrs(family, cidrs) => {
-            ("set", format!("{}; flags interval", key(family)), vec![cidrs.to_string()])
+            ("set", format!("{}; flags interval", key(family)), texts(cidrs.cidrs(), |cidr| cidr.to_string()))
         }
         Set::Ports(ports) => ("set", "inet_service; flags interval".into(), vec![ports.to_string()]),
     }
@@ -108,7 +108,6 @@ impl Display for Match {
             Self::NeighbourDiscovery => f.write_str("meta nfproto ipv6 ip6 hoplimit 255 icmpv6 type 133-136"),
             Self::Counter => f.write_str("counter"),
             Self::LogLimit => write!(f, "limit rate {LOGS_PER_SECOND}/second burst {LOG_BURST} packets"),
-            Self::LocalSource => f.write_str("fib saddr type local"),
         }
     }
 }

@@ -66,7 +66,7 @@ fn a_divided_chain_loads_and_allows_just_what_the_plan_does() {
         }
         for (index, protocol, port) in flows {
             let number = index.index(policies.len());
-            let held = Packet::new(peer(number), CROWDED, protocol, port, false).walk(&image, false).ingress;
+            let held = Packet::new(peer(number), CROWDED, protocol, port).walk(&image, false).ingress;
             assert_eq!(held.unwrap().allowed, Some(policies[number].contains(protocol, port)));
         }
     });

@@ -26,7 +26,7 @@ use crate::image::Image;
 use crate::kernel::{Kernel, Nftables, Rejection};
 use crate::live::Packet;
 use crate::ruleset::Set;
-use crate::{Error, Ruleset, Tally};
+use crate::{Error, NodeAddresses, Ruleset, Tally};
 
 fn plan_of(world: &World) -> NodePlan {
     fairlead_policy::compile(world.changes(), &BTreeSet::new()).unwrap()
@@ -152,7 +152,7 @@ proptest! {
         let addresses = || POD_ADDRESSES.into_iter().chain(OUTSIDE_ADDRESSES).map(arbitrary::address);
         let pairs = addresses().flat_map(|a| addresses().map(move |b| (a, b))).filter(|(a, b)| a.is_ipv4() == b.is_ipv4());
         for ((client, server), (protocol, port)) in pairs.flat_map(|pair| arbitrary::services().map(move |service| (pair, service))) {
-            let sides = Packet::new(client, server, protocol, port, false).walk(&image, false);
+            let sides = Packet::new(client, server, protocol, port).walk(&image, false);
             let allowed = sides.iter().all(|(_, side)| side.as_ref().is_none_or(|held| held.allowed.unwrap()));
             assert_eq!(allowed, ruleset.allows(&Ends { client, server, protocol: protocol.number(), port }), "{sides:?}");
         }
@@ -163,7 +163,8 @@ proptest! {
 fn the_text_loads_as_the_very_same_expressions() {
     let netns = require!(tool("nft").and_then(|_| Netns::new("text")));
     proptest!(arbitrary::seeded(15), |(world in arbitrary::world())| {
-        let ruleset = Ruleset::of(&plan_of(&world), &"53/udp,80,443".parse().unwrap());
+        let node: NodeAddresses = ["127.0.0.0/8", "192.0.2.1/32", "2001:db8::1/128"].map(|cidr| parse_cidr(cidr).unwrap()).into_iter().collect();
+        let ruleset = Ruleset::of(&plan_of(&world), &"53/udp,80,443".parse().unwrap()).with_node_addresses(&node);
         run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
         let (loaded, wanted) = (kernel(&netns).read().unwrap(), Image::from(&ruleset));
         assert_eq!(diff::difference(&loaded, &wanted), []);
@@ -269,10 +270,10 @@ fn a_rule_that_the_kernel_cannot_run_names_the_missing_feature() {
     let mut wanted = Image::from(&Ruleset::of(&NodePlan::default(), &Ports::NONE));
     // This kernel has the module, so the rule gains an expression that no kernel has.
     let rules = Arc::make_mut(&mut wanted.chains.get_mut("exempt").unwrap().rules);
-    let rule = rules.iter_mut().find(|rule| rule.expressions()[0].name == "fib").unwrap();
+    let rule = rules.iter_mut().find(|rule| rule.expressions()[0].name == "ct").unwrap();
     let mut expressions = rule.expressions();
     expressions[1].name = "absent".into();
     *rule = expressions.into_iter().collect();
     let error = kernel(&netns).commit(&diff::replacement(&wanted)).err().unwrap().error.to_string();
-    assert!(error.contains("chain exempt") && error.contains("the kernel needs nft_fib_inet"), "{error}");
+    assert!(error.contains("chain exempt") && error.contains("the kernel needs nft_ct"), "{error}");
 }
