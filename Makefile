@@ -32,7 +32,7 @@ lint: ## Run rustfmt, shellcheck, actionlint, cargo-deny, and clippy for Linux a
 	$(CLIPPY) $(WINDOWS) -- -D warnings
 
 test: lint ## Lint, cross-build for Windows and run every test
-	@scripts/setup.sh wine kubernetes node chart image
+	@scripts/setup.sh wine kubernetes node vm chart image
 	$(CARGO) build --locked $(WINDOWS) --package fairlead --package fairlead-hcn-standin
 	$(CARGO) test --locked --workspace --no-fail-fast
 

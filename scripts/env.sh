@@ -25,6 +25,7 @@ unset fairlead_dir fairlead_host
 export RUST_TEST_THREADS=${RUST_TEST_THREADS:-$(($(nproc 2>/dev/null || echo 1) < 4 ? 4 : 8))}
 
 export FAIRLEAD_NODE_RUNTIME=${FAIRLEAD_NODE_RUNTIME:-$FAIRLEAD_CACHE/node-runtime}
+export FAIRLEAD_VM_PACKAGES=$FAIRLEAD_CACHE/vm-packages
 export FAIRLEAD_IMAGE_PACKAGES=${FAIRLEAD_IMAGE_PACKAGES:-$FAIRLEAD_CACHE/image-packages}
 export FAIRLEAD_WINDOWS_DIR=$CARGO_TARGET_DIR/x86_64-pc-windows-gnu/debug
 export FAIRLEAD_WINE_DLLS=$FAIRLEAD_CACHE/wine-dlls

@@ -12,6 +12,7 @@
 #   wine        Wine, and a DLL that Rust programs need there
 #   kubernetes  etcd and kube-apiserver
 #   node        the rest of a real node, if this machine can host one: see node.sh
+#   vm          QEMU, and Debian's kernel for it to boot: see vm/boot.sh
 #
 # System packages come from apt. Anything that rustup does not supply goes in $FAIRLEAD_CACHE.
 set -euo pipefail
@@ -26,6 +27,7 @@ KUBERNETES_RELEASES=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
 ETCD_RELEASES=${ETCD_RELEASES:-https://github.com/etcd-io/etcd/releases/download}
 HELM_RELEASES=${HELM_RELEASES:-https://get.helm.sh}
 GITHUB_RELEASES=${GITHUB_RELEASES:-https://github.com}
+KERNEL_METAPACKAGE=linux-image-cloud-amd64
 WINDOWS=x86_64-pc-windows-gnu
 APT=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=300)
 
@@ -201,6 +203,29 @@ unpack_runtime() {
     mv -T "$scratch/runtime" "$FAIRLEAD_NODE_RUNTIME"
 }
 
+setup_vm() {
+    if [ "$(uname -m)" != x86_64 ] || ! have apt-get; then
+        say "installing nothing for the virtual machine: it needs Debian on x86-64"
+        return
+    fi
+    [ -d "$FAIRLEAD_VM_PACKAGES" ] || unpack_vm_packages
+    [ ! -d "$FAIRLEAD_VM_PACKAGES" ] || apt_provide qemu-system-x86_64:qemu-system-x86 strip:binutils
+}
+
+# Installing these would change how this machine boots, and add a service to it.
+unpack_vm_packages() {
+    local kernel
+    apt_update
+    # Each kernel release has a package name of its own, and old ones leave the archive.
+    kernel=$(LC_ALL=C apt-cache depends $KERNEL_METAPACKAGE 2>/dev/null | awk '/Depends: linux-image-/ {print $2}') || true
+    if [ -z "$kernel" ]; then
+        say "installing nothing for the virtual machine: apt does not have Debian's $KERNEL_METAPACKAGE"
+        return
+    fi
+    apt_unpack "$scratch/vm" "$kernel" busybox-static ipvsadm libnl-3-200 libnl-genl-3-200 libpopt0
+    mv -T "$scratch/vm" "$FAIRLEAD_VM_PACKAGES"
+}
+
 # Each program is one file, taken from conda-forge or else from its makers' own release.
 release_provide() { # PROGRAM...
     local program missing=() packages=() from
@@ -279,7 +304,7 @@ download_release() { # PROGRAM DIR
     tar -xzf "$2/$archive" -C "$2" --no-same-owner --no-anchored --transform 's|.*/||' "$1"
 }
 
-usage="usage: setup.sh base|lint|checks|chart|image|windows|wine|kubernetes|node..."
+usage="usage: setup.sh base|lint|checks|chart|image|windows|wine|kubernetes|node|vm..."
 [ $# -ge 1 ] || die "$usage"
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 have cargo || die "install Rust first, for example with rustup"

@@ -37,7 +37,11 @@ mod netns;
 pub mod pods;
 #[cfg(target_os = "linux")]
 mod process;
+#[cfg(target_os = "linux")]
+pub mod sctp;
 mod skip;
+#[cfg(target_os = "linux")]
+pub mod vm;
 mod wait;
 #[cfg(target_os = "linux")]
 mod wine;
