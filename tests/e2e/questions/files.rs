@@ -54,6 +54,39 @@ fn every_form_gives_the_clean_files_result() {
 }
 
 #[test]
+fn deeply_nested_managed_fields_change_no_answer() {
+    let clean = run("matrix -f shop -o json");
+    let objects: Vec<Value> = serde_saphyr::from_str_multiple(&shop()).unwrap();
+    let namespace =
+        r#""apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "deep", "managedFields": "#;
+    let others = objects.iter().map(Value::to_string).collect::<Vec<_>>();
+    let faulty = r#"{"apiVersion": "v1", "kind": "Pod"}"#;
+    for depth in [140, 9_990] {
+        let deep = format!("{{{namespace}[{}1{}]}}}}", r#"{"f:a": "#.repeat(depth), "}".repeat(depth));
+        let list = format!("{{\"kind\": \"List\", \"items\": [{deep},\n{}]}}", others.join(","));
+        // Block style grows with the square of the depth.
+        let levels = (0..depth.min(1_000)).map(|level| format!("{}f:a:\n", " ".repeat(level + 4)));
+        let block = format!(
+            "apiVersion: v1\nkind: Namespace\nmetadata:\n name: deep\n managedFields:\n - fieldsV1:\n{}---\n{}",
+            levels.collect::<String>(),
+            shop()
+        );
+        for (form, text) in [
+            ("JSON objects", format!("{deep}{}\n", others.concat())),
+            ("a JSON list", format!("{list}\n")),
+            ("a YAML list", format!("# YAML\n{list}\n")),
+            ("YAML documents", block),
+        ] {
+            assert_eq!(run_on(MATRIX, &text), clean, "{form}, {depth} deep");
+            if form.contains("YAML") {
+                let error = run_on(MATRIX, format!("{text}---\n{faulty}")).err;
+                assert!(error.contains(&format!(":{}: Pod", text.lines().count() + 2)), "{form}: {error}");
+            }
+        }
+    }
+}
+
+#[test]
 fn lines_are_right_in_lists_and_in_json() {
     let policy =
         json!({"metadata": {"name": "p"}, "spec": {"ingress": [{}, {"ports": [{"port": 80}, {"port": 0}]}]}});

@@ -1,13 +1,19 @@
 //! YAML or JSON text to documents.
 
 use std::ops::Range;
+use std::thread;
 
 use serde_saphyr::{Budget, NonFiniteFloatPolicy, Options, Spanned};
 
 use super::packed::Packed;
 use super::{Concern, Problem, json};
 
-const DEEPEST: usize = 100;
+/// It fits on any thread's stack.
+const USUAL_DEPTH: usize = 100;
+/// The API server stores up to 10,000 levels, and a list adds a few.
+pub(super) const DEEPEST: usize = 10_100;
+/// It is address space, of which only the part in use takes memory.
+const DEEP_STACK_BYTES: usize = 512 << 20;
 /// Nodes that aliases may stand for in one file. Without a limit, a few lines can expand to billions.
 const MOST_ALIASED: usize = 1_000_000;
 
@@ -35,11 +41,14 @@ fn refuse_json_comment(file: &str, text: &str) -> Result<(), Problem> {
         .map_or(Ok(()), |line| Err(Problem::in_file(Concern::Unreadable, file, Some(line), message)))
 }
 
-fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
+type YamlResult = Result<Vec<Spanned<Packed<'static>>>, Box<serde_saphyr::Error>>;
+
+fn deserialize_yaml(text: &str, max_depth: usize) -> YamlResult {
     // The defaults suit a configuration file. A cluster dump is bounded by the size of its file.
     let mut budget = Budget::default();
     budget.max_documents = usize::MAX;
-    budget.max_depth = DEEPEST;
+    budget.max_depth = max_depth;
+    budget.flow_nesting_limit = max_depth + 1;
     (budget.max_aliases, budget.max_anchors, budget.max_merge_keys) =
         (MOST_ALIASED, MOST_ALIASED, MOST_ALIASED);
     budget.max_events = usize::MAX;
@@ -54,10 +63,30 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
     options.with_snippet = false;
 
-    let documents: Vec<Spanned<Packed>> = serde_saphyr::from_str_multiple_with_options(text, options)
+    serde_saphyr::from_str_multiple_with_options(text, options).map_err(Box::new)
+}
+
+fn is_past_limits(error: &serde_saphyr::Error) -> bool {
+    let message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
+    ["too large or too complex", "recursion limit", "alias replay"]
+        .iter()
+        .any(|words| message.contains(words))
+}
+
+/// The deserializer recurses even into what it skips, so deep text needs a stack of its own.
+fn deserialize_deep_yaml(text: &str) -> Option<YamlResult> {
+    thread::scope(|scope| {
+        let builder = thread::Builder::new().stack_size(DEEP_STACK_BYTES);
+        builder.spawn_scoped(scope, || deserialize_yaml(text, DEEPEST)).ok()?.join().ok()
+    })
+}
+
+fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
+    let documents = deserialize_yaml(text, USUAL_DEPTH)
+        .or_else(|error| if is_past_limits(&error) { deserialize_deep_yaml(text).unwrap_or(Err(error)) } else { Err(error) })
         .map_err(|error| {
             let mut message = error.render_with_formatter(&serde_saphyr::UserMessageFormatter);
-            if ["too large or too complex", "recursion limit", "alias replay"].iter().any(|words| message.contains(words)) {
+            if is_past_limits(&error) {
                 message = format!("past the limits: nested more than {DEEPEST} deep, or aliases for more than {MOST_ALIASED} nodes");
             }
             let line = error.location().map(|at| at.line());

@@ -5,11 +5,14 @@
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{Deserialize, DeserializeOwned, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
+use serde::de::{
+    Deserialize, DeserializeOwned, DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor,
+};
 use serde_json::{Map, Value};
 
 use super::documents::Document;
 use super::packed::{Items, Packed};
+use super::pruned::{MAX_DEPTH, Pruned};
 
 /// `None` if any of it is not JSON. The YAML parser then reads it, or says what is wrong.
 pub(super) fn documents(text: &str) -> Option<Vec<Document<'_>>> {
@@ -39,7 +42,7 @@ impl<'a> Scanner<'a> {
     fn document(&mut self) -> Option<(Value, Vec<Range<usize>>)> {
         let (mut fields, mut item_spans) = (Map::new(), Vec::new());
         if !self.take('{') {
-            return Some((self.value()?, item_spans));
+            return Some((self.value::<Pruned>()?.0, item_spans));
         }
         self.entries_until('}', |this| {
             let key = this.value::<String>().filter(|_| this.take(':'))?;
@@ -51,7 +54,7 @@ impl<'a> Scanner<'a> {
                 this.entries_until(']', |this| this.span().map(|span| item_spans.push(span)))?;
                 Value::Array(Vec::new())
             } else {
-                this.value()?
+                this.value::<Pruned>()?.0
             };
             fields.insert(key, value);
             Some(())
@@ -97,12 +100,23 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Whatever reads as a [`Value`]. `IgnoredAny` would pass any depth, huge numbers and broken escapes too.
-struct Readable;
+/// Whatever reads as a [`Pruned`] value, at this depth. `IgnoredAny` would pass huge numbers and broken escapes too.
+struct Readable(usize);
 
 impl<'de> Deserialize<'de> for Readable {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_any(Self)
+        DeserializeSeed::deserialize(Self(0), deserializer)
+    }
+}
+
+impl<'de> DeserializeSeed<'de> for Readable {
+    type Value = Self;
+
+    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<Self, D::Error> {
+        if self.0 == MAX_DEPTH {
+            return IgnoredAny::deserialize(deserializer).map(|_| self);
+        }
+        deserializer.deserialize_any(self)
     }
 }
 
@@ -114,12 +128,12 @@ impl<'de> Visitor<'de> for Readable {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self, A::Error> {
-        while map.next_entry::<Self, Self>()?.is_some() {}
+        while map.next_entry_seed(Self(0), Self(self.0 + 1))?.is_some() {}
         Ok(self)
     }
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<Self, A::Error> {
-        while sequence.next_element::<Self>()?.is_some() {}
+        while sequence.next_element_seed(Self(self.0 + 1))?.is_some() {}
         Ok(self)
     }
 

@@ -5,7 +5,9 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::ops::Range;
 
-use serde_saphyr::granit_parser::{Event, Parser};
+use serde_saphyr::granit_parser::{Event, Options, Parser};
+
+use super::documents::DEEPEST;
 
 /// A field, by the number of its document among those that are mappings, and its path in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -56,7 +58,10 @@ impl Lines {
             return lines;
         };
         let text = lines.without_unwanted_items(text, item_spans);
-        for (event, span) in Parser::new_from_str(&text).map_while(Result::ok) {
+        let mut options = Options::default();
+        options.block_nesting_limit = DEEPEST;
+        options.flow_nesting_limit = DEEPEST;
+        for (event, span) in Parser::new_from_str_with_options(&text, options).map_while(Result::ok) {
             let (opens, key) = match &event {
                 Event::MappingStart { .. } => (Some(Next::Key), None),
                 Event::SequenceStart { .. } => (Some(Next::Item(0)), None),

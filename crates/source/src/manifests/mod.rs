@@ -9,6 +9,7 @@ mod objects;
 mod overlay;
 mod packed;
 mod problem;
+mod pruned;
 mod reader;
 mod snapshot;
 mod watch;

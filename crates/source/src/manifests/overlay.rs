@@ -7,12 +7,14 @@ use fairlead_model::labels::Labels;
 use fairlead_model::pod::Pod;
 use serde_json::Value;
 
+use super::pruned::Pruned;
+
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// The labels that no earlier `kubectl apply` set, and that the next one therefore leaves alone.
 pub(super) fn unapplied_labels(live: &Value, labels: &Labels) -> Labels {
     let applied = live["metadata"]["annotations"][LAST_APPLIED].as_str();
-    let Some(applied) = applied.and_then(|text| serde_json::from_str::<Value>(text).ok()) else {
+    let Some(Pruned(applied)) = applied.and_then(|text| serde_json::from_str(text).ok()) else {
         return labels.clone();
     };
     labels.iter().filter(|(key, _)| applied["metadata"]["labels"].get(key).is_none()).collect()

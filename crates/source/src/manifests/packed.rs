@@ -10,6 +10,8 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
+use super::pruned::Pruned;
+
 #[derive(Default)]
 pub(super) struct Packed<'a> {
     /// If it has a list of `items`, that is left empty.
@@ -23,7 +25,7 @@ pub(super) struct Items<'a>(pub Vec<Cow<'a, str>>);
 impl Items<'_> {
     pub fn unpack(self) -> impl Iterator<Item = Value> {
         // Each was written from a tree, or checked as one. A null would be refused as no object.
-        self.0.into_iter().map(|text| serde_json::from_str(&text).unwrap_or_default())
+        self.0.into_iter().map(|text| serde_json::from_str::<Pruned>(&text).unwrap_or_default().0)
     }
 }
 
@@ -60,7 +62,7 @@ impl<'de> Visitor<'de> for Level {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         if self == Self::Items {
-            return Value::deserialize(MapAccessDeserializer::new(map)).map(plain);
+            return Pruned::deserialize(MapAccessDeserializer::new(map)).map(|pruned| plain(pruned.0));
         }
         let (mut fields, mut items) = (Map::new(), Items::default());
         while let Some(key) = map.next_key::<String>()? {
@@ -69,7 +71,7 @@ impl<'de> Visitor<'de> for Level {
                 items = packed.items;
                 packed.value
             } else {
-                map.next_value()?
+                map.next_value::<Pruned>()?.0
             };
             fields.insert(key, value);
         }
@@ -78,10 +80,10 @@ impl<'de> Visitor<'de> for Level {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<Self::Value, A::Error> {
         if self == Self::Document {
-            return Value::deserialize(SeqAccessDeserializer::new(sequence)).map(plain);
+            return Pruned::deserialize(SeqAccessDeserializer::new(sequence)).map(|pruned| plain(pruned.0));
         }
         let mut items = Vec::new();
-        while let Some(item) = sequence.next_element::<Value>()? {
+        while let Some(Pruned(item)) = sequence.next_element()? {
             let mut text = item.to_string();
             text.shrink_to_fit();
             items.push(text.into());
