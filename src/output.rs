@@ -35,6 +35,10 @@ pub struct OutputArgs {
 }
 
 impl OutputArgs {
+    pub fn is_json(&self) -> bool {
+        matches!(self.output, Format::Json)
+    }
+
     pub fn print(&self, result: &(impl Serialize + Display)) -> anyhow::Result<()> {
         match self.output {
             Format::Text => print(result),

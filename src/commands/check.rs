@@ -9,6 +9,7 @@ use serde::Serialize;
 
 use super::input::{self, InputArgs};
 use super::node::ToNodeArgs;
+use super::unsupported::Unsupported;
 use crate::output::{Answer, OutputArgs};
 use crate::text::{self, BAD, CAUTION, paint, plain};
 
@@ -39,10 +40,12 @@ pub struct Args {
 }
 
 #[derive(Serialize)]
-struct Report {
+struct Report<'a> {
     errors: usize,
     warnings: usize,
     findings: Vec<Finding>,
+    #[serde(flatten)]
+    unsupported: Unsupported<'a>,
     #[serde(skip)]
     policies: usize,
 }
@@ -99,7 +102,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
     let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
     let policies = snapshot.policies.iter().filter(|policy| is_asked(&policy.name.namespace)).count();
-    let report = Report { errors, warnings: findings.len() - errors, findings, policies };
+    let unsupported = Unsupported(&snapshot.unsupported);
+    let report = Report { errors, warnings: findings.len() - errors, findings, unsupported, policies };
     args.output.print(&report)?;
     Ok(Answer::from(errors == 0 && (!args.strict || report.warnings == 0)))
 }
@@ -133,6 +137,7 @@ impl From<&Problem> for Finding {
             Concern::IgnoredRules => (Severity::Warning, "ignored-rules"),
             Concern::Replaced => (Severity::Warning, "duplicate"),
             Concern::Skipped => (Severity::Warning, "skipped"),
+            Concern::UnsupportedPolicy => (Severity::Warning, "unsupported-policy"),
         };
         Self::new(problem.place.clone(), severity, code, problem.object.clone(), problem.message.clone())
     }
@@ -173,7 +178,7 @@ fn describe(lint: &Lint) -> (&'static str, String) {
     }
 }
 
-impl fmt::Display for Report {
+impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for Finding { file, line, severity, code, object, message } in &self.findings {
             let place = Place { file: file.as_deref().map(Into::into), line: *line };

@@ -1,22 +1,26 @@
 //! `fairlead diff`
 
+use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_model::ports::Ports;
+use fairlead_model::unsupported::{UnsupportedPolicies, UnsupportedPolicy};
 use fairlead_policy::questions::{Matrix, Reach};
 use fairlead_source::manifests::{Purpose, Snapshot};
 use serde::Serialize;
 
 use super::input::{self, ClusterArgs, Sources};
 use super::reaches::{self, Connection};
+use super::unsupported::{self, PolicyJson, Unsupported};
 use crate::output::{self, Answer};
 use crate::progress;
 use crate::text::{self, BAD, CAUTION, paint};
 
 const CLUSTER: &str = "cluster";
+const CHANGED: &str = "Of those, these may have changed, and may open or close any connection";
 /// A comment on a pull request has room for 65,536 characters.
 const MARKDOWN_ROWS: usize = 150;
 
@@ -66,14 +70,19 @@ enum Format {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Json<'a> {
     opened: Vec<Connection<'a>>,
     closed: Vec<Connection<'a>>,
+    changed_unsupported_policies: Vec<PolicyJson<'a>>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let reads_stdin = |side: &Sources| side.files.contains(&"-".into());
     ensure!(!(reads_stdin(&args.old) && reads_stdin(&args.new)), "only one side can be standard input");
+    if args.cluster.is_given() && !args.old.cluster && !args.new.cluster {
+        output::warning("--kubeconfig and --context have no effect, since neither side is the cluster");
+    }
     let (old, new) = (args.read(&args.old)?, args.read(&args.new)?);
     if let Some(name) = &args.namespace {
         // A typo would otherwise pass any gate.
@@ -82,25 +91,59 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             "neither side has a namespace {name}"
         );
     }
+    let changed = changed_policies(&old.unsupported, &new.unsupported);
+    // A kind that only one side could not list may have lost or gained a policy.
+    let is_comparable =
+        changed.is_empty() && old.unsupported.unlisted.keys().eq(new.unsupported.unlisted.keys());
+    let mut of_both = old.unsupported.clone();
+    of_both.found.extend(new.unsupported.found.clone());
+    of_both.unlisted.extend(new.unsupported.unlisted.clone());
+    let unsupported = Unsupported(&of_both);
+    let notes =
+        [(unsupported::HEADING, unsupported.lines()), (CHANGED, unsupported::first_lines(changed.iter()))];
+
     let (old, new) = (args.matrix(&old, "OLD")?, args.matrix(&new, "NEW")?);
     let (opened, closed) = (new.without(&old), old.without(&new));
     let (opened, closed) = (opened.reaches(), closed.reaches());
+    let no_change = (opened.is_empty() && closed.is_empty()).then(|| {
+        let scope = if of_both.is_empty() { "" } else { " by NetworkPolicy" };
+        format!("No connection is opened or closed{scope}.\n")
+    });
     match args.output {
-        Format::Json => {
-            output::print_json(&Json { opened: reaches::json(&opened), closed: reaches::json(&closed) })?
+        Format::Json => output::print_json(&unsupported.after(Json {
+            opened: reaches::json(&opened),
+            closed: reaches::json(&closed),
+            changed_unsupported_policies: changed.into_iter().map(PolicyJson::from).collect(),
+        }))?,
+        Format::Text => {
+            let mut page = no_change.unwrap_or_else(|| plain_text(&opened, &closed));
+            page.extend(notes.iter().map(|(heading, lines)| unsupported::section(heading, lines)));
+            output::print(&page)?;
         }
-        _ if opened.is_empty() && closed.is_empty() => {
-            output::print(&"No connection is opened or closed.\n")?
+        Format::Markdown => {
+            let mut page = no_change.map_or_else(|| markdown(&opened, &closed), Ok)?;
+            for (heading, lines) in notes.iter().filter(|(_, lines)| !lines.is_empty()) {
+                writeln!(page, "\n### {heading}\n")?;
+                lines.iter().try_for_each(|line| writeln!(page, "- {}", text::markdown(line)))?;
+            }
+            output::print(&page)?;
         }
-        Format::Text => output::print(&plain_text(&opened, &closed))?,
-        Format::Markdown => output::print(&markdown(&opened, &closed)?)?,
     }
     Ok(Answer::from(match args.fail_on {
-        FailOn::Any => opened.is_empty() && closed.is_empty(),
-        FailOn::Opened => opened.is_empty(),
-        FailOn::Closed => closed.is_empty(),
+        FailOn::Any => is_comparable && opened.is_empty() && closed.is_empty(),
+        FailOn::Opened => is_comparable && opened.is_empty(),
+        FailOn::Closed => is_comparable && closed.is_empty(),
         FailOn::None => true,
     }))
+}
+
+/// Those that are on one side only, or are not known to be the same on both.
+fn changed_policies<'a>(
+    old: &'a UnsupportedPolicies,
+    new: &'a UnsupportedPolicies,
+) -> BTreeSet<&'a UnsupportedPolicy> {
+    let all = old.found.keys().chain(new.found.keys());
+    all.filter(|policy| old.found.get(policy) != new.found.get(policy)).collect()
 }
 
 impl Args {

@@ -5,8 +5,9 @@ use std::path::PathBuf;
 use fairlead_model::ports::Ports;
 use fairlead_policy::questions::Scene;
 use fairlead_source::cluster::{Cluster, ClusterError, Connection};
-use fairlead_source::manifests::{Purpose, Reader, Snapshot};
+use fairlead_source::manifests::{Concern, Purpose, Reader, Snapshot};
 
+use super::unsupported::LIST_LIMIT;
 use crate::{output, progress};
 
 #[derive(clap::Args)]
@@ -78,11 +79,17 @@ impl ClusterArgs {
         if sources.cluster {
             self.with(async |cluster| {
                 reading = start(cluster.default_namespace());
-                cluster.read_policy_objects(purpose, &mut reading.reader).await
+                cluster.read_policy_objects(purpose, &mut reading.reader).await?;
+                reading.reader.add_live_unsupported(cluster.unsupported_policies(LIST_LIMIT).await);
+                Ok(())
             })?;
         }
         progress::during("Reading the manifests".into(), || reading.reader.read_paths(&sources.files));
         Ok(reading)
+    }
+
+    pub fn is_given(&self) -> bool {
+        self.kubeconfig.is_some() || self.context.is_some()
     }
 
     pub fn connection(&self) -> Connection {
@@ -97,10 +104,12 @@ impl ClusterArgs {
     }
 }
 
-/// Fails on any error in the input, and prints its warnings.
+/// Fails on any error in the input, and prints its warnings. Unsupported policies are left to the caller,
+/// because they belong in its result.
 pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
     let snapshot = reader.finish()?;
-    snapshot.warnings.iter().for_each(output::warning);
+    let warnings = snapshot.warnings.iter().filter(|warning| warning.concern != Concern::UnsupportedPolicy);
+    warnings.for_each(output::warning);
     Ok(snapshot)
 }
 

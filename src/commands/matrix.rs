@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::input::{self, InputArgs};
 use super::reaches::{self, Connection};
+use super::unsupported::Unsupported;
 use crate::output::{self, Answer};
 use crate::{progress, text};
 
@@ -62,19 +63,24 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     }
     let matrix = progress::during("Judging every pair".into(), || Matrix::of(&scene, namespace));
     let all = matrix.reaches();
+    let unsupported = Unsupported(&snapshot.unsupported);
     match args.output {
-        Format::Text if all.is_empty() => output::print(&"No connection is allowed.\n")?,
-        Format::Text => {
-            output::print(&format_args!("{}\n\nEverything else is denied.\n", reaches::table(&all)))?
+        Format::Text if all.is_empty() => output::print(&unsupported.after("No connection is allowed.\n"))?,
+        Format::Text => output::print(&format_args!(
+            "{}\n\nEverything else is denied.\n{unsupported}",
+            reaches::table(&all)
+        ))?,
+        Format::Mermaid => {
+            unsupported.warn();
+            output::print(&mermaid(shown.into_iter().map(End::Workload), &all)?)?;
         }
-        Format::Mermaid => output::print(&mermaid(shown.into_iter().map(End::Workload), &all)?)?,
         Format::Json => {
             let (replicas, connections): (Vec<_>, Vec<_>) =
                 all.iter().partition(|reach| reach.from == reach.to);
-            output::print_json(&Json {
+            output::print_json(&unsupported.after(Json {
                 connections: reaches::json(&connections),
                 replicas: reaches::json(&replicas),
-            })?;
+            }))?;
         }
     }
     Ok(Answer::Yes)

@@ -16,3 +16,4 @@ mod reaches;
 pub mod snat;
 pub mod status;
 pub mod uninstall;
+mod unsupported;

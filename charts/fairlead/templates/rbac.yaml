@@ -23,6 +23,16 @@ rules:
   - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
+  # The agent reports policies of these kinds, which it does not enforce.
+  - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
+  - {apiGroups: [cilium.io], resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies], verbs: [list]}
+  - {apiGroups: [projectcalico.org, crd.projectcalico.org], resources: [networkpolicies, globalnetworkpolicies], verbs: [list]}
+  - {apiGroups: [crd.antrea.io], resources: [networkpolicies, clusternetworkpolicies], verbs: [list]}
+  - {apiGroups: [networking.k8s.aws], resources: [applicationnetworkpolicies, clusternetworkpolicies], verbs: [list]}
+  - {apiGroups: [networking.gke.io], resources: [fqdnnetworkpolicies], verbs: [list]}
+  - {apiGroups: [k8s.ovn.org], resources: [egressfirewalls], verbs: [list]}
+  - {apiGroups: [network.openshift.io], resources: [egressnetworkpolicies], verbs: [list]}
+  - {apiGroups: [k8s.cni.cncf.io], resources: [multi-networkpolicies], verbs: [list]}
   {{- else if has "ipam" $roles }}
   - {apiGroups: [""], resources: [pods], verbs: [list, watch]}
   {{- end }}

@@ -20,6 +20,7 @@ pub mod ports;
 pub mod report;
 pub mod sharing;
 pub mod supply;
+pub mod unsupported;
 
 pub use change::{Change, Delta};
 pub use object::{FieldError, ObjectName, Uid};

@@ -12,11 +12,13 @@ use clap::ValueEnum;
 use fairlead_model::Uid;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::policy::{NetworkPolicy, Peer};
+use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_source::manifests::{Purpose, Snapshot};
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
 use super::node::NodeTrafficArgs;
+use super::unsupported::Unsupported;
 use crate::output::{self, Answer, OutputArgs};
 
 const NODES_SHOWN: usize = 10;
@@ -53,13 +55,31 @@ enum Target {
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let snapshot = input::finish(args.input.read(Purpose::Enforcement, None)?.reader)?;
+    let unsupported = snapshot.unsupported.clone();
     let planned = Planned::from(snapshot, args.node.as_deref(), &args.node_traffic.more_node_addresses())?;
     let allow_to_node = args.node_traffic.allow_to_node();
     match args.target {
-        Target::Hns => args.output.print(&hns::compile(&planned, &allow_to_node))?,
-        Target::Nftables => args.output.print(&nftables::compile(&planned, &allow_to_node))?,
+        Target::Hns => args.print(hns::compile(&planned, &allow_to_node), &unsupported)?,
+        Target::Nftables => args.print(nftables::compile(&planned, &allow_to_node), &unsupported)?,
     }
     Ok(Answer::Yes)
+}
+
+impl Args {
+    /// As text, standard output has only the rules, so that `nft -f` can load it.
+    fn print(
+        &self,
+        rules: impl Serialize + fmt::Display,
+        left_out: &UnsupportedPolicies,
+    ) -> anyhow::Result<()> {
+        let unsupported = Unsupported(left_out);
+        unsupported.warn();
+        if self.output.is_json() {
+            output::print_json(&unsupported.after(rules))
+        } else {
+            output::print(&rules)
+        }
+    }
 }
 
 struct Planned {

@@ -2,15 +2,23 @@
 
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
+use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_source::cluster::{Cluster, ClusterError, Connection, Right};
 
-use super::PATIENCE;
+use super::{PATIENCE, Roles};
+use crate::commands::unsupported::LIST_LIMIT;
 use crate::progress;
 
 pub enum Answers {
     NoKubeconfig(String),
     NoAnswer(String),
-    Given { asked: usize, missing: Vec<Right>, node: Option<Box<NodeAnswers>> },
+    Given {
+        asked: usize,
+        missing: Vec<Right>,
+        node: Option<Box<NodeAnswers>>,
+        /// `None` without the policy role.
+        unsupported: Option<Result<UnsupportedPolicies, String>>,
+    },
 }
 
 pub struct NodeAnswers {
@@ -34,6 +42,10 @@ impl Answers {
         }
     }
 
+    pub fn unsupported(&self) -> Option<&Result<UnsupportedPolicies, String>> {
+        if let Self::Given { unsupported, .. } = self { unsupported.as_ref() } else { None }
+    }
+
     pub fn excuse(&self) -> &'static str {
         if matches!(self, Self::NoKubeconfig(_)) { "no kubeconfig" } else { "the API server cannot be asked" }
     }
@@ -44,16 +56,20 @@ pub fn ask(
     connection: &Connection,
     rights: &[Right],
     node: Option<&str>,
-    wants_network_config: bool,
+    roles: Roles,
 ) -> anyhow::Result<Answers> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let Connection { kubeconfig, context, server } = connection;
     let answers = match runtime.block_on(Cluster::connect(connection)) {
         Ok(cluster) => progress::during("Asking the API server".into(), || {
-            runtime.block_on(ask_cluster(&cluster, rights, node, wants_network_config))
+            runtime.block_on(ask_cluster(&cluster, rights, node, roles))
         }),
         Err(error) if kubeconfig.is_some() || context.is_some() || server.is_some() => {
             return Err(error.into());
+        }
+        // In a pod, the agent would fail on the same service account.
+        Err(error) if std::env::var_os("KUBERNETES_SERVICE_HOST").is_some() => {
+            Answers::NoAnswer(error.to_string())
         }
         Err(error) => Answers::NoKubeconfig(error.to_string()),
     };
@@ -62,12 +78,7 @@ pub fn ask(
     Ok(answers)
 }
 
-async fn ask_cluster(
-    cluster: &Cluster,
-    rights: &[Right],
-    node: Option<&str>,
-    wants_network_config: bool,
-) -> Answers {
+async fn ask_cluster(cluster: &Cluster, rights: &[Right], node: Option<&str>, roles: Roles) -> Answers {
     let missing = match in_time(cluster.missing_rights(rights, node)).await {
         Ok(missing) => missing,
         Err(error) => return Answers::NoAnswer(error),
@@ -75,7 +86,7 @@ async fn ask_cluster(
     let node = match node {
         Some(name) => {
             let network_config = async {
-                if !wants_network_config {
+                if !roles.replaces_cns {
                     return Ok(None);
                 }
                 Ok(cluster.network_snapshot(node).await?.network_configs.pop())
@@ -89,7 +100,12 @@ async fn ask_cluster(
         }
         None => None,
     };
-    Answers::Given { asked: rights.len(), missing, node }
+    let unsupported = if roles.policy {
+        Some(in_time(async { Ok(cluster.unsupported_policies(LIST_LIMIT).await) }).await)
+    } else {
+        None
+    };
+    Answers::Given { asked: rights.len(), missing, node, unsupported }
 }
 
 async fn in_time<T>(question: impl Future<Output = Result<T, ClusterError>>) -> Result<T, String> {

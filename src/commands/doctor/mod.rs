@@ -1,5 +1,6 @@
 //! `fairlead doctor`. This file asks the node; the others judge the answers, and `api` asks the cluster.
 
+mod agent;
 mod api;
 mod cluster;
 mod dns;
@@ -15,6 +16,7 @@ use std::sync::mpsc;
 use std::time::Duration;
 
 use fairlead_hns::{Done, Hcn, HcnError, Job};
+use fairlead_iptables::Error as IptablesError;
 use fairlead_iptables::snat::{Choice, Mode, Reconciler};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
@@ -66,8 +68,8 @@ pub struct Args {
     #[command(flatten)]
     output: OutputArgs,
 
-    /// The state folder of an agent that may be running, and so have the port of --ipam-listen
-    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR, help_heading = "IPAM role")]
+    /// The state folder of an agent that may be running, whose status is then checked too
+    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
     #[command(flatten)]
@@ -105,6 +107,10 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         return hns::run(&args.hns, &args.output);
     }
     let has = |role| args.roles.contains(&role);
+    anyhow::ensure!(
+        args.remove_taint.is_none() || has(RoleName::Policy),
+        "--remove-taint needs the policy role"
+    );
     args.pool.check(has(RoleName::Ipam))?;
     let ipam = has(RoleName::Ipam).then(|| Ipam::new(&args.pool));
     let roles = Roles {
@@ -114,16 +120,26 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     let connection = Connection { server: args.api_server.clone(), ..args.cluster.connection() };
     let rights = args.rights(roles, ipam.as_ref());
-    let answers = api::ask(&connection, &rights, args.node.as_deref(), roles.replaces_cns)?;
+    let answers = api::ask(&connection, &rights, args.node.as_deref(), roles)?;
     let report = progress::during("Examining the node".into(), || {
         let mut report = Report::default();
         let chains =
             examine_node(&mut report, roles, &args.to_node.ports(), answers.pods().unwrap_or_default());
         report.add("api-server", [cluster::server(&answers)]);
         report.add("rbac", [cluster::rights(&answers)]);
-        report.add("node", [cluster::node(&answers)]);
+        report.add("node", [cluster::node(&answers, roles)]);
+        if roles.policy {
+            report.add("policy-kinds", cluster::policy_kinds(&answers));
+            report.unsupported = answers.unsupported().and_then(|listed| listed.clone().ok());
+        }
         ipam.iter().for_each(|ipam| ipam.examine(&mut report, &answers, &args.state_dir));
         report.add("rivals", rivals::judge(roles, answers.pods(), chains.as_deref()));
+        let names = [("policy", roles.policy), ("snat", roles.snat), ("ipam", ipam.is_some())];
+        let expected = agent::Expected {
+            node: args.node.as_deref(),
+            roles: names.into_iter().filter(|(_, is_wanted)| *is_wanted).map(|(name, _)| name).collect(),
+        };
+        report.add("agent", agent::examine(&args.state_dir, &expected, chains.as_deref()));
         report
     });
     args.output.print(&report)?;
@@ -165,20 +181,31 @@ fn examine_node(
             report.add("bridges", host::bridges(interfaces, !addresses.is_empty()));
             report.add("cilium", [host::cilium(interfaces)]);
             let judge = |listeners: Vec<_>| dns::judge(&listeners, &interfaces.names, allow_to_node);
-            report.add("node-local-dns", [dns::listeners().map_or_else(Finding::skipped, judge)]);
+            report.add("node-local-dns", [dns::listeners().map_or_else(unchecked, judge)]);
         }
         Err(why) => {
             for name in ["bridges", "cilium", "node-local-dns"] {
-                report.add(name, [Finding::skipped(why)]);
+                report.add(name, [if unneeded.is_some() { Finding::skipped(why) } else { unchecked(why) }]);
             }
         }
     }
 
-    // A fault in reading iptables is its own check's to report.
-    let legacy = || fairlead_iptables::legacy_chains("filter").unwrap_or_default();
     let in_filter = |chain| ChainName { table: "filter".into(), chain };
     let chains = chains.ok().filter(|_| roles.policy)?;
-    Some(chains.into_iter().chain(legacy().into_iter().map(in_filter)).collect())
+    let legacy = fairlead_iptables::legacy_chains("filter").unwrap_or_else(|error| {
+        // The `iptables` check reports missing programs.
+        if !matches!(error, IptablesError::NotInstalled | IptablesError::BackendNotInstalled(_)) {
+            report
+                .add("rivals", [Finding::skipped(format!("the legacy filter table was not read: {error}"))]);
+        }
+        Vec::new()
+    });
+    Some(chains.into_iter().chain(legacy.into_iter().map(in_filter)).collect())
+}
+
+/// A check that the node needs, and that could not be made.
+fn unchecked(why: impl std::fmt::Display) -> Finding {
+    Finding::failure(format!("cannot be checked: {why}"), "run in the node's network, with /proc and netlink")
 }
 
 fn unless(why_not: Option<&str>, check: impl FnOnce() -> Finding) -> Finding {

@@ -3,8 +3,10 @@
 use std::fmt::{self, Display};
 
 use anstyle::Style;
-use serde::Serialize;
+use fairlead_model::unsupported::UnsupportedPolicies;
+use serde::{Serialize, Serializer};
 
+use crate::commands::unsupported::Unsupported;
 use crate::text::{BAD, CAUTION, GOOD, count, paint, plain};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -51,7 +53,18 @@ impl Finding {
 pub struct Report {
     pub failures: usize,
     warnings: usize,
+    skipped: usize,
     checks: Vec<Check>,
+    /// `None` if the cluster was not asked, so that the keys are absent and not empty.
+    #[serde(flatten, serialize_with = "serialize_unsupported")]
+    pub unsupported: Option<UnsupportedPolicies>,
+}
+
+fn serialize_unsupported<S: Serializer>(
+    found: &Option<UnsupportedPolicies>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    found.as_ref().map(Unsupported).serialize(serializer)
 }
 
 #[derive(Serialize)]
@@ -66,6 +79,7 @@ impl Report {
         for finding in findings {
             self.failures += usize::from(finding.status == Status::Failure);
             self.warnings += usize::from(finding.status == Status::Warning);
+            self.skipped += usize::from(finding.status == Status::Skipped);
             self.checks.push(Check { name, finding });
         }
     }
@@ -87,8 +101,7 @@ impl Display for Report {
                 writeln!(f, "{:7}  {:width$}  to mend: {}", "", "", plain(mend))?;
             }
         }
-        let skipped = self.checks.iter().filter(|check| check.finding.status == Status::Skipped).count();
         let (failures, warnings) = (count(self.failures, "failure"), count(self.warnings, "warning"));
-        writeln!(f, "\n{failures}, {warnings}, {skipped} skipped.")
+        writeln!(f, "\n{failures}, {warnings}, {} skipped.", self.skipped)
     }
 }

@@ -3,8 +3,8 @@
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_nft::probe::ChainName;
 
-use super::Roles;
 use super::report::Finding;
+use super::{IS_LINUX, Roles};
 
 struct Rival {
     name: &'static str,
@@ -103,10 +103,13 @@ pub fn judge(roles: Roles, pods: Result<&[Pod], &str>, chains: Option<&[ChainNam
     }
     vec![match (pods, chains) {
         (Ok(_), Some(_)) => Finding::ok("no rival agent has a pod or rules on this node"),
-        (Ok(_), None) => Finding::ok("no rival agent has a pod on this node"),
-        (Err(why), Some(_)) if !roles.snat && !roles.replaces_cns => {
-            Finding::ok(format!("no rival agent has rules on this node; its pods were not read: {why}"))
+        (Ok(_), None) if roles.policy && IS_LINUX => {
+            Finding::skipped("no rival agent has a pod on this node, but its rules were not read")
         }
+        (Ok(_), None) => Finding::ok("no rival agent has a pod on this node"),
+        (Err(why), Some(_)) if !roles.snat && !roles.replaces_cns => Finding::skipped(format!(
+            "no rival agent has rules on this node, but its pods were not read: {why}"
+        )),
         (Err(why), _) => Finding::skipped(format!("this node's pods were not read: {why}")),
     }]
 }

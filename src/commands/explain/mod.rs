@@ -22,6 +22,7 @@ use self::live::LiveExplanation;
 use self::target::{Names, Target};
 use super::input::{self, InputArgs, Reading};
 use super::node::ToNodeArgs;
+use super::unsupported::Unsupported;
 use crate::output::{Answer, OutputArgs};
 use crate::text;
 
@@ -105,13 +106,14 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     }
     if args.live {
         let explanation = LiveExplanation::new(&connections)?;
+        Unsupported(&snapshot.unsupported).warn();
         args.output.print(&explanation)?;
         ensure!(!explanation.is_undecided(), "the node holds a rule that cannot be followed");
         return Ok(Answer::from(explanation.allowed));
     }
     let explanation = Explanation::new(&snapshot, &scene, [&args.from, &args.to], &to, &connections);
     let explanation = explanation.context("the two ends have no address family in common")?;
-    args.output.print(&explanation)?;
+    args.output.print(&Unsupported(&snapshot.unsupported).after(&explanation))?;
     Ok(Answer::from(explanation.allowed))
 }
 

@@ -68,6 +68,15 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
     doctor("--node n9").report().has("node", "failure", "no Node named n9");
     doctor("").report().has("rbac", "ok", "").has("node", "skipped", "--node");
 
+    let labelled = json!({"name": "off", "labels": {"fairlead/mode": "off"}});
+    api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": labelled}));
+    doctor("--node off").report().has("node", "warning", "fairlead/mode=off");
+    let status = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.7"}]});
+    api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "w1"}, "status": status}));
+    doctor("--node w1").report().has("node", "warning", "another network");
+    netns.run("ip addr add 192.0.2.7/32 dev lo");
+    doctor("--node w1").report().has("node", "ok", "");
+
     add_bridge_without_bridge_nf(&netns);
     api.create_pod("default/routed", "n2", &[], &["198.18.1.5"]);
     doctor("--node n2").report().has("bridges", "warning", "IPv4 traffic");
@@ -102,6 +111,11 @@ fn a_server_that_is_silent_or_gone_is_a_failure_and_a_bad_kubeconfig_an_error() 
     let doctor = || Doctor::on(&netns, "--node n1").kubeconfig(&path);
     let text = doctor().text();
     assert!(text.starts_with("error: cannot use kubeconfig") && text.ends_with("[exit 2]"), "{text}");
+
+    let mut in_pod = Doctor::on(&netns, "");
+    in_pod.0.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env("KUBERNETES_SERVICE_PORT", "6443");
+    in_pod.0.env("CONTAINER_SANDBOX_MOUNT_POINT", netns.dir());
+    in_pod.report().has("api-server", "failure", "service account");
 
     let silent = netns.enter(|| TcpListener::bind("127.0.0.1:0").unwrap());
     let kubeconfig = json!({

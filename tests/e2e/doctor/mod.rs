@@ -1,6 +1,7 @@
 //! `fairlead doctor`, as a user runs it. Links, sockets, chains and pods of the right names stand in
 //! for Cilium, a DNS cache and the rival agents.
 
+mod agent;
 mod cluster;
 mod hns;
 mod ipam;
@@ -68,11 +69,14 @@ impl Report {
     /// `words` are in what it found, or in how to mend it.
     #[track_caller]
     fn has(&self, name: &str, status: &str, words: &str) -> &Self {
-        let is_it = |check: &Value| {
-            check["name"] == name && check["status"] == status && check.to_string().contains(words)
-        };
-        assert!(self.0.iter().any(is_it), "no {status} of {name} with {words:?} in {:#?}", self.0);
+        assert!(self.contains(name, status, words), "no {status} of {name} with {words:?} in {:#?}", self.0);
         self
+    }
+
+    fn contains(&self, name: &str, status: &str, words: &str) -> bool {
+        self.0.iter().any(|check| {
+            check["name"] == name && check["status"] == status && check.to_string().contains(words)
+        })
     }
 
     fn count(&self, name: &str) -> usize {

@@ -100,7 +100,7 @@ fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
 fn rivals_are_known_by_their_rules_in_either_back_end() {
     let netns = require!(Netns::new("doctor"));
     require!(tool("nft"));
-    Doctor::on(&netns, "").report().has("rivals", "ok", "its pods were not read");
+    Doctor::on(&netns, "").report().has("rivals", "skipped", "its pods were not read");
     require!(Iptables::new(&netns, "legacy"))
         .commit("filter", &[":AZURE-NPM - [0:0]", ":cali-FORWARD - [0:0]"]);
     require!(Iptables::new(&netns, "nft"))

@@ -1,6 +1,7 @@
 //! What the agent must be allowed to do, and asking the API server whether we are.
 
 use fairlead_model::pod::{Node, Pod};
+use fairlead_model::unsupported::UNSUPPORTED_KINDS;
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
@@ -31,6 +32,11 @@ impl Right {
         let policies = Self::list("networking.k8s.io", "networkpolicies");
         let lists = [Self::NODES, Self::list("", "namespaces"), Self::list("", "pods"), policies];
         lists.into_iter().flat_map(Self::and_watch).chain([Self::CREATE_EVENTS]).collect()
+    }
+
+    /// To report the policies that the policy role does not enforce. Only installed kinds need theirs.
+    pub fn of_unsupported_policies() -> Vec<Self> {
+        UNSUPPORTED_KINDS.iter().map(|kind| Self::list(kind.group, kind.resource)).collect()
     }
 
     pub fn of_snat_role() -> Vec<Self> {

@@ -12,6 +12,7 @@ mod problem;
 mod pruned;
 mod reader;
 mod snapshot;
+mod unsupported;
 mod watch;
 
 use std::path::PathBuf;

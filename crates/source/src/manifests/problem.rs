@@ -34,6 +34,8 @@ pub enum Concern {
     IgnoredRules,
     Replaced,
     Skipped,
+    /// A policy of a kind that we do not enforce, or such a kind that could not be listed.
+    UnsupportedPolicy,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use fairlead_model::policy::ByDirection;
+use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicies};
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
@@ -13,7 +14,7 @@ use super::kinds::{Kind, Purpose, Shape};
 use super::lines::{Lines, Spot};
 use super::objects::Objects;
 use super::packed::{Items, Packed};
-use super::{Concern, LoadError, Place, PolicyPlaces, Problem, Snapshot, documents, files};
+use super::{Concern, LoadError, Place, PolicyPlaces, Problem, Snapshot, documents, files, unsupported};
 use crate::decode::{self, field::Field};
 
 const NO_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
@@ -23,6 +24,7 @@ pub struct Reader {
     purpose: Purpose,
     namespace: Option<String>,
     objects: Objects,
+    unsupported: UnsupportedPolicies,
     places: BTreeMap<ObjectName, PolicyPlaces>,
     problems: Vec<Problem>,
 }
@@ -119,9 +121,37 @@ impl Reader {
         });
     }
 
+    /// Adds what a cluster has of the kinds that we do not enforce. Files that are read later replace them.
+    pub fn add_live_unsupported(&mut self, live: UnsupportedPolicies) {
+        let problem = |object, namespace, message| Problem {
+            concern: Concern::UnsupportedPolicy,
+            place: Place::default(),
+            object,
+            namespace,
+            message,
+        };
+        for policy in live.found.keys() {
+            let namespace = policy.namespace.as_deref().map(Arc::from);
+            self.problems.push(problem(
+                Some(policy.to_string()),
+                namespace,
+                unsupported::NOT_ENFORCED.into(),
+            ));
+        }
+        self.problems
+            .extend(live.unlisted_messages().into_iter().map(|message| problem(None, None, message)));
+        self.unsupported.found.extend(live.found);
+        self.unsupported.unlisted.extend(live.unlisted);
+    }
+
     pub fn finish(self) -> Result<Snapshot, LoadError> {
         let (problems, warnings): (Vec<_>, _) = self.problems.into_iter().partition(Problem::fails_the_load);
-        let snapshot = Snapshot { warnings, places: self.places, ..self.objects.into_snapshot() };
+        let snapshot = Snapshot {
+            warnings,
+            places: self.places,
+            unsupported: self.unsupported,
+            ..self.objects.into_snapshot()
+        };
         if problems.is_empty() {
             Ok(snapshot)
         } else {
@@ -174,7 +204,12 @@ impl Reader {
         let hint = if api_version.is_none() { "; if this is no manifest, leave it out" } else { "" };
         let written = written.ok_or_else(|| FieldError::new("kind", format!("is missing{hint}")))?;
 
-        let is_read = |name: &&str| name.is_empty() || Kind::resembling(name, self.purpose).is_some();
+        let unsupported_kind = |name: &str| PolicyKind::find(api_version.as_deref()?, name);
+        let is_read = |name: &&str| {
+            name.is_empty()
+                || Kind::resembling(name, self.purpose).is_some()
+                || unsupported_kind(name).is_some()
+        };
         if let Some(item_kind) = written.strip_suffix("List").filter(is_read) {
             value.get("items").ok_or_else(|| FieldError::new("items", "is missing"))?;
             Field::root(value).get("items")?.items()?;
@@ -188,6 +223,14 @@ impl Reader {
                 let cursor = Cursor { spot, implied, ..cursor.clone() };
                 self.read_object(&mut item, Items::default(), cursor, unplaced);
             }
+            return Ok(());
+        }
+        if let Some(kind) = unsupported_kind(&written) {
+            let policy = unsupported::identify(kind, value, self.namespace.as_deref().unwrap_or("default"));
+            cursor.object = Some(policy.to_string());
+            cursor.namespace = policy.namespace.as_deref().map(Arc::from);
+            unplaced.note(cursor, Concern::UnsupportedPolicy, "", unsupported::NOT_ENFORCED);
+            self.unsupported.found.insert(policy, unsupported::digest(value));
             return Ok(());
         }
         let Some(kind) = Kind::resembling(&written, self.purpose) else { return Ok(()) };

@@ -6,6 +6,7 @@ use fairlead_model::inventory::Inventory;
 use fairlead_model::network::{NetworkConfig, SubnetState};
 use fairlead_model::pod::{Namespace, Node, Pod};
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
+use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_model::{Change, Delta, ObjectName};
 
 use super::{Place, Problem};
@@ -20,6 +21,8 @@ pub struct Snapshot {
     pub network_configs: Vec<NetworkConfig>,
     pub subnet_states: Vec<SubnetState>,
     pub inventory: Inventory,
+    /// Each is among the `warnings` too, with its place.
+    pub unsupported: UnsupportedPolicies,
     pub places: BTreeMap<ObjectName, PolicyPlaces>,
     pub warnings: Vec<Problem>,
 }

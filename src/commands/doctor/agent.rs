@@ -1,0 +1,113 @@
+//! Judges what a running agent says of itself. A node that could enforce policy may not be doing so.
+
+use std::path::Path;
+
+use fairlead_agent::overview::{Overview, OverviewError, PodState, PolicyOverview};
+use fairlead_model::mode::{MODE_LABEL, Mode};
+use fairlead_nft::probe::ChainName;
+
+use super::report::Finding;
+use crate::text::some_of;
+
+const TABLE: &str = "fairlead";
+const SEE_STATUS: &str = "see `fairlead status` and the agent's log";
+
+/// What the agent should be doing, by doctor's own options.
+pub struct Expected<'a> {
+    pub node: Option<&'a str>,
+    pub roles: Vec<&'static str>,
+}
+
+/// `chains` are the node's, if they were read.
+pub fn examine(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[ChainName]>) -> Vec<Finding> {
+    let has_table = chains.map(|chains| chains.iter().any(|chain| chain.table == TABLE));
+    let finding = match Overview::read(state_dir) {
+        Ok(agent) => return judge(&agent, expected, has_table),
+        Err(error @ OverviewError::NotRunning(_)) if has_table == Some(true) => Finding::failure(
+            format!("{error}, so nothing updates the node's rules and new pods are open"),
+            "start the agent, or give doctor its --state-dir; to remove the rules, run `fairlead uninstall`",
+        ),
+        Err(error @ OverviewError::NotRunning(_)) => {
+            Finding::skipped(format!("{error}, so no pod is known to be protected"))
+        }
+        Err(error) => Finding::failure(
+            format!("{:#}", anyhow::Error::new(error)),
+            "run as the agent's user, and check that the agent can write to its --state-dir",
+        ),
+    };
+    vec![finding]
+}
+
+fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    if let Some(node) = expected.node.filter(|node| *node != agent.node) {
+        findings.push(Finding::failure(
+            format!("the agent runs for the Node {}, not {node}", agent.node),
+            "give both the same --node",
+        ));
+    }
+    for name in expected.roles.iter().filter(|name| agent.roles.iter().all(|role| role.role != **name)) {
+        findings.push(Finding::warning(
+            format!("the agent runs without the {name} role"),
+            "add it to the agent's --roles, or leave it out of doctor's",
+        ));
+    }
+    for role in &agent.roles {
+        if role.problem.is_some() || role.standing_by.is_some() {
+            let found = format!("{}: {}", role.role, role.summary());
+            findings.push(Finding::fault(role.problem.is_some(), found, SEE_STATUS));
+        }
+    }
+    for error in &agent.source_errors {
+        findings.push(Finding::failure(
+            format!("the agent misses changes, as it cannot read {error}"),
+            SEE_STATUS,
+        ));
+    }
+    if let Some(policy) = &agent.policy {
+        findings.extend(judge_policy(policy, has_table));
+    }
+    if agent.ipam.as_ref().is_some_and(|ipam| ipam.contested > 0) {
+        findings.push(Finding::failure("an IP address has two owners", SEE_STATUS));
+    }
+    if findings.is_empty() && !agent.ready {
+        findings.push(Finding::failure("the agent is not ready", SEE_STATUS));
+    }
+    if findings.is_empty() {
+        findings.push(Finding::ok("the agent is ready, and reports no fault"));
+    }
+    findings
+}
+
+fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding> {
+    let pods_in = |state| {
+        let mut pods = policy.pods.iter().filter(|pod| pod.state == state).peekable();
+        let cause = pods.peek()?.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+        Some(format!("{}{cause}", some_of(pods.map(|pod| &pod.pod))))
+    };
+    let mut findings = Vec::new();
+    if policy.mode != Mode::Enforce {
+        let origin = if policy.mode_is_from_label { MODE_LABEL } else { "--mode" };
+        let open = pods_in(PodState::Audited).or_else(|| pods_in(PodState::Off));
+        let open = open.map(|pods| format!(", which leaves open {pods}")).unwrap_or_default();
+        findings.push(Finding::warning(
+            format!("the agent's mode is {}{open}", policy.mode),
+            format!("set {origin} to enforce"),
+        ));
+    }
+    for (state, is_failure, words) in [
+        (PodState::Unenforced, true, "policy is not enforced for"),
+        (PodState::Degraded, true, "the rules are not as planned for"),
+        (PodState::Pending, false, "the rules are not yet in force for"),
+    ] {
+        let fault = |pods| Finding::fault(is_failure, format!("{words} {pods}"), SEE_STATUS);
+        findings.extend(pods_in(state).map(fault));
+    }
+    if let Some(pods) = pods_in(PodState::InForce).filter(|_| has_table == Some(false)) {
+        findings.push(Finding::failure(
+            format!("the kernel has no table {TABLE}, though the agent reports rules for {pods}"),
+            "run doctor in the node's network; if it is, restart the agent",
+        ));
+    }
+    findings
+}
