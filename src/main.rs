@@ -12,7 +12,7 @@ mod text;
 
 use std::process::ExitCode;
 
-use clap::{CommandFactory, Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
     agent, check, cni, compile, completions, diff, doctor, explain, matrix, snat, status, uninstall,
@@ -50,8 +50,10 @@ fn main() -> ExitCode {
     if cni::is_called() {
         return cni::run();
     }
-    let result = match Cli::parse().command {
-        Command::Agent(args) => agent::run(*args),
+    let matches = Cli::command().get_matches();
+    let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
+    let result = match cli.command {
+        Command::Agent(args) => agent::run(*args, matches.subcommand_matches("agent").unwrap_or(&matches)),
         Command::Status(args) => status::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Matrix(args) => matrix::run(&args),

@@ -18,6 +18,7 @@ apiServer:
 policy:
   # enforce, audit or "off", which YAML needs in quotes.
   mode: enforce
+  # With mode audit: audit only these namespaces, and enforce the others.
   auditNamespaces: []
 
 # Linux only. No pod starts before its rules are in force, and so none while the agent is down.
@@ -68,6 +69,8 @@ linux:
     allowPrivilegeEscalation: false
     readOnlyRootFilesystem: true
     seccompProfile: {type: RuntimeDefault}
+    # Under SELinux, an ordinary container may not write the node's directories. Other nodes ignore this.
+    seLinuxOptions: {type: spc_t, level: s0}
     capabilities:
       drop: [ALL]
       # NET_RAW is for iptables-legacy.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::ensure;
-use clap::ValueEnum;
+use clap::{ArgMatches, ValueEnum};
 use fairlead_agent::{Config, PolicyConfig, Role, Source};
 use fairlead_model::mode::{Mode, Modes};
 use fairlead_source::cluster::{Connection, TaintKey};
@@ -15,6 +15,7 @@ use super::cni::CniArgs;
 use super::ipam::IpamArgs;
 use super::node::NodeTrafficArgs;
 use super::snat::SnatOptions;
+use super::unused_flags;
 use crate::logging::LogArgs;
 use crate::output::Answer;
 
@@ -63,8 +64,8 @@ pub struct Args {
     #[arg(long, default_value = "enforce")]
     mode: Mode,
 
-    /// In audit mode, audit only these namespaces and enforce the others
-    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    /// In audit mode, audit only these namespaces and enforce the others; needs --mode
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace_name)]
     audit_namespaces: Vec<String>,
 
     /// What to do while Azure NPM enforces on this node
@@ -122,7 +123,11 @@ enum BesideNpm {
     Enforce,
 }
 
-pub fn run(args: Args) -> anyhow::Result<Answer> {
+pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<Answer> {
+    ensure!(
+        args.audit_namespaces.is_empty() || unused_flags::is_given(matches, "mode"),
+        "--audit-namespaces needs --mode audit; to limit only an audit that a Node's label starts, give --mode enforce"
+    );
     ensure!(!args.resync.is_zero(), "--resync must be above zero");
     ensure!(
         args.manifests.iter().all(|path| path.as_os_str() != "-"),
@@ -132,7 +137,9 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
     ensure!(args.remove_taint.is_none() || has_policy_role, "--remove-taint needs the policy role");
     args.cni.check(has_policy_role, args.roles.contains(&RoleName::Ipam))?;
     args.logs.install()?;
-    run_to_end(fairlead_agent::run(args.into_config()?))??;
+    let config = args.into_config()?;
+    unused_flags::warn(matches, &config);
+    run_to_end(fairlead_agent::run(config))??;
     Ok(Answer::Yes)
 }
 
@@ -195,6 +202,14 @@ pub(super) fn node_name(text: &str) -> Result<String, &'static str> {
     (!text.is_empty() && text.bytes().all(is_valid))
         .then(|| text.into())
         .ok_or("a Node's name has only lower-case letters, digits, '-' and '.'")
+}
+
+/// A name that no namespace can have would leave the intended one enforced.
+fn namespace_name(text: &str) -> Result<String, &'static str> {
+    let is_valid = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || byte == b'-';
+    (!text.is_empty() && text.bytes().all(is_valid))
+        .then(|| text.into())
+        .ok_or("a namespace's name has one or more lower-case letters, digits and '-'")
 }
 
 pub(super) fn duration(text: &str) -> anyhow::Result<Duration> {

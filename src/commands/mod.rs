@@ -17,3 +17,4 @@ pub mod snat;
 pub mod status;
 pub mod uninstall;
 mod unsupported;
+mod unused_flags;

@@ -55,6 +55,26 @@ host: {{ quote . }}
 {{- if and .Values.startupTaint.key .Values.linux.enabled (not (has "policy" .Values.linux.roles)) -}}
 {{- fail "startupTaint.key needs policy in linux.roles" -}}
 {{- end -}}
+{{- /* Nothing here may hold up an uninstall. */ -}}
+{{- if not .Values.uninstall.enabled -}}
+{{- if and .Values.startupTaint.key .Values.windows.enabled (not (has "policy" .Values.windows.roles)) -}}
+{{- fail "startupTaint.key needs policy in windows.roles" -}}
+{{- end -}}
+{{- if and .Values.policy.auditNamespaces (eq .Values.policy.mode "enforce") -}}
+{{- fail "policy.auditNamespaces needs policy.mode=audit, which audits those namespaces and enforces the others; to enforce them all, empty the list" -}}
+{{- end -}}
+{{- range $os := include "fairlead.systems" . | fromJsonArray -}}
+{{- $system := get $.Values $os -}}
+{{- range $key, $value := include "fairlead.selector" $ | fromYaml | merge (dict "app.kubernetes.io/component" $os) -}}
+{{- if ne (get $system.podLabels $key | default $value) $value -}}
+{{- fail (printf "%s.podLabels cannot change %s, by which the DaemonSet selects its pods" $os $key) -}}
+{{- end -}}
+{{- end -}}
+{{- if ne (get $system.nodeSelector "kubernetes.io/os" | default $os) $os -}}
+{{- fail (printf "%s.nodeSelector cannot change kubernetes.io/os" $os) -}}
+{{- end -}}
+{{- end -}}
+{{- end -}}
 {{- if regexMatch "^node(-role|\\.cloudprovider)?\\.kubernetes\\.io/" .Values.startupTaint.key -}}
 {{- fail "startupTaint.key names a taint of Kubernetes' own" -}}
 {{- end -}}

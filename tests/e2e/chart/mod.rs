@@ -6,6 +6,7 @@ mod ipam;
 mod monitoring;
 mod node;
 mod rendered;
+mod unused;
 
 use fairlead_lab::{ApiServer, checkout};
 use serde_json::{Value, json};

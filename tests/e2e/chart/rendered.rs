@@ -32,13 +32,31 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
         chart.container("linux")["securityContext"],
         json!({
             "runAsUser": 0, "allowPrivilegeEscalation": false, "readOnlyRootFilesystem": true,
-            "seccompProfile": {"type": "RuntimeDefault"},
+            "seccompProfile": {"type": "RuntimeDefault"}, "seLinuxOptions": {"type": "spc_t", "level": "s0"},
             "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_RAW"]},
         })
     );
     let volumes = items(&chart.pod("linux")["volumes"]).iter().map(|volume| &volume["hostPath"]["path"]);
     assert_eq!(volumes.collect::<Vec<_>>(), ["/var/lib/fairlead", "/run/fairlead", "/run/xtables.lock"]);
     assert_eq!(chart.pod("windows")["securityContext"]["windowsOptions"]["hostProcess"], true);
+}
+
+#[test]
+fn every_linux_container_may_write_host_paths_under_selinux() {
+    let helm = require!(Helm::alone());
+    for (options, expected) in [
+        ("--set cni.enabled=true", json!("spc_t")),
+        ("--set uninstall.enabled=true", json!("spc_t")),
+        ("--set linux.securityContext.seLinuxOptions.type=super_t", json!("super_t")),
+        ("--set linux.securityContext.seLinuxOptions=null", Value::Null),
+    ] {
+        let chart = helm.render(options, &json!({}));
+        let pod = chart.pod("linux");
+        for container in items(&pod["containers"]).iter().chain(items(&pod["initContainers"])) {
+            assert_eq!(container["securityContext"]["seLinuxOptions"]["type"], expected, "{options}");
+        }
+        assert!(!chart.pod("windows").to_string().contains("seLinux"));
+    }
 }
 
 #[test]
@@ -99,7 +117,9 @@ fn a_mistake_in_the_values_is_refused_by_name() {
 #[test]
 fn each_account_has_just_the_rights_that_doctor_asks_for() {
     let helm = require!(Helm::alone());
-    let (policy, snat, taint) = (Right::of_policy_role(), Right::of_snat_role(), vec![Right::PATCH_NODE]);
+    let policy = [Right::of_policy_role(), Right::of_unsupported_policies()].concat();
+    let snat = Right::of_snat_role();
+    let taint = vec![Right::PATCH_NODE];
     let [cidrs, azure, scarce] = [(false, false), (true, false), (true, true)]
         .map(|(azure, scarce)| Right::of_ipam_role(azure, scarce));
     let inline = |scarce| json!({"roles": ["ipam"], "cnsConfig": {"ChannelMode": "CRD", "EnableSubnetScarcity": scarce}});
