@@ -33,14 +33,12 @@ struct Report(Overview);
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let report = Report(Overview::read(&args.state_dir)?);
     args.output.print(&report)?;
-    let mut pods = report.0.policy.iter().flat_map(|policy| &policy.pods);
-    let is_sound = report.0.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0);
-    Ok(Answer::from(report.0.ready && is_sound && pods.all(|pod| pod.error.is_none())))
+    Ok(Answer::from(report.0.is_healthy()))
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Overview { node, version, roles, source_errors, policy, ipam, .. } = &self.0;
+        let Overview { node, version, roles, source_errors, state_errors, policy, ipam, .. } = &self.0;
         writeln!(f, "fairlead {version} on {node}\n")?;
         for role in roles {
             let state = paint(if role.problem.is_none() { GOOD } else { BAD }, plain(role.summary()));
@@ -52,6 +50,9 @@ impl fmt::Display for Report {
         source_errors
             .iter()
             .try_for_each(|error| writeln!(f, "{} {}", paint(BAD, "cannot read"), plain(error)))?;
+        for error in state_errors {
+            writeln!(f, "{}", paint(BAD, plain(error)))?;
+        }
         ipam.iter().try_for_each(|ipam| writeln!(f, "addresses: {}", counts(ipam)))?;
         let Some(policy) = policy else { return ipam.iter().try_for_each(|ipam| write_owners(f, ipam)) };
         let origin = if policy.mode_is_from_label {
@@ -109,6 +110,7 @@ fn row(pod: &PodOverview) -> [String; 4] {
         PodState::StandingBy => "left to Azure NPM",
         PodState::Degraded => "degraded",
         PodState::Unenforced => "NOT IN FORCE",
+        PodState::Unknown => "UNKNOWN",
     };
     let rules = pod.error.as_ref().map_or_else(|| state.into(), |error| format!("{state}: {error}"));
     [

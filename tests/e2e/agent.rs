@@ -230,6 +230,24 @@ fn saved_rules_do_not_wait_for_a_port_in_use() {
 }
 
 #[test]
+fn saved_subnets_that_a_refused_save_left_behind_do_not_replace_later_rules() {
+    let node = require!(Node::new());
+    node.ready_agent().terminate();
+    let file = node.agent().state_dir().join("snat.json");
+    let stale = fs::read(&file).unwrap();
+    fs::write(&file, r#"{"version":2,"state":{}}"#).unwrap();
+    node.write(CONFIG, &config(OTHER_IP));
+    node.ready_agent().terminate();
+
+    fs::write(&file, stale).unwrap();
+    node.write(CONFIG, "");
+    let agent = node.agent().start();
+    wait_until_unready_for(&agent, &["holds no objects"]);
+    // Saved rules return after 2 s.
+    holds_for("the later rules stay", Duration::from_secs(4), || node.translates_to(OTHER_IP));
+}
+
+#[test]
 fn a_bad_flag_is_named_before_any_rule_is_written() {
     let node = require!(Node::new());
     let file = node.manifests.join(CONFIG);

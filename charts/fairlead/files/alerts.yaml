@@ -22,7 +22,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} role on {{ $labels.node }} is not ready.
-          description: "`fairlead status` in the agent's pod says what it waits for."
+          description: "`fairlead status` in the agent's pod says what it waits for. While the policy role is not ready, pods may be open."
       - alert: FairleadPodsDegraded
         expr: fairlead_pods_degraded > 0
         for: 10m
@@ -66,7 +66,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: The agent on {{ $labels.node }} cannot read or write {{ $labels.file }}.
-          description: After a reboot, its rules may have to wait for the API server.
+          description: New pods may fail to start, and after a reboot its rules may have to wait for the API server.
       - alert: FairleadNftablesContested
         expr: increase(fairlead_nft_drift_repairs_total[15m]) > 3
         labels: {severity: warning}

@@ -10,11 +10,15 @@ use axum::http::{StatusCode, header};
 use axum::routing::get;
 use tokio::net::TcpListener;
 
+use crate::connections::Connections;
+use crate::http_server;
 use crate::metrics::Metrics;
 use crate::status::Status;
 
 const OPENMETRICS: &str = "application/openmetrics-text; version=1.0.0; charset=utf-8";
 const BIND_RETRY: Duration = Duration::from_secs(2);
+const MAX_CONNECTIONS: usize = 128;
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// `bound` is the outcome of the first attempt to bind `address`.
 pub(crate) async fn serve(
@@ -23,7 +27,9 @@ pub(crate) async fn serve(
     status: Status,
     metrics: Arc<Metrics>,
 ) {
+    let scraped = status.clone();
     let scrape = move || async move {
+        scraped.update_metrics();
         let text = metrics.encode().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
         text.map(|text| ([(header::CONTENT_TYPE, OPENMETRICS)], text))
     };
@@ -49,10 +55,8 @@ pub(crate) async fn serve_routes(address: SocketAddr, mut bound: io::Result<TcpL
             Ok(listener) => break listener,
             Err(_) => tokio::time::sleep(BIND_RETRY).await,
         }
-        bound = TcpListener::bind(address).await;
+        bound = http_server::bind(address);
     };
     tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
-    if let Err(error) = axum::serve(listener, routes).await {
-        tracing::error!(%error, "the HTTP server stopped");
-    }
+    http_server::serve(listener, routes, Connections::new(MAX_CONNECTIONS, IDLE_TIMEOUT)).await;
 }

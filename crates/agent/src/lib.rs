@@ -7,7 +7,9 @@ mod beat;
 #[cfg(target_os = "linux")]
 mod cni;
 mod config;
+mod connections;
 mod http;
+mod http_server;
 mod inputs;
 mod ipam;
 mod lock;
@@ -18,8 +20,12 @@ mod policy;
 mod sandbox_pod;
 mod shutdown;
 mod snat;
+mod stale_marker;
 mod state;
 mod status;
+mod status_file;
+#[cfg(target_os = "linux")]
+mod status_socket;
 #[cfg(target_os = "linux")]
 mod survey;
 mod taint;
@@ -31,7 +37,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fairlead_source::cluster::ClusterError;
-use tokio::net::TcpListener;
 use tokio::task::JoinSet;
 
 pub use self::config::{CniConfig, CniInstall, Config, Role, Source};
@@ -49,10 +54,12 @@ pub enum Error {
     Unsupported { role: Role, reason: &'static str },
     #[error("cannot use the state folder {path}")]
     StateDir { path: PathBuf, source: io::Error },
-    #[error("another fairlead agent is running: it holds the lock {0}")]
+    #[error("another fairlead agent is running: it holds the lock on {0}")]
     AlreadyRunning(PathBuf),
     #[error("cannot listen on {address}")]
     Listen { address: SocketAddr, source: io::Error },
+    #[error("cannot listen on the status socket")]
+    StatusSocket(#[source] io::Error),
     #[error("cannot handle signals")]
     Signals(#[source] io::Error),
     #[error(transparent)]
@@ -73,10 +80,12 @@ struct RoleContext {
 pub async fn run(config: Config) -> Result<(), Error> {
     config.roles.iter().try_for_each(|role| role.check_platform())?;
     let shutdown = shutdown::signal().map_err(Error::Signals)?;
-    let _lock = lock::acquire(&config.state_dir)?;
+    // The lock must outlast this function, since the roles save their state as they are dropped.
+    let lock: &'static _ = Box::leak(Box::new(lock::acquire(&config.state_dir)?));
+    status_file::expire(&config.state_dir);
     let metrics = Arc::new(Metrics::default());
     let status = Status::new(&config.roles, &metrics);
-    let state = StateDir::new(&config.state_dir, &config.node, &metrics);
+    let state = StateDir::new(&config.state_dir, &config.node, &config.cni.socket, status.clone(), &metrics);
     // At boot, the address to listen on or the kubeconfig may come later than we do, and saved rules
     // must not wait for them. With nothing saved, their absence is more likely a mistake.
     let patient = state.has_saved_state();
@@ -88,8 +97,13 @@ pub async fn run(config: Config) -> Result<(), Error> {
     };
 
     let mut tasks = JoinSet::new();
+    #[cfg(target_os = "linux")]
+    if let Some(socket) = &lock.socket {
+        let server = status_socket::serve(socket, config.node.clone(), status.clone());
+        tasks.spawn(server.map_err(Error::StatusSocket)?);
+    }
     if let Some(address) = config.listen {
-        let listener = match TcpListener::bind(address).await {
+        let listener = match http_server::bind(address) {
             Err(source) if !patient => return Err(Error::Listen { address, source }),
             bound => bound,
         };
@@ -123,7 +137,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
             tasks.spawn(taint::run(key.clone(), context(Role::Policy), policy.clone()));
         }
     }
-    tasks.spawn(overview::publish(config.state_dir.clone(), config.node.clone(), status.clone()));
+    tasks.spawn(status_file::publish(lock, config.node.clone(), status.clone()));
     inputs.spawn(status, &metrics, &mut tasks);
     let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");
     tracing::info!(node = config.node, roles, version = env!("CARGO_PKG_VERSION"), "started");

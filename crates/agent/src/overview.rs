@@ -1,5 +1,5 @@
-//! What `fairlead status` shows. It goes through a file in the state folder, so it needs no port, and
-//! only those who may read that folder see the pods' names.
+//! What `fairlead status` shows. It needs no port, so only root and those who may read the state
+//! directory see the pods' names.
 
 use std::io;
 use std::net::IpAddr;
@@ -9,11 +9,7 @@ use std::time::Duration;
 use fairlead_model::mode::Mode;
 use serde::{Deserialize, Serialize};
 
-use crate::lock;
-use crate::status::Status;
-
 pub(crate) const FILE: &str = "agent.status";
-const REFRESH: Duration = Duration::from_millis(500);
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -24,6 +20,9 @@ pub struct Overview {
     pub roles: Vec<RoleOverview>,
     /// Of the source's lists that are failing now.
     pub source_errors: Vec<String>,
+    /// Why each state file that is out of date cannot be saved.
+    #[serde(default)]
+    pub state_errors: Vec<String>,
     pub policy: Option<PolicyOverview>,
     pub ipam: Option<IpamOverview>,
 }
@@ -88,6 +87,8 @@ pub enum PodState {
     StandingBy,
     Degraded,
     Unenforced,
+    /// The agent cannot tell whether its rules are in force. The policy role says why.
+    Unknown,
 }
 
 /// The counts are of addresses, and those of `fairlead_ipam::Census`.
@@ -119,44 +120,40 @@ pub enum OverviewError {
     NotRunning(PathBuf),
     #[error("cannot read the agent's status in {path}")]
     Unreadable { path: PathBuf, source: io::Error },
+    #[error("the status is stale: the agent has not answered for {0:?}, so its rules may not be in force")]
+    NoAnswer(Duration),
+    #[error(
+        "the status in {0} is stale: the agent is frozen or cannot write there, so its rules may not be in force"
+    )]
+    NoHeartbeat(PathBuf),
 }
 
 impl Overview {
+    /// Never returns a stale status. It can take some seconds to tell that the agent is frozen.
     pub fn read(state_dir: &Path) -> Result<Self, OverviewError> {
-        let unreadable = |source| OverviewError::Unreadable { path: state_dir.into(), source };
-        if !lock::is_held(state_dir).map_err(unreadable)? {
-            return Err(OverviewError::NotRunning(state_dir.into()));
+        #[cfg(target_os = "linux")]
+        if let Some(answer) = crate::status_socket::query(state_dir) {
+            return answer;
         }
-        Self::last_written(state_dir).map_err(unreadable)
+        crate::status_file::read(state_dir)
+    }
+
+    /// Whether every role is ready, all state is saved, and no pod lacks the rules that it should have.
+    pub fn is_healthy(&self) -> bool {
+        let is_as_planned = |pod: &PodOverview| match pod.state {
+            PodState::InForce | PodState::NotIsolated => true,
+            PodState::Audited | PodState::Off | PodState::StandingBy => true,
+            PodState::Pending => pod.addresses.is_empty(),
+            PodState::Degraded | PodState::Unenforced | PodState::Unknown => false,
+        };
+        self.ready
+            && self.state_errors.is_empty()
+            && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
+            && self.policy.iter().flat_map(|policy| &policy.pods).all(is_as_planned)
     }
 
     /// Its agent may have ended.
     pub(crate) fn last_written(state_dir: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&std::fs::read(state_dir.join(FILE))?)?)
     }
-}
-
-/// Rewrites the file when the status has changed.
-pub(crate) async fn publish(state_dir: PathBuf, node: String, status: Status) {
-    let mut written = None;
-    loop {
-        let overview = status.overview(&node);
-        if written.as_ref() != Some(&overview) {
-            let state_dir = state_dir.clone();
-            let write = move || write(&state_dir, &overview).map(|()| overview);
-            written = tokio::task::spawn_blocking(write).await.ok().and_then(Result::ok);
-        }
-        tokio::time::sleep(REFRESH).await;
-        if written.is_some() {
-            status.changed().await;
-        }
-    }
-}
-
-/// Not synced, since it ends with the process. If it cannot be written, the old one must not be taken for true.
-fn write(state_dir: &Path, overview: &Overview) -> io::Result<()> {
-    let (path, draft) = (state_dir.join(FILE), state_dir.join(format!(".{FILE}")));
-    let written =
-        std::fs::write(&draft, serde_json::to_vec(overview)?).and_then(|()| std::fs::rename(&draft, &path));
-    written.inspect_err(|_| _ = std::fs::remove_file(&path))
 }

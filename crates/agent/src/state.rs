@@ -1,6 +1,6 @@
 //! Saved state: one JSON file to a role, of the form `{"version": N, "node": …, "state": …}`.
 
-use std::fs::DirEntry;
+use std::fs::{DirBuilder, DirEntry};
 use std::io::{self, BufWriter, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
@@ -12,6 +12,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::metrics::{Labelled, Metrics};
+use crate::stale_marker::StaleMarker;
+use crate::status::Status;
 
 const WRITTEN_AT_ONCE: usize = 64 * 1024;
 
@@ -32,6 +34,18 @@ pub(crate) fn is_another_boot(then: &Option<String>, now: &Option<String>) -> bo
     then.is_some() && now.is_some() && then != now
 }
 
+pub(crate) fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Whether the error proves that there is no such file.
+pub(crate) fn is_absent(error: &io::Error) -> bool {
+    matches!(error.kind(), io::ErrorKind::NotFound | io::ErrorKind::NotADirectory)
+}
+
 /// Renames a damaged file, and says what became of it.
 pub(crate) fn set_aside(path: &Path) -> String {
     let stamp = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_millis();
@@ -46,14 +60,16 @@ pub(crate) fn set_aside(path: &Path) -> String {
 pub(crate) struct StateDir {
     path: PathBuf,
     node: String,
+    cni_socket: PathBuf,
     errors: Labelled<Counter>,
+    status: Status,
 }
 
 impl StateDir {
     /// The caller holds the folder's lock.
-    pub fn new(path: &Path, node: &str, metrics: &Metrics) -> Self {
+    pub fn new(path: &Path, node: &str, cni_socket: &Path, status: Status, metrics: &Metrics) -> Self {
         let errors = metrics.register("state_errors", "Saved state that could not be read or written");
-        Self { path: path.into(), node: node.into(), errors }
+        Self { path: path.into(), node: node.into(), cni_socket: cni_socket.into(), errors, status }
     }
 
     /// Opens a file, with its content if it has any that can be used. Faults are logged and counted.
@@ -68,19 +84,22 @@ impl StateDir {
             path: self.path.join(name),
             node: self.node.clone(),
             version,
-            refused: false,
+            name,
+            refusal: None,
             errors,
+            status: self.status.clone(),
             content: PhantomData,
         };
         let content = file.load().unwrap_or_else(|message| {
             file.report(&message);
             None
         });
+        self.status.set_state_error(name, file.refusal());
         (file, content)
     }
 
-    pub fn path_of(&self, name: &str) -> PathBuf {
-        self.path.join(name)
+    pub fn stale_marker(&self, name: &str) -> StaleMarker {
+        StaleMarker::new(name, &self.path, &self.cni_socket)
     }
 
     pub fn has_saved_state(&self) -> bool {
@@ -103,9 +122,11 @@ pub(crate) struct StateFile<T> {
     path: PathBuf,
     node: String,
     version: u64,
-    /// The file is, or may be, a newer version's, and must be there when that version returns.
-    refused: bool,
+    name: &'static str,
+    /// Why the file is not written: it is, or may be, a newer version's, which needs it on its return.
+    refusal: Option<String>,
     errors: Counter,
+    status: Status,
     content: PhantomData<fn(T) -> T>,
 }
 
@@ -118,17 +139,23 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 
     /// The same, with the cause.
     pub fn try_save(&self, state: &T) -> Result<(), String> {
-        if self.refused {
-            return Ok(());
+        let saved = match &self.refusal {
+            Some(refusal) => Err(refusal.clone()),
+            None => self.write(state).map_err(|error| crate::failed("save", &self.path, error)),
+        };
+        let is_news = self.status.set_state_error(self.name, saved.as_ref().err().map(String::as_str));
+        if let Err(error) = &saved {
+            self.errors.inc();
+            if is_news {
+                tracing::error!(file = %self.path.display(), error, "saved state cannot be written");
+            }
         }
-        let written =
-            self.write(state).inspect_err(|error| self.report(&format!("cannot be written: {error}")));
-        written.map_err(|error| crate::failed("write", &self.path, error))
+        saved
     }
 
-    /// If so, saving does nothing.
-    pub fn is_refused(&self) -> bool {
-        self.refused
+    /// Why every save fails, if the file is one that must not be overwritten.
+    pub fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
     }
 
     pub fn exists(&self) -> bool {
@@ -136,6 +163,8 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
     }
 
     fn write(&self, state: &T) -> io::Result<()> {
+        // The agent starts even if the directory cannot be created.
+        self.path.parent().map_or(Ok(()), create_private_dir)?;
         let mut file = BufWriter::with_capacity(WRITTEN_AT_ONCE, AtomicWriteFile::open(&self.path)?);
         serde_json::to_writer(
             &mut file,
@@ -152,20 +181,20 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         }
         let bytes = match std::fs::read(&self.path) {
             Ok(bytes) => bytes,
-            Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(None),
+            Err(error) if is_absent(&error) => return Ok(None),
             Err(error) => {
-                self.refused = true;
-                return Err(format!("cannot be read, so it is left untouched and nothing is saved: {error}"));
+                return Err(self.refuse(format!(
+                    "cannot be read ({error}); it is left untouched, and nothing is saved until the agent is restarted"
+                )));
             }
         };
         let Header { version } = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
         if version > self.version {
-            self.refused = true;
-            return Err(format!(
+            return Err(self.refuse(format!(
                 "is from a newer version (format {version}; this version reads up to {}); it is left untouched, \
                  and nothing is saved until it is removed and the agent restarted",
                 self.version
-            ));
+            )));
         }
         let envelope: Envelope<T> = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
         // A disk cloned from another node would have us translate to that node's address.
@@ -173,6 +202,11 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
             return Err(format!("is of the node {:?}, and is ignored", envelope.node));
         }
         Ok(Some(envelope.state))
+    }
+
+    fn refuse(&mut self, reason: String) -> String {
+        self.refusal = Some(format!("cannot save {}: it {reason}", self.path.display()));
+        reason
     }
 
     fn set_aside(&self, damage: &serde_json::Error) -> String {
@@ -197,7 +231,13 @@ mod tests {
     use super::*;
 
     fn open(folder: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
-        StateDir::new(folder, "n1", &Metrics::default()).open("role.json", 1)
+        open_as(folder, "n1")
+    }
+
+    fn open_as(folder: &Path, node: &str) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+        let metrics = Metrics::default();
+        let status = Status::new(&Default::default(), &metrics);
+        StateDir::new(folder, node, &folder.join("agent.sock"), status, &metrics).open("role.json", 1)
     }
 
     fn names(folder: &Path) -> Vec<String> {
@@ -238,7 +278,7 @@ mod tests {
         std::fs::write(&path, newer).unwrap();
         let (file, content) = open(folder.path());
         assert_eq!((content, file.errors.get()), (None, 1));
-        file.save(&vec![1]);
+        assert!(!file.save(&vec![1]));
         assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
     }
 
@@ -252,7 +292,7 @@ mod tests {
     #[test]
     fn another_nodes_file_is_ignored() {
         let folder = tempfile::tempdir().unwrap();
-        let (theirs, _) = StateDir::new(folder.path(), "n2", &Metrics::default()).open("role.json", 1);
+        let (theirs, _) = open_as(folder.path(), "n2");
         assert!(theirs.save(&vec![1]));
         assert_eq!(open(folder.path()).1, None);
     }
@@ -260,7 +300,8 @@ mod tests {
     #[test]
     fn a_failed_write_is_counted() {
         let folder = tempfile::tempdir().unwrap();
-        let (file, _) = open(&folder.path().join("gone"));
+        let (file, _) = open(folder.path());
+        std::fs::create_dir(folder.path().join("role.json")).unwrap();
         assert!(!file.save(&vec![1]));
         assert_eq!(file.errors.get(), 1);
     }

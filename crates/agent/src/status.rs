@@ -2,14 +2,17 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
-use std::time::SystemTime;
+use std::time::{Duration, Instant, SystemTime};
 
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 
 use crate::Role;
 use crate::metrics::{Labelled, Metrics};
-use crate::overview::{IpamOverview, LastError, Overview, PolicyOverview, RoleOverview};
+use crate::overview::{IpamOverview, LastError, Overview, PodState, PolicyOverview, RoleOverview};
+
+/// A loop that has not run for this long is stuck, and what it last reported is stale.
+pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(20);
 
 #[derive(Clone, PartialEq)]
 enum Progress {
@@ -25,19 +28,62 @@ struct Board {
     parts: BTreeMap<&'static str, Option<String>>,
     /// They explain a wait, but cause none: what a source last sent stays in force.
     source_failures: BTreeMap<&'static str, String>,
+    /// Why each file's last save failed. The rules are in force all the same, so only ipam waits for its file.
+    state_errors: BTreeMap<&'static str, String>,
+    /// When each role's loop last ran.
+    heartbeats: BTreeMap<Role, Instant>,
     last_errors: BTreeMap<Role, LastError>,
     policy: Option<PolicyOverview>,
     ipam: Option<IpamOverview>,
 }
 
 impl Board {
+    fn is_stalled(&self, role: Role) -> bool {
+        self.heartbeats.get(&role).is_some_and(|last| last.elapsed() > STALL_TIMEOUT)
+    }
+
+    /// `None` if the role is ready.
+    fn problem(&self, role: Role) -> Option<String> {
+        let unsaved = self.state_errors.get(crate::ipam::STATE_FILE).filter(|_| role == Role::Ipam);
+        let waiting = match self.progress.get(&role)? {
+            Progress::Waiting(what) => Some(format!("waiting for {what}")),
+            Progress::Ready => unsaved.map(|error| format!("waiting for its state to be saved: {error}")),
+            Progress::StandingBy(_) => None,
+        };
+        if !self.is_stalled(role) {
+            return waiting;
+        }
+        let earlier = waiting.map(|waiting| format!("; it was {waiting}")).unwrap_or_default();
+        Some(format!("stalled for over {STALL_TIMEOUT:?}, so its status is stale{earlier}"))
+    }
+
+    fn source_errors(&self) -> impl Iterator<Item = String> {
+        self.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}"))
+    }
+
+    fn policy(&self) -> Option<PolicyOverview> {
+        let mut policy = self.policy.clone()?;
+        if self.is_stalled(Role::Policy) {
+            for pod in &mut policy.pods {
+                pod.state = PodState::Unknown;
+            }
+        }
+        Some(policy)
+    }
+
+    /// They leave the node ready, so that one tenant's policy cannot take it out of service.
+    fn troubled_pod_counts(&self) -> impl Iterator<Item = String> {
+        let states = [(PodState::Unenforced, "unenforced"), (PodState::Degraded, "degraded")];
+        states.into_iter().filter_map(|(state, name)| {
+            let count = self.policy.as_ref()?.pods.iter().filter(|pod| pod.state == state).count();
+            (count > 0).then(|| format!("{name} pods: {count}"))
+        })
+    }
+
     fn roles(&self) -> Vec<RoleOverview> {
         let roles = self.progress.iter().map(|(role, progress)| RoleOverview {
             role: role.to_string(),
-            problem: match progress {
-                Progress::Waiting(what) => Some(format!("waiting for {what}")),
-                Progress::StandingBy(_) | Progress::Ready => None,
-            },
+            problem: self.problem(*role),
             standing_by: match progress {
                 Progress::StandingBy(reason) => Some(reason.clone()),
                 Progress::Waiting(_) | Progress::Ready => None,
@@ -88,14 +134,33 @@ impl Status {
         self.change(|board| board.source_failures.remove(resource).is_some())
     }
 
+    /// `None` says that the file has been saved. Returns whether this is news.
+    pub fn set_state_error(&self, file: &'static str, error: Option<&str>) -> bool {
+        self.change(|board| match error {
+            Some(error) => board.state_errors.insert(file, error.into()).is_none_or(|last| last != error),
+            None => board.state_errors.remove(file).is_some(),
+        })
+    }
+
+    /// Call it before each scrape, since a stalled role cannot update its own gauge.
+    pub fn update_metrics(&self) {
+        let board = self.board();
+        for (role, progress) in &board.progress {
+            let label = [("role", role.name())];
+            self.ready.get_or_create(&label).set(board.problem(*role).is_none().into());
+            self.standing_by.get_or_create(&label).set(matches!(progress, Progress::StandingBy(_)).into());
+        }
+    }
+
     /// Whether every role is ready, and the text of `/readyz`.
     pub fn report(&self) -> (bool, String) {
         let board = self.board();
         let roles = board.roles();
-        let lines = roles.iter().map(|role| format!("{}: {}\n", role.role, role.summary()));
-        let failures =
-            board.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}\n"));
-        (roles.iter().all(|role| role.problem.is_none()), lines.chain(failures).collect())
+        let lines = (roles.iter().map(|role| format!("{}: {}", role.role, role.summary())))
+            .chain(board.troubled_pod_counts())
+            .chain(board.source_errors())
+            .chain(board.state_errors.values().cloned());
+        (roles.iter().all(|role| role.problem.is_none()), lines.map(|line| line + "\n").collect())
     }
 
     pub fn overview(&self, node: &str) -> Overview {
@@ -111,7 +176,8 @@ impl Status {
                 .iter()
                 .map(|(name, message)| format!("{name}: {message}"))
                 .collect(),
-            policy: board.policy.clone(),
+            state_errors: board.state_errors.values().cloned().collect(),
+            policy: board.policy(),
             ipam: board.ipam.clone(),
         }
     }
@@ -159,6 +225,23 @@ impl RoleStatus {
         }
     }
 
+    /// Once a role has called this, it must do so well within every [`STALL_TIMEOUT`].
+    pub fn heartbeat(&self) {
+        self.status.change(|board| {
+            let was_stalled = board.is_stalled(self.role);
+            board.heartbeats.insert(self.role, Instant::now());
+            was_stalled
+        });
+    }
+
+    /// Adds to a failure what the role waits for and the sources' errors. The text reaches a pod's events.
+    pub fn explain(&self, failure: &str) -> String {
+        let board = self.status.board();
+        let problem = board.problem(self.role).map(|problem| format!("the {} role is {problem}", self.role));
+        let parts = std::iter::once(failure.to_owned()).chain(problem).chain(board.source_errors());
+        parts.collect::<Vec<_>>().join("; ")
+    }
+
     pub fn failed(&self, message: String) {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let error = LastError { time, message };
@@ -180,9 +263,6 @@ impl RoleStatus {
 
     /// Returns whether this is news.
     fn set(&self, progress: Progress) -> bool {
-        let label = [("role", self.role.name())];
-        self.status.ready.get_or_create(&label).set((!matches!(progress, Progress::Waiting(_))).into());
-        self.status.standing_by.get_or_create(&label).set(matches!(progress, Progress::StandingBy(_)).into());
         self.status.change(|board| board.progress.insert(self.role, progress.clone()) != Some(progress))
     }
 }

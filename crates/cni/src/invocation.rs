@@ -102,6 +102,7 @@ impl Invocation<'_> {
             addresses,
             host_interfaces,
             netns,
+            exempt: self.is_exempt().unwrap_or(false),
         })
     }
 

@@ -53,6 +53,9 @@ pub struct Add {
     #[serde(default)]
     pub host_interfaces: Vec<String>,
     pub netns: Option<NetnsFile>,
+    /// The plugin lets the pod start whatever the answer.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub exempt: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

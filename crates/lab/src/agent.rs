@@ -62,6 +62,13 @@ impl AgentSpec {
             .flag("--async-delete-dir", netns.dir().join("azure/deleteIDs"))
     }
 
+    /// Runs the agent through a program, such as `unshare`, that takes its command as the last arguments.
+    pub fn wrapped_in(mut self, wrapper: &Command) -> Self {
+        let program = std::mem::replace(&mut self.program, wrapper.get_program().to_owned());
+        self.leading_args.splice(..0, wrapper.get_args().map(OsStr::to_owned).chain([program]));
+        self
+    }
+
     /// Sets a flag, replacing any earlier value.
     pub fn flag(mut self, name: &str, value: impl AsRef<OsStr>) -> Self {
         self.flags.insert(name.to_owned(), value.as_ref().to_owned());

@@ -65,6 +65,33 @@ impl Bed {
         (host, call)
     }
 
+    /// An agent whose source cannot be read, as when the API server is down.
+    pub fn without_source(&self) -> AgentSpec {
+        self.spec.clone().manifests(self.dir().join("absent"))
+    }
+
+    /// The exit code of `fairlead status` on the node, and all that it printed.
+    pub fn status(&self) -> (i32, String) {
+        self.status_by(self.network.node.netns().command(BINARY))
+    }
+
+    pub fn status_by(&self, mut binary: Command) -> (i32, String) {
+        let output = binary.args(["status", "--state-dir"]).arg(self.spec.state_dir()).output().unwrap();
+        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+    }
+
+    #[track_caller]
+    pub fn wait_for_status(&self, code: i32, words: &[&str]) {
+        fairlead_lab::wait_until(
+            &format!("status to exit {code} with {words:?}"),
+            fairlead_lab::PATIENCE,
+            || {
+                let (actual, text) = self.status();
+                actual == code && words.iter().all(|word| text.contains(word))
+            },
+        );
+    }
+
     pub fn intrusion(&self, pod: &Host) -> Vec<Probe> {
         http(&self.stranger, pod)
     }

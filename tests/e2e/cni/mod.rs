@@ -2,9 +2,13 @@
 
 mod bindings;
 mod cluster;
+mod connections;
 pub mod fixture;
 mod install;
 mod ipam;
 mod protocol;
+mod refusals;
 mod socket;
 mod start;
+mod state;
+mod status;

@@ -85,7 +85,7 @@ fn add_fails_while_the_binding_cannot_be_saved() {
     let (_web, call) = bed.sandbox("c1", "web-0", 1);
     let in_the_way = bed.spec.state_dir().join("bindings.json");
     fs::create_dir(&in_the_way).unwrap();
-    call.run("ADD").assert_error(TRY_AGAIN, "cannot save");
+    call.run("ADD").assert_error(TRY_AGAIN, "bindings.json: Is a directory");
     fs::remove_dir(&in_the_way).unwrap();
     call.add();
     assert!(fs::read_to_string(in_the_way).unwrap().contains("uid-web-0"));

@@ -67,7 +67,11 @@ fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
 
     let agent = bed.launch();
     wait_until("the ipam role", PATIENCE, || ipam_is_ready(&agent));
-    assert!(bed.refusal("c1", "web").contains("rules are not in force"));
+    let refusal = bed.refusal("c1", "web");
+    assert!(
+        refusal.contains("rules are not in force") && refusal.contains("a working datapath"),
+        "{refusal}"
+    );
     wait_metric(&agent, &addresses("available"), 1);
     agent.kill();
 

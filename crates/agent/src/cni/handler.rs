@@ -34,11 +34,18 @@ impl Handler {
         };
         self.metrics.held(start.elapsed());
         let (pod, attachment) = (&add.pod, &add.attachment);
-        match &result {
-            Ok(()) => tracing::debug!(%pod, %attachment, addresses = ?add.addresses, "bound"),
-            Err(reason) => tracing::warn!(%pod, %attachment, reason, "refused an ADD"),
+        let Err(reason) = result else {
+            tracing::debug!(%pod, %attachment, addresses = ?add.addresses, "bound");
+            return Ok(());
+        };
+        let is_enforced = self.policy.enforces(&pod.namespace);
+        if is_enforced && !add.exempt {
+            tracing::warn!(%pod, %attachment, reason, "refused an ADD");
+        } else {
+            tracing::warn!(%pod, %attachment, reason, "a pod starts without waiting for its rules");
         }
-        result.or_else(|reason| if self.policy.enforces(&pod.namespace) { Err(reason) } else { Ok(()) })
+        // The plugin lets an exempt pod start, and shows the reason as a warning.
+        if is_enforced { Err(reason) } else { Ok(()) }
     }
 
     pub async fn del(&self, attachment: &Attachment) -> Result<(), String> {
@@ -64,13 +71,13 @@ impl Handler {
         };
         let in_kernel = self.store.bind(add.attachment.clone(), bound);
         // After a failure the binding stays for the DEL to end, and serves a pod that is exempt.
-        tokio::try_join!(self.saved(start), enforced(in_kernel, start))?;
+        tokio::try_join!(self.saved(start), enforced(&self.policy, in_kernel, start))?;
         self.require_binding(&add.attachment, &add.addresses)
     }
 
     pub async fn check(&self, attachment: &Attachment, addresses: &BTreeSet<IpAddr>) -> Result<(), String> {
         self.require_binding(attachment, addresses)?;
-        enforced(self.store.in_kernel(), Instant::now()).await
+        enforced(&self.policy, self.store.in_kernel(), Instant::now()).await
     }
 
     fn require_binding(&self, attachment: &Attachment, addresses: &BTreeSet<IpAddr>) -> Result<(), String> {
@@ -80,8 +87,7 @@ impl Handler {
 
     async fn saved(&self, start: Instant) -> Result<(), String> {
         match timeout_at(start + AGENT_PATIENCE, self.store.on_disk()).await {
-            Ok(true) => Ok(()),
-            Ok(false) => Err("the agent cannot save its bindings; its log says why".into()),
+            Ok(saved) => saved.map_err(|error| format!("the agent {error}")),
             Err(_) => Err("the agent's disk did not take its bindings in time".into()),
         }
     }

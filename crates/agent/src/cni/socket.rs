@@ -12,14 +12,15 @@ use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::{UnixListener, UnixStream};
-use tokio::sync::{Semaphore, watch};
-use tokio::time::{sleep, timeout};
+use tokio::sync::watch;
+use tokio::time::sleep;
 
 use super::desk::Desk;
+use crate::connections::{Activity, Connections};
 use crate::status::PartStatus;
 
-/// Twice the pods that a node can hold. Further callers wait in the kernel's backlog.
-const MOST_CONNECTIONS: usize = 512;
+/// More than the pods that a node can hold. If all are busy, further callers wait in the kernel's backlog.
+const MAX_CONNECTIONS: usize = 256;
 const RETRY: Duration = Duration::from_secs(1);
 
 /// Listens at `path` whenever it can. The socket stays on exit, which tells STATUS that an agent has run.
@@ -91,15 +92,11 @@ impl Listener {
     }
 
     async fn accept(&self, desk: &Arc<Desk>) {
-        let room = Arc::new(Semaphore::new(MOST_CONNECTIONS));
-        while let Ok(place) = room.clone().acquire_owned().await {
+        let mut connections = Connections::new(MAX_CONNECTIONS, PLUGIN_PATIENCE);
+        loop {
             match self.socket.accept().await {
                 Ok((stream, _)) if self.admits(&stream) => {
-                    let desk = desk.clone();
-                    tokio::spawn(async move {
-                        converse(stream, &desk).await;
-                        drop(place);
-                    });
+                    connections.spawn(|activity| converse(stream, desk.clone(), activity)).await;
                 }
                 Ok(_) => tracing::debug!("hung up on a caller that is not root"),
                 Err(error) => {
@@ -115,11 +112,12 @@ impl Listener {
     }
 }
 
-async fn converse(mut stream: UnixStream, desk: &Desk) {
+async fn converse(mut stream: UnixStream, desk: Arc<Desk>, activity: Activity) {
     let (reader, mut writer) = stream.split();
     let mut reader = BufReader::new(reader.take(LONGEST_MESSAGE));
     let mut line = Vec::new();
-    let Ok(Ok(1..)) = timeout(PLUGIN_PATIENCE, reader.read_until(b'\n', &mut line)).await else { return };
+    let Ok(1..) = reader.read_until(b'\n', &mut line).await else { return };
+    activity.set_busy();
     let result = match wire::decode(&line) {
         Ok(request) => desk.answer(request, hang_up(writer.as_ref())).await,
         Err(error) => {
@@ -128,9 +126,10 @@ async fn converse(mut stream: UnixStream, desk: &Desk) {
             Err(format!("the agent cannot use the request: {error}"))
         }
     };
+    activity.set_idle();
     let reply = result.unwrap_or_else(|reason| Reply::Refused { reason });
     if let Ok(line) = wire::encode(&reply) {
-        _ = timeout(PLUGIN_PATIENCE, writer.write_all(&line)).await;
+        _ = writer.write_all(&line).await;
     }
 }
 

@@ -34,10 +34,11 @@ struct Current {
 }
 
 /// The newest revisions for which a save was tried, and for which one worked.
-#[derive(Clone, Copy, Default)]
+#[derive(Default)]
 struct Saves {
     tried: u64,
     on_disk: u64,
+    last_error: String,
 }
 
 impl Store {
@@ -93,18 +94,19 @@ impl Store {
         self.publish(&self.current())
     }
 
-    /// Whether the bindings as they are now reach the disk at the next attempt.
-    pub async fn on_disk(&self) -> bool {
+    /// Waits for the next attempt to save the bindings as they are now.
+    pub async fn on_disk(&self) -> Result<(), String> {
         let revision = {
             let mut current = self.current();
             // An attempt that has failed already says nothing about the disk as it is now.
-            let Saves { tried, on_disk } = *self.saves.borrow();
+            let Saves { tried, on_disk, .. } = *self.saves.borrow();
             current.revision += u64::from(tried == current.revision && on_disk < tried);
             current.revision
         };
         self.save_wanted.notify_one();
         let mut saves = self.saves.subscribe();
-        saves.wait_for(|saves| saves.tried >= revision).await.is_ok_and(|saves| saves.on_disk >= revision)
+        let saves = saves.wait_for(|saves| saves.tried >= revision).await.map_err(|_| "is stopping")?;
+        if saves.on_disk >= revision { Ok(()) } else { Err(saves.last_error.clone()) }
     }
 
     /// One write serves every change made while the last was under way.
@@ -135,7 +137,7 @@ impl Store {
                 return;
             }
             // They are for the agent that has the socket.
-            if !missed.is_empty() && *serving.borrow() && self.on_disk().await {
+            if !missed.is_empty() && *serving.borrow() && self.on_disk().await.is_ok() {
                 missed.iter().for_each(|attachment| self.missed.forget(attachment));
             }
             crate::beat::wait(SWEEP).await;
@@ -185,8 +187,11 @@ impl Store {
         }
         let (tried, bindings) = (current.revision, current.bindings.clone());
         drop(current);
-        let saved = self.file.save(&SavedBindings::new(bindings, self.boot_id.clone()));
-        self.saves.send_replace(Saves { tried, on_disk: if saved { tried } else { on_disk } });
+        let saved = self.file.try_save(&SavedBindings::new(bindings, self.boot_id.clone()));
+        self.saves.send_replace(match saved {
+            Ok(()) => Saves { tried, on_disk: tried, last_error: String::new() },
+            Err(last_error) => Saves { tried, on_disk, last_error },
+        });
     }
 
     fn current(&self) -> MutexGuard<'_, Current> {

@@ -13,16 +13,21 @@ use tokio::time::timeout;
 use super::Service;
 use super::metrics::Ending;
 use super::service::{Denial, Granted, NotReleased, Request};
+use crate::connections::Connections;
+use crate::http_server;
 
 /// The wireserver's answer, or the fallback for it, comes well within this.
 const HOST_PATIENCE: Duration = Duration::from_secs(5);
+/// More than the pods that a node can hold.
+const MAX_CONNECTIONS: usize = 256;
+/// Longer than the routes wait for a body, so that a slow client is told why.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) async fn serve(service: Arc<Service>, listener: Option<TcpListener>) {
     let Some(listener) = listener else { return std::future::pending().await };
     let options = api::Options { manage_endpoint_state: service.config.cns.manage_endpoint_state };
-    if let Err(error) = axum::serve(listener, api::router(Arc::new(Api(service)), options)).await {
-        tracing::error!(%error, "the address API has stopped");
-    }
+    let routes = api::router(Arc::new(Api(service)), options);
+    http_server::serve(listener, routes, Connections::new(MAX_CONNECTIONS, IDLE_TIMEOUT)).await;
 }
 
 struct Api(Arc<Service>);
@@ -55,8 +60,8 @@ impl Backend for Api {
                 }
                 Ok(Grant { leases, host, acls })
             }
-            Err(Denial::Pool(refusal)) => {
-                Err(Refusal { code: Code::AllocationFailed, message: refusal.to_string() })
+            Err(denial @ (Denial::Pool(_) | Denial::NotReady(..))) => {
+                Err(Refusal { code: Code::AllocationFailed, message: denial.to_string() })
             }
             Err(denial) => Err(unexpected(denial.to_string())),
         }

@@ -15,6 +15,7 @@ use super::books::Books;
 use super::saved::SavedLeases;
 use crate::policy::{Binder, PolicyHandle};
 use crate::state::StateFile;
+use crate::status::RoleStatus;
 
 const CHANGES_AT_ONCE: usize = 256;
 /// Also how soon a failed write is tried again.
@@ -28,19 +29,25 @@ pub(super) struct Keeper {
     jobs: mpsc::Sender<Job>,
     books: watch::Receiver<Arc<Books>>,
     /// Why nothing can ever be saved.
-    pub obstacle: Option<&'static str>,
+    pub obstacle: Option<String>,
 }
 
 impl Keeper {
     /// The policy role has the saved bindings when this returns.
-    pub fn spawn(books: Books, disk: Disk, policy: Option<PolicyHandle>, tasks: &mut JoinSet<()>) -> Self {
+    pub fn spawn(
+        books: Books,
+        disk: Disk,
+        policy: Option<PolicyHandle>,
+        status: RoleStatus,
+        tasks: &mut JoinSet<()>,
+    ) -> Self {
         let ((jobs, queue), (published, snapshots)) =
             (mpsc::channel(), watch::channel(Arc::new(books.clone())));
         let obstacle =
-            disk.file.is_refused().then_some("a saved state that this version can use; the log has more");
+            disk.file.refusal().map(|refusal| format!("a saved state that this version can use: {refusal}"));
         let mut worker = Worker { books, disk, published, policy, bound: None };
         worker.publish();
-        tasks.spawn(async { _ = crate::on_own_thread("ipam", move || worker.run(&queue)).await });
+        tasks.spawn(async { _ = crate::on_own_thread("ipam", move || worker.run(&queue, &status)).await });
         Self { jobs, books: snapshots, obstacle }
     }
 
@@ -85,9 +92,10 @@ struct Worker {
 }
 
 impl Worker {
-    fn run(mut self, queue: &mpsc::Receiver<Job>) {
+    fn run(mut self, queue: &mpsc::Receiver<Job>, status: &RoleStatus) {
         let mut sleep = Duration::ZERO;
         loop {
+            status.heartbeat();
             let first = match queue.recv_timeout(sleep) {
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
                 first => first.ok(),

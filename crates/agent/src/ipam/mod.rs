@@ -86,11 +86,18 @@ pub(crate) fn spawn(
     metrics.ended(Ending::Reboot, &books.release_where(|_, _| rebooted));
 
     let disk = keeper::Disk::new(file, boot_id, config.endpoints_file.clone());
-    let keeper = Keeper::spawn(books, disk, policy.clone(), tasks);
+    let keeper = Keeper::spawn(books, disk, policy.clone(), context.status.clone(), tasks);
     metrics::publish_pool(&context.metrics, keeper.clone(), config.is_from_azure());
     let view = view::spawn(config, inputs.changes, keeper.clone(), metrics.clone(), tasks);
-    let service =
-        Arc::new(Service::new(config.clone(), context.node, keeper, inputs.cluster, policy, metrics));
+    let service = Arc::new(Service::new(
+        config.clone(),
+        context.node,
+        keeper,
+        inputs.cluster,
+        policy,
+        metrics,
+        context.status.clone(),
+    ));
     tasks.spawn(role::run(service.clone(), view, context.status));
     service
 }

@@ -14,6 +14,7 @@ use super::books::Books;
 use super::metrics::Operation;
 use super::view::View;
 use super::{Service, api, host, spec, sweeper, takeover};
+use crate::http_server;
 use crate::overview::{IpamOverview, OwnerOverview};
 use crate::status::RoleStatus;
 
@@ -35,7 +36,7 @@ async fn alternate(service: Arc<Service>, mut view: watch::Receiver<View>, statu
     let deletes = (config.is_from_azure() && config.cns.async_delete)
         .then(|| AsyncDeletes::new(&config.cns.async_delete_path));
     deletes.iter().for_each(|deletes| _ = deletes.create());
-    if let Some(obstacle) = service.keeper.obstacle {
+    if let Some(obstacle) = &service.keeper.obstacle {
         status.waiting_for(obstacle);
         return std::future::pending().await;
     }
@@ -87,7 +88,7 @@ async fn take_over(
     // The port comes first: whoever has it may still be changing the files.
     let listener = match service.config.listen {
         None => None,
-        Some(address) => match TcpListener::bind(address).await {
+        Some(address) => match http_server::bind(address) {
             Ok(listener) => Some(listener),
             Err(error) if error.kind() == ErrorKind::AddrInUse => {
                 return stand_by(format!("another program listens on {address}"));

@@ -21,6 +21,7 @@ use super::{IpamConfig, sweeper};
 use crate::inputs::LateCluster;
 use crate::policy::PolicyHandle;
 use crate::sandbox_pod;
+use crate::status::RoleStatus;
 
 /// A request that comes just after a start need not fail.
 const START_PATIENCE: Duration = Duration::from_secs(2);
@@ -38,6 +39,7 @@ pub(crate) struct Service {
     /// Since when the node has owed us a survey.
     pub(super) surveying_since: watch::Sender<Option<std::time::Instant>>,
     policy: Option<PolicyHandle>,
+    status: RoleStatus,
     releases: broadcast::Sender<Sandbox>,
     requests: AtomicU64,
 }
@@ -59,7 +61,10 @@ pub(super) struct Granted {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Denial {
     #[error(transparent)]
-    Pool(#[from] Refusal),
+    Pool(Refusal),
+    /// The text adds to the refusal what the role waits for.
+    #[error("{1}")]
+    NotReady(Refusal, String),
     #[error("the assignment cannot be saved: {0}")]
     NotSaved(String),
     #[error("the pod cannot be protected, so it gets no address: {0}")]
@@ -88,7 +93,7 @@ impl Denial {
     pub fn reason(&self) -> &'static str {
         let [not_saved, not_protected, released] = Self::REASONS;
         match self {
-            Self::Pool(refusal) => refusal.reason(),
+            Self::Pool(refusal) | Self::NotReady(refusal, _) => refusal.reason(),
             Self::NotSaved(_) => not_saved,
             Self::NotProtected(_) => not_protected,
             Self::Released => released,
@@ -104,6 +109,7 @@ impl Service {
         cluster: Option<LateCluster>,
         policy: Option<PolicyHandle>,
         metrics: IpamMetrics,
+        status: RoleStatus,
     ) -> Self {
         let (host, surveying, surveying_since, requests) = Default::default();
         let releases = broadcast::Sender::new(RELEASES_IN_FLIGHT);
@@ -117,6 +123,7 @@ impl Service {
             surveying,
             surveying_since,
             policy,
+            status,
             releases,
             requests,
         }
@@ -174,7 +181,13 @@ impl Service {
     async fn assign(&self, request: &Request, note: Note, number: u64) -> Result<Vec<Lease>, Denial> {
         let (claim, ifname) = (request.claim.clone(), request.ifname.clone());
         let assigned = self.keeper.change(move |books| books.request(&claim, &ifname, note, number)).await;
-        Ok(assigned.map_err(Denial::NotSaved)??)
+        assigned.map_err(Denial::NotSaved)?.map_err(|refusal| match refusal {
+            Refusal::NotReady(_) => {
+                let message = self.status.explain(&refusal.to_string());
+                Denial::NotReady(refusal, message)
+            }
+            refusal => Denial::Pool(refusal),
+        })
     }
 
     /// `None` if no policy can apply. It comes before the assignment, so that one write saves both.
@@ -195,15 +208,22 @@ impl Service {
         let is_exempt = exempt.contains("*")
             || exempt.contains(namespace)
             || !self.policy.as_ref().is_some_and(|policy| policy.enforces(namespace));
-        result.or_else(|reason| if is_exempt { Ok(T::default()) } else { Err(Denial::NotProtected(reason)) })
+        match result {
+            Err(reason) if is_exempt => {
+                let pod = claim.pod.as_ref().map(ToString::to_string);
+                tracing::warn!(pod, reason, "a pod starts without waiting for its rules");
+                Ok(T::default())
+            }
+            result => result.map_err(Denial::NotProtected),
+        }
     }
 }
 
 /// The keeper has given the policy role the binding by now.
 async fn protect(policy: &PolicyHandle, pod: &Pod, start: Instant) -> Result<Vec<Value>, String> {
-    sandbox_pod::enforced(policy.confirm(), start).await?;
+    sandbox_pod::enforced(policy, policy.confirm(), start).await?;
     let acls = timeout_at(start + AGENT_PATIENCE, policy.acls_at_birth(pod.uid.clone())).await;
-    acls.ok().and_then(Result::ok).unwrap_or_else(|| Err("its ACLs were not ready in time".into()))
+    acls.ok().and_then(Result::ok).unwrap_or_else(|| Err(policy.explain("its ACLs were not ready in time")))
 }
 
 async fn released(mut releases: broadcast::Receiver<Sandbox>, sandbox: &Sandbox) {

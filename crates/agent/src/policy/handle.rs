@@ -11,6 +11,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 use super::backend::BirthRequest;
 use super::{Binder, Evidence};
 use crate::inputs::LateCluster;
+use crate::status::RoleStatus;
 
 pub(super) type BindingList = (Option<(Binder, Vec<Binding>)>, oneshot::Sender<()>);
 
@@ -28,6 +29,7 @@ pub(crate) struct PolicyHandle {
     /// For the role to learn of NPM's rules where its back end cannot see them.
     pub npm_evidence: watch::Sender<Evidence>,
     pub cluster: Option<LateCluster>,
+    pub(super) status: RoleStatus,
     pub(super) modes: watch::Receiver<Modes>,
     pub(super) bindings: mpsc::UnboundedSender<BindingList>,
     pub(super) births: mpsc::UnboundedSender<BirthRequest>,
@@ -37,6 +39,11 @@ impl PolicyHandle {
     /// If not, no pod there may fail to start for want of its rules.
     pub fn enforces(&self, namespace: &str) -> bool {
         self.modes.borrow().of_namespace(namespace) == Mode::Enforce
+    }
+
+    /// Adds to a failure what the role waits for, and why.
+    pub fn explain(&self, failure: &str) -> String {
+        self.status.explain(failure)
     }
 
     /// Replaces all of a binder's bindings. The reply comes once a live plan with them is in the kernel, and the

@@ -14,6 +14,7 @@ mod peer_watch;
 mod reporter;
 mod saved;
 mod standby;
+mod watchdog;
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -41,11 +42,13 @@ use self::denials::Logged;
 use self::handle::BindingList;
 pub(crate) use self::handle::PolicyHandle;
 use self::handover::Handover;
+use self::overview::Basis;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
 pub(crate) use self::saved::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::saved::{Saver, Urgency};
 pub(crate) use self::standby::Evidence;
+use self::watchdog::Watchdog;
 use crate::inputs::Inputs;
 use crate::status::RoleStatus;
 use crate::{RoleContext, beat};
@@ -81,7 +84,15 @@ pub(crate) fn spawn(
     let first_load =
         if saved.is_some() { FirstLoad::MustBeFaultless } else { FirstLoad::MayHaveFaultyPolicies };
     let inputs = inputs.for_policy(first_load);
-    let modes = saved.as_ref().map_or(&config.modes, |saved| &saved.plan.modes).clone();
+    let (modes, modes_for_add) = match &saved {
+        None => (config.modes.clone(), config.modes.clone()),
+        Some(saved) if saved.is_latest => (saved.plan.modes.clone(), saved.plan.modes.clone()),
+        // The stand-by may have ended since, or the label changed. So ADD fails closed until there is a plan.
+        Some(saved) => {
+            let label = saved.plan.modes.label.filter(|label| *label == Mode::Enforce);
+            (Modes { label, ..config.modes.clone() }, Modes::default())
+        }
+    };
     // We may have taken over since, and going by it would remove those rules.
     let saved = saved.filter(|saved| saved.is_latest || !saved.plan.modes.stands_by());
     let stood_by = saved.as_ref().map(|saved| saved.plan.modes.stands_by());
@@ -99,9 +110,11 @@ pub(crate) fn spawn(
         None => tasks.spawn(nft::run(config, saved, link, logged.clone(), &context)),
     };
 
-    let (published_modes, watched_modes) = watch::channel(modes.clone());
+    let (published_modes, watched_modes) = watch::channel(modes_for_add);
     let role = PolicyRole {
         modes: published_modes,
+        first_mode: modes.chosen(),
+        watchdog: Watchdog::default(),
         index: Index::new(config.more_node_addresses.clone()).with_modes(modes),
         handover: Handover::new(config, stood_by, evidence),
         plan: NodePlan::default(),
@@ -120,7 +133,7 @@ pub(crate) fn spawn(
         enforcing: watch::Sender::default(),
         standing_by: watch::Sender::new(stood_by == Some(true)),
         reporter: Reporter::new(&context, inputs.cluster.clone(), tasks),
-        status: context.status,
+        status: context.status.clone(),
         saver,
     };
     let (bindings, binding_lists) = mpsc::unbounded_channel();
@@ -135,6 +148,7 @@ pub(crate) fn spawn(
         standing_by,
         npm_evidence,
         cluster: inputs.cluster,
+        status: context.status,
         modes: watched_modes,
         bindings,
         births,
@@ -150,7 +164,7 @@ struct PolicyRole {
     /// The last revision that changed more than peers.
     pods_changed_in: u64,
     /// What the status was last drawn from.
-    shown: Option<(u64, bool, Vec<PodReport>)>,
+    shown: Option<Basis>,
     show_at: Option<Instant>,
     binders: Binders,
     /// Held back until there is a plan.
@@ -164,6 +178,9 @@ struct PolicyRole {
     enforcing: watch::Sender<bool>,
     standing_by: watch::Sender<bool>,
     modes: watch::Sender<Modes>,
+    /// The mode to report until there is a plan.
+    first_mode: Mode,
+    watchdog: Watchdog,
     reporter: Reporter,
     status: RoleStatus,
     saver: Saver,
@@ -182,6 +199,7 @@ impl PolicyRole {
         let mut births = Births::default();
         loop {
             let now = Instant::now();
+            self.status.heartbeat();
             self.advance(now);
             self.saver.save_if_due(&self.plan, now);
             self.publish(now);
@@ -255,7 +273,7 @@ impl PolicyRole {
         let is_complete = self.index.pending().is_empty();
         self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
         // Apart, an address that is known to be fresh would first have its flows judged.
-        let confirmations = self.unconfirmed.drain(..).map(Order::Confirm);
+        let confirmations = self.unconfirmed.drain(..).map(Order::Confirm).chain(self.watchdog.ping(now));
         let orders: Vec<_> = next.map(Order::Update).into_iter().chain(confirmations).collect();
         if !orders.is_empty() {
             _ = self.orders.send(orders);
@@ -289,8 +307,7 @@ impl PolicyRole {
         if update(&self.remote_pods_wanted, watching) {
             tracing::info!(watching, "the need to watch other nodes' pods changed");
         }
-        let Condition { revision, waiting_for, mut troubled_pods, .. } =
-            self.condition.borrow_and_update().clone();
+        let Condition { revision, waiting_for, mut troubled_pods, .. } = self.dataplane_condition(now);
         let outbid = self
             .index
             .pods_without_their_address()
@@ -302,15 +319,22 @@ impl PolicyRole {
             message:
                 "another pod has a stronger claim to its address, and that pod's rules apply to it".into(),
         }));
-        self.reporter.node(&self.plan, &troubled_pods, self.index.sizes(), watching, now);
+        let mode = if self.plan.revision > 0 { self.plan.modes.chosen() } else { self.first_mode };
+        self.reporter.node(&self.plan, mode, &troubled_pods, self.index.sizes(), watching, now);
 
-        let basis = (self.pods_changed_in, revision >= self.pods_changed_in, troubled_pods);
+        let basis = Basis {
+            pods_changed_in: self.pods_changed_in,
+            is_written: revision >= self.pods_changed_in,
+            is_complete: self.complete_since.is_some(),
+            is_dataplane_working: waiting_for.is_none(),
+            troubled_pods,
+        };
         let is_outdated = self.plan.revision > 0 && self.shown.as_ref() != Some(&basis);
         // A role that turns ready must not show the pods as they were before.
         let delay = if *self.in_force.borrow() { STATUS_DELAY } else { Duration::ZERO };
         self.show_at = is_outdated.then(|| self.show_at.unwrap_or(now + delay).min(now + delay));
         if self.show_at.take_if(|due| *due <= now).is_some() {
-            self.status.show_policy(overview::of(&self.plan, &basis.2, basis.1));
+            self.status.show_policy(overview::of(&self.plan, &basis));
             self.shown = Some(basis);
         }
 
@@ -330,6 +354,27 @@ impl PolicyRole {
             (false, _) => self.status.waiting_for(awaited.join(", ")),
             (true, true) => self.status.standing_by(self.handover.reason()),
             (true, false) => self.status.ready(),
+        }
+    }
+
+    /// What the back end reports, unless it has stopped answering.
+    fn dataplane_condition(&mut self, now: Instant) -> Condition {
+        let condition = self.condition.borrow_and_update().clone();
+        // A back end that reports a fault holds its confirmations until that is over.
+        if condition.waiting_for.is_some() || !self.watchdog.has_timed_out(now) {
+            return condition;
+        }
+        let exposed = self.plan.enforced().filter(|(_, pod)| !pod.addresses.is_empty());
+        let troubled_pods = exposed.map(|(uid, pod)| PodReport {
+            uid: uid.clone(),
+            pod: pod.pod.clone(),
+            trouble: Trouble::Unenforced,
+            message: "the dataplane does not answer, so its rules are neither checked nor updated".into(),
+        });
+        Condition {
+            waiting_for: Some("the dataplane, which does not answer".into()),
+            troubled_pods: troubled_pods.collect(),
+            ..condition
         }
     }
 }

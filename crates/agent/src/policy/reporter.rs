@@ -1,6 +1,7 @@
 //! Tells the operator how the policy role is doing: by metric, and for a fault also by log and Event.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairlead_hns::BornUnprotected;
@@ -28,6 +29,9 @@ const EVENT_RETRY: Duration = Duration::from_secs(2);
 
 pub(super) struct Reporter {
     metrics: PolicyMetrics,
+    registry: Arc<Metrics>,
+    /// Absent until there is a plan, since zeros would say that no pod is open.
+    pod_metrics: Option<PodMetrics>,
     status: RoleStatus,
     events: Option<mpsc::Sender<Warning>>,
     reported_policies: BTreeSet<(Uid, String)>,
@@ -45,6 +49,8 @@ impl Reporter {
         let metrics = PolicyMetrics::new(&context.metrics);
         Self {
             metrics,
+            registry: context.metrics.clone(),
+            pod_metrics: None,
             status: context.status.clone(),
             events,
             reported_policies: BTreeSet::new(),
@@ -71,6 +77,7 @@ impl Reporter {
     pub fn node(
         &mut self,
         plan: &NodePlan,
+        chosen_mode: Mode,
         troubled_pods: &[PodReport],
         sizes: Sizes,
         watching_peers: bool,
@@ -98,13 +105,18 @@ impl Reporter {
             self.troubles.insert(key, since);
         }
 
+        if plan.revision > 0 || !troubled_pods.is_empty() {
+            self.pod_metrics.get_or_insert_with(|| PodMetrics::new(&self.registry));
+        }
+        if let Some(pods) = &self.pod_metrics {
+            let unenforced = troubled_pods.iter().filter(|pod| pod.trouble == Trouble::Unenforced).count();
+            set(&pods.unenforced, unenforced);
+            set(&pods.degraded, troubled_pods.len() - unenforced);
+            set(&pods.isolated, plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count());
+        }
         let metrics = &self.metrics;
-        let unenforced = troubled_pods.iter().filter(|pod| pod.trouble == Trouble::Unenforced).count();
-        set(&metrics.pods_unenforced, unenforced);
-        set(&metrics.pods_degraded, troubled_pods.len() - unenforced);
-        set(&metrics.pods_isolated, plan.endpoints.values().filter(|pod| pod.profile.is_isolated()).count());
         for mode in Mode::ALL {
-            set(&metrics.mode.get_or_create(&[("mode", mode.name())]), (mode == plan.modes.chosen()).into());
+            set(&metrics.mode.get_or_create(&[("mode", mode.name())]), (mode == chosen_mode).into());
         }
         set(&metrics.policies, sizes.policies);
         set(&metrics.pods_watched.get_or_create(&[("scope", "local")]), sizes.local_pods);
@@ -148,9 +160,6 @@ struct PolicyMetrics {
     policies_invalid: Gauge,
     pods_watched: Labelled<Gauge>,
     peer_watch: Gauge,
-    pods_isolated: Gauge,
-    pods_unenforced: Gauge,
-    pods_degraded: Gauge,
 }
 
 impl PolicyMetrics {
@@ -162,11 +171,22 @@ impl PolicyMetrics {
                 .register("policies_invalid", "NetworkPolicies that cannot be read in full"),
             pods_watched: metrics.register("pods_watched", "Pods held in memory"),
             peer_watch: metrics.register("peer_watch_active", "Whether other nodes' pods are watched"),
-            pods_isolated: metrics.register("pods_isolated", "Local pods that a policy isolates"),
-            pods_unenforced: metrics
-                .register("pods_unenforced", "Local pods that should be isolated and are not"),
-            pods_degraded: metrics
-                .register("pods_degraded", "Local pods with rules rejected, stale or outranked"),
+        }
+    }
+}
+
+struct PodMetrics {
+    isolated: Gauge,
+    unenforced: Gauge,
+    degraded: Gauge,
+}
+
+impl PodMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        Self {
+            isolated: metrics.register("pods_isolated", "Local pods that a policy isolates"),
+            unenforced: metrics.register("pods_unenforced", "Local pods that should be isolated and are not"),
+            degraded: metrics.register("pods_degraded", "Local pods with rules rejected, stale or outranked"),
         }
     }
 }

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -16,11 +15,11 @@ use tokio::task::JoinSet;
 
 use super::PolicyConfig;
 use crate::RoleContext;
+use crate::stale_marker::StaleMarker;
 use crate::state::{StateFile, boot_id};
 
 pub(crate) const FILE: &str = "policy.json";
-/// Exists while the back end may have a later plan than the file does. It need not be synced:
-/// a reboot takes the rules with it.
+/// Exists while the back end may have a later plan than the file does.
 pub(crate) const BEHIND: &str = "policy.behind";
 const VERSION: u64 = 1;
 /// Peers churn all the time, and no pod's isolation depends on them. Also the pause after a failure.
@@ -150,7 +149,7 @@ impl Urgency {
 /// Writes the newest plan in the background, one write at a time.
 pub(super) struct Saver {
     file: Arc<StateFile<SavedPlan>>,
-    behind: PathBuf,
+    behind: StaleMarker,
     writer: String,
     boot_id: Option<String>,
     pub bound: BTreeSet<IpAddr>,
@@ -165,7 +164,7 @@ pub(super) struct Saver {
 impl Saver {
     pub fn open(context: &RoleContext, config: &PolicyConfig) -> (Self, Option<Saved>) {
         let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
-        let (behind, boot_id) = (context.state.path_of(BEHIND), boot_id());
+        let (behind, boot_id) = (context.state.stale_marker(BEHIND), boot_id());
         let writer =
             Digest::of(&format!("{:?}", (env!("CARGO_PKG_VERSION"), &config.allow_to_node, &config.modes)))
                 .to_string();
@@ -173,7 +172,7 @@ impl Saver {
             boot_id.iter().for_each(|boot_id| saved.forget_bound_before(boot_id));
             saved.standing_by &= config.npm_grace.is_some();
             let is_written_alike = saved.writer.as_ref() == Some(&writer);
-            Saved { plan: saved.into_plan(&config.modes), is_latest: !behind.exists(), is_written_alike }
+            Saved { plan: saved.into_plan(&config.modes), is_latest: !behind.is_set(), is_written_alike }
         });
         let (file, bound, writing) = (Arc::new(file), BTreeSet::new(), JoinSet::new());
         (
@@ -201,9 +200,7 @@ impl Saver {
         };
         let latest = self.urgent.map_or(latest, |earlier| earlier.min(latest));
         (self.due, self.urgent) = (Some(latest.min(now + LULL)), Some(latest));
-        if let Err(error) = std::fs::File::create(&self.behind) {
-            tracing::warn!(file = %self.behind.display(), %error, "cannot mark the saved plan as out of date");
-        }
+        self.behind.set();
     }
 
     /// `None` also during a write, whose end is the next thing to wait for.
@@ -224,7 +221,7 @@ impl Saver {
         let Ok(mut closed) = self.closed.lock() else { return };
         *closed = true;
         if (self.due.take().is_some() || !self.writing.is_empty()) && self.write(plan)() {
-            _ = std::fs::remove_file(&self.behind);
+            self.behind.clear();
         }
     }
 
@@ -238,7 +235,7 @@ impl Saver {
     pub async fn finished(&mut self) {
         match self.writing.join_next().await {
             Some(Ok(true)) if self.urgent.is_some() => {}
-            Some(Ok(true)) => _ = std::fs::remove_file(&self.behind),
+            Some(Ok(true)) => self.behind.clear(),
             Some(Ok(false) | Err(_)) => self.due = self.due.or(Some(Instant::now() + LAZY)),
             None => std::future::pending().await,
         }

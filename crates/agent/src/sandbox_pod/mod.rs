@@ -29,15 +29,18 @@ pub(crate) async fn identify(
 ) -> Result<Pod, String> {
     let deadline = start + POD_PATIENCE;
     let uid = timeout_at(deadline, find_uid(policy, node, name, uid)).await;
-    let uid = uid.map_err(|_| format!("the API server did not say in time which pod is {name}"))??;
+    let uid =
+        uid.map_err(|_| policy.explain(&format!("the API server did not say in time which pod is {name}")))??;
     let mut pods = policy.local_pods.clone();
     let find = |pods: &Option<Arc<[Pod]>>| find_pod(pods.as_deref()?, name, uid.as_ref()).map(snapshot);
     _ = timeout_at(deadline, pods.wait_for(|pods| find(pods).is_some())).await;
-    let pods = pods.borrow();
-    find(&pods).ok_or_else(|| match (&*pods, &uid) {
-        (None, _) => "the agent has not listed this node's pods yet".into(),
-        (_, Some(uid)) => format!("the agent knows no pod {name} with the UID {uid} on {node}"),
-        (_, None) => format!("the agent knows no pod {name} on {node}"),
+    let pods = pods.borrow().clone();
+    find(&pods).ok_or_else(|| {
+        policy.explain(&match (&pods, &uid) {
+            (None, _) => "the agent has not listed this node's pods yet".into(),
+            (_, Some(uid)) => format!("the agent knows no pod {name} with the UID {uid} on {node}"),
+            (_, None) => format!("the agent knows no pod {name} on {node}"),
+        })
     })
 }
 
@@ -56,10 +59,15 @@ async fn find_uid(
     }
 }
 
-pub(crate) async fn enforced(in_kernel: oneshot::Receiver<()>, start: Instant) -> Result<(), String> {
+pub(crate) async fn enforced(
+    policy: &PolicyHandle,
+    in_kernel: oneshot::Receiver<()>,
+    start: Instant,
+) -> Result<(), String> {
     match timeout_at(start + AGENT_PATIENCE, in_kernel).await {
         Ok(Ok(())) => Ok(()),
-        Ok(Err(_)) | Err(_) => Err("the pod's rules are not in force; the agent's /readyz says why".into()),
+        Ok(Err(_)) => Err(policy.explain("the pod's rules are not in force")),
+        Err(_) => Err(policy.explain(&format!("the pod's rules are not in force after {AGENT_PATIENCE:?}"))),
     }
 }
 

@@ -20,8 +20,8 @@ use fairlead_iptables::snat::{CHAIN, POSTROUTING, Services, TABLE};
 use fairlead_model::Change;
 use tokio::sync::mpsc::UnboundedReceiver;
 
-pub(crate) use self::worker::STATE_FILE;
 use self::worker::Worker;
+pub(crate) use self::worker::{BEHIND_FILE, STATE_FILE};
 use crate::RoleContext;
 
 #[derive(Clone, Debug)]

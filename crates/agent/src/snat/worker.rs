@@ -15,10 +15,12 @@ use super::schedule::Schedule;
 use super::view::{Lack, View};
 use super::{Event, SnatConfig};
 use crate::RoleContext;
+use crate::stale_marker::StaleMarker;
 use crate::state::StateFile;
 use crate::status::RoleStatus;
 
 pub(crate) const STATE_FILE: &str = "snat.json";
+pub(crate) const BEHIND_FILE: &str = "snat.behind";
 const STATE_VERSION: u64 = 1;
 /// Rules found at start may be newer than our saved state, if CNS or `snat apply` wrote them since.
 /// The source gets this long to say so. After a boot there are none, and nothing waits.
@@ -38,12 +40,14 @@ pub(super) struct Worker {
     status: RoleStatus,
     metrics: SnatMetrics,
     file: StateFile<Wanted>,
+    behind: StaleMarker,
     /// `None` until the iptables programs are found.
     reconciler: Option<Reconciler>,
     view: View,
     lack: Option<Lack>,
     wanted: Option<Wanted>,
     on_disk: Option<Wanted>,
+    has_failed_save: bool,
     /// The source has given subnets since the start, so `wanted` is more than a memory.
     confirmed: bool,
     /// The wanted subnets have been in force, so any further write undoes drift.
@@ -61,10 +65,12 @@ impl Worker {
             status: context.status,
             metrics: SnatMetrics::new(&context.metrics),
             file,
+            behind: context.state.stale_marker(BEHIND_FILE),
             view: View::new(),
             lack: Some(Lack::Unheard),
             wanted: saved.clone(),
             on_disk: saved,
+            has_failed_save: false,
             confirmed: false,
             converged: false,
             journal: Journal::default(),
@@ -74,9 +80,15 @@ impl Worker {
     pub fn run(mut self, events: &Receiver<Event>) {
         let has_rules =
             self.wanted.is_some() && self.reconciler.as_ref().is_some_and(Reconciler::is_connected);
+        // The rules in the kernel are known to be later than the saved ones.
+        if has_rules && self.behind.is_set() {
+            self.wanted = None;
+            self.on_disk = None;
+        }
         let mut schedule =
             Schedule::new(Instant::now() + if has_rules { SOURCE_HEAD_START } else { Duration::ZERO });
         loop {
+            self.status.heartbeat();
             self.publish_status();
             let first =
                 match events.recv_timeout(schedule.next_check().saturating_duration_since(Instant::now())) {
@@ -165,8 +177,14 @@ impl Worker {
 
     /// A failure to save holds up no rule, and is tried again at each poll.
     fn save(&mut self) {
-        if self.wanted != self.on_disk && self.wanted.as_ref().is_some_and(|wanted| self.file.save(wanted)) {
+        let is_saved = self.wanted == self.on_disk && !self.has_failed_save;
+        let Some(wanted) = self.wanted.as_ref().filter(|_| !is_saved) else { return };
+        self.has_failed_save = !self.file.save(wanted);
+        if self.has_failed_save {
+            self.behind.set();
+        } else {
             self.on_disk = self.wanted.clone();
+            self.behind.clear();
         }
     }
 

@@ -10,6 +10,7 @@ use serde::Serialize;
 
 pub use self::stay::stay;
 use crate::overview::{self, Overview};
+use crate::stale_marker::StaleMarker;
 use crate::{Role, failed, ipam, lock, policy, snat};
 
 const FOR_CNS: &str = "any azure-endpoints.json, pending deletes and generated conflist, for Azure CNS; until it \
@@ -63,6 +64,9 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
         outcome.left.push(FOR_CNS.into());
     }
     remove_state(&options.state_dir, outcome)?;
+    for name in [policy::BEHIND_FILE, snat::BEHIND_FILE] {
+        StaleMarker::new(name, &options.state_dir, &options.cni_socket).clear();
+    }
     // While we hold it, or an agent could lock a file that is about to lose its name.
     _ = fs::remove_file(options.state_dir.join(lock::FILE));
     drop(lock);
@@ -113,7 +117,11 @@ fn remove_state(folder: &Path, outcome: &mut Outcome) -> Result<(), String> {
         .into_iter();
     #[cfg(target_os = "linux")]
     let names = names.chain([crate::cni::STATE_FILE]);
-    for entry in fs::read_dir(folder).map_err(|error| failed("read", folder, error))?.flatten() {
+    let entries = match fs::read_dir(folder) {
+        Err(error) if crate::state::is_absent(&error) => return Ok(()),
+        entries => entries.map_err(|error| failed("read", folder, error))?,
+    };
+    for entry in entries.flatten() {
         let found = entry.file_name().to_string_lossy().into_owned();
         // With the files set aside as damaged, and unfinished writes.
         let is_form_of = |name: &str| {

@@ -3,12 +3,11 @@
 use std::net::SocketAddr;
 use std::time::Duration;
 
-use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::{Options, Outcome, run};
-use crate::{Error, http, shutdown};
+use crate::{Error, http, http_server, shutdown};
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -20,7 +19,7 @@ pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcom
     let (progress, mut tasks) = (watch::Sender::new(unfinished), JoinSet::new());
     if let Some(address) = listen {
         // The agent that is being replaced may still have the port.
-        let (bound, progress) = (TcpListener::bind(address).await, progress.subscribe());
+        let (bound, progress) = (http_server::bind(address), progress.subscribe());
         tasks.spawn(http::serve_routes(address, bound, http::probes(move || readiness(&progress.borrow()))));
     }
     let work = async {
