@@ -7,6 +7,7 @@ use crate::{ALIGNMENT, ATTRIBUTE_HEADER, MESSAGE_HEADER};
 pub mod flags {
     pub const ACK: u16 = 0x4;
     pub const DUMP: u16 = 0x300;
+    pub const EXCLUSIVE: u16 = 0x200;
     pub const CREATE: u16 = 0x400;
     pub const APPEND: u16 = 0x800;
 }

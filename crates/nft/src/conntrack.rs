@@ -1,5 +1,7 @@
 //! The kernel's tracked flows. The numbers are those of `linux/netfilter/nfnetlink_conntrack.h`.
 
+mod recreate;
+
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
@@ -17,11 +19,18 @@ const MARK: u16 = 8;
 const ID: u16 = 12;
 const ZONE: u16 = 18;
 const MARK_MASK: u16 = 21;
+const LABELS: u16 = 22;
+const LABELS_MASK: u16 = 23;
 const FILTER: u16 = 25;
 const BY_SOURCE: u32 = 0x1;
 const IPV4: u8 = 2;
 const STATUS_EXPECTED: u32 = 0x1;
 const FEATURE: &str = "nf_conntrack_netlink (CONFIG_NF_CT_NETLINK)";
+
+/// The conntrack label of a flow that we have terminated. OVN has bits 0 to 3 and those from 32, and
+/// kube-network-policies has bit 100.
+pub(crate) const TERMINATED_BIT: u8 = 30;
+pub(crate) const TERMINATED_LABEL: [u8; 16] = (1_u128 << TERMINATED_BIT).to_le_bytes();
 
 /// A flow as our chains see it: after DNAT, before SNAT.
 #[derive(Clone, Copy, Debug)]
@@ -37,12 +46,22 @@ pub(crate) struct Ends {
 pub(crate) struct Flow {
     pub ends: Ends,
     pub mark: u32,
+    pub is_terminated: bool,
     /// It belongs to another flow, as FTP's data does.
     pub related: bool,
     family: u8,
-    original: Vec<u8>,
-    zone: Option<[u8; 2]>,
-    id: Option<u32>,
+    /// As the kernel listed them.
+    attributes: Vec<u8>,
+}
+
+impl Flow {
+    fn header(&self) -> [u8; NETFILTER_HEADER] {
+        [self.family, 0, 0, 0]
+    }
+
+    fn attributes(&self) -> Attributes<'_> {
+        Attributes(&self.attributes)
+    }
 }
 
 pub(crate) struct Conntrack(Socket);
@@ -64,7 +83,12 @@ impl Conntrack {
     }
 
     pub fn delete(&mut self, flow: &Flow) -> Result<(), Error> {
-        self.change(DELETE, flow, |entry| flow.id.into_iter().for_each(|id| _ = entry.be32(ID, id)))
+        let by_id = |entry: &mut AttributeWriter<'_>| {
+            if let Some(id) = flow.attributes().be32(ID) {
+                entry.be32(ID, id);
+            }
+        };
+        self.change(DELETE, flow, ORIGINAL, by_id).map_err(change_failed)
     }
 
     /// Has the kernel delete the flows with `address` at either end, which takes a fraction of the time of a
@@ -80,29 +104,53 @@ impl Conntrack {
         })
     }
 
-    pub fn set_mark(&mut self, flow: &Flow, mark: u32) -> Result<(), Error> {
-        self.change(UPDATE, flow, |entry| _ = entry.be32(MARK, mark))
+    pub fn terminate(&mut self, flow: &Flow) -> Result<(), Error> {
+        match self.set_label(flow, TERMINATED_LABEL) {
+            Err(error) if error.kind() == io::ErrorKind::StorageFull => self.recreate_with_label(flow),
+            result => result,
+        }
+        .map_err(change_failed)
     }
 
-    /// Always with the tuple: a deletion without one would empty the table.
+    pub fn release(&mut self, flow: &Flow) -> Result<(), Error> {
+        self.set_label(flow, [0; 16]).map_err(change_failed)
+    }
+
+    pub fn clear_mark(&mut self, flow: &Flow) -> Result<(), Error> {
+        self.change(UPDATE, flow, ORIGINAL, |entry| _ = entry.be32(MARK, 0)).map_err(change_failed)
+    }
+
+    /// Others' labels stay as they are.
+    fn set_label(&mut self, flow: &Flow, value: [u8; 16]) -> io::Result<()> {
+        self.change(UPDATE, flow, ORIGINAL, |entry| {
+            entry.bytes(LABELS, &value).bytes(LABELS_MASK, &TERMINATED_LABEL);
+        })
+    }
+
+    /// Always with a `tuple`: a deletion without one would empty the table.
     fn change(
         &mut self,
         kind: u16,
         flow: &Flow,
+        tuple: u16,
         more: impl FnOnce(&mut AttributeWriter<'_>),
-    ) -> Result<(), Error> {
-        let request = Request::one(kind, flags::ACK, &[flow.family, 0, 0, 0], |entry| {
-            entry.nested_bytes(ORIGINAL, &flow.original);
-            flow.zone.iter().for_each(|zone| _ = entry.bytes(ZONE, zone));
+    ) -> io::Result<()> {
+        let request = Request::one(kind, flags::ACK, &flow.header(), |entry| {
+            entry.nested_bytes(tuple, flow.attributes().nested(tuple).0);
+            if let Some(zone) = flow.attributes().get(ZONE) {
+                entry.bytes(ZONE, zone);
+            }
             more(entry);
         });
         match self.0.request(request, |_| {}) {
-            Err(refusal) if refusal.error.kind() != io::ErrorKind::NotFound => {
-                Err(Error::new("change a conntrack entry", &refusal.error, None))
-            }
+            Err(refusal) if refusal.error.kind() != io::ErrorKind::NotFound => Err(refusal.error),
             _ => Ok(()),
         }
     }
+}
+
+fn change_failed(cause: io::Error) -> Error {
+    Error::new("change a conntrack entry", &cause, None)
 }
 
 fn parse(message: Message<'_>) -> Option<Flow> {
@@ -115,9 +163,10 @@ fn parse(message: Message<'_>) -> Option<Flow> {
         ends: Ends { client: source(original)?, server: source(reply)?, protocol, port },
         mark: entry.be32(MARK).unwrap_or_default(),
         related: entry.be32(STATUS).is_some_and(|status| status & STATUS_EXPECTED != 0),
+        is_terminated: entry
+            .array(LABELS)
+            .is_some_and(|bits| u128::from_le_bytes(bits) >> TERMINATED_BIT & 1 == 1),
         family: *message.payload.first()?,
-        original: original.0.into(),
-        zone: entry.array(ZONE),
-        id: entry.be32(ID),
+        attributes: entry.0.into(),
     })
 }

@@ -53,6 +53,8 @@ impl SetShape {
     pub const ANONYMOUS: u32 = 0x1;
     pub const INTERVAL: u32 = 0x4;
     pub const MAP: u32 = 0x8;
+    pub const TIMEOUT: u32 = 0x10;
+    pub const DYNAMIC: u32 = 0x20;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -136,7 +138,7 @@ pub(crate) struct Expression {
 impl PartialEq for Expression {
     /// Kernels differ in which zero defaults they report.
     fn eq(&self, other: &Self) -> bool {
-        let is_set = |(_, value): &(&u16, &Value)| **value != Value::number(0);
+        let is_set = |(_, value): &(&u16, &Value)| !matches!(value, Value::Plain(bytes) if bytes.iter().all(|byte| *byte == 0));
         self.name == other.name
             && self.attributes.iter().filter(is_set).eq(other.attributes.iter().filter(is_set))
     }

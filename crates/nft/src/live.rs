@@ -129,7 +129,8 @@ impl Packet {
             ("meta", Some(lower::META_NFPROTO)) => vec![self.nfproto],
             ("meta", Some(lower::META_L4PROTO)) => vec![self.protocol],
             ("ct", Some(lower::CT_STATE)) => lower::NEW.to_ne_bytes().into(),
-            ("ct", Some(lower::CT_MARK)) => vec![0; 4],
+            ("ct", Some(lower::CT_DIRECTION | lower::CT_MARK)) => vec![0; 4],
+            ("ct", Some(lower::CT_LABELS)) => vec![0; 16],
             ("payload", Some(header @ (lower::NETWORK_HEADER | lower::TRANSPORT_HEADER))) => {
                 let header = if header == lower::NETWORK_HEADER { &self.network } else { &self.transport };
                 header.get(number(3)? as usize..)?.get(..number(4)? as usize)?.into()

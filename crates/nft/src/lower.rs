@@ -7,12 +7,13 @@ use std::sync::Arc;
 
 use fairlead_model::address::Family;
 
+use crate::conntrack::TERMINATED_LABEL;
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 use crate::image::{
     Base, ChainImage, Element, Expression, Image, SetImage, SetShape, Value, Verdict, octets,
 };
 use crate::packed::PackedRule;
-use crate::ruleset::{End, Hook, Match, Rule, Ruleset, Set, Then};
+use crate::ruleset::{CONNECTION_TIMEOUT_SECONDS, End, Hook, Match, Rule, Ruleset, Set, Then};
 
 pub(crate) const INPUT: u32 = 1;
 pub(crate) const POSTROUTING: u32 = 4;
@@ -32,7 +33,11 @@ pub(crate) const TRANSPORT_HEADER: u32 = 2;
 pub(crate) const META_NFPROTO: u32 = 15;
 pub(crate) const META_L4PROTO: u32 = 16;
 pub(crate) const CT_STATE: u32 = 0;
+pub(crate) const CT_DIRECTION: u32 = 1;
 pub(crate) const CT_MARK: u32 = 3;
+pub(crate) const CT_LABELS: u32 = 13;
+const DYNSET_UPDATE: u32 = 1;
+const DYNSET_DELETE: u32 = 2;
 const ESTABLISHED_OR_RELATED: u32 = 0x2 | 0x4;
 pub(crate) const NEW: u32 = 0x8;
 const ICMPV6: u8 = 58;
@@ -49,12 +54,28 @@ struct Layout {
     key_type: u32,
     /// The register that follows one address.
     next_register: u32,
+    /// The two that follow a pair of addresses.
+    port_registers: [u32; 2],
 }
 
 fn layout(family: Family) -> Layout {
     match family {
-        Family::V4 => Layout { nfproto: 2, source_offset: 12, length: 4, key_type: 7, next_register: 9 },
-        Family::V6 => Layout { nfproto: 10, source_offset: 8, length: 16, key_type: 8, next_register: 2 },
+        Family::V4 => Layout {
+            nfproto: 2,
+            source_offset: 12,
+            length: 4,
+            key_type: 7,
+            next_register: 9,
+            port_registers: [10, 11],
+        },
+        Family::V6 => Layout {
+            nfproto: 10,
+            source_offset: 8,
+            length: 16,
+            key_type: 8,
+            next_register: 2,
+            port_registers: [3, 17],
+        },
     }
 }
 
@@ -102,6 +123,17 @@ fn set(set: &Set) -> SetImage {
             let spans = cidrs.cidrs().map(|cidr| (octets(cidr.network()), octets(cidr.broadcast())));
             (shape(family, SetShape::INTERVAL), intervals(spans))
         }
+        Set::Connections(family) => {
+            let Layout { key_type, length, .. } = layout(*family);
+            let fields = [key_type, key_type, TYPE_PORT, TYPE_PORT];
+            let shape = SetShape {
+                flags: SetShape::DYNAMIC | SetShape::TIMEOUT,
+                key_type: fields.into_iter().fold(0, |all, field| all << TYPE_BITS | field),
+                // Each port fills a register of four bytes.
+                key_length: 2 * length + 8,
+            };
+            (shape, BTreeSet::new())
+        }
         Set::Ports(ports) => {
             let spans = ports
                 .ranges()
@@ -142,6 +174,16 @@ fn rule(rule: &Rule) -> PackedRule {
         )],
         Then::Return => verdict(RETURN, None),
         Then::Jump(chain) => verdict(JUMP, Some(chain)),
+        Then::UpdateConnection(client, family, set) => {
+            let timeout = Value::Plain((CONNECTION_TIMEOUT_SECONDS * 1000).to_be_bytes().into());
+            let update =
+                expression("dynset", [(3, DYNSET_UPDATE), (4, REGISTER)], [(1, text(set)), (6, timeout)]);
+            [connection(*client, *family), vec![update]].concat()
+        }
+        Then::DeleteConnection(client, family, set) => {
+            let delete = expression("dynset", [(3, DYNSET_DELETE), (4, REGISTER)], [(1, text(set))]);
+            [connection(*client, *family), vec![delete]].concat()
+        }
         Then::Dispatch(end, family, map) => {
             let mut dispatch = lookup(map);
             dispatch.attributes.insert(3, Value::number(VERDICT_REGISTER));
@@ -152,7 +194,6 @@ fn rule(rule: &Rule) -> PackedRule {
 }
 
 fn condition(condition: &Match) -> Vec<Expression> {
-    let port = |end: &End| payload(TRANSPORT_HEADER, if *end == End::Source { 0 } else { 2 }, 2, REGISTER);
     let conntrack = |key| expression("ct", [(1, REGISTER), (2, key)], []);
     let has_state =
         |states: u32| vec![conntrack(CT_STATE), mask(&states.to_ne_bytes()), compare(NOT_EQUAL, &[0; 4])];
@@ -166,10 +207,24 @@ fn condition(condition: &Match) -> Vec<Expression> {
         }
         Match::Protocol(protocol) => meta(META_L4PROTO, protocol.number()),
         Match::PortRange(end, range) => {
-            [vec![port(end)], within(range, |port| port.to_be_bytes().into())].concat()
+            [vec![port(*end, REGISTER)], within(range, |port| port.to_be_bytes().into())].concat()
         }
-        Match::PortSet(end, set) => vec![port(end), lookup(set)],
+        Match::PortSet(end, set) => vec![port(*end, REGISTER), lookup(set)],
         Match::ConnectionMark(mark) => vec![conntrack(CT_MARK), compare(EQUAL, &mark.to_ne_bytes())],
+        Match::Terminated => {
+            vec![conntrack(CT_LABELS), mask(&TERMINATED_LABEL), compare(NOT_EQUAL, &[0; 16])]
+        }
+        Match::SetTerminated => vec![
+            expression("immediate", [(1, REGISTER)], [(2, Value::Data(TERMINATED_LABEL.into()))]),
+            expression("ct", [(2, CT_LABELS), (4, REGISTER)], []),
+        ],
+        Match::SentByClient(is_original) => {
+            vec![conntrack(CT_DIRECTION), compare(EQUAL, &[u8::from(!is_original)])]
+        }
+        Match::Connection(family, set) => [connection(End::Source, *family), vec![lookup(set)]].concat(),
+        Match::AnyTcpFlag(flags) => {
+            vec![payload(TRANSPORT_HEADER, 13, 1, REGISTER), mask(&[*flags]), compare(NOT_EQUAL, &[0])]
+        }
         Match::EstablishedOrRelated => has_state(ESTABLISHED_OR_RELATED),
         Match::NewConnection => has_state(NEW),
         Match::NoSyn => {
@@ -202,6 +257,22 @@ fn address(end: End, family: Family, register: u32) -> Expression {
         length,
         register,
     )
+}
+
+fn port(end: End, register: u32) -> Expression {
+    payload(TRANSPORT_HEADER, if end == End::Source { 0 } else { 2 }, 2, register)
+}
+
+/// Loads the key of a set of connections.
+fn connection(client: End, family: Family) -> Vec<Expression> {
+    let Layout { next_register, port_registers, .. } = layout(family);
+    let key = vec![
+        address(client, family, REGISTER),
+        address(client.other(), family, next_register),
+        port(client, port_registers[0]),
+        port(client.other(), port_registers[1]),
+    ];
+    [is_family(family), key].concat()
 }
 
 fn meta(key: u32, value: u8) -> Vec<Expression> {

@@ -129,7 +129,7 @@ mod tests {
         let image = Image::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
         let rules = image.chains.values().flat_map(|chain| chain.rules.iter());
         let used: BTreeSet<_> = rules.flat_map(|rule| rule.expressions()).map(|each| each.name).collect();
-        let supported = "bitwise cmp counter ct immediate limit log lookup meta payload";
+        let supported = "bitwise cmp counter ct dynset immediate limit log lookup meta payload";
         assert_eq!(Vec::from_iter(used).join(" "), supported);
     }
 

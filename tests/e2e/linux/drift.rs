@@ -92,7 +92,7 @@ impl Scene {
 }
 
 #[track_caller]
-fn assert_cut(flows: &[Flow]) {
+pub fn assert_cut(flows: &[Flow]) {
     for flow in flows {
         assert!(!flow.reaches_client(), "the server is still heard on {flow}");
         assert!(!flow.reaches_server(), "the client is still heard on {flow}");

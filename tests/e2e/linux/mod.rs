@@ -10,6 +10,7 @@ mod ruleset;
 
 mod addresses;
 mod cluster;
+mod conntrack;
 mod datapath;
 mod drift;
 mod first_packet;

@@ -25,8 +25,20 @@ impl Flow {
     /// Opens a flow that must be allowed, and passes data both ways.
     #[track_caller]
     pub fn open(probe: &Probe) -> Self {
+        Self::open_on(probe, None)
+    }
+
+    /// As [`Self::open`], from a chosen port of the client.
+    #[track_caller]
+    pub fn open_from(probe: &Probe, port: u16) -> Self {
+        Self::open_on(probe, Some(port))
+    }
+
+    #[track_caller]
+    fn open_on(probe: &Probe, port: Option<u16>) -> Self {
         let flow = Wire::with(probe.client.netns(), |wire| {
-            let Attempt { port, client, server, .. } = Attempt::start(wire, probe, &mut BTreeSet::new());
+            let Attempt { port, client, server, .. } =
+                Attempt::start(wire, probe, port, &mut BTreeSet::new());
             let listener = server.expect("a flow is TCP or UDP");
             wire.settle();
             let (server, caller) = match probe.traffic {

@@ -126,7 +126,7 @@ pub(super) fn round(wire: &Wire, probes: &[Probe]) -> Vec<Outcome> {
     let attempts: Vec<_> = (probes.iter())
         .map(|probe| {
             taps.open(wire, &probe.server, probe.destination, probe.traffic);
-            Attempt::start(wire, probe, &mut ports)
+            Attempt::start(wire, probe, None, &mut ports)
         })
         .collect();
     wire.settle();
@@ -179,10 +179,12 @@ pub(super) struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn start(wire: &Wire, probe: &'a Probe, taken: &mut BTreeSet<u16>) -> Self {
+    pub(super) fn start(wire: &Wire, probe: &'a Probe, port: Option<u16>, taken: &mut BTreeSet<u16>) -> Self {
         let server = probe.server.serve(wire, probe.destination, probe.traffic);
         let client = wire.socket(probe.client.netns(), probe.source, probe.traffic);
-        let mut free = (0..1000).map(|_| fresh_port(probe.source)).filter(|port| taken.insert(*port));
+        let mut free = (0..1000)
+            .map(|_| port.unwrap_or_else(|| fresh_port(probe.source)))
+            .filter(|port| taken.insert(*port));
         let port = free
             .find(|port| client.bind(&SocketAddr::new(probe.source, *port).into()).is_ok())
             .unwrap_or_else(|| panic!("cannot bind a client for {probe}"));

@@ -19,6 +19,8 @@ use crate::ruleset::{CUT_MARK, Ruleset};
 const LAZY_SWEEPS_APART: Duration = Duration::from_secs(1);
 /// The kernel walks its table twice for each, so more are better served by one sweep.
 const MOST_DELETED_APART: usize = 4;
+/// Terminated flows expire unseen, so they are listed again at a change of rules after this long.
+const TERMINATED_MAX_AGE: Duration = Duration::from_secs(600);
 
 pub(super) struct Flows {
     conntrack: Conntrack,
@@ -37,7 +39,8 @@ pub(super) struct Flows {
     judge_all: bool,
     /// The rules have changed, and may now allow a flow that was cut.
     judge_cut: bool,
-    may_have_cut: bool,
+    /// The terminated flows, and when they were listed. The kernel cannot list flows by label. `None` if unknown.
+    terminated: Option<(Vec<Ends>, Instant)>,
     next_lazy_sweep: Instant,
 }
 
@@ -46,8 +49,8 @@ impl Flows {
     pub fn open(saved: Option<&NodePlan>, is_current: bool, now: Instant) -> Result<Self, Error> {
         Ok(Self {
             conntrack: Conntrack::open()?,
-            // An earlier run may have. Looking also finds out early whether the kernel can list flows.
-            may_have_cut: true,
+            // An earlier run may have terminated some. Looking also shows whether the kernel can list flows.
+            terminated: None,
             owners: saved.filter(|_| is_current).map(NodePlan::owners),
             earlier_owners: saved.filter(|_| !is_current).map(NodePlan::owners),
             forget_now: BTreeSet::new(),
@@ -86,7 +89,7 @@ impl Flows {
 
     /// The rules have changed, and may now allow a flow that was terminated.
     pub fn review_terminated(&mut self) {
-        self.judge_cut |= self.may_have_cut;
+        self.judge_cut |= self.terminated.as_ref().is_none_or(|(flows, _)| !flows.is_empty());
     }
 
     pub fn forget(&mut self, addresses: &[IpAddr]) {
@@ -167,7 +170,7 @@ impl Flows {
         Ok(())
     }
 
-    /// A deleted entry would come back, the wrong way round, with the server's next packet. A mark stays.
+    /// A deleted entry would come back, the wrong way round, with the server's next packet. A label stays.
     fn judge(
         &mut self,
         rules: impl FnOnce() -> Ruleset,
@@ -179,25 +182,45 @@ impl Flows {
         let in_doubt = |ends: &Ends| {
             self.judge_all || self.doubted.contains(&ends.client) || self.doubted.contains(&ends.server)
         };
-        let is_suspect = |flow: &Flow| {
-            flow.mark == CUT_MARK || (in_doubt(&flow.ends) && !flow.related && !rules.allows(&flow.ends))
-        };
-        let only_cut = !self.judge_all && self.doubted.is_empty();
-        let suspects = self.conntrack.flows(only_cut.then_some(CUT_MARK), is_suspect)?;
-        let mut any_cut = false;
-        for flow in suspects {
-            let Flow { ends, mark, .. } = &flow;
-            let allowed = rules.allows(ends)
+        let mut is_allowed = |ends: &Ends| {
+            rules.allows(ends)
                 || rules.is_from_node(ends)
-                || (is_among(to_node, ends) && datapath.is_local(ends.server));
-            any_cut |= !allowed;
-            self.may_have_cut |= any_cut;
-            if allowed == (*mark == CUT_MARK) {
-                self.conntrack.set_mark(&flow, if allowed { 0 } else { CUT_MARK })?;
-                *(if allowed { &mut tally.flows_released } else { &mut tally.flows_cut }) += 1;
+                || (is_among(to_node, ends) && datapath.is_local(ends.server))
+        };
+        if let Some((flows, listed_at)) = &self.terminated
+            && !self.judge_all
+            && self.doubted.is_empty()
+            && listed_at.elapsed() < TERMINATED_MAX_AGE
+            && !flows.iter().any(&mut is_allowed)
+        {
+            return Ok(());
+        }
+        self.terminated = None;
+        let is_suspect = |flow: &Flow| {
+            flow.is_terminated
+                || flow.mark == CUT_MARK
+                || (in_doubt(&flow.ends) && !flow.related && !rules.allows(&flow.ends))
+        };
+        let mut terminated = Vec::new();
+        for flow in self.conntrack.flows(None, is_suspect)? {
+            let has_old_mark = flow.mark == CUT_MARK;
+            if is_allowed(&flow.ends) {
+                if flow.is_terminated {
+                    self.conntrack.release(&flow)?;
+                }
+                tally.flows_released += u64::from(flow.is_terminated || has_old_mark);
+            } else {
+                if !flow.is_terminated {
+                    self.conntrack.terminate(&flow)?;
+                    tally.flows_cut += u64::from(!has_old_mark);
+                }
+                terminated.push(flow.ends);
+            }
+            if has_old_mark {
+                self.conntrack.clear_mark(&flow)?;
             }
         }
-        self.may_have_cut = any_cut;
+        self.terminated = Some((terminated, Instant::now()));
         Ok(())
     }
 }

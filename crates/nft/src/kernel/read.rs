@@ -57,6 +57,11 @@ impl Kernel {
             (shape.flags & SetShape::ANONYMOUS == 0).then_some((set.text(2)?.to_owned(), shape))
         })?;
         for (name, shape) in sets {
+            // Packets fill such a set, so its elements are no part of the rules.
+            if shape.flags & SetShape::DYNAMIC != 0 {
+                image.sets.insert(name, SetImage { shape, elements: Arc::default() });
+                continue;
+            }
             let lists = self.list(Object::Elements, Some(&name), |list| {
                 Some(list.nested(3).entries().filter_map(element).collect::<Vec<_>>())
             })?;

@@ -91,11 +91,12 @@ fn largest(operations: &[Operation<'_>]) -> Option<String> {
 fn feature(operation: &Operation<'_>) -> Option<&'static str> {
     match operation {
         Operation::AddTable | Operation::AddChain(_, Some(_)) => Some(FEATURE),
-        Operation::AddRule(_, rule) => {
-            rule.expressions().iter().find_map(|expression| match &*expression.name {
-                "ct" => Some("nft_ct with conntrack marks (CONFIG_NFT_CT, CONFIG_NF_CONNTRACK_MARK)"),
-                _ => None,
-            })
+        Operation::AddRule(_, rule)
+            if rule.expressions().iter().any(|expression| expression.name == "ct") =>
+        {
+            Some(
+                "nft_ct with conntrack labels and marks (CONFIG_NFT_CT, CONFIG_NF_CONNTRACK_LABELS and _MARK)",
+            )
         }
         _ => None,
     }

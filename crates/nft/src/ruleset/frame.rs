@@ -1,17 +1,15 @@
 //! The chains that every node has, and the maps by which they find a pod's own.
 
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
 
 use fairlead_model::address::Family;
 use fairlead_model::policy::{ByDirection, Direction};
-use fairlead_model::ports::Protocol;
 
 use super::build::as_tcp_reply;
-use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Shares, Then, digit, way};
+use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Shares, Then, digit, reply_check, way};
 use crate::NodeAddresses;
 
-/// The whole conntrack mark of a flow that we have cut. One bit might be somebody else's too.
+/// The conntrack mark by which the first release terminated a flow. It holds until a sweep puts the label in its place.
 pub(crate) const CUT_MARK: u32 = 0xfa1e_dead;
 /// After DNAT and just ahead of SNAT (100), so that both real ends show; IPVS skips the forward hook.
 const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
@@ -19,8 +17,6 @@ const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
 /// After IPVS has taken the packets that are for its Services.
 const POD_TO_NODE: (Hook, i32) = (Hook::Input, 101);
 pub(crate) const TO_POD_CHAIN: &str = "to_pod";
-const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
-const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
 
 pub(crate) fn isolated_set(direction: Direction, family: Family) -> String {
     format!("isolated_{}", dispatch_map(direction, family))
@@ -109,6 +105,8 @@ impl Ruleset {
         self.sets.extend(self.shares.address_sets());
         self.sets.extend(Self::of_node_addresses(&NodeAddresses::default()).sets);
         let mut exempt = vec![
+            // Setting the label again changes nothing, but only such a rule makes room for labels in new entries.
+            Rule::new([Match::Terminated, Match::SetTerminated], Then::Drop),
             Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
             Rule::new([Match::EstablishedOrRelated], Then::Accept),
             Rule::new([Match::NeighbourDiscovery], Then::Accept),
@@ -132,27 +130,27 @@ impl Ruleset {
             }
         }
 
-        // Conntrack adopts a TCP flow that it has not seen as if the first to speak had opened it. If
-        // that is the server, a forbidden client would get in, so such a packet must pass as a reply too.
-        let server_speaks_first = [
-            Match::NewConnection,
-            Match::Protocol(Protocol::Tcp),
-            Match::NoSyn,
-            Match::PortRange(End::Source, SERVER_PORTS),
-            Match::PortRange(End::Destination, CLIENT_PORTS),
-        ];
-        let adopted = Rule::new(server_speaks_first, Then::Jump("adopted".into()));
         let exemptions = || vec![Rule::new([], Then::Jump("exempt".into()))];
         for (name, hook, first, direction) in [
-            // Ahead of the exemptions, because that server may be the node.
-            ("from_pod", FROM_POD, [vec![adopted], exemptions()].concat(), Direction::Egress),
+            // Ahead of the exemptions, because the server may be the node.
+            (
+                "from_pod",
+                FROM_POD,
+                [reply_check::postrouting_rules(), exemptions()].concat(),
+                Direction::Egress,
+            ),
             (TO_POD_CHAIN, TO_POD, exemptions(), Direction::Ingress),
-            ("pod_to_node", POD_TO_NODE, [exemptions(), to_node].concat(), Direction::Egress),
+            (
+                "pod_to_node",
+                POD_TO_NODE,
+                [vec![reply_check::server_rule()], exemptions(), to_node].concat(),
+                Direction::Egress,
+            ),
         ] {
             let rules = [first, judge[direction].clone()].concat();
             self.chains.insert(name.into(), Chain { hook: Some(hook), rules });
         }
         self.chains.insert("exempt".into(), Chain { hook: None, rules: exempt });
-        self.chains.insert("adopted".into(), Chain { hook: None, rules: replies });
+        self.add_reply_check(replies);
     }
 }

@@ -4,6 +4,7 @@ mod build;
 mod frame;
 mod judge;
 mod parts;
+mod reply_check;
 mod share;
 mod text;
 
@@ -19,6 +20,9 @@ use fairlead_model::ports::{PortSet, Protocol};
 pub(crate) use self::frame::{CUT_MARK, TO_POD_CHAIN, isolated_set};
 pub(crate) use self::parts::whole_of;
 pub(crate) use self::share::{Shares, Usage};
+
+/// How long an idle connection stays in its set: conntrack's own default, five days.
+pub(crate) const CONNECTION_TIMEOUT_SECONDS: u64 = 432_000;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {
@@ -47,6 +51,8 @@ pub(crate) enum Set {
     Jumps(Family, BTreeMap<IpAddr, String>),
     Cidrs(Family, AddressSet),
     Ports(PortSet),
+    /// TCP connections by their addresses and ports, the client first. Packets fill it, and the agent does not.
+    Connections(Family),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -82,10 +88,20 @@ pub(crate) enum Match {
     PortRange(End, RangeInclusive<u16>),
     PortSet(End, String),
     ConnectionMark(u32),
+    /// The connection has our conntrack label.
+    Terminated,
+    /// Matches every packet, and sets that label.
+    SetTerminated,
+    /// Whether the packet goes in conntrack's original direction.
+    SentByClient(bool),
+    /// The set has this connection, with the source as its client.
+    Connection(Family, String),
     EstablishedOrRelated,
     NewConnection,
     /// Follows a match on TCP.
     NoSyn,
+    /// Follows a match on TCP.
+    AnyTcpFlag(u8),
     NeighbourDiscovery,
     /// Matches every packet, and counts it.
     Counter,
@@ -104,6 +120,9 @@ pub(crate) enum Then {
     Jump(String),
     /// Jumps to the chain that a map has for the address, if it has one.
     Dispatch(End, Family, String),
+    /// Adds the connection, whose client is at this end, to a set, or renews it; the chain goes on.
+    UpdateConnection(End, Family, String),
+    DeleteConnection(End, Family, String),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -121,7 +140,7 @@ impl End {
         }
     }
 
-    fn other(self) -> Self {
+    pub fn other(self) -> Self {
         match self {
             Self::Source => Self::Destination,
             Self::Destination => Self::Source,

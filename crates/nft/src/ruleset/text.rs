@@ -5,8 +5,9 @@ use std::fmt::{self, Display, Formatter};
 use fairlead_model::address::Family;
 use fairlead_model::ports::PortSet;
 
-use super::{End, Hook, Match, Rule, Ruleset, Set, Then};
+use super::{CONNECTION_TIMEOUT_SECONDS, End, Hook, Match, Rule, Ruleset, Set, Then};
 use crate::TABLE;
+use crate::conntrack::TERMINATED_BIT;
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 
 impl Display for Ruleset {
@@ -70,6 +71,11 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
         Set::Cidrs(family, cidrs) => {
             ("set", format!("{}; flags interval", key(family)), texts(cidrs.cidrs(), |cidr| cidr.to_string()))
         }
+        Set::Connections(family) => (
+            "set",
+            format!("{0} . {0} . inet_service . inet_service; flags dynamic,timeout", key(family)),
+            Vec::new(),
+        ),
         Set::Ports(ports) => ("set", "inet_service; flags interval".into(), vec![ports.to_string()]),
     }
 }
@@ -84,6 +90,13 @@ impl Display for Rule {
             Then::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
             Then::Return => f.write_str("return"),
             Then::Jump(chain) => write!(f, "jump {chain}"),
+            Then::UpdateConnection(client, family, set) => {
+                let key = connection(*client, *family);
+                write!(f, "update @{set} {{ {key} timeout {CONNECTION_TIMEOUT_SECONDS}s }}")
+            }
+            Then::DeleteConnection(client, family, set) => {
+                write!(f, "delete @{set} {{ {} }}", connection(*client, *family))
+            }
             Then::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
         }
     }
@@ -102,6 +115,12 @@ impl Display for Match {
             }
             Self::PortSet(end, set) => write!(f, "th {}port @{set}", letter(*end)),
             Self::ConnectionMark(mark) => write!(f, "ct mark {mark:#x}"),
+            Self::Terminated => write!(f, "ct label {TERMINATED_BIT}"),
+            Self::SetTerminated => write!(f, "ct label set {TERMINATED_BIT}"),
+            Self::SentByClient(true) => f.write_str("ct direction original"),
+            Self::SentByClient(false) => f.write_str("ct direction reply"),
+            Self::Connection(family, set) => write!(f, "{} @{set}", connection(End::Source, *family)),
+            Self::AnyTcpFlag(flags) => write!(f, "tcp flags & {flags:#x} != 0"),
             Self::EstablishedOrRelated => f.write_str("ct state established,related"),
             Self::NewConnection => f.write_str("ct state new"),
             Self::NoSyn => f.write_str("tcp flags & syn == 0"),
@@ -114,6 +133,13 @@ impl Display for Match {
 
 fn address(end: End, family: Family) -> String {
     format!("{} {}addr", if family == Family::V4 { "ip" } else { "ip6" }, letter(end))
+}
+
+fn connection(client: End, family: Family) -> String {
+    let ends = [client, client.other()];
+    let [client_address, server_address] = ends.map(|end| address(end, family));
+    let [client_port, server_port] = ends.map(letter);
+    format!("{client_address} . {server_address} . th {client_port}port . th {server_port}port")
 }
 
 fn letter(end: End) -> char {
