@@ -19,6 +19,8 @@ pub enum Error {
     Other { attempt: String, cause: String },
     #[error("{0}")]
     Bypass(String),
+    #[error("a dry run shows that the agent could not take over from Azure NPM: {0}")]
+    DryRun(Box<Self>),
 }
 
 impl Error {

@@ -17,6 +17,9 @@ pub(crate) struct Image {
 }
 
 impl Image {
+    /// The flag of a table whose chains see no packets.
+    pub const DORMANT: u32 = 0x1;
+
     /// Changes a part of it from what it `had` to what is `wanted`. The sets of a part may lack others' elements.
     pub fn amend(&mut self, had: Self, mut wanted: Self) {
         had.chains.keys().for_each(|name| _ = self.chains.remove(name));

@@ -14,7 +14,6 @@ use crate::lower::{self, ACCEPT, DROP, JUMP, RETURN};
 use crate::ruleset::TO_POD_CHAIN;
 
 const GOTO: i32 = -4;
-const DORMANT: u32 = 0x1;
 const CLIENT_PORT: u16 = 40_000;
 /// The kernel's own limit.
 const MOST_JUMPS: usize = 16;
@@ -59,7 +58,7 @@ impl Packet {
         let hook = if to_node { lower::INPUT } else { lower::POSTROUTING };
         let mut sides = ByDirection::<Option<Held>>::default();
         for (name, chain) in
-            image.chains.iter().filter(|_| image.flags.is_some_and(|flags| flags & DORMANT == 0))
+            image.chains.iter().filter(|_| image.flags.is_some_and(|flags| flags & Image::DORMANT == 0))
         {
             let Some(base) = chain.base.as_ref().filter(|base| base.hook == hook) else { continue };
             let by_policy = || {

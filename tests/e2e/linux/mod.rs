@@ -19,6 +19,7 @@ mod node_addresses;
 mod operating;
 mod preflight;
 mod random;
+mod reporting;
 mod semantics;
 mod standby;
 mod writes;

@@ -9,7 +9,7 @@ use super::bed::{Bed, FAIRLEAD, tcp};
 use super::objects::*;
 
 #[track_caller]
-fn wait_until_blamed(bed: &Bed, cause: &str) {
+pub fn wait_until_blamed(bed: &Bed, cause: &str) {
     wait_until(&format!("/readyz to name {cause}"), PATIENCE, || {
         let response = bed.agent().get("/readyz");
         response.status == 503 && response.body.contains(cause)

@@ -146,6 +146,35 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
 }
 
 #[test]
+fn standing_by_is_ready_only_once_the_kernel_would_accept_the_table() {
+    let bed = require!(Bed::routed());
+    let iptables = require!(Iptables::new(bed.netns(), "nft"));
+    let mut shop = Shop::new(bed, iptables);
+    // The kernel allows 1,024 chains on one hook.
+    ruleset::nft(shop.bed.netns(), "add table ip crowd");
+    for step in 0..8 {
+        let chain =
+            |n| format!("add chain ip crowd c{step}_{n} {{ type filter hook postrouting priority 0; }}\n");
+        ruleset::nft(shop.bed.netns(), &(0..127).map(chain).collect::<String>());
+    }
+    shop.bed.netns().run(
+        "for n in $(seq 8); do nft add chain ip crowd last$n '{ type filter hook postrouting priority 0; }' || break; done",
+    );
+    shop.bed.stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
+    shop.bed.write();
+
+    let agent = shop.spec.clone().manifests(shop.bed.manifest()).start();
+    wait_until("/readyz to give the kernel's refusal", PATIENCE, || {
+        let response = agent.get("/readyz");
+        assert_eq!(response.status, 503, "{}", response.body);
+        response.body.contains("could not take over from Azure NPM: cannot add the nftables chain")
+    });
+    ruleset::nft(shop.bed.netns(), "delete table ip crowd");
+    shop.wait_standing_by(&agent);
+    assert!(!shop.bed.netns().run("nft list tables").contains("fairlead"));
+}
+
+#[test]
 fn an_npm_that_does_not_enforce_is_not_relied_on() {
     for backend in Iptables::BACKENDS {
         let bed = require!(Bed::routed());

@@ -1,5 +1,7 @@
 //! The Linux back end: whatever orders have gathered go into the kernel as one batch.
 
+mod watchdog;
+
 use std::time::{Duration, Instant};
 
 use fairlead_model::plan::NodePlan;
@@ -11,6 +13,7 @@ use tokio::sync::mpsc;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::sleep_until;
 
+use self::watchdog::Watchdog;
 use super::PolicyConfig;
 use super::backend::{Condition, Confirmation, Link, Order};
 use super::denials::Logged;
@@ -89,7 +92,8 @@ impl Backend {
                 self.revision = update.revision;
                 live.get_or_insert_default().apply(&update);
             }
-            let isolated = live.iter().flat_map(NodePlan::enforced);
+            let plan = live.as_ref().or(saved.as_ref().map(|saved| &saved.plan));
+            let isolated = plan.into_iter().flat_map(NodePlan::enforced);
             let open_pods = isolated.map(|(uid, pod)| PodReport {
                 uid: uid.clone(),
                 pod: pod.pod.clone(),
@@ -108,9 +112,12 @@ impl Backend {
         let Some(mut tampering) = listen("nft-monitor", move || table.wait()) else { return };
         let Some(mut address_changes) = listen("address-monitor", move || addresses.wait()) else { return };
         let mut next_address_read = Instant::now();
+        let mut links_changed = false;
         let (mut orders, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
         let (mut next_read, mut pods_changed) = (Instant::now(), false);
+        let watchdog = Watchdog::spawn(self.link.condition.clone());
         loop {
+            watchdog.busy();
             let now = Instant::now();
             let converged = blocking(|| enforcer.converge(now)).await;
             self.metrics.add(&mut enforcer);
@@ -120,16 +127,22 @@ impl Backend {
             }
             let is_routine = next_check <= now;
             next_check = if is_routine { beat::after(now, self.config.resync) } else { next_check };
-            if std::mem::take(&mut pods_changed) || is_routine {
+            if pods_changed || links_changed || is_routine {
+                pods_changed = false;
+                links_changed = false;
+                watchdog.set_enforced_pods(enforcer.enforced_pods());
                 datapath = blocking(|| enforcer.check_datapath()).await;
             }
+            // It holds up no pod's start, since Azure NPM enforces meanwhile.
+            let takeover = blocking(|| enforcer.check_takeover(now)).await;
             // A counter must be seen at zero for its first increase to show.
             if is_routine || enforcer.has_other_ledgers() {
                 self.metrics
                     .add_denied(blocking(|| enforcer.take_denied_packets(self.logged.take(), now)).await);
             }
             let due = if converged.is_ok() { enforcer.deadline() } else { Some(Instant::now() + RETRY) };
-            self.publish(converged.and(datapath.clone()).err(), enforcer.troubled_pods());
+            watchdog.idle();
+            self.publish(converged.and(datapath.clone()).and(takeover).err(), enforcer.troubled_pods());
 
             tokio::select! {
                 () = sleep_until(due.map_or(next_check, |due| due.min(next_check)).into()) => {}
@@ -145,6 +158,7 @@ impl Backend {
                         return;
                     }
                     enforcer.suspect_address_change();
+                    links_changed = true;
                     next_address_read = Instant::now() + ADDRESS_READ_INTERVAL;
                 }
                 count = self.link.orders.recv_many(&mut orders, Link::ORDERS_AT_ONCE) => if count == 0 {
@@ -164,6 +178,7 @@ impl Backend {
                         tampering.try_recv().into_iter().for_each(|()| enforcer.suspect_drift());
                         // The sandbox may have an address that was the node's a moment ago.
                         if address_changes.try_recv().is_ok() {
+                            links_changed = true;
                             enforcer.suspect_address_change();
                         }
                         self.waiting.push(confirmation);

@@ -7,19 +7,23 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
+use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, Otherwise, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::report::{PodReport, Trouble};
+use fairlead_model::{ObjectName, Uid};
 
 use self::flows::Flows;
 pub(crate) use self::table::Table;
-use crate::Error;
 use crate::datapath::Datapath;
 use crate::denials::{Ledger, Readings};
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
+use crate::{Error, probe};
 
 const RETRY_REFUSED: Duration = Duration::from_secs(60);
+const DRY_RUN_INTERVAL: Duration = Duration::from_secs(60);
+const DRY_RUN_RETRY: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Debug)]
 pub struct Saved {
@@ -61,7 +65,13 @@ pub struct Enforcer {
     /// The table has been tampered with, and is not yet repaired.
     drifted: bool,
     retry_refused_at: Option<Instant>,
+    /// The table has been seen to equal a plan. One that was only found may list a pod and not isolate it.
+    has_converged: bool,
     table_error: Option<Error>,
+    /// Connections that should have ended may still be open.
+    sweep_error: Option<Error>,
+    /// While standing by: the last result, and when the next is due.
+    dry_run: Option<(Result<(), Error>, Instant)>,
     bypass: Option<Error>,
     tally: Tally,
     denied: Readings,
@@ -86,12 +96,15 @@ impl Enforcer {
             addresses,
             must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || !table.exists()),
+            must_read: table.is_dormant(),
             table,
             authority: if follows_saved { Authority::Saved } else { Authority::None },
-            must_read: false,
             drifted: false,
             retry_refused_at: None,
+            has_converged: false,
             table_error: None,
+            sweep_error: None,
+            dry_run: None,
             bypass: None,
             tally: Tally::default(),
             denied: Readings::default(),
@@ -152,7 +165,9 @@ impl Enforcer {
 
     fn converge_plan(&mut self, now: Instant) -> Result<(), Error> {
         if self.authority == Authority::None {
-            if self.must_read && self.table.restore(&mut self.tally)? {
+            let restored = if self.must_read { self.table.restore(&mut self.tally) } else { Ok(false) };
+            self.table_error = restored.clone().err();
+            if restored? {
                 self.note_repair();
             }
             // With no table to guard, the first plan must still look before it writes.
@@ -168,19 +183,49 @@ impl Enforcer {
             self.retry_refused_at.get_or_insert(now + RETRY_REFUSED);
         }
         let table = &self.table;
-        self.flows.sweep(|| table.ruleset(), &table.allow_to_node, &mut self.datapath, &mut self.tally, now)
+        let swept = self.flows.sweep(
+            || table.ruleset(),
+            &table.allow_to_node,
+            &mut self.datapath,
+            &mut self.tally,
+            now,
+        );
+        self.sweep_error = swept.clone().err();
+        swept
     }
 
     /// When to call [`Self::converge`] again, if nothing happens before.
     pub fn deadline(&self) -> Option<Instant> {
-        self.flows.due().into_iter().chain(self.retry_refused_at).min()
+        let dry_run = self.dry_run.as_ref().map(|(_, due)| *due);
+        [self.flows.due(), self.retry_refused_at, dry_run].into_iter().flatten().min()
+    }
+
+    /// Fails if the agent stands by with no table, and the kernel would refuse one.
+    ///
+    /// The dry run has every kind of rule, and not the pods' own. Had the kernel refused one of those, the
+    /// agent would still take over and isolate that pod.
+    pub fn check_takeover(&mut self, now: Instant) -> Result<(), Error> {
+        let modes = &self.table.plan.modes;
+        if !modes.stands_by() || modes.chosen() != Mode::Enforce {
+            self.dry_run = None;
+            return Ok(());
+        }
+        self.dry_run.take_if(|(_, due)| *due <= now);
+        let (result, _) = self.dry_run.get_or_insert_with(|| match probe::rules(&self.table.allow_to_node) {
+            Ok(_) => (Ok(()), now + DRY_RUN_INTERVAL),
+            Err(error) => (Err(Error::DryRun(error.into())), now + DRY_RUN_RETRY),
+        });
+        result.clone()
     }
 
     /// Fails if pods' traffic can avoid the table.
     pub fn check_datapath(&mut self) -> Result<(), Error> {
         let pods = self.table.plan.endpoints.values().flat_map(|pod| pod.addresses.iter().copied());
         self.datapath.check(pods).inspect(|()| self.bypass = None).inspect_err(|error| {
-            self.bypass = matches!(error, Error::Bypass(_)).then(|| error.clone());
+            // A check that could not be made does not clear an earlier finding.
+            if matches!(error, Error::Bypass(_)) {
+                self.bypass = Some(error.clone());
+            }
         })
     }
 
@@ -199,6 +244,10 @@ impl Enforcer {
         self.denied.increases(ledgers, logged, now, |ledger| self.table.kernel.packets(&ledger.chain()).ok())
     }
 
+    pub fn enforced_pods(&self) -> Vec<(Uid, ObjectName)> {
+        self.table.plan.enforced().map(|(uid, pod)| (uid.clone(), pod.pod.clone())).collect()
+    }
+
     pub fn troubled_pods(&self) -> Vec<PodReport> {
         let isolated = self.table.plan.enforced().filter(|(_, pod)| !pod.addresses.is_empty());
         let reports = isolated.filter_map(|(uid, pod)| {
@@ -207,10 +256,12 @@ impl Enforcer {
                 || denied.any(|(way, _)| pod.addresses.iter().any(|ip| !self.table.isolates(way, *ip)));
             let (trouble, error) = match (&self.bypass, &self.table_error, &self.table.shortchanged) {
                 (Some(bypass), ..) => (Trouble::Unenforced, bypass),
-                (_, Some(error), _) if self.drifted || is_open() => (Trouble::Unenforced, error),
+                (_, Some(error), _) if self.drifted || !self.has_converged || is_open() => {
+                    (Trouble::Unenforced, error)
+                }
                 (_, Some(error), _) => (Trouble::Stale, error),
                 (.., Some((pods, error))) if pods.contains(uid) => (Trouble::Rejected, error),
-                _ => return None,
+                _ => (Trouble::Stale, self.sweep_error.as_ref()?),
             };
             Some(PodReport { uid: uid.clone(), pod: pod.pod.clone(), trouble, message: error.to_string() })
         });
@@ -221,6 +272,7 @@ impl Enforcer {
         let commits_before = self.tally.commits;
         // An edit can fail on a change that the monitor has yet to report.
         self.edit().or_else(|_| self.edit()).or_else(|_| self.table.replace(&mut self.tally))?;
+        self.has_converged = true;
         let differed_from_saved =
             std::mem::take(&mut self.should_match_saved) && self.tally.commits > commits_before;
         if std::mem::take(&mut self.drifted) || differed_from_saved {

@@ -73,6 +73,10 @@ impl<K: Nftables> Table<K> {
         self.installed.flags.is_some()
     }
 
+    pub fn is_dormant(&self) -> bool {
+        self.installed.flags.is_some_and(|flags| flags & Image::DORMANT != 0)
+    }
+
     pub fn isolates(&self, direction: Direction, address: IpAddr) -> bool {
         let set = self.installed.sets.get(&isolated_set(direction, Family::of(address)));
         set.is_some_and(|set| set.elements.contains(&Element::new(octets(address))))
@@ -158,10 +162,11 @@ impl<K: Nftables> Table<K> {
 
     /// For when there is no plan to go by: puts back what was last there. Returns whether it had to.
     pub fn restore(&mut self, tally: &mut Tally) -> Result<bool, Error> {
-        let drifted = self.exists() && self.kernel.read()? != self.installed;
+        let drifted = self.is_dormant() || (self.exists() && self.kernel.read()? != self.installed);
         if drifted {
             commit(&mut self.kernel, &diff::replacement(&self.installed), tally)
                 .map_err(|rejection| rejection.error)?;
+            self.installed.flags = Some(0);
         }
         Ok(drifted)
     }

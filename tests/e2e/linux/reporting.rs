@@ -1,0 +1,112 @@
+//! The agent never reports rules as in force while a pod may be open.
+
+use std::fs;
+use std::io::Write;
+use std::process::{Command, Stdio};
+
+use fairlead_lab::pods::{Outcome, assert_answered};
+use fairlead_lab::{AgentSpec, PATIENCE, require, tool, wait_until, write_then_rename};
+use serde_json::json;
+
+use super::bed::{Bed, FAILED_COMMITS, FAIRLEAD, tcp, wait_for_all};
+use super::objects::*;
+use super::preflight::wait_until_blamed;
+use super::ruleset::{self, TABLE, nft};
+
+const UNENFORCED: &str = "fairlead_pods_unenforced";
+const DEGRADED: &str = "fairlead_pods_degraded";
+
+#[test]
+fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail() {
+    let mut bed = require!(Bed::routed());
+    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    // The kernel refuses every write to a table that another process owns, until that one exits.
+    let mut nft = bed.netns().command("nft");
+    let mut owner = nft.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut commands = owner.stdin.take().unwrap();
+    writeln!(commands, "add table {TABLE} {{ flags owner; }}").unwrap();
+    for (digit, address) in [4, 6].into_iter().zip(web.addresses()) {
+        let set = format!("type ipv{digit}_addr; elements = {{ {address} }};");
+        writeln!(commands, "add set {TABLE} isolated_in{digit} {{ {set} }}").unwrap();
+    }
+    wait_until("the table to be taken", PATIENCE, || ruleset::text(bed.netns()).contains("2001:db8::1"));
+
+    bed.stage([local("web", &web), ingress("closed", "web", json!([]))]);
+    bed.launch();
+    wait_until("the open pod to be counted", PATIENCE, || {
+        bed.count(FAILED_COMMITS) > 0 && bed.count(UNENFORCED) == 1
+    });
+    assert_answered(&tcp(&stranger, &web, 80));
+
+    drop(commands);
+    owner.wait().unwrap();
+    wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
+    wait_until("the alarm to end", PATIENCE, || bed.count(UNENFORCED) == 0);
+}
+
+#[test]
+fn a_dormant_table_is_woken_even_without_a_current_plan() {
+    let mut bed = require!(Bed::routed());
+    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    bed.apply([local("web", &web), deny_all()]);
+    bed.stop();
+    fs::write(bed.spec.state_dir().join("policy.behind"), "").unwrap();
+    nft(bed.netns(), &format!("add table {TABLE} {{ flags dormant; }}"));
+    assert_answered(&tcp(&stranger, &web, 80));
+
+    let _agent = bed.spec.clone().kubeconfig(bed.netns().dir().join("missing")).start();
+    wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
+}
+
+#[test]
+fn saved_pods_are_counted_as_unenforced_while_neither_the_kernel_nor_the_cluster_answers() {
+    let mut bed = require!(Bed::routed());
+    bed.apply([local("web", &bed.pod(1)), deny_all()]);
+    let isolated = bed.count("fairlead_pods_isolated") as f64;
+    bed.stop();
+    nft(bed.netns(), &format!("delete table {TABLE}"));
+
+    let mut unprivileged = Command::new(require!(tool("setpriv")));
+    unprivileged.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", FAIRLEAD]);
+    let agent = AgentSpec::from_command(bed.netns(), &unprivileged)
+        .flag("--cni-socket", bed.spec.cni_socket())
+        .flag("--state-dir", bed.spec.state_dir())
+        .kubeconfig(bed.netns().dir().join("missing"))
+        .start();
+    wait_until("the open pods to be counted", PATIENCE, || agent.metric(UNENFORCED) == Some(isolated));
+}
+
+/// A stand-in for Cilium: only the link by which it is known. The resync is an hour away.
+#[test]
+fn a_link_that_bypasses_the_table_is_reported_as_it_appears() {
+    let mut bed = require!(Bed::routed());
+    bed.apply([local("web", &bed.pod(1)), deny_all()]);
+    bed.netns().run("ip link add cilium_host type veth peer name cilium_net");
+    wait_until_blamed(&bed, "Cilium");
+    assert!(bed.count(UNENFORCED) > 0);
+}
+
+/// A pipe in place of a sysctl stands in for a kernel that does not answer. Only the agent sees it.
+#[test]
+fn a_back_end_that_is_stuck_is_not_ready() {
+    let mut bed = require!(Bed::routed());
+    let sysctls = bed.netns().dir().join("sysctls");
+    let (sysctl, pipe) = (sysctls.join("bridge/bridge-nf-call-iptables"), sysctls.join("pipe"));
+    fs::create_dir_all(sysctls.join("bridge")).unwrap();
+    let mut command = Command::new(require!(tool("unshare")));
+    command.args(["--mount", "sh", "-ec", r#"mount --bind "$0" /proc/sys/net; exec "$@""#]);
+    command.arg(&sysctls).arg(FAIRLEAD);
+    bed.spec = AgentSpec::from_command(bed.netns(), &command)
+        .flag("--cni-socket", bed.spec.cni_socket())
+        .flag("--resync", "200ms");
+    bed.apply([local("web", &bed.pod(1)), deny_all()]);
+
+    bed.netns().run(&format!("mkfifo '{0}'; ln '{0}' '{1}'", pipe.display(), sysctl.display()));
+    wait_until_blamed(&bed, "a call to the kernel has taken over");
+    assert_eq!(bed.count(DEGRADED), bed.count("fairlead_pods_isolated"));
+
+    write_then_rename(&sysctl, "1");
+    fs::write(&pipe, "1").unwrap();
+    bed.agent().wait_ready();
+    assert_eq!(bed.count(DEGRADED), 0);
+}
