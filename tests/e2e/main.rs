@@ -19,4 +19,5 @@ mod questions;
 mod snat;
 mod supply;
 mod taint;
+mod vm;
 mod windows;

@@ -1,0 +1,28 @@
+//! Tests that run inside the virtual machine, one at a time.
+//!
+//! Emulation makes every process slow to start, so each test puts one node through several scenarios.
+
+mod conntrack;
+mod ipvs;
+mod isolation;
+mod modules;
+
+use fairlead_lab::pods::{Host, Probe, Traffic};
+use fairlead_lab::vm::assert_in_guest;
+
+use crate::linux::bed::{Bed, tcp, udp};
+
+fn routed_node() -> Bed {
+    assert_in_guest();
+    Bed::routed().unwrap()
+}
+
+/// Raw SCTP probes are left out, because this kernel's own SCTP stack would answer them.
+fn tcp_and_udp(client: &Host, server: &Host, port: u16) -> Vec<Probe> {
+    [tcp(client, server, port), udp(client, server, port)].concat()
+}
+
+/// For [`fairlead_lab::sctp::Servers`].
+fn sctp(client: &Host, server: &Host, port: u16) -> Vec<Probe> {
+    client.probes(server, Traffic::Sctp(port))
+}

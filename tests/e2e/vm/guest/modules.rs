@@ -1,0 +1,102 @@
+//! What the guest's kernel lacks, and what an agent that stands by for Azure NPM says about a missing module.
+
+use std::fs;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use fairlead_lab::iptables::Iptables;
+use fairlead_lab::pods::{Outcome, assert_answered};
+use fairlead_lab::vm::assert_in_guest;
+use fairlead_lab::{Netns, PATIENCE, holds_for, run, wait_until};
+
+use super::{routed_node, tcp_and_udp};
+use crate::linux::bed::wait_for_all;
+use crate::linux::objects::*;
+use crate::npm::stand_in::{running_npm, wait_standing_by};
+
+const A_DAY: u64 = 86400;
+
+#[test]
+#[ignore = "runs in the virtual machine"]
+fn the_kernel_lacks_what_azure_linux_lacks() {
+    assert_in_guest();
+    let netns = Netns::new("modules").unwrap();
+    let load = |family: &str, rule: &str| {
+        let table =
+            format!("table {family} t {{ chain c {{ type filter hook prerouting priority 0; {rule}; }}; }}");
+        netns.command("nft").arg(table).output().unwrap()
+    };
+    // Azure Linux has this one, and nothing has loaded its module yet.
+    let control = load("ip", "fib saddr type local");
+    assert!(control.status.success(), "{control:?}");
+
+    for (family, rule) in [
+        ("inet", "fib saddr type local"),
+        ("ip6", "fib saddr type local"),
+        ("inet", "socket transparent 1"),
+        ("bridge", "meta ibrname cni0"),
+        ("bridge", "ether type ip reject"),
+        ("bridge", "ct state established"),
+    ] {
+        let output = load(family, rule);
+        let refused = String::from_utf8_lossy(&output.stderr).contains("Could not process rule");
+        assert!(refused, "{rule} in the {family} family: {output:?}");
+    }
+}
+
+/// A module that is unloaded, and that the kernel cannot load until this is dropped.
+struct HiddenModule(PathBuf);
+
+impl HiddenModule {
+    fn new(name: &str) -> Self {
+        let found = run(Command::new("find").args(["/lib/modules", "-name", &format!("{name}.ko*")]));
+        let file = PathBuf::from(found.trim());
+        fs::rename(&file, file.with_added_extension("hidden")).unwrap();
+        // The kernel frees an earlier test's namespace, and so its rules, in the background.
+        wait_until(&format!("{name} to unload"), PATIENCE, || {
+            Command::new("rmmod").arg(name).output().unwrap();
+            !fs::exists(format!("/sys/module/{name}")).unwrap()
+        });
+        Self(file)
+    }
+}
+
+impl Drop for HiddenModule {
+    fn drop(&mut self) {
+        fs::rename(self.0.with_added_extension("hidden"), &self.0).unwrap();
+    }
+}
+
+/// NPM is a stand-in: a pod's status, and a chain of its name.
+#[test]
+#[ignore = "runs in the virtual machine"]
+fn an_agent_that_stands_by_is_ready_only_if_it_could_take_over() {
+    let mut bed = routed_node();
+    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    let probes = tcp_and_udp(&stranger, &web, 80);
+    let npm_rules = [
+        ":AZURE-NPM - [0:0]",
+        "-A FORWARD -m conntrack --ctstate NEW -j AZURE-NPM",
+        "-A AZURE-NPM -p udp --dport 81 -j DROP",
+    ];
+    Iptables::new(bed.netns(), "nft").unwrap().commit("filter", &npm_rules);
+    bed.spec = bed.spec.clone().flag("--resync", "2s").env("PATH", "/bin");
+    bed.stage([local("web", &web), deny_all(), running_npm(A_DAY)]);
+
+    // Our table needs this module, and NPM's rules do not.
+    let nft_ct = HiddenModule::new("nft_ct");
+    bed.launch();
+    wait_until("/readyz to name the module", PATIENCE, || bed.agent().get("/readyz").body.contains("nft_ct"));
+    holds_for("the agent is not ready", Duration::from_secs(3), || !bed.agent().is_ready());
+
+    drop(nft_ct);
+    wait_standing_by(bed.agent(), true);
+    assert_answered(&probes);
+
+    bed.unstage(&running_npm(A_DAY));
+    bed.stage([local("new", &bed.pod(2))]);
+    bed.write();
+    wait_standing_by(bed.agent(), false);
+    wait_for_all(&probes, Outcome::Dropped);
+}
