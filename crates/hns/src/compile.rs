@@ -5,12 +5,12 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::{AddressSet, Family};
-use fairlead_model::digest::Digest;
 use fairlead_model::plan::{Action, Filter, NodePlan, Otherwise, PeerPort, PeerSetName, Peers, Profile};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Ports};
 
 use crate::acl::{Acl, Acls, Purpose, Traffic};
+use crate::retained::{Retained, purpose_of};
 
 /// HNS documents no limit; Microsoft advised Calico to split lists at this length.
 const LONGEST_LIST: usize = 4000;
@@ -20,15 +20,16 @@ type Service = (Option<u8>, Option<PortSet>);
 
 /// The ACLs for a pod, apart from those that depend on what else its endpoint holds.
 pub fn compile(plan: &NodePlan, profile: &Profile, allow_to_node: &Ports) -> BTreeSet<Acl> {
-    compile_over(plan, profile, allow_to_node, &Acls::new())
+    compile_over(plan, profile, allow_to_node, &Acls::new(), &Retained::default())
 }
 
-/// As [`compile`], but a peer set that is not yet synced keeps the members that `installed` has.
+/// As [`compile`], but a peer set that is not yet synced also has the members that it retains.
 pub(crate) fn compile_over(
     plan: &NodePlan,
     profile: &Profile,
     allow_to_node: &Ports,
     installed: &Acls,
+    retained: &Retained,
 ) -> Acls {
     let mut acls = Acls::new();
     for (direction, filter) in profile.iter().filter(|(_, filter)| filter.otherwise == Otherwise::Deny) {
@@ -39,7 +40,12 @@ pub(crate) fn compile_over(
         }
         let grants = Grants::of(filter);
         let cidr_acls = grants.cidr_acls(direction);
-        acls.extend(grants.pod_acls(direction, plan, &cidr_acls, installed));
+        let synced_acls = grants.synced_acls(direction, plan, &cidr_acls);
+        let untagged_acls = grants.untagged_acls(direction, plan, &synced_acls, installed, retained);
+        let admitted = [&cidr_acls[..], &untagged_acls].concat();
+        acls.extend(grants.unsynced_acls(direction, plan, &admitted, installed, retained));
+        acls.extend(synced_acls);
+        acls.extend(untagged_acls);
         acls.extend(cidr_acls);
         acls.insert(Acl::for_all_traffic(direction, Purpose::Block));
     }
@@ -83,55 +89,102 @@ impl<'a> Grants<'a> {
             .collect()
     }
 
-    fn pod_acls(
+    /// The sets that are synced, or those that are not, with their services and known members.
+    fn peer_sets(
+        &self,
+        plan: &NodePlan,
+        synced: bool,
+    ) -> impl Iterator<Item = (&PeerSetName, &Merged, AddressSet)> {
+        self.sets.iter().filter_map(move |(name, merged)| {
+            let set = plan.peer_sets.get(name).filter(|set| set.synced == synced)?;
+            Some((*name, merged, set.members.iter().copied().collect()))
+        })
+    }
+
+    fn synced_acls(&self, direction: Direction, plan: &NodePlan, cidr_acls: &[Acl]) -> Vec<Acl> {
+        (self.peer_sets(plan, true))
+            .flat_map(|(name, merged, members)| pod_acls(direction, name, merged, &members, cidr_acls))
+            .collect()
+    }
+
+    fn unsynced_acls(
         &self,
         direction: Direction,
         plan: &NodePlan,
-        cidr_acls: &[Acl],
+        admitted: &[Acl],
         installed: &Acls,
+        retained: &Retained,
     ) -> Vec<Acl> {
-        let installed_as = |purpose: Purpose| {
-            installed.iter().filter(move |acl| acl.direction == direction && acl.purpose == purpose)
-        };
         let mut acls = Vec::new();
-        for (name, merged) in &self.sets {
-            let Some(set) = plan.peer_sets.get(name) else { continue };
-            let purpose = Purpose::Pods(Some(Digest::of(&name.selector).to_string()));
-            let mut members: AddressSet = set.members.iter().copied().collect();
-            if !set.synced {
-                let untagged: Vec<_> = installed_as(Purpose::Pods(None)).cloned().collect();
-                let tagged: Vec<_> = installed_as(purpose.clone()).cloned().collect();
-                // With no tag, or no known port number, they cannot be rebuilt: keep them as they are.
-                if !untagged.is_empty() || (!tagged.is_empty() && name.port != PeerPort::Irrelevant) {
-                    acls.extend(untagged.into_iter().chain(tagged));
-                    continue;
-                }
-                if !tagged.is_empty() {
-                    members = tagged
-                        .iter()
-                        .flat_map(|acl| &acl.traffic.addresses)
-                        .flat_map(AddressSet::cidrs)
-                        .collect();
+        for (name, merged, mut members) in self.peer_sets(plan, false) {
+            for (port, kept) in retained.members(name, direction, installed) {
+                let numbered = PeerSetName { port, ..name.clone() };
+                match (name.port, port) {
+                    _ if name.port == port => members.insert_all(&kept),
+                    // No known pod has this number for the named port, so no rule has it either.
+                    (PeerPort::Unknown, PeerPort::Number(number)) if !self.sets.contains_key(&numbered) => {
+                        acls.extend(pod_acls(direction, name, &merged.on_port(number), &kept, admitted));
+                    }
+                    _ => {}
                 }
             }
-            for service in merged.services() {
-                acls.extend(allow(
-                    direction,
-                    &purpose,
-                    &service,
-                    Some(&not_admitted(&members, &service, cidr_acls)),
-                ));
+            acls.extend(pod_acls(direction, name, merged, &members, admitted));
+        }
+        acls
+    }
+
+    /// An installed ACL that has lost its `Id` names no set. It stays as far as an unsynced set could allow it.
+    fn untagged_acls(
+        &self,
+        direction: Direction,
+        plan: &NodePlan,
+        synced_acls: &[Acl],
+        installed: &Acls,
+        retained: &Retained,
+    ) -> Vec<Acl> {
+        let mut unsynced = Merged::default();
+        for service in self.peer_sets(plan, false).flat_map(|(_, merged, _)| merged.services()) {
+            unsynced.add(service);
+        }
+        let purpose = Purpose::Pods(None);
+        let mut acls = Vec::new();
+        for acl in installed.iter().filter(|acl| acl.direction == direction && acl.purpose == purpose) {
+            let is_allowed_anyway = synced_acls.iter().any(|synced| synced.traffic == acl.traffic);
+            for (protocol, ports) in unsynced.services() {
+                let limit = Traffic { protocol, ports, addresses: Some(retained.untagged_members(acl)) };
+                let Some(Traffic { protocol, ports, addresses }) = acl.traffic.intersection(&limit) else {
+                    continue;
+                };
+                if is_allowed_anyway {
+                    // Narrowing it would cost a write, and close nothing.
+                    acls.push(acl.clone());
+                } else {
+                    acls.extend(allow(direction, &purpose, &(protocol, ports), addresses.as_ref()));
+                }
             }
         }
         acls
     }
 }
 
-/// The members that no CIDR admits to all of the service. The others come and go without a write.
-fn not_admitted(members: &AddressSet, (protocol, ports): &Service, cidr_acls: &[Acl]) -> AddressSet {
+fn pod_acls(
+    direction: Direction,
+    name: &PeerSetName,
+    merged: &Merged,
+    members: &AddressSet,
+    admitted: &[Acl],
+) -> Vec<Acl> {
+    let for_service = |service| {
+        allow(direction, &purpose_of(name), &service, Some(&not_admitted(members, &service, admitted)))
+    };
+    merged.services().flat_map(for_service).collect()
+}
+
+/// The members that none of `acls` admits to all of the service. The others come and go without a write.
+fn not_admitted(members: &AddressSet, (protocol, ports): &Service, acls: &[Acl]) -> AddressSet {
     let needed = Traffic { protocol: *protocol, ports: ports.clone(), addresses: None };
     let mut rest = members.clone();
-    for Traffic { protocol, ports, addresses } in cidr_acls.iter().map(|acl| &acl.traffic) {
+    for Traffic { protocol, ports, addresses } in acls.iter().map(|acl| &acl.traffic) {
         if (Traffic { protocol: *protocol, ports: ports.clone(), addresses: None }).covers(&needed) {
             let Some(addresses) = addresses else { return AddressSet::default() };
             addresses.cidrs().for_each(|cidr| rest.remove(cidr));
@@ -153,6 +206,10 @@ impl Merged {
         // "Any protocol" sorts first, and makes the rest redundant.
         let needed = if self.0.contains_key(&None) { 1 } else { self.0.len() };
         self.0.iter().take(needed).map(|(protocol, ports)| service(*protocol, ports))
+    }
+
+    fn on_port(&self, number: u16) -> Self {
+        Self(self.0.keys().map(|protocol| (*protocol, PortSet::from_iter([number..=number]))).collect())
     }
 
     fn covers(&self, other: &Service) -> bool {

@@ -17,6 +17,7 @@ mod merge;
 mod negotiate;
 mod orphan;
 mod reconciler;
+mod retained;
 mod withdraw;
 
 #[cfg(test)]

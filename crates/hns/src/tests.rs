@@ -18,6 +18,7 @@ use crate::acl::{Acl, Acls, Purpose, Traffic};
 use crate::compile::{compile, compile_over};
 use crate::endpoint::Endpoint;
 use crate::negotiate::Negotiator;
+use crate::retained::Retained;
 use crate::{birth, merge};
 
 fn plan_of(world: &World) -> NodePlan {
@@ -134,7 +135,7 @@ proptest! {
             policies.iter_mut().filter(|_| ids_stripped).for_each(|policy| _ = policy.settings.remove("Id"));
             let held = read(&policies);
             for plan in [&partial, &whole] {
-                let wanted = compile_over(plan, &plan.endpoints[uid].profile, &Ports::NONE, &held.ours);
+                let wanted = compile_over(plan, &plan.endpoints[uid].profile, &Ports::NONE, &held.ours, &Retained::default());
                 assert!(merge::is_in_force(&wanted, &held), "{wanted:#?} over {:#?}", held.ours);
             }
         }

@@ -13,8 +13,9 @@ use uuid::Uuid;
 
 use super::slot::{Slot, isolated};
 use super::{Authority, EAGER_LISTING, Reconciler};
+use crate::acl::Acls;
 use crate::birth::{self, Refused};
-use crate::compile::compile;
+use crate::compile::compile_over;
 
 /// As long as Azure CNI waits for a call to HNS.
 const LONGEST_BIRTH: Duration = Duration::from_secs(120);
@@ -94,7 +95,9 @@ impl Reconciler {
         if !is_enforced {
             return Ok(Vec::new());
         }
-        let wanted = birth::wanted(compile(&self.plan, &pod.profile, &self.options.allow_to_node));
+        let compiled =
+            compile_over(&self.plan, &pod.profile, &self.options.allow_to_node, &Acls::new(), &self.retained);
+        let wanted = birth::wanted(compiled);
         let failures = self.births.failures.get(uid).copied().unwrap_or_default();
         let (acls, cause) = if failures < FAILURES_THAT_MEAN_REJECTION {
             (

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use fairlead_model::mode::{Mode, Npm};
-use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate};
 use fairlead_model::ports::Ports;
 use uuid::Uuid;
 
@@ -34,6 +34,7 @@ use self::slot::{Slot, View, mode_of_unknown_pods};
 use crate::endpoint::Endpoint;
 use crate::hcn::{HcnError, Remedy};
 use crate::job::{Done, Job};
+use crate::retained::Retained;
 
 /// Policies come in bursts, from `kubectl apply` or Helm.
 const POLICY_BURST: Duration = Duration::from_millis(100);
@@ -67,6 +68,7 @@ enum Authority {
 pub struct Reconciler {
     options: Options,
     plan: NodePlan,
+    retained: Retained,
     authority: Authority,
     listing: Chore,
     npm_sets: Chore,
@@ -89,6 +91,7 @@ impl Reconciler {
         Self {
             options,
             authority: if saved.is_some() { Authority::Saved } else { Authority::None },
+            retained: saved.as_ref().map(Retained::from_saved).unwrap_or_default(),
             plan: saved.unwrap_or_default(),
             listing: Chore::new(Access::Read, first_listing),
             npm_sets: Chore::new(Access::Write, now),
@@ -120,7 +123,8 @@ impl Reconciler {
             .map(|(name, _)| name)
             .collect();
         let npm_before = self.plan.modes.npm;
-        self.plan.apply(update);
+        let revokes = self.retained.apply(&mut self.plan, update);
+        let is_unsynced = |name: &PeerSetName| self.plan.peer_sets.get(name).is_some_and(|set| !set.synced);
 
         for slot in self.slots.values_mut().filter(|slot| !slot.owners.is_empty()) {
             if let Some(pod) = slot.owners.iter().find_map(|owner| update.endpoints.get(owner)?.as_ref()) {
@@ -132,7 +136,9 @@ impl Reconciler {
                 || newly_synced.iter().any(|set| slot.peer_sets.contains(set))
             {
                 slot.recompile_by(now + POLICY_BURST);
-            } else if update.peer_sets.keys().any(|set| slot.peer_sets.contains(set)) {
+            } else if update.peer_sets.keys().any(|set| slot.peer_sets.contains(set))
+                || (revokes && slot.peer_sets.iter().any(is_unsynced))
+            {
                 slot.recompile_by(now + self.options.peer_coalesce);
             }
         }
@@ -275,8 +281,13 @@ impl Reconciler {
         if !is_known {
             self.assign_owners(now);
         }
-        let view =
-            View { plan: &self.plan, saved: self.authority == Authority::Saved, options: &self.options, now };
+        let view = View {
+            plan: &self.plan,
+            retained: &self.retained,
+            saved: self.authority == Authority::Saved,
+            options: &self.options,
+            now,
+        };
         let Some(slot) = self.slots.get_mut(&id) else { return };
         self.births.after_read(id, slot, &self.plan, now);
         if let Some(request) = slot.after_read(&view) {

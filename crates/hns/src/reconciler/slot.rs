@@ -19,6 +19,7 @@ use super::rewrites::Rewrites;
 use crate::acl::{Acl, Acls, Purpose};
 use crate::endpoint::{Endpoint, HeldAcl};
 use crate::hcn::HcnError;
+use crate::retained::Retained;
 use crate::{compile, merge};
 
 const LONGEST_RETRY: Duration = Duration::from_secs(8);
@@ -26,6 +27,7 @@ const LONGEST_RETRY: Duration = Duration::from_secs(8);
 /// What a round needs to know of the world.
 pub(super) struct View<'a> {
     pub plan: &'a NodePlan,
+    pub retained: &'a Retained,
     /// The plan is from saved state, and may be out of date.
     pub saved: bool,
     pub options: &'a Options,
@@ -225,8 +227,13 @@ impl Slot {
         let Some((pod, profile)) = pod.zip(profile) else { return self.peer_sets.clear() };
         if self.compiled.is_none() {
             (self.peer_sets, self.recompile_at) = (profile.peer_sets().cloned().collect(), None);
-            let acls =
-                compile::compile_over(view.plan, profile, &view.options.allow_to_node, &self.audit.acls);
+            let acls = compile::compile_over(
+                view.plan,
+                profile,
+                &view.options.allow_to_node,
+                &self.audit.acls,
+                view.retained,
+            );
             self.audit.record(&pod.pod, self.id, &acls, view.now);
             self.compiled = Some(acls);
         }
@@ -260,7 +267,13 @@ impl Slot {
     fn next_payload(&mut self, profile: &Profile, endpoint: &Endpoint, view: &View<'_>) -> Option<Acls> {
         let compiled = self.compiled.get_or_insert_with(|| {
             (self.peer_sets, self.recompile_at) = (profile.peer_sets().cloned().collect(), None);
-            compile::compile_over(view.plan, profile, &view.options.allow_to_node, &endpoint.ours)
+            compile::compile_over(
+                view.plan,
+                profile,
+                &view.options.allow_to_node,
+                &endpoint.ours,
+                view.retained,
+            )
         });
         self.refusals.next_payload(&merge::with_fallback(compiled, endpoint), endpoint, view.now)
     }

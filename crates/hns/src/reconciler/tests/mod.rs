@@ -8,3 +8,4 @@ mod node;
 mod order;
 mod ownership;
 mod refusals;
+mod unsynced;
