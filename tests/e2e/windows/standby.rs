@@ -15,6 +15,7 @@ const A_DAY: u64 = 86400;
 
 super::on_manifests!(
     standing_by_writes_nothing_until_npm_is_gone,
+    npms_windows_label_makes_us_stand_by,
     we_cover_npms_start_and_step_back_only_once_its_acls_are_there,
     a_stand_by_that_may_be_out_of_date_removes_no_acl,
     a_restart_of_npm_that_the_cluster_does_not_show_is_covered,
@@ -55,6 +56,19 @@ fn standing_by_writes_nothing_until_npm_is_gone(mut bed: Bed) {
     [&web, &db].into_iter().for_each(|nic| _ = nic.wait_for(&HTTP_ONLY));
     wait_until("NPM's sets to go", PATIENCE, || bed.hns.network(AZURE_NETWORK).policies.is_empty());
     assert_eq!((web.writes().len(), db.writes().len()), (1, 1));
+}
+
+fn npms_windows_label_makes_us_stand_by(mut bed: Bed) {
+    let web = bed.hns.attach(&[WEB], with_npm());
+    let mut npm = running_npm(A_DAY);
+    npm["metadata"]["labels"]["k8s-app"] = "azure-npm-win".into();
+    bed.hns.put_network(Network { policies: presets::npm_sets(), ..bed.hns.network(AZURE_NETWORK) });
+    bed.apply([pod("web", &[WEB]), for_all(allow_http("any")), npm]);
+    bed.start();
+    wait_standing_by(bed.agent(), true);
+    web.wait_for_reads(3);
+    assert_eq!(web.writes().len(), 0);
+    assert_eq!(bed.hns.network(AZURE_NETWORK).policies, presets::npm_sets());
 }
 
 fn we_cover_npms_start_and_step_back_only_once_its_acls_are_there(mut bed: Bed) {

@@ -96,7 +96,7 @@ impl Standby {
             Some(start) if start <= settled_by.as_secs().cast_signed() => Presence::Settled,
             Some(_) => Presence::Young,
         };
-        pods.filter(|pod| pod.is_azure_npm()).map(of).max().unwrap_or(Presence::Absent)
+        pods.filter(|pod| pod.is_azure_npm() || is_windows_npm(pod)).map(of).max().unwrap_or(Presence::Absent)
     }
 
     /// A first start beside NPM would otherwise enforce for the moment that the look takes.
@@ -169,4 +169,12 @@ impl Standby {
         ];
         reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
+}
+
+/// NPM's Windows DaemonSet may have a label of its own. The other conditions are those of [`Pod::is_azure_npm`].
+fn is_windows_npm(pod: &Pod) -> bool {
+    &*pod.name.namespace == "kube-system"
+        && pod.host_network
+        && pod.lifecycle != Lifecycle::Finished
+        && pod.labels.get("k8s-app") == Some("azure-npm-win")
 }

@@ -113,8 +113,14 @@ fn an_open_pod_gets_no_grace() {
 }
 
 #[test]
-fn only_npms_own_running_pod_is_present() {
-    let labels = [("k8s-app", "azure-npm")].into_iter().collect();
+fn only_npms_own_running_pod_is_present_under_either_label() {
+    for app in ["azure-npm", "azure-npm-win"] {
+        assert_only_npm_is_present(app);
+    }
+}
+
+fn assert_only_npm_is_present(app: &str) {
+    let labels = [("k8s-app", app)].into_iter().collect();
     let planned = Pod::planned(Uid::new("u"), ObjectName::new("kube-system", "npm"), labels);
     let npm = Pod { host_network: true, running_since: Some(940), ..planned };
     let young = Pod { running_since: Some(941), ..npm.clone() };
