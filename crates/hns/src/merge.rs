@@ -96,8 +96,12 @@ pub(crate) fn outranking_allows(endpoint: &Endpoint) -> impl Iterator<Item = &He
 
 /// Whether a Block of anyone's, such as CNS's default deny, isolates the pod ahead of the allow-alls.
 pub(crate) fn is_blocked(endpoint: &Endpoint, direction: Direction) -> bool {
-    let is_early = |acl: &&HeldAcl| acl.priority() < Purpose::Fallback.priority();
+    let allow_alls = || endpoint.foreign.iter().filter(|acl| acl.allows_all(direction));
+    let is_ahead_of_allow_alls = |block: &HeldAcl| {
+        block.priority() < Purpose::Fallback.priority()
+            && allow_alls().all(|allow| block.priority() < allow.priority())
+    };
     endpoint.is_blocked_by_us(direction)
         || endpoint.is_blocked_by_npm(direction)
-        || endpoint.foreign.iter().filter(is_early).any(|acl| acl.blocks_all(direction))
+        || endpoint.foreign.iter().any(|acl| acl.blocks_all(direction) && is_ahead_of_allow_alls(acl))
 }

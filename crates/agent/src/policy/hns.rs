@@ -45,9 +45,8 @@ pub(super) fn run(
             let report = reconciler.report(now);
             set(&metrics.capped, report.capped_endpoints);
             set(&metrics.foreign_allows, report.foreign_allows);
-            let revision = reconciler.plan().revision;
             link.publish(Condition {
-                revision,
+                revision: report.revision,
                 waiting_for: report.waiting_for,
                 troubled_pods: report.troubled_pods,
                 npm_isolates: report.npm_isolates,

@@ -4,6 +4,7 @@
 //! goes at its own pace, with one write in flight at most.
 
 mod audit;
+mod backlog;
 mod backoff;
 mod births;
 mod calls;
@@ -81,6 +82,8 @@ pub struct Reconciler {
     births: Births,
     writes: Vec<Job>,
     first_pass_done: bool,
+    /// See [`Report::revision`].
+    written_revision: u64,
 }
 
 impl Reconciler {
@@ -101,6 +104,7 @@ impl Reconciler {
             births: Births::default(),
             writes: Vec::new(),
             first_pass_done: false,
+            written_revision: 0,
         }
     }
 
@@ -132,10 +136,12 @@ impl Reconciler {
                 slot.recompile_by(paced.map_or(now, |last| last + POLICY_PACE).max(now + POLICY_BURST));
                 // A payload that was too large may fit now.
                 slot.refusals.negotiator.reconsider();
+                slot.backlog.push(update.revision);
             } else if update.node_addresses.is_some()
                 || newly_synced.iter().any(|set| slot.peer_sets.contains(set))
             {
                 slot.recompile_by(now + POLICY_BURST);
+                slot.backlog.push(update.revision);
             } else if update.peer_sets.keys().any(|set| slot.peer_sets.contains(set))
                 || (revokes && slot.peer_sets.iter().any(is_unsynced))
             {
@@ -152,6 +158,9 @@ impl Reconciler {
             self.assign_owners(now);
             // Even a pod that has an endpoint may have a newer one on the same address.
             self.listing.run_by(now);
+            for slot in self.slots.values_mut().filter(|slot| !slot.settled && !slot.owners.is_empty()) {
+                slot.backlog.push(update.revision);
+            }
         }
     }
 
@@ -167,6 +176,7 @@ impl Reconciler {
         let has_listed = self.authority == Authority::Live && self.listing.outcome == Some(Ok(()));
         self.first_pass_done = self.first_pass_done
             || (has_listed && self.unread.is_empty() && self.slots.values().all(is_settled));
+        self.advance_revision(now);
         if self.may_remove_npm_sets() && self.npm_sets.start_if_due(now) {
             jobs.push(Job::RemoveNpmSets);
         }
@@ -219,7 +229,7 @@ impl Reconciler {
             Done::Read(id, Ok(endpoint)) => self.after_read(id, *endpoint, now),
             Done::Read(id, Err(error)) => {
                 if let Some(slot) = self.after_call(id, Some(&error), now) {
-                    slot.fail(format!("HNS cannot read its endpoint: {error}"), now);
+                    slot.after_failed_read(&error, now);
                 }
             }
             Done::Written(id, result) => {

@@ -16,6 +16,9 @@ const REFUSALS_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
+    /// Up to this revision, each pod's rules are read back from HNS or the pod is among the troubled.
+    /// Changes of peers alone do not hold it back, since they are gathered on purpose.
+    pub revision: u64,
     /// Completes the words "waiting for".
     pub waiting_for: Option<String>,
     pub isolated_pods: usize,
@@ -34,6 +37,7 @@ impl Reconciler {
             let owners = slot.owners.iter().filter(|owner| !self.births.is_predecessor(owner, *id));
             owners.for_each(|owner| by_owner.entry(owner).or_default().push(slot));
         }
+        let discovery_failure = self.discovery_failure(now);
         let troubled_pods = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
             let mode = self.plan.mode_of(pod);
             let (trouble, message) = match by_owner.get(uid) {
@@ -41,15 +45,24 @@ impl Reconciler {
                     let reason = slots?.iter().find_map(|slot| why_not_withdrawn(slot, now))?;
                     (Trouble::Stale, format!("its mode is {mode}, but our ACLs cannot be removed: {reason}"))
                 }
-                Some(slots) => slots.iter().filter_map(|slot| trouble(pod, slot, now)).min()?,
+                Some(slots) => {
+                    slots.iter().filter_map(|slot| trouble(pod, slot, now)).min().or_else(|| {
+                        let cause = discovery_failure.as_ref().filter(|_| pod.profile.is_isolated())?;
+                        Some((Trouble::Stale, format!("it may have an endpoint without our ACLs: {cause}")))
+                    })?
+                }
                 None if pod.addresses.is_empty() || !pod.profile.is_isolated() => return None,
-                None if self.births.is_awaited(uid) => return None,
-                None => (Trouble::Unenforced, "HNS lists no attached endpoint with its address".into()),
+                None => match &discovery_failure {
+                    Some(cause) => (Trouble::Unenforced, format!("its endpoint is not found: {cause}")),
+                    None if self.births.is_awaited(uid) => return None,
+                    None => (Trouble::Unenforced, "HNS lists no attached endpoint with its address".into()),
+                },
             };
             Some(PodReport { uid: uid.clone(), pod: pod.pod.clone(), trouble, message })
         });
         let endpoints = self.slots.values().filter_map(|slot| slot.endpoint.as_ref());
         Report {
+            revision: self.written_revision,
             waiting_for: self.waiting_for(now),
             isolated_pods: self.plan.enforced().count(),
             troubled_pods: troubled_pods.collect(),
@@ -57,6 +70,30 @@ impl Reconciler {
             npm_isolates: endpoints.clone().any(|endpoint| endpoint.is_isolated_by_npm()),
             foreign_allows: endpoints.flat_map(merge::outranking_allows).count(),
         }
+    }
+
+    /// It never goes back, since readiness follows it.
+    pub(super) fn advance_revision(&mut self, now: Instant) {
+        if !self.first_pass_done {
+            return;
+        }
+        let healthy = self.slots.values().filter(|slot| failure(slot, now).is_none());
+        let oldest = healthy.filter_map(|slot| slot.backlog.oldest()).min();
+        let written = oldest.map_or(self.plan.revision, |revision| revision.saturating_sub(1));
+        self.written_revision = self.written_revision.max(written);
+    }
+
+    /// Why there may be an endpoint whose pod we cannot tell.
+    fn discovery_failure(&self, now: Instant) -> Option<String> {
+        if self.listing.calls.is_stuck(now) {
+            return Some("the listing of HNS endpoints does not return".into());
+        }
+        if let Some(Err(error)) = &self.listing.outcome {
+            return Some(format!("HNS cannot list its endpoints: {error}"));
+        }
+        let mut never_read = self.slots.iter().filter(|(_, slot)| slot.endpoint.is_none());
+        let (id, _) = never_read.find(|(_, slot)| failure(slot, now).is_some())?;
+        Some(format!("the HNS endpoint {id} cannot be read"))
     }
 
     fn waiting_for(&self, now: Instant) -> Option<String> {
@@ -90,7 +127,8 @@ fn why_not_withdrawn(slot: &Slot, now: Instant) -> Option<String> {
 fn trouble(pod: &Endpoint, slot: &Slot, now: Instant) -> Option<(Trouble, String)> {
     let endpoint = slot.endpoint.as_ref()?;
     let failure = failure(slot, now);
-    if isolated(&pod.profile).any(|direction| !merge::is_blocked(endpoint, direction)) {
+    let may_be_open = |direction| slot.may_have_lost_acls(now) || !merge::is_blocked(endpoint, direction);
+    if isolated(&pod.profile).any(may_be_open) {
         return Some((Trouble::Unenforced, failure.unwrap_or_else(|| "its ACLs are not yet written".into())));
     }
     if slot.owners.len() > 1 && Direction::BOTH.into_iter().any(|way| endpoint.is_blocked_by_us(way)) {

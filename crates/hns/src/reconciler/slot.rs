@@ -12,13 +12,14 @@ use uuid::Uuid;
 
 use super::Options;
 use super::audit::Audit;
+use super::backlog::Backlog;
 use super::backoff::Backoff;
 use super::calls::Calls;
 use super::refusals::Refusals;
 use super::rewrites::Rewrites;
 use crate::acl::{Acl, Acls, Purpose};
 use crate::endpoint::{Endpoint, HeldAcl};
-use crate::hcn::HcnError;
+use crate::hcn::{HcnError, Remedy};
 use crate::retained::Retained;
 use crate::{compile, merge};
 
@@ -32,6 +33,16 @@ pub(super) struct View<'a> {
     pub saved: bool,
     pub options: &'a Options,
     pub now: Instant,
+}
+
+/// How far the endpoint as last read can be trusted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum LastRead {
+    Valid,
+    /// A write has failed since, and may have cleared the ACLs.
+    BeforeFailedWrite,
+    /// The ACLs may be gone, and the read that would have shown it failed.
+    Void,
 }
 
 #[derive(Debug)]
@@ -48,6 +59,8 @@ pub(super) struct Slot {
     /// Whether a round has come to an end, good or bad, under the current owner.
     pub settled: bool,
     pub error: Option<String>,
+    pub backlog: Backlog,
+    last_read: LastRead,
     pub refusals: Refusals,
     pub rewrites: Rewrites,
     /// A write is being held back.
@@ -74,6 +87,8 @@ impl Slot {
             calls: Calls::default(),
             settled: false,
             error: None,
+            backlog: Backlog::default(),
+            last_read: LastRead::Valid,
             refusals: Refusals::default(),
             rewrites: Rewrites::default(),
             capped: false,
@@ -127,6 +142,7 @@ impl Slot {
     /// Takes in a fresh `self.endpoint`. Returns the request to send, if one is needed.
     pub fn after_read(&mut self, view: &View<'_>) -> Option<String> {
         let mut endpoint = self.endpoint.take()?;
+        self.last_read = LastRead::Valid;
         let mode = self.mode_in(view.plan);
         if std::mem::replace(&mut self.mode, mode) != mode {
             (self.compiled, self.audit) = (None, Audit::default());
@@ -156,7 +172,11 @@ impl Slot {
                 None
             }
         };
+        if self.recompile_at.is_none() {
+            self.backlog.mark_compiled();
+        }
         if request.is_none() {
+            self.backlog.mark_written();
             (self.settled, self.error, self.backoff) = (true, None, Backoff::default());
         }
         self.endpoint = Some(endpoint);
@@ -172,6 +192,7 @@ impl Slot {
             self.rewrites.after_write(now);
             return self.refusals.after_success();
         };
+        self.last_read = LastRead::BeforeFailedWrite;
         self.at_risk = self.endpoint.iter().flat_map(Endpoint::surviving_acls).collect();
         if self.endpoint.as_ref().is_some_and(|held| self.refusals.after_failure(&error, &held.ours)) {
             tracing::debug!(endpoint = %self.id, %error, "HNS rejected a payload; trying parts of it");
@@ -180,7 +201,24 @@ impl Slot {
         }
     }
 
-    pub fn fail(&mut self, message: String, now: Instant) {
+    pub fn after_failed_read(&mut self, error: &HcnError, now: Instant) {
+        let may_be_replaced = matches!(error.remedy(), Remedy::Forget | Remedy::ListAgain);
+        if may_be_replaced || self.last_read == LastRead::BeforeFailedWrite {
+            self.last_read = LastRead::Void;
+        }
+        self.fail(format!("HNS cannot read its endpoint: {error}"), now);
+    }
+
+    /// Whether the ACLs that were last read may be gone, with no way to check.
+    pub fn may_have_lost_acls(&self, now: Instant) -> bool {
+        match self.last_read {
+            LastRead::Valid => false,
+            LastRead::BeforeFailedWrite => self.calls.is_stuck(now),
+            LastRead::Void => true,
+        }
+    }
+
+    fn fail(&mut self, message: String, now: Instant) {
         if self.error.as_ref() != Some(&message) {
             tracing::warn!(endpoint = %self.id, error = message, "an HNS call failed; will retry");
         }

@@ -8,4 +8,5 @@ mod node;
 mod order;
 mod ownership;
 mod refusals;
+mod report;
 mod unsynced;

@@ -44,6 +44,8 @@ pub struct Node {
     /// What becomes of an endpoint's policies after a write that succeeded, and after one that failed.
     pub after_success: Hook<Vec<Value>, ()>,
     pub after_failure: Hook<Vec<Value>, ()>,
+    /// The code, if any, with which a listing or a read fails.
+    pub failure: Hook<Job, Option<u32>>,
     pub hangs: Hook<Job, bool>,
     /// The calls that hang: when each began, and what it would return.
     pub hung: Vec<(Instant, Done)>,
@@ -72,6 +74,7 @@ impl Node {
             refusal: Box::new(|_| None),
             after_success: Box::new(|_| ()),
             after_failure: Box::new(|_| ()),
+            failure: Box::new(|_| None),
             hangs: Box::new(|_| false),
             hung: Vec::new(),
             running: Vec::new(),
@@ -86,8 +89,10 @@ impl Node {
         (node, id)
     }
 
+    /// As the next revision.
     pub fn apply(&mut self, update: &PlanUpdate) {
-        self.reconciler.apply(update, self.now);
+        let revision = self.reconciler.plan().revision + 1;
+        self.reconciler.apply(&PlanUpdate { revision, ..update.clone() }, self.now);
     }
 
     /// Isolated for ingress if it has `rules`. `name` may start with `namespace/`.
@@ -193,8 +198,13 @@ impl Node {
         reports.find(|report| report.uid == Uid::new(pod)).map(|report| (report.trouble, report.message))
     }
 
-    fn answer(&mut self, job: Job) -> Done {
+    fn answer(&mut self, mut job: Job) -> Done {
         let error = |code| HcnError { code, message: "no".into() };
+        match ((self.failure)(&mut job), &job) {
+            (Some(code), Job::List) => return Done::Listed(Err(error(code))),
+            (Some(code), Job::Read(id)) => return Done::Read(*id, Err(error(code))),
+            _ => {}
+        }
         match job {
             Job::List => Done::Listed(Ok(self.endpoints.keys().copied().collect())),
             Job::RemoveNpmSets => {
