@@ -17,7 +17,7 @@ use computenetwork::journal::Journal;
 pub use computenetwork::node::{self, Endpoint, Entry, Network, Node, Policy};
 pub use computenetwork::{FOLDER_VARIABLE, error};
 pub use nic::Nic;
-pub use verdict::{Packet, Verdict, evaluate};
+pub use verdict::{Packet, ParsedEndpoint, Verdict, evaluate};
 pub use vnet::{AzureVnet, acls_in};
 
 /// The GUID of the network named `azure`, which is there from the start.

@@ -6,6 +6,7 @@
 
 mod pods;
 mod power;
+mod two_nodes;
 
 use std::ffi::OsStr;
 use std::fs::{self, File};
@@ -20,6 +21,7 @@ use serde_json::json;
 pub use self::pods::{RunningPod, is_ready, pod};
 pub use self::power::Boot;
 use self::power::Disk;
+pub use self::two_nodes::TwoNodes;
 use crate::process::print_tail;
 use crate::{
     Agent, AgentSpec, ApiServer, Missing, Netns, PATIENCE, Process, checkout, run, tool, wait_until,

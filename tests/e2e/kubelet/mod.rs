@@ -1,6 +1,7 @@
 //! The policy role and the CNI plugin on a real node: kubelet, containerd, runc and kube-proxy.
 
 mod first_packet;
+mod nftables_proxy;
 mod outage;
 mod services;
 

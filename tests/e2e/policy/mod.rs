@@ -1,5 +1,6 @@
-//! Policy from manifests to verdicts and ACLs, with no agent.
+//! Policy from manifests to verdicts, ACLs and packets, and other projects' results for the same input.
 
 mod compile;
+mod cyclonus;
 mod published;
 mod wild;

@@ -30,36 +30,52 @@ pub enum Verdict {
 
 /// Fails where the verdict would rest on something undocumented, or on the members of a set.
 pub fn evaluate(endpoint: &Endpoint, packet: &Packet) -> Result<Verdict, String> {
-    let acls = endpoint.policies.iter().filter(|policy| policy.is_acl()).map(Acl::parse);
-    let acls: Vec<_> = acls.collect::<Result<_, _>>()?;
-    if acls.is_empty() {
-        return Ok(Verdict::Allowed);
-    }
-    let own = endpoint.addresses.iter().find(|own| own.is_ipv4() == packet.peer.is_ipv4());
-    let own = *own.ok_or("the endpoint has no address in the packet's family")?;
+    ParsedEndpoint::new(endpoint)?.evaluate(packet)
+}
 
-    let mut matching = Vec::new();
-    for acl in acls.iter().filter(|acl| matches(acl, packet, own)) {
-        match (acl.layer, acl.action) {
-            (Layer::Switch { priority }, _) => matching.push((priority, acl)),
-            (Layer::Host, Action::Block) => return Ok(Verdict::Blocked),
-            (Layer::Host, Action::Allow) => {}
+/// An endpoint whose ACLs are parsed once, for judging many packets.
+pub struct ParsedEndpoint {
+    addresses: Vec<IpAddr>,
+    acls: Vec<Acl>,
+}
+
+impl ParsedEndpoint {
+    pub fn new(endpoint: &Endpoint) -> Result<Self, String> {
+        let acls = endpoint.policies.iter().filter(|policy| policy.is_acl()).map(Acl::parse);
+        Ok(Self { addresses: endpoint.addresses.clone(), acls: acls.collect::<Result<_, _>>()? })
+    }
+
+    /// As [`evaluate`].
+    pub fn evaluate(&self, packet: &Packet) -> Result<Verdict, String> {
+        if self.acls.is_empty() {
+            return Ok(Verdict::Allowed);
         }
+        let own = self.addresses.iter().find(|own| own.is_ipv4() == packet.peer.is_ipv4());
+        let own = *own.ok_or("the endpoint has no address in the packet's family")?;
+
+        let mut matching = Vec::new();
+        for acl in self.acls.iter().filter(|acl| matches(acl, packet, own)) {
+            match (acl.layer, acl.action) {
+                (Layer::Switch { priority }, _) => matching.push((priority, acl)),
+                (Layer::Host, Action::Block) => return Ok(Verdict::Blocked),
+                (Layer::Host, Action::Allow) => {}
+            }
+        }
+        let Some(&(priority, winner)) = matching.iter().min_by_key(|(priority, _)| *priority) else {
+            return Ok(Verdict::Unmatched);
+        };
+        matching.retain(|(other, _)| *other == priority);
+        if matching.iter().any(|(_, acl)| acl.action != winner.action) {
+            return Err(format!("an Allow and a Block tie at priority {priority}"));
+        }
+        if matching.iter().all(|(_, acl)| acl.addresses().any(|address| address.cidr().is_none())) {
+            return Err(format!("the rule at priority {priority} names a set"));
+        }
+        Ok(match winner.action {
+            Action::Allow => Verdict::Allowed,
+            Action::Block => Verdict::Blocked,
+        })
     }
-    let Some(&(priority, winner)) = matching.iter().min_by_key(|(priority, _)| *priority) else {
-        return Ok(Verdict::Unmatched);
-    };
-    matching.retain(|(other, _)| *other == priority);
-    if matching.iter().any(|(_, acl)| acl.action != winner.action) {
-        return Err(format!("an Allow and a Block tie at priority {priority}"));
-    }
-    if matching.iter().all(|(_, acl)| acl.addresses().any(|address| address.cidr().is_none())) {
-        return Err(format!("the rule at priority {priority} names a set"));
-    }
-    Ok(match winner.action {
-        Action::Allow => Verdict::Allowed,
-        Action::Block => Verdict::Blocked,
-    })
 }
 
 /// Local is always the pod and Remote the peer. A set may match.
