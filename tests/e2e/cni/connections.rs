@@ -15,12 +15,11 @@ use crate::ipam::bed as ipam;
 const CLIENTS: usize = 1100;
 /// The chart's readiness probe has this long.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
-const UNFINISHED_REQUESTS: [&str; 4] = [
-    "",
-    "GET /healthz HTTP/1.1\r\n",
-    "GET /healthz HTTP/1.1\r\nHost: n1\r\n\r\n",
-    "POST /network/requestipconfigs HTTP/1.1\r\nHost: n1\r\nContent-Length: 99\r\n\r\n{",
-];
+/// Each client sends one of these, and then nothing.
+const PROBE_REQUESTS: [&str; 3] =
+    ["", "GET /healthz HTTP/1.1\r\n", "GET /healthz HTTP/1.1\r\nHost: n1\r\n\r\n"];
+const API_REQUESTS: [&str; 2] =
+    ["", "POST /network/requestipconfigs HTTP/1.1\r\nHost: n1\r\nContent-Length: 99\r\n\r\n{"];
 
 /// The test itself holds the clients' ends, so it needs more.
 fn limit_descriptors(pid: u32) {
@@ -29,14 +28,14 @@ fn limit_descriptors(pid: u32) {
     }
 }
 
-fn idle_clients(netns: &Netns, address: SocketAddr) -> Vec<TcpStream> {
+fn idle_clients(netns: &Netns, address: SocketAddr, requests: &[&str]) -> Vec<TcpStream> {
     let connect = |request: &&str| {
         let mut stream = TcpStream::connect_timeout(&address, PROBE_TIMEOUT).unwrap();
         // It may have been evicted already.
         _ = stream.write_all(request.as_bytes());
         stream
     };
-    netns.enter(|| UNFINISHED_REQUESTS.iter().cycle().take(CLIENTS).map(connect).collect())
+    netns.enter(|| requests.iter().cycle().take(CLIENTS).map(connect).collect())
 }
 
 #[track_caller]
@@ -65,8 +64,8 @@ fn idle_clients_stop_neither_probes_nor_pod_starts_nor_saves() {
     bed.declare([policy(), ipam::pod("web", &[])]);
     let agent = serving(bed.start());
     limit_descriptors(agent.pid());
-    let on_listen = idle_clients(bed.netns(), agent.listen());
-    let on_api = idle_clients(bed.netns(), (Ipv4Addr::LOCALHOST, 10090).into());
+    let on_listen = idle_clients(bed.netns(), agent.listen(), &PROBE_REQUESTS);
+    let on_api = idle_clients(bed.netns(), (Ipv4Addr::LOCALHOST, 10090).into(), &API_REQUESTS);
     let _on_socket: Vec<_> =
         (0..CLIENTS).map(|_| UnixStream::connect(bed.spec.cni_socket()).unwrap()).collect();
 
@@ -86,6 +85,6 @@ fn idle_clients_do_not_stop_the_uninstallers_probes() {
     uninstaller.wait_ready();
     limit_descriptors(uninstaller.pid());
     let netns = bed.network.node.netns();
-    let _clients = idle_clients(netns, uninstaller.listen());
+    let _clients = idle_clients(netns, uninstaller.listen(), &PROBE_REQUESTS);
     assert_probe_passes(netns, uninstaller.listen());
 }

@@ -9,7 +9,7 @@ use fairlead_lab::pods::{Host, Outcome, Wiring, assert_answered, assert_dropped,
 use fairlead_lab::{Agent, AgentSpec, PATIENCE, holds_for, require, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
-use super::fixture::{Bed, TRY_AGAIN, node, policy, serving};
+use super::fixture::{Bed, TRY_AGAIN, metric, node, policy, serving, wait_metric};
 use crate::ipam::bed as ipam;
 use crate::linux::bed::wait_for_all;
 use crate::linux::objects::with;
@@ -50,7 +50,7 @@ fn assert_stays_isolated_without_a_source(bed: &Bed, web: &Host) {
 
 fn serving_unready(spec: &AgentSpec) -> Agent {
     let agent = spec.start();
-    super::fixture::wait_metric(&agent, "serving", 1);
+    wait_metric(&agent, "serving", 1);
     agent
 }
 
@@ -142,6 +142,25 @@ fn add_fails_while_the_bindings_file_is_a_newer_versions() {
     bed.wait_for_status(1, &["bindings.json", "newer version"]);
     bed.sandbox("c1", "web-0", 1).1.run("ADD").assert_error(TRY_AGAIN, "newer version");
     assert_eq!(fs::read_to_string(file).unwrap(), NEWER);
+}
+
+#[test]
+fn a_del_counts_when_the_bindings_file_that_was_refused_is_readable_again() {
+    let bed = require!(Bed::new(Wiring::Routed));
+    let pods = [("client-0", "client")];
+    let agent = bed.start(&pods);
+    let (_client, call) = bed.sandbox("c1", "client-0", 1);
+    call.add();
+    agent.kill();
+    let file = bed.spec.state_dir().join("bindings.json");
+    let stale = fs::read(&file).unwrap();
+
+    fs::write(&file, NEWER).unwrap();
+    let agent = bed.start(&pods);
+    call.succeeds("DEL");
+    agent.kill();
+    fs::write(&file, stale).unwrap();
+    assert_eq!(metric(&bed.start(&pods), "bindings"), 0);
 }
 
 #[test]

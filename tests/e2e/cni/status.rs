@@ -5,10 +5,13 @@ use std::process::Command;
 use std::time::{Duration, SystemTime};
 
 use fairlead_lab::pods::{Wiring, assert_answered};
-use fairlead_lab::{PATIENCE, Signal, require, run, wait_until};
+use fairlead_lab::{PATIENCE, Signal, require, run, wait_until, write_then_rename};
+use serde_json::json;
 
-use super::fixture::{BINARY, Bed};
+use super::fixture::{BINARY, Bed, node, policy};
+use crate::ipam::bed::pod;
 use crate::linux::bed::hold;
+use crate::linux::objects::labelled;
 
 const A_DAY: Duration = Duration::from_secs(86400);
 
@@ -70,6 +73,19 @@ fn a_stuck_policy_loop_is_unready_and_its_pods_are_not_shown_in_force() {
 
     let _reader = File::open(&marker).unwrap();
     bed.wait_for_status(0, &["in force", "web-1"]);
+}
+
+#[test]
+fn an_unenforced_pod_is_counted_in_readyz_and_leaves_the_node_ready() {
+    let bed = require!(Bed::new(Wiring::Routed));
+    let [first, second] = ["first", "second"].map(|name| labelled(pod(name, &["198.18.0.1"]), "web"));
+    let path = bed.dir().join("cluster.json");
+    let list = json!({"apiVersion": "v1", "kind": "List", "items": [node(), policy(), first, second]});
+    write_then_rename(&path, list.to_string());
+    let agent = bed.spec.clone().manifests(path).start();
+    agent.wait_ready();
+    bed.wait_for_status(1, &["policy: ready", "NOT IN FORCE"]);
+    assert_eq!(agent.get("/readyz").body, "policy: ready\nunenforced pods: 1\n");
 }
 
 #[test]

@@ -96,6 +96,10 @@ impl Store {
 
     /// Waits for the next attempt to save the bindings as they are now.
     pub async fn on_disk(&self) -> Result<(), String> {
+        // Even with no change in memory: the unread file may hold a binding that a DEL must end.
+        if let Some(refusal) = self.file.refusal() {
+            return Err(refusal.into());
+        }
         let revision = {
             let mut current = self.current();
             // An attempt that has failed already says nothing about the disk as it is now.

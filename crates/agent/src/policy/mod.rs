@@ -93,8 +93,8 @@ pub(crate) fn spawn(
             (Modes { label, ..config.modes.clone() }, Modes::default())
         }
     };
-    // We may have taken over since, and going by it would remove those rules.
-    let saved = saved.filter(|saved| saved.is_latest || !saved.plan.modes.stands_by());
+    let saved =
+        saved.filter(|saved| saved.is_latest || !saved::may_remove_rules(&saved.plan.modes, cfg!(windows)));
     let stood_by = saved.as_ref().map(|saved| saved.plan.modes.stands_by());
     let (npm_evidence, evidence) = watch::channel(Evidence::default());
 

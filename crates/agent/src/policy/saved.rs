@@ -122,6 +122,15 @@ impl SavedPlan {
     }
 }
 
+/// Whether a stale plan in these modes could undo later enforcement, and so must not be used.
+///
+/// The Linux back end leaves a table alone for a stale plan. The Windows one removes the ACLs of pods that
+/// it does not enforce, which only `--mode off` may ask for, since that is the emergency switch.
+pub(super) fn may_remove_rules(modes: &Modes, is_windows: bool) -> bool {
+    let is_switched_off = modes.label.is_none() && modes.flag == Mode::Off;
+    modes.stands_by() || (is_windows && modes.chosen() != Mode::Enforce && !is_switched_off)
+}
+
 #[derive(Debug, PartialEq, Eq)]
 pub(super) enum Urgency {
     Lazy,
@@ -271,6 +280,22 @@ mod tests {
         assert_eq!(Urgency::of(&isolated.as_update(), &isolated), Urgency::AtOnce);
         assert_eq!(Urgency::of(&pods_of(&isolated), &isolated), Urgency::InALull);
         assert_eq!(Urgency::of(&pods_of(&open), &isolated), Urgency::InALull);
+    }
+
+    #[test]
+    fn on_windows_a_stale_plan_is_used_only_to_enforce_or_under_the_off_flag() {
+        for (flag, label, is_dropped) in [
+            (Mode::Enforce, None, false),
+            (Mode::Enforce, Some(Mode::Off), true),
+            (Mode::Enforce, Some(Mode::Audit), true),
+            (Mode::Audit, None, true),
+            (Mode::Audit, Some(Mode::Enforce), false),
+            (Mode::Off, None, false),
+        ] {
+            let modes = Modes { flag, label, ..Modes::default() };
+            assert_eq!(may_remove_rules(&modes, true), is_dropped, "{modes:?}");
+            assert!(!may_remove_rules(&modes, false));
+        }
     }
 
     /// A released version refuses a higher format, and takes `mode` for the Node's label.
