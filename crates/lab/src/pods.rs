@@ -73,8 +73,10 @@ impl PodNetwork {
              ip route add default via {NODE_V4}; ip route add default via {NODE_V6}",
             ROUTER[1]
         ));
-        if wiring == Wiring::Bridged {
-            add_bridge(&node)?;
+        match wiring {
+            Wiring::Bridged => add_bridge(&node)?,
+            // The first pod would otherwise give the node a new address, which the agent writes to its table.
+            Wiring::Routed => _ = node.run(&format!("ip addr add {}/32 dev lo", GATEWAY[0])),
         }
         let node = Host::new(&node, [NODE_V4.into(), NODE_V6.into()]);
         Ok(Self { node, uplink, wiring, links: AtomicU32::new(0) })
