@@ -87,6 +87,14 @@ fn deeply_nested_managed_fields_change_no_answer() {
 }
 
 #[test]
+fn a_garbled_kind_is_an_error_and_not_a_skipped_policy() {
+    for kind in ["ＮｅｔｗｏｒｋＰｏｌｉｃｙ", "CiliumNetworkPolicy.", "${POLICY_KIND}"] {
+        let outcome = run_on(MATRIX, shop().replace("kind: NetworkPolicy", &format!("kind: {kind}")));
+        assert!(outcome.code == 2 && outcome.err.contains("is not a kind"), "{outcome:?}");
+    }
+}
+
+#[test]
 fn lines_are_right_in_lists_and_in_json() {
     let policy =
         json!({"metadata": {"name": "p"}, "spec": {"ingress": [{}, {"ports": [{"port": 80}, {"port": 0}]}]}});

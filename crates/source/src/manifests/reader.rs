@@ -233,7 +233,15 @@ impl Reader {
             self.unsupported.found.insert(policy, unsupported::digest(value));
             return Ok(());
         }
-        let Some(kind) = Kind::resembling(&written, self.purpose) else { return Ok(()) };
+        let Some(kind) = Kind::resembling(&written, self.purpose) else {
+            // No API has such a kind, and it may be a garbled policy, which must not be skipped.
+            if api_version.is_some() && !written.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
+                let cause =
+                    format!("{written:?} is not a kind: it may have only ASCII letters, digits and '-'");
+                return Err(FieldError::new("kind", cause));
+            }
+            return Ok(());
+        };
         cursor.object = Some(kind.name.into());
         let served = kind.api_version;
         if api_version.as_ref().is_some_and(|found| kind.is_namesake_in(found)) {
