@@ -74,10 +74,10 @@ impl Args {
     ) -> anyhow::Result<()> {
         let unsupported = Unsupported(left_out);
         unsupported.warn();
-        if self.output.is_json() {
+        if self.output.is_json() && !left_out.is_empty() {
             output::print_json(&unsupported.after(rules))
         } else {
-            output::print(&rules)
+            self.output.print(&rules)
         }
     }
 }

@@ -6,7 +6,7 @@ use fairlead_agent::overview::{Overview, OverviewError, PodState, PolicyOverview
 use fairlead_model::mode::{MODE_LABEL, Mode};
 use fairlead_nft::probe::ChainName;
 
-use super::report::Finding;
+use super::report::{Finding, Status};
 use crate::text::some_of;
 
 const TABLE: &str = "fairlead";
@@ -30,10 +30,11 @@ pub fn examine(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[Chain
         Err(error @ OverviewError::NotRunning(_)) => {
             Finding::skipped(format!("{error}, so no pod is known to be protected"))
         }
-        Err(error) => Finding::failure(
+        Err(error @ OverviewError::Unreadable { .. }) => Finding::failure(
             format!("{:#}", anyhow::Error::new(error)),
             "run as the agent's user, and check that the agent can write to its --state-dir",
         ),
+        Err(error) => Finding::failure(error, "see the agent's log, and restart it if it hangs"),
     };
     vec![finding]
 }
@@ -64,14 +65,18 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
             SEE_STATUS,
         ));
     }
+    for error in &agent.state_errors {
+        findings.push(Finding::failure(error, "make the agent's --state-dir writable, with free space"));
+    }
     if let Some(policy) = &agent.policy {
         findings.extend(judge_policy(policy, has_table));
     }
     if agent.ipam.as_ref().is_some_and(|ipam| ipam.contested > 0) {
         findings.push(Finding::failure("an IP address has two owners", SEE_STATUS));
     }
-    if findings.is_empty() && !agent.ready {
-        findings.push(Finding::failure("the agent is not ready", SEE_STATUS));
+    // doctor must never pass an agent that `status` fails.
+    if !agent.is_healthy() && findings.iter().all(|finding| finding.status != Status::Failure) {
+        findings.push(Finding::failure("the agent is not healthy", SEE_STATUS));
     }
     if findings.is_empty() {
         findings.push(Finding::ok("the agent is ready, and reports no fault"));
@@ -95,10 +100,13 @@ fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding
             format!("set {origin} to enforce"),
         ));
     }
+    let has_running_pending_pod =
+        policy.pods.iter().any(|pod| pod.state == PodState::Pending && !pod.addresses.is_empty());
     for (state, is_failure, words) in [
         (PodState::Unenforced, true, "policy is not enforced for"),
         (PodState::Degraded, true, "the rules are not as planned for"),
-        (PodState::Pending, false, "the rules are not yet in force for"),
+        (PodState::Unknown, true, "the agent cannot tell whether policy is enforced for"),
+        (PodState::Pending, has_running_pending_pod, "the rules are not yet in force for"),
     ] {
         let fault = |pods| Finding::fault(is_failure, format!("{words} {pods}"), SEE_STATUS);
         findings.extend(pods_in(state).map(fault));

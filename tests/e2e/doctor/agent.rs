@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fairlead_lab::{AgentSpec, Netns, PATIENCE, require, tool, wait_until};
+use fairlead_lab::{AgentSpec, Netns, PATIENCE, require, wait_until};
 
 use super::{Doctor, FAIRLEAD, Report};
 
@@ -55,14 +55,15 @@ fn an_agent_that_is_unready_bypassed_or_gone_is_a_failure() {
 }
 
 #[test]
-fn a_frozen_agent_whose_table_is_gone_is_a_failure() {
+fn a_frozen_agent_or_a_missing_table_is_a_failure() {
     let netns = require!(Netns::new("doctor"));
-    require!(tool("nft"));
     let spec = with_manifests(&netns, MANIFESTS);
     let agent = spec.start();
     wait_for(&netns, &spec, "ok", "ready");
-    netns.run(&format!("kill -STOP {}; nft delete table inet fairlead", agent.pid()));
-    wait_for(&netns, &spec, "failure", "the kernel has no table");
+    // The same status, beside a kernel that has none of the agent's rules.
+    wait_for(&require!(Netns::new("elsewhere")), &spec, "failure", "the kernel has no table");
+    netns.run(&format!("kill -STOP {}", agent.pid()));
+    wait_for(&netns, &spec, "failure", "stale");
 }
 
 #[test]

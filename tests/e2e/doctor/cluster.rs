@@ -74,6 +74,8 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
     let status = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.7"}]});
     api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "w1"}, "status": status}));
     doctor("--node w1").report().has("node", "warning", "another network");
+    api.apply(&host_pod("azure-npm-win-4k8d2", "w1", ("k8s-app", "azure-npm-win")));
+    doctor("--node w1").report().has("rivals", "warning", "Azure NPM has the pod kube-system/azure-npm-win");
     netns.run("ip addr add 192.0.2.7/32 dev lo");
     doctor("--node w1").report().has("node", "ok", "");
 

@@ -172,4 +172,11 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
         );
         assert_eq!(run(kubeconfig, "diff cluster - --fail-on opened", APP).code, 1);
     }
+
+    let version = "policy.networking.k8s.io/v1alpha1";
+    for number in 0..500 {
+        api.apply(&json!({"apiVersion": version, "kind": "AdminNetworkPolicy", "metadata": {"name": format!("p{number}")}}));
+    }
+    let crowded = run(&admin, EXPLAIN, "").out;
+    assert!(crowded.contains("and 482 more") && crowded.contains("only the first 500"), "{crowded}");
 }

@@ -5,7 +5,7 @@ use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicy};
 use serde_json::Value;
 
 pub(super) const NOT_ENFORCED: &str =
-    "fairlead does not enforce this kind, and no answer takes it into account";
+    "this policy is of another API; fairlead does not enforce it, and no answer takes it into account";
 
 /// It never fails, because a fault in another project's object must not stop ours from loading.
 pub(super) fn identify(kind: PolicyKind, object: &Value, default_namespace: &str) -> UnsupportedPolicy {
