@@ -71,7 +71,7 @@ impl Pod {
     }
 
     pub fn is_azure_npm(&self) -> bool {
-        self.is_node_agent("azure-npm")
+        self.is_node_agent("azure-npm") || self.is_node_agent("azure-npm-win")
     }
 
     pub fn is_azure_cns(&self) -> bool {
