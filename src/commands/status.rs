@@ -50,6 +50,7 @@ impl fmt::Display for Report {
         source_errors
             .iter()
             .try_for_each(|error| writeln!(f, "{} {}", paint(BAD, "cannot read"), plain(error)))?;
+        write_source(f, &self.0)?;
         for error in state_errors {
             writeln!(f, "{}", paint(BAD, plain(error)))?;
         }
@@ -97,6 +98,21 @@ fn write_owners(f: &mut fmt::Formatter<'_>, ipam: &IpamOverview) -> fmt::Result 
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(["POD", "ADDRESSES", "SANDBOX"]);
     writeln!(f, "\n{}", table.add_rows(rows).trim_fmt())
+}
+
+fn write_source(f: &mut fmt::Formatter<'_>, overview: &Overview) -> fmt::Result {
+    let age = match overview.source_age_seconds {
+        0 => paint(GOOD, "current").to_string(),
+        seconds => paint(BAD, format!("up to {seconds} s old")).to_string(),
+    };
+    writeln!(f, "view of the cluster: {age}")?;
+    for policy in &overview.unsupported_policies {
+        writeln!(f, "{} {}", paint(BAD, "not enforced:"), plain(policy))?;
+    }
+    for message in &overview.unlisted_policy_kinds {
+        writeln!(f, "{}", plain(message))?;
+    }
+    Ok(())
 }
 
 fn row(pod: &PodOverview) -> [String; 4] {

@@ -58,6 +58,27 @@ groups:
         annotations:
           summary: The agent on {{ $labels.node }} cannot read {{ $labels.resource }}.
           description: The last state stays in force, and changes do not reach the node.
+      - alert: FairleadSourceStale
+        expr: max without (resource) (fairlead_source_age_seconds) > 120
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: The agent on {{ $labels.node }} has an out-of-date view of the cluster.
+          description: New policies and pods do not reach its rules. `fairlead status` in the agent's pod gives the cause.
+      - alert: FairleadObjectUnreadable
+        expr: max without (instance, node, pod) (fairlead_source_unreadable_objects) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: An object among the {{ $labels.resource }} cannot be read, and fails closed.
+          description: "`fairlead status` in an agent's pod names it."
+      - alert: FairleadPolicyUnsupported
+        expr: max without (instance, node, pod) (fairlead_policies_unsupported) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: The cluster has policies of a kind that fairlead does not enforce.
+          description: What they deny may be open. `fairlead check` names them.
       - alert: FairleadStateFailing
         # A damaged file is counted before the first scrape, so its series never rises.
         expr: >-

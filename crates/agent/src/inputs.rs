@@ -1,9 +1,11 @@
 //! Starts the watches that the roles need, and hands each role its changes.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use fairlead_model::Change;
+use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_source::Report;
 use fairlead_source::cluster::{Cluster, Connection};
 use fairlead_source::manifests::{self, FirstLoad};
@@ -170,24 +172,57 @@ impl Dispatcher {
         while let Some(report) = reports.recv().await {
             match report {
                 Report::Changes { resource, changes } => self.deliver(resource, changes),
-                Report::Failure { resource, message } => {
-                    self.errors.get_or_create(&[("resource", resource)]).inc();
-                    if self.status.source_failed(resource, &message) {
-                        tracing::error!(
-                            resource,
-                            error = message,
-                            "cannot read the source in full; no rule is removed"
-                        );
-                    }
+                Report::Stale { resource, since } => {
+                    self.status.edit_source(resource, |status| _ = status.stale_since.get_or_insert(since));
                 }
+                Report::Failure { resource, message } => self.failed(resource, &message),
+                Report::Unreadable { resource, objects } => self.show_unreadable(resource, &objects),
+                Report::Unsupported(policies) => self.show_unsupported(&policies),
             }
+        }
+    }
+
+    fn failed(&self, resource: &'static str, message: &str) {
+        self.errors.get_or_create(&[("resource", resource)]).inc();
+        let before = self.status.edit_source(resource, |status| {
+            status.stale_since.get_or_insert_with(Instant::now);
+            status.failure = Some(message.into());
+        });
+        if before.failure.as_deref() != Some(message) {
+            tracing::error!(resource, error = message, "cannot read the source in full; no rule is removed");
+        }
+    }
+
+    fn show_unreadable(&self, resource: &'static str, objects: &[String]) {
+        let before = self.status.edit_source(resource, |status| status.unreadable = objects.into());
+        let known: BTreeSet<_> = before.unreadable.iter().collect();
+        for object in objects.iter().filter(|object| !known.contains(object)) {
+            self.errors.get_or_create(&[("resource", resource)]).inc();
+            tracing::error!(resource, error = object, "cannot read an object; it fails closed");
+        }
+    }
+
+    fn show_unsupported(&self, policies: &UnsupportedPolicies) {
+        // Without the policy role, we promise nothing about any policy.
+        if self.policy.is_none() || !self.status.show_unsupported(policies) {
+            return;
+        }
+        for policy in policies.found.keys() {
+            tracing::warn!(%policy, "policies of this kind are not enforced");
+        }
+        for message in policies.unlisted_messages() {
+            tracing::info!("{message}");
         }
     }
 
     fn deliver(&self, resource: &'static str, changes: Vec<Change>) {
         // A counter must be seen at zero for its first increase to show.
         _ = self.errors.get_or_create(&[("resource", resource)]);
-        if self.status.source_delivered(resource) {
+        let before = self.status.edit_source(resource, |status| {
+            status.stale_since = None;
+            status.failure = None;
+        });
+        if before.failure.is_some() {
             tracing::info!(resource, "the source is readable again");
         }
         if changes.contains(&Change::Node(None)) {

@@ -20,6 +20,7 @@ mod policy;
 mod sandbox_pod;
 mod shutdown;
 mod snat;
+mod source_status;
 mod stale_marker;
 mod state;
 mod status;

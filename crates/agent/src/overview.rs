@@ -10,6 +10,8 @@ use fairlead_model::mode::Mode;
 use serde::{Deserialize, Serialize};
 
 pub(crate) const FILE: &str = "agent.status";
+/// A routine relist leaves the view out of date for less than this.
+const MAX_SOURCE_AGE_SECONDS: u64 = 60;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -18,8 +20,17 @@ pub struct Overview {
     pub version: String,
     pub ready: bool,
     pub roles: Vec<RoleOverview>,
-    /// Of the source's lists that are failing now.
+    /// Of the source's lists that are failing now, and of its objects that cannot be read.
     pub source_errors: Vec<String>,
+    /// For how long changes may have been missed. It is 0 while every watch runs.
+    #[serde(default)]
+    pub source_age_seconds: u64,
+    /// Policies of kinds that are not enforced, by name.
+    #[serde(default)]
+    pub unsupported_policies: Vec<String>,
+    /// Why there may be more of them.
+    #[serde(default)]
+    pub unlisted_policy_kinds: Vec<String>,
     /// Why each state file that is out of date cannot be saved.
     #[serde(default)]
     pub state_errors: Vec<String>,
@@ -138,7 +149,11 @@ impl Overview {
         crate::status_file::read(state_dir)
     }
 
-    /// Whether every role is ready, all state is saved, and no pod lacks the rules that it should have.
+    pub fn source_is_stale(&self) -> bool {
+        self.source_age_seconds > MAX_SOURCE_AGE_SECONDS
+    }
+
+    /// Whether every role is ready, the source is read in full, all state is saved, and no pod lacks the rules that it should have.
     pub fn is_healthy(&self) -> bool {
         let is_as_planned = |pod: &PodOverview| match pod.state {
             PodState::InForce | PodState::NotIsolated => true,
@@ -147,6 +162,9 @@ impl Overview {
             PodState::Degraded | PodState::Unenforced | PodState::Unknown => false,
         };
         self.ready
+            && self.source_errors.is_empty()
+            && !self.source_is_stale()
+            && self.unsupported_policies.is_empty()
             && self.state_errors.is_empty()
             && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
             && self.policy.iter().flat_map(|policy| &policy.pods).all(is_as_planned)

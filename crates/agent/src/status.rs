@@ -4,12 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::{Duration, Instant, SystemTime};
 
+use fairlead_model::unsupported::UnsupportedPolicies;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::Notify;
 
 use crate::Role;
 use crate::metrics::{Labelled, Metrics};
 use crate::overview::{IpamOverview, LastError, Overview, PodState, PolicyOverview, RoleOverview};
+use crate::source_status::{ResourceStatus, SourceMetrics, SourceStatus};
 
 /// A loop that has not run for this long is stuck, and what it last reported is stale.
 pub(crate) const STALL_TIMEOUT: Duration = Duration::from_secs(20);
@@ -26,8 +28,7 @@ struct Board {
     progress: BTreeMap<Role, Progress>,
     /// Further conditions of readiness, each with its problem if it has one.
     parts: BTreeMap<&'static str, Option<String>>,
-    /// They explain a wait, but cause none: what a source last sent stays in force.
-    source_failures: BTreeMap<&'static str, String>,
+    source: SourceStatus,
     /// Why each file's last save failed. The rules are in force all the same, so only ipam waits for its file.
     state_errors: BTreeMap<&'static str, String>,
     /// When each role's loop last ran.
@@ -58,7 +59,7 @@ impl Board {
     }
 
     fn source_errors(&self) -> impl Iterator<Item = String> {
-        self.source_failures.iter().map(|(name, message)| format!("last error of {name}: {message}"))
+        self.source.failures().map(|failure| format!("last error of {failure}"))
     }
 
     fn policy(&self) -> Option<PolicyOverview> {
@@ -106,6 +107,7 @@ pub(crate) struct Status {
     changed: Arc<Notify>,
     ready: Labelled<Gauge>,
     standing_by: Labelled<Gauge>,
+    source_metrics: SourceMetrics,
 }
 
 impl Status {
@@ -113,7 +115,9 @@ impl Status {
         let ready = metrics.register("ready", "Whether the role has converged");
         let standing_by =
             metrics.register("standing_by", "Whether the role leaves its job to another program");
-        let status = Self { board: Arc::default(), changed: Arc::default(), ready, standing_by };
+        let source_metrics = SourceMetrics::new(metrics);
+        let status =
+            Self { board: Arc::default(), changed: Arc::default(), ready, standing_by, source_metrics };
         roles.iter().for_each(|role| status.role(*role).waiting_for("its first pass"));
         status
     }
@@ -122,16 +126,25 @@ impl Status {
         RoleStatus { status: self.clone(), role }
     }
 
-    /// Returns whether this is news.
-    pub fn source_failed(&self, resource: &'static str, message: &str) -> bool {
+    /// Returns the resource's status as it was before.
+    pub fn edit_source(
+        &self,
+        resource: &'static str,
+        edit: impl FnOnce(&mut ResourceStatus),
+    ) -> ResourceStatus {
+        let mut before = ResourceStatus::default();
         self.change(|board| {
-            board.source_failures.insert(resource, message.into()).is_none_or(|last| last != message)
-        })
+            let status = board.source.resource(resource);
+            before = status.clone();
+            edit(status);
+            *status != before
+        });
+        before
     }
 
     /// Returns whether this is news.
-    pub fn source_delivered(&self, resource: &'static str) -> bool {
-        self.change(|board| board.source_failures.remove(resource).is_some())
+    pub fn show_unsupported(&self, policies: &UnsupportedPolicies) -> bool {
+        self.change(|board| std::mem::replace(&mut board.source.unsupported, policies.clone()) != *policies)
     }
 
     /// `None` says that the file has been saved. Returns whether this is news.
@@ -145,6 +158,7 @@ impl Status {
     /// Call it before each scrape, since a stalled role cannot update its own gauge.
     pub fn update_metrics(&self) {
         let board = self.board();
+        self.source_metrics.update(&board.source);
         for (role, progress) in &board.progress {
             let label = [("role", role.name())];
             self.ready.get_or_create(&label).set(board.problem(*role).is_none().into());
@@ -171,11 +185,10 @@ impl Status {
             version: env!("CARGO_PKG_VERSION").into(),
             ready: roles.iter().all(|role| role.problem.is_none()),
             roles,
-            source_errors: board
-                .source_failures
-                .iter()
-                .map(|(name, message)| format!("{name}: {message}"))
-                .collect(),
+            source_errors: board.source.failures().chain(board.source.unreadable_objects()).collect(),
+            source_age_seconds: board.source.age_seconds(),
+            unsupported_policies: board.source.unsupported.found.keys().map(ToString::to_string).collect(),
+            unlisted_policy_kinds: board.source.unsupported.unlisted_messages(),
             state_errors: board.state_errors.values().cloned().collect(),
             policy: board.policy(),
             ipam: board.ipam.clone(),

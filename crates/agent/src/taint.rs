@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use fairlead_source::cluster::{ClusterError, TaintKey, TaintWatch};
+use fairlead_source::cluster::{ClusterError, Removal, TaintKey, TaintWatch};
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::sleep;
 
@@ -27,14 +27,7 @@ pub(crate) fn run(key: TaintKey, context: RoleContext, policy: PolicyHandle) -> 
     let mut remover = Remover { key, policy, role: context.status, part, removals, pause: PAUSE };
     async move {
         let Some(cluster) = remover.policy.cluster.clone() else { return std::future::pending().await };
-        loop {
-            let watch = cluster.wait().await.watch_taint(&context.node, &remover.key);
-            let Err(error) = remover.follow(watch).await;
-            // The main watch of the Node reports outages.
-            tracing::debug!(%error, "will look for the taint again");
-            sleep(remover.pause).await;
-            remover.pause = (remover.pause * 2).min(LONGEST_PAUSE);
-        }
+        remover.follow(cluster.wait().await.watch_taint(&context.node, &remover.key)).await;
     }
 }
 
@@ -48,24 +41,36 @@ struct Remover {
 }
 
 impl Remover {
-    async fn follow(&mut self, mut watch: TaintWatch) -> Result<std::convert::Infallible, ClusterError> {
+    async fn follow(&mut self, mut watch: TaintWatch) {
         loop {
-            let Some(removal) = watch.next().await? else {
+            if let Some(removal) = watch.next().await {
+                self.remove(&mut watch, &removal).await;
+            } else {
                 self.part.set(None);
                 self.pause = PAUSE;
-                continue;
-            };
+            }
+        }
+    }
+
+    /// Returns once the taint is gone or the Node has changed.
+    async fn remove(&mut self, watch: &mut TaintWatch, removal: &Removal) {
+        loop {
             // The other roles have no say: what the taint keeps off the node may be what they wait for.
             while !(*self.policy.in_force.borrow() && self.role.part_is_met("cni install")) {
                 sleep(GATE_POLL).await;
             }
-            if watch.remove(removal).await.inspect_err(|error| self.failed(error))? {
-                self.removals.get_or_create(&[("result", "ok")]).inc();
-                tracing::info!(key = %self.key, "removed the taint");
-                self.part.set(None);
-                sleep(PAUSE).await;
+            match watch.remove(removal).await {
+                Ok(true) => break,
+                Ok(false) => return,
+                Err(error) => self.failed(&error),
             }
+            sleep(self.pause).await;
+            self.pause = (self.pause * 2).min(LONGEST_PAUSE);
         }
+        self.removals.get_or_create(&[("result", "ok")]).inc();
+        tracing::info!(key = %self.key, "removed the taint");
+        self.part.set(None);
+        sleep(PAUSE).await;
     }
 
     fn failed(&self, error: &ClusterError) {

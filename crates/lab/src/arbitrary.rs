@@ -222,6 +222,7 @@ fn pod(node: &'static str) -> impl Strategy<Value = Pod> {
             created,
             mirror_of: None,
             running_since: None,
+            is_unreadable: false,
         })
 }
 

@@ -1,7 +1,7 @@
 //! Addresses and CIDRs as Kubernetes stores them, and sets of addresses.
 
 use std::fmt;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 use rangemap::RangeInclusiveSet;
@@ -19,7 +19,7 @@ pub enum AddressError {
     PrefixLength(String, u8),
 }
 
-/// Reads an address as any API server would have: leading zeros are decimal, and an IPv4-mapped
+/// Reads an address as any API server would have: leading zeros mean nothing, and an IPv4-mapped
 /// IPv6 address is IPv4.
 pub fn parse_address(text: &str) -> Result<IpAddr, AddressError> {
     parse_as_written(text).map(|ip| ip.to_canonical()).ok_or_else(|| AddressError::Address(text.into()))
@@ -41,15 +41,20 @@ pub fn parse_cidr(text: &str) -> Result<IpNet, AddressError> {
 }
 
 fn parse_as_written(text: &str) -> Option<IpAddr> {
-    text.parse().ok().or_else(|| match text.rsplit_once(':') {
-        Some((head, tail)) => format!("{head}:{}", parse_padded_v4(tail)?).parse().ok(),
-        None => parse_padded_v4(text).map(IpAddr::V4),
-    })
+    text.parse().ok().or_else(|| without_leading_zeros(text).parse().ok())
 }
 
-fn parse_padded_v4(text: &str) -> Option<Ipv4Addr> {
-    let octets: Vec<u8> = text.split('.').map(decimal).collect::<Option<_>>()?;
-    <[u8; 4]>::try_from(octets).ok().map(Ipv4Addr::from)
+/// The API server takes any number of them, in the groups of either family.
+fn without_leading_zeros(text: &str) -> String {
+    let trim = |mut group| {
+        while let Some(rest) = str::strip_prefix(group, '0')
+            && rest.starts_with(|next: char| next.is_ascii_hexdigit())
+        {
+            group = rest;
+        }
+        group
+    };
+    text.split_inclusive([':', '.']).map(trim).collect()
 }
 
 fn decimal(text: &str) -> Option<u8> {
@@ -186,6 +191,9 @@ mod tests {
             ("::ffff:192.0.2.9/120", "192.0.2.0/24"),
             ("::ffff:192.0.002.9/128", "192.0.2.9/32"),
             ("2001:DB8::1/32", "2001:db8::/32"),
+            ("2001:00db8::/32", "2001:db8::/32"),
+            ("2001:0000000db8:00000::/0032", "2001:db8::/32"),
+            ("00000::0ffff:192.0.2.0000009/128", "192.0.2.9/32"),
         ] {
             assert_eq!(parse_cidr(written).unwrap().to_string(), meant);
         }
@@ -201,6 +209,8 @@ mod tests {
             ("::ffff:192.0.2.0/129", "from 0 to 128"),
             ("192.0.2/24", "is not a CIDR"),
             ("192.0.2.256/32", "is not a CIDR"),
+            ("2001:10db8::/32", "is not a CIDR"),
+            ("0x0c0.0.2.0/24", "is not a CIDR"),
             ("${NETWORK}", "is not a CIDR"),
             ("", "is not a CIDR"),
         ] {

@@ -35,6 +35,8 @@ pub struct Pod {
     /// While all its containers run: when the last of them started, in the unit of `created`. Kept only
     /// for pods on the host's network, since the restarts of others change nothing.
     pub running_since: Option<i64>,
+    /// Its labels are not known, so every policy of its namespace isolates it and none admits it.
+    pub is_unreadable: bool,
 }
 
 /// Ordered by the strength of a pod's claim to an address.
@@ -62,6 +64,7 @@ impl Pod {
             created: 0,
             mirror_of: None,
             running_since: None,
+            is_unreadable: false,
         }
     }
 

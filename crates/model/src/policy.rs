@@ -32,7 +32,8 @@ impl NetworkPolicy {
     }
 
     pub fn selects(&self, pod: &Pod) -> bool {
-        self.name.namespace == pod.name.namespace && self.pod_selector.matches(&pod.labels)
+        self.name.namespace == pod.name.namespace
+            && (pod.is_unreadable || self.pod_selector.matches(&pod.labels))
     }
 }
 

@@ -9,7 +9,10 @@ mod fuzz;
 #[cfg(test)]
 mod tests;
 
+use std::time::Instant;
+
 use fairlead_model::Change;
+use fairlead_model::unsupported::UnsupportedPolicies;
 
 /// What a source sends to the agent.
 #[derive(Debug)]
@@ -18,6 +21,12 @@ pub enum Report {
     Changes { resource: &'static str, changes: Vec<Change> },
     /// The source keeps trying, and what it last sent stands.
     Failure { resource: &'static str, message: String },
+    /// What the source last sent may be out of date from `since` on, until it next sends changes.
+    Stale { resource: &'static str, since: Instant },
+    /// All objects that cannot be read now, each with its name and the cause. They fail closed.
+    Unreadable { resource: &'static str, objects: Vec<String> },
+    /// All policies of kinds that are not enforced.
+    Unsupported(UnsupportedPolicies),
 }
 
 /// An error with all its causes, on one line.

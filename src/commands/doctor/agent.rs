@@ -68,6 +68,14 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
     for error in &agent.state_errors {
         findings.push(Finding::failure(error, "make the agent's --state-dir writable, with free space"));
     }
+    if agent.source_is_stale() {
+        let found = format!("the agent's view of the cluster is up to {} s old", agent.source_age_seconds);
+        findings.push(Finding::failure(found, SEE_STATUS));
+    }
+    if !agent.unsupported_policies.is_empty() {
+        let found = format!("the agent does not enforce {}", some_of(agent.unsupported_policies.iter()));
+        findings.push(Finding::failure(found, SEE_STATUS));
+    }
     if let Some(policy) = &agent.policy {
         findings.extend(judge_policy(policy, has_table));
     }

@@ -50,6 +50,10 @@ tests:
       - {series: 'fairlead_ipam_doubtful_addresses{node="shrunk", kind="outside"}', values: 0x10 1x60}
       - {series: 'fairlead_ipam_errors_total{node="well", operation="wireserver"}', values: 0x10 1x60}
       - {series: 'fairlead_ipam_errors_total{node="ill", operation="survey"}', values: 0+1x70}
+      - {series: 'fairlead_source_age_seconds{node="well", resource="remote-pods"}', values: 0x10 45 0x50}
+      - {series: 'fairlead_source_age_seconds{node="ill", resource="remote-pods"}', values: 0+60x60}
+      - {series: 'fairlead_source_unreadable_objects{node="ill", resource="namespaces"}', values: 1x60}
+      - {series: 'fairlead_policies_unsupported{node="ill"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname, node) (max_over_time(ALERTS{alertstate="firing"}[1h]))
         eval_time: 1h
@@ -60,6 +64,7 @@ tests:
           - {labels: '{alertname="FairleadPodsDegraded", node="ill"}', value: 1}
           - {labels: '{alertname="FairleadNotEnforcing", node="ill"}', value: 1}
           - {labels: '{alertname="FairleadSourceFailing", node="ill"}', value: 1}
+          - {labels: '{alertname="FairleadSourceStale", node="ill"}', value: 1}
           - {labels: '{alertname="FairleadStateFailing", node="ill"}', value: 1}
           - {labels: '{alertname="FairleadStateFailing", node="damaged"}', value: 1}
           - {labels: '{alertname="FairleadNftablesContested", node="ill"}', value: 1}
@@ -76,6 +81,8 @@ tests:
           - {labels: '{alertname="FairleadIpamFailing", node="ill"}', value: 1}
           # One for the cluster, though every node sees the policy.
           - {labels: '{alertname="FairleadPolicyInvalid"}', value: 1}
+          - {labels: '{alertname="FairleadObjectUnreadable"}', value: 1}
+          - {labels: '{alertname="FairleadPolicyUnsupported"}', value: 1}
       # It ends, though the counter stays where it is.
       - expr: count by (node) (ALERTS{alertname="FairleadStateFailing"})
         eval_time: 30m

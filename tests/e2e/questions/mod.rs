@@ -5,7 +5,7 @@ mod answers;
 mod cluster;
 mod corners;
 mod files;
-mod unsupported;
+pub mod unsupported;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -89,7 +89,7 @@ fn diff_fails_when_one_is_added_removed_or_edited() {
     assert!(same.code == 0 && same.out.contains("cilium.io shop/db"), "{same:?}");
 }
 
-fn define(api: &ApiServer, api_version: &str, kind: &str, scope: &str) {
+pub fn define(api: &ApiServer, api_version: &str, kind: &str, scope: &str) {
     let (group, version) = api_version.split_once('/').unwrap();
     let plural = kind.to_lowercase().replace("policy", "policies");
     let schema = json!({"openAPIV3Schema": {"type": "object", "x-kubernetes-preserve-unknown-fields": true}});

@@ -71,6 +71,7 @@ impl SavedPod {
             created: self.created,
             mirror_of: self.mirror_of,
             running_since: None,
+            is_unreadable: false,
         }
     }
 }

@@ -93,7 +93,7 @@ struct Tracked {
 impl Tracked {
     /// Counts a pod of a matching namespace in (`1`) or out (`-1`). Returns whether it is selected.
     fn count(&mut self, live: &LivePod, step: i32) -> bool {
-        if !self.query.pods.pods.matches(&live.pod.labels) {
+        if live.pod.is_unreadable || !self.query.pods.pods.matches(&live.pod.labels) {
             return false;
         }
         let ports: Vec<_> = match &self.query.port {

@@ -101,7 +101,9 @@ pub(super) fn build(pod: &Pod, selecting: &[&CompiledPolicy], sets: &PeerSets) -
         for policy in selecting {
             let Some(templates) = &policy.templates()[direction] else { continue };
             tier.policies.push(policy.name.clone());
-            tier.rules.extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
+            if !pod.is_unreadable {
+                tier.rules.extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
+            }
         }
         if tier.policies.is_empty() {
             return Filter::default();

@@ -25,6 +25,7 @@ fn pod(uid: &str, app: &str, ip: &str) -> Pod {
         host_network: false,
         mirror_of: None,
         running_since: None,
+        is_unreadable: false,
         lifecycle: Lifecycle::Active,
         created: 1,
     }
@@ -100,6 +101,17 @@ fn there_is_no_plan_from_a_partial_view() {
         assert_eq!(bench.index.pending(), [*missing]);
         assert!(bench.step(last.clone()).is_some());
     }
+}
+
+#[test]
+fn an_unreadable_pod_is_isolated_by_every_policy_of_its_namespace_and_admitted_by_none() {
+    let mut bench = Bench::with(policy("from-all", Some(vec![rule(PodQuery::default())]), None));
+    let unreadable = Pod { is_unreadable: true, ..pod("odd", "other", "198.18.0.2") };
+    bench.step(Change::LocalPods(Delta::Put(unreadable)));
+    let profile = &bench.plan.endpoints[&Uid::new("odd")].profile;
+    assert!(profile.is_isolated());
+    assert!(profile.ingress.tiers.iter().all(|tier| tier.rules.is_empty()));
+    assert_eq!(bench.members(), ["198.18.0.1"]);
 }
 
 #[test]

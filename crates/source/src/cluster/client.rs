@@ -1,16 +1,11 @@
 //! Finding the API server and the credentials for it.
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use kube::Config;
-use kube::config::{KubeConfigOptions, Kubeconfig};
+use kube::config::{KubeConfigOptions, Kubeconfig, KubeconfigError};
 
-use super::ClusterError;
-
-/// A watch usually gets a bookmark every minute, so after a silence this long its connection is replaced.
-const READ_TIMEOUT: Duration = Duration::from_secs(130);
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
+use super::{ClusterError, proxy, transport};
 
 #[derive(Clone, Debug, Default)]
 pub struct Connection {
@@ -23,21 +18,17 @@ pub struct Connection {
 }
 
 pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, ClusterError> {
-    let options = KubeConfigOptions { context: connection.context.clone(), ..KubeConfigOptions::default() };
-    let mut config = match &connection.kubeconfig {
-        Some(path) => {
-            let failed =
-                |error| ClusterError::new(format!("cannot use kubeconfig {}", path.display()), &error);
-            Config::from_custom_kubeconfig(Kubeconfig::read_from(path).map_err(failed)?, &options)
-                .await
-                .map_err(failed)?
-        }
-        None => match (Config::from_kubeconfig(&options).await, in_cluster_server(connection)) {
-            (Ok(config), _) => config,
-            (Err(error), _) if connection.context.is_some() => {
+    let context = connection.context.as_deref();
+    let (mut config, proxy_url) = match &connection.kubeconfig {
+        Some(path) => load(Kubeconfig::read_from(path), context).await.map_err(|error| {
+            ClusterError::new(format!("cannot use kubeconfig {}", path.display()), &error)
+        })?,
+        None => match (load(Kubeconfig::read(), context).await, in_cluster_server(connection)) {
+            (Ok(loaded), _) => loaded,
+            (Err(error), _) if context.is_some() => {
                 return Err(ClusterError::new("cannot use --context", &error));
             }
-            (Err(_), Some(server)) => service_account(&server).await?,
+            (Err(_), Some(server)) => (service_account(&server).await?, None),
             (Err(error), None) => {
                 return Err(ClusterError::new("not in a pod, and no usable kubeconfig", &error));
             }
@@ -47,9 +38,28 @@ pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, Clu
         let failed = |error| ClusterError::new(format!("{server:?} is not an API server URL"), &error);
         config.cluster_url = server.parse().map_err(failed)?;
     }
-    config.read_timeout = Some(READ_TIMEOUT);
-    config.connect_timeout = Some(CONNECT_TIMEOUT);
-    config.try_into().map_err(|error| ClusterError::new("cannot set up the API client", &error))
+    let proxy = proxy::choose(&config.cluster_url, proxy_url, |name| std::env::var(name).ok())
+        .map_err(|error| ClusterError::new("cannot use the proxy", &error))?;
+    transport::client(config, proxy)
+        .map_err(|error| ClusterError::new("cannot set up the API client", &*error))
+}
+
+/// Also returns the cluster's own `proxy-url`, which `Config` does not tell apart from `HTTPS_PROXY`.
+async fn load(
+    kubeconfig: Result<Kubeconfig, KubeconfigError>,
+    context: Option<&str>,
+) -> Result<(Config, Option<String>), KubeconfigError> {
+    let kubeconfig = kubeconfig?;
+    let proxy_url = proxy_url(&kubeconfig, context);
+    let options = KubeConfigOptions { context: context.map(Into::into), ..KubeConfigOptions::default() };
+    Ok((Config::from_custom_kubeconfig(kubeconfig, &options).await?, proxy_url))
+}
+
+fn proxy_url(kubeconfig: &Kubeconfig, context: Option<&str>) -> Option<String> {
+    let name = context.or(kubeconfig.current_context.as_deref())?;
+    let context = kubeconfig.contexts.iter().find(|context| context.name == name)?.context.as_ref()?;
+    let cluster = kubeconfig.clusters.iter().find(|cluster| cluster.name == context.cluster)?;
+    cluster.cluster.as_ref()?.proxy_url.clone()
 }
 
 fn in_cluster_server(connection: &Connection) -> Option<String> {

@@ -51,9 +51,9 @@ impl Cluster {
             "metadata": {"name": node, "namespace": NETWORK_CONFIG_NAMESPACE, "uid": uid},
             "spec": spec,
         });
-        let api = resources::network_config(&self.client, Some(node)).selection.api;
+        let api = resources::network_config(&self.client, Some(node)).selection.api(&self.client);
         match api.patch(node, &PatchParams::apply(FIELD_MANAGER).force(), &Patch::Apply(object)).await {
-            Ok(stored) => Ok(stored.data),
+            Ok(stored) => stored.trimmed().map_err(|error| ClusterError::new(attempt(node), &error)),
             Err(kube::Error::Api(status)) => Err(ClusterError(format!(
                 "{}: the API server answered {}: {}",
                 attempt(node),

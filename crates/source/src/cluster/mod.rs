@@ -5,25 +5,32 @@ mod client;
 mod events;
 mod ipam;
 mod list;
-mod listing;
-mod page;
+mod object;
+mod proxy;
+mod requests;
 mod resources;
 mod taint;
 #[cfg(test)]
 mod tests;
+mod transport;
 mod unsupported;
 mod watch;
+mod watcher;
+
+use std::convert::identity;
 
 use fairlead_model::pod::Pod;
+use fairlead_model::sharing::Commons;
 use fairlead_model::{Change, ObjectName};
 use tokio::sync::{mpsc, watch::Receiver};
 
 pub use self::access::Right;
 pub use self::client::Connection;
 pub use self::events::{Subject, Warning};
-use self::listing::News;
-pub use self::taint::{TaintKey, TaintWatch};
-use crate::manifests::{KINDS, Kind, Purpose, Reader, Snapshot};
+use self::object::Object;
+use self::requests::Newest;
+pub use self::taint::{Removal, TaintKey, TaintWatch};
+use crate::manifests::{KINDS, Kind, Pruned, Purpose, Reader, Snapshot};
 use crate::{Report, with_causes};
 
 pub(crate) const NETWORK_CONFIG_NAMESPACE: &str = "kube-system";
@@ -68,24 +75,29 @@ impl Cluster {
         let client = &self.client;
         let (policies, namespaces) = (resources::policies(client), resources::namespaces(client));
         let local_pods = resources::local_pods(client, node);
+        // Both come from one watch cache, so the version of either tells whether that cache is recent enough.
+        let newest_pods = Newest::default();
         tokio::join!(
-            policies.follow_with(News::default(), reports),
+            policies.follow(reports),
             namespaces.follow(reports),
-            local_pods.follow(reports),
-            self.watch_remote_pods(node, remote_pods_wanted, reports),
+            local_pods.follow_with(&newest_pods, identity, reports),
+            self.watch_remote_pods(node, &newest_pods, remote_pods_wanted, reports),
+            self.poll_unsupported_policies(reports),
         );
     }
 
     async fn watch_remote_pods(
         &self,
         node: &str,
+        newest: &Newest,
         mut wanted: Receiver<bool>,
         reports: &mpsc::Sender<Report>,
     ) {
         let pods = resources::remote_pods(&self.client, node);
         while wanted.wait_for(|wanted| *wanted).await.is_ok() {
+            let mut interner = Commons::default();
             tokio::select! {
-                () = pods.follow_with(News::default(), reports) => return,
+                () = pods.follow_with(newest, |pod| interner.share(pod), reports) => return,
                 _ = wanted.wait_for(|wanted| !wanted) => {}
             }
             _ = reports
@@ -108,11 +120,16 @@ impl Cluster {
         let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Questions);
         let mut forbidden = Vec::new();
         for kind in KINDS.iter().filter(is_about_policy) {
-            match resources::all(&self.client, *kind)
-                .each(|object| reader.read_live(*kind, object))
-                .await
-                .map(drop)
-            {
+            let mut unreadable = None;
+            let read = |object: Object| match object.parse() {
+                Ok(Pruned(value)) => reader.read_live(*kind, value),
+                Err(error) => unreadable = Some(format!("{} {}: {error}", kind.name, object.display_name())),
+            };
+            let outcome = resources::all(&self.client, *kind).each(read).await;
+            if let Some(cause) = unreadable {
+                return Err(ClusterError(format!("cannot read {cause}")));
+            }
+            match outcome {
                 Err(kube::Error::Api(status)) if status.is_forbidden() && !kind.decides_verdicts() => {
                     forbidden.push(kind.plural());
                 }

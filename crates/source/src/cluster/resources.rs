@@ -7,23 +7,29 @@ use fairlead_model::pod::{Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid};
 use kube::api::{ApiResource, GroupVersionKind};
-use kube::{Api, Client};
-use serde_json::Value;
+use kube::{Client, ResourceExt};
 
 use super::NETWORK_CONFIG_NAMESPACE;
 use super::list::{List, Selection};
+use super::object::Object;
 use crate::decode::{self, pod::TrimmedPod};
 use crate::manifests::Kind;
 
-pub(super) fn node(client: &Client, node: Option<&str>) -> List<Value, (), Node> {
+/// A node's own pods should fit in one page, since the server may read every pod to answer for a second.
+const PAGE_SIZE: u32 = 500;
+/// A page is held three times while it is read, and pods are large.
+const REMOTE_PODS_PAGE_SIZE: u32 = 250;
+
+pub(super) fn node(client: &Client, node: Option<&str>) -> List<(), Node> {
     List {
         name: "nodes",
         selection: Selection {
             fields: named(node),
             ..everywhere(client, &resource("", "v1", "Node", "nodes"))
         },
-        decode: decode::node::decode,
-        key: drop,
+        decode: |object| decode::node::decode(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: |_| (),
         change: |delta| Change::Node(only(delta)),
     }
 }
@@ -31,7 +37,7 @@ pub(super) fn node(client: &Client, node: Option<&str>) -> List<Value, (), Node>
 pub(super) fn network_config(
     client: &Client,
     node: Option<&str>,
-) -> List<Value, (), Result<NetworkConfig, FieldError>> {
+) -> List<(), Result<NetworkConfig, FieldError>> {
     let name = "nodenetworkconfigs";
     List {
         name,
@@ -39,82 +45,98 @@ pub(super) fn network_config(
             fields: named(node),
             ..of_azure(client, "v1alpha", "NodeNetworkConfig", name)
         },
-        decode: |object| Ok(decode::network_config::decode(object)),
-        key: drop,
+        decode: |object| Ok(decode::network_config::decode(&object.trimmed()?)),
+        fail_closed: |_, error| Some(Err(error.clone())),
+        key: |_| (),
         change: |delta| Change::NetworkConfig(only(delta)),
     }
 }
 
 /// For a command, which fails on a faulty one; the agent is told of the fault, and carries on.
-pub(super) fn valid_network_configs(client: &Client, node: Option<&str>) -> List<Value, (), NetworkConfig> {
+pub(super) fn valid_network_configs(client: &Client, node: Option<&str>) -> List<(), NetworkConfig> {
     let List { name, selection, .. } = network_config(client, node);
     List {
         name,
         selection,
-        decode: decode::network_config::decode,
-        key: drop,
+        decode: |object| decode::network_config::decode(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: |_| (),
         change: |delta| Change::NetworkConfig(only(delta).map(Ok)),
     }
 }
 
-pub(super) fn subnet_states(client: &Client) -> List<Value, String, SubnetState> {
+pub(super) fn subnet_states(client: &Client) -> List<String, SubnetState> {
     let name = "clustersubnetstates";
     List {
         name,
         selection: of_azure(client, "v1alpha1", "ClusterSubnetState", name),
-        decode: decode::offer::decode_subnet_state,
-        key: |state| state.name,
+        decode: |object| decode::offer::decode_subnet_state(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: Object::name_any,
         change: Change::SubnetStates,
     }
 }
 
-pub(super) fn namespaces(client: &Client) -> List<Value, Arc<str>, Namespace> {
+pub(super) fn namespaces(client: &Client) -> List<Arc<str>, Namespace> {
     let name = "namespaces";
     List {
         name,
         selection: everywhere(client, &resource("", "v1", "Namespace", name)),
-        decode: decode::node::decode_namespace,
-        key: |namespace| namespace.name,
+        decode: |object| decode::node::decode_namespace(&object.trimmed()?),
+        // No selector of labels matches a namespace that is not known.
+        fail_closed: |_, _| None,
+        key: |object| object.name_any().into(),
         change: Change::Namespaces,
     }
 }
 
-pub(super) fn policies(client: &Client) -> List<Value, ObjectName, NetworkPolicy> {
+pub(super) fn policies(client: &Client) -> List<ObjectName, NetworkPolicy> {
     let name = "networkpolicies";
     List {
         name,
         selection: everywhere(client, &resource("networking.k8s.io", "v1", "NetworkPolicy", name)),
-        decode: decode::policy::decode,
-        key: |policy| policy.name,
+        decode: |object| decode::policy::decode(&object.trimmed()?),
+        fail_closed: |object, error| {
+            Some(decode::policy::unreadable(object.object_name(), object.uid_or_name(), error.clone()))
+        },
+        key: Object::object_name,
         change: Change::Policies,
     }
 }
 
-pub(super) fn local_pods(client: &Client, node: &str) -> List<TrimmedPod, Uid, Pod> {
+pub(super) fn local_pods(client: &Client, node: &str) -> List<Uid, Pod> {
     List {
         name: "local-pods",
         selection: pods_where(client, format!("spec.nodeName={node}")),
-        decode: TrimmedPod::decode,
-        key: |pod| pod.uid,
+        decode: |object| object.parse::<TrimmedPod>()?.decode(),
+        fail_closed: |object, _| {
+            let rest = object.trimmed().unwrap_or_default();
+            Some(decode::pod::unreadable(object.object_name(), object.uid_or_name(), &rest))
+        },
+        key: Object::uid_or_name,
         change: Change::LocalPods,
     }
 }
 
-pub(super) fn local_pod(client: &Client, node: &str, pod: &ObjectName) -> List<TrimmedPod, Uid, Pod> {
+pub(super) fn local_pod(client: &Client, node: &str, pod: &ObjectName) -> List<Uid, Pod> {
     let fields =
         format!("spec.nodeName={node},metadata.namespace={},metadata.name={}", pod.namespace, pod.name);
     List { name: "pods", selection: pods_where(client, fields), ..local_pods(client, node) }
 }
 
 /// Finished pods are no peers, and a cluster of Jobs has many.
-pub(super) fn remote_pods(client: &Client, node: &str) -> List<TrimmedPod, Uid, Pod> {
+pub(super) fn remote_pods(client: &Client, node: &str) -> List<Uid, Pod> {
     let fields = format!("spec.nodeName!={node},status.phase!=Succeeded,status.phase!=Failed");
     List {
         name: "remote-pods",
-        selection: pods_where(client, fields),
+        selection: Selection { page_size: REMOTE_PODS_PAGE_SIZE, ..pods_where(client, fields) },
         // Only this node's addresses are of use.
-        decode: |pod| Ok(Pod { host_addresses: Box::default(), ..pod.decode()? }),
-        key: |pod| pod.uid,
+        decode: |object| {
+            Ok(Pod { host_addresses: Box::default(), ..object.parse::<TrimmedPod>()?.decode()? })
+        },
+        // A pod that is not known is no peer.
+        fail_closed: |_, _| None,
+        key: Object::uid_or_name,
         change: Change::RemotePods,
     }
 }
@@ -126,13 +148,18 @@ pub(super) fn all(client: &Client, kind: Kind) -> Selection {
 }
 
 fn everywhere(client: &Client, resource: &ApiResource) -> Selection {
-    Selection { api: Api::all_with(client.clone(), resource), fields: String::new() }
+    Selection {
+        client: client.clone(),
+        resource: resource.clone(),
+        namespace: None,
+        fields: String::new(),
+        page_size: PAGE_SIZE,
+    }
 }
 
 fn of_azure(client: &Client, version: &str, kind: &str, plural: &str) -> Selection {
     let resource = resource("acn.azure.com", version, kind, plural);
-    let api = Api::namespaced_with(client.clone(), NETWORK_CONFIG_NAMESPACE, &resource);
-    Selection { api, fields: String::new() }
+    Selection { namespace: Some(NETWORK_CONFIG_NAMESPACE), ..everywhere(client, &resource) }
 }
 
 fn pods_where(client: &Client, fields: String) -> Selection {

@@ -3,12 +3,14 @@
 use std::fmt;
 use std::str::FromStr;
 
-use futures::StreamExt;
-use futures::stream::BoxStream;
-use kube::api::{Patch, PatchParams, WatchEvent};
+use kube::Api;
+use kube::api::{Patch, PatchParams};
+use kube::runtime::watcher::Event;
 use serde_json::{Value, json};
 
-use super::list::Selection;
+use super::object::Object;
+use super::requests::Newest;
+use super::watcher::{Update, Watcher};
 use super::{Cluster, ClusterError, resources};
 use crate::decode::check_key;
 
@@ -41,48 +43,45 @@ impl fmt::Display for TaintKey {
 pub struct Removal(Value);
 
 pub struct TaintWatch {
-    nodes: Selection,
+    nodes: Api<Object>,
     node: String,
     key: TaintKey,
-    listed_at: Option<String>,
-    events: Option<BoxStream<'static, kube::Result<WatchEvent<Value>>>>,
+    watcher: Watcher,
 }
 
 impl Cluster {
     pub fn watch_taint(&self, node: &str, key: &TaintKey) -> TaintWatch {
-        let nodes = resources::node(&self.client, Some(node)).selection;
-        TaintWatch { nodes, node: node.into(), key: key.clone(), listed_at: None, events: None }
+        let selection = resources::node(&self.client, Some(node)).selection;
+        TaintWatch {
+            nodes: selection.api(&self.client),
+            node: node.into(),
+            key: key.clone(),
+            watcher: Watcher::new(selection, Newest::default()),
+        }
     }
 }
 
 impl TaintWatch {
-    /// Waits for the Node's next version, which needs a removal if it has the taint. After an error, start a new watch.
-    pub async fn next(&mut self) -> Result<Option<Removal>, ClusterError> {
-        let failed = |error| ClusterError::new("cannot watch the Node", &error);
-        let Some(version) = &self.listed_at else {
-            let mut found = None;
-            let listed = self.nodes.each(|node| found = removal(&node, &self.key)).await;
-            self.listed_at = Some(listed.map_err(failed)?);
-            return Ok(found);
-        };
-        let events = match &mut self.events {
-            Some(events) => events,
-            unopened => unopened.insert(self.nodes.watch(version).await.map_err(failed)?.boxed()),
-        };
-        while let Some(event) = events.next().await {
-            match event.map_err(failed)? {
-                WatchEvent::Added(node) | WatchEvent::Modified(node) => return Ok(removal(&node, &self.key)),
-                WatchEvent::Deleted(_) => return Ok(None),
-                WatchEvent::Bookmark(_) | WatchEvent::Error(_) => {}
+    /// Waits for the Node's next version, which needs a removal if it has the taint.
+    pub async fn next(&mut self) -> Option<Removal> {
+        let mut listed = None;
+        loop {
+            // The main watch of the Node reports outages.
+            let Update::Event(event) = self.watcher.next().await else { continue };
+            match event {
+                Event::Init => listed = None,
+                Event::InitApply(node) => listed = removal(&node, &self.key),
+                Event::InitDone => return listed,
+                Event::Apply(node) => return removal(&node, &self.key),
+                Event::Delete(_) => return None,
             }
         }
-        Err(ClusterError("the watch of the Node ended".into()))
     }
 
     /// `false` if the Node has changed meanwhile; the watch then brings its next version.
-    pub async fn remove(&mut self, Removal(patch): Removal) -> Result<bool, ClusterError> {
+    pub async fn remove(&mut self, Removal(patch): &Removal) -> Result<bool, ClusterError> {
         let attempt = format!("cannot remove the taint {} from the Node {}", self.key, self.node);
-        match self.nodes.api.patch(&self.node, &PatchParams::default(), &Patch::Merge(patch)).await {
+        match self.nodes.patch(&self.node, &PatchParams::default(), &Patch::Merge(patch)).await {
             Ok(_) => Ok(true),
             Err(kube::Error::Api(status)) if matches!(status.code, 404 | 409) => Ok(false),
             Err(kube::Error::Api(status)) => {
@@ -99,7 +98,8 @@ impl TaintWatch {
 }
 
 /// A patch replaces the whole list, so without the version it could undo another's change.
-fn removal(node: &Value, TaintKey(key): &TaintKey) -> Option<Removal> {
+fn removal(node: &Object, TaintKey(key): &TaintKey) -> Option<Removal> {
+    let node = node.trimmed().ok()?;
     let taints = node["spec"]["taints"].as_array()?;
     let others: Vec<_> = taints.iter().filter(|taint| taint["key"] != *key).collect();
     let version = node["metadata"]["resourceVersion"].as_str()?;

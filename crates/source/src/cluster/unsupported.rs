@@ -10,12 +10,16 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::{APIGroup, ListMeta};
 use kube::api::ListParams;
 use kube::core::Request;
 use serde::Deserialize;
+use tokio::sync::mpsc;
 
 use super::Cluster;
-use crate::with_causes;
+use crate::{Report, with_causes};
 
 /// An aggregated API server that is down, such as Calico's, must not hold up the answer for the others.
 const REQUEST_TIMEOUT: Duration = Duration::from_secs(15);
+const POLL_INTERVAL: Duration = Duration::from_secs(600);
+const RETRY_INTERVAL: Duration = Duration::from_secs(60);
+const MAX_REPORTED_PER_KIND: u32 = 20;
 
 /// kube's own type also decodes `managedFields`, which can nest deeper than `serde_json` allows.
 #[derive(Deserialize)]
@@ -40,6 +44,25 @@ struct Metadata {
 }
 
 impl Cluster {
+    /// Runs until `reports` is closed. It polls, since a watch for each kind would cost every cluster more
+    /// than it is worth to the few that have any.
+    pub(super) async fn poll_unsupported_policies(&self, reports: &mpsc::Sender<Report>) {
+        let mut known = UnsupportedPolicies::default();
+        while !reports.is_closed() {
+            let mut policies = self.unsupported_policies(MAX_REPORTED_PER_KIND).await;
+            let has_failed =
+                |kind: &PolicyKind| matches!(policies.unlisted.get(kind), Some(Unlisted::Failed(_)));
+            let interval =
+                if policies.unlisted.keys().any(has_failed) { RETRY_INTERVAL } else { POLL_INTERVAL };
+            // An outage must not look like their deletion.
+            known.found.retain(|policy, _| has_failed(&policy.kind));
+            policies.found.append(&mut known.found);
+            known = policies;
+            _ = reports.send(Report::Unsupported(known.clone())).await;
+            tokio::time::sleep(interval.mul_f64(0.5 + fastrand::f64() / 2.0)).await;
+        }
+    }
+
     /// Lists the metadata of up to `limit` policies of each unsupported kind. A kind that is not installed
     /// has none, and one that cannot be listed is reported as such.
     ///

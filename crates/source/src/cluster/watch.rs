@@ -1,144 +1,86 @@
-//! Following one list, through outages.
+//! A watcher's events, as reports of changes.
 
-use std::hash::{BuildHasher, RandomState};
-use std::time::Duration;
+use std::collections::BTreeMap;
+use std::convert::identity;
+use std::time::Instant;
 
 use fairlead_model::Delta;
-use futures::StreamExt;
-use kube::api::WatchEvent;
+use kube::runtime::watcher::Event;
 use tokio::sync::mpsc;
-use tokio::time::{Instant, sleep, sleep_until};
 
-use super::list::{List, Wire, describe};
-use super::listing::Listing;
+use super::list::List;
+use super::object::Object;
+use super::requests::Newest;
+use super::watcher::{Update, Watcher};
 use crate::Report;
 
-const FIRST_RETRY: Duration = Duration::from_millis(500);
-const LONGEST_RETRY: Duration = Duration::from_secs(8);
-/// A watch can open, and only then say that the server is not able to serve it.
-const RECOVERED: Duration = Duration::from_secs(5);
-/// Failures further apart than this are unrelated.
-const CALM: Duration = Duration::from_secs(60);
-/// The routine call for a fresh list.
-const EXPIRED: u16 = 410;
-/// After a restore of etcd, the version to resume from is one that the server never reaches.
-const TOO_NEW: u16 = 504;
+/// Why each unreadable object is so, by its name.
+type Unreadable = BTreeMap<String, String>;
 
-impl<W: Wire, K, T> List<W, K, T> {
+impl<K, T> List<K, T> {
     /// Runs until it is dropped or `reports` is closed.
     pub async fn follow(&self, reports: &mpsc::Sender<Report>) {
-        self.follow_with(Vec::new(), reports).await;
+        self.follow_with(&Newest::default(), identity, reports).await;
     }
 
-    pub async fn follow_with(&self, listed: impl Listing<K, T>, reports: &mpsc::Sender<Report>) {
-        let mut follower = Follower { list: self, listed, reports, version: None, is_failing: false };
-        let (mut pause, mut last_failure) = (FIRST_RETRY, Instant::now());
+    /// `intern` may return an equal object that takes less memory.
+    pub async fn follow_with(
+        &self,
+        newest: &Newest,
+        mut intern: impl FnMut(T) -> T,
+        reports: &mpsc::Sender<Report>,
+    ) {
+        let resource = self.name;
+        let mut watcher = Watcher::new(self.selection.clone(), newest.clone());
+        // A list is held back until it is whole, since a part of one would look like deletions.
+        let mut listed = Vec::new();
+        let mut unreadable = Unreadable::new();
+        let mut reported = Unreadable::new();
+        _ = reports.send(Report::Stale { resource, since: Instant::now() }).await;
         while !reports.is_closed() {
-            let outcome = match follower.version.clone() {
-                None => follower.list().await,
-                Some(version) => follower.watch(&version).await,
-            };
-            let Err(error) = outcome else { continue };
-            let code = if let kube::Error::Api(status) = &error { Some(status.code) } else { None };
-            if code != Some(EXPIRED) {
-                follower.report_failure(describe(&error)).await;
-            }
-            follower.version.take_if(|_| matches!(code, Some(EXPIRED | TOO_NEW)));
-            pause = if last_failure.elapsed() > CALM { FIRST_RETRY } else { pause };
-            (follower.is_failing, last_failure) = (true, Instant::now());
-            sleep(with_jitter(pause)).await;
-            pause = (pause * 2).min(LONGEST_RETRY);
-        }
-    }
-}
-
-struct Follower<'a, W, K, T, L> {
-    list: &'a List<W, K, T>,
-    listed: L,
-    reports: &'a mpsc::Sender<Report>,
-    /// Up to which all has been reported. `None` calls for a list.
-    version: Option<String>,
-    is_failing: bool,
-}
-
-impl<W: Wire, K, T, L: Listing<K, T>> Follower<'_, W, K, T, L> {
-    /// A list is held back in `listed` until it is whole.
-    async fn list(&mut self) -> Result<(), kube::Error> {
-        let (list, mut faults) = (self.list, Vec::new());
-        self.listed.begin();
-        let add = |object| match list.decoded(&object) {
-            Ok(object) => self.listed.add(object),
-            Err(message) => faults.push(message),
-        };
-        self.version = Some(list.selection.each(add).await?);
-        for message in faults {
-            self.report_failure(message).await;
-        }
-        let deltas = self.listed.end();
-        self.report(deltas).await;
-        Ok(())
-    }
-
-    async fn watch(&mut self, version: &str) -> Result<(), kube::Error> {
-        let start = Instant::now();
-        let mut events = self.list.selection.watch(version).await?;
-        while !self.reports.is_closed() {
-            // A watch that resumes says nothing, so silence after a failure is the sign of recovery.
-            let event = tokio::select! {
-                event = events.next() => event,
-                () = sleep(RECOVERED), if self.is_failing => {
-                    self.report(Vec::new()).await;
+            let delta = match watcher.next().await {
+                Update::Interrupted { since, error } => {
+                    _ = reports.send(Report::Stale { resource, since: since.into_std() }).await;
+                    if let Some(message) = error {
+                        _ = reports.send(Report::Failure { resource, message }).await;
+                    }
                     continue;
                 }
+                Update::Event(Event::Init) => {
+                    listed.clear();
+                    unreadable.clear();
+                    continue;
+                }
+                Update::Event(Event::InitApply(object)) => {
+                    listed.extend(self.read(&object, &mut unreadable).map(&mut intern));
+                    continue;
+                }
+                Update::Event(Event::InitDone) => Some(Delta::Replace(std::mem::take(&mut listed))),
+                Update::Event(Event::Apply(object)) => {
+                    unreadable.remove(&object.display_name());
+                    let read = self.read(&object, &mut unreadable).map(&mut intern);
+                    Some(read.map_or_else(|| Delta::Delete((self.key)(&object)), Delta::Put))
+                }
+                Update::Event(Event::Delete(object)) => {
+                    unreadable.remove(&object.display_name());
+                    Some(Delta::Delete((self.key)(&object)))
+                }
+                Update::Resumed => None,
             };
-            match event {
-                Some(Ok(event)) => self.note(event).await,
-                // Watching again would only bring the same event.
-                Some(Err(error @ kube::Error::SerdeError(_))) => self.report_failure(describe(&error)).await,
-                Some(Err(error)) => return Err(error),
-                None => break,
+            if unreadable != reported {
+                reported.clone_from(&unreadable);
+                let objects = unreadable.iter().map(|(name, cause)| format!("{name}: {cause}")).collect();
+                _ = reports.send(Report::Unreadable { resource, objects }).await;
             }
+            let changes = delta.into_iter().map(self.change).collect();
+            _ = reports.send(Report::Changes { resource, changes }).await;
         }
-        // A proxy that ends every watch at once must not have us spin.
-        sleep_until(start + FIRST_RETRY).await;
-        Ok(())
     }
 
-    async fn note(&mut self, event: WatchEvent<W>) {
-        let (object, is_deleted) = match event {
-            WatchEvent::Added(object) | WatchEvent::Modified(object) => (object, false),
-            WatchEvent::Deleted(object) => (object, true),
-            WatchEvent::Bookmark(mark) => return self.reach(Some(&mark.metadata.resource_version)),
-            WatchEvent::Error(_) => return,
-        };
-        let [.., version] = object.identity();
-        self.reach(version);
-        let delta = match self.list.decoded(&object) {
-            Ok(object) if is_deleted => Delta::Delete(self.listed.delete((self.list.key)(object))),
-            Ok(object) => Delta::Put(self.listed.put(object)),
-            Err(message) => return self.report_failure(message).await,
-        };
-        self.report(vec![delta]).await;
+    fn read(&self, object: &Object, unreadable: &mut Unreadable) -> Option<T> {
+        (self.decode)(object).map(Some).unwrap_or_else(|error| {
+            unreadable.insert(object.display_name(), error.to_string());
+            (self.fail_closed)(object, &error)
+        })
     }
-
-    /// A watch from no version would start at the present, and miss deletions.
-    fn reach(&mut self, version: Option<&str>) {
-        self.version = version.filter(|version| !version.is_empty()).map(Into::into);
-    }
-
-    async fn report(&mut self, deltas: Vec<Delta<K, T>>) {
-        self.is_failing = false;
-        let changes = deltas.into_iter().map(self.list.change).collect();
-        _ = self.reports.send(Report::Changes { resource: self.list.name, changes }).await;
-    }
-
-    async fn report_failure(&mut self, message: String) {
-        _ = self.reports.send(Report::Failure { resource: self.list.name, message }).await;
-    }
-}
-
-/// Every node loses the API server at the same moment, and they must not all return at one.
-fn with_jitter(pause: Duration) -> Duration {
-    let percent = 50 + (RandomState::new().hash_one(pause) % 51) as u32;
-    pause * percent / 100
 }

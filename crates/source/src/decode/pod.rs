@@ -1,9 +1,10 @@
 //! Pods. There are many and they are large, so only the fields in use are ever built.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use fairlead_model::address::parse_address;
+use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_model::ports::{PortName, Protocol};
 use fairlead_model::{FieldError, ObjectName, Uid};
@@ -17,17 +18,16 @@ use super::field::Field;
 #[derive(Clone, Debug, Deserialize)]
 pub(crate) struct TrimmedPod {
     #[serde(default)]
-    pub metadata: Metadata,
+    metadata: Metadata,
     spec: Option<Spec>,
     status: Option<Status>,
 }
 
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(rename_all = "camelCase", expecting = "a mapping")]
-pub(crate) struct Metadata {
-    pub name: Option<String>,
-    pub namespace: Option<String>,
-    pub resource_version: Option<String>,
+struct Metadata {
+    name: Option<String>,
+    namespace: Option<String>,
     uid: Option<String>,
     labels: Option<BTreeMap<String, Option<String>>>,
     creation_timestamp: Option<Time>,
@@ -111,6 +111,24 @@ pub(crate) fn decode(object: &Value) -> Result<Pod, FieldError> {
     trim(&Field::root(object))?.decode()
 }
 
+/// What stands in for a pod that cannot be read, with those of its IP addresses that can.
+pub(crate) fn unreadable(name: ObjectName, uid: Uid, object: &Value) -> Pod {
+    let status = &object["status"];
+    let listed = status["podIPs"].as_array().into_iter().flatten().map(|entry| &entry["ip"]);
+    let texts = listed.chain([&status["podIP"]]).filter_map(Value::as_str);
+    let addresses: BTreeSet<_> = texts.filter_map(|text| parse_address(text).ok()).collect();
+    let is_finished = matches!(status["phase"].as_str(), Some("Succeeded" | "Failed"));
+    Pod {
+        addresses: addresses.into_iter().collect(),
+        // Isolating such a pod would cut off the node.
+        host_network: object["spec"]["hostNetwork"] == true
+            || (status["podIP"].is_string() && status["podIP"] == status["hostIP"]),
+        lifecycle: if is_finished { Lifecycle::Finished } else { Lifecycle::Active },
+        is_unreadable: true,
+        ..Pod::planned(uid, name, Labels::default())
+    }
+}
+
 pub(super) fn from_template(template: &Field<'_>, name: &ObjectName) -> Result<Pod, FieldError> {
     let mut trimmed = trim(template)?;
     (trimmed.metadata.namespace, trimmed.metadata.name) =
@@ -162,6 +180,7 @@ impl TrimmedPod {
             running_since: (status.containers.as_deref())
                 .filter(|_| spec.host_network == Some(true))
                 .and_then(running_since),
+            is_unreadable: false,
         })
     }
 }

@@ -1,11 +1,11 @@
 //! NetworkPolicy. A fault never fails the whole object, which would leave its pods open: it is
 //! recorded, and the entry that holds it allows nothing.
 
-use fairlead_model::FieldError;
 use fairlead_model::address::{AddressSet, parse_cidr};
 use fairlead_model::labels::Selector;
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{PortName, PortSet, Ports, Protocol};
+use fairlead_model::{FieldError, ObjectName, Uid};
 use serde_json::Value;
 
 use super::field::Field;
@@ -29,6 +29,12 @@ pub(crate) fn decode(object: &Value) -> Result<NetworkPolicy, FieldError> {
     let mut faults = reader.faults;
     faults.dedup();
     Ok(NetworkPolicy { name, uid, pod_selector: pod_selector.unwrap_or_default(), rules, faults })
+}
+
+/// What stands in for a policy of which only the name is known: it isolates its whole namespace.
+pub(crate) fn unreadable(name: ObjectName, uid: Uid, fault: FieldError) -> NetworkPolicy {
+    let rules = ByDirection::from_fn(|_| Some(Vec::new()));
+    NetworkPolicy { name, uid, pod_selector: Selector::default(), rules, faults: vec![fault] }
 }
 
 fn policy_types(spec: &Field<'_>) -> Result<ByDirection<bool>, FieldError> {

@@ -20,6 +20,7 @@ use std::path::PathBuf;
 pub use self::kinds::Purpose;
 pub(crate) use self::kinds::{KINDS, Kind};
 pub use self::problem::{Concern, LoadError, Place, Problem};
+pub(crate) use self::pruned::Pruned;
 pub use self::reader::Reader;
 pub use self::snapshot::{PolicyPlaces, Snapshot};
 pub use self::watch::{FirstLoad, watch};

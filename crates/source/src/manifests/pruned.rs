@@ -13,7 +13,7 @@ pub(super) const MAX_DEPTH: usize = 64;
 const PLACEHOLDER: &str = "(nested too deep)";
 
 #[derive(Default)]
-pub(super) struct Pruned(pub Value);
+pub(crate) struct Pruned(pub Value);
 
 impl<'de> Deserialize<'de> for Pruned {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {

@@ -58,6 +58,7 @@ pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: 
                 pods = snapshot.pods.len(),
                 "manifests loaded"
             );
+            _ = reports.blocking_send(Report::Unsupported(snapshot.unsupported.clone()));
             _ = reports
                 .blocking_send(Report::Changes { resource: RESOURCE, changes: snapshot.into_changes(node) });
         }

@@ -1,0 +1,60 @@
+//! The API client against a real API server that is behind a proxy, fails, or holds odd objects.
+
+mod objects;
+mod outages;
+mod proxies;
+mod relay;
+
+use std::ffi::OsStr;
+use std::process::Output;
+
+use fairlead_lab::pods::{Host, Probe, assert_answered};
+use fairlead_lab::{AgentSpec, ApiServer, Missing};
+use serde_json::{Value, json};
+
+use crate::linux::bed::{Bed, FAIRLEAD, tcp};
+use crate::linux::objects::{ingress, local, node, with};
+
+/// A node with the pod `web`, which no policy selects yet.
+struct Cluster {
+    bed: Bed,
+    api: ApiServer,
+    web: Host,
+    /// From outside the cluster to `web`.
+    probes: Vec<Probe>,
+}
+
+impl Cluster {
+    fn start() -> Result<Self, Missing> {
+        let bed = Bed::routed()?;
+        let api = ApiServer::start(bed.netns())?;
+        let web = bed.pod(1);
+        api.apply(&with(node(), "status", json!({})));
+        api.apply(&local("web", &web));
+        let probes = tcp(&bed.outside(1), &web, 80);
+        assert_answered(&probes);
+        Ok(Self { bed, api, web, probes })
+    }
+
+    fn agent(&self) -> AgentSpec {
+        self.bed.spec.clone().kubeconfig(self.api.kubeconfig())
+    }
+
+    /// The exit code and the JSON of `fairlead status`.
+    fn status(&self) -> (Option<i32>, Value) {
+        let state_dir = self.bed.spec.state_dir();
+        let output =
+            self.fairlead(&["status", "-o", "json", "--state-dir", state_dir.to_str().unwrap()], &[]);
+        (output.status.code(), serde_json::from_slice(&output.stdout).unwrap())
+    }
+
+    fn fairlead(&self, arguments: &[&str], env: &[(&str, &OsStr)]) -> Output {
+        let mut command = self.bed.netns().command(FAIRLEAD);
+        command.args(arguments).env("KUBECONFIG", self.api.kubeconfig()).envs(env.iter().copied());
+        command.output().unwrap()
+    }
+}
+
+fn deny_web() -> Value {
+    ingress("deny-web", "web", json!([]))
+}
