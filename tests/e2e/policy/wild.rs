@@ -5,7 +5,8 @@ use std::fs;
 use fairlead_lab::{require, upstream_data};
 use fairlead_source::manifests::{self, Concern};
 
-const REFUSED: [(&str, &str); 3] = [
+const REFUSED: [(&str, &str); 4] = [
+    ("network-policy-api--standard-anp-np-banp.yaml", "does not enforce it"),
     ("argo-cd--network-policy.yaml", "\"extensions/v1beta1\" is not served"),
     ("homelab--fluentbit-netpol.yaml", "ipBlock.cidr: \"${"),
     ("nca--checks-network-policy.yaml", "has no prefix length"),

@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use fairlead_iptables::npm::Rules;
 use fairlead_model::mode::Npm;
-use fairlead_model::pod::{Lifecycle, Pod};
+use fairlead_model::pod::Pod;
 
 /// NPM's first rule says nothing of the other pods', so its rules must be seen at this many checks in a row.
 const CHECKS_TO_STEP_BACK: u32 = 12;
@@ -96,7 +96,7 @@ impl Standby {
             Some(start) if start <= settled_by.as_secs().cast_signed() => Presence::Settled,
             Some(_) => Presence::Young,
         };
-        pods.filter(|pod| pod.is_azure_npm() || is_windows_npm(pod)).map(of).max().unwrap_or(Presence::Absent)
+        pods.filter(|pod| pod.is_azure_npm()).map(of).max().unwrap_or(Presence::Absent)
     }
 
     /// A first start beside NPM would otherwise enforce for the moment that the look takes.
@@ -169,12 +169,4 @@ impl Standby {
         ];
         reasons.into_iter().find_map(|(applies, reason)| applies.then_some(reason))
     }
-}
-
-/// NPM's Windows DaemonSet may have a label of its own. The other conditions are those of [`Pod::is_azure_npm`].
-fn is_windows_npm(pod: &Pod) -> bool {
-    &*pod.name.namespace == "kube-system"
-        && pod.host_network
-        && pod.lifecycle != Lifecycle::Finished
-        && pod.labels.get("k8s-app") == Some("azure-npm-win")
 }
