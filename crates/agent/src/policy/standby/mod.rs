@@ -10,7 +10,7 @@ use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use fairlead_iptables::npm::Rules;
 use fairlead_model::mode::Npm;
-use fairlead_model::pod::Pod;
+use fairlead_model::pod::{Lifecycle, Pod};
 
 /// NPM's first rule says nothing of the other pods', so its rules must be seen at this many checks in a row.
 const CHECKS_TO_STEP_BACK: u32 = 12;
