@@ -15,6 +15,7 @@ const AUDIT_LINE: &str = "would write these ACLs";
 super::on_manifests!(
     the_label_switches_a_running_agent_and_only_enforcing_touches_npm,
     off_needs_no_api_server_as_a_flag_or_as_a_saved_label,
+    a_saved_label_that_may_be_out_of_date_removes_no_acl,
 );
 
 fn the_label_switches_a_running_agent_and_only_enforcing_touches_npm(mut bed: Bed) {
@@ -77,4 +78,16 @@ fn label(bed: &mut Bed, mode: &str) {
     let mut node = node("n1", &[NODE_IP]);
     node["metadata"]["labels"]["fairlead/mode"] = mode.into();
     bed.apply([node]);
+}
+
+fn a_saved_label_that_may_be_out_of_date_removes_no_acl(mut bed: Bed) {
+    let web = converge(&mut bed);
+    bed.stop();
+    let mut saved: serde_json::Value = serde_json::from_slice(&fs::read(state_file(&bed)).unwrap()).unwrap();
+    saved["state"]["mode"] = "off".into();
+    fs::write(state_file(&bed), saved.to_string()).unwrap();
+    fs::write(bed.spec.state_dir().join("policy.behind"), "").unwrap();
+    start_with_no_api_server(&mut bed);
+    web.wait_for_reads(5);
+    web.assert(&HTTP_ONLY);
 }
