@@ -31,14 +31,23 @@ pub struct LogArgs {
 impl LogArgs {
     pub fn install(&self) -> anyhow::Result<()> {
         let level: LevelFilter = self.log_level.parse().context("--log-level")?;
-        let filter = Targets::new().with_default(level).with_target(QUIET_LIBRARY, LevelFilter::OFF);
+        let filter = Targets::new()
+            .with_default(level)
+            .with_target(QUIET_LIBRARY, LevelFilter::OFF);
         let terminal = io::stderr().is_terminal();
-        let logs = tracing_subscriber::fmt::layer().with_writer(io::stderr).log_internal_errors(false);
-        let logs = match self.log_format.unwrap_or(if terminal { LogFormat::Text } else { LogFormat::Json }) {
+        let logs = tracing_subscriber::fmt::layer()
+            .with_writer(io::stderr)
+            .log_internal_errors(false);
+        let logs = match self.log_format.unwrap_or(if terminal {
+            LogFormat::Text
+        } else {
+            LogFormat::Json
+        }) {
             LogFormat::Json => logs.json().flatten_event(true).boxed(),
-            LogFormat::Text => {
-                logs.with_ansi(terminal && std::env::var_os("NO_COLOR").is_none()).with_target(false).boxed()
-            }
+            LogFormat::Text => logs
+                .with_ansi(terminal && std::env::var_os("NO_COLOR").is_none())
+                .with_target(false)
+                .boxed(),
         };
         tracing_subscriber::registry().with(logs).with(filter).init();
         Ok(())

@@ -69,7 +69,12 @@ fn to_stdout(stdout: impl Write, write: impl FnOnce(&mut dyn Write) -> io::Resul
 }
 
 pub fn warning(message: impl Display) {
-    _ = writeln!(anstream::stderr(), "{}: {}", paint(CAUTION, "warning"), plain(message));
+    _ = writeln!(
+        anstream::stderr(),
+        "{}: {}",
+        paint(CAUTION, "warning"),
+        plain(message)
+    );
 }
 
 pub fn error(error: &anyhow::Error) {

@@ -18,8 +18,10 @@ pub fn during<T>(message: String, work: impl FnOnce() -> T) -> T {
             }
             let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})")
                 .unwrap_or_else(|_| ProgressStyle::default_spinner());
-            let line =
-                ProgressBar::new_spinner().with_style(style).with_message(message).with_elapsed(QUIET_FOR);
+            let line = ProgressBar::new_spinner()
+                .with_style(style)
+                .with_message(message)
+                .with_elapsed(QUIET_FOR);
             while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 line.tick();
             }

@@ -16,8 +16,14 @@ fn the_command_page_is_current() {
     if env::var_os("UPDATE_DOCS").is_some() {
         return fs::write(PAGE, [introduction, MARKER, &wanted].concat()).unwrap();
     }
-    let first = tables.lines().zip(wanted.lines()).find(|(found, wanted)| found != wanted);
-    assert!(tables == wanted, "docs/commands.md is stale; run `UPDATE_DOCS=1 make quick`\n{first:#?}");
+    let first = tables
+        .lines()
+        .zip(wanted.lines())
+        .find(|(found, wanted)| found != wanted);
+    assert!(
+        tables == wanted,
+        "docs/commands.md is stale; run `UPDATE_DOCS=1 make quick`\n{first:#?}"
+    );
 }
 
 /// An option that several commands describe in the same words stands once, at the end.
@@ -25,12 +31,21 @@ fn generate() -> String {
     let mut cli = crate::Cli::command().disable_help_subcommand(true);
     cli.build();
     let commands = leaves(&cli);
-    let rows: Vec<_> = commands.iter().flat_map(|command| options(command).map(row)).collect();
+    let rows: Vec<_> = commands
+        .iter()
+        .flat_map(|command| options(command).map(row))
+        .collect();
     let is_shared = |row: &String| rows.iter().filter(|other| *other == row).count() > 1;
 
-    let sections: String =
-        commands.iter().map(|command| section(command, |arg| is_shared(&row(arg)))).collect();
-    let mut shared: Vec<_> = rows.iter().filter(|row| is_shared(row)).map(String::as_str).collect();
+    let sections: String = commands
+        .iter()
+        .map(|command| section(command, |arg| is_shared(&row(arg))))
+        .collect();
+    let mut shared: Vec<_> = rows
+        .iter()
+        .filter(|row| is_shared(row))
+        .map(String::as_str)
+        .collect();
     shared.sort_by_key(|row| (row.split_once("--").map(|(_, name)| name), *row));
     shared.dedup();
     format!("{sections}\n## Shared options\n\n{TABLE_HEAD}{}", shared.concat())
@@ -50,7 +65,10 @@ fn options(command: &Command) -> impl Iterator<Item = &Arg> {
 
 fn section(command: &Command, is_shared: impl Fn(&Arg) -> bool) -> String {
     let usage = command.clone().render_usage().to_string().replace("Usage: ", "");
-    let name = command.get_bin_name().unwrap_or_default().trim_start_matches("fairlead ");
+    let name = command
+        .get_bin_name()
+        .unwrap_or_default()
+        .trim_start_matches("fairlead ");
     let mut text = format!(
         "\n## `{name}`\n\n{}.\n\n```text\n{usage}\n```\n",
         command.get_about().expect("a command has help")
@@ -71,26 +89,44 @@ fn section(command: &Command, is_shared: impl Fn(&Arg) -> bool) -> String {
 }
 
 fn row(arg: &Arg) -> String {
-    let short = arg.get_short().map(|letter| format!("-{letter}, ")).unwrap_or_default();
+    let short = arg
+        .get_short()
+        .map(|letter| format!("-{letter}, "))
+        .unwrap_or_default();
     let help = arg.get_help().map(ToString::to_string).unwrap_or_default();
     // A default that clap does not know is written at the end of the help.
     let (meaning, described) = help.split_once("[default: ").unwrap_or((&help, ""));
-    let mut defaults: Vec<_> = described.strip_suffix(']').map(str::to_owned).into_iter().collect();
+    let mut defaults: Vec<_> = described
+        .strip_suffix(']')
+        .map(str::to_owned)
+        .into_iter()
+        .collect();
     let mut sentences: Vec<_> = meaning.trim().lines().map(str::to_owned).collect();
 
     defaults.extend(arg.get_env().map(|variable| format!("`${}`", variable.display())));
     if arg.get_action().takes_values() {
-        defaults.extend(arg.get_default_values().iter().map(|value| format!("`{}`", value.display())));
+        defaults.extend(
+            arg.get_default_values()
+                .iter()
+                .map(|value| format!("`{}`", value.display())),
+        );
         sentences.extend(choices(arg));
     }
-    format!("| `{short}{arg}` | {} | {} |\n", defaults.join(", "), sentences.join("<br>"))
+    format!(
+        "| `{short}{arg}` | {} | {} |\n",
+        defaults.join(", "),
+        sentences.join("<br>")
+    )
 }
 
 fn choices(arg: &Arg) -> Vec<String> {
     let values = arg.get_possible_values();
-    let described =
-        values.iter().filter_map(|value| Some(format!("`{}`: {}", value.get_name(), value.get_help()?)));
+    let described = values
+        .iter()
+        .filter_map(|value| Some(format!("`{}`: {}", value.get_name(), value.get_help()?)));
     let bare = values.iter().filter(|value| value.get_help().is_none());
     let bare: Vec<_> = bare.map(|value| format!("`{}`", value.get_name())).collect();
-    described.chain((!bare.is_empty()).then(|| bare.join(", "))).collect()
+    described
+        .chain((!bare.is_empty()).then(|| bare.join(", ")))
+        .collect()
 }

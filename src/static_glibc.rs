@@ -7,7 +7,7 @@
 
 use std::ffi::{CStr, c_char, c_int};
 
-/// `passwd` is asked for the home folder, where `HOME` is not set.
+/// `passwd` is asked for the home directory, where `HOME` is not set.
 const SOURCES: [(&CStr, &CStr); 2] = [(c"hosts", c"files dns"), (c"passwd", c"files")];
 
 unsafe extern "C" {

@@ -25,12 +25,16 @@ pub fn plain(text: impl Display) -> String {
 }
 
 pub fn markdown(text: impl Display) -> String {
-    escape(plain(text), |c| (!is_inert(c)).then(|| format!("&#{};", u32::from(c))))
+    escape(plain(text), |c| {
+        (!is_inert(c)).then(|| format!("&#{};", u32::from(c)))
+    })
 }
 
 /// For a quoted label.
 pub fn mermaid(text: impl Display) -> String {
-    escape(plain(text), |c| (!is_inert(c)).then(|| format!("#{};", u32::from(c))))
+    escape(plain(text), |c| {
+        (!is_inert(c)).then(|| format!("#{};", u32::from(c)))
+    })
 }
 
 fn is_inert(c: char) -> bool {
@@ -38,13 +42,21 @@ fn is_inert(c: char) -> bool {
 }
 
 fn escape(text: impl Display, replacement: impl Fn(char) -> Option<String>) -> String {
-    text.to_string().chars().map(|c| replacement(c).unwrap_or_else(|| c.into())).collect()
+    text.to_string()
+        .chars()
+        .map(|c| replacement(c).unwrap_or_else(|| c.into()))
+        .collect()
 }
 
 /// The first few, and how many more there are.
 pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let shown = items.by_ref().take(SHOWN).map(|item| item.to_string()).collect::<Vec<_>>().join(", ");
+    let shown = items
+        .by_ref()
+        .take(SHOWN)
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
     match items.count() {
         0 => shown,
         more => format!("{shown} and {more} more"),
@@ -58,10 +70,16 @@ pub fn count(number: usize, noun: &str) -> String {
 /// By what it leaves out, where that is shorter.
 pub fn addresses(set: &AddressSet) -> String {
     let everything = AddressSet::all();
-    let families: AddressSet =
-        everything.cidrs().filter(|all| set.cidrs().any(|cidr| all.contains(&cidr))).collect();
+    let families: AddressSet = everything
+        .cidrs()
+        .filter(|all| set.cidrs().any(|cidr| all.contains(&cidr)))
+        .collect();
     let (whole, missing) = (
-        if families == everything { "any address".into() } else { families.to_string() },
+        if families == everything {
+            "any address".into()
+        } else {
+            families.to_string()
+        },
         families.difference(set),
     );
     match missing.cidrs().count() {

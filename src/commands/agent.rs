@@ -8,8 +8,8 @@ use std::time::Duration;
 use anyhow::ensure;
 use clap::{ArgMatches, ValueEnum};
 use fairlead_agent::{Config, PolicyConfig, Role, Source};
+use fairlead_k8s::cluster::{Connection, TaintKey};
 use fairlead_model::mode::{Mode, Modes};
-use fairlead_source::cluster::{Connection, TaintKey};
 
 use super::cni::CniArgs;
 use super::ipam::IpamArgs;
@@ -19,10 +19,14 @@ use super::unused_flags;
 use crate::logging::LogArgs;
 use crate::output::Answer;
 
-pub const STATE_DIR: &str = if cfg!(windows) { r"C:\ProgramData\fairlead" } else { "/var/lib/fairlead" };
+pub const STATE_DIR: &str = if cfg!(windows) {
+    r"C:\ProgramData\fairlead"
+} else {
+    "/var/lib/fairlead"
+};
 /// Calls into HNS cannot be cancelled, so the exit waits only this long for them.
 const EXIT_GRACE: Duration = Duration::from_secs(2);
-const LONGEST_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
+const MAX_DURATION: Duration = Duration::from_secs(24 * 60 * 60);
 
 /// Run on a node, and keep its rules as the cluster or the manifests want them
 #[derive(clap::Args)]
@@ -44,7 +48,7 @@ pub struct Args {
     #[arg(long, value_name = "URL")]
     api_server: Option<String>,
 
-    /// Read this file or folder instead of a cluster, and again when it changes; may repeat
+    /// Read this file or directory instead of a cluster, and again when it changes; may repeat
     #[arg(long, value_name = "PATH", conflicts_with_all = ["kubeconfig", "api_server"])]
     manifests: Vec<PathBuf>,
 
@@ -131,11 +135,15 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<Answer> {
     ensure!(!args.resync.is_zero(), "--resync must be above zero");
     ensure!(
         args.manifests.iter().all(|path| path.as_os_str() != "-"),
-        "--manifests cannot be standard input, since the agent reads it again; give a file or a folder"
+        "--manifests cannot be standard input, since the agent reads it again; give a file or a directory"
     );
     let has_policy_role = args.roles.contains(&RoleName::Policy);
-    ensure!(args.remove_taint.is_none() || has_policy_role, "--remove-taint needs the policy role");
-    args.cni.check(has_policy_role, args.roles.contains(&RoleName::Ipam))?;
+    ensure!(
+        args.remove_taint.is_none() || has_policy_role,
+        "--remove-taint needs the policy role"
+    );
+    args.cni
+        .check(has_policy_role, args.roles.contains(&RoleName::Ipam))?;
     args.logs.install()?;
     let config = args.into_config()?;
     unused_flags::warn(matches, &config);
@@ -144,7 +152,10 @@ pub fn run(args: Args, matches: &ArgMatches) -> anyhow::Result<Answer> {
 }
 
 pub(super) fn run_to_end<T>(work: impl Future<Output = T>) -> anyhow::Result<T> {
-    let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(2).enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_multi_thread()
+        .worker_threads(2)
+        .enable_all()
+        .build()?;
     let result = runtime.block_on(work);
     runtime.shutdown_timeout(EXIT_GRACE);
     Ok(result)
@@ -214,6 +225,6 @@ fn namespace_name(text: &str) -> Result<String, &'static str> {
 
 pub(super) fn duration(text: &str) -> anyhow::Result<Duration> {
     let duration = humantime::parse_duration(text)?;
-    ensure!(duration <= LONGEST_DURATION, "the most is 24h");
+    ensure!(duration <= MAX_DURATION, "the most is 24h");
     Ok(duration)
 }

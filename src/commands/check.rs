@@ -2,9 +2,9 @@
 
 use std::fmt;
 
+use fairlead_manifests::{Concern, LoadError, Place, Problem, Purpose};
 use fairlead_model::policy::PodQuery;
-use fairlead_policy::questions::{self, Lint};
-use fairlead_source::manifests::{Concern, LoadError, Place, Problem, Purpose};
+use fairlead_policy_analysis::Lint;
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
@@ -68,44 +68,89 @@ enum Severity {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    let (snapshot, problems) =
-        match args.input.read(Purpose::Questions, args.namespace.as_deref())?.reader.finish() {
-            Ok(snapshot) => (snapshot, Vec::new()),
-            Err(error) if error.problems.iter().any(|problem| problem.concern == Concern::Inaccessible) => {
-                return Err(error.into());
-            }
-            Err(LoadError { problems, partial }) => (*partial, problems),
-        };
+    let (snapshot, problems) = match args
+        .input
+        .read(Purpose::Questions, args.namespace.as_deref())?
+        .reader
+        .finish()
+    {
+        Ok(snapshot) => (snapshot, Vec::new()),
+        Err(error)
+            if error
+                .problems
+                .iter()
+                .any(|problem| problem.concern == Concern::Inaccessible) =>
+        {
+            return Err(error.into());
+        }
+        Err(LoadError { problems, partial }) => (*partial, problems),
+    };
     let is_asked = |namespace: &str| args.namespace.as_deref().is_none_or(|asked| asked == namespace);
     // Objects that could not be read would make sound selectors look idle.
-    let is_whole = problems.iter().all(|problem| problem.concern != Concern::Unreadable);
-    if let Some(name) = args.namespace.as_deref().filter(|_| is_whole && !snapshot.policies.is_empty()) {
+    let is_whole = problems
+        .iter()
+        .all(|problem| problem.concern != Concern::Unreadable);
+    if let Some(name) = args
+        .namespace
+        .as_deref()
+        .filter(|_| is_whole && !snapshot.policies.is_empty())
+    {
         // A typo would otherwise pass any gate.
-        anyhow::ensure!(input::has_namespace(&snapshot, name), "the input has no namespace {name}");
+        anyhow::ensure!(
+            input::has_namespace(&snapshot, name),
+            "the input has no namespace {name}"
+        );
     }
     let lints = if is_whole {
-        questions::lint(&input::scene(&snapshot, args.to_node.ports()), args.windows)
+        fairlead_policy_analysis::lint(&input::scene(&snapshot, args.to_node.ports()), args.windows)
     } else {
         Vec::new()
     };
-    let lints = lints.into_iter().filter(|found| is_asked(&found.policy.namespace)).map(|found| {
-        let (code, message) = describe(&found.lint);
-        let object = Some(format!("NetworkPolicy {}", found.policy));
-        Finding::new(snapshot.place(&found.policy, found.rule), Severity::Warning, code, object, message)
-    });
+    let lints = lints
+        .into_iter()
+        .filter(|found| is_asked(&found.policy.namespace))
+        .map(|found| {
+            let (code, message) = describe(&found.lint);
+            let object = Some(format!("NetworkPolicy {}", found.policy));
+            Finding::new(
+                snapshot.place(&found.policy, found.rule),
+                Severity::Warning,
+                code,
+                object,
+                message,
+            )
+        });
     let elsewhere = |problem: &Problem| {
         problem.place.file.is_none() && problem.namespace.as_deref().is_some_and(|name| !is_asked(name))
     };
-    let problems = problems.iter().chain(&snapshot.warnings).filter(|problem| !elsewhere(problem));
+    let problems = problems
+        .iter()
+        .chain(&snapshot.warnings)
+        .filter(|problem| !elsewhere(problem));
     let mut findings: Vec<_> = problems.map(Finding::from).chain(lints).collect();
     findings.sort();
 
-    let errors = findings.iter().filter(|finding| finding.severity == Severity::Error).count();
-    let policies = snapshot.policies.iter().filter(|policy| is_asked(&policy.name.namespace)).count();
+    let errors = findings
+        .iter()
+        .filter(|finding| finding.severity == Severity::Error)
+        .count();
+    let policies = snapshot
+        .policies
+        .iter()
+        .filter(|policy| is_asked(&policy.name.namespace))
+        .count();
     let unsupported = Unsupported(&snapshot.unsupported);
-    let report = Report { errors, warnings: findings.len() - errors, findings, unsupported, policies };
+    let report = Report {
+        errors,
+        warnings: findings.len() - errors,
+        findings,
+        unsupported,
+        policies,
+    };
     args.output.print(&report)?;
-    Ok(Answer::from(errors == 0 && (!args.strict || report.warnings == 0)))
+    Ok(Answer::from(
+        errors == 0 && (!args.strict || report.warnings == 0),
+    ))
 }
 
 impl Finding {
@@ -139,7 +184,13 @@ impl From<&Problem> for Finding {
             Concern::Skipped => (Severity::Warning, "skipped"),
             Concern::UnsupportedPolicy => (Severity::Warning, "unsupported-policy"),
         };
-        Self::new(problem.place.clone(), severity, code, problem.object.clone(), problem.message.clone())
+        Self::new(
+            problem.place.clone(),
+            severity,
+            code,
+            problem.object.clone(),
+            problem.message.clone(),
+        )
     }
 }
 
@@ -180,15 +231,41 @@ fn describe(lint: &Lint) -> (&'static str, String) {
 
 impl fmt::Display for Report<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        for Finding { file, line, severity, code, object, message } in &self.findings {
-            let place = Place { file: file.as_deref().map(Into::into), line: *line };
-            let severity =
-                if *severity == Severity::Error { paint(BAD, "error") } else { paint(CAUTION, "warning") };
-            let object = object.as_ref().map(|object| format!("{object}: ")).unwrap_or_default();
-            writeln!(f, "{}: {severity}[{code}]: {}{}", plain(place), plain(object), plain(message))?;
+        for Finding {
+            file,
+            line,
+            severity,
+            code,
+            object,
+            message,
+        } in &self.findings
+        {
+            let place = Place {
+                file: file.as_deref().map(Into::into),
+                line: *line,
+            };
+            let severity = if *severity == Severity::Error {
+                paint(BAD, "error")
+            } else {
+                paint(CAUTION, "warning")
+            };
+            let object = object
+                .as_ref()
+                .map(|object| format!("{object}: "))
+                .unwrap_or_default();
+            writeln!(
+                f,
+                "{}: {severity}[{code}]: {}{}",
+                plain(place),
+                plain(object),
+                plain(message)
+            )?;
         }
-        let policies =
-            if self.policies == 1 { "1 policy".into() } else { format!("{} policies", self.policies) };
+        let policies = if self.policies == 1 {
+            "1 policy".into()
+        } else {
+            format!("{} policies", self.policies)
+        };
         writeln!(
             f,
             "{policies} checked: {}, {}.",

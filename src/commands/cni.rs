@@ -19,13 +19,21 @@ pub fn is_called() -> bool {
 
 pub fn run() -> ExitCode {
     let text = |text: OsString| text.to_string_lossy().into_owned();
-    let environment = env::vars_os().map(|(name, value)| (text(name), text(value))).collect();
+    let environment = env::vars_os()
+        .map(|(name, value)| (text(name), text(value)))
+        .collect();
     let outcome = plugin::run(&environment, io::stdin());
     if let Some(warning) = outcome.warning {
         _ = writeln!(io::stderr(), "fairlead: {warning}");
     }
-    let printed = outcome.output.is_none_or(|output| writeln!(io::stdout(), "{output}").is_ok());
-    if outcome.success && printed { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    let printed = outcome
+        .output
+        .is_none_or(|output| writeln!(io::stdout(), "{output}").is_ok());
+    if outcome.success && printed {
+        ExitCode::SUCCESS
+    } else {
+        ExitCode::FAILURE
+    }
 }
 
 #[derive(clap::Args)]
@@ -60,7 +68,10 @@ pub struct CniArgs {
 
 impl CniArgs {
     pub fn check(&self, has_policy_role: bool, has_ipam_role: bool) -> anyhow::Result<()> {
-        ensure!(!self.install_cni || cfg!(target_os = "linux"), "--install-cni works only on Linux");
+        ensure!(
+            !self.install_cni || cfg!(target_os = "linux"),
+            "--install-cni works only on Linux"
+        );
         ensure!(
             !self.install_cni || has_policy_role || has_ipam_role,
             "--install-cni needs the policy role or the ipam role, without which no pod could start"
@@ -73,7 +84,11 @@ impl CniArgs {
     }
 
     pub fn exempt_namespaces(&self) -> BTreeSet<String> {
-        self.cni_exempt_namespaces.iter().filter(|name| !name.is_empty()).cloned().collect()
+        self.cni_exempt_namespaces
+            .iter()
+            .filter(|name| !name.is_empty())
+            .cloned()
+            .collect()
     }
 
     pub fn into_config(self) -> CniConfig {
@@ -82,11 +97,14 @@ impl CniArgs {
             bin_dir: self.paths.cni_bin_dir,
             conf_dir: self.paths.cni_conf_dir,
         };
-        CniConfig { socket: self.paths.cni_socket, install: self.install_cni.then_some(install) }
+        CniConfig {
+            socket: self.paths.cni_socket,
+            install: self.install_cni.then_some(install),
+        }
     }
 }
 
-/// The plugin runs in another working folder.
+/// The plugin runs in another working directory.
 fn absolute(text: &str) -> io::Result<PathBuf> {
     path::absolute(text)
 }

@@ -6,10 +6,10 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::ValueEnum;
+use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
 use fairlead_model::unsupported::{UnsupportedPolicies, UnsupportedPolicy};
-use fairlead_policy::questions::{Matrix, Reach};
-use fairlead_source::manifests::{Purpose, Snapshot};
+use fairlead_policy_analysis::{Matrix, Reach};
 use serde::Serialize;
 
 use super::input::{self, ClusterArgs, Sources};
@@ -30,7 +30,7 @@ const MARKDOWN_ROWS: usize = 150;
     after_help = "Examples:\n  fairlead diff old/ new/\n  fairlead diff cluster cluster+policy.yaml --fail-on opened -o markdown"
 )]
 pub struct Args {
-    /// A file, a folder, - for standard input, "cluster", or "cluster+PATH" for the cluster with files laid over it
+    /// A file, a directory, - for standard input, "cluster", or "cluster+PATH" for the cluster with files laid over it
     #[arg(value_parser = side)]
     old: Sources,
 
@@ -79,7 +79,10 @@ struct Json<'a> {
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let reads_stdin = |side: &Sources| side.files.contains(&"-".into());
-    ensure!(!(reads_stdin(&args.old) && reads_stdin(&args.new)), "only one side can be standard input");
+    ensure!(
+        !(reads_stdin(&args.old) && reads_stdin(&args.new)),
+        "only one side can be standard input"
+    );
     if args.cluster.is_given() && !args.old.cluster && !args.new.cluster {
         output::warning("--kubeconfig and --context have no effect, since neither side is the cluster");
     }
@@ -93,20 +96,30 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     }
     let changed = changed_policies(&old.unsupported, &new.unsupported);
     // A kind that only one side could not list may have lost or gained a policy.
-    let is_comparable =
-        changed.is_empty() && old.unsupported.unlisted.keys().eq(new.unsupported.unlisted.keys());
+    let is_comparable = changed.is_empty()
+        && old
+            .unsupported
+            .unlisted
+            .keys()
+            .eq(new.unsupported.unlisted.keys());
     let mut of_both = old.unsupported.clone();
     of_both.found.extend(new.unsupported.found.clone());
     of_both.unlisted.extend(new.unsupported.unlisted.clone());
     let unsupported = Unsupported(&of_both);
-    let notes =
-        [(unsupported::HEADING, unsupported.lines()), (CHANGED, unsupported::first_lines(changed.iter()))];
+    let notes = [
+        (unsupported::HEADING, unsupported.lines()),
+        (CHANGED, unsupported::first_lines(changed.iter())),
+    ];
 
     let (old, new) = (args.matrix(&old, "OLD")?, args.matrix(&new, "NEW")?);
     let (opened, closed) = (new.without(&old), old.without(&new));
     let (opened, closed) = (opened.reaches(), closed.reaches());
     let no_change = (opened.is_empty() && closed.is_empty()).then(|| {
-        let scope = if of_both.is_empty() { "" } else { " by NetworkPolicy" };
+        let scope = if of_both.is_empty() {
+            ""
+        } else {
+            " by NetworkPolicy"
+        };
         format!("No connection is opened or closed{scope}.\n")
     });
     match args.output {
@@ -117,14 +130,20 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         }))?,
         Format::Text => {
             let mut page = no_change.unwrap_or_else(|| plain_text(&opened, &closed));
-            page.extend(notes.iter().map(|(heading, lines)| unsupported::section(heading, lines)));
+            page.extend(
+                notes
+                    .iter()
+                    .map(|(heading, lines)| unsupported::section(heading, lines)),
+            );
             output::print(&page)?;
         }
         Format::Markdown => {
             let mut page = no_change.map_or_else(|| markdown(&opened, &closed), Ok)?;
             for (heading, lines) in notes.iter().filter(|(_, lines)| !lines.is_empty()) {
                 writeln!(page, "\n### {heading}\n")?;
-                lines.iter().try_for_each(|line| writeln!(page, "- {}", text::markdown(line)))?;
+                lines
+                    .iter()
+                    .try_for_each(|line| writeln!(page, "- {}", text::markdown(line)))?;
             }
             output::print(&page)?;
         }
@@ -143,12 +162,17 @@ fn changed_policies<'a>(
     new: &'a UnsupportedPolicies,
 ) -> BTreeSet<&'a UnsupportedPolicy> {
     let all = old.found.keys().chain(new.found.keys());
-    all.filter(|policy| old.found.get(policy) != new.found.get(policy)).collect()
+    all.filter(|policy| old.found.get(policy) != new.found.get(policy))
+        .collect()
 }
 
 impl Args {
     fn read(&self, sources: &Sources) -> anyhow::Result<Snapshot> {
-        input::finish(self.cluster.read(sources, Purpose::Questions, self.namespace.as_deref())?.reader)
+        input::finish(
+            self.cluster
+                .read(sources, Purpose::Questions, self.namespace.as_deref())?
+                .reader,
+        )
     }
 
     fn matrix(&self, snapshot: &Snapshot, side: &str) -> anyhow::Result<Matrix> {
@@ -158,18 +182,28 @@ impl Args {
             !scene.groups.is_empty() || snapshot.policies.is_empty(),
             "{side} has policies but no pods or workloads to judge them on; add those, or use cluster+PATH"
         );
-        Ok(progress::during("Judging every pair".into(), || Matrix::of(&scene, self.namespace.as_deref())))
+        Ok(progress::during("Judging every pair".into(), || {
+            Matrix::of(&scene, self.namespace.as_deref())
+        }))
     }
 }
 
 fn side(text: &str) -> Result<Sources, &'static str> {
     let (cluster, path) = match text.strip_prefix(CLUSTER) {
-        Some("") => return Ok(Sources { cluster: true, files: Vec::new() }),
+        Some("") => {
+            return Ok(Sources {
+                cluster: true,
+                files: Vec::new(),
+            });
+        }
         Some(rest) if rest.starts_with('+') => (true, &rest[1..]),
         _ => (false, text),
     };
     (!path.is_empty())
-        .then(|| Sources { cluster, files: vec![PathBuf::from(path)] })
+        .then(|| Sources {
+            cluster,
+            files: vec![PathBuf::from(path)],
+        })
         .ok_or("the path is empty")
 }
 
@@ -178,7 +212,12 @@ fn plain_text(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> String {
         .into_iter()
         .filter(|(.., list)| !list.is_empty());
     let sections = sections.map(|(title, style, list)| {
-        format!("{} ({})\n{}\n", paint(style, title), list.len(), reaches::table(list))
+        format!(
+            "{} ({})\n{}\n",
+            paint(style, title),
+            list.len(),
+            reaches::table(list)
+        )
     });
     sections.collect::<Vec<_>>().join("\n")
 }
@@ -189,15 +228,24 @@ fn markdown(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> Result<String, fmt::E
         text::count(opened.len(), "connection"),
         closed.len()
     );
-    for (title, list) in
-        [("Opened", opened), ("Closed", closed)].into_iter().filter(|(_, list)| !list.is_empty())
+    for (title, list) in [("Opened", opened), ("Closed", closed)]
+        .into_iter()
+        .filter(|(_, list)| !list.is_empty())
     {
         writeln!(page, "\n### {title}\n\n| From | To | Ports |\n|---|---|---|")?;
         for reach in list.iter().take(MARKDOWN_ROWS) {
-            writeln!(page, "| {} |", reaches::cells(reach).map(text::markdown).join(" | "))?;
+            writeln!(
+                page,
+                "| {} |",
+                reaches::cells(reach).map(text::markdown).join(" | ")
+            )?;
         }
         if list.len() > MARKDOWN_ROWS {
-            writeln!(page, "\nAnd {} more; `-o json` lists them all.", list.len() - MARKDOWN_ROWS)?;
+            writeln!(
+                page,
+                "\nAnd {} more; `-o json` lists them all.",
+                list.len() - MARKDOWN_ROWS
+            )?;
         }
     }
     Ok(page)

@@ -2,17 +2,17 @@
 
 use std::path::PathBuf;
 
+use fairlead_k8s::cluster::{Cluster, ClusterError, Connection};
+use fairlead_manifests::{Concern, Purpose, Reader, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy::questions::Scene;
-use fairlead_source::cluster::{Cluster, ClusterError, Connection};
-use fairlead_source::manifests::{Concern, Purpose, Reader, Snapshot};
+use fairlead_policy_analysis::Scene;
 
 use super::unsupported::LIST_LIMIT;
 use crate::{output, progress};
 
 #[derive(clap::Args)]
 pub struct InputArgs {
-    /// A manifest file, a folder (read recursively) or - for standard input; may repeat
+    /// A manifest file, a directory (read recursively) or - for standard input; may repeat
     /// [default: the cluster in the current kubeconfig]
     #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
@@ -50,7 +50,10 @@ pub struct Reading {
 impl InputArgs {
     pub fn read(&self, purpose: Purpose, namespace: Option<&str>) -> anyhow::Result<Reading> {
         self.cluster.read(
-            &Sources { cluster: self.files.is_empty(), files: self.files.clone() },
+            &Sources {
+                cluster: self.files.is_empty(),
+                files: self.files.clone(),
+            },
             purpose,
             namespace,
         )
@@ -58,7 +61,9 @@ impl InputArgs {
 
     pub fn network_objects(&self, node: Option<&str>) -> anyhow::Result<Snapshot> {
         if self.files.is_empty() {
-            return self.cluster.with(async |cluster| cluster.network_snapshot(node).await);
+            return self
+                .cluster
+                .with(async |cluster| fairlead_manifests::live::network_snapshot(cluster, node).await);
         }
         finish(self.read(Purpose::Enforcement, None)?.reader)
     }
@@ -73,18 +78,25 @@ impl ClusterArgs {
     ) -> anyhow::Result<Reading> {
         let start = |default: &str| {
             let namespace = namespace.unwrap_or(default).to_owned();
-            Reading { reader: Reader::new(purpose, Some(namespace.clone())), namespace }
+            Reading {
+                reader: Reader::new(purpose, Some(namespace.clone())),
+                namespace,
+            }
         };
         let mut reading = start("default");
         if sources.cluster {
             self.with(async |cluster| {
                 reading = start(cluster.default_namespace());
-                cluster.read_policy_objects(purpose, &mut reading.reader).await?;
-                reading.reader.add_live_unsupported(cluster.unsupported_policies(LIST_LIMIT).await);
+                fairlead_manifests::live::read_policy_objects(cluster, purpose, &mut reading.reader).await?;
+                reading
+                    .reader
+                    .add_live_unsupported(cluster.unsupported_policies(LIST_LIMIT).await);
                 Ok(())
             })?;
         }
-        progress::during("Reading the manifests".into(), || reading.reader.read_paths(&sources.files));
+        progress::during("Reading the manifests".into(), || {
+            reading.reader.read_paths(&sources.files)
+        });
         Ok(reading)
     }
 
@@ -93,14 +105,22 @@ impl ClusterArgs {
     }
 
     pub fn connection(&self) -> Connection {
-        Connection { kubeconfig: self.kubeconfig.clone(), context: self.context.clone(), server: None }
+        Connection {
+            kubeconfig: self.kubeconfig.clone(),
+            context: self.context.clone(),
+            server: None,
+        }
     }
 
     fn with<T>(&self, fetch: impl AsyncFnOnce(&Cluster) -> Result<T, ClusterError>) -> anyhow::Result<T> {
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
         // A credential plugin may ask questions, so the progress line waits until it has run.
         let cluster = runtime.block_on(Cluster::connect(&self.connection()))?;
-        Ok(progress::during("Reading the cluster".into(), || runtime.block_on(fetch(&cluster)))?)
+        Ok(progress::during("Reading the cluster".into(), || {
+            runtime.block_on(fetch(&cluster))
+        })?)
     }
 }
 
@@ -108,15 +128,27 @@ impl ClusterArgs {
 /// because they belong in its result.
 pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
     let snapshot = reader.finish()?;
-    let warnings = snapshot.warnings.iter().filter(|warning| warning.concern != Concern::UnsupportedPolicy);
+    let warnings = snapshot
+        .warnings
+        .iter()
+        .filter(|warning| warning.concern != Concern::UnsupportedPolicy);
     warnings.for_each(output::warning);
     Ok(snapshot)
 }
 
 pub fn scene(snapshot: &Snapshot, allow_to_node: Ports) -> Scene<'_> {
-    Scene::new(&snapshot.namespaces, &snapshot.policies, &snapshot.pods, &snapshot.inventory, allow_to_node)
+    Scene::new(
+        &snapshot.namespaces,
+        &snapshot.policies,
+        &snapshot.pods,
+        &snapshot.inventory,
+        allow_to_node,
+    )
 }
 
 pub fn has_namespace(snapshot: &Snapshot, name: &str) -> bool {
-    snapshot.namespaces.iter().any(|namespace| *namespace.name == *name)
+    snapshot
+        .namespaces
+        .iter()
+        .any(|namespace| *namespace.name == *name)
 }

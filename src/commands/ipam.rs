@@ -72,11 +72,16 @@ impl IpamArgs {
     pub fn into_config(self, has_ipam_role: bool, cni: &CniArgs) -> anyhow::Result<IpamConfig> {
         let pool = self.pool;
         pool.check(has_ipam_role)?;
-        ensure!(self.ipam_grace >= SHORTEST_GRACE, "--ipam-grace must be at least 1s");
+        ensure!(
+            self.ipam_grace >= SHORTEST_GRACE,
+            "--ipam-grace must be at least 1s"
+        );
         let mut cns = pool.read_cns_config()?;
         cns.async_delete_path = self.async_delete_dir.unwrap_or(cns.async_delete_path);
-        let wireserver =
-            self.wireserver.or(cns.wireserver.clone()).unwrap_or_else(|| AZURES_WIRESERVER.into());
+        let wireserver = self
+            .wireserver
+            .or(cns.wireserver.clone())
+            .unwrap_or_else(|| AZURES_WIRESERVER.into());
         Ok(IpamConfig {
             pool: pool.pool(),
             listen: pool.listen(),
@@ -93,8 +98,14 @@ impl IpamArgs {
 
 impl PoolArgs {
     pub fn check(&self, has_ipam_role: bool) -> anyhow::Result<()> {
-        ensure!(self.cns_config.is_none() || has_ipam_role, "--cns-config needs the ipam role");
-        ensure!(self.cns_config.is_none() || self.is_from_azure(), "--cns-config is for --ipam-pool azure");
+        ensure!(
+            self.cns_config.is_none() || has_ipam_role,
+            "--cns-config needs the ipam role"
+        );
+        ensure!(
+            self.cns_config.is_none() || self.is_from_azure(),
+            "--cns-config is for --ipam-pool azure"
+        );
         Ok(())
     }
 
@@ -103,28 +114,46 @@ impl PoolArgs {
     }
 
     pub fn pool(&self) -> PoolSource {
-        if self.is_from_azure() { PoolSource::NetworkConfig } else { PoolSource::PodCidrs }
+        if self.is_from_azure() {
+            PoolSource::NetworkConfig
+        } else {
+            PoolSource::PodCidrs
+        }
     }
 
     pub fn read_cns_config(&self) -> Result<Config, ConfigError> {
-        Ok(self.cns_config.as_ref().map(Config::read).transpose()?.unwrap_or_default())
+        Ok(self
+            .cns_config
+            .as_ref()
+            .map(Config::read)
+            .transpose()?
+            .unwrap_or_default())
     }
 
     pub fn listen(&self) -> Option<SocketAddr> {
-        self.ipam_listen.or(self.is_from_azure().then(|| (Ipv4Addr::LOCALHOST, api::DEFAULT_PORT).into()))
+        self.ipam_listen.or(self
+            .is_from_azure()
+            .then(|| (Ipv4Addr::LOCALHOST, api::DEFAULT_PORT).into()))
     }
 
     pub fn endpoints_file(&self) -> PathBuf {
-        self.cns_endpoints_file.clone().unwrap_or_else(state::endpoints_path)
+        self.cns_endpoints_file
+            .clone()
+            .unwrap_or_else(state::endpoints_path)
     }
 
     pub fn vnet_file(&self) -> PathBuf {
-        self.azure_vnet_file.clone().unwrap_or_else(|| state::VNET_PATH.into())
+        self.azure_vnet_file
+            .clone()
+            .unwrap_or_else(|| state::VNET_PATH.into())
     }
 }
 
 fn loopback(text: &str) -> anyhow::Result<SocketAddr> {
     let address: SocketAddr = text.parse()?;
-    ensure!(address.ip().is_loopback(), "the API has no authentication, so it is served on loopback only");
+    ensure!(
+        address.ip().is_loopback(),
+        "the API has no authentication, so it is served on loopback only"
+    );
     Ok(address)
 }

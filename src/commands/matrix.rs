@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Write;
 
 use clap::ValueEnum;
+use fairlead_manifests::Purpose;
 use fairlead_model::ports::Ports;
-use fairlead_policy::questions::{End, Matrix, Reach};
-use fairlead_source::manifests::Purpose;
+use fairlead_policy_analysis::{End, Matrix, Reach};
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
@@ -91,16 +91,31 @@ fn mermaid<'a>(
     workloads: impl Iterator<Item = End<'a>>,
     reaches: &[Reach<'a>],
 ) -> Result<String, std::fmt::Error> {
-    let ends: BTreeSet<_> =
-        workloads.chain(reaches.iter().flat_map(|reach| [reach.from, reach.to])).collect();
+    let ends: BTreeSet<_> = workloads
+        .chain(reaches.iter().flat_map(|reach| [reach.from, reach.to]))
+        .collect();
     let numbers: BTreeMap<_, _> = ends.into_iter().zip(0..).collect();
     let mut picture = String::from("flowchart LR\n");
     for (end, number) in &numbers {
-        let (open, close) = if matches!(end, End::Outside(_)) { ("([", "])") } else { ("[", "]") };
-        writeln!(picture, "  n{number}{open}\"{}\"{close}", text::mermaid(reaches::label(*end)))?;
+        let (open, close) = if matches!(end, End::Outside(_)) {
+            ("([", "])")
+        } else {
+            ("[", "]")
+        };
+        writeln!(
+            picture,
+            "  n{number}{open}\"{}\"{close}",
+            text::mermaid(reaches::label(*end))
+        )?;
     }
     for Reach { from, to, ports } in reaches.iter().filter(|reach| reach.from != reach.to) {
-        writeln!(picture, "  n{} -->|\"{}\"| n{}", numbers[from], text::mermaid(ports), numbers[to])?;
+        writeln!(
+            picture,
+            "  n{} -->|\"{}\"| n{}",
+            numbers[from],
+            text::mermaid(ports),
+            numbers[to]
+        )?;
     }
     Ok(picture)
 }

@@ -4,38 +4,47 @@ use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
 use fairlead_model::inventory::WorkloadName;
-use fairlead_policy::questions::{End, Reach};
+use fairlead_policy_analysis::{End, Reach};
 use serde::Serialize;
 
 use crate::text;
 
 #[derive(Serialize)]
 pub struct Connection<'a> {
-    from: Party<'a>,
-    to: Party<'a>,
+    from: TrafficPeer<'a>,
+    to: TrafficPeer<'a>,
     ports: BTreeMap<&'static str, Vec<String>>,
 }
 
 #[derive(Serialize)]
 #[serde(untagged)]
-enum Party<'a> {
+enum TrafficPeer<'a> {
     Workload { workload: String, kind: &'a str },
     Outside { cidrs: Vec<String> },
 }
 
 pub fn json<'a>(reaches: &[Reach<'a>]) -> Vec<Connection<'a>> {
     let party = |end| match end {
-        End::Workload(WorkloadName { name, kind }) => Party::Workload { workload: name.to_string(), kind },
-        End::Outside(addresses) => {
-            Party::Outside { cidrs: addresses.cidrs().map(|cidr| cidr.to_string()).collect() }
-        }
+        End::Workload(WorkloadName { name, kind }) => TrafficPeer::Workload {
+            workload: name.to_string(),
+            kind,
+        },
+        End::Outside(addresses) => TrafficPeer::Outside {
+            cidrs: addresses.cidrs().map(|cidr| cidr.to_string()).collect(),
+        },
     };
     let connection = |reach: &Reach<'a>| {
-        let ports = reach
-            .ports
-            .iter()
-            .map(|(protocol, set)| (protocol.name(), set.to_string().split(',').map(Into::into).collect()));
-        Connection { from: party(reach.from), to: party(reach.to), ports: ports.collect() }
+        let ports = reach.ports.iter().map(|(protocol, set)| {
+            (
+                protocol.name(),
+                set.to_string().split(',').map(Into::into).collect(),
+            )
+        });
+        Connection {
+            from: party(reach.from),
+            to: party(reach.to),
+            ports: ports.collect(),
+        }
     };
     reaches.iter().map(connection).collect()
 }
@@ -49,13 +58,19 @@ pub fn label(end: End<'_>) -> String {
 
 /// From, to and ports.
 pub fn cells(reach: &Reach<'_>) -> [String; 3] {
-    let to = if reach.from == reach.to { "its own replicas".into() } else { label(reach.to) };
+    let to = if reach.from == reach.to {
+        "its own replicas".into()
+    } else {
+        label(reach.to)
+    };
     [label(reach.from), to, reach.ports.to_string()]
 }
 
 pub fn table(reaches: &[Reach<'_>]) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(["FROM", "TO", "PORTS"]);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(["FROM", "TO", "PORTS"]);
     table.add_rows(reaches.iter().map(|reach| cells(reach).map(text::plain)));
     table.trim_fmt()
 }

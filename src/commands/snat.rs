@@ -8,10 +8,10 @@ use anyhow::{Context, bail};
 use clap::{Subcommand, ValueEnum};
 use fairlead_agent::SnatConfig;
 use fairlead_iptables::Backend;
-use fairlead_iptables::snat::{Choice, Mode, Reconciler, Report, Services, Shadow, TABLE, Transaction};
+use fairlead_manifests::Snapshot;
 use fairlead_model::Uid;
 use fairlead_model::network::PodSubnet;
-use fairlead_source::manifests::Snapshot;
+use fairlead_snat::{Choice, Mode, Reconciler, Report, Services, Shadow, TABLE, Transaction};
 use serde::Serialize;
 
 use super::input::InputArgs;
@@ -82,7 +82,13 @@ impl SnatOptions {
             BackendName::Nft => Some(Backend::Nft),
             BackendName::Legacy => Some(Backend::Legacy),
         };
-        SnatConfig { backend, services: Services { dns: self.dns_ip, imds: self.imds_ip } }
+        SnatConfig {
+            backend,
+            services: Services {
+                dns: self.dns_ip,
+                imds: self.imds_ip,
+            },
+        }
     }
 }
 
@@ -103,8 +109,10 @@ fn converge(args: ActionArgs, mode: Mode) -> anyhow::Result<Answer> {
 }
 
 fn pod_subnets(snapshot: &Snapshot, node: Option<&str>) -> anyhow::Result<BTreeSet<PodSubnet>> {
-    let configs =
-        snapshot.network_configs.iter().filter(|config| node.is_none_or(|node| config.name == node));
+    let configs = snapshot
+        .network_configs
+        .iter()
+        .filter(|config| node.is_none_or(|node| config.name == node));
     let names: BTreeSet<&str> = configs.clone().map(|config| config.name.as_str()).collect();
     if let [first, second, ..] = Vec::from_iter(&names)[..] {
         let count = names.len();
@@ -126,18 +134,38 @@ fn pod_subnets(snapshot: &Snapshot, node: Option<&str>) -> anyhow::Result<BTreeS
 }
 
 fn finish(report: Report, mode: Mode, output: &OutputArgs) -> anyhow::Result<Answer> {
-    let Report { choice, transactions, shadows, failure, cleanup_failure } = report;
+    let Report {
+        choice,
+        transactions,
+        shadows,
+        failure,
+        cleanup_failure,
+    } = report;
     shadows.iter().for_each(output::warning);
-    let errors: Vec<String> = [failure, cleanup_failure].iter().flatten().map(ToString::to_string).collect();
+    let errors: Vec<String> = [failure, cleanup_failure]
+        .iter()
+        .flatten()
+        .map(ToString::to_string)
+        .collect();
     let changed = !transactions.is_empty();
     // What was committed before a failure stands, and so is shown.
     if changed || errors.is_empty() {
-        output.print(&Outcome { choice, changed, transactions, shadows, mode })?;
+        output.print(&Outcome {
+            choice,
+            changed,
+            transactions,
+            shadows,
+            mode,
+        })?;
     }
     if !errors.is_empty() {
         bail!(errors.join("\n"));
     }
-    Ok(if changed && mode == Mode::DryRun { Answer::No } else { Answer::Yes })
+    Ok(if changed && mode == Mode::DryRun {
+        Answer::No
+    } else {
+        Answer::Yes
+    })
 }
 
 #[derive(Serialize)]
@@ -156,11 +184,19 @@ impl fmt::Display for Outcome {
         if let Some(Choice { backend, reason }) = self.choice {
             writeln!(f, "Back end: {backend} ({reason})")?;
         }
-        let verb = if self.mode == Mode::DryRun { "Would commit" } else { "Committed" };
+        let verb = if self.mode == Mode::DryRun {
+            "Would commit"
+        } else {
+            "Committed"
+        };
         for Transaction { backend, plan } in &self.transactions {
             writeln!(f, "{verb} to the {backend} {TABLE} table:")?;
             plan.lines().iter().try_for_each(|line| writeln!(f, "  {line}"))?;
         }
-        if self.changed { Ok(()) } else { writeln!(f, "Nothing to change.") }
+        if self.changed {
+            Ok(())
+        } else {
+            writeln!(f, "Nothing to change.")
+        }
     }
 }

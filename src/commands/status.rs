@@ -4,8 +4,8 @@ use std::fmt;
 use std::path::PathBuf;
 
 use comfy_table::{Table, presets};
-use fairlead_agent::overview::{IpamOverview, LastError, Overview, PodOverview, PodState};
 use fairlead_model::mode::MODE_LABEL;
+use fairlead_runtime::overview::{IpamOverview, LastError, Overview, PodOverview, PodState};
 use serde::Serialize;
 
 use super::agent::STATE_DIR;
@@ -19,7 +19,7 @@ const SHORT_ID: usize = 13;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  kubectl exec -n kube-system fairlead-x7k2p -- fairlead status")]
 pub struct Args {
-    /// The agent's state folder
+    /// The agent's state directory
     #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
@@ -38,10 +38,22 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Overview { node, version, roles, source_errors, state_errors, policy, ipam, .. } = &self.0;
+        let Overview {
+            node,
+            version,
+            roles,
+            source_errors,
+            state_errors,
+            policy,
+            ipam,
+            ..
+        } = &self.0;
         writeln!(f, "fairlead {version} on {node}\n")?;
         for role in roles {
-            let state = paint(if role.problem.is_none() { GOOD } else { BAD }, plain(role.summary()));
+            let state = paint(
+                if role.problem.is_none() { GOOD } else { BAD },
+                plain(role.summary()),
+            );
             writeln!(f, "{}: {state}", role.role)?;
             if let Some(LastError { time, message }) = &role.last_error {
                 writeln!(f, "  last error, at {time}: {}", plain(message))?;
@@ -54,8 +66,11 @@ impl fmt::Display for Report {
         for error in state_errors {
             writeln!(f, "{}", paint(BAD, plain(error)))?;
         }
-        ipam.iter().try_for_each(|ipam| writeln!(f, "addresses: {}", counts(ipam)))?;
-        let Some(policy) = policy else { return ipam.iter().try_for_each(|ipam| write_owners(f, ipam)) };
+        ipam.iter()
+            .try_for_each(|ipam| writeln!(f, "addresses: {}", counts(ipam)))?;
+        let Some(policy) = policy else {
+            return ipam.iter().try_for_each(|ipam| write_owners(f, ipam));
+        };
         let origin = if policy.mode_is_from_label {
             format!(", from the Node's label {MODE_LABEL}")
         } else {
@@ -66,8 +81,16 @@ impl fmt::Display for Report {
             return writeln!(f, "\nThis node has no pods on the pod network.");
         }
         let mut table = Table::new();
-        table.load_style(presets::NOTHING).set_header(["POD", "ADDRESSES", "ISOLATED", "RULES"]);
-        writeln!(f, "\n{}", table.add_rows(policy.pods.iter().map(|pod| row(pod).map(plain))).trim_fmt())
+        table
+            .load_style(presets::NOTHING)
+            .set_header(["POD", "ADDRESSES", "ISOLATED", "RULES"]);
+        writeln!(
+            f,
+            "\n{}",
+            table
+                .add_rows(policy.pods.iter().map(|pod| row(pod).map(plain)))
+                .trim_fmt()
+        )
     }
 }
 
@@ -81,8 +104,14 @@ fn counts(ipam: &IpamOverview) -> String {
     ];
     let counts = [(ipam.assigned, "assigned"), (ipam.available, "available")].into_iter();
     let counts = counts.chain(rare.into_iter().filter(|(count, _)| *count > 0));
-    let requested = ipam.requested.map(|count| format!("{count} requested from Azure"));
-    counts.map(|(count, what)| format!("{count} {what}")).chain(requested).collect::<Vec<_>>().join(", ")
+    let requested = ipam
+        .requested
+        .map(|count| format!("{count} requested from Azure"));
+    counts
+        .map(|(count, what)| format!("{count} {what}"))
+        .chain(requested)
+        .collect::<Vec<_>>()
+        .join(", ")
 }
 
 /// With the policy role, its own table has each pod's addresses.
@@ -91,12 +120,24 @@ fn write_owners(f: &mut fmt::Formatter<'_>, ipam: &IpamOverview) -> fmt::Result 
         return Ok(());
     }
     let rows = ipam.owners.iter().map(|owner| {
-        let addresses = owner.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let addresses = owner
+            .addresses
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ");
         let sandbox = owner.sandbox.chars().take(SHORT_ID).collect();
-        [owner.pod.clone().unwrap_or_else(|| "-".into()), addresses, sandbox].map(plain)
+        [
+            owner.pod.clone().unwrap_or_else(|| "-".into()),
+            addresses,
+            sandbox,
+        ]
+        .map(plain)
     });
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(["POD", "ADDRESSES", "SANDBOX"]);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(["POD", "ADDRESSES", "SANDBOX"]);
     writeln!(f, "\n{}", table.add_rows(rows).trim_fmt())
 }
 
@@ -116,7 +157,13 @@ fn write_source(f: &mut fmt::Formatter<'_>, overview: &Overview) -> fmt::Result 
 }
 
 fn row(pod: &PodOverview) -> [String; 4] {
-    let list = |items: Vec<String>| if items.is_empty() { "-".into() } else { items.join(", ") };
+    let list = |items: Vec<String>| {
+        if items.is_empty() {
+            "-".into()
+        } else {
+            items.join(", ")
+        }
+    };
     let state = match pod.state {
         PodState::InForce => "in force",
         PodState::NotIsolated => "none needed",
@@ -128,7 +175,10 @@ fn row(pod: &PodOverview) -> [String; 4] {
         PodState::Unenforced => "NOT IN FORCE",
         PodState::Unknown => "UNKNOWN",
     };
-    let rules = pod.error.as_ref().map_or_else(|| state.into(), |error| format!("{state}: {error}"));
+    let rules = pod
+        .error
+        .as_ref()
+        .map_or_else(|| state.into(), |error| format!("{state}: {error}"));
     [
         pod.pod.clone(),
         list(pod.addresses.iter().map(ToString::to_string).collect()),

@@ -18,7 +18,7 @@ use crate::text::plain;
 #[derive(clap::Args)]
 #[command(after_help = "Example:\n  fairlead uninstall --remove-plugin")]
 pub struct Args {
-    /// The agent's state folder
+    /// The agent's state directory
     #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
@@ -78,8 +78,15 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Outcome { removed, left, error } = &self.0;
-        removed.iter().try_for_each(|thing| writeln!(f, "Removed {}", plain(thing)))?;
-        left.iter().try_for_each(|thing| writeln!(f, "Left {}", plain(thing)))?;
-        if removed.is_empty() && error.is_none() { writeln!(f, "Nothing to remove.") } else { Ok(()) }
+        removed
+            .iter()
+            .try_for_each(|thing| writeln!(f, "Removed {}", plain(thing)))?;
+        left.iter()
+            .try_for_each(|thing| writeln!(f, "Left {}", plain(thing)))?;
+        if removed.is_empty() && error.is_none() {
+            writeln!(f, "Nothing to remove.")
+        } else {
+            Ok(())
+        }
     }
 }

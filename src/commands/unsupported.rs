@@ -49,14 +49,28 @@ struct Json<'a> {
 }
 
 impl<'a> From<&'a UnsupportedPolicy> for PolicyJson<'a> {
-    fn from(UnsupportedPolicy { kind, namespace, name }: &'a UnsupportedPolicy) -> Self {
-        Self { group: kind.group, kind: kind.name, namespace: namespace.as_deref(), name }
+    fn from(
+        UnsupportedPolicy {
+            kind,
+            namespace,
+            name,
+        }: &'a UnsupportedPolicy,
+    ) -> Self {
+        Self {
+            group: kind.group,
+            kind: kind.name,
+            namespace: namespace.as_deref(),
+            name,
+        }
     }
 }
 
 impl<'a> Unsupported<'a> {
     pub fn after<T>(self, result: T) -> WithUnsupported<'a, T> {
-        WithUnsupported { result, unsupported: self }
+        WithUnsupported {
+            result,
+            unsupported: self,
+        }
     }
 
     /// The lines to show under [`HEADING`], not yet escaped.
@@ -69,7 +83,9 @@ impl<'a> Unsupported<'a> {
     /// For a command whose standard output is another program's input.
     pub fn warn(self) {
         for line in self.lines() {
-            output::warning(format_args!("not enforced by fairlead, and not taken into account: {line}"));
+            output::warning(format_args!(
+                "not enforced by fairlead, and not taken into account: {line}"
+            ));
         }
     }
 }

@@ -20,7 +20,12 @@ const POLICY: &[&str] = &[
 ];
 const SNAT: &[&str] = &["iptables", "dns_ip", "imds_ip"];
 const IPAM: &[&str] = &["ipam_pool", "ipam_listen", "ipam_grace"];
-const AZURE_POOL: &[&str] = &["wireserver", "async_delete_dir", "cns_endpoints_file", "azure_vnet_file"];
+const AZURE_POOL: &[&str] = &[
+    "wireserver",
+    "async_delete_dir",
+    "cns_endpoints_file",
+    "azure_vnet_file",
+];
 
 /// `id` is the name of the option's field.
 pub fn is_given(matches: &ArgMatches, id: &str) -> bool {
@@ -41,10 +46,22 @@ pub fn warn(matches: &ArgMatches, config: &Config) {
             !has_azure_pool || config.ipam.cns.async_delete,
             "EnableAsyncPodDelete in --cns-config",
         ),
-        (&["audit_namespaces"], config.policy.modes.flag == Mode::Audit, &audit),
-        (&["npm_grace"], config.policy.npm_grace.is_some(), "--beside-npm stand-by"),
+        (
+            &["audit_namespaces"],
+            config.policy.modes.flag == Mode::Audit,
+            &audit,
+        ),
+        (
+            &["npm_grace"],
+            config.policy.npm_grace.is_some(),
+            "--beside-npm stand-by",
+        ),
         (&["peer_coalesce"], cfg!(windows), "Windows"),
-        (&["cni_bin_dir", "cni_conf_dir"], config.cni.install.is_some(), "--install-cni"),
+        (
+            &["cni_bin_dir", "cni_conf_dir"],
+            config.cni.install.is_some(),
+            "--install-cni",
+        ),
     ];
     for (ids, _, requirement) in requirements.into_iter().filter(|(_, is_met, _)| !is_met) {
         let given = ids.iter().filter(|id| is_given(matches, id));

@@ -9,9 +9,9 @@ use std::os::unix::fs::symlink;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use fairlead_lab::iptables::{Iptables, NODE_IP, POD_SUBNET, snat_rules};
-use fairlead_lab::{
-    Agent, AgentSpec, Missing, Netns, PATIENCE, Signal, checkout, holds_for, require, wait_until,
+use fairlead_testkit::iptables::{Iptables, NODE_IP, POD_SUBNET, snat_rules};
+use fairlead_testkit::{
+    Agent, AgentSpec, Missing, Netns, Signal, TIMEOUT, checkout, holds_for, require, wait_until,
     write_then_rename,
 };
 use serde_json::Value;
@@ -22,7 +22,7 @@ const OTHER_IP: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 9);
 /// Long enough for a wrongly accepted snapshot to have reached the rules.
 const A_WHILE: Duration = Duration::from_millis(500);
 
-/// A namespace, and a folder of manifests that starts with the example NodeNetworkConfig.
+/// A namespace, and a directory of manifests that starts with the example NodeNetworkConfig.
 struct Node {
     netns: Netns,
     iptables: Iptables,
@@ -32,8 +32,11 @@ struct Node {
 impl Node {
     fn new() -> Result<Self, Missing> {
         let netns = Netns::new("node")?;
-        let node =
-            Self { iptables: Iptables::new(&netns, "nft")?, manifests: netns.dir().join("manifests"), netns };
+        let node = Self {
+            iptables: Iptables::new(&netns, "nft")?,
+            manifests: netns.dir().join("manifests"),
+            netns,
+        };
         node.iptables.add_kubelet_hint();
         fs::create_dir(&node.manifests).unwrap();
         node.write(CONFIG, &config(NODE_IP));
@@ -64,7 +67,9 @@ impl Node {
 
     #[track_caller]
     fn wait_for_rules(&self, source: Ipv4Addr) {
-        wait_until(&format!("rules that translate to {source}"), PATIENCE, || self.translates_to(source));
+        wait_until(&format!("rules that translate to {source}"), TIMEOUT, || {
+            self.translates_to(source)
+        });
     }
 }
 
@@ -78,12 +83,15 @@ fn config(node_ip: impl ToString) -> String {
 
 #[track_caller]
 fn assert_mentions(text: &str, words: &[&str]) {
-    assert!(words.iter().all(|word| text.contains(word)), "expected all of {words:?} in:\n{text}");
+    assert!(
+        words.iter().all(|word| text.contains(word)),
+        "expected all of {words:?} in:\n{text}"
+    );
 }
 
 #[track_caller]
 fn wait_until_unready_for(agent: &Agent, words: &[&str]) {
-    wait_until(&format!("/readyz to be a 503 with {words:?}"), PATIENCE, || {
+    wait_until(&format!("/readyz to be a 503 with {words:?}"), TIMEOUT, || {
         let answer = agent.get("/readyz");
         answer.status == 503 && words.iter().all(|word| answer.body.contains(word))
     });
@@ -99,7 +107,12 @@ fn off_a_terminal_every_line_is_a_json_record() {
 
     for line in agent.output().lines() {
         let record: Value = serde_json::from_str(line).unwrap();
-        assert!(["timestamp", "level", "message"].iter().all(|key| record[key].is_string()), "{line}");
+        assert!(
+            ["timestamp", "level", "message"]
+                .iter()
+                .all(|key| record[key].is_string()),
+            "{line}"
+        );
     }
     let started = agent.wait_for_log(&["started"]);
     assert_eq!(
@@ -160,11 +173,22 @@ fn metrics_are_openmetrics_under_one_prefix() {
     let node = require!(Node::new());
     let agent = node.ready_agent();
     let scrape = agent.get("/metrics");
-    assert_eq!((scrape.status, scrape.content_type.as_str()), (200, "application/openmetrics-text"));
+    assert_eq!(
+        (scrape.status, scrape.content_type.as_str()),
+        (200, "application/openmetrics-text")
+    );
     assert!(scrape.body.ends_with("# EOF\n"));
-    assert!(scrape.body.lines().all(|line| line.starts_with('#') || line.starts_with("fairlead_")));
+    assert!(
+        scrape
+            .body
+            .lines()
+            .all(|line| line.starts_with('#') || line.starts_with("fairlead_"))
+    );
 
-    let build = format!(r#"fairlead_build_info{{version="{}"}}"#, env!("CARGO_PKG_VERSION"));
+    let build = format!(
+        r#"fairlead_build_info{{version="{}"}}"#,
+        env!("CARGO_PKG_VERSION")
+    );
     assert_eq!(agent.metric(&build), Some(1.0));
     assert_eq!(agent.metric("fairlead_snat_writes_total"), Some(1.0));
     assert_eq!(agent.metric("fairlead_source_errors_total"), Some(0.0));
@@ -195,9 +219,15 @@ fn a_second_copy_is_refused_until_the_first_is_killed() {
     let other_config = node.netns.dir().join("other.yaml");
     write_then_rename(&other_config, config(OTHER_IP));
     // On the same port, as in a DaemonSet: the lock is the cause to name, and the port must come free too.
-    let second = node.agent().manifests(other_config).flag("--listen", first.listen().to_string());
+    let second = node
+        .agent()
+        .manifests(other_config)
+        .flag("--listen", first.listen().to_string());
 
-    assert_mentions(&second.refusal(), &["another fairlead agent", second.state_dir().to_str().unwrap()]);
+    assert_mentions(
+        &second.refusal(),
+        &["another fairlead agent", second.state_dir().to_str().unwrap()],
+    );
     assert!(first.is_ready() && node.translates_to(NODE_IP));
 
     first.kill();
@@ -210,7 +240,10 @@ fn a_port_in_use_is_named_before_any_rule_is_written() {
     let node = require!(Node::new());
     let taken = node.netns.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = taken.local_addr().unwrap().to_string();
-    assert_mentions(&node.agent().flag("--listen", &address).refusal(), &[&address, "in use"]);
+    assert_mentions(
+        &node.agent().flag("--listen", &address).refusal(),
+        &[&address, "in use"],
+    );
     assert!(!node.iptables.has_chain(CHAIN));
 }
 
@@ -224,7 +257,7 @@ fn saved_rules_do_not_wait_for_a_port_in_use() {
     let taken = node.netns.enter(|| TcpListener::bind(first.listen())).unwrap();
     let agent = node.agent().flag("--listen", first.listen().to_string()).start();
     agent.wait_for_log(&["cannot listen", "in use"]);
-    wait_until("the rules", PATIENCE, || !node.iptables.rules(CHAIN).is_empty());
+    wait_until("the rules", TIMEOUT, || !node.iptables.rules(CHAIN).is_empty());
     drop(taken);
     agent.wait_for_log(&["listening"]);
 }
@@ -244,7 +277,9 @@ fn saved_subnets_that_a_refused_save_left_behind_do_not_replace_later_rules() {
     let agent = node.agent().start();
     wait_until_unready_for(&agent, &["holds no objects"]);
     // Saved rules return after 2 s.
-    holds_for("the later rules stay", Duration::from_secs(4), || node.translates_to(OTHER_IP));
+    holds_for("the later rules stay", Duration::from_secs(4), || {
+        node.translates_to(OTHER_IP)
+    });
 }
 
 #[test]
@@ -264,7 +299,7 @@ fn a_bad_flag_is_named_before_any_rule_is_written() {
         ("--log-format", "xml", &["--log-format", "xml", "json"]),
         ("--kubeconfig", file, &["--kubeconfig", "--manifests"]),
         ("--manifests", "-", &["--manifests", "standard input"]),
-        ("--state-dir", file, &["state folder", file]),
+        ("--state-dir", file, &["state directory", file]),
     ];
     for (flag, value, words) in cases {
         assert_mentions(&node.agent().flag(flag, value).refusal(), words);
@@ -284,7 +319,11 @@ fn a_bad_manifest_is_named_and_the_last_good_one_stays_in_force() {
     let cases: [(String, &[&str]); 6] = [
         (
             config("198.51.100.400"),
-            &["kube-system/n1", "status.networkContainers[0].nodeIP", "198.51.100.400"],
+            &[
+                "kube-system/n1",
+                "status.networkContainers[0].nodeIP",
+                "198.51.100.400",
+            ],
         ),
         (String::new(), &["holds no objects"]),
         (
@@ -293,13 +332,18 @@ fn a_bad_manifest_is_named_and_the_last_good_one_stays_in_force() {
         ),
         (cut_after("v1alpha\n"), &["kind", "is missing"]),
         (cut_after("spec:") + "\0\0\0\0", &["NUL bytes"]),
-        ("kind: Pod\nmetadata: {name: [\n".into(), &["yaml:2:", "unclosed bracket"]),
+        (
+            "kind: Pod\nmetadata: {name: [\n".into(),
+            &["yaml:2:", "unclosed bracket"],
+        ),
     ];
     for (text, words) in cases {
         // In place, as an editor or an interrupted copy leaves it.
         fs::write(node.manifests.join(CONFIG), &text).unwrap();
         assert_eq!(agent.wait_for_log(&[&[CONFIG], words].concat())["level"], "ERROR");
-        holds_for(&format!("the rules stay after {text:?}"), A_WHILE, || node.translates_to(NODE_IP));
+        holds_for(&format!("the rules stay after {text:?}"), A_WHILE, || {
+            node.translates_to(NODE_IP)
+        });
         assert!(agent.is_ready());
     }
     assert!(agent.metric(r#"fairlead_source_errors_total{resource="manifests"}"#) >= Some(6.0));
@@ -315,7 +359,10 @@ fn one_bad_file_holds_back_the_whole_snapshot() {
     let node = require!(Node::new());
     let agent = node.ready_agent();
     let errors = || agent.metric("fairlead_source_errors_total");
-    node.write("policy.yaml", &example("allow-cidr.yaml").replace("0.0/16", "0.0/33"));
+    node.write(
+        "policy.yaml",
+        &example("allow-cidr.yaml").replace("0.0/16", "0.0/33"),
+    );
     agent.wait_for_log(&[
         "policy.yaml",
         "production/allow-cidr",
@@ -325,8 +372,10 @@ fn one_bad_file_holds_back_the_whole_snapshot() {
 
     let before = errors();
     node.write(CONFIG, &config(OTHER_IP));
-    wait_until("another reload to fail", PATIENCE, || errors() > before);
-    holds_for("the good file is not applied alone", A_WHILE, || node.translates_to(NODE_IP));
+    wait_until("another reload to fail", TIMEOUT, || errors() > before);
+    holds_for("the good file is not applied alone", A_WHILE, || {
+        node.translates_to(NODE_IP)
+    });
 
     fs::remove_file(node.manifests.join("policy.yaml")).unwrap();
     node.wait_for_rules(OTHER_IP);

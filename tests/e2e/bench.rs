@@ -5,8 +5,8 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use clap::Parser;
-use fairlead_lab::bench::{self, Options};
-use fairlead_lab::{DNS_IP, IMDS_IP, Missing, require, tool};
+use fairlead_testkit::bench::{self, Options};
+use fairlead_testkit::{DNS_IP, IMDS_IP, Missing, require, tool};
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -27,20 +27,25 @@ fn stand_in(folder: &Path, name: &str, script: &str) -> String {
     fs::write(&draft, format!("#!/bin/sh\n{script}\n")).unwrap();
     fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();
     // A file that this process had open for writing may be busy in another test's child.
-    fairlead_lab::run(std::process::Command::new("cp").arg(draft).arg(&path));
+    fairlead_testkit::run(std::process::Command::new("cp").arg(draft).arg(&path));
     path.display().to_string()
 }
 
 fn results(out: &Path) -> (Value, String) {
     let read = |name| fs::read_to_string(out.join(name)).unwrap();
-    (serde_json::from_str(&read("results.json")).unwrap(), read("results.svg"))
+    (
+        serde_json::from_str(&read("results.json")).unwrap(),
+        read("results.svg"),
+    )
 }
 
 #[test]
 fn every_row_runs_and_reports_its_figures() {
     require!(tool("kube-apiserver"));
     let out = tempfile::tempdir().unwrap();
-    let shown = ["", "--real-api-server"].map(|flags| bench(out.path(), flags).unwrap()).concat();
+    let shown = ["", "--real-api-server"]
+        .map(|flags| bench(out.path(), flags).unwrap())
+        .concat();
     println!("{shown}");
     if let Some(skipped) = shown.lines().find_map(|line| line.strip_prefix("SKIPPED ")) {
         return Missing(skipped.into()).skip();
@@ -49,19 +54,39 @@ fn every_row_runs_and_reports_its_figures() {
     let (results, chart) = results(out.path());
     let measurements = results["measurements"].as_array().unwrap();
     let rows_on = |server: &str| {
-        let on_it = measurements.iter().filter(|measurement| measurement["server"] == server);
-        on_it.map(|measurement| measurement["row"].as_str().unwrap()).collect::<Vec<_>>().join(" ")
+        let on_it = measurements
+            .iter()
+            .filter(|measurement| measurement["server"] == server);
+        on_it
+            .map(|measurement| measurement["row"].as_str().unwrap())
+            .collect::<Vec<_>>()
+            .join(" ")
     };
-    assert_eq!(rows_on("generator"), "memory start flows latency events idle address hns");
+    assert_eq!(
+        rows_on("generator"),
+        "memory start flows latency events idle address hns"
+    );
     assert_eq!(rows_on("kube-apiserver"), "memory start latency idle address");
     assert_eq!(rows_on("none"), "commands snat");
 
     for measurement in measurements {
-        assert!(measurement["conditions"]["loadAverage"].is_number(), "{measurement}");
+        assert!(
+            measurement["conditions"]["loadAverage"].is_number(),
+            "{measurement}"
+        );
         let figures = measurement["figures"].as_array().unwrap();
-        assert!(figures.iter().all(|figure| figure["value"].is_number()), "{measurement}");
-        let first_with_target = figures.iter().find(|figure| figure.get("target").is_some()).unwrap();
-        assert!(chart.contains(first_with_target["name"].as_str().unwrap()), "{measurement}");
+        assert!(
+            figures.iter().all(|figure| figure["value"].is_number()),
+            "{measurement}"
+        );
+        let first_with_target = figures
+            .iter()
+            .find(|figure| figure.get("target").is_some())
+            .unwrap();
+        assert!(
+            chart.contains(first_with_target["name"].as_str().unwrap()),
+            "{measurement}"
+        );
     }
 }
 
@@ -72,19 +97,33 @@ fn a_peer_that_enforces_nothing_or_exits_is_recorded_without_figures() {
     bench(out.path(), "--rows flows").unwrap();
     let ours = results(out.path()).0["measurements"].clone();
     for (script, cause, detail) in [
-        ("exec sleep 60", "verdicts not right within 1s", "198.19.255.2 → 198.18.0.251 5000/udp is allowed"),
-        ("echo no such flag; exit 3", "it exited with code 3", "no such flag"),
+        (
+            "exec sleep 60",
+            "verdicts not right within 1s",
+            "198.19.255.2 → 198.18.0.251 5000/udp is allowed",
+        ),
+        (
+            "echo no such flag; exit 3",
+            "it exited with code 3",
+            "no such flag",
+        ),
     ] {
         let peer = stand_in(out.path(), "peer", script);
-        bench(out.path(), &format!("--rows flows --peers kube-router={peer} --peers-only --peer-patience 1"))
-            .unwrap();
+        bench(
+            out.path(),
+            &format!("--rows flows --peers kube-router={peer} --peers-only --peer-patience 1"),
+        )
+        .unwrap();
         let (results, chart) = results(out.path());
         assert_eq!(results["measurements"], ours);
         let peers = results["peers"].as_array().unwrap();
         assert_eq!(peers.len(), 2, "one for each load, in place of the earlier ones");
         for peer in peers {
             let failure = peer["failure"].as_str().unwrap();
-            assert!(failure.starts_with(cause) && failure.contains(detail), "{failure}");
+            assert!(
+                failure.starts_with(cause) && failure.contains(detail),
+                "{failure}"
+            );
             assert_eq!(peer["figures"], serde_json::json!([]));
         }
         assert_eq!(chart.matches(cause).count(), 2, "{chart}");
@@ -95,24 +134,36 @@ fn a_peer_that_enforces_nothing_or_exits_is_recorded_without_figures() {
 fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
     require!(tool("ipset").and(tool("kube-apiserver")));
     let out = tempfile::tempdir().unwrap();
-    // fairlead itself stands in. The last argument is the kubeconfig, in the node's own folder.
+    // fairlead itself stands in. The last argument is the kubeconfig, in the node's own directory.
     let script = format!(
-        r#"for last; do :; done; folder=$(dirname "$last")
+        r#"for last; do :; done; directory=$(dirname "$last")
         exec {FAIRLEAD} agent --node n1 --kubeconfig "$last" --state-dir "$folder/state" --listen 127.0.0.1:9000 \
             --cni-socket "$folder/agent.sock" --wireserver off --dns-ip {DNS_IP} --imds-ip {IMDS_IP}"#
     );
     let peer = stand_in(out.path(), "peer", &script);
-    for rows in ["--rows memory,flows", "--rows memory,latency,idle --real-api-server"] {
+    for rows in [
+        "--rows memory,flows",
+        "--rows memory,latency,idle --real-api-server",
+    ] {
         bench(out.path(), &format!("{rows} --peers kube-router={peer}")).unwrap();
     }
 
     let (results, chart) = results(out.path());
     let peers = results["peers"].as_array().unwrap();
     let rows: Vec<_> = peers.iter().map(|peer| peer["row"].as_str().unwrap()).collect();
-    assert_eq!(rows.join(" "), "memory memory memory flows flows latency latency idle");
+    assert_eq!(
+        rows.join(" "),
+        "memory memory memory flows flows latency latency idle"
+    );
     for peer in peers {
-        assert!(peer.get("failure").is_none() && peer["figures"][0]["value"].is_number(), "{peer}");
-        assert!(peer["row"] != "latency" || peer["figures"][0]["samples"] == 4, "{peer}");
+        assert!(
+            peer.get("failure").is_none() && peer["figures"][0]["value"].is_number(),
+            "{peer}"
+        );
+        assert!(
+            peer["row"] != "latency" || peer["figures"][0]["samples"] == 4,
+            "{peer}"
+        );
     }
     assert_eq!(chart.matches(">kube-router<").count(), peers.len(), "{chart}");
 }
@@ -122,11 +173,17 @@ fn bad_peers_are_refused_before_anything_runs() {
     let folder = tempfile::tempdir().unwrap();
     let (out, here) = (folder.path().join("out"), folder.path().display());
     let built_with = |name, setting: &str| {
-        stand_in(folder.path(), name, &format!("exit\nbuild\t-compiler=gc\nbuild\t{setting}"))
+        stand_in(
+            folder.path(),
+            name,
+            &format!("exit\nbuild\t-compiler=gc\nbuild\t{setting}"),
+        )
     };
     let keyed = built_with("keyed", "-ldflags=\"-X example/npm.aiMetadata=key\"");
-    let (trimmed, script) =
-        (built_with("trimmed", "-trimpath=true"), stand_in(folder.path(), "script", "exit"));
+    let (trimmed, script) = (
+        built_with("trimmed", "-trimpath=true"),
+        stand_in(folder.path(), "script", "exit"),
+    );
     for (flags, cause) in [
         ("--peers kube-router".to_owned(), "NAME=PATH"),
         (
@@ -135,14 +192,23 @@ fn bad_peers_are_refused_before_anything_runs() {
         ),
         (format!("--peers kube-router={here}/absent"), "cannot find"),
         (format!("--peers kube-router={here}"), "is not an executable file"),
-        (format!("--peers kube-router={script},kube-router={script}"), "kube-router is given twice"),
+        (
+            format!("--peers kube-router={script},kube-router={script}"),
+            "kube-router is given twice",
+        ),
         (
             format!("--peers kube-router={script} --rows snat,idle"),
             "peers take part only in the rows memory and",
         ),
         ("--peers-only".to_owned(), "--peers <NAME=PATH>"),
-        (format!("--peers azure-npm={keyed}"), "linked with a telemetry key"),
-        (format!("--peers azure-npm={trimmed}"), "-trimpath hides its linker flags"),
+        (
+            format!("--peers azure-npm={keyed}"),
+            "linked with a telemetry key",
+        ),
+        (
+            format!("--peers azure-npm={trimmed}"),
+            "-trimpath hides its linker flags",
+        ),
         (format!("--peers azure-npm={script}"), "no record of a Go build"),
     ] {
         let error = bench(&out, &flags).unwrap_err();

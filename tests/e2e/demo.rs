@@ -1,15 +1,18 @@
 //! `make demo`, and so also the manifests in `examples/`.
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{Netns, checkout, demo, require, tool};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{Netns, checkout, demo, require, tool};
 
 #[test]
 fn the_demo_shows_each_role_on_the_examples() {
     require!(Iptables::new(&require!(Netns::new("probe")), "nft"));
     require!(tool("nft"));
     let mut shown = Vec::new();
-    let outcome =
-        demo::show(env!("CARGO_BIN_EXE_fairlead").as_ref(), &checkout().join("examples"), &mut shown);
+    let outcome = demo::show(
+        env!("CARGO_BIN_EXE_fairlead").as_ref(),
+        &checkout().join("examples"),
+        &mut shown,
+    );
     let shown = String::from_utf8(shown).unwrap();
     println!("{shown}");
     outcome.unwrap();
@@ -23,7 +26,10 @@ fn the_demo_shows_each_role_on_the_examples() {
         &["Block", "In"],
         &["udp/53", "arrives from 198.18.0.4"],
         &["-A POSTROUTING -j SWIFT-POSTROUTING"],
-        &["-A SWIFT-POSTROUTING -s 198.18.0.0/16", "--to-source 198.51.100.4"],
+        &[
+            "-A SWIFT-POSTROUTING -s 198.18.0.0/16",
+            "--to-source 198.51.100.4",
+        ],
         &["udp/53", "arrives from 198.51.100.4"],
         &["-F SWIFT-POSTROUTING"],
         &["fairlead_snat_drift_repairs_total 1"],

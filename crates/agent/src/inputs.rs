@@ -4,25 +4,24 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use fairlead_ipam_controller::IpamInputs;
+use fairlead_k8s::Report;
+use fairlead_k8s::cluster::{Cluster, Connection, LateCluster};
+use fairlead_manifests::FirstLoad;
 use fairlead_model::Change;
 use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_source::Report;
-use fairlead_source::cluster::{Cluster, Connection};
-use fairlead_source::manifests::{self, FirstLoad};
+use fairlead_sandbox::{LocalPodCache, LocalPods};
 use prometheus_client::metrics::counter::Counter;
 use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
 use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
-use crate::metrics::{Labelled, Metrics};
-use crate::status::Status;
 use crate::{Config, Error, IpamConfig, Source};
+use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::status::Status;
 
 const REPORTS_IN_FLIGHT: usize = 256;
 const CONNECT_RETRY: Duration = Duration::from_secs(2);
-
-/// The client, once its configuration could be read.
-pub(crate) type LateCluster = Arc<SetOnce<Cluster>>;
 
 /// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
 pub(crate) struct Inputs {
@@ -30,22 +29,12 @@ pub(crate) struct Inputs {
     source: Source,
     cluster: LateCluster,
     first_load: FirstLoad,
+    local_pods: LocalPodCache,
     snat: Option<UnboundedSender<Change>>,
     policy: Option<(UnboundedSender<Vec<Change>>, watch::Receiver<bool>)>,
     ipam: Option<UnboundedSender<Vec<Change>>>,
     wants_network_config: bool,
     wants_subnet_states: bool,
-}
-
-pub(crate) struct IpamInputs {
-    pub changes: UnboundedReceiver<Vec<Change>>,
-    pub cluster: Option<LateCluster>,
-}
-
-pub(crate) struct PolicyInputs {
-    pub changes: UnboundedReceiver<Vec<Change>>,
-    pub remote_pods_wanted: watch::Sender<bool>,
-    pub cluster: Option<LateCluster>,
 }
 
 impl Inputs {
@@ -60,6 +49,7 @@ impl Inputs {
             source: config.source.clone(),
             cluster: Arc::new(SetOnce::new_with(cluster)),
             first_load: FirstLoad::MayHaveFaultyPolicies,
+            local_pods: LocalPodCache::default(),
             snat: None,
             policy: None,
             ipam: None,
@@ -75,11 +65,18 @@ impl Inputs {
         receiver
     }
 
-    pub fn for_policy(&mut self, first_load: FirstLoad) -> PolicyInputs {
+    /// Also returns the switch for the watch of other nodes' pods.
+    pub fn for_policy(
+        &mut self,
+        has_checkpoint: bool,
+    ) -> (UnboundedReceiver<Vec<Change>>, watch::Sender<bool>) {
         let (sender, changes) = mpsc::unbounded_channel();
         let (remote_pods_wanted, wanted) = watch::channel(false);
-        (self.policy, self.first_load) = (Some((sender, wanted)), first_load);
-        PolicyInputs { changes, remote_pods_wanted, cluster: self.late_cluster() }
+        self.policy = Some((sender, wanted));
+        if has_checkpoint {
+            self.first_load = FirstLoad::MustBeFaultless;
+        }
+        (changes, remote_pods_wanted)
     }
 
     pub fn for_ipam(&mut self, config: &IpamConfig) -> IpamInputs {
@@ -87,10 +84,17 @@ impl Inputs {
         self.ipam = Some(sender);
         self.wants_network_config |= config.is_from_azure();
         self.wants_subnet_states = config.is_from_azure() && config.cns.subnet_scarcity;
-        IpamInputs { changes, cluster: self.late_cluster() }
+        IpamInputs {
+            changes,
+            cluster: self.late_cluster(),
+        }
     }
 
-    fn late_cluster(&self) -> Option<LateCluster> {
+    pub fn local_pods(&self) -> LocalPods {
+        self.local_pods.subscribe()
+    }
+
+    pub fn late_cluster(&self) -> Option<LateCluster> {
         matches!(self.source, Source::Cluster(_)).then(|| self.cluster.clone())
     }
 
@@ -100,6 +104,7 @@ impl Inputs {
             source,
             cluster,
             first_load,
+            local_pods,
             snat,
             policy,
             ipam,
@@ -111,7 +116,7 @@ impl Inputs {
         let has_ipam = ipam.is_some();
         match source {
             Source::Manifests(paths) => {
-                tasks.spawn_blocking(move || manifests::watch(&paths, &node, first_load, &reports))
+                tasks.spawn_blocking(move || fairlead_manifests::watch(&paths, &node, first_load, &reports))
             }
             Source::Cluster(connection) => tasks.spawn(async move {
                 let cluster = connect(&cluster, &connection, &reports).await;
@@ -132,11 +137,29 @@ impl Inputs {
                         None => {}
                     }
                 };
-                tokio::join!(cluster.watch_node(&node, &reports), network_config, subnet_states, pods);
+                tokio::join!(
+                    cluster.watch_node(&node, &reports),
+                    network_config,
+                    subnet_states,
+                    pods
+                );
             }),
         };
-        let errors = metrics.register("source_errors", "Failures to read the API server or the manifests");
-        tasks.spawn(Dispatcher { snat, policy, ipam, status, errors }.run(received));
+        let errors = metrics.register(
+            "source_errors",
+            "Failures to read the API server or the manifests",
+        );
+        tasks.spawn(
+            Dispatcher {
+                local_pods,
+                snat,
+                policy,
+                ipam,
+                status,
+                errors,
+            }
+            .run(received),
+        );
     }
 }
 
@@ -150,16 +173,27 @@ async fn connect<'a>(
         match Cluster::connect(connection).await {
             Ok(cluster) => _ = late.set(cluster),
             Err(error) => {
-                _ = reports.send(Report::Failure { resource, message: error.to_string() }).await;
+                _ = reports
+                    .send(Report::Failure {
+                        resource,
+                        message: error.to_string(),
+                    })
+                    .await;
                 tokio::time::sleep(CONNECT_RETRY).await;
             }
         }
     }
-    _ = reports.send(Report::Changes { resource, changes: Vec::new() }).await;
+    _ = reports
+        .send(Report::Changes {
+            resource,
+            changes: Vec::new(),
+        })
+        .await;
     late.wait().await
 }
 
 struct Dispatcher {
+    local_pods: LocalPodCache,
     snat: Option<UnboundedSender<Change>>,
     policy: Option<UnboundedSender<Vec<Change>>>,
     ipam: Option<UnboundedSender<Vec<Change>>>,
@@ -168,12 +202,13 @@ struct Dispatcher {
 }
 
 impl Dispatcher {
-    async fn run(self, mut reports: mpsc::Receiver<Report>) {
+    async fn run(mut self, mut reports: mpsc::Receiver<Report>) {
         while let Some(report) = reports.recv().await {
             match report {
                 Report::Changes { resource, changes } => self.deliver(resource, changes),
                 Report::Stale { resource, since } => {
-                    self.status.edit_source(resource, |status| _ = status.stale_since.get_or_insert(since));
+                    self.status
+                        .edit_source(resource, |status| _ = status.stale_since.get_or_insert(since));
                 }
                 Report::Failure { resource, message } => self.failed(resource, &message),
                 Report::Unreadable { resource, objects } => self.show_unreadable(resource, &objects),
@@ -189,12 +224,18 @@ impl Dispatcher {
             status.failure = Some(message.into());
         });
         if before.failure.as_deref() != Some(message) {
-            tracing::error!(resource, error = message, "cannot read the source in full; no rule is removed");
+            tracing::error!(
+                resource,
+                error = message,
+                "cannot read the source in full; no rule is removed"
+            );
         }
     }
 
     fn show_unreadable(&self, resource: &'static str, objects: &[String]) {
-        let before = self.status.edit_source(resource, |status| status.unreadable = objects.into());
+        let before = self
+            .status
+            .edit_source(resource, |status| status.unreadable = objects.into());
         let known: BTreeSet<_> = before.unreadable.iter().collect();
         for object in objects.iter().filter(|object| !known.contains(object)) {
             self.errors.get_or_create(&[("resource", resource)]).inc();
@@ -215,7 +256,7 @@ impl Dispatcher {
         }
     }
 
-    fn deliver(&self, resource: &'static str, changes: Vec<Change>) {
+    fn deliver(&mut self, resource: &'static str, changes: Vec<Change>) {
         // A counter must be seen at zero for its first increase to show.
         _ = self.errors.get_or_create(&[("resource", resource)]);
         let before = self.status.edit_source(resource, |status| {
@@ -228,15 +269,20 @@ impl Dispatcher {
         if changes.contains(&Change::Node(None)) {
             tracing::warn!("the cluster has no Node of the name given with --node");
         }
+        self.local_pods.apply(&changes);
         if let Some(snat) = &self.snat {
-            let relevant =
-                changes.iter().filter(|change| matches!(change, Change::Node(_) | Change::NetworkConfig(_)));
+            let relevant = changes
+                .iter()
+                .filter(|change| matches!(change, Change::Node(_) | Change::NetworkConfig(_)));
             relevant.for_each(|change| _ = snat.send(change.clone()));
         }
         if let Some(ipam) = &self.ipam {
             use Change::{LocalPods, NetworkConfig, Node, SubnetStates};
             let relevant = |change: &&Change| {
-                matches!(change, Node(_) | NetworkConfig(_) | SubnetStates(_) | LocalPods(_))
+                matches!(
+                    change,
+                    Node(_) | NetworkConfig(_) | SubnetStates(_) | LocalPods(_)
+                )
             };
             if changes.iter().any(|change| relevant(&change)) {
                 _ = ipam.send(changes.iter().filter(relevant).cloned().collect());

@@ -1,62 +1,36 @@
-//! The agent: loops, retries, saved state, status and metrics.
+//! The agent's wiring: it connects one source to the roles, and starts each as a task of its own.
 //!
-//! One source feeds every role, and each role runs as a task of its own. No role removes anything
-//! when the agent stops: rules outlive the process.
+//! No role removes anything when the agent stops: rules outlive the process.
 
-mod beat;
-#[cfg(target_os = "linux")]
-mod cni;
 mod config;
-mod connections;
-mod http;
-mod http_server;
 mod inputs;
-mod ipam;
-mod lock;
-mod metrics;
-mod npm;
-pub mod overview;
-mod policy;
-mod sandbox_pod;
-mod shutdown;
-mod snat;
-mod source_status;
-mod stale_marker;
-mod state;
-mod status;
-mod status_file;
-#[cfg(target_os = "linux")]
-mod status_socket;
-#[cfg(target_os = "linux")]
-mod survey;
-mod taint;
 pub mod uninstall;
 
 use std::io;
 use std::net::SocketAddr;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use fairlead_source::cluster::ClusterError;
+pub use fairlead_cni::{CniConfig, CniInstall};
+pub use fairlead_ipam_controller::{IpamConfig, PoolSource, preflight as ipam_preflight};
+use fairlead_k8s::cluster::ClusterError;
+use fairlead_policy_controller::Controller;
+pub use fairlead_policy_controller::PolicyConfig;
+pub use fairlead_runtime::Role;
+use fairlead_runtime::metrics::Metrics;
+use fairlead_runtime::state::StateDir;
+use fairlead_runtime::status::Status;
+use fairlead_runtime::{RoleContext, http, http_server, lock, shutdown, status_file};
+use fairlead_sandbox::policy::PolicyClient;
+pub use fairlead_snat::controller::SnatConfig;
 use tokio::task::JoinSet;
 
-pub use self::config::{CniConfig, CniInstall, Config, Role, Source};
+pub use self::config::{Config, Source};
 use self::inputs::Inputs;
-pub use self::ipam::{IpamConfig, PoolSource, preflight as ipam_preflight};
-use self::metrics::Metrics;
-pub use self::policy::PolicyConfig;
-pub use self::snat::SnatConfig;
-use self::state::StateDir;
-use self::status::{RoleStatus, Status};
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("the {role} role {reason}")]
     Unsupported { role: Role, reason: &'static str },
-    #[error("cannot use the state folder {path}")]
-    StateDir { path: PathBuf, source: io::Error },
-    #[error("another fairlead agent is running: it holds the lock on {0}")]
-    AlreadyRunning(PathBuf),
     #[error("cannot listen on {address}")]
     Listen { address: SocketAddr, source: io::Error },
     #[error("cannot listen on the status socket")]
@@ -64,29 +38,29 @@ pub enum Error {
     #[error("cannot handle signals")]
     Signals(#[source] io::Error),
     #[error(transparent)]
+    Lock(#[from] fairlead_runtime::Error),
+    #[error(transparent)]
     Cluster(#[from] ClusterError),
     #[error("a task that should run for ever ended: {0}")]
     TaskEnded(String),
 }
 
-/// What every role is given.
-struct RoleContext {
-    node: String,
-    state: StateDir,
-    status: RoleStatus,
-    metrics: Arc<Metrics>,
-}
-
 /// Runs until a signal asks it to stop.
 pub async fn run(config: Config) -> Result<(), Error> {
-    config.roles.iter().try_for_each(|role| role.check_platform())?;
+    config.check_platform()?;
     let shutdown = shutdown::signal().map_err(Error::Signals)?;
     // The lock must outlast this function, since the roles save their state as they are dropped.
     let lock: &'static _ = Box::leak(Box::new(lock::acquire(&config.state_dir)?));
     status_file::expire(&config.state_dir);
     let metrics = Arc::new(Metrics::default());
     let status = Status::new(&config.roles, &metrics);
-    let state = StateDir::new(&config.state_dir, &config.node, &config.cni.socket, status.clone(), &metrics);
+    let state = StateDir::new(
+        &config.state_dir,
+        &config.node,
+        &config.cni.socket,
+        status.clone(),
+        &metrics,
+    );
     // At boot, the address to listen on or the kubeconfig may come later than we do, and saved rules
     // must not wait for them. With nothing saved, their absence is more likely a mistake.
     let patient = state.has_saved_state();
@@ -100,7 +74,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
     let mut tasks = JoinSet::new();
     #[cfg(target_os = "linux")]
     if let Some(socket) = &lock.socket {
-        let server = status_socket::serve(socket, config.node.clone(), status.clone());
+        let server = fairlead_runtime::status_socket::serve(socket, config.node.clone(), status.clone());
         tasks.spawn(server.map_err(Error::StatusSocket)?);
     }
     if let Some(address) = config.listen {
@@ -112,36 +86,87 @@ pub async fn run(config: Config) -> Result<(), Error> {
     }
     let mut inputs = Inputs::open(&config, patient).await?;
     if config.roles.contains(&Role::Snat) {
-        tasks.spawn(snat::run(config.snat.clone(), context(Role::Snat), inputs.for_snat()));
+        tasks.spawn(fairlead_snat::controller::run(
+            config.snat.clone(),
+            context(Role::Snat),
+            inputs.for_snat(),
+        ));
     }
-    let policy = (config.roles.contains(&Role::Policy))
-        .then(|| policy::spawn(&config.policy, context(Role::Policy), &mut inputs, &mut tasks));
-    #[cfg_attr(not(target_os = "linux"), allow(unused_variables, reason = "the CNI plugin is for Linux"))]
+    let (policy_client, policy) = (config.roles.contains(&Role::Policy))
+        .then(|| {
+            let controller = Controller::restore(&config.policy, context(Role::Policy));
+            let (client, feed) = PolicyClient::new(
+                inputs.local_pods(),
+                inputs.late_cluster(),
+                controller.state(),
+                status.role(Role::Policy),
+            );
+            (client, (controller, feed))
+        })
+        .unzip();
+    #[cfg_attr(
+        not(target_os = "linux"),
+        allow(unused_variables, reason = "the CNI plugin is for Linux")
+    )]
     let ipam = config.roles.contains(&Role::Ipam).then(|| {
-        ipam::spawn(
+        let inputs = inputs.for_ipam(&config.ipam);
+        fairlead_ipam_controller::spawn(
             &config.ipam,
             context(Role::Ipam),
-            inputs.for_ipam(&config.ipam),
-            policy.clone(),
+            inputs,
+            policy_client.clone(),
             &mut tasks,
         )
     });
     #[cfg(target_os = "linux")]
-    if let Some(role) = [Role::Policy, Role::Ipam].into_iter().find(|role| config.roles.contains(role)) {
-        cni::spawn(&config.cni, context(role), policy.clone(), ipam, &mut tasks);
+    if let Some(role) = [Role::Policy, Role::Ipam]
+        .into_iter()
+        .find(|role| config.roles.contains(role))
+    {
+        fairlead_cni::server::spawn(
+            &config.cni,
+            context(role),
+            policy_client,
+            ipam.map(|ipam| ipam as _),
+            &mut tasks,
+        );
     }
-    if let Some(policy) = policy {
-        if cfg!(target_os = "linux") {
-            npm::spawn(&config.policy, policy.clone(), &metrics, &mut tasks);
-        }
-        if let Some(key) = &config.policy.remove_taint {
-            tasks.spawn(taint::run(key.clone(), context(Role::Policy), policy.clone()));
-        }
+    if let Some((controller, sandboxes)) = policy {
+        let npm = fairlead_npm_migration::Inputs {
+            local_pods: inputs.local_pods(),
+            policy: controller.state(),
+        };
+        let check_interval = config.policy.npm_grace.map(|_| config.policy.resync);
+        let npm_evidence = fairlead_npm_migration::spawn(npm, check_interval, &metrics, &mut tasks);
+        let (changes, remote_pods_wanted) = inputs.for_policy(controller.has_checkpoint());
+        let cluster = inputs.late_cluster();
+        let inputs = fairlead_policy_controller::Inputs {
+            changes,
+            remote_pods_wanted,
+            cluster,
+            sandboxes,
+            npm_evidence,
+        };
+        let dataplane = controller.spawn(inputs, &mut tasks);
+        match fairlead_hns::system() {
+            Some(hcn) => tasks.spawn(fairlead_hns::backend::run(hcn, dataplane)),
+            None => tasks.spawn(fairlead_nft::backend::run(dataplane)),
+        };
     }
     tasks.spawn(status_file::publish(lock, config.node.clone(), status.clone()));
     inputs.spawn(status, &metrics, &mut tasks);
-    let roles = config.roles.iter().map(Role::to_string).collect::<Vec<_>>().join(",");
-    tracing::info!(node = config.node, roles, version = env!("CARGO_PKG_VERSION"), "started");
+    let roles = config
+        .roles
+        .iter()
+        .map(Role::to_string)
+        .collect::<Vec<_>>()
+        .join(",");
+    tracing::info!(
+        node = config.node,
+        roles,
+        version = env!("CARGO_PKG_VERSION"),
+        "started"
+    );
 
     tokio::select! {
         signal = shutdown => {
@@ -153,19 +178,4 @@ pub async fn run(config: Config) -> Result<(), Error> {
             Err(Error::TaskEnded(ended.err().map_or_else(|| "it returned".into(), |error| error.to_string())))
         }
     }
-}
-
-fn failed(verb: &str, path: &Path, error: io::Error) -> String {
-    format!("cannot {verb} {}: {error}", path.display())
-}
-
-/// Not `spawn_blocking`, for which the agent's exit would wait. `None` if the work could not be done.
-async fn on_own_thread<T: Send + 'static>(
-    name: &str,
-    work: impl FnOnce() -> T + Send + 'static,
-) -> Option<T> {
-    let (done, result) = tokio::sync::oneshot::channel();
-    let thread = std::thread::Builder::new().name(name.into()).spawn(move || _ = done.send(work()));
-    thread.inspect_err(|error| tracing::error!(name, %error, "cannot start a thread")).ok()?;
-    result.await.ok()
 }

@@ -6,7 +6,7 @@ use std::sync::mpsc;
 use std::thread;
 use std::time::Duration;
 
-use crate::wire::{self, LONGEST_MESSAGE, Reply, Request};
+use crate::wire::{self, MAX_MESSAGE, Reply, Request};
 
 pub(crate) fn ask(socket: &Path, request: Request, patience: Duration) -> io::Result<Reply> {
     // A thread gives one deadline to all of it: `connect` has none, and blocks while the backlog is full.
@@ -14,7 +14,10 @@ pub(crate) fn ask(socket: &Path, request: Request, patience: Duration) -> io::Re
     let socket = socket.to_owned();
     thread::Builder::new().spawn(move || _ = sender.send(exchange(&socket, &request)))?;
     receiver.recv_timeout(patience).unwrap_or_else(|_| {
-        Err(io::Error::new(io::ErrorKind::TimedOut, format!("no answer within {patience:?}")))
+        Err(io::Error::new(
+            io::ErrorKind::TimedOut,
+            format!("no answer within {patience:?}"),
+        ))
     })
 }
 
@@ -22,7 +25,7 @@ fn exchange(socket: &Path, request: &Request) -> io::Result<Reply> {
     let mut stream = connect(socket)?;
     stream.write_all(&wire::encode(request).map_err(io::Error::other)?)?;
     let mut line = Vec::new();
-    if BufReader::new(stream.take(LONGEST_MESSAGE)).read_until(b'\n', &mut line)? == 0 {
+    if BufReader::new(stream.take(MAX_MESSAGE)).read_until(b'\n', &mut line)? == 0 {
         return Err(io::Error::other("it closed the connection"));
     }
     wire::decode(&line).map_err(io::Error::other)
@@ -35,5 +38,8 @@ fn connect(socket: &Path) -> io::Result<std::os::unix::net::UnixStream> {
 
 #[cfg(not(unix))]
 fn connect(_: &Path) -> io::Result<io::Empty> {
-    Err(io::Error::new(io::ErrorKind::Unsupported, "the plugin works only on Linux"))
+    Err(io::Error::new(
+        io::ErrorKind::Unsupported,
+        "the plugin works only on Linux",
+    ))
 }

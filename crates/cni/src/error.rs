@@ -23,6 +23,9 @@ pub(crate) struct Error {
 
 impl Code {
     pub fn because(self, message: impl Into<String>) -> Error {
-        Error { code: self, message: message.into() }
+        Error {
+            code: self,
+            message: message.into(),
+        }
     }
 }

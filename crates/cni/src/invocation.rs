@@ -51,18 +51,24 @@ impl Invocation<'_> {
 
     /// Fails unless the version is one of ours, and no older than the command.
     pub fn require_version(&self, oldest: &str) -> Result<(), Error> {
-        let usable: Vec<_> = VERSIONS.into_iter().skip_while(|version| *version != oldest).collect();
+        let usable: Vec<_> = VERSIONS
+            .into_iter()
+            .skip_while(|version| *version != oldest)
+            .collect();
         if self.version().is_some_and(|version| usable.contains(&version)) {
             return Ok(());
         }
         let (given, usable) = (&self.config["cniVersion"], usable.join(", "));
-        Err(Code::IncompatibleVersion
-            .because(format!("cniVersion is {given}; this command needs one of {usable}")))
+        Err(Code::IncompatibleVersion.because(format!(
+            "cniVersion is {given}; this command needs one of {usable}"
+        )))
     }
 
     pub fn socket(&self) -> Result<PathBuf, Error> {
         let key = if self.is_ipam() { "ipam.socket" } else { "socket" };
-        Ok(self.field::<Option<PathBuf>>(key)?.unwrap_or_else(|| DEFAULT_SOCKET.into()))
+        Ok(self
+            .field::<Option<PathBuf>>(key)?
+            .unwrap_or_else(|| DEFAULT_SOCKET.into()))
     }
 
     pub fn exempt_namespaces(&self) -> Result<Vec<String>, Error> {
@@ -71,14 +77,19 @@ impl Invocation<'_> {
 
     pub fn is_exempt(&self) -> Result<bool, Error> {
         let namespace = self.argument("K8S_POD_NAMESPACE");
-        Ok(self.exempt_namespaces()?.iter().any(|exempt| exempt == "*" || Some(&**exempt) == namespace))
+        Ok(self
+            .exempt_namespaces()?
+            .iter()
+            .any(|exempt| exempt == "*" || Some(&**exempt) == namespace))
     }
 
     pub fn previous_result(&self) -> Result<&Value, Error> {
-        Some(&self.config["prevResult"]).filter(|result| result.is_object()).ok_or_else(|| {
-            Code::InvalidConfig
-                .because("there is no prevResult: chain this plugin after one that gives addresses")
-        })
+        Some(&self.config["prevResult"])
+            .filter(|result| result.is_object())
+            .ok_or_else(|| {
+                Code::InvalidConfig
+                    .because("there is no prevResult: chain this plugin after one that gives addresses")
+            })
     }
 
     /// Both names are checked, since they become the name of a file.
@@ -111,7 +122,10 @@ impl Invocation<'_> {
             attachment: self.attachment()?,
             network: self.field("name")?,
             // Podman gives a name and no namespace.
-            pod: self.argument("K8S_POD_NAMESPACE").map(|_| self.pod()).transpose()?,
+            pod: self
+                .argument("K8S_POD_NAMESPACE")
+                .map(|_| self.pod())
+                .transpose()?,
             uid: self.argument("K8S_POD_UID").map(Uid::new),
             netns: self.netns()?,
             desired: self.desired()?,
@@ -120,7 +134,10 @@ impl Invocation<'_> {
 
     pub fn check(&self) -> Result<Request, Error> {
         let attachment = self.attachment()?;
-        Ok(Request::Check { addresses: self.sides(&attachment)?.0, attachment })
+        Ok(Request::Check {
+            addresses: self.sides(&attachment)?.0,
+            attachment,
+        })
     }
 
     /// `None` if the runtime gives no list of valid attachments, which differs from an empty one.
@@ -133,9 +150,15 @@ impl Invocation<'_> {
         }
         // The specification first came out with the second name.
         let keys = ["cni.dev/valid-attachments", "cni.dev/attachments"];
-        let Some(key) = keys.into_iter().find(|key| self.config.get(key).is_some()) else { return Ok(None) };
-        let valid = (self.field::<Option<Vec<Valid>>>(key)?.into_iter().flatten())
-            .map(|Valid { container, ifname }| Attachment { container, interface: ifname });
+        let Some(key) = keys.into_iter().find(|key| self.config.get(key).is_some()) else {
+            return Ok(None);
+        };
+        let valid = (self.field::<Option<Vec<Valid>>>(key)?.into_iter().flatten()).map(
+            |Valid { container, ifname }| Attachment {
+                container,
+                interface: ifname,
+            },
+        );
         let (network, valid) = (self.field("name")?, valid.collect());
         Ok(Some(if self.is_ipam() {
             Request::GcLeases { network, valid }
@@ -146,11 +169,18 @@ impl Invocation<'_> {
 
     fn pod(&self) -> Result<ObjectName, Error> {
         let argument = |name| checked(&format!("{name} in CNI_ARGS"), self.argument(name), in_name);
-        Ok(ObjectName::new(argument("K8S_POD_NAMESPACE")?, argument("K8S_POD_NAME")?))
+        Ok(ObjectName::new(
+            argument("K8S_POD_NAMESPACE")?,
+            argument("K8S_POD_NAME")?,
+        ))
     }
 
     fn netns(&self) -> Result<Option<NetnsFile>, Error> {
-        Ok(NetnsFile::at(Path::new(checked("CNI_NETNS", self.variable("CNI_NETNS"), |_| true)?)))
+        Ok(NetnsFile::at(Path::new(checked(
+            "CNI_NETNS",
+            self.variable("CNI_NETNS"),
+            |_| true,
+        )?)))
     }
 
     /// From all three places together, as `host-local` reads them. A prefix length is ignored.
@@ -191,7 +221,14 @@ impl Invocation<'_> {
         if addresses.is_empty() {
             return Err(Code::InvalidConfig.because("prevResult gives the sandbox no address to protect"));
         }
-        Ok((addresses, interfaces.iter().filter(is_hosts).map(|interface| interface.name.clone()).collect()))
+        Ok((
+            addresses,
+            interfaces
+                .iter()
+                .filter(is_hosts)
+                .map(|interface| interface.name.clone())
+                .collect(),
+        ))
     }
 
     /// `key` is a key of the configuration, or else a path with dots.
@@ -202,12 +239,20 @@ impl Invocation<'_> {
     }
 
     fn variable(&self, name: &str) -> Option<&str> {
-        self.environment.get(name).map(String::as_str).filter(|value| !value.is_empty())
+        self.environment
+            .get(name)
+            .map(String::as_str)
+            .filter(|value| !value.is_empty())
     }
 
     fn argument(&self, name: &str) -> Option<&str> {
-        let mut pairs = self.variable("CNI_ARGS")?.split(';').filter_map(|pair| pair.split_once('='));
-        pairs.find(|(key, value)| *key == name && !value.is_empty()).map(|(_, value)| value)
+        let mut pairs = self
+            .variable("CNI_ARGS")?
+            .split(';')
+            .filter_map(|pair| pair.split_once('='));
+        pairs
+            .find(|(key, value)| *key == name && !value.is_empty())
+            .map(|(_, value)| value)
     }
 }
 
@@ -230,8 +275,14 @@ mod tests {
     use super::*;
 
     fn sides(result: Value) -> (Vec<String>, Vec<String>) {
-        let invocation = Invocation { environment: &BTreeMap::new(), config: json!({"prevResult": result}) };
-        let attachment = Attachment { container: "c1".into(), interface: "eth0".into() };
+        let invocation = Invocation {
+            environment: &BTreeMap::new(),
+            config: json!({"prevResult": result}),
+        };
+        let attachment = Attachment {
+            container: "c1".into(),
+            interface: "eth0".into(),
+        };
         let (addresses, interfaces) = invocation.sides(&attachment).unwrap();
         (addresses.iter().map(IpAddr::to_string).collect(), interfaces)
     }
@@ -262,10 +313,23 @@ mod tests {
 
     #[test]
     fn a_gc_without_a_list_differs_from_one_with_an_empty_list() {
-        let gc = |config| Invocation { environment: &BTreeMap::new(), config }.gc().unwrap();
+        let gc = |config| {
+            Invocation {
+                environment: &BTreeMap::new(),
+                config,
+            }
+            .gc()
+            .unwrap()
+        };
         assert_eq!(gc(json!({"name": "pods"})), None);
-        let all = Some(Request::Gc { network: "pods".into(), valid: BTreeSet::new() });
-        assert_eq!(gc(json!({"name": "pods", "cni.dev/valid-attachments": null})), all);
+        let all = Some(Request::Gc {
+            network: "pods".into(),
+            valid: BTreeSet::new(),
+        });
+        assert_eq!(
+            gc(json!({"name": "pods", "cni.dev/valid-attachments": null})),
+            all
+        );
         assert_eq!(gc(json!({"name": "pods", "cni.dev/attachments": []})), all);
     }
 }

@@ -11,12 +11,19 @@ use crate::error::{Code, Error};
 use crate::invocation::Invocation;
 use crate::missed::MissedDels;
 use crate::plugin::{Outcome, answer, unexpected};
-use crate::wire::{Leased, PLUGIN_PATIENCE, Reply, Request};
+use crate::wire::{Leased, PLUGIN_TIMEOUT, Reply, Request};
 
 /// Too old for a chain, and so for the chained plugin. The first is also that of a nameless version.
 const UNCHAINED_VERSIONS: [&str; 2] = ["0.1.0", "0.2.0"];
 /// What a configuration may keep from its time with `host-local`.
-const IGNORED_KEYS: [&str; 6] = ["ranges", "subnet", "rangeStart", "rangeEnd", "gateway", "resolvConf"];
+const IGNORED_KEYS: [&str; 6] = [
+    "ranges",
+    "subnet",
+    "rangeStart",
+    "rangeEnd",
+    "gateway",
+    "resolvConf",
+];
 
 #[derive(Deserialize, Serialize)]
 struct Route {
@@ -31,30 +38,50 @@ struct Route {
 pub(crate) fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
     // All that can be wrong with the call is found before it takes an address.
     let (version, socket, allocate) = (version(call)?, call.socket()?, call.allocate()?);
-    let routes = call.field::<Option<Vec<Route>>>("ipam.routes")?.unwrap_or_default();
+    let routes = call
+        .field::<Option<Vec<Route>>>("ipam.routes")?
+        .unwrap_or_default();
     // A runtime may use a container's ID again, and the earlier DEL must not end this lease.
     MissedDels::of_leases(&socket).forget(&allocate.attachment);
-    let leased = match answer(&socket, Request::Allocate(allocate), PLUGIN_PATIENCE, Code::TryAgainLater)? {
+    let leased = match answer(
+        &socket,
+        Request::Allocate(allocate),
+        PLUGIN_TIMEOUT,
+        Code::TryAgainLater,
+    )? {
         Reply::Leased { addresses } if !addresses.is_empty() => addresses,
         other => return Err(unexpected(&other)),
     };
-    let ignored: Vec<_> =
-        IGNORED_KEYS.into_iter().filter(|key| !call.config["ipam"][key].is_null()).collect();
+    let ignored: Vec<_> = IGNORED_KEYS
+        .into_iter()
+        .filter(|key| !call.config["ipam"][key].is_null())
+        .collect();
     let warning =
         (!ignored.is_empty()).then(|| format!("ignoring these keys of ipam: {}", ignored.join(", ")));
-    Ok(Outcome { warning, ..Outcome::printing(result(version, &leased, &routes)) })
+    Ok(Outcome {
+        warning,
+        ..Outcome::printing(result(version, &leased, &routes))
+    })
 }
 
 pub(crate) fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("0.4.0")?;
     let attachment = call.attachment()?;
-    let request = Request::CheckLease { attachment: attachment.clone() };
-    if let Reply::Leased { addresses } = answer(&call.socket()?, request, PLUGIN_PATIENCE, Code::NotLeased)?
+    let request = Request::CheckLease {
+        attachment: attachment.clone(),
+    };
+    if let Reply::Leased { addresses } = answer(&call.socket()?, request, PLUGIN_TIMEOUT, Code::NotLeased)?
         && call.previous_result().is_ok()
     {
         let (held, _) = call.sides(&attachment)?;
-        if let Some(other) = addresses.iter().find(|leased| !held.contains(&leased.address.addr())) {
-            let message = format!("{attachment} has a lease of {}, which prevResult lacks", other.address);
+        if let Some(other) = addresses
+            .iter()
+            .find(|leased| !held.contains(&leased.address.addr()))
+        {
+            let message = format!(
+                "{attachment} has a lease of {}, which prevResult lacks",
+                other.address
+            );
             return Err(Code::NotLeased.because(message));
         }
     }
@@ -62,26 +89,41 @@ pub(crate) fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
 }
 
 fn version(call: &Invocation<'_>) -> Result<&'static str, Error> {
-    let (given, known) = (&call.config["cniVersion"], [&UNCHAINED_VERSIONS[..], &VERSIONS].concat());
+    let (given, known) = (
+        &call.config["cniVersion"],
+        [&UNCHAINED_VERSIONS[..], &VERSIONS].concat(),
+    );
     if given.is_null() || given == "" {
         return Ok(UNCHAINED_VERSIONS[0]);
     }
-    known.iter().copied().find(|version| given == version).ok_or_else(|| {
-        Code::IncompatibleVersion
-            .because(format!("cniVersion is {given}, and not one of {}", known.join(", ")))
-    })
+    known
+        .iter()
+        .copied()
+        .find(|version| given == version)
+        .ok_or_else(|| {
+            Code::IncompatibleVersion.because(format!(
+                "cniVersion is {given}, and not one of {}",
+                known.join(", ")
+            ))
+        })
 }
 
 /// Routes of a family in which the pod has no address are left out, so one file suits every node.
 fn result(version: &str, leased: &[Leased], routes: &[Route]) -> Value {
     let family = |net: &IpNet| if net.addr().is_ipv4() { "4" } else { "6" };
     let routes_for = |leased: &[Leased]| {
-        let is_usable = |route: &&Route| leased.iter().any(|one| family(&one.address) == family(&route.dst));
+        let is_usable = |route: &&Route| {
+            leased
+                .iter()
+                .any(|one| family(&one.address) == family(&route.dst))
+        };
         json!(routes.iter().filter(is_usable).collect::<Vec<_>>())
     };
     let entry = |key: &str, one: &Leased| {
         let mut entry = json!({key: one.address});
-        one.gateway.iter().for_each(|gateway| entry["gateway"] = json!(gateway));
+        one.gateway
+            .iter()
+            .for_each(|gateway| entry["gateway"] = json!(gateway));
         entry
     };
     let mut result = json!({"cniVersion": version, "dns": {}});

@@ -7,13 +7,18 @@
 //! ```
 
 mod client;
+mod config;
 pub mod conflist;
 mod error;
 mod invocation;
 mod ipam;
 pub mod missed;
 pub mod plugin;
+#[cfg(target_os = "linux")]
+pub mod server;
 pub mod wire;
+
+pub use self::config::{CniConfig, CniInstall};
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -6,7 +6,7 @@ use std::{fs, io};
 
 use crate::wire::Attachment;
 
-/// With the agent gone for good, every retry of every pod leaves one, and the folder is in memory.
+/// With the agent gone for good, every retry of every pod leaves one, and the directory is in memory.
 const MOST: usize = 4096;
 
 #[derive(Clone, Debug)]
@@ -22,7 +22,7 @@ impl MissedDels {
         Self(socket.with_added_extension("missed-leases"))
     }
 
-    /// If no agent has made the socket's folder since boot, none has a binding to end.
+    /// If no agent has made the socket's directory since boot, none has a binding to end.
     pub(crate) fn record(&self, attachment: &Attachment) -> io::Result<()> {
         match fs::create_dir(&self.0) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
@@ -35,9 +35,17 @@ impl MissedDels {
         let parse = |entry: fs::DirEntry| {
             let name = entry.file_name();
             let (container, interface) = name.to_str()?.split_once(':')?;
-            Some(Attachment { container: container.into(), interface: interface.into() })
+            Some(Attachment {
+                container: container.into(),
+                interface: interface.into(),
+            })
         };
-        fs::read_dir(&self.0).into_iter().flatten().flatten().filter_map(parse).collect()
+        fs::read_dir(&self.0)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(parse)
+            .collect()
     }
 
     pub fn forget(&self, attachment: &Attachment) {

@@ -10,14 +10,14 @@ use serde_json::{Value, json};
 use crate::error::{Code, Error};
 use crate::invocation::Invocation;
 use crate::missed::MissedDels;
-use crate::wire::{PLUGIN_PATIENCE, Reply, Request};
+use crate::wire::{PLUGIN_TIMEOUT, Reply, Request};
 use crate::{LATEST_VERSION, VERSIONS, client, ipam};
 
 pub const COMMAND_VARIABLE: &str = "CNI_COMMAND";
 
-const LONGEST_CONFIG: u64 = 16 << 20;
+const MAX_CONFIG: u64 = 16 << 20;
 /// A stalled agent must not hold up the removal of pods for long.
-const CLEAN_UP_PATIENCE: Duration = Duration::from_secs(2);
+const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Debug, PartialEq)]
 pub struct Outcome {
@@ -45,7 +45,9 @@ pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Outcome 
         "STATUS" => readable.and_then(|()| status(&call)),
         // A failure would keep the plugins before us from releasing the address.
         "DEL" => Ok(Outcome::despite(readable.and_then(|()| del(&call)))),
-        "VERSION" => Ok(Outcome::printing(json!({"cniVersion": version, "supportedVersions": VERSIONS}))),
+        "VERSION" => Ok(Outcome::printing(
+            json!({"cniVersion": version, "supportedVersions": VERSIONS}),
+        )),
         other => Err(Code::InvalidEnvironment.because(format!(
             "{COMMAND_VARIABLE} is {other:?}, and not ADD, DEL, CHECK, GC, STATUS or VERSION"
         ))),
@@ -58,11 +60,19 @@ pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Outcome 
 
 impl Outcome {
     pub(crate) fn printing(output: Value) -> Self {
-        Self { success: true, output: Some(output), warning: None }
+        Self {
+            success: true,
+            output: Some(output),
+            warning: None,
+        }
     }
 
     pub(crate) fn despite(result: Result<(), Error>) -> Self {
-        Self { success: true, output: None, warning: result.err().map(|error| error.message) }
+        Self {
+            success: true,
+            output: None,
+            warning: result.err().map(|error| error.message),
+        }
     }
 
     fn unless_exempt(call: &Invocation<'_>, result: Result<(), Error>) -> Result<Self, Error> {
@@ -75,11 +85,13 @@ impl Outcome {
 
 fn read_config(input: impl Read) -> Result<Value, Error> {
     let mut bytes = Vec::new();
-    (input.take(LONGEST_CONFIG).read_to_end(&mut bytes))
+    (input.take(MAX_CONFIG).read_to_end(&mut bytes))
         .map_err(|error| Code::Io.because(format!("cannot read standard input: {error}")))?;
-    serde_json::from_slice(&bytes).map(Value::Object).map_err(|error| {
-        Code::Undecodable.because(format!("the network configuration is not a JSON object: {error}"))
-    })
+    serde_json::from_slice(&bytes)
+        .map(Value::Object)
+        .map_err(|error| {
+            Code::Undecodable.because(format!("the network configuration is not a JSON object: {error}"))
+        })
 }
 
 fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
@@ -88,19 +100,32 @@ fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
     let bound = call.add().and_then(|add| {
         // A runtime may use a container's ID again, and the earlier DEL must not end this binding.
         MissedDels::beside(&socket).forget(&add.attachment);
-        ask(&socket, Request::Add(add), PLUGIN_PATIENCE, Code::TryAgainLater)
+        ask(&socket, Request::Add(add), PLUGIN_TIMEOUT, Code::TryAgainLater)
     });
-    Ok(Outcome { output: Some(result.clone()), ..Outcome::unless_exempt(call, bound)? })
+    Ok(Outcome {
+        output: Some(result.clone()),
+        ..Outcome::unless_exempt(call, bound)?
+    })
 }
 
 fn del(call: &Invocation<'_>) -> Result<(), Error> {
     let (attachment, socket) = (call.attachment()?, call.socket()?);
     let (request, missed) = if call.is_ipam() {
-        (Request::Release { attachment: attachment.clone() }, MissedDels::of_leases(&socket))
+        (
+            Request::Release {
+                attachment: attachment.clone(),
+            },
+            MissedDels::of_leases(&socket),
+        )
     } else {
-        (Request::Del { attachment: attachment.clone() }, MissedDels::beside(&socket))
+        (
+            Request::Del {
+                attachment: attachment.clone(),
+            },
+            MissedDels::beside(&socket),
+        )
     };
-    ask(&socket, request, CLEAN_UP_PATIENCE, Code::TryAgainLater).or_else(|Error { message, .. }| {
+    ask(&socket, request, CLEAN_UP_TIMEOUT, Code::TryAgainLater).or_else(|Error { message, .. }| {
         (missed.record(&attachment))
             .map_err(|error| Code::Io.because(format!("{message}; the DEL cannot be left for it: {error}")))
     })
@@ -109,7 +134,9 @@ fn del(call: &Invocation<'_>) -> Result<(), Error> {
 fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("0.4.0")?;
     let socket = call.socket()?;
-    let bound = call.check().and_then(|request| ask(&socket, request, PLUGIN_PATIENCE, Code::NotProtected));
+    let bound = call
+        .check()
+        .and_then(|request| ask(&socket, request, PLUGIN_TIMEOUT, Code::NotProtected));
     Outcome::unless_exempt(call, bound)
 }
 
@@ -117,7 +144,7 @@ fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
 fn gc(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("1.1.0")?;
     let socket = call.socket()?;
-    let send = |request| ask(&socket, request, CLEAN_UP_PATIENCE, Code::TryAgainLater);
+    let send = |request| ask(&socket, request, CLEAN_UP_TIMEOUT, Code::TryAgainLater);
     Ok(Outcome::despite(call.gc()?.map_or(Ok(()), send)))
 }
 
@@ -127,7 +154,10 @@ fn status(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("1.1.0")?;
     let socket = call.socket()?;
     if (call.is_ipam() || call.exempt_namespaces()?.is_empty()) && !socket.exists() {
-        let message = format!("the fairlead agent has not started yet: there is no {}", socket.display());
+        let message = format!(
+            "the fairlead agent has not started yet: there is no {}",
+            socket.display()
+        );
         return Err(Code::NotAvailable.because(message));
     }
     Ok(Outcome::despite(Ok(())))
@@ -141,7 +171,9 @@ fn ask(socket: &Path, request: Request, patience: Duration, if_refused: Code) ->
 }
 
 pub(crate) fn unexpected(reply: &Reply) -> Error {
-    Code::TryAgainLater.because(format!("the fairlead agent's answer does not fit the request: {reply:?}"))
+    Code::TryAgainLater.because(format!(
+        "the fairlead agent's answer does not fit the request: {reply:?}"
+    ))
 }
 
 /// Any reply but a refusal.
@@ -154,7 +186,9 @@ pub(crate) fn answer(
     match client::ask(socket, request, patience) {
         Ok(Reply::Refused { reason }) => Err(if_refused.because(reason)),
         Ok(reply) => Ok(reply),
-        Err(error) => Err(Code::TryAgainLater
-            .because(format!("cannot reach the fairlead agent at {}: {error}", socket.display()))),
+        Err(error) => Err(Code::TryAgainLater.because(format!(
+            "cannot reach the fairlead agent at {}: {error}",
+            socket.display()
+        ))),
     }
 }

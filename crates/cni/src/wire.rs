@@ -14,24 +14,37 @@ use serde::{Deserialize, Serialize};
 
 const VERSION: u64 = 1;
 /// Room for a GC that lists several thousand attachments.
-pub const LONGEST_MESSAGE: u64 = 1 << 20;
+pub const MAX_MESSAGE: u64 = 1 << 20;
 /// The longest that a pod waits for its rules.
-pub const PLUGIN_PATIENCE: Duration = Duration::from_secs(5);
-/// The agent gives up first, so that its reason reaches the pod's events.
-pub const AGENT_PATIENCE: Duration = Duration::from_millis(4500);
+pub const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "command", rename_all = "camelCase")]
 pub enum Request {
     Add(Add),
-    Del { attachment: Attachment },
-    Check { attachment: Attachment, addresses: BTreeSet<IpAddr> },
-    Gc { network: String, valid: BTreeSet<Attachment> },
+    Del {
+        attachment: Attachment,
+    },
+    Check {
+        attachment: Attachment,
+        addresses: BTreeSet<IpAddr>,
+    },
+    Gc {
+        network: String,
+        valid: BTreeSet<Attachment>,
+    },
     // The rest come from the plugin as an IPAM plugin.
     Allocate(Allocate),
-    Release { attachment: Attachment },
-    CheckLease { attachment: Attachment },
-    GcLeases { network: String, valid: BTreeSet<Attachment> },
+    Release {
+        attachment: Attachment,
+    },
+    CheckLease {
+        attachment: Attachment,
+    },
+    GcLeases {
+        network: String,
+        valid: BTreeSet<Attachment>,
+    },
 }
 
 /// One interface of one sandbox.
@@ -75,7 +88,7 @@ pub struct Allocate {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetnsFile {
     pub path: PathBuf,
-    /// The device and inode of its folder. A container can have another folder at the same path.
+    /// The device and inode of its directory. A container can have another directory at the same path.
     pub folder: (u64, u64),
 }
 
@@ -101,7 +114,7 @@ pub struct Leased {
 
 #[derive(Debug, thiserror::Error)]
 pub enum WireError {
-    #[error("the message is cut short, or longer than {LONGEST_MESSAGE} bytes")]
+    #[error("the message is cut short, or longer than {MAX_MESSAGE} bytes")]
     Unfinished,
     #[error("the message is of version {0}, and this program reads up to {VERSION}")]
     Newer(u64),
@@ -117,7 +130,10 @@ struct Versioned<T> {
 }
 
 pub fn encode(message: &impl Serialize) -> Result<Vec<u8>, WireError> {
-    let mut line = serde_json::to_vec(&Versioned { version: VERSION, message })?;
+    let mut line = serde_json::to_vec(&Versioned {
+        version: VERSION,
+        message,
+    })?;
     line.push(b'\n');
     Ok(line)
 }
@@ -141,16 +157,22 @@ impl std::fmt::Display for Attachment {
 }
 
 impl NetnsFile {
-    /// As this process sees the path now; `None` if it does not see the folder.
+    /// As this process sees the path now; `None` if it does not see the directory.
     pub fn at(path: &Path) -> Option<Self> {
-        Some(Self { path: path.into(), folder: identity(path.parent()?)? })
+        Some(Self {
+            path: path.into(),
+            folder: identity(path.parent()?)?,
+        })
     }
 }
 
 #[cfg(unix)]
 fn identity(folder: &Path) -> Option<(u64, u64)> {
     use std::os::unix::fs::MetadataExt;
-    folder.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()))
+    folder
+        .metadata()
+        .ok()
+        .map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
 #[cfg(not(unix))]
@@ -170,16 +192,34 @@ mod tests {
     fn the_requests_of_a_version_1_plugin_are_read_whole() {
         let value = |line: &[u8]| serde_json::from_slice::<serde_json::Value>(line).unwrap();
         assert_eq!(VERSION_1.lines().count(), 4);
-        for line in [VERSION_1, LEASES_VERSION_1].concat().split_inclusive('\n').map(str::as_bytes) {
-            assert_eq!(value(&encode(&decode::<Request>(line).unwrap()).unwrap()), value(line));
+        for line in [VERSION_1, LEASES_VERSION_1]
+            .concat()
+            .split_inclusive('\n')
+            .map(str::as_bytes)
+        {
+            assert_eq!(
+                value(&encode(&decode::<Request>(line).unwrap()).unwrap()),
+                value(line)
+            );
         }
     }
 
     #[test]
     fn added_fields_are_ignored_but_a_newer_version_is_named() {
         let read = |line: &str| decode::<Reply>(line.as_bytes()).map_err(|error| error.to_string());
-        assert_eq!(read("{\"version\":1,\"result\":\"done\",\"took\":3}\n"), Ok(Reply::Done));
-        assert!(read("{\"version\":2,\"result\":\"done\"}\n").unwrap_err().contains("version 2"));
-        assert!(read("{\"version\":1,\"result\":\"done\"}").unwrap_err().contains("cut short"));
+        assert_eq!(
+            read("{\"version\":1,\"result\":\"done\",\"took\":3}\n"),
+            Ok(Reply::Done)
+        );
+        assert!(
+            read("{\"version\":2,\"result\":\"done\"}\n")
+                .unwrap_err()
+                .contains("version 2")
+        );
+        assert!(
+            read("{\"version\":1,\"result\":\"done\"}")
+                .unwrap_err()
+                .contains("cut short")
+        );
     }
 }

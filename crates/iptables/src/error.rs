@@ -20,7 +20,11 @@ pub enum Error {
     #[error("`{command}` did not finish within {} s and was killed", .limit.as_secs())]
     Hung { command: String, limit: Duration },
     #[error("`{command}` failed: {message}")]
-    Failed { command: String, code: Option<i32>, message: String },
+    Failed {
+        command: String,
+        code: Option<i32>,
+        message: String,
+    },
     #[error("`{command}` printed {text:?}, which is not a listing of rules")]
     Listing { command: String, text: String },
     #[error("the {backend} nat table still differs after {writes} writes; is another program rewriting it?")]

@@ -8,7 +8,7 @@ use crate::rule::Rule;
 /// Forgets chains that are gone, and shows in time if the programs have stopped working.
 const LIFETIME: Duration = Duration::from_secs(600);
 
-pub(crate) struct Listings<Imprint>(BTreeMap<(String, String), Listing<Imprint>>);
+pub struct Listings<Imprint>(BTreeMap<(String, String), Listing<Imprint>>);
 
 struct Listing<Imprint> {
     imprint: Imprint,
@@ -31,7 +31,14 @@ impl<Imprint: PartialEq> Listings<Imprint> {
     }
 
     pub fn keep(&mut self, table: &str, chain: &str, imprint: Imprint, rules: &[Rule], now: Instant) {
-        self.0.insert((table.into(), chain.into()), Listing { imprint, rules: rules.into(), made: now });
+        self.0.insert(
+            (table.into(), chain.into()),
+            Listing {
+                imprint,
+                rules: rules.into(),
+                made: now,
+            },
+        );
     }
 }
 
@@ -41,8 +48,11 @@ mod tests {
 
     #[test]
     fn a_listing_holds_for_its_own_chain_and_imprint_and_not_for_ever() {
-        let (mut listings, start, rules) =
-            (Listings::default(), Instant::now(), vec![Rule::parse("-j RETURN")]);
+        let (mut listings, start, rules) = (
+            Listings::default(),
+            Instant::now(),
+            vec![Rule::parse("-j RETURN")],
+        );
         listings.keep("nat", "A", 1, &rules, start);
         assert_eq!(listings.recall("nat", "A", &1, start + LIFETIME / 2), Some(rules));
         assert_eq!(listings.recall("nat", "A", &2, start), None);

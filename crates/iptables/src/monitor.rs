@@ -18,12 +18,16 @@ pub struct Monitor {
 impl Monitor {
     /// Changes from now on are queued, so open this before the first read of the rules.
     pub fn open(table: &'static str, chains: &'static [&'static str]) -> io::Result<Self> {
-        Ok(Self { subscription: Subscription::open(NFTABLES_GROUP)?, interest: Interest { table, chains } })
+        Ok(Self {
+            subscription: Subscription::open(NFTABLES_GROUP)?,
+            interest: Interest { table, chains },
+        })
     }
 
     /// Blocks until one of the chains may have changed.
     pub fn wait(&mut self) -> io::Result<()> {
-        self.subscription.wait_for(|message| self.interest.touched_by(message))
+        self.subscription
+            .wait_for(|message| self.interest.touched_by(message))
     }
 }
 
@@ -42,8 +46,11 @@ impl Interest {
             _ => return false,
         };
         let attributes = message.attributes(NETFILTER_HEADER);
-        let is_our_chain =
-            |attribute| attributes.text(attribute).is_some_and(|name| self.chains.contains(&name));
+        let is_our_chain = |attribute| {
+            attributes
+                .text(attribute)
+                .is_some_and(|name| self.chains.contains(&name))
+        };
         message.payload.first() == Some(&NFPROTO_IPV4)
             && attributes.text(NFTA_TABLE) == Some(self.table)
             && chain_attribute.is_none_or(is_our_chain)
@@ -59,11 +66,16 @@ mod tests {
     const NEW_CHAIN: u16 = 3;
     const DELETE_TABLE: u16 = 2;
     const DELETE_RULE: u16 = 8;
-    const NAT: Interest = Interest { table: "nat", chains: &["POSTROUTING"] };
+    const NAT: Interest = Interest {
+        table: "nat",
+        chains: &["POSTROUTING"],
+    };
 
     fn is_heard(kind: u16, family: u8, names: &[(u16, &str)]) -> bool {
         let request = Request::one(0x0a00 | kind, 0, &[family, 0, 0, 0], |attributes| {
-            names.iter().for_each(|(attribute, name)| _ = attributes.text(*attribute, name));
+            names
+                .iter()
+                .for_each(|(attribute, name)| _ = attributes.text(*attribute, name));
         });
         messages(&request.numbered_from(0).unwrap()).any(|message| NAT.touched_by(message))
     }

@@ -5,24 +5,24 @@ use std::io::{self, ErrorKind};
 use fairlead_netlink::{Attributes, Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
 
 // From linux/netfilter/nf_tables.h.
-pub(crate) const IPV4_HEADER: [u8; NETFILTER_HEADER] = [2, 0, 0, 0];
-pub(crate) const NFT_MSG_GETCHAIN: u16 = 10 << 8 | 4;
+pub const IPV4_HEADER: [u8; NETFILTER_HEADER] = [2, 0, 0, 0];
+pub const NFT_MSG_GETCHAIN: u16 = 10 << 8 | 4;
 const NFT_MSG_GETRULE: u16 = 10 << 8 | 7;
 const NFT_MSG_GETGEN: u16 = 10 << 8 | 16;
 const NFTA_GEN_ID: u16 = 1;
 /// `NFTA_TABLE_NAME`, `NFTA_CHAIN_TABLE` and `NFTA_RULE_TABLE` alike.
-pub(crate) const NFTA_TABLE: u16 = 1;
-pub(crate) const NFTA_CHAIN_NAME: u16 = 3;
+pub const NFTA_TABLE: u16 = 1;
+pub const NFTA_CHAIN_NAME: u16 = 3;
 const NFTA_CHAIN_USE: u16 = 6;
 const NFTA_CHAIN_COUNTERS: u16 = 8;
-pub(crate) const NFTA_RULE_CHAIN: u16 = 2;
+pub const NFTA_RULE_CHAIN: u16 = 2;
 const NFTA_RULE_EXPRESSIONS: u16 = 4;
 const NFTA_EXPR_NAME: u16 = 1;
 
 /// A chain and its rules in the kernel's encoding, less their counters. We do not read it: while it stays
 /// the same, so does what `iptables -S` prints.
 #[derive(Debug, PartialEq, Eq)]
-pub(crate) struct Imprint {
+pub struct Imprint {
     /// `None` if there is no such chain.
     chain: Option<Parts>,
     rules: Vec<Parts>,
@@ -32,7 +32,7 @@ type Parts = Vec<(u16, Vec<u8>)>;
 
 /// The socket stays open, since closing one can hold up every writer of nftables for a grace period.
 #[derive(Default)]
-pub(crate) struct Nftables(Option<Socket>);
+pub struct Nftables(Option<Socket>);
 
 impl Nftables {
     pub fn has_chain(&mut self, table: &str, chain: &str) -> io::Result<bool> {
@@ -45,14 +45,20 @@ impl Nftables {
         });
         self.ask(|socket| {
             let chain = get_chain(socket, table, chain)?;
-            Ok(Imprint { chain, rules: socket.dump(&rules, |rule| Some(rule_parts(rule)))? })
+            Ok(Imprint {
+                chain,
+                rules: socket.dump(&rules, |rule| Some(rule_parts(rule)))?,
+            })
         })
     }
 
     /// It changes with each commit to any table.
     pub fn generation(&mut self) -> io::Result<u32> {
         self.ask(|socket| {
-            let (request, mut found) = (Request::one(NFT_MSG_GETGEN, flags::ACK, &IPV4_HEADER, |_| {}), None);
+            let (request, mut found) = (
+                Request::one(NFT_MSG_GETGEN, flags::ACK, &IPV4_HEADER, |_| {}),
+                None,
+            );
             let read = |reply: Message<'_>| found = reply.attributes(NETFILTER_HEADER).be32(NFTA_GEN_ID);
             socket.request(request, read).map_err(|refusal| refusal.error)?;
             found.ok_or_else(|| io::Error::other("the kernel named no generation"))
@@ -73,7 +79,10 @@ fn get_chain(socket: &mut Socket, table: &str, chain: &str) -> io::Result<Option
         attributes.text(NFTA_TABLE, table).text(NFTA_CHAIN_NAME, chain);
     });
     let mut parts = Parts::new();
-    match socket.request(request, |reply| parts = chain_parts(reply)).map_err(|refusal| refusal.error) {
+    match socket
+        .request(request, |reply| parts = chain_parts(reply))
+        .map_err(|refusal| refusal.error)
+    {
         Ok(()) => Ok(Some(parts)),
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
         Err(error) => Err(error),

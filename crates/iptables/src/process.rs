@@ -9,9 +9,16 @@ use std::time::{Duration, Instant};
 use crate::Error;
 
 /// Returns the standard output of a successful run.
-pub(crate) fn run(command: &mut Command, input: String, limit: Duration) -> Result<String, Error> {
-    let spawned = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn();
-    let mut child = spawned.map_err(|cause| Error::Spawn { command: describe(command), cause })?;
+pub fn run(command: &mut Command, input: String, limit: Duration) -> Result<String, Error> {
+    let spawned = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn();
+    let mut child = spawned.map_err(|cause| Error::Spawn {
+        command: describe(command),
+        cause,
+    })?;
     match finish(&mut child, input, Instant::now() + limit) {
         Ok((status, stdout, _)) if status.success() => Ok(stdout),
         Ok((status, _, stderr)) => Err(Error::Failed {
@@ -22,16 +29,25 @@ pub(crate) fn run(command: &mut Command, input: String, limit: Duration) -> Resu
         Err(cause) => {
             abandon(child);
             Err(match cause.kind() {
-                io::ErrorKind::TimedOut => Error::Hung { command: describe(command), limit },
-                _ => Error::Spawn { command: describe(command), cause },
+                io::ErrorKind::TimedOut => Error::Hung {
+                    command: describe(command),
+                    limit,
+                },
+                _ => Error::Spawn {
+                    command: describe(command),
+                    cause,
+                },
             })
         }
     }
 }
 
-pub(crate) fn describe(command: &Command) -> String {
+pub fn describe(command: &Command) -> String {
     let words = std::iter::once(command.get_program()).chain(command.get_args());
-    words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ")
+    words
+        .map(|word| word.to_string_lossy())
+        .collect::<Vec<_>>()
+        .join(" ")
 }
 
 /// Each pipe has its own thread, so that none can hold us past the deadline.
@@ -63,21 +79,30 @@ fn drain(pipe: Option<impl Read + Send + 'static>) -> io::Result<Receiver<io::Re
     let (sender, receiver) = mpsc::channel();
     thread::Builder::new().spawn(move || {
         let mut bytes = Vec::new();
-        sender.send(pipe.read_to_end(&mut bytes).map(|_| String::from_utf8_lossy(&bytes).into_owned()))
+        sender.send(
+            pipe.read_to_end(&mut bytes)
+                .map(|_| String::from_utf8_lossy(&bytes).into_owned()),
+        )
     })?;
     Ok(receiver)
 }
 
 /// A child stuck in the kernel outlives SIGKILL, so it is reaped in the background.
 fn abandon(mut child: Child) {
-    if let Err(error) = child.kill().and_then(|()| thread::Builder::new().spawn(move || child.wait())) {
+    if let Err(error) = child
+        .kill()
+        .and_then(|()| thread::Builder::new().spawn(move || child.wait()))
+    {
         tracing::warn!(%error, "cannot end a stuck iptables process");
     }
 }
 
 /// Standard error on one line, without the advice that iptables prints as `#` comments.
 fn complaint(stderr: &str) -> Option<String> {
-    let lines = stderr.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = stderr
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
     Some(lines.collect::<Vec<_>>().join(" ")).filter(|text| !text.is_empty())
 }
 
@@ -99,8 +124,12 @@ mod tests {
 
     #[test]
     fn a_failure_carries_the_code_and_the_complaint() {
-        let error =
-            shell("echo '# Warning: other tables' >&2; echo locked >&2; exit 4", "", AMPLE).unwrap_err();
+        let error = shell(
+            "echo '# Warning: other tables' >&2; echo locked >&2; exit 4",
+            "",
+            AMPLE,
+        )
+        .unwrap_err();
         assert!(
             matches!(&error, Error::Failed { code: Some(4), message, .. } if message == "locked"),
             "{error}"

@@ -2,7 +2,7 @@
 
 /// One rule of a chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Rule {
+pub struct Rule {
     /// All that follows `-A CHAIN`, as printed, which is also the form that deletes the rule.
     pub spec: String,
     /// The words ahead of the target, less any comments. Empty for a rule that every packet matches.
@@ -11,7 +11,7 @@ pub(crate) struct Rule {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Target {
+pub struct Target {
     pub name: String,
     /// `-g`: packets do not come back to the calling chain.
     pub goto: bool,
@@ -19,7 +19,7 @@ pub(crate) struct Target {
 }
 
 #[derive(Debug, Default, PartialEq, Eq)]
-pub(crate) struct Table {
+pub struct Table {
     pub user_chains: Vec<String>,
     /// Each with the name of its chain.
     pub rules: Vec<(String, Rule)>,
@@ -27,7 +27,10 @@ pub(crate) struct Table {
 
 impl Rule {
     pub fn parse(spec: &str) -> Self {
-        let mut words = split_unquoted(spec, ' ').into_iter().filter(|word| !word.is_empty()).peekable();
+        let mut words = split_unquoted(spec, ' ')
+            .into_iter()
+            .filter(|word| !word.is_empty())
+            .peekable();
         let mut conditions = Vec::new();
         let mut target = None;
         while let Some(word) = words.next() {
@@ -38,13 +41,21 @@ impl Rule {
                 "-j" | "-g" => {
                     let (name, goto) = (words.next(), word == "-g");
                     let has_options = words.peek().is_some();
-                    target = name.map(|name| Target { name: name.into(), goto, has_options });
+                    target = name.map(|name| Target {
+                        name: name.into(),
+                        goto,
+                        has_options,
+                    });
                     break;
                 }
                 _ => conditions.push(word.into()),
             }
         }
-        Self { spec: spec.into(), conditions, target }
+        Self {
+            spec: spec.into(),
+            conditions,
+            target,
+        }
     }
 
     pub fn leads_to(&self, chain: &str) -> bool {
@@ -58,20 +69,28 @@ impl Rule {
 }
 
 /// Reads the output of `iptables -S CHAIN`. The error is the part that does not belong there.
-pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
+pub fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
     let mut lines = lines_of(listing)?;
     let about_chain = |line: &'a str, verb: &str| {
         let rest = line.strip_prefix(verb)?.strip_prefix(chain)?;
-        if rest.is_empty() { Some(rest) } else { rest.strip_prefix(' ') }
+        if rest.is_empty() {
+            Some(rest)
+        } else {
+            rest.strip_prefix(' ')
+        }
     };
     // Even an empty chain is declared, so no output at all is a failed read.
     let declaration = lines.next().unwrap_or_default();
-    about_chain(declaration, "-P ").or(about_chain(declaration, "-N ")).ok_or(declaration)?;
-    lines.map(|line| about_chain(line, "-A ").map(Rule::parse).ok_or(line)).collect()
+    about_chain(declaration, "-P ")
+        .or(about_chain(declaration, "-N "))
+        .ok_or(declaration)?;
+    lines
+        .map(|line| about_chain(line, "-A ").map(Rule::parse).ok_or(line))
+        .collect()
 }
 
 /// Reads the output of `iptables -S`, with errors as for one chain.
-pub(crate) fn parse_table(listing: &str) -> Result<Table, &str> {
+pub fn parse_table(listing: &str) -> Result<Table, &str> {
     let mut table = Table::default();
     let mut lines = lines_of(listing)?.peekable();
     // Every table has built-in chains, so no output at all is a failed read.
@@ -96,7 +115,9 @@ fn lines_of(listing: &str) -> Result<impl Iterator<Item = &str>, &str> {
     if let Some(unfinished) = lines.pop().filter(|rest| !rest.is_empty()) {
         return Err(unfinished);
     }
-    Ok(lines.into_iter().filter(|line| !line.is_empty() && !line.starts_with('#')))
+    Ok(lines
+        .into_iter()
+        .filter(|line| !line.is_empty() && !line.starts_with('#')))
 }
 
 /// Splits outside double quotes, inside which a comment may hold spaces and even line breaks.
@@ -121,11 +142,23 @@ mod tests {
 
     use super::*;
 
-    const PIECES: [&str; 12] =
-        ["\n-A C", "\n-A C ", "\n", " ", "\"", "\\", "-j ", "-g", "-m comment ", "--comment ", "é", "#"];
+    const PIECES: [&str; 12] = [
+        "\n-A C",
+        "\n-A C ",
+        "\n",
+        " ",
+        "\"",
+        "\\",
+        "-j ",
+        "-g",
+        "-m comment ",
+        "--comment ",
+        "é",
+        "#",
+    ];
 
     proptest::proptest! {
-        #![proptest_config(fairlead_lab::arbitrary::seeded(3000))]
+        #![proptest_config(fairlead_testkit::arbitrary::seeded(3000))]
 
         #[test]
         fn any_listing_is_refused_or_read_alike_as_chain_and_as_table(pieces in vec(select(&PIECES[..]), 0..12)) {
@@ -140,7 +173,13 @@ mod tests {
 
     #[test]
     fn a_comment_is_neither_a_condition_nor_a_target() {
-        for comment in ["plain", "-j", r#""""#, r#""not -j SWIFT""#, r#""a \" -j SWIFT \\""#] {
+        for comment in [
+            "plain",
+            "-j",
+            r#""""#,
+            r#""not -j SWIFT""#,
+            r#""a \" -j SWIFT \\""#,
+        ] {
             let rule = Rule::parse(&format!("-m comment --comment {comment} -j OTHER"));
             assert!(rule.leads_to("OTHER") && rule.conditions.is_empty(), "{rule:?}");
         }
@@ -149,8 +188,18 @@ mod tests {
     #[test]
     fn keeps_conditions_and_tells_goto_from_jump() {
         let rule = Rule::parse("! -o eth0 -m comment --comment x -m mark --mark 0x1 -g SWIFT");
-        assert_eq!(rule.conditions, ["!", "-o", "eth0", "-m", "mark", "--mark", "0x1"]);
-        assert_eq!(rule.target, Some(Target { name: "SWIFT".into(), goto: true, has_options: false }));
+        assert_eq!(
+            rule.conditions,
+            ["!", "-o", "eth0", "-m", "mark", "--mark", "0x1"]
+        );
+        assert_eq!(
+            rule.target,
+            Some(Target {
+                name: "SWIFT".into(),
+                goto: true,
+                has_options: false
+            })
+        );
     }
 
     #[test]
@@ -175,8 +224,14 @@ mod tests {
     fn only_a_declared_chain_is_empty() {
         assert_eq!(parse_listing("SWIFT", "-N SWIFT\n"), Ok(vec![]));
         assert_eq!(parse_listing("SWIFT", ""), Err(""));
-        assert_eq!(parse_listing("SWIFT", "-N SWIFT-POSTROUTING\n"), Err("-N SWIFT-POSTROUTING"));
+        assert_eq!(
+            parse_listing("SWIFT", "-N SWIFT-POSTROUTING\n"),
+            Err("-N SWIFT-POSTROUTING")
+        );
         assert_eq!(parse_listing("SWIFT", "-N SWIFT\nsegfault\n"), Err("segfault"));
-        assert_eq!(parse_listing("SWIFT", "-N SWIFT\n-A SWIFT -j RET"), Err("-A SWIFT -j RET"));
+        assert_eq!(
+            parse_listing("SWIFT", "-N SWIFT\n-A SWIFT -j RET"),
+            Err("-A SWIFT -j RET")
+        );
     }
 }

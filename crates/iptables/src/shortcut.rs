@@ -10,7 +10,7 @@ use crate::nftables::{Imprint, Nftables};
 use crate::rule::Rule;
 
 #[derive(Default)]
-pub(crate) struct Shortcut {
+pub struct Shortcut {
     kernel: Mutex<Nftables>,
     listings: Mutex<Listings<Imprint>>,
 }
@@ -29,7 +29,9 @@ impl Shortcut {
     ) -> Result<Vec<Rule>, Error> {
         let generation = || lock(&self.kernel).generation().ok();
         let imprint = || lock(&self.kernel).imprint(table, chain).ok();
-        let Some((first_generation, before)) = generation().zip(imprint()) else { return list() };
+        let Some((first_generation, before)) = generation().zip(imprint()) else {
+            return list();
+        };
         if let Some(rules) = lock(&self.listings).recall(table, chain, &before, Instant::now()) {
             return Ok(rules);
         }

@@ -52,11 +52,15 @@ impl fmt::Display for Backend {
 
 /// The chains that programs have added to a legacy table. Netlink shows only those of nft.
 pub fn legacy_chains(table: &str) -> Result<Vec<String>, Error> {
-    Ok(Installed::find()?.get(Backend::Legacy)?.impatient().table(table)?.user_chains)
+    Ok(Installed::find()?
+        .get(Backend::Legacy)?
+        .impatient()
+        .table(table)?
+        .user_chains)
 }
 
 /// The back ends whose programs are on PATH: at least one.
-pub(crate) struct Installed(Vec<Tool>);
+pub struct Installed(Vec<Tool>);
 
 impl Installed {
     pub fn find() -> Result<Self, Error> {
@@ -70,7 +74,11 @@ impl Installed {
             let plain = Tool::plain().filter(|plain| tools.iter().all(|tool| tool.backend != plain.backend));
             tools.extend(plain);
         }
-        if tools.is_empty() { Err(Error::NotInstalled) } else { Ok(Self(tools)) }
+        if tools.is_empty() {
+            Err(Error::NotInstalled)
+        } else {
+            Ok(Self(tools))
+        }
     }
 
     pub fn all(&self) -> &[Tool] {
@@ -78,12 +86,15 @@ impl Installed {
     }
 
     pub fn get(&self, backend: Backend) -> Result<&Tool, Error> {
-        self.0.iter().find(|tool| tool.backend == backend).ok_or(Error::BackendNotInstalled(backend))
+        self.0
+            .iter()
+            .find(|tool| tool.backend == backend)
+            .ok_or(Error::BackendNotInstalled(backend))
     }
 }
 
 #[derive(Clone)]
-pub(crate) struct Tool {
+pub struct Tool {
     pub backend: Backend,
     iptables: PathBuf,
     restore: PathBuf,
@@ -95,12 +106,19 @@ pub(crate) struct Tool {
 impl Tool {
     /// The same programs, for work that must not hold up something more urgent.
     pub fn impatient(&self) -> Self {
-        Self { lock_wait: Duration::from_secs(1), ..self.clone() }
+        Self {
+            lock_wait: Duration::from_secs(1),
+            ..self.clone()
+        }
     }
 
     /// The rules of a built-in chain.
     pub fn builtin_chain(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
-        if self.may_hold(table)? { self.list(table, chain) } else { Ok(Vec::new()) }
+        if self.may_hold(table)? {
+            self.list(table, chain)
+        } else {
+            Ok(Vec::new())
+        }
     }
 
     /// The rules of a chain, or `None` if iptables will not show it. iptables-nft answers alike for a
@@ -139,7 +157,8 @@ impl Tool {
     /// Applies all of the lines or none, and leaves the rest of the table as it is.
     pub fn commit(&self, table: &str, lines: &[String]) -> Result<(), Error> {
         let input = format!("*{table}\n{}\nCOMMIT\n", lines.join("\n"));
-        self.run(self.command(&self.restore).arg("--noflush"), input).map(drop)
+        self.run(self.command(&self.restore).arg("--noflush"), input)
+            .map(drop)
     }
 
     /// Merely listing a legacy table loads its modules and creates it, so the kernel is asked first.
@@ -150,12 +169,19 @@ impl Tool {
         match fs::read_to_string(LEGACY_TABLES) {
             Ok(names) => Ok(names.lines().any(|name| name == table)),
             Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(false),
-            Err(cause) => Err(Error::Read { path: LEGACY_TABLES, cause }),
+            Err(cause) => Err(Error::Read {
+                path: LEGACY_TABLES,
+                cause,
+            }),
         }
     }
 
     fn list(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
-        let list = || self.read(&["-t", table, "-S", chain], |listing| parse_listing(chain, listing));
+        let list = || {
+            self.read(&["-t", table, "-S", chain], |listing| {
+                parse_listing(chain, listing)
+            })
+        };
         match &self.shortcut {
             Some(shortcut) => shortcut.rules(table, chain, list),
             None => list(),
@@ -165,8 +191,10 @@ impl Tool {
     fn read<T>(&self, args: &[&str], parse: impl FnOnce(&str) -> Result<T, &str>) -> Result<T, Error> {
         let mut command = self.command(&self.iptables);
         let listing = self.run(command.args(args), String::new())?;
-        parse(&listing)
-            .map_err(|text| Error::Listing { command: process::describe(&command), text: text.into() })
+        parse(&listing).map_err(|text| Error::Listing {
+            command: process::describe(&command),
+            text: text.into(),
+        })
     }
 
     fn command(&self, program: &Path) -> Command {
@@ -184,13 +212,26 @@ impl Tool {
     fn on_path(name: &str, backend: Backend) -> Option<Self> {
         let (iptables, restore) = (find_program(name)?, find_program(&format!("{name}-restore"))?);
         let shortcut = (backend == Backend::Nft).then(Arc::default);
-        Some(Self { backend, iptables, restore, lock_wait: LOCK_WAIT, shortcut })
+        Some(Self {
+            backend,
+            iptables,
+            restore,
+            lock_wait: LOCK_WAIT,
+            shortcut,
+        })
     }
 
     fn plain() -> Option<Self> {
         let mut command = Command::new(find_program("iptables")?);
         let version = process::run(command.arg("--version"), String::new(), RUN_LIMIT).ok()?;
-        Self::on_path("iptables", if version.contains("nf_tables") { Backend::Nft } else { Backend::Legacy })
+        Self::on_path(
+            "iptables",
+            if version.contains("nf_tables") {
+                Backend::Nft
+            } else {
+                Backend::Legacy
+            },
+        )
     }
 }
 

@@ -22,7 +22,9 @@ pub enum AddressError {
 /// Reads an address as any API server would have: leading zeros mean nothing, and an IPv4-mapped
 /// IPv6 address is IPv4.
 pub fn parse_address(text: &str) -> Result<IpAddr, AddressError> {
-    parse_as_written(text).map(|ip| ip.to_canonical()).ok_or_else(|| AddressError::Address(text.into()))
+    parse_as_written(text)
+        .map(|ip| ip.to_canonical())
+        .ok_or_else(|| AddressError::Address(text.into()))
 }
 
 /// Reads a CIDR with the leniency of [`parse_address`], and masks off its host bits.
@@ -37,11 +39,14 @@ pub fn parse_cidr(text: &str) -> Result<IpNet, AddressError> {
         }
         _ => IpNet::new(address, length).ok(),
     });
-    net.map(|net| net.trunc()).ok_or_else(|| AddressError::PrefixLength(text.into(), bits))
+    net.map(|net| net.trunc())
+        .ok_or_else(|| AddressError::PrefixLength(text.into(), bits))
 }
 
 fn parse_as_written(text: &str) -> Option<IpAddr> {
-    text.parse().ok().or_else(|| without_leading_zeros(text).parse().ok())
+    text.parse()
+        .ok()
+        .or_else(|| without_leading_zeros(text).parse().ok())
 }
 
 /// The API server takes any number of them, in the groups of either family.
@@ -58,7 +63,9 @@ fn without_leading_zeros(text: &str) -> String {
 }
 
 fn decimal(text: &str) -> Option<u8> {
-    text.bytes().all(|byte| byte.is_ascii_digit()).then(|| text.parse().ok())?
+    text.bytes()
+        .all(|byte| byte.is_ascii_digit())
+        .then(|| text.parse().ok())?
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -85,7 +92,10 @@ pub struct AddressSet {
 
 impl AddressSet {
     pub fn all() -> Self {
-        Self { v4: [0..=u32::MAX].into(), v6: [0..=u128::MAX].into() }
+        Self {
+            v4: [0..=u32::MAX].into(),
+            v6: [0..=u128::MAX].into(),
+        }
     }
 
     pub fn is_empty(&self) -> bool {
@@ -126,12 +136,18 @@ impl AddressSet {
     }
 
     pub fn intersection(&self, other: &Self) -> Self {
-        Self { v4: self.v4.intersection(&other.v4).collect(), v6: self.v6.intersection(&other.v6).collect() }
+        Self {
+            v4: self.v4.intersection(&other.v4).collect(),
+            v6: self.v6.intersection(&other.v6).collect(),
+        }
     }
 
     /// The fewest CIDRs that make up the set, in order, IPv4 first.
     pub fn cidrs(&self) -> impl Iterator<Item = IpNet> + '_ {
-        let v4 = self.v4.iter().flat_map(|r| Ipv4Subnets::new((*r.start()).into(), (*r.end()).into(), 0));
+        let v4 = self
+            .v4
+            .iter()
+            .flat_map(|r| Ipv4Subnets::new((*r.start()).into(), (*r.end()).into(), 0));
         let v6 = self
             .v6
             .iter()
@@ -178,7 +194,9 @@ mod tests {
 
     fn set(cidrs: &[&str], except: &[&str]) -> AddressSet {
         let mut set: AddressSet = cidrs.iter().map(|cidr| parse_cidr(cidr).unwrap()).collect();
-        except.iter().for_each(|cidr| set.remove(parse_cidr(cidr).unwrap()));
+        except
+            .iter()
+            .for_each(|cidr| set.remove(parse_cidr(cidr).unwrap()));
         set
     }
 
@@ -197,7 +215,10 @@ mod tests {
         ] {
             assert_eq!(parse_cidr(written).unwrap().to_string(), meant);
         }
-        assert_eq!(parse_address("::ffff:192.0.2.1").unwrap().to_string(), "192.0.2.1");
+        assert_eq!(
+            parse_address("::ffff:192.0.2.1").unwrap().to_string(),
+            "192.0.2.1"
+        );
     }
 
     #[test]
@@ -221,8 +242,14 @@ mod tests {
 
     #[test]
     fn prints_the_fewest_cidrs_up_to_the_edges_of_each_family() {
-        assert_eq!(set(&["0.0.0.0/1", "128.0.0.0/1", "::/0"], &[]).to_string(), "0.0.0.0/0,::/0");
-        assert_eq!(set(&["0.0.0.0/0"], &["0.0.0.0/2"]).to_string(), "64.0.0.0/2,128.0.0.0/1");
+        assert_eq!(
+            set(&["0.0.0.0/1", "128.0.0.0/1", "::/0"], &[]).to_string(),
+            "0.0.0.0/0,::/0"
+        );
+        assert_eq!(
+            set(&["0.0.0.0/0"], &["0.0.0.0/2"]).to_string(),
+            "64.0.0.0/2,128.0.0.0/1"
+        );
         assert_eq!(set(&["::/0"], &["::/2"]).to_string(), "4000::/2,8000::/1");
         for (all, edge, count) in [
             ("0.0.0.0/0", "0.0.0.0/32", 32),

@@ -16,7 +16,10 @@ pub struct Labels(pub(crate) Arc<[Label]>);
 
 impl Labels {
     pub fn get(&self, key: &str) -> Option<&str> {
-        let position = self.0.binary_search_by(|(candidate, _)| (**candidate).cmp(key)).ok()?;
+        let position = self
+            .0
+            .binary_search_by(|(candidate, _)| (**candidate).cmp(key))
+            .ok()?;
         Some(&self.0[position].1)
     }
 
@@ -40,7 +43,9 @@ pub struct Values(Box<[String]>);
 
 impl Values {
     pub fn contains(&self, value: &str) -> bool {
-        self.0.binary_search_by(|candidate| candidate.as_str().cmp(value)).is_ok()
+        self.0
+            .binary_search_by(|candidate| candidate.as_str().cmp(value))
+            .is_ok()
     }
 }
 
@@ -54,7 +59,14 @@ impl Deref for Values {
 
 impl<S: Into<String>> FromIterator<S> for Values {
     fn from_iter<I: IntoIterator<Item = S>>(values: I) -> Self {
-        Self(values.into_iter().map(Into::into).collect::<BTreeSet<_>>().into_iter().collect())
+        Self(
+            values
+                .into_iter()
+                .map(Into::into)
+                .collect::<BTreeSet<_>>()
+                .into_iter()
+                .collect(),
+        )
     }
 }
 
@@ -81,7 +93,10 @@ pub struct Requirement {
 
 impl Requirement {
     pub fn equals(key: &str, value: &str) -> Self {
-        Self { key: key.into(), operator: Operator::In(Values::from_iter([value])) }
+        Self {
+            key: key.into(),
+            operator: Operator::In(Values::from_iter([value])),
+        }
     }
 
     pub fn admits(&self, value: Option<&str>) -> bool {
@@ -113,7 +128,9 @@ pub struct Selector(Arc<[Requirement]>);
 
 impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
-        self.0.iter().all(|requirement| requirement.admits(labels.get(&requirement.key)))
+        self.0
+            .iter()
+            .all(|requirement| requirement.admits(labels.get(&requirement.key)))
     }
 
     pub fn requirements(&self) -> impl Iterator<Item = &Requirement> {
@@ -140,7 +157,14 @@ mod tests {
     #[test]
     fn a_requirement_prints_as_saved_state_has_it() {
         let operator = Operator::In(Values::from_iter(["b", "a", "b"]));
-        assert_eq!(Requirement { key: "k".into(), operator }.to_string(), r#""k" in {"a", "b"}"#);
+        assert_eq!(
+            Requirement {
+                key: "k".into(),
+                operator
+            }
+            .to_string(),
+            r#""k" in {"a", "b"}"#
+        );
     }
 
     #[test]
@@ -153,7 +177,10 @@ mod tests {
             (Operator::DoesNotExist, [false, false, false, true]),
         ];
         for (operator, expected) in cases {
-            let selector = Selector::from_iter([Requirement { key: "k".into(), operator }]);
+            let selector = Selector::from_iter([Requirement {
+                key: "k".into(),
+                operator,
+            }]);
             let labels = [("k", "a"), ("k", ""), ("k", "b"), ("other", "a")];
             assert_eq!(
                 labels.map(|label| selector.matches(&Labels::from_iter([label]))),

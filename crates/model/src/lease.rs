@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::ObjectName;
-use crate::supply::Container;
+use crate::pool_config::Container;
 
 /// What holds addresses. It is never a pod, whose next sandbox is a new owner.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -20,13 +20,19 @@ pub struct Sandbox {
 impl Sandbox {
     /// The same for each of its interfaces.
     pub fn id(&self) -> &str {
-        if self.container.is_empty() { &self.interface } else { &self.container }
+        if self.container.is_empty() {
+            &self.interface
+        } else {
+            &self.container
+        }
     }
 
     /// An interface's name holds only 8 characters of the ID, so it decides only where an ID is missing.
     pub fn is(&self, other: &Self) -> bool {
         if self.container.is_empty() || other.container.is_empty() {
-            return self.interface_names().any(|name| other.interface_names().any(|theirs| theirs == name));
+            return self
+                .interface_names()
+                .any(|name| other.interface_names().any(|theirs| theirs == name));
         }
         self.container == other.container
             && (self.interface == other.interface || self.interface.is_empty() || other.interface.is_empty())
@@ -35,14 +41,21 @@ impl Sandbox {
     fn interface_names(&self) -> impl Iterator<Item = String> {
         let first = (self.interface.is_empty() || self.interface == self.container)
             .then(|| format!("{}-eth0", self.container.chars().take(8).collect::<String>()));
-        [self.interface.clone()].into_iter().filter(|name| !name.is_empty()).chain(first)
+        [self.interface.clone()]
+            .into_iter()
+            .filter(|name| !name.is_empty())
+            .chain(first)
     }
 }
 
 /// As CNS keys it.
 impl fmt::Display for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(if self.interface.is_empty() { &self.container } else { &self.interface })
+        f.write_str(if self.interface.is_empty() {
+            &self.container
+        } else {
+            &self.interface
+        })
     }
 }
 
@@ -94,8 +107,14 @@ mod tests {
     #[test]
     fn a_short_name_decides_only_where_an_id_is_missing() {
         let is = |(container, interface): (&str, &str), other: (&str, &str)| {
-            let one = Sandbox { container: container.into(), interface: interface.into() };
-            let other = Sandbox { container: other.0.into(), interface: other.1.into() };
+            let one = Sandbox {
+                container: container.into(),
+                interface: interface.into(),
+            };
+            let other = Sandbox {
+                container: other.0.into(),
+                interface: other.1.into(),
+            };
             assert_eq!(one.is(&other), other.is(&one));
             one.is(&other)
         };

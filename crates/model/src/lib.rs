@@ -6,20 +6,20 @@
 pub mod address;
 pub mod change;
 pub mod digest;
+pub mod interner;
 pub mod inventory;
 pub mod labels;
 pub mod lease;
 pub mod mode;
 pub mod network;
+pub mod nnc_status;
 pub mod object;
-pub mod offer;
 pub mod plan;
 pub mod pod;
 pub mod policy;
+pub mod pool_config;
 pub mod ports;
 pub mod report;
-pub mod sharing;
-pub mod supply;
 pub mod unsupported;
 
 pub use change::{Change, Delta};

@@ -68,6 +68,19 @@ pub struct Modes {
     pub npm: Npm,
 }
 
+/// What the policy role tells the rest of the agent.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct PolicyState {
+    /// They decide whether a pod may start without its rules.
+    pub modes: Modes,
+    /// A complete, live plan is in the dataplane, and nothing bypasses it.
+    pub is_in_force: bool,
+    /// It is in force, and the mode is `enforce`.
+    pub is_enforcing: bool,
+    /// The node is left to Azure NPM.
+    pub is_standing_by: bool,
+}
+
 impl Modes {
     /// What the operator asks for.
     pub fn chosen(&self) -> Mode {
@@ -103,9 +116,16 @@ mod tests {
     fn standing_by_enforces_in_no_namespace_whatever_the_mode() {
         for (label, expected) in Mode::ALL.into_iter().zip([Mode::Off, Mode::Audit, Mode::Off]) {
             let audit_namespaces = ["audited".into()].into();
-            let modes =
-                Modes { label: Some(label), audit_namespaces, npm: Npm::Enforcing, ..Modes::default() };
-            assert_eq!(["audited", "other"].map(|name| modes.of_namespace(name)), [expected; 2]);
+            let modes = Modes {
+                label: Some(label),
+                audit_namespaces,
+                npm: Npm::Enforcing,
+                ..Modes::default()
+            };
+            assert_eq!(
+                ["audited", "other"].map(|name| modes.of_namespace(name)),
+                [expected; 2]
+            );
         }
     }
 }

@@ -8,8 +8,8 @@ use ipnet::Ipv4Net;
 use serde::{Deserialize, Serialize};
 
 use crate::FieldError;
-use crate::offer::Offer;
-use crate::supply::Supply;
+use crate::nnc_status::NncStatus;
+use crate::pool_config::PoolConfig;
 
 /// A validated NodeNetworkConfig. It is named after its node.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -24,7 +24,7 @@ pub struct NetworkConfig {
     /// `None` until the control plane has filled in the status, which differs from having no containers.
     pub containers: Option<Vec<NetworkContainer>>,
     /// A fault here is no concern of SNAT's.
-    pub offer: Result<Arc<Offer>, FieldError>,
+    pub status: Result<Arc<NncStatus>, FieldError>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -56,14 +56,14 @@ pub enum NotInEffect {
 
 /// What decides a node's pool besides its NodeNetworkConfig.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SupplyRules {
+pub struct PoolConfigRules {
     pub windows: bool,
     /// A larger IPv6 block in `ipAssignments` is cut to its first of this prefix length.
     pub ipv6_prefix_clamp: u8,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum SupplyError {
+pub enum PoolConfigError {
     #[error(transparent)]
     NotInEffect(#[from] NotInEffect),
     #[error(transparent)]
@@ -80,13 +80,26 @@ pub struct SubnetState {
 impl NetworkConfig {
     /// The IPv4 pod subnets of all containers, for the Node with the given UID, if that is known.
     pub fn pod_subnets(&self, node_uid: Option<&str>) -> Result<BTreeSet<PodSubnet>, NotInEffect> {
-        Ok(self.in_effect(node_uid)?.iter().flat_map(|container| &container.pod_subnets).copied().collect())
+        Ok(self
+            .in_effect(node_uid)?
+            .iter()
+            .flat_map(|container| &container.pod_subnets)
+            .copied()
+            .collect())
     }
 
     /// The pod addresses of all containers, for the same Node.
-    pub fn supply(&self, node_uid: Option<&str>, rules: SupplyRules) -> Result<Supply, SupplyError> {
+    pub fn pool_config(
+        &self,
+        node_uid: Option<&str>,
+        rules: PoolConfigRules,
+    ) -> Result<PoolConfig, PoolConfigError> {
         self.in_effect(node_uid)?;
-        Ok(self.offer.as_ref().map_err(FieldError::clone)?.supply(rules)?)
+        Ok(self
+            .status
+            .as_ref()
+            .map_err(FieldError::clone)?
+            .pool_config(rules)?)
     }
 
     fn in_effect(&self, node_uid: Option<&str>) -> Result<&[NetworkContainer], NotInEffect> {
@@ -97,7 +110,10 @@ impl NetworkConfig {
         if let Some((owner, node)) = self.owner_uid.as_deref().zip(node_uid)
             && owner != node
         {
-            return Err(NotInEffect::OtherOwner { owner: owner.into(), node: node.into() });
+            return Err(NotInEffect::OtherOwner {
+                owner: owner.into(),
+                node: node.into(),
+            });
         }
         self.containers.as_deref().ok_or(NotInEffect::NotFilledIn)
     }
@@ -108,8 +124,14 @@ mod tests {
     use super::*;
 
     fn config(owner_uid: Option<&str>) -> NetworkConfig {
-        let subnet = PodSubnet { cidr: "198.18.0.0/16".parse().unwrap(), node_ip: [192, 0, 2, 4].into() };
-        let container = |id: &str| NetworkContainer { id: id.into(), pod_subnets: [subnet].into() };
+        let subnet = PodSubnet {
+            cidr: "198.18.0.0/16".parse().unwrap(),
+            node_ip: [192, 0, 2, 4].into(),
+        };
+        let container = |id: &str| NetworkContainer {
+            id: id.into(),
+            pod_subnets: [subnet].into(),
+        };
         NetworkConfig {
             name: "n1".into(),
             namespace: "kube-system".into(),
@@ -117,7 +139,7 @@ mod tests {
             owner_uid: owner_uid.map(Into::into),
             deleting: false,
             containers: Some(vec![container("a"), container("b")]),
-            offer: Ok(Arc::default()),
+            status: Ok(Arc::default()),
         }
     }
 
@@ -131,14 +153,23 @@ mod tests {
         for (owner, node) in [(Some("a"), Some("a")), (Some("a"), None), (None, Some("a"))] {
             assert!(config(owner).pod_subnets(node).is_ok(), "{owner:?} {node:?}");
         }
-        assert!(matches!(config(Some("a")).pod_subnets(Some("b")), Err(NotInEffect::OtherOwner { .. })));
+        assert!(matches!(
+            config(Some("a")).pod_subnets(Some("b")),
+            Err(NotInEffect::OtherOwner { .. })
+        ));
     }
 
     #[test]
     fn a_config_on_its_way_in_or_out_is_not_in_effect() {
-        let deleting = NetworkConfig { deleting: true, ..config(None) };
+        let deleting = NetworkConfig {
+            deleting: true,
+            ..config(None)
+        };
         assert_eq!(deleting.pod_subnets(None), Err(NotInEffect::Deleting));
-        let new = NetworkConfig { containers: None, ..config(None) };
+        let new = NetworkConfig {
+            containers: None,
+            ..config(None)
+        };
         assert_eq!(new.pod_subnets(None), Err(NotInEffect::NotFilledIn));
     }
 }

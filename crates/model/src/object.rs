@@ -14,7 +14,10 @@ pub struct ObjectName {
 
 impl ObjectName {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 }
 
@@ -53,6 +56,9 @@ pub struct FieldError {
 
 impl FieldError {
     pub fn new(field: impl Into<String>, cause: impl fmt::Display) -> Self {
-        Self { field: field.into(), cause: cause.to_string() }
+        Self {
+            field: field.into(),
+            cause: cause.to_string(),
+        }
     }
 }

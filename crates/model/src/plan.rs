@@ -30,7 +30,9 @@ impl NodePlan {
     pub fn owners(&self) -> BTreeMap<IpAddr, Uid> {
         (self.endpoints.iter())
             .flat_map(|(uid, pod)| {
-                pod.addresses.difference(&self.node_addresses).map(|address| (*address, uid.clone()))
+                pod.addresses
+                    .difference(&self.node_addresses)
+                    .map(|address| (*address, uid.clone()))
             })
             .collect()
     }
@@ -57,8 +59,16 @@ impl NodePlan {
             revision: self.revision,
             modes: Some(self.modes.clone()),
             node_addresses: Some(self.node_addresses.clone()),
-            peer_sets: self.peer_sets.iter().map(|(name, set)| (name.clone(), Some(whole(set)))).collect(),
-            endpoints: self.endpoints.iter().map(|(uid, pod)| (uid.clone(), Some(pod.clone()))).collect(),
+            peer_sets: self
+                .peer_sets
+                .iter()
+                .map(|(name, set)| (name.clone(), Some(whole(set))))
+                .collect(),
+            endpoints: self
+                .endpoints
+                .iter()
+                .map(|(uid, pod)| (uid.clone(), Some(pod.clone())))
+                .collect(),
             departed: BTreeSet::new(),
         }
     }
@@ -161,22 +171,41 @@ pub type Profile = ByDirection<Filter>;
 
 impl Profile {
     pub fn is_isolated(&self) -> bool {
-        self.iter().any(|(_, filter)| filter.otherwise == Otherwise::Deny)
+        self.iter()
+            .any(|(_, filter)| filter.otherwise == DefaultAction::Deny)
     }
 
     pub fn peer_sets(&self) -> impl Iterator<Item = &PeerSetName> {
-        self.iter().flat_map(|(_, filter)| filter.rules()).flat_map(|rule| rule.peers.sets())
+        self.iter()
+            .flat_map(|(_, filter)| filter.rules())
+            .flat_map(|rule| rule.peers.sets())
     }
 }
 
-/// One direction of a profile. The first tier with a matching rule decides.
+/// One direction of a profile: ordered tiers of ordered rules, and then a default.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Filter {
     pub tiers: Vec<Tier>,
-    pub otherwise: Otherwise,
+    pub otherwise: DefaultAction,
 }
 
 impl Filter {
+    /// The meaning of a plan, against which every back end is tested. In each tier the first matching rule
+    /// counts. An Accept or a Deny decides; after a Pass or no match, the next tier is asked.
+    pub fn evaluate(&self, matches: impl Fn(&Rule) -> bool) -> Decision<'_> {
+        for tier in &self.tiers {
+            let Some(rule) = tier.rules.iter().find(|rule| matches(rule)) else {
+                continue;
+            };
+            match rule.action {
+                Action::Accept => return Decision::Accept(rule),
+                Action::Deny => return Decision::Deny(rule),
+                Action::Pass => {}
+            }
+        }
+        Decision::Default(self.otherwise)
+    }
+
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {
         self.tiers.iter().flat_map(|tier| &tier.rules).map(|rule| &**rule)
     }
@@ -184,7 +213,7 @@ impl Filter {
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Otherwise {
+pub enum DefaultAction {
     #[default]
     NoOpinion,
     Deny,
@@ -209,7 +238,11 @@ pub struct Rule {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Action {
-    Allow,
+    #[serde(rename = "allow")]
+    Accept,
+    Deny,
+    /// Skips the rest of its tier.
+    Pass,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -230,5 +263,18 @@ impl Peers {
             Self::Only { sets, .. } => Some(sets),
         };
         sets.into_iter().flatten()
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Decision<'a> {
+    Accept(&'a Rule),
+    Deny(&'a Rule),
+    Default(DefaultAction),
+}
+
+impl Decision<'_> {
+    pub fn is_denied(self) -> bool {
+        matches!(self, Self::Deny(_) | Self::Default(DefaultAction::Deny))
     }
 }

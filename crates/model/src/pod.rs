@@ -92,7 +92,10 @@ impl Pod {
 
     /// Names are unique only within a container, so one name can have several numbers.
     pub fn port_numbers<'a>(&'a self, name: &'a PortName) -> impl Iterator<Item = u16> + 'a {
-        self.named_ports.iter().filter(move |(candidate, _)| candidate == name).map(|(_, number)| *number)
+        self.named_ports
+            .iter()
+            .filter(move |(candidate, _)| candidate == name)
+            .map(|(_, number)| *number)
     }
 }
 
@@ -115,7 +118,10 @@ pub struct Namespace {
 impl Namespace {
     /// Adds the name label, as the API server does.
     pub fn new(name: &str, labels: &Labels) -> Self {
-        Self { name: name.into(), labels: labels.iter().chain([(NAMESPACE_NAME_LABEL, name)]).collect() }
+        Self {
+            name: name.into(),
+            labels: labels.iter().chain([(NAMESPACE_NAME_LABEL, name)]).collect(),
+        }
     }
 }
 

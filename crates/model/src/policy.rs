@@ -64,12 +64,17 @@ pub struct PodQuery {
 
 impl PodQuery {
     pub fn in_namespace(namespace: &str, pods: Selector) -> Self {
-        Self { namespaces: Selector::from_iter([Requirement::equals(NAMESPACE_NAME_LABEL, namespace)]), pods }
+        Self {
+            namespaces: Selector::from_iter([Requirement::equals(NAMESPACE_NAME_LABEL, namespace)]),
+            pods,
+        }
     }
 
     /// Whether the answer depends on more than a namespace's name.
     pub fn reads_namespace_labels(&self) -> bool {
-        self.namespaces.requirements().any(|requirement| requirement.key != NAMESPACE_NAME_LABEL)
+        self.namespaces
+            .requirements()
+            .any(|requirement| requirement.key != NAMESPACE_NAME_LABEL)
     }
 
     /// `labels` is `None` for a namespace that has not been seen yet. Taking that for "no labels"
@@ -77,9 +82,10 @@ impl PodQuery {
     pub fn matches_namespace(&self, name: &str, labels: Option<&Labels>) -> bool {
         match labels {
             Some(labels) => self.namespaces.matches(labels),
-            None => {
-                self.namespaces.requirements().all(|r| r.key == NAMESPACE_NAME_LABEL && r.admits(Some(name)))
-            }
+            None => self
+                .namespaces
+                .requirements()
+                .all(|r| r.key == NAMESPACE_NAME_LABEL && r.admits(Some(name))),
         }
     }
 }
@@ -124,11 +130,16 @@ pub struct ByDirection<T> {
 
 impl<T> ByDirection<T> {
     pub fn from_fn(mut make: impl FnMut(Direction) -> T) -> Self {
-        Self { ingress: make(Direction::Ingress), egress: make(Direction::Egress) }
+        Self {
+            ingress: make(Direction::Ingress),
+            egress: make(Direction::Egress),
+        }
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Direction, &T)> {
-        Direction::BOTH.into_iter().map(|direction| (direction, &self[direction]))
+        Direction::BOTH
+            .into_iter()
+            .map(|direction| (direction, &self[direction]))
     }
 }
 

@@ -50,7 +50,10 @@ impl FromStr for Protocol {
 
     /// Case matters, as it does to the API server.
     fn from_str(text: &str) -> Result<Self, PortError> {
-        Self::ALL.into_iter().find(|p| p.name() == text).ok_or_else(|| PortError::Protocol(text.into()))
+        Self::ALL
+            .into_iter()
+            .find(|p| p.name() == text)
+            .ok_or_else(|| PortError::Protocol(text.into()))
     }
 }
 
@@ -101,7 +104,8 @@ impl PortSet {
 
 impl Extend<RangeInclusive<u16>> for PortSet {
     fn extend<I: IntoIterator<Item = RangeInclusive<u16>>>(&mut self, ranges: I) {
-        self.0.extend(ranges.into_iter().filter(|range| !range.is_empty()));
+        self.0
+            .extend(ranges.into_iter().filter(|range| !range.is_empty()));
     }
 }
 
@@ -122,7 +126,9 @@ impl FromStr for PortSet {
             let (first, last) = (first.parse().ok()?, last.parse().ok()?);
             (0 < first && first <= last).then_some(first..=last)
         };
-        text.split(',').map(|item| range(item).ok_or_else(|| PortError::Range(item.into()))).collect()
+        text.split(',')
+            .map(|item| range(item).ok_or_else(|| PortError::Range(item.into())))
+            .collect()
     }
 }
 
@@ -176,7 +182,8 @@ impl ByProtocol {
     }
 
     pub fn get(&self, protocol: Protocol) -> Option<&PortSet> {
-        self.iter().find_map(|(listed, ports)| (*listed == protocol).then_some(ports))
+        self.iter()
+            .find_map(|(listed, ports)| (*listed == protocol).then_some(ports))
     }
 
     fn entry(&mut self, protocol: Protocol) -> &mut PortSet {
@@ -247,7 +254,10 @@ impl FromStr for Ports {
         for item in text.split(',') {
             let (range, protocol) = item.trim().split_once('/').unwrap_or((item.trim(), "tcp"));
             let protocol = protocol.to_uppercase().parse()?;
-            range.parse::<PortSet>()?.ranges().for_each(|range| ports.insert(protocol, range));
+            range
+                .parse::<PortSet>()?
+                .ranges()
+                .for_each(|range| ports.insert(protocol, range));
         }
         Ok(ports)
     }

@@ -6,13 +6,13 @@ use crate::{ObjectName, Uid};
 pub struct PodReport {
     pub uid: Uid,
     pub pod: ObjectName,
-    pub trouble: Trouble,
+    pub fault: PodFault,
     pub message: String,
 }
 
 /// The worst comes first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Trouble {
+pub enum PodFault {
     /// It should be isolated, and is not known to be.
     Unenforced,
     /// It is isolated, without some Allows that the node will not take.
@@ -25,9 +25,14 @@ pub enum Trouble {
 
 /// What the rules that a node really holds say to one end of a connection.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Held {
+pub struct InstalledVerdict {
     /// `None` if it cannot be told.
     pub allowed: Option<bool>,
     /// The deciding rule, or the reason.
     pub by: String,
 }
+
+/// Why a new pod cannot be given its first rules. The text reaches the pod's Events.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct RulesUnavailable(pub String);

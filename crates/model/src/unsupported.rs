@@ -15,31 +15,77 @@ pub struct PolicyKind {
 }
 
 const fn namespaced(group: &'static str, name: &'static str, resource: &'static str) -> PolicyKind {
-    PolicyKind { group, name, resource, is_namespaced: true }
+    PolicyKind {
+        group,
+        name,
+        resource,
+        is_namespaced: true,
+    }
 }
 
 const fn cluster_scoped(group: &'static str, name: &'static str, resource: &'static str) -> PolicyKind {
-    PolicyKind { group, name, resource, is_namespaced: false }
+    PolicyKind {
+        group,
+        name,
+        resource,
+        is_namespaced: false,
+    }
 }
 
 /// The kinds of one group are adjacent. The chart's ClusterRole grants `list` on each.
 pub const UNSUPPORTED_KINDS: &[PolicyKind] = &[
-    cluster_scoped("policy.networking.k8s.io", "ClusterNetworkPolicy", "clusternetworkpolicies"),
-    cluster_scoped("policy.networking.k8s.io", "AdminNetworkPolicy", "adminnetworkpolicies"),
-    cluster_scoped("policy.networking.k8s.io", "BaselineAdminNetworkPolicy", "baselineadminnetworkpolicies"),
+    cluster_scoped(
+        "policy.networking.k8s.io",
+        "ClusterNetworkPolicy",
+        "clusternetworkpolicies",
+    ),
+    cluster_scoped(
+        "policy.networking.k8s.io",
+        "AdminNetworkPolicy",
+        "adminnetworkpolicies",
+    ),
+    cluster_scoped(
+        "policy.networking.k8s.io",
+        "BaselineAdminNetworkPolicy",
+        "baselineadminnetworkpolicies",
+    ),
     namespaced("cilium.io", "CiliumNetworkPolicy", "ciliumnetworkpolicies"),
-    cluster_scoped("cilium.io", "CiliumClusterwideNetworkPolicy", "ciliumclusterwidenetworkpolicies"),
+    cluster_scoped(
+        "cilium.io",
+        "CiliumClusterwideNetworkPolicy",
+        "ciliumclusterwidenetworkpolicies",
+    ),
     namespaced("projectcalico.org", "NetworkPolicy", "networkpolicies"),
-    cluster_scoped("projectcalico.org", "GlobalNetworkPolicy", "globalnetworkpolicies"),
+    cluster_scoped(
+        "projectcalico.org",
+        "GlobalNetworkPolicy",
+        "globalnetworkpolicies",
+    ),
     namespaced("crd.projectcalico.org", "NetworkPolicy", "networkpolicies"),
-    cluster_scoped("crd.projectcalico.org", "GlobalNetworkPolicy", "globalnetworkpolicies"),
+    cluster_scoped(
+        "crd.projectcalico.org",
+        "GlobalNetworkPolicy",
+        "globalnetworkpolicies",
+    ),
     namespaced("crd.antrea.io", "NetworkPolicy", "networkpolicies"),
     cluster_scoped("crd.antrea.io", "ClusterNetworkPolicy", "clusternetworkpolicies"),
-    namespaced("networking.k8s.aws", "ApplicationNetworkPolicy", "applicationnetworkpolicies"),
-    cluster_scoped("networking.k8s.aws", "ClusterNetworkPolicy", "clusternetworkpolicies"),
+    namespaced(
+        "networking.k8s.aws",
+        "ApplicationNetworkPolicy",
+        "applicationnetworkpolicies",
+    ),
+    cluster_scoped(
+        "networking.k8s.aws",
+        "ClusterNetworkPolicy",
+        "clusternetworkpolicies",
+    ),
     namespaced("networking.gke.io", "FQDNNetworkPolicy", "fqdnnetworkpolicies"),
     namespaced("k8s.ovn.org", "EgressFirewall", "egressfirewalls"),
-    namespaced("network.openshift.io", "EgressNetworkPolicy", "egressnetworkpolicies"),
+    namespaced(
+        "network.openshift.io",
+        "EgressNetworkPolicy",
+        "egressnetworkpolicies",
+    ),
     namespaced("k8s.cni.cncf.io", "MultiNetworkPolicy", "multi-networkpolicies"),
 ];
 

@@ -32,7 +32,10 @@ mod tests {
         let mut request = Request::default();
         for kind in [7, 8] {
             request.message(kind, flags::ACK, &[1, 0, 0, 0], |attributes| {
-                attributes.text(1, "odd").nested(2, |inner| _ = inner.be32(3, 0x0102_0304)).bytes(4, &[9]);
+                attributes
+                    .text(1, "odd")
+                    .nested(2, |inner| _ = inner.be32(3, 0x0102_0304))
+                    .bytes(4, &[9]);
             });
         }
         request
@@ -42,9 +45,15 @@ mod tests {
     fn what_is_written_reads_back() {
         let bytes = two_messages().numbered_from(41).unwrap();
         let read: Vec<_> = messages(&bytes).collect();
-        assert_eq!(read.iter().map(|m| (m.kind, m.sequence)).collect::<Vec<_>>(), [(7, 41), (8, 42)]);
+        assert_eq!(
+            read.iter().map(|m| (m.kind, m.sequence)).collect::<Vec<_>>(),
+            [(7, 41), (8, 42)]
+        );
         let attributes = read[1].attributes(NETFILTER_HEADER);
-        assert_eq!((attributes.text(1), attributes.nested(2).be32(3)), (Some("odd"), Some(0x0102_0304)));
+        assert_eq!(
+            (attributes.text(1), attributes.nested(2).be32(3)),
+            (Some("odd"), Some(0x0102_0304))
+        );
         assert_eq!((attributes.get(4), attributes.get(5)), (Some(&[9][..]), None));
     }
 

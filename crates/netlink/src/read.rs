@@ -44,7 +44,10 @@ impl<'a> Attributes<'a> {
     pub fn iter(self) -> impl Iterator<Item = (u16, &'a [u8])> {
         let length = |record: &[u8]| Some(u16::from_ne_bytes(at(record, 0)?).into());
         records(self.0, ATTRIBUTE_HEADER, length).filter_map(|record| {
-            Some((u16::from_ne_bytes(at(record, 2)?) & KIND_MASK, record.get(ATTRIBUTE_HEADER..)?))
+            Some((
+                u16::from_ne_bytes(at(record, 2)?) & KIND_MASK,
+                record.get(ATTRIBUTE_HEADER..)?,
+            ))
         })
     }
 
@@ -54,7 +57,9 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn get(self, kind: u16) -> Option<&'a [u8]> {
-        self.iter().find(|(found, _)| *found == kind).map(|(_, value)| value)
+        self.iter()
+            .find(|(found, _)| *found == kind)
+            .map(|(_, value)| value)
     }
 
     /// Empty if absent.
@@ -75,7 +80,9 @@ impl<'a> Attributes<'a> {
     }
 
     pub fn address(self, kind: u16) -> Option<IpAddr> {
-        self.array::<4>(kind).map(IpAddr::from).or_else(|| self.array::<16>(kind).map(IpAddr::from))
+        self.array::<4>(kind)
+            .map(IpAddr::from)
+            .or_else(|| self.array::<16>(kind).map(IpAddr::from))
     }
 }
 
@@ -87,7 +94,9 @@ fn records(
 ) -> impl Iterator<Item = &[u8]> {
     std::iter::from_fn(move || {
         let record = bytes.get(..length(bytes).filter(|&length| length >= header)?)?;
-        bytes = bytes.get(record.len().next_multiple_of(ALIGNMENT)..).unwrap_or_default();
+        bytes = bytes
+            .get(record.len().next_multiple_of(ALIGNMENT)..)
+            .unwrap_or_default();
         Some(record)
     })
 }
@@ -98,7 +107,7 @@ fn at<const N: usize>(bytes: &[u8], offset: usize) -> Option<[u8; N]> {
 
 #[cfg(test)]
 mod tests {
-    use fairlead_lab::arbitrary;
+    use fairlead_testkit::arbitrary;
     use proptest::collection::vec;
     use proptest::prelude::*;
 
@@ -107,7 +116,11 @@ mod tests {
     /// The bytes that these attributes account for, at every depth.
     fn read_deep(attributes: Attributes<'_>) -> usize {
         let read = |(kind, value): (u16, &[u8])| {
-            _ = (attributes.text(kind), attributes.be32(kind), attributes.address(kind));
+            _ = (
+                attributes.text(kind),
+                attributes.be32(kind),
+                attributes.address(kind),
+            );
             assert!(read_deep(Attributes(value)) <= value.len());
             ATTRIBUTE_HEADER + value.len()
         };

@@ -97,17 +97,28 @@ pub fn is_local_route_change(message: Message<'_>) -> bool {
 /// On a socket that [checks strictly](Socket::check_strictly), the kernel sends no other routes.
 pub fn local_routes(socket: &mut Socket, family: u8) -> io::Result<Vec<LocalRoute>> {
     let header = [family, 0, 0, 0, RT_TABLE_LOCAL, 0, 0, RTN_LOCAL, 0, 0, 0, 0];
-    let routes = socket.dump(&Request::one(RTM_GETROUTE, flags::DUMP, &header, |_| {}), |message| {
-        let &[found, prefix_length] = message.payload.first_chunk()?;
-        // A kernel that lacks the family answers with all the others.
-        if found != family || !is_local_route(message) {
-            return None;
-        }
-        let route = message.attributes(ROUTE_HEADER);
-        let any = if family == IPV4 { Ipv4Addr::UNSPECIFIED.into() } else { Ipv6Addr::UNSPECIFIED.into() };
-        let link = u32::from_ne_bytes(route.array(RTA_OIF)?);
-        Some(LocalRoute { address: route.address(RTA_DST).unwrap_or(any), prefix_length, link })
-    });
+    let routes = socket.dump(
+        &Request::one(RTM_GETROUTE, flags::DUMP, &header, |_| {}),
+        |message| {
+            let &[found, prefix_length] = message.payload.first_chunk()?;
+            // A kernel that lacks the family answers with all the others.
+            if found != family || !is_local_route(message) {
+                return None;
+            }
+            let route = message.attributes(ROUTE_HEADER);
+            let any = if family == IPV4 {
+                Ipv4Addr::UNSPECIFIED.into()
+            } else {
+                Ipv6Addr::UNSPECIFIED.into()
+            };
+            let link = u32::from_ne_bytes(route.array(RTA_OIF)?);
+            Some(LocalRoute {
+                address: route.address(RTA_DST).unwrap_or(any),
+                prefix_length,
+                link,
+            })
+        },
+    );
     match routes {
         // The kernel makes the table with its first route.
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
@@ -125,18 +136,28 @@ pub fn paired_links(socket: &mut Socket) -> io::Result<Vec<PairedLink>> {
     });
     socket.dump(&request, |message| {
         let link = message.attributes(LINK_HEADER);
-        link.nested(IFLA_LINKINFO).text(IFLA_INFO_KIND).filter(|kind| PAIRED_KINDS.contains(kind))?;
+        link.nested(IFLA_LINKINFO)
+            .text(IFLA_INFO_KIND)
+            .filter(|kind| PAIRED_KINDS.contains(kind))?;
         Some(PairedLink {
             index: interface(message)?,
             peer: link.array(IFLA_LINK).map(u32::from_ne_bytes),
-            peer_namespace: link.array(IFLA_LINK_NETNSID).map(i32::from_ne_bytes).filter(|id| *id >= 0),
+            peer_namespace: link
+                .array(IFLA_LINK_NETNSID)
+                .map(i32::from_ne_bytes)
+                .filter(|id| *id >= 0),
         })
     })
 }
 
 /// A dump of all tables.
 pub fn unicast_routes(family: u8) -> Request {
-    Request::one(RTM_GETROUTE, flags::DUMP, &[family, 0, 0, 0, 0, 0, 0, RTN_UNICAST, 0, 0, 0, 0], |_| {})
+    Request::one(
+        RTM_GETROUTE,
+        flags::DUMP,
+        &[family, 0, 0, 0, 0, 0, 0, RTN_UNICAST, 0, 0, 0, 0],
+        |_| {},
+    )
 }
 
 /// The address and link of a route to one address. Those that the kernel makes are to the node's own.
@@ -156,11 +177,20 @@ pub fn link_of_host_route(socket: &mut Socket, address: IpAddr) -> Option<u32> {
         IpAddr::V4(address) => (IPV4, 32, address.octets().to_vec()),
         IpAddr::V6(address) => (IPV6, 128, address.octets().to_vec()),
     };
-    let header = [&[family, bits, 0, 0, 0, 0, 0, 0][..], &RTM_F_FIB_MATCH.to_ne_bytes()].concat();
-    let request = Request::one(RTM_GETROUTE, flags::ACK, &header, |out| _ = out.bytes(RTA_DST, &octets));
+    let header = [
+        &[family, bits, 0, 0, 0, 0, 0, 0][..],
+        &RTM_F_FIB_MATCH.to_ne_bytes(),
+    ]
+    .concat();
+    let request = Request::one(RTM_GETROUTE, flags::ACK, &header, |out| {
+        _ = out.bytes(RTA_DST, &octets)
+    });
     let mut link = None;
     let answered = socket.request(request, |route| {
-        link = route.attributes(ROUTE_HEADER).array(RTA_OIF).filter(|_| route.payload.get(1) == Some(&bits));
+        link = route
+            .attributes(ROUTE_HEADER)
+            .array(RTA_OIF)
+            .filter(|_| route.payload.get(1) == Some(&bits));
     });
     answered.ok().and(link).map(u32::from_ne_bytes)
 }
@@ -170,7 +200,10 @@ pub fn is_paired(socket: &mut Socket, index: u32) -> bool {
     header[4..8].copy_from_slice(&index.to_ne_bytes());
     let mut paired = false;
     _ = socket.request(Request::one(RTM_GETLINK, flags::ACK, &header, |_| {}), |link| {
-        let kind = link.attributes(LINK_HEADER).nested(IFLA_LINKINFO).text(IFLA_INFO_KIND);
+        let kind = link
+            .attributes(LINK_HEADER)
+            .nested(IFLA_LINKINFO)
+            .text(IFLA_INFO_KIND);
         paired = kind.is_some_and(|kind| PAIRED_KINDS.contains(&kind));
     });
     paired
@@ -189,7 +222,9 @@ pub fn address(message: Message<'_>, family: u8) -> Option<Address> {
     let attributes = message.attributes(ADDRESS_HEADER);
     Some(Address {
         // Where both are given, the second is the far end's.
-        address: attributes.address(IFA_LOCAL).or_else(|| attributes.address(IFA_ADDRESS))?,
+        address: attributes
+            .address(IFA_LOCAL)
+            .or_else(|| attributes.address(IFA_ADDRESS))?,
         interface: interface(message)?,
         namespace: attributes.array(IFA_TARGET_NETNSID).map(i32::from_ne_bytes),
     })
@@ -197,8 +232,9 @@ pub fn address(message: Message<'_>, family: u8) -> Option<Address> {
 
 /// Whether a living namespace has this ID in ours.
 pub fn has_namespace(socket: &mut Socket, id: i32) -> io::Result<bool> {
-    let request =
-        Request::one(RTM_GETNSID, flags::ACK, &[0; 4], |out| _ = out.bytes(NETNSA_NSID, &id.to_ne_bytes()));
+    let request = Request::one(RTM_GETNSID, flags::ACK, &[0; 4], |out| {
+        _ = out.bytes(NETNSA_NSID, &id.to_ne_bytes())
+    });
     match socket.request(request, |_| {}) {
         Ok(()) => Ok(true),
         Err(refusal) if refusal.error.kind() == io::ErrorKind::NotFound => Ok(false),
@@ -208,5 +244,10 @@ pub fn has_namespace(socket: &mut Socket, id: i32) -> io::Result<bool> {
 
 /// The headers of links and of addresses have it in the same place.
 fn interface(message: Message<'_>) -> Option<u32> {
-    message.payload.get(4..)?.first_chunk().copied().map(u32::from_ne_bytes)
+    message
+        .payload
+        .get(4..)?
+        .first_chunk()
+        .copied()
+        .map(u32::from_ne_bytes)
 }

@@ -41,7 +41,11 @@ pub struct Socket {
 
 impl Socket {
     pub fn open(bus: Bus) -> io::Result<Self> {
-        Ok(Self { fd: Fd::open(bus, &[])?, next_sequence: 1, buffer: vec![0; DATAGRAM_LIMIT] })
+        Ok(Self {
+            fd: Fd::open(bus, &[])?,
+            next_sequence: 1,
+            buffer: vec![0; DATAGRAM_LIMIT],
+        })
     }
 
     /// Makes the kernel heed the attributes of a dump request, or refuse it. Linux has this since 4.20.
@@ -76,7 +80,10 @@ impl Socket {
                     _ if position >= count => {}
                     (ERROR, Ok(())) => acknowledged = true,
                     (ERROR, Err(error)) => {
-                        _ = refusal.get_or_insert(Refusal { error, message: Some(position) })
+                        _ = refusal.get_or_insert(Refusal {
+                            error,
+                            message: Some(position),
+                        })
                     }
                     _ => reply(message),
                 }
@@ -114,12 +121,17 @@ impl Socket {
                 return Ok(found);
             }
         }
-        Err(io::Error::new(io::ErrorKind::Interrupted, "changes keep interrupting the netlink dump"))
+        Err(io::Error::new(
+            io::ErrorKind::Interrupted,
+            "changes keep interrupting the netlink dump",
+        ))
     }
 
     /// Blocks for a datagram that nobody asked for, such as a logged packet. One that was lost is empty.
     pub fn receive(&mut self) -> io::Result<impl Iterator<Item = Message<'_>>> {
-        Ok(messages(self.fd.receive(&mut self.buffer, Wait::Yes)?.unwrap_or_default()))
+        Ok(messages(
+            self.fd.receive(&mut self.buffer, Wait::Yes)?.unwrap_or_default(),
+        ))
     }
 
     fn send(&mut self, request: Request) -> io::Result<u32> {
@@ -132,7 +144,11 @@ impl Socket {
 
 /// Of an `ERROR` or `DONE` message.
 fn outcome(message: &Message<'_>) -> io::Result<()> {
-    match message.payload.first_chunk().map_or(0, |code| i32::from_ne_bytes(*code)) {
+    match message
+        .payload
+        .first_chunk()
+        .map_or(0, |code| i32::from_ne_bytes(*code))
+    {
         code @ ..0 => Err(io::Error::from_raw_os_error(code.saturating_neg())),
         _ => Ok(()),
     }
@@ -157,7 +173,10 @@ impl Subscription {
     pub fn open_all(bus: Bus, groups: &[u32]) -> io::Result<Self> {
         let fd = Fd::open(bus, groups)?;
         fd.enlarge_queue(ANNOUNCEMENT_QUEUE)?;
-        Ok(Self { fd, buffer: vec![0; DATAGRAM_LIMIT] })
+        Ok(Self {
+            fd,
+            buffer: vec![0; DATAGRAM_LIMIT],
+        })
     }
 
     /// Whether an announcement so far is of interest, or some were lost that may have been.

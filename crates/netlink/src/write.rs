@@ -61,7 +61,10 @@ impl Request {
     /// The bytes to send, with sequence numbers that count up from `first`.
     pub fn numbered_from(mut self, first: u32) -> io::Result<Vec<u8>> {
         if self.overflowed {
-            return Err(io::Error::new(io::ErrorKind::InvalidInput, "a netlink attribute is over 64 KiB"));
+            return Err(io::Error::new(
+                io::ErrorKind::InvalidInput,
+                "a netlink attribute is over 64 KiB",
+            ));
         }
         for (index, start) in (0..).zip(std::mem::take(&mut self.starts)) {
             self.patch(start + 8, &first.wrapping_add(index).to_ne_bytes());
@@ -107,7 +110,9 @@ impl AttributeWriter<'_> {
         request.overflowed |= length.is_err();
         request.patch(start, &length.unwrap_or_default().to_ne_bytes());
         request.patch(start + 2, &kind.to_ne_bytes());
-        request.bytes.resize(request.bytes.len().next_multiple_of(ALIGNMENT), 0);
+        request
+            .bytes
+            .resize(request.bytes.len().next_multiple_of(ALIGNMENT), 0);
         self
     }
 }

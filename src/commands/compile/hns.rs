@@ -25,8 +25,16 @@ struct CompiledEndpoint {
 }
 
 pub fn compile(planned: &Planned, allow_to_node: &Ports) -> Compiled {
-    let NodePlan { node_addresses, endpoints, .. } = &planned.plan;
-    if node_addresses.is_empty() && endpoints.values().any(|pod| !pod.profile.ingress.tiers.is_empty()) {
+    let NodePlan {
+        node_addresses,
+        endpoints,
+        ..
+    } = &planned.plan;
+    if node_addresses.is_empty()
+        && endpoints
+            .values()
+            .any(|pod| !pod.profile.ingress.tiers.is_empty())
+    {
         output::warning(
             "the node's Allow is left out, as its address is unknown; add its Node, or pass --node-ip",
         );
@@ -35,7 +43,10 @@ pub fn compile(planned: &Planned, allow_to_node: &Ports) -> Compiled {
         subject,
         policies: fairlead_hns::policies(&fairlead_hns::compile(&planned.plan, &pod.profile, allow_to_node)),
     });
-    Compiled { node: planned.node.clone(), endpoints: endpoints.collect() }
+    Compiled {
+        node: planned.node.clone(),
+        endpoints: endpoints.collect(),
+    }
 }
 
 impl fmt::Display for Compiled {
@@ -43,7 +54,15 @@ impl fmt::Display for Compiled {
         if self.endpoints.is_empty() {
             return writeln!(f, "No pod would get rules.");
         }
-        writeln!(f, "{}", self.endpoints.iter().map(ToString::to_string).collect::<Vec<_>>().join("\n\n"))
+        writeln!(
+            f,
+            "{}",
+            self.endpoints
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join("\n\n")
+        )
     }
 }
 
@@ -68,8 +87,13 @@ impl fmt::Display for CompiledEndpoint {
             let priority = acl.priority.map(|priority| priority.to_string());
             let any = |field: &Option<String>| field.clone().unwrap_or_else(|| "any".into());
             let (action, direction) = (acl.action.to_owned(), acl.direction.to_owned());
-            let matches =
-                [&acl.protocols, &acl.local_ports, &acl.remote_ports, &acl.remote_addresses].map(any);
+            let matches = [
+                &acl.protocols,
+                &acl.local_ports,
+                &acl.remote_ports,
+                &acl.remote_addresses,
+            ]
+            .map(any);
             table.add_row([any(&priority), action, direction].into_iter().chain(matches));
         }
         write!(f, "\n{}", table.trim_fmt())

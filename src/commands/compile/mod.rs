@@ -9,11 +9,11 @@ use std::net::IpAddr;
 
 use anyhow::{Context, bail};
 use clap::ValueEnum;
+use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::Uid;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::policy::{NetworkPolicy, Peer};
 use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_source::manifests::{Purpose, Snapshot};
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
@@ -56,7 +56,11 @@ enum Target {
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let snapshot = input::finish(args.input.read(Purpose::Enforcement, None)?.reader)?;
     let unsupported = snapshot.unsupported.clone();
-    let planned = Planned::from(snapshot, args.node.as_deref(), &args.node_traffic.more_node_addresses())?;
+    let planned = Planned::from(
+        snapshot,
+        args.node.as_deref(),
+        &args.node_traffic.more_node_addresses(),
+    )?;
     let allow_to_node = args.node_traffic.allow_to_node();
     match args.target {
         Target::Hns => args.print(hns::compile(&planned, &allow_to_node), &unsupported)?,
@@ -102,24 +106,42 @@ impl Planned {
                     "{name}: with no pods in the input, selectors and named ports match nothing"
                 ));
             }
-            let node = snapshot.nodes.iter().find(|found| Some(&found.name) == node.as_ref());
-            fairlead_policy::preview(&snapshot.policies, node, more_addresses)
+            let node = snapshot
+                .nodes
+                .iter()
+                .find(|found| Some(&found.name) == node.as_ref());
+            fairlead_policy_engine::preview(&snapshot.policies, node, more_addresses)
         } else {
-            fairlead_policy::compile(
+            fairlead_policy_engine::compile(
                 snapshot.into_changes(node.as_deref().unwrap_or_default()),
                 more_addresses,
             )
         };
-        Ok(Self { node, plan: plan.context("the input is incomplete")?, is_preview })
+        Ok(Self {
+            node,
+            plan: plan.context("the input is incomplete")?,
+            is_preview,
+        })
     }
 
     /// In order of name.
     fn subjects(&self) -> impl Iterator<Item = (Subject, &Uid, &Endpoint)> {
-        let name = if self.is_preview { Name::SelectedBy } else { Name::Pod };
+        let name = if self.is_preview {
+            Name::SelectedBy
+        } else {
+            Name::Pod
+        };
         let mut pods: Vec<_> = self.plan.endpoints.iter().collect();
         pods.sort_by_key(|(_, pod)| &pod.pod);
         (pods.into_iter()).map(move |(uid, pod)| {
-            (Subject { name: name(pod.pod.to_string()), addresses: pod.addresses.clone() }, uid, pod)
+            (
+                Subject {
+                    name: name(pod.pod.to_string()),
+                    addresses: pod.addresses.clone(),
+                },
+                uid,
+                pod,
+            )
         })
     }
 }
@@ -127,7 +149,11 @@ impl Planned {
 /// `None` if neither the caller nor the input names a node.
 fn choose_node(snapshot: &Snapshot, asked: Option<&str>) -> anyhow::Result<Option<String>> {
     let mut known: BTreeSet<_> = snapshot.nodes.iter().map(|node| node.name.as_str()).collect();
-    let with_pods: BTreeSet<_> = snapshot.pods.iter().filter_map(|pod| pod.node.as_deref()).collect();
+    let with_pods: BTreeSet<_> = snapshot
+        .pods
+        .iter()
+        .filter_map(|pod| pod.node.as_deref())
+        .collect();
     known.extend(&with_pods);
     let more = if known.len() > NODES_SHOWN { ", …" } else { "" };
     let listed = known
@@ -167,7 +193,12 @@ enum Name {
 
 impl fmt::Display for Subject {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let addresses = self.addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(", ");
+        let addresses = self
+            .addresses
+            .iter()
+            .map(ToString::to_string)
+            .collect::<Vec<_>>()
+            .join(", ");
         match &self.name {
             Name::Pod(pod) if addresses.is_empty() => write!(f, "{} (no address)", pod.escape_debug()),
             Name::Pod(pod) => write!(f, "{} ({addresses})", pod.escape_debug()),

@@ -31,7 +31,11 @@ pub fn compile(planned: &Planned, allow_to_node: &Ports) -> Compiled {
         subject,
         chains: ByDirection::from_fn(|direction| ruleset.chain_of(uid, direction).map(Into::into)),
     });
-    Compiled { node: planned.node.clone(), endpoints: endpoints.collect(), ruleset: ruleset.to_string() }
+    Compiled {
+        node: planned.node.clone(),
+        endpoints: endpoints.collect(),
+        ruleset: ruleset.to_string(),
+    }
 }
 
 impl fmt::Display for Compiled {

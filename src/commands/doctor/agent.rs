@@ -2,9 +2,9 @@
 
 use std::path::Path;
 
-use fairlead_agent::overview::{Overview, OverviewError, PodState, PolicyOverview};
 use fairlead_model::mode::{MODE_LABEL, Mode};
 use fairlead_nft::probe::ChainName;
+use fairlead_runtime::overview::{Overview, OverviewError, PodState, PolicyOverview};
 
 use super::report::{Finding, Status};
 use crate::text::some_of;
@@ -47,7 +47,11 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
             "give both the same --node",
         ));
     }
-    for name in expected.roles.iter().filter(|name| agent.roles.iter().all(|role| role.role != **name)) {
+    for name in expected
+        .roles
+        .iter()
+        .filter(|name| agent.roles.iter().all(|role| role.role != **name))
+    {
         findings.push(Finding::warning(
             format!("the agent runs without the {name} role"),
             "add it to the agent's --roles, or leave it out of doctor's",
@@ -66,14 +70,23 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
         ));
     }
     for error in &agent.state_errors {
-        findings.push(Finding::failure(error, "make the agent's --state-dir writable, with free space"));
+        findings.push(Finding::failure(
+            error,
+            "make the agent's --state-dir writable, with free space",
+        ));
     }
     if agent.source_is_stale() {
-        let found = format!("the agent's view of the cluster is up to {} s old", agent.source_age_seconds);
+        let found = format!(
+            "the agent's view of the cluster is up to {} s old",
+            agent.source_age_seconds
+        );
         findings.push(Finding::failure(found, SEE_STATUS));
     }
     if !agent.unsupported_policies.is_empty() {
-        let found = format!("the agent does not enforce {}", some_of(agent.unsupported_policies.iter()));
+        let found = format!(
+            "the agent does not enforce {}",
+            some_of(agent.unsupported_policies.iter())
+        );
         findings.push(Finding::failure(found, SEE_STATUS));
     }
     if let Some(policy) = &agent.policy {
@@ -95,26 +108,47 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
 fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding> {
     let pods_in = |state| {
         let mut pods = policy.pods.iter().filter(|pod| pod.state == state).peekable();
-        let cause = pods.peek()?.error.as_ref().map(|error| format!(": {error}")).unwrap_or_default();
+        let cause = pods
+            .peek()?
+            .error
+            .as_ref()
+            .map(|error| format!(": {error}"))
+            .unwrap_or_default();
         Some(format!("{}{cause}", some_of(pods.map(|pod| &pod.pod))))
     };
     let mut findings = Vec::new();
     if policy.mode != Mode::Enforce {
-        let origin = if policy.mode_is_from_label { MODE_LABEL } else { "--mode" };
+        let origin = if policy.mode_is_from_label {
+            MODE_LABEL
+        } else {
+            "--mode"
+        };
         let open = pods_in(PodState::Audited).or_else(|| pods_in(PodState::Off));
-        let open = open.map(|pods| format!(", which leaves open {pods}")).unwrap_or_default();
+        let open = open
+            .map(|pods| format!(", which leaves open {pods}"))
+            .unwrap_or_default();
         findings.push(Finding::warning(
             format!("the agent's mode is {}{open}", policy.mode),
             format!("set {origin} to enforce"),
         ));
     }
-    let has_running_pending_pod =
-        policy.pods.iter().any(|pod| pod.state == PodState::Pending && !pod.addresses.is_empty());
+    let has_running_pending_pod = policy
+        .pods
+        .iter()
+        .any(|pod| pod.state == PodState::Pending && !pod.addresses.is_empty());
     for (state, is_failure, words) in [
         (PodState::Unenforced, true, "policy is not enforced for"),
         (PodState::Degraded, true, "the rules are not as planned for"),
-        (PodState::Unknown, true, "the agent cannot tell whether policy is enforced for"),
-        (PodState::Pending, has_running_pending_pod, "the rules are not yet in force for"),
+        (
+            PodState::Unknown,
+            true,
+            "the agent cannot tell whether policy is enforced for",
+        ),
+        (
+            PodState::Pending,
+            has_running_pending_pod,
+            "the rules are not yet in force for",
+        ),
     ] {
         let fault = |pods| Finding::fault(is_failure, format!("{words} {pods}"), SEE_STATUS);
         findings.extend(pods_in(state).map(fault));

@@ -1,11 +1,11 @@
 //! The questions to the API server, none of which waits for long.
 
+use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Right};
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_source::cluster::{Cluster, ClusterError, Connection, Right};
 
-use super::{PATIENCE, Roles};
+use super::{Roles, TIMEOUT};
 use crate::commands::unsupported::LIST_LIMIT;
 use crate::progress;
 
@@ -43,11 +43,19 @@ impl Answers {
     }
 
     pub fn unsupported(&self) -> Option<&Result<UnsupportedPolicies, String>> {
-        if let Self::Given { unsupported, .. } = self { unsupported.as_ref() } else { None }
+        if let Self::Given { unsupported, .. } = self {
+            unsupported.as_ref()
+        } else {
+            None
+        }
     }
 
     pub fn excuse(&self) -> &'static str {
-        if matches!(self, Self::NoKubeconfig(_)) { "no kubeconfig" } else { "the API server cannot be asked" }
+        if matches!(self, Self::NoKubeconfig(_)) {
+            "no kubeconfig"
+        } else {
+            "the API server cannot be asked"
+        }
     }
 }
 
@@ -58,8 +66,14 @@ pub fn ask(
     node: Option<&str>,
     roles: Roles,
 ) -> anyhow::Result<Answers> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let Connection { kubeconfig, context, server } = connection;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
+    let Connection {
+        kubeconfig,
+        context,
+        server,
+    } = connection;
     let answers = match runtime.block_on(Cluster::connect(connection)) {
         Ok(cluster) => progress::during("Asking the API server".into(), || {
             runtime.block_on(ask_cluster(&cluster, rights, node, roles))
@@ -89,14 +103,22 @@ async fn ask_cluster(cluster: &Cluster, rights: &[Right], node: Option<&str>, ro
                 if !roles.replaces_cns {
                     return Ok(None);
                 }
-                Ok(cluster.network_snapshot(node).await?.network_configs.pop())
+                Ok(fairlead_manifests::live::network_snapshot(cluster, node)
+                    .await?
+                    .network_configs
+                    .pop())
             };
             let (found, network_config, pods) = tokio::join!(
                 in_time(cluster.node(name)),
                 in_time(network_config),
                 in_time(cluster.local_pods(name))
             );
-            Some(Box::new(NodeAnswers { name: name.into(), found, network_config, pods }))
+            Some(Box::new(NodeAnswers {
+                name: name.into(),
+                found,
+                network_config,
+                pods,
+            }))
         }
         None => None,
     };
@@ -105,12 +127,20 @@ async fn ask_cluster(cluster: &Cluster, rights: &[Right], node: Option<&str>, ro
     } else {
         None
     };
-    Answers::Given { asked: rights.len(), missing, node, unsupported }
+    Answers::Given {
+        asked: rights.len(),
+        missing,
+        node,
+        unsupported,
+    }
 }
 
 async fn in_time<T>(question: impl Future<Output = Result<T, ClusterError>>) -> Result<T, String> {
-    match tokio::time::timeout(PATIENCE, question).await {
+    match tokio::time::timeout(TIMEOUT, question).await {
         Ok(answer) => answer.map_err(|error| error.to_string()),
-        Err(_) => Err(format!("the API server did not answer within {} s", PATIENCE.as_secs())),
+        Err(_) => Err(format!(
+            "the API server did not answer within {} s",
+            TIMEOUT.as_secs()
+        )),
     }
 }

@@ -2,8 +2,8 @@
 
 use std::net::{IpAddr, UdpSocket};
 
+use fairlead_k8s::cluster::Right;
 use fairlead_model::mode::{MODE_LABEL, Mode};
-use fairlead_source::cluster::Right;
 
 use super::Roles;
 use super::api::{Answers, NodeAnswers};
@@ -22,12 +22,18 @@ pub fn server(answers: &Answers) -> Finding {
 }
 
 pub fn rights(answers: &Answers) -> Finding {
-    let Answers::Given { asked, missing, .. } = answers else { return Finding::skipped(answers.excuse()) };
+    let Answers::Given { asked, missing, .. } = answers else {
+        return Finding::skipped(answers.excuse());
+    };
     if missing.is_empty() {
-        return Finding::ok(format!("these credentials have all {asked} rights that the agent needs"));
+        return Finding::ok(format!(
+            "these credentials have all {asked} rights that the agent needs"
+        ));
     }
-    let by_resource: Vec<_> =
-        missing.chunk_by(|a, b| a.resource == b.resource).filter_map(describe).collect();
+    let by_resource: Vec<_> = missing
+        .chunk_by(|a, b| a.resource == b.resource)
+        .filter_map(describe)
+        .collect();
     Finding::fault(
         missing != &[Right::CREATE_EVENTS],
         format!("these credentials may not {}", by_resource.join(", nor ")),
@@ -37,20 +43,33 @@ pub fn rights(answers: &Answers) -> Finding {
 
 /// The verbs on one resource, which is spelt as `kubectl auth can-i` takes it.
 fn describe(rights: &[Right]) -> Option<String> {
-    let Right { group, resource, namespace, .. } = rights.first()?;
+    let Right {
+        group,
+        resource,
+        namespace,
+        ..
+    } = rights.first()?;
     let verbs: Vec<_> = rights.iter().map(|right| right.verb).collect();
     let dot = if group.is_empty() { "" } else { "." };
-    let place = namespace.map(|namespace| format!(" in {namespace}")).unwrap_or_default();
+    let place = namespace
+        .map(|namespace| format!(" in {namespace}"))
+        .unwrap_or_default();
     Some(format!("{} {resource}{dot}{group}{place}", verbs.join(" or ")))
 }
 
 pub fn node(answers: &Answers, roles: Roles) -> Finding {
-    let NodeAnswers { name, found, pods, .. } = match answers.node() {
+    let NodeAnswers {
+        name, found, pods, ..
+    } = match answers.node() {
         Ok(asked) => asked,
         Err(why) => return Finding::skipped(why),
     };
-    let unreadable =
-        |why| Finding::failure(why, "the agent reads the same; check the API server and the object named");
+    let unreadable = |why| {
+        Finding::failure(
+            why,
+            "the agent reads the same; check the API server and the object named",
+        )
+    };
     let lacks_right_to_list = |resource| {
         matches!(answers, Answers::Given { missing, .. }
             if missing.iter().any(|right| right.resource == resource && right.verb == "list"))
@@ -94,12 +113,16 @@ pub fn policy_kinds(answers: &Answers) -> Vec<Finding> {
     let unsupported = match answers.unsupported() {
         None => return vec![Finding::skipped(answers.excuse())],
         Some(Err(why)) => {
-            return vec![cannot_tell(format!("cannot tell which policies of other kinds exist: {why}"))];
+            return vec![cannot_tell(format!(
+                "cannot tell which policies of other kinds exist: {why}"
+            ))];
         }
         Some(Ok(unsupported)) => unsupported,
     };
     if unsupported.is_empty() {
-        return vec![Finding::ok("the cluster has no policy of a kind that fairlead does not enforce")];
+        return vec![Finding::ok(
+            "the cluster has no policy of a kind that fairlead does not enforce",
+        )];
     }
     let found = (!unsupported.found.is_empty()).then(|| {
         Finding::failure(
@@ -107,9 +130,15 @@ pub fn policy_kinds(answers: &Answers) -> Vec<Finding> {
             "rewrite each as a NetworkPolicy and delete it, or leave policy to the engine that it is for",
         )
     });
-    found.into_iter().chain(unsupported.unlisted_messages().into_iter().map(cannot_tell)).collect()
+    found
+        .into_iter()
+        .chain(unsupported.unlisted_messages().into_iter().map(cannot_tell))
+        .collect()
 }
 
 fn cannot_tell(message: String) -> Finding {
-    Finding::warning(message, "check that their API is served, and grant `list` on them as the chart does")
+    Finding::warning(
+        message,
+        "check that their API is served, and grant `list` on them as the chart does",
+    )
 }

@@ -37,14 +37,27 @@ fn listener(line: &str) -> Option<IpAddr> {
     if u16::from_str_radix(port, 16) != Ok(PORT) || u16::from_str_radix(remote_port, 16) != Ok(0) {
         return None;
     }
-    let word = |at| u32::from_str_radix(address.get(at..at + 8)?, 16).ok().map(u32::to_ne_bytes);
-    let octets = (0..address.len()).step_by(8).map(word).collect::<Option<Vec<_>>>()?.concat();
+    let word = |at| {
+        u32::from_str_radix(address.get(at..at + 8)?, 16)
+            .ok()
+            .map(u32::to_ne_bytes)
+    };
+    let octets = (0..address.len())
+        .step_by(8)
+        .map(word)
+        .collect::<Option<Vec<_>>>()?
+        .concat();
     let v4 = <[u8; 4]>::try_from(&*octets).map(IpAddr::from);
-    v4.or_else(|_| <[u8; 16]>::try_from(&*octets).map(IpAddr::from)).ok().map(|ip| ip.to_canonical())
+    v4.or_else(|_| <[u8; 16]>::try_from(&*octets).map(IpAddr::from))
+        .ok()
+        .map(|ip| ip.to_canonical())
 }
 
 pub fn judge(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_node: &Ports) -> Finding {
-    let listeners: Vec<_> = listeners.iter().filter(|(_, address)| !address.is_loopback()).collect();
+    let listeners: Vec<_> = listeners
+        .iter()
+        .filter(|(_, address)| !address.is_loopback())
+        .collect();
     let addresses: BTreeSet<_> = listeners.iter().map(|(_, address)| address).collect();
     let interface = interfaces.iter().find(|name| INTERFACES.contains(&name.as_str()));
     let found = match (addresses.is_empty(), interface) {
@@ -62,6 +75,9 @@ pub fn judge(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_n
     }
     Finding::warning(
         format!("{found}, and egress policies will cut pods off from it"),
-        format!("add {} to --allow-to-node, or allow its address in each egress policy", blocked.join(",")),
+        format!(
+            "add {} to --allow-to-node, or allow its address in each egress policy",
+            blocked.join(",")
+        ),
     )
 }

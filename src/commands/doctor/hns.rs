@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use anstyle::Style;
 use anyhow::bail;
-use fairlead_hns::inquiry::{self, Options, Placement, Report, SCRATCH_NAME, Settled, Verdict};
+use fairlead_doctor::hns_probe::{self, Options, PROBE_ENDPOINT_NAME, Placement, Report, Settled, Verdict};
 use serde::Serialize;
 
 use crate::output::{Answer, OutputArgs};
@@ -56,12 +56,14 @@ pub fn run(args: &Args, output: &OutputArgs) -> anyhow::Result<Answer> {
         placement: placement.map(|(network, address)| Placement { network, address }),
         timeout: args.hns_timeout,
     };
-    let printable = Printable(progress::during("Trying out HNS".into(), || inquiry::run(&options))?);
+    let printable = Printable(progress::during("Trying out HNS".into(), || {
+        hns_probe::run(&options)
+    })?);
     output.print(&printable)?;
     let Printable(report) = printable;
     if let Some(why) = report.scratch.not_removed {
         bail!(
-            "the endpoint or network {SCRATCH_NAME} may be left in HNS: {why}\nthe next `fairlead doctor --hns` removes it"
+            "the endpoint or network {PROBE_ENDPOINT_NAME} may be left in HNS: {why}\nthe next `fairlead doctor --hns` removes it"
         );
     }
     match report.stopped {
@@ -77,13 +79,21 @@ impl Display for Printable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(report) = self;
         heading(f, report)?;
-        report.questions.iter().try_for_each(|answer| question(f, answer))?;
+        report
+            .questions
+            .iter()
+            .try_for_each(|answer| question(f, answer))?;
         writeln!(f)?;
         if let Some(why) = &report.stopped {
             writeln!(f, "The experiments stopped early: {}", plain(why))?;
         }
-        let [yes, partly, no] = [Settled::Yes, Settled::Partly, Settled::No]
-            .map(|settled| report.questions.iter().filter(|answer| answer.settled == settled).count());
+        let [yes, partly, no] = [Settled::Yes, Settled::Partly, Settled::No].map(|settled| {
+            report
+                .questions
+                .iter()
+                .filter(|answer| answer.settled == settled)
+                .count()
+        });
         writeln!(
             f,
             "{yes} settled, {partly} partly, {no} not; {}.",
@@ -92,7 +102,15 @@ impl Display for Printable {
     }
 }
 
-fn heading(f: &mut fmt::Formatter<'_>, Report { fairlead, system, scratch, .. }: &Report) -> fmt::Result {
+fn heading(
+    f: &mut fmt::Formatter<'_>,
+    Report {
+        fairlead,
+        system,
+        scratch,
+        ..
+    }: &Report,
+) -> fmt::Result {
     let mut line = |label: &str, text: Option<&str>| {
         writeln!(f, "{label:8}  {}", plain(text.unwrap_or("cannot be read")))
     };
@@ -100,11 +118,23 @@ fn heading(f: &mut fmt::Formatter<'_>, Report { fairlead, system, scratch, .. }:
     line("Windows", system.windows.as_deref())?;
     line("HNS", system.hns.as_deref())?;
     for (key, values) in &system.registry {
-        let values: Vec<_> = values.iter().flatten().map(|(name, value)| format!("{name}={value}")).collect();
-        let values = if values.is_empty() { "none read".into() } else { values.join(" ") };
+        let values: Vec<_> = values
+            .iter()
+            .flatten()
+            .map(|(name, value)| format!("{name}={value}"))
+            .collect();
+        let values = if values.is_empty() {
+            "none read".into()
+        } else {
+            values.join(" ")
+        };
         line("registry", Some(&format!("{key}: {values}")))?;
     }
-    let whose = if scratch.own_network { "a network of its own" } else { "one of the node's networks" };
+    let whose = if scratch.own_network {
+        "a network of its own"
+    } else {
+        "one of the node's networks"
+    };
     let site = format!(
         "unattached, on {whose}: the answers about writes hold for the type {}",
         scratch.network_type
@@ -113,14 +143,20 @@ fn heading(f: &mut fmt::Formatter<'_>, Report { fairlead, system, scratch, .. }:
     if scratch.leftovers_removed > 0 {
         line(
             "",
-            Some(&format!("removed {} of an earlier run", count(scratch.leftovers_removed, "leftover"))),
+            Some(&format!(
+                "removed {} of an earlier run",
+                count(scratch.leftovers_removed, "leftover")
+            )),
         )?;
     }
-    let fate = scratch.not_removed.as_ref().map(|why| format!("may be left: {why}"));
+    let fate = scratch
+        .not_removed
+        .as_ref()
+        .map(|why| format!("may be left: {why}"));
     line("", Some(fate.as_deref().unwrap_or("nothing is left of it")))
 }
 
-fn question(f: &mut fmt::Formatter<'_>, answer: &inquiry::Answer) -> fmt::Result {
+fn question(f: &mut fmt::Formatter<'_>, answer: &hns_probe::Answer) -> fmt::Result {
     let settled = match answer.settled {
         Settled::Yes => "settled",
         Settled::Partly => "partly settled",
@@ -128,7 +164,12 @@ fn question(f: &mut fmt::Formatter<'_>, answer: &inquiry::Answer) -> fmt::Result
     };
     writeln!(f, "\n{:2}. {} [{settled}]", answer.number, answer.question)?;
     let mut line = |style, label: &str, text: &str| {
-        writeln!(f, "    {}  {}", paint(style, format_args!("{label:11}")), plain(text))
+        writeln!(
+            f,
+            "    {}  {}",
+            paint(style, format_args!("{label:11}")),
+            plain(text)
+        )
     };
     for observation in &answer.evidence {
         let (style, verdict) = match observation.verdict {
@@ -138,7 +179,10 @@ fn question(f: &mut fmt::Formatter<'_>, answer: &inquiry::Answer) -> fmt::Result
             Verdict::Contradicts => (BAD, "contradicts"),
         };
         line(style, verdict, &observation.found)?;
-        if let Some(assumed) = observation.assumed.filter(|_| observation.verdict > Verdict::Agrees) {
+        if let Some(assumed) = observation
+            .assumed
+            .filter(|_| observation.verdict > Verdict::Agrees)
+        {
             line(Style::new(), "", &format!("fairlead assumes: {assumed}"))?;
         }
     }

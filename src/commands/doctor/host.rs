@@ -2,13 +2,13 @@
 
 use fairlead_hns::HcnError;
 use fairlead_iptables::Error as IptablesError;
-use fairlead_iptables::snat::Choice;
 use fairlead_model::address::Family;
 use fairlead_nft::Error;
 use fairlead_nft::probe::{Bypass, Interfaces};
+use fairlead_snat::Choice;
 
 use super::report::Finding;
-use super::{PATIENCE, Roles};
+use super::{Roles, TIMEOUT};
 use crate::text::count;
 
 /// By the kernel's answer to a read, since a capability counts only in its own user namespace.
@@ -35,18 +35,25 @@ pub fn kernel(rehearsal: Result<Option<Error>, Error>) -> Finding {
 }
 
 pub fn conntrack(listing: Result<(), Error>) -> Finding {
-    listing.map_or_else(refused, |()| Finding::ok("tracked connections can be listed over netlink"))
+    listing.map_or_else(refused, |()| {
+        Finding::ok("tracked connections can be listed over netlink")
+    })
 }
 
 fn refused(error: Error) -> Finding {
     match error {
-        Error::Feature { attempt, cause, feature } => Finding::failure(
+        Error::Feature {
+            attempt,
+            cause,
+            feature,
+        } => Finding::failure(
             Error::Other { attempt, cause },
             format!("load or build into the kernel {feature}"),
         ),
-        error => {
-            Finding::failure(error, "look in `dmesg` for the cause, and for a module that failed to load")
-        }
+        error => Finding::failure(
+            error,
+            "look in `dmesg` for the cause, and for a module that failed to load",
+        ),
     }
 }
 
@@ -63,20 +70,38 @@ pub fn iptables(choice: Result<Option<Choice>, IptablesError>, roles: Roles) -> 
         IptablesError::NotInstalled | IptablesError::BackendNotInstalled(_) => "install the iptables package",
         _ => "make `iptables -t nat -S` work here; in a container, mount the host's /run/xtables.lock",
     };
-    let note = if roles.snat { "" } else { "; policy needs it only to remove Azure NPM's leftovers" };
+    let note = if roles.snat {
+        ""
+    } else {
+        "; policy needs it only to remove Azure NPM's leftovers"
+    };
     Finding::fault(roles.snat, error, format!("{mend}{note}"))
 }
 
 /// A bridge of veth ports may be Docker's, and pods may have no IPv6. Only their addresses can tell.
 pub fn bridges(interfaces: &Interfaces, knows_pods: bool) -> Vec<Finding> {
     let judge = |bypass: &Bypass| {
-        let Bypass::Bridge { family, .. } = bypass else { return None };
+        let Bypass::Bridge { family, .. } = bypass else {
+            return None;
+        };
         let is_failure = interfaces.of_pods.contains(bypass) || (!knows_pods && *family == Family::V4);
         let family = if *family == Family::V4 { "IPv4" } else { "IPv6" };
-        let doubt = if is_failure { "" } else { ", though no pod is known to send any" };
-        Some(Finding::fault(is_failure, format!("{family} {}{doubt}", bypass.cause()), bypass.remedy()))
+        let doubt = if is_failure {
+            ""
+        } else {
+            ", though no pod is known to send any"
+        };
+        Some(Finding::fault(
+            is_failure,
+            format!("{family} {}{doubt}", bypass.cause()),
+            bypass.remedy(),
+        ))
     };
-    let findings: Vec<_> = interfaces.of_pods.union(&interfaces.of_veth_ports).filter_map(judge).collect();
+    let findings: Vec<_> = interfaces
+        .of_pods
+        .union(&interfaces.of_veth_ports)
+        .filter_map(judge)
+        .collect();
     if findings.is_empty() {
         vec![Finding::ok("no bridge lets pods' traffic bypass nftables")]
     } else {
@@ -99,7 +124,7 @@ pub fn hns(endpoints: Option<Result<usize, HcnError>>) -> Finding {
             "run as an administrator or in a HostProcess pod, and check the service with `Get-Service hns`",
         ),
         None => Finding::failure(
-            format!("HNS did not answer within {} s", PATIENCE.as_secs()),
+            format!("HNS did not answer within {} s", TIMEOUT.as_secs()),
             "check the service with `Get-Service hns`; drain the node before restarting it",
         ),
     }
@@ -111,8 +136,15 @@ mod tests {
 
     #[test]
     fn a_missing_kernel_feature_is_named_in_the_mend() {
-        let error = Error::Feature { attempt: "add a rule".into(), cause: "no".into(), feature: "nft_ct" };
+        let error = Error::Feature {
+            attempt: "add a rule".into(),
+            cause: "no".into(),
+            feature: "nft_ct",
+        };
         let expected = Finding::failure("cannot add a rule: no", "load or build into the kernel nft_ct");
-        assert_eq!([kernel(Err(error.clone())), conntrack(Err(error))], [expected.clone(), expected]);
+        assert_eq!(
+            [kernel(Err(error.clone())), conntrack(Err(error))],
+            [expected.clone(), expected]
+        );
     }
 }

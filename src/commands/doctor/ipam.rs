@@ -5,19 +5,19 @@ use std::path::Path;
 use std::time::Duration;
 
 use fairlead_agent::ipam_preflight as preflight;
-use fairlead_agent::overview::Overview;
 use fairlead_cns::config::{Config, ConfigError, Problem};
 use fairlead_cns::state::{self, Endpoints, StateError};
-use fairlead_model::supply::{Block, Supply};
+use fairlead_model::pool_config::{Block, PoolConfig};
+use fairlead_runtime::overview::Overview;
 
 use super::api::Answers;
 use super::report::{Finding, Report};
-use super::{PATIENCE, in_time, unless};
+use super::{TIMEOUT, in_time, unless};
 use crate::commands::ipam::PoolArgs;
 use crate::text::count;
 
 /// Windows takes two seconds to refuse a connection, even on loopback.
-const CONNECT_PATIENCE: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_millis(500);
 
 pub struct Ipam<'a> {
     args: &'a PoolArgs,
@@ -29,8 +29,16 @@ pub struct Ipam<'a> {
 impl<'a> Ipam<'a> {
     pub fn new(args: &'a PoolArgs) -> Self {
         match args.read_cns_config() {
-            Ok(cns) => Self { args, cns, fault: None },
-            Err(fault) => Self { args, cns: Config::default(), fault: Some(fault) },
+            Ok(cns) => Self {
+                args,
+                cns,
+                fault: None,
+            },
+            Err(fault) => Self {
+                args,
+                cns: Config::default(),
+                fault: Some(fault),
+            },
         }
     }
 
@@ -39,9 +47,15 @@ impl<'a> Ipam<'a> {
         report.add("cns-config", [unless(not_azure, || self.config())]);
         report.add("pool", [self.pool(answers)]);
         report.add("survey", [survey()]);
-        report.add("azure-state", not_azure.map_or_else(|| self.files(), |why| vec![Finding::skipped(why)]));
+        report.add(
+            "azure-state",
+            not_azure.map_or_else(|| self.files(), |why| vec![Finding::skipped(why)]),
+        );
         let port = self.args.listen().map(|address| port(address, state_dir));
-        report.add("ipam-listen", [port.unwrap_or_else(|| Finding::skipped("CNS's API is not served"))]);
+        report.add(
+            "ipam-listen",
+            [port.unwrap_or_else(|| Finding::skipped("CNS's API is not served"))],
+        );
     }
 
     fn config(&self) -> Finding {
@@ -52,9 +66,10 @@ impl<'a> Ipam<'a> {
             (Some(fault), _) => {
                 Finding::failure(fault, "give --cns-config the file that Azure CNS runs with")
             }
-            (None, Some(path)) => {
-                Finding::ok(format!("fairlead has every mode that {} asks for", path.display()))
-            }
+            (None, Some(path)) => Finding::ok(format!(
+                "fairlead has every mode that {} asks for",
+                path.display()
+            )),
             (None, None) => Finding::skipped("no --cns-config was given"),
         }
     }
@@ -64,7 +79,9 @@ impl<'a> Ipam<'a> {
             Ok(asked) => asked,
             Err(why) => return Finding::skipped(why),
         };
-        let Ok(Some(node)) = &asked.found else { return Finding::skipped("the Node is not known") };
+        let Ok(Some(node)) = &asked.found else {
+            return Finding::skipped("the Node is not known");
+        };
         let (source, mend) = match self.args.is_from_azure() {
             true => (
                 "the NodeNetworkConfig has",
@@ -76,7 +93,7 @@ impl<'a> Ipam<'a> {
             ),
         };
         let supply = asked.network_config.clone().and_then(|config| {
-            preflight::first_supply(self.args.pool(), &self.cns, node.clone(), config)
+            preflight::first_pool_config(self.args.pool(), &self.cns, node.clone(), config)
                 .map_err(|awaited| format!("the role would wait for {awaited}"))
         });
         match supply.as_ref().map(describe) {
@@ -116,16 +133,21 @@ fn survey() -> Finding {
     match in_time(preflight::survey) {
         Some(Ok(number)) => Finding::ok(format!("addresses that this node's sandboxes hold: {number}")),
         Some(Err(error)) => Finding::failure(error, mend),
-        None => Finding::failure(format!("the survey did not end within {} s", PATIENCE.as_secs()), mend),
+        None => Finding::failure(
+            format!("the survey did not end within {} s", TIMEOUT.as_secs()),
+            mend,
+        ),
     }
 }
 
 /// By connecting: to bind it, even for a moment, could keep CNS or the agent from starting.
 fn port(address: SocketAddr, state_dir: &Path) -> Finding {
-    if TcpStream::connect_timeout(&address, CONNECT_PATIENCE).is_err() {
+    if TcpStream::connect_timeout(&address, CONNECT_TIMEOUT).is_err() {
         Finding::ok(format!("nothing listens on {address}"))
     } else if Overview::read(state_dir).is_ok_and(|agent| agent.ipam.is_some()) {
-        Finding::ok(format!("{address} is served, and the running agent hands out the addresses"))
+        Finding::ok(format!(
+            "{address} is served, and the running agent hands out the addresses"
+        ))
     } else {
         Finding::warning(
             format!("another program listens on {address}, and the ipam role stands by while it does"),
@@ -135,17 +157,22 @@ fn port(address: SocketAddr, state_dir: &Path) -> Finding {
 }
 
 /// Such as "253 IPv4 and over 4294967295 IPv6 addresses". `None` if there are none.
-fn describe(supply: &Supply) -> Option<String> {
+fn describe(supply: &PoolConfig) -> Option<String> {
     let of_family = |(name, is_v4)| {
         let blocks = supply.containers.iter().flat_map(|container| &container.blocks);
-        let sizes = blocks.filter(|block| block.addresses.start().is_ipv4() == is_v4).map(size);
+        let sizes = blocks
+            .filter(|block| block.addresses.start().is_ipv4() == is_v4)
+            .map(size);
         match u32::try_from(sizes.fold(0, u128::saturating_add)) {
             Ok(0) => None,
             Ok(total) => Some(format!("{total} {name}")),
             Err(_) => Some(format!("over {} {name}", u32::MAX)),
         }
     };
-    let sizes: Vec<_> = [("IPv4", true), ("IPv6", false)].into_iter().filter_map(of_family).collect();
+    let sizes: Vec<_> = [("IPv4", true), ("IPv6", false)]
+        .into_iter()
+        .filter_map(of_family)
+        .collect();
     (!sizes.is_empty()).then(|| format!("{} addresses", sizes.join(" and ")))
 }
 

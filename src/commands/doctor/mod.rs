@@ -17,11 +17,11 @@ use std::time::Duration;
 
 use fairlead_hns::{Done, Hcn, HcnError, Job};
 use fairlead_iptables::Error as IptablesError;
-use fairlead_iptables::snat::{Choice, Mode, Reconciler};
+use fairlead_k8s::cluster::{Connection, Right, TaintKey};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
 use fairlead_nft::probe::{self, ChainName};
-use fairlead_source::cluster::{Connection, Right, TaintKey};
+use fairlead_snat::{Choice, Mode, Reconciler};
 
 use self::ipam::Ipam;
 use self::report::{Finding, Report};
@@ -33,7 +33,7 @@ use crate::output::{Answer, OutputArgs};
 use crate::progress;
 
 /// How long the API server, and HNS, may take to answer.
-const PATIENCE: Duration = Duration::from_secs(8);
+const TIMEOUT: Duration = Duration::from_secs(8);
 const IS_LINUX: bool = cfg!(target_os = "linux");
 
 /// Check whether this node can run the agent, and say how to mend what is wrong
@@ -68,7 +68,7 @@ pub struct Args {
     #[command(flatten)]
     output: OutputArgs,
 
-    /// The state folder of an agent that may be running, whose status is then checked too
+    /// The state directory of an agent that may be running, whose status is then checked too
     #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
@@ -118,13 +118,20 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         snat: has(RoleName::Snat) || (IS_LINUX && ipam.as_ref().is_some_and(|ipam| ipam.cns.program_snat)),
         replaces_cns: ipam.is_some() && args.pool.is_from_azure(),
     };
-    let connection = Connection { server: args.api_server.clone(), ..args.cluster.connection() };
+    let connection = Connection {
+        server: args.api_server.clone(),
+        ..args.cluster.connection()
+    };
     let rights = args.rights(roles, ipam.as_ref());
     let answers = api::ask(&connection, &rights, args.node.as_deref(), roles)?;
     let report = progress::during("Examining the node".into(), || {
         let mut report = Report::default();
-        let chains =
-            examine_node(&mut report, roles, &args.to_node.ports(), answers.pods().unwrap_or_default());
+        let chains = examine_node(
+            &mut report,
+            roles,
+            &args.to_node.ports(),
+            answers.pods().unwrap_or_default(),
+        );
         report.add("api-server", [cluster::server(&answers)]);
         report.add("rbac", [cluster::rights(&answers)]);
         report.add("node", [cluster::node(&answers, roles)]);
@@ -132,14 +139,26 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             report.add("policy-kinds", cluster::policy_kinds(&answers));
             report.unsupported = answers.unsupported().and_then(|listed| listed.clone().ok());
         }
-        ipam.iter().for_each(|ipam| ipam.examine(&mut report, &answers, &args.state_dir));
+        ipam.iter()
+            .for_each(|ipam| ipam.examine(&mut report, &answers, &args.state_dir));
         report.add("rivals", rivals::judge(roles, answers.pods(), chains.as_deref()));
-        let names = [("policy", roles.policy), ("snat", roles.snat), ("ipam", ipam.is_some())];
+        let names = [
+            ("policy", roles.policy),
+            ("snat", roles.snat),
+            ("ipam", ipam.is_some()),
+        ];
         let expected = agent::Expected {
             node: args.node.as_deref(),
-            roles: names.into_iter().filter(|(_, is_wanted)| *is_wanted).map(|(name, _)| name).collect(),
+            roles: names
+                .into_iter()
+                .filter(|(_, is_wanted)| *is_wanted)
+                .map(|(name, _)| name)
+                .collect(),
         };
-        report.add("agent", agent::examine(&args.state_dir, &expected, chains.as_deref()));
+        report.add(
+            "agent",
+            agent::examine(&args.state_dir, &expected, chains.as_deref()),
+        );
         report
     });
     args.output.print(&report)?;
@@ -159,16 +178,32 @@ fn examine_node(
         report.add("hns", [unless(not_policy, || host::hns(count_endpoints(hcn)))]);
     }
     let chains = probe::chains();
-    report.add("capability", [unless(not_linux, || host::capability(chains.as_ref().err()))]);
+    report.add(
+        "capability",
+        [unless(not_linux, || host::capability(chains.as_ref().err()))],
+    );
 
     let unneeded = not_linux.or(not_policy);
     let is_refused = matches!(chains, Err(fairlead_nft::Error::Capability { .. }));
     let forbidden = is_refused.then_some("cannot be checked without CAP_NET_ADMIN");
-    report.add("kernel", [unless(unneeded.or(forbidden), || host::kernel(probe::rules(allow_to_node)))]);
-    report.add("conntrack", [unless(unneeded.or(forbidden), || host::conntrack(probe::conntrack()))]);
+    report.add(
+        "kernel",
+        [unless(unneeded.or(forbidden), || {
+            host::kernel(probe::rules(allow_to_node))
+        })],
+    );
+    report.add(
+        "conntrack",
+        [unless(unneeded.or(forbidden), || {
+            host::conntrack(probe::conntrack())
+        })],
+    );
     let only_ipam = (!roles.policy).then_some("only for the policy and snat roles");
     let no_iptables = not_linux.or(only_ipam).filter(|_| !roles.snat).or(forbidden);
-    report.add("iptables", [unless(no_iptables, || host::iptables(choose_backend(), roles))]);
+    report.add(
+        "iptables",
+        [unless(no_iptables, || host::iptables(choose_backend(), roles))],
+    );
 
     let pods = pods.iter().filter(|pod| pod.is_on_pod_network());
     let addresses: Vec<IpAddr> = pods.flat_map(|pod| pod.addresses.iter().copied()).collect();
@@ -185,27 +220,52 @@ fn examine_node(
         }
         Err(why) => {
             for name in ["bridges", "cilium", "node-local-dns"] {
-                report.add(name, [if unneeded.is_some() { Finding::skipped(why) } else { unchecked(why) }]);
+                report.add(
+                    name,
+                    [if unneeded.is_some() {
+                        Finding::skipped(why)
+                    } else {
+                        unchecked(why)
+                    }],
+                );
             }
         }
     }
 
-    let in_filter = |chain| ChainName { table: "filter".into(), chain };
+    let in_filter = |chain| ChainName {
+        table: "filter".into(),
+        chain,
+    };
     let chains = chains.ok().filter(|_| roles.policy)?;
     let legacy = fairlead_iptables::legacy_chains("filter").unwrap_or_else(|error| {
         // The `iptables` check reports missing programs.
-        if !matches!(error, IptablesError::NotInstalled | IptablesError::BackendNotInstalled(_)) {
-            report
-                .add("rivals", [Finding::skipped(format!("the legacy filter table was not read: {error}"))]);
+        if !matches!(
+            error,
+            IptablesError::NotInstalled | IptablesError::BackendNotInstalled(_)
+        ) {
+            report.add(
+                "rivals",
+                [Finding::skipped(format!(
+                    "the legacy filter table was not read: {error}"
+                ))],
+            );
         }
         Vec::new()
     });
-    Some(chains.into_iter().chain(legacy.into_iter().map(in_filter)).collect())
+    Some(
+        chains
+            .into_iter()
+            .chain(legacy.into_iter().map(in_filter))
+            .collect(),
+    )
 }
 
 /// A check that the node needs, and that could not be made.
 fn unchecked(why: impl std::fmt::Display) -> Finding {
-    Finding::failure(format!("cannot be checked: {why}"), "run in the node's network, with /proc and netlink")
+    Finding::failure(
+        format!("cannot be checked: {why}"),
+        "run in the node's network, with /proc and netlink",
+    )
 }
 
 fn unless(why_not: Option<&str>, check: impl FnOnce() -> Finding) -> Finding {
@@ -220,7 +280,9 @@ fn choose_backend() -> Result<Option<Choice>, fairlead_iptables::Error> {
 
 /// `None` if HNS does not answer.
 fn count_endpoints(hcn: std::sync::Arc<dyn Hcn>) -> Option<Result<usize, HcnError>> {
-    let Done::Listed(endpoints) = in_time(move || Job::List.run(&*hcn))? else { return None };
+    let Done::Listed(endpoints) = in_time(move || Job::List.run(&*hcn))? else {
+        return None;
+    };
     Some(endpoints.map(|endpoints| endpoints.len()))
 }
 
@@ -228,5 +290,5 @@ fn count_endpoints(hcn: std::sync::Arc<dyn Hcn>) -> Option<Result<usize, HcnErro
 fn in_time<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (sender, answer) = mpsc::channel();
     std::thread::spawn(move || _ = sender.send(work()));
-    answer.recv_timeout(PATIENCE).ok()
+    answer.recv_timeout(TIMEOUT).ok()
 }

@@ -28,11 +28,18 @@ pub struct Finding {
 
 impl Finding {
     pub fn ok(found: impl Display) -> Self {
-        Self { status: Status::Ok, found: found.to_string(), mend: None }
+        Self {
+            status: Status::Ok,
+            found: found.to_string(),
+            mend: None,
+        }
     }
 
     pub fn skipped(why: impl Display) -> Self {
-        Self { status: Status::Skipped, ..Self::ok(why) }
+        Self {
+            status: Status::Skipped,
+            ..Self::ok(why)
+        }
     }
 
     pub fn warning(found: impl Display, mend: impl Display) -> Self {
@@ -44,8 +51,16 @@ impl Finding {
     }
 
     pub fn fault(is_failure: bool, found: impl Display, mend: impl Display) -> Self {
-        let status = if is_failure { Status::Failure } else { Status::Warning };
-        Self { status, found: found.to_string(), mend: Some(mend.to_string()) }
+        let status = if is_failure {
+            Status::Failure
+        } else {
+            Status::Warning
+        };
+        Self {
+            status,
+            found: found.to_string(),
+            mend: Some(mend.to_string()),
+        }
     }
 }
 
@@ -87,7 +102,12 @@ impl Report {
 
 impl Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let width = self.checks.iter().map(|check| check.name.len()).max().unwrap_or_default();
+        let width = self
+            .checks
+            .iter()
+            .map(|check| check.name.len())
+            .max()
+            .unwrap_or_default();
         for Check { name, finding } in &self.checks {
             let (style, status) = match finding.status {
                 Status::Ok => (GOOD, "ok"),

@@ -39,7 +39,11 @@ const RIVALS: [Rival; 7] = [
     },
     Rival {
         name: "Calico",
-        labels: &[("k8s-app", "calico-node"), ("k8s-app", "calico-node-windows"), ("k8s-app", "canal")],
+        labels: &[
+            ("k8s-app", "calico-node"),
+            ("k8s-app", "calico-node-windows"),
+            ("k8s-app", "canal"),
+        ],
         chain_prefixes: &["cali-"],
         table: Some("calico"),
         threat: Threat::Enforces,
@@ -55,7 +59,10 @@ const RIVALS: [Rival; 7] = [
     },
     Rival {
         name: "kube-network-policies",
-        labels: &[("app", "kube-network-policies"), ("k8s-app", "kube-network-policies")],
+        labels: &[
+            ("app", "kube-network-policies"),
+            ("k8s-app", "kube-network-policies"),
+        ],
         chain_prefixes: &[],
         table: Some("kube-network-policies"),
         threat: Threat::Enforces,
@@ -116,7 +123,10 @@ pub fn judge(roles: Roles, pods: Result<&[Pod], &str>, chains: Option<&[ChainNam
 
 impl Rival {
     fn judge(&self, pods: &[Pod], chains: &[ChainName]) -> Option<Finding> {
-        let pod = pods.iter().find(|pod| self.owns(pod)).map(|pod| format!("the pod {}", pod.name));
+        let pod = pods
+            .iter()
+            .find(|pod| self.owns(pod))
+            .map(|pod| format!("the pod {}", pod.name));
         let rules = chains.iter().find_map(|chain| self.sign_in(chain));
         let (is_failure, effect) = match (self.threat, rules.is_some()) {
             (Threat::Enforces, _) | (Threat::MayEnforce, true) => (true, "it enforces NetworkPolicy too"),
@@ -125,8 +135,15 @@ impl Rival {
             (Threat::MayWriteSnat, _) => (false, "it may write the same SNAT chain"),
             (Threat::HandsOutAddresses, _) => (false, "the ipam role stands by while it does"),
         };
-        let signs = pod.into_iter().chain(rules).reduce(|pod, rules| format!("{pod} and {rules}"))?;
-        Some(Finding::fault(is_failure, format!("{} has {signs} here, and {effect}", self.name), self.mend))
+        let signs = pod
+            .into_iter()
+            .chain(rules)
+            .reduce(|pod, rules| format!("{pod} and {rules}"))?;
+        Some(Finding::fault(
+            is_failure,
+            format!("{} has {signs} here, and {effect}", self.name),
+            self.mend,
+        ))
     }
 
     /// Any workload can take a label, but none of these works outside the node's network.
@@ -137,7 +154,10 @@ impl Rival {
         if self.threat == Threat::HandsOutAddresses {
             return pod.is_azure_cns();
         }
-        let is_labelled = self.labels.iter().any(|(key, value)| pod.labels.get(key) == Some(value));
+        let is_labelled = self
+            .labels
+            .iter()
+            .any(|(key, value)| pod.labels.get(key) == Some(value));
         is_labelled && pod.host_network && pod.lifecycle != Lifecycle::Finished
     }
 

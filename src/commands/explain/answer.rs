@@ -2,11 +2,11 @@
 
 use std::fmt;
 
+use fairlead_manifests::{Place, Snapshot};
 use fairlead_model::ObjectName;
 use fairlead_model::policy::{Direction, Origin};
-use fairlead_policy::questions::{Miss, PeerMiss, Scene, nearest_miss};
-use fairlead_policy::{Connection, Party, Reason, evaluate};
-use fairlead_source::manifests::{Place, Snapshot};
+use fairlead_policy_analysis::{Miss, PeerMiss, Scene, nearest_miss};
+use fairlead_policy_engine::{Connection, Reason, TrafficPeer, evaluate};
 use serde::Serialize;
 
 use super::target::Target;
@@ -65,16 +65,25 @@ impl Explanation {
         to: &Target<'_>,
         connections: &[Connection<'_>],
     ) -> Option<Self> {
-        let judged: Vec<_> =
-            connections.iter().map(|connection| (connection, evaluate(&scene.cluster, connection))).collect();
+        let judged: Vec<_> = connections
+            .iter()
+            .map(|connection| (connection, evaluate(&scene.cluster, connection)))
+            .collect();
         let to_another = || judged.iter().filter(|(connection, _)| !is_to_itself(connection));
-        let (connection, verdict) =
-            to_another().min_by_key(|(_, verdict)| verdict.allowed()).or(judged.first())?;
+        let (connection, verdict) = to_another()
+            .min_by_key(|(_, verdict)| verdict.allowed())
+            .or(judged.first())?;
         let side = |direction, reason| {
-            Side::new(snapshot, direction, reason, || nearest_miss(&scene.cluster, connection, direction))
+            Side::new(snapshot, direction, reason, || {
+                nearest_miss(&scene.cluster, connection, direction)
+            })
         };
         let port = service(connection);
-        let onward = if matches!(to, Target::Service(..)) { "its pods' " } else { "" };
+        let onward = if matches!(to, Target::Service(..)) {
+            "its pods' "
+        } else {
+            ""
+        };
         Some(Self {
             allowed: verdict.allowed(),
             partly_allowed: !verdict.allowed() && to_another().any(|(_, verdict)| verdict.allowed()),
@@ -89,19 +98,23 @@ impl Explanation {
 }
 
 fn is_to_itself(connection: &Connection<'_>) -> bool {
-    matches!((connection.from, connection.to), (Party::Pod(from, _), Party::Pod(to, _)) if from.uid == to.uid)
+    matches!((connection.from, connection.to), (TrafficPeer::Pod(from, _), TrafficPeer::Pod(to, _)) if from.uid == to.uid)
 }
 
 pub fn service(connection: &Connection<'_>) -> String {
-    format!("{}/{}", connection.port, connection.protocol.name().to_lowercase())
+    format!(
+        "{}/{}",
+        connection.port,
+        connection.protocol.name().to_lowercase()
+    )
 }
 
-pub fn describe(party: Party<'_>) -> String {
+pub fn describe(party: TrafficPeer<'_>) -> String {
     match party {
-        Party::Pod(pod, None) => pod.name.to_string(),
-        Party::Pod(pod, Some(address)) => format!("{} ({address})", pod.name),
-        Party::Node(name, address) => format!("node {name} ({address})"),
-        Party::Outside(address) => address.to_string(),
+        TrafficPeer::Pod(pod, None) => pod.name.to_string(),
+        TrafficPeer::Pod(pod, Some(address)) => format!("{} ({address})", pod.name),
+        TrafficPeer::Node(name, address) => format!("node {name} ({address})"),
+        TrafficPeer::Outside(address) => address.to_string(),
     }
 }
 
@@ -115,7 +128,12 @@ impl Side {
         let source = |policy: &ObjectName, rule: Option<usize>| {
             let Place { file, line } = snapshot.place(policy, rule.map(|index| (direction, index)));
             let rule = rule.map(|index| format!("spec.{}[{index}]", direction.name()));
-            Source { policy: policy.to_string(), rule, file: file.as_deref().map(Into::into), line }
+            Source {
+                policy: policy.to_string(),
+                rule,
+                file: file.as_deref().map(Into::into),
+                line,
+            }
         };
         let (code, summary) = match reason {
             Reason::NotSubject => ("not-subject", "policies apply only to pods on the pod network"),
@@ -138,8 +156,10 @@ impl Side {
             nearest_miss: None,
         };
         if let Reason::Allowed(origins) = reason {
-            side.allowed_by =
-                origins.iter().map(|origin| source(&origin.policy, Some(origin.rule))).collect();
+            side.allowed_by = origins
+                .iter()
+                .map(|origin| source(&origin.policy, Some(origin.rule)))
+                .collect();
         } else if let Reason::Denied(policies) = reason {
             side.isolated_by = policies.iter().map(|policy| source(policy, None)).collect();
             side.nearest_miss = miss().map(|(miss, at)| NearMiss {
@@ -154,12 +174,18 @@ impl Side {
 fn words(miss: &Miss) -> String {
     match miss {
         Miss::Port { open, undeclared } => {
-            let names =
-                text::some_of(undeclared.iter().map(|port| format!("{} ({})", port.name, port.protocol)));
+            let names = text::some_of(
+                undeclared
+                    .iter()
+                    .map(|port| format!("{} ({})", port.name, port.protocol)),
+            );
             let named = (!undeclared.is_empty())
                 .then(|| format!("the port named {names}, which the destination does not declare"));
-            let parts: Vec<_> =
-                (!open.is_empty()).then(|| open.to_string()).into_iter().chain(named).collect();
+            let parts: Vec<_> = (!open.is_empty())
+                .then(|| open.to_string())
+                .into_iter()
+                .chain(named)
+                .collect();
             if parts.is_empty() {
                 "right peer, but no valid port".into()
             } else {
@@ -193,14 +219,24 @@ fn words(miss: &Miss) -> String {
 impl fmt::Display for Explanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = |allowed, yes, no| if allowed { paint(GOOD, yes) } else { paint(BAD, no) };
-        let denied = if self.partly_allowed { "Partly denied" } else { "Denied" };
-        writeln!(f, "{}: {}", verdict(self.allowed, "Allowed", denied), plain(&self.question))?;
+        let denied = if self.partly_allowed {
+            "Partly denied"
+        } else {
+            "Denied"
+        };
+        writeln!(
+            f,
+            "{}: {}",
+            verdict(self.allowed, "Allowed", denied),
+            plain(&self.question)
+        )?;
         if self.partly_allowed {
             writeln!(f, "Some pods or address families are allowed. This one is not.")?;
         }
-        for (heading, party, side) in
-            [("Egress from", &self.from, &self.egress), ("Ingress to", &self.to, &self.ingress)]
-        {
+        for (heading, party, side) in [
+            ("Egress from", &self.from, &self.egress),
+            ("Ingress to", &self.to, &self.ingress),
+        ] {
             writeln!(
                 f,
                 "\n{heading} {}: {}, as {}",
@@ -208,8 +244,12 @@ impl fmt::Display for Explanation {
                 verdict(side.allowed, "allowed", "denied"),
                 side.summary
             )?;
-            side.allowed_by.iter().try_for_each(|source| writeln!(f, "  allowed by    {source}"))?;
-            side.isolated_by.iter().try_for_each(|source| writeln!(f, "  isolated by   {source}"))?;
+            side.allowed_by
+                .iter()
+                .try_for_each(|source| writeln!(f, "  allowed by    {source}"))?;
+            side.isolated_by
+                .iter()
+                .try_for_each(|source| writeln!(f, "  isolated by   {source}"))?;
             if let Some(NearMiss { source, message }) = &side.nearest_miss {
                 writeln!(f, "  nearest miss  {source}\n                {}", plain(message))?;
             }
@@ -222,7 +262,12 @@ impl fmt::Display for Source {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&plain(&self.policy))?;
         self.rule.iter().try_for_each(|rule| write!(f, " {rule}"))?;
-        let place = Place { file: self.file.as_deref().map(Into::into), line: self.line };
-        self.file.iter().try_for_each(|_| write!(f, " ({})", plain(&place)))
+        let place = Place {
+            file: self.file.as_deref().map(Into::into),
+            line: self.line,
+        };
+        self.file
+            .iter()
+            .try_for_each(|_| write!(f, " ({})", plain(&place)))
     }
 }

@@ -4,15 +4,15 @@ use std::fmt;
 
 use anyhow::{Context, ensure};
 use fairlead_model::policy::ByDirection;
-use fairlead_model::report::Held;
-use fairlead_policy::Connection;
+use fairlead_model::report::InstalledVerdict;
+use fairlead_policy_engine::Connection;
 use serde::Serialize;
 
 use super::answer::{describe, service};
 use crate::text::{BAD, CAUTION, GOOD, paint, plain};
 
 /// On Linux, the rules are read again for each.
-const MOST_PAIRS: usize = 256;
+const MAX_PAIRS: usize = 256;
 
 #[derive(Serialize)]
 pub struct LiveExplanation {
@@ -36,13 +36,23 @@ impl LiveExplanation {
     /// Shows a refused connection if there is one, and else one that a rule decides.
     pub fn new(connections: &[Connection<'_>]) -> anyhow::Result<Self> {
         ensure!(
-            connections.len() <= MOST_PAIRS,
-            "--live judges up to {MOST_PAIRS} pairs of addresses; name a pod"
+            connections.len() <= MAX_PAIRS,
+            "--live judges up to {MAX_PAIRS} pairs of addresses; name a pod"
         );
-        let on_windows = fairlead_hns::system().map(|hcn| fairlead_hns::Judge::read(&*hcn)).transpose()?;
+        let on_windows = fairlead_hns::system()
+            .map(|hcn| fairlead_hns::Judge::read(&*hcn))
+            .transpose()?;
         let mut answers = Vec::new();
-        for connection @ Connection { from, to, protocol, port } in connections {
-            let Some((client, server)) = from.address().zip(to.address()) else { continue };
+        for connection @ Connection {
+            from,
+            to,
+            protocol,
+            port,
+        } in connections
+        {
+            let Some((client, server)) = from.address().zip(to.address()) else {
+                continue;
+            };
             let ByDirection { ingress, egress } = match &on_windows {
                 Some(judge) => judge.connection(client, server, *protocol, *port),
                 None => fairlead_nft::judge(client, server, *protocol, *port)?,
@@ -58,9 +68,12 @@ impl LiveExplanation {
                 ingress,
             });
         }
-        let most_telling = answers
-            .into_iter()
-            .min_by_key(|answer| (answer.allowed, answer.egress.by.is_none() && answer.ingress.by.is_none()));
+        let most_telling = answers.into_iter().min_by_key(|answer| {
+            (
+                answer.allowed,
+                answer.egress.by.is_none() && answer.ingress.by.is_none(),
+            )
+        });
         most_telling.context("--live needs an address at both ends, of one family")
     }
 
@@ -70,12 +83,18 @@ impl LiveExplanation {
     }
 }
 
-impl From<Option<Held>> for Side {
-    fn from(held: Option<Held>) -> Self {
-        held.map_or(Self { allowed: Some(true), by: None }, |Held { allowed, by }| Self {
-            allowed,
-            by: Some(by),
-        })
+impl From<Option<InstalledVerdict>> for Side {
+    fn from(held: Option<InstalledVerdict>) -> Self {
+        held.map_or(
+            Self {
+                allowed: Some(true),
+                by: None,
+            },
+            |InstalledVerdict { allowed, by }| Self {
+                allowed,
+                by: Some(by),
+            },
+        )
     }
 }
 
@@ -98,9 +117,9 @@ impl fmt::Display for LiveExplanation {
                 writeln!(f, "{heading}: no rule of this node applies")?;
                 continue;
             };
-            let verdict = side
-                .allowed
-                .map_or("cannot be told, for", |allowed| if allowed { "allowed by" } else { "denied by" });
+            let verdict = side.allowed.map_or("cannot be told, for", |allowed| {
+                if allowed { "allowed by" } else { "denied by" }
+            });
             writeln!(f, "{heading}: {verdict} {by}")?;
         }
         Ok(())

@@ -8,14 +8,14 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use anyhow::{Context, bail, ensure};
+use fairlead_manifests::Purpose;
 use fairlead_model::Uid;
 use fairlead_model::address::parse_address;
 use fairlead_model::inventory::{PortRef, Service, ServicePort};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::{PortName, Protocol};
-use fairlead_policy::questions::{Scene, address_pairs};
-use fairlead_policy::{Connection, Party};
-use fairlead_source::manifests::Purpose;
+use fairlead_policy_analysis::{Scene, address_pairs};
+use fairlead_policy_engine::{Connection, TrafficPeer};
 
 use self::answer::Explanation;
 use self::live::LiveExplanation;
@@ -66,13 +66,16 @@ pub struct Args {
 /// A party with no address chosen yet, and those that it could use.
 #[derive(Clone)]
 struct Candidate<'a> {
-    party: Party<'a>,
+    party: TrafficPeer<'a>,
     addresses: Vec<IpAddr>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     // The node's rules know only addresses, so two of them need no cluster, which may be down.
-    let needs_names = !args.live || [&args.from, &args.to].iter().any(|end| parse_address(end).is_err());
+    let needs_names = !args.live
+        || [&args.from, &args.to]
+            .iter()
+            .any(|end| parse_address(end).is_err());
     let reading = if needs_names {
         args.input.read(Purpose::Questions, args.namespace.as_deref())?
     } else {
@@ -80,8 +83,15 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     let snapshot = input::finish(reading.reader)?;
     let scene = input::scene(&snapshot, args.to_node.ports());
-    let names = Names { snapshot: &snapshot, scene: &scene, namespace: &reading.namespace };
-    let (from, to) = (names.resolve(&args.from).context("--from")?, names.resolve(&args.to).context("--to")?);
+    let names = Names {
+        snapshot: &snapshot,
+        scene: &scene,
+        namespace: &reading.namespace,
+    };
+    let (from, to) = (
+        names.resolve(&args.from).context("--from")?,
+        names.resolve(&args.to).context("--to")?,
+    );
     ensure!(
         !matches!(from, Target::Service(..)),
         "--from: a Service sends nothing; name a pod or a workload"
@@ -93,14 +103,22 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     sources.extend(replica.iter().map(|pod| Candidate::of(pod, None)));
     // Pods that policy cannot tell apart may still be on different nodes.
     let keep_all = args.live
-        || sources.iter().chain(servers.iter().map(|(server, ..)| server)).any(Candidate::is_a_node);
+        || sources
+            .iter()
+            .chain(servers.iter().map(|(server, ..)| server))
+            .any(Candidate::is_a_node);
     let sources = distinct(&scene, sources.into_iter().map(|source| (source, ())), keep_all);
     for (server, (protocol, port)) in distinct(&scene, servers.into_iter(), keep_all) {
         for (client, ()) in &sources {
             let pairs = address_pairs(&client.addresses, &server.addresses).into_iter();
             for (from, to) in pairs.filter(|pair| pair.0.or(pair.1).is_none_or(|address| to.serves(address)))
             {
-                connections.push(Connection { from: client.at(from), to: server.at(to), protocol, port });
+                connections.push(Connection {
+                    from: client.at(from),
+                    to: server.at(to),
+                    protocol,
+                    port,
+                });
             }
         }
     }
@@ -108,33 +126,42 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         let explanation = LiveExplanation::new(&connections)?;
         Unsupported(&snapshot.unsupported).warn();
         args.output.print(&explanation)?;
-        ensure!(!explanation.is_undecided(), "the node holds a rule that cannot be followed");
+        ensure!(
+            !explanation.is_undecided(),
+            "the node holds a rule that cannot be followed"
+        );
         return Ok(Answer::from(explanation.allowed));
     }
     let explanation = Explanation::new(&snapshot, &scene, [&args.from, &args.to], &to, &connections);
     let explanation = explanation.context("the two ends have no address family in common")?;
-    args.output.print(&Unsupported(&snapshot.unsupported).after(&explanation))?;
+    args.output
+        .print(&Unsupported(&snapshot.unsupported).after(&explanation))?;
     Ok(Answer::from(explanation.allowed))
 }
 
 impl<'a> Candidate<'a> {
     fn of(pod: &'a Pod, address: Option<IpAddr>) -> Self {
         Self {
-            party: Party::Pod(pod, None),
+            party: TrafficPeer::Pod(pod, None),
             addresses: address.map_or_else(|| pod.addresses.to_vec(), |address| vec![address]),
         }
     }
 
     fn pod(&self) -> Option<&'a Pod> {
-        if let Party::Pod(pod, _) = self.party { Some(pod) } else { None }
+        if let TrafficPeer::Pod(pod, _) = self.party {
+            Some(pod)
+        } else {
+            None
+        }
     }
 
     fn is_a_node(&self) -> bool {
-        matches!(self.party, Party::Node(..)) || self.pod().is_some_and(|pod| pod.host_network)
+        matches!(self.party, TrafficPeer::Node(..)) || self.pod().is_some_and(|pod| pod.host_network)
     }
 
-    fn at(&self, address: Option<IpAddr>) -> Party<'a> {
-        self.pod().map_or(self.party, |pod| Party::Pod(pod, address))
+    fn at(&self, address: Option<IpAddr>) -> TrafficPeer<'a> {
+        self.pod()
+            .map_or(self.party, |pod| TrafficPeer::Pod(pod, address))
     }
 }
 
@@ -142,10 +169,16 @@ fn candidates<'a>(target: &Target<'a>) -> Vec<Candidate<'a>> {
     match *target {
         Target::Pods(ref pods, address) => pods.iter().map(|pod| Candidate::of(pod, address)).collect(),
         Target::Node(name, address) => {
-            vec![Candidate { party: Party::Node(name, address), addresses: vec![address] }]
+            vec![Candidate {
+                party: TrafficPeer::Node(name, address),
+                addresses: vec![address],
+            }]
         }
         Target::Outside(address) => {
-            vec![Candidate { party: Party::Outside(address), addresses: vec![address] }]
+            vec![Candidate {
+                party: TrafficPeer::Outside(address),
+                addresses: vec![address],
+            }]
         }
         Target::Service(..) => Vec::new(),
     }
@@ -156,9 +189,16 @@ fn second_replica(scene: &Scene<'_>, from: &Target<'_>) -> Option<Pod> {
     let Target::Pods(pods, _) = from else { return None };
     let [pod] = pods[..] else { return None };
     // A StatefulSet has a template for each pod, under that pod's name.
-    let mut namesakes = scene.inventory.workloads.iter().filter(|workload| workload.name.name == pod.name);
+    let mut namesakes = scene
+        .inventory
+        .workloads
+        .iter()
+        .filter(|workload| workload.name.name == pod.name);
     let is_template = namesakes.any(|workload| workload.templates.contains(pod));
-    is_template.then(|| Pod { uid: Uid::new("another replica"), ..pod.clone() })
+    is_template.then(|| Pod {
+        uid: Uid::new("another replica"),
+        ..pod.clone()
+    })
 }
 
 /// Leaves out pods that are judged as another is. Two of each stay, so that a pod is never paired only
@@ -226,7 +266,10 @@ fn servers<'a>(
         Some((server, found?))
     };
     let servers: Vec<_> = candidates(to).into_iter().filter_map(with_port).collect();
-    ensure!(!servers.is_empty(), "--port: the destination has no port of that name");
+    ensure!(
+        !servers.is_empty(),
+        "--port: the destination has no port of that name"
+    );
     Ok(servers)
 }
 
@@ -235,29 +278,46 @@ fn service_port<'a>(
     asked: Option<&(PortRef, Option<Protocol>)>,
 ) -> anyhow::Result<&'a ServicePort> {
     let is_asked = |port: &&ServicePort| {
-        let Some((asked, protocol)) = asked else { return service.ports.len() == 1 };
+        let Some((asked, protocol)) = asked else {
+            return service.ports.len() == 1;
+        };
         protocol.is_none_or(|protocol| protocol == port.protocol)
             && match asked {
                 PortRef::Number(number) => *number == port.number,
                 PortRef::Name(name) => port.name.as_ref() == Some(name),
             }
     };
-    service.ports.iter().filter(is_asked).min_by_key(|port| port.protocol).with_context(|| {
-        let ports = service
-            .ports
-            .iter()
-            .map(|port| format!("{}/{}", port.number, port.protocol.name().to_lowercase()));
-        format!("--port must be one of those of the Service {}: {}", service.name, text::some_of(ports))
-    })
+    service
+        .ports
+        .iter()
+        .filter(is_asked)
+        .min_by_key(|port| port.protocol)
+        .with_context(|| {
+            let ports = service
+                .ports
+                .iter()
+                .map(|port| format!("{}/{}", port.number, port.protocol.name().to_lowercase()));
+            format!(
+                "--port must be one of those of the Service {}: {}",
+                service.name,
+                text::some_of(ports)
+            )
+        })
 }
 
 fn port(text: &str) -> anyhow::Result<(PortRef, Option<Protocol>)> {
-    let (port, protocol) =
-        text.split_once('/').map_or((text, None), |(port, protocol)| (port, Some(protocol)));
+    let (port, protocol) = text
+        .split_once('/')
+        .map_or((text, None), |(port, protocol)| (port, Some(protocol)));
     let port = match port.parse() {
         Ok(number @ 1..) => PortRef::Number(number),
         _ if port.contains(|c: char| c.is_ascii_lowercase()) => PortRef::Name(port.into()),
         _ => bail!("a port is a number from 1 to 65535, or a name"),
     };
-    Ok((port, protocol.map(|protocol| protocol.to_uppercase().parse()).transpose()?))
+    Ok((
+        port,
+        protocol
+            .map(|protocol| protocol.to_uppercase().parse())
+            .transpose()?,
+    ))
 }

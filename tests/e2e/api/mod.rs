@@ -8,8 +8,8 @@ mod relay;
 use std::ffi::OsStr;
 use std::process::Output;
 
-use fairlead_lab::pods::{Host, Probe, assert_answered};
-use fairlead_lab::{AgentSpec, ApiServer, Missing};
+use fairlead_testkit::pods::{Host, Probe, assert_answered};
+use fairlead_testkit::{AgentSpec, ApiServer, Missing};
 use serde_json::{Value, json};
 
 use crate::linux::bed::{Bed, FAIRLEAD, tcp};
@@ -33,7 +33,12 @@ impl Cluster {
         api.apply(&local("web", &web));
         let probes = tcp(&bed.outside(1), &web, 80);
         assert_answered(&probes);
-        Ok(Self { bed, api, web, probes })
+        Ok(Self {
+            bed,
+            api,
+            web,
+            probes,
+        })
     }
 
     fn agent(&self) -> AgentSpec {
@@ -43,14 +48,22 @@ impl Cluster {
     /// The exit code and the JSON of `fairlead status`.
     fn status(&self) -> (Option<i32>, Value) {
         let state_dir = self.bed.spec.state_dir();
-        let output =
-            self.fairlead(&["status", "-o", "json", "--state-dir", state_dir.to_str().unwrap()], &[]);
-        (output.status.code(), serde_json::from_slice(&output.stdout).unwrap())
+        let output = self.fairlead(
+            &["status", "-o", "json", "--state-dir", state_dir.to_str().unwrap()],
+            &[],
+        );
+        (
+            output.status.code(),
+            serde_json::from_slice(&output.stdout).unwrap(),
+        )
     }
 
     fn fairlead(&self, arguments: &[&str], env: &[(&str, &OsStr)]) -> Output {
         let mut command = self.bed.netns().command(FAIRLEAD);
-        command.args(arguments).env("KUBECONFIG", self.api.kubeconfig()).envs(env.iter().copied());
+        command
+            .args(arguments)
+            .env("KUBECONFIG", self.api.kubeconfig())
+            .envs(env.iter().copied());
         command.output().unwrap()
     }
 }

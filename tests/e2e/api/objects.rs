@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::pods::{Outcome, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, require, run, wait_until};
+use fairlead_testkit::pods::{Outcome, assert_answered, assert_dropped};
+use fairlead_testkit::{TIMEOUT, require, run, wait_until};
 use serde_json::{Value, json};
 
 use super::{Cluster, deny_web};
@@ -15,20 +15,34 @@ const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpol
 
 /// A `fieldsV1` that is nested 140 deep, with a key that is not UTF-8.
 fn odd_fields() -> Vec<u8> {
-    [br#"{"f:a":"#.repeat(140), b"{\"f:\xff\xfe\":{}}".into(), b"}".repeat(140)].concat()
+    [
+        br#"{"f:a":"#.repeat(140),
+        b"{\"f:\xff\xfe\":{}}".into(),
+        b"}".repeat(140),
+    ]
+    .concat()
 }
 
 /// The lab's own client takes only text.
 fn curl(cluster: &Cluster, method: &str, url: &str, body: &[u8]) -> Vec<u8> {
     let dir = cluster.api.kubeconfig().with_file_name("");
     fs::write(dir.join("request.json"), body).unwrap();
-    let content_type = if method == "PATCH" { "merge-patch+json" } else { "json" };
+    let content_type = if method == "PATCH" {
+        "merge-patch+json"
+    } else {
+        "json"
+    };
     let script = format!(
         "curl -fsS --noproxy '*' --cacert ca.crt -H \"Authorization: Bearer $(cat admin.token)\" -A test \
          -X {method} -H 'Content-Type: application/{content_type}' --data-binary @request.json \
          -o response.json https://127.0.0.1:6443{url}"
     );
-    run(cluster.bed.netns().command("sh").args(["-c", &script]).current_dir(&dir));
+    run(cluster
+        .bed
+        .netns()
+        .command("sh")
+        .args(["-c", &script])
+        .current_dir(&dir));
     fs::read(dir.join("response.json")).unwrap()
 }
 
@@ -38,8 +52,18 @@ fn create_odd(cluster: &Cluster, url: &str, object: Value, path: &str) {
         "fieldsType": "FieldsV1", "fieldsV1": "HERE"});
     let text = with(object, &format!("{path}/managedFields"), json!([entry])).to_string();
     let (before, after) = text.split_once("\"HERE\"").unwrap();
-    let stored = curl(cluster, "POST", url, &[before.as_bytes(), &odd_fields(), after.as_bytes()].concat());
-    assert!(stored.windows(odd_fields().len()).any(|part| part == odd_fields()), "the server tidied {url}");
+    let stored = curl(
+        cluster,
+        "POST",
+        url,
+        &[before.as_bytes(), &odd_fields(), after.as_bytes()].concat(),
+    );
+    assert!(
+        stored
+            .windows(odd_fields().len())
+            .any(|part| part == odd_fields()),
+        "the server tidied {url}"
+    );
 }
 
 #[test]
@@ -57,12 +81,22 @@ fn deep_or_invalid_managed_fields_stop_neither_the_agent_nor_the_commands() {
     let pod = remote("shop/client", &client);
     create_odd(&cluster, "/api/v1/namespaces/shop/pods", pod.clone(), "metadata");
     let status = json!({"status": pod["status"]});
-    curl(&cluster, "PATCH", "/api/v1/namespaces/shop/pods/client/status", status.to_string().as_bytes());
+    curl(
+        &cluster,
+        "PATCH",
+        "/api/v1/namespaces/shop/pods/client/status",
+        status.to_string().as_bytes(),
+    );
     let labels = json!({"app": "next"});
     let deployment = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "next"},
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels},
             "spec": {"containers": [{"name": "main", "image": "none"}]}}}});
-    create_odd(&cluster, "/apis/apps/v1/namespaces/shop/deployments", deployment, "spec/template/metadata");
+    create_odd(
+        &cluster,
+        "/apis/apps/v1/namespaces/shop/deployments",
+        deployment,
+        "spec/template/metadata",
+    );
 
     let agent = cluster.agent().start();
     agent.wait_ready();
@@ -77,7 +111,10 @@ fn deep_or_invalid_managed_fields_stop_neither_the_agent_nor_the_commands() {
 
     let matrix = cluster.fairlead(&["matrix"], &[]);
     let text = String::from_utf8_lossy(&matrix.stdout);
-    assert!(text.contains("shop/next") && text.contains("shop/client"), "{matrix:?}");
+    assert!(
+        text.contains("shop/next") && text.contains("shop/client"),
+        "{matrix:?}"
+    );
     assert_eq!(cluster.fairlead(&["check"], &[]).status.code(), Some(0));
 
     let padded = json!([{"from": [cidr("2001:00db8::/032"), cidr("000.0.0.0/00")]}]);
@@ -94,7 +131,7 @@ fn the_agent_names_the_policies_that_it_does_not_enforce() {
         &json!({"apiVersion": "cilium.io/v2", "kind": "CiliumNetworkPolicy", "metadata": {"name": "db"}}),
     );
     let name = "CiliumNetworkPolicy.cilium.io default/db";
-    wait_until("discovery to list Cilium's group", PATIENCE, || {
+    wait_until("discovery to list Cilium's group", TIMEOUT, || {
         String::from_utf8_lossy(&cluster.fairlead(&["check"], &[]).stdout).contains(name)
     });
     let agent = cluster.agent().start();

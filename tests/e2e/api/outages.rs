@@ -2,8 +2,8 @@ use std::process::Command;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use fairlead_lab::pods::{Outcome, assert_answered, assert_dropped, send};
-use fairlead_lab::{PATIENCE, Signal, require, run, wait_for, wait_until};
+use fairlead_testkit::pods::{Outcome, assert_answered, assert_dropped, send};
+use fairlead_testkit::{Signal, TIMEOUT, require, run, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::relay::{Protocol, Relay};
@@ -16,15 +16,25 @@ const VIEW_AGE: &str = "fairlead_source_age_seconds";
 impl Cluster {
     fn wait_dropped_within(&self, limit: Duration) {
         wait_until("the new policy to be enforced", limit, || {
-            send(&self.probes).iter().all(|outcome| *outcome == Outcome::Dropped)
+            send(&self.probes)
+                .iter()
+                .all(|outcome| *outcome == Outcome::Dropped)
         });
     }
 
     /// How many lists of pods the API server has read from etcd.
     fn pod_lists_from_etcd(&self) -> f64 {
-        let metrics = self.api.request("GET", "/metrics", "text/plain", &Value::Null).body;
+        let metrics = self
+            .api
+            .request("GET", "/metrics", "text/plain", &Value::Null)
+            .body;
         let name = r#"apiserver_storage_list_total{group="",resource="pods"} "#;
-        metrics.lines().find_map(|line| line.strip_prefix(name)).unwrap().parse().unwrap()
+        metrics
+            .lines()
+            .find_map(|line| line.strip_prefix(name))
+            .unwrap()
+            .parse()
+            .unwrap()
     }
 }
 
@@ -41,7 +51,11 @@ fn a_restore_of_etcd_is_followed_within_30_seconds() {
     // The restored server must stay behind the agent's version, or it would itself call for a relist.
     let allow_all = ingress("allow-all", "web", json!([{}]));
     for count in 0..300 {
-        api.apply(&with(allow_all.clone(), "metadata/labels/count", count.to_string()));
+        api.apply(&with(
+            allow_all.clone(),
+            "metadata/labels/count",
+            count.to_string(),
+        ));
     }
     let agent = cluster.agent().start();
     agent.wait_ready();
@@ -66,10 +80,17 @@ fn a_restore_of_etcd_is_followed_within_30_seconds() {
 fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows() {
     let cluster = require!(Cluster::start());
     let relay = Relay::start(cluster.bed.netns(), Protocol::Tcp);
-    let agent = cluster.agent().kubeconfig(cluster.kubeconfig_via(relay.port, None)).start();
+    let agent = cluster
+        .agent()
+        .kubeconfig(cluster.kubeconfig_via(relay.port, None))
+        .start();
     agent.wait_ready();
-    wait_until("every list to be current", PATIENCE, || agent.metric(VIEW_AGE) == Some(0.0));
-    wait_until("`status` to show it", PATIENCE, || cluster.status().1["sourceAgeSeconds"] == 0);
+    wait_until("every list to be current", TIMEOUT, || {
+        agent.metric(VIEW_AGE) == Some(0.0)
+    });
+    wait_until("`status` to show it", TIMEOUT, || {
+        cluster.status().1["sourceAgeSeconds"] == 0
+    });
 
     for connection in relay.connections() {
         connection.is_black_holed.store(true, Ordering::Relaxed);
@@ -80,9 +101,13 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
     assert!(agent.metric("fairlead_source_errors_total") > Some(0.0));
 
     cluster.api.stop();
-    let age = wait_for("the view to age", PATIENCE, || agent.metric(VIEW_AGE).filter(|age| *age > 0.0));
-    wait_until("the view to age further", PATIENCE, || agent.metric(VIEW_AGE) > Some(age + 1.0));
-    wait_until("`status` to show it", PATIENCE, || {
+    let age = wait_for("the view to age", TIMEOUT, || {
+        agent.metric(VIEW_AGE).filter(|age| *age > 0.0)
+    });
+    wait_until("the view to age further", TIMEOUT, || {
+        agent.metric(VIEW_AGE) > Some(age + 1.0)
+    });
+    wait_until("`status` to show it", TIMEOUT, || {
         cluster.status().1["sourceAgeSeconds"].as_f64() > Some(age)
     });
     assert_eq!(cluster.status().0, Some(1));
@@ -90,8 +115,12 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
     assert_dropped(&cluster.probes);
 
     cluster.api.restart();
-    wait_until("the view to be current again", PATIENCE, || agent.metric(VIEW_AGE) == Some(0.0));
-    wait_until("`status` to be content", PATIENCE, || cluster.status().0 == Some(0));
+    wait_until("the view to be current again", TIMEOUT, || {
+        agent.metric(VIEW_AGE) == Some(0.0)
+    });
+    wait_until("`status` to be content", TIMEOUT, || {
+        cluster.status().0 == Some(0)
+    });
 }
 
 #[test]
@@ -103,7 +132,11 @@ fn other_nodes_pods_are_listed_from_the_watch_cache_once_it_is_known_to_be_curre
     cluster.api.apply(&remote("client", &client));
 
     let before = cluster.pod_lists_from_etcd();
-    cluster.api.apply(&ingress("from-client", "web", json!([{"from": [pods("client")]}])));
+    cluster.api.apply(&ingress(
+        "from-client",
+        "web",
+        json!([{"from": [pods("client")]}]),
+    ));
     wait_for_all(&cluster.probes, Outcome::Dropped);
     wait_for_all(&tcp(&client, &cluster.web, 80), Outcome::Answered);
     assert_eq!(cluster.pod_lists_from_etcd(), before);

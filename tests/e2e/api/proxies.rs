@@ -1,7 +1,7 @@
 use std::path::Path;
 
-use fairlead_lab::pods::Outcome;
-use fairlead_lab::require;
+use fairlead_testkit::pods::Outcome;
+use fairlead_testkit::require;
 
 use super::relay::{Protocol, Relay, SERVER_IP};
 use super::{Cluster, deny_web};
@@ -23,26 +23,43 @@ fn the_agent_and_the_commands_use_proxies_as_kubectl_does() {
             ("NO_PROXY", no_proxy.as_ref()),
         ];
         let output = cluster.fairlead(&["matrix"], &env);
-        assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "{}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         assert!(String::from_utf8_lossy(&output.stdout).contains("default/web"));
     };
 
     let direct = cluster.kubeconfig_via(balancer.port, None);
     matrix(&direct, "localhost,198.19.0.0/24,");
     let spec = cluster.bed.spec.clone().env("HTTPS_PROXY", &http_url);
-    let agent = spec.clone().kubeconfig(&direct).env("NO_PROXY", SERVER_IP).start();
+    let agent = spec
+        .clone()
+        .kubeconfig(&direct)
+        .env("NO_PROXY", SERVER_IP)
+        .start();
     agent.wait_ready();
     agent.kill();
     assert_eq!(http.connections().len(), 0);
 
-    matrix(&cluster.kubeconfig_via(CLOSED_PORT, Some(&format!("socks5://127.0.0.1:{}", socks.port))), "*");
-    assert_eq!(socks.connections()[0].request, format!("{SERVER_IP}:{CLOSED_PORT}"));
+    matrix(
+        &cluster.kubeconfig_via(CLOSED_PORT, Some(&format!("socks5://127.0.0.1:{}", socks.port))),
+        "*",
+    );
+    assert_eq!(
+        socks.connections()[0].request,
+        format!("{SERVER_IP}:{CLOSED_PORT}")
+    );
     assert_eq!(http.connections().len(), 0);
 
     let proxied = cluster.kubeconfig_via(CLOSED_PORT, None);
     matrix(&proxied, "localhost");
     let request = &http.connections()[0].request;
-    assert!(request.starts_with(&format!("CONNECT {SERVER_IP}:{CLOSED_PORT} ")), "{request}");
+    assert!(
+        request.starts_with(&format!("CONNECT {SERVER_IP}:{CLOSED_PORT} ")),
+        "{request}"
+    );
     assert!(request.contains("Basic bWU6cEBzcw=="), "{request}");
     let agent = spec.kubeconfig(&proxied).start();
     agent.wait_ready();

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::thread;
 
-use fairlead_lab::Netns;
+use fairlead_testkit::Netns;
 
 use super::Cluster;
 
@@ -40,7 +40,10 @@ pub struct Relay {
 impl Relay {
     pub fn start(netns: &Netns, protocol: Protocol) -> Self {
         let listener = netns.enter(|| TcpListener::bind("0.0.0.0:0").unwrap());
-        let relay = Self { port: listener.local_addr().unwrap().port(), connections: Arc::default() };
+        let relay = Self {
+            port: listener.local_addr().unwrap().port(),
+            connections: Arc::default(),
+        };
         let connections = relay.connections.clone();
         let accept = move || {
             for client in listener.incoming().flatten().take(MAX_CONNECTIONS) {
@@ -61,17 +64,28 @@ impl Relay {
 impl Cluster {
     /// A kubeconfig whose server is this port of [`SERVER_IP`].
     pub fn kubeconfig_via(&self, port: u16, proxy_url: Option<&str>) -> PathBuf {
-        self.bed.netns().run(&format!("ip address replace {SERVER_IP}/32 dev lo"));
-        let proxy_url = proxy_url.map(|url| format!("\n    proxy-url: {url}")).unwrap_or_default();
+        self.bed
+            .netns()
+            .run(&format!("ip address replace {SERVER_IP}/32 dev lo"));
+        let proxy_url = proxy_url
+            .map(|url| format!("\n    proxy-url: {url}"))
+            .unwrap_or_default();
         let text = fs::read_to_string(self.api.kubeconfig()).unwrap();
         let path = self.bed.netns().dir().join("relayed.kubeconfig");
-        fs::write(&path, text.replace("127.0.0.1:6443", &format!("{SERVER_IP}:{port}{proxy_url}"))).unwrap();
+        fs::write(
+            &path,
+            text.replace("127.0.0.1:6443", &format!("{SERVER_IP}:{port}{proxy_url}")),
+        )
+        .unwrap();
         path
     }
 }
 
 fn serve(client: TcpStream, protocol: Protocol, connections: &Mutex<Vec<Arc<Connection>>>) -> io::Result<()> {
-    let connection = Arc::new(Connection { request: handshake(&client, protocol)?, ..Connection::default() });
+    let connection = Arc::new(Connection {
+        request: handshake(&client, protocol)?,
+        ..Connection::default()
+    });
     connections.lock().unwrap().push(connection.clone());
     let server = TcpStream::connect("127.0.0.1:6443")?;
     thread::scope(|scope| {

@@ -5,9 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_lab::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, Verb, error};
-use fairlead_lab::{
-    Agent, AgentSpec, ApiServer, DNS_IP, IMDS_IP, Netns, PATIENCE, Process, Wine, require, wait_until,
+use fairlead_testkit::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, Verb, error};
+use fairlead_testkit::{
+    Agent, AgentSpec, ApiServer, DNS_IP, IMDS_IP, Netns, Process, TIMEOUT, Wine, require, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -25,13 +25,19 @@ struct Bed {
 fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     let netns = require!(Netns::new("chart"));
     let wine = require!(Wine::new(&netns));
-    let bed = Bed { api: require!(ApiServer::start(&netns)), netns };
+    let bed = Bed {
+        api: require!(ApiServer::start(&netns)),
+        netns,
+    };
     let helm = require!(Helm::on(&bed.netns, &bed.api.kubeconfig()));
     let mut values = bed.prepare();
     let aks = format!("--values {CHART}/values-aks.yaml");
     // Helm applies on the server, which refuses unknown fields.
     let notes = helm.apply(&aks, &values);
-    assert!(notes.contains("The rules outlive `helm uninstall`") && notes.contains("keepSnat"), "{notes}");
+    assert!(
+        notes.contains("The rules outlive `helm uninstall`") && notes.contains("keepSnat"),
+        "{notes}"
+    );
     let chart = helm.render(&aks, &values);
 
     fs::create_dir(bed.netns.dir().join("azure")).unwrap();
@@ -45,9 +51,14 @@ fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     // Damaged state and a failing HNS bring out the metrics that count them.
     fs::create_dir(linux.state_dir()).unwrap();
     fs::write(linux.state_dir().join("policy.json"), "{").unwrap();
-    let on_linux = bed.serve(&linux, "n1", |agent| agent.metric("fairlead_denied_packets_total").is_some());
+    let on_linux = bed.serve(&linux, "n1", |agent| {
+        agent.metric("fairlead_denied_packets_total").is_some()
+    });
     let on_windows = bed.serve(&windows, "w1", |agent| {
-        hns.set_faults([Fault::on_all(Verb::Enumerate, Effect::Fail(error::PORT_NOT_FOUND))]);
+        hns.set_faults([Fault::on_all(
+            Verb::Enumerate,
+            Effect::Fail(error::PORT_NOT_FOUND),
+        )]);
         agent.metric("fairlead_hns_errors_total").is_some()
     });
     hns.set_faults([]);
@@ -56,17 +67,29 @@ fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     crate::manual::metrics::assert_page_fits(&served);
 
     values["uninstall"] = json!({"enabled": true, "keepSnat": true, "removePlugin": true});
-    assert!(helm.apply(&aks, &values).contains("rollout status daemonset/fairlead-windows"));
+    assert!(
+        helm.apply(&aks, &values)
+            .contains("rollout status daemonset/fairlead-windows")
+    );
     let chart = helm.render(&aks, &values);
     bed.uninstall(bed.netns.command(FAIRLEAD), &chart.args("linux"), &linux);
     bed.uninstall(exe, &chart.args("windows"), &windows);
-    assert!(bed.netns.run("iptables-nft -t nat -S").contains("-j SWIFT-POSTROUTING"));
+    assert!(
+        bed.netns
+            .run("iptables-nft -t nat -S")
+            .contains("-j SWIFT-POSTROUTING")
+    );
 }
 
 fn an_agent_may_change_only_the_taint_of_its_own_node(bed: &Bed, kubeconfig: &Path) {
     let agent = Helm::on(&bed.netns, kubeconfig).unwrap();
     let token = agent.run("kubectl config view --raw --output jsonpath={.users[0].user.token}");
-    let ca = bed.api.kubeconfig().with_file_name("ca.crt").display().to_string();
+    let ca = bed
+        .api
+        .kubeconfig()
+        .with_file_name("ca.crt")
+        .display()
+        .to_string();
     // `kubectl patch` would first need the right to get the Node.
     let try_patch = |name: &str, patch: Value| {
         bed.netns.run(&format!(
@@ -75,20 +98,29 @@ fn an_agent_may_change_only_the_taint_of_its_own_node(bed: &Bed, kubeconfig: &Pa
         ))
     };
     let keeping = |keys: &[&str]| json!({"spec": {"taints": taints(keys)}});
-    wait_until("the admission policy to be in force", PATIENCE, || {
+    wait_until("the admission policy to be in force", TIMEOUT, || {
         try_patch("w1", keeping(&[OTHER_TAINT])).contains("only its own Node")
     });
     let rest = taints(&[OTHER_TAINT]);
     for (patch, words) in [
         (keeping(&[OTHER_TAINT]), r#""kind": "Node""#),
         (keeping(&[]), "only remove the taint"),
-        (keeping(&[OTHER_TAINT, "example.com/new"]), "only remove the taint"),
-        (json!({"spec": {"taints": rest, "unschedulable": true}}), "but its taints"),
+        (
+            keeping(&[OTHER_TAINT, "example.com/new"]),
+            "only remove the taint",
+        ),
+        (
+            json!({"spec": {"taints": rest, "unschedulable": true}}),
+            "but its taints",
+        ),
         (
             json!({"spec": {"taints": rest}, "metadata": {"labels": {"fairlead/mode": "off"}}}),
             "but its taints",
         ),
-        (json!({"spec": {"taints": rest}, "metadata": {"labels": null}}), "but its taints"),
+        (
+            json!({"spec": {"taints": rest}, "metadata": {"labels": null}}),
+            "but its taints",
+        ),
     ] {
         let answer = try_patch("n1", patch.clone());
         assert!(answer.contains(words), "{patch}: {answer}");
@@ -102,20 +134,25 @@ impl Bed {
             define(&self.api, "monitoring.coreos.com", "v1", kind);
         }
         publish_network_config(&self.api, "192.0.2.1");
-        self.api.apply_yaml(&read("examples/node-network-config.yaml").replace("name: n1", "name: w1"));
+        self.api
+            .apply_yaml(&read("examples/node-network-config.yaml").replace("name: n1", "name: w1"));
         for name in ["n1", "w1"] {
             self.api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": {"pool": "a"}}}));
-            self.api.patch(&node(name), &json!({"spec": {"taints": taints(&[TAINT, OTHER_TAINT])}}));
+            self.api.patch(
+                &node(name),
+                &json!({"spec": {"taints": taints(&[TAINT, OTHER_TAINT])}}),
+            );
         }
         self.api.create_namespace("production", &[]);
-        self.api.create_pod("production/web", "n1", &[("app", "web")], &["198.18.0.5"]);
+        self.api
+            .create_pod("production/web", "n1", &[("app", "web")], &["198.18.0.5"]);
         self.api.apply_yaml(&read("examples/allow-cidr.yaml"));
 
         let cni = self.netns.dir().join("cni");
         let conflist = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]});
         fs::create_dir(&cni).unwrap();
         fs::write(cni.join("10-pods.conflist"), conflist.to_string()).unwrap();
-        // As on a node whose plugins are links to a folder that the pod does not mount.
+        // As on a node whose plugins are links to a directory that the pod does not mount.
         std::os::unix::fs::symlink("/nonexistent/ptp", cni.join("ptp")).unwrap();
         let system = |roles| {
             json!({
@@ -151,8 +188,9 @@ impl Bed {
         let path = self.netns.dir().join(&name);
         fs::copy(self.api.kubeconfig(), &path).unwrap();
         let admin = Helm::on(&self.netns, &path).unwrap();
-        let token = admin
-            .run(&format!("kubectl create token {name} --bound-object-kind Pod --bound-object-name {name}"));
+        let token = admin.run(&format!(
+            "kubectl create token {name} --bound-object-kind Pod --bound-object-name {name}"
+        ));
         admin.run(&format!("kubectl config set-credentials admin --token {token}"));
         path
     }
@@ -160,23 +198,37 @@ impl Bed {
     fn as_in_pod(&self, spec: AgentSpec, chart: &Rendered, os: &str, node: &str) -> AgentSpec {
         let args = chart.args(os);
         assert_eq!(args[0], "agent");
-        let spec = spec.flag("--node", node).flag("--state-dir", self.netns.dir().join(os));
-        args[1..].iter().fold(spec.kubeconfig(self.kubeconfig(os, node)), |spec, arg| {
-            match arg.split_once('=') {
-                Some((name @ "--cns-config", path)) => spec.flag(name, self.mounted(chart, os, path)),
-                Some((name, value)) => spec.flag(name, value),
-                None => spec.switch(arg),
-            }
-        })
+        let spec = spec
+            .flag("--node", node)
+            .flag("--state-dir", self.netns.dir().join(os));
+        args[1..]
+            .iter()
+            .fold(
+                spec.kubeconfig(self.kubeconfig(os, node)),
+                |spec, arg| match arg.split_once('=') {
+                    Some((name @ "--cns-config", path)) => spec.flag(name, self.mounted(chart, os, path)),
+                    Some((name, value)) => spec.flag(name, value),
+                    None => spec.switch(arg),
+                },
+            )
     }
 
     /// A copy of the file that a ConfigMap's volume puts at `path` in the container.
     fn mounted(&self, chart: &Rendered, os: &str, path: &str) -> PathBuf {
-        let (folder, key) =
-            path.trim_start_matches("%CONTAINER_SANDBOX_MOUNT_POINT%").rsplit_once('/').unwrap();
-        let mount = items(&chart.container(os)["volumeMounts"]).iter().find(|it| it["mountPath"] == folder);
-        let volume = items(&chart.pod(os)["volumes"]).iter().find(|it| it["name"] == mount.unwrap()["name"]);
-        let map = chart.get("ConfigMap", volume.unwrap()["configMap"]["name"].as_str().unwrap());
+        let (folder, key) = path
+            .trim_start_matches("%CONTAINER_SANDBOX_MOUNT_POINT%")
+            .rsplit_once('/')
+            .unwrap();
+        let mount = items(&chart.container(os)["volumeMounts"])
+            .iter()
+            .find(|it| it["mountPath"] == folder);
+        let volume = items(&chart.pod(os)["volumes"])
+            .iter()
+            .find(|it| it["name"] == mount.unwrap()["name"]);
+        let map = chart.get(
+            "ConfigMap",
+            volume.unwrap()["configMap"]["name"].as_str().unwrap(),
+        );
         let copy = self.netns.dir().join(format!("{os}-{key}"));
         fs::write(&copy, map["data"][key].as_str().unwrap()).unwrap();
         copy
@@ -186,13 +238,15 @@ impl Bed {
     fn serve(&self, spec: &AgentSpec, name: &str, is_done: impl Fn(&Agent) -> bool) -> String {
         let agent = spec.start();
         agent.wait_ready();
-        wait_until("the taint to go", PATIENCE, || {
+        wait_until("the taint to go", TIMEOUT, || {
             self.api.get(&node(name)).unwrap()["spec"]["taints"] == taints(&[OTHER_TAINT])
         });
-        wait_until("the last of the metrics", PATIENCE, || is_done(&agent));
+        wait_until("the last of the metrics", TIMEOUT, || is_done(&agent));
         let metrics = agent.get("/metrics").body;
         agent.kill();
-        wait_until("its port to close", PATIENCE, || self.netns.run("ss -Hltn sport = :9490").is_empty());
+        wait_until("its port to close", TIMEOUT, || {
+            self.netns.run("ss -Hltn sport = :9490").is_empty()
+        });
         metrics
     }
 
@@ -200,11 +254,16 @@ impl Bed {
         // Each path that the chart leaves at its default would be this machine's own.
         let paths = agent.uninstall_arguments();
         let is_set = |flag: &str| args.iter().any(|arg| arg.starts_with(flag));
-        let unset = paths[1..].chunks(2).filter(|pair| !is_set(pair[0].to_str().unwrap()));
+        let unset = paths[1..]
+            .chunks(2)
+            .filter(|pair| !is_set(pair[0].to_str().unwrap()));
         let mut process = Process::spawn("uninstall", program.args(args).args(unset.flatten()));
-        wait_until("the node to be clean", PATIENCE, || {
+        wait_until("the node to be clean", TIMEOUT, || {
             assert_eq!(process.exit_status(), None);
-            !self.netns.run("curl -sf --noproxy '*' http://127.0.0.1:9490/readyz || true").is_empty()
+            !self
+                .netns
+                .run("curl -sf --noproxy '*' http://127.0.0.1:9490/readyz || true")
+                .is_empty()
         });
         assert!(!agent.state_dir().exists());
     }
@@ -215,5 +274,7 @@ fn node(name: &str) -> Value {
 }
 
 fn taints(keys: &[&str]) -> Value {
-    keys.iter().map(|key| json!({"key": key, "effect": "NoSchedule"})).collect()
+    keys.iter()
+        .map(|key| json!({"key": key, "effect": "NoSchedule"}))
+        .collect()
 }

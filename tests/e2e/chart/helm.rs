@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_lab::{Missing, Netns, checkout, run, run_with_input, tool};
+use fairlead_testkit::{Missing, Netns, checkout, run, run_with_input, tool};
 use serde_json::Value;
 
 use super::texts;
@@ -25,7 +25,10 @@ impl Helm {
     pub fn on(netns: &Netns, kubeconfig: &Path) -> Result<Self, Missing> {
         tool("helm")?;
         tool("kubectl")?;
-        Ok(Self { netns: netns.clone(), kubeconfig: kubeconfig.to_owned() })
+        Ok(Self {
+            netns: netns.clone(),
+            kubeconfig: kubeconfig.to_owned(),
+        })
     }
 
     /// A line such as `helm rollback fairlead`, which must succeed. It runs at the root of the checkout.
@@ -48,12 +51,16 @@ impl Helm {
 
     #[track_caller]
     pub fn render(&self, options: &str, values: &Value) -> Rendered {
-        self.try_render(options, values).unwrap_or_else(|refusal| panic!("{values}: {refusal}"))
+        self.try_render(options, values)
+            .unwrap_or_else(|refusal| panic!("{values}: {refusal}"))
     }
 
     #[track_caller]
     pub fn assert_refuses(&self, values: &Value, words: &str) {
-        let refusal = self.try_render("", values).err().unwrap_or_else(|| panic!("{values} was accepted"));
+        let refusal = self
+            .try_render("", values)
+            .err()
+            .unwrap_or_else(|| panic!("{values} was accepted"));
         assert!(refusal.contains(words), "{values}: {refusal}");
     }
 
@@ -65,7 +72,9 @@ impl Helm {
         if !output.status.success() {
             return Err(String::from_utf8_lossy(&output.stderr).into());
         }
-        Ok(Rendered(serde_saphyr::from_multiple(&String::from_utf8(output.stdout).unwrap()).unwrap()))
+        Ok(Rendered(
+            serde_saphyr::from_multiple(&String::from_utf8(output.stdout).unwrap()).unwrap(),
+        ))
     }
 
     pub fn command(&self, line: &str) -> Command {
@@ -73,7 +82,10 @@ impl Helm {
         let mut command = self.netns.command(words.next().unwrap());
         // The developer's own plugins, caches and proxy are no part of the test.
         command.env_clear().env("PATH", std::env::var_os("PATH").unwrap());
-        command.env("HOME", self.netns.dir()).env("KUBECONFIG", &self.kubeconfig).current_dir(checkout());
+        command
+            .env("HOME", self.netns.dir())
+            .env("KUBECONFIG", &self.kubeconfig)
+            .current_dir(checkout());
         command.arg("--namespace=kube-system").args(words);
         command
     }
@@ -88,7 +100,10 @@ impl Rendered {
 
     #[track_caller]
     pub fn get(&self, kind: &str, name: &str) -> &Value {
-        let found = self.0.iter().find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
+        let found = self
+            .0
+            .iter()
+            .find(|object| object["kind"] == kind && object["metadata"]["name"] == name);
         found.unwrap_or_else(|| panic!("there is no {kind} {name}"))
     }
 

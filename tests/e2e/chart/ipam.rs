@@ -1,6 +1,6 @@
 //! What the chart makes of the ipam role's values.
 
-use fairlead_lab::require;
+use fairlead_testkit::require;
 use serde_json::{Value, json};
 
 use super::helm::{Helm, Rendered};
@@ -9,7 +9,10 @@ use super::items;
 /// Beyond those that every agent has.
 fn host_paths(chart: &Rendered) -> Vec<&str> {
     let volumes = items(&chart.pod("linux")["volumes"]).iter();
-    volumes.filter_map(|volume| volume["hostPath"]["path"].as_str()).skip(3).collect()
+    volumes
+        .filter_map(|volume| volume["hostPath"]["path"].as_str())
+        .skip(3)
+        .collect()
 }
 
 #[test]
@@ -23,9 +26,15 @@ fn each_pool_mounts_only_what_it_needs() {
         |roles| json!({"linux": {"roles": roles}, "ipam": {"pool": "pod-cidrs"}, "cni": {"enabled": true}});
     let azure = |key: &str, value: Value| json!({"linux": {"roles": ["ipam"], key: value}});
     for (values, expected) in [
-        (azure("cnsConfig", json!({"ChannelMode": "CRD"})), vec![state, deletes]),
+        (
+            azure("cnsConfig", json!({"ChannelMode": "CRD"})),
+            vec![state, deletes],
+        ),
         (azure("cnsConfig", generating), vec![conf, state, deletes]),
-        (azure("cnsConfigMap", "cns-config".into()), vec![conf, state, deletes]),
+        (
+            azure("cnsConfigMap", "cns-config".into()),
+            vec![conf, state, deletes],
+        ),
         (
             json!({"linux": {"roles": ["ipam"]}, "ipam": {"mountVarRun": true}}),
             vec![state, deletes, "/var/run"],
@@ -55,11 +64,26 @@ fn values_with_which_no_pod_would_get_an_address_are_refused() {
     let inline = |config| json!({"linux": {"roles": ["ipam"], "cnsConfig": config}});
     let elsewhere = json!({"ChannelMode": "CRD", "EnableCNIConflistGeneration": true, "CNIConflistFilepath": "/a/b.conflist"});
     for (values, words) in [
-        (json!({"linux": {"roles": ["ipam"]}, "ipam": cidrs}), "needs cni.enabled"),
-        (json!({"windows": {"roles": ["ipam"]}, "ipam": cidrs}), "is for Linux"),
-        (json!({"linux": {"cnsConfigMap": "cns-config"}}), "needs ipam in linux.roles"),
-        (json!({"windows": {"roles": ["ipam"], "cnsConfigMap": "a", "cnsConfig": crd}}), "not both"),
-        (inline(json!({"ManageEndpointState": true})), "needs ChannelMode: CRD"),
+        (
+            json!({"linux": {"roles": ["ipam"]}, "ipam": cidrs}),
+            "needs cni.enabled",
+        ),
+        (
+            json!({"windows": {"roles": ["ipam"]}, "ipam": cidrs}),
+            "is for Linux",
+        ),
+        (
+            json!({"linux": {"cnsConfigMap": "cns-config"}}),
+            "needs ipam in linux.roles",
+        ),
+        (
+            json!({"windows": {"roles": ["ipam"], "cnsConfigMap": "a", "cnsConfig": crd}}),
+            "not both",
+        ),
+        (
+            inline(json!({"ManageEndpointState": true})),
+            "needs ChannelMode: CRD",
+        ),
         (inline(elsewhere), "in cni.confDir"),
         (json!({"ipam": {"wireserver": false}}), "wireserver"),
         (json!({"ipam": {"grace": "0s"}}), "grace"),

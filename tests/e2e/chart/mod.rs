@@ -8,7 +8,7 @@ mod node;
 mod rendered;
 mod unused;
 
-use fairlead_lab::{ApiServer, checkout};
+use fairlead_testkit::{ApiServer, checkout};
 use serde_json::{Value, json};
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");

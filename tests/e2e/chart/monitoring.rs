@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use fairlead_lab::{checkout, require, run, run_with_input, tool};
+use fairlead_testkit::{checkout, require, run, run_with_input, tool};
 use serde_json::{Value, json};
 
 use super::helm::{CHART, Helm};
@@ -15,7 +15,11 @@ const TARGET_LABELS: [&str; 4] = ["job", "instance", "node", "pod"];
 
 fn alerts() -> Vec<Value> {
     let file: Value = serde_saphyr::from_str(&read(&format!("{CHART}/files/alerts.yaml"))).unwrap();
-    items(&file["groups"]).iter().flat_map(|group| items(&group["rules"])).cloned().collect()
+    items(&file["groups"])
+        .iter()
+        .flat_map(|group| items(&group["rules"]))
+        .cloned()
+        .collect()
 }
 
 fn dashboard() -> Value {
@@ -23,16 +27,25 @@ fn dashboard() -> Value {
 }
 
 fn dashboard_queries() -> Vec<Value> {
-    items(&dashboard()["panels"]).iter().flat_map(|panel| items(&panel["targets"])).cloned().collect()
+    items(&dashboard()["panels"])
+        .iter()
+        .flat_map(|panel| items(&panel["targets"]))
+        .cloned()
+        .collect()
 }
 
 #[test]
 fn each_alert_fires_when_it_should_and_is_in_the_manual() {
-    run(Command::new(require!(tool("promtool"))).args(["test", "rules"]).arg(checkout().join(CASES)));
+    run(Command::new(require!(tool("promtool")))
+        .args(["test", "rules"])
+        .arg(checkout().join(CASES)));
     let (cases, manual) = (read(CASES), read("docs/chart.md"));
     for alert in alerts() {
         let name = alert["alert"].as_str().unwrap();
-        assert!(cases.contains(&format!("alertname=\"{name}\"")), "{name} has no case");
+        assert!(
+            cases.contains(&format!("alertname=\"{name}\"")),
+            "{name} has no case"
+        );
         let row = format!("| `{name}` | {} |", alert["labels"]["severity"].as_str().unwrap());
         assert!(manual.contains(&row), "the manual lacks {row}");
     }
@@ -48,7 +61,10 @@ fn prometheus_can_parse_the_dashboards_queries() {
     let mut promtool = Command::new(require!(tool("promtool")));
     let file = json!({"groups": [{"name": "dashboard", "rules": rules}]});
     let said = run_with_input(promtool.args(["check", "rules", "/dev/stdin"]), &file.to_string());
-    assert!(!rules.is_empty() && said.contains(&format!("{} rules found", rules.len())), "{said}");
+    assert!(
+        !rules.is_empty() && said.contains(&format!("{} rules found", rules.len())),
+        "{said}"
+    );
 }
 
 #[test]
@@ -56,8 +72,13 @@ fn the_chart_carries_both_files_less_the_alerts_left_out() {
     let rule = json!({"enabled": true, "without": [alerts()[0]["alert"]]});
     let values = json!({"monitoring": {"prometheusRule": rule, "dashboard": {"enabled": true}}});
     let chart = require!(Helm::alone()).render("", &values);
-    assert_eq!(items(&chart.get("PrometheusRule", "fairlead")["spec"]["groups"][0]["rules"]), &alerts()[1..]);
-    let carried = chart.get("ConfigMap", "fairlead-dashboard")["data"]["fairlead.json"].as_str().unwrap();
+    assert_eq!(
+        items(&chart.get("PrometheusRule", "fairlead")["spec"]["groups"][0]["rules"]),
+        &alerts()[1..]
+    );
+    let carried = chart.get("ConfigMap", "fairlead-dashboard")["data"]["fairlead.json"]
+        .as_str()
+        .unwrap();
     assert_eq!(serde_json::from_str::<Value>(carried).unwrap(), dashboard());
 }
 
@@ -66,33 +87,49 @@ pub fn assert_queries_fit(served: &str) {
     for query in alerts().into_iter().chain(dashboard_queries()) {
         let expr = query["expr"].as_str().unwrap();
         let metrics: BTreeSet<_> = words(expr).filter(|word| word.starts_with("fairlead_")).collect();
-        assert!(!metrics.is_empty() || expr.contains("up{job=\"fairlead\""), "{expr}");
+        assert!(
+            !metrics.is_empty() || expr.contains("up{job=\"fairlead\""),
+            "{expr}"
+        );
         let mut samples = String::new();
         for metric in metrics {
-            let of_metric =
-                served.lines().filter(|line| !line.starts_with('#') && words(line).next() == Some(metric));
+            let of_metric = served
+                .lines()
+                .filter(|line| !line.starts_with('#') && words(line).next() == Some(metric));
             let found: String = of_metric.collect();
             assert!(!found.is_empty(), "no agent serves {metric}");
             samples += &found;
         }
 
-        let text = [&query["annotations"]["summary"], &query["legendFormat"]].map(Value::to_string).concat();
-        let shown = between(&text, "{{", "}}").flat_map(words).filter(|word| *word != "labels");
+        let text = [&query["annotations"]["summary"], &query["legendFormat"]]
+            .map(Value::to_string)
+            .concat();
+        let shown = between(&text, "{{", "}}")
+            .flat_map(words)
+            .filter(|word| *word != "labels");
         for label in between(expr, "by (", ")").flat_map(words).chain(shown) {
             let is_known = TARGET_LABELS.contains(&label) || samples.contains(&format!("{label}=\""));
             assert!(is_known, "{expr} has no label {label}");
         }
         for matcher in between(expr, "{", "}").flat_map(|matchers| matchers.split(", ")) {
-            let is_of_target = words(matcher).next().is_some_and(|label| TARGET_LABELS.contains(&label));
-            assert!(is_of_target || samples.contains(&matcher.replace("!=", "=")), "{expr}: no {matcher}");
+            let is_of_target = words(matcher)
+                .next()
+                .is_some_and(|label| TARGET_LABELS.contains(&label));
+            assert!(
+                is_of_target || samples.contains(&matcher.replace("!=", "=")),
+                "{expr}: no {matcher}"
+            );
         }
     }
 }
 
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|letter: char| !letter.is_alphanumeric() && letter != '_').filter(|word| !word.is_empty())
+    text.split(|letter: char| !letter.is_alphanumeric() && letter != '_')
+        .filter(|word| !word.is_empty())
 }
 
 fn between<'a>(text: &'a str, open: &'a str, close: &'a str) -> impl Iterator<Item = &'a str> {
-    text.split(open).skip(1).filter_map(move |rest| Some(rest.split_once(close)?.0))
+    text.split(open)
+        .skip(1)
+        .filter_map(move |rest| Some(rest.split_once(close)?.0))
 }

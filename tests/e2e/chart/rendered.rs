@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use fairlead_lab::require;
-use fairlead_source::cluster::Right;
+use fairlead_k8s::cluster::Right;
+use fairlead_testkit::require;
 use serde_json::{Value, json};
 
 use super::helm::{CHART, Helm, Rendered};
@@ -15,7 +15,10 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
     helm.run(&format!("helm lint --strict {CHART}"));
     let chart = helm.render("", &json!({}));
     let version = env!("CARGO_PKG_VERSION");
-    for (os, tag) in [("linux", version.into()), ("windows", format!("{version}-windows"))] {
+    for (os, tag) in [
+        ("linux", version.into()),
+        ("windows", format!("{version}-windows")),
+    ] {
         let (pod, container) = (chart.pod(os), chart.container(os));
         assert_eq!(container["image"], format!("localhost/fairlead:{tag}"));
         assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/os": os}));
@@ -36,9 +39,17 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
             "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_RAW"]},
         })
     );
-    let volumes = items(&chart.pod("linux")["volumes"]).iter().map(|volume| &volume["hostPath"]["path"]);
-    assert_eq!(volumes.collect::<Vec<_>>(), ["/var/lib/fairlead", "/run/fairlead", "/run/xtables.lock"]);
-    assert_eq!(chart.pod("windows")["securityContext"]["windowsOptions"]["hostProcess"], true);
+    let volumes = items(&chart.pod("linux")["volumes"])
+        .iter()
+        .map(|volume| &volume["hostPath"]["path"]);
+    assert_eq!(
+        volumes.collect::<Vec<_>>(),
+        ["/var/lib/fairlead", "/run/fairlead", "/run/xtables.lock"]
+    );
+    assert_eq!(
+        chart.pod("windows")["securityContext"]["windowsOptions"]["hostProcess"],
+        true
+    );
 }
 
 #[test]
@@ -47,13 +58,22 @@ fn every_linux_container_may_write_host_paths_under_selinux() {
     for (options, expected) in [
         ("--set cni.enabled=true", json!("spc_t")),
         ("--set uninstall.enabled=true", json!("spc_t")),
-        ("--set linux.securityContext.seLinuxOptions.type=super_t", json!("super_t")),
+        (
+            "--set linux.securityContext.seLinuxOptions.type=super_t",
+            json!("super_t"),
+        ),
         ("--set linux.securityContext.seLinuxOptions=null", Value::Null),
     ] {
         let chart = helm.render(options, &json!({}));
         let pod = chart.pod("linux");
-        for container in items(&pod["containers"]).iter().chain(items(&pod["initContainers"])) {
-            assert_eq!(container["securityContext"]["seLinuxOptions"]["type"], expected, "{options}");
+        for container in items(&pod["containers"])
+            .iter()
+            .chain(items(&pod["initContainers"]))
+        {
+            assert_eq!(
+                container["securityContext"]["seLinuxOptions"]["type"], expected,
+                "{options}"
+            );
         }
         assert!(!chart.pod("windows").to_string().contains("seLinux"));
     }
@@ -70,13 +90,26 @@ fn the_values_for_aks_open_the_node_on_linux_only() {
 fn probes_follow_the_address_that_the_agent_listens_on() {
     let helm = require!(Helm::alone());
     for (values, listen, host) in [
-        (json!({"monitoring": {"podMonitor": {"enabled": true}}}), "0.0.0.0:9490", json!("127.0.0.1")),
-        (json!({"listen": {"address": "::1", "port": 9000}}), "[::1]:9000", json!("::1")),
+        (
+            json!({"monitoring": {"podMonitor": {"enabled": true}}}),
+            "0.0.0.0:9490",
+            json!("127.0.0.1"),
+        ),
+        (
+            json!({"listen": {"address": "::1", "port": 9000}}),
+            "[::1]:9000",
+            json!("::1"),
+        ),
         (json!({"listen": {"address": "::"}}), "[::]:9490", Value::Null),
     ] {
         let chart = helm.render("", &values);
         let container = chart.container("linux");
-        assert!(chart.args("linux").contains(&format!("--listen={listen}").as_str()), "{values}");
+        assert!(
+            chart
+                .args("linux")
+                .contains(&format!("--listen={listen}").as_str()),
+            "{values}"
+        );
         assert!(listen.ends_with(&format!(":{}", container["ports"][0]["containerPort"])));
         for probe in ["readinessProbe", "livenessProbe"] {
             assert_eq!(container[probe]["httpGet"]["host"], host, "{values}");
@@ -96,19 +129,43 @@ fn a_mistake_in_the_values_is_refused_by_name() {
         (json!({"windows": {"roles": ["snat"]}}), "roles"),
         (json!({"policy": {"mode": false}}), "mode"),
         (json!({"linux": {"allowToNode": ["dns"]}}), "allowToNode"),
-        (json!({"linux": {"securityContext": {"privileged": true}}}), "privileged"),
+        (
+            json!({"linux": {"securityContext": {"privileged": true}}}),
+            "privileged",
+        ),
         (json!({"apiServer": {"url": "192.0.2.1:6443"}}), "url"),
         (json!({"snat": {"dnsIP": "192.0.2.300"}}), "dnsIP"),
         (json!({"cni": {"binDir": "opt/cni"}}), "binDir"),
         (json!({"rollout": {"maxUnavailable": 0}}), "maxUnavailable"),
-        (json!({"startupTaint": {"key": "fairlead/not-ready:NoSchedule"}}), "key"),
-        (json!({"startupTaint": {"key": "node.kubernetes.io/not-ready"}}), "Kubernetes' own"),
-        (json!({"startupTaint": {"key": TAINT}, "linux": {"roles": ["snat"]}}), "startupTaint.key needs"),
-        (json!({"cni": {"enabled": true}, "linux": {"roles": ["snat"]}}), "cni.enabled needs"),
-        (json!({"linux": {"enabled": false}, "windows": {"enabled": false}}), "both false"),
+        (
+            json!({"startupTaint": {"key": "fairlead/not-ready:NoSchedule"}}),
+            "key",
+        ),
+        (
+            json!({"startupTaint": {"key": "node.kubernetes.io/not-ready"}}),
+            "Kubernetes' own",
+        ),
+        (
+            json!({"startupTaint": {"key": TAINT}, "linux": {"roles": ["snat"]}}),
+            "startupTaint.key needs",
+        ),
+        (
+            json!({"cni": {"enabled": true}, "linux": {"roles": ["snat"]}}),
+            "cni.enabled needs",
+        ),
+        (
+            json!({"linux": {"enabled": false}, "windows": {"enabled": false}}),
+            "both false",
+        ),
         (json!({"image": {"tag": digest}}), "windowsTag"),
-        (json!({"listen": {"address": "::1"}, "monitoring": {"podMonitor": {"enabled": true}}}), "loopback"),
-        (json!({"monitoring": {"prometheusRule": {"enabled": true, "without": ["Typo"]}}}), "no alert Typo"),
+        (
+            json!({"listen": {"address": "::1"}, "monitoring": {"podMonitor": {"enabled": true}}}),
+            "loopback",
+        ),
+        (
+            json!({"monitoring": {"prometheusRule": {"enabled": true, "without": ["Typo"]}}}),
+            "no alert Typo",
+        ),
     ] {
         helm.assert_refuses(&values, words);
     }
@@ -124,7 +181,11 @@ fn each_account_has_just_the_rights_that_doctor_asks_for() {
         .map(|(azure, scarce)| Right::of_ipam_role(azure, scarce));
     let inline = |scarce| json!({"roles": ["ipam"], "cnsConfig": {"ChannelMode": "CRD", "EnableSubnetScarcity": scarce}});
     for (values, linux, windows) in [
-        (json!({"linux": inline(false), "windows": inline(true)}), vec![&azure], vec![&scarce]),
+        (
+            json!({"linux": inline(false), "windows": inline(true)}),
+            vec![&azure],
+            vec![&scarce],
+        ),
         (
             json!({"linux": {"roles": ["ipam"], "cnsConfigMap": "a"}, "windows": {"roles": ["policy", "ipam"]}}),
             vec![&scarce, &snat],
@@ -145,7 +206,10 @@ fn each_account_has_just_the_rights_that_doctor_asks_for() {
     ] {
         let chart = helm.render("", &values);
         for (os, needs) in [("linux", linux), ("windows", windows)] {
-            let needed = needs.into_iter().flatten().map(|it| (it.namespace, it.group, it.resource, it.verb));
+            let needed = needs
+                .into_iter()
+                .flatten()
+                .map(|it| (it.namespace, it.group, it.resource, it.verb));
             assert_eq!(granted(&chart, os), needed.collect(), "{os} with {values}");
         }
     }
@@ -163,7 +227,9 @@ fn granted<'a>(chart: &'a Rendered, os: &str) -> BTreeSet<(Option<&'a str>, &'a 
             for group in texts(&rule["apiGroups"]) {
                 for resource in texts(&rule["resources"]) {
                     rights.extend(
-                        texts(&rule["verbs"]).into_iter().map(|verb| (namespace, group, resource, verb)),
+                        texts(&rule["verbs"])
+                            .into_iter()
+                            .map(|verb| (namespace, group, resource, verb)),
                     );
                 }
             }
@@ -181,13 +247,25 @@ fn the_schema_the_defaults_and_the_manual_have_the_same_values() {
     // Helm passes it to every subchart.
     known.remove("global");
     for name in &known {
-        assert!(defaults.pointer(&format!("/{}", name.replace('.', "/"))).is_some(), "{name} has no default");
+        assert!(
+            defaults
+                .pointer(&format!("/{}", name.replace('.', "/")))
+                .is_some(),
+            "{name} has no default"
+        );
     }
 
     let manual = read("docs/chart.md");
-    let section = manual.split("\n## ").find(|section| section.starts_with("Values")).unwrap();
-    let cells = section.lines().filter_map(|row| row.strip_prefix("| `")?.split(" | ").next());
-    let names = cells.flat_map(|cell| cell.split('`').step_by(2)).filter(|name| !name.is_empty());
+    let section = manual
+        .split("\n## ")
+        .find(|section| section.starts_with("Values"))
+        .unwrap();
+    let cells = section
+        .lines()
+        .filter_map(|row| row.strip_prefix("| `")?.split(" | ").next());
+    let names = cells
+        .flat_map(|cell| cell.split('`').step_by(2))
+        .filter(|name| !name.is_empty());
     let described = names.flat_map(|name| ["linux.", "windows."].map(|os| name.replace("OS.", os)));
     assert_eq!(described.collect::<BTreeSet<_>>(), known);
 }

@@ -1,6 +1,6 @@
 //! Values and flags that would have no effect beside the others.
 
-use fairlead_lab::{AgentSpec, ApiServer, Netns, checkout, require};
+use fairlead_testkit::{AgentSpec, ApiServer, Netns, checkout, require};
 use serde_json::json;
 
 use super::helm::Helm;
@@ -9,20 +9,36 @@ use super::{FAIRLEAD, TAINT};
 #[test]
 fn audit_namespaces_are_refused_unless_they_can_take_effect() {
     let helm = require!(Helm::alone());
-    helm.assert_refuses(&json!({"policy": {"auditNamespaces": ["shop"]}}), "needs policy.mode=audit");
+    helm.assert_refuses(
+        &json!({"policy": {"auditNamespaces": ["shop"]}}),
+        "needs policy.mode=audit",
+    );
     // Neither the emergency switch nor an uninstall may be held up.
-    helm.render("--set policy.auditNamespaces={shop} --set uninstall.enabled=true", &json!({}));
+    helm.render(
+        "--set policy.auditNamespaces={shop} --set uninstall.enabled=true",
+        &json!({}),
+    );
     for mode in ["audit", "off"] {
-        let chart = helm.render("", &json!({"policy": {"mode": mode, "auditNamespaces": ["shop"]}}));
+        let chart = helm.render(
+            "",
+            &json!({"policy": {"mode": mode, "auditNamespaces": ["shop"]}}),
+        );
         assert!(chart.args("linux").contains(&"--audit-namespaces=shop"));
     }
 
     let netns = require!(Netns::new("flags"));
     let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(checkout().join("examples"));
     let refusal = spec.clone().flag("--audit-namespaces", "shop").refusal();
-    assert!(refusal.contains("--audit-namespaces needs --mode audit"), "{refusal}");
+    assert!(
+        refusal.contains("--audit-namespaces needs --mode audit"),
+        "{refusal}"
+    );
     for list in ["Shop", "shop test", ""] {
-        let refusal = spec.clone().flag("--mode", "audit").flag("--audit-namespaces", list).refusal();
+        let refusal = spec
+            .clone()
+            .flag("--mode", "audit")
+            .flag("--audit-namespaces", list)
+            .refusal();
         assert!(refusal.contains("a namespace's name"), "{refusal}");
     }
 }
@@ -31,21 +47,39 @@ fn audit_namespaces_are_refused_unless_they_can_take_effect() {
 fn a_value_that_the_chart_would_overrule_or_the_agent_refuse_is_refused() {
     let helm = require!(Helm::alone());
     for (values, words) in [
-        (json!({"linux": {"podLabels": {"app.kubernetes.io/name": "other"}}}), "linux.podLabels"),
-        (json!({"windows": {"nodeSelector": {"kubernetes.io/os": "linux"}}}), "windows.nodeSelector"),
-        (json!({"startupTaint": {"key": TAINT}, "windows": {"roles": ["ipam"]}}), "policy in windows.roles"),
+        (
+            json!({"linux": {"podLabels": {"app.kubernetes.io/name": "other"}}}),
+            "linux.podLabels",
+        ),
+        (
+            json!({"windows": {"nodeSelector": {"kubernetes.io/os": "linux"}}}),
+            "windows.nodeSelector",
+        ),
+        (
+            json!({"startupTaint": {"key": TAINT}, "windows": {"roles": ["ipam"]}}),
+            "policy in windows.roles",
+        ),
     ] {
         helm.assert_refuses(&values, words);
     }
-    helm.render("", &json!({"linux": {"nodeSelector": {"kubernetes.io/os": "linux"}}}));
+    helm.render(
+        "",
+        &json!({"linux": {"nodeSelector": {"kubernetes.io/os": "linux"}}}),
+    );
 }
 
 #[test]
 fn the_agent_warns_of_each_flag_that_has_no_effect() {
     let netns = require!(Netns::new("flags"));
     let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(checkout().join("examples"));
-    let spec = spec.flag("--mode", "enforce").flag("--audit-namespaces", "shop").flag("--resync", "1s");
-    let spec = spec.flag("--beside-npm", "enforce").flag("--npm-grace", "1s").flag("--ipam-grace", "1m");
+    let spec = spec
+        .flag("--mode", "enforce")
+        .flag("--audit-namespaces", "shop")
+        .flag("--resync", "1s");
+    let spec = spec
+        .flag("--beside-npm", "enforce")
+        .flag("--npm-grace", "1s")
+        .flag("--ipam-grace", "1m");
     let agent = spec.flag("--cni-bin-dir", netns.dir()).start();
     agent.wait_ready();
     for words in [
@@ -65,7 +99,13 @@ fn the_notes_list_each_value_that_has_no_effect() {
     let netns = require!(Netns::new("notes"));
     let api = require!(ApiServer::start(&netns));
     let helm = require!(Helm::on(&netns, &api.kubeconfig()));
-    let notes = |values| helm.apply("--dry-run=client", &values).split_once("NOTES:").unwrap().1.to_owned();
+    let notes = |values| {
+        helm.apply("--dry-run=client", &values)
+            .split_once("NOTES:")
+            .unwrap()
+            .1
+            .to_owned()
+    };
     assert!(!notes(json!({})).contains("no effect"));
     assert!(!notes(json!({"linux": {"roles": ["snat"]}, "snat": {"iptables": "nft"}})).contains("no effect"));
 

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::pods::{Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{Agent, PATIENCE, require, wait_until};
+use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{Agent, TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::fixture::{Bed, Call, TRY_AGAIN, http, metric, wait_metric};
@@ -21,7 +21,10 @@ fn a_late_del_leaves_the_sandbox_that_took_over_the_address() {
     let (pod, old) = bed.sandbox("old", "client-0", 1);
     old.add();
     assert_answered(&bed.intrusion(&pod));
-    let new = old.clone().env("CNI_CONTAINERID", "new").pod("shop", "web-0", "uid-web-0");
+    let new = old
+        .clone()
+        .env("CNI_CONTAINERID", "new")
+        .pod("shop", "web-0", "uid-web-0");
     new.add();
     old.succeeds("DEL");
     new.succeeds("CHECK");
@@ -43,7 +46,10 @@ fn each_interface_is_bound_by_itself_and_gc_keeps_to_its_network() {
     eth0.succeeds("GC");
     assert_eq!(ended(&agent, "gc"), 0);
     eth0.clone()
-        .with("cni.dev/valid-attachments", json!([{"containerID": "c1", "ifname": "eth0"}]))
+        .with(
+            "cni.dev/valid-attachments",
+            json!([{"containerID": "c1", "ifname": "eth0"}]),
+        )
         .succeeds("GC");
     net1.succeeds("CHECK");
     assert_answered(&bed.intrusion(&stale));
@@ -63,7 +69,9 @@ fn a_sandbox_outlives_its_pod_with_the_labels_last_seen() {
     assert_answered(&bed.intrusion(&pod));
     bed.declare(&[("pod", "web"), ("client-0", "client")]);
     let file = bed.spec.state_dir().join("bindings.json");
-    wait_until("the label to be saved", PATIENCE, || fs::read_to_string(&file).unwrap().contains("\"web\""));
+    wait_until("the label to be saved", TIMEOUT, || {
+        fs::read_to_string(&file).unwrap().contains("\"web\"")
+    });
     agent.kill();
 
     let _agent = bed.start(&[("unrelated", "other")]);
@@ -80,7 +88,9 @@ fn a_del_that_the_agent_missed_counts_when_it_returns() {
         (bed.sandbox("c1", "web-0", 1), bed.sandbox("c2", "web-1", 2));
     [&gone_call, &back_call].into_iter().for_each(Call::add);
     agent.kill();
-    [&gone_call, &back_call].into_iter().for_each(|call| call.succeeds("DEL"));
+    [&gone_call, &back_call]
+        .into_iter()
+        .for_each(|call| call.succeeds("DEL"));
     back_call.run("ADD").assert_error(TRY_AGAIN, "cannot reach");
 
     let agent = bed.start(&PODS);
@@ -88,7 +98,9 @@ fn a_del_that_the_agent_missed_counts_when_it_returns() {
     assert_answered(&bed.intrusion(&gone));
     assert_dropped(&bed.intrusion(&back));
     let notes = bed.spec.cni_socket().with_added_extension("missed");
-    wait_until("the note to be cleared", PATIENCE, || notes.read_dir().unwrap().next().is_none());
+    wait_until("the note to be cleared", TIMEOUT, || {
+        notes.read_dir().unwrap().next().is_none()
+    });
 }
 
 #[test]
@@ -104,7 +116,10 @@ fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
         [&alive_call, &gone_call].into_iter().for_each(Call::add);
 
         fs::remove_file(netns).unwrap();
-        bed.network.node.netns().run("ip route flush dev veth0; ip -6 route flush dev veth0");
+        bed.network
+            .node
+            .netns()
+            .run("ip route flush dev veth0; ip -6 route flush dev veth0");
         bed.network.unplug(&gone);
         wait_metric(&agent, r#"bindings_ended_total{reason="gone"}"#, 1);
         alive_call.succeeds("CHECK");
@@ -120,13 +135,21 @@ fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
     call.add();
     let file = bed.spec.state_dir().join("policy.json");
     let address = pod.addresses()[0].to_string();
-    wait_until("the plan to be saved", PATIENCE, || fs::read_to_string(&file).unwrap().contains(&address));
+    wait_until("the plan to be saved", TIMEOUT, || {
+        fs::read_to_string(&file).unwrap().contains(&address)
+    });
     assert!(agent.terminate().success());
 
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-    for (boot, assert_outcome) in [(boot_id.trim(), assert_dropped as fn(&[_])), ("earlier", assert_answered)]
-    {
-        fs::write(&file, fs::read_to_string(&file).unwrap().replace(boot_id.trim(), boot)).unwrap();
+    for (boot, assert_outcome) in [
+        (boot_id.trim(), assert_dropped as fn(&[_])),
+        ("earlier", assert_answered),
+    ] {
+        fs::write(
+            &file,
+            fs::read_to_string(&file).unwrap().replace(boot_id.trim(), boot),
+        )
+        .unwrap();
         bed.network.node.netns().run("nft delete table inet fairlead");
         let agent = bed.spec.clone().manifests(bed.dir().join("unreadable")).start();
         agent.wait_for_log(&["it is restored"]);
@@ -153,7 +176,13 @@ fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
     agent.kill();
     let file = bed.spec.state_dir().join("bindings.json");
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
-    fs::write(&file, fs::read_to_string(&file).unwrap().replace(boot_id.trim(), "earlier")).unwrap();
+    fs::write(
+        &file,
+        fs::read_to_string(&file)
+            .unwrap()
+            .replace(boot_id.trim(), "earlier"),
+    )
+    .unwrap();
     let agent = bed.start(&PODS);
     assert_eq!(metric(&agent, "bindings"), 0);
     assert_answered(&bed.intrusion(&pod));

@@ -1,7 +1,7 @@
 //! Finding a sandbox's pod in a real API server.
 
-use fairlead_lab::pods::{Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{ApiServer, require};
+use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{ApiServer, require};
 use serde_json::json;
 
 use super::fixture::{Bed, TRY_AGAIN, node, policy, serving};
@@ -15,16 +15,24 @@ fn a_pod_is_found_by_its_uid_by_its_mirror_or_by_asking() {
     api.apply(&policy());
     let rights = json!([{"apiGroups": ["", "networking.k8s.io"], "verbs": ["list", "watch"],
         "resources": ["nodes", "namespaces", "pods", "networkpolicies"]}]);
-    let _agent = serving(bed.spec.clone().kubeconfig(api.kubeconfig_for("fairlead", rights)).start());
+    let _agent = serving(
+        bed.spec
+            .clone()
+            .kubeconfig(api.kubeconfig_for("fairlead", rights))
+            .start(),
+    );
 
     let (first, call) = bed.sandbox("c1", "web-0", 1);
     let old = api.create_pod("shop/web-0", "n1", &[("app", "other")], &[]);
-    call.pod("shop", "web-0", old["metadata"]["uid"].as_str().unwrap()).add();
+    call.pod("shop", "web-0", old["metadata"]["uid"].as_str().unwrap())
+        .add();
 
     let (second, call) = bed.sandbox("c2", "web-0", 2);
     let nameless = call.pod("shop", "web-0", "");
     api.delete(&old);
-    nameless.run("ADD").assert_error(TRY_AGAIN, "the API server has no pod shop/web-0");
+    nameless
+        .run("ADD")
+        .assert_error(TRY_AGAIN, "the API server has no pod shop/web-0");
     api.create_pod("shop/web-0", "n1", &[("app", "web")], &[]);
     nameless.add();
     assert_dropped(&bed.intrusion(&second));

@@ -6,8 +6,8 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use fairlead_lab::pods::Wiring;
-use fairlead_lab::{Netns, PATIENCE, require, run, tool};
+use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::{Netns, TIMEOUT, require, run, tool};
 
 use super::fixture::{Bed, Call, policy, serving};
 use crate::ipam::bed as ipam;
@@ -16,10 +16,15 @@ const CLIENTS: usize = 1100;
 /// The chart's readiness probe has this long.
 const PROBE_TIMEOUT: Duration = Duration::from_secs(5);
 /// Each client sends one of these, and then nothing.
-const PROBE_REQUESTS: [&str; 3] =
-    ["", "GET /healthz HTTP/1.1\r\n", "GET /healthz HTTP/1.1\r\nHost: n1\r\n\r\n"];
-const API_REQUESTS: [&str; 2] =
-    ["", "POST /network/requestipconfigs HTTP/1.1\r\nHost: n1\r\nContent-Length: 99\r\n\r\n{"];
+const PROBE_REQUESTS: [&str; 3] = [
+    "",
+    "GET /healthz HTTP/1.1\r\n",
+    "GET /healthz HTTP/1.1\r\nHost: n1\r\n\r\n",
+];
+const API_REQUESTS: [&str; 2] = [
+    "",
+    "POST /network/requestipconfigs HTTP/1.1\r\nHost: n1\r\nContent-Length: 99\r\n\r\n{",
+];
 
 /// The test itself holds the clients' ends, so it needs more.
 fn limit_descriptors(pid: u32) {
@@ -40,9 +45,13 @@ fn idle_clients(netns: &Netns, address: SocketAddr, requests: &[&str]) -> Vec<Tc
 
 #[track_caller]
 fn assert_probe_passes(netns: &Netns, address: SocketAddr) {
-    let mut probe = netns.enter(|| TcpStream::connect_timeout(&address, PROBE_TIMEOUT)).unwrap();
+    let mut probe = netns
+        .enter(|| TcpStream::connect_timeout(&address, PROBE_TIMEOUT))
+        .unwrap();
     probe.set_read_timeout(Some(PROBE_TIMEOUT)).unwrap();
-    probe.write_all(b"GET /healthz HTTP/1.1\r\nHost: n1\r\nConnection: close\r\n\r\n").unwrap();
+    probe
+        .write_all(b"GET /healthz HTTP/1.1\r\nHost: n1\r\nConnection: close\r\n\r\n")
+        .unwrap();
     let mut answer = String::new();
     probe.read_to_string(&mut answer).unwrap();
     assert!(answer.starts_with("HTTP/1.1 200"), "{answer}");
@@ -51,9 +60,15 @@ fn assert_probe_passes(netns: &Netns, address: SocketAddr) {
 #[track_caller]
 fn assert_all_are_closed(clients: Vec<TcpStream>) {
     for mut client in clients {
-        client.set_read_timeout(Some(PATIENCE)).unwrap();
-        let error = client.read_to_end(&mut Vec::new()).err().map(|error| error.kind());
-        assert!(matches!(error, None | Some(ErrorKind::ConnectionReset)), "{error:?}");
+        client.set_read_timeout(Some(TIMEOUT)).unwrap();
+        let error = client
+            .read_to_end(&mut Vec::new())
+            .err()
+            .map(|error| error.kind());
+        assert!(
+            matches!(error, None | Some(ErrorKind::ConnectionReset)),
+            "{error:?}"
+        );
     }
 }
 
@@ -66,8 +81,9 @@ fn idle_clients_stop_neither_probes_nor_pod_starts_nor_saves() {
     limit_descriptors(agent.pid());
     let on_listen = idle_clients(bed.netns(), agent.listen(), &PROBE_REQUESTS);
     let on_api = idle_clients(bed.netns(), (Ipv4Addr::LOCALHOST, 10090).into(), &API_REQUESTS);
-    let _on_socket: Vec<_> =
-        (0..CLIENTS).map(|_| UnixStream::connect(bed.spec.cni_socket()).unwrap()).collect();
+    let _on_socket: Vec<_> = (0..CLIENTS)
+        .map(|_| UnixStream::connect(bed.spec.cni_socket()).unwrap())
+        .collect();
 
     assert_probe_passes(bed.netns(), agent.listen());
     Call::new(&bed.spec.cni_socket(), "c1", "web").add();

@@ -5,8 +5,8 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_lab::pods::{Host, NODE_V4, PodNetwork, Probe, Traffic, Wiring};
-use fairlead_lab::{Agent, AgentSpec, Missing, write_then_rename};
+use fairlead_testkit::pods::{Host, NODE_V4, PodNetwork, Probe, Traffic, Wiring};
+use fairlead_testkit::{Agent, AgentSpec, Missing, write_then_rename};
 use serde_json::{Value, json};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -24,7 +24,12 @@ impl Bed {
     pub fn new(wiring: Wiring) -> Result<Self, Missing> {
         let network = PodNetwork::new(wiring)?;
         let spec = AgentSpec::new(network.node.netns(), BINARY);
-        Ok(Self { stranger: network.outside(1), network, spec, wiring })
+        Ok(Self {
+            stranger: network.outside(1),
+            network,
+            spec,
+            wiring,
+        })
     }
 
     pub fn dir(&self) -> &Path {
@@ -37,7 +42,11 @@ impl Bed {
             json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "n1"}, "metadata":
                 {"namespace": "shop", "name": name, "uid": format!("uid-{name}"), "labels": {"app": app}}})
         });
-        let objects: Vec<_> = [node(), policy()].into_iter().chain(pods).map(|one| one.to_string()).collect();
+        let objects: Vec<_> = [node(), policy()]
+            .into_iter()
+            .chain(pods)
+            .map(|one| one.to_string())
+            .collect();
         let path = self.dir().join("cluster.yaml");
         write_then_rename(&path, objects.join("\n---\n"));
         path
@@ -57,7 +66,10 @@ impl Bed {
         if self.wiring == Wiring::Bridged {
             let links = self.network.node.netns().run("ip -json link show master cni0");
             let links: Vec<Value> = serde_json::from_str(&links).unwrap();
-            interfaces.extend([json!({"name": "cni0"}), json!({"name": links.last().unwrap()["ifname"]})]);
+            interfaces.extend([
+                json!({"name": "cni0"}),
+                json!({"name": links.last().unwrap()["ifname"]}),
+            ]);
         }
         let ips = (host.addresses().iter())
             .map(|address| json!({"address": format!("{address}/24"), "interface": 0}));
@@ -76,15 +88,22 @@ impl Bed {
     }
 
     pub fn status_by(&self, mut binary: Command) -> (i32, String) {
-        let output = binary.args(["status", "--state-dir"]).arg(self.spec.state_dir()).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        let output = binary
+            .args(["status", "--state-dir"])
+            .arg(self.spec.state_dir())
+            .output()
+            .unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
     }
 
     #[track_caller]
     pub fn wait_for_status(&self, code: i32, words: &[&str]) {
-        fairlead_lab::wait_until(
+        fairlead_testkit::wait_until(
             &format!("status to exit {code} with {words:?}"),
-            fairlead_lab::PATIENCE,
+            fairlead_testkit::TIMEOUT,
             || {
                 let (actual, text) = self.status();
                 actual == code && words.iter().all(|word| text.contains(word))
@@ -114,9 +133,11 @@ pub fn metric(agent: &Agent, name: &str) -> u64 {
 
 #[track_caller]
 pub fn wait_metric(agent: &Agent, name: &str, value: u64) {
-    fairlead_lab::wait_until(&format!("{name} to be {value}"), fairlead_lab::PATIENCE, || {
-        agent.metric(&format!("fairlead_cni_{name}")) == Some(value as f64)
-    });
+    fairlead_testkit::wait_until(
+        &format!("{name} to be {value}"),
+        fairlead_testkit::TIMEOUT,
+        || agent.metric(&format!("fairlead_cni_{name}")) == Some(value as f64),
+    );
 }
 
 pub fn node() -> Value {
@@ -182,12 +203,23 @@ impl Call {
 
     pub fn run_on(&self, binary: &Path, command: &str, input: &str) -> Answer {
         let mut stdin = tempfile::tempfile().unwrap();
-        stdin.write_all(input.as_bytes()).and_then(|()| stdin.rewind()).unwrap();
+        stdin
+            .write_all(input.as_bytes())
+            .and_then(|()| stdin.rewind())
+            .unwrap();
         let mut plugin = Command::new(binary);
-        let ended =
-            plugin.env_clear().envs(&self.environment).env("CNI_COMMAND", command).stdin(stdin).output();
+        let ended = plugin
+            .env_clear()
+            .envs(&self.environment)
+            .env("CNI_COMMAND", command)
+            .stdin(stdin)
+            .output();
         let ended = ended.unwrap();
-        let output = if ended.stdout.is_empty() { b"null" } else { &ended.stdout[..] };
+        let output = if ended.stdout.is_empty() {
+            b"null"
+        } else {
+            &ended.stdout[..]
+        };
         Answer {
             success: ended.status.success(),
             output: serde_json::from_slice(output).unwrap(),

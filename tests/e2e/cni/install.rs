@@ -5,9 +5,9 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fairlead_lab::pods::{Outcome, Wiring};
-use fairlead_lab::{
-    AgentSpec, Missing, PATIENCE, holds_for, require, upstream_data, wait_until, write_then_rename,
+use fairlead_testkit::pods::{Outcome, Wiring};
+use fairlead_testkit::{
+    AgentSpec, Missing, TIMEOUT, holds_for, require, upstream_data, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 
@@ -28,12 +28,23 @@ impl Install {
     fn new() -> Result<Self, Missing> {
         let bed = Bed::new(Wiring::Routed)?;
         let (bin, conf) = (bed.dir().join("bin"), bed.dir().join("net.d"));
-        [&bin, &conf].into_iter().for_each(|folder| fs::create_dir(folder).unwrap());
-        let spec = (bed.spec.clone().manifests(bed.declare(&[("web-0", "web")])).switch("--install-cni"))
-            .flag("--cni-bin-dir", &bin)
-            .flag("--cni-conf-dir", &conf)
-            .flag("--cni-exempt-namespaces", EXEMPT);
-        Ok(Self { bed, spec, binary: bin.join("fairlead"), conf })
+        [&bin, &conf]
+            .into_iter()
+            .for_each(|folder| fs::create_dir(folder).unwrap());
+        let spec = (bed
+            .spec
+            .clone()
+            .manifests(bed.declare(&[("web-0", "web")]))
+            .switch("--install-cni"))
+        .flag("--cni-bin-dir", &bin)
+        .flag("--cni-conf-dir", &conf)
+        .flag("--cni-exempt-namespaces", EXEMPT);
+        Ok(Self {
+            bed,
+            spec,
+            binary: bin.join("fairlead"),
+            conf,
+        })
     }
 
     fn write(&self, name: &str, main: &str) -> String {
@@ -55,7 +66,9 @@ impl Install {
 
     #[track_caller]
     fn wait_mirrors(&self, main: &str) {
-        wait_until(&format!("our conflist to run {main}"), PATIENCE, || self.mirrors(main));
+        wait_until(&format!("our conflist to run {main}"), TIMEOUT, || {
+            self.mirrors(main)
+        });
     }
 }
 
@@ -63,10 +76,10 @@ impl Install {
 fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
     let node = require!(Install::new());
     let real = node.write(REAL, "ptp");
-    // A folder without the node's own plugin is most likely not the runtime's.
+    // A directory without the node's own plugin is most likely not the runtime's.
     fs::remove_file(node.binary.with_file_name("ptp")).unwrap();
     let agent = node.spec.start();
-    wait_until("the folder to be doubted", PATIENCE, || {
+    wait_until("the directory to be doubted", TIMEOUT, || {
         agent.get("/readyz").body.contains("bin/ptp: --cni-bin-dir")
     });
     assert!(!agent.is_ready() && !node.conf.join(OURS).exists());
@@ -100,7 +113,7 @@ fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
 fn our_conflist_follows_the_real_one_from_its_arrival_to_its_removal() {
     let node = require!(Install::new());
     let agent = node.spec.start();
-    let wait_reason = |words| wait_until(words, PATIENCE, || agent.get("/readyz").body.contains(words));
+    let wait_reason = |words| wait_until(words, TIMEOUT, || agent.get("/readyz").body.contains(words));
     wait_reason("no network configuration");
     assert_eq!((agent.is_ready(), metric(&agent, "installed")), (false, 0));
     node.write(REAL, "ptp");
@@ -113,15 +126,28 @@ fn our_conflist_follows_the_real_one_from_its_arrival_to_its_removal() {
     node.write(REAL, "bridge");
     node.wait_mirrors("bridge");
 
-    fs::write(node.conf.join("05-one.conf"), r#"{"cniVersion": "0.3.1", "name": "one", "type": "ipvlan"}"#)
-        .unwrap();
+    fs::write(
+        node.conf.join("05-one.conf"),
+        r#"{"cniVersion": "0.3.1", "name": "one", "type": "ipvlan"}"#,
+    )
+    .unwrap();
     node.wait_mirrors("ipvlan");
     fs::rename(node.conf.join("05-one.conf"), node.conf.join("04-one.json")).unwrap();
-    wait_until("the new name", PATIENCE, || node.ours()["plugins"][1]["mirrorOf"] == "04-one.json");
+    wait_until("the new name", TIMEOUT, || {
+        node.ours()["plugins"][1]["mirrorOf"] == "04-one.json"
+    });
 
-    [REAL, "04-one.json"].into_iter().for_each(|name| fs::remove_file(node.conf.join(name)).unwrap());
-    holds_for("ours waits for the real one's return", Duration::from_millis(500), || node.mirrors("ipvlan"));
-    wait_until("ours to go", PATIENCE, || node.conf.read_dir().unwrap().next().is_none());
+    [REAL, "04-one.json"]
+        .into_iter()
+        .for_each(|name| fs::remove_file(node.conf.join(name)).unwrap());
+    holds_for(
+        "ours waits for the real one's return",
+        Duration::from_millis(500),
+        || node.mirrors("ipvlan"),
+    );
+    wait_until("ours to go", TIMEOUT, || {
+        node.conf.read_dir().unwrap().next().is_none()
+    });
 }
 
 #[test]
@@ -131,8 +157,11 @@ fn no_conflist_is_installed_before_the_rules_are_in_force() {
     let manifests = node.bed.declare(&[]);
     write_then_rename(&manifests, "kind: [");
     let agent = node.spec.start();
-    wait_until("the reason", PATIENCE, || {
-        agent.get("/readyz").body.contains("cni install: waiting for the rules")
+    wait_until("the reason", TIMEOUT, || {
+        agent
+            .get("/readyz")
+            .body
+            .contains("cni install: waiting for the rules")
     });
     assert_eq!(node.ours(), Value::Null);
     node.bed.declare(&[("web-0", "web")]);
@@ -145,11 +174,16 @@ fn azures_conflists_are_mirrored_whole() {
     let node = require!(Install::new());
     fs::write(node.binary.with_file_name("azure-vnet"), "").unwrap();
     let _agent = node.spec.start();
-    for name in ["swift", "swift-overlay", "swift-v4overlay", "swift-dualstack-overlay"] {
+    for name in [
+        "swift",
+        "swift-overlay",
+        "swift-v4overlay",
+        "swift-dualstack-overlay",
+    ] {
         let text = fs::read_to_string(published.join(format!("azure-linux-{name}.conflist"))).unwrap();
         write_then_rename(node.conf.join("15-azure-swift.conflist"), &text);
         let real: Value = serde_json::from_str(&text).unwrap();
-        wait_until(name, PATIENCE, || {
+        wait_until(name, TIMEOUT, || {
             let mut ours = node.ours();
             let last = ours["plugins"].as_array_mut().and_then(Vec::pop);
             last.is_some_and(|last| last["type"] == "fairlead") && ours == real
@@ -160,8 +194,20 @@ fn azures_conflists_are_mirrored_whole() {
 #[test]
 fn options_that_would_keep_pods_from_starting_are_refused() {
     let node = require!(Install::new());
-    assert!(node.spec.clone().roles("snat").refusal().contains("needs the policy role"));
-    assert!(node.spec.clone().flag("--cni-exempt-namespaces", "a, b").refusal().contains("lower-case"));
+    assert!(
+        node.spec
+            .clone()
+            .roles("snat")
+            .refusal()
+            .contains("needs the policy role")
+    );
+    assert!(
+        node.spec
+            .clone()
+            .flag("--cni-exempt-namespaces", "a, b")
+            .refusal()
+            .contains("lower-case")
+    );
 }
 
 #[test]
@@ -175,12 +221,21 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
     call.add();
     let uninstall = |spec: &AgentSpec, flags: &[&str], code: i32| {
         let mut command = netns.command(env!("CARGO_BIN_EXE_fairlead"));
-        let output =
-            command.args(spec.uninstall_arguments()).args(flags).args(["-o", "json"]).output().unwrap();
+        let output = command
+            .args(spec.uninstall_arguments())
+            .args(flags)
+            .args(["-o", "json"])
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(code), "{output:?}");
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
-    for spec in [node.spec.clone(), node.spec.clone().flag("--state-dir", node.bed.dir().join("other"))] {
+    for spec in [
+        node.spec.clone(),
+        node.spec
+            .clone()
+            .flag("--state-dir", node.bed.dir().join("other")),
+    ] {
         let refusal = uninstall(&spec, &[], 2);
         assert!(refusal["removed"] == json!([]) && refusal["error"].to_string().contains("stop it first"));
     }
@@ -189,7 +244,12 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
     let copy = node.conf.join("00-mesh.conflist");
     fs::copy(node.conf.join(OURS), &copy).unwrap();
     let stopped = uninstall(&node.spec, &[], 2);
-    assert!(stopped["error"].to_string().contains("00-mesh.conflist still uses"), "{stopped}");
+    assert!(
+        stopped["error"]
+            .to_string()
+            .contains("00-mesh.conflist still uses"),
+        "{stopped}"
+    );
     assert_eq!(stopped["removed"], json!([node.conf.join(OURS)]));
     wait_for_all(&node.bed.intrusion(&pod), Outcome::Dropped);
     fs::remove_file(copy).unwrap();
@@ -197,16 +257,29 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
     let notes = node.spec.state_dir().join("notes.json");
     fs::write(&notes, "{}").unwrap();
     fs::write(node.spec.state_dir().join("policy.json.damaged-1"), "").unwrap();
-    assert!(uninstall(&node.spec, &[], 0)["left"].to_string().contains("--remove-plugin"));
+    assert!(
+        uninstall(&node.spec, &[], 0)["left"]
+            .to_string()
+            .contains("--remove-plugin")
+    );
     wait_for_all(&node.bed.intrusion(&pod), Outcome::Answered);
     assert_eq!(netns.run("nft list tables").trim(), "table inet theirs");
     let files = |folder: &Path| Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
-    assert_eq!((files(&node.spec.state_dir()), files(&node.conf)), (vec![notes], vec![node.conf.join(REAL)]));
+    assert_eq!(
+        (files(&node.spec.state_dir()), files(&node.conf)),
+        (vec![notes], vec![node.conf.join(REAL)])
+    );
     assert_eq!(fs::read_to_string(node.conf.join(REAL)).unwrap(), real);
     assert!(files(node.spec.cni_socket().parent().unwrap()).is_empty());
 
-    assert_eq!(uninstall(&node.spec, &["--remove-plugin"], 0)["removed"], json!([node.binary]));
-    assert_eq!(uninstall(&node.spec, &[], 0), json!({"removed": [], "left": [], "error": null}));
+    assert_eq!(
+        uninstall(&node.spec, &["--remove-plugin"], 0)["removed"],
+        json!([node.binary])
+    );
+    assert_eq!(
+        uninstall(&node.spec, &[], 0),
+        json!({"removed": [], "left": [], "error": null})
+    );
 }
 
 #[test]
@@ -217,14 +290,27 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
     let (pod, call) = node.bed.sandbox("c1", "web-0", 1);
     call.add();
     let by_hand = node.conf.join("20-by-hand.conflist");
-    fs::write(&by_hand, json!({"plugins": [{"type": "ptp"}, {"type": "fairlead"}]}).to_string()).unwrap();
-    let drafts = [node.conf.join(format!(".{OURS}.aB3xYz")), node.binary.with_file_name(".fairlead.aB3xYz")];
+    fs::write(
+        &by_hand,
+        json!({"plugins": [{"type": "ptp"}, {"type": "fairlead"}]}).to_string(),
+    )
+    .unwrap();
+    let drafts = [
+        node.conf.join(format!(".{OURS}.aB3xYz")),
+        node.binary.with_file_name(".fairlead.aB3xYz"),
+    ];
     drafts.iter().for_each(|draft| fs::write(draft, "").unwrap());
 
     let uninstaller = node.spec.start_uninstaller();
     let wait_for_reason = |words: &str| {
-        wait_until(words, PATIENCE, || uninstaller.get("/readyz").body.contains(words));
-        assert_eq!((uninstaller.get("/readyz").status, uninstaller.get("/healthz").status), (503, 200));
+        wait_until(words, TIMEOUT, || uninstaller.get("/readyz").body.contains(words));
+        assert_eq!(
+            (
+                uninstaller.get("/readyz").status,
+                uninstaller.get("/healthz").status
+            ),
+            (503, 200)
+        );
         wait_for_all(&node.bed.intrusion(&pod), Outcome::Dropped);
     };
     wait_for_reason("stop it first");
@@ -236,7 +322,9 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
     assert!(!node.spec.state_dir().exists() && !drafts.iter().any(|draft| draft.exists()));
 
     serving(node.spec.start()).kill();
-    holds_for("a later agent's files", Duration::from_secs(3), || node.mirrors("ptp"));
+    holds_for("a later agent's files", Duration::from_secs(3), || {
+        node.mirrors("ptp")
+    });
     assert!(uninstaller.terminate().success());
 }
 
@@ -244,18 +332,30 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
 fn uninstall_removes_the_binary_once_the_runtime_knows_no_sandbox_that_may_call_it() {
     let node = require!(Install::new());
     let (netns, cache) = (node.bed.network.node.netns(), node.bed.dir().join("results"));
-    fs::create_dir(&cache).and_then(|()| fs::write(&node.binary, "")).unwrap();
+    fs::create_dir(&cache)
+        .and_then(|()| fs::write(&node.binary, ""))
+        .unwrap();
     let started_with = |plugin: &str| {
         let config = json!({"plugins": [{"type": "ptp"}, {"type": plugin}]});
         json!({"kind": "cniCacheV1", "config": netns.run(&format!("echo '{config}' | base64 -w0")).trim()})
     };
-    let arguments = node.spec.clone().flag("--cni-cache-dir", &cache).uninstall_arguments();
-    let in_doubt = [started_with("fairlead"), started_with("multus"), json!({"of": "another format"})];
-    for (entry, stays) in
-        in_doubt.map(|entry| (entry, true)).into_iter().chain([(started_with("portmap"), false)])
+    let arguments = node
+        .spec
+        .clone()
+        .flag("--cni-cache-dir", &cache)
+        .uninstall_arguments();
+    let in_doubt = [
+        started_with("fairlead"),
+        started_with("multus"),
+        json!({"of": "another format"}),
+    ];
+    for (entry, stays) in in_doubt
+        .map(|entry| (entry, true))
+        .into_iter()
+        .chain([(started_with("portmap"), false)])
     {
         fs::write(cache.join("pods-c1-eth0"), entry.to_string()).unwrap();
-        fairlead_lab::run(netns.command(env!("CARGO_BIN_EXE_fairlead")).args(&arguments));
+        fairlead_testkit::run(netns.command(env!("CARGO_BIN_EXE_fairlead")).args(&arguments));
         assert_eq!(node.binary.exists(), stays, "with {entry}");
     }
 }
@@ -264,7 +364,7 @@ fn uninstall_removes_the_binary_once_the_runtime_knows_no_sandbox_that_may_call_
 fn our_conflist_goes_even_if_the_state_folder_is_unusable() {
     let node = require!(Install::new());
     node.write(OURS, "ptp");
-    fs::write(node.spec.state_dir(), "no folder").unwrap();
+    fs::write(node.spec.state_dir(), "no directory").unwrap();
     let uninstaller = node.spec.start_uninstaller();
     uninstaller.wait_for_log(&["cannot uninstall yet", "cannot use"]);
     assert!(!node.conf.join(OURS).exists());

@@ -9,7 +9,7 @@ use std::{env, fs, thread};
 
 use fairlead_cni::missed::MissedDels;
 use fairlead_cni::wire::{self, Leased, Reply, Request};
-use fairlead_lab::{Missing, Netns, require};
+use fairlead_testkit::{Missing, Netns, require};
 use serde_json::json;
 
 use super::fixture::{BINARY, Call};
@@ -36,7 +36,9 @@ fn stand_in(socket: &Path, requests: usize) -> Receiver<Request> {
             };
             let reply = match request {
                 Request::Release { .. } => Reply::Done,
-                _ => Reply::Leased { addresses: LEASES.map(lease).into() },
+                _ => Reply::Leased {
+                    addresses: LEASES.map(lease).into(),
+                },
             };
             sender.send(request).unwrap();
             stream.write_all(&wire::encode(&reply).unwrap()).unwrap();
@@ -52,7 +54,11 @@ fn wires_a_pod(plugin: &str, version: &str) {
     let heard = stand_in(&socket, 2 + usize::from(has_check));
     symlink(BINARY, node.dir().join("fairlead")).unwrap();
     let handle = pod.enter(|| fs::File::open("/proc/thread-self/ns/net").unwrap());
-    let netns = format!("/proc/{}/fd/{}", std::process::id(), std::os::fd::AsRawFd::as_raw_fd(&handle));
+    let netns = format!(
+        "/proc/{}/fd/{}",
+        std::process::id(),
+        std::os::fd::AsRawFd::as_raw_fd(&handle)
+    );
     let mut call = Call::new(&socket, "c1", "web-0")
         .env("CNI_NETNS", &netns)
         .env("CNI_PATH", node.dir().to_str().unwrap());
@@ -69,17 +75,29 @@ fn wires_a_pod(plugin: &str, version: &str) {
     let seen = pod.run("ip addr show dev eth0; ip route");
     assert!(LEASES.iter().all(|(address, _)| seen.contains(address)), "{seen}");
     assert!(seen.contains("203.0.113.0/24 via 198.18.0.1"), "{seen}");
-    let Ok(Request::Allocate(allocate)) = heard.try_recv() else { panic!("no address was asked for") };
+    let Ok(Request::Allocate(allocate)) = heard.try_recv() else {
+        panic!("no address was asked for")
+    };
     assert_eq!(allocate.pod.unwrap().to_string(), "shop/web-0");
     let attachment = || allocate.attachment.clone();
     if has_check {
         run(&call, "CHECK");
-        assert_eq!(heard.try_recv(), Ok(Request::CheckLease { attachment: attachment() }));
+        assert_eq!(
+            heard.try_recv(),
+            Ok(Request::CheckLease {
+                attachment: attachment()
+            })
+        );
     } else {
         call.config["prevResult"].take();
     }
     run(&call, "DEL");
-    assert_eq!(heard.iter().collect::<Vec<_>>(), [Request::Release { attachment: attachment() }]);
+    assert_eq!(
+        heard.iter().collect::<Vec<_>>(),
+        [Request::Release {
+            attachment: attachment()
+        }]
+    );
     assert!(MissedDels::of_leases(&socket).list().is_empty());
     run(&call, "DEL");
     assert_eq!(MissedDels::of_leases(&socket).list(), [attachment()].into());
@@ -87,7 +105,9 @@ fn wires_a_pod(plugin: &str, version: &str) {
 
 #[test]
 fn ptp_takes_our_addresses_in_each_shape_of_result() {
-    ["0.2.0", "0.3.1", "1.0.0"].into_iter().for_each(|version| wires_a_pod("ptp", version));
+    ["0.2.0", "0.3.1", "1.0.0"]
+        .into_iter()
+        .for_each(|version| wires_a_pod("ptp", version));
 }
 
 #[test]

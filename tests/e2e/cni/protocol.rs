@@ -20,7 +20,10 @@ fn version_lists_the_versions_that_add_takes() {
     let versions = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
     for version in versions {
         let call = call.clone().with("cniVersion", json!(version));
-        assert_eq!(call.run("VERSION").output, json!({"cniVersion": version, "supportedVersions": versions}));
+        assert_eq!(
+            call.run("VERSION").output,
+            json!({"cniVersion": version, "supportedVersions": versions})
+        );
         let refused = call.run("ADD");
         refused.assert_error(TRY_AGAIN, "cannot reach the fairlead agent");
         assert_eq!(refused.output["cniVersion"], version);
@@ -41,16 +44,32 @@ fn bad_input_gets_the_specifications_code_and_names_its_cause() {
         (env("CNI_IFNAME", ""), "ADD", 4, "CNI_IFNAME"),
         (env("CNI_NETNS", ""), "ADD", 4, "CNI_NETNS"),
         (env("CNI_ARGS", ""), "ADD", 4, "K8S_POD_NAMESPACE"),
-        (with("prevResult", json!({"ips": [{"address": "x"}]})), "ADD", 6, "prevResult"),
+        (
+            with("prevResult", json!({"ips": [{"address": "x"}]})),
+            "ADD",
+            6,
+            "prevResult",
+        ),
         (with("prevResult", Value::Null), "ADD", 7, "no prevResult"),
         (with("prevResult", json!({"ips": []})), "ADD", 7, "no address"),
-        (with("exemptNamespaces", json!("shop")), "ADD", 7, "exemptNamespaces"),
-        (with("cni.dev/valid-attachments", json!([7])), "GC", 7, "valid-attachments"),
+        (
+            with("exemptNamespaces", json!("shop")),
+            "ADD",
+            7,
+            "exemptNamespaces",
+        ),
+        (
+            with("cni.dev/valid-attachments", json!([7])),
+            "GC",
+            7,
+            "valid-attachments",
+        ),
     ];
     for (call, command, code, words) in cases {
         call.run(command).assert_error(code, words);
     }
-    call.run_on(Path::new(BINARY), "ADD", "[").assert_error(6, "not a JSON object");
+    call.run_on(Path::new(BINARY), "ADD", "[")
+        .assert_error(6, "not a JSON object");
 }
 
 #[test]
@@ -58,7 +77,10 @@ fn del_always_succeeds() {
     let (_folder, call) = lone_call();
     call.succeeds("DEL");
     call.clone().env("CNI_CONTAINERID", "").succeeds("DEL");
-    call.clone().with("cniVersion", json!(9)).with("prevResult", json!("x")).succeeds("DEL");
+    call.clone()
+        .with("cniVersion", json!(9))
+        .with("prevResult", json!("x"))
+        .succeeds("DEL");
     for garbage in ["", "{", "[]", "\0", r#"{"socket": 1}"#] {
         let answer = call.run_on(Path::new(BINARY), "DEL", garbage);
         assert!(answer.success && answer.output.is_null(), "{answer:?}");
@@ -68,9 +90,15 @@ fn del_always_succeeds() {
 #[test]
 fn an_exempt_pod_starts_without_the_agent() {
     let (_folder, call) = lone_call();
-    for call in [call.clone().pod(EXEMPT, "dns", "u1"), call.with("exemptNamespaces", json!(["*"]))] {
+    for call in [
+        call.clone().pod(EXEMPT, "dns", "u1"),
+        call.with("exemptNamespaces", json!(["*"])),
+    ] {
         let answer = call.run("ADD");
-        assert!(answer.success && answer.stderr.contains("cannot reach"), "{answer:?}");
+        assert!(
+            answer.success && answer.stderr.contains("cannot reach"),
+            "{answer:?}"
+        );
         assert_eq!(answer.output, call.config["prevResult"]);
         call.succeeds("CHECK");
     }

@@ -1,8 +1,8 @@
 //! A refused ADD gives its reason, and one that is let through is not logged as refused.
 
-use fairlead_lab::cns::dynamic_container;
-use fairlead_lab::pods::Wiring;
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::cns::dynamic_container;
+use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::fixture::{Bed, Call, EXEMPT, TRY_AGAIN, serving, wait_metric};
@@ -21,13 +21,22 @@ fn the_message_names_the_awaited_list_and_its_last_error() {
 #[test]
 fn the_message_gives_the_kernels_refusal() {
     let bed = require!(Bed::new(Wiring::Routed));
-    let mut unprivileged = std::process::Command::new(require!(fairlead_lab::tool("setpriv")));
+    let mut unprivileged = std::process::Command::new(require!(fairlead_testkit::tool("setpriv")));
     unprivileged.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin"]);
-    let agent =
-        bed.spec.clone().wrapped_in(&unprivileged).manifests(bed.declare(&[("web-0", "web")])).start();
+    let agent = bed
+        .spec
+        .clone()
+        .wrapped_in(&unprivileged)
+        .manifests(bed.declare(&[("web-0", "web")]))
+        .start();
     wait_metric(&agent, "serving", 1);
-    wait_until("the fault to be known", PATIENCE, || agent.get("/readyz").body.contains("CAP_NET_ADMIN"));
-    bed.sandbox("c1", "web-0", 1).1.run("ADD").assert_error(TRY_AGAIN, "CAP_NET_ADMIN");
+    wait_until("the fault to be known", TIMEOUT, || {
+        agent.get("/readyz").body.contains("CAP_NET_ADMIN")
+    });
+    bed.sandbox("c1", "web-0", 1)
+        .1
+        .run("ADD")
+        .assert_error(TRY_AGAIN, "CAP_NET_ADMIN");
 }
 
 #[test]
@@ -37,7 +46,11 @@ fn the_ipam_plugins_message_gives_the_sources_error() {
     wait_metric(&agent, "serving", 1);
     let config = json!({"cniVersion": "1.1.0", "name": "pods", "type": "ptp",
         "ipam": {"type": "fairlead", "socket": bed.spec.cni_socket()}});
-    let answer = Call { config, ..Call::new(&bed.spec.cni_socket(), "c1", "web") }.run("ADD");
+    let answer = Call {
+        config,
+        ..Call::new(&bed.spec.cni_socket(), "c1", "web")
+    }
+    .run("ADD");
     answer.assert_error(TRY_AGAIN, "this node's pods");
     answer.assert_error(TRY_AGAIN, "No such file");
 }
@@ -45,7 +58,11 @@ fn the_ipam_plugins_message_gives_the_sources_error() {
 #[test]
 fn only_an_add_that_fails_is_logged_as_refused() {
     let bed = require!(Bed::new(Wiring::Routed));
-    let spec = bed.spec.clone().flag("--mode", "audit").flag("--audit-namespaces", "trial");
+    let spec = bed
+        .spec
+        .clone()
+        .flag("--mode", "audit")
+        .flag("--audit-namespaces", "trial");
     let agent = serving(spec.manifests(bed.declare(&[])).start());
     let cases = [("trial", true), (EXEMPT, true), ("shop", false)];
     std::thread::scope(|scope| {
@@ -57,6 +74,10 @@ fn only_an_add_that_fails_is_logged_as_refused() {
     });
     for (namespace, starts) in cases {
         let record = agent.wait_for_log(&[&format!("{namespace}/unknown"), "knows no pod"]);
-        assert_eq!(record["message"].as_str().unwrap().contains("refused"), !starts, "{record}");
+        assert_eq!(
+            record["message"].as_str().unwrap().contains("refused"),
+            !starts,
+            "{record}"
+        );
     }
 }

@@ -5,8 +5,8 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
-use fairlead_lab::pods::Wiring;
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 
 use super::fixture::{Bed, Call, metric, wait_metric};
 
@@ -19,7 +19,11 @@ fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
 
     let _silent = UnixStream::connect(&socket).unwrap();
     let endless = " ".repeat(1 << 20);
-    let cases = [("?\n", "cannot be read"), ("{\"version\":2}\n", "version 2"), (&endless, "longer than")];
+    let cases = [
+        ("?\n", "cannot be read"),
+        ("{\"version\":2}\n", "version 2"),
+        (&endless, "longer than"),
+    ];
     for (request, words) in cases {
         let (mut stream, mut reply) = (UnixStream::connect(&socket).unwrap(), String::new());
         stream.write_all(request.as_bytes()).unwrap();
@@ -27,25 +31,37 @@ fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
         assert!(reply.contains("refused") && reply.contains(words), "{reply}");
     }
     fs::remove_file(&socket).unwrap();
-    wait_until("a new socket", PATIENCE, || socket.exists());
+    wait_until("a new socket", TIMEOUT, || socket.exists());
     Call::new(&socket, "c1", "web-0").add();
 }
 
 #[test]
 fn a_second_agent_waits_for_it_and_is_unready_only_if_it_installs_the_plugin() {
-    let (bed, other) = (require!(Bed::new(Wiring::Routed)), require!(Bed::new(Wiring::Routed)));
+    let (bed, other) = (
+        require!(Bed::new(Wiring::Routed)),
+        require!(Bed::new(Wiring::Routed)),
+    );
     let first = bed.start(&[("web-0", "web")]);
     let socket = bed.spec.cni_socket();
-    let spec = other.spec.clone().manifests(other.declare(&[("web-0", "web")])).flag("--cni-socket", &socket);
+    let spec = other
+        .spec
+        .clone()
+        .manifests(other.declare(&[("web-0", "web")]))
+        .flag("--cni-socket", &socket);
 
     let (bin, conf) = (other.dir().join("bin"), other.dir().join("net.d"));
-    let installing =
-        spec.clone().switch("--install-cni").flag("--cni-bin-dir", &bin).flag("--cni-conf-dir", conf);
+    let installing = spec
+        .clone()
+        .switch("--install-cni")
+        .flag("--cni-bin-dir", &bin)
+        .flag("--cni-conf-dir", conf);
     let installing = installing.start();
-    wait_until("the reason", PATIENCE, || {
+    wait_until("the reason", TIMEOUT, || {
         let answer = installing.get("/readyz");
         answer.status == 503
-            && ["policy: ready", "another agent"].iter().all(|text| answer.body.contains(text))
+            && ["policy: ready", "another agent"]
+                .iter()
+                .all(|text| answer.body.contains(text))
     });
     installing.kill();
     assert!(!bin.exists());

@@ -2,8 +2,8 @@
 
 use std::{fs, thread};
 
-use fairlead_lab::pods::{Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, Signal, require, wait_until};
+use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 
 use super::fixture::{Bed, EXEMPT, TRY_AGAIN, http, metric, wait_metric};
 
@@ -39,11 +39,18 @@ fn many_pods_at_once_are_all_saved_before_their_replies() {
     let names: Vec<_> = (1..=8).map(|number| format!("web-{number}")).collect();
     let pods: Vec<_> = names.iter().map(|name| (name.as_str(), "web")).collect();
     let agent = bed.start(&pods);
-    let sandboxes: Vec<_> =
-        names.iter().zip(1..).map(|(name, number)| bed.sandbox(name, name, number)).collect();
+    let sandboxes: Vec<_> = names
+        .iter()
+        .zip(1..)
+        .map(|(name, number)| bed.sandbox(name, name, number))
+        .collect();
     let forbidden: Vec<_> = sandboxes.iter().flat_map(|(pod, _)| bed.intrusion(pod)).collect();
     assert_answered(&forbidden);
-    thread::scope(|scope| sandboxes.iter().for_each(|(_, call)| drop(scope.spawn(|| call.add()))));
+    thread::scope(|scope| {
+        sandboxes
+            .iter()
+            .for_each(|(_, call)| drop(scope.spawn(|| call.add())))
+    });
     agent.kill();
     assert_dropped(&forbidden);
 
@@ -65,11 +72,17 @@ fn an_unknown_pod_is_awaited_and_then_refused_unless_it_is_exempt() {
     thread::scope(|scope| {
         scope.spawn(|| late_call.add());
         scope.spawn(|| {
-            namesake_call.pod("shop", "client-0", "newer").run("ADD").assert_error(TRY_AGAIN, "UID newer")
+            namesake_call
+                .pod("shop", "client-0", "newer")
+                .run("ADD")
+                .assert_error(TRY_AGAIN, "UID newer")
         });
         scope.spawn(|| {
             let answer = exempt_call.run("ADD");
-            assert!(answer.success && answer.stderr.contains("knows no pod"), "{answer:?}");
+            assert!(
+                answer.success && answer.stderr.contains("knows no pod"),
+                "{answer:?}"
+            );
         });
         bed.declare(&[("client-0", "client"), ("web-0", "web")]);
     });
@@ -85,7 +98,8 @@ fn add_fails_while_the_binding_cannot_be_saved() {
     let (_web, call) = bed.sandbox("c1", "web-0", 1);
     let in_the_way = bed.spec.state_dir().join("bindings.json");
     fs::create_dir(&in_the_way).unwrap();
-    call.run("ADD").assert_error(TRY_AGAIN, "bindings.json: Is a directory");
+    call.run("ADD")
+        .assert_error(TRY_AGAIN, "bindings.json: Is a directory");
     fs::remove_dir(&in_the_way).unwrap();
     call.add();
     assert!(fs::read_to_string(in_the_way).unwrap().contains("uid-web-0"));
@@ -101,5 +115,5 @@ fn a_stalled_agent_fails_the_add_and_does_not_act_on_it_later() {
     agent.signal(Signal::SIGCONT);
     wait_metric(&agent, r#"requests_total{command="add",result="refused"}"#, 1);
     assert_eq!(metric(&agent, "bindings"), 0);
-    wait_until("the agent to take a new ADD", PATIENCE, || call.run("ADD").success);
+    wait_until("the agent to take a new ADD", TIMEOUT, || call.run("ADD").success);
 }

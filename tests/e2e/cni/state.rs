@@ -5,8 +5,8 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use fairlead_lab::pods::{Host, Outcome, Wiring, assert_answered, assert_dropped, send};
-use fairlead_lab::{Agent, AgentSpec, PATIENCE, holds_for, require, wait_until, write_then_rename};
+use fairlead_testkit::pods::{Host, Outcome, Wiring, assert_answered, assert_dropped, send};
+use fairlead_testkit::{Agent, AgentSpec, TIMEOUT, holds_for, require, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use super::fixture::{Bed, TRY_AGAIN, metric, node, policy, serving, wait_metric};
@@ -22,7 +22,11 @@ const NEWER: &str = r#"{"version":2,"state":{}}"#;
 fn on_disk(spec: AgentSpec, mount: &str, directory: &Path) -> AgentSpec {
     fs::create_dir_all(directory).unwrap();
     let script = format!(r#"{mount} && exec "$@""#);
-    spec.wrapped_in(Command::new("unshare").args(["--mount", "sh", "-c", &script]).arg(directory))
+    spec.wrapped_in(
+        Command::new("unshare")
+            .args(["--mount", "sh", "-c", &script])
+            .arg(directory),
+    )
 }
 
 /// An agent for one pod that shows its address. A policy isolates it if `app` is `web`.
@@ -31,7 +35,10 @@ fn with_pod(bed: &Bed, host: &Host, app: &str) -> AgentSpec {
     let pod = ipam::pod("web-0", &addresses.iter().map(String::as_str).collect::<Vec<_>>());
     let items = [node(), policy(), with(pod, "metadata/labels/app", app)];
     let path = bed.dir().join("cluster.json");
-    write_then_rename(&path, json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
+    write_then_rename(
+        &path,
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
+    );
     bed.spec.clone().manifests(path)
 }
 
@@ -43,7 +50,9 @@ fn run_once(spec: &AgentSpec) {
 fn assert_stays_isolated_without_a_source(bed: &Bed, web: &Host) {
     let agent = serving_unready(&bed.without_source());
     holds_for("the pod is isolated", Duration::from_secs(1), || {
-        send(&bed.intrusion(web)).iter().all(|outcome| *outcome == Outcome::Dropped)
+        send(&bed.intrusion(web))
+            .iter()
+            .all(|outcome| *outcome == Outcome::Dropped)
     });
     assert_eq!(agent.metric("fairlead_nft_commits_total").unwrap_or(0.0), 0.0);
 }
@@ -56,8 +65,11 @@ fn serving_unready(spec: &AgentSpec) -> Agent {
 
 #[test]
 fn an_agent_that_cannot_save_enforces_and_says_so_and_runs_alone() {
-    let cases =
-        [(READ_ONLY, "disk", "Read-only"), (FULL, "disk", "No space"), (READ_ONLY, "disk/new", "Read-only")];
+    let cases = [
+        (READ_ONLY, "disk", "Read-only"),
+        (FULL, "disk", "No space"),
+        (READ_ONLY, "disk/new", "Read-only"),
+    ];
     for (mount, state_dir, error) in cases {
         let mut bed = require!(Bed::new(Wiring::Routed));
         bed.spec = bed.spec.clone().flag("--state-dir", bed.dir().join(state_dir));
@@ -89,7 +101,7 @@ fn a_state_directory_that_can_be_created_later_is_then_used() {
     call.run("ADD").assert_error(TRY_AGAIN, "Not a directory");
 
     fs::remove_file(obstacle).unwrap();
-    wait_until("an ADD to succeed", PATIENCE, || call.run("ADD").success);
+    wait_until("an ADD to succeed", TIMEOUT, || call.run("ADD").success);
     bed.declare(&[("web-0", "web"), ("web-1", "web")]);
     bed.wait_for_status(0, &["in force"]);
 }
@@ -99,12 +111,15 @@ fn no_address_is_handed_out_from_a_read_only_disk() {
     let mut bed = require!(ipam::Bed::new([5]));
     bed.spec = on_disk(bed.spec.clone(), READ_ONLY, &bed.spec.state_dir());
     let agent = bed.launch();
-    wait_until("a refusal that names the disk's error", PATIENCE, || {
+    wait_until("a refusal that names the disk's error", TIMEOUT, || {
         let answer = bed.try_request("c1", "web");
         answer.is_some_and(|answer| answer.unwrap_err().contains("Read-only"))
     });
     let readiness = agent.get("/readyz");
-    assert!(readiness.status == 503 && readiness.body.contains("ipam.json"), "{readiness:?}");
+    assert!(
+        readiness.status == 503 && readiness.body.contains("ipam.json"),
+        "{readiness:?}"
+    );
 }
 
 #[test]
@@ -137,10 +152,15 @@ fn a_plan_left_behind_on_a_read_only_disk_opens_no_pod() {
 fn add_fails_while_the_bindings_file_is_a_newer_versions() {
     let bed = require!(Bed::new(Wiring::Routed));
     let file = bed.spec.state_dir().join("bindings.json");
-    fs::create_dir(bed.spec.state_dir()).and_then(|()| fs::write(&file, NEWER)).unwrap();
+    fs::create_dir(bed.spec.state_dir())
+        .and_then(|()| fs::write(&file, NEWER))
+        .unwrap();
     let _agent = bed.start(&[("web-0", "web")]);
     bed.wait_for_status(1, &["bindings.json", "newer version"]);
-    bed.sandbox("c1", "web-0", 1).1.run("ADD").assert_error(TRY_AGAIN, "newer version");
+    bed.sandbox("c1", "web-0", 1)
+        .1
+        .run("ADD")
+        .assert_error(TRY_AGAIN, "newer version");
     assert_eq!(fs::read_to_string(file).unwrap(), NEWER);
 }
 

@@ -4,8 +4,8 @@ use std::fs::File;
 use std::process::Command;
 use std::time::{Duration, SystemTime};
 
-use fairlead_lab::pods::{Wiring, assert_answered};
-use fairlead_lab::{PATIENCE, Signal, require, run, wait_until, write_then_rename};
+use fairlead_testkit::pods::{Wiring, assert_answered};
+use fairlead_testkit::{Signal, TIMEOUT, require, run, wait_until, write_then_rename};
 use serde_json::json;
 
 use super::fixture::{BINARY, Bed, node, policy};
@@ -39,9 +39,12 @@ fn the_status_file_is_stale_by_its_heartbeat_whichever_way_the_clock_steps() {
     let agent = bed.start(&[("web-0", "web")]);
     let status = || bed.status_by(Command::new(BINARY));
     let step_clock = |time| {
-        File::open(bed.spec.state_dir().join("agent.status")).unwrap().set_modified(time).unwrap();
+        File::open(bed.spec.state_dir().join("agent.status"))
+            .unwrap()
+            .set_modified(time)
+            .unwrap();
     };
-    wait_until("a healthy status", PATIENCE, || status().0 == 0);
+    wait_until("a healthy status", TIMEOUT, || status().0 == 0);
     step_clock(SystemTime::now() - A_DAY);
     let (code, text) = status();
     assert_eq!(code, 0, "{text}");
@@ -62,14 +65,17 @@ fn a_stuck_policy_loop_is_unready_and_its_pods_are_not_shown_in_force() {
 
     // A FIFO stands in for a hung disk: the loop blocks as it opens the marker.
     let marker = bed.spec.state_dir().join("policy.behind");
-    wait_until("the plan to be saved", PATIENCE, || !marker.exists());
+    wait_until("the plan to be saved", TIMEOUT, || !marker.exists());
     run(Command::new("mkfifo").arg(&marker));
     bed.declare(&[("web-0", "web"), ("web-1", "web")]);
-    wait_until("the agent to be unready", PATIENCE, || !agent.is_ready());
+    wait_until("the agent to be unready", TIMEOUT, || !agent.is_ready());
     assert!(agent.get("/readyz").body.contains("policy: stalled"));
     assert_eq!(agent.metric(r#"fairlead_ready{role="policy"}"#), Some(0.0));
     let (code, text) = bed.status();
-    assert!(code == 1 && text.contains("is stale") && !text.contains("in force"), "{text}");
+    assert!(
+        code == 1 && text.contains("is stale") && !text.contains("in force"),
+        "{text}"
+    );
 
     let _reader = File::open(&marker).unwrap();
     bed.wait_for_status(0, &["in force", "web-1"]);
@@ -93,7 +99,7 @@ fn with_no_plan_the_metrics_claim_neither_enforcement_nor_that_no_pod_is_open() 
     let bed = require!(Bed::new(Wiring::Routed));
     let agent = bed.without_source().flag("--mode", "off").start();
     let mode = |name: &str| agent.metric(&format!(r#"fairlead_policy_mode{{mode="{name}"}}"#));
-    wait_until("the mode to be reported", PATIENCE, || mode("off").is_some());
+    wait_until("the mode to be reported", TIMEOUT, || mode("off").is_some());
     assert_eq!([mode("off"), mode("enforce")], [Some(1.0), Some(0.0)]);
     assert_eq!(agent.metric("fairlead_pods_unenforced"), None);
     agent.kill();

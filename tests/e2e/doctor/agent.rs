@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fairlead_lab::{AgentSpec, Netns, PATIENCE, require, wait_until};
+use fairlead_testkit::{AgentSpec, Netns, TIMEOUT, require, wait_until};
 
 use super::{Doctor, FAIRLEAD, Report};
 
@@ -21,12 +21,16 @@ fn with_manifests(netns: &Netns, text: &str) -> AgentSpec {
 }
 
 fn report(netns: &Netns, spec: &AgentSpec, options: &str) -> Report {
-    Doctor::on(netns, &format!("--state-dir {} {options}", spec.state_dir().display())).report()
+    Doctor::on(
+        netns,
+        &format!("--state-dir {} {options}", spec.state_dir().display()),
+    )
+    .report()
 }
 
 #[track_caller]
 fn wait_for(netns: &Netns, spec: &AgentSpec, status: &str, words: &str) {
-    wait_until(&format!("a {status} with {words:?}"), PATIENCE, || {
+    wait_until(&format!("a {status} with {words:?}"), TIMEOUT, || {
         report(netns, spec, "").contains("agent", status, words)
     });
 }
@@ -61,7 +65,12 @@ fn a_frozen_agent_or_a_missing_table_is_a_failure() {
     let agent = spec.start();
     wait_for(&netns, &spec, "ok", "ready");
     // The same status, beside a kernel that has none of the agent's rules.
-    wait_for(&require!(Netns::new("elsewhere")), &spec, "failure", "the kernel has no table");
+    wait_for(
+        &require!(Netns::new("elsewhere")),
+        &spec,
+        "failure",
+        "the kernel has no table",
+    );
     netns.run(&format!("kill -STOP {}", agent.pid()));
     wait_for(&netns, &spec, "failure", "stale");
 }
@@ -72,6 +81,11 @@ fn a_mode_that_leaves_pods_open_is_a_warning() {
         let netns = require!(Netns::new("doctor"));
         let spec = with_manifests(&netns, MANIFESTS).flag("--mode", mode);
         let _agent = spec.start();
-        wait_for(&netns, &spec, "warning", &format!("mode is {mode}, which leaves open default/db"));
+        wait_for(
+            &netns,
+            &spec,
+            "warning",
+            &format!("mode is {mode}, which leaves open default/db"),
+        );
     }
 }

@@ -3,8 +3,8 @@
 use std::fs;
 use std::net::{TcpListener, UdpSocket};
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{ApiServer, Netns, PATIENCE, require, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{ApiServer, Netns, TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::{Doctor, add_bridge_without_bridge_nf};
@@ -38,15 +38,24 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
     ];
     let nothing = api.kubeconfig_for("nothing", json!([]));
     let silent = api.kubeconfig_for("silent", json!([core, policies]));
-    let partial =
-        api.kubeconfig_for("partial", json!([core, events, rule("networking.k8s.io", &["*"], &["list"])]));
+    let partial = api.kubeconfig_for(
+        "partial",
+        json!([core, events, rule("networking.k8s.io", &["*"], &["list"])]),
+    );
     let enough = api.kubeconfig_for("enough", json!([core, policies, configs, events]));
     let doctor = |arguments| Doctor::on(&netns, arguments).kubeconfig(&enough);
-    wait_until("the last binding to take effect", PATIENCE, || doctor(BOTH).text().ends_with("[exit 0]"));
+    wait_until("the last binding to take effect", TIMEOUT, || {
+        doctor(BOTH).text().ends_with("[exit 0]")
+    });
 
     // Neither is a rival here: one is on another node, and the other only bears the label.
     api.apply(&host_pod("calico-elsewhere", "n2", ("k8s-app", "calico-node")));
-    api.create_pod("default/web", "n1", &[("k8s-app", "calico-node")], &["198.18.0.5"]);
+    api.create_pod(
+        "default/web",
+        "n1",
+        &[("k8s-app", "calico-node")],
+        &["198.18.0.5"],
+    );
     insta::assert_snapshot!("healthy", doctor(BOTH).text());
 
     Doctor::on(&netns, "--node n1").kubeconfig(&silent).report().has(
@@ -57,31 +66,52 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
     Doctor::on(&netns, "--node n1 --roles snat")
         .kubeconfig(&nothing)
         .report()
-        .has("rbac", "failure", "may not list or watch nodes, nor list or watch nodenetworkconfigs")
+        .has(
+            "rbac",
+            "failure",
+            "may not list or watch nodes, nor list or watch nodenetworkconfigs",
+        )
         .has("node", "skipped", "403")
         .has("rivals", "skipped", "403");
-    doctor("--node n1 --remove-taint fairlead/not-ready").report().has(
-        "rbac",
-        "failure",
-        "may not patch nodes",
-    );
-    doctor("--node n9").report().has("node", "failure", "no Node named n9");
-    doctor("").report().has("rbac", "ok", "").has("node", "skipped", "--node");
+    doctor("--node n1 --remove-taint fairlead/not-ready")
+        .report()
+        .has("rbac", "failure", "may not patch nodes");
+    doctor("--node n9")
+        .report()
+        .has("node", "failure", "no Node named n9");
+    doctor("")
+        .report()
+        .has("rbac", "ok", "")
+        .has("node", "skipped", "--node");
 
     let labelled = json!({"name": "off", "labels": {"fairlead/mode": "off"}});
     api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": labelled}));
-    doctor("--node off").report().has("node", "warning", "fairlead/mode=off");
+    doctor("--node off")
+        .report()
+        .has("node", "warning", "fairlead/mode=off");
     let status = json!({"addresses": [{"type": "InternalIP", "address": "192.0.2.7"}]});
     api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "w1"}, "status": status}));
-    doctor("--node w1").report().has("node", "warning", "another network");
-    api.apply(&host_pod("azure-npm-win-4k8d2", "w1", ("k8s-app", "azure-npm-win")));
-    doctor("--node w1").report().has("rivals", "warning", "Azure NPM has the pod kube-system/azure-npm-win");
+    doctor("--node w1")
+        .report()
+        .has("node", "warning", "another network");
+    api.apply(&host_pod(
+        "azure-npm-win-4k8d2",
+        "w1",
+        ("k8s-app", "azure-npm-win"),
+    ));
+    doctor("--node w1").report().has(
+        "rivals",
+        "warning",
+        "Azure NPM has the pod kube-system/azure-npm-win",
+    );
     netns.run("ip addr add 192.0.2.7/32 dev lo");
     doctor("--node w1").report().has("node", "ok", "");
 
     add_bridge_without_bridge_nf(&netns);
     api.create_pod("default/routed", "n2", &[], &["198.18.1.5"]);
-    doctor("--node n2").report().has("bridges", "warning", "IPv4 traffic");
+    doctor("--node n2")
+        .report()
+        .has("bridges", "warning", "IPv4 traffic");
 
     api.apply(&host_pod("azure-npm-x7k2p", "n1", ("k8s-app", "azure-npm")));
     api.apply(&host_pod("azure-cns-9fj4d", "n1", ("k8s-app", "azure-cns")));
@@ -99,11 +129,26 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
         .has("rivals", "failure", "the pod kube-system/policies")
         .has("rivals", "failure", "the pod kube-system/antrea");
     let snat = doctor("--node n1 --roles snat").report();
-    assert_eq!((policy.count("rivals"), snat.has("rivals", "warning", "Azure CNS").count("rivals")), (5, 1));
+    assert_eq!(
+        (
+            policy.count("rivals"),
+            snat.has("rivals", "warning", "Azure CNS").count("rivals")
+        ),
+        (5, 1)
+    );
 
     let stranger = netns.dir().join("stranger");
-    fs::write(&stranger, fs::read_to_string(&enough).unwrap().replace("token: \"", "token: \"x")).unwrap();
-    Doctor::on(&netns, "").kubeconfig(stranger).report().has("api-server", "failure", "401");
+    fs::write(
+        &stranger,
+        fs::read_to_string(&enough)
+            .unwrap()
+            .replace("token: \"", "token: \"x"),
+    )
+    .unwrap();
+    Doctor::on(&netns, "")
+        .kubeconfig(stranger)
+        .report()
+        .has("api-server", "failure", "401");
 }
 
 #[test]
@@ -112,10 +157,16 @@ fn a_server_that_is_silent_or_gone_is_a_failure_and_a_bad_kubeconfig_an_error() 
     let path = netns.dir().join("kubeconfig");
     let doctor = || Doctor::on(&netns, "--node n1").kubeconfig(&path);
     let text = doctor().text();
-    assert!(text.starts_with("error: cannot use kubeconfig") && text.ends_with("[exit 2]"), "{text}");
+    assert!(
+        text.starts_with("error: cannot use kubeconfig") && text.ends_with("[exit 2]"),
+        "{text}"
+    );
 
     let mut in_pod = Doctor::on(&netns, "");
-    in_pod.0.env("KUBERNETES_SERVICE_HOST", "127.0.0.1").env("KUBERNETES_SERVICE_PORT", "6443");
+    in_pod
+        .0
+        .env("KUBERNETES_SERVICE_HOST", "127.0.0.1")
+        .env("KUBERNETES_SERVICE_PORT", "6443");
     in_pod.0.env("CONTAINER_SANDBOX_MOUNT_POINT", netns.dir());
     in_pod.report().has("api-server", "failure", "service account");
 
@@ -126,7 +177,13 @@ fn a_server_that_is_silent_or_gone_is_a_failure_and_a_bad_kubeconfig_an_error() 
         "clusters": [{"name": "test", "cluster": {"server": format!("http://{}", silent.local_addr().unwrap())}}],
     });
     fs::write(&path, kubeconfig.to_string()).unwrap();
-    doctor().report().has("api-server", "failure", "did not answer").has("kernel", "ok", "");
+    doctor()
+        .report()
+        .has("api-server", "failure", "did not answer")
+        .has("kernel", "ok", "");
     drop(silent);
-    doctor().report().has("api-server", "failure", "refused").has("rbac", "skipped", "");
+    doctor()
+        .report()
+        .has("api-server", "failure", "refused")
+        .has("rbac", "skipped", "");
 }

@@ -11,7 +11,7 @@ mod windows;
 use std::ffi::OsStr;
 use std::process::Command;
 
-use fairlead_lab::Netns;
+use fairlead_testkit::Netns;
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -40,7 +40,10 @@ impl Doctor {
 
     fn text(mut self) -> String {
         let output = self.0.output().unwrap();
-        let (out, err) = (String::from_utf8_lossy(&output.stdout), String::from_utf8_lossy(&output.stderr));
+        let (out, err) = (
+            String::from_utf8_lossy(&output.stdout),
+            String::from_utf8_lossy(&output.stderr),
+        );
         format!("{err}{out}[exit {}]", output.status.code().unwrap())
     }
 
@@ -69,7 +72,11 @@ impl Report {
     /// `words` are in what it found, or in how to mend it.
     #[track_caller]
     fn has(&self, name: &str, status: &str, words: &str) -> &Self {
-        assert!(self.contains(name, status, words), "no {status} of {name} with {words:?} in {:#?}", self.0);
+        assert!(
+            self.contains(name, status, words),
+            "no {status} of {name} with {words:?} in {:#?}",
+            self.0
+        );
         self
     }
 

@@ -2,8 +2,8 @@
 
 use std::net::{TcpListener, UdpSocket};
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{AgentSpec, Netns, checkout, require, tool};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{AgentSpec, Netns, checkout, require, tool};
 
 use super::{Doctor, FAIRLEAD, add_bridge_without_bridge_nf};
 
@@ -27,7 +27,10 @@ fn it_changes_nothing_on_a_bare_node_or_beside_an_agent() {
     let manifests = checkout().join("tests/e2e/questions/shop");
     let node = netns.dir().join("node.yaml");
     std::fs::write(&node, "{apiVersion: v1, kind: Node, metadata: {name: n1}}").unwrap();
-    let agent = AgentSpec::new(&netns, FAIRLEAD).manifests(manifests).manifests(node).start();
+    let agent = AgentSpec::new(&netns, FAIRLEAD)
+        .manifests(manifests)
+        .manifests(node)
+        .start();
     agent.wait_ready();
     assert!(state().contains("table inet fairlead"));
     passes_and_changes_nothing();
@@ -40,7 +43,10 @@ fn a_missing_capability_is_one_failure_and_not_four() {
     let mut unprivileged = netns.command(require!(tool("setpriv")));
     unprivileged.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", FAIRLEAD]);
     let report = Doctor::through(unprivileged, "--roles policy,snat").report();
-    report.has("capability", "failure", "NET_ADMIN").has("bridges", "ok", "").has("rivals", "skipped", "");
+    report
+        .has("capability", "failure", "NET_ADMIN")
+        .has("bridges", "ok", "")
+        .has("rivals", "skipped", "");
     for name in ["kernel", "conntrack", "iptables"] {
         report.has(name, "skipped", "CAP_NET_ADMIN");
     }
@@ -66,7 +72,9 @@ fn a_bridge_with_ports_needs_bridge_nf() {
     let netns = require!(Netns::new("doctor"));
     let report = || Doctor::on(&netns, "").report();
     add_bridge_without_bridge_nf(&netns);
-    report().has("bridges", "failure", "bridge-nf-call-iptables=1").has("bridges", "warning", "ip6tables=1");
+    report()
+        .has("bridges", "failure", "bridge-nf-call-iptables=1")
+        .has("bridges", "warning", "ip6tables=1");
     netns.run("ip link set pod0 nomaster");
     report().has("bridges", "ok", "");
     netns.run("ip link set pod0 master cni0; echo 1 | tee /proc/sys/net/bridge/bridge-nf-call-ip*tables");
@@ -77,7 +85,9 @@ fn a_bridge_with_ports_needs_bridge_nf() {
 fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
     let netns = require!(Netns::new("doctor"));
     let dns = |arguments, status, words| {
-        Doctor::on(&netns, arguments).report().has("node-local-dns", status, words);
+        Doctor::on(&netns, arguments)
+            .report()
+            .has("node-local-dns", status, words);
     };
     netns.run("ip addr add 198.18.0.10/32 dev lo; ip addr add 2001:db8::10/128 dev lo nodad");
     let bind = |address| netns.enter(move || UdpSocket::bind(address).unwrap());
@@ -100,11 +110,15 @@ fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
 fn rivals_are_known_by_their_rules_in_either_back_end() {
     let netns = require!(Netns::new("doctor"));
     require!(tool("nft"));
-    Doctor::on(&netns, "").report().has("rivals", "skipped", "its pods were not read");
+    Doctor::on(&netns, "")
+        .report()
+        .has("rivals", "skipped", "its pods were not read");
     require!(Iptables::new(&netns, "legacy"))
         .commit("filter", &[":AZURE-NPM - [0:0]", ":cali-FORWARD - [0:0]"]);
-    require!(Iptables::new(&netns, "nft"))
-        .commit("filter", &[":KUBE-ROUTER-FORWARD - [0:0]", ":ANTREA-FORWARD - [0:0]"]);
+    require!(Iptables::new(&netns, "nft")).commit(
+        "filter",
+        &[":KUBE-ROUTER-FORWARD - [0:0]", ":ANTREA-FORWARD - [0:0]"],
+    );
     netns.run("nft 'add table inet kube-network-policies; add chain inet kube-network-policies postrouting'");
     Doctor::on(&netns, "")
         .report()
@@ -113,5 +127,11 @@ fn rivals_are_known_by_their_rules_in_either_back_end() {
         .has("rivals", "failure", "kube-router has the chain")
         .has("rivals", "failure", "Antrea has the chain")
         .has("rivals", "failure", "the nftables table kube-network-policies");
-    assert_eq!(Doctor::on(&netns, "--roles snat").report().has("rivals", "skipped", "").count("rivals"), 1);
+    assert_eq!(
+        Doctor::on(&netns, "--roles snat")
+            .report()
+            .has("rivals", "skipped", "")
+            .count("rivals"),
+        1
+    );
 }

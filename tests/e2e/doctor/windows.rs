@@ -1,7 +1,7 @@
 //! `fairlead.exe` under Wine, against the stand-in for `computenetwork.dll`.
 
-use fairlead_lab::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, error};
-use fairlead_lab::{Netns, Wine, require};
+use fairlead_testkit::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, error};
+use fairlead_testkit::{Netns, Wine, require};
 
 use super::Doctor;
 
@@ -18,17 +18,27 @@ fn hns_must_answer_and_the_checks_of_linux_are_skipped() {
     hns.attach(&["198.18.0.5"], Vec::new());
     let healthy = report("");
     healthy.has("hns", "ok", "1 endpoint");
-    for name in ["capability", "kernel", "conntrack", "iptables", "bridges", "cilium", "node-local-dns"] {
+    for name in [
+        "capability",
+        "kernel",
+        "conntrack",
+        "iptables",
+        "bridges",
+        "cilium",
+        "node-local-dns",
+    ] {
         healthy.has(name, "skipped", "only for Linux");
     }
 
     report("--roles ipam --ipam-pool pod-cidrs").has("survey", "ok", "hold: 1");
 
-    hns.set_faults([Fault { verb: None, id: None, effect: Effect::Fail(error::RPC_UNAVAILABLE) }]);
+    hns.set_faults([Fault {
+        verb: None,
+        id: None,
+        effect: Effect::Fail(error::RPC_UNAVAILABLE),
+    }]);
     report("--roles ipam --ipam-pool pod-cidrs").has("survey", "failure", "0x800706BA");
-    report("--roles policy,snat").has("hns", "failure", "0x800706BA").has(
-        "iptables",
-        "failure",
-        "only Linux",
-    );
+    report("--roles policy,snat")
+        .has("hns", "failure", "0x800706BA")
+        .has("iptables", "failure", "only Linux");
 }

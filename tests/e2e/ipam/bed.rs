@@ -5,9 +5,9 @@ use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use fairlead_lab::cns::{Plugin, dynamic_container, network_config};
-use fairlead_lab::pods::{PodNetwork, Wiring};
-use fairlead_lab::{Agent, AgentSpec, Missing, Netns, PATIENCE, wait_until, write_then_rename};
+use fairlead_testkit::cns::{Plugin, dynamic_container, network_config};
+use fairlead_testkit::pods::{PodNetwork, Wiring};
+use fairlead_testkit::{Agent, AgentSpec, Missing, Netns, TIMEOUT, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use crate::linux::objects::{node, with};
@@ -40,7 +40,12 @@ impl Bed {
         let netns = network.node.netns();
         fs::create_dir(netns.dir().join("azure")).unwrap();
         let (spec, plugin) = (AgentSpec::new(netns, FAIRLEAD).roles("ipam"), Plugin::new(netns));
-        let bed = Self { network, spec, config: network_config(containers), plugin };
+        let bed = Self {
+            network,
+            spec,
+            config: network_config(containers),
+            plugin,
+        };
         bed.declare([]);
         Ok(bed)
     }
@@ -54,7 +59,10 @@ impl Bed {
     }
 
     pub fn flag(self, name: &str, value: &str) -> Self {
-        Self { spec: self.spec.flag(name, value), ..self }
+        Self {
+            spec: self.spec.flag(name, value),
+            ..self
+        }
     }
 
     pub fn with_cns_config(self, mut config: Value) -> Self {
@@ -117,7 +125,9 @@ pub fn cns_pod() -> Value {
 
 #[track_caller]
 pub fn wait_metric(agent: &Agent, name: &str, value: u32) {
-    wait_until(&format!("{name} to be {value}"), PATIENCE, || agent.metric(name) == Some(value.into()));
+    wait_until(&format!("{name} to be {value}"), TIMEOUT, || {
+        agent.metric(name) == Some(value.into())
+    });
 }
 
 pub fn addresses(state: &str) -> String {

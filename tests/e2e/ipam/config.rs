@@ -1,6 +1,6 @@
 //! `--cns-config`, and the options that are refused.
 
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::bed::*;
@@ -9,14 +9,23 @@ use crate::linux::objects::{node, with};
 #[test]
 fn what_cannot_work_is_refused_at_start_by_name() {
     let bed = require!(Bed::new([5])).with_cns_config(json!({"EnableSwiftV2": true}));
-    let refusal =
-        |flag, value| bed.spec.clone().manifests(bed.path("cluster.json")).flag(flag, value).refusal();
+    let refusal = |flag, value| {
+        bed.spec
+            .clone()
+            .manifests(bed.path("cluster.json"))
+            .flag(flag, value)
+            .refusal()
+    };
     for (flag, value, words) in [
         ("--roles", "ipam", "EnableSwiftV2"),
         ("--roles", "snat", "--cns-config needs the ipam role"),
         ("--ipam-listen", "198.51.100.4:10090", "loopback only"),
         ("--ipam-listen", "0.0.0.0:10090", "loopback only"),
-        ("--ipam-pool", "pod-cidrs", "--cns-config is for --ipam-pool azure"),
+        (
+            "--ipam-pool",
+            "pod-cidrs",
+            "--cns-config is for --ipam-pool azure",
+        ),
         ("--ipam-grace", "0s", "at least 1s"),
     ] {
         let message = refusal(flag, value);
@@ -30,7 +39,9 @@ fn a_node_labelled_for_swift_v2_gets_no_addresses() {
     let labels = json!({"kubernetes.azure.com/podnetwork-multi-tenancy-enabled": "true"});
     bed.declare([with(node(), "metadata/labels", labels)]);
     let agent = bed.launch();
-    wait_until("the reason", PATIENCE, || agent.get("/readyz").body.contains("SwiftV2"));
+    wait_until("the reason", TIMEOUT, || {
+        agent.get("/readyz").body.contains("SwiftV2")
+    });
     assert!(bed.refusal("c1", "web").contains("no address is handed out yet"));
 }
 
@@ -41,5 +52,9 @@ fn program_snat_iptables_turns_the_snat_role_on() {
         .flag("--iptables", "nft");
     let agent = bed.start();
     assert!(agent.get("/readyz").body.contains("snat: ready"));
-    assert!(bed.netns().run("iptables-nft -t nat -S SWIFT-POSTROUTING").contains("-s 198.18.0.0/16"));
+    assert!(
+        bed.netns()
+            .run("iptables-nft -t nat -S SWIFT-POSTROUTING")
+            .contains("-s 198.18.0.0/16")
+    );
 }

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use std::{fs, thread};
 
-use fairlead_lab::{AgentSpec, PATIENCE, require, wait_until};
+use fairlead_testkit::{AgentSpec, TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use super::bed::*;
@@ -19,12 +19,31 @@ use super::bed::*;
 /// Each address with its container, in both files.
 fn on_disk(bed: &Bed) -> [BTreeMap<String, String>; 2] {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let (ours, azures) = (bed.read("state/ipam.json"), bed.read("azure/azure-endpoints.json"));
+    let (ours, azures) = (
+        bed.read("state/ipam.json"),
+        bed.read("azure/azure-endpoints.json"),
+    );
     let owners = ours["state"]["owners"].as_array().unwrap().iter();
     let records = azures["Endpoints"].as_object().unwrap().iter();
     [
-        owners.map(|owner| (text(&owner["addresses"][0]), text(&owner["container"]))).collect(),
-        records.map(|(id, record)| (text(&record["IfnameToIPMap"].as_object().unwrap().values().next().unwrap()["IPv4"][0]["IP"]), id.clone())).collect(),
+        owners
+            .map(|owner| (text(&owner["addresses"][0]), text(&owner["container"])))
+            .collect(),
+        records
+            .map(|(id, record)| {
+                (
+                    text(
+                        &record["IfnameToIPMap"]
+                            .as_object()
+                            .unwrap()
+                            .values()
+                            .next()
+                            .unwrap()["IPv4"][0]["IP"],
+                    ),
+                    id.clone(),
+                )
+            })
+            .collect(),
     ]
 }
 
@@ -63,8 +82,10 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
             // As a runtime does, it follows a failed ADD with a DEL, and repeats that until it works.
             let unwanted = match bed.try_request(&container, "web") {
                 Some(Ok(addresses)) => {
-                    let earlier =
-                        acknowledged.lock().unwrap().insert(addresses[0].clone(), container.clone());
+                    let earlier = acknowledged
+                        .lock()
+                        .unwrap()
+                        .insert(addresses[0].clone(), container.clone());
                     assert_eq!(earlier, None, "{} was given to {container} too", addresses[0]);
                     answers.fetch_add(1, Relaxed);
                     held.push(container);
@@ -73,8 +94,11 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
                 _ => Some(container).inspect(|_| _ = interrupted.fetch_add(1, Relaxed)),
             };
             let Some(container) = unwanted else { continue };
-            acknowledged.lock().unwrap().retain(|_, holder| *holder != container);
-            wait_until("a release", PATIENCE, || bed.try_release(&container) == Some(true));
+            acknowledged
+                .lock()
+                .unwrap()
+                .retain(|_, holder| *holder != container);
+            wait_until("a release", TIMEOUT, || bed.try_release(&container) == Some(true));
         }
     };
     let _agent = thread::scope(|scope| {
@@ -82,12 +106,13 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
         for kill in 0..=200 {
             let (before, promised) = (answers.load(Relaxed), acknowledged.lock().unwrap().clone());
             let agent = bed.launch();
-            wait_until("the agent to serve", PATIENCE, || {
+            wait_until("the agent to serve", TIMEOUT, || {
                 answers.load(Relaxed) > before + 2 || clients.iter().any(|client| client.is_finished())
             });
             let (owners, still_held) = (bed.owners(), acknowledged.lock().unwrap().clone());
-            for (address, container) in
-                promised.iter().filter(|(address, holder)| still_held.get(*address) == Some(holder))
+            for (address, container) in promised
+                .iter()
+                .filter(|(address, holder)| still_held.get(*address) == Some(holder))
             {
                 assert_eq!(owners.get(address), Some(container), "lost at kill {kill}");
             }
@@ -103,17 +128,25 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
     let acknowledged = acknowledged.into_inner().unwrap();
     assert_eq!(on_disk(&bed), [acknowledged.clone(), acknowledged]);
     eprintln!("{answers:?} requests were answered, and {interrupted:?} were not");
-    assert!(interrupted.into_inner() >= 100, "the kills must come amid requests");
+    assert!(
+        interrupted.into_inner() >= 100,
+        "the kills must come amid requests"
+    );
 }
 
 /// Returns every file that takes up room, open: the agent's come and go, and would leave some for a moment.
 fn fill(disk: &Path, size: u64) -> BTreeMap<u64, File> {
     let (mut filler, mut held) = (File::create(disk.join("filler")).unwrap(), BTreeMap::new());
-    wait_until("a full disk", PATIENCE, || {
+    wait_until("a full disk", TIMEOUT, || {
         _ = filler.write_all(&vec![0; size as usize]);
-        let files = fs::read_dir(disk).unwrap().filter_map(|entry| File::open(entry.ok()?.path()).ok());
+        let files = fs::read_dir(disk)
+            .unwrap()
+            .filter_map(|entry| File::open(entry.ok()?.path()).ok());
         held.extend(files.map(|file| (file.metadata().unwrap().ino(), file)));
-        held.values().map(|file| file.metadata().unwrap().blocks() * 512).sum::<u64>() >= size
+        held.values()
+            .map(|file| file.metadata().unwrap().blocks() * 512)
+            .sum::<u64>()
+            >= size
     });
     held
 }
@@ -126,7 +159,10 @@ fn a_full_disk_refuses_the_request_and_loses_nothing() {
         fs::create_dir_all(&small).unwrap();
         let mut on_small_disk = Command::new("unshare");
         let script = r#"mount -t tmpfs -o size=256k small "$0" && exec "$@""#;
-        on_small_disk.args(["--mount", "sh", "-c", script]).arg(&small).arg(FAIRLEAD);
+        on_small_disk
+            .args(["--mount", "sh", "-c", script])
+            .arg(&small)
+            .arg(FAIRLEAD);
         bed.spec = (AgentSpec::from_command(bed.netns(), &on_small_disk).roles("ipam"))
             .flag("--cni-socket", bed.spec.cni_socket())
             .flag("--cns-config", bed.path("cns_config.json"));
@@ -136,7 +172,10 @@ fn a_full_disk_refuses_the_request_and_loses_nothing() {
         let disk = PathBuf::from(format!("/proc/{}/root{}", agent.pid(), small.display()));
         let held = fill(&disk, 256 << 10);
         let refusal = bed.refusal("c2", "db");
-        assert!(refusal.contains("cannot be saved") && refusal.contains("No space left"), "{refusal}");
+        assert!(
+            refusal.contains("cannot be saved") && refusal.contains("No space left"),
+            "{refusal}"
+        );
         assert_eq!((bed.request("c1", "web"), bed.owners().len()), (ip(5), 1));
         // The kubelet must be able to end pods, which frees the disk.
         bed.release("c1");

@@ -1,6 +1,6 @@
 //! Our own plugin as `"ipam": {"type": "fairlead"}`, with the Node's pod CIDRs. The test plays `ptp`.
 
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::bed::*;
@@ -12,25 +12,44 @@ fn pod_cidrs_are_handed_out_as_host_local_would_and_none_leaks() {
     let bed = require!(Bed::new([])).flag("--ipam-pool", "pod-cidrs");
     let bin = bed.path("bin");
     let bed = Bed::flag(bed, "--cni-bin-dir", bin.to_str().unwrap());
-    let spec = bed.spec.clone().switch("--install-cni").flag("--cni-conf-dir", bed.path("net.d"));
+    let spec = bed
+        .spec
+        .clone()
+        .switch("--install-cni")
+        .flag("--cni-conf-dir", bed.path("net.d"));
     let spec = spec.manifests(bed.path("cluster.json"));
-    bed.declare([with(node(), "spec/podCIDRs", json!(["198.18.0.0/29", "2001:db8::/64"]))]);
+    bed.declare([with(
+        node(),
+        "spec/podCIDRs",
+        json!(["198.18.0.0/29", "2001:db8::/64"]),
+    )]);
     let call = |container: &str| {
         let config = json!({"cniVersion": "1.1.0", "name": "pods", "type": "ptp",
             "ipam": {"type": "fairlead", "socket": spec.cni_socket(), "routes": [{"dst": "0.0.0.0/0"}]}});
-        Call { config, ..Call::new(&spec.cni_socket(), container, container) }
+        Call {
+            config,
+            ..Call::new(&spec.cni_socket(), container, container)
+        }
     };
     let agent = spec.start();
     agent.wait_ready();
     assert!(bin.join("fairlead").exists() && !bed.path("net.d").exists());
-    assert_eq!(bed.ask("c1", "web"), None, "CNS's API is not served unless asked for");
+    assert_eq!(
+        bed.ask("c1", "web"),
+        None,
+        "CNS's API is not served unless asked for"
+    );
 
     assert_eq!(
         call("c1").run("ADD").output["ips"],
         json!([
         {"address": "198.18.0.2/29", "gateway": "198.18.0.1"}, {"address": "2001:db8::2/64", "gateway": "2001:db8::1"}])
     );
-    assert!(["c2", "c3", "c4", "c5"].iter().all(|container| call(container).run("ADD").success));
+    assert!(
+        ["c2", "c3", "c4", "c5"]
+            .iter()
+            .all(|container| call(container).run("ADD").success)
+    );
     call("c6").run("ADD").assert_error(TRY_AGAIN, "the pool is full");
     call("c1").succeeds("CHECK");
     call("c1").succeeds("DEL");
@@ -39,10 +58,14 @@ fn pod_cidrs_are_handed_out_as_host_local_would_and_none_leaks() {
     agent.kill();
     assert!(call("c2").run("DEL").success);
     let agent = spec.start();
-    wait_until("the missed DEL", PATIENCE, || agent.metric(&released("missed-release")) == Some(2.0));
+    wait_until("the missed DEL", TIMEOUT, || {
+        agent.metric(&released("missed-release")) == Some(2.0)
+    });
     agent.wait_ready();
     let valid = json!([{"containerID": "c5", "ifname": "eth0"}]);
-    call("none").with("cni.dev/valid-attachments", valid).succeeds("GC");
+    call("none")
+        .with("cni.dev/valid-attachments", valid)
+        .succeeds("GC");
     assert_eq!(
         [released("gc"), addresses("assigned")].map(|name| agent.metric(&name)),
         [Some(4.0), Some(2.0)]

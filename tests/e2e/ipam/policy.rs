@@ -2,9 +2,9 @@
 
 use std::thread;
 
-use fairlead_lab::cns::dynamic_container;
-use fairlead_lab::pods::{Outcome, Traffic, Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{Missing, PATIENCE, require, wait_until};
+use fairlead_testkit::cns::dynamic_container;
+use fairlead_testkit::pods::{Outcome, Traffic, Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{Missing, TIMEOUT, require, wait_until};
 
 use super::bed::*;
 use crate::cni::fixture::{Call, policy, serving};
@@ -45,8 +45,15 @@ fn a_pod_that_cannot_be_protected_gets_no_address_and_a_release_cancels_its_wait
     assert!(bed.refusal("c1", "unknown").contains("knows no pod shop/unknown"));
     thread::scope(|scope| {
         let waiting = scope.spawn(|| bed.refusal("c2", "unknown"));
-        wait_until("the wait to end", PATIENCE, || (bed.release("c2"), waiting.is_finished()).1);
-        assert!(waiting.join().unwrap().contains("released while its request waited"));
+        wait_until("the wait to end", TIMEOUT, || {
+            (bed.release("c2"), waiting.is_finished()).1
+        });
+        assert!(
+            waiting
+                .join()
+                .unwrap()
+                .contains("released while its request waited")
+        );
     });
     assert_eq!(
         [requests("not-protected"), requests("released")].map(|name| agent.metric(&name)),
@@ -60,13 +67,18 @@ fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
     let bed = require!(guarded([5]));
     // A table that a live process owns cannot be changed by any other.
     let mut rival = bed.netns().command("sh");
-    rival.args(["-c", "(echo 'add table inet fairlead { flags owner; }'; sleep 600) | nft -i"]);
-    let _rival = fairlead_lab::Process::spawn("nft", &mut rival);
-    wait_until("the rival's table", PATIENCE, || bed.netns().run("nft list tables").contains("fairlead"));
-    let ipam_is_ready = |agent: &fairlead_lab::Agent| agent.get("/readyz").body.contains("ipam: ready");
+    rival.args([
+        "-c",
+        "(echo 'add table inet fairlead { flags owner; }'; sleep 600) | nft -i",
+    ]);
+    let _rival = fairlead_testkit::Process::spawn("nft", &mut rival);
+    wait_until("the rival's table", TIMEOUT, || {
+        bed.netns().run("nft list tables").contains("fairlead")
+    });
+    let ipam_is_ready = |agent: &fairlead_testkit::Agent| agent.get("/readyz").body.contains("ipam: ready");
 
     let agent = bed.launch();
-    wait_until("the ipam role", PATIENCE, || ipam_is_ready(&agent));
+    wait_until("the ipam role", TIMEOUT, || ipam_is_ready(&agent));
     let refusal = bed.refusal("c1", "web");
     assert!(
         refusal.contains("rules are not in force") && refusal.contains("a working datapath"),
@@ -77,7 +89,7 @@ fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
 
     let bed = bed.flag("--cni-exempt-namespaces", "shop");
     let agent = bed.launch();
-    wait_until("the ipam role", PATIENCE, || ipam_is_ready(&agent));
+    wait_until("the ipam role", TIMEOUT, || ipam_is_ready(&agent));
     assert_eq!(bed.request("c1", "web"), ip(5));
 }
 
@@ -87,7 +99,9 @@ fn a_pod_stays_protected_when_cns_returns_until_its_address_is_anothers() {
     let (agent, stranger) = (bed.start(), bed.network.outside(1));
     let web = bed.network.pod_at(&[&bed.request("web", "web")]);
     bed.declare([policy(), pod("web", &[]), cns_pod()]);
-    wait_until("the role to stand by", PATIENCE, || agent.get("/readyz").body.contains("ipam: standing by"));
+    wait_until("the role to stand by", TIMEOUT, || {
+        agent.get("/readyz").body.contains("ipam: standing by")
+    });
     let intrusion = stranger.probes(&web, Traffic::Tcp(80));
     assert_dropped(&intrusion);
     bed.declare([policy(), pod("other", &[&ip(5)]), cns_pod()]);

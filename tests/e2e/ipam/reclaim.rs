@@ -3,23 +3,28 @@
 use std::fs;
 use std::time::Duration;
 
-use fairlead_lab::cns::{dynamic_container, overlay_container};
-use fairlead_lab::pods::Wiring;
-use fairlead_lab::{PATIENCE, holds_for, require, wait_until};
+use fairlead_testkit::cns::{dynamic_container, overlay_container};
+use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::{TIMEOUT, holds_for, require, wait_until};
 use serde_json::json;
 
 use super::bed::*;
 
 #[test]
 fn a2_a12_dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
-    let bed = require!(Bed::wired(Wiring::Routed, &[overlay_container("a", "198.18.0.64/26")]))
-        .flag("--ipam-grace", "8s");
+    let bed = require!(Bed::wired(
+        Wiring::Routed,
+        &[overlay_container("a", "198.18.0.64/26")]
+    ))
+    .flag("--ipam-grace", "8s");
     bed.declare([pod("web", &[])]);
     let agent = bed.start();
     let live = bed.request("live", "web");
     let _sandbox = bed.network.pod_at(&[&live]);
     (0..63).for_each(|index| _ = bed.request(&format!("c{index}"), "web"));
-    wait_until("the leak to be named", PATIENCE, || bed.refusal("late", "db").contains("look leaked"));
+    wait_until("the leak to be named", TIMEOUT, || {
+        bed.refusal("late", "db").contains("look leaked")
+    });
     assert!(agent.metric(&requests("leaked")) >= Some(1.0));
 
     // The newest may yet start, for as long as its Pod is there.
@@ -31,8 +36,9 @@ fn a2_a12_dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
 
     bed.declare((0..63).map(|index| pod(&format!("drain-{index}"), &[])));
     assert_eq!(bed.drain().len(), 63);
-    wait_until("a truly full pool", PATIENCE, || {
-        bed.refusal("late", "db").contains("all 64 IPv4 addresses are in use")
+    wait_until("a truly full pool", TIMEOUT, || {
+        bed.refusal("late", "db")
+            .contains("all 64 IPv4 addresses are in use")
     });
     assert!(agent.metric(&requests("pool-full")) >= Some(1.0));
 }
@@ -44,14 +50,16 @@ fn a_vanished_link_is_proof_and_a_lost_address_or_pod_is_not() {
         bed.declare([pod("web", &[])]);
         let agent = bed.start();
         let sandbox = bed.network.pod_at(&[&bed.request("c1", "web")]);
-        wait_until("its link to be known", PATIENCE, || {
+        wait_until("its link to be known", TIMEOUT, || {
             bed.read("state/ipam.json")["state"]["owners"][0]["links"] != json!([])
         });
         // As gVisor does.
         sandbox.netns().run("ip addr flush dev eth0");
         bed.netns().run(&format!("ip route flush exact {}/32", ip(5)));
         bed.declare([]);
-        holds_for("the owner stays", Duration::from_secs(3), || bed.owners().len() == 1);
+        holds_for("the owner stays", Duration::from_secs(3), || {
+            bed.owners().len() == 1
+        });
         bed.network.unplug(&sandbox);
         wait_metric(&agent, &released("gone"), 1);
         assert_eq!(bed.request("c2", "db"), ip(5));
@@ -79,7 +87,10 @@ fn a_reboot_frees_a_full_pool_though_the_pods_still_show_their_addresses() {
     state["state"]["bootId"] = "an earlier boot".into();
     fs::write(bed.path("state/ipam.json"), state.to_string()).unwrap();
     let agent = bed.start();
-    assert_eq!((bed.request("c2", "web"), agent.metric(&released("reboot"))), (ip(5), Some(1.0)));
+    assert_eq!(
+        (bed.request("c2", "web"), agent.metric(&released("reboot"))),
+        (ip(5), Some(1.0))
+    );
 }
 
 #[test]
@@ -92,8 +103,12 @@ fn a8_an_async_delete_frees_its_address_whenever_it_was_written() {
         agent.kill();
         fs::write(file("before"), "before-eth0").unwrap();
         let agent = bed.start();
-        fs::write(file("empty"), "").and_then(|()| fs::write(file("filled"), "filled-eth0")).unwrap();
-        wait_until("the files to go", PATIENCE, || fs::read_dir(file("")).unwrap().next().is_none());
+        fs::write(file("empty"), "")
+            .and_then(|()| fs::write(file("filled"), "filled-eth0"))
+            .unwrap();
+        wait_until("the files to go", TIMEOUT, || {
+            fs::read_dir(file("")).unwrap().next().is_none()
+        });
         assert_eq!(bed.owners().into_values().collect::<Vec<_>>(), ["kept"]);
         assert_eq!(agent.metric(&released("missed-release")), Some(3.0));
     }

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::time::Duration;
 
-use fairlead_lab::cns::{Wireserver, dynamic_container, network_config, overlay_container};
-use fairlead_lab::{
-    Agent, ApiServer, Missing, PATIENCE, holds_for, require, upstream_data, wait_for, wait_until,
+use fairlead_testkit::cns::{Wireserver, dynamic_container, network_config, overlay_container};
+use fairlead_testkit::{
+    Agent, ApiServer, Missing, TIMEOUT, holds_for, require, upstream_data, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
@@ -22,9 +22,14 @@ struct Cluster {
 impl Cluster {
     fn new(bed: Bed) -> Result<Self, Missing> {
         let definition = |plural| upstream_data(&format!("cns/crd/acn.azure.com_{plural}.yaml"));
-        let definitions = [definition("nodenetworkconfigs")?, definition("clustersubnetstates")?];
+        let definitions = [
+            definition("nodenetworkconfigs")?,
+            definition("clustersubnetstates")?,
+        ];
         let api = ApiServer::start(bed.netns())?;
-        definitions.iter().for_each(|path| _ = api.apply_yaml(&fs::read_to_string(path).unwrap()));
+        definitions
+            .iter()
+            .for_each(|path| _ = api.apply_yaml(&fs::read_to_string(path).unwrap()));
         api.create_namespace("shop", &[]);
         let kubeconfig = api.kubeconfig_for("fairlead", json!([
             {"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list", "watch"]},
@@ -32,13 +37,21 @@ impl Cluster {
             {"apiGroups": ["acn.azure.com"], "resources": ["clustersubnetstates"], "verbs": ["list", "watch"]},
         ]));
         let node = api.apply(&bare_node());
-        Ok(Self { bed: bed.flag("--kubeconfig", kubeconfig.to_str().unwrap()), api, node })
+        Ok(Self {
+            bed: bed.flag("--kubeconfig", kubeconfig.to_str().unwrap()),
+            api,
+            node,
+        })
     }
 
     fn publish(&self, owner: &Value, container: Value) -> Value {
         let owners =
             json!([{"apiVersion": "v1", "kind": "Node", "name": "n1", "uid": owner, "controller": true}]);
-        self.api.apply(&with(network_config(&[container]), "metadata/ownerReferences", owners))
+        self.api.apply(&with(
+            network_config(&[container]),
+            "metadata/ownerReferences",
+            owners,
+        ))
     }
 
     fn give(&self, version: u32, hosts: impl IntoIterator<Item = u8>) {
@@ -57,20 +70,34 @@ impl Cluster {
         let host = |name: &Value| name.as_str().unwrap()["ip-".len()..].parse().unwrap();
         (
             spec["requestedIPCount"].as_u64().unwrap_or(0),
-            spec["ipsNotInUse"].as_array().into_iter().flatten().map(host).collect(),
+            spec["ipsNotInUse"]
+                .as_array()
+                .into_iter()
+                .flatten()
+                .map(host)
+                .collect(),
         )
     }
 
     #[track_caller]
     fn wait_spec(&self, count: u64, listed: usize) -> BTreeSet<u8> {
-        wait_for(&format!("a request for {count}, with {listed} listed"), PATIENCE, || {
-            Some(self.spec()).filter(|spec| (spec.0, spec.1.len()) == (count, listed)).map(|spec| spec.1)
-        })
+        wait_for(
+            &format!("a request for {count}, with {listed} listed"),
+            TIMEOUT,
+            || {
+                Some(self.spec())
+                    .filter(|spec| (spec.0, spec.1.len()) == (count, listed))
+                    .map(|spec| spec.1)
+            },
+        )
     }
 
     fn create_pods(&self, prefix: &str, count: u32) -> Vec<Value> {
         (0..count)
-            .map(|index| self.api.create_pod(&format!("shop/{prefix}-{index}"), "n1", &[], &[]))
+            .map(|index| {
+                self.api
+                    .create_pod(&format!("shop/{prefix}-{index}"), "n1", &[], &[])
+            })
             .collect()
     }
 }
@@ -81,19 +108,26 @@ fn bare_node() -> Value {
 
 #[test]
 fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
-    let cluster =
-        require!(Cluster::new(require!(Bed::new([])).with_cns_config(json!({"EnableSubnetScarcity": true}))));
+    let cluster = require!(Cluster::new(
+        require!(Bed::new([])).with_cns_config(json!({"EnableSubnetScarcity": true}))
+    ));
     let (api, bed) = (&cluster.api, &cluster.bed);
     cluster.give(0, []);
     let agent = bed.spec.start();
     cluster.wait_spec(16, 0);
-    wait_until("the reason", PATIENCE, || {
-        agent.get("/readyz").body.contains("Azure to give the node addresses")
+    wait_until("the reason", TIMEOUT, || {
+        agent
+            .get("/readyz")
+            .body
+            .contains("Azure to give the node addresses")
     });
     let managers = api.get(&bed.config).unwrap()["metadata"]["managedFields"].clone();
     let is_ours = |entry: &&Value| entry["fieldsV1"]["f:spec"].get("f:requestedIPCount").is_some();
     let manager = managers.as_array().unwrap().iter().find(is_ours).unwrap();
-    assert_eq!((&manager["manager"], &manager["operation"]), (&json!("azure-cns"), &json!("Apply")));
+    assert_eq!(
+        (&manager["manager"], &manager["operation"]),
+        (&json!("azure-cns"), &json!("Apply"))
+    );
 
     // Before any of them asks for an address.
     let jobs = cluster.create_pods("drain", 40);
@@ -104,8 +138,12 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
         bed.request(&format!("c{index}"), &format!("drain-{index}"));
     }
     (1..40).for_each(|index| bed.release(&format!("c{index}")));
-    holds_for("the request stays", Duration::from_secs(1), || cluster.spec() == (48, [].into()));
-    jobs[1..].iter().for_each(|job| _ = api.patch_status(job, &json!({"phase": "Succeeded"})));
+    holds_for("the request stays", Duration::from_secs(1), || {
+        cluster.spec() == (48, [].into())
+    });
+    jobs[1..]
+        .iter()
+        .for_each(|job| _ = api.patch_status(job, &json!({"phase": "Succeeded"})));
     let listed = cluster.wait_spec(16, 32);
     assert!(!listed.contains(&1));
 
@@ -147,19 +185,31 @@ fn a5_addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
     _ = ["first", "second", "third"].map(|id| wireserver.program(id, 0));
     let foreign = cluster.publish(&"predecessor".into(), overlay_container("first", block));
     let agent = bed.spec.start();
-    wait_until("the reason", PATIENCE, || agent.get("/readyz").body.contains("predecessor"));
+    wait_until("the reason", TIMEOUT, || {
+        agent.get("/readyz").body.contains("predecessor")
+    });
     bed.refusal("c1", "web");
 
     api.delete(&foreign);
-    cluster.publish(&cluster.node["metadata"]["uid"], overlay_container("second", block));
+    cluster.publish(
+        &cluster.node["metadata"]["uid"],
+        overlay_container("second", block),
+    );
     agent.wait_ready();
     assert_eq!(bed.request("c1", "web"), ip(8));
-    cluster.publish(&cluster.node["metadata"]["uid"], overlay_container("third", block));
-    wait_until("the new container", PATIENCE, || {
+    cluster.publish(
+        &cluster.node["metadata"]["uid"],
+        overlay_container("third", block),
+    );
+    wait_until("the new container", TIMEOUT, || {
         let state = &bed.call("GET", "/debug/restdata", &Value::Null).unwrap()["HTTPRestServiceData"]["PodIPConfigState"];
         (&state[ip(9)]["NCID"], &state[ip(9)]["state"]) == (&json!("third"), &json!("Available"))
     });
-    assert_eq!(cluster.spec(), (0, [].into()), "a static container causes no write");
+    assert_eq!(
+        cluster.spec(),
+        (0, [].into()),
+        "a static container causes no write"
+    );
 
     api.stop();
     assert_eq!(bed.drain(), ips(9..=11));

@@ -3,9 +3,9 @@
 use std::fs;
 use std::net::TcpListener;
 
-use fairlead_lab::cns::dynamic_container;
-use fairlead_lab::pods::Wiring;
-use fairlead_lab::{PATIENCE, require, wait_for, wait_until};
+use fairlead_testkit::cns::dynamic_container;
+use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::*;
@@ -17,7 +17,10 @@ const VNET: &str = "azure/azure-vnet.json";
 pub fn endpoints(owners: &[(&str, u8)]) -> String {
     let record = |(id, host): &(&str, u8)| {
         let interface = json!({"IPv4": [{"IP": ip(*host), "Mask": "//8AAA=="}], "NICType": ""});
-        (id.to_string(), json!({"PodName": id, "PodNamespace": "shop", "IfnameToIPMap": {"eth0": interface}}))
+        (
+            id.to_string(),
+            json!({"PodName": id, "PodNamespace": "shop", "IfnameToIPMap": {"eth0": interface}}),
+        )
     };
     json!({"Endpoints": Value::from_iter(owners.iter().map(record))}).to_string()
 }
@@ -42,7 +45,10 @@ fn azure_vnets_owners_keep_their_addresses_and_can_release_them() {
         assert_eq!(bed.request("3f813b02aa", "old"), ip(5));
         bed.release("3f813b02aa");
         assert_eq!(bed.request("c1", "web"), ip(5));
-        assert_eq!(fs::read_to_string(bed.path(VNET)).unwrap(), vnet_state("3f813b02aa", 5));
+        assert_eq!(
+            fs::read_to_string(bed.path(VNET)).unwrap(),
+            vnet_state("3f813b02aa", 5)
+        );
     }
 }
 
@@ -51,7 +57,10 @@ fn a1_an_address_with_two_owners_in_the_file_is_withheld_until_both_are_gone() {
     let bed = require!(Bed::new(5..=6)).managing_endpoints();
     fs::write(bed.path(ENDPOINTS), endpoints(&[("a", 5), ("b", 5)])).unwrap();
     let agent = bed.start();
-    assert_eq!((bed.drain(), agent.metric(&doubtful("contested"))), (ips([6]), Some(1.0)));
+    assert_eq!(
+        (bed.drain(), agent.metric(&doubtful("contested"))),
+        (ips([6]), Some(1.0))
+    );
     bed.release("a");
     bed.refusal("c1", "web");
     bed.release("b");
@@ -63,7 +72,10 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
     let bed = require!(Bed::wired(Wiring::Bridged, &[dynamic_container(1, 5..=9)])).managing_endpoints();
     let agent = bed.start();
     let outdated = [STATE, ENDPOINTS].map(|name| fs::read(bed.path(name)).unwrap());
-    assert_eq!(["shown", "unshown"].map(|name| bed.request(name, name)), [ip(5), ip(6)]);
+    assert_eq!(
+        ["shown", "unshown"].map(|name| bed.request(name, name)),
+        [ip(5), ip(6)]
+    );
     agent.kill();
     // One is known only by its Pod, and the other only by the node's network.
     bed.declare([pod("shown", &[&ip(5)])]);
@@ -81,13 +93,21 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
     ] {
         for (index, name) in [STATE, ENDPOINTS].into_iter().enumerate() {
             fs::remove_file(bed.path(name)).unwrap();
-            contents.iter().for_each(|contents| fs::write(bed.path(name), &contents[index]).unwrap());
+            contents
+                .iter()
+                .for_each(|contents| fs::write(bed.path(name), &contents[index]).unwrap());
         }
         let agent = bed.launch();
         // At once, as soon as the port is open.
-        wait_for("an address", PATIENCE, || bed.try_request("drain0", "drain-0")?.ok());
+        wait_for("an address", TIMEOUT, || {
+            bed.try_request("drain0", "drain-0")?.ok()
+        });
         assert_eq!(bed.drain(), ips(7..=9), "{fate}");
-        assert_eq!(agent.output().matches("set aside as").count(), if is_damage { 2 } else { 0 }, "{fate}");
+        assert_eq!(
+            agent.output().matches("set aside as").count(),
+            if is_damage { 2 } else { 0 },
+            "{fate}"
+        );
         agent.kill();
     }
 }
@@ -99,16 +119,26 @@ fn a6_a_damaged_file_of_azure_vnets_is_reported_and_left() {
     bed.declare([pod("web", &[&ip(5)])]);
     let agent = bed.start();
     agent.wait_for_log(&["azure-vnet.json is damaged", "left as it is"]);
-    assert_eq!((bed.drain(), fs::read(bed.path(VNET)).unwrap()), (ips([6]), vec![0; 64]));
+    assert_eq!(
+        (bed.drain(), fs::read(bed.path(VNET)).unwrap()),
+        (ips([6]), vec![0; 64])
+    );
 }
 
 #[test]
 fn with_a_newer_versions_state_nothing_is_handed_out_or_written() {
     let (bed, newer) = (require!(Bed::new([5])), r#"{"version":2,"state":{}}"#);
-    fs::create_dir(bed.spec.state_dir()).and_then(|()| fs::write(bed.path(STATE), newer)).unwrap();
+    fs::create_dir(bed.spec.state_dir())
+        .and_then(|()| fs::write(bed.path(STATE), newer))
+        .unwrap();
     let agent = bed.launch();
-    wait_until("the reason", PATIENCE, || agent.get("/readyz").body.contains("that this version can use"));
-    assert_eq!((bed.ask("c1", "web"), fs::read_to_string(bed.path(STATE)).unwrap()), (None, newer.into()));
+    wait_until("the reason", TIMEOUT, || {
+        agent.get("/readyz").body.contains("that this version can use")
+    });
+    assert_eq!(
+        (bed.ask("c1", "web"), fs::read_to_string(bed.path(STATE)).unwrap()),
+        (None, newer.into())
+    );
 }
 
 #[test]
@@ -117,7 +147,7 @@ fn the_role_stands_by_for_cns_and_the_node_passes_back_and_forth() {
     let bind = || bed.netns().enter(|| TcpListener::bind("127.0.0.1:10090"));
     bed.declare([cns_pod()]);
     let agent = bed.start();
-    let stands_by = |words| wait_until(words, PATIENCE, || agent.get("/readyz").body.contains(words));
+    let stands_by = |words| wait_until(words, TIMEOUT, || agent.get("/readyz").body.contains(words));
     stands_by("ipam: standing by: Azure CNS");
     assert!(!bed.path(ENDPOINTS).exists());
 
@@ -131,8 +161,15 @@ fn the_role_stands_by_for_cns_and_the_node_passes_back_and_forth() {
     assert_eq!(bed.request("c1", "web"), ip(6));
 
     bed.declare([cns_pod()]);
-    let cns = wait_for("the port", PATIENCE, || bind().ok());
-    assert_eq!(bed.read(ENDPOINTS)["Endpoints"].as_object().unwrap().keys().collect::<Vec<_>>(), ["a", "c1"]);
+    let cns = wait_for("the port", TIMEOUT, || bind().ok());
+    assert_eq!(
+        bed.read(ENDPOINTS)["Endpoints"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .collect::<Vec<_>>(),
+        ["a", "c1"]
+    );
     fs::write(bed.path(ENDPOINTS), endpoints(&[("a", 5), ("c1", 6), ("b", 7)])).unwrap();
     drop(cns);
     bed.declare([]);
@@ -170,8 +207,14 @@ fn the_file_for_cns_never_omits_an_address_in_use_nor_names_one_twice() {
     bed.config["status"] = usable;
     bed.declare(pods);
     agent.wait_ready();
-    let recorded =
-        || bed.read(ENDPOINTS)["Endpoints"].as_object().unwrap().keys().cloned().collect::<Vec<_>>();
+    let recorded = || {
+        bed.read(ENDPOINTS)["Endpoints"]
+            .as_object()
+            .unwrap()
+            .keys()
+            .cloned()
+            .collect::<Vec<_>>()
+    };
     assert_eq!(recorded(), ["3f813b02aa"]);
     bed.release("3f813b02aa");
     assert_eq!(recorded(), ["ours"]);

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::*;
@@ -12,13 +12,15 @@ fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
     let bed = require!(Bed::new([5]));
     let (folder, generated) = (bed.path("net.d"), bed.path("net.d/15-azure.conflist"));
     fs::create_dir(&folder).unwrap();
-    let bed = bed.flag("--cni-conf-dir", folder.to_str().unwrap()).with_cns_config(json!({
-        "ManageEndpointState": true, "EnableCNIConflistGeneration": true,
-        "CNIConflistScenario": "overlay", "CNIConflistFilepath": generated,
-    }));
+    let bed = bed
+        .flag("--cni-conf-dir", folder.to_str().unwrap())
+        .with_cns_config(json!({
+            "ManageEndpointState": true, "EnableCNIConflistGeneration": true,
+            "CNIConflistScenario": "overlay", "CNIConflistFilepath": generated,
+        }));
     let agent = bed.start();
     bed.request("c1", "web");
-    wait_until("the conflist", PATIENCE, || generated.exists());
+    wait_until("the conflist", TIMEOUT, || generated.exists());
     assert!(agent.terminate().success());
     let pending = bed.path("azure/deleteIDs/c1");
     fs::write(&pending, "c1-eth0").unwrap();
@@ -27,16 +29,26 @@ fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
     let (before, leases) = (azures(), bed.spec.state_dir().join("ipam.json"));
     let uninstall = |code| {
         let mut command = bed.netns().command(FAIRLEAD);
-        let output = command.args(bed.spec.uninstall_arguments()).args(["-o", "json"]).output().unwrap();
+        let output = command
+            .args(bed.spec.uninstall_arguments())
+            .args(["-o", "json"])
+            .output()
+            .unwrap();
         assert_eq!(output.status.code(), Some(code), "{output:?}");
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
 
     let leased = folder.join("10-leased.conflist");
-    fs::write(&leased, json!({"plugins": [{"type": "ptp", "ipam": {"type": "fairlead"}}]}).to_string())
-        .unwrap();
+    fs::write(
+        &leased,
+        json!({"plugins": [{"type": "ptp", "ipam": {"type": "fairlead"}}]}).to_string(),
+    )
+    .unwrap();
     let error = uninstall(2)["error"].to_string();
-    assert!(error.contains("10-leased.conflist still uses our plugin for addresses; drain"), "{error}");
+    assert!(
+        error.contains("10-leased.conflist still uses our plugin for addresses; drain"),
+        "{error}"
+    );
     assert!(leases.exists());
 
     fs::remove_file(leased).unwrap();

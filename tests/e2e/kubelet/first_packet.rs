@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::io::ErrorKind;
 use std::net::{IpAddr, UdpSocket};
 
-use fairlead_lab::kubelet::pod;
-use fairlead_lab::{PATIENCE, wait_for};
+use fairlead_testkit::kubelet::pod;
+use fairlead_testkit::{TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
 use super::{Bed, peers};
@@ -19,7 +19,11 @@ const ALLOWED: u16 = 7002;
 pub fn no_forbidden_first_packet_arrives(bed: &mut Bed) {
     let range = Range::new(bed, "burst");
     let senders: Vec<_> = (0..SENDERS)
-        .map(|index| bed.node.api().apply(&range.sender(&format!("sender-{index}"), "sender")))
+        .map(|index| {
+            bed.node
+                .api()
+                .apply(&range.sender(&format!("sender-{index}"), "sender"))
+        })
         .collect();
     range.expect_only_allowed_datagrams_of(&senders);
 }
@@ -66,20 +70,35 @@ impl<'a> Range<'a> {
             socket.set_nonblocking(true).unwrap();
             socket
         });
-        let range = Self { bed, namespace, sink: sink.address, forbidden, allowed };
+        let range = Self {
+            bed,
+            namespace,
+            sink: sink.address,
+            forbidden,
+            allowed,
+        };
 
         // The same script, under a policy that allows the other port. Its outcome also shows that the
         // agent has the last of the policies above, and so all of them.
         let control =
             range.addresses_once_finished(&[bed.node.api().apply(&range.sender("control", "control"))]);
-        assert_eq!(arrivals(&range.forbidden), control, "the datagram must arrive where it is allowed");
+        assert_eq!(
+            arrivals(&range.forbidden),
+            control,
+            "the datagram must arrive where it is allowed"
+        );
         assert_eq!(arrivals(&range.allowed), BTreeSet::new());
         range
     }
 
     /// nslookup is busybox's way to send a single datagram. Nothing answers it.
     fn sender(&self, name: &str, app: &str) -> Value {
-        let send = |port| format!("nslookup -type=a -retry=1 -timeout=1 first.test. {}:{port}", self.sink);
+        let send = |port| {
+            format!(
+                "nslookup -type=a -retry=1 -timeout=1 first.test. {}:{port}",
+                self.sink
+            )
+        };
         pod(
             &format!("{}/{name}", self.namespace),
             app,
@@ -91,25 +110,47 @@ impl<'a> Range<'a> {
         let addresses = self.addresses_once_finished(senders);
         assert_eq!(addresses.len(), senders.len());
         let silent: Vec<_> = addresses.difference(&self.witnessed()).copied().collect();
-        assert!(silent.is_empty(), "these pods never sent the forbidden datagram: {silent:?}");
-        assert_eq!(arrivals(&self.forbidden), BTreeSet::new(), "forbidden datagrams arrived");
+        assert!(
+            silent.is_empty(),
+            "these pods never sent the forbidden datagram: {silent:?}"
+        );
+        assert_eq!(
+            arrivals(&self.forbidden),
+            BTreeSet::new(),
+            "forbidden datagrams arrived"
+        );
         assert_eq!(arrivals(&self.allowed), addresses, "allowed datagrams were lost");
     }
 
     /// kubelet starts them all at once, so even the first may take as long as the lot.
     fn addresses_once_finished(&self, pods: &[Value]) -> BTreeSet<IpAddr> {
         let address = |pod: &Value| {
-            wait_for(&format!("the pod {} to finish", pod["metadata"]["name"]), 3 * PATIENCE, || {
-                let status = self.bed.node.api().get(pod)?["status"].take();
-                status["podIP"].as_str().filter(|_| status["phase"] == "Succeeded")?.parse().ok()
-            })
+            wait_for(
+                &format!("the pod {} to finish", pod["metadata"]["name"]),
+                3 * TIMEOUT,
+                || {
+                    let status = self.bed.node.api().get(pod)?["status"].take();
+                    status["podIP"]
+                        .as_str()
+                        .filter(|_| status["phase"] == "Succeeded")?
+                        .parse()
+                        .ok()
+                },
+            )
         };
         pods.iter().map(address).collect()
     }
 
     fn witnessed(&self) -> BTreeSet<IpAddr> {
-        let listing = self.bed.node.netns().run(&format!("nft list set ip witness_{} sent", self.namespace));
-        listing.split([' ', ',', '\t', '\n']).filter_map(|word| word.parse().ok()).collect()
+        let listing = self
+            .bed
+            .node
+            .netns()
+            .run(&format!("nft list set ip witness_{} sent", self.namespace));
+        listing
+            .split([' ', ',', '\t', '\n'])
+            .filter_map(|word| word.parse().ok())
+            .collect()
     }
 }
 

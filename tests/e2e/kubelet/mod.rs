@@ -8,8 +8,8 @@ mod services;
 use std::path::Path;
 use std::time::Instant;
 
-use fairlead_lab::kubelet::RealNode;
-use fairlead_lab::{Agent, AgentSpec, require};
+use fairlead_testkit::kubelet::RealNode;
+use fairlead_testkit::{Agent, AgentSpec, require};
 use serde_json::{Value, json};
 
 const EXEMPT_NAMESPACE: &str = "exempt";
@@ -28,10 +28,16 @@ fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
     let mut bed = Bed::on(require!(RealNode::start(&[binary])), binary);
     let scenarios: [(&str, Scenario); 5] = [
-        ("services", services::pods_services_and_probes_work_under_default_deny),
+        (
+            "services",
+            services::pods_services_and_probes_work_under_default_deny,
+        ),
         ("kube-proxy", services::syncs_of_kube_proxy_cause_no_write),
         ("first packet", first_packet::no_forbidden_first_packet_arrives),
-        ("static pod", first_packet::a_static_pod_is_isolated_from_its_first_packet),
+        (
+            "static pod",
+            first_packet::a_static_pod_is_isolated_from_its_first_packet,
+        ),
         ("outage", outage::without_the_agent_only_exempt_pods_start),
     ];
     for (name, scenario) in scenarios {

@@ -4,8 +4,8 @@ use std::io::{Read, Write};
 use std::net::{IpAddr, SocketAddr, TcpStream};
 use std::time::Duration;
 
-use fairlead_lab::kubelet::{RunningPod, pod};
-use fairlead_lab::{PATIENCE, holds_for, wait_until};
+use fairlead_testkit::kubelet::{RunningPod, pod};
+use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::{Value, json};
 
 use super::{Bed, peers};
@@ -21,20 +21,32 @@ pub fn pods_services_and_probes_work_under_default_deny(bed: &mut Bed) {
     bed.node.create_namespace("shop");
     let idle = |name| pod(&format!("shop/{name}"), name, "sleep 3600");
     let manifests = [web_pod("shop/web", "web"), idle("client"), idle("stranger")];
-    let [web, client, stranger] =
-        manifests.map(|pod| bed.node.api().apply(&pod)).map(|pod| bed.node.wait_ready(&pod));
+    let [web, client, stranger] = manifests
+        .map(|pod| bed.node.api().apply(&pod))
+        .map(|pod| bed.node.wait_ready(&pod));
     let direct = SocketAddr::new(web.address, WEB_PORT);
     let service = SocketAddr::new(create_service(bed, "web"), SERVICE_PORT);
-    for (from, to) in [(&client, direct), (&client, service), (&stranger, direct), (&stranger, service)] {
-        wait_until(&format!("{to} to answer before any policy"), PATIENCE, || fetches(from, to));
+    for (from, to) in [
+        (&client, direct),
+        (&client, service),
+        (&stranger, direct),
+        (&stranger, service),
+    ] {
+        wait_until(&format!("{to} to answer before any policy"), TIMEOUT, || {
+            fetches(from, to)
+        });
     }
 
     bed.apply_policy("shop/default-deny", None, json!({}));
-    wait_until("default deny", PATIENCE, || !fetches(&client, direct));
+    wait_until("default deny", TIMEOUT, || !fetches(&client, direct));
     assert!(!fetches(&client, service));
-    wait_until("web to reach itself through its Service", PATIENCE, || fetches(&web, service));
+    wait_until("web to reach itself through its Service", TIMEOUT, || {
+        fetches(&web, service)
+    });
     // Born isolated, so it can be ready only if kubelet's probe gets through.
-    let late = bed.node.wait_ready(&bed.node.api().apply(&web_pod("shop/late", "late")));
+    let late = bed
+        .node
+        .wait_ready(&bed.node.api().apply(&web_pod("shop/late", "late")));
     assert!(!fetches(&client, SocketAddr::new(late.address, WEB_PORT)));
 
     // The stranger may send, so it is web's ingress that must see its address through the Service.
@@ -49,29 +61,46 @@ pub fn pods_services_and_probes_work_under_default_deny(bed: &mut Bed) {
         json!({"ingress": [{"from": peers("client"), "ports": ports}]}),
     );
     for to in [direct, service] {
-        wait_until(&format!("{to} to answer the client"), PATIENCE, || fetches(&client, to));
+        wait_until(&format!("{to} to answer the client"), TIMEOUT, || {
+            fetches(&client, to)
+        });
         assert!(!fetches(&stranger, to), "{to} answered the stranger");
     }
 }
 
 /// Follows the scenario above, whose pods and policies are still there.
 pub fn syncs_of_kube_proxy_cause_no_write(bed: &mut Bed) {
-    let commits = || bed.agent.metric(COMMITS).expect("the agent has written its rules");
+    let commits = || {
+        bed.agent
+            .metric(COMMITS)
+            .expect("the agent has written its rules")
+    };
     let before = commits();
     for index in 0..3 {
         let address = create_service(bed, &format!("extra-{index}"));
-        wait_until("kube-proxy to write the Service's rules", PATIENCE, || {
-            bed.node.netns().run("iptables-nft -t nat -S KUBE-SERVICES").contains(&format!("{address}/32"))
+        wait_until("kube-proxy to write the Service's rules", TIMEOUT, || {
+            bed.node
+                .netns()
+                .run("iptables-nft -t nat -S KUBE-SERVICES")
+                .contains(&format!("{address}/32"))
         });
     }
     holds_for("the agent writes nothing", QUIET, || commits() == before);
 
-    bed.apply_policy("shop/late", Some("late"), json!({"ingress": [{"ports": [{"port": WEB_PORT}]}]}));
-    wait_until("a policy's write to be counted", PATIENCE, || commits() > before);
+    bed.apply_policy(
+        "shop/late",
+        Some("late"),
+        json!({"ingress": [{"ports": [{"port": WEB_PORT}]}]}),
+    );
+    wait_until("a policy's write to be counted", TIMEOUT, || commits() > before);
 }
 
 fn web_pod(name: &str, app: &str) -> Value {
-    let mut web = pod(name, app, &format!("echo {PAGE} >/index.html; exec httpd -f -p {WEB_PORT} -h /"));
+    let mut web = pod(
+        name,
+        app,
+        &format!("echo {PAGE} >/index.html; exec httpd -f -p {WEB_PORT} -h /"),
+    );
     web["spec"]["containers"][0]["readinessProbe"] =
         json!({"httpGet": {"port": WEB_PORT}, "periodSeconds": 1, "timeoutSeconds": 30});
     web
@@ -92,7 +121,7 @@ fn fetches(from: &RunningPod, to: SocketAddr) -> bool {
         return false;
     };
     let mut reply = String::new();
-    stream.set_read_timeout(Some(PATIENCE)).unwrap();
+    stream.set_read_timeout(Some(TIMEOUT)).unwrap();
     stream.write_all(b"GET / HTTP/1.0\r\n\r\n").unwrap();
     stream.read_to_string(&mut reply).unwrap();
     assert!(reply.contains(PAGE), "{to} answered: {reply}");

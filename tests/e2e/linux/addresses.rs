@@ -1,7 +1,7 @@
 //! Pods that come and go, addresses that change hands, and the flows that are open meanwhile.
 
-use fairlead_lab::pods::{Flow, Host, Probe, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::pods::{Flow, Host, Probe, assert_answered, assert_dropped};
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, FAILED_COMMITS, on_port, tcp, udp};
@@ -29,16 +29,23 @@ pub fn assert_alive(flows: &[Flow]) {
 #[track_caller]
 pub fn assert_resume_with_the_client(flows: &[Flow]) {
     for flow in flows {
-        assert!(!flow.reaches_client(), "an unsolicited segment entered an isolated pod on {flow}");
+        assert!(
+            !flow.reaches_client(),
+            "an unsolicited segment entered an isolated pod on {flow}"
+        );
         assert!(flow.reaches_server(), "the client is not heard on {flow}");
-        wait_until(&format!("the server to be heard on {flow}"), PATIENCE, || flow.reaches_client());
+        wait_until(&format!("the server to be heard on {flow}"), TIMEOUT, || {
+            flow.reaches_client()
+        });
     }
 }
 
 #[track_caller]
 fn wait_until_refused(flows: &[Flow]) {
     for flow in flows {
-        wait_until(&format!("{flow} to be judged anew"), PATIENCE, || !flow.reaches_server());
+        wait_until(&format!("{flow} to be judged anew"), TIMEOUT, || {
+            !flow.reaches_server()
+        });
     }
 }
 
@@ -65,7 +72,10 @@ fn p15_of_two_pods_that_report_one_address_either_can_go() {
     let (web, client, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
     let twins = |suffix| {
         let (server, caller) = (format!("web-{suffix}"), format!("client-{suffix}"));
-        [labelled(local(&server, &web), "web"), labelled(remote(&caller, &client), "client")]
+        [
+            labelled(local(&server, &web), "web"),
+            labelled(remote(&caller, &client), "client"),
+        ]
     };
     bed.stage([allow("web", "web", pods("client"), 80)]);
     for leaver in ["a", "b"] {
@@ -85,14 +95,24 @@ fn p16_pods_with_no_address_freeze_no_set() {
     bed.apply([
         local("web", &web),
         labelled(pending(local("web-1", &web)), "web"),
-        labelled(with(pending(remote("unscheduled", &client)), "spec/nodeName", Value::Null), "client"),
+        labelled(
+            with(
+                pending(remote("unscheduled", &client)),
+                "spec/nodeName",
+                Value::Null,
+            ),
+            "client",
+        ),
         pending(remote("client", &client)),
         allow("web", "web", pods("client"), 80),
     ]);
     assert_dropped(&tcp(&client, &web, 80));
     bed.apply([remote("client", &client)]);
     assert_answered(&tcp(&client, &web, 80));
-    assert_eq!((bed.count(FAILED_COMMITS), bed.count("fairlead_pods_unenforced")), (0, 0));
+    assert_eq!(
+        (bed.count(FAILED_COMMITS), bed.count("fairlead_pods_unenforced")),
+        (0, 0)
+    );
 }
 
 #[test]
@@ -118,8 +138,11 @@ fn flows_from_before_a_pods_address_was_known_are_judged_once_it_is() {
     bed.stage(link("client", "db", 80));
     bed.apply([remote("db", &db), deny_all()]);
     let calls = |from, to| open(&[tcp(from, to, 80), udp(from, to, 80)].concat());
-    let (allowed, outbound, inbound) =
-        (calls(&client, &db), calls(&client, &stranger), calls(&stranger, &client));
+    let (allowed, outbound, inbound) = (
+        calls(&client, &db),
+        calls(&client, &stranger),
+        calls(&stranger, &client),
+    );
 
     bed.apply([local("client", &client)]);
     for forbidden in [outbound, inbound] {
@@ -149,9 +172,17 @@ fn open_connections_outlive_a_change_of_policy_or_labels() {
     let mut bed = require!(Bed::routed());
     let (web, near, far) = (bed.pod(1), bed.pod(2), bed.remote_pod(1));
     let [out, into] = link("client", "web", 80);
-    bed.stage([local("web", &web), labelled(local("near", &near), "client"), deny_all(), out, into.clone()]);
+    bed.stage([
+        local("web", &web),
+        labelled(local("near", &near), "client"),
+        deny_all(),
+        out,
+        into.clone(),
+    ]);
     bed.apply([labelled(remote("far", &far), "client")]);
-    let probes = [&near, &far].map(|client| [tcp(client, &web, 80), udp(client, &web, 80)].concat()).concat();
+    let probes = [&near, &far]
+        .map(|client| [tcp(client, &web, 80), udp(client, &web, 80)].concat())
+        .concat();
     let flows = open(&probes);
 
     bed.apply([remote("far", &far)]);
@@ -179,12 +210,24 @@ impl Handover {
         let (web, db, far, stayer) = (bed.pod(1), bed.pod(2), bed.remote_pod(1), bed.remote_pod(2));
         let client = |name, host: &Host| labelled(remote(name, host), "client");
         let leavers = [local("web", &web), client("far", &far)];
-        bed.stage([link("client", "web", 53), link("client", "db", 53), link("web", "client", 53)].concat());
+        bed.stage(
+            [
+                link("client", "web", 53),
+                link("client", "db", 53),
+                link("web", "client", 53),
+            ]
+            .concat(),
+        );
         bed.stage([deny_all(), local("db", &db), client("stayer", &stayer)]);
         bed.apply(leavers.clone());
         add_service(&bed, &web, 53);
         let to_web = udp(&stayer, &web, 53);
-        let inherited = [via_service(to_web.clone()), to_web, udp(&web, &stayer, 53), udp(&far, &db, 53)];
+        let inherited = [
+            via_service(to_web.clone()),
+            to_web,
+            udp(&web, &stayer, 53),
+            udp(&far, &db, 53),
+        ];
         Self {
             leavers,
             heirs: [local("heir", &web), remote("far-heir", &far)],
@@ -202,7 +245,7 @@ impl Handover {
         self.bed.apply(self.heirs);
         wait_until_refused(&self.inherited);
         assert_alive(&self.unrelated);
-        wait_until("the flows to be counted", PATIENCE, || self.bed.count(metric) > 0);
+        wait_until("the flows to be counted", TIMEOUT, || self.bed.count(metric) > 0);
     }
 
     fn remove_leavers(&mut self) {

@@ -5,8 +5,10 @@ use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use fairlead_lab::pods::{Host, Outcome, PodNetwork, Probe, Traffic, Wiring, send};
-use fairlead_lab::{Agent, AgentSpec, Missing, Netns, PATIENCE, Signal, tool, wait_until, write_then_rename};
+use fairlead_testkit::pods::{Host, Outcome, PodNetwork, Probe, Traffic, Wiring, send};
+use fairlead_testkit::{
+    Agent, AgentSpec, Missing, Netns, Signal, TIMEOUT, tool, wait_until, write_then_rename,
+};
 use serde_json::{Value, json};
 
 use super::objects::{for_all, ingress, node};
@@ -42,9 +44,17 @@ impl Bed {
         let netns = network.node.netns();
         let no_programs = netns.dir().join("no-programs");
         fs::create_dir(&no_programs).unwrap();
-        let spec =
-            AgentSpec::new(netns, FAIRLEAD).roles("policy").flag("--resync", "1h").env("PATH", no_programs);
-        let mut bed = Self { agent: None, spec, network, objects: BTreeMap::new(), edits: 0 };
+        let spec = AgentSpec::new(netns, FAIRLEAD)
+            .roles("policy")
+            .flag("--resync", "1h")
+            .env("PATH", no_programs);
+        let mut bed = Self {
+            agent: None,
+            spec,
+            network,
+            objects: BTreeMap::new(),
+            edits: 0,
+        };
         bed.stage([node()]);
         Ok(bed)
     }
@@ -72,11 +82,14 @@ impl Bed {
 
     /// Adds or replaces objects, for the next write.
     pub fn stage(&mut self, objects: impl IntoIterator<Item = Value>) {
-        self.objects.extend(objects.into_iter().map(|object| (key(&object), object)));
+        self.objects
+            .extend(objects.into_iter().map(|object| (key(&object), object)));
     }
 
     pub fn unstage(&mut self, object: &Value) {
-        self.objects.remove(&key(object)).expect("an object that was applied");
+        self.objects
+            .remove(&key(object))
+            .expect("an object that was applied");
     }
 
     /// Writes the manifests, and does not wait.
@@ -105,13 +118,16 @@ impl Bed {
         self.edits += 1;
         let address = format!("198.19.{}.{}", self.edits / 100, 100 + self.edits % 100);
         self.stage(objects);
-        self.stage([pod("witness/witness", &[&address]), for_all(ingress("witness/witness", "", json!([])))]);
+        self.stage([
+            pod("witness/witness", &[&address]),
+            for_all(ingress("witness/witness", "", json!([]))),
+        ]);
         match self.agent {
             Some(_) => self.write(),
             None => self.launch(),
         }
         self.agent().wait_ready();
-        wait_until("the manifests to be in force", PATIENCE, || {
+        wait_until("the manifests to be in force", TIMEOUT, || {
             ruleset::text(self.netns()).contains(&address)
         });
     }
@@ -127,8 +143,10 @@ impl Bed {
 #[track_caller]
 pub fn hold(agent: &Agent) {
     agent.signal(Signal::SIGSTOP);
-    wait_until("every thread of the agent to stop", PATIENCE, || {
-        let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid())).unwrap().flatten();
+    wait_until("every thread of the agent to stop", TIMEOUT, || {
+        let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid()))
+            .unwrap()
+            .flatten();
         threads.all(|thread| {
             fs::read_to_string(thread.path().join("status")).is_ok_and(|status| status.contains("(stopped)"))
         })
@@ -136,7 +154,10 @@ pub fn hold(agent: &Agent) {
 }
 
 fn key(object: &Value) -> String {
-    format!("{}/{}/{}", object["kind"], object["metadata"]["namespace"], object["metadata"]["name"])
+    format!(
+        "{}/{}/{}",
+        object["kind"], object["metadata"]["namespace"], object["metadata"]["name"]
+    )
 }
 
 /// Probes of one port number, in each of TCP, UDP and SCTP and in both families.
@@ -157,7 +178,9 @@ pub fn udp(client: &Host, server: &Host, port: u16) -> Vec<Probe> {
 
 #[track_caller]
 pub fn wait_for_all(probes: &[Probe], expected: Outcome) {
-    wait_until(&format!("{} and its like to be {expected:?}", probes[0]), PATIENCE, || {
-        send(probes).iter().all(|outcome| *outcome == expected)
-    });
+    wait_until(
+        &format!("{} and its like to be {expected:?}", probes[0]),
+        TIMEOUT,
+        || send(probes).iter().all(|outcome| *outcome == expected),
+    );
 }

@@ -4,8 +4,8 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use fairlead_lab::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
-use fairlead_lab::{Agent, AgentSpec, ApiServer, PATIENCE, Signal, require, wait_until};
+use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
+use fairlead_testkit::{Agent, AgentSpec, ApiServer, Signal, TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::addresses::{assert_alive, open};
@@ -39,7 +39,14 @@ impl Cluster {
         let denied = [on_port(&stranger, &web, 80), udp(&near, &stranger, 80)].concat();
         assert_answered(&denied);
         let spec = bed.spec.clone().kubeconfig(api.kubeconfig());
-        let mut cluster = Self { spec, bed, api, web, allowed, denied };
+        let mut cluster = Self {
+            spec,
+            bed,
+            api,
+            web,
+            allowed,
+            denied,
+        };
         cluster.add_unreported_pod(&stranger);
         cluster
     }
@@ -47,12 +54,15 @@ impl Cluster {
     /// A client whose address only the CNI plugin has told of. It leaves no agent running.
     fn add_unreported_pod(&mut self, stranger: &Host) {
         let host = self.bed.pod(9);
-        let pod = self.api.create_pod("default/unreported", "n1", &[("app", "client")], &[]);
+        let pod = self
+            .api
+            .create_pod("default/unreported", "n1", &[("app", "client")], &[]);
         let agent = self.start();
         cni_add(&self.spec, &agent, &pod, &host);
         agent.kill();
         self.allowed.extend(udp(&host, &self.web, 80));
-        self.denied.extend([udp(&host, stranger, 80), udp(stranger, &host, 80)].concat());
+        self.denied
+            .extend([udp(&host, stranger, 80), udp(stranger, &host, 80)].concat());
     }
 
     fn start(&self) -> Agent {
@@ -66,7 +76,9 @@ impl Cluster {
     #[track_caller]
     fn undisturbed_by(&self, what: &str, work: impl FnOnce() + Send) {
         // On a slow machine, the work outlasts the 30 s for which a silent UDP flow is tracked.
-        self.bed.netns().run("echo 600 > /proc/sys/net/netfilter/nf_conntrack_udp_timeout");
+        self.bed
+            .netns()
+            .run("echo 600 > /proc/sys/net/netfilter/nf_conntrack_udp_timeout");
         let flows = open(&self.allowed[..6]);
         let tally = steady_during(&self.allowed, &self.denied, work);
         println!("{what}: {tally}");
@@ -90,7 +102,9 @@ fn kill_fifty_times(cluster: &Cluster) {
     let visitor = cluster.bed.outside(1);
     for round in 1..=50 {
         let port = 1000 + round;
-        cluster.api.apply(&ingress("changing", "web", json!([{"ports": [{"port": port}]}])));
+        cluster
+            .api
+            .apply(&ingress("changing", "web", json!([{"ports": [{"port": port}]}])));
         let agent = cluster.spec.start();
         match round % 3 {
             0 => {}
@@ -103,10 +117,13 @@ fn kill_fifty_times(cluster: &Cluster) {
 }
 
 fn restart_without_remote_pods(cluster: &Cluster) {
-    let blind = cluster.spec.clone().kubeconfig(kubeconfig_of_the_node(&cluster.api));
+    let blind = cluster
+        .spec
+        .clone()
+        .kubeconfig(kubeconfig_of_the_node(&cluster.api));
     let start_blind = || {
         let agent = blind.start();
-        wait_until("remote pods alone to be missing", PATIENCE, || {
+        wait_until("remote pods alone to be missing", TIMEOUT, || {
             agent.metric(SOURCE_ERRORS) > Some(0.0) && agent.metric("fairlead_pods_isolated") == Some(3.0)
         });
         agent
@@ -125,7 +142,10 @@ fn restart_without_remote_pods(cluster: &Cluster) {
     cluster.api.apply(&labelled(local("newcomer", &newcomer), "web"));
     wait_for_all(&probes, Outcome::Dropped);
     assert_answered(&tcp(&cluster.allowed[2].client, &newcomer, 80));
-    assert_eq!(agent.metric(r#"fairlead_pods_watched{scope="remote"}"#), Some(0.0));
+    assert_eq!(
+        agent.metric(r#"fairlead_pods_watched{scope="remote"}"#),
+        Some(0.0)
+    );
 }
 
 /// RBAC cannot tell one node's pods from the rest, but a node's own identity may list only its own.
@@ -137,9 +157,18 @@ fn kubeconfig_of_the_node(api: &ApiServer) -> std::path::PathBuf {
     let binding = json!({
         "apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRoleBinding", "metadata": {"name": "no-pods"},
     });
-    api.patch(&binding, &json!({"subjects": [{"kind": "User", "name": "system:node:n1"}]}));
+    api.patch(
+        &binding,
+        &json!({"subjects": [{"kind": "User", "name": "system:node:n1"}]}),
+    );
     let as_node = "  user:\n    as: system:node:n1\n    as-groups: [system:nodes]\n";
-    fs::write(&path, fs::read_to_string(api.kubeconfig()).unwrap().replace("  user:\n", as_node)).unwrap();
+    fs::write(
+        &path,
+        fs::read_to_string(api.kubeconfig())
+            .unwrap()
+            .replace("  user:\n", as_node),
+    )
+    .unwrap();
     path
 }
 
@@ -160,7 +189,9 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
     cluster.undisturbed_by("an outage and a relist", || {
         let commits = agent.metric(COMMITS);
         api.stop();
-        wait_until("the outage to be noticed", PATIENCE, || agent.metric(SOURCE_ERRORS) > Some(0.0));
+        wait_until("the outage to be noticed", TIMEOUT, || {
+            agent.metric(SOURCE_ERRORS) > Some(0.0)
+        });
         assert_answered(&by_doomed);
         assert_eq!((agent.metric(COMMITS), agent.is_ready()), (commits, true));
 

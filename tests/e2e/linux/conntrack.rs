@@ -1,7 +1,7 @@
 //! Others delete conntrack entries and change their marks.
 
-use fairlead_lab::pods::{Flow, Host, Probe, assert_dropped};
-use fairlead_lab::{PATIENCE, Signal, require, tool, wait_until};
+use fairlead_testkit::pods::{Flow, Host, Probe, assert_dropped};
+use fairlead_testkit::{Signal, TIMEOUT, require, tool, wait_until};
 use serde_json::json;
 
 use super::addresses::{CUT, assert_alive, open};
@@ -11,7 +11,7 @@ use super::neighbours::{add_service, via_service};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
 
-fn bed() -> Result<Bed, fairlead_lab::Missing> {
+fn bed() -> Result<Bed, fairlead_testkit::Missing> {
     tool("conntrack").and_then(|_| Bed::routed())
 }
 
@@ -26,7 +26,10 @@ fn marks(bed: &Bed) -> Vec<String> {
 fn set_marks(bed: &Bed, statement: &str) {
     let chain = "chain c { type filter hook prerouting priority -150; }";
     let rule = format!("add rule inet other c {statement}");
-    nft(bed.netns(), &format!("table inet other {{ {chain}; }}\nflush table inet other\n{rule}"));
+    nft(
+        bed.netns(),
+        &format!("table inet other {{ {chain}; }}\nflush table inet other\n{rule}"),
+    );
 }
 
 /// Direct, and through a Service that masquerades the client.
@@ -40,13 +43,20 @@ fn a_connection_whose_entry_is_deleted_resumes_when_the_client_sends_whatever_th
     let mut bed = require!(bed());
     let (server, near, far) = (bed.pod(1), bed.pod(2), bed.outside(1));
     bed.stage([local("server", &server), local("near", &near), deny_all()]);
-    bed.apply([ingress("in", "server", json!([{}])), egress("out", "near", json!([{}]))]);
+    bed.apply([
+        ingress("in", "server", json!([{}])),
+        egress("out", "near", json!([{}])),
+    ]);
     assert_dropped(&tcp(&server, &far, 80));
 
     let mut flows = Vec::new();
     for client in [&near, &far, &bed.node] {
         for (from, to) in [(20_001, 50_051), (20_002, 80), (40_001, 50_051), (40_002, 80)] {
-            flows.extend(tcp(client, &server, to).iter().map(|probe| Flow::open_from(probe, from)));
+            flows.extend(
+                tcp(client, &server, to)
+                    .iter()
+                    .map(|probe| Flow::open_from(probe, from)),
+            );
         }
     }
     for _ in 0..2 {
@@ -59,7 +69,7 @@ fn a_connection_whose_entry_is_deleted_resumes_when_the_client_sends_whatever_th
 
     assert!(ruleset::text(bed.netns()).contains("20001 . 50051"));
     drop(flows);
-    wait_until("closed connections to leave the table", PATIENCE, || {
+    wait_until("closed connections to leave the table", TIMEOUT, || {
         !ruleset::text(bed.netns()).contains("20001 . 50051")
     });
 }
@@ -67,7 +77,10 @@ fn a_connection_whose_entry_is_deleted_resumes_when_the_client_sends_whatever_th
 #[test]
 fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
     // Entries made while the table is missing have no room for a label. Those under a dormant one have.
-    for damage in [format!("delete table {TABLE}"), format!("add table {TABLE} {{ flags dormant; }}")] {
+    for damage in [
+        format!("delete table {TABLE}"),
+        format!("add table {TABLE} {{ flags dormant; }}"),
+    ] {
         let mut bed = require!(bed());
         let (web, stranger) = (bed.pod(1), bed.outside(1));
         add_service(&bed, &web, 80);
@@ -80,8 +93,13 @@ fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
         nft(bed.netns(), "add table inet barrier; delete table inet barrier");
         let flows = open(&calls(&stranger, &web));
         bed.agent().signal(Signal::SIGCONT);
-        wait_until("the flows to be terminated", PATIENCE, || bed.count(CUT) >= flows.len() as u64);
-        assert_eq!(marks(&bed).iter().filter(|mark| *mark == "7").count(), marks(&bed).len());
+        wait_until("the flows to be terminated", TIMEOUT, || {
+            bed.count(CUT) >= flows.len() as u64
+        });
+        assert_eq!(
+            marks(&bed).iter().filter(|mark| *mark == "7").count(),
+            marks(&bed).len()
+        );
         assert!(marks(&bed).len() >= flows.len());
         set_marks(&bed, "ct mark set ct mark or 0x100");
         assert_cut(&flows);
@@ -91,8 +109,10 @@ fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
         assert_cut(&flows);
         bed.apply([ingress("closed", "web", json!([{}]))]);
         for flow in &flows {
-            wait_until(&format!("{flow} to resume"), PATIENCE, || flow.reaches_server());
-            wait_until(&format!("the server on {flow}"), PATIENCE, || flow.reaches_client());
+            wait_until(&format!("{flow} to resume"), TIMEOUT, || flow.reaches_server());
+            wait_until(&format!("the server on {flow}"), TIMEOUT, || {
+                flow.reaches_client()
+            });
         }
         assert!(marks(&bed).iter().all(|mark| mark == "263"), "{:?}", marks(&bed));
     }
@@ -111,7 +131,9 @@ fn a_connection_that_the_first_release_terminated_by_mark_stays_so_until_it_is_a
 
     let from = json!([{"from": [cidr("203.0.113.2/32"), cidr("2001:db8:e::2/128")]}]);
     bed.apply([local("web", &web), ingress("friends", "web", from)]);
-    wait_until("the old marks to go", PATIENCE, || marks(&bed).iter().all(|mark| mark == "0"));
+    wait_until("the old marks to go", TIMEOUT, || {
+        marks(&bed).iter().all(|mark| mark == "0")
+    });
     set_marks(&bed, "ct mark set 0x100");
     assert_cut(&forbidden);
     assert_alive(&allowed);

@@ -3,8 +3,8 @@
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 
-use fairlead_lab::pods::{Host, Probe, Traffic, Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::pods::{Host, Probe, Traffic, Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::bed::{Bed, on_port, udp};
@@ -24,7 +24,9 @@ fn default_deny_stops_all_but_the_pods_own_node() {
         let others = [bed.pod(2), bed.remote_pod(1), bed.outside(1)];
         let mut probes = everything(&web, &node);
         probes.extend(
-            others.iter().flat_map(|other| [everything(&web, other), everything(other, &web)].concat()),
+            others
+                .iter()
+                .flat_map(|other| [everything(&web, other), everything(other, &web)].concat()),
         );
         assert_answered(&probes);
 
@@ -66,14 +68,23 @@ fn icmp_errors_about_allowed_flows_pass() {
         bed.stage(link("client", "web", CLOSED_PORT));
         bed.stage([egress("udp", "client", json!([{"ports": [{"protocol": "UDP"}]}]))]);
         bed.apply([local("client", &client), local("web", &web), deny_all()]);
-        assert_dropped(&[&web, &far].map(|host| host.probes(&client, Traffic::Ping)).concat());
+        assert_dropped(
+            &[&web, &far]
+                .map(|host| host.probes(&client, Traffic::Ping))
+                .concat(),
+        );
 
         for probe in [udp(&client, &web, CLOSED_PORT), udp(&client, &far, CLOSED_PORT)].concat() {
-            let socket = client.netns().enter(|| UdpSocket::bind((probe.source, 0)).unwrap());
+            let socket = client
+                .netns()
+                .enter(|| UdpSocket::bind((probe.source, 0)).unwrap());
             socket.connect((probe.destination, CLOSED_PORT)).unwrap();
             socket.send(&[0]).unwrap();
-            wait_until(&format!("\"port unreachable\" for {probe}"), PATIENCE, || {
-                socket.take_error().unwrap().is_some_and(|error| error.kind() == ErrorKind::ConnectionRefused)
+            wait_until(&format!("\"port unreachable\" for {probe}"), TIMEOUT, || {
+                socket
+                    .take_error()
+                    .unwrap()
+                    .is_some_and(|error| error.kind() == ErrorKind::ConnectionRefused)
             });
         }
     }
@@ -87,16 +98,25 @@ fn a_fragmented_datagram_is_judged_whole() {
         bed.stage(link("client", "web", 80));
         bed.apply([local("client", &client), local("web", &web)]);
         for probe in udp(&client, &web, 80) {
-            let bind = |port| web.netns().enter(|| UdpSocket::bind((probe.destination, port)).unwrap());
+            let bind = |port| {
+                web.netns()
+                    .enter(|| UdpSocket::bind((probe.destination, port)).unwrap())
+            };
             let (forbidden, allowed) = (bind(81), bind(80));
-            let socket = client.netns().enter(|| UdpSocket::bind((probe.source, 0)).unwrap());
+            let socket = client
+                .netns()
+                .enter(|| UdpSocket::bind((probe.source, 0)).unwrap());
             for port in [81, 80] {
                 socket.send_to(&[0; 4000], (probe.destination, port)).unwrap();
             }
-            allowed.set_read_timeout(Some(PATIENCE)).unwrap();
+            allowed.set_read_timeout(Some(TIMEOUT)).unwrap();
             assert_eq!(allowed.recv(&mut [0; 5000]).unwrap(), 4000, "{probe}");
             forbidden.set_nonblocking(true).unwrap();
-            assert_eq!(forbidden.recv(&mut [0]).unwrap_err().kind(), ErrorKind::WouldBlock, "{probe}");
+            assert_eq!(
+                forbidden.recv(&mut [0]).unwrap_err().kind(),
+                ErrorKind::WouldBlock,
+                "{probe}"
+            );
         }
     }
 }

@@ -2,8 +2,8 @@
 
 use std::process::Command;
 
-use fairlead_lab::pods::{Host, assert_answered, assert_dropped};
-use fairlead_lab::{Agent, AgentSpec, PATIENCE, require, run_with_input, wait_until};
+use fairlead_testkit::pods::{Host, assert_answered, assert_dropped};
+use fairlead_testkit::{Agent, AgentSpec, TIMEOUT, require, run_with_input, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, FAIRLEAD, on_port};
@@ -11,23 +11,34 @@ use super::objects::*;
 
 /// Calls the plugin as a runtime would, after the plugins before it have wired `host`.
 pub fn cni_add(spec: &AgentSpec, agent: &Agent, pod: &Value, host: &Host) {
-    wait_until("the agent to serve the plugin", PATIENCE, || {
+    wait_until("the agent to serve the plugin", TIMEOUT, || {
         agent.metric("fairlead_cni_serving") == Some(1.0)
     });
     let [namespace, name, uid] =
         ["namespace", "name", "uid"].map(|key| pod["metadata"][key].as_str().unwrap());
     let prefixed = |ip: &std::net::IpAddr| format!("{ip}/{}", if ip.is_ipv4() { 32 } else { 128 });
-    let ips: Vec<_> = host.addresses().iter().map(|ip| json!({"address": prefixed(ip)})).collect();
+    let ips: Vec<_> = host
+        .addresses()
+        .iter()
+        .map(|ip| json!({"address": prefixed(ip)}))
+        .collect();
     let config = json!({
         "cniVersion": "1.0.0", "name": "pods", "type": "fairlead", "socket": spec.cni_socket(),
         "prevResult": {"cniVersion": "1.0.0", "ips": ips},
     });
     let mut plugin = Command::new(FAIRLEAD);
     plugin
-        .envs([("CNI_COMMAND", "ADD"), ("CNI_CONTAINERID", uid), ("CNI_IFNAME", "eth0")])
+        .envs([
+            ("CNI_COMMAND", "ADD"),
+            ("CNI_CONTAINERID", uid),
+            ("CNI_IFNAME", "eth0"),
+        ])
         // A stand-in for the namespace's file: it too lasts as long as the namespace.
         .env("CNI_NETNS", host.netns().dir())
-        .env("CNI_ARGS", format!("K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={name};K8S_POD_UID={uid}"));
+        .env(
+            "CNI_ARGS",
+            format!("K8S_POD_NAMESPACE={namespace};K8S_POD_NAME={name};K8S_POD_UID={uid}"),
+        );
     run_with_input(&mut plugin, &config.to_string());
 }
 

@@ -38,9 +38,10 @@ pub fn pod(pod: &Pod) -> Value {
 pub fn policy(policy: &NetworkPolicy) -> Option<Value> {
     let mut spec = json!({"podSelector": selector(&policy.pod_selector)});
     let mut types = Vec::new();
-    for (name, peers_key, rules) in
-        [("Ingress", "from", &policy.rules.ingress), ("Egress", "to", &policy.rules.egress)]
-    {
+    for (name, peers_key, rules) in [
+        ("Ingress", "from", &policy.rules.ingress),
+        ("Egress", "to", &policy.rules.egress),
+    ] {
         let Some(rules) = rules else { continue };
         types.push(name);
         spec[name.to_lowercase()] = rules.iter().filter_map(|each| rule(each, peers_key)).collect();
@@ -73,7 +74,10 @@ fn rule(rule: &PolicyRule, peers_key: &str) -> Option<Value> {
 
 fn peer(peer: &Peer) -> Vec<Value> {
     match peer {
-        Peer::Block(addresses) => addresses.cidrs().map(|cidr| objects::cidr(&cidr.to_string())).collect(),
+        Peer::Block(addresses) => addresses
+            .cidrs()
+            .map(|cidr| objects::cidr(&cidr.to_string()))
+            .collect(),
         Peer::Pods(query) => {
             vec![
                 json!({"namespaceSelector": selector(&query.namespaces), "podSelector": selector(&query.pods)}),

@@ -4,9 +4,9 @@
 use std::fs::File;
 use std::net::{IpAddr, SocketAddr};
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::pods::{Flow, Host, NODE_V4, Outcome, Probe, Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{DNS_IP, PATIENCE, checkout, require, run_with_input, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::pods::{Flow, Host, NODE_V4, Outcome, Probe, Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{DNS_IP, TIMEOUT, checkout, require, run_with_input, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, on_port, tcp, udp, wait_for_all};
@@ -61,23 +61,49 @@ fn a_service_is_judged_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
     let (friend, stranger) = (bed.outside(1), bed.outside(2));
     add_service(&bed, &web, 80);
     if wiring == Wiring::Bridged {
-        bed.netns().run("for port in 0 1 2 3; do bridge link set dev veth$port hairpin on; done");
+        bed.netns()
+            .run("for port in 0 1 2 3; do bridge link set dev veth$port hairpin on; done");
     }
     let call = |client| via_service(on_port(client, &web, 80));
-    assert_answered(&[&web, &client, &unwanted, &confined, &friend, &stranger].map(call).concat());
+    assert_answered(
+        &[&web, &client, &unwanted, &confined, &friend, &stranger]
+            .map(call)
+            .concat(),
+    );
 
-    let callers = json!([cidr("203.0.113.1/32"), cidr("2001:db8:e::1/128"), pods("confined")]);
-    bed.stage([local("web", &web), local("client", &client), local("confined", &confined), deny_all()]);
+    let callers = json!([
+        cidr("203.0.113.1/32"),
+        cidr("2001:db8:e::1/128"),
+        pods("confined")
+    ]);
+    bed.stage([
+        local("web", &web),
+        local("client", &client),
+        local("confined", &confined),
+        deny_all(),
+    ]);
     bed.stage(link("client", "web", 80));
     bed.apply([
-        ingress("callers", "web", json!([{"from": callers, "ports": in_every_protocol(80)}])),
+        ingress(
+            "callers",
+            "web",
+            json!([{"from": callers, "ports": in_every_protocol(80)}]),
+        ),
         // The Service's own address and port are not what a policy sees.
-        egress("service", "confined", json!([{"ports": in_every_protocol(SERVICE_PORT)}])),
+        egress(
+            "service",
+            "confined",
+            json!([{"ports": in_every_protocol(SERVICE_PORT)}]),
+        ),
     ]);
     assert_answered(&[&web, &client, &friend].map(call).concat());
     assert_dropped(&[&unwanted, &confined, &stranger].map(call).concat());
     for probe in via_service(tcp(&friend, &web, 80)) {
-        assert_ne!(Flow::open(&probe).caller().ip(), probe.source, "the caller is not masqueraded");
+        assert_ne!(
+            Flow::open(&probe).caller().ip(),
+            probe.source,
+            "the caller is not masqueraded"
+        );
     }
 }
 
@@ -95,7 +121,8 @@ fn services_and_hairpin_with_bridged_pods() {
 fn add_node_local_dns(bed: &Bed) -> Host {
     let addresses: [IpAddr; 2] = [DNS_IP.into(), "2001:db8:5::53".parse().unwrap()];
     for (family, address) in addresses.iter().enumerate() {
-        bed.netns().run(&format!("ip addr add {address} dev lo {}", ["", "nodad"][family]));
+        bed.netns()
+            .run(&format!("ip addr add {address} dev lo {}", ["", "nodad"][family]));
         let rules = ["tcp", "udp"].map(|protocol| {
             format!(
                 "-A PREROUTING -d {address} -p {protocol} --dport 53 -j NOTRACK
@@ -118,7 +145,14 @@ fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
         bed.stage([local("web", &web), local("permitted", &permitted), deny_all()]);
         bed.apply([egress("dns", "permitted", anywhere)]);
         assert_answered(&[queries(&permitted), on_port(&permitted, &node, 53)].concat());
-        assert_dropped(&[queries(&web), on_port(&web, &node, 53), on_port(&permitted, &node, 80)].concat());
+        assert_dropped(
+            &[
+                queries(&web),
+                on_port(&web, &node, 53),
+                on_port(&permitted, &node, 80),
+            ]
+            .concat(),
+        );
 
         bed.stop();
         bed.spec = bed.spec.clone().flag("--allow-to-node", "53/udp,80/tcp");
@@ -142,7 +176,11 @@ fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
     let config = std::fs::read_to_string(checkout().join("examples/node-network-config.yaml")).unwrap();
     bed.stage([serde_saphyr::from_str::<Value>(&config).unwrap(), deny_all()]);
     bed.stage([local("web", &web), local("confined", &confined)]);
-    bed.spec = bed.spec.clone().roles("policy,snat").env("PATH", std::env::var_os("PATH").unwrap());
+    bed.spec = bed
+        .spec
+        .clone()
+        .roles("policy,snat")
+        .env("PATH", std::env::var_os("PATH").unwrap());
 
     let lock = File::open(bed.netns().xtables_lock()).unwrap();
     lock.lock().unwrap();
@@ -151,7 +189,7 @@ fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
     bed.stage([egress("dns", "web", json!([{"ports": in_every_protocol(53)}]))]);
     bed.write();
     wait_for_all(&udp(&web, &dns, 53), Outcome::Answered);
-    wait_until("/readyz to blame the lock", PATIENCE, || {
+    wait_until("/readyz to blame the lock", TIMEOUT, || {
         bed.agent().get("/readyz").body.contains("xtables lock")
     });
     assert_eq!(bed.count(r#"fairlead_ready{role="policy"}"#), 1);

@@ -1,7 +1,7 @@
 //! The node can reach its pods from each of its IP addresses, and only while it has that address.
 
-use fairlead_lab::pods::{Flow, Host, Outcome, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, Signal, require, wait_until};
+use fairlead_testkit::pods::{Flow, Host, Outcome, assert_answered, assert_dropped};
+use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 
 use super::addresses::{assert_alive, open};
 use super::bed::{Bed, REPAIRS, hold, tcp, udp, wait_for_all};
@@ -11,20 +11,31 @@ use super::ruleset::{self, TABLE, nft};
 const EXTRA: [&str; 2] = ["192.0.2.7", "2001:db8:7::7"];
 
 fn on_node(bed: &Bed, addresses: &[&str]) -> Host {
-    Host::new(bed.netns(), addresses.iter().map(|address| address.parse().unwrap()))
+    Host::new(
+        bed.netns(),
+        addresses.iter().map(|address| address.parse().unwrap()),
+    )
 }
 
 fn change_extra(bed: &Bed, verb: &str, link: &str) {
     let [v4, v6] = EXTRA;
-    bed.netns().run(&format!("ip addr {verb} {v4}/32 dev {link}; ip addr {verb} {v6}/128 dev {link} nodad"));
+    bed.netns().run(&format!(
+        "ip addr {verb} {v4}/32 dev {link}; ip addr {verb} {v6}/128 dev {link} nodad"
+    ));
 }
 
 #[track_caller]
 fn wait_until_listed(bed: &Bed, addresses: &[&str], is_listed: bool) {
-    wait_until(&format!("the table to have {addresses:?}: {is_listed}"), PATIENCE, || {
-        let table = ruleset::text(bed.netns());
-        addresses.iter().all(|address| table.contains(address) == is_listed)
-    });
+    wait_until(
+        &format!("the table to have {addresses:?}: {is_listed}"),
+        TIMEOUT,
+        || {
+            let table = ruleset::text(bed.netns());
+            addresses
+                .iter()
+                .all(|address| table.contains(address) == is_listed)
+        },
+    );
 }
 
 #[test]
@@ -42,7 +53,9 @@ fn an_address_is_exempt_from_when_the_node_gains_it_until_it_passes_to_another_h
     let early = open(&probes);
     bed.agent().signal(Signal::SIGCONT);
     wait_for_all(&probes, Outcome::Dropped);
-    wait_until("the early connections to end", PATIENCE, || !early.iter().any(Flow::reaches_server));
+    wait_until("the early connections to end", TIMEOUT, || {
+        !early.iter().any(Flow::reaches_server)
+    });
     assert_eq!(bed.count(REPAIRS), 0);
 }
 
@@ -50,7 +63,8 @@ fn an_address_is_exempt_from_when_the_node_gains_it_until_it_passes_to_another_h
 fn a_prefix_that_is_local_as_a_whole_is_exempt() {
     let mut bed = require!(Bed::routed());
     let web = bed.pod(1);
-    bed.netns().run("ip addr add 192.0.2.1/28 dev lo; ip route add local 192.0.2.64/28 dev lo");
+    bed.netns()
+        .run("ip addr add 192.0.2.1/28 dev lo; ip route add local 192.0.2.64/28 dev lo");
     bed.apply([local("web", &web), deny_all()]);
     assert_answered(&udp(&on_node(&bed, &["192.0.2.9", "192.0.2.70"]), &web, 80));
     assert_dropped(&udp(&bed.remote_at(&["192.0.2.16"]), &web, 80));
@@ -70,10 +84,12 @@ fn ipvs_service_addresses_are_not_exempt_whether_the_link_or_the_address_comes_f
     bed.netns().run("ip link set early name kube-ipvs0");
     wait_for_all(&probes[..1], Outcome::Dropped);
 
-    bed.netns().run("ip link del kube-ipvs0; ip link add kube-ipvs0 up type bridge");
+    bed.netns()
+        .run("ip link del kube-ipvs0; ip link add kube-ipvs0 up type bridge");
     change_extra(&bed, "add", "kube-ipvs0");
     // An external IP can be the node's own address too.
-    bed.netns().run("ip addr add 198.51.100.4/32 dev kube-ipvs0; ip addr add 192.0.2.99/32 dev eth0");
+    bed.netns()
+        .run("ip addr add 198.51.100.4/32 dev kube-ipvs0; ip addr add 192.0.2.99/32 dev eth0");
     wait_until_listed(&bed, &["192.0.2.99"], true);
     assert_dropped(&probes);
     assert_answered(&udp(&bed.node, &web, 80));
@@ -89,14 +105,21 @@ fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_n
     bed.stop();
     change_extra(&bed, "add", "eth0");
 
-    let agent = bed.spec.clone().kubeconfig(bed.netns().dir().join("missing")).start();
+    let agent = bed
+        .spec
+        .clone()
+        .kubeconfig(bed.netns().dir().join("missing"))
+        .start();
     let probes = tcp(&on_node(&bed, &EXTRA), &web, 80);
     wait_for_all(&probes, Outcome::Answered);
     assert_alive(&older);
     assert_eq!(agent.metric(REPAIRS), Some(0.0));
 
-    nft(bed.netns(), &format!("flush set {TABLE} node4; add element {TABLE} node6 {{ 2001:db8:e::1 }}"));
-    wait_until("a repair", PATIENCE, || agent.metric(REPAIRS) == Some(1.0));
+    nft(
+        bed.netns(),
+        &format!("flush set {TABLE} node4; add element {TABLE} node6 {{ 2001:db8:e::1 }}"),
+    );
+    wait_until("a repair", TIMEOUT, || agent.metric(REPAIRS) == Some(1.0));
     assert_answered(&probes);
     assert_dropped(&tcp(&client, &web, 80));
 }

@@ -1,6 +1,6 @@
 //! Kubernetes objects for the hosts of a pod network. Each pod is labelled `app` with its own name.
 
-use fairlead_lab::pods::{Host, NODE_V4, NODE_V6};
+use fairlead_testkit::pods::{Host, NODE_V4, NODE_V6};
 use serde_json::{Value, json};
 
 use crate::windows::objects as common;
@@ -36,14 +36,25 @@ pub fn except(cidr: &str, except: &[&str]) -> Value {
 
 /// One port number in each of TCP, UDP and SCTP.
 pub fn in_every_protocol(port: u16) -> Value {
-    ["TCP", "UDP", "SCTP"].map(|protocol| json!({"protocol": protocol, "port": port})).into_iter().collect()
+    ["TCP", "UDP", "SCTP"]
+        .map(|protocol| json!({"protocol": protocol, "port": port}))
+        .into_iter()
+        .collect()
 }
 
 /// Both halves of what lets `client` call `server` on one port. It isolates them in those directions.
 pub fn link(client: &str, server: &str, port: u16) -> [Value; 2] {
     let (name, ports) = (format!("{client}-{server}-{port}"), in_every_protocol(port));
     [
-        egress(&format!("{name}-out"), client, json!([{"to": [pods(server)], "ports": ports}])),
-        ingress(&format!("{name}-in"), server, json!([{"from": [pods(client)], "ports": ports}])),
+        egress(
+            &format!("{name}-out"),
+            client,
+            json!([{"to": [pods(server)], "ports": ports}]),
+        ),
+        ingress(
+            &format!("{name}-in"),
+            server,
+            json!([{"from": [pods(client)], "ports": ports}]),
+        ),
     ]
 }

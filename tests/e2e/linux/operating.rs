@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::pods::{Host, Outcome, Probe, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, Signal, require, wait_for, wait_until};
+use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped};
+use fairlead_testkit::{Signal, TIMEOUT, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, FAIRLEAD, tcp, udp, wait_for_all};
@@ -23,8 +23,18 @@ impl Shop {
         let (web, client) = (bed.pod(1), bed.pod(2));
         bed.spec = bed.spec.clone().flag("--resync", "200ms");
         bed.stage([local("web", &web), local("client", &client)]);
-        bed.apply([ingress("only-80", "web", json!([{"from": [pods("client")], "ports": [{"port": 80}]}]))]);
-        Self { allowed: tcp(&client, &web, 80), forbidden: udp(&client, &web, 81), bed, web, client }
+        bed.apply([ingress(
+            "only-80",
+            "web",
+            json!([{"from": [pods("client")], "ports": [{"port": 80}]}]),
+        )]);
+        Self {
+            allowed: tcp(&client, &web, 80),
+            forbidden: udp(&client, &web, 81),
+            bed,
+            web,
+            client,
+        }
     }
 
     fn label(&mut self, mode: &str) {
@@ -42,19 +52,35 @@ impl Shop {
 
     /// The exit code, and the output.
     fn run(&self, arguments: &str) -> (i32, String) {
-        let output = self.bed.netns().command(FAIRLEAD).args(arguments.split(' ')).output().unwrap();
-        (output.status.code().unwrap(), String::from_utf8([output.stdout, output.stderr].concat()).unwrap())
+        let output = self
+            .bed
+            .netns()
+            .command(FAIRLEAD)
+            .args(arguments.split(' '))
+            .output()
+            .unwrap();
+        (
+            output.status.code().unwrap(),
+            String::from_utf8([output.stdout, output.stderr].concat()).unwrap(),
+        )
     }
 
     fn status(&self, flags: &str) -> (i32, String) {
-        self.run(&format!("status --state-dir {}{flags}", self.bed.spec.state_dir().display()))
+        self.run(&format!(
+            "status --state-dir {}{flags}",
+            self.bed.spec.state_dir().display()
+        ))
     }
 
     fn wait_for_state(&self, pod: &str, state: &str) -> Value {
-        wait_for(&format!("{pod} to be {state}"), PATIENCE, || {
+        wait_for(&format!("{pod} to be {state}"), TIMEOUT, || {
             let status: Value = serde_json::from_str(&self.status(" -o json").1).ok()?;
             let is_it = |entry: &Value| entry["pod"] == pod && entry["state"] == state;
-            status["policy"]["pods"].as_array()?.iter().any(is_it).then_some(status)
+            status["policy"]["pods"]
+                .as_array()?
+                .iter()
+                .any(is_it)
+                .then_some(status)
         })
     }
 }
@@ -68,16 +94,42 @@ fn denials_are_all_counted_and_logged_by_name_at_a_bounded_rate() {
         let line = shop.bed.agent().wait_for_log(&["denied", &address.to_string()]);
         let fields = ["source_pod", "destination_pod", "port", "direction", "policies"]
             .map(|key| line[key].as_str().unwrap());
-        assert_eq!(fields, ["default/client", "default/web", "81/udp", "ingress", "default/only-80"]);
+        assert_eq!(
+            fields,
+            [
+                "default/client",
+                "default/web",
+                "81/udp",
+                "ingress",
+                "default/only-80"
+            ]
+        );
     }
-    wait_until("the probes to be counted", PATIENCE, || shop.denied("enforce") >= 2);
+    wait_until("the probes to be counted", TIMEOUT, || {
+        shop.denied("enforce") >= 2
+    });
 
     let (before, started) = (shop.denied("enforce"), std::time::Instant::now());
-    let socket = shop.client.netns().enter(|| std::net::UdpSocket::bind("0.0.0.0:0")).unwrap();
+    let socket = shop
+        .client
+        .netns()
+        .enter(|| std::net::UdpSocket::bind("0.0.0.0:0"))
+        .unwrap();
     (1000..2000).for_each(|port| _ = socket.send_to(b"x", (shop.web.addresses()[0], port)).unwrap());
-    wait_until("the flood to be counted", PATIENCE, || shop.denied("enforce") >= before + 1000);
-    let lines = shop.bed.agent().logs().iter().filter(|line| line["message"] == "denied").count() as u64;
-    assert!(lines <= before + 20 + 10 * (started.elapsed().as_secs() + 1), "{lines}");
+    wait_until("the flood to be counted", TIMEOUT, || {
+        shop.denied("enforce") >= before + 1000
+    });
+    let lines = shop
+        .bed
+        .agent()
+        .logs()
+        .iter()
+        .filter(|line| line["message"] == "denied")
+        .count() as u64;
+    assert!(
+        lines <= before + 20 + 10 * (started.elapsed().as_secs() + 1),
+        "{lines}"
+    );
 }
 
 #[test]
@@ -85,9 +137,14 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
     let mut shop = Shop::new(require!(Bed::routed()));
     shop.label("audit");
     wait_for_all(&shop.forbidden, Outcome::Answered);
-    shop.bed.agent().wait_for_log(&["would deny", "default/client", "81/udp"]);
-    wait_until("the audit's count", PATIENCE, || shop.denied("audit") > 0);
-    assert_eq!(shop.wait_for_state("default/web", "audited")["policy"]["modeIsFromLabel"], true);
+    shop.bed
+        .agent()
+        .wait_for_log(&["would deny", "default/client", "81/udp"]);
+    wait_until("the audit's count", TIMEOUT, || shop.denied("audit") > 0);
+    assert_eq!(
+        shop.wait_for_state("default/web", "audited")["policy"]["modeIsFromLabel"],
+        true
+    );
     assert_eq!(shop.bed.count("fairlead_pods_unenforced"), 0);
 
     // A value that is no mode leaves the flag's in force.
@@ -102,7 +159,12 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
 
     shop.bed.stop();
     nft(shop.bed.netns(), "flush ruleset");
-    let blind = shop.bed.spec.clone().manifests(shop.bed.netns().dir().join("unreadable")).start();
+    let blind = shop
+        .bed
+        .spec
+        .clone()
+        .manifests(shop.bed.netns().dir().join("unreadable"))
+        .start();
     blind.wait_for_log(&["it is restored"]);
     assert_answered(&shop.forbidden);
 }
@@ -111,9 +173,18 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
 fn an_audit_can_be_limited_to_some_namespaces() {
     let mut bed = require!(Bed::routed());
     let (tried, kept, stranger) = (bed.pod(1), bed.pod(2), bed.outside(1));
-    bed.spec = bed.spec.clone().flag("--mode", "audit").flag("--audit-namespaces", "trial");
+    bed.spec = bed
+        .spec
+        .clone()
+        .flag("--mode", "audit")
+        .flag("--audit-namespaces", "trial");
     let closed = |namespace: &str| for_all(ingress(&format!("{namespace}/closed"), "", json!([])));
-    bed.apply([local("trial/a", &tried), local("shop/a", &kept), closed("trial"), closed("shop")]);
+    bed.apply([
+        local("trial/a", &tried),
+        local("shop/a", &kept),
+        closed("trial"),
+        closed("shop"),
+    ]);
     assert_answered(&tcp(&stranger, &tried, 80));
     assert_dropped(&tcp(&stranger, &kept, 80));
 }
@@ -122,12 +193,20 @@ fn an_audit_can_be_limited_to_some_namespaces() {
 fn status_shows_each_role_and_pod_and_knows_a_dead_agent() {
     let mut shop = Shop::new(require!(Bed::routed()));
     shop.wait_for_state("default/web", "in-force");
-    wait_until("a healthy status", PATIENCE, || shop.status("").0 == 0);
+    wait_until("a healthy status", TIMEOUT, || shop.status("").0 == 0);
     insta::assert_snapshot!(shop.status("").1.replace(env!("CARGO_PKG_VERSION"), "VERSION"));
 
-    shop.bed.netns().run("ip link add cilium_host type veth peer name cilium_net");
+    shop.bed
+        .netns()
+        .run("ip link add cilium_host type veth peer name cilium_net");
     let status = shop.wait_for_state("default/web", "unenforced");
-    assert!(status["roles"][0]["lastError"]["message"].as_str().unwrap().contains("Cilium"), "{status}");
+    assert!(
+        status["roles"][0]["lastError"]["message"]
+            .as_str()
+            .unwrap()
+            .contains("Cilium"),
+        "{status}"
+    );
     let (code, text) = shop.status("");
     assert!(code == 1 && text.contains("NOT IN FORCE: Cilium"), "{text}");
 
@@ -139,8 +218,10 @@ fn status_shows_each_role_and_pod_and_knows_a_dead_agent() {
 #[test]
 fn explain_live_follows_the_kernel_and_not_the_policies() {
     let shop = Shop::new(require!(Bed::routed()));
-    let by_name =
-        format!("explain --live -f {} --from client --to web --port", shop.bed.manifest().display());
+    let by_name = format!(
+        "explain --live -f {} --from client --to web --port",
+        shop.bed.manifest().display()
+    );
     let by_address = format!(
         "explain --live --from {} --to {} --port",
         shop.client.addresses()[0],
@@ -152,13 +233,22 @@ fn explain_live_follows_the_kernel_and_not_the_policies() {
     };
     assert_eq!(codes(), [[0, 0], [1, 1]]);
     let (_, text) = shop.run(&format!("{by_address} 81/udp"));
-    assert!(text.contains("Egress: no rule of this node applies\nIngress: denied by rule"), "{text}");
+    assert!(
+        text.contains("Egress: no rule of this node applies\nIngress: denied by rule"),
+        "{text}"
+    );
 
     shop.bed.agent().signal(Signal::SIGSTOP);
-    nft(shop.bed.netns(), "insert rule inet fairlead to_pod udp dport 81 accept");
+    nft(
+        shop.bed.netns(),
+        "insert rule inet fairlead to_pod udp dport 81 accept",
+    );
     assert_answered(&shop.forbidden);
     assert_eq!(codes(), [[0, 0], [0, 0]]);
-    nft(shop.bed.netns(), "insert rule inet fairlead to_pod meta mark 7 drop");
+    nft(
+        shop.bed.netns(),
+        "insert rule inet fairlead to_pod meta mark 7 drop",
+    );
     assert_eq!(codes(), [[2, 2], [2, 2]]);
     shop.bed.agent().signal(Signal::SIGCONT);
 }
@@ -168,7 +258,12 @@ fn a_table_is_guarded_even_while_the_saved_plan_is_behind_and_the_source_is_down
     let mut shop = Shop::new(require!(Bed::routed()));
     shop.bed.stop();
     fs::write(shop.bed.spec.state_dir().join("policy.behind"), "").unwrap();
-    let blind = shop.bed.spec.clone().manifests(shop.bed.netns().dir().join("unreadable")).start();
+    let blind = shop
+        .bed
+        .spec
+        .clone()
+        .manifests(shop.bed.netns().dir().join("unreadable"))
+        .start();
     blind.wait_for_log(&["unreadable"]);
     nft(shop.bed.netns(), "flush ruleset");
     blind.wait_for_log(&["it is restored"]);
@@ -181,7 +276,7 @@ fn a_restart_with_other_settings_is_no_drift_and_cuts_nothing() {
     let mut shop = Shop::new(require!(Bed::routed()));
     let older = super::addresses::open(&shop.allowed);
     shop.bed.apply([ingress("only-80", "web", json!([]))]);
-    wait_until("the plan to be saved", PATIENCE, || {
+    wait_until("the plan to be saved", TIMEOUT, || {
         !shop.bed.spec.state_dir().join("policy.behind").exists()
     });
     shop.bed.stop();

@@ -2,15 +2,15 @@
 
 use std::process::Command;
 
-use fairlead_lab::pods::{Wiring, assert_answered, assert_dropped};
-use fairlead_lab::{AgentSpec, PATIENCE, require, tool, wait_until};
+use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::{AgentSpec, TIMEOUT, require, tool, wait_until};
 
 use super::bed::{Bed, FAIRLEAD, tcp};
 use super::objects::*;
 
 #[track_caller]
 pub fn wait_until_blamed(bed: &Bed, cause: &str) {
-    wait_until(&format!("/readyz to name {cause}"), PATIENCE, || {
+    wait_until(&format!("/readyz to name {cause}"), TIMEOUT, || {
         let response = bed.agent().get("/readyz");
         response.status == 503 && response.body.contains(cause)
     });
@@ -34,7 +34,9 @@ fn a_missing_capability_is_named() {
     bed.stage([local("web", &bed.pod(1)), deny_all()]);
     bed.launch();
     wait_until_blamed(&bed, "CAP_NET_ADMIN");
-    wait_until("the open pod to be counted", PATIENCE, || bed.count("fairlead_pods_unenforced") == 1);
+    wait_until("the open pod to be counted", TIMEOUT, || {
+        bed.count("fairlead_pods_unenforced") == 1
+    });
 }
 
 #[test]
@@ -44,7 +46,10 @@ fn a_bridge_without_bridge_nf_is_named_until_it_is_turned_on() {
     bed.apply([local("web", &web), deny_all()]);
     let probes = tcp(&client, &web, 80);
 
-    for (family, sysctl) in ["bridge-nf-call-iptables", "bridge-nf-call-ip6tables"].into_iter().enumerate() {
+    for (family, sysctl) in ["bridge-nf-call-iptables", "bridge-nf-call-ip6tables"]
+        .into_iter()
+        .enumerate()
+    {
         bed.netns().run(&format!("echo 0 >/proc/sys/net/bridge/{sysctl}"));
         assert_answered(&probes[family..=family]);
         wait_until_blamed(&bed, sysctl);
@@ -72,7 +77,8 @@ fn a_bridge_that_holds_no_pod_needs_no_bridge_nf() {
 #[test]
 fn ciliums_datapath_is_named_until_it_is_gone() {
     let mut bed = with_resync(require!(Bed::routed()));
-    bed.netns().run("ip link add cilium_host type veth peer name cilium_net");
+    bed.netns()
+        .run("ip link add cilium_host type veth peer name cilium_net");
     bed.stage([local("web", &bed.pod(1)), deny_all()]);
     bed.launch();
     wait_until_blamed(&bed, "Cilium");

@@ -6,15 +6,15 @@
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 
-use fairlead_lab::arbitrary::{self, NODE, World};
-use fairlead_lab::hns::{self, Endpoint, Verdict as AclVerdict};
-use fairlead_lab::pods::{Host, Outcome, Probe, Traffic, Wiring, send};
-use fairlead_lab::{Netns, require, run};
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::ports::Protocol;
 use fairlead_model::{Change, Delta, ObjectName, Uid};
-use fairlead_policy::{Cluster, Connection, Party, Reason, evaluate};
+use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
+use fairlead_testkit::arbitrary::{self, NODE, World};
+use fairlead_testkit::hns::{self, Endpoint, Verdict as AclVerdict};
+use fairlead_testkit::pods::{Host, Outcome, Probe, Traffic, Wiring, send};
+use fairlead_testkit::{Netns, require, run};
 use proptest::collection::vec;
 use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
@@ -55,8 +55,16 @@ fn check(bed: Bed, share: usize) {
     }
     println!("{} probes agreed", trial.sent);
     // Two families, three protocols, two directions, and a rule that allows or none that does.
-    assert_eq!(trial.deciders.len(), 24, "too plain to test every kind of verdict: {:#?}", trial.deciders);
-    assert_eq!((trial.bed.count(FAILED_COMMITS), trial.bed.count(REPAIRS)), (0, 0));
+    assert_eq!(
+        trial.deciders.len(),
+        24,
+        "too plain to test every kind of verdict: {:#?}",
+        trial.deciders
+    );
+    assert_eq!(
+        (trial.bed.count(FAILED_COMMITS), trial.bed.count(REPAIRS)),
+        (0, 0)
+    );
 }
 
 /// A crowded cluster and its edits, leaving out the changes that would mostly empty it.
@@ -76,8 +84,17 @@ fn history() -> impl Strategy<Value = (World, Vec<Vec<Change>>)> {
         more.into_iter().for_each(|change| world.apply(change));
         world
     });
-    let edit = (vec(one(), 3), arbitrary::change().prop_filter("a change of policy", of_policy));
-    (world, vec(edit.prop_map(|(changes, policy)| [changes, vec![policy]].concat()), EDITS))
+    let edit = (
+        vec(one(), 3),
+        arbitrary::change().prop_filter("a change of policy", of_policy),
+    );
+    (
+        world,
+        vec(
+            edit.prop_map(|(changes, policy)| [changes, vec![policy]].concat()),
+            EDITS,
+        ),
+    )
 }
 
 struct Trial {
@@ -100,7 +117,10 @@ impl Trial {
         let mut pairs = Vec::new();
         for pod in &local {
             pairs.extend(
-                local.iter().filter(|other| other.addresses() != pod.addresses()).map(|other| (pod, other)),
+                local
+                    .iter()
+                    .filter(|other| other.addresses() != pod.addresses())
+                    .map(|other| (pod, other)),
             );
             pairs.extend(others.iter().flat_map(|other| [(pod, other), (other, pod)]));
         }
@@ -115,12 +135,14 @@ impl Trial {
                 );
             }
         }
-        let seats = [(NODE, local), ("n2", remote)].into_iter().flat_map(|(node, hosts)| {
-            hosts
-                .into_iter()
-                .enumerate()
-                .map(move |(number, host)| (Uid::new(&format!("{node}-{number}")), host))
-        });
+        let seats = [(NODE, local), ("n2", remote)]
+            .into_iter()
+            .flat_map(|(node, hosts)| {
+                hosts
+                    .into_iter()
+                    .enumerate()
+                    .map(move |(number, host)| (Uid::new(&format!("{node}-{number}")), host))
+            });
         let scratch = Netns::new("scratch").unwrap();
         Self {
             bed,
@@ -134,18 +156,33 @@ impl Trial {
     }
 
     fn compare(&mut self, world: &World) {
-        let pods: Vec<_> =
-            world.local_pods.values().chain(world.remote_pods.values()).map(|pod| self.seat(pod)).collect();
+        let pods: Vec<_> = world
+            .local_pods
+            .values()
+            .chain(world.remote_pods.values())
+            .map(|pod| self.seat(pod))
+            .collect();
         let undeclared = |name| Namespace::new(name, &Labels::default());
-        let namespaces =
-            ["a", "b"].map(|name| world.namespaces.get(name).cloned().unwrap_or_else(|| undeclared(name)));
-        self.applied.drain(..).for_each(|object| self.bed.unstage(&object));
+        let namespaces = ["a", "b"].map(|name| {
+            world
+                .namespaces
+                .get(name)
+                .cloned()
+                .unwrap_or_else(|| undeclared(name))
+        });
+        self.applied
+            .drain(..)
+            .for_each(|object| self.bed.unstage(&object));
         self.applied.extend(namespaces.iter().map(manifests::namespace));
         self.applied.extend(pods.iter().map(manifests::pod));
-        self.applied.extend(world.policies.values().filter_map(manifests::policy));
+        self.applied
+            .extend(world.policies.values().filter_map(manifests::policy));
         self.bed.apply(self.applied.clone());
 
-        ruleset::nft(&self.scratch, &format!("flush ruleset\n{}", self.compile(&["nftables"])));
+        ruleset::nft(
+            &self.scratch,
+            &format!("flush ruleset\n{}", self.compile(&["nftables"])),
+        );
         ruleset::assert_same_contents(self.bed.netns(), &self.scratch);
         self.compare_verdicts(&Cluster::new(&namespaces, world.policies.values()), &pods);
     }
@@ -153,17 +190,29 @@ impl Trial {
     fn compare_verdicts(&mut self, cluster: &Cluster<'_>, pods: &[Pod]) {
         let endpoints = self.hns_endpoints();
         let party = |address: IpAddr| match pods.iter().find(|pod| pod.addresses.contains(&address)) {
-            Some(pod) => Party::Pod(pod, Some(address)),
-            None if self.bed.node.addresses().contains(&address) => Party::Node(NODE, address),
-            None => Party::Outside(address),
+            Some(pod) => TrafficPeer::Pod(pod, Some(address)),
+            None if self.bed.node.addresses().contains(&address) => TrafficPeer::Node(NODE, address),
+            None => TrafficPeer::Outside(address),
         };
-        let is_local = |address| endpoints.iter().find(|endpoint| endpoint.addresses.contains(&address));
+        let is_local = |address| {
+            endpoints
+                .iter()
+                .find(|endpoint| endpoint.addresses.contains(&address))
+        };
         self.probes.rotate_left(1);
         let (probes, protocols): (Vec<_>, Vec<_>) = self.probes.iter().step_by(STRIDE).cloned().unzip();
         self.sent += probes.len();
         for ((probe, protocol), outcome) in probes.iter().zip(protocols).zip(send(&probes)) {
             let (from, to) = (party(probe.source), party(probe.destination));
-            let verdict = evaluate(cluster, &Connection { from, to, protocol, port: probe.traffic.port() });
+            let verdict = evaluate(
+                cluster,
+                &Connection {
+                    from,
+                    to,
+                    protocol,
+                    port: probe.traffic.port(),
+                },
+            );
             let context = || format!("{probe}\n{verdict:?}\n{}", Value::from(self.applied.clone()));
             // A remote pod's own end is its own node's to judge.
             let ends = [
@@ -172,7 +221,10 @@ impl Trial {
             ];
             let mut allowed = true;
             for (direction, own, peer, reason) in ends {
-                if pods.iter().any(|pod| pod.addresses.contains(&own) && pod.node.as_deref() != Some(NODE)) {
+                if pods
+                    .iter()
+                    .any(|pod| pod.addresses.contains(&own) && pod.node.as_deref() != Some(NODE))
+                {
                     continue;
                 }
                 allowed &= reason.allows();
@@ -180,20 +232,40 @@ impl Trial {
                     is_local(own).is_none_or(|endpoint| acls_allow(endpoint, direction, peer, probe.traffic));
                 assert_eq!(by_acls, reason.allows(), "the ACLs of {own}, on {}", context());
                 if matches!(reason, Reason::Allowed(_) | Reason::Denied(_)) {
-                    let kind =
-                        format!("v6={} {protocol} {direction} allowed={}", own.is_ipv6(), reason.allows());
+                    let kind = format!(
+                        "v6={} {protocol} {direction} allowed={}",
+                        own.is_ipv6(),
+                        reason.allows()
+                    );
                     *self.deciders.entry(kind).or_default() += 1;
                 }
             }
-            assert_eq!(outcome, if allowed { Outcome::Answered } else { Outcome::Dropped }, "{}", context());
+            assert_eq!(
+                outcome,
+                if allowed {
+                    Outcome::Answered
+                } else {
+                    Outcome::Dropped
+                },
+                "{}",
+                context()
+            );
         }
     }
 
     /// Gives a pod its host's addresses, and a name of its own.
     fn seat(&self, pod: &Pod) -> Pod {
-        let addresses = if pod.host_network { &[] } else { self.seats[&pod.uid].addresses() };
+        let addresses = if pod.host_network {
+            &[]
+        } else {
+            self.seats[&pod.uid].addresses()
+        };
         let name = ObjectName::new(&pod.name.namespace, &pod.uid.to_string());
-        Pod { name, addresses: addresses.into(), ..pod.clone() }
+        Pod {
+            name,
+            addresses: addresses.into(),
+            ..pod.clone()
+        }
     }
 
     fn compile(&self, target: &[&str]) -> String {
@@ -208,16 +280,33 @@ impl Trial {
     fn hns_endpoints(&self) -> Vec<Endpoint> {
         let compiled: Value = serde_json::from_str(&self.compile(&["hns", "-o", "json"])).unwrap();
         let endpoint = |pod: &Value| {
-            let addresses: Vec<_> =
-                pod["addresses"].as_array().unwrap().iter().filter_map(Value::as_str).collect();
-            hns::pod_endpoint(&addresses, serde_json::from_value(pod["policies"].clone()).unwrap())
+            let addresses: Vec<_> = pod["addresses"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .filter_map(Value::as_str)
+                .collect();
+            hns::pod_endpoint(
+                &addresses,
+                serde_json::from_value(pod["policies"].clone()).unwrap(),
+            )
         };
-        compiled["endpoints"].as_array().unwrap().iter().map(endpoint).collect()
+        compiled["endpoints"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(endpoint)
+            .collect()
     }
 }
 
 fn acls_allow(endpoint: &Endpoint, direction: &str, peer: IpAddr, traffic: Traffic) -> bool {
-    match hns::evaluate(endpoint, &format!("{direction} {peer} {traffic}").parse().unwrap()).unwrap() {
+    match hns::evaluate(
+        endpoint,
+        &format!("{direction} {peer} {traffic}").parse().unwrap(),
+    )
+    .unwrap()
+    {
         AclVerdict::Allowed => true,
         AclVerdict::Blocked => false,
         // The direction is not isolated, and `compile` does not show the fallback that keeps it open.

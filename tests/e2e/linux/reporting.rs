@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use fairlead_lab::pods::{Outcome, assert_answered};
-use fairlead_lab::{AgentSpec, PATIENCE, require, tool, wait_until, write_then_rename};
+use fairlead_testkit::pods::{Outcome, assert_answered};
+use fairlead_testkit::{AgentSpec, TIMEOUT, require, tool, wait_until, write_then_rename};
 use serde_json::json;
 
 use super::bed::{Bed, FAILED_COMMITS, FAIRLEAD, tcp, wait_for_all};
@@ -22,18 +22,25 @@ fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail()
     let (web, stranger) = (bed.pod(1), bed.outside(1));
     // The kernel refuses every write to a table that another process owns, until that one exits.
     let mut nft = bed.netns().command("nft");
-    let mut owner = nft.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut owner = nft
+        .arg("--interactive")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
     let mut commands = owner.stdin.take().unwrap();
     writeln!(commands, "add table {TABLE} {{ flags owner; }}").unwrap();
     for (digit, address) in [4, 6].into_iter().zip(web.addresses()) {
         let set = format!("type ipv{digit}_addr; elements = {{ {address} }};");
         writeln!(commands, "add set {TABLE} isolated_in{digit} {{ {set} }}").unwrap();
     }
-    wait_until("the table to be taken", PATIENCE, || ruleset::text(bed.netns()).contains("2001:db8::1"));
+    wait_until("the table to be taken", TIMEOUT, || {
+        ruleset::text(bed.netns()).contains("2001:db8::1")
+    });
 
     bed.stage([local("web", &web), ingress("closed", "web", json!([]))]);
     bed.launch();
-    wait_until("the open pod to be counted", PATIENCE, || {
+    wait_until("the open pod to be counted", TIMEOUT, || {
         bed.count(FAILED_COMMITS) > 0 && bed.count(UNENFORCED) == 1
     });
     assert_answered(&tcp(&stranger, &web, 80));
@@ -41,7 +48,7 @@ fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail()
     drop(commands);
     owner.wait().unwrap();
     wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
-    wait_until("the alarm to end", PATIENCE, || bed.count(UNENFORCED) == 0);
+    wait_until("the alarm to end", TIMEOUT, || bed.count(UNENFORCED) == 0);
 }
 
 #[test]
@@ -54,7 +61,11 @@ fn a_dormant_table_is_woken_even_without_a_current_plan() {
     nft(bed.netns(), &format!("add table {TABLE} {{ flags dormant; }}"));
     assert_answered(&tcp(&stranger, &web, 80));
 
-    let _agent = bed.spec.clone().kubeconfig(bed.netns().dir().join("missing")).start();
+    let _agent = bed
+        .spec
+        .clone()
+        .kubeconfig(bed.netns().dir().join("missing"))
+        .start();
     wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
 }
 
@@ -73,7 +84,9 @@ fn saved_pods_are_counted_as_unenforced_while_neither_the_kernel_nor_the_cluster
         .flag("--state-dir", bed.spec.state_dir())
         .kubeconfig(bed.netns().dir().join("missing"))
         .start();
-    wait_until("the open pods to be counted", PATIENCE, || agent.metric(UNENFORCED) == Some(isolated));
+    wait_until("the open pods to be counted", TIMEOUT, || {
+        agent.metric(UNENFORCED) == Some(isolated)
+    });
 }
 
 /// A stand-in for Cilium: only the link by which it is known. The resync is an hour away.
@@ -81,7 +94,8 @@ fn saved_pods_are_counted_as_unenforced_while_neither_the_kernel_nor_the_cluster
 fn a_link_that_bypasses_the_table_is_reported_as_it_appears() {
     let mut bed = require!(Bed::routed());
     bed.apply([local("web", &bed.pod(1)), deny_all()]);
-    bed.netns().run("ip link add cilium_host type veth peer name cilium_net");
+    bed.netns()
+        .run("ip link add cilium_host type veth peer name cilium_net");
     wait_until_blamed(&bed, "Cilium");
     assert!(bed.count(UNENFORCED) > 0);
 }
@@ -91,17 +105,29 @@ fn a_link_that_bypasses_the_table_is_reported_as_it_appears() {
 fn a_back_end_that_is_stuck_is_not_ready() {
     let mut bed = require!(Bed::routed());
     let sysctls = bed.netns().dir().join("sysctls");
-    let (sysctl, pipe) = (sysctls.join("bridge/bridge-nf-call-iptables"), sysctls.join("pipe"));
+    let (sysctl, pipe) = (
+        sysctls.join("bridge/bridge-nf-call-iptables"),
+        sysctls.join("pipe"),
+    );
     fs::create_dir_all(sysctls.join("bridge")).unwrap();
     let mut command = Command::new(require!(tool("unshare")));
-    command.args(["--mount", "sh", "-ec", r#"mount --bind "$0" /proc/sys/net; exec "$@""#]);
+    command.args([
+        "--mount",
+        "sh",
+        "-ec",
+        r#"mount --bind "$0" /proc/sys/net; exec "$@""#,
+    ]);
     command.arg(&sysctls).arg(FAIRLEAD);
     bed.spec = AgentSpec::from_command(bed.netns(), &command)
         .flag("--cni-socket", bed.spec.cni_socket())
         .flag("--resync", "200ms");
     bed.apply([local("web", &bed.pod(1)), deny_all()]);
 
-    bed.netns().run(&format!("mkfifo '{0}'; ln '{0}' '{1}'", pipe.display(), sysctl.display()));
+    bed.netns().run(&format!(
+        "mkfifo '{0}'; ln '{0}' '{1}'",
+        pipe.display(),
+        sysctl.display()
+    ));
     wait_until_blamed(&bed, "a call to the kernel has taken over");
     assert_eq!(bed.count(DEGRADED), bed.count("fairlead_pods_isolated"));
 

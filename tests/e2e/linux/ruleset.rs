@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fairlead_lab::{Netns, PATIENCE, Process, run_with_input, wait_until};
+use fairlead_testkit::{Netns, Process, TIMEOUT, run_with_input, wait_until};
 use serde_json::Value;
 
 pub const TABLE: &str = "inet fairlead";
@@ -19,7 +19,11 @@ pub fn text(netns: &Netns) -> String {
 
 /// The table's chains, sets or maps.
 pub fn all(netns: &Netns, kind: &str) -> Vec<Value> {
-    entries(netns).into_iter().filter(|(found, _)| found == kind).map(|(_, object)| object).collect()
+    entries(netns)
+        .into_iter()
+        .filter(|(found, _)| found == kind)
+        .map(|(_, object)| object)
+        .collect()
 }
 
 /// What the table does, whatever the order in which it was built: each chain's rules in order, and each
@@ -42,8 +46,18 @@ pub fn assert_same_contents(left: &Netns, right: &Netns) {
     let (ours, theirs) = (contents(left), contents(right));
     assert!(!ours.is_empty(), "there is no table");
     // Only an agent knows the addresses that the Node does not list.
-    for key in ours.keys().chain(theirs.keys()).filter(|key| !key.starts_with("set \"node")) {
-        assert_eq!(ours.get(key), theirs.get(key), "{key}, in {} and in {}", left.name(), right.name());
+    for key in ours
+        .keys()
+        .chain(theirs.keys())
+        .filter(|key| !key.starts_with("set \"node"))
+    {
+        assert_eq!(
+            ours.get(key),
+            theirs.get(key),
+            "{key}, in {} and in {}",
+            left.name(),
+            right.name()
+        );
     }
 }
 
@@ -56,8 +70,13 @@ fn entries(netns: &Netns) -> Vec<(String, Value)> {
 
 fn list(netns: &Netns, flags: &[&str]) -> String {
     // Counters move with traffic, and are no part of the rules.
-    let output =
-        netns.command("nft").arg("--stateless").args(flags).args(["list", "table", TABLE]).output().unwrap();
+    let output = netns
+        .command("nft")
+        .arg("--stateless")
+        .args(flags)
+        .args(["list", "table", TABLE])
+        .output()
+        .unwrap();
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -65,7 +84,7 @@ fn list(netns: &Netns, flags: &[&str]) -> String {
 pub fn writes_during(netns: &Netns, work: impl FnOnce()) -> Vec<String> {
     let monitor = Process::spawn("nft monitor", netns.command("nft").arg("monitor"));
     let catch_up = |marker: &str| {
-        wait_until("nft monitor to catch up", PATIENCE, || {
+        wait_until("nft monitor to catch up", TIMEOUT, || {
             nft(netns, &format!("add table ip {marker}; delete table ip {marker}"));
             monitor.output().contains(marker)
         });
@@ -73,5 +92,10 @@ pub fn writes_during(netns: &Netns, work: impl FnOnce()) -> Vec<String> {
     catch_up("before_work");
     work();
     catch_up("after_work");
-    monitor.output().lines().filter(|line| line.contains(TABLE)).map(str::to_owned).collect()
+    monitor
+        .output()
+        .lines()
+        .filter(|line| line.contains(TABLE))
+        .map(str::to_owned)
+        .collect()
 }

@@ -1,7 +1,7 @@
 //! What a policy means, in the cases that other agents got wrong.
 
-use fairlead_lab::pods::{Host, Traffic, assert_answered, assert_dropped};
-use fairlead_lab::require;
+use fairlead_testkit::pods::{Host, Traffic, assert_answered, assert_dropped};
+use fairlead_testkit::require;
 use serde_json::{Value, json};
 
 use super::bed::{Bed, on_port, tcp, udp};
@@ -20,10 +20,13 @@ fn both_ways(name: &str, app: &str, peers: Value) -> [Value; 2] {
 }
 
 fn wide_blocks() -> Value {
-    json!([except("203.0.113.0/24", &["203.0.113.0/25"]), except("2001:db8:e::/64", &["2001:db8:e::/120"])])
+    json!([
+        except("203.0.113.0/24", &["203.0.113.0/25"]),
+        except("2001:db8:e::/64", &["2001:db8:e::/120"])
+    ])
 }
 
-fn there_and_back(pod: &Host, other: &Host) -> Vec<fairlead_lab::pods::Probe> {
+fn there_and_back(pod: &Host, other: &Host) -> Vec<fairlead_testkit::pods::Probe> {
     [on_port(pod, other, 80), on_port(other, pod, 80)].concat()
 }
 
@@ -33,7 +36,13 @@ fn p1_an_except_narrows_only_its_own_block_whichever_policy_came_first() {
     let (web, db, [readmitted, excepted, _]) = (bed.pod(1), bed.pod(2), excepted_hosts(&bed));
     let narrow = json!([cidr("203.0.113.0/28"), cidr("2001:db8:e::/124")]);
     bed.stage([local("web", &web), local("db", &db)]);
-    bed.apply([both_ways("a", "web", wide_blocks()), both_ways("b", "db", narrow.clone())].concat());
+    bed.apply(
+        [
+            both_ways("a", "web", wide_blocks()),
+            both_ways("b", "db", narrow.clone()),
+        ]
+        .concat(),
+    );
     assert_dropped(&there_and_back(&web, &readmitted));
 
     bed.apply([both_ways("c", "web", narrow), both_ways("d", "db", wide_blocks())].concat());
@@ -58,7 +67,11 @@ fn p3_a_selector_that_matches_nothing_allows_nothing() {
     let mut bed = require!(Bed::routed());
     let (web, client, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
     bed.stage([local("web", &web), remote("shop/client", &client)]);
-    bed.apply(both_ways("a", "web", json!([{"namespaceSelector": {"matchLabels": {"team": "x"}}}])));
+    bed.apply(both_ways(
+        "a",
+        "web",
+        json!([{"namespaceSelector": {"matchLabels": {"team": "x"}}}]),
+    ));
     assert_dropped(&[there_and_back(&web, &client), there_and_back(&web, &stranger)].concat());
 
     bed.apply([namespace("shop", json!({"team": "x"}))]);
@@ -82,7 +95,11 @@ fn p4_blocks_that_differ_in_host_bits_keep_both_their_ports() {
 #[test]
 fn p5_any_prefix_of_length_zero_is_its_whole_family() {
     let mut bed = require!(Bed::routed());
-    let (web, v4, v6) = (bed.pod(1), bed.remote_at(&["203.0.113.1"]), bed.remote_at(&["2001:db8:e::1"]));
+    let (web, v4, v6) = (
+        bed.pod(1),
+        bed.remote_at(&["203.0.113.1"]),
+        bed.remote_at(&["2001:db8:e::1"]),
+    );
     bed.apply([
         local("web", &web),
         allow("a", "web", cidr("198.18.0.0/0"), 4),
@@ -97,7 +114,10 @@ fn p5_a_policy_that_cannot_be_read_isolates_and_holds_up_no_other() {
     let mut bed = require!(Bed::routed());
     let (web, db) = (bed.pod(1), bed.pod(2));
     bed.stage([local("web", &web), local("db", &db)]);
-    bed.apply([allow("bad", "web", cidr("198.18.0.0/33"), 80), allow("good", "db", pods("web"), 80)]);
+    bed.apply([
+        allow("bad", "web", cidr("198.18.0.0/33"), 80),
+        allow("good", "db", pods("web"), 80),
+    ]);
     assert_dropped(&[tcp(&db, &web, 80), tcp(&web, &db, 81)].concat());
     assert_answered(&[tcp(&bed.node, &web, 80), tcp(&web, &db, 80)].concat());
 }
@@ -113,11 +133,22 @@ fn p7_an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
     bed.apply([
         local("client", &client),
         with(local("near", &near), "spec/containers", [container("http", 80)]),
-        with(remote("shop/far", &far), "spec/containers", [container("http", 8080)]),
+        with(
+            remote("shop/far", &far),
+            "spec/containers",
+            [container("http", 8080)],
+        ),
         egress("http", "client", json!([{"ports": [{"port": "http"}]}])),
     ]);
     assert_answered(&[tcp(&client, &near, 80), tcp(&client, &far, 8080)].concat());
-    assert_dropped(&[tcp(&client, &near, 8080), tcp(&client, &far, 80), udp(&client, &near, 80)].concat());
+    assert_dropped(
+        &[
+            tcp(&client, &near, 8080),
+            tcp(&client, &far, 80),
+            udp(&client, &near, 80),
+        ]
+        .concat(),
+    );
     assert_dropped(&tcp(&client, &stranger, 80));
 }
 
@@ -127,8 +158,16 @@ fn p8_a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
     let (web, client) = (bed.pod(1), bed.outside(1));
     let sidecar = with(container("proxy", 15001), "restartPolicy", "Always");
     bed.apply([
-        with(local("web", &web), "spec/initContainers", [sidecar, container("setup", 15002)]),
-        ingress("named", "web", json!([{"ports": [{"port": "proxy"}, {"port": "setup"}]}])),
+        with(
+            local("web", &web),
+            "spec/initContainers",
+            [sidecar, container("setup", 15002)],
+        ),
+        ingress(
+            "named",
+            "web",
+            json!([{"ports": [{"port": "proxy"}, {"port": "setup"}]}]),
+        ),
     ]);
     assert_answered(&tcp(&client, &web, 15001));
     assert_dropped(&tcp(&client, &web, 15002));
@@ -139,16 +178,30 @@ fn p9_end_port_is_inclusive() {
     let mut bed = require!(Bed::routed());
     let (web, client) = (bed.pod(1), bed.outside(1));
     let ports = ["TCP", "UDP", "SCTP"].map(|name| json!({"protocol": name, "port": 250, "endPort": 1030}));
-    bed.apply([local("web", &web), ingress("range", "web", json!([{"ports": ports}]))]);
-    assert_answered(&[250, 256, 1023, 1030].map(|port| on_port(&client, &web, port)).concat());
-    assert_dropped(&[249, 1031, 64000].map(|port| on_port(&client, &web, port)).concat());
+    bed.apply([
+        local("web", &web),
+        ingress("range", "web", json!([{"ports": ports}])),
+    ]);
+    assert_answered(
+        &[250, 256, 1023, 1030]
+            .map(|port| on_port(&client, &web, port))
+            .concat(),
+    );
+    assert_dropped(
+        &[249, 1031, 64000]
+            .map(|port| on_port(&client, &web, port))
+            .concat(),
+    );
 }
 
 #[test]
 fn p10_an_empty_port_entry_is_all_of_tcp() {
     let mut bed = require!(Bed::routed());
     let (web, client) = (bed.pod(1), bed.outside(1));
-    bed.apply([local("web", &web), ingress("tcp", "web", json!([{"ports": [{}, {"port": 80}]}]))]);
+    bed.apply([
+        local("web", &web),
+        ingress("tcp", "web", json!([{"ports": [{}, {"port": 80}]}])),
+    ]);
     assert_answered(&[1, 80, 81, 65535].map(|port| tcp(&client, &web, port)).concat());
     let others = [Traffic::Udp(80), Traffic::Sctp(80), Traffic::Ping];
     assert_dropped(&others.map(|traffic| client.probes(&web, traffic)).concat());
@@ -165,7 +218,10 @@ fn p11_not_in_means_neither_value() {
     let web = bed.pod(1);
     let clients = [("a", 1), ("b", 2), ("c", 3)].map(|(team, number)| {
         let client = bed.remote_pod(number);
-        bed.stage([namespace(team, json!({"team": team})), remote(&format!("{team}/client"), &client)]);
+        bed.stage([
+            namespace(team, json!({"team": team})),
+            remote(&format!("{team}/client"), &client),
+        ]);
         client
     });
     bed.stage([local("web", &web)]);
@@ -196,7 +252,11 @@ fn p13_rules_of_a_direction_that_is_not_listed_have_no_effect() {
         local("default", &defaulted),
         with(egress("out", "out", http.clone()), "spec/ingress", http.clone()),
         with(ingress("in", "in", http.clone()), "spec/egress", http.clone()),
-        with(egress("default", "default", http), "spec/policyTypes", Value::Null),
+        with(
+            egress("default", "default", http),
+            "spec/policyTypes",
+            Value::Null,
+        ),
     ]);
     assert_answered(&[tcp(&other, &out_only, 81), tcp(&in_only, &other, 81)].concat());
     assert_dropped(&[tcp(&out_only, &other, 81), tcp(&other, &in_only, 81)].concat());
@@ -209,7 +269,10 @@ fn p17_a_host_network_pod_is_neither_subject_nor_peer() {
     let mut bed = require!(Bed::routed());
     let (web, peer, other_node) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
     let on_host = |pod| with(pod, "spec/hostNetwork", true);
-    bed.stage([on_host(local("proxy", &bed.node)), on_host(remote("far-proxy", &other_node))]);
+    bed.stage([
+        on_host(local("proxy", &bed.node)),
+        on_host(remote("far-proxy", &other_node)),
+    ]);
     bed.stage([local("web", &web), remote("peer", &peer), deny_all()]);
     bed.apply(both_ways("a", "web", json!([{"podSelector": {}}])));
     assert_answered(&there_and_back(&bed.node, &other_node));

@@ -3,9 +3,9 @@
 use std::fs;
 use std::time::Duration;
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
-use fairlead_lab::{Agent, AgentSpec, ApiServer, PATIENCE, holds_for, require, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
+use fairlead_testkit::{Agent, AgentSpec, ApiServer, TIMEOUT, holds_for, require, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, FAIRLEAD, udp, wait_for_all};
@@ -40,7 +40,9 @@ impl Shop {
         iptables.commit("filter", &NPM_RULES);
         let policy = for_all(ingress("only-80", "", json!([{"ports": in_every_protocol(80)}])));
         Self {
-            spec: AgentSpec::new(bed.netns(), FAIRLEAD).flag("--resync", "200ms").flag("--npm-grace", "1h"),
+            spec: AgentSpec::new(bed.netns(), FAIRLEAD)
+                .flag("--resync", "200ms")
+                .flag("--npm-grace", "1h"),
             objects: [local("web", &web), policy],
             allowed: udp(&client, &web, 80),
             // NPM knows only IPv4.
@@ -55,7 +57,9 @@ impl Shop {
     #[track_caller]
     fn wait_standing_by(&self, agent: &Agent) {
         wait_standing_by(agent, true);
-        wait_until("our table to go", PATIENCE, || ruleset::text(self.bed.netns()).is_empty());
+        wait_until("our table to go", TIMEOUT, || {
+            ruleset::text(self.bed.netns()).is_empty()
+        });
         assert_answered(&self.denied_by_us);
     }
 
@@ -76,21 +80,33 @@ impl Shop {
 
     fn wait_saved(&self) {
         let state = self.spec.state_dir();
-        wait_until("the plan to be saved", PATIENCE, || !state.join("policy.behind").exists());
+        wait_until("the plan to be saved", TIMEOUT, || {
+            !state.join("policy.behind").exists()
+        });
     }
 }
 
 #[test]
 fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
     let bed = require!(Bed::routed());
-    let (iptables, api) =
-        (require!(Iptables::new(bed.netns(), "nft")), require!(ApiServer::start(bed.netns())));
+    let (iptables, api) = (
+        require!(Iptables::new(bed.netns(), "nft")),
+        require!(ApiServer::start(bed.netns())),
+    );
     let mut shop = Shop::new(bed, iptables);
     shop.spec = shop.spec.clone().kubeconfig(api.kubeconfig());
-    let cns = with(with(running_npm(A_DAY), "metadata/name", "cns"), "metadata/labels/k8s-app", "azure-cns");
+    let cns = with(
+        with(running_npm(A_DAY), "metadata/name", "cns"),
+        "metadata/labels/k8s-app",
+        "azure-cns",
+    );
     let impostors = [
         with(running_npm(A_DAY), "metadata/namespace", "default"),
-        with(with(running_npm(A_DAY), "metadata/name", "guest"), "spec/hostNetwork", false),
+        with(
+            with(running_npm(A_DAY), "metadata/name", "guest"),
+            "spec/hostNetwork",
+            false,
+        ),
     ];
     for object in [&shop.objects[..], &impostors, &[cns, running_npm(A_DAY)]].concat() {
         api.apply(&object);
@@ -101,9 +117,14 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
         shop.wait_standing_by(&agent);
         agent.wait_for_log(&["standing by", "Azure NPM"]);
         assert_eq!(agent.metric(r#"fairlead_policy_mode{mode="enforce"}"#), Some(1.0));
-        wait_until("status to say so", PATIENCE, || {
+        wait_until("status to say so", TIMEOUT, || {
             let mut status = shop.bed.netns().command(FAIRLEAD);
-            let output = status.arg("status").arg("--state-dir").arg(shop.spec.state_dir()).output().unwrap();
+            let output = status
+                .arg("status")
+                .arg("--state-dir")
+                .arg(shop.spec.state_dir())
+                .output()
+                .unwrap();
             let text = String::from_utf8(output.stdout).unwrap();
             output.status.success()
                 && text.contains("policy: standing by")
@@ -111,8 +132,14 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
         });
         shop.wait_saved();
     });
-    let offline = shop.spec.clone().kubeconfig(shop.bed.netns().dir().join("missing")).start();
-    shop.writes_nothing("saved state alone", || _ = offline.wait_for_log(&["cannot read the source"]));
+    let offline = shop
+        .spec
+        .clone()
+        .kubeconfig(shop.bed.netns().dir().join("missing"))
+        .start();
+    shop.writes_nothing("saved state alone", || {
+        _ = offline.wait_for_log(&["cannot read the source"])
+    });
     assert_eq!(offline.metric("fairlead_nft_commits_total"), Some(0.0));
     drop(offline);
 
@@ -128,17 +155,25 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
 
     let tally = steady_during(&shop.allowed, &shop.denied, || {
         api.delete(&running_npm(0));
-        wait_until("NPM to be missed", PATIENCE, || agent.get("/readyz").body.contains("has stopped"));
+        wait_until("NPM to be missed", TIMEOUT, || {
+            agent.get("/readyz").body.contains("has stopped")
+        });
         api.apply(&local("new", &shop.bed.pod(2)));
         agent.wait_for_log(&["taking over", "a pod needs new rules"]);
-        wait_until("NPM's rules to go", PATIENCE, || agent.metric("fairlead_npm_clean") == Some(1.0));
+        wait_until("NPM's rules to go", TIMEOUT, || {
+            agent.metric("fairlead_npm_clean") == Some(1.0)
+        });
 
         // It returns, and has yet to write its rules.
         api.apply(&running_npm(A_DAY));
         shop.iptables.commit("filter", &NPM_RULES[..2]);
-        holds_for("our rules stay", A_WHILE, || agent.get("/readyz").body.contains("policy: ready"));
+        holds_for("our rules stay", A_WHILE, || {
+            agent.get("/readyz").body.contains("policy: ready")
+        });
         shop.iptables.commit("filter", &NPM_RULES[2..]);
-        wait_until("our table to go", PATIENCE, || ruleset::text(shop.bed.netns()).is_empty());
+        wait_until("our table to go", TIMEOUT, || {
+            ruleset::text(shop.bed.netns()).is_empty()
+        });
     });
     println!("{tally}");
     tally.assert_clean();
@@ -160,14 +195,17 @@ fn standing_by_is_ready_only_once_the_kernel_would_accept_the_table() {
     shop.bed.netns().run(
         "for n in $(seq 8); do nft add chain ip crowd last$n '{ type filter hook postrouting priority 0; }' || break; done",
     );
-    shop.bed.stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
+    shop.bed
+        .stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
     shop.bed.write();
 
     let agent = shop.spec.clone().manifests(shop.bed.manifest()).start();
-    wait_until("/readyz to give the kernel's refusal", PATIENCE, || {
+    wait_until("/readyz to give the kernel's refusal", TIMEOUT, || {
         let response = agent.get("/readyz");
         assert_eq!(response.status, 503, "{}", response.body);
-        response.body.contains("could not take over from Azure NPM: cannot add the nftables chain")
+        response
+            .body
+            .contains("could not take over from Azure NPM: cannot add the nftables chain")
     });
     ruleset::nft(shop.bed.netns(), "delete table ip crowd");
     shop.wait_standing_by(&agent);
@@ -186,7 +224,10 @@ fn an_npm_that_does_not_enforce_is_not_relied_on() {
             shop.bed.stage([npm]);
             shop.bed.write();
         };
-        declare(&mut shop, with(running_npm(0), "status", json!({"phase": "Pending"})));
+        declare(
+            &mut shop,
+            with(running_npm(0), "status", json!({"phase": "Pending"})),
+        );
         let agent = spec.clone().flag("--npm-grace", "1s").start();
         shop.wait_enforcing(&agent);
 
@@ -207,7 +248,8 @@ fn an_npm_that_does_not_enforce_is_not_relied_on() {
         // After a reboot, the API server still shows the pod as running.
         let agent = spec.start();
         shop.wait_standing_by(&agent);
-        shop.iptables.commit("filter", &[&NPM_RULES[1].replacen("-A", "-D", 1)]);
+        shop.iptables
+            .commit("filter", &[&NPM_RULES[1].replacen("-A", "-D", 1)]);
         shop.wait_enforcing(&agent);
         assert_dropped(&shop.denied);
         assert_answered(&shop.allowed);
@@ -219,18 +261,28 @@ fn a_reboot_ends_the_stand_by_without_the_api_server() {
     let bed = require!(Bed::routed());
     let iptables = require!(Iptables::new(bed.netns(), "nft"));
     let mut shop = Shop::new(bed, iptables);
-    shop.bed.stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
+    shop.bed
+        .stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
     shop.bed.write();
     let agent = shop.spec.clone().manifests(shop.bed.manifest()).start();
     shop.wait_standing_by(&agent);
     shop.wait_saved();
     drop(agent);
 
-    shop.iptables.commit("filter", &[&NPM_RULES[1].replacen("-A", "-D", 1)]);
+    shop.iptables
+        .commit("filter", &[&NPM_RULES[1].replacen("-A", "-D", 1)]);
     let file = shop.spec.state_dir().join("policy.json");
     let saved = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
-    fs::write(&file, with(saved, "state/bound/bootId", "an earlier boot").to_string()).unwrap();
-    let _agent = shop.spec.clone().kubeconfig(shop.bed.netns().dir().join("missing")).start();
+    fs::write(
+        &file,
+        with(saved, "state/bound/bootId", "an earlier boot").to_string(),
+    )
+    .unwrap();
+    let _agent = shop
+        .spec
+        .clone()
+        .kubeconfig(shop.bed.netns().dir().join("missing"))
+        .start();
     wait_for_all(&shop.denied, Outcome::Dropped);
     assert_answered(&shop.allowed);
 }
@@ -242,19 +294,32 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
     let mut shop = Shop::new(bed, iptables);
     let folder = shop.bed.netns().dir().join("cni");
     let real = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]});
-    fs::create_dir(&folder).and_then(|()| fs::write(folder.join("ptp"), "")).unwrap();
+    fs::create_dir(&folder)
+        .and_then(|()| fs::write(folder.join("ptp"), ""))
+        .unwrap();
     fs::write(folder.join("10-real.conflist"), real.to_string()).unwrap();
     let exempt = || {
         let ours = fs::read(folder.join("00-policy.fairlead.conflist")).unwrap();
         serde_json::from_slice::<Value>(&ours).unwrap()["plugins"][1]["exemptNamespaces"].take()
     };
     let newcomer = shop.bed.pod(2);
-    let pod =
-        with(with(local("new", &newcomer), "metadata/uid", "new"), "status", json!({"phase": "Pending"}));
-    shop.bed.stage([&shop.objects[..], &[pod.clone(), running_npm(A_DAY)]].concat());
+    let pod = with(
+        with(local("new", &newcomer), "metadata/uid", "new"),
+        "status",
+        json!({"phase": "Pending"}),
+    );
+    shop.bed
+        .stage([&shop.objects[..], &[pod.clone(), running_npm(A_DAY)]].concat());
     shop.bed.write();
-    let spec = shop.spec.clone().manifests(shop.bed.manifest()).switch("--install-cni");
-    let agent = spec.flag("--cni-bin-dir", &folder).flag("--cni-conf-dir", &folder).start();
+    let spec = shop
+        .spec
+        .clone()
+        .manifests(shop.bed.manifest())
+        .switch("--install-cni");
+    let agent = spec
+        .flag("--cni-bin-dir", &folder)
+        .flag("--cni-conf-dir", &folder)
+        .start();
     shop.wait_standing_by(&agent);
     assert_eq!(exempt(), json!(["*"]));
 
@@ -265,5 +330,5 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
     assert_answered(&udp(&shop.client, &newcomer, 82));
     super::first_packet::cni_add(&shop.spec, &agent, &pod, &newcomer);
     assert_dropped(&udp(&shop.client, &newcomer, 82));
-    wait_until("the exemption to end", PATIENCE, || exempt() == json!([]));
+    wait_until("the exemption to end", TIMEOUT, || exempt() == json!([]));
 }

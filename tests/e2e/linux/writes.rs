@@ -4,8 +4,8 @@ use std::fs;
 use std::io::Write;
 use std::process::Stdio;
 
-use fairlead_lab::pods::{Outcome, assert_answered, assert_dropped};
-use fairlead_lab::{PATIENCE, Signal, require, wait_until};
+use fairlead_testkit::pods::{Outcome, assert_answered, assert_dropped};
+use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::bed::{Bed, COMMITS, FAILED_COMMITS, REPAIRS, hold, on_port, tcp, wait_for_all};
@@ -40,7 +40,9 @@ fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
             };
             assert!(writes.iter().any(is_it), "{writes:#?}");
         }
-        wait_until("the commit to be counted", PATIENCE, || bed.count(COMMITS) > commits);
+        wait_until("the commit to be counted", TIMEOUT, || {
+            bed.count(COMMITS) > commits
+        });
         assert_eq!(bed.count(COMMITS), commits + 1);
     }
 }
@@ -61,19 +63,27 @@ fn others_writes_cause_no_rewrite_and_their_rules_stay() {
     let writes = writes_during(&netns, || {
         for _ in 0..3 {
             add_service(&bed, &web, 80);
-            nft(&netns, "table inet proxy { set s { type ipv4_addr; elements = { 192.0.2.1 }; }; }");
+            nft(
+                &netns,
+                "table inet proxy { set s { type ipv4_addr; elements = { 192.0.2.1 }; }; }",
+            );
             nft(&netns, "delete table inet proxy");
         }
         // By the time it has made this change, the agent has heard of the others.
         bed.apply([]);
     });
-    assert!(writes.iter().all(|line| line.contains(" element ") && line.contains("198.19.")), "{writes:#?}");
+    assert!(
+        writes
+            .iter()
+            .all(|line| line.contains(" element ") && line.contains("198.19.")),
+        "{writes:#?}"
+    );
     assert_eq!(bed.count(REPAIRS), 0);
 
     let others = || netns.run("nft list table ip fairlead; iptables-nft -t nat -S; ip6tables-nft -t nat -S");
     let before = others();
     nft(&netns, &format!("delete table {TABLE}"));
-    wait_until("a repair", PATIENCE, || bed.count(REPAIRS) > 0);
+    wait_until("a repair", TIMEOUT, || bed.count(REPAIRS) > 0);
     bed.stop();
     assert_eq!(others(), before);
     assert_answered(&tcp(&client, &web, 80));
@@ -111,7 +121,11 @@ fn a_restart_writes_nothing_with_or_without_saved_state() {
 #[test]
 fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     let mut bed = require!(Bed::routed());
-    let (web, first, second) = (bed.pod(1), bed.remote_at(&["203.0.113.1"]), bed.remote_at(&["203.0.113.2"]));
+    let (web, first, second) = (
+        bed.pod(1),
+        bed.remote_at(&["203.0.113.1"]),
+        bed.remote_at(&["203.0.113.2"]),
+    );
     let all_but = |address| allow("web", "web", except("203.0.113.0/24", &[address]), 80);
     bed.apply([local("web", &web), all_but("203.0.113.1/32")]);
     assert_dropped(&tcp(&first, &web, 80));
@@ -119,16 +133,32 @@ fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     // The kernel refuses every write to a table that another process owns, until that one exits.
     hold(bed.agent());
     let mut nft = bed.netns().command("nft");
-    let mut owner = nft.arg("--interactive").stdin(Stdio::piped()).stdout(Stdio::null()).spawn().unwrap();
+    let mut owner = nft
+        .arg("--interactive")
+        .stdin(Stdio::piped())
+        .stdout(Stdio::null())
+        .spawn()
+        .unwrap();
     let mut commands = owner.stdin.take().unwrap();
-    writeln!(commands, "delete table {TABLE}; add table {TABLE} {{ flags owner; }}").unwrap();
-    wait_until("the table to be taken", PATIENCE, || ruleset::text(bed.netns()).contains("owner"));
+    writeln!(
+        commands,
+        "delete table {TABLE}; add table {TABLE} {{ flags owner; }}"
+    )
+    .unwrap();
+    wait_until("the table to be taken", TIMEOUT, || {
+        ruleset::text(bed.netns()).contains("owner")
+    });
     bed.agent().signal(Signal::SIGCONT);
-    bed.stage([all_but("203.0.113.2/32"), for_all(ingress("elsewhere/another", "", json!([])))]);
+    bed.stage([
+        all_but("203.0.113.2/32"),
+        for_all(ingress("elsewhere/another", "", json!([]))),
+    ]);
     let policies = bed.count("fairlead_policies");
     bed.write();
-    wait_until("the edit to be read", PATIENCE, || bed.count("fairlead_policies") > policies);
-    wait_until("the failure to be reported", PATIENCE, || {
+    wait_until("the edit to be read", TIMEOUT, || {
+        bed.count("fairlead_policies") > policies
+    });
+    wait_until("the failure to be reported", TIMEOUT, || {
         bed.count(FAILED_COMMITS) > 0 && bed.count("fairlead_pods_unenforced") > 0
     });
 
@@ -136,5 +166,7 @@ fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     owner.wait().unwrap();
     wait_for_all(&tcp(&second, &web, 80), Outcome::Dropped);
     assert_answered(&tcp(&first, &web, 80));
-    wait_until("the alarm to end", PATIENCE, || bed.count("fairlead_pods_unenforced") == 0);
+    wait_until("the alarm to end", TIMEOUT, || {
+        bed.count("fairlead_pods_unenforced") == 0
+    });
 }

@@ -17,8 +17,15 @@ fn every_relative_link_and_anchor_resolves() {
 #[test]
 fn the_readme_leads_to_every_page() {
     let links = links(&Page::read("README.md"));
-    for page in Page::all().iter().filter(|page| page.path.parent().unwrap().ends_with("docs")) {
-        assert!(links.iter().any(|link| page.path.ends_with(link)), "no link to {}", page.path.display());
+    for page in Page::all()
+        .iter()
+        .filter(|page| page.path.parent().unwrap().ends_with("docs"))
+    {
+        assert!(
+            links.iter().any(|link| page.path.ends_with(link)),
+            "no link to {}",
+            page.path.display()
+        );
     }
 }
 
@@ -32,7 +39,11 @@ fn links(page: &Page) -> Vec<String> {
 
 fn resolves(from: &Page, link: &str) -> bool {
     let (file, anchor) = link.split_once('#').unwrap_or((link, ""));
-    let path = if file.is_empty() { from.path.clone() } else { from.path.with_file_name(file) };
+    let path = if file.is_empty() {
+        from.path.clone()
+    } else {
+        from.path.with_file_name(file)
+    };
     path.exists() && (anchor.is_empty() || anchors(&Page::read(path)).iter().any(|found| found == anchor))
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fairlead_lab::checkout;
+use fairlead_testkit::checkout;
 
 use super::{Page, files, words};
 
@@ -21,8 +21,13 @@ struct Metric {
 impl Metric {
     /// The name under which it is registered, with the prefix.
     fn family(&self) -> &str {
-        let suffix = SUFFIXES.iter().find(|(kind, _)| *kind == self.kind).map_or("", |(_, suffix)| suffix);
-        self.name.strip_suffix(suffix).unwrap_or_else(|| panic!("{self:?} must end in {suffix}"))
+        let suffix = SUFFIXES
+            .iter()
+            .find(|(kind, _)| *kind == self.kind)
+            .map_or("", |(_, suffix)| suffix);
+        self.name
+            .strip_suffix(suffix)
+            .unwrap_or_else(|| panic!("{self:?} must end in {suffix}"))
     }
 }
 
@@ -44,7 +49,7 @@ fn documented() -> Vec<Metric> {
 /// Read from the source, since an agent serves a labelled metric only once it has a sample.
 fn registered() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    for path in files(&checkout().join("crates/agent/src"), "rs") {
+    for path in files(&checkout().join("crates"), "rs") {
         let source: String = fs::read_to_string(path).unwrap().split_whitespace().collect();
         for call in [".register(\"", "metrics.add(\"", "(\"fairlead_"] {
             let arguments = source.split(call).skip(1);
@@ -60,7 +65,11 @@ fn registered() -> BTreeSet<String> {
 fn the_page_has_each_metric_once_and_no_other() {
     let mut missing = registered();
     for metric in documented() {
-        assert!(missing.remove(metric.family()), "{} is listed twice, or does not exist", metric.name);
+        assert!(
+            missing.remove(metric.family()),
+            "{} is listed twice, or does not exist",
+            metric.name
+        );
     }
     assert!(missing.is_empty(), "docs/metrics.md lacks {missing:?}");
 }
@@ -70,7 +79,7 @@ fn every_metric_that_a_page_names_exists() {
     let names: BTreeSet<_> = documented().into_iter().map(|metric| metric.name).collect();
     for page in Page::all() {
         let is_metric =
-            |word: &&str| word.starts_with("fairlead_") && !["fairlead_", "fairlead_lab"].contains(word);
+            |word: &&str| word.starts_with("fairlead_") && !["fairlead_", "fairlead_testkit"].contains(word);
         for name in words(&page.text).filter(is_metric) {
             assert!(names.contains(name), "{} names {name}", page.path.display());
         }
@@ -93,9 +102,16 @@ pub fn assert_page_fits(served: &str) {
         let row = page.iter().find(|metric| metric.family() == name);
         let row = row.unwrap_or_else(|| panic!("docs/metrics.md lacks {name}"));
         let samples = lines.filter(|line| !line.starts_with('#'));
-        let pairs = samples.filter_map(|sample| sample.split_once('{')).flat_map(|(_, rest)| rest.split(','));
-        let labels =
-            pairs.filter_map(|pair| Some(pair.split_once('=')?.0.to_owned())).filter(|label| label != "le");
-        assert_eq!((kind, &labels.collect()), (row.kind.as_str(), &row.labels), "{name} in docs/metrics.md");
+        let pairs = samples
+            .filter_map(|sample| sample.split_once('{'))
+            .flat_map(|(_, rest)| rest.split(','));
+        let labels = pairs
+            .filter_map(|pair| Some(pair.split_once('=')?.0.to_owned()))
+            .filter(|label| label != "le");
+        assert_eq!(
+            (kind, &labels.collect()),
+            (row.kind.as_str(), &row.labels),
+            "{name} in docs/metrics.md"
+        );
     }
 }

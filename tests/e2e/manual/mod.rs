@@ -10,7 +10,7 @@ mod readme;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fairlead_lab::checkout;
+use fairlead_testkit::checkout;
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag};
 use walkdir::{DirEntry, WalkDir};
 
@@ -22,7 +22,10 @@ struct Page {
 impl Page {
     fn read(path: impl AsRef<Path>) -> Self {
         let path = checkout().join(path);
-        Self { text: fs::read_to_string(&path).unwrap(), path }
+        Self {
+            text: fs::read_to_string(&path).unwrap(),
+            path,
+        }
     }
 
     fn all() -> Vec<Self> {
@@ -53,7 +56,13 @@ impl Page {
             Event::Code(code) => Some(code.to_string()),
             _ => None,
         });
-        spans.chain(self.blocks().iter().flat_map(|(_, text)| text.lines().map(str::to_owned))).collect()
+        spans
+            .chain(
+                self.blocks()
+                    .iter()
+                    .flat_map(|(_, text)| text.lines().map(str::to_owned)),
+            )
+            .collect()
     }
 }
 
@@ -69,19 +78,27 @@ fn text_until_end(events: &mut Parser<'_>) -> String {
 }
 
 fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
-    let is_ours =
-        |entry: &DirEntry| ![".git", "target", "dist"].iter().any(|name| entry.file_name() == *name);
-    let entries = WalkDir::new(folder).sort_by_file_name().into_iter().filter_entry(is_ours);
+    let is_ours = |entry: &DirEntry| {
+        ![".git", "target", "dist"]
+            .iter()
+            .any(|name| entry.file_name() == *name)
+    };
+    let entries = WalkDir::new(folder)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(is_ours);
     let paths = entries.map(|entry| entry.unwrap().into_path());
-    let found: Vec<_> =
-        paths.filter(|path| path.extension().is_some_and(|found| found == extension)).collect();
+    let found: Vec<_> = paths
+        .filter(|path| path.extension().is_some_and(|found| found == extension))
+        .collect();
     assert!(!found.is_empty(), "{} has no .{extension} file", folder.display());
     found
 }
 
 /// Runs of letters, digits, `_` and `-`.
 fn words(text: &str) -> impl Iterator<Item = &str> {
-    text.split(|letter: char| !is_in_word(letter)).filter(|word| !word.is_empty())
+    text.split(|letter: char| !is_in_word(letter))
+        .filter(|word| !word.is_empty())
 }
 
 fn is_in_word(letter: char) -> bool {

@@ -5,8 +5,15 @@ use std::collections::BTreeSet;
 use super::{Page, words};
 
 /// Other programs' options that a page mentions without the program's name.
-const OTHERS: [&str; 7] =
-    ["--network-policy", "--privileged", "--register-with-taints", "--set", "--wait", "--help", "--version"];
+const OTHERS: [&str; 7] = [
+    "--network-policy",
+    "--privileged",
+    "--register-with-taints",
+    "--set",
+    "--wait",
+    "--help",
+    "--version",
+];
 
 #[test]
 fn every_option_that_a_page_names_exists() {
@@ -17,7 +24,10 @@ fn every_option_that_a_page_names_exists() {
     for page in Page::all() {
         for code in page.code() {
             let line = code.trim_start_matches(['$', '>', ' ']);
-            if ["--", "fairlead ", "fairlead.exe "].iter().any(|start| line.starts_with(start)) {
+            if ["--", "fairlead ", "fairlead.exe "]
+                .iter()
+                .any(|start| line.starts_with(start))
+            {
                 let wrong = words(line).filter(|word| word.starts_with("--") && !known.contains(word));
                 unknown.extend(wrong.map(|option| format!("{}: {option}", page.path.display())));
             }

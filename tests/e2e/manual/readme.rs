@@ -4,8 +4,8 @@ use std::path::Path;
 use std::process::Output;
 use std::{env, fs};
 
-use fairlead_lab::kubelet::RealNode;
-use fairlead_lab::{ApiServer, Netns, checkout, require, run, tool};
+use fairlead_testkit::kubelet::RealNode;
+use fairlead_testkit::{ApiServer, Netns, checkout, require, run, tool};
 use serde_json::json;
 
 use super::Page;
@@ -17,7 +17,10 @@ const NOT_RUN: [(&str, &str); 5] = [
     ("make demo", "it builds; tests/e2e/demo.rs runs what it builds"),
     ("make test", "it runs this test"),
     ("cargo install --locked --path .", "it is a release build"),
-    ("make dist", "it is a release build; tests/e2e/packages runs its later steps"),
+    (
+        "make dist",
+        "it is a release build; tests/e2e/packages runs its later steps",
+    ),
     (
         "skopeo copy oci-archive:dist/fairlead-image-linux-amd64.tar docker://registry.example/fairlead:0.1.0",
         "it needs a registry; the node imports an image of that name instead",
@@ -50,15 +53,32 @@ impl Example {
     /// `no` is an exit code that is an answer, and not a failure.
     #[track_caller]
     fn run(&self, netns: &Netns, kubeconfig: &Path, no: Option<i32>) -> String {
-        let path =
-            format!("{}:{}", Path::new(FAIRLEAD).parent().unwrap().display(), env::var("PATH").unwrap());
+        let path = format!(
+            "{}:{}",
+            Path::new(FAIRLEAD).parent().unwrap().display(),
+            env::var("PATH").unwrap()
+        );
         let mut shell = netns.command("timeout");
-        shell.args(["180", "sh", "-c", &self.line]).current_dir(checkout());
-        shell.env_clear().env("PATH", path).env("HOME", netns.dir()).env("KUBECONFIG", kubeconfig);
-        let Output { status, stdout, stderr } = shell.output().unwrap();
+        shell
+            .args(["180", "sh", "-c", &self.line])
+            .current_dir(checkout());
+        shell
+            .env_clear()
+            .env("PATH", path)
+            .env("HOME", netns.dir())
+            .env("KUBECONFIG", kubeconfig);
+        let Output {
+            status,
+            stdout,
+            stderr,
+        } = shell.output().unwrap();
         let [out, err] = [stdout, stderr].map(|bytes| String::from_utf8(bytes).unwrap());
         let has_answered = status.success() || (no.is_some() && status.code() == no);
-        assert!(has_answered && !out.is_empty(), "`{}`: {status}\n{out}{err}", self.line);
+        assert!(
+            has_answered && !out.is_empty(),
+            "`{}`: {status}\n{out}{err}",
+            self.line
+        );
         out
     }
 }
@@ -69,13 +89,21 @@ fn examples() -> Vec<Example> {
         match language.as_str() {
             "sh" => examples.extend(text.lines().map(|line| {
                 let command = line.split(" #").next().unwrap();
-                Example { line: command.trim().to_owned(), shown: None }
+                Example {
+                    line: command.trim().to_owned(),
+                    shown: None,
+                }
             })),
             "console" => {
-                let sessions = text.strip_prefix("$ ").expect("a console block starts with a prompt");
+                let sessions = text
+                    .strip_prefix("$ ")
+                    .expect("a console block starts with a prompt");
                 examples.extend(sessions.split("\n$ ").map(|session| {
                     let (line, shown) = session.split_once('\n').unwrap_or((session, ""));
-                    Example { line: line.to_owned(), shown: Some(shown.to_owned()) }
+                    Example {
+                        line: line.to_owned(),
+                        shown: Some(shown.to_owned()),
+                    }
                 }));
             }
             other => panic!("no test runs a block of `{other}`"),
@@ -85,8 +113,10 @@ fn examples() -> Vec<Example> {
 }
 
 fn those_needing(needs: Needs) -> Vec<Example> {
-    let found: Vec<_> =
-        examples().into_iter().filter(|example| example.needs().as_ref() == Some(&needs)).collect();
+    let found: Vec<_> = examples()
+        .into_iter()
+        .filter(|example| example.needs().as_ref() == Some(&needs))
+        .collect();
     assert!(!found.is_empty(), "no example needs {needs:?}");
     found
 }
@@ -94,7 +124,10 @@ fn those_needing(needs: Needs) -> Vec<Example> {
 #[test]
 fn each_example_is_run_or_listed() {
     let unrun = examples().into_iter().filter(|example| example.needs().is_none());
-    assert_eq!(unrun.map(|example| example.line).collect::<Vec<_>>(), NOT_RUN.map(|(line, _why)| line));
+    assert_eq!(
+        unrun.map(|example| example.line).collect::<Vec<_>>(),
+        NOT_RUN.map(|(line, _why)| line)
+    );
 }
 
 #[test]
@@ -102,7 +135,12 @@ fn those_on_files_print_what_is_shown() {
     let netns = require!(Netns::new("readme"));
     for example in those_needing(Needs::Files) {
         let printed = example.run(&netns, Path::new("/nonexistent"), Some(1));
-        assert_eq!(printed.trim_end(), example.shown.unwrap().trim_end(), "{}", example.line);
+        assert_eq!(
+            printed.trim_end(),
+            example.shown.unwrap().trim_end(),
+            "{}",
+            example.line
+        );
     }
 }
 
@@ -116,17 +154,28 @@ fn the_questions_are_answered_from_a_cluster_and_the_chart_installs() {
     }
     for example in those_needing(Needs::ApiServer) {
         let answer = example.run(&netns, &api.kubeconfig(), Some(1));
-        assert!(answer.contains("shop/") || answer.contains("production/"), "{}: {answer}", example.line);
+        assert!(
+            answer.contains("shop/") || answer.contains("production/"),
+            "{}: {answer}",
+            example.line
+        );
     }
 
     // A machine that cannot host the real node still gets this far.
-    for example in those_needing(Needs::Node).iter().filter(|example| example.line.starts_with("helm ")) {
+    for example in those_needing(Needs::Node)
+        .iter()
+        .filter(|example| example.line.starts_with("helm "))
+    {
         example.run(&netns, &api.kubeconfig(), None);
     }
     let metadata = json!({"namespace": "kube-system", "name": "fairlead-linux"});
-    let agents =
-        api.get(&json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata})).unwrap();
-    assert_eq!(agents["spec"]["template"]["spec"]["containers"][0]["image"], pushed_image());
+    let agents = api
+        .get(&json!({"apiVersion": "apps/v1", "kind": "DaemonSet", "metadata": metadata}))
+        .unwrap();
+    assert_eq!(
+        agents["spec"]["template"]["spec"]["containers"][0]["image"],
+        pushed_image()
+    );
 }
 
 #[test]
@@ -141,12 +190,17 @@ fn the_steps_for_a_cluster_end_in_a_ready_agent() {
     node.import_image(&archive);
 
     let steps = those_needing(Needs::Node);
-    let printed = steps.iter().map(|example| example.run(node.netns(), &node.api().kubeconfig(), None));
+    let printed = steps
+        .iter()
+        .map(|example| example.run(node.netns(), &node.api().kubeconfig(), None));
     let printed: String = printed.collect();
     assert!(printed.contains("successfully rolled out"), "{printed}");
 }
 
 /// The name under which the README's steps push the Linux image.
 fn pushed_image() -> String {
-    examples().iter().find_map(|example| Some(example.line.split_once("docker://")?.1.to_owned())).unwrap()
+    examples()
+        .iter()
+        .find_map(|example| Some(example.line.split_once("docker://")?.1.to_owned()))
+        .unwrap()
 }

@@ -6,9 +6,9 @@ pub mod stand_in;
 use std::fs::{self, File};
 use std::time::Duration;
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{
-    Agent, AgentSpec, ApiServer, Netns, PATIENCE, holds_for, require, wait_until, write_then_rename,
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{
+    Agent, AgentSpec, ApiServer, Netns, TIMEOUT, holds_for, require, wait_until, write_then_rename,
 };
 use serde_json::json;
 
@@ -29,15 +29,25 @@ fn leftovers_go_only_once_we_enforce_and_npm_is_gone() {
     // None of these is NPM on this node.
     api.apply(&npm_pod("elsewhere", "n2"));
     api.patch_status(&api.apply(&npm_pod("evicted", "n1")), &json!({"phase": "Failed"}));
-    api.create_pod("default/impostor", "n1", &[("k8s-app", "azure-npm")], &["198.18.0.9"]);
+    api.create_pod(
+        "default/impostor",
+        "n1",
+        &[("k8s-app", "azure-npm")],
+        &["198.18.0.9"],
+    );
 
     let may_read = |resources: &[&str]| {
         let rule = json!({"apiGroups": ["*"], "resources": resources, "verbs": ["get", "list", "watch"]});
         api.kubeconfig_for("fairlead", json!([rule]))
     };
-    let agent = spec(&node.netns).kubeconfig(may_read(&["pods", "nodes", "namespaces"])).start();
-    wait_until("all but the policies to be read", PATIENCE, || {
-        agent.get("/readyz").body.contains("waiting for the network policies\n")
+    let agent = spec(&node.netns)
+        .kubeconfig(may_read(&["pods", "nodes", "namespaces"]))
+        .start();
+    wait_until("all but the policies to be read", TIMEOUT, || {
+        agent
+            .get("/readyz")
+            .body
+            .contains("waiting for the network policies\n")
     });
     untouched("nothing goes before we enforce");
 
@@ -50,8 +60,16 @@ fn leftovers_go_only_once_we_enforce_and_npm_is_gone() {
     api.delete(&npm);
     wait_for_metric(&agent, "fairlead_npm_clean", 1);
     assert_eq!(node.snapshot(), others);
-    for (kind, count) in [("jump", 2 * JUMPS), ("chain", 2 * CHAINS.len()), ("ipset", SETS.len())] {
-        wait_for_metric(&agent, &format!("fairlead_npm_removed_total{{kind=\"{kind}\"}}"), count);
+    for (kind, count) in [
+        ("jump", 2 * JUMPS),
+        ("chain", 2 * CHAINS.len()),
+        ("ipset", SETS.len()),
+    ] {
+        wait_for_metric(
+            &agent,
+            &format!("fairlead_npm_removed_total{{kind=\"{kind}\"}}"),
+            count,
+        );
     }
 
     let npm = api.apply(&npm_pod("azure-npm-2", "n1"));
@@ -68,8 +86,9 @@ fn no_table_is_created_in_a_back_end_that_has_none() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(&[backend]));
         let tables = || {
-            let listed =
-                node.netns.run("cat /proc/net/ip_tables_names 2>/dev/null || true; nft list tables ip");
+            let listed = node
+                .netns
+                .run("cat /proc/net/ip_tables_names 2>/dev/null || true; nft list tables ip");
             listed.lines().map(str::to_owned).collect::<Vec<_>>()
         };
         let before = (node.snapshot(), tables());
@@ -93,7 +112,11 @@ fn a_set_that_another_rule_uses_stays_whole_until_it_is_free() {
     assert_eq!(agent.metric("fairlead_npm_clean"), Some(0.0));
     let sets = node.netns.run("ipset save");
     assert!(sets.contains(&format!("add {PODS} 198.18.0.5")), "{sets}");
-    assert_eq!(SETS.iter().filter(|set| sets.contains(**set)).count(), 1, "{sets}");
+    assert_eq!(
+        SETS.iter().filter(|set| sets.contains(**set)).count(),
+        1,
+        "{sets}"
+    );
 
     node.commit(&[&format!("-D {borrower}")]);
     wait_for_metric(&agent, "fairlead_npm_clean", 1);
@@ -127,7 +150,15 @@ fn a_host_without_iptables_or_with_a_native_filter_table_is_clean() {
     netns.run(
         "nft 'table ip filter { chain FORWARD { type filter hook forward priority 0; ct state vmap { new : accept }; }; }'",
     );
-    assert!(!netns.command("iptables-nft").arg("-S").output().unwrap().status.success());
+    assert!(
+        !netns
+            .command("iptables-nft")
+            .arg("-S")
+            .output()
+            .unwrap()
+            .status
+            .success()
+    );
     let no_programs = netns.dir().join("empty");
     fs::create_dir(&no_programs).unwrap();
     for spec in [offline(&netns), offline(&netns).env("PATH", no_programs)] {
@@ -150,7 +181,9 @@ fn offline(netns: &Netns) -> AgentSpec {
 
 #[track_caller]
 fn wait_for_metric(agent: &Agent, metric: &str, value: usize) {
-    wait_until(&format!("{metric} to be {value}"), PATIENCE, || agent.metric(metric) == Some(value as f64));
+    wait_until(&format!("{metric} to be {value}"), TIMEOUT, || {
+        agent.metric(metric) == Some(value as f64)
+    });
 }
 
 #[test]

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, SystemTime};
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{Agent, Missing, Netns, PATIENCE, tool, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{Agent, Missing, Netns, TIMEOUT, tool, wait_until};
 use serde_json::{Value, json};
 
 pub const JUMPS: usize = 3;
@@ -32,8 +32,10 @@ impl Node {
     pub fn new(backends: &[&'static str]) -> Result<Self, Missing> {
         tool("ipset")?;
         let netns = Netns::new("npm")?;
-        let backends =
-            backends.iter().map(|backend| Iptables::new(&netns, backend)).collect::<Result<_, _>>()?;
+        let backends = backends
+            .iter()
+            .map(|backend| Iptables::new(&netns, backend))
+            .collect::<Result<_, _>>()?;
         let node = Self { netns, backends };
         node.netns.run(
             "for set in site azure-npm-keep-me azure-npm-UPPER; do
@@ -47,7 +49,9 @@ impl Node {
             "-A FORWARD -m comment --comment \"in place of -j AZURE-NPM\" -j NOT-AZURE-NPM",
             "-A NOT-AZURE-NPM -m set --match-set site src -j DROP",
         ]);
-        node.backends.iter().for_each(|iptables| iptables.commit("nat", &[":AZURE-NPM-ELSEWHERE - [0:0]"]));
+        node.backends
+            .iter()
+            .for_each(|iptables| iptables.commit("nat", &[":AZURE-NPM-ELSEWHERE - [0:0]"]));
         Ok(node)
     }
 
@@ -77,18 +81,26 @@ impl Node {
         );
         let declared = CHAINS.map(|chain| format!(":{chain} - [0:0]"));
         self.commit(
-            &declared.iter().map(String::as_str).chain(rules.lines().map(str::trim)).collect::<Vec<_>>(),
+            &declared
+                .iter()
+                .map(String::as_str)
+                .chain(rules.lines().map(str::trim))
+                .collect::<Vec<_>>(),
         );
     }
 
     pub fn commit(&self, lines: &[&str]) {
-        self.backends.iter().for_each(|iptables| iptables.commit("filter", lines));
+        self.backends
+            .iter()
+            .for_each(|iptables| iptables.commit("filter", lines));
     }
 
     /// Every rule of the filter and nat tables, and every set with its members.
     pub fn snapshot(&self) -> String {
         let rules = |iptables: &Iptables| {
-            self.netns.run(&format!("iptables-{} --wait 30 -S", iptables.backend())) + &iptables.nat("-S")
+            self.netns
+                .run(&format!("iptables-{} --wait 30 -S", iptables.backend()))
+                + &iptables.nat("-S")
         };
         self.backends.iter().map(rules).collect::<String>() + &self.netns.run("ipset save")
     }
@@ -121,7 +133,16 @@ fn npm_in_state(state: Value) -> Value {
 
 #[track_caller]
 pub fn wait_standing_by(agent: &Agent, expected: bool) {
-    let line = if expected { "policy: standing by: Azure NPM enforces" } else { "policy: ready" };
-    wait_until(line, PATIENCE, || agent.get("/readyz").body.contains(line) && agent.is_ready());
-    assert_eq!(agent.metric(r#"fairlead_standing_by{role="policy"}"#), Some(u8::from(expected).into()));
+    let line = if expected {
+        "policy: standing by: Azure NPM enforces"
+    } else {
+        "policy: ready"
+    };
+    wait_until(line, TIMEOUT, || {
+        agent.get("/readyz").body.contains(line) && agent.is_ready()
+    });
+    assert_eq!(
+        agent.metric(r#"fairlead_standing_by{role="policy"}"#),
+        Some(u8::from(expected).into())
+    );
 }

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use fairlead_lab::{Missing, Netns, checkout, run, tool};
+use fairlead_testkit::{Missing, Netns, checkout, run, tool};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -27,7 +27,10 @@ impl Image {
         let dir = TempDir::new().unwrap();
         let (layout, root) = (dir.path().join("layout"), dir.path().join("root"));
         unpack(archive, &layout);
-        assert_eq!(read_json(&layout.join("oci-layout"))["imageLayoutVersion"], "1.0.0");
+        assert_eq!(
+            read_json(&layout.join("oci-layout"))["imageLayoutVersion"],
+            "1.0.0"
+        );
         let index = read_json(&layout.join("index.json"));
         let [entry] = index["manifests"].as_array().unwrap().as_slice() else {
             panic!("not one image: {index}")
@@ -37,8 +40,12 @@ impl Image {
         let platform = |of: &Value| format!("{}/{}", text(&of["os"]), text(&of["architecture"]));
         assert_eq!(platform(&entry["platform"]), platform(&config));
 
-        let blobs: Vec<_> =
-            manifest["layers"].as_array().unwrap().iter().map(|layer| blob(&layout, layer)).collect();
+        let blobs: Vec<_> = manifest["layers"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(|layer| blob(&layout, layer))
+            .collect();
         let diff_ids: Value = blobs.iter().map(|blob| digest("gzip -dc", blob)).collect();
         assert_eq!(config["rootfs"]["diff_ids"], diff_ids);
         Self {
@@ -62,7 +69,9 @@ impl Image {
             root=$1 variable=$2; shift 2
             exec env -i "$variable" "$(command -v chroot)" "$root" "$@""#;
         let mut command = netns.command("unshare");
-        command.args(["--mount", "sh", "-ec", ENTER, "enter"]).arg(self.path(""));
+        command
+            .args(["--mount", "sh", "-ec", ENTER, "enter"])
+            .arg(self.path(""));
         command.args([text(&self.config["config"]["Env"][0]), program]);
         command
     }
@@ -93,13 +102,17 @@ pub fn linux_binary() -> PathBuf {
 
 pub fn windows_build(file: &str) -> Result<PathBuf, Missing> {
     let path = env::var_os("FAIRLEAD_WINDOWS_DIR").map(|dir| Path::new(&dir).join(file));
-    path.filter(|path| path.is_file()).ok_or_else(|| Missing(format!("no {file}; `make test` builds it")))
+    path.filter(|path| path.is_file())
+        .ok_or_else(|| Missing(format!("no {file}; `make test` builds it")))
 }
 
 /// Compiles C, for tests that need some program but not fairlead, which takes seconds to compress.
 pub fn small_program(compiler: &str, output: &Path) -> Result<(), Missing> {
     let mut command = Command::new(tool(compiler)?);
-    fairlead_lab::run_with_input(command.args(["-xc", "-", "-o"]).arg(output), "int main() { return 0; }");
+    fairlead_testkit::run_with_input(
+        command.args(["-xc", "-", "-o"]).arg(output),
+        "int main() { return 0; }",
+    );
     Ok(())
 }
 
@@ -107,18 +120,27 @@ pub fn small_program(compiler: &str, output: &Path) -> Result<(), Missing> {
 pub fn assert_refuses(command: &mut Command, cause: &str) {
     let output = command.output().unwrap();
     let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(!output.status.success() && stderr.contains(cause), "{command:?}: {}: {stderr}", output.status);
+    assert!(
+        !output.status.success() && stderr.contains(cause),
+        "{command:?}: {}: {stderr}",
+        output.status
+    );
 }
 
 fn blob(layout: &Path, descriptor: &Value) -> PathBuf {
-    let path = layout.join("blobs").join(text(&descriptor["digest"]).replace(':', "/"));
+    let path = layout
+        .join("blobs")
+        .join(text(&descriptor["digest"]).replace(':', "/"));
     assert_eq!(descriptor["size"], path.metadata().unwrap().len());
     assert_eq!(descriptor["digest"], digest("cat", &path));
     path
 }
 
 fn digest(reader: &str, file: &Path) -> String {
-    let sum = run(Command::new("sh").arg("-c").arg(format!("{reader} \"$0\" | sha256sum")).arg(file));
+    let sum = run(Command::new("sh")
+        .arg("-c")
+        .arg(format!("{reader} \"$0\" | sha256sum"))
+        .arg(file));
     format!("sha256:{}", &sum[..64])
 }
 

@@ -4,8 +4,8 @@ use std::fs;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{DNS_IP, IMDS_IP, Netns, checkout, require, run, run_with_input};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{DNS_IP, IMDS_IP, Netns, checkout, require, run, run_with_input};
 use tempfile::TempDir;
 
 use super::archive::{Image, VERSION, assert_refuses, build, linux_binary, script, small_program};
@@ -23,17 +23,32 @@ const OTHERS: [&str; 4] = [
 fn the_image_is_small_documented_and_works() {
     let netns = require!(Netns::new("image"));
     let image = require!(build("linux", &linux_binary(), &netns.dir().join("image.tar")));
-    let arch = if cfg!(target_arch = "aarch64") { "arm64" } else { "amd64" };
+    let arch = if cfg!(target_arch = "aarch64") {
+        "arm64"
+    } else {
+        "amd64"
+    };
     assert_eq!(image.platform, format!("linux/{arch}"));
     assert_eq!(image.name, format!("localhost/fairlead:{VERSION}"));
     assert_eq!(image.entrypoint(), "/usr/bin/fairlead");
-    assert!(image.compressed_size < 40_000_000, "{} bytes", image.compressed_size);
+    assert!(
+        image.compressed_size < 40_000_000,
+        "{} bytes",
+        image.compressed_size
+    );
     assert!(!image.path("usr/bin/sh").exists());
-    assert_eq!(run(image.command(&netns, image.entrypoint()).arg("-V")), format!("fairlead {VERSION}\n"));
+    assert_eq!(
+        run(image.command(&netns, image.entrypoint()).arg("-V")),
+        format!("fairlead {VERSION}\n")
+    );
 
     each_package_has_a_record_and_a_licence(&image);
     names::assert_fairlead_finds_an_api_server_by_name(&image, &netns);
-    fs::copy(checkout().join("examples/node-network-config.yaml"), image.path("nnc.yaml")).unwrap();
+    fs::copy(
+        checkout().join("examples/node-network-config.yaml"),
+        image.path("nnc.yaml"),
+    )
+    .unwrap();
     for backend in ["nft", "legacy"] {
         let node = require!(Netns::new(backend));
         let iptables = require!(Iptables::new(&node, backend));
@@ -43,14 +58,28 @@ fn the_image_is_small_documented_and_works() {
 
 fn each_package_has_a_record_and_a_licence(image: &Image) {
     let records = fs::read_dir(image.path("var/lib/dpkg/status.d")).unwrap();
-    let names: Vec<_> = records.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
-    assert!(["iptables", "libc6"].iter().all(|name| names.contains(&name.to_string())), "{names:?}");
+    let names: Vec<_> = records
+        .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+        .collect();
+    assert!(
+        ["iptables", "libc6"]
+            .iter()
+            .all(|name| names.contains(&name.to_string())),
+        "{names:?}"
+    );
     for name in names {
         let record = fs::read_to_string(image.path(&format!("var/lib/dpkg/status.d/{name}"))).unwrap();
         assert!(record.starts_with(&format!("Package: {name}\n")) && record.contains("\nVersion: "));
-        assert!(image.path(&format!("usr/share/doc/{name}/copyright")).is_file(), "no licence for {name}");
+        assert!(
+            image.path(&format!("usr/share/doc/{name}/copyright")).is_file(),
+            "no licence for {name}"
+        );
     }
-    for file in ["etc/os-release", "usr/share/common-licenses/GPL-2", "usr/share/doc/fairlead/LICENSE-MIT"] {
+    for file in [
+        "etc/os-release",
+        "usr/share/common-licenses/GPL-2",
+        "usr/share/doc/fairlead/LICENSE-MIT",
+    ] {
         assert!(image.path(file).is_file(), "no {file}");
     }
 }
@@ -68,10 +97,17 @@ fn snat_keeps_the_rules_of_others(image: &Image, node: &Netns, iptables: &Iptabl
     snat("plan");
 
     let mut after = iptables.rules("POSTROUTING");
-    let listed = run(image.command(node, &format!("iptables-{backend}")).args(["-t", "nat", "-S"]));
+    let listed = run(image
+        .command(node, &format!("iptables-{backend}"))
+        .args(["-t", "nat", "-S"]));
     assert!(after.iter().all(|rule| listed.contains(rule)), "{listed}");
     assert_eq!(iptables.rules("SWIFT-POSTROUTING").len(), 3);
-    after.remove(after.iter().position(|rule| rule == "-j SWIFT-POSTROUTING").unwrap());
+    after.remove(
+        after
+            .iter()
+            .position(|rule| rule == "-j SWIFT-POSTROUTING")
+            .unwrap(),
+    );
     assert_eq!(after, before);
 }
 
@@ -87,9 +123,17 @@ fn the_same_input_gives_the_same_bytes() {
         run(Command::new("touch").args(["-d", "2001-01-01"]).arg(&copy));
         fs::set_permissions(&copy, fs::Permissions::from_mode(0o600)).unwrap();
         let mut again = Command::new("sh");
-        again.args(["-c", "umask 077; exec \"$@\"", "sh"]).arg(checkout().join("scripts/image.sh"));
-        run(again.env("TZ", "Asia/Tokyo").current_dir(dir.path()).args([os, "b.exe", "2.tar"]));
-        assert!(fs::read(first).unwrap() == fs::read(second).unwrap(), "two {os} images differ");
+        again
+            .args(["-c", "umask 077; exec \"$@\"", "sh"])
+            .arg(checkout().join("scripts/image.sh"));
+        run(again
+            .env("TZ", "Asia/Tokyo")
+            .current_dir(dir.path())
+            .args([os, "b.exe", "2.tar"]));
+        assert!(
+            fs::read(first).unwrap() == fs::read(second).unwrap(),
+            "two {os} images differ"
+        );
     }
 }
 
@@ -98,7 +142,10 @@ fn bad_input_is_named_and_leaves_the_last_image() {
     let dir = TempDir::new().unwrap();
     let cc = |flags: &[&str]| {
         let mut command = Command::new("cc");
-        run_with_input(command.current_dir(dir.path()).args(["-xc", "-"]).args(flags), "int main() {}")
+        run_with_input(
+            command.current_dir(dir.path()).args(["-xc", "-"]).args(flags),
+            "int main() {}",
+        )
     };
     cc(&["-shared", "-o", "libextra.so"]);
     cc(&["-o", "needy", "-L.", "-Wl,--no-as-needed", "-lextra"]);
@@ -109,14 +156,31 @@ fn bad_input_is_named_and_leaves_the_last_image() {
         (&["linux", "absent", "image.tar"], "absent is not a file"),
         (&["linux", "image.tar", "image.tar"], "not a Linux program"),
         (&["linux", "needy", "image.tar"], "needs libextra.so"),
-        (&["linux", "needy", "absent/image.tar"], "a folder that exists"),
-        (&["linux", "needy", "image.tar", "fairlead:1"], "REGISTRY/NAME:TAG"),
-        (&["linux", "needy", "image.tar", "localhost/fairlead"], "REGISTRY/NAME:TAG"),
-        (&["linux", "needy", "image.tar", "team/fairlead:1"], "REGISTRY/NAME:TAG"),
+        (&["linux", "needy", "absent/image.tar"], "a directory that exists"),
+        (
+            &["linux", "needy", "image.tar", "fairlead:1"],
+            "REGISTRY/NAME:TAG",
+        ),
+        (
+            &["linux", "needy", "image.tar", "localhost/fairlead"],
+            "REGISTRY/NAME:TAG",
+        ),
+        (
+            &["linux", "needy", "image.tar", "team/fairlead:1"],
+            "REGISTRY/NAME:TAG",
+        ),
     ];
     for (arguments, cause) in cases {
-        assert_refuses(require!(script("image.sh")).current_dir(dir.path()).args(arguments), cause);
+        assert_refuses(
+            require!(script("image.sh"))
+                .current_dir(dir.path())
+                .args(arguments),
+            cause,
+        );
     }
-    assert_eq!(fs::read_to_string(dir.path().join("image.tar")).unwrap(), "the last image");
+    assert_eq!(
+        fs::read_to_string(dir.path().join("image.tar")).unwrap(),
+        "the last image"
+    );
     assert_eq!(fs::read_dir(dir.path()).unwrap().count(), 3);
 }

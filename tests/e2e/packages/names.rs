@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::process::Command;
 
-use fairlead_lab::{Netns, PATIENCE, Process, checkout, require, run, run_with_input, tool, wait_until};
+use fairlead_testkit::{Netns, Process, TIMEOUT, checkout, require, run, run_with_input, tool, wait_until};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -43,7 +43,7 @@ pub fn assert_fairlead_finds_an_api_server_by_name(image: &Image, netns: &Netns)
         fs::write(image.path("kubeconfig"), kubeconfig.to_string()).unwrap();
         let mut command = image.command(netns, image.entrypoint());
         let _client = Process::spawn("fairlead", command.args(["check", "--kubeconfig", "/kubeconfig"]));
-        wait_until(&format!("a connection to {name}"), PATIENCE, || {
+        wait_until(&format!("a connection to {name}"), TIMEOUT, || {
             answer_a_query(&resolver);
             server.accept().is_ok()
         });
@@ -54,14 +54,22 @@ pub fn assert_fairlead_finds_an_api_server_by_name(image: &Image, netns: &Netns)
 fn answer_a_query(resolver: &UdpSocket) {
     const TYPE_A_CLASS_IN: [u8; 4] = [0, 1, 0, 1];
     let mut query = [0; 512];
-    let Ok((length, client)) = resolver.recv_from(&mut query) else { return };
+    let Ok((length, client)) = resolver.recv_from(&mut query) else {
+        return;
+    };
     let mut reply = query[..length].to_vec();
     reply[2..4].copy_from_slice(&[0x81, 0x80]);
     if reply.ends_with(&TYPE_A_CLASS_IN) {
         reply[7] = 1;
         let (name_in_question, lifetime_and_length) = ([0xc0, 12], [0, 0, 0, 1, 0, 4]);
         reply.extend(
-            [&name_in_question[..], &TYPE_A_CLASS_IN, &lifetime_and_length, &IN_DNS.octets()].concat(),
+            [
+                &name_in_question[..],
+                &TYPE_A_CLASS_IN,
+                &lifetime_and_length,
+                &IN_DNS.octets(),
+            ]
+            .concat(),
         );
     }
     resolver.send_to(&reply, client).unwrap();
@@ -79,7 +87,10 @@ fn a_static_binary_ignores_the_modules_in_nsswitch_conf() {
     const MAIN: &str = r#"fn main() {
         print!("{:?}", std::net::ToSocketAddrs::to_socket_addrs("hosts.test:1").ok().and_then(|mut all| all.next()));
     }"#;
-    let module = format!("#[path = {:?}] mod static_glibc;", checkout().join("src/static_glibc.rs"));
+    let module = format!(
+        "#[path = {:?}] mod static_glibc;",
+        checkout().join("src/static_glibc.rs")
+    );
     for (module, found) in [("", "None".to_owned()), (&module, format!("Some({IN_HOSTS}:1)"))] {
         let mut rustc = Command::new(require!(tool("rustc")));
         rustc

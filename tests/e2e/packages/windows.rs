@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use fairlead_lab::{require, run, tool};
+use fairlead_testkit::{require, run, tool};
 use tempfile::TempDir;
 
 use super::archive::{VERSION, assert_refuses, build, linux_binary, script, windows_build};
@@ -15,12 +15,21 @@ fn the_image_is_one_base_layer_with_the_program_and_no_dll() {
     let exe = require!(windows_build("fairlead.exe"));
     let image = require!(build("windows", &exe, &dir.path().join("image.tar")));
     assert_eq!(image.name, format!("localhost/fairlead:{VERSION}-windows"));
-    assert_eq!((image.platform.as_str(), image.entrypoint()), ("windows/amd64", "fairlead.exe"));
+    assert_eq!(
+        (image.platform.as_str(), image.entrypoint()),
+        ("windows/amd64", "fairlead.exe")
+    );
     assert!(image.config.get("os.version").is_none());
 
-    // Windows wants each folder before what it holds.
-    let before =
-        ["", "LICENSE-APACHE", "LICENSE-MIT", "Windows/", "Windows/System32/", "Windows/System32/config/"];
+    // Windows wants each directory before what it holds.
+    let before = [
+        "",
+        "LICENSE-APACHE",
+        "LICENSE-MIT",
+        "Windows/",
+        "Windows/System32/",
+        "Windows/System32/config/",
+    ];
     let hives = HIVES.map(|hive| format!("Files/Windows/System32/config/{hive}"));
     let mut expected = before.map(|name| format!("Files/{name}")).to_vec();
     expected.extend(hives.iter().cloned().chain(["Files/fairlead.exe".to_owned()]));

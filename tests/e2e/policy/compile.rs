@@ -3,7 +3,7 @@
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use fairlead_lab::{ApiServer, Netns, require};
+use fairlead_testkit::{ApiServer, Netns, require};
 use serde_json::{Value, json};
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -24,13 +24,23 @@ struct Outcome {
 
 fn compile(input: &str, flags: &[&str]) -> Outcome {
     let mut command = Command::new(FAIRLEAD);
-    command.args(["compile", "--target", "hns", "-o", "json", "-f", "-"]).args(flags);
-    let mut child =
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+    command
+        .args(["compile", "--target", "hns", "-o", "json", "-f", "-"])
+        .args(flags);
+    let mut child = command
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped())
+        .spawn()
+        .unwrap();
     child.stdin.take().unwrap().write_all(input.as_bytes()).unwrap();
     let output = child.wait_with_output().unwrap();
     let result = serde_json::from_slice(&output.stdout).unwrap_or_default();
-    Outcome { code: output.status.code(), result, messages: String::from_utf8(output.stderr).unwrap() }
+    Outcome {
+        code: output.status.code(),
+        result,
+        messages: String::from_utf8(output.stderr).unwrap(),
+    }
 }
 
 fn pod(name: &str, app: &str, node: &str, status: &str) -> String {
@@ -64,7 +74,10 @@ fn every_live_pod_of_the_node_is_listed_with_its_acls() {
         {"pod": "production/db-0", "addresses": ["198.18.1.7"], "policies": []},
         {"pod": "production/web-0", "addresses": ["198.18.1.6"], "policies": founding_acls("192.0.2.4/32")},
     ]});
-    assert_eq!((outcome.code, outcome.result, &*outcome.messages), (Some(0), expected, ""));
+    assert_eq!(
+        (outcome.code, outcome.result, &*outcome.messages),
+        (Some(0), expected, "")
+    );
 }
 
 #[test]
@@ -75,7 +88,13 @@ fn with_no_pods_each_policy_is_shown_alone() {
     let endpoints = outcome.result["endpoints"].as_array().unwrap();
     let first = json!({"selectedBy": "production/allow-cidr", "addresses": [], "policies": founding_acls("192.0.2.4/32")});
     assert_eq!(endpoints[0], first);
-    assert_eq!((endpoints.len(), endpoints[1]["policies"].as_array().unwrap().len()), (2, 1));
+    assert_eq!(
+        (
+            endpoints.len(),
+            endpoints[1]["policies"].as_array().unwrap().len()
+        ),
+        (2, 1)
+    );
 }
 
 #[test]
@@ -90,13 +109,32 @@ fn an_unknown_node_address_never_becomes_an_allow_for_anyone() {
 
 #[test]
 fn the_node_is_chosen_only_where_there_is_no_doubt() {
-    let (here, there, nowhere) =
-        (pod("a", "web", "n1", ""), pod("b", "web", "n2", ""), pod("c", "web", "", ""));
-    assert_eq!(compile(&format!("{here}{nowhere}"), &[]).result["endpoints"].as_array().unwrap().len(), 1);
-    assert_eq!(compile(&nowhere, &[]).result["endpoints"][0]["pod"], "production/c");
-    for (flags, cause) in [(&[][..], "several nodes (n1, n2)"), (&["--node", "n3"], "no node \"n3\"")] {
+    let (here, there, nowhere) = (
+        pod("a", "web", "n1", ""),
+        pod("b", "web", "n2", ""),
+        pod("c", "web", "", ""),
+    );
+    assert_eq!(
+        compile(&format!("{here}{nowhere}"), &[]).result["endpoints"]
+            .as_array()
+            .unwrap()
+            .len(),
+        1
+    );
+    assert_eq!(
+        compile(&nowhere, &[]).result["endpoints"][0]["pod"],
+        "production/c"
+    );
+    for (flags, cause) in [
+        (&[][..], "several nodes (n1, n2)"),
+        (&["--node", "n3"], "no node \"n3\""),
+    ] {
         let outcome = compile(&format!("{here}{there}"), flags);
-        assert!(outcome.code == Some(2) && outcome.messages.contains(cause), "{}", outcome.messages);
+        assert!(
+            outcome.code == Some(2) && outcome.messages.contains(cause),
+            "{}",
+            outcome.messages
+        );
     }
 }
 
@@ -105,7 +143,10 @@ fn a_faulty_policy_is_an_error_that_names_its_place() {
     let outcome = compile(&ALLOW_CIDR.replace("/16", "/61"), &[]);
     let message = "error: standard input:7: NetworkPolicy production/allow-cidr: spec.ingress[0].from[0].ipBlock.cidr: \
                    \"192.168.0.0/61\" needs a prefix length from 0 to 32\n";
-    assert_eq!((outcome.code, outcome.result, &*outcome.messages), (Some(2), Value::Null, message));
+    assert_eq!(
+        (outcome.code, outcome.result, &*outcome.messages),
+        (Some(2), Value::Null, message)
+    );
 }
 
 #[test]
@@ -116,7 +157,9 @@ fn a_cluster_compiles_as_its_manifests_do() {
     api.apply_yaml(ALLOW_CIDR);
     api.apply_yaml(&pod("web-0", "web", "n1", "podIP: 198.18.1.6, hostIP: 192.0.2.4"));
     let mut command = netns.command(FAIRLEAD);
-    command.args(["compile", "--target", "hns", "-o", "json"]).env("KUBECONFIG", api.kubeconfig());
+    command
+        .args(["compile", "--target", "hns", "-o", "json"])
+        .env("KUBECONFIG", api.kubeconfig());
     let result: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
     assert_eq!(result["endpoints"][0]["policies"], founding_acls("192.0.2.4/32"));
 }

@@ -9,18 +9,21 @@ use std::net::Ipv4Addr;
 use std::ops::RangeInclusive;
 use std::path::Path;
 
-use fairlead_lab::{require, upstream_data};
+use fairlead_manifests::{Reader, Snapshot};
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_model::policy::Peer;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
-use fairlead_policy::{Cluster, Connection, Party, evaluate};
-use fairlead_source::manifests::{self, Reader, Snapshot};
+use fairlead_policy_engine::{Cluster, Connection, TrafficPeer, evaluate};
+use fairlead_testkit::{require, upstream_data};
 use serde_json::{Value, json};
 
 #[test]
 fn the_evaluator_agrees_with_all_40_published_results() {
     let root = require!(upstream_data("policy/connectivity"));
-    let cases: Vec<_> = fs::read_dir(root).unwrap().map(|entry| entry.unwrap().path()).collect();
+    let cases: Vec<_> = fs::read_dir(root)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .collect();
     assert_eq!(cases.len(), 40);
     cases.iter().for_each(|case| check(case));
 }
@@ -36,20 +39,35 @@ struct Expected {
 }
 
 fn check(case: &Path) {
-    let snapshot = manifests::load(&[case.join("manifests")]).unwrap();
+    let snapshot = fairlead_manifests::load(&[case.join("manifests")]).unwrap();
     let workloads = workloads(&case.join("manifests"), &snapshot);
     let expected = expected(&fs::read_to_string(case.join("expected.txt")).unwrap());
-    let mentioned =
-        expected.between.keys().flat_map(|(a, b)| [a, b]).chain(expected.outside.keys().map(|(w, _)| w));
+    let mentioned = expected
+        .between
+        .keys()
+        .flat_map(|(a, b)| [a, b])
+        .chain(expected.outside.keys().map(|(w, _)| w));
     for name in mentioned {
-        assert!(workloads.contains_key(name), "{}: no workload {name}", case.display());
+        assert!(
+            workloads.contains_key(name),
+            "{}: no workload {name}",
+            case.display()
+        );
     }
 
     let cluster = Cluster::new(&snapshot.namespaces, &snapshot.policies);
     let (services, addresses) = edges(&snapshot, &workloads, &expected);
     let compare = |from, to, ports: Option<&Ports>, label: &dyn Fn() -> String| {
         for &(protocol, port) in &services {
-            let verdict = evaluate(&cluster, &Connection { from, to, protocol, port });
+            let verdict = evaluate(
+                &cluster,
+                &Connection {
+                    from,
+                    to,
+                    protocol,
+                    port,
+                },
+            );
             let wanted = ports.is_some_and(|ports| ports.contains(protocol, port));
             assert_eq!(
                 verdict.allowed(),
@@ -61,20 +79,34 @@ fn check(case: &Path) {
         }
     };
     for (name, pod) in &workloads {
-        let party = Party::Pod(pod, None);
+        let party = TrafficPeer::Pod(pod, None);
         for (other_name, other) in workloads.iter().filter(|(other, _)| *other != name) {
             let ports = expected.between.get(&(name.clone(), other_name.clone()));
-            compare(party, Party::Pod(other, None), ports, &|| format!("{name} => {other_name}"));
+            compare(party, TrafficPeer::Pod(other, None), ports, &|| {
+                format!("{name} => {other_name}")
+            });
         }
         for outbound in [true, false] {
-            let ranges = expected.outside.get(&(name.clone(), outbound)).map_or(&[][..], Vec::as_slice);
+            let ranges = expected
+                .outside
+                .get(&(name.clone(), outbound))
+                .map_or(&[][..], Vec::as_slice);
             // Where no policy isolates the workload, the address plays no part and a few will do.
             let is_isolated = snapshot.policies.iter().any(|policy| policy.selects(pod));
             for &address in addresses.iter().take(if is_isolated { usize::MAX } else { 3 }) {
-                let ports = ranges.iter().find(|(range, _)| range.contains(&address)).map(|(_, ports)| ports);
-                let outside = Party::Outside(Ipv4Addr::from(address).into());
-                let (from, to) = if outbound { (party, outside) } else { (outside, party) };
-                compare(from, to, ports, &|| format!("{name}, outbound {outbound}, {outside:?}"));
+                let ports = ranges
+                    .iter()
+                    .find(|(range, _)| range.contains(&address))
+                    .map(|(_, ports)| ports);
+                let outside = TrafficPeer::Outside(Ipv4Addr::from(address).into());
+                let (from, to) = if outbound {
+                    (party, outside)
+                } else {
+                    (outside, party)
+                };
+                compare(from, to, ports, &|| {
+                    format!("{name}, outbound {outbound}, {outside:?}")
+                });
             }
         }
     }
@@ -87,55 +119,80 @@ fn edges(
     expected: &Expected,
 ) -> (Vec<(Protocol, u16)>, Vec<u32>) {
     let rules = || {
-        snapshot.policies.iter().flat_map(|p| p.rules.iter()).flat_map(|(_, rules)| rules.iter().flatten())
+        snapshot
+            .policies
+            .iter()
+            .flat_map(|p| p.rules.iter())
+            .flat_map(|(_, rules)| rules.iter().flatten())
     };
     let outside = || expected.outside.values().flatten();
     let mut ranges = Vec::from_iter(Protocol::ALL.map(|protocol| (protocol, PortSet::EVERY_PORT)));
-    for ports in
-        rules().map(|rule| &rule.ports).chain(expected.between.values()).chain(outside().map(|(_, p)| p))
+    for ports in rules()
+        .map(|rule| &rule.ports)
+        .chain(expected.between.values())
+        .chain(outside().map(|(_, p)| p))
     {
         if let Ports::Only(protocols) = ports {
             ranges.extend(
-                protocols.iter().flat_map(|(protocol, set)| set.ranges().map(|range| (*protocol, range))),
+                protocols
+                    .iter()
+                    .flat_map(|(protocol, set)| set.ranges().map(|range| (*protocol, range))),
             );
         }
     }
     for name in rules().flat_map(|rule| &rule.named_ports) {
         ranges.extend(
-            pods.values().flat_map(|pod| pod.port_numbers(name)).map(|port| (name.protocol, port..=port)),
+            pods.values()
+                .flat_map(|pod| pod.port_numbers(name))
+                .map(|port| (name.protocol, port..=port)),
         );
     }
-    let services =
-        ranges.iter().flat_map(|(p, range)| [(*p, *range.start()), (*p, range.end().saturating_add(1))]);
+    let services = ranges
+        .iter()
+        .flat_map(|(p, range)| [(*p, *range.start()), (*p, range.end().saturating_add(1))]);
 
-    let mut spans: Vec<_> = outside().map(|(range, _)| range.clone()).chain([0..=u32::MAX]).collect();
+    let mut spans: Vec<_> = outside()
+        .map(|(range, _)| range.clone())
+        .chain([0..=u32::MAX])
+        .collect();
     for peer in rules().flat_map(|rule| rule.peers.iter().flatten()) {
         if let Peer::Block(block) = peer {
             let number =
                 |address: std::net::IpAddr| address.to_string().parse::<Ipv4Addr>().ok().map(u32::from);
             spans.extend(
-                block.cidrs().filter_map(|cidr| Some(number(cidr.network())?..=number(cidr.broadcast())?)),
+                block
+                    .cidrs()
+                    .filter_map(|cidr| Some(number(cidr.network())?..=number(cidr.broadcast())?)),
             );
         }
     }
-    let addresses = spans.iter().flat_map(|span| [*span.start(), span.end().saturating_add(1)]);
-    (Vec::from_iter(BTreeSet::from_iter(services)), Vec::from_iter(BTreeSet::from_iter(addresses)))
+    let addresses = spans
+        .iter()
+        .flat_map(|span| [*span.start(), span.end().saturating_add(1)]);
+    (
+        Vec::from_iter(BTreeSet::from_iter(services)),
+        Vec::from_iter(BTreeSet::from_iter(addresses)),
+    )
 }
 
 /// One pod for each of the analyser's peers, by the name that it prints.
 fn workloads(folder: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
-    let texts = fs::read_dir(folder).unwrap().map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
+    let texts = fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
     let parse = |text: String| {
         serde_json::from_str(&text)
             .map(|value| vec![value])
             .unwrap_or_else(|_| serde_saphyr::from_str_multiple(&text).unwrap())
     };
-    let objects =
-        texts.flat_map(parse).flat_map(|doc: Value| doc["items"].as_array().cloned().unwrap_or(vec![doc]));
+    let objects = texts
+        .flat_map(parse)
+        .flat_map(|doc: Value| doc["items"].as_array().cloned().unwrap_or(vec![doc]));
     let mut workloads = BTreeMap::new();
     for object in objects {
-        let (metadata, text) =
-            (&object["metadata"], |value: &Value| value.as_str().unwrap_or_default().to_owned());
+        let (metadata, text) = (&object["metadata"], |value: &Value| {
+            value.as_str().unwrap_or_default().to_owned()
+        });
         let namespace = metadata["namespace"].as_str().unwrap_or("default");
         let (name, kind, pod) = if object["kind"] == "Deployment" {
             let mut pod = object["spec"]["template"].clone();
@@ -144,13 +201,20 @@ fn workloads(folder: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
                 (metadata["name"].clone(), json!(namespace));
             let mut reader = Reader::default();
             reader.read_text("template", &pod.to_string());
-            (text(&metadata["name"]), text(&object["kind"]), reader.finish().unwrap().pods.remove(0))
+            (
+                text(&metadata["name"]),
+                text(&object["kind"]),
+                reader.finish().unwrap().pods.remove(0),
+            )
         } else if object["spec"]["containers"].is_array() {
             let is_it =
                 |pod: &&Pod| &*pod.name.namespace == namespace && *pod.name.name == text(&metadata["name"]);
             let mut owners = metadata["ownerReferences"].as_array().into_iter().flatten();
             let owner = owners.find(|owner| owner["controller"] == true && owner["kind"] != "Node");
-            let kind = owner.and_then(|owner| owner["kind"].as_str()).unwrap_or("Pod").to_owned();
+            let kind = owner
+                .and_then(|owner| owner["kind"].as_str())
+                .unwrap_or("Pod")
+                .to_owned();
             (
                 text(&owner.unwrap_or(metadata)["name"]),
                 kind,
@@ -159,7 +223,11 @@ fn workloads(folder: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
         } else {
             continue;
         };
-        let pod = Pod { host_network: false, lifecycle: Lifecycle::Active, ..pod };
+        let pod = Pod {
+            host_network: false,
+            lifecycle: Lifecycle::Active,
+            ..pod
+        };
         workloads.insert(format!("{namespace}/{name}[{kind}]"), pod);
     }
     workloads
@@ -175,8 +243,16 @@ fn expected(text: &str) -> Expected {
         let (pair, connections) = line.split_once(" : ").unwrap();
         let ((from, to), ports) = (pair.split_once(" => ").unwrap(), ports(connections));
         match (range(from), range(to)) {
-            (Some(range), _) => expected.outside.entry((to.into(), false)).or_default().push((range, ports)),
-            (_, Some(range)) => expected.outside.entry((from.into(), true)).or_default().push((range, ports)),
+            (Some(range), _) => expected
+                .outside
+                .entry((to.into(), false))
+                .or_default()
+                .push((range, ports)),
+            (_, Some(range)) => expected
+                .outside
+                .entry((from.into(), true))
+                .or_default()
+                .push((range, ports)),
             _ => drop(expected.between.insert((from.into(), to.into()), ports)),
         }
     }
@@ -192,7 +268,10 @@ fn ports(text: &str) -> Ports {
         if let Some((name, range)) = item.split_once(' ') {
             (protocol, item) = (name.parse().unwrap(), range);
         }
-        item.parse::<PortSet>().unwrap().ranges().for_each(|range| ports.insert(protocol, range));
+        item.parse::<PortSet>()
+            .unwrap()
+            .ranges()
+            .for_each(|range| ports.insert(protocol, range));
     }
     ports
 }

@@ -42,18 +42,29 @@ fn explain() {
 fn explain_gives_its_reasons_as_json() {
     let answer = run("explain -f shop --from shop/deploy/web --to shop/db-0 --port 7000 -o json").json();
     assert_eq!(
-        (&answer["allowed"], &answer["egress"]["allowed"], &answer["ingress"]["allowed"]),
+        (
+            &answer["allowed"],
+            &answer["egress"]["allowed"],
+            &answer["ingress"]["allowed"]
+        ),
         (&json!(false), &json!(true), &json!(false))
     );
     let rule = json!({"policy": "shop/deny-all", "rule": "spec.egress[1]", "file": "shop/policies.yaml", "line": 10});
     assert_eq!(answer["egress"]["allowedBy"], json!([rule]));
-    assert_eq!(answer["ingress"]["nearestMiss"]["message"], "right peer, but only TCP 5432");
+    assert_eq!(
+        answer["ingress"]["nearestMiss"]["message"],
+        "right peer, but only TCP 5432"
+    );
 }
 
 #[test]
 fn matrix() {
     assert_snapshot!(transcript(
-        &["matrix -f shop", "matrix -f shop -o mermaid", "matrix -f shop -n other"],
+        &[
+            "matrix -f shop",
+            "matrix -f shop -o mermaid",
+            "matrix -f shop -n other"
+        ],
         ""
     ));
     let matrix = run("matrix -f shop -o json").json();
@@ -67,7 +78,10 @@ fn matrix() {
         connections
             .contains(&json!({"from": db, "to": {"cidrs": ["203.0.113.53/32"]}, "ports": {"UDP": ["53"]}}))
     );
-    assert_eq!(matrix["replicas"], json!([{"from": db, "to": db, "ports": {"TCP": ["7000-7010"]}}]));
+    assert_eq!(
+        matrix["replicas"],
+        json!([{"from": db, "to": db, "ports": {"TCP": ["7000-7010"]}}])
+    );
     let open = run("matrix -f shop/app.yaml -o json").json();
     assert_eq!(
         open["connections"][0]["ports"],
@@ -102,13 +116,21 @@ fn diff() {
 #[test]
 fn check() {
     assert_snapshot!(transcript(
-        &["check -f mistakes.yaml", "check -f shop --strict", "check -f absent.yaml"],
+        &[
+            "check -f mistakes.yaml",
+            "check -f shop --strict",
+            "check -f absent.yaml"
+        ],
         ""
     ));
-    let only_warnings =
-        fixture("mistakes.yaml").replace("Old_Name", "old").replace("endPort: 85", "endPort: 95");
+    let only_warnings = fixture("mistakes.yaml")
+        .replace("Old_Name", "old")
+        .replace("endPort: 85", "endPort: 95");
     assert_eq!(
-        (run_on("check -f -", &only_warnings).code, run_on("check -f - --strict", &only_warnings).code),
+        (
+            run_on("check -f -", &only_warnings).code,
+            run_on("check -f - --strict", &only_warnings).code
+        ),
         (0, 1)
     );
 }
@@ -128,8 +150,18 @@ fn check_is_quiet_once_a_mistake_is_mended() {
     let konnectivity = "- from: [{namespaceSelector: {}, podSelector: {matchLabels: {app: konnectivity-agent}}}]\n      ports: [{port: 9443}]";
     for (code, flags, from, to) in [
         ("no-dns", " --allow-to-node 53/udp", "", ""),
-        ("no-dns", "", "Egress]\n", "Egress]\n  egress: [{ports: [{port: 53, protocol: UDP}]}]\n"),
-        ("webhook-cut-off", "", "- form: [{podSelector: {}}]\n      ports: [{port: 8080}]", konnectivity),
+        (
+            "no-dns",
+            "",
+            "Egress]\n",
+            "Egress]\n  egress: [{ports: [{port: 53, protocol: UDP}]}]\n",
+        ),
+        (
+            "webhook-cut-off",
+            "",
+            "- form: [{podSelector: {}}]\n      ports: [{port: 8080}]",
+            konnectivity,
+        ),
         ("ignored-by-npm", "", ", except: [192.0.2.128/25]", ""),
         ("acl-churn", "", "os: windows", "os: linux"),
     ] {
@@ -155,21 +187,30 @@ fn names_stay_plain_text() {
     ] {
         let out = run_on(command, input.replace("  nodeName: n1\n", "")).out;
         let lines: Vec<_> = out.lines().filter(|line| line.contains("31m")).collect();
-        assert!(!lines.is_empty() && !out.contains(['\u{1b}', '\u{202e}']), "{command}: {out}");
-        assert!(lines.iter().all(|line| !line.contains(|c| forbidden.contains(c))), "{command}: {out}");
+        assert!(
+            !lines.is_empty() && !out.contains(['\u{1b}', '\u{202e}']),
+            "{command}: {out}"
+        );
+        assert!(
+            lines.iter().all(|line| !line.contains(|c| forbidden.contains(c))),
+            "{command}: {out}"
+        );
     }
 }
 
 fn in_terminal(command: &str) -> String {
     let mut script = Command::new("script");
-    script.args(["--quiet", "--command", command]).env("FAIRLEAD", FAIRLEAD).env("TERM", "xterm");
+    script
+        .args(["--quiet", "--command", command])
+        .env("FAIRLEAD", FAIRLEAD)
+        .env("TERM", "xterm");
     script.env_remove("NO_COLOR").env_remove("CI");
     Outcome::of(script, "/dev/null", b"").out
 }
 
 #[test]
 fn colour_is_for_terminals_and_yields_to_no_color() {
-    fairlead_lab::require!(fairlead_lab::tool("script"));
+    fairlead_testkit::require!(fairlead_testkit::tool("script"));
     assert!(in_terminal(r#""$FAIRLEAD" check -f mistakes.yaml"#).contains('\u{1b}'));
     let plain = in_terminal(r#"NO_COLOR=1 "$FAIRLEAD" check -f mistakes.yaml"#);
     assert!(plain.contains("error[") && !plain.contains('\u{1b}'));
@@ -178,7 +219,7 @@ fn colour_is_for_terminals_and_yields_to_no_color() {
 
 #[test]
 fn a_slow_read_shows_progress_on_a_terminal_only() {
-    fairlead_lab::require!(fairlead_lab::tool("script"));
+    fairlead_testkit::require!(fairlead_testkit::tool("script"));
     let slow = r#"(sleep 4; cat mistakes.yaml) | "$FAIRLEAD" check -f -"#;
     assert!(in_terminal(slow).contains("Reading the manifests"));
     let piped = in_terminal(&format!("{slow} 2>&1 | cat"));
@@ -187,13 +228,17 @@ fn a_slow_read_shows_progress_on_a_terminal_only() {
 
 #[test]
 fn a_closed_pipe_is_no_error() {
-    for arguments in ["completions bash", "matrix -f examples", "matrix -f examples -o json"] {
+    for arguments in [
+        "completions bash",
+        "matrix -f examples",
+        "matrix -f examples -o json",
+    ] {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         let mut command = Command::new(FAIRLEAD);
         command
             .args(arguments.split(' '))
-            .current_dir(fairlead_lab::checkout())
+            .current_dir(fairlead_testkit::checkout())
             .stdout(writer)
             .stderr(Stdio::piped());
         let output = command.output().unwrap();
@@ -208,10 +253,15 @@ fn a_closed_pipe_is_no_error() {
 #[test]
 fn every_command_has_an_example_and_a_completion() {
     let (help, completions) = (run("--help").out, run("completions zsh").out);
-    let listed =
-        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
-    let commands: Vec<_> =
-        listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help").collect();
+    let listed = help
+        .lines()
+        .skip_while(|line| *line != "Commands:")
+        .skip(1)
+        .take_while(|line| !line.is_empty());
+    let commands: Vec<_> = listed
+        .filter_map(|line| line.split_whitespace().next())
+        .filter(|name| *name != "help")
+        .collect();
     assert!(commands.len() >= 8);
     for command in commands {
         let help = run(&format!("{command} --help")).out;

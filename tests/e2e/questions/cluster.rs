@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fairlead_lab::{ApiServer, Netns, require};
+use fairlead_testkit::{ApiServer, Netns, require};
 use serde_json::{Value, json};
 
 use super::{FAIRLEAD, Outcome, fixture};
@@ -40,14 +40,31 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
         Outcome::of(command, arguments, input.as_bytes())
     };
 
-    let allowed = run("explain --context shop --from web-0 --to deploy/db --port 5432", "");
-    assert!(allowed.code == 0 && allowed.out.contains("shop/db spec.ingress[0]\n"), "{allowed:?}");
-    let refusals: Vec<_> = allowed.err.lines().filter(|line| line.contains("you may not list")).collect();
+    let allowed = run(
+        "explain --context shop --from web-0 --to deploy/db --port 5432",
+        "",
+    );
+    assert!(
+        allowed.code == 0 && allowed.out.contains("shop/db spec.ingress[0]\n"),
+        "{allowed:?}"
+    );
+    let refusals: Vec<_> = allowed
+        .err
+        .lines()
+        .filter(|line| line.contains("you may not list"))
+        .collect();
     assert!(
         matches!(refusals[..], [one] if one.contains(" services,") && one.contains(" jobs,")),
         "{allowed:?}"
     );
-    assert_eq!(run("explain --context shop -n default --from web-0 --to deploy/db --port 5432", "").code, 2);
+    assert_eq!(
+        run(
+            "explain --context shop -n default --from web-0 --to deploy/db --port 5432",
+            ""
+        )
+        .code,
+        2
+    );
     assert!(run("matrix --context other", "").err.contains("other"));
 
     let wider = "{apiVersion: networking.k8s.io/v1, kind: NetworkPolicy, metadata: {name: db},
@@ -67,10 +84,19 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
     );
 
     // A template takes effect only if it differs from the cluster's, and then its pods are the new ones.
-    assert_eq!(run("diff cluster cluster+- --context shop", &deployment.to_string()).code, 0);
+    assert_eq!(
+        run("diff cluster cluster+- --context shop", &deployment.to_string()).code,
+        0
+    );
     deployment["spec"]["template"]["metadata"]["labels"]["app"] = json!("database");
-    let relabelled = run("diff cluster cluster+- --context shop --fail-on closed", &deployment.to_string());
-    assert!(relabelled.code == 1 && relabelled.out.contains("TCP 5432"), "{relabelled:?}");
+    let relabelled = run(
+        "diff cluster cluster+- --context shop --fail-on closed",
+        &deployment.to_string(),
+    );
+    assert!(
+        relabelled.code == 1 && relabelled.out.contains("TCP 5432"),
+        "{relabelled:?}"
+    );
 
     // Applying a file keeps the labels that no apply had set, and all else of a running pod.
     let applied = json!({"metadata": {"labels": {"tier": "gold"}}}).to_string();
@@ -81,19 +107,49 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
     let opens = |peer: Value, beside: &Value| {
         let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": {"name": "more"},
             "spec": {"ingress": [{"from": [peer], "ports": [{"port": 22}]}]}});
-        let change =
-            run("diff cluster cluster+- --context shop -o json", &format!("{policy}{beside}")).json();
-        change["opened"].as_array().unwrap().iter().filter(|row| row["from"]["workload"].is_string()).count()
+        let change = run(
+            "diff cluster cluster+- --context shop -o json",
+            &format!("{policy}{beside}"),
+        )
+        .json();
+        change["opened"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter(|row| row["from"]["workload"].is_string())
+            .count()
     };
-    assert_eq!(opens(json!({"namespaceSelector": {"matchLabels": {"team": "x"}}}), &namespace), 3);
-    assert_eq!(opens(json!({"namespaceSelector": {"matchLabels": {"tier": "gold"}}}), &namespace), 0);
-    assert_eq!(opens(json!({"podSelector": {"matchLabels": {"app": "web"}}}), &web), 1);
+    assert_eq!(
+        opens(
+            json!({"namespaceSelector": {"matchLabels": {"team": "x"}}}),
+            &namespace
+        ),
+        3
+    );
+    assert_eq!(
+        opens(
+            json!({"namespaceSelector": {"matchLabels": {"tier": "gold"}}}),
+            &namespace
+        ),
+        0
+    );
+    assert_eq!(
+        opens(json!({"podSelector": {"matchLabels": {"app": "web"}}}), &web),
+        1
+    );
     assert_eq!(opens(json!({"ipBlock": {"cidr": "198.18.0.5/32"}}), &web), 1);
-    assert_eq!(opens(json!({"ipBlock": {"cidr": "198.18.0.6/32"}}), &deployment), 2);
+    assert_eq!(
+        opens(json!({"ipBlock": {"cidr": "198.18.0.6/32"}}), &deployment),
+        2
+    );
 
     let findings = run("check --context shop -o json", "").json()["findings"].take();
     assert!(
-        findings.as_array().unwrap().iter().any(|found| found["object"] == "NetworkPolicy shop/standby"),
+        findings
+            .as_array()
+            .unwrap()
+            .iter()
+            .any(|found| found["object"] == "NetworkPolicy shop/standby"),
         "{findings}"
     );
 }

@@ -9,7 +9,12 @@ fn object(api_version: &str, kind: &str, name: &str, spec: Value) -> Value {
 }
 
 fn workload(kind: &str, name: &str) -> Value {
-    object("apps/v1", kind, name, json!({"replicas": 3, "template": {"metadata": {"labels": {"app": name}}}}))
+    object(
+        "apps/v1",
+        kind,
+        name,
+        json!({"replicas": 3, "template": {"metadata": {"labels": {"app": name}}}}),
+    )
 }
 
 fn policy(spec: Value) -> Value {
@@ -17,7 +22,10 @@ fn policy(spec: Value) -> Value {
 }
 
 fn ask(arguments: &str, objects: &[&Value]) -> Outcome {
-    run_on(arguments, json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string())
+    run_on(
+        arguments,
+        json!({"apiVersion": "v1", "kind": "List", "items": objects}).to_string(),
+    )
 }
 
 fn findings(objects: &[&Value]) -> Vec<String> {
@@ -29,9 +37,15 @@ fn findings(objects: &[&Value]) -> Vec<String> {
 #[test]
 fn diff_sees_a_change_for_one_more_of_a_workloads_pods() {
     // db-1 already takes connections from backup, and db-0 does not.
-    let wider = fixture("shop/policies.yaml")
-        .replace("statefulset.kubernetes.io/pod-name: db-1", "statefulset.kubernetes.io/pod-name: db-0");
-    let change = run_on("diff shop - -o json", format!("{}---\n{wider}", fixture("shop/app.yaml"))).json();
+    let wider = fixture("shop/policies.yaml").replace(
+        "statefulset.kubernetes.io/pod-name: db-1",
+        "statefulset.kubernetes.io/pod-name: db-0",
+    );
+    let change = run_on(
+        "diff shop - -o json",
+        format!("{}---\n{wider}", fixture("shop/app.yaml")),
+    )
+    .json();
     let moved = json!([{"from": {"workload": "shop/backup", "kind": "CronJob"},
         "to": {"workload": "shop/db", "kind": "StatefulSet"}, "ports": {"TCP": ["5432"]}}]);
     assert_eq!((&change["opened"], &change["closed"]), (&moved, &moved));
@@ -39,14 +53,27 @@ fn diff_sees_a_change_for_one_more_of_a_workloads_pods() {
 
 #[test]
 fn replicas_are_not_exempt_from_each_other_as_a_pod_is_from_itself() {
-    let (web, db, deny) = (workload("Deployment", "web"), workload("StatefulSet", "db"), policy(json!({})));
-    let service =
-        object("v1", "Service", "web", json!({"selector": {"app": "web"}, "ports": [{"port": 80}]}));
-    for (from, to, code) in
-        [("deploy/web", "deploy/web", 1), ("deploy/web", "svc/web", 1), ("db", "db", 1), ("db-0", "db-0", 0)]
-    {
-        let answer =
-            ask(&format!("explain -f - --from {from} --to {to} --port 80"), &[&web, &db, &service, &deny]);
+    let (web, db, deny) = (
+        workload("Deployment", "web"),
+        workload("StatefulSet", "db"),
+        policy(json!({})),
+    );
+    let service = object(
+        "v1",
+        "Service",
+        "web",
+        json!({"selector": {"app": "web"}, "ports": [{"port": 80}]}),
+    );
+    for (from, to, code) in [
+        ("deploy/web", "deploy/web", 1),
+        ("deploy/web", "svc/web", 1),
+        ("db", "db", 1),
+        ("db-0", "db-0", 0),
+    ] {
+        let answer = ask(
+            &format!("explain -f - --from {from} --to {to} --port 80"),
+            &[&web, &db, &service, &deny],
+        );
         assert_eq!(answer.code, code, "{answer:?}");
     }
 }
@@ -54,13 +81,19 @@ fn replicas_are_not_exempt_from_each_other_as_a_pod_is_from_itself() {
 #[test]
 fn a_template_lies_in_blocks_only_if_they_hold_every_address() {
     for (cidrs, code) in [(&["0.0.0.0/0", "::/0"][..], 0), (&["198.18.0.0/15", "::/0"], 1)] {
-        let from: Vec<_> = cidrs.iter().map(|cidr| json!({"ipBlock": {"cidr": cidr}})).collect();
+        let from: Vec<_> = cidrs
+            .iter()
+            .map(|cidr| json!({"ipBlock": {"cidr": cidr}}))
+            .collect();
         let objects = [
             workload("Deployment", "web"),
             workload("Deployment", "db"),
             policy(json!({"ingress": [{"from": from}]})),
         ];
-        assert_eq!(ask("explain -f - --from web --to db --port 80", &objects.each_ref()).code, code);
+        assert_eq!(
+            ask("explain -f - --from web --to db --port 80", &objects.each_ref()).code,
+            code
+        );
     }
 }
 
@@ -72,11 +105,19 @@ fn a_service_is_reached_only_in_its_own_address_families() {
     };
     let ipv4_only = policy(json!({"ingress": [{"from": [{"ipBlock": {"cidr": "198.18.0.0/16"}}]}]}));
     let (single, dual) = (json!(["198.19.0.1"]), json!(["198.19.0.1", "2001:db8:1::1"]));
-    for (addresses, to, code) in
-        [(&single, "svc/db", 0), (&dual, "198.19.0.1", 0), (&dual, "2001:db8:1::1", 1), (&dual, "svc/db", 1)]
-    {
+    for (addresses, to, code) in [
+        (&single, "svc/db", 0),
+        (&dual, "198.19.0.1", 0),
+        (&dual, "2001:db8:1::1", 1),
+        (&dual, "svc/db", 1),
+    ] {
         let spec = json!({"selector": {"app": "db"}, "clusterIPs": addresses, "ports": [{"port": 80}]});
-        let objects = [&pod("web", 1), &pod("db", 2), &object("v1", "Service", "db", spec), &ipv4_only];
+        let objects = [
+            &pod("web", 1),
+            &pod("db", 2),
+            &object("v1", "Service", "db", spec),
+            &ipv4_only,
+        ];
         assert_eq!(
             ask(&format!("explain -f - --from web --to {to}"), &objects).code,
             code,
@@ -89,13 +130,26 @@ fn a_service_is_reached_only_in_its_own_address_families() {
 fn a_rule_for_all_ports_gives_dns_only_if_its_peers_could_serve_it() {
     for (peer, has_dns) in [
         (json!({"podSelector": {}}), false),
-        (json!({"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": "web"}}}), false),
+        (
+            json!({"namespaceSelector": {}, "podSelector": {"matchLabels": {"app": "web"}}}),
+            false,
+        ),
         (json!({"namespaceSelector": {}}), true),
-        (json!({"namespaceSelector": {"matchLabels": {"name": "kube-system"}}}), true),
+        (
+            json!({"namespaceSelector": {"matchLabels": {"name": "kube-system"}}}),
+            true,
+        ),
         (json!({"ipBlock": {"cidr": "198.18.0.0/15"}}), true),
     ] {
-        let found = findings(&[&workload("Deployment", "web"), &policy(json!({"egress": [{"to": [peer]}]}))]);
-        assert_eq!(!found.iter().any(|line| line.starts_with("no-dns")), has_dns, "{peer}");
+        let found = findings(&[
+            &workload("Deployment", "web"),
+            &policy(json!({"egress": [{"to": [peer]}]})),
+        ]);
+        assert_eq!(
+            !found.iter().any(|line| line.starts_with("no-dns")),
+            has_dns,
+            "{peer}"
+        );
     }
 }
 
@@ -111,9 +165,27 @@ fn check_reads_labels_annotations_templates_and_near_misses_of_the_kind() {
             json!({"version": 1.5}),
             "invalid metadata.labels.version: must be a string",
         ),
-        (&deny, "/metadata", "labels", json!({"a b": "c"}), "invalid metadata.labels.a b:"),
-        (&web, "/metadata", "labels", json!({"a": "b c"}), "invalid metadata.labels.a:"),
-        (&deny, "/metadata", "annotations", json!({"x": true}), "invalid metadata.annotations.x:"),
+        (
+            &deny,
+            "/metadata",
+            "labels",
+            json!({"a b": "c"}),
+            "invalid metadata.labels.a b:",
+        ),
+        (
+            &web,
+            "/metadata",
+            "labels",
+            json!({"a": "b c"}),
+            "invalid metadata.labels.a:",
+        ),
+        (
+            &deny,
+            "/metadata",
+            "annotations",
+            json!({"x": true}),
+            "invalid metadata.annotations.x:",
+        ),
         (
             &web,
             "/spec/template/metadata",
@@ -126,7 +198,10 @@ fn check_reads_labels_annotations_templates_and_near_misses_of_the_kind() {
         let mut changed = original.clone();
         changed.pointer_mut(pointer).unwrap()[key] = value;
         let found = findings(&[&changed]);
-        assert!(found.len() == 1 && found[0].starts_with(expected), "{expected}: {found:?}");
+        assert!(
+            found.len() == 1 && found[0].starts_with(expected),
+            "{expected}: {found:?}"
+        );
     }
 }
 
@@ -134,7 +209,10 @@ fn check_reads_labels_annotations_templates_and_near_misses_of_the_kind() {
 fn a_mistyped_namespace_passes_no_gate() {
     for command in ["diff shop shop/app.yaml --fail-on opened", "check -f shop"] {
         let answer = run(&format!("{command} -n shpo"));
-        assert!(answer.code == 2 && answer.err.contains("namespace shpo"), "{answer:?}");
+        assert!(
+            answer.code == 2 && answer.err.contains("namespace shpo"),
+            "{answer:?}"
+        );
     }
 }
 
@@ -142,5 +220,8 @@ fn a_mistyped_namespace_passes_no_gate() {
 fn a_job_may_leave_its_name_to_the_api_server() {
     let mut job = workload("Job", "hook");
     (job["apiVersion"], job["metadata"]) = (json!("batch/v1"), json!({"generateName": "hook-"}));
-    assert_eq!(ask("explain -f - --from job/hook --to 192.0.2.1 --port 80", &[&job]).code, 0);
+    assert_eq!(
+        ask("explain -f - --from job/hook --to 192.0.2.1 --port 80", &[&job]).code,
+        0
+    );
 }

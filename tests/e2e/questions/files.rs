@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fairlead_lab::{require, upstream_data};
+use fairlead_testkit::{require, upstream_data};
 use insta::assert_snapshot;
 use serde_json::{Value, json};
 
@@ -12,7 +12,11 @@ use super::{fixture, run, run_on};
 const MATRIX: &str = "matrix -f - -o json";
 
 fn shop() -> String {
-    format!("{}---\n{}", fixture("shop/app.yaml"), fixture("shop/policies.yaml"))
+    format!(
+        "{}---\n{}",
+        fixture("shop/app.yaml"),
+        fixture("shop/policies.yaml")
+    )
 }
 
 #[test]
@@ -20,31 +24,61 @@ fn every_form_gives_the_clean_files_result() {
     let objects: Vec<Value> = serde_saphyr::from_str_multiple(&shop()).unwrap();
     let list =
         json!({"apiVersion": "v1", "kind": "List", "metadata": {"resourceVersion": ""}, "items": objects});
-    let indented = shop().replace("\n---\n", "\n@").replace('\n', "\n  ").replace("\n  @", "\n- ");
+    let indented = shop()
+        .replace("\n---\n", "\n@")
+        .replace('\n', "\n  ")
+        .replace("\n  @", "\n- ");
     let utf16 = |bytes: fn(u16) -> [u8; 2]| {
-        format!("\u{feff}{}", shop().replace('\n', "\r\n")).encode_utf16().flat_map(bytes).collect()
+        format!("\u{feff}{}", shop().replace('\n', "\r\n"))
+            .encode_utf16()
+            .flat_map(bytes)
+            .collect()
     };
-    let anchors = shop()
-        .replace("podSelector: {matchLabels: {app: db}}\n", "podSelector: &db {matchLabels: {app: db}}\n");
+    let anchors = shop().replace(
+        "podSelector: {matchLabels: {app: db}}\n",
+        "podSelector: &db {matchLabels: {app: db}}\n",
+    );
     let forms: [(&str, Vec<u8>); 9] = [
         ("a JSON list", serde_json::to_vec_pretty(&list).unwrap()),
-        ("JSON objects in a row", objects.iter().map(Value::to_string).collect::<String>().into()),
-        ("a YAML list", format!("apiVersion: v1\nitems:\n- {indented}\nkind: List\n").into()),
+        (
+            "JSON objects in a row",
+            objects.iter().map(Value::to_string).collect::<String>().into(),
+        ),
+        (
+            "a YAML list",
+            format!("apiVersion: v1\nitems:\n- {indented}\nkind: List\n").into(),
+        ),
         (
             "Helm's output",
-            format!("---\n# Source: a.yaml\n{}", shop().replace("---\n", "---\n# Source: {{ b }}\n\n---\n"))
-                .into(),
+            format!(
+                "---\n# Source: a.yaml\n{}",
+                shop().replace("---\n", "---\n# Source: {{ b }}\n\n---\n")
+            )
+            .into(),
         ),
-        ("CRLF and a BOM", format!("\u{feff}{}", shop().replace('\n', "\r\n")).into()),
+        (
+            "CRLF and a BOM",
+            format!("\u{feff}{}", shop().replace('\n', "\r\n")).into(),
+        ),
         ("PowerShell's UTF-16", utf16(u16::to_le_bytes)),
         ("big-endian UTF-16", utf16(u16::to_be_bytes)),
         (
             "an alias",
-            anchors.replace("[{podSelector: {matchLabels: {app: db}}}]", "[{podSelector: *db}]").into(),
+            anchors
+                .replace(
+                    "[{podSelector: {matchLabels: {app: db}}}]",
+                    "[{podSelector: *db}]",
+                )
+                .into(),
         ),
         (
             "a merge key",
-            anchors.replace("[{podSelector: {matchLabels: {app: db}}}]", "[{podSelector: {<<: *db}}]").into(),
+            anchors
+                .replace(
+                    "[{podSelector: {matchLabels: {app: db}}}]",
+                    "[{podSelector: {<<: *db}}]",
+                )
+                .into(),
         ),
     ];
     let clean = run("matrix -f shop -o json");
@@ -62,8 +96,15 @@ fn deeply_nested_managed_fields_change_no_answer() {
     let others = objects.iter().map(Value::to_string).collect::<Vec<_>>();
     let faulty = r#"{"apiVersion": "v1", "kind": "Pod"}"#;
     for depth in [140, 9_990] {
-        let deep = format!("{{{namespace}[{}1{}]}}}}", r#"{"f:a": "#.repeat(depth), "}".repeat(depth));
-        let list = format!("{{\"kind\": \"List\", \"items\": [{deep},\n{}]}}", others.join(","));
+        let deep = format!(
+            "{{{namespace}[{}1{}]}}}}",
+            r#"{"f:a": "#.repeat(depth),
+            "}".repeat(depth)
+        );
+        let list = format!(
+            "{{\"kind\": \"List\", \"items\": [{deep},\n{}]}}",
+            others.join(",")
+        );
         // Block style grows with the square of the depth.
         let levels = (0..depth.min(1_000)).map(|level| format!("{}f:a:\n", " ".repeat(level + 4)));
         let block = format!(
@@ -80,7 +121,10 @@ fn deeply_nested_managed_fields_change_no_answer() {
             assert_eq!(run_on(MATRIX, &text), clean, "{form}, {depth} deep");
             if form.contains("YAML") {
                 let error = run_on(MATRIX, format!("{text}---\n{faulty}")).err;
-                assert!(error.contains(&format!(":{}: Pod", text.lines().count() + 2)), "{form}: {error}");
+                assert!(
+                    error.contains(&format!(":{}: Pod", text.lines().count() + 2)),
+                    "{form}: {error}"
+                );
             }
         }
     }
@@ -88,9 +132,19 @@ fn deeply_nested_managed_fields_change_no_answer() {
 
 #[test]
 fn a_garbled_kind_is_an_error_and_not_a_skipped_policy() {
-    for kind in ["ＮｅｔｗｏｒｋＰｏｌｉｃｙ", "CiliumNetworkPolicy.", "${POLICY_KIND}"] {
-        let outcome = run_on(MATRIX, shop().replace("kind: NetworkPolicy", &format!("kind: {kind}")));
-        assert!(outcome.code == 2 && outcome.err.contains("is not a kind"), "{outcome:?}");
+    for kind in [
+        "ＮｅｔｗｏｒｋＰｏｌｉｃｙ",
+        "CiliumNetworkPolicy.",
+        "${POLICY_KIND}",
+    ] {
+        let outcome = run_on(
+            MATRIX,
+            shop().replace("kind: NetworkPolicy", &format!("kind: {kind}")),
+        );
+        assert!(
+            outcome.code == 2 && outcome.err.contains("is not a kind"),
+            "{outcome:?}"
+        );
     }
 }
 
@@ -100,18 +154,33 @@ fn lines_are_right_in_lists_and_in_json() {
         json!({"metadata": {"name": "p"}, "spec": {"ingress": [{}, {"ports": [{"port": 80}, {"port": 0}]}]}});
     let list = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": [{"metadata": {"name": "q"}}, policy]});
     let text = serde_json::to_string_pretty(&list).unwrap();
-    for text in [text.clone(), format!("# a comment\n---\n---\nkind: ConfigMap\n---\n{text}")] {
-        let line = text.lines().position(|line| line.contains("\"port\": 0")).unwrap() + 1;
-        assert_eq!(run_on("check -f - -o json", &text).json()["findings"][0]["line"], line);
+    for text in [
+        text.clone(),
+        format!("# a comment\n---\n---\nkind: ConfigMap\n---\n{text}"),
+    ] {
+        let line = text
+            .lines()
+            .position(|line| line.contains("\"port\": 0"))
+            .unwrap()
+            + 1;
+        assert_eq!(
+            run_on("check -f - -o json", &text).json()["findings"][0]["line"],
+            line
+        );
     }
 }
 
 #[test]
 fn what_cannot_be_read_gets_its_cause_and_line() {
-    let bomb: String = (1..30).map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1)).collect();
+    let bomb: String = (1..30)
+        .map(|n| format!("a{n}: &a{n} [*a{0}, *a{0}, *a{0}]\n", n - 1))
+        .collect();
     let inputs = [
         shop().replace("{name: db, namespace: shop}", "\n  name: {{ .Release.Name }}-db"),
-        shop().replace("  replicas: 2\n", "  {{- if .Values.ha }}\n  replicas: 2\n  {{- end }}\n"),
+        shop().replace(
+            "  replicas: 2\n",
+            "  {{- if .Values.ha }}\n  replicas: 2\n  {{- end }}\n",
+        ),
         shop().replace("203.0.113.53/32", "'${DNS}/32'"),
         shop().replace("  replicas: 2", "\treplicas: 2"),
         shop().replace("kind: CronJob", "kind:\u{a0}CronJob"),
@@ -128,7 +197,9 @@ fn what_cannot_be_read_gets_its_cause_and_line() {
     let huge = tempfile::NamedTempFile::new().unwrap();
     huge.as_file().set_len(5 << 30).unwrap();
     assert!(
-        run(&format!("matrix -f {}", huge.path().display())).err.contains("larger than the limit of 4 GiB")
+        run(&format!("matrix -f {}", huge.path().display()))
+            .err
+            .contains("larger than the limit of 4 GiB")
     );
 }
 
@@ -147,25 +218,48 @@ fn matrix_finds_the_published_connections_between_workloads() {
         if texts.contains("hostNetwork") || texts.contains("Succeeded") {
             continue;
         }
-        let name = |end: &Value| Some(format!("{}[{}]", end["workload"].as_str()?, end["kind"].as_str()?));
+        let name = |end: &Value| {
+            Some(format!(
+                "{}[{}]",
+                end["workload"].as_str()?,
+                end["kind"].as_str()?
+            ))
+        };
         let line = |connection: &Value| {
             let ports = connection["ports"].as_object()?.iter().map(|(protocol, ranges)| {
                 format!(
                     "{protocol} {}",
-                    ranges.as_array().unwrap().iter().flat_map(Value::as_str).collect::<Vec<_>>().join(",")
+                    ranges
+                        .as_array()
+                        .unwrap()
+                        .iter()
+                        .flat_map(Value::as_str)
+                        .collect::<Vec<_>>()
+                        .join(",")
                 )
             });
             let ports = ports
                 .collect::<Vec<_>>()
                 .join(",")
                 .replace("SCTP 1-65535,TCP 1-65535,UDP 1-65535", "All Connections");
-            Some(format!("{} => {} : {ports}", name(&connection["from"])?, name(&connection["to"])?))
+            Some(format!(
+                "{} => {} : {ports}",
+                name(&connection["from"])?,
+                name(&connection["to"])?
+            ))
         };
         let matrix = run(&format!("matrix -o json -f {}", case.join("manifests").display())).json();
-        let found: BTreeSet<_> = matrix["connections"].as_array().unwrap().iter().filter_map(line).collect();
+        let found: BTreeSet<_> = matrix["connections"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .filter_map(line)
+            .collect();
         let published = fs::read_to_string(case.join("expected.txt")).unwrap();
-        let published =
-            published.lines().take_while(|line| !line.is_empty()).filter(|line| !line.contains("[External]"));
+        let published = published
+            .lines()
+            .take_while(|line| !line.is_empty())
+            .filter(|line| !line.contains("[External]"));
         assert_eq!(found, published.map(String::from).collect(), "{}", case.display());
         compared += 1;
     }

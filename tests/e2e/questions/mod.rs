@@ -10,7 +10,7 @@ pub mod unsupported;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use fairlead_lab::checkout;
+use fairlead_testkit::checkout;
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -24,13 +24,23 @@ struct Outcome {
 
 impl Outcome {
     fn of(mut command: Command, arguments: &str, input: &[u8]) -> Self {
-        command.args(arguments.split(' ')).current_dir(checkout().join("tests/e2e/questions"));
-        let mut child =
-            command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).spawn().unwrap();
+        command
+            .args(arguments.split(' '))
+            .current_dir(checkout().join("tests/e2e/questions"));
+        let mut child = command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped())
+            .spawn()
+            .unwrap();
         _ = child.stdin.take().unwrap().write_all(input);
         let output = child.wait_with_output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code().unwrap(), out: text(output.stdout), err: text(output.stderr) }
+        Self {
+            code: output.status.code().unwrap(),
+            out: text(output.stdout),
+            err: text(output.stderr),
+        }
     }
 
     fn json(&self) -> Value {

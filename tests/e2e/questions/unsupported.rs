@@ -4,7 +4,7 @@
 use std::fs;
 use std::path::Path;
 
-use fairlead_lab::{ApiServer, Netns, PATIENCE, require, wait_until};
+use fairlead_testkit::{ApiServer, Netns, TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::{FAIRLEAD, Outcome, run_on};
@@ -36,22 +36,41 @@ fn every_command_names_them_in_text_and_json() {
         ("crd.antrea.io", "NetworkPolicy", Some("shop")),
     ] {
         let input = format!("{APP}{}", policy(&format!("{group}/v1"), kind, "Deny"));
-        let name = format!("{kind}.{group} {}db", if namespace.is_some() { "shop/" } else { "" });
+        let name = format!(
+            "{kind}.{group} {}db",
+            if namespace.is_some() { "shop/" } else { "" }
+        );
         let expected = json!([{"group": group, "kind": kind, "namespace": namespace, "name": "db"}]);
-        for command in [EXPLAIN, "matrix", "check", "compile --target hns", "compile --target nftables"] {
+        for command in [
+            EXPLAIN,
+            "matrix",
+            "check",
+            "compile --target hns",
+            "compile --target nftables",
+        ] {
             let text = run_on(&format!("{command} -f -"), &input);
             // The rules that `compile` prints must stay loadable.
-            let shown = if command.starts_with("compile") { &text.err } else { &text.out };
+            let shown = if command.starts_with("compile") {
+                &text.err
+            } else {
+                &text.out
+            };
             assert!(text.code == 0 && shown.contains(&name), "{command}: {text:?}");
             let json = run_on(&format!("{command} -f - -o json"), &input).json();
             assert_eq!(json["unsupportedPolicies"], expected, "{command}");
         }
         let strict = run_on("check --strict -f -", &input);
-        assert!(strict.code == 1 && strict.out.contains(":5: warning[unsupported-policy]"), "{strict:?}");
+        assert!(
+            strict.code == 1 && strict.out.contains(":5: warning[unsupported-policy]"),
+            "{strict:?}"
+        );
     }
     let unrelated = format!("{APP}{}", policy("cilium.io/v2", "CiliumNode", "Deny"));
     let strict = run_on("check --strict -f - -o json", unrelated);
-    assert_eq!((strict.code, &strict.json()["unsupportedPolicies"]), (0, &json!([])));
+    assert_eq!(
+        (strict.code, &strict.json()["unsupportedPolicies"]),
+        (0, &json!([]))
+    );
 }
 
 #[test]
@@ -71,22 +90,38 @@ fn diff_fails_when_one_is_added_removed_or_edited() {
     let old_file = tempfile::NamedTempFile::new().unwrap();
     let diff = |old: &str, new: &str, options: &str| {
         fs::write(&old_file, format!("{APP}{old}")).unwrap();
-        run_on(&format!("diff {} - {options}", old_file.path().display()), format!("{APP}{new}"))
+        run_on(
+            &format!("diff {} - {options}", old_file.path().display()),
+            format!("{APP}{new}"),
+        )
     };
     let deny = cilium("Deny").to_string();
     let allow = cilium("Allow").to_string();
     for (old, new) in [("", &*deny), (&*deny, ""), (&*deny, &*allow)] {
         for (fail_on, code) in [("any", 1), ("opened", 1), ("closed", 1), ("none", 0)] {
             let outcome = diff(old, new, &format!("--fail-on {fail_on}"));
-            assert!(outcome.code == code && outcome.out.contains("may have changed"), "{outcome:?}");
+            assert!(
+                outcome.code == code && outcome.out.contains("may have changed"),
+                "{outcome:?}"
+            );
         }
-        assert_eq!(diff(old, new, "-o json").json()["changedUnsupportedPolicies"][0]["name"], "db");
-        assert!(diff(old, new, "-o markdown").out.contains("- CiliumNetworkPolicy.cilium.io shop/db\n"));
+        assert_eq!(
+            diff(old, new, "-o json").json()["changedUnsupportedPolicies"][0]["name"],
+            "db"
+        );
+        assert!(
+            diff(old, new, "-o markdown")
+                .out
+                .contains("- CiliumNetworkPolicy.cilium.io shop/db\n")
+        );
     }
     let mut annotated = cilium("Deny");
     annotated["metadata"]["annotations"] = json!({"note": "reviewed"});
     let same = diff(&deny, &annotated.to_string(), "--fail-on any");
-    assert!(same.code == 0 && same.out.contains("cilium.io shop/db"), "{same:?}");
+    assert!(
+        same.code == 0 && same.out.contains("cilium.io shop/db"),
+        "{same:?}"
+    );
 }
 
 pub fn define(api: &ApiServer, api_version: &str, kind: &str, scope: &str) {
@@ -108,9 +143,17 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
     api.create_namespace("shop", &[]);
     api.create_pod("shop/api", "n1", &[], &["198.18.0.5"]);
     api.create_pod("shop/db", "n1", &[], &["198.18.0.6"]);
-    let groups = ["", "apps", "batch", "networking.k8s.io", "admissionregistration.k8s.io"];
-    let reader =
-        api.kubeconfig_for("reader", json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["list"]}]));
+    let groups = [
+        "",
+        "apps",
+        "batch",
+        "networking.k8s.io",
+        "admissionregistration.k8s.io",
+    ];
+    let reader = api.kubeconfig_for(
+        "reader",
+        json!([{"apiGroups": groups, "resources": ["*"], "verbs": ["list"]}]),
+    );
     let admin = api.kubeconfig();
     let run = |kubeconfig: &Path, arguments: &str, input: &str| {
         let mut command = netns.command(FAIRLEAD);
@@ -120,13 +163,21 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
     let doctor = |kubeconfig: &Path| {
         let report = run(kubeconfig, "doctor -o json", "").json();
         let mut checks = report["checks"].as_array().unwrap().iter();
-        checks.find(|check| check["name"] == "policy-kinds").unwrap().clone()
+        checks
+            .find(|check| check["name"] == "policy-kinds")
+            .unwrap()
+            .clone()
     };
     // A kind that is not installed takes no right.
-    wait_until("the binding to take effect", PATIENCE, || run(&reader, "check --strict", "").code == 0);
+    wait_until("the binding to take effect", TIMEOUT, || {
+        run(&reader, "check --strict", "").code == 0
+    });
     assert_eq!(doctor(&reader)["status"], "ok");
 
-    let cluster_wide = [("v1alpha1", "AdminNetworkPolicy"), ("v1alpha2", "ClusterNetworkPolicy")];
+    let cluster_wide = [
+        ("v1alpha1", "AdminNetworkPolicy"),
+        ("v1alpha2", "ClusterNetworkPolicy"),
+    ];
     for (version, kind) in cluster_wide {
         let api_version = format!("policy.networking.k8s.io/{version}");
         define(&api, &api_version, kind, "Cluster");
@@ -138,17 +189,27 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
     deep["spec"]["deep"] = (0..150).fold(json!(1), |inner, _| json!({"a": inner}));
     api.apply(&cilium("Deny"));
     let path = "/apis/cilium.io/v2/namespaces/shop/ciliumnetworkpolicies/db";
-    assert_eq!(api.request("PATCH", path, "application/merge-patch+json", &deep).status, 200);
+    assert_eq!(
+        api.request("PATCH", path, "application/merge-patch+json", &deep)
+            .status,
+        200
+    );
 
     let expected = json!([
         {"group": "cilium.io", "kind": "CiliumNetworkPolicy", "namespace": "shop", "name": "db"},
         {"group": "policy.networking.k8s.io", "kind": "AdminNetworkPolicy", "namespace": null, "name": "db"},
         {"group": "policy.networking.k8s.io", "kind": "ClusterNetworkPolicy", "namespace": null, "name": "db"},
     ]);
-    wait_until("discovery to show them all", PATIENCE, || {
+    wait_until("discovery to show them all", TIMEOUT, || {
         run(&admin, "matrix -o json", "").json()["unsupportedPolicies"] == expected
     });
-    for command in [EXPLAIN, "check", "compile --target hns", "diff cluster cluster", "doctor"] {
+    for command in [
+        EXPLAIN,
+        "check",
+        "compile --target hns",
+        "diff cluster cluster",
+        "doctor",
+    ] {
         let json = run(&admin, &format!("{command} -o json"), "").json();
         assert_eq!(
             (&json["unsupportedPolicies"], &json["unlistedPolicyKinds"]),
@@ -156,10 +217,17 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
             "{command}"
         );
         let json = run(&reader, &format!("{command} -o json"), "").json();
-        assert_eq!(json["unlistedPolicyKinds"].as_array().unwrap().len(), 3, "{command}");
+        assert_eq!(
+            json["unlistedPolicyKinds"].as_array().unwrap().len(),
+            3,
+            "{command}"
+        );
     }
     let check = doctor(&admin);
-    assert!(check["status"] == "failure" && check.to_string().contains("cilium.io shop/db"), "{check}");
+    assert!(
+        check["status"] == "failure" && check.to_string().contains("cilium.io shop/db"),
+        "{check}"
+    );
     assert_eq!(doctor(&reader)["status"], "warning");
     for (kubeconfig, words) in [(&admin, "cilium.io shop/db"), (&reader, "cannot tell")] {
         let strict = run(kubeconfig, "check --strict", "");
@@ -167,7 +235,12 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
         assert!(run(kubeconfig, EXPLAIN, "").out.contains(words));
         assert_eq!(run(kubeconfig, "diff cluster cluster", "").code, 0);
         assert_eq!(
-            run(kubeconfig, "diff cluster cluster+- --fail-on opened", &cilium("Allow").to_string()).code,
+            run(
+                kubeconfig,
+                "diff cluster cluster+- --fail-on opened",
+                &cilium("Allow").to_string()
+            )
+            .code,
             1
         );
         assert_eq!(run(kubeconfig, "diff cluster - --fail-on opened", APP).code, 1);
@@ -178,5 +251,8 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
         api.apply(&json!({"apiVersion": version, "kind": "AdminNetworkPolicy", "metadata": {"name": format!("p{number}")}}));
     }
     let crowded = run(&admin, EXPLAIN, "").out;
-    assert!(crowded.contains("and 482 more") && crowded.contains("only the first 500"), "{crowded}");
+    assert!(
+        crowded.contains("and 482 more") && crowded.contains("only the first 500"),
+        "{crowded}"
+    );
 }

@@ -3,8 +3,8 @@
 use std::fs::{self, File};
 use std::time::Duration;
 
-use fairlead_lab::iptables::{Iptables, NODE_IP, Service, SnatNetwork, snat_rules};
-use fairlead_lab::{Agent, PATIENCE, Signal, holds_for, require, wait_until, write_then_rename};
+use fairlead_testkit::iptables::{Iptables, NODE_IP, Service, SnatNetwork, snat_rules};
+use fairlead_testkit::{Agent, Signal, TIMEOUT, holds_for, require, wait_until, write_then_rename};
 use serde_json::Value;
 
 use super::fixture::{CHAIN, JUMP, Node, chain_of, container, container_in, network_config, wanted};
@@ -25,19 +25,23 @@ fn both_subnets() -> Vec<String> {
 
 #[track_caller]
 fn wait_for_metric(agent: &Agent, selector: &str, value: f64) {
-    wait_until(&format!("{selector} to be {value}"), PATIENCE, || agent.metric(selector) == Some(value));
+    wait_until(&format!("{selector} to be {value}"), TIMEOUT, || {
+        agent.metric(selector) == Some(value)
+    });
 }
 
 #[track_caller]
 fn wait_for_rules(node: &Node, rules: &[String]) {
-    wait_until(&format!("the rules {rules:?}"), PATIENCE, || node.active.rules(CHAIN) == rules);
+    wait_until(&format!("the rules {rules:?}"), TIMEOUT, || {
+        node.active.rules(CHAIN) == rules
+    });
 }
 
 /// The agent's first write is announced to it too, and causes a second check.
 #[track_caller]
 fn idle_agent(node: &Node) -> Agent {
     let agent = node.ready_agent();
-    wait_until("the echo of the first write", PATIENCE, || {
+    wait_until("the echo of the first write", TIMEOUT, || {
         agent.metric("fairlead_snat_checks_total") >= Some(2.0)
     });
     agent
@@ -45,7 +49,7 @@ fn idle_agent(node: &Node) -> Agent {
 
 #[test]
 fn s7_drift_on_nft_is_repaired_as_the_kernel_announces_it() {
-    require!(fairlead_lab::tool("nft"));
+    require!(fairlead_testkit::tool("nft"));
     let node = require!(Node::new("nft"));
     let agent = node.ready_agent();
     let drifts = [
@@ -67,7 +71,9 @@ fn s7_drift_on_nft_is_repaired_as_the_kernel_announces_it() {
     // A drift that falls between the two reads of a check is repaired in two writes.
     let writes = node.writes().len() as f64;
     assert!((7.0..=13.0).contains(&writes), "{:?}", node.calls());
-    let committed = agent.metric(r#"fairlead_snat_writes_total{backend="nft"}"#).unwrap();
+    let committed = agent
+        .metric(r#"fairlead_snat_writes_total{backend="nft"}"#)
+        .unwrap();
     assert!((7.0..=writes).contains(&committed), "{committed} of {writes}");
 }
 
@@ -86,9 +92,12 @@ fn packets_and_writes_to_other_chains_and_tables_start_no_process() {
     let agent = idle_agent(&node);
     let (calls, checks) = (node.calls(), agent.metric("fairlead_snat_checks_total"));
     assert_eq!(network.source_seen_by(Service::DnsUdp), NODE_IP);
-    node.active.commit("nat", &chain_of("KUBE-SERVICES", &["-j RETURN"; 50]));
+    node.active
+        .commit("nat", &chain_of("KUBE-SERVICES", &["-j RETURN"; 50]));
     node.active.commit("mangle", &["-A POSTROUTING -j RETURN"]);
-    wait_until("a poll", PATIENCE, || agent.metric("fairlead_snat_checks_total") > checks);
+    wait_until("a poll", TIMEOUT, || {
+        agent.metric("fairlead_snat_checks_total") > checks
+    });
     assert_eq!(node.calls(), calls);
 }
 
@@ -101,7 +110,9 @@ fn s7_a_jump_that_came_and_went_during_a_listing_is_not_believed_for_long() {
            $program -t nat -A POSTROUTING {JUMP}; $program "$@"; $program -t nat -D POSTROUTING {JUMP}; exit;; esac"#
     ));
     node.active.nat("-F POSTROUTING");
-    wait_until("the second write", PATIENCE, || node.writes().len() == 2 && node.is_programmed());
+    wait_until("the second write", TIMEOUT, || {
+        node.writes().len() == 2 && node.is_programmed()
+    });
 }
 
 #[test]
@@ -110,11 +121,17 @@ fn drift_is_repaired_when_its_announcement_is_lost_in_a_flood() {
     let agent = idle_agent(&node);
     let dropped = || -> u64 {
         let sockets = node.netns.run("cat /proc/net/netlink");
-        sockets.lines().filter_map(|socket| socket.split_whitespace().nth(8)?.parse::<u64>().ok()).sum()
+        sockets
+            .lines()
+            .filter_map(|socket| socket.split_whitespace().nth(8)?.parse::<u64>().ok())
+            .sum()
     };
     agent.signal(Signal::SIGSTOP);
-    wait_until("the agent's queue to overflow", PATIENCE, || {
-        (0..10).for_each(|_| node.active.commit("filter", &chain_of("NOISE", &["-j RETURN"; 400])));
+    wait_until("the agent's queue to overflow", TIMEOUT, || {
+        (0..10).for_each(|_| {
+            node.active
+                .commit("filter", &chain_of("NOISE", &["-j RETURN"; 400]))
+        });
         dropped() > 0
     });
     node.active.nat("-F");
@@ -137,7 +154,10 @@ fn a_restart_writes_nothing_and_an_exit_leaves_the_rules() {
         assert!(agent.terminate().success());
         node.ready_agent().kill();
         assert_eq!(network.source_seen_by(Service::DnsUdp), NODE_IP);
-        assert_eq!((node.writes(), node.active.packets(CHAIN)), (vec![backend.into()], 2));
+        assert_eq!(
+            (node.writes(), node.active.packets(CHAIN)),
+            (vec![backend.into()], 2)
+        );
     }
 }
 
@@ -148,7 +168,10 @@ fn rules_newer_than_the_saved_state_are_not_rolled_back_at_start() {
     node.describe(&[container(), second_container()]);
     node.apply();
     let _agent = node.ready_agent();
-    assert_eq!((node.active.rules(CHAIN), node.writes().len()), (both_subnets(), 2));
+    assert_eq!(
+        (node.active.rules(CHAIN), node.writes().len()),
+        (both_subnets(), 2)
+    );
 }
 
 #[test]
@@ -175,12 +198,20 @@ fn with_no_saved_state_and_no_status_the_rules_of_others_are_left() {
     config["status"] = Value::Null;
     write_then_rename(node.manifest(), config.to_string());
     fs::create_dir(node.agent().state_dir()).unwrap();
-    fs::write(node.agent().state_dir().join("snat.json"), r#"{"version":1,"state":{"subn"#).unwrap();
+    fs::write(
+        node.agent().state_dir().join("snat.json"),
+        r#"{"version":1,"state":{"subn"#,
+    )
+    .unwrap();
 
     let agent = node.agent().manifests(node.manifest()).start();
     agent.wait_for_log(&["snat.json", "damaged"]);
-    wait_until("/readyz to say why", PATIENCE, || agent.get("/readyz").body.contains("not filled in yet"));
-    holds_for("nothing is written", QUIET, || node.writes().len() == 1 && !agent.is_ready());
+    wait_until("/readyz to say why", TIMEOUT, || {
+        agent.get("/readyz").body.contains("not filled in yet")
+    });
+    holds_for("nothing is written", QUIET, || {
+        node.writes().len() == 1 && !agent.is_ready()
+    });
 }
 
 #[test]
@@ -189,11 +220,15 @@ fn s14_a_held_xtables_lock_stalls_only_the_rules() {
     let lock = File::open(node.netns.xtables_lock()).unwrap();
     lock.lock().unwrap();
     let agent = node.agent().manifests(node.manifest()).start();
-    wait_until("/readyz to blame the lock", PATIENCE, || {
+    wait_until("/readyz to blame the lock", TIMEOUT, || {
         assert_eq!(agent.get("/healthz").status, 200);
         agent.get("/readyz").body.contains("xtables lock")
     });
-    assert_eq!(node.writes(), [""; 0], "the rules went to the back end that could be read");
+    assert_eq!(
+        node.writes(),
+        [""; 0],
+        "the rules went to the back end that could be read"
+    );
 
     lock.unlock().unwrap();
     agent.wait_ready();
@@ -205,10 +240,14 @@ fn s14_a_hung_iptables_delays_neither_health_nor_the_exit() {
     let node = require!(Node::new("nft"));
     node.interfere("exec sleep 60");
     let agent = node.agent().manifests(node.manifest()).start();
-    wait_until("a call to hang", PATIENCE, || !node.calls().is_empty());
+    wait_until("a call to hang", TIMEOUT, || !node.calls().is_empty());
     assert_eq!((agent.get("/healthz").status, agent.is_ready()), (200, false));
     assert!(agent.terminate().success());
-    assert_eq!(node.calls().len(), 1, "the agent waited for that call to time out");
+    assert_eq!(
+        node.calls().len(),
+        1,
+        "the agent waited for that call to time out"
+    );
 }
 
 #[test]
@@ -217,10 +256,16 @@ fn s15_a_failed_write_is_reported_and_retried_and_the_update_is_kept() {
     let agent = node.ready_agent();
     node.interfere("case $program in *-restore) echo 'out of memory' >&2; exit 2;; esac");
     node.describe(&[container(), second_container()]);
-    wait_until("/readyz to say why", PATIENCE, || agent.get("/readyz").body.contains("out of memory"));
+    wait_until("/readyz to say why", TIMEOUT, || {
+        agent.get("/readyz").body.contains("out of memory")
+    });
     assert!(agent.metric(r#"fairlead_snat_failures_total{stage="active"}"#) > Some(0.0));
     assert_eq!(agent.metric("fairlead_snat_config_usable"), Some(1.0));
-    assert!(fs::read_to_string(node.agent().state_dir().join("snat.json")).unwrap().contains(SECOND_SUBNET));
+    assert!(
+        fs::read_to_string(node.agent().state_dir().join("snat.json"))
+            .unwrap()
+            .contains(SECOND_SUBNET)
+    );
     assert_eq!(node.active.rules(CHAIN), wanted());
 
     node.interfere("");
@@ -243,7 +288,10 @@ fn s12_the_agent_reports_a_shadowing_rule_while_it_is_there() {
 #[test]
 fn s12_a_shadowing_rule_in_a_called_chain_is_found_by_polling() {
     let node = require!(Node::new("nft"));
-    node.active.commit("nat", &[":IP-MASQ-AGENT - [0:0]", "-A POSTROUTING -j IP-MASQ-AGENT"]);
+    node.active.commit(
+        "nat",
+        &[":IP-MASQ-AGENT - [0:0]", "-A POSTROUTING -j IP-MASQ-AGENT"],
+    );
     let agent = idle_agent(&node);
     node.active.nat("-A IP-MASQ-AGENT -j MASQUERADE");
     wait_until("the report", Duration::from_secs(10), || {

@@ -2,8 +2,8 @@
 
 use std::fs::File;
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::{PATIENCE, require, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 
 use super::fixture::{CHAIN, JUMP, Node, is_programmed, seed};
 
@@ -42,7 +42,7 @@ fn s10_an_nft_host_gains_no_legacy_table() {
 
 #[test]
 fn s10_a_legacy_host_keeps_its_live_jump_and_gains_no_nft_table() {
-    require!(fairlead_lab::tool("nft"));
+    require!(fairlead_testkit::tool("nft"));
     let node = require!(Node::new("legacy"));
     node.apply();
     node.apply();
@@ -76,13 +76,16 @@ fn a_locked_legacy_table_does_not_keep_the_rules_out_of_nft() {
     seed(&node.other, &[JUMP]);
     let lock = File::open(node.netns.xtables_lock()).unwrap();
     lock.lock().unwrap();
-    node.snat("apply").expect_error(&["iptables-legacy", "xtables lock"]);
+    node.snat("apply")
+        .expect_error(&["iptables-legacy", "xtables lock"]);
     let agent = node.ready_agent();
     assert!(node.is_programmed());
     assert!(agent.metric(r#"fairlead_snat_failures_total{stage="other"}"#) > Some(0.0));
 
     lock.unlock().unwrap();
-    wait_until("the stale jump to go", PATIENCE, || node.other.rules("POSTROUTING").is_empty());
+    wait_until("the stale jump to go", TIMEOUT, || {
+        node.other.rules("POSTROUTING").is_empty()
+    });
 }
 
 #[test]
@@ -95,7 +98,8 @@ fn a10_a_host_with_one_back_ends_programs_uses_those() {
         assert_eq!(node.active.rules("POSTROUTING"), [JUMP]);
         assert!(node.is_programmed());
         let other = node.other.backend();
-        node.snat(&format!("apply --iptables {other}")).expect_error(&[&format!("iptables-{other}-restore")]);
+        node.snat(&format!("apply --iptables {other}"))
+            .expect_error(&[&format!("iptables-{other}-restore")]);
     }
 }
 
@@ -119,9 +123,11 @@ fn a_guess_made_before_kubelet_is_corrected() {
     assert!(is_programmed(&node.other));
 
     node.active.add_kubelet_hint();
-    wait_until("the jump to leave nft", PATIENCE, || node.other.rules("POSTROUTING").is_empty());
+    wait_until("the jump to leave nft", TIMEOUT, || {
+        node.other.rules("POSTROUTING").is_empty()
+    });
     assert!(node.is_programmed());
-    wait_until("the metric to follow", PATIENCE, || {
+    wait_until("the metric to follow", TIMEOUT, || {
         agent.metric(r#"fairlead_snat_backend{backend="legacy"}"#) == Some(1.0)
     });
     assert_eq!(agent.metric("fairlead_snat_backend"), Some(1.0));
@@ -129,8 +135,11 @@ fn a_guess_made_before_kubelet_is_corrected() {
     // At the next boot there is again no hint, but the choice was saved.
     agent.terminate();
     let rebooted = require!(Node::before_kubelet("legacy"));
-    let agent =
-        rebooted.agent().flag("--state-dir", node.agent().state_dir()).manifests(node.manifest()).start();
+    let agent = rebooted
+        .agent()
+        .flag("--state-dir", node.agent().state_dir())
+        .manifests(node.manifest())
+        .start();
     agent.wait_ready();
     assert!(rebooted.is_programmed() && !rebooted.other.has_chain(CHAIN));
 }
@@ -150,5 +159,8 @@ fn on_nft_only_our_two_chains_are_listed_and_again_only_if_written() {
     let [postrouting, chain] = ["POSTROUTING", CHAIN].map(|chain| format!("iptables-nft -t nat -S {chain}"));
     assert_eq!(calls_of_apply(), [&*postrouting, &chain]);
     node.active.nat(&format!("-A {CHAIN} -j RETURN"));
-    assert_eq!(calls_of_apply(), [&*postrouting, &chain, &chain, "iptables-nft-restore --noflush"]);
+    assert_eq!(
+        calls_of_apply(),
+        [&*postrouting, &chain, &chain, "iptables-nft-restore --noflush"]
+    );
 }

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::iptables::{NODE_IP, Service, SnatNetwork, snat_rules};
-use fairlead_lab::{ApiServer, Missing, PATIENCE, require, upstream_data, wait_until};
+use fairlead_testkit::iptables::{NODE_IP, Service, SnatNetwork, snat_rules};
+use fairlead_testkit::{ApiServer, Missing, TIMEOUT, require, upstream_data, wait_until};
 use serde_json::{Value, json};
 
 use super::fixture::{CHAIN, Node, Outcome, container, container_in, network_config, wanted};
@@ -47,36 +47,57 @@ fn a5_the_agent_follows_only_a_valid_live_config_of_its_own_node() {
     let config = api.apply(&owned_by(&this_node["metadata"]["uid"], &[container()]));
     agent.wait_ready();
     assert!(node.is_programmed());
-    Outcome::of(node.snat_without_file("plan --node n1").arg("--kubeconfig").arg(&kubeconfig)).expect(0);
+    Outcome::of(
+        node.snat_without_file("plan --node n1")
+            .arg("--kubeconfig")
+            .arg(&kubeconfig),
+    )
+    .expect(0);
 
     let set_containers =
         |containers: &[Value]| api.patch_status(&config, &json!({"networkContainers": containers}));
     let mut invalid = elsewhere.clone();
     invalid["nodeIP"] = "".into();
     set_containers(&[invalid]);
-    agent.wait_for_log(&["kube-system/n1", "status.networkContainers[0].nodeIP", "not an IP address"]);
+    agent.wait_for_log(&[
+        "kube-system/n1",
+        "status.networkContainers[0].nodeIP",
+        "not an IP address",
+    ]);
     assert_eq!(agent.metric("fairlead_snat_config_usable"), Some(0.0));
 
     // Neither a new id nor further addresses change a rule.
     set_containers(&[container_in("198.18.0.0/16", "198.18.4.4")]);
-    wait_until("the config to be usable", PATIENCE, || {
+    wait_until("the config to be usable", TIMEOUT, || {
         agent.metric("fairlead_snat_config_usable") == Some(1.0)
     });
     set_containers(&[container(), elsewhere.clone()]);
     let both = [wanted(), snat_rules("198.19.1.0/24", NODE_IP)].concat();
-    wait_until("the second subnet's rules", PATIENCE, || node.active.rules(CHAIN) == both);
+    wait_until("the second subnet's rules", TIMEOUT, || {
+        node.active.rules(CHAIN) == both
+    });
     assert_eq!(node.writes().len(), 2);
 
-    api.patch(&config, &json!({"metadata": {"finalizers": ["example.com/hold"]}}));
+    api.patch(
+        &config,
+        &json!({"metadata": {"finalizers": ["example.com/hold"]}}),
+    );
     api.delete(&config);
     set_containers(&[elsewhere]);
     agent.wait_for_log(&["being deleted"]);
     api.patch(&config, &json!({"metadata": {"finalizers": null}}));
-    wait_until("the agent to see the deletion", PATIENCE, || {
-        agent.output().split_once("being deleted").unwrap().1.contains("there is none")
+    wait_until("the agent to see the deletion", TIMEOUT, || {
+        agent
+            .output()
+            .split_once("being deleted")
+            .unwrap()
+            .1
+            .contains("there is none")
     });
     node.active.nat("-F");
-    wait_until("the last state to be restored", PATIENCE, || node.active.rules(CHAIN) == both);
+    wait_until("the last state to be restored", TIMEOUT, || {
+        node.active.rules(CHAIN) == both
+    });
     assert_eq!(node.writes().len(), 3);
 }
 
@@ -96,7 +117,7 @@ fn s8_rules_return_at_boot_without_the_api_server() {
     node.netns
         .run("for table in nat mangle; do iptables-legacy -t $table -F; iptables-legacy -t $table -X; done");
     let agent = spec.start();
-    wait_until("the saved rules", PATIENCE, || {
+    wait_until("the saved rules", TIMEOUT, || {
         agent.get("/readyz").body.contains("the saved rules are in force")
     });
     assert!(node.is_programmed() && !agent.is_ready());
@@ -106,7 +127,9 @@ fn s8_rules_return_at_boot_without_the_api_server() {
     agent.wait_ready();
     assert_eq!(node.writes(), ["legacy"; 2]);
     api.patch_status(&config, &json!({"status": "Updated", "networkContainers": null}));
-    wait_until("the last container's rules to go", PATIENCE, || node.active.rules(CHAIN).is_empty());
+    wait_until("the last container's rules to go", TIMEOUT, || {
+        node.active.rules(CHAIN).is_empty()
+    });
 }
 
 #[test]
@@ -123,8 +146,8 @@ fn s8_rules_return_at_boot_before_there_is_a_kubeconfig() {
 
     fs::remove_file(&kubeconfig).unwrap();
     let agent = spec.start();
-    wait_until("the saved rules", PATIENCE, || node.is_programmed());
+    wait_until("the saved rules", TIMEOUT, || node.is_programmed());
     agent.wait_for_log(&["cannot use kubeconfig"]);
-    fairlead_lab::write_then_rename(&kubeconfig, contents);
+    fairlead_testkit::write_then_rename(&kubeconfig, contents);
     agent.wait_ready();
 }

@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::iptables::{NODE_IP, snat_rules};
-use fairlead_lab::{Netns, Wine, require};
+use fairlead_testkit::iptables::{NODE_IP, snat_rules};
+use fairlead_testkit::{Netns, Wine, require};
 use serde_json::{Value, json};
 
 use super::fixture::{
@@ -42,7 +42,11 @@ fn s9_remove_cleans_both_back_ends_and_leaves_swift() {
     for iptables in [&node.active, &node.other] {
         seed(iptables, &[JUMP, "-j SWIFT", JUMP, "-j MASQUERADE"]);
     }
-    let remove = || Outcome::of(&mut node.snat_without_file("remove -o json")).expect(0).json();
+    let remove = || {
+        Outcome::of(&mut node.snat_without_file("remove -o json"))
+            .expect(0)
+            .json()
+    };
     assert_eq!(remove()["changed"], true);
     for iptables in [&node.active, &node.other] {
         assert_eq!(iptables.rules("POSTROUTING"), ["-j SWIFT", "-j MASQUERADE"]);
@@ -59,7 +63,13 @@ fn remove_reports_a_chain_that_is_still_in_use_and_carries_on() {
     seed(&node.other, &[JUMP]);
     node.active.nat(&format!("-A SWIFT {JUMP}"));
     node.snat("remove").expect_error(&["iptables-nft-restore"]);
-    assert_eq!((node.active.rules("POSTROUTING").len(), node.active.rules(CHAIN).len()), (1, 3));
+    assert_eq!(
+        (
+            node.active.rules("POSTROUTING").len(),
+            node.active.rules(CHAIN).len()
+        ),
+        (1, 3)
+    );
     assert!(!node.other.has_chain(CHAIN));
 }
 
@@ -77,7 +87,8 @@ fn s13_a_bad_address_is_named_and_changes_nothing() {
         bad[field] = value.into();
         node.describe(&[container(), bad]);
         let field = format!("status.networkContainers[1].{field}");
-        node.snat("apply").expect_error(&["nnc.json", "kube-system/n1", &field, cause]);
+        node.snat("apply")
+            .expect_error(&["nnc.json", "kube-system/n1", &field, cause]);
     }
     assert_eq!(node.writes().len(), 1);
 }
@@ -91,7 +102,11 @@ fn input_that_does_not_describe_the_node_changes_nothing() {
         config
     };
     let this_node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1", "uid": "new"}});
-    let foreign = changed("/metadata", "ownerReferences", json!([{"uid": "old", "controller": true}]));
+    let foreign = changed(
+        "/metadata",
+        "ownerReferences",
+        json!([{"uid": "old", "controller": true}]),
+    );
     let deleting = changed("/metadata", "deletionTimestamp", "2026-01-01T00:00:00Z".into());
     for (objects, message) in [
         (vec![this_node.clone()], "no NodeNetworkConfig"),
@@ -139,14 +154,17 @@ fn uninstall_removes_the_chain_only_where_the_agent_kept_it() {
     for (flags, stays) in [(&["--keep-snat"][..], true), (&[], false)] {
         assert!(node.ready_agent().terminate().success());
         uninstall(flags);
-        assert_eq!((node.is_programmed(), node.active.has_chain("SWIFT-POSTROUTING")), (stays, stays));
+        assert_eq!(
+            (node.is_programmed(), node.active.has_chain("SWIFT-POSTROUTING")),
+            (stays, stays)
+        );
         assert!(!node.agent().state_dir().exists());
     }
     // The role was dropped, and CNS may have taken the chain over.
     assert!(node.ready_agent().terminate().success());
     let without_snat = node.agent().roles("policy").start();
     let status = node.agent().state_dir().join("agent.status");
-    fairlead_lab::wait_until("its status to be written", fairlead_lab::PATIENCE, || {
+    fairlead_testkit::wait_until("its status to be written", fairlead_testkit::TIMEOUT, || {
         std::fs::read_to_string(&status).is_ok_and(|status| !status.contains("snat"))
     });
     without_snat.kill();

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::{env, fs};
 
-use fairlead_lab::iptables::{Iptables, NODE_IP, POD_IP, POD_SUBNET, snat_rules};
-use fairlead_lab::{Agent, AgentSpec, DNS_IP, IMDS_IP, Missing, Netns, checkout, write_then_rename};
+use fairlead_testkit::iptables::{Iptables, NODE_IP, POD_IP, POD_SUBNET, snat_rules};
+use fairlead_testkit::{Agent, AgentSpec, DNS_IP, IMDS_IP, Missing, Netns, checkout, write_then_rename};
 use serde_json::{Value, json};
 
 pub const CHAIN: &str = "SWIFT-POSTROUTING";
@@ -41,7 +41,11 @@ impl Node {
     pub fn before_kubelet(backend: &'static str) -> Result<Self, Missing> {
         let netns = Netns::new(backend)?;
         let other = Iptables::new(&netns, if backend == "nft" { "legacy" } else { "nft" })?;
-        let node = Self { active: Iptables::new(&netns, backend)?, other, netns };
+        let node = Self {
+            active: Iptables::new(&netns, backend)?,
+            other,
+            netns,
+        };
         node.install(&["iptables-nft", "iptables-legacy"]);
         node.describe(&[container()]);
         Ok(node)
@@ -51,8 +55,15 @@ impl Node {
     pub fn install(&self, programs: &[&str]) {
         let _ = fs::remove_dir_all(self.spy_dir());
         fs::create_dir(self.spy_dir()).unwrap();
-        for name in programs.iter().flat_map(|name| [name.to_string(), format!("{name}-restore")]) {
-            symlink(checkout().join("tests/e2e/snat/spy.sh"), self.spy_dir().join(name)).unwrap();
+        for name in programs
+            .iter()
+            .flat_map(|name| [name.to_string(), format!("{name}-restore")])
+        {
+            symlink(
+                checkout().join("tests/e2e/snat/spy.sh"),
+                self.spy_dir().join(name),
+            )
+            .unwrap();
         }
     }
 
@@ -63,13 +74,23 @@ impl Node {
 
     /// fairlead's iptables command lines so far.
     pub fn calls(&self) -> Vec<String> {
-        fs::read_to_string(self.spy_dir().join("calls")).unwrap_or_default().lines().map(Into::into).collect()
+        fs::read_to_string(self.spy_dir().join("calls"))
+            .unwrap_or_default()
+            .lines()
+            .map(Into::into)
+            .collect()
     }
 
     /// The back end of each transaction that fairlead has attempted.
     pub fn writes(&self) -> Vec<String> {
-        let backend =
-            |call: &String| Some(call.strip_prefix("iptables-")?.split_once("-restore")?.0.to_owned());
+        let backend = |call: &String| {
+            Some(
+                call.strip_prefix("iptables-")?
+                    .split_once("-restore")?
+                    .0
+                    .to_owned(),
+            )
+        };
         self.calls().iter().filter_map(backend).collect()
     }
 
@@ -88,7 +109,9 @@ impl Node {
 
     pub fn snat_without_file(&self, arguments: &str) -> Command {
         let mut command = self.netns.command(env!("CARGO_BIN_EXE_fairlead"));
-        command.envs(self.spy_env()).env("KUBECONFIG", self.netns.dir().join("no-kubeconfig"));
+        command
+            .envs(self.spy_env())
+            .env("KUBECONFIG", self.netns.dir().join("no-kubeconfig"));
         command.arg("snat").args(arguments.split(' '));
         command.args(["--dns-ip", &DNS_IP.to_string(), "--imds-ip", &IMDS_IP.to_string()]);
         command
@@ -102,7 +125,9 @@ impl Node {
     /// An agent with no source yet.
     pub fn agent(&self) -> AgentSpec {
         let spec = AgentSpec::new(&self.netns, env!("CARGO_BIN_EXE_fairlead")).roles("snat");
-        self.spy_env().into_iter().fold(spec, |spec, (name, value)| spec.env(name, value))
+        self.spy_env()
+            .into_iter()
+            .fold(spec, |spec, (name, value)| spec.env(name, value))
     }
 
     #[track_caller]
@@ -122,7 +147,10 @@ impl Node {
     }
 
     fn spy_env(&self) -> [(&'static str, OsString); 2] {
-        [("PATH", self.spy_dir().into()), ("SPY_REAL_PATH", env::var_os("PATH").unwrap())]
+        [
+            ("PATH", self.spy_dir().into()),
+            ("SPY_REAL_PATH", env::var_os("PATH").unwrap()),
+        ]
     }
 }
 
@@ -130,7 +158,11 @@ impl Outcome {
     pub fn of(command: &mut Command) -> Self {
         let output = command.output().unwrap();
         let text = |bytes| String::from_utf8(bytes).unwrap();
-        Self { code: output.status.code().unwrap(), stdout: text(output.stdout), stderr: text(output.stderr) }
+        Self {
+            code: output.status.code().unwrap(),
+            stdout: text(output.stdout),
+            stderr: text(output.stderr),
+        }
     }
 
     #[track_caller]
@@ -142,7 +174,10 @@ impl Outcome {
     #[track_caller]
     pub fn expect_error(self, words: &[&str]) {
         let stderr = self.expect(2).stderr;
-        assert!(words.iter().all(|word| stderr.contains(word)), "{words:?} are not all in: {stderr}");
+        assert!(
+            words.iter().all(|word| stderr.contains(word)),
+            "{words:?} are not all in: {stderr}"
+        );
     }
 
     pub fn json(&self) -> Value {
@@ -165,14 +200,22 @@ pub fn chain_of(name: &str, rules: &[impl AsRef<str>]) -> Vec<String> {
 }
 
 pub fn appended(chain: &str, rules: &[impl AsRef<str>]) -> Vec<String> {
-    rules.iter().map(|rule| format!("-A {chain} {}", rule.as_ref())).collect()
+    rules
+        .iter()
+        .map(|rule| format!("-A {chain} {}", rule.as_ref()))
+        .collect()
 }
 
 /// Leaves what older writers would: both chains with outdated rules, and the given POSTROUTING.
 pub fn seed(iptables: &Iptables, postrouting: &[&str]) {
     let old = snat_rules(POD_SUBNET, OLD_SOURCE);
     let flush = vec!["-F POSTROUTING".to_owned()];
-    let lines = [chain_of("SWIFT", &old), chain_of(CHAIN, &old), flush, appended("POSTROUTING", postrouting)];
+    let lines = [
+        chain_of("SWIFT", &old),
+        chain_of(CHAIN, &old),
+        flush,
+        appended("POSTROUTING", postrouting),
+    ];
     iptables.commit("nat", &lines.concat());
 }
 

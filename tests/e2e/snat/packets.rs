@@ -1,7 +1,7 @@
 //! Packets from a pod, through the node's rules, to stand-ins for DNS and IMDS.
 
-use fairlead_lab::iptables::{Flows, Iptables, NODE_IP, POD_IP, Service, SnatNetwork};
-use fairlead_lab::require;
+use fairlead_testkit::iptables::{Flows, Iptables, NODE_IP, POD_IP, Service, SnatNetwork};
+use fairlead_testkit::require;
 
 use super::fixture::{CHAIN, JUMP, Node, OLD_SOURCE, appended, chain_of, seed, wanted};
 
@@ -13,12 +13,18 @@ fn dns_and_imds_see_the_node_and_other_services_see_the_pod() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(backend));
         let network = require!(SnatNetwork::around(&node.netns));
-        assert_eq!(SERVICES.map(|service| network.source_seen_by(service)), [POD_IP; 3]);
+        assert_eq!(
+            SERVICES.map(|service| network.source_seen_by(service)),
+            [POD_IP; 3]
+        );
         seed(&node.active, &["-j SWIFT"]);
         assert_eq!(network.source_seen_by(Service::DnsUdp), OLD_SOURCE);
 
         node.apply();
-        assert_eq!(SERVICES.map(|service| network.source_seen_by(service)), [NODE_IP; 3]);
+        assert_eq!(
+            SERVICES.map(|service| network.source_seen_by(service)),
+            [NODE_IP; 3]
+        );
         assert_eq!(network.source_seen_by(Service::Unrelated), POD_IP);
     }
 }
@@ -29,18 +35,27 @@ fn the_wanted_rules_in_any_order_are_left_counting() {
         let node = require!(Node::new(backend));
         let network = require!(SnatNetwork::around(&node.netns));
         let reversed: Vec<String> = wanted().into_iter().rev().collect();
-        node.active.commit("nat", &[chain_of(CHAIN, &reversed), appended("POSTROUTING", &[JUMP])].concat());
+        node.active.commit(
+            "nat",
+            &[chain_of(CHAIN, &reversed), appended("POSTROUTING", &[JUMP])].concat(),
+        );
         network.source_seen_by(Service::DnsUdp);
 
         node.apply();
         assert_eq!(node.writes(), [""; 0]);
         network.source_seen_by(Service::Imds);
-        assert_eq!((node.active.packets(CHAIN), node.active.packets("POSTROUTING")), (2, 2));
+        assert_eq!(
+            (node.active.packets(CHAIN), node.active.packets("POSTROUTING")),
+            (2, 2)
+        );
 
         // Nor does a repair of the jump touch the chain.
         node.active.nat(&format!("-A POSTROUTING {JUMP}"));
         node.apply();
-        assert_eq!((node.active.rules(CHAIN), node.active.packets(CHAIN)), (reversed, 2));
+        assert_eq!(
+            (node.active.rules(CHAIN), node.active.packets(CHAIN)),
+            (reversed, 2)
+        );
     }
 }
 
@@ -62,11 +77,20 @@ fn check_no_escape(drift: &str, stepwise_repair: &[String]) {
 
         let ours = flows_during_repairs(&|| drop(node.apply()));
         assert_eq!(node.writes().len(), 1 + REPAIRS);
-        assert!(ours.escaped == 0 && ours.translated > REPAIRS, "{backend}: {ours:?}");
+        assert!(
+            ours.escaped == 0 && ours.translated > REPAIRS,
+            "{backend}: {ours:?}"
+        );
 
-        let control =
-            flows_during_repairs(&|| stepwise_repair.iter().for_each(|step| drop(node.active.nat(step))));
-        assert!(control.escaped > 0, "{backend}: the control let nothing through: {control:?}");
+        let control = flows_during_repairs(&|| {
+            stepwise_repair
+                .iter()
+                .for_each(|step| drop(node.active.nat(step)))
+        });
+        assert!(
+            control.escaped > 0,
+            "{backend}: the control let nothing through: {control:?}"
+        );
         println!("{backend}: {ours:?}; control: {control:?}");
     }
 }

@@ -1,7 +1,7 @@
 //! What one reconciliation leaves in the nat table, on each back end.
 
-use fairlead_lab::iptables::{Iptables, NODE_IP, snat_rules};
-use fairlead_lab::require;
+use fairlead_testkit::iptables::{Iptables, NODE_IP, snat_rules};
+use fairlead_testkit::require;
 use serde_json::json;
 
 use super::fixture::{CHAIN, JUMP, Node, appended, chain_of, container, container_in, seed, wanted};
@@ -19,8 +19,15 @@ fn check_jumps(cases: &[(&[&str], &[&str])]) {
             let swift = node.active.rules("SWIFT");
             node.apply();
             assert_eq!(node.active.rules("POSTROUTING"), *after, "{backend}: {before:?}");
-            assert_eq!((node.active.rules(CHAIN), node.active.rules("SWIFT")), (wanted(), swift));
-            assert_eq!(node.writes().len(), done + 1, "{backend}: one transaction for {before:?}");
+            assert_eq!(
+                (node.active.rules(CHAIN), node.active.rules("SWIFT")),
+                (wanted(), swift)
+            );
+            assert_eq!(
+                node.writes().len(),
+                done + 1,
+                "{backend}: one transaction for {before:?}"
+            );
         }
     }
 }
@@ -57,7 +64,10 @@ fn s5_every_further_copy_of_the_jump_goes() {
     check_jumps(&[
         (&[JUMP, JUMP], &[JUMP]),
         (&[FOREIGN, JUMP, JUMP], &[FOREIGN, JUMP]),
-        (&[FOREIGN, JUMP, FOREIGN, JUMP, SWIFT, JUMP], &[FOREIGN, JUMP, FOREIGN, SWIFT]),
+        (
+            &[FOREIGN, JUMP, FOREIGN, JUMP, SWIFT, JUMP],
+            &[FOREIGN, JUMP, FOREIGN, SWIFT],
+        ),
         (&[COMMENTED, FOREIGN, JUMP, COMMENTED], &[COMMENTED, FOREIGN]),
         (&[SWIFT, JUMP, COMMENTED, JUMP], &[JUMP, SWIFT]),
     ]);
@@ -70,7 +80,10 @@ fn s6_a_writer_between_the_read_and_the_commit_loses_nothing() {
             // Our position now falls behind SWIFT.
             ("-D POSTROUTING 1", &[JUMP, SWIFT, FOREIGN][..]),
             // The old index of our jump now belongs to another rule.
-            ("-I POSTROUTING 3 -j LOG", &[FOREIGN, JUMP, SWIFT, "-j LOG", FOREIGN]),
+            (
+                "-I POSTROUTING 3 -j LOG",
+                &[FOREIGN, JUMP, SWIFT, "-j LOG", FOREIGN],
+            ),
             // The transaction is refused.
             ("-F POSTROUTING", &[JUMP]),
         ] {
@@ -80,7 +93,11 @@ fn s6_a_writer_between_the_read_and_the_commit_loses_nothing() {
                 r#"case $program in *-restore) rm "$dir/hook"; iptables-{backend} -t nat {interference};; esac"#
             ));
             node.apply();
-            assert_eq!(node.active.rules("POSTROUTING"), after, "{backend}: {interference}");
+            assert_eq!(
+                node.active.rules("POSTROUTING"),
+                after,
+                "{backend}: {interference}"
+            );
             assert!(node.is_programmed());
         }
     }
@@ -98,10 +115,17 @@ fn s1_every_container_keeps_its_rules() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(backend));
         let same_subnet = container_in("198.18.0.0/16", "198.18.9.9");
-        node.describe(&[container_in("198.19.0.0/24", "198.19.0.7"), container(), same_subnet]);
+        node.describe(&[
+            container_in("198.19.0.0/24", "198.19.0.7"),
+            container(),
+            same_subnet,
+        ]);
         node.apply();
         node.apply();
-        assert_eq!(node.active.rules(CHAIN), [wanted(), snat_rules("198.19.0.0/24", NODE_IP)].concat());
+        assert_eq!(
+            node.active.rules(CHAIN),
+            [wanted(), snat_rules("198.19.0.0/24", NODE_IP)].concat()
+        );
         assert_eq!(node.writes(), [backend]);
     }
 }
@@ -118,9 +142,16 @@ fn a9_vnetblock_subnets_go_to_the_node_address_and_ipv6_is_passed_over() {
         node.describe(std::slice::from_ref(&block));
         node.apply();
         assert_eq!(node.active.rules(CHAIN), wanted());
-        node.describe(&[block.clone(), container_in("203.0.113.0/24", "203.0.113.5"), ipv6.clone()]);
+        node.describe(&[
+            block.clone(),
+            container_in("203.0.113.0/24", "203.0.113.5"),
+            ipv6.clone(),
+        ]);
         node.apply();
-        assert_eq!(node.active.rules(CHAIN), [wanted(), snat_rules("203.0.113.0/24", NODE_IP)].concat());
+        assert_eq!(
+            node.active.rules(CHAIN),
+            [wanted(), snat_rules("203.0.113.0/24", NODE_IP)].concat()
+        );
     }
 }
 
@@ -129,7 +160,8 @@ fn a_rule_from_a_later_version_is_rolled_back() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(backend));
         node.apply();
-        node.active.nat(&format!("-A {CHAIN} -p icmp -j SNAT --to-source {NODE_IP}"));
+        node.active
+            .nat(&format!("-A {CHAIN} -p icmp -j SNAT --to-source {NODE_IP}"));
         node.apply();
         assert_eq!(node.active.rules(CHAIN), wanted());
     }
@@ -137,10 +169,12 @@ fn a_rule_from_a_later_version_is_rolled_back() {
 
 #[test]
 fn a_rule_that_iptables_cannot_print_is_rolled_back_too() {
-    require!(fairlead_lab::tool("nft"));
+    require!(fairlead_testkit::tool("nft"));
     let node = require!(Node::new("nft"));
     node.apply();
-    node.netns.run(&format!("nft add rule ip nat {CHAIN} numgen inc mod 2 == 0 accept"));
+    node.netns.run(&format!(
+        "nft add rule ip nat {CHAIN} numgen inc mod 2 == 0 accept"
+    ));
     node.apply();
     assert_eq!(node.active.rules(CHAIN), wanted());
 }
@@ -159,7 +193,9 @@ fn a_failed_read_is_not_an_empty_chain() {
             node.interfere(&format!("case $* in *'-S {chain}') {failure};; esac"));
             node.snat("apply").expect_error(&[chain, message]);
         }
-        node.interfere(&format!(r#"case $* in *'-S {CHAIN}') rm "$dir/hook"; exit 1;; esac"#));
+        node.interfere(&format!(
+            r#"case $* in *'-S {CHAIN}') rm "$dir/hook"; exit 1;; esac"#
+        ));
         node.apply();
         assert_eq!(node.writes(), [backend], "only the first apply wrote");
     }
@@ -177,14 +213,27 @@ fn s12_an_earlier_masquerade_is_reported_but_kube_proxys_is_not() {
         let lines = [
             chain_of("KUBE-POSTROUTING", &kube_proxy),
             chain_of("IP-MASQ-AGENT", &["-d 198.18.0.0/15 -j RETURN", "-j MASQUERADE"]),
-            appended("POSTROUTING", &["-j KUBE-POSTROUTING", FOREIGN, JUMP, "-j IP-MASQ-AGENT"]),
+            appended(
+                "POSTROUTING",
+                &["-j KUBE-POSTROUTING", FOREIGN, JUMP, "-j IP-MASQ-AGENT"],
+            ),
         ];
-        node.active.commit("nat", &[vec![format!(":{CHAIN} - [0:0]")], lines.concat()].concat());
+        node.active.commit(
+            "nat",
+            &[vec![format!(":{CHAIN} - [0:0]")], lines.concat()].concat(),
+        );
         assert_eq!(node.apply().stderr, "");
 
         node.active.nat("-I POSTROUTING -j IP-MASQ-AGENT");
         let plan = node.snat("plan -o json").expect(0);
-        assert_eq!(plan.json()["shadows"], json!([{"chain": "IP-MASQ-AGENT", "rule": "-j MASQUERADE"}]));
-        assert!(plan.stderr.contains("-A IP-MASQ-AGENT -j MASQUERADE"), "{}", plan.stderr);
+        assert_eq!(
+            plan.json()["shadows"],
+            json!([{"chain": "IP-MASQ-AGENT", "rule": "-j MASQUERADE"}])
+        );
+        assert!(
+            plan.stderr.contains("-A IP-MASQ-AGENT -j MASQUERADE"),
+            "{}",
+            plan.stderr
+        );
     }
 }

@@ -4,7 +4,7 @@
 
 mod guest;
 
-use fairlead_lab::{require, vm};
+use fairlead_testkit::{require, vm};
 
 use crate::linux::bed::FAIRLEAD;
 

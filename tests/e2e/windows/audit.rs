@@ -2,8 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fairlead_lab::hns::{Endpoint, Entry, Finished, Hns, Mark, Object, Policy, Verb};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::hns::{Endpoint, Entry, Finished, Hns, Mark, Object, Policy, Verb};
+use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::Value;
 
 const OUR_PREFIX: &str = "azure-acl.fairlead-";
@@ -11,7 +11,11 @@ const OUR_PREFIX: &str = "azure-acl.fairlead-";
 const BIRTH_FALLBACK: u64 = 65498;
 
 pub fn ours(policies: &[Policy]) -> Vec<Policy> {
-    policies.iter().filter(|policy| policy.text("Id").starts_with(OUR_PREFIX)).cloned().collect()
+    policies
+        .iter()
+        .filter(|policy| policy.text("Id").starts_with(OUR_PREFIX))
+        .cloned()
+        .collect()
 }
 
 /// The policies that are neither the agent's nor Azure NPM's, in a fixed order.
@@ -20,7 +24,11 @@ pub fn foreign(policies: &[Policy]) -> Vec<Policy> {
         "" => priority(policy).is_some_and(|priority| matches!(priority, 2900..=2999 | BIRTH_FALLBACK)),
         id => id.starts_with("azure-acl"),
     };
-    let mut foreign: Vec<_> = policies.iter().filter(|policy| !is_claimed(policy)).cloned().collect();
+    let mut foreign: Vec<_> = policies
+        .iter()
+        .filter(|policy| !is_claimed(policy))
+        .cloned()
+        .collect();
     foreign.sort_by_key(|policy| serde_json::to_string(policy).unwrap());
     foreign
 }
@@ -33,17 +41,19 @@ pub fn priority(policy: &Policy) -> Option<u64> {
 pub fn handles_are_closed(hns: &Hns) {
     hns.set_faults([]);
     let mark = hns.mark();
-    wait_until("the agent to have closed every handle", PATIENCE, || {
+    wait_until("the agent to have closed every handle", TIMEOUT, || {
         let is_close = |finished: &Finished| finished.call.verb == Verb::Close;
-        let calls =
-            hns.calls_since(mark, |finished| is_close(finished) || finished.call.verb == Verb::Enumerate);
+        let calls = hns.calls_since(mark, |finished| {
+            is_close(finished) || finished.call.verb == Verb::Enumerate
+        });
         calls.iter().any(|finished| finished.open_handles == 0)
     });
 }
 
 pub fn history(hns: &Hns) {
-    let misuse =
-        hns.calls_since(Mark::START, |call| call.failure.as_ref().is_some_and(|failure| failure.misuse));
+    let misuse = hns.calls_since(Mark::START, |call| {
+        call.failure.as_ref().is_some_and(|failure| failure.misuse)
+    });
     assert!(misuse.is_empty(), "the agent misused HNS: {:?}", misuse[0]);
 
     for Finished { call, .. } in writes(hns) {
@@ -97,11 +107,18 @@ fn write(before: &Endpoint, after: &Endpoint) {
     let kept = foreign(&after.policies);
     for policy in foreign(&before.policies) {
         let copies = |policies: &[Policy]| policies.iter().filter(|other| **other == policy).count();
-        assert_eq!(copies(&kept), copies(&before.policies), "a write lost or repeated {policy:?}");
+        assert_eq!(
+            copies(&kept),
+            copies(&before.policies),
+            "a write lost or repeated {policy:?}"
+        );
     }
     let mut ids = BTreeSet::new();
     for acl in ours(&after.policies) {
-        assert!(ids.insert(acl.text("Id").to_owned()), "two ACLs have the Id of {acl:?}");
+        assert!(
+            ids.insert(acl.text("Id").to_owned()),
+            "two ACLs have the Id of {acl:?}"
+        );
         // Outside the band are the fallback, and NPM's wireserver block when it is carried over.
         let is_placed = matches!(
             (acl.text("Action"), priority(&acl)),

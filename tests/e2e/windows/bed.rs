@@ -6,9 +6,9 @@ use std::process::Command;
 use std::rc::Rc;
 use std::thread;
 
-use fairlead_lab::hns::{FOLDER_VARIABLE, Hns, Nic, presets};
-use fairlead_lab::{
-    Agent, AgentSpec, ApiServer, Missing, Netns, PATIENCE, Wine, wait_until, write_then_rename,
+use fairlead_testkit::hns::{FOLDER_VARIABLE, Hns, Nic, presets};
+use fairlead_testkit::{
+    Agent, AgentSpec, ApiServer, Missing, Netns, TIMEOUT, Wine, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -46,7 +46,11 @@ impl Site {
 
     fn new() -> Result<Self, Missing> {
         let netns = Netns::new("windows")?;
-        Ok(Self { wine: Wine::new(&netns)?, netns, api: None })
+        Ok(Self {
+            wine: Wine::new(&netns)?,
+            netns,
+            api: None,
+        })
     }
 }
 
@@ -146,14 +150,16 @@ impl Bed {
 
     #[track_caller]
     pub fn wait_for_metric(&self, selector: &str, value: usize) {
-        wait_until(&format!("{selector} to be {value}"), PATIENCE, || {
+        wait_until(&format!("{selector} to be {value}"), TIMEOUT, || {
             self.agent().metric(selector) == Some(value as f64)
         });
     }
 
     #[track_caller]
     pub fn wait_for_some(&self, selector: &str) {
-        wait_until(&format!("{selector} to rise"), PATIENCE, || self.agent().metric(selector) > Some(0.0));
+        wait_until(&format!("{selector} to rise"), TIMEOUT, || {
+            self.agent().metric(selector) > Some(0.0)
+        });
     }
 
     /// A local pod, with an endpoint as AKS makes it.
@@ -175,7 +181,9 @@ impl Bed {
     }
 
     pub fn delete(&mut self, object: &Value) {
-        self.objects.remove(&key(object)).expect("an object that was applied");
+        self.objects
+            .remove(&key(object))
+            .expect("an object that was applied");
         if let Some((api, _)) = &self.site.api {
             api.delete(object);
         }
@@ -203,7 +211,10 @@ impl Drop for Bed {
         self.stop();
         if let Some((api, _)) = &self.site.api {
             // With no controller, a namespace would never finish going.
-            let objects = self.objects.values().filter(|object| object["kind"] != "Namespace");
+            let objects = self
+                .objects
+                .values()
+                .filter(|object| object["kind"] != "Namespace");
             objects.for_each(|object| api.delete(object));
         }
     }
@@ -231,7 +242,10 @@ fn apply_through(api: &ApiServer, object: &Value) {
         let [namespace, name] = ["namespace", "name"].map(|key| object["metadata"][key].as_str().unwrap());
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
         let options = json!({"gracePeriodSeconds": 600});
-        assert_eq!(api.request("DELETE", &path, "application/json", &options).status, 200);
+        assert_eq!(
+            api.request("DELETE", &path, "application/json", &options).status,
+            200
+        );
     }
     if let Some(status) = status {
         api.patch_status(&object, &status);
@@ -239,5 +253,8 @@ fn apply_through(api: &ApiServer, object: &Value) {
 }
 
 fn key(object: &Value) -> String {
-    format!("{} {} {}", object["kind"], object["metadata"]["namespace"], object["metadata"]["name"])
+    format!(
+        "{} {} {}",
+        object["kind"], object["metadata"]["namespace"], object["metadata"]["name"]
+    )
 }

@@ -4,8 +4,8 @@
 use std::fs;
 use std::time::{Duration, Instant};
 
-use fairlead_lab::hns::{Feature, presets};
-use fairlead_lab::{PATIENCE, Signal, require, run_with_input, wait_for, wait_until};
+use fairlead_testkit::hns::{Feature, presets};
+use fairlead_testkit::{Signal, TIMEOUT, require, run_with_input, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::{Bed, Site, least_rights};
@@ -68,7 +68,14 @@ fn watches_start_stop_and_recover() {
 fn trouble_with_a_pod_is_an_event_on_it(mut bed: Bed) {
     rejection::degrade(&mut bed, Feature::Sctp, rejection::sctp_policy());
     let event = wait_for_event(&bed, "RulesRejected", &pod("web", &[WEB]));
-    assert!(event["message"].as_str().unwrap().to_lowercase().contains("803b000d"), "{event}");
+    assert!(
+        event["message"]
+            .as_str()
+            .unwrap()
+            .to_lowercase()
+            .contains("803b000d"),
+        "{event}"
+    );
 
     bed.apply([pod("no-endpoint", &[DB]), allow_http("no-endpoint")]);
     wait_for_event(&bed, "NotEnforced", &pod("no-endpoint", &[DB]));
@@ -81,9 +88,15 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
     let put = r#"printf '{"key":"%s","value":"%s"}' "$(printf %s "$1" | base64 -w0)" "$(base64 -w0)" |
         curl -fsS --noproxy '*' -d @- http://127.0.0.1:2379/v3/kv/put"#;
     let key = "/registry/networkpolicies/default/broken";
-    run_with_input(bed.netns().command("sh").args(["-ec", put, "put", key]), &broken.to_string());
+    run_with_input(
+        bed.netns().command("sh").args(["-ec", put, "put", key]),
+        &broken.to_string(),
+    );
     let (web, db) = (bed.run_pod("web", &[WEB]), bed.run_pod("db", &[DB]));
-    bed.apply([allow("sound", "web", cidr("203.0.113.0/24"), 443), allow_http("db")]);
+    bed.apply([
+        allow("sound", "web", cidr("203.0.113.0/24"), 443),
+        allow_http("db"),
+    ]);
     bed.start();
 
     bed.agent().wait_ready();
@@ -92,7 +105,10 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
     bed.wait_for_metric("fairlead_policies_invalid", 1);
     bed.agent().wait_for_log(&["broken", "cidr", "192.0.2.0/33"]);
     let event = wait_for_event(&bed, "InvalidPolicy", &broken);
-    assert!(event["message"].as_str().unwrap().contains("192.0.2.0/33"), "{event}");
+    assert!(
+        event["message"].as_str().unwrap().contains("192.0.2.0/33"),
+        "{event}"
+    );
 
     // It isolates by itself too, and for only as long as it exists.
     bed.delete(&allow("sound", "web", json!({}), 443));
@@ -123,11 +139,18 @@ fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut bed: Bed) {
     let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("token"), value_in(&kubeconfig, "token")).unwrap();
-    fs::copy(bed.api().kubeconfig().with_file_name("ca.crt"), folder.join("ca.crt")).unwrap();
+    fs::copy(
+        bed.api().kubeconfig().with_file_name("ca.crt"),
+        folder.join("ca.crt"),
+    )
+    .unwrap();
     let server = value_in(&kubeconfig, "server");
     let (host, port) = server.trim_start_matches("https://").split_once(':').unwrap();
     bed.spec = (bed.spec_with_no_source())
-        .env("CONTAINER_SANDBOX_MOUNT_POINT", format!("Z:{}/", root.display()).replace('/', "\\"))
+        .env(
+            "CONTAINER_SANDBOX_MOUNT_POINT",
+            format!("Z:{}/", root.display()).replace('/', "\\"),
+        )
         .env("KUBERNETES_SERVICE_HOST", host)
         .env("KUBERNETES_SERVICE_PORT", port);
     let web = bed.run_pod("web", &[WEB]);
@@ -137,7 +160,11 @@ fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut bed: Bed) {
 
     // A node on which Services do not work yet.
     bed.stop();
-    bed.spec = bed.spec.clone().env("KUBERNETES_SERVICE_PORT", "1").flag("--api-server", server);
+    bed.spec = bed
+        .spec
+        .clone()
+        .env("KUBERNETES_SERVICE_PORT", "1")
+        .flag("--api-server", server);
     bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
     bed.start();
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
@@ -148,25 +175,38 @@ fn other_nodes_pods_are_watched_only_while_needed(mut bed: Bed) {
     bed.flag("--peer-watch-linger", "3s");
     let web = bed.run_pod("web", &[WEB]);
     let on_another_node = allow("elsewhere", "client", pods("web"), 80);
-    bed.apply([remote_pod("client", "client", &["198.18.2.7"]), allow_http("web"), on_another_node]);
+    bed.apply([
+        remote_pod("client", "client", &["198.18.2.7"]),
+        allow_http("web"),
+        on_another_node,
+    ]);
     let idle = pod_watches(&bed);
     bed.start();
     web.wait_for(&HTTP_ONLY);
-    wait_until("the watch of the node's own pods", PATIENCE, || pod_watches(&bed) == idle + 1);
+    wait_until("the watch of the node's own pods", TIMEOUT, || {
+        pod_watches(&bed) == idle + 1
+    });
     web.wait_for_reads(3);
-    assert_eq!((bed.agent().metric(PEER_WATCH), pod_watches(&bed)), (Some(0.0), idle + 1));
+    assert_eq!(
+        (bed.agent().metric(PEER_WATCH), pod_watches(&bed)),
+        (Some(0.0), idle + 1)
+    );
 
     let clients = allow("clients", "web", pods("client"), 443);
     bed.apply([clients.clone()]);
     web.wait_for(&["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"]);
     bed.wait_for_metric(PEER_WATCH, 1);
-    wait_until("the watch of other pods", PATIENCE, || pod_watches(&bed) == idle + 2);
+    wait_until("the watch of other pods", TIMEOUT, || {
+        pod_watches(&bed) == idle + 2
+    });
 
     let unneeded = Instant::now();
     bed.delete(&clients);
     bed.wait_for_metric(PEER_WATCH, 0);
     assert!(unneeded.elapsed() >= LINGER);
-    wait_until("the watch of other pods to end", PATIENCE, || pod_watches(&bed) == idle + 1);
+    wait_until("the watch of other pods to end", TIMEOUT, || {
+        pod_watches(&bed) == idle + 1
+    });
 
     // What was known before the pause must not be trusted after it.
     let mark = web.wait_for(&[HTTP_ONLY[0], "block in 198.18.2.7 443/tcp"]);
@@ -191,8 +231,10 @@ fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut bed: Bed) {
     // RBAC cannot tell one node's pods from the rest, but a node's own identity may list only its own.
     grant_to_node(&mut bed, &["namespaces", "nodes"]);
     let admin = fs::read_to_string(bed.api().kubeconfig()).unwrap();
-    let as_node =
-        admin.replace("  user:\n", "  user:\n    as: system:node:n1\n    as-groups: [system:nodes]\n");
+    let as_node = admin.replace(
+        "  user:\n",
+        "  user:\n    as: system:node:n1\n    as-groups: [system:nodes]\n",
+    );
     bed.spec = bed.spec_with_kubeconfig(&as_node);
     let db = bed.run_pod("db", &[DB]);
     bed.apply([allow("backups", "db", pods("backup"), 5432)]);
@@ -217,13 +259,23 @@ fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut bed: Bed) {
 
 fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
     let web = bed.run_pod("web", &[WEB]);
-    let (leaver, ssh) =
-        (remote_pod("leaver", "client", &["198.18.2.7"]), allow("ssh", "web", cidr("0.0.0.0/0"), 22));
-    bed.apply([leaver.clone(), ssh.clone(), remote_pod("stayer", "client", &["198.18.2.9"])]);
+    let (leaver, ssh) = (
+        remote_pod("leaver", "client", &["198.18.2.7"]),
+        allow("ssh", "web", cidr("0.0.0.0/0"), 22),
+    );
+    bed.apply([
+        leaver.clone(),
+        ssh.clone(),
+        remote_pod("stayer", "client", &["198.18.2.9"]),
+    ]);
     bed.apply([allow("clients", "web", pods("client"), 443)]);
     bed.start();
     let lasting = ["allow in 198.18.2.9 443/tcp", "block in 192.0.2.1 443/tcp"];
-    let before = [&lasting[..], &["allow in 198.18.2.7 443/tcp", "allow in 192.0.2.1 22/tcp"]].concat();
+    let before = [
+        &lasting[..],
+        &["allow in 198.18.2.7 443/tcp", "allow in 192.0.2.1 22/tcp"],
+    ]
+    .concat();
     web.wait_for(&before);
 
     // A later revision than any that the agent has seen, so that it cannot resume its watches.
@@ -232,7 +284,10 @@ fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
     bed.api().stop();
     bed.wait_for_some("fairlead_source_errors_total");
     web.wait_for_reads(3);
-    assert_eq!((web.writes().len(), bed.agent().get("/healthz").status), (writes, 200));
+    assert_eq!(
+        (web.writes().len(), bed.agent().get("/healthz").status),
+        (writes, 200)
+    );
     web.edit(|endpoint| endpoint.policies = presets::aks());
     let mark = web.wait_for(&before);
 
@@ -242,12 +297,18 @@ fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
     bed.delete(&leaver);
     bed.delete(&ssh);
     bed.agent().signal(Signal::SIGCONT);
-    web.wait_for(&[lasting[0], "block in 198.18.2.7 443/tcp", "block in 192.0.2.1 22/tcp"]);
+    web.wait_for(&[
+        lasting[0],
+        "block in 198.18.2.7 443/tcp",
+        "block in 192.0.2.1 22/tcp",
+    ]);
     web.assert_ever_since(mark, &lasting);
 }
 
 fn value_in<'a>(kubeconfig: &'a str, key: &str) -> &'a str {
-    let value = kubeconfig.lines().find_map(|line| line.trim().strip_prefix(key)?.strip_prefix(": "));
+    let value = kubeconfig
+        .lines()
+        .find_map(|line| line.trim().strip_prefix(key)?.strip_prefix(": "));
     value.unwrap().trim_matches('"')
 }
 
@@ -266,19 +327,33 @@ fn grant_to_node(bed: &mut Bed, core_resources: &[&str]) {
 
 /// By the API server's own count.
 fn pod_watches(bed: &Bed) -> usize {
-    let metrics = bed.api().request("GET", "/metrics", "text/plain", &Value::Null).body;
-    let words = ["apiserver_longrunning_requests{", r#"resource="pods""#, r#"verb="WATCH""#];
-    let samples = metrics.lines().filter(|line| words.iter().all(|word| line.contains(word)));
-    samples.map(|line| line.rsplit_once(' ').unwrap().1.parse::<usize>().unwrap()).sum()
+    let metrics = bed
+        .api()
+        .request("GET", "/metrics", "text/plain", &Value::Null)
+        .body;
+    let words = [
+        "apiserver_longrunning_requests{",
+        r#"resource="pods""#,
+        r#"verb="WATCH""#,
+    ];
+    let samples = metrics
+        .lines()
+        .filter(|line| words.iter().all(|word| line.contains(word)));
+    samples
+        .map(|line| line.rsplit_once(' ').unwrap().1.parse::<usize>().unwrap())
+        .sum()
 }
 
 /// `kubectl describe` finds an object's events by its UID.
 pub fn wait_for_event(bed: &Bed, reason: &str, object: &Value) -> Value {
     let uid = bed.api().get(object).unwrap()["metadata"]["uid"].clone();
-    let event = wait_for(&format!("an event for {reason}"), PATIENCE, || {
+    let event = wait_for(&format!("an event for {reason}"), TIMEOUT, || {
         let mut events = bed.api().list("/api/v1/events").into_iter();
         events.find(|event| event["reason"] == reason && event["involvedObject"]["uid"] == uid)
     });
-    assert_eq!((&event["type"], &event["involvedObject"]["kind"]), (&json!("Warning"), &object["kind"]));
+    assert_eq!(
+        (&event["type"], &event["involvedObject"]["kind"]),
+        (&json!("Warning"), &object["kind"])
+    );
     event
 }

@@ -4,11 +4,11 @@ use std::collections::BTreeSet;
 use std::thread::sleep;
 use std::time::Duration;
 
-use fairlead_lab::hns::node::{ATTACHED, ATTACHED_SHARING, CREATED, DETACHED};
-use fairlead_lab::hns::{
+use fairlead_testkit::hns::node::{ATTACHED, ATTACHED_SHARING, CREATED, DETACHED};
+use fairlead_testkit::hns::{
     Behaviour, Effect, Endpoint, Fault, Mark, Network, Quirk, Verb, new_guid, pod_endpoint, presets,
 };
-use fairlead_lab::{PATIENCE, holds_for, wait_until};
+use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 
 use super::bed::Bed;
 use super::objects::*;
@@ -29,17 +29,27 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
     new["metadata"]["creationTimestamp"] = "2026-01-02T00:00:01Z".into();
     let rules_of_new = ["allow in 192.0.2.1 80/tcp", "block in 192.0.2.1 22/tcp"];
 
-    for order in [["+old", "+new", "-old"], ["+old", "-old", "+new"], ["+new", "+old", "-old"]] {
+    for order in [
+        ["+old", "+new", "-old"],
+        ["+old", "-old", "+new"],
+        ["+new", "+old", "-old"],
+    ] {
         bed = bed.renew();
-        let stale = bed.hns.add(Endpoint { state: DETACHED, ..pod_endpoint(&[WEB], presets::aks()) });
+        let stale = bed.hns.add(Endpoint {
+            state: DETACHED,
+            ..pod_endpoint(&[WEB], presets::aks())
+        });
         let live = bed.hns.attach(&[WEB], presets::aks());
         let witness = bed.hns.attach(&[DB], presets::aks());
         bed.apply([allow("old", "old", cidr("192.0.2.0/24"), 22), allow_http("new")]);
-        bed.apply(
-            (0..3).map(|step| {
-                allow(&format!("w{step}"), &format!("w{step}"), cidr("192.0.2.0/24"), 9000 + step)
-            }),
-        );
+        bed.apply((0..3).map(|step| {
+            allow(
+                &format!("w{step}"),
+                &format!("w{step}"),
+                cidr("192.0.2.0/24"),
+                9000 + step,
+            )
+        }));
         bed.start();
 
         let mut since_new = None;
@@ -53,8 +63,10 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
             let mut relabelled = pod("witness", &[DB]);
             relabelled["metadata"]["labels"]["app"] = format!("w{step}").into();
             bed.apply([relabelled]);
-            witness
-                .wait_for(&[&format!("allow in 192.0.2.1 {}/tcp", 9000 + step), "block in 192.0.2.1 1/tcp"]);
+            witness.wait_for(&[
+                &format!("allow in 192.0.2.1 {}/tcp", 9000 + step),
+                "block in 192.0.2.1 1/tcp",
+            ]);
             if event == "+new" {
                 since_new = Some(live.wait_for(&rules_of_new));
             }
@@ -81,22 +93,35 @@ fn converge_among_remote_endpoints(mut bed: Bed, state: u32, expected_opens: usi
         local.push(bed.run_pod(&format!("p{n}"), &[&own]));
         // One has the local pod's address, as a stale one can.
         let addresses = (1..250).map(|index| lone_address(n * 250 + index)).chain([own]);
-        let endpoints =
-            addresses.map(|address| Endpoint { remote: true, state, ..pod_endpoint(&[&address], vec![]) });
-        bed.hns.add_all(endpoints.inspect(|endpoint| _ = remote.insert(endpoint.id.clone())));
+        let endpoints = addresses.map(|address| Endpoint {
+            remote: true,
+            state,
+            ..pod_endpoint(&[&address], vec![])
+        });
+        bed.hns
+            .add_all(endpoints.inspect(|endpoint| _ = remote.insert(endpoint.id.clone())));
     }
     let vanishing = local.swap_remove(7);
-    bed.hns.set_faults([Fault::on(Verb::Open, &vanishing.id, Effect::Vanish)]);
+    bed.hns
+        .set_faults([Fault::on(Verb::Open, &vanishing.id, Effect::Vanish)]);
     bed.apply([for_all(allow_http("any"))]);
     bed.flag("--resync", "1s");
     bed.start();
 
-    let calls = |verb| bed.hns.calls_since(Mark::START, |finished| finished.call.verb == verb);
-    let remote_opens =
-        || calls(Verb::Open).iter().flat_map(|open| &open.call.id).filter(|id| remote.contains(*id)).count();
+    let calls = |verb| {
+        bed.hns
+            .calls_since(Mark::START, |finished| finished.call.verb == verb)
+    };
+    let remote_opens = || {
+        calls(Verb::Open)
+            .iter()
+            .flat_map(|open| &open.call.id)
+            .filter(|id| remote.contains(*id))
+            .count()
+    };
     // A slow machine gets its time, for as long as the agent makes progress.
     for step in (0..=expected_opens).step_by(500) {
-        wait_until(&format!("{step} remote endpoints to be opened"), PATIENCE, || {
+        wait_until(&format!("{step} remote endpoints to be opened"), TIMEOUT, || {
             sleep(Duration::from_millis(300));
             remote_opens() >= step
         });
@@ -109,27 +134,45 @@ fn converge_among_remote_endpoints(mut bed: Bed, state: u32, expected_opens: usi
 }
 
 pub fn w9_attached_and_late_endpoints_get_their_rules(mut bed: Bed) {
-    let attached = bed.hns.add(Endpoint { state: ATTACHED, ..pod_endpoint(&[WEB], presets::aks()) });
-    bed.apply([pod("web", &[WEB]), pod("db", &[DB]), allow_http("web"), allow_http("db")]);
+    let attached = bed.hns.add(Endpoint {
+        state: ATTACHED,
+        ..pod_endpoint(&[WEB], presets::aks())
+    });
+    bed.apply([
+        pod("web", &[WEB]),
+        pod("db", &[DB]),
+        allow_http("web"),
+        allow_http("db"),
+    ]);
     bed.start();
     attached.wait_for(&HTTP_ONLY);
 
     bed.wait_for_metric("fairlead_pods_unenforced", 1);
-    holds_for("the pod with no endpoint is reported", Duration::from_secs(5), || {
-        bed.agent().metric("fairlead_pods_unenforced") == Some(1.0)
-    });
+    holds_for(
+        "the pod with no endpoint is reported",
+        Duration::from_secs(5),
+        || bed.agent().metric("fairlead_pods_unenforced") == Some(1.0),
+    );
     bed.hns.attach(&[DB], presets::aks()).wait_for(&HTTP_ONLY);
     bed.wait_for_metric("fairlead_pods_unenforced", 0);
 }
 
 fn every_nic_of_a_pod_is_policed_on_any_network(mut bed: Bed) {
     let network = new_guid();
-    bed.hns.put_network(Network { id: network.clone(), name: "azure-000d3a000001".into(), policies: vec![] });
-    let elsewhere =
-        |addresses: &[&str]| Endpoint { network: network.clone(), ..pod_endpoint(addresses, presets::aks()) };
+    bed.hns.put_network(Network {
+        id: network.clone(),
+        name: "azure-000d3a000001".into(),
+        policies: vec![],
+    });
+    let elsewhere = |addresses: &[&str]| Endpoint {
+        network: network.clone(),
+        ..pod_endpoint(addresses, presets::aks())
+    };
     let first = bed.run_pod("web", &[WEB]);
-    let second =
-        bed.hns.add(Endpoint { namespace: first.endpoint().namespace, ..elsewhere(&["198.18.9.6"]) });
+    let second = bed.hns.add(Endpoint {
+        namespace: first.endpoint().namespace,
+        ..elsewhere(&["198.18.9.6"])
+    });
     // The pod's address need not be the first on its endpoint.
     let db = bed.hns.add(elsewhere(&["2001:db8:1::7", DB]));
     bed.apply([pod("db", &[DB]), allow_http("web"), allow_http("db")]);
@@ -154,7 +197,10 @@ fn endpoints_that_no_live_pod_claims_are_left_alone(mut bed: Bed) {
         no_sandbox(NODE_IP),
         pod_endpoint(&[DB], presets::aks()),
         pod_endpoint(&["198.18.1.8"], presets::aks()),
-        Endpoint { remote: true, ..pod_endpoint(&[WEB], vec![]) },
+        Endpoint {
+            remote: true,
+            ..pod_endpoint(&[WEB], vec![])
+        },
     ]
     .map(|endpoint| bed.hns.add(endpoint));
     let (mut on_host, mut finished) = (pod("on-host", &[NODE_IP]), pod("finished", &[DB]));

@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use fairlead_lab::hns::{Effect, Fault, Mark, Verb, error, presets};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::hns::{Effect, Fault, Mark, Verb, error, presets};
+use fairlead_testkit::{TIMEOUT, wait_until};
 
 use super::bed::Bed;
 use super::objects::*;
@@ -26,8 +26,11 @@ fn w7_slow_and_failing_writes_delay_nothing_else(mut bed: Bed) {
         Fault::on(Verb::Modify, &failing.id, Effect::Fail(error::PORT_NOT_FOUND)),
     ]);
     bed.start();
-    let first =
-        ["allow in 198.19.0.0 2000/tcp", "allow in 198.19.3.230 2499/tcp", "block in 198.19.0.0 2001/tcp"];
+    let first = [
+        "allow in 198.19.0.0 2000/tcp",
+        "allow in 198.19.3.230 2499/tcp",
+        "block in 198.19.0.0 2001/tcp",
+    ];
     let mark = web.wait_for(&first);
     bed.agent().wait_ready();
     bed.wait_for_metric("fairlead_pods_unenforced", 1);
@@ -36,11 +39,16 @@ fn w7_slow_and_failing_writes_delay_nothing_else(mut bed: Bed) {
     let attempts = failing.writes().len();
     web.wait_for_reads(20);
     let attempts = failing.writes().len() - attempts;
-    assert!(attempts < 10, "{attempts} attempts in 20 passes is no backing off");
+    assert!(
+        attempts < 10,
+        "{attempts} attempts in 20 passes is no backing off"
+    );
     assert_eq!(web.writes().len(), 1);
 
     bed.apply((500..600).map(unmergeable));
-    wait_until("the second write to begin", PATIENCE, || web.stalled(Verb::Modify) == 2);
+    wait_until("the second write to begin", TIMEOUT, || {
+        web.stalled(Verb::Modify) == 2
+    });
     bed.start();
     web.wait_for(&["allow in 198.19.4.174 2599/tcp"]);
     web.wait_for_reads(3);
@@ -62,7 +70,8 @@ pub fn w10_rules_return_after_hns_restarts(mut bed: Bed) {
         nic.wait_for(&HTTP_ONLY);
     }
 
-    bed.hns.set_faults([Fault::everywhere(Effect::Fail(error::SERVICE_STOPPING))]);
+    bed.hns
+        .set_faults([Fault::everywhere(Effect::Fail(error::SERVICE_STOPPING))]);
     bed.wait_for_some("fairlead_hns_errors_total");
     assert_eq!(bed.agent().get("/healthz").status, 200);
     stripped.edit(|endpoint| endpoint.policies = presets::aks());
@@ -70,9 +79,12 @@ pub fn w10_rules_return_after_hns_restarts(mut bed: Bed) {
     let renamed = bed.hns.attach(&["198.18.1.2"], presets::aks());
     missing.remove();
     let mark = bed.hns.mark();
-    bed.hns.set_faults([Fault::everywhere(Effect::Fail(error::RPC_UNAVAILABLE))]);
-    wait_until("another failed call", PATIENCE, || {
-        !bed.hns.calls_since(mark, |call| call.failure.is_some()).is_empty()
+    bed.hns
+        .set_faults([Fault::everywhere(Effect::Fail(error::RPC_UNAVAILABLE))]);
+    wait_until("another failed call", TIMEOUT, || {
+        !bed.hns
+            .calls_since(mark, |call| call.failure.is_some())
+            .is_empty()
     });
     bed.hns.set_faults([]);
 
@@ -80,7 +92,10 @@ pub fn w10_rules_return_after_hns_restarts(mut bed: Bed) {
     renamed.wait_for(&HTTP_ONLY);
     bed.wait_for_metric("fairlead_pods_unenforced", 1);
     bed.agent().wait_ready();
-    assert_eq!([&stripped, &renamed, &intact].map(|nic| nic.writes().len()), [2, 1, 1]);
+    assert_eq!(
+        [&stripped, &renamed, &intact].map(|nic| nic.writes().len()),
+        [2, 1, 1]
+    );
     bed.apply([allow("more", "d", cidr("192.0.2.0/24"), 81)]);
     intact.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
@@ -93,13 +108,17 @@ fn hung_calls_delay_no_other_endpoint(mut bed: Bed) {
         .map(|(verb, n)| (verb, bed.run_pod(&format!("p{n}"), &[&format!("198.18.3.{n}")])))
         .collect();
     bed.hns.set_faults(
-        hung.iter().map(|(verb, nic)| Fault::on(*verb, &nic.id, Effect::Hang)).collect::<Vec<_>>(),
+        hung.iter()
+            .map(|(verb, nic)| Fault::on(*verb, &nic.id, Effect::Hang))
+            .collect::<Vec<_>>(),
     );
     let on_port = |port| for_all(allow("all", "any", cidr("192.0.2.0/24"), port));
     bed.apply([on_port(79)]);
     let start = Instant::now();
     bed.start();
-    wait_until("every call to hang", PATIENCE, || hung.iter().all(|(verb, nic)| nic.stalled(*verb) > 0));
+    wait_until("every call to hang", TIMEOUT, || {
+        hung.iter().all(|(verb, nic)| nic.stalled(*verb) > 0)
+    });
 
     let web = bed.run_pod("web", &[WEB]);
     bed.apply([on_port(80)]);
@@ -109,8 +128,11 @@ fn hung_calls_delay_no_other_endpoint(mut bed: Bed) {
     for (verb, nic) in &hung {
         let stalled = nic.stalled(*verb);
         // A hung read is replaced every ten seconds, and a write never.
-        let most =
-            if *verb == Verb::Modify { 1 } else { 1 + (start.elapsed().as_secs() as usize / 10).min(3) };
+        let most = if *verb == Verb::Modify {
+            1
+        } else {
+            1 + (start.elapsed().as_secs() as usize / 10).min(3)
+        };
         assert!(stalled <= most, "{stalled} calls to {verb:?} one endpoint");
     }
 
@@ -123,7 +145,10 @@ fn hung_calls_delay_no_other_endpoint(mut bed: Bed) {
 fn an_error_record_beside_success_is_a_failure(mut bed: Bed) {
     let web = bed.run_pod("web", &[WEB]);
     bed.apply([allow_http("web")]);
-    bed.hns.set_faults([Fault::on_all(Verb::Modify, Effect::FailInRecordOnly(error::DEGRADED))]);
+    bed.hns.set_faults([Fault::on_all(
+        Verb::Modify,
+        Effect::FailInRecordOnly(error::DEGRADED),
+    )]);
     bed.start();
     bed.wait_for_some(r#"fairlead_hns_writes_total{result="error"}"#);
     bed.wait_for_metric("fairlead_pods_unenforced", 1);
@@ -137,7 +162,10 @@ fn an_error_record_beside_success_is_a_failure(mut bed: Bed) {
 fn a_write_that_took_effect_despite_its_error_is_not_repeated(mut bed: Bed) {
     let web = bed.run_pod("web", &[WEB]);
     bed.apply([allow_http("web")]);
-    bed.hns.set_faults([Fault::on_all(Verb::Modify, Effect::FailAfterActing(error::RPC_UNAVAILABLE))]);
+    bed.hns.set_faults([Fault::on_all(
+        Verb::Modify,
+        Effect::FailAfterActing(error::RPC_UNAVAILABLE),
+    )]);
     bed.start();
     web.wait_for(&HTTP_ONLY);
     web.wait_for_reads(5);
@@ -153,7 +181,11 @@ fn a_failed_read_never_leads_to_a_write(mut bed: Bed) {
     bed.start();
     web.wait_for(&HTTP_ONLY);
 
-    bed.hns.set_faults([Fault::on(Verb::Query, &web.id, Effect::FailInRecordOnly(error::DEGRADED))]);
+    bed.hns.set_faults([Fault::on(
+        Verb::Query,
+        &web.id,
+        Effect::FailInRecordOnly(error::DEGRADED),
+    )]);
     bed.wait_for_some("fairlead_hns_errors_total");
     bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81), allow_http("db")]);
     db.wait_for(&HTTP_ONLY);
@@ -162,5 +194,8 @@ fn a_failed_read_never_leads_to_a_write(mut bed: Bed) {
 
     bed.hns.set_faults([]);
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
-    web.assert_ever_since(Mark::START, &[format!("block out {} 80/tcp", presets::WIRESERVER)]);
+    web.assert_ever_since(
+        Mark::START,
+        &[format!("block out {} 80/tcp", presets::WIRESERVER)],
+    );
 }

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use fairlead_lab::hns::presets::{self, WIRESERVER, acl};
-use fairlead_lab::hns::{
+use fairlead_testkit::hns::presets::{self, WIRESERVER, acl};
+use fairlead_testkit::hns::{
     AZURE_NETWORK, Behaviour, Effect, Fault, Mark, Network, Object, Policy, Quirk, Verb, error,
 };
-use fairlead_lab::{PATIENCE, require, upstream_data, wait_until};
+use fairlead_testkit::{TIMEOUT, require, upstream_data, wait_until};
 use serde_json::json;
 
 use super::audit::{foreign, ours};
@@ -37,8 +37,10 @@ pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut bed: Bed) {
         bed.apply([pod(&format!("p{n}"), &[&address])]);
         let inward = ["192.0.2.1 80/tcp", "192.0.2.1 81/tcp", "198.18.0.1 80/tcp"]
             .map(|from| format!("{inward} in {from}"));
-        let outward =
-            [format!("{outward} out 192.0.2.1 443/tcp"), format!("{wireserver} out {WIRESERVER} 80/tcp")];
+        let outward = [
+            format!("{outward} out 192.0.2.1 443/tcp"),
+            format!("{wireserver} out {WIRESERVER} 80/tcp"),
+        ];
         let nic = bed.hns.attach(&[&address], policies.clone());
         nic.assert(&inward);
         nics.push((nic, policies, inward, outward));
@@ -52,11 +54,14 @@ pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut bed: Bed) {
 
     bed.delete(&policy);
     for (nic, policies, inward, outward) in &nics {
-        wait_until("the second write", PATIENCE, || nic.writes().len() >= 2);
+        wait_until("the second write", TIMEOUT, || nic.writes().len() >= 2);
         nic.wait_for_reads(3);
         nic.assert(inward);
         nic.assert_ever_since(Mark::START, outward);
-        assert_eq!((foreign(&nic.policies()), nic.writes().len()), (foreign(policies), 2));
+        assert_eq!(
+            (foreign(&nic.policies()), nic.writes().len()),
+            (foreign(policies), 2)
+        );
     }
 }
 
@@ -68,18 +73,46 @@ fn others_policies_survive_under_either_reading_of_update(mut bed: Bed) {
             300,
             json!({"Id": "theirs", "RemoteAddresses": "203.0.113.9/32", "Novel": {"a": [1]}}),
         ),
-        acl("Block", "Out", 301, json!({"RemoteAddresses": "203.0.113.8", "Protocol": 256, "Scope": 0})),
+        acl(
+            "Block",
+            "Out",
+            301,
+            json!({"RemoteAddresses": "203.0.113.8", "Protocol": 256, "Scope": 0}),
+        ),
         // In our band, but under another's name.
-        acl("Block", "Out", 2950, json!({"Id": "policy-theirs", "RemoteAddresses": "203.0.113.7"})),
-        Policy::new("ACL", json!({"Action": "Allow", "Direction": "In", "RuleType": "Host"})),
-        Policy::new("PortMapping", json!({"Protocol": 6, "InternalPort": 80, "ExternalPort": 8080})),
-        Policy::new("NotYetInvented", json!({"Big": u64::MAX, "Text": "é \"quoted\" 😀"})),
+        acl(
+            "Block",
+            "Out",
+            2950,
+            json!({"Id": "policy-theirs", "RemoteAddresses": "203.0.113.7"}),
+        ),
+        Policy::new(
+            "ACL",
+            json!({"Action": "Allow", "Direction": "In", "RuleType": "Host"}),
+        ),
+        Policy::new(
+            "PortMapping",
+            json!({"Protocol": 6, "InternalPort": 80, "ExternalPort": 8080}),
+        ),
+        Policy::new(
+            "NotYetInvented",
+            json!({"Big": u64::MAX, "Text": "é \"quoted\" 😀"}),
+        ),
     ];
     let policies = [presets::aks(), odd.into()].concat();
-    let quirky = vec![Quirk::OtherCase, Quirk::DefaultsFilled, Quirk::Reordered, Quirk::HostPrefixDropped];
+    let quirky = vec![
+        Quirk::OtherCase,
+        Quirk::DefaultsFilled,
+        Quirk::Reordered,
+        Quirk::HostPrefixDropped,
+    ];
     for (update_replaces_all_types, replies) in [(false, vec![]), (true, vec![]), (true, quirky)] {
         bed = bed.renew();
-        bed.hns.set_behaviour(Behaviour { update_replaces_all_types, replies, ..Behaviour::default() });
+        bed.hns.set_behaviour(Behaviour {
+            update_replaces_all_types,
+            replies,
+            ..Behaviour::default()
+        });
         let web = bed.hns.attach(&[WEB], policies.clone());
         bed.apply([
             pod("web", &[WEB]),
@@ -89,7 +122,10 @@ fn others_policies_survive_under_either_reading_of_update(mut bed: Bed) {
         bed.start();
         web.wait_for(&HTTP_ONLY);
         web.assert(&["allow out 192.0.2.1 80/tcp", "block out 203.0.113.9 80/tcp"]);
-        web.assert(&[format!("block out {WIRESERVER} 80/tcp"), format!("allow out {WIRESERVER} 81/tcp")]);
+        web.assert(&[
+            format!("block out {WIRESERVER} 80/tcp"),
+            format!("allow out {WIRESERVER} 81/tcp"),
+        ]);
         assert_eq!(foreign(&web.policies()), foreign(&policies));
     }
 }
@@ -101,7 +137,11 @@ fn a_policy_that_allows_everything_opens_a_default_deny(mut bed: Bed) {
     bed.apply([pod("web", &[WEB]), pod("db", &[DB]), pod("api", &["198.18.1.8"])]);
     bed.apply([ingress("all", "web", json!([{}])), allow_http("api")]);
     bed.start();
-    web.wait_for(&["allow in 192.0.2.1 icmp", "allow in 198.51.100.1 53/udp", "block out 192.0.2.1 80/tcp"]);
+    web.wait_for(&[
+        "allow in 192.0.2.1 icmp",
+        "allow in 198.51.100.1 53/udp",
+        "block out 192.0.2.1 80/tcp",
+    ]);
     over_calico.wait_for(&[&HTTP_ONLY[..], &["allow out 192.0.2.1 80/tcp"]].concat());
     unselected.wait_for_reads(3);
     assert_eq!(unselected.writes(), []);
@@ -132,7 +172,10 @@ fn our_acls_are_known_without_their_ids(mut bed: Bed) {
     bed.apply([pod("web", &[WEB]), allow_http("web")]);
     bed.start();
     web.wait_for(&HTTP_ONLY);
-    assert_eq!(web.policies().len(), presets::aks().len() + ours(&web.policies()).len());
+    assert_eq!(
+        web.policies().len(),
+        presets::aks().len() + ours(&web.policies()).len()
+    );
 }
 
 /// Azure's own addresses are only looked up in the stored rules here. Nothing is sent to them.
@@ -147,15 +190,22 @@ fn real_conflists_keep_their_effect(mut bed: Bed) {
         ("azure-windows-swift-overlay", ["allow", "allow", "allow"]),
         ("azure-windows-swiftv2-stateless", ["allow", "allow", "allow"]),
     ];
-    let targets = ["168.63.129.16 80/tcp", "168.63.129.16 32526/tcp", "169.254.169.254 80/tcp"];
+    let targets = [
+        "168.63.129.16 80/tcp",
+        "168.63.129.16 32526/tcp",
+        "169.254.169.254 80/tcp",
+    ];
     let mut nics = Vec::new();
     for (n, (name, verdicts)) in cases.into_iter().enumerate() {
         let conflist = fs::read(folder.join(format!("{name}.conflist"))).unwrap();
         let policies = presets::from_conflist(&serde_json::from_slice(&conflist).unwrap());
         let address = format!("198.18.1.{}", n + 1);
         bed.apply([pod(name, &[&address]), allow_http(name)]);
-        let outward: Vec<_> =
-            verdicts.iter().zip(targets).map(|(verdict, to)| format!("{verdict} out {to}")).collect();
+        let outward: Vec<_> = verdicts
+            .iter()
+            .zip(targets)
+            .map(|(verdict, to)| format!("{verdict} out {to}"))
+            .collect();
         nics.push((bed.hns.attach(&[&address], policies.clone()), policies, outward));
     }
     bed.start();
@@ -174,12 +224,19 @@ fn real_conflists_keep_their_effect(mut bed: Bed) {
 pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
     let not_npms = presets::set_policy("another-owner-1", "IPSET", "198.18.2.1");
     let policies = [presets::npm_sets(), vec![not_npms.clone()]].concat();
-    bed.hns.put_network(Network { policies: policies.clone(), ..bed.hns.network(AZURE_NETWORK) });
+    bed.hns.put_network(Network {
+        policies: policies.clone(),
+        ..bed.hns.network(AZURE_NETWORK)
+    });
     let leftovers = [presets::aks(), presets::npm_rules(NODE_IP)].concat();
-    let (web, unselected) = (bed.hns.attach(&[WEB], leftovers.clone()), bed.hns.attach(&[DB], leftovers));
+    let (web, unselected) = (
+        bed.hns.attach(&[WEB], leftovers.clone()),
+        bed.hns.attach(&[DB], leftovers),
+    );
     web.assert(&["allow in 203.0.113.1 8080/tcp", "block in 192.0.2.1 80/tcp"]);
     bed.apply([pod("web", &[WEB]), pod("db", &[DB]), allow_http("web")]);
-    bed.hns.set_faults([Fault::on(Verb::Modify, &unselected.id, Effect::Hang)]);
+    bed.hns
+        .set_faults([Fault::on(Verb::Modify, &unselected.id, Effect::Hang)]);
     bed.start();
 
     web.wait_for(&[
@@ -197,17 +254,25 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
     assert_eq!(network_writes(), [], "an ACL still names a set");
 
     // A failure to remove the sets is harmless, and is tried again.
-    bed.hns.set_faults([Fault::on(Verb::Modify, AZURE_NETWORK, Effect::Fail(error::DEGRADED))]);
+    bed.hns.set_faults([Fault::on(
+        Verb::Modify,
+        AZURE_NETWORK,
+        Effect::Fail(error::DEGRADED),
+    )]);
     unselected.wait_for(&["allow in 198.51.100.1 22/tcp"]);
-    wait_until("an attempt on the sets", PATIENCE, || !network_writes().is_empty());
+    wait_until("an attempt on the sets", TIMEOUT, || !network_writes().is_empty());
     bed.agent().wait_ready();
     bed.hns.set_faults([]);
-    wait_until("NPM's sets to go", PATIENCE, || {
+    wait_until("NPM's sets to go", TIMEOUT, || {
         bed.hns.network(AZURE_NETWORK).policies == [not_npms.clone()]
     });
 
     let mut failures = network_writes().into_iter().filter_map(|write| write.failure);
-    assert_eq!(failures.find(|failure| failure.code != error::DEGRADED), None, "the nested set goes first");
+    assert_eq!(
+        failures.find(|failure| failure.code != error::DEGRADED),
+        None,
+        "the nested set goes first"
+    );
     assert_eq!((web.writes().len(), unselected.writes().len()), (1, 1));
     assert_eq!(unselected.policies().len(), presets::aks().len());
     assert_eq!(web.policies().len(), presets::aks().len() + 3);
@@ -215,8 +280,14 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
 
 fn npm_base_rules_keep_their_effect(mut bed: Bed) {
     let leftovers = [presets::calico(), presets::npm_base_rules()].concat();
-    let (web, unselected) = (bed.hns.attach(&[WEB], leftovers.clone()), bed.hns.attach(&[DB], leftovers));
-    let policies = [allow_http("web"), egress("out", "web", json!([{"to": [cidr("0.0.0.0/0")]}]))];
+    let (web, unselected) = (
+        bed.hns.attach(&[WEB], leftovers.clone()),
+        bed.hns.attach(&[DB], leftovers),
+    );
+    let policies = [
+        allow_http("web"),
+        egress("out", "web", json!([{"to": [cidr("0.0.0.0/0")]}])),
+    ];
     bed.apply([pod("web", &[WEB]), pod("db", &[DB])]);
     bed.apply(policies.clone());
     bed.start();
@@ -231,10 +302,24 @@ fn npm_base_rules_keep_their_effect(mut bed: Bed) {
     for nic in [web, unselected] {
         nic.assert_ever_since(
             Mark::START,
-            &["allow out 192.0.2.1 80/tcp", &format!("block out {WIRESERVER} 80/tcp")],
+            &[
+                "allow out 192.0.2.1 80/tcp",
+                &format!("block out {WIRESERVER} 80/tcp"),
+            ],
         );
         let policies = nic.policies();
-        assert!(!policies.iter().any(|policy| policy.text("Id").starts_with("azure-acl-")), "{policies:?}");
-        assert_eq!(policies.iter().filter(|policy| policy.text("RuleType") == "Host").count(), 2);
+        assert!(
+            !policies
+                .iter()
+                .any(|policy| policy.text("Id").starts_with("azure-acl-")),
+            "{policies:?}"
+        );
+        assert_eq!(
+            policies
+                .iter()
+                .filter(|policy| policy.text("RuleType") == "Host")
+                .count(),
+            2
+        );
     }
 }

@@ -3,8 +3,8 @@
 use std::fs;
 use std::path::PathBuf;
 
-use fairlead_lab::hns::{Effect, Fault, Nic, Verb, presets};
-use fairlead_lab::{PATIENCE, Signal, wait_until, write_then_rename};
+use fairlead_testkit::hns::{Effect, Fault, Nic, Verb, presets};
+use fairlead_testkit::{Signal, TIMEOUT, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use super::bed::Bed;
@@ -25,9 +25,10 @@ super::on_manifests!(
 fn ctrl_c_is_a_clean_exit_even_while_a_call_hangs(mut bed: Bed) {
     let web = converge(&mut bed);
     let db = bed.run_pod("db", &[DB]);
-    bed.hns.set_faults([Fault::on(Verb::Modify, &db.id, Effect::Hang)]);
+    bed.hns
+        .set_faults([Fault::on(Verb::Modify, &db.id, Effect::Hang)]);
     bed.apply([allow_http("db")]);
-    wait_until("the write to hang", PATIENCE, || db.stalled(Verb::Modify) == 1);
+    wait_until("the write to hang", TIMEOUT, || db.stalled(Verb::Modify) == 1);
 
     // Wine turns SIGINT into a console's Ctrl-C.
     bed.agent().signal(Signal::SIGINT);
@@ -79,7 +80,9 @@ fn damaged_state_is_set_aside_and_removes_no_rule(mut bed: Bed) {
         start_with_no_api_server(&mut bed);
         bed.wait_for_metric(STATE_ERRORS, 1);
         bed.agent().wait_for_log(&["policy.json"]);
-        let files = fs::read_dir(bed.spec.state_dir()).unwrap().map(|entry| entry.unwrap().path());
+        let files = fs::read_dir(bed.spec.state_dir())
+            .unwrap()
+            .map(|entry| entry.unwrap().path());
         let mut set_aside = files.filter(|path| path.to_string_lossy().contains("policy.json."));
         assert!(set_aside.any(|path| fs::read(path).unwrap() == damaged));
         assert!(!bed.agent().is_ready());
@@ -88,7 +91,7 @@ fn damaged_state_is_set_aside_and_removes_no_rule(mut bed: Bed) {
     bed.spec = with_manifests;
     bed.start();
     bed.agent().wait_ready();
-    wait_until("the state to be saved anew", PATIENCE, || has_saved(&bed, WEB));
+    wait_until("the state to be saved anew", TIMEOUT, || has_saved(&bed, WEB));
     web.wait_for_reads(3);
     assert_eq!(web.writes().len(), 1);
 }
@@ -130,7 +133,7 @@ pub fn converge(bed: &mut Bed) -> Nic {
     bed.start();
     bed.agent().wait_ready();
     web.assert(&[&HTTP_ONLY[..], &[CLIENT_GETS_IN]].concat());
-    wait_until("the state to be saved", PATIENCE, || has_saved(bed, WEB));
+    wait_until("the state to be saved", TIMEOUT, || has_saved(bed, WEB));
     web
 }
 

@@ -29,7 +29,7 @@ macro_rules! on_manifests {
             $(
                 #[test]
                 fn $scenario() {
-                    super::$scenario(fairlead_lab::require!(super::Bed::new()));
+                    super::$scenario(fairlead_testkit::require!(super::Bed::new()));
                 }
             )+
         }

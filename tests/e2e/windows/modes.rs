@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::hns::{AZURE_NETWORK, Network, presets};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::hns::{AZURE_NETWORK, Network, presets};
+use fairlead_testkit::{TIMEOUT, wait_until};
 
 use super::bed::Bed;
 use super::lifecycle::{converge, start_with_no_api_server, state_file};
@@ -19,31 +19,55 @@ super::on_manifests!(
 );
 
 fn the_label_switches_a_running_agent_and_only_enforcing_touches_npm(mut bed: Bed) {
-    bed.hns.put_network(Network { policies: presets::npm_sets(), ..bed.hns.network(AZURE_NETWORK) });
-    let npms = [presets::bare(), presets::npm_base_rules(), presets::npm_rules(NODE_IP)].concat();
+    bed.hns.put_network(Network {
+        policies: presets::npm_sets(),
+        ..bed.hns.network(AZURE_NETWORK)
+    });
+    let npms = [
+        presets::bare(),
+        presets::npm_base_rules(),
+        presets::npm_rules(NODE_IP),
+    ]
+    .concat();
     let web = bed.hns.attach(&[WEB], npms.clone());
     let db = bed.run_pod("db", &[DB]);
     bed.apply([pod("web", &[WEB]), for_all(allow_http("any"))]);
     bed.flag("--mode", "audit");
     bed.start();
     bed.agent().wait_ready();
-    bed.agent().wait_for_log(&[AUDIT_LINE, "default/web", "Allow In protocol 6 ports 80 peers 192.0.2.0/24"]);
+    bed.agent().wait_for_log(&[
+        AUDIT_LINE,
+        "default/web",
+        "Allow In protocol 6 ports 80 peers 192.0.2.0/24",
+    ]);
     web.wait_for_reads(5);
-    assert_eq!(bed.agent().output().matches(AUDIT_LINE).count(), 2, "one line for each pod");
-    assert_eq!((web.policies(), web.writes().len(), db.writes().len()), (npms, 0, 0));
+    assert_eq!(
+        bed.agent().output().matches(AUDIT_LINE).count(),
+        2,
+        "one line for each pod"
+    );
+    assert_eq!(
+        (web.policies(), web.writes().len(), db.writes().len()),
+        (npms, 0, 0)
+    );
     assert_eq!(bed.hns.network(AZURE_NETWORK).policies, presets::npm_sets());
     bed.wait_for_metric("fairlead_pods_unenforced", 0);
 
     label(&mut bed, "enforce");
     web.wait_for(&HTTP_ONLY);
     db.wait_for(&HTTP_ONLY);
-    wait_until("NPM's sets to go", PATIENCE, || bed.hns.network(AZURE_NETWORK).policies.is_empty());
+    wait_until("NPM's sets to go", TIMEOUT, || {
+        bed.hns.network(AZURE_NETWORK).policies.is_empty()
+    });
 
     label(&mut bed, "off");
     web.wait_for(&OPEN);
     db.wait_for(&OPEN);
     db.wait_for_reads(3);
-    assert_eq!((db.policies(), db.writes().len(), web.writes().len()), (presets::aks(), 2, 2));
+    assert_eq!(
+        (db.policies(), db.writes().len(), web.writes().len()),
+        (presets::aks(), 2, 2)
+    );
 }
 
 fn off_needs_no_api_server_as_a_flag_or_as_a_saved_label(mut bed: Bed) {
@@ -60,7 +84,7 @@ fn off_needs_no_api_server_as_a_flag_or_as_a_saved_label(mut bed: Bed) {
     bed.start();
     web.wait_for(&HTTP_ONLY);
     label(&mut bed, "off");
-    wait_until("the label to be saved", PATIENCE, || {
+    wait_until("the label to be saved", TIMEOUT, || {
         fs::read_to_string(state_file(&bed)).is_ok_and(|state| state.contains("\"off\""))
     });
 

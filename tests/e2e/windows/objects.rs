@@ -9,11 +9,17 @@ pub const DB: &str = "198.18.1.7";
 /// The positive control where a policy allows nothing.
 pub const NODE_GETS_IN: &str = "allow in 198.18.0.1 80/tcp";
 /// What [`allow_http`] leads to.
-pub const HTTP_ONLY: [&str; 3] =
-    ["allow in 192.0.2.1 80/tcp", "block in 192.0.2.1 81/tcp", "block in 198.51.100.1 80/tcp"];
+pub const HTTP_ONLY: [&str; 3] = [
+    "allow in 192.0.2.1 80/tcp",
+    "block in 192.0.2.1 81/tcp",
+    "block in 198.51.100.1 80/tcp",
+];
 
 pub fn node(name: &str, addresses: &[&str]) -> Value {
-    let addresses: Vec<_> = addresses.iter().map(|ip| json!({"type": "InternalIP", "address": ip})).collect();
+    let addresses: Vec<_> = addresses
+        .iter()
+        .map(|ip| json!({"type": "InternalIP", "address": ip}))
+        .collect();
     json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "status": {"addresses": addresses}})
 }
 
@@ -42,11 +48,17 @@ pub fn remote_pod(name: &str, app: &str, addresses: &[&str]) -> Value {
 }
 
 pub fn ingress(name: &str, app: &str, rules: Value) -> Value {
-    policy(name, json!({"podSelector": selector(app), "policyTypes": ["Ingress"], "ingress": rules}))
+    policy(
+        name,
+        json!({"podSelector": selector(app), "policyTypes": ["Ingress"], "ingress": rules}),
+    )
 }
 
 pub fn egress(name: &str, app: &str, rules: Value) -> Value {
-    policy(name, json!({"podSelector": selector(app), "policyTypes": ["Egress"], "egress": rules}))
+    policy(
+        name,
+        json!({"podSelector": selector(app), "policyTypes": ["Egress"], "egress": rules}),
+    )
 }
 
 /// Isolates `app` for ingress, and allows one peer on one TCP port.
@@ -65,7 +77,10 @@ pub fn for_all(mut policy: Value) -> Value {
 }
 
 pub fn deny_all() -> Value {
-    policy("deny-all", json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}))
+    policy(
+        "deny-all",
+        json!({"podSelector": {}, "policyTypes": ["Ingress", "Egress"]}),
+    )
 }
 
 pub fn cidr(cidr: &str) -> Value {

@@ -1,7 +1,7 @@
 //! When HNS rejects a payload, the pod stays isolated and keeps the allows that HNS does accept.
 
-use fairlead_lab::hns::presets::WIRESERVER;
-use fairlead_lab::hns::{Behaviour, Feature, Nic};
+use fairlead_testkit::hns::presets::WIRESERVER;
+use fairlead_testkit::hns::{Behaviour, Feature, Nic};
 use serde_json::{Value, json};
 
 use super::bed::Bed;
@@ -31,7 +31,11 @@ fn without_sctp_the_other_protocols_stay_allowed(mut bed: Bed) {
 
 fn without_ipv6_the_pod_keeps_its_ipv4_rules(mut bed: Bed) {
     bed.apply([node("n1", &[NODE_IP, "2001:db8::1"])]);
-    let web = degrade(&mut bed, Feature::Ipv6, allow("six", "web", cidr("2001:db8:a::/48"), 80));
+    let web = degrade(
+        &mut bed,
+        Feature::Ipv6,
+        allow("six", "web", cidr("2001:db8:a::/48"), 80),
+    );
     web.assert(&["block in 2001:db8:b::1 80/tcp"]);
 }
 
@@ -45,7 +49,11 @@ fn one_bad_address_does_not_take_its_neighbours_along(mut bed: Bed) {
     let peers: Vec<_> = (0..8).map(lone_peer).collect();
     let policy = ingress("many", "web", json!([{"from": peers, "ports": [{"port": 80}]}]));
     let web = degrade(&mut bed, Feature::Address([198, 19, 0, 6].into()), policy);
-    web.assert(&["allow in 198.19.0.4 80/tcp", "block in 198.19.0.6 80/tcp", "allow in 198.19.0.8 80/tcp"]);
+    web.assert(&[
+        "allow in 198.19.0.4 80/tcp",
+        "block in 198.19.0.6 80/tcp",
+        "allow in 198.19.0.8 80/tcp",
+    ]);
 }
 
 fn under_a_limit_on_rules_as_many_as_fit_are_kept(mut bed: Bed) {
@@ -69,7 +77,12 @@ fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut bed: Bed) {
     web.wait_for(&["allow in 203.0.113.1 443/tcp"]);
     settle(&bed, &web);
 
-    let accepted = || web.writes().iter().filter(|write| write.failure.is_none()).count();
+    let accepted = || {
+        web.writes()
+            .iter()
+            .filter(|write| write.failure.is_none())
+            .count()
+    };
     let before_restart = accepted();
     bed.start();
     settle(&bed, &web);
@@ -98,7 +111,10 @@ fn a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl(mut bed: Bed) {
     bed.start();
     settle(&bed, &web);
     web.assert(&HTTP_ONLY);
-    web.assert(&[&format!("block out {WIRESERVER} 80/tcp"), "allow out 192.0.2.1 80/tcp"]);
+    web.assert(&[
+        &format!("block out {WIRESERVER} 80/tcp"),
+        "allow out 192.0.2.1 80/tcp",
+    ]);
 }
 
 pub fn sctp_policy() -> Value {
@@ -118,12 +134,23 @@ pub fn degrade(bed: &mut Bed, feature: Feature, policy: Value) -> Nic {
     let mark = web.wait_for(&[NODE_GETS_IN, HTTP_ONLY[2]]);
     settle(bed, &web);
     web.assert(&HTTP_ONLY);
-    web.assert_ever_since(mark, &[NODE_GETS_IN, HTTP_ONLY[1], HTTP_ONLY[2], "allow out 192.0.2.1 80/tcp"]);
+    web.assert_ever_since(
+        mark,
+        &[
+            NODE_GETS_IN,
+            HTTP_ONLY[1],
+            HTTP_ONLY[2],
+            "allow out 192.0.2.1 80/tcp",
+        ],
+    );
     web
 }
 
 fn reject(bed: &Bed, feature: Feature) {
-    bed.hns.set_behaviour(Behaviour { rejects: vec![feature], ..Behaviour::default() });
+    bed.hns.set_behaviour(Behaviour {
+        rejects: vec![feature],
+        ..Behaviour::default()
+    });
 }
 
 /// Waits for the pod to be reported, and then for five passes in a row with no write.

@@ -1,6 +1,6 @@
 //! What policies mean once they are ACLs, including all that Azure NPM refuses on Windows.
 
-use fairlead_lab::hns::{AZURE_NETWORK, Policy, presets};
+use fairlead_testkit::hns::{AZURE_NETWORK, Policy, presets};
 use serde_json::{Value, json};
 
 use super::audit::{ours, priority};
@@ -40,9 +40,18 @@ pub fn the_founding_example_is_one_direct_cidr_allow(mut bed: Bed) {
     ]);
     let mut acls = ours(&web.policies());
     acls.sort_by_key(priority);
-    let fields = ["Action", "Direction", "Protocols", "RemoteAddresses", "LocalPorts", "LocalAddresses"];
-    let acls: Vec<_> =
-        acls.iter().map(|acl| fields.map(|key| acl.text(key).trim_end_matches("/32"))).collect();
+    let fields = [
+        "Action",
+        "Direction",
+        "Protocols",
+        "RemoteAddresses",
+        "LocalPorts",
+        "LocalAddresses",
+    ];
+    let acls: Vec<_> = acls
+        .iter()
+        .map(|acl| fields.map(|key| acl.text(key).trim_end_matches("/32")))
+        .collect();
     assert_eq!(
         acls,
         [
@@ -70,11 +79,22 @@ pub fn w1_except_narrows_only_its_own_block(mut bed: Bed) {
         verdicts.iter().flat_map(lines).collect()
     };
     let web = bed.run_pod("web", &[WEB]);
-    bed.apply(both_ways("a", json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"]}})));
+    bed.apply(both_ways(
+        "a",
+        json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"]}}),
+    ));
     bed.start();
-    let edges =
-        [("allow", "10.0.255.255"), ("block", "10.1.0.0"), ("block", "10.1.255.255"), ("allow", "10.2.0.0")];
-    web.wait_for(&expect(&[("allow", "10.2.0.1"), ("block", "10.1.2.3"), ("block", "11.0.0.0")]));
+    let edges = [
+        ("allow", "10.0.255.255"),
+        ("block", "10.1.0.0"),
+        ("block", "10.1.255.255"),
+        ("allow", "10.2.0.0"),
+    ];
+    web.wait_for(&expect(&[
+        ("allow", "10.2.0.1"),
+        ("block", "10.1.2.3"),
+        ("block", "11.0.0.0"),
+    ]));
     let mark = web.wait_for(&expect(&edges));
 
     bed.apply(both_ways("b", cidr("10.1.2.0/24")));
@@ -90,9 +110,17 @@ pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut bed: Bed) {
         deny_all(),
     ]);
     bed.start();
-    let others = ["block in 198.18.0.2 80/tcp", "block in 2001:db8::2 80/tcp", "block out 198.18.0.1 80/tcp"];
-    let mark =
-        web.wait_for(&[NODE_GETS_IN, "allow in 198.18.0.9 icmp", "allow in 2001:db8::1 53/udp", others[0]]);
+    let others = [
+        "block in 198.18.0.2 80/tcp",
+        "block in 2001:db8::2 80/tcp",
+        "block out 198.18.0.1 80/tcp",
+    ];
+    let mark = web.wait_for(&[
+        NODE_GETS_IN,
+        "allow in 198.18.0.9 icmp",
+        "allow in 2001:db8::1 53/udp",
+        others[0],
+    ]);
     assert_eq!(allows(&web.policies()).len(), 2, "one rule for each family");
 
     bed.apply([node("n1", &["198.18.0.5", "2001:db8::5"])]);
@@ -112,10 +140,19 @@ pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
     let no_such_port = json!([{"port": "absent"}]);
     bed.apply([
         allow("no-such-pod", "web", pods("nobody"), 80),
-        allow("no-such-namespace", "web", json!({"namespaceSelector": {"matchLabels": {"a": "b"}}}), 80),
+        allow(
+            "no-such-namespace",
+            "web",
+            json!({"namespaceSelector": {"matchLabels": {"a": "b"}}}),
+            80,
+        ),
         allow("last-peer", "web", pods("client"), 81),
         ingress("no-such-port", "web", json!([{"ports": no_such_port}])),
-        egress("no-such-port-out", "web", json!([{"ports": no_such_port}, {"to": [pods("nobody")]}])),
+        egress(
+            "no-such-port-out",
+            "web",
+            json!([{"ports": no_such_port}, {"to": [pods("nobody")]}]),
+        ),
         client.clone(),
     ]);
     bed.start();
@@ -126,7 +163,11 @@ pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
     ]);
 
     bed.delete(&client);
-    web.wait_for(&[NODE_GETS_IN, "block in 198.18.2.7 81/tcp", "block in 192.0.2.1 81/tcp"]);
+    web.wait_for(&[
+        NODE_GETS_IN,
+        "block in 198.18.2.7 81/tcp",
+        "block in 192.0.2.1 81/tcp",
+    ]);
     assert_eq!(allows(&web.policies()).len(), 1, "only the node's Allow is left");
     for write in web.writes() {
         let mut request: Value = serde_json::from_str(&write.call.input).unwrap();
@@ -141,19 +182,35 @@ pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
 
 pub fn w11_a_port_range_is_one_entry(mut bed: Bed) {
     let cases = [("web", WEB, 11000, 11999), ("db", DB, 1024, 65535)].map(|(app, address, first, last)| {
-        bed.apply([egress(app, app, json!([{"ports": [{"port": first, "endPort": last}]}]))]);
+        bed.apply([egress(
+            app,
+            app,
+            json!([{"ports": [{"port": first, "endPort": last}]}]),
+        )]);
         (bed.run_pod(app, &[address]), first, last)
     });
     bed.start();
     for (nic, first, last) in cases {
-        let ports = [("block", first - 1), ("allow", first), ("allow", last), ("block", last + 1)];
+        let ports = [
+            ("block", first - 1),
+            ("allow", first),
+            ("allow", last),
+            ("block", last + 1),
+        ];
         let ports = ports.iter().filter(|(_, port)| *port <= 65535);
         nic.wait_for(
-            &ports.map(|(verdict, port)| format!("{verdict} out 192.0.2.1 {port}/tcp")).collect::<Vec<_>>(),
+            &ports
+                .map(|(verdict, port)| format!("{verdict} out 192.0.2.1 {port}/tcp"))
+                .collect::<Vec<_>>(),
         );
-        nic.assert(&[format!("block out 192.0.2.1 {first}/udp"), "allow in 192.0.2.1 22/tcp".into()]);
-        let ranges: Vec<_> =
-            allows(&nic.policies()).iter().map(|acl| acl.text("RemotePorts").to_owned()).collect();
+        nic.assert(&[
+            format!("block out 192.0.2.1 {first}/udp"),
+            "allow in 192.0.2.1 22/tcp".into(),
+        ]);
+        let ranges: Vec<_> = allows(&nic.policies())
+            .iter()
+            .map(|acl| acl.text("RemotePorts").to_owned())
+            .collect();
         assert_eq!(ranges, [format!("{first}-{last}")]);
     }
 }
@@ -171,8 +228,18 @@ pub fn negative_selectors_choose_the_right_pods(mut bed: Bed) {
         remote_pod("a", "a", &["198.18.2.4"]),
         remote_pod("b", "b", &["198.18.2.5"]),
         allow("namespace-not-in", "web", neither_team.clone(), 80),
-        allow("pod-not-in", "web", json!({"podSelector": not_in("app", &["a"])}), 81),
-        allow("both", "web", json!({"namespaceSelector": teamless, "podSelector": teamless}), 82),
+        allow(
+            "pod-not-in",
+            "web",
+            json!({"podSelector": not_in("app", &["a"])}),
+            81,
+        ),
+        allow(
+            "both",
+            "web",
+            json!({"namespaceSelector": teamless, "podSelector": teamless}),
+            82,
+        ),
         egress("out", "web", json!([{"to": [neither_team]}])),
     ]);
     bed.start();
@@ -231,7 +298,11 @@ pub fn ipv6_and_sctp_are_enforced(mut bed: Bed) {
     let sctp = json!([{"protocol": "SCTP", "port": 3868}]);
     bed.apply([
         remote_pod("client", "client", &["198.18.2.7", "2001:db8:2::7"]),
-        ingress("sctp", "web", json!([{"from": [with_except, cidr("192.0.2.0/24")], "ports": sctp}])),
+        ingress(
+            "sctp",
+            "web",
+            json!([{"from": [with_except, cidr("192.0.2.0/24")], "ports": sctp}]),
+        ),
         allow("dual-stack-peer", "web", pods("client"), 80),
         allow("all-ipv4", "web", cidr("0.0.0.0/0"), 84),
         allow("all-ipv6", "web", cidr("::/0"), 86),
@@ -262,7 +333,13 @@ fn five_hundred_cidr_policies_give_one_allow(mut bed: Bed) {
 
     let mut allows = allows(&web.policies());
     allows.retain(|acl| acl.text("LocalPorts") == "80");
-    assert_eq!(allows.iter().map(|acl| acl.list("RemoteAddresses").count()).collect::<Vec<_>>(), [500]);
+    assert_eq!(
+        allows
+            .iter()
+            .map(|acl| acl.list("RemoteAddresses").count())
+            .collect::<Vec<_>>(),
+        [500]
+    );
     assert_eq!((ours(&web.policies()).len(), web.writes().len()), (3, 1));
 }
 
@@ -277,7 +354,13 @@ fn a_list_too_long_for_one_rule_is_split(mut bed: Bed) {
         "block in 198.19.0.1 2000/tcp",
         "block in 198.19.0.0 2001/tcp",
     ]);
-    for (peer, port) in [(0, 10198), (3999, 10000), (4000, 9998), (4099, 2000), (4099, 10198)] {
+    for (peer, port) in [
+        (0, 10198),
+        (3999, 10000),
+        (4000, 9998),
+        (4099, 2000),
+        (4099, 10198),
+    ] {
         web.assert(&[format!("allow in {} {port}/tcp", lone_address(peer))]);
     }
     assert_eq!(web.writes().len(), 1);
@@ -300,5 +383,8 @@ fn flags_name_the_node_and_open_the_way_to_it(mut bed: Bed) {
 }
 
 fn allows(policies: &[Policy]) -> Vec<Policy> {
-    ours(policies).into_iter().filter(|acl| acl.text("Action") == "Allow").collect()
+    ours(policies)
+        .into_iter()
+        .filter(|acl| acl.text("Action") == "Allow")
+        .collect()
 }

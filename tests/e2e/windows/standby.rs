@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::hns::{AZURE_NETWORK, Network, Nic, Policy, presets};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::hns::{AZURE_NETWORK, Network, Nic, Policy, presets};
+use fairlead_testkit::{TIMEOUT, wait_until};
 
 use super::audit::ours;
 use super::bed::Bed;
@@ -27,12 +27,17 @@ fn with_npm() -> Vec<Policy> {
 
 /// A pod that NPM isolates, with an agent that stands by.
 fn beside_npm(bed: &mut Bed) -> Nic {
-    bed.hns.put_network(Network { policies: presets::npm_sets(), ..bed.hns.network(AZURE_NETWORK) });
+    bed.hns.put_network(Network {
+        policies: presets::npm_sets(),
+        ..bed.hns.network(AZURE_NETWORK)
+    });
     let web = bed.hns.attach(&[WEB], with_npm());
     bed.apply([pod("web", &[WEB]), for_all(allow_http("any")), running_npm(A_DAY)]);
     bed.start();
     wait_standing_by(bed.agent(), true);
-    wait_until("that to be saved", PATIENCE, || !bed.spec.state_dir().join("policy.behind").exists());
+    wait_until("that to be saved", TIMEOUT, || {
+        !bed.spec.state_dir().join("policy.behind").exists()
+    });
     web
 }
 
@@ -53,8 +58,12 @@ fn standing_by_writes_nothing_until_npm_is_gone(mut bed: Bed) {
 
     bed.apply([crashed_npm()]);
     bed.agent().wait_for_log(&["taking over", "has not come back"]);
-    [&web, &db].into_iter().for_each(|nic| _ = nic.wait_for(&HTTP_ONLY));
-    wait_until("NPM's sets to go", PATIENCE, || bed.hns.network(AZURE_NETWORK).policies.is_empty());
+    [&web, &db]
+        .into_iter()
+        .for_each(|nic| _ = nic.wait_for(&HTTP_ONLY));
+    wait_until("NPM's sets to go", TIMEOUT, || {
+        bed.hns.network(AZURE_NETWORK).policies.is_empty()
+    });
     assert_eq!((web.writes().len(), db.writes().len()), (1, 1));
 }
 
@@ -62,7 +71,10 @@ fn npms_windows_label_makes_us_stand_by(mut bed: Bed) {
     let web = bed.hns.attach(&[WEB], with_npm());
     let mut npm = running_npm(A_DAY);
     npm["metadata"]["labels"]["k8s-app"] = "azure-npm-win".into();
-    bed.hns.put_network(Network { policies: presets::npm_sets(), ..bed.hns.network(AZURE_NETWORK) });
+    bed.hns.put_network(Network {
+        policies: presets::npm_sets(),
+        ..bed.hns.network(AZURE_NETWORK)
+    });
     bed.apply([pod("web", &[WEB]), for_all(allow_http("any")), npm]);
     bed.start();
     wait_standing_by(bed.agent(), true);
@@ -89,7 +101,9 @@ fn we_cover_npms_start_and_step_back_only_once_its_acls_are_there(mut bed: Bed) 
 
     web.edit(|endpoint| endpoint.policies.extend(presets::npm_rules(NODE_IP)));
     wait_standing_by(bed.agent(), true);
-    wait_until("our ACLs to go", PATIENCE, || ours(&[web.policies(), db.policies()].concat()).is_empty());
+    wait_until("our ACLs to go", TIMEOUT, || {
+        ours(&[web.policies(), db.policies()].concat()).is_empty()
+    });
     web.wait_for_reads(3);
     assert_eq!((web.policies(), web.writes().len()), (with_npm(), 2));
     assert_eq!(bed.hns.network(AZURE_NETWORK).policies, presets::npm_sets());
@@ -101,7 +115,8 @@ fn a_restart_of_npm_that_the_cluster_does_not_show_is_covered(mut bed: Bed) {
     web.wait_for_reads(3);
     web.edit(|endpoint| endpoint.policies = presets::aks());
     web.wait_for(&HTTP_ONLY);
-    bed.agent().wait_for_log(&["taking over", "is not seen to enforce"]);
+    bed.agent()
+        .wait_for_log(&["taking over", "is not seen to enforce"]);
 }
 
 fn a_stand_by_that_may_be_out_of_date_removes_no_acl(mut bed: Bed) {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use fairlead_lab::hns::{Behaviour, Quirk, presets};
+use fairlead_testkit::hns::{Behaviour, Quirk, presets};
 use serde_json::json;
 
 use super::audit::{foreign, priority};
@@ -19,17 +19,30 @@ super::on_manifests!(
 );
 
 pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
-    let replies = vec![Quirk::Reordered, Quirk::DefaultsFilled, Quirk::OtherCase, Quirk::HostPrefixDropped];
-    bed.hns.set_behaviour(Behaviour { replies, ..Behaviour::default() });
+    let replies = vec![
+        Quirk::Reordered,
+        Quirk::DefaultsFilled,
+        Quirk::OtherCase,
+        Quirk::HostPrefixDropped,
+    ];
+    bed.hns.set_behaviour(Behaviour {
+        replies,
+        ..Behaviour::default()
+    });
     // With no ACL of the CNI's, the fallback and the Host rules are compared too.
     let web = bed.hns.attach(&[WEB, "2001:db8:1::6"], presets::bare());
     let witness = bed.hns.attach(&[DB], presets::aks());
-    let mut pods_of_test =
-        [pod("web", &[WEB, "2001:db8:1::6"]), remote_pod("c", "client", &["198.18.2.7", "2001:db8:2::7"])];
+    let mut pods_of_test = [
+        pod("web", &[WEB, "2001:db8:1::6"]),
+        remote_pod("c", "client", &["198.18.2.7", "2001:db8:2::7"]),
+    ];
     let ports = json!([{"port": 80}, {"port": 443}, {"port": 8000, "endPort": 8080}, {"protocol": "UDP"}]);
     let peers = [cidr("192.0.2.0/24"), cidr("203.0.113.9/32"), pods("client")];
     bed.apply(pods_of_test.clone());
-    bed.apply([ingress("mixed", "web", json!([{"from": peers, "ports": ports}])), allow_http("db")]);
+    bed.apply([
+        ingress("mixed", "web", json!([{"from": peers, "ports": ports}])),
+        allow_http("db"),
+    ]);
     bed.start();
     web.wait_for(&[&HTTP_ONLY[..], &["allow in 2001:db8:2::7 443/tcp"]].concat());
     web.wait_for_reads(3);
@@ -45,7 +58,11 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
     bed.apply([ingress("adds-nothing", "web", repeated), pod("db", &[DB])]);
     witness.wait_for(&HTTP_ONLY);
     web.wait_for_reads(5);
-    assert_eq!(web.writes().len(), converged, "after changes that do not matter, and resyncs");
+    assert_eq!(
+        web.writes().len(),
+        converged,
+        "after changes that do not matter, and resyncs"
+    );
     bed.wait_for_metric(GOOD_WRITES, converged + 1);
 
     for keeps_state in [true, false] {
@@ -56,13 +73,20 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
         bed.start();
         bed.agent().wait_ready();
         web.wait_for_reads(5);
-        assert_eq!((web.writes().len(), witness.writes().len()), (converged, 1), "state kept: {keeps_state}");
+        assert_eq!(
+            (web.writes().len(), witness.writes().len()),
+            (converged, 1),
+            "state kept: {keeps_state}"
+        );
         bed.wait_for_metric("fairlead_hns_rewrites_capped", 0);
     }
 }
 
 fn rewrites_that_never_compare_equal_are_capped(mut bed: Bed) {
-    bed.hns.set_behaviour(Behaviour { replies: vec![Quirk::Netmasks], ..Behaviour::default() });
+    bed.hns.set_behaviour(Behaviour {
+        replies: vec![Quirk::Netmasks],
+        ..Behaviour::default()
+    });
     let web = bed.run_pod("web", &[WEB]);
     bed.apply([allow_http("web")]);
     bed.start();
@@ -90,14 +114,24 @@ fn drift_is_repaired_with_no_event(mut bed: Bed) {
         web.wait_for_reads(2);
         web.edit(|endpoint| {
             let policies = &mut endpoint.policies;
-            let at = |wanted| policies.iter().position(|acl| priority(acl) == Some(wanted)).unwrap();
+            let at = |wanted| {
+                policies
+                    .iter()
+                    .position(|acl| priority(acl) == Some(wanted))
+                    .unwrap()
+            };
             let (allow, block) = (at(2910), at(2999));
             match round {
                 0 => drop(policies.remove(block)),
                 1 => drop(policies.remove(allow)),
                 2 => drop(policies[allow].settings.remove("RemoteAddresses")),
                 3 => policies[block].settings["Action"] = "Allow".into(),
-                4 => policies.push(presets::acl("Allow", "In", 201, json!({"Id": "azure-acl-default-old"}))),
+                4 => policies.push(presets::acl(
+                    "Allow",
+                    "In",
+                    201,
+                    json!({"Id": "azure-acl-default-old"}),
+                )),
                 _ => *policies = foreign(policies),
             }
         });
@@ -109,7 +143,10 @@ fn drift_is_repaired_with_no_event(mut bed: Bed) {
 fn a_long_coalescing_period_delays_no_isolation(mut bed: Bed) {
     bed.flag("--peer-coalesce", "1h");
     let web = bed.run_pod("web", &[WEB]);
-    bed.apply([remote_pod("c0", "client", &["198.18.2.1"]), allow("clients", "web", pods("client"), 443)]);
+    bed.apply([
+        remote_pod("c0", "client", &["198.18.2.1"]),
+        allow("clients", "web", pods("client"), 443),
+    ]);
     bed.start();
     web.wait_for(&["allow in 198.18.2.1 443/tcp", "block in 192.0.2.1 80/tcp"]);
 
@@ -141,7 +178,13 @@ pub fn peer_churn_is_coalesced_and_writes_are_counted(mut bed: Bed) {
         "block in 198.19.0.58 80/tcp",
         "block in 198.19.0.0 80/tcp",
     ]);
-    let (writes, periods) = (web.writes().len() - before, start.elapsed().div_duration_f64(PERIOD));
-    assert!(writes as f64 <= periods + 1.0, "{writes} writes in {periods:.1} periods");
+    let (writes, periods) = (
+        web.writes().len() - before,
+        start.elapsed().div_duration_f64(PERIOD),
+    );
+    assert!(
+        writes as f64 <= periods + 1.0,
+        "{writes} writes in {periods:.1} periods"
+    );
     bed.wait_for_metric(GOOD_WRITES, web.writes().len());
 }

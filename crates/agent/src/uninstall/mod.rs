@@ -2,39 +2,22 @@
 
 mod stay;
 
-use std::path::{Path, PathBuf};
-use std::{fs, io};
+use std::fs;
+use std::path::Path;
 
-use fairlead_iptables::snat::Reconciler;
-use serde::Serialize;
+use fairlead_snat::Reconciler;
 
 pub use self::stay::stay;
-use crate::overview::{self, Overview};
-use crate::stale_marker::StaleMarker;
-use crate::{Role, failed, ipam, lock, policy, snat};
+use fairlead_ipam_controller as ipam;
+use fairlead_policy_controller as policy;
+use fairlead_runtime::overview::{self, Overview};
+use fairlead_runtime::stale_marker::StaleMarker;
+pub use fairlead_runtime::uninstall::{Options, Outcome};
+use fairlead_runtime::{Role, failed, lock};
+use fairlead_snat::controller as snat;
 
 const FOR_CNS: &str = "any azure-endpoints.json, pending deletes and generated conflist, for Azure CNS; until it \
                        runs here, Azure's plugins can start no new pod";
-
-#[derive(Clone, Debug)]
-pub struct Options {
-    pub state_dir: PathBuf,
-    pub cni_socket: PathBuf,
-    pub cni_conf_dir: PathBuf,
-    pub cni_bin_dir: PathBuf,
-    pub cni_cache_dir: PathBuf,
-    pub remove_plugin: bool,
-    pub keep_snat: bool,
-}
-
-#[derive(Debug, Default, Serialize)]
-pub struct Outcome {
-    pub removed: Vec<String>,
-    /// What stays on purpose, with the reason.
-    pub left: Vec<String>,
-    /// What stopped it. The saved state goes last, so a second run takes up the rest.
-    pub error: Option<String>,
-}
 
 pub fn run(options: &Options) -> Outcome {
     let mut outcome = Outcome::default();
@@ -45,18 +28,20 @@ pub fn run(options: &Options) -> Outcome {
 fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
     let lock = match lock::acquire(&options.state_dir) {
         Ok(lock) => Ok(lock),
-        Err(crate::Error::StateDir { path, source }) => Err(failed("use", &path, source)),
+        Err(fairlead_runtime::Error::StateDir { path, source }) => Err(failed("use", &path, source)),
         Err(running) => return Err(format!("{running}; stop it first")),
     };
     // First, and even on a full disk, since no pod can start through the plugin without an agent.
     #[cfg(target_os = "linux")]
-    crate::cni::uninstall(options, outcome)?;
+    fairlead_cni::server::uninstall(options, outcome)?;
     let lock = lock?;
     remove_policy(options.state_dir.join(policy::STATE_FILE).exists(), outcome)?;
     // Azure CNS keeps a chain of the same name. Only the saved state shows that this one is ours.
     if options.state_dir.join(snat::STATE_FILE).exists() {
         match why_keep_snat(options) {
-            Some(reason) => outcome.left.push(format!("any SWIFT-POSTROUTING chain, {reason}")),
+            Some(reason) => outcome
+                .left
+                .push(format!("any SWIFT-POSTROUTING chain, {reason}")),
             None => remove_snat(outcome)?,
         }
     }
@@ -82,16 +67,26 @@ fn remove_policy(has_run: bool, outcome: &mut Outcome) -> Result<(), String> {
             Err(fairlead_nft::Error::Feature { .. }) if !has_run => false,
             result => result.map_err(|error| error.to_string())?,
         };
-        outcome.removed.extend(was_there.then(|| "the nftables table inet fairlead".into()));
+        outcome
+            .removed
+            .extend(was_there.then(|| "the nftables table inet fairlead".into()));
         return Ok(());
     };
     let done =
         fairlead_hns::withdraw(&*hcn).map_err(|error| format!("cannot list the endpoints: {error}"))?;
-    outcome.removed.extend((done.written > 0).then(|| format!("our ACLs (endpoints: {})", done.written)));
+    outcome
+        .removed
+        .extend((done.written > 0).then(|| format!("our ACLs (endpoints: {})", done.written)));
     outcome.left.extend((done.with_fallback > 0).then(|| {
-        format!("the allow-all fallback, which goes with its pod (endpoints: {})", done.with_fallback)
+        format!(
+            "the allow-all fallback, which goes with its pod (endpoints: {})",
+            done.with_fallback
+        )
     }));
-    let failures = done.failures.iter().map(|(id, error)| format!("endpoint {id}: {error}"));
+    let failures = done
+        .failures
+        .iter()
+        .map(|(id, error)| format!("endpoint {id}: {error}"));
     all_clear(failures)
 }
 
@@ -108,17 +103,30 @@ fn why_keep_snat(options: &Options) -> Option<&'static str> {
 fn remove_snat(outcome: &mut Outcome) -> Result<(), String> {
     let report = Reconciler::new(None).map_err(|error| error.to_string())?.remove();
     let backends = report.transactions.iter().map(|transaction| transaction.backend);
-    outcome.removed.extend(backends.map(|backend| format!("SWIFT-POSTROUTING and its jumps ({backend})")));
-    all_clear([report.failure, report.cleanup_failure].iter().flatten().map(ToString::to_string))
+    outcome
+        .removed
+        .extend(backends.map(|backend| format!("SWIFT-POSTROUTING and its jumps ({backend})")));
+    all_clear(
+        [report.failure, report.cleanup_failure]
+            .iter()
+            .flatten()
+            .map(ToString::to_string),
+    )
 }
 
 fn remove_state(folder: &Path, outcome: &mut Outcome) -> Result<(), String> {
-    let names = [overview::FILE, policy::STATE_FILE, policy::BEHIND_FILE, snat::STATE_FILE, ipam::STATE_FILE]
-        .into_iter();
+    let names = [
+        overview::FILE,
+        policy::STATE_FILE,
+        policy::BEHIND_FILE,
+        snat::STATE_FILE,
+        ipam::STATE_FILE,
+    ]
+    .into_iter();
     #[cfg(target_os = "linux")]
-    let names = names.chain([crate::cni::STATE_FILE]);
+    let names = names.chain([fairlead_cni::server::STATE_FILE]);
     let entries = match fs::read_dir(folder) {
-        Err(error) if crate::state::is_absent(&error) => return Ok(()),
+        Err(error) if fairlead_runtime::state::is_absent(&error) => return Ok(()),
         entries => entries.map_err(|error| failed("read", folder, error))?,
     };
     for entry in entries.flatten() {
@@ -136,18 +144,11 @@ fn remove_state(folder: &Path, outcome: &mut Outcome) -> Result<(), String> {
     Ok(())
 }
 
-impl Outcome {
-    pub(crate) fn remove_file(&mut self, path: &Path) -> Result<(), String> {
-        match fs::remove_file(path) {
-            Ok(()) => self.removed.push(path.display().to_string()),
-            Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-            Err(error) => return Err(failed("remove", path, error)),
-        }
-        Ok(())
-    }
-}
-
 fn all_clear(failures: impl Iterator<Item = String>) -> Result<(), String> {
     let failures: Vec<_> = failures.collect();
-    if failures.is_empty() { Ok(()) } else { Err(failures.join("; ")) }
+    if failures.is_empty() {
+        Ok(())
+    } else {
+        Err(failures.join("; "))
+    }
 }

@@ -7,7 +7,8 @@ use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 
 use super::{Options, Outcome, run};
-use crate::{Error, http, http_server, shutdown};
+use crate::Error;
+use fairlead_runtime::{http, http_server, shutdown};
 
 const RETRY: Duration = Duration::from_secs(2);
 
@@ -15,12 +16,19 @@ const RETRY: Duration = Duration::from_secs(2);
 /// Returns all that was removed, with the last attempt's error.
 pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcome, Error> {
     let shutdown = shutdown::signal().map_err(Error::Signals)?;
-    let unfinished = Outcome { error: Some("the first attempt has not ended".into()), ..Outcome::default() };
+    let unfinished = Outcome {
+        error: Some("the first attempt has not ended".into()),
+        ..Outcome::default()
+    };
     let (progress, mut tasks) = (watch::Sender::new(unfinished), JoinSet::new());
     if let Some(address) = listen {
         // The agent that is being replaced may still have the port.
         let (bound, progress) = (http_server::bind(address), progress.subscribe());
-        tasks.spawn(http::serve_routes(address, bound, http::probes(move || readiness(&progress.borrow()))));
+        tasks.spawn(http::serve_routes(
+            address,
+            bound,
+            http::probes(move || readiness(&progress.borrow())),
+        ));
     }
     let work = async {
         while !attempt(options.clone(), &progress).await? {
@@ -38,8 +46,9 @@ pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcom
 
 /// Returns whether the node is now clean.
 async fn attempt(options: Options, progress: &watch::Sender<Outcome>) -> Result<bool, Error> {
-    let Outcome { removed, left, error } =
-        spawn_blocking(move || run(&options)).await.map_err(|error| Error::TaskEnded(error.to_string()))?;
+    let Outcome { removed, left, error } = spawn_blocking(move || run(&options))
+        .await
+        .map_err(|error| Error::TaskEnded(error.to_string()))?;
     removed.iter().for_each(|what| tracing::info!(what, "removed"));
     match &error {
         None => left.iter().for_each(|what| tracing::info!(what, "left")),

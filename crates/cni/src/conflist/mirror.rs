@@ -32,15 +32,24 @@ pub(super) fn build(
     };
     keep_our_versions(&mut list)?;
 
-    let mut chain: Vec<_> = plugins(&list).filter(|plugin| !is_our_plugin(plugin)).cloned().collect();
+    let mut chain: Vec<_> = plugins(&list)
+        .filter(|plugin| !is_our_plugin(plugin))
+        .cloned()
+        .collect();
     if !chain.iter().all(has_type) {
         return Err("a plugin has no type".into());
     }
-    let main = chain.first().ok_or("it has no plugin that could give addresses")?["type"].clone();
+    let main = chain
+        .first()
+        .ok_or("it has no plugin that could give addresses")?["type"]
+        .clone();
     // Service meshes append themselves to the first conflist, and do it again if they are removed.
-    let guests: Vec<_> = (current.into_iter().flat_map(plugins).skip_while(|plugin| !is_our_plugin(plugin)))
-        .filter(|plugin| has_type(plugin) && !is_our_plugin(plugin) && plugin["type"] != main)
-        .collect();
+    let guests: Vec<_> = (current
+        .into_iter()
+        .flat_map(plugins)
+        .skip_while(|plugin| !is_our_plugin(plugin)))
+    .filter(|plugin| has_type(plugin) && !is_our_plugin(plugin) && plugin["type"] != main)
+    .collect();
     chain.retain(|plugin| guests.iter().all(|guest| guest["type"] != plugin["type"]));
     chain.push(json!({
         "type": PLUGIN_TYPE,
@@ -81,7 +90,10 @@ fn keep_our_versions(list: &mut Value) -> Result<(), String> {
     }
     match &list["cniVersion"] {
         version if is_spoken(version) => Ok(()),
-        version => Err(format!("its cniVersion is {version}, and the plugin speaks {}", VERSIONS.join(", "))),
+        version => Err(format!(
+            "its cniVersion is {version}, and the plugin speaks {}",
+            VERSIONS.join(", ")
+        )),
     }
 }
 

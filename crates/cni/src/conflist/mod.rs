@@ -1,4 +1,4 @@
-//! Which conflist of ours the runtime's configuration folder should hold.
+//! Which conflist of ours the runtime's configuration directory should hold.
 //!
 //! A runtime takes the first `.conf`, `.conflist` or `.json` file by name. Ours goes ahead of the
 //! node's real one, and mirrors it. Other tools do the same to whatever they find first, and two that
@@ -46,7 +46,9 @@ pub enum Problem {
 }
 
 pub fn is_candidate(name: &str) -> bool {
-    [".conf", ".conflist", ".json"].iter().any(|extension| name.ends_with(extension))
+    [".conf", ".conflist", ".json"]
+        .iter()
+        .any(|extension| name.ends_with(extension))
 }
 
 pub fn is_ours(name: &str) -> bool {
@@ -55,7 +57,9 @@ pub fn is_ours(name: &str) -> bool {
 
 pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
     let ours: Vec<_> = folder.keys().filter(|name| is_ours(name)).cloned().collect();
-    let current = ours.first().and_then(|name| Some((name, folder[name].as_ref().ok()?)));
+    let current = ours
+        .first()
+        .and_then(|name| Some((name, folder[name].as_ref().ok()?)));
     let mut others = folder.iter().filter(|(name, _)| !is_ours(name)).peekable();
     let wrappers: Vec<_> =
         std::iter::from_fn(|| others.next_if(|(_, content)| content.as_ref().is_ok_and(is_wrapper)))
@@ -65,10 +69,20 @@ pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
         mirror::source(content).is_some_and(|source| !folder.contains_key(source))
             && real.is_none_or(|(real, _)| name < real)
     });
-    let give_up = |problem, remove| Plan { write: None, remove, problem: Some(problem), source_vanished };
+    let give_up = |problem, remove| Plan {
+        write: None,
+        remove,
+        problem: Some(problem),
+        source_vanished,
+    };
 
-    let Some((file, content)) = real else { return give_up(Problem::NoNetwork, ours.clone()) };
-    let unusable = |cause: &str| Problem::Unusable { file: file.clone(), cause: cause.into() };
+    let Some((file, content)) = real else {
+        return give_up(Problem::NoNetwork, ours.clone());
+    };
+    let unusable = |cause: &str| Problem::Unusable {
+        file: file.clone(),
+        cause: cause.into(),
+    };
     let content = match content {
         Ok(content) => content,
         // Most likely half written: the last good mirror stays.
@@ -80,16 +94,25 @@ pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
     };
     // The reply with the address waits for the rules already. Ours stays only for those who build on it.
     if wrappers.is_empty() && mirror::adds_nothing(&wanted, settings) {
-        return Plan { remove: ours.clone(), source_vanished, ..Plan::default() };
+        return Plan {
+            remove: ours.clone(),
+            source_vanished,
+            ..Plan::default()
+        };
     }
     let Some(name) = name_between(wrappers.last().map(|(name, _)| name.as_str()), file, &ours) else {
         return give_up(unusable("no name of ours sorts just before it"), Vec::new());
     };
-    let bypassing = wrappers.first().filter(|(_, content)| !content.as_ref().is_ok_and(uses_ours));
+    let bypassing = wrappers
+        .first()
+        .filter(|(_, content)| !content.as_ref().is_ok_and(uses_ours));
     let in_place = matches!(folder.get(&name), Some(Ok(found)) if *found == wanted);
     Plan {
         remove: ours.iter().filter(|other| **other != name).cloned().collect(),
-        problem: bypassing.map(|(file, _)| Problem::Bypassed { file: (*file).clone(), ours: name.clone() }),
+        problem: bypassing.map(|(file, _)| Problem::Bypassed {
+            file: (*file).clone(),
+            ours: name.clone(),
+        }),
         write: (!in_place).then_some((name, wanted)),
         source_vanished,
     }
@@ -98,8 +121,11 @@ pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
 /// A name that we already have is kept if it will do, since a wrapper may refer to it.
 fn name_between(after: Option<&str>, before: &str, present: &[String]) -> Option<String> {
     let stems = [USUAL_STEM].into_iter().chain(after).chain(EARLIER_STEMS);
-    (present.iter().cloned().chain(stems.map(|stem| format!("{stem}{SUFFIX}"))))
-        .find(|name| after.is_none_or(|after| after < name.as_str()) && name.as_str() < before)
+    (present
+        .iter()
+        .cloned()
+        .chain(stems.map(|stem| format!("{stem}{SUFFIX}"))))
+    .find(|name| after.is_none_or(|after| after < name.as_str()) && name.as_str() < before)
 }
 
 /// Multus counts even before it uses ours: when it next starts, it takes the first file but its own.

@@ -6,7 +6,10 @@ const USUAL: &str = "00-policy.fairlead.conflist";
 const REAL: &str = "10-real.conflist";
 
 fn settings() -> Settings {
-    Settings { socket: "/run/a.sock".into(), exempt_namespaces: ["kube-system".into()].into() }
+    Settings {
+        socket: "/run/a.sock".into(),
+        exempt_namespaces: ["kube-system".into()].into(),
+    }
 }
 
 fn list(types: &[&str]) -> Value {
@@ -15,13 +18,26 @@ fn list(types: &[&str]) -> Value {
 }
 
 fn folder<const N: usize>(files: [(&str, Value); N]) -> Folder {
-    files.into_iter().map(|(name, content)| (name.into(), Ok(content))).collect()
+    files
+        .into_iter()
+        .map(|(name, content)| (name.into(), Ok(content)))
+        .collect()
 }
 
 /// Carries out one plan, and checks that it leaves nothing to do.
 fn settle(folder: &mut Folder) -> Option<Problem> {
-    let Plan { write, remove, problem, .. } = plan(folder, &settings());
-    assert!(remove.iter().chain(write.iter().map(|(name, _)| name)).all(|name| is_ours(name)));
+    let Plan {
+        write,
+        remove,
+        problem,
+        ..
+    } = plan(folder, &settings());
+    assert!(
+        remove
+            .iter()
+            .chain(write.iter().map(|(name, _)| name))
+            .all(|name| is_ours(name))
+    );
     folder.extend(write.map(|(name, content)| (name, Ok(content))));
     folder.retain(|name, _| !remove.contains(name));
     let again = plan(folder, &settings());
@@ -34,7 +50,12 @@ fn first(folder: &Folder) -> &Value {
 }
 
 fn types(list: &Value) -> Vec<&str> {
-    list["plugins"].as_array().unwrap().iter().map(|plugin| plugin["type"].as_str().unwrap()).collect()
+    list["plugins"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|plugin| plugin["type"].as_str().unwrap())
+        .collect()
 }
 
 #[test]
@@ -55,7 +76,10 @@ fn the_first_file_is_mirrored_whole_but_for_versions_that_we_do_not_speak() {
 fn a_single_plugin_becomes_a_list_under_a_name_that_sorts_first() {
     let mut files = Folder::new();
     for name in ["10-a.conf", "00-bridge.json", "00-0.conf", "0-a.conf", "+.conf"] {
-        files.insert(name.into(), Ok(json!({"cniVersion": "0.4.0", "name": "pods", "type": name})));
+        files.insert(
+            name.into(),
+            Ok(json!({"cniVersion": "0.4.0", "name": "pods", "type": name})),
+        );
         assert_eq!(settle(&mut files), None);
         assert_eq!(types(first(&files)), [name, "fairlead"]);
         assert_eq!(files.keys().filter(|name| is_ours(name)).count(), 1);
@@ -95,7 +119,10 @@ fn a_vanished_file_is_worth_a_wait_unless_another_has_got_ahead_of_ours() {
     assert!(!plan(&files, &settings()).source_vanished);
     files.remove(REAL);
     let waiting = plan(&files, &settings());
-    assert_eq!((waiting.source_vanished, waiting.remove), (true, vec![USUAL.into()]));
+    assert_eq!(
+        (waiting.source_vanished, waiting.remove),
+        (true, vec![USUAL.into()])
+    );
     files.insert("00-early.conflist".into(), Ok(list(&["bridge"])));
     assert!(!plan(&files, &settings()).source_vanished);
 }
@@ -105,7 +132,13 @@ fn multus_is_left_to_wrap_ours() {
     let multus = "00-multus.conf";
     let by_path = |file| json!({"type": "multus-shim", "clusterNetwork": format!("/etc/cni/net.d/{file}")});
     let mut files = folder([(multus, by_path(REAL)), (REAL, list(&["ptp"]))]);
-    assert_eq!(settle(&mut files), Some(Problem::Bypassed { file: multus.into(), ours: USUAL.into() }));
+    assert_eq!(
+        settle(&mut files),
+        Some(Problem::Bypassed {
+            file: multus.into(),
+            ours: USUAL.into()
+        })
+    );
     assert_eq!(files.keys().collect::<Vec<_>>(), [multus, USUAL, REAL]);
 
     let by_copy = json!({"type": "multus", "delegates": [files[USUAL].as_ref().unwrap()]});
@@ -119,7 +152,13 @@ fn multus_is_left_to_wrap_ours() {
 fn a_tool_that_mirrors_the_first_file_ends_up_ahead_with_both_plugins() {
     let theirs = "01-gateway.conflist";
     let mirror_first = |files: &mut Folder| {
-        let mut copy = files.iter().find(|(name, _)| *name != theirs).unwrap().1.clone().unwrap();
+        let mut copy = files
+            .iter()
+            .find(|(name, _)| *name != theirs)
+            .unwrap()
+            .1
+            .clone()
+            .unwrap();
         let plugins = copy["plugins"].as_array_mut().unwrap();
         plugins.retain(|plugin| plugin["type"] != "gateway");
         plugins.insert(1, json!({"type": "gateway"}));
@@ -142,7 +181,9 @@ fn a_tool_that_mirrors_the_first_file_ends_up_ahead_with_both_plugins() {
 fn a_plugin_that_appends_itself_to_ours_stays_and_runs_once() {
     let mut files = folder([(REAL, list(&["ptp", "mesh"]))]);
     settle(&mut files);
-    let plugins = files.get_mut(USUAL).unwrap().as_mut().unwrap()["plugins"].as_array_mut().unwrap();
+    let plugins = files.get_mut(USUAL).unwrap().as_mut().unwrap()["plugins"]
+        .as_array_mut()
+        .unwrap();
     plugins.swap(1, 2);
     assert_eq!(types(first(&files)), ["ptp", "fairlead", "mesh"]);
     assert_eq!(plan(&files, &settings()), Plan::default());
@@ -160,15 +201,24 @@ fn a_network_that_gets_its_addresses_from_this_agent_needs_no_mirror() {
         real
     };
     let mut files = folder([(REAL, asking("/run/another.sock"))]);
-    assert_eq!((settle(&mut files), types(first(&files))), (None, vec!["ptp", "portmap", "fairlead"]));
+    assert_eq!(
+        (settle(&mut files), types(first(&files))),
+        (None, vec!["ptp", "portmap", "fairlead"])
+    );
 
     files.insert(REAL.into(), Ok(asking("/run/a.sock")));
     let (mut with_guest, mut wrapped) = (files.clone(), files.clone());
     assert_eq!((settle(&mut files), files.len()), (None, 1));
 
     let ours = with_guest.get_mut(USUAL).unwrap().as_mut().unwrap();
-    ours["plugins"].as_array_mut().unwrap().push(json!({"type": "mesh"}));
-    wrapped.insert("00-multus.conf".into(), Ok(json!({"type": "multus", "clusterNetwork": USUAL})));
+    ours["plugins"]
+        .as_array_mut()
+        .unwrap()
+        .push(json!({"type": "mesh"}));
+    wrapped.insert(
+        "00-multus.conf".into(),
+        Ok(json!({"type": "multus", "clusterNetwork": USUAL})),
+    );
     for mut files in [with_guest, wrapped] {
         assert_eq!((settle(&mut files), files.contains_key(USUAL)), (None, true));
     }

@@ -1,6 +1,6 @@
 //! Mutation fuzzing of both roles: whatever the call, the answer is one that a runtime can read.
 
-use fairlead_lab::arbitrary;
+use fairlead_testkit::arbitrary;
 use proptest::collection::vec;
 use proptest::option;
 use proptest::prelude::*;
@@ -10,7 +10,9 @@ use serde_json::{Value, json};
 use super::{Call, StandIn};
 use crate::wire::Request;
 
-const COMMANDS: [&str; 9] = ["ADD", "ADD", "ADD", "DEL", "CHECK", "GC", "STATUS", "VERSION", "add"];
+const COMMANDS: [&str; 9] = [
+    "ADD", "ADD", "ADD", "DEL", "CHECK", "GC", "STATUS", "VERSION", "add",
+];
 const VARIABLES: [&str; 4] = ["CNI_CONTAINERID", "CNI_IFNAME", "CNI_NETNS", "CNI_ARGS"];
 const TEXTS: [&str; 16] = [
     "",
@@ -33,18 +35,31 @@ const TEXTS: [&str; 16] = [
 
 fn splice() -> impl Strategy<Value = Value> {
     let others = json!([null, true, -1, 7, u64::MAX, 1e99, [], [null], [[]], {}, {"type": "fairlead"}]);
-    prop_oneof![select(&TEXTS[..]).prop_map(Value::from), select(others.as_array().unwrap().clone())]
+    prop_oneof![
+        select(&TEXTS[..]).prop_map(Value::from),
+        select(others.as_array().unwrap().clone())
+    ]
 }
 
 /// Of everything inside `value`.
 fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<_> = match value {
-        Value::Object(map) => map.iter().map(|(key, child)| (key.replace('/', "~1"), child)).collect(),
-        Value::Array(items) => items.iter().enumerate().map(|(at, child)| (at.to_string(), child)).collect(),
+        Value::Object(map) => map
+            .iter()
+            .map(|(key, child)| (key.replace('/', "~1"), child))
+            .collect(),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .map(|(at, child)| (at.to_string(), child))
+            .collect(),
         _ => Vec::new(),
     };
     let below = |(key, child): (String, &Value)| {
-        pointers(child).into_iter().chain([String::new()]).map(move |rest| format!("/{key}{rest}"))
+        pointers(child)
+            .into_iter()
+            .chain([String::new()])
+            .map(move |rest| format!("/{key}{rest}"))
     };
     children.into_iter().flat_map(below).collect()
 }

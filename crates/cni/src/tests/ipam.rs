@@ -12,7 +12,13 @@ fn the_result_has_the_shape_of_its_version() {
     let agent = StandIn::willing();
     let routes = json!([{"dst": "0.0.0.0/0"}, {"dst": "::/0", "gw": "2001:db8::1", "mtu": 1400}]);
     let call = Call::from_ptp(&agent.socket).with("ipam routes", routes.clone());
-    let add = |version| call.clone().with("cniVersion", version).run("ADD").output.unwrap();
+    let add = |version| {
+        call.clone()
+            .with("cniVersion", version)
+            .run("ADD")
+            .output
+            .unwrap()
+    };
     let mut ips =
         json!([{"address": "198.18.0.5/24", "gateway": "198.18.0.1"}, {"address": "2001:db8::5/64"}]);
     for version in ["1.0.0", "1.1.0"] {
@@ -31,7 +37,10 @@ fn the_result_has_the_shape_of_its_version() {
     let ip4 = json!({"ip": "198.18.0.5/24", "gateway": "198.18.0.1", "routes": [routes[0]]});
     let ip6 = json!({"ip": "2001:db8::5/64", "routes": [routes[1]]});
     for (given, version) in [(json!("0.2.0"), "0.2.0"), (json!(null), "0.1.0")] {
-        assert_eq!(add(given), json!({"cniVersion": version, "ip4": ip4, "ip6": ip6, "dns": {}}));
+        assert_eq!(
+            add(given),
+            json!({"cniVersion": version, "ip4": ip4, "ip6": ip6, "dns": {}})
+        );
     }
 }
 
@@ -63,7 +72,12 @@ fn the_agent_hears_the_pod_and_every_requested_address() {
         desired: vec![],
     };
     let desired = ["198.18.0.5", "198.18.0.6", "198.18.0.7", "2001:db8::5"].map(|ip| ip.parse().unwrap());
-    let picky = Allocate { pod: None, uid: None, desired: desired.into(), ..plain.clone() };
+    let picky = Allocate {
+        pod: None,
+        uid: None,
+        desired: desired.into(),
+        ..plain.clone()
+    };
     assert_eq!(agent.heard(), [plain, picky].map(Request::Allocate));
 }
 
@@ -77,7 +91,11 @@ fn bad_input_names_its_cause_and_takes_no_address() {
         (with("name", json!(null)), 7, "name"),
         (with("ipam socket", json!(1)), 7, "ipam.socket"),
         (with("ipam routes", json!([{"dst": "default"}])), 7, "ipam.routes"),
-        (with("runtimeConfig ips", json!(["198.18.0.5/33"])), 7, "runtimeConfig.ips"),
+        (
+            with("runtimeConfig ips", json!(["198.18.0.5/33"])),
+            7,
+            "runtimeConfig.ips",
+        ),
         (with("args cni ips", json!("198.18.0.5")), 7, "args.cni.ips"),
         (call.clone().env("CNI_ARGS", "IP=x"), 4, "IP in CNI_ARGS"),
         (call.clone().env("CNI_CONTAINERID", "a/b"), 4, "CNI_CONTAINERID"),
@@ -90,7 +108,9 @@ fn bad_input_names_its_cause_and_takes_no_address() {
 
 #[test]
 fn a_refusal_or_an_answer_with_no_address_fails() {
-    let agent = StandIn::answering(|_| Reply::Refused { reason: "the pool is full".into() });
+    let agent = StandIn::answering(|_| Reply::Refused {
+        reason: "the pool is full".into(),
+    });
     Call::from_ptp(&agent.socket).fails("ADD", 11, "the pool is full");
     Call::from_ptp(&agent.socket).fails("CHECK", 101, "the pool is full");
     for reply in [Reply::Done, leased(&[])] {
@@ -113,19 +133,37 @@ fn each_role_of_one_conflist_sends_its_own_requests() {
     let valid = json!([{"containerID": "c1", "ifname": "eth0"}]);
     let ipam = (Call::from_ptp(&agent.socket).with("cni.dev/valid-attachments", valid))
         .with("prevResult ips", json!([{"address": "198.18.0.5/24"}]));
-    let chained = ipam.clone().with("type", json!("fairlead")).with("socket", json!(agent.socket));
+    let chained = ipam
+        .clone()
+        .with("type", json!("fairlead"))
+        .with("socket", json!(agent.socket));
     for command in ["CHECK", "GC", "DEL", "STATUS"] {
         ipam.succeeds(command);
         chained.succeeds(command);
     }
     let (network, valid) = (|| "pods".to_owned(), || [attachment()].into());
     let wanted = [
-        Request::CheckLease { attachment: attachment() },
-        Request::Check { attachment: attachment(), addresses: [[198, 18, 0, 5].into()].into() },
-        Request::GcLeases { network: network(), valid: valid() },
-        Request::Gc { network: network(), valid: valid() },
-        Request::Release { attachment: attachment() },
-        Request::Del { attachment: attachment() },
+        Request::CheckLease {
+            attachment: attachment(),
+        },
+        Request::Check {
+            attachment: attachment(),
+            addresses: [[198, 18, 0, 5].into()].into(),
+        },
+        Request::GcLeases {
+            network: network(),
+            valid: valid(),
+        },
+        Request::Gc {
+            network: network(),
+            valid: valid(),
+        },
+        Request::Release {
+            attachment: attachment(),
+        },
+        Request::Del {
+            attachment: attachment(),
+        },
     ];
     assert_eq!(agent.heard(), wanted);
 }
@@ -136,7 +174,10 @@ fn with_the_agent_down_a_del_is_left_for_it_until_the_id_is_used_again() {
     let socket = folder.path().join("agent.sock");
     let (call, leases) = (Call::from_ptp(&socket), MissedDels::of_leases(&socket));
     call.fails("STATUS", 50, "has not started");
-    call.clone().with("type", json!("fairlead")).with("socket", json!(socket)).succeeds("DEL");
+    call.clone()
+        .with("type", json!("fairlead"))
+        .with("socket", json!(socket))
+        .succeeds("DEL");
     assert!(leases.list().is_empty());
     call.succeeds("DEL");
     assert_eq!(leases.list(), [attachment()].into());

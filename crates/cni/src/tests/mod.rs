@@ -39,7 +39,11 @@ impl StandIn {
                 stream.write_all(&reply).unwrap();
             }
         });
-        Self { socket, heard, _folder: folder }
+        Self {
+            socket,
+            heard,
+            _folder: folder,
+        }
     }
 
     /// Grants everything, with an address of each family.
@@ -67,11 +71,16 @@ fn leased(addresses: &[(&str, &str)]) -> Reply {
         address: address.parse().unwrap(),
         gateway: gateway.parse().ok(),
     };
-    Reply::Leased { addresses: addresses.iter().map(one).collect() }
+    Reply::Leased {
+        addresses: addresses.iter().map(one).collect(),
+    }
 }
 
 fn attachment() -> Attachment {
-    Attachment { container: "c1".into(), interface: "eth0".into() }
+    Attachment {
+        container: "c1".into(),
+        interface: "eth0".into(),
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -85,11 +94,17 @@ impl Call {
     fn from_ptp(socket: &Path) -> Self {
         let ipam = json!({"type": "fairlead", "socket": socket});
         let config = json!({"cniVersion": "1.1.0", "name": "pods", "type": "ptp", "ipam": ipam});
-        (Self { environment: BTreeMap::new(), config })
-            .env("CNI_CONTAINERID", "c1")
-            .env("CNI_IFNAME", "eth0")
-            .env("CNI_NETNS", "/nowhere/c1")
-            .env("CNI_ARGS", "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web-0;K8S_POD_UID=u1")
+        (Self {
+            environment: BTreeMap::new(),
+            config,
+        })
+        .env("CNI_CONTAINERID", "c1")
+        .env("CNI_IFNAME", "eth0")
+        .env("CNI_NETNS", "/nowhere/c1")
+        .env(
+            "CNI_ARGS",
+            "K8S_POD_NAMESPACE=shop;K8S_POD_NAME=web-0;K8S_POD_UID=u1",
+        )
     }
 
     fn env(mut self, name: &str, value: &str) -> Self {
@@ -98,7 +113,9 @@ impl Call {
     }
 
     fn with(mut self, path: &str, value: Value) -> Self {
-        *path.split(' ').fold(&mut self.config, |config, key| &mut config[key]) = value;
+        *path
+            .split(' ')
+            .fold(&mut self.config, |config, key| &mut config[key]) = value;
         self
     }
 
@@ -114,11 +131,21 @@ impl Call {
     fn fails(&self, command: &str, code: u64, words: &str) {
         let Outcome { success, output, .. } = self.run(command);
         let output = output.unwrap_or_default();
-        assert!(!success && output["code"] == code && output["msg"].to_string().contains(words), "{output}");
+        assert!(
+            !success && output["code"] == code && output["msg"].to_string().contains(words),
+            "{output}"
+        );
     }
 
     #[track_caller]
     fn succeeds(&self, command: &str) {
-        assert_eq!(self.run(command), Outcome { success: true, output: None, warning: None });
+        assert_eq!(
+            self.run(command),
+            Outcome {
+                success: true,
+                output: None,
+                warning: None
+            }
+        );
     }
 }

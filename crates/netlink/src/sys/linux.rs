@@ -19,7 +19,12 @@ pub(crate) struct Fd(OwnedFd);
 impl Fd {
     pub fn open(bus: Bus, groups: &[u32]) -> io::Result<Self> {
         let protocol = matches!(bus, Bus::Netfilter).then_some(NETFILTER);
-        let fd = net::socket_with(AddressFamily::NETLINK, SocketType::RAW, SocketFlags::CLOEXEC, protocol)?;
+        let fd = net::socket_with(
+            AddressFamily::NETLINK,
+            SocketType::RAW,
+            SocketFlags::CLOEXEC,
+            protocol,
+        )?;
         let mask = groups.iter().fold(0, |mask, group| mask | 1 << (group - 1));
         net::bind(&fd, &SocketAddrNetlink::new(0, mask))?;
         Ok(Self(fd))
@@ -36,7 +41,11 @@ impl Fd {
         // SAFETY: the descriptor is open, and the kernel reads `length` bytes of `on` during the call.
         let result =
             unsafe { libc::setsockopt(fd, libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, value, length) };
-        if result == 0 { Ok(()) } else { Err(io::Error::last_os_error()) }
+        if result == 0 {
+            Ok(())
+        } else {
+            Err(io::Error::last_os_error())
+        }
     }
 
     /// Going past the system's limit needs a privilege that a user namespace lacks.

@@ -8,8 +8,8 @@ use std::time::Instant;
 
 use fairlead_cni::DEFAULT_SOCKET;
 use fairlead_cni::missed::MissedDels;
-use fairlead_lab::kubelet::{Boot, NODE_IP, NODE_NAME, is_ready, pod};
-use fairlead_lab::{PATIENCE, require, wait_for, wait_until, write_then_rename};
+use fairlead_testkit::kubelet::{Boot, NODE_IP, NODE_NAME, is_ready, pod};
+use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use super::workloads::{NAMESPACE, REPLICAS, Workloads, sandboxes};
@@ -47,12 +47,21 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
 
     set_agent(&bed, false);
     delete_pod(&bed, "late");
-    assert_eq!(MissedDels::of_leases(&bed.node.path(DEFAULT_SOCKET)).list().len(), 1);
+    assert_eq!(
+        MissedDels::of_leases(&bed.node.path(DEFAULT_SOCKET)).list().len(),
+        1
+    );
     set_agent(&bed, true);
     before.remove("default/late");
     assert_eq!(leases(&bed, REPLICAS + 1), before);
-    let metrics = bed.node.netns().run("curl -s --noproxy '*' http://127.0.0.1:9490/metrics");
-    assert!(metrics.contains("released_addresses_total{reason=\"missed-release\"} 1\n"), "{metrics}");
+    let metrics = bed
+        .node
+        .netns()
+        .run("curl -s --noproxy '*' http://127.0.0.1:9490/metrics");
+    assert!(
+        metrics.contains("released_addresses_total{reason=\"missed-release\"} 1\n"),
+        "{metrics}"
+    );
     passed("restart, and a missed DEL");
 
     // One address is free, so the replicas start only if those of the old sandboxes come back.
@@ -67,7 +76,9 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
 
 fn install(bed: &Bed) {
     bed.import("first", Path::new(FAIRLEAD));
-    bed.node.api().patch(&node(), &json!({"spec": {"podCIDR": POOL, "podCIDRs": [POOL]}}));
+    bed.node
+        .api()
+        .patch(&node(), &json!({"spec": {"podCIDR": POOL, "podCIDRs": [POOL]}}));
     let ptp = json!({"type": "ptp", "ipam": {"type": "fairlead", "routes": [{"dst": "0.0.0.0/0"}]}});
     let conflist = json!({"cniVersion": "1.0.0", "name": "leased", "plugins": [ptp]});
     write_then_rename(bed.node.cni_conf_dir().join(CONFLIST), conflist.to_string());
@@ -82,40 +93,64 @@ fn install(bed: &Bed) {
         "cni": {"enabled": true, "binDir": bed.node.cni_bin_dir(), "confDir": bed.node.cni_conf_dir()},
         "rollout": {"minReadySeconds": 0},
     });
-    assert!(bed.helm.apply("", &values).contains(r#""ipam": {"type": "fairlead"}"#));
+    assert!(
+        bed.helm
+            .apply("", &values)
+            .contains(r#""ipam": {"type": "fairlead"}"#)
+    );
     set_agent(bed, true);
 }
 
 fn set_agent(bed: &Bed, runs: bool) {
-    bed.node.api().patch(&node(), &json!({"metadata": {"labels": {AGENT_LABEL: runs.to_string()}}}));
-    wait_until("the agent to come or go", 2 * PATIENCE, || {
+    bed.node.api().patch(
+        &node(),
+        &json!({"metadata": {"labels": {AGENT_LABEL: runs.to_string()}}}),
+    );
+    wait_until("the agent to come or go", 2 * TIMEOUT, || {
         let agents = bed.pods("kube-system");
-        if runs { agents.iter().any(is_ready) } else { agents.is_empty() }
+        if runs {
+            agents.iter().any(is_ready)
+        } else {
+            agents.is_empty()
+        }
     });
 }
 
 fn add_pod(bed: &Bed, name: &str) -> Value {
-    let pod = bed.node.api().apply(&pod(&format!("default/{name}"), name, "sleep 3600"));
+    let pod = bed
+        .node
+        .api()
+        .apply(&pod(&format!("default/{name}"), name, "sleep 3600"));
     bed.node.wait_ready(&pod);
     pod
 }
 
 /// Returns once its sandbox is gone.
 fn delete_pod(bed: &Bed, name: &str) {
-    bed.helm.run(&format!("kubectl delete pod {name} --namespace default --timeout 60s"));
+    bed.helm.run(&format!(
+        "kubectl delete pod {name} --namespace default --timeout 60s"
+    ));
 }
 
 /// Waits until the Pods, the node's routes and the agent agree on so many addresses, each with one owner.
 #[track_caller]
 fn leases(bed: &Bed, count: usize) -> Leases {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-    wait_for("the Pods, the node and the agent to agree", PATIENCE, || {
+    wait_for("the Pods, the node and the agent to agree", TIMEOUT, || {
         let shown = |pod: &Value| {
-            let name = format!("{}/{}", text(&pod["metadata"]["namespace"]), text(&pod["metadata"]["name"]));
+            let name = format!(
+                "{}/{}",
+                text(&pod["metadata"]["namespace"]),
+                text(&pod["metadata"]["name"])
+            );
             Some((name, text(&pod["status"]["podIP"]).parse().ok()?))
         };
-        let shown: Leases =
-            [NAMESPACE, "default"].map(|it| bed.pods(it)).concat().iter().filter_map(shown).collect();
+        let shown: Leases = [NAMESPACE, "default"]
+            .map(|it| bed.pods(it))
+            .concat()
+            .iter()
+            .filter_map(shown)
+            .collect();
         let status = fs::read(bed.node.path("/var/lib/fairlead/agent.status")).ok()?;
         let status: Value = serde_json::from_slice(&status).unwrap();
         let owner = |owner: &Value| (text(&owner["pod"]), text(&owner["addresses"][0]).parse().unwrap());

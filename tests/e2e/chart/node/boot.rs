@@ -2,8 +2,8 @@
 
 use std::time::Duration;
 
-use fairlead_lab::kubelet::{Boot, NODE_IP, NODE_NAME, is_ready};
-use fairlead_lab::{PATIENCE, holds_for, wait_until};
+use fairlead_testkit::kubelet::{Boot, NODE_IP, NODE_NAME, is_ready};
+use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::json;
 
 use super::workloads::{NAMESPACE, Workloads, sandboxes};
@@ -18,21 +18,31 @@ pub fn a_blank_node_takes_no_workload_before_the_agent(bed: &mut Bed, workloads:
     bed.node.power_off();
     bed.node.wipe();
     workloads.forget();
-    bed.node.power_on(&Boot { taint: Some(&format!("{TAINT}:NoExecute")), without_kube_proxy: true });
+    bed.node.power_on(&Boot {
+        taint: Some(&format!("{TAINT}:NoExecute")),
+        without_kube_proxy: true,
+    });
 
     let bed = &*bed;
     workloads.expect_no_leak_during(bed, || {
         // The agent's image is withheld, as during a slow pull.
         let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}});
-        wait_until("a ready node with our taint alone", 2 * PATIENCE, || {
+        wait_until("a ready node with our taint alone", 2 * TIMEOUT, || {
             bed.node.api().get(&node).filter(is_ready).is_some_and(|node| {
-                items(&node["spec"]["taints"]).iter().map(|taint| &taint["key"]).eq([TAINT])
+                items(&node["spec"]["taints"])
+                    .iter()
+                    .map(|taint| &taint["key"])
+                    .eq([TAINT])
             })
         });
-        wait_until("workloads that wait for a node", PATIENCE, || {
-            bed.pods(NAMESPACE).iter().any(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
+        wait_until("workloads that wait for a node", TIMEOUT, || {
+            bed.pods(NAMESPACE)
+                .iter()
+                .any(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
         });
-        holds_for("no sandbox starts", Duration::from_secs(2), || sandboxes(bed).is_empty());
+        holds_for("no sandbox starts", Duration::from_secs(2), || {
+            sandboxes(bed).is_empty()
+        });
         assert_eq!(names_in(&bed.node.cni_conf_dir()), ["10-pods.conflist"]);
         assert_eq!(names_in(&bed.node.path("/var/lib/fairlead")), [""; 0]);
         bed.node.import_image(&bed.archive("first"));
@@ -45,12 +55,20 @@ pub fn after_a_reboot_the_plugin_holds_the_workloads(bed: &mut Bed, workloads: &
     bed.node.power_off();
     removal::add_others_rules(bed);
     workloads.forget();
-    bed.node.power_on(&Boot { taint: None, without_kube_proxy: true });
+    bed.node.power_on(&Boot {
+        taint: None,
+        without_kube_proxy: true,
+    });
     workloads.expect_no_leak_during(bed, || {});
     assert_no_kube_proxy(bed);
     bed.node.start_kube_proxy();
 }
 
 fn assert_no_kube_proxy(bed: &Bed) {
-    assert!(!bed.node.netns().run("iptables-nft -t nat -S").contains("KUBE-SERVICES"));
+    assert!(
+        !bed.node
+            .netns()
+            .run("iptables-nft -t nat -S")
+            .contains("KUBE-SERVICES")
+    );
 }

@@ -10,8 +10,8 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use fairlead_lab::kubelet::{NODE_IP, RealNode};
-use fairlead_lab::{IMDS_IP, Missing, PATIENCE, checkout, require, run, tool, wait_until};
+use fairlead_testkit::kubelet::{NODE_IP, RealNode};
+use fairlead_testkit::{IMDS_IP, Missing, TIMEOUT, checkout, require, run, tool, wait_until};
 use serde_json::{Value, json};
 
 use self::workloads::{OUTSIDE, Workloads};
@@ -50,9 +50,11 @@ fn the_chart_installs_upgrades_rolls_back_boots_and_leaves() {
 
 fn install(bed: &Bed) {
     // Reading the legacy tables is what takes NET_RAW.
-    bed.node.netns().run("iptables-legacy -N AZURE-NPM; iptables-legacy -A FORWARD -j AZURE-NPM");
+    bed.node
+        .netns()
+        .run("iptables-legacy -N AZURE-NPM; iptables-legacy -A FORWARD -j AZURE-NPM");
     assert!(bed.install("first").contains("NO NEW POD could start"));
-    wait_until("NPM's leftovers to go", PATIENCE, || {
+    wait_until("NPM's leftovers to go", TIMEOUT, || {
         !bed.node.netns().run("iptables-legacy -S").contains("AZURE-NPM")
     });
 
@@ -68,13 +70,20 @@ impl Bed {
         tool("jq")?;
         let node = RealNode::start(&[])?;
         publish_network_config(node.api(), &NODE_IP.to_string());
-        Ok(Self { helm: Helm::on(node.netns(), &node.api().kubeconfig())?, node })
+        Ok(Self {
+            helm: Helm::on(node.netns(), &node.api().kubeconfig())?,
+            node,
+        })
     }
 
     /// Builds `localhost/fairlead:TAG` around the binary, and gives it to the node.
     fn import(&self, tag: &str, binary: &Path) {
         let mut build = self.node.netns().command(checkout().join("scripts/image.sh"));
-        run(build.arg("linux").arg(binary).arg(self.archive(tag)).arg(format!("localhost/fairlead:{tag}")));
+        run(build
+            .arg("linux")
+            .arg(binary)
+            .arg(self.archive(tag))
+            .arg(format!("localhost/fairlead:{tag}")));
         self.node.import_image(&self.archive(tag));
     }
 
@@ -102,7 +111,9 @@ impl Bed {
     }
 
     fn exec(&self, command: &str) -> String {
-        self.helm.run(&format!("kubectl exec daemonset/fairlead-linux -- fairlead {command}"))
+        self.helm.run(&format!(
+            "kubectl exec daemonset/fairlead-linux -- fairlead {command}"
+        ))
     }
 
     /// In the agent's pod.
@@ -115,7 +126,9 @@ impl Bed {
     }
 
     fn pods(&self, namespace: &str) -> Vec<Value> {
-        self.node.api().list(&format!("/api/v1/namespaces/{namespace}/pods"))
+        self.node
+            .api()
+            .list(&format!("/api/v1/namespaces/{namespace}/pods"))
     }
 }
 
@@ -124,9 +137,11 @@ impl Drop for Bed {
         if !std::thread::panicking() {
             return;
         }
-        for line in
-            ["get pods --all-namespaces -o wide", "get events", "logs daemonset/fairlead-linux --tail 60"]
-        {
+        for line in [
+            "get pods --all-namespaces -o wide",
+            "get events",
+            "logs daemonset/fairlead-linux --tail 60",
+        ] {
             let output = self.helm.command(&format!("kubectl {line}")).output().unwrap();
             eprintln!("--- kubectl {line}\n{}", String::from_utf8_lossy(&output.stdout));
         }
@@ -135,7 +150,9 @@ impl Drop for Bed {
 
 fn names_in(folder: &Path) -> Vec<String> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
-    let mut names: Vec<_> = entries.map(|entry| entry.file_name().to_string_lossy().into_owned()).collect();
+    let mut names: Vec<_> = entries
+        .map(|entry| entry.file_name().to_string_lossy().into_owned())
+        .collect();
     names.sort();
     names
 }

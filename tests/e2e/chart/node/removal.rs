@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::workloads::{NAMESPACE, Workloads};
@@ -23,7 +23,7 @@ pub fn add_others_rules(bed: &Bed) {
 /// Every table, chain and rule, and every file where ours go. A reboot changes the order of chains.
 pub fn snapshot(bed: &Bed) -> BTreeSet<String> {
     let netns = bed.node.netns();
-    wait_until("the rules of kube-proxy and kubelet", PATIENCE, || {
+    wait_until("the rules of kube-proxy and kubelet", TIMEOUT, || {
         let rules = netns.run("iptables-nft-save; ip6tables-nft-save");
         let is_in_both = |text| rules.matches(text).count() == 2;
         rules.contains("-A KUBE-SEP-") && is_in_both(":KUBE-IPTABLES-HINT") && is_in_both(":KUBE-POSTROUTING")
@@ -37,26 +37,42 @@ pub fn snapshot(bed: &Bed) -> BTreeSet<String> {
     );
     let mut found: BTreeSet<_> = rules.lines().map(String::from).collect();
     let ours = ["/var/lib/fairlead", "/run/fairlead"].map(|path| bed.node.path(path));
-    for folder in ours.into_iter().chain([bed.node.cni_bin_dir(), bed.node.cni_conf_dir()]) {
-        found.extend(names_in(&folder).into_iter().map(|name| format!("the file {name}")));
+    for folder in ours
+        .into_iter()
+        .chain([bed.node.cni_bin_dir(), bed.node.cni_conf_dir()])
+    {
+        found.extend(
+            names_in(&folder)
+                .into_iter()
+                .map(|name| format!("the file {name}")),
+        );
     }
     found
 }
 
 pub fn the_node_is_as_it_was(bed: &Bed, workloads: &Workloads, before: &BTreeSet<String>) {
-    let changes = || snapshot(bed).symmetric_difference(before).cloned().collect::<Vec<_>>();
+    let changes = || {
+        snapshot(bed)
+            .symmetric_difference(before)
+            .cloned()
+            .collect::<Vec<_>>()
+    };
     bed.upgrade(&json!({"uninstall": {"enabled": true}}));
     // The running pods started through the plugin, so its binary waits for them.
     assert_eq!(changes(), ["the file fairlead"]);
     workloads.expect_open(bed);
 
-    bed.helm.run(&format!("kubectl delete pods --all --namespace {NAMESPACE} --timeout 120s"));
+    bed.helm.run(&format!(
+        "kubectl delete pods --all --namespace {NAMESPACE} --timeout 120s"
+    ));
     workloads.expect_open(bed);
     bed.helm.run("kubectl rollout restart daemonset/fairlead-linux");
     bed.helm.wait_for_rollout();
     bed.helm.run("helm uninstall fairlead");
-    wait_until("the release's objects to go", PATIENCE, || {
-        !bed.helm.run(&format!("kubectl get {KINDS} --output name")).contains("fairlead")
+    wait_until("the release's objects to go", TIMEOUT, || {
+        !bed.helm
+            .run(&format!("kubectl get {KINDS} --output name"))
+            .contains("fairlead")
     });
     assert_eq!(changes(), [""; 0]);
 }

@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use fairlead_lab::kubelet::pod;
-use fairlead_lab::pods::{Outcome, Traffic, send, steady_during};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::kubelet::pod;
+use fairlead_testkit::pods::{Outcome, Traffic, send, steady_during};
+use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::Bed;
@@ -38,19 +38,32 @@ pub fn no_packet_is_leaked_or_lost(bed: &Bed) {
             "metadata": {"namespace": NAMESPACE, "name": name}, "spec": spec,
         }));
     }
-    let pods = ["server", "client", "stranger"]
-        .map(|app| bed.node.api().apply(&pod(&format!("{NAMESPACE}/{app}"), app, "sleep 3600")));
+    let pods = ["server", "client", "stranger"].map(|app| {
+        bed.node
+            .api()
+            .apply(&pod(&format!("{NAMESPACE}/{app}"), app, "sleep 3600"))
+    });
     let [server, client, stranger] = pods.each_ref().map(|pod| bed.node.wait_ready(pod).into_host());
-    let allowed = [Traffic::Tcp(PORT), Traffic::Udp(PORT)].map(|it| client.probes(&server, it)).concat();
+    let allowed = [Traffic::Tcp(PORT), Traffic::Udp(PORT)]
+        .map(|it| client.probes(&server, it))
+        .concat();
     // One that only the server's ingress stops, and one that only the client's egress does.
-    let denied =
-        [stranger.probes(&server, Traffic::Tcp(PORT)), client.probes(&stranger, Traffic::Udp(PORT))].concat();
-    wait_until("both policies", PATIENCE, || send(&denied) == [Outcome::Dropped; 2]);
+    let denied = [
+        stranger.probes(&server, Traffic::Tcp(PORT)),
+        client.probes(&stranger, Traffic::Udp(PORT)),
+    ]
+    .concat();
+    wait_until("both policies", TIMEOUT, || {
+        send(&denied) == [Outcome::Dropped; 2]
+    });
 
     let runs = |tag: &str, binary: &[u8]| {
         let agents = bed.pods("kube-system");
         assert_eq!(agents.len(), 1);
-        assert_eq!(agents[0]["spec"]["containers"][0]["image"], format!("localhost/fairlead:{tag}"));
+        assert_eq!(
+            agents[0]["spec"]["containers"][0]["image"],
+            format!("localhost/fairlead:{tag}")
+        );
         assert_eq!(agents[0]["status"]["containerStatuses"][0]["restartCount"], 0);
         assert!(plugin() == binary, "the plugin is not that of {tag}");
     };

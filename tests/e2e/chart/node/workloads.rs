@@ -6,8 +6,8 @@ use std::net::{Ipv4Addr, TcpStream};
 use std::thread;
 use std::time::{Duration, Instant};
 
-use fairlead_lab::kubelet::{NODE_IP, POD_CIDR, pod};
-use fairlead_lab::{Missing, Netns, PATIENCE, wait_until};
+use fairlead_testkit::kubelet::{NODE_IP, POD_CIDR, pod};
+use fairlead_testkit::{Missing, Netns, TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::Bed;
@@ -33,7 +33,11 @@ type Heard = BTreeSet<(Ipv4Addr, &'static str, u16)>;
 impl Workloads {
     pub fn start(bed: &Bed) -> Result<Self, Missing> {
         let outside = Netns::new("outside")?;
-        bed.node.netns().link(("uplink", "198.51.100.4/24"), &outside, ("eth0", &format!("{OUTSIDE}/24")));
+        bed.node.netns().link(
+            ("uplink", "198.51.100.4/24"),
+            &outside,
+            ("eth0", &format!("{OUTSIDE}/24")),
+        );
         outside.run(&format!(
             "ip route add {POD_CIDR} via 198.51.100.4
              nft 'table ip witness {{
@@ -76,22 +80,39 @@ impl Workloads {
                 "template": {"metadata": {"labels": labels}, "spec": spec},
             },
         }));
-        Ok(Self { outside, expects_snat: true })
+        Ok(Self {
+            outside,
+            expects_snat: true,
+        })
     }
 
     pub fn without_snat(self) -> Self {
-        Self { expects_snat: false, ..self }
+        Self {
+            expects_snat: false,
+            ..self
+        }
     }
 
     /// This also shows that the witness would notice a leak.
     pub fn expect_open(&self, bed: &Bed) {
         self.forget();
-        wait_until("every pod to be open, and its DNS untranslated", 2 * PATIENCE, || {
-            self.knock(bed);
-            let heard = self.heard();
-            let all = [("in", ALLOWED), ("in", DENIED), ("out", ALLOWED), ("out", DENIED), ("out", DNS)];
-            all.into_iter().all(|(direction, port)| count(&heard, direction, port) >= REPLICAS)
-        });
+        wait_until(
+            "every pod to be open, and its DNS untranslated",
+            2 * TIMEOUT,
+            || {
+                self.knock(bed);
+                let heard = self.heard();
+                let all = [
+                    ("in", ALLOWED),
+                    ("in", DENIED),
+                    ("out", ALLOWED),
+                    ("out", DENIED),
+                    ("out", DNS),
+                ];
+                all.into_iter()
+                    .all(|(direction, port)| count(&heard, direction, port) >= REPLICAS)
+            },
+        );
     }
 
     pub fn expect_enforced(&self, bed: &Bed) {
@@ -107,7 +128,7 @@ impl Workloads {
                 work();
                 wait_until(
                     "every pod's allowed traffic, and DNS from the node's address",
-                    3 * PATIENCE,
+                    3 * TIMEOUT,
                     || {
                         let heard = self.heard();
                         ["in", "out"]
@@ -122,19 +143,27 @@ impl Workloads {
                 thread::sleep(Duration::from_millis(10));
             }
         });
-        let leaks: Heard = self.heard().into_iter().filter(|(_, _, port)| *port == DENIED).collect();
+        let leaks: Heard = self
+            .heard()
+            .into_iter()
+            .filter(|(_, _, port)| *port == DENIED)
+            .collect();
         assert_eq!(leaks, Heard::new());
     }
 
     pub fn forget(&self) {
-        self.outside.run("nft 'flush set ip witness in; flush set ip witness out'");
+        self.outside
+            .run("nft 'flush set ip witness in; flush set ip witness out'");
     }
 
     /// Sends a SYN to both ports of every sandbox, from the moment that the node has a route to it.
     fn knock(&self, bed: &Bed) {
         let addresses = sandboxes(bed);
         self.outside.enter(|| {
-            for target in addresses.into_iter().flat_map(|address| [(address, DENIED), (address, ALLOWED)]) {
+            for target in addresses
+                .into_iter()
+                .flat_map(|address| [(address, DENIED), (address, ALLOWED)])
+            {
                 _ = TcpStream::connect_timeout(&target.into(), Duration::from_millis(1));
             }
         });
@@ -143,9 +172,13 @@ impl Workloads {
     fn heard(&self) -> Heard {
         let mut heard = Heard::new();
         for direction in ["in", "out"] {
-            let listing =
-                self.outside.run(&format!("nft -n list set ip witness {direction}")).replace(" . ", ":");
-            let pairs = listing.split([' ', ',', '\t', '\n']).filter_map(|word| word.split_once(':'));
+            let listing = self
+                .outside
+                .run(&format!("nft -n list set ip witness {direction}"))
+                .replace(" . ", ":");
+            let pairs = listing
+                .split([' ', ',', '\t', '\n'])
+                .filter_map(|word| word.split_once(':'));
             heard.extend(
                 pairs.filter_map(|(ip, port)| Some((ip.parse().ok()?, direction, port.parse().ok()?))),
             );
@@ -156,13 +189,26 @@ impl Workloads {
 
 /// The addresses to which the node has a route over a pod's link.
 pub fn sandboxes(bed: &Bed) -> Vec<Ipv4Addr> {
-    let routes = bed.node.netns().enter(|| fs::read_to_string("/proc/thread-self/net/route")).unwrap();
-    let destinations = routes.lines().filter(|route| route.starts_with("veth")).map(|route| {
-        u32::from_str_radix(route.split('\t').nth(1).unwrap(), 16).unwrap().to_ne_bytes().into()
-    });
+    let routes = bed
+        .node
+        .netns()
+        .enter(|| fs::read_to_string("/proc/thread-self/net/route"))
+        .unwrap();
+    let destinations = routes
+        .lines()
+        .filter(|route| route.starts_with("veth"))
+        .map(|route| {
+            u32::from_str_radix(route.split('\t').nth(1).unwrap(), 16)
+                .unwrap()
+                .to_ne_bytes()
+                .into()
+        });
     destinations.collect()
 }
 
 fn count(heard: &Heard, direction: &str, port: u16) -> usize {
-    heard.iter().filter(|entry| (entry.1, entry.2) == (direction, port)).count()
+    heard
+        .iter()
+        .filter(|entry| (entry.1, entry.2) == (direction, port))
+        .count()
 }

@@ -6,8 +6,8 @@ use std::os::unix::fs::symlink;
 use std::path::Path;
 use std::time::Duration;
 
-use fairlead_lab::hns::{Effect, EmptyUpdate, Fault, Feature, Filters, Quirk};
-use fairlead_lab::require;
+use fairlead_testkit::hns::{Effect, EmptyUpdate, Fault, Feature, Filters, Quirk};
+use fairlead_testkit::require;
 use serde_json::json;
 
 use super::*;
@@ -15,9 +15,16 @@ use super::*;
 #[test]
 fn the_report_describes_the_system_and_names_nothing_on_the_node() {
     let site = require!(Site::new());
-    let mut registry = File::options().append(true).open(site.netns.dir().join("wine/system.reg")).unwrap();
+    let mut registry = File::options()
+        .append(true)
+        .open(site.netns.dir().join("wine/system.reg"))
+        .unwrap();
     let values = "\"HnsAclUpdateChange\"=dword:00000001\n\"Token\"=\"hunter2\"";
-    writeln!(registry, "\n[System\\\\CurrentControlSet\\\\Services\\\\hns\\\\State] 1\n{values}").unwrap();
+    writeln!(
+        registry,
+        "\n[System\\\\CurrentControlSet\\\\Services\\\\hns\\\\State] 1\n{values}"
+    )
+    .unwrap();
     let node = site.node(Behaviour::default());
 
     let run = node.run("");
@@ -46,11 +53,18 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
             _ => "partly",
         };
         assert_eq!(run.question(number)["settled"], expected, "{number}");
-        assert_eq!(run.question(number)["open"]["byHand"].is_string(), expected != "yes", "{number}");
+        assert_eq!(
+            run.question(number)["open"]["byHand"].is_string(),
+            expected != "yes",
+            "{number}"
+        );
     }
     let report = &run.report;
     assert_eq!(report["fairlead"], env!("CARGO_PKG_VERSION"));
-    assert!(report["windows"].as_str().unwrap().contains(", build "), "{report:#}");
+    assert!(
+        report["windows"].as_str().unwrap().contains(", build "),
+        "{report:#}"
+    );
     assert_eq!(report["hns"], Value::Null);
     assert_eq!(
         report["registry"][r"SYSTEM\CurrentControlSet\Services\hns\State"],
@@ -60,7 +74,14 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
         report["scratch"],
         json!({"networkType": "Private", "ownNetwork": true, "leftoversRemoved": 0, "notRemoved": null})
     );
-    assert_eq!(node.hns.calls_since(Mark::START, |_| true).last().unwrap().open_handles, 0);
+    assert_eq!(
+        node.hns
+            .calls_since(Mark::START, |_| true)
+            .last()
+            .unwrap()
+            .open_handles,
+        0
+    );
 
     let dlls = site.netns.dir().join("dlls");
     let folder = |variable| std::env::var(variable).unwrap();
@@ -71,7 +92,10 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
     )
     .unwrap();
     let mut command = node.fairlead();
-    command.env("WINEPATH", format!("{};{}", folder("FAIRLEAD_WINE_DLLS"), dlls.display()));
+    command.env(
+        "WINEPATH",
+        format!("{};{}", folder("FAIRLEAD_WINE_DLLS"), dlls.display()),
+    );
     let text = Doctor::through(command, "--hns").text();
     for words in [
         "HNS       15.4",
@@ -82,8 +106,19 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
         assert!(text.contains(words), "no {words:?} in\n{text}");
     }
     let pod = node.pod.endpoint();
-    for secret in [&pod.id, &pod.name, &pod.namespace.unwrap(), WEB, REMOTE, AZURE_NETWORK, "hunter2"] {
-        assert!(!text.contains(secret) && !report.to_string().contains(secret), "{secret} is in\n{text}");
+    for secret in [
+        &pod.id,
+        &pod.name,
+        &pod.namespace.unwrap(),
+        WEB,
+        REMOTE,
+        AZURE_NETWORK,
+        "hunter2",
+    ] {
+        assert!(
+            !text.contains(secret) && !report.to_string().contains(secret),
+            "{secret} is in\n{text}"
+        );
     }
 }
 
@@ -94,7 +129,12 @@ fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
         rejection_clears_acls: true,
         update_replaces_all_types: true,
         update_without_acl: EmptyUpdate::ClearsAcls,
-        rejects: vec![Feature::Sctp, Feature::Ipv6, Feature::PortRanges, Feature::MoreAclsThan(40)],
+        rejects: vec![
+            Feature::Sctp,
+            Feature::Ipv6,
+            Feature::PortRanges,
+            Feature::MoreAclsThan(40),
+        ],
         replies: vec![
             Quirk::OtherCase,
             Quirk::DefaultsFilled,
@@ -124,7 +164,10 @@ fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
         .has(8, "agrees", "no RuleType is read back with {\"Switch\"}")
         .has(13, "differs", "remote are 1 of 2 read inside")
         .has(13, "noted", "both must match");
-    assert!(!run.question(5).to_string().contains("1000 ACLs"), "it went on after a refusal");
+    assert!(
+        !run.question(5).to_string().contains("1000 ACLs"),
+        "it went on after a refusal"
+    );
 
     let lenient = Behaviour {
         takes_any_acl: true,
@@ -147,12 +190,43 @@ fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
 #[test]
 fn what_enforcement_relies_on_is_exit_1_if_it_is_contradicted() {
     let site = require!(Site::new());
-    let usual = || Behaviour { rejects: vec![Feature::MoreAclsThan(40)], ..Behaviour::default() };
+    let usual = || Behaviour {
+        rejects: vec![Feature::MoreAclsThan(40)],
+        ..Behaviour::default()
+    };
     for (behaviour, number, words) in [
-        (Behaviour { update_appends: true, ..usual() }, 1, "leaves [1000, 65500, 65500]"),
-        (Behaviour { update_repeats_other_types: true, ..usual() }, 3, "policies become"),
-        (Behaviour { replies: vec![Quirk::Netmasks], ..usual() }, 4, "203.0.113.0/255.255.255.0"),
-        (Behaviour { filters: Filters::BlindToState, ..usual() }, 13, "misses: 1"),
+        (
+            Behaviour {
+                update_appends: true,
+                ..usual()
+            },
+            1,
+            "leaves [1000, 65500, 65500]",
+        ),
+        (
+            Behaviour {
+                update_repeats_other_types: true,
+                ..usual()
+            },
+            3,
+            "policies become",
+        ),
+        (
+            Behaviour {
+                replies: vec![Quirk::Netmasks],
+                ..usual()
+            },
+            4,
+            "203.0.113.0/255.255.255.0",
+        ),
+        (
+            Behaviour {
+                filters: Filters::BlindToState,
+                ..usual()
+            },
+            13,
+            "misses: 1",
+        ),
     ] {
         let run = site.node(behaviour).run("");
         run.exits(1, "").has(number, "contradicts", words);
@@ -163,9 +237,17 @@ fn what_enforcement_relies_on_is_exit_1_if_it_is_contradicted() {
 #[test]
 fn an_endpoint_that_takes_no_acl_settles_nothing_and_contradicts_nothing() {
     let site = require!(Site::new());
-    let run = site.node(Behaviour { unattached_takes_no_write: true, ..Behaviour::default() }).run("");
+    let run = site
+        .node(Behaviour {
+            unattached_takes_no_write: true,
+            ..Behaviour::default()
+        })
+        .run("");
     run.exits(2, "is of no use").has(11, "noted", "0x803B0034");
-    assert_eq!((&run.report["contradictions"], &run.question(5)["settled"]), (&json!(0), &json!("no")));
+    assert_eq!(
+        (&run.report["contradictions"], &run.question(5)["settled"]),
+        (&json!(0), &json!("no"))
+    );
     assert_eq!(run.question(4)["settled"], "partly");
 }
 
@@ -173,7 +255,16 @@ fn an_endpoint_that_takes_no_acl_settles_nothing_and_contradicts_nothing() {
 fn a_slow_hns_is_spared_the_large_writes() {
     let site = require!(Site::new());
     let node = site.node(Behaviour::default());
-    node.hns.set_faults([Fault::on_all(Verb::Modify, Effect::Delay(Duration::from_millis(260)))]);
-    Run::of(node.command("--hns-timeout 5s")).exits(0, "").has(5, "noted", "50 ACLs: not tried");
-    assert_eq!(node.hns.calls_since(Mark::START, |finished| finished.call.input.len() > 10_000), []);
+    node.hns.set_faults([Fault::on_all(
+        Verb::Modify,
+        Effect::Delay(Duration::from_millis(260)),
+    )]);
+    Run::of(node.command("--hns-timeout 5s"))
+        .exits(0, "")
+        .has(5, "noted", "50 ACLs: not tried");
+    assert_eq!(
+        node.hns
+            .calls_since(Mark::START, |finished| finished.call.input.len() > 10_000),
+        []
+    );
 }

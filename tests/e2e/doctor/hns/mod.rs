@@ -7,11 +7,11 @@ mod safety;
 use std::cell::Cell;
 use std::process::Command;
 
-use fairlead_lab::hns::{
+use fairlead_testkit::hns::{
     AZURE_NETWORK, Behaviour, Endpoint, Entry, FOLDER_VARIABLE, Hns, Mark, Nic, Verb, node, pod_endpoint,
     presets,
 };
-use fairlead_lab::{Missing, Netns, Wine};
+use fairlead_testkit::{Missing, Netns, Wine};
 use serde_json::Value;
 
 use super::Doctor;
@@ -43,12 +43,20 @@ struct Run {
 impl Site {
     fn new() -> Result<Self, Missing> {
         let netns = Netns::new("inquiry")?;
-        Ok(Self { wine: Wine::new(&netns)?, netns, nodes: Cell::new(0) })
+        Ok(Self {
+            wine: Wine::new(&netns)?,
+            netns,
+            nodes: Cell::new(0),
+        })
     }
 
     fn node(&self, behaviour: Behaviour) -> Node<'_> {
-        let hns =
-            Hns::new(&self.netns.dir().join(format!("hns-{}", self.nodes.replace(self.nodes.get() + 1))));
+        let hns = Hns::new(
+            &self
+                .netns
+                .dir()
+                .join(format!("hns-{}", self.nodes.replace(self.nodes.get() + 1))),
+        );
         hns.set_behaviour(behaviour);
         let remote = Endpoint {
             remote: true,
@@ -56,7 +64,12 @@ impl Site {
             state: node::CREATED,
             ..pod_endpoint(&[REMOTE], vec![])
         };
-        Node { site: self, pod: hns.attach(&[WEB], presets::aks()), remote: hns.add(remote), hns }
+        Node {
+            site: self,
+            pod: hns.attach(&[WEB], presets::aks()),
+            remote: hns.add(remote),
+            hns,
+        }
     }
 }
 
@@ -82,19 +95,32 @@ impl Node<'_> {
     /// What is held under the scratch name: the endpoints, and the number of networks.
     fn scratch(&self) -> (Vec<Endpoint>, usize) {
         self.hns.inspect(|node, _| {
-            let endpoints = node.endpoints.values().filter(|endpoint| endpoint.name == SCRATCH).cloned();
-            (endpoints.collect(), node.networks.values().filter(|network| network.name == SCRATCH).count())
+            let endpoints = node
+                .endpoints
+                .values()
+                .filter(|endpoint| endpoint.name == SCRATCH)
+                .cloned();
+            (
+                endpoints.collect(),
+                node.networks
+                    .values()
+                    .filter(|network| network.name == SCRATCH)
+                    .count(),
+            )
         })
     }
 
     fn is_stalled(&self, verb: Verb) -> bool {
         self.hns.inspect(|_, all| {
-            all.iter().any(|entry| matches!(entry, Entry::Stalled(call) if call.verb == verb))
+            all.iter()
+                .any(|entry| matches!(entry, Entry::Stalled(call) if call.verb == verb))
         })
     }
 
     fn count(&self, verb: Verb) -> usize {
-        self.hns.calls_since(Mark::START, |finished| finished.call.verb == verb).len()
+        self.hns
+            .calls_since(Mark::START, |finished| finished.call.verb == verb)
+            .len()
     }
 
     #[track_caller]
@@ -102,7 +128,9 @@ impl Node<'_> {
         assert_eq!(self.scratch(), (vec![], 0), "something is left");
         let theirs = [&self.pod.id, &self.remote.id, AZURE_NETWORK];
         let changes = self.hns.calls_since(Mark::START, |finished| {
-            theirs.iter().any(|id| finished.call.is(Verb::Modify, id) || finished.call.is(Verb::Delete, id))
+            theirs
+                .iter()
+                .any(|id| finished.call.is(Verb::Modify, id) || finished.call.is(Verb::Delete, id))
         });
         assert_eq!(changes, []);
         assert_eq!(self.pod.policies(), presets::aks());
@@ -140,7 +168,11 @@ impl Run {
         let is_it =
             |seen: &Value| seen["verdict"] == verdict && seen["found"].as_str().unwrap().contains(words);
         let evidence = self.question(number)["evidence"].as_array().unwrap();
-        assert!(evidence.iter().any(is_it), "no {verdict} with {words:?} in {:#}", self.question(number));
+        assert!(
+            evidence.iter().any(is_it),
+            "no {verdict} with {words:?} in {:#}",
+            self.question(number)
+        );
         self
     }
 }
@@ -148,7 +180,10 @@ impl Run {
 #[test]
 fn on_linux_it_is_an_error_and_its_options_need_each_other() {
     let text = |arguments| Doctor::through(Command::new(super::FAIRLEAD), arguments).text();
-    assert_eq!(text("--hns"), "error: only Windows has HNS: run this on a Windows node\n[exit 2]");
+    assert_eq!(
+        text("--hns"),
+        "error: only Windows has HNS: run this on a Windows node\n[exit 2]"
+    );
     for (arguments, words) in [
         ("--hns --hns-network azure", "--hns-address"),
         ("--hns --hns-address 198.18.0.9", "--hns-network"),
@@ -156,6 +191,9 @@ fn on_linux_it_is_an_error_and_its_options_need_each_other() {
         ("--hns --hns-timeout 0s", "from 1s to 5m"),
     ] {
         let text = text(arguments);
-        assert!(text.contains(words) && text.ends_with("[exit 2]"), "{arguments}: {text}");
+        assert!(
+            text.contains(words) && text.ends_with("[exit 2]"),
+            "{arguments}: {text}"
+        );
     }
 }

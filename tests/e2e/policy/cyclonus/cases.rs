@@ -6,8 +6,8 @@ use std::fs::File;
 use std::io::read_to_string;
 use std::net::IpAddr;
 
-use fairlead_lab::{Missing, upstream_data};
 use fairlead_model::ports::Protocol;
+use fairlead_testkit::{Missing, upstream_data};
 use flate2::read::GzDecoder;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -116,18 +116,31 @@ impl Suite {
                         ingress: bit(&step.ingress),
                         allowed: bit(&step.allowed),
                     };
-                    flows.push(Flow { from, to, protocol, port, expected });
+                    flows.push(Flow {
+                        from,
+                        to,
+                        protocol,
+                        port,
+                        expected,
+                    });
                 }
             }
         }
-        assert_eq!([&step.egress, &step.ingress, &step.allowed].map(String::len), [flows.len(); 3]);
+        assert_eq!(
+            [&step.egress, &step.ingress, &step.allowed].map(String::len),
+            [flows.len(); 3]
+        );
         flows
     }
 }
 
 impl fmt::Display for Pod {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}/{} ({} on {})", self.namespace, self.name, self.ip, self.node)
+        write!(
+            f,
+            "{}/{} ({} on {})",
+            self.namespace, self.name, self.ip, self.node
+        )
     }
 }
 

@@ -6,11 +6,11 @@ mod two_nodes;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use fairlead_lab::hns::{self, ParsedEndpoint, Verdict, presets};
-use fairlead_lab::require;
+use fairlead_manifests::{Reader, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy::{Cluster, Connection, Party, evaluate};
-use fairlead_source::manifests::{Reader, Snapshot};
+use fairlead_policy_engine::{Cluster, Connection, TrafficPeer, evaluate};
+use fairlead_testkit::hns::{self, ParsedEndpoint, Verdict, presets};
+use fairlead_testkit::require;
 use serde_json::json;
 
 use self::cases::{FILES, Flow, Step, Suite, Verdicts};
@@ -59,11 +59,24 @@ fn snapshot(suite: &Suite, step: &Step) -> Snapshot {
 fn judge_by_evaluator(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
     let cluster = Cluster::new(&snapshot.namespaces, &snapshot.policies);
     let pods: BTreeMap<_, _> = snapshot.pods.iter().map(|pod| (pod.addresses[0], pod)).collect();
-    let party = |ip| Party::Pod(pods[&ip], Some(ip));
+    let party = |ip| TrafficPeer::Pod(pods[&ip], Some(ip));
     let judge = |flow: &Flow<'_>| {
-        let Flow { from, to, protocol, port, .. } = *flow;
-        let verdict =
-            evaluate(&cluster, &Connection { from: party(from.ip), to: party(to.ip), protocol, port });
+        let Flow {
+            from,
+            to,
+            protocol,
+            port,
+            ..
+        } = *flow;
+        let verdict = evaluate(
+            &cluster,
+            &Connection {
+                from: party(from.ip),
+                to: party(to.ip),
+                protocol,
+                port,
+            },
+        );
         Verdicts {
             egress: verdict.egress.allows(),
             ingress: verdict.ingress.allows(),
@@ -77,14 +90,22 @@ fn judge_by_acls(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
     let endpoints = endpoints(&snapshot);
     let judge = |flow: &Flow<'_>| {
         let allows = |own: IpAddr, direction: &str, peer: IpAddr| {
-            let packet = format!("{direction} {peer} {}/{}", flow.port, flow.protocol.name().to_lowercase());
+            let packet = format!(
+                "{direction} {peer} {}/{}",
+                flow.port,
+                flow.protocol.name().to_lowercase()
+            );
             let verdict = endpoints[&own].evaluate(&packet.parse().unwrap()).unwrap();
             assert_ne!(verdict, Verdict::Unmatched, "{flow}");
             verdict == Verdict::Allowed
         };
         let egress = allows(flow.from.ip, "out", flow.to.ip);
         let ingress = allows(flow.to.ip, "in", flow.from.ip);
-        Verdicts { egress, ingress, allowed: egress && ingress }
+        Verdicts {
+            egress,
+            ingress,
+            allowed: egress && ingress,
+        }
     };
     flows.iter().map(judge).collect()
 }
@@ -93,7 +114,8 @@ fn judge_by_acls(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
 fn endpoints(snapshot: &Snapshot) -> BTreeMap<IpAddr, ParsedEndpoint> {
     let mut endpoints = BTreeMap::new();
     for node in ["n1", "n2"] {
-        let plan = fairlead_policy::compile(snapshot.clone().into_changes(node), &BTreeSet::new()).unwrap();
+        let plan =
+            fairlead_policy_engine::compile(snapshot.clone().into_changes(node), &BTreeSet::new()).unwrap();
         for pod in plan.endpoints.values() {
             let acls = fairlead_hns::policies(&fairlead_hns::compile(&plan, &pod.profile, &Ports::NONE));
             let ours: Vec<hns::Policy> = serde_json::from_value(json!(acls)).unwrap();

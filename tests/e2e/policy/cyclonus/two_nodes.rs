@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use fairlead_lab::kubelet::TwoNodes;
-use fairlead_lab::pods::{Host, Outcome, Traffic, send};
-use fairlead_lab::{Agent, PATIENCE, require, wait_until};
+use fairlead_testkit::kubelet::TwoNodes;
+use fairlead_testkit::pods::{Host, Outcome, Traffic, send};
+use fairlead_testkit::{Agent, TIMEOUT, require, wait_until};
 use serde_json::Value;
 
 use super::cases::{FILES, Flow, Step, Suite};
@@ -33,7 +33,11 @@ fn packets_between_two_nodes_agree_with_a_sample_of_the_cases() {
     let flows = ipv4.flows(step);
     bed.apply(&ipv4, step);
     bed.wait_for_verdicts(&flows, allowed_by_first_node, "one agent");
-    assert_eq!(bed.mismatches(&flows, allowed).len(), 89, "a missing second agent must show");
+    assert_eq!(
+        bed.mismatches(&flows, allowed).len(),
+        89,
+        "a missing second agent must show"
+    );
     bed.start_agent("n2");
     bed.wait_for_verdicts(&flows, allowed, "two agents");
 
@@ -45,8 +49,11 @@ fn packets_between_two_nodes_agree_with_a_sample_of_the_cases() {
             bed.replay(suite, &suite.start, "the start");
             let case = &suite.cases[number];
             for (index, step) in case.steps.iter().enumerate() {
-                compared +=
-                    bed.replay(suite, step, &format!("case {number} ({}), step {index}", case.description));
+                compared += bed.replay(
+                    suite,
+                    step,
+                    &format!("case {number} ({}), step {index}", case.description),
+                );
                 steps += 1;
             }
         }
@@ -74,11 +81,18 @@ struct Bed {
 
 impl Bed {
     fn new(cluster: TwoNodes) -> Self {
-        Self { agents: Vec::new(), hosts: BTreeMap::new(), objects: Vec::new(), policies: 0, cluster }
+        Self {
+            agents: Vec::new(),
+            hosts: BTreeMap::new(),
+            objects: Vec::new(),
+            policies: 0,
+            cluster,
+        }
     }
 
     fn start_agent(&mut self, node: &str) {
-        self.agents.push(self.cluster.agent(node, FAIRLEAD).roles("policy").start());
+        self.agents
+            .push(self.cluster.agent(node, FAIRLEAD).roles("policy").start());
     }
 
     /// Returns the number of flows compared.
@@ -92,7 +106,9 @@ impl Bed {
     /// Writes only what differs from the last step.
     fn apply(&mut self, suite: &Suite, step: &Step) {
         for pod in &step.pods {
-            self.hosts.entry(pod.ip).or_insert_with(|| self.cluster.attach(&pod.node, pod.ip));
+            self.hosts
+                .entry(pod.ip)
+                .or_insert_with(|| self.cluster.attach(&pod.node, pod.ip));
         }
         let objects = suite.objects(step);
         let api = self.cluster.api();
@@ -105,7 +121,8 @@ impl Bed {
         for object in objects.iter().filter(|object| !self.objects.contains(object)) {
             api.apply(object);
             if object["kind"] == "Namespace" {
-                self.cluster.create_default_account(object["metadata"]["name"].as_str().unwrap());
+                self.cluster
+                    .create_default_account(object["metadata"]["name"].as_str().unwrap());
             }
         }
         self.objects = objects;
@@ -115,13 +132,15 @@ impl Bed {
     /// Two sweeps in a row must match, since one could span a change of the rules.
     fn wait_for_verdicts(&self, flows: &[Flow<'_>], expectation: Expectation, label: &str) {
         for agent in &self.agents {
-            wait_until("an agent to have the step's policies", PATIENCE, || {
+            wait_until("an agent to have the step's policies", TIMEOUT, || {
                 agent.metric("fairlead_policies") == Some(self.policies as f64) && agent.is_ready()
             });
         }
-        let deadline = Instant::now() + PATIENCE;
-        wait_until(label, 2 * PATIENCE, || {
-            let wrong = (0..2).map(|_| self.mismatches(flows, expectation)).find(|wrong| !wrong.is_empty());
+        let deadline = Instant::now() + TIMEOUT;
+        wait_until(label, 2 * TIMEOUT, || {
+            let wrong = (0..2)
+                .map(|_| self.mismatches(flows, expectation))
+                .find(|wrong| !wrong.is_empty());
             let Some(wrong) = wrong else { return true };
             assert!(Instant::now() < deadline, "{label}:\n{}", wrong.join("\n"));
             false
@@ -134,7 +153,13 @@ impl Bed {
         };
         let outcomes = send(&flows.iter().flat_map(probes).collect::<Vec<_>>());
         assert_eq!(outcomes.len(), flows.len());
-        let expected = |flow| if expectation(flow) { Outcome::Answered } else { Outcome::Dropped };
+        let expected = |flow| {
+            if expectation(flow) {
+                Outcome::Answered
+            } else {
+                Outcome::Dropped
+            }
+        };
         (flows.iter().zip(outcomes))
             .filter(|(flow, outcome)| *outcome != expected(flow))
             .map(|(flow, outcome)| format!("{flow}: {outcome:?}"))
@@ -143,5 +168,9 @@ impl Bed {
 }
 
 fn key(object: &Value) -> [&Value; 3] {
-    [&object["kind"], &object["metadata"]["namespace"], &object["metadata"]["name"]]
+    [
+        &object["kind"],
+        &object["metadata"]["namespace"],
+        &object["metadata"]["name"],
+    ]
 }

@@ -1,7 +1,7 @@
 //! Open flows, on a kernel whose conntrack may be older than that of the machine that runs the tests.
 
-use fairlead_lab::pods::{Flow, Host, Probe};
-use fairlead_lab::{PATIENCE, Signal, wait_until};
+use fairlead_testkit::pods::{Flow, Host, Probe};
+use fairlead_testkit::{Signal, TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::ipvs::{Service, TARGET_PORT};
@@ -25,7 +25,9 @@ fn assert_open(flows: &[Flow]) {
 #[track_caller]
 fn wait_until_dropped(flows: &[Flow]) {
     for flow in flows {
-        wait_until(&format!("{flow} to be dropped"), PATIENCE, || !flow.reaches_server());
+        wait_until(&format!("{flow} to be dropped"), TIMEOUT, || {
+            !flow.reaches_server()
+        });
     }
 }
 
@@ -46,8 +48,20 @@ fn a_reused_address_loses_its_flows() {
     let (web, db, client) = (bed.pod(1), bed.pod(2), bed.remote_pod(1));
     Service::start_proxy(bed.netns());
     let service = Service::cluster_ip(bed.netns(), 80, &web);
-    bed.stage([link("client", "web", TARGET_PORT), link("client", "db", 80), link("web", "db", 80)].concat());
-    bed.apply([local("web", &web), local("db", &db), remote("client", &client), deny_all()]);
+    bed.stage(
+        [
+            link("client", "web", TARGET_PORT),
+            link("client", "db", 80),
+            link("web", "db", 80),
+        ]
+        .concat(),
+    );
+    bed.apply([
+        local("web", &web),
+        local("db", &db),
+        remote("client", &client),
+        deny_all(),
+    ]);
     let to_web = udp(&client, &web, TARGET_PORT);
     let stale = open(&[service.route(to_web.clone()), to_web, udp(&web, &db, 80)].concat());
     let unrelated = open(&tcp_and_udp(&client, &db, 80));
@@ -65,7 +79,10 @@ fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
     let mut bed = routed_node();
     let (web, db, client) = (bed.pod_at(&["198.18.0.1"]), bed.pod(2), bed.remote_pod(1));
     let pending = with(local("web", &web), "status", json!({"phase": "Pending"}));
-    bed.stage([with(pending, "metadata/uid", "web"), ingress("closed", "web", json!([]))]);
+    bed.stage([
+        with(pending, "metadata/uid", "web"),
+        ingress("closed", "web", json!([])),
+    ]);
     bed.stage(link("client", "db", 80));
     bed.apply([local("db", &db), remote("client", &client)]);
     let stale = Flow::open(&udp(&client, &web, 80)[0]);
@@ -75,7 +92,10 @@ fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
     Call::new(&bed.spec.cni_socket(), "web", "web")
         .pod("default", "web", "web")
         .env("CNI_NETNS", web.netns().dir().to_str().unwrap())
-        .with("prevResult", json!({"cniVersion": "1.1.0", "ips": [{"address": "198.18.0.1/32"}]}))
+        .with(
+            "prevResult",
+            json!({"cniVersion": "1.1.0", "ips": [{"address": "198.18.0.1/32"}]}),
+        )
         .add();
     assert!(!stale.reaches_server());
     // The entry was deleted and not terminated, so the pod can open a flow of its own on the same ports.
@@ -115,7 +135,11 @@ fn a_terminated_flow_stays_terminated() {
     assert_terminated(&denied);
 
     bed.stop();
-    bed.apply([ingress("another-port", "web", json!([{"ports": in_every_protocol(81)}]))]);
+    bed.apply([ingress(
+        "another-port",
+        "web",
+        json!([{"ports": in_every_protocol(81)}]),
+    )]);
     assert_terminated(&denied);
     assert_open(&allowed);
 }

@@ -2,11 +2,11 @@
 
 use std::net::{IpAddr, SocketAddr};
 
-use fairlead_lab::pods::{
+use fairlead_testkit::pods::{
     Flow, Host, NODE_V4, NODE_V6, Outcome, Probe, assert_answered, assert_dropped, send,
 };
-use fairlead_lab::sctp::Servers;
-use fairlead_lab::{Netns, run_with_input};
+use fairlead_testkit::sctp::Servers;
+use fairlead_testkit::{Netns, run_with_input};
 use serde_json::json;
 
 use super::{routed_node, sctp, tcp_and_udp};
@@ -31,14 +31,23 @@ impl Service {
              echo 1 >/proc/sys/net/ipv4/vs/expire_nodest_conn",
         );
         for family in 0..2 {
-            add_nat_rules(node, family, "-A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE\n");
+            add_nat_rules(
+                node,
+                family,
+                "-A POSTROUTING -m mark --mark 0x4000/0x4000 -j MASQUERADE\n",
+            );
         }
     }
 
     /// Its addresses are `192.0.2.N` and `2001:db8:5::N`.
     pub fn cluster_ip(node: &Netns, number: u8, endpoint: &Host) -> Self {
         let addresses = [format!("192.0.2.{number}"), format!("2001:db8:5::{number}")];
-        node.run(&addresses.each_ref().map(|ip| format!("ip addr add {ip} dev kube-ipvs0")).join("\n"));
+        node.run(
+            &addresses
+                .each_ref()
+                .map(|ip| format!("ip addr add {ip} dev kube-ipvs0"))
+                .join("\n"),
+        );
         Self::add(node, addresses.map(|ip| ip.parse().unwrap()), endpoint)
     }
 
@@ -49,8 +58,10 @@ impl Service {
     fn add(node: &Netns, addresses: [IpAddr; 2], endpoint: &Host) -> Self {
         let mut rules = String::new();
         for (address, target) in addresses.iter().zip(endpoint.addresses()) {
-            let (service, target) =
-                (SocketAddr::new(*address, SERVICE_PORT), SocketAddr::new(*target, TARGET_PORT));
+            let (service, target) = (
+                SocketAddr::new(*address, SERVICE_PORT),
+                SocketAddr::new(*target, TARGET_PORT),
+            );
             for protocol in ["tcp", "udp", "sctp"] {
                 rules += &format!("-A --{protocol}-service {service} -s rr\n");
                 rules += &format!("-a --{protocol}-service {service} -r {target} -m\n");
@@ -81,7 +92,10 @@ impl Service {
 
 fn add_nat_rules(node: &Netns, family: usize, rules: &str) {
     let program = ["iptables-nft-restore", "ip6tables-nft-restore"][family];
-    run_with_input(node.command(program).arg("--noflush"), &format!("*nat\n{rules}COMMIT\n"));
+    run_with_input(
+        node.command(program).arg("--noflush"),
+        &format!("*nat\n{rules}COMMIT\n"),
+    );
 }
 
 #[test]
@@ -98,8 +112,14 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
         Service::node_port(&netns, &web).masqueraded(&netns),
     ];
     let calls = |clients: &[&Host], probes: fn(&Host, &Host, u16) -> Vec<Probe>| {
-        let direct: Vec<_> = clients.iter().flat_map(|client| probes(client, &web, TARGET_PORT)).collect();
-        services.iter().flat_map(|service| service.route(direct.clone())).collect::<Vec<_>>()
+        let direct: Vec<_> = clients
+            .iter()
+            .flat_map(|client| probes(client, &web, TARGET_PORT))
+            .collect();
+        services
+            .iter()
+            .flat_map(|service| service.route(direct.clone()))
+            .collect::<Vec<_>>()
     };
     let (allowed, denied) = ([&client, &friend], [&unwanted, &confined, &stranger]);
     let mut servers = Servers::default();
@@ -109,21 +129,41 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
     // IPVS sends what it forwards through the output hook, and masquerade gives it the node's address.
     // Neither may make it the node's own traffic. Nor is a Service the node, for `--allow-to-node`.
     bed.spec = bed.spec.clone().flag("--allow-to-node", "all");
-    let peers = json!([cidr("203.0.113.1/32"), cidr("2001:db8:e::1/128"), pods("confined")]);
-    bed.stage([local("web", &web), local("client", &client), local("confined", &confined)]);
+    let peers = json!([
+        cidr("203.0.113.1/32"),
+        cidr("2001:db8:e::1/128"),
+        pods("confined")
+    ]);
+    bed.stage([
+        local("web", &web),
+        local("client", &client),
+        local("confined", &confined),
+    ]);
     bed.stage(link("client", "web", TARGET_PORT));
     bed.apply([
         local("unwanted", &unwanted),
-        ingress("peers", "web", json!([{"from": peers, "ports": in_every_protocol(TARGET_PORT)}])),
+        ingress(
+            "peers",
+            "web",
+            json!([{"from": peers, "ports": in_every_protocol(TARGET_PORT)}]),
+        ),
         // A policy does not see the Service's own port.
-        egress("service", "confined", json!([{"ports": in_every_protocol(SERVICE_PORT)}])),
+        egress(
+            "service",
+            "confined",
+            json!([{"ports": in_every_protocol(SERVICE_PORT)}]),
+        ),
     ]);
     assert_answered(&calls(&allowed, tcp_and_udp));
     assert_dropped(&calls(&denied, tcp_and_udp));
     servers.assert_verdicts(&calls(&allowed, sctp), &calls(&denied, sctp));
     for (service, is_masqueraded) in services.iter().zip([false, true, true]) {
         for probe in service.route(tcp(&client, &web, TARGET_PORT)) {
-            assert_eq!(Flow::open(&probe).caller().ip() != probe.source, is_masqueraded, "{probe}");
+            assert_eq!(
+                Flow::open(&probe).caller().ip() != probe.source,
+                is_masqueraded,
+                "{probe}"
+            );
         }
     }
 }
@@ -137,7 +177,9 @@ fn only_the_nodes_own_addresses_are_admitted_and_not_those_of_services() {
     // IPv4 refuses a packet that arrives from one of the node's own addresses, but IPv6 does not.
     let forged = |service: &Service| {
         let address = service.addresses[1];
-        stranger.netns().run(&format!("ip addr add {address} dev lo nodad"));
+        stranger
+            .netns()
+            .run(&format!("ip addr add {address} dev lo nodad"));
         udp(&Host::new(stranger.netns(), [address]), &web, 81)
     };
     Service::start_proxy(&netns);

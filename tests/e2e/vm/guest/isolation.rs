@@ -1,7 +1,7 @@
 //! Ingress and egress isolation in both families, and the node's own access to its pods.
 
-use fairlead_lab::pods::{Host, Outcome, assert_answered, assert_dropped};
-use fairlead_lab::sctp::Servers;
+use fairlead_testkit::pods::{Host, Outcome, assert_answered, assert_dropped};
+use fairlead_testkit::sctp::Servers;
 use serde_json::json;
 
 use super::{routed_node, sctp, tcp_and_udp};
@@ -15,11 +15,18 @@ fn pods_are_isolated_in_tcp_udp_and_sctp() {
     let (web, client, stranger, node) = (bed.pod(1), bed.pod(2), bed.outside(1), bed.node.clone());
     let allowed = [(&client, &web, 80), (&node, &web, 81)];
     // Only the server's ingress policy denies the first two, and only the client's egress policy the rest.
-    let denied =
-        [(&stranger, &web, 80), (&stranger, &web, 81), (&client, &stranger, 80), (&client, &node, 80)];
+    let denied = [
+        (&stranger, &web, 80),
+        (&stranger, &web, 81),
+        (&client, &stranger, 80),
+        (&client, &node, 80),
+    ];
     let plain = |(from, to, port)| tcp_and_udp(from, to, port);
     let associations = |(from, to, port)| sctp(from, to, port);
-    let (allowed_sctp, denied_sctp) = (allowed.map(associations).concat(), denied.map(associations).concat());
+    let (allowed_sctp, denied_sctp) = (
+        allowed.map(associations).concat(),
+        denied.map(associations).concat(),
+    );
     let mut servers = Servers::default();
     assert_answered(&denied.map(plain).concat());
     servers.assert_verdicts(&denied_sctp, &[]);
@@ -47,11 +54,15 @@ fn an_address_is_admitted_for_as_long_as_the_node_has_it() {
 
     // The Node object does not list these.
     let addresses @ [v4, v6] = ["192.0.2.7", "2001:db8:5::7"];
-    bed.netns().run(&format!("ip addr add {v4} dev eth0; ip addr add {v6} dev eth0 nodad"));
+    bed.netns().run(&format!(
+        "ip addr add {v4} dev eth0; ip addr add {v6} dev eth0 nodad"
+    ));
     let node = Host::new(bed.netns(), addresses.map(|address| address.parse().unwrap()));
     wait_for_all(&tcp_and_udp(&node, &web, 80), Outcome::Answered);
 
-    bed.netns().run(&format!("ip addr del {v4}/32 dev eth0; ip addr del {v6}/128 dev eth0"));
+    bed.netns().run(&format!(
+        "ip addr del {v4}/32 dev eth0; ip addr del {v6}/128 dev eth0"
+    ));
     let next_owner = bed.remote_at(&addresses);
     wait_for_all(&tcp_and_udp(&next_owner, &web, 80), Outcome::Dropped);
 }

@@ -7,8 +7,8 @@ mod ipvs;
 mod isolation;
 mod modules;
 
-use fairlead_lab::pods::{Host, Probe, Traffic};
-use fairlead_lab::vm::assert_in_guest;
+use fairlead_testkit::pods::{Host, Probe, Traffic};
+use fairlead_testkit::vm::assert_in_guest;
 
 use crate::linux::bed::{Bed, tcp, udp};
 
@@ -22,7 +22,7 @@ fn tcp_and_udp(client: &Host, server: &Host, port: u16) -> Vec<Probe> {
     [tcp(client, server, port), udp(client, server, port)].concat()
 }
 
-/// For [`fairlead_lab::sctp::Servers`].
+/// For [`fairlead_testkit::sctp::Servers`].
 fn sctp(client: &Host, server: &Host, port: u16) -> Vec<Probe> {
     client.probes(server, Traffic::Sctp(port))
 }

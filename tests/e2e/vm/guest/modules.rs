@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use std::process::Command;
 use std::time::Duration;
 
-use fairlead_lab::iptables::Iptables;
-use fairlead_lab::pods::{Outcome, assert_answered};
-use fairlead_lab::vm::assert_in_guest;
-use fairlead_lab::{Netns, PATIENCE, holds_for, run, wait_until};
+use fairlead_testkit::iptables::Iptables;
+use fairlead_testkit::pods::{Outcome, assert_answered};
+use fairlead_testkit::vm::assert_in_guest;
+use fairlead_testkit::{Netns, TIMEOUT, holds_for, run, wait_until};
 
 use super::{routed_node, tcp_and_udp};
 use crate::linux::bed::wait_for_all;
@@ -54,7 +54,7 @@ impl HiddenModule {
         let file = PathBuf::from(found.trim());
         fs::rename(&file, file.with_added_extension("hidden")).unwrap();
         // The kernel frees an earlier test's namespace, and so its rules, in the background.
-        wait_until(&format!("{name} to unload"), PATIENCE, || {
+        wait_until(&format!("{name} to unload"), TIMEOUT, || {
             Command::new("rmmod").arg(name).output().unwrap();
             !fs::exists(format!("/sys/module/{name}")).unwrap()
         });
@@ -80,15 +80,21 @@ fn an_agent_that_stands_by_is_ready_only_if_it_could_take_over() {
         "-A FORWARD -m conntrack --ctstate NEW -j AZURE-NPM",
         "-A AZURE-NPM -p udp --dport 81 -j DROP",
     ];
-    Iptables::new(bed.netns(), "nft").unwrap().commit("filter", &npm_rules);
+    Iptables::new(bed.netns(), "nft")
+        .unwrap()
+        .commit("filter", &npm_rules);
     bed.spec = bed.spec.clone().flag("--resync", "2s").env("PATH", "/bin");
     bed.stage([local("web", &web), deny_all(), running_npm(A_DAY)]);
 
     // Our table needs this module, and NPM's rules do not.
     let nft_ct = HiddenModule::new("nft_ct");
     bed.launch();
-    wait_until("/readyz to name the module", PATIENCE, || bed.agent().get("/readyz").body.contains("nft_ct"));
-    holds_for("the agent is not ready", Duration::from_secs(3), || !bed.agent().is_ready());
+    wait_until("/readyz to name the module", TIMEOUT, || {
+        bed.agent().get("/readyz").body.contains("nft_ct")
+    });
+    holds_for("the agent is not ready", Duration::from_secs(3), || {
+        !bed.agent().is_ready()
+    });
 
     drop(nft_ct);
     wait_standing_by(bed.agent(), true);

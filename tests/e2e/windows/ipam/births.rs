@@ -2,9 +2,9 @@
 
 use std::fs;
 
-use fairlead_lab::cns::{network_config, overlay_container};
-use fairlead_lab::hns::{AZURE_NETWORK, Mark, Network, Nic, acls_in, presets};
-use fairlead_lab::{PATIENCE, require, upstream_data, wait_until};
+use fairlead_testkit::cns::{network_config, overlay_container};
+use fairlead_testkit::hns::{AZURE_NETWORK, Mark, Network, Nic, acls_in, presets};
+use fairlead_testkit::{TIMEOUT, require, upstream_data, wait_until};
 use serde_json::{Value, json};
 
 use super::*;
@@ -29,17 +29,32 @@ fn http_only(app: &str) -> Value {
 }
 
 fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut bed: Bed) {
-    let containers = [overlay_container("a", "198.18.1.0/24"), overlay_container("b", "2001:db8:0:1::/120")];
+    let containers = [
+        overlay_container("a", "198.18.1.0/24"),
+        overlay_container("b", "2001:db8:0:1::/120"),
+    ];
     let mut vnet = with_containers(&mut bed, ROLES, &containers);
     let wireserver = format!("block out {} 80/tcp", presets::WIRESERVER);
     // No policy limits what these send, so that is for the CNI's own ACLs to decide.
     let cases = [
         ("aks", presets::aks(), ["allow out 192.0.2.1 53/udp", &wireserver]),
-        ("bare", presets::bare(), ["allow out 192.0.2.1 53/udp", "allow out 2001:db8:9::1 80/tcp"]),
-        ("denied", presets::default_deny(), ["block out 192.0.2.1 53/udp", &wireserver]),
+        (
+            "bare",
+            presets::bare(),
+            ["allow out 192.0.2.1 53/udp", "allow out 2001:db8:9::1 80/tcp"],
+        ),
+        (
+            "denied",
+            presets::default_deny(),
+            ["block out 192.0.2.1 53/udp", &wireserver],
+        ),
     ];
     let from_clients = ["allow in 198.18.2.7 443/tcp", "allow in 2001:db8:0:2::7 443/tcp"];
-    let from_others = ["block in 198.18.2.8 443/tcp", "block in 2001:db8:0:2::8 443/tcp", NODE_GETS_IN];
+    let from_others = [
+        "block in 198.18.2.8 443/tcp",
+        "block in 2001:db8:0:2::8 443/tcp",
+        NODE_GETS_IN,
+    ];
     bed.apply(cases.iter().map(|(name, ..)| waiting_pod(name)));
     bed.apply([
         remote_pod("shop/client", "client", &["198.18.2.7", "2001:db8:0:2::7"]),
@@ -50,10 +65,21 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
 
     let born = cases.map(|(name, configured, outbound)| {
         let reply = vnet.api.ask(name, name).unwrap();
-        let lists: Vec<_> = reply["podIPInfo"].as_array().unwrap().iter().map(acls_in).collect();
-        assert!(matches!(&lists[..], [v4, v6] if v4 == v6 && !v4.is_empty()), "{reply}");
+        let lists: Vec<_> = reply["podIPInfo"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(acls_in)
+            .collect();
+        assert!(
+            matches!(&lists[..], [v4, v6] if v4 == v6 && !v4.is_empty()),
+            "{reply}"
+        );
         vnet.configured = configured;
-        (vnet.add(name, name), [&HTTP_ONLY[..], &from_clients, &from_others, &outbound].concat())
+        (
+            vnet.add(name, name),
+            [&HTTP_ONLY[..], &from_clients, &from_others, &outbound].concat(),
+        )
     });
     let assert_writes = |count| {
         for (nic, verdicts) in &born {
@@ -68,13 +94,17 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
     serve(&mut bed);
     assert_writes(0);
     for ((nic, _), name) in born.iter().zip(["shop/aks", "shop/bare", "shop/denied"]) {
-        bed.apply([pod(name, &[&nic.address(), &nic.endpoint().addresses[1].to_string()])]);
+        bed.apply([pod(
+            name,
+            &[&nic.address(), &nic.endpoint().addresses[1].to_string()],
+        )]);
     }
     serve(&mut bed);
     assert_writes(0);
 
     bed.apply([for_all(allow("shop/ssh", "any", cidr("203.0.113.0/24"), 22))]);
-    born.iter().for_each(|(nic, _)| _ = nic.wait_for(&["allow in 203.0.113.1 22/tcp"]));
+    born.iter()
+        .for_each(|(nic, _)| _ = nic.wait_for(&["allow in 203.0.113.1 22/tcp"]));
     assert_writes(1);
 }
 
@@ -92,7 +122,12 @@ fn a_pod_that_is_not_isolated_gets_no_acl(mut bed: Bed) {
 
 fn beside_npm_no_acl_is_handed_out_until_it_stops(mut bed: Bed) {
     let vnet = with_pool(&mut bed, ROLES, 5..=7);
-    bed.apply([waiting_pod("web"), waiting_pod("db"), for_all(http_only("any")), running_npm(A_DAY)]);
+    bed.apply([
+        waiting_pod("web"),
+        waiting_pod("db"),
+        for_all(http_only("any")),
+        running_npm(A_DAY),
+    ]);
     serve(&mut bed);
     wait_standing_by(bed.agent(), true);
     let web = vnet.add("web", "web");
@@ -103,7 +138,9 @@ fn beside_npm_no_acl_is_handed_out_until_it_stops(mut bed: Bed) {
     npm_isolates(&bed, &web);
     web.wait_for_reads(2);
     bed.apply([crashed_npm()]);
-    wait_until("the doubt", PATIENCE, || bed.agent().get("/readyz").body.contains("NPM has stopped"));
+    wait_until("the doubt", TIMEOUT, || {
+        bed.agent().get("/readyz").body.contains("NPM has stopped")
+    });
     // Nobody else would protect this one, so the grace ends before the reply.
     vnet.add("db", "db").assert_ever_since(Mark::START, &HTTP_ONLY);
     web.wait_for(&HTTP_ONLY);
@@ -144,7 +181,11 @@ fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
     config["metadata"]["ownerReferences"] =
         json!([{"apiVersion": "v1", "kind": "Node", "name": "n1", "uid": uid, "controller": true}]);
     api.apply(&config);
-    bed.spec = bed.spec.clone().kubeconfig(api.kubeconfig_for("both-roles", rights)).roles(ROLES);
+    bed.spec = bed
+        .spec
+        .clone()
+        .kubeconfig(api.kubeconfig_for("both-roles", rights))
+        .roles(ROLES);
     bed.apply([for_all(http_only("any"))]);
     serve(&mut bed);
 
@@ -154,7 +195,8 @@ fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
     vnet.ignores_acls = true;
     let web = vnet.add("web", "web");
     web.wait_for(&HTTP_ONLY);
-    bed.agent().wait_for_log(&["BornUnprotected", "shop/web", &web.id]);
+    bed.agent()
+        .wait_for_log(&["BornUnprotected", "shop/web", &web.id]);
     let event = wait_for_event(&bed, "BornUnprotected", &waiting_pod("web"));
     assert!(event["message"].as_str().unwrap().contains("v1.6.20"), "{event}");
     sound.wait_for_reads(3);
@@ -164,7 +206,10 @@ fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
 }
 
 fn npm_isolates(bed: &Bed, nic: &Nic) {
-    bed.hns.put_network(Network { policies: presets::npm_sets(), ..bed.hns.network(AZURE_NETWORK) });
+    bed.hns.put_network(Network {
+        policies: presets::npm_sets(),
+        ..bed.hns.network(AZURE_NETWORK)
+    });
     nic.edit(|endpoint| endpoint.policies.extend(presets::npm_rules(NODE_IP)));
 }
 

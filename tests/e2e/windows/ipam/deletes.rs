@@ -2,8 +2,8 @@
 
 use std::fs;
 
-use fairlead_lab::hns::{Effect, Fault, Mark, error, presets};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::hns::{Effect, Fault, Mark, error, presets};
+use fairlead_testkit::{TIMEOUT, wait_until};
 
 use super::*;
 use crate::ipam::bed::{doubtful, ip, ips};
@@ -22,13 +22,17 @@ fn stateless(bed: &mut Bed, hosts: impl IntoIterator<Item = u8>) -> AzureVnet {
 
 fn leave_notes(bed: &Bed, containers: &[&str]) {
     for container in containers {
-        fs::write(azure_file(bed, "deleteIDs").join(container), format!("{container:.8}-eth0")).unwrap();
+        fs::write(
+            azure_file(bed, "deleteIDs").join(container),
+            format!("{container:.8}-eth0"),
+        )
+        .unwrap();
     }
 }
 
 #[track_caller]
 fn wait_for_notes(bed: &Bed, left: &[&str]) {
-    wait_until(&format!("only {left:?} to be left"), PATIENCE, || {
+    wait_until(&format!("only {left:?} to be left"), TIMEOUT, || {
         let notes = fs::read_dir(azure_file(bed, "deleteIDs")).unwrap();
         let mut names: Vec<_> = notes.map(|note| note.unwrap().file_name()).collect();
         names.sort();
@@ -41,7 +45,9 @@ fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mu
     let ended = ["orphan", "gone", "mistaken", "garbled", "remote", "shared"];
     let [orphan, gone, mistaken, garbled, remote, shared] = ended.map(|name| vnet.add(name, name));
     let live = vnet.add("live", "live");
-    let unrecorded = bed.hns.attach(&[&vnet.api.request("unrecorded", "unrecorded")], presets::aks());
+    let unrecorded = bed
+        .hns
+        .attach(&[&vnet.api.request("unrecorded", "unrecorded")], presets::aks());
     gone.remove();
     vnet.record("mistaken", &live.id);
     vnet.record("garbled", "no GUID");
@@ -52,10 +58,19 @@ fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mu
     leave_notes(&bed, &[&ended[..], &["unrecorded", "unknown"]].concat());
     serve(&mut bed);
     wait_for_notes(&bed, &[]);
-    let deletions = bed.hns.calls_since(Mark::START, |finished| finished.call.verb == Verb::Delete);
-    assert!(matches!(&deletions[..], [only] if only.call.is(Verb::Delete, &orphan.id)), "{deletions:?}");
+    let deletions = bed
+        .hns
+        .calls_since(Mark::START, |finished| finished.call.verb == Verb::Delete);
+    assert!(
+        matches!(&deletions[..], [only] if only.call.is(Verb::Delete, &orphan.id)),
+        "{deletions:?}"
+    );
     assert!(!orphan.exists());
-    assert!([mistaken, garbled, remote, shared, unrecorded].iter().all(|nic| nic.exists()));
+    assert!(
+        [mistaken, garbled, remote, shared, unrecorded]
+            .iter()
+            .all(|nic| nic.exists())
+    );
     bed.agent().wait_for_log(&["mistaken", &live.id, "it stays"]);
     assert_eq!(vnet.api.owners(), [(live.address(), "live".into())].into());
     assert_eq!(bed.agent().metric(&errors("async-delete")), Some(0.0));
@@ -67,16 +82,29 @@ fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut bed: 
     let vnet = stateless(&mut bed, 5..=9);
     let names = ["a-fails", "b-hangs", "c-vanishes", "d-works"];
     let nics = names.map(|name| vnet.add(name, name));
-    let effects = [Effect::Fail(error::SERVICE_STOPPING), Effect::Hang, Effect::Vanish];
-    let faults = nics.iter().zip(effects).map(|(nic, effect)| Fault::on(Verb::Delete, &nic.id, effect));
+    let effects = [
+        Effect::Fail(error::SERVICE_STOPPING),
+        Effect::Hang,
+        Effect::Vanish,
+    ];
+    let faults = nics
+        .iter()
+        .zip(effects)
+        .map(|(nic, effect)| Fault::on(Verb::Delete, &nic.id, effect));
     bed.hns.set_faults(faults.collect::<Vec<_>>());
     leave_notes(&bed, &names);
 
     wait_for_notes(&bed, &names[..2]);
-    wait_until("a retry", PATIENCE, || bed.agent().metric(&errors("async-delete")) >= Some(2.0));
-    bed.agent().wait_for_log(&["cannot delete", &nics[0].id, "0x803B0020"]);
+    wait_until("a retry", TIMEOUT, || {
+        bed.agent().metric(&errors("async-delete")) >= Some(2.0)
+    });
+    bed.agent()
+        .wait_for_log(&["cannot delete", &nics[0].id, "0x803B0020"]);
     assert_eq!(vnet.api.owners().into_values().collect::<Vec<_>>(), names[..2]);
-    assert_eq!((nics[1].stalled(Verb::Delete), vnet.api.request("new", "new")), (1, ip(9)));
+    assert_eq!(
+        (nics[1].stalled(Verb::Delete), vnet.api.request("new", "new")),
+        (1, ip(9))
+    );
 
     bed.hns.set_faults([]);
     wait_for_notes(&bed, &[]);

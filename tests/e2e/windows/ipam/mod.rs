@@ -8,9 +8,9 @@ mod reclaim;
 use std::fs;
 use std::path::PathBuf;
 
-use fairlead_lab::cns::{dynamic_container, network_config};
-use fairlead_lab::hns::{AzureVnet, Call, Entry, Verb};
-use fairlead_lab::{PATIENCE, wait_until};
+use fairlead_testkit::cns::{dynamic_container, network_config};
+use fairlead_testkit::hns::{AzureVnet, Call, Entry, Verb};
+use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
 use super::bed::Bed;
@@ -45,7 +45,7 @@ fn azure_file(bed: &Bed, name: &str) -> PathBuf {
 /// Being ready is not enough: the role stands by until Wine has freed the last agent's port.
 fn serve(bed: &mut Bed) {
     bed.start();
-    wait_until("the agent to serve", PATIENCE, || {
+    wait_until("the agent to serve", TIMEOUT, || {
         let answer = bed.agent().get("/readyz");
         answer.status == 200 && answer.body.contains("ipam: ready")
     });
@@ -69,12 +69,16 @@ fn is_survey(call: &Call) -> bool {
 
 fn wait_for_surveys(bed: &Bed, count: usize) {
     let mark = bed.hns.mark();
-    wait_until("more surveys", PATIENCE, || {
-        bed.hns.calls_since(mark, |finished| is_survey(&finished.call)).len() >= count
+    wait_until("more surveys", TIMEOUT, || {
+        bed.hns
+            .calls_since(mark, |finished| is_survey(&finished.call))
+            .len()
+            >= count
     });
 }
 
 fn stalled_surveys(bed: &Bed) -> usize {
     let is_one = |entry: &&Entry| matches!(entry, Entry::Stalled(call) if is_survey(call));
-    bed.hns.inspect(|_, history| history.iter().filter(is_one).count())
+    bed.hns
+        .inspect(|_, history| history.iter().filter(is_one).count())
 }

@@ -5,9 +5,9 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::{fs, thread};
 
-use fairlead_lab::cns::overlay_container;
-use fairlead_lab::hns::presets;
-use fairlead_lab::{PATIENCE, Wine, wait_until};
+use fairlead_testkit::cns::overlay_container;
+use fairlead_testkit::hns::presets;
+use fairlead_testkit::{TIMEOUT, Wine, wait_until};
 use serde_json::{Value, json};
 
 use super::*;
@@ -69,13 +69,20 @@ fn the_owners_in_azure_vnets_file_are_taken_over(mut bed: Bed) {
     assert_eq!(vnet.api.drain(), ips([7, 8]));
     vnet.api.release("3f813b02aa");
     assert_eq!(vnet.api.request("c1", "web"), ip(5));
-    assert_eq!(fs::read_to_string(azure_file(&bed, "azure-vnet.json")).unwrap(), state);
+    assert_eq!(
+        fs::read_to_string(azure_file(&bed, "azure-vnet.json")).unwrap(),
+        state
+    );
 }
 
 fn the_owners_in_cnss_file_are_taken_over_and_the_file_is_kept_up(mut bed: Bed) {
     let mut vnet = with_pool(&mut bed, "ipam", 5..=7);
     go_stateless(&mut bed, &mut vnet);
-    fs::write(azure_file(&bed, "azure-endpoints.json"), endpoints(&[("a", 5), ("b", 6)])).unwrap();
+    fs::write(
+        azure_file(&bed, "azure-endpoints.json"),
+        endpoints(&[("a", 5), ("b", 6)]),
+    )
+    .unwrap();
     serve(&mut bed);
     let web = vnet.add("c1", "web");
     assert_eq!((web.address(), vnet.api.drain()), (ip(7), BTreeSet::new()));
@@ -93,7 +100,9 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed
     let client = |name: String| {
         for index in 0..1000 {
             let container = format!("{name}x{index}");
-            let Some(answer) = vnet.api.try_request(&container, "web") else { return };
+            let Some(answer) = vnet.api.try_request(&container, "web") else {
+                return;
+            };
             let (address, mut kept) = (answer.unwrap().remove(0), kept.lock().unwrap());
             assert_eq!(kept.get(&address), None, "{address} was given to {container} too");
             answers.fetch_add(1, Relaxed);
@@ -110,7 +119,7 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed
         let enough = answers.load(Relaxed) + 4 + kill % 5;
         thread::scope(|scope| {
             (0..3).for_each(|number| _ = scope.spawn(move || client(format!("k{kill}c{number}"))));
-            wait_until("some answers", PATIENCE, || answers.load(Relaxed) >= enough);
+            wait_until("some answers", TIMEOUT, || answers.load(Relaxed) >= enough);
             bed.agent().kill();
         });
         let on_disk = records(&bed);
@@ -118,7 +127,10 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed
         let owners = vnet.api.owners();
         for (address, container) in &*kept.lock().unwrap() {
             assert_eq!(owners.get(address), Some(container), "lost at kill {kill}");
-            assert!(on_disk.contains_key(container), "not in CNS's file at kill {kill}");
+            assert!(
+                on_disk.contains_key(container),
+                "not in CNS's file at kill {kill}"
+            );
         }
     }
     assert!(kept.lock().unwrap().len() >= 20);

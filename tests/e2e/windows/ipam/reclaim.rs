@@ -2,8 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use fairlead_lab::hns::{Effect, Fault, error, node, presets};
-use fairlead_lab::{PATIENCE, holds_for, wait_until};
+use fairlead_testkit::hns::{Effect, Fault, error, node, presets};
+use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 
 use super::*;
 use crate::ipam::bed::{doubtful, ip, ips, released};
@@ -27,7 +27,10 @@ fn an_address_is_withheld_while_its_endpoint_exists_and_reclaimed_once_that_is_g
     bed.apply(pods.clone());
     serve(&mut bed);
     let [live, dead, lingering] = ["live", "dead", "released"].map(|name| vnet.add(name, name));
-    assert_eq!([&live, &dead, &lingering].map(|nic| nic.address()), [6, 7, 8].map(ip));
+    assert_eq!(
+        [&live, &dead, &lingering].map(|nic| nic.address()),
+        [6, 7, 8].map(ip)
+    );
     wait_for_surveys(&bed, 2);
     vnet.api.release("released");
     pods.iter().for_each(|pod| bed.delete(pod));
@@ -53,16 +56,23 @@ fn an_outage_of_hns_reclaims_nothing_and_the_grace_starts_again(mut bed: Bed) {
     serve(&mut bed);
     vnet.add("live", "live");
     bed.delete(&waiting_pod("live"));
-    for (round, effect) in [Effect::Fail(error::RPC_UNAVAILABLE), Effect::Hang].into_iter().enumerate() {
+    for (round, effect) in [Effect::Fail(error::RPC_UNAVAILABLE), Effect::Hang]
+        .into_iter()
+        .enumerate()
+    {
         bed.apply([waiting_pod("dead")]);
         bed.wait_for_metric(&released("abandoned"), round);
         vnet.api.request("dead", "dead");
         wait_for_surveys(&bed, 2);
         let before = bed.agent().metric(&errors("survey"));
         bed.hns.set_faults([Fault::everywhere(effect)]);
-        wait_until("the outage to be reported", PATIENCE, || bed.agent().metric(&errors("survey")) > before);
+        wait_until("the outage to be reported", TIMEOUT, || {
+            bed.agent().metric(&errors("survey")) > before
+        });
         bed.delete(&waiting_pod("dead"));
-        holds_for("both owners stay", GRACE + GRACE / 2, || vnet.api.owners().len() == 2);
+        holds_for("both owners stay", GRACE + GRACE / 2, || {
+            vnet.api.owners().len() == 2
+        });
 
         let since = Instant::now();
         bed.hns.set_faults([]);
@@ -77,7 +87,7 @@ fn nothing_is_handed_out_before_the_first_survey(mut bed: Bed) {
     bed.hns.attach(&[&ip(5)], presets::aks());
     bed.hns.set_faults([Fault::everywhere(Effect::Hang)]);
     bed.start();
-    wait_until("the survey to hang", PATIENCE, || stalled_surveys(&bed) > 0);
+    wait_until("the survey to hang", TIMEOUT, || stalled_surveys(&bed) > 0);
     assert!(vnet.api.refusal("c1", "web").contains("waiting for a survey"));
     assert!(!bed.agent().is_ready());
     bed.hns.set_faults([]);
@@ -95,10 +105,14 @@ fn a_hung_hns_delays_no_request(mut bed: Bed) {
     bed.apply([for_all(allow("shop/http", "any", cidr("192.0.2.0/24"), 80))]);
     serve(&mut bed);
     bed.hns.set_faults([Fault::everywhere(Effect::Hang)]);
-    wait_until("the survey to hang", PATIENCE, || stalled_surveys(&bed) > 0);
+    wait_until("the survey to hang", TIMEOUT, || stalled_surveys(&bed) > 0);
 
     let quickest = |work: &dyn Fn(&str)| {
-        let time = |name| Some(Instant::now()).inspect(|_| work(name)).map(|start| start.elapsed());
+        let time = |name| {
+            Some(Instant::now())
+                .inspect(|_| work(name))
+                .map(|start| start.elapsed())
+        };
         names.into_iter().filter_map(time).min().unwrap()
     };
     assert!(quickest(&|name| vnet.add(name, name).assert(&HTTP_ONLY)) < PROMPT);

@@ -1,8 +1,0 @@
-//! What the role would find at its start, for `doctor`. Nothing here changes anything.
-
-pub use super::view::first_supply;
-
-/// How many addresses the node shows its sandboxes to hold. It blocks.
-pub fn survey() -> Result<usize, String> {
-    super::sweeper::addresses_in_use().map(|sightings| sightings.len())
-}

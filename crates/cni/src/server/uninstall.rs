@@ -1,0 +1,92 @@
+//! Taking the plugin out of the runtime's way.
+
+use std::fs::{self, File, TryLockError};
+use std::io;
+use std::path::Path;
+
+use crate::missed::MissedDels;
+use crate::{PLUGIN_TYPE, conflist};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use serde_json::Value;
+
+use super::folders::{self, Binary};
+use fairlead_runtime::failed;
+use fairlead_runtime::uninstall::{Options, Outcome};
+
+pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
+    let (socket, folder) = (&options.cni_socket, &options.cni_conf_dir);
+    // An agent with another state directory would put everything back.
+    let lock = socket.with_added_extension("lock");
+    if let Ok(Err(TryLockError::WouldBlock)) = File::open(&lock).map(|file| file.try_lock_shared()) {
+        return Err(format!(
+            "an agent is listening on {}; stop it first",
+            socket.display()
+        ));
+    }
+    let configs = folders::read_configs(folder).map_err(|error| failed("read", folder, error))?;
+    let (ours, others): (Vec<_>, Vec<_>) = configs.iter().partition(|(name, _)| conflist::is_ours(name));
+    ours.iter()
+        .try_for_each(|(name, _)| outcome.remove_file(&folder.join(name)))?;
+    for (name, content) in others {
+        let mend = match content {
+            Ok(content) if conflist::takes_our_addresses(content) && !conflist::uses_ours(content) => {
+                "our plugin for addresses; drain the node, since no other IPAM plugin knows which are in use, name \
+                 another there"
+            }
+            Ok(content) if conflist::uses_ours(content) => "our conflist; restart the program that wrote it",
+            Ok(content) if conflist::calls_our_plugin(content) => "our plugin; take that out of its chain",
+            _ => continue,
+        };
+        let file = folder.join(name);
+        return Err(format!(
+            "new pods cannot start while {} still uses {mend}, then run this again",
+            file.display()
+        ));
+    }
+
+    remove_binary(options, outcome)?;
+    let drafts = folders::drafts(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
+    for path in drafts
+        .chain(folders::drafts(folder, conflist::is_ours))
+        .chain([socket.clone(), lock])
+    {
+        outcome.remove_file(&path)?;
+    }
+    [MissedDels::beside(socket), MissedDels::of_leases(socket)]
+        .iter()
+        .for_each(MissedDels::clear);
+    // Without its directory, the plugin keeps no more notes of DELs. It may be a mount point.
+    _ = socket
+        .parent()
+        .filter(|folder| folder.ends_with(PLUGIN_TYPE))
+        .map(fs::remove_dir);
+    Ok(())
+}
+
+fn remove_binary(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
+    let (binary, cache) = (Binary::new(&options.cni_bin_dir).path, &options.cni_cache_dir);
+    let reason = match sandboxes_that_may_call(cache) {
+        _ if options.remove_plugin || !binary.exists() => return outcome.remove_file(&binary),
+        Ok(0) => return outcome.remove_file(&binary),
+        Ok(count) => format!("sandboxes that may have started through it: {count}"),
+        Err(error) => failed("read", cache, error),
+    };
+    outcome.left.push(format!(
+        "{}, which the runtime may call when a running pod stops ({reason}); on a drained node, pass --remove-plugin",
+        binary.display()
+    ));
+    Ok(())
+}
+
+/// From ADD to DEL, libcni keeps a file with the configuration that each sandbox started with. Our
+/// bindings would not do: an exempt pod can start through the plugin without one.
+fn sandboxes_that_may_call(cache: &Path) -> io::Result<usize> {
+    let config_in = |path: &Path| -> Option<Value> {
+        let entry = folders::read_json(path).ok()?;
+        serde_json::from_slice(&BASE64_STANDARD.decode(entry["config"].as_str()?).ok()?).ok()
+    };
+    fs::read_dir(cache)?.try_fold(0, |count, entry| {
+        let config = config_in(&entry?.path());
+        Ok(count + usize::from(config.as_ref().is_none_or(conflist::may_call_our_plugin)))
+    })
+}

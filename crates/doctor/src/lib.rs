@@ -1,0 +1,3 @@
+//! Checks of whether a node can run the agent.
+
+pub mod hns_probe;

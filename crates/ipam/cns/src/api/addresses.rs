@@ -1,0 +1,228 @@
+//! The request and release routes.
+
+use std::net::IpAddr;
+
+use fairlead_model::lease::{Claim, Lease, Sandbox};
+use fairlead_model::pool_config::Subnet;
+use fairlead_model::{FieldError, ObjectName};
+use serde_json::{Value, json};
+
+use super::reply::{Rejection, Reply};
+use super::{Backend, Code, Grant, Options, Refusal};
+use crate::go::{self, Fields, Struct};
+use crate::{MAX_ID, is_id};
+
+/// The singular routes are older, and have room for one address.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    Plural,
+    Singular,
+}
+
+pub(super) async fn request(
+    backend: &impl Backend,
+    options: Options,
+    form: Form,
+    body: &[u8],
+) -> Result<Reply, Rejection> {
+    let (entries, refusal) = match grant(backend, options, form, go::parse(body)?).await {
+        Ok(grant) => (
+            grant.leases.iter().map(|lease| entry(lease, &grant)).collect(),
+            None,
+        ),
+        Err(refusal) => (Value::Null, Some(refusal)),
+    };
+    Ok(Reply::new(refusal, |status| match form {
+        Form::Plural => json!({"podIPInfo": entries, "response": status}),
+        Form::Singular => json!({"PodIpInfo": entries[0], "Response": status}),
+    }))
+}
+
+/// The context is not looked at: an address must not leak for want of a pod's name.
+pub(super) async fn release(
+    backend: &impl Backend,
+    options: Options,
+    form: Form,
+    body: &[u8],
+) -> Result<Reply, Rejection> {
+    let asked: Asked = go::parse(body)?;
+    let outcome = async {
+        let sandbox = asked.sandbox(options)?;
+        if form == Form::Singular {
+            require_one_container(backend.shape().await.containers)?;
+        }
+        backend.release(sandbox).await
+    };
+    // CNS nests the code, but the plugins look for it at the top, and so miss its errors.
+    Ok(Reply::new(outcome.await.err(), |mut status| {
+        status["response"] = status.clone();
+        status["podIPInfo"] = Value::Null;
+        status
+    }))
+}
+
+async fn grant(backend: &impl Backend, options: Options, form: Form, asked: Asked) -> Result<Grant, Refusal> {
+    let claim = Claim {
+        pod: asked.pod()?,
+        sandbox: asked.sandbox(options)?,
+        desired: asked.desired(form)?,
+    };
+    if ![&asked.container, &asked.interface, &asked.ifname]
+        .into_iter()
+        .all(|id| is_id(id))
+    {
+        let message =
+            format!("an ID or interface name has over {MAX_ID} characters, or one that is not visible ASCII");
+        return Err(Refusal::new(Code::InvalidRequest, message));
+    }
+    let too_many = || {
+        Refusal::new(
+            Code::Unexpected,
+            "a pod here gets two addresses; use /network/requestipconfigs",
+        )
+    };
+    if form == Form::Singular {
+        let shape = backend.shape().await;
+        require_one_container(shape.containers)?;
+        if shape.families > 1 && claim.desired.is_empty() {
+            return Err(too_many());
+        }
+    }
+    let grant = backend.request(claim, asked.ifname).await?;
+    match grant.leases.len() {
+        0 => Err(Refusal::new(
+            Code::AllocationFailed,
+            "not enough IPs available: the pool has no addresses",
+        )),
+        2.. if form == Form::Singular => Err(too_many()),
+        _ => Ok(grant),
+    }
+}
+
+fn require_one_container(count: usize) -> Result<(), Refusal> {
+    if count == 1 {
+        return Ok(());
+    }
+    let message = format!("this route needs exactly one network container, and the node has {count}");
+    Err(Refusal::new(Code::InvalidRequest, message))
+}
+
+/// The body of all four routes.
+#[derive(Default)]
+struct Asked {
+    container: String,
+    interface: String,
+    ifname: String,
+    /// `null` is a context; only a missing key is none.
+    context: Option<Value>,
+    desired_list: Vec<String>,
+    desired_one: String,
+}
+
+impl Struct for Asked {
+    fn read(mut fields: Fields) -> Result<Self, FieldError> {
+        const CONTEXT: &str = "orchestratorContext";
+        Ok(Self {
+            container: fields.take("infraContainerID")?,
+            interface: fields.take("podInterfaceID")?,
+            ifname: fields.take("ifname")?,
+            context: fields.has(CONTEXT).then(|| fields.take(CONTEXT)).transpose()?,
+            desired_list: fields.take("desiredIPAddresses")?,
+            desired_one: fields.take("DesiredIPAddress")?,
+        })
+    }
+}
+
+impl Asked {
+    fn sandbox(&self, options: Options) -> Result<Sandbox, Refusal> {
+        let container = self.container.clone();
+        if options.manage_endpoint_state && !container.is_empty() {
+            return Ok(Sandbox {
+                container,
+                interface: String::new(),
+            });
+        }
+        if self.interface.is_empty() {
+            let key = if options.manage_endpoint_state {
+                "infraContainerID"
+            } else {
+                "podInterfaceID"
+            };
+            return Err(Refusal::new(Code::BadContext, format!("{key} is missing")));
+        }
+        Ok(Sandbox {
+            container,
+            interface: self.interface.clone(),
+        })
+    }
+
+    fn pod(&self) -> Result<Option<ObjectName>, Refusal> {
+        let context = self.context.clone();
+        let context =
+            context.ok_or_else(|| Refusal::new(Code::NoContext, "orchestratorContext is missing"))?;
+        let read = |mut fields: Fields| {
+            Ok(crate::pod(
+                &fields.take::<String>("podNamespace")?,
+                &fields.take::<String>("podName")?,
+            ))
+        };
+        go::decode(context).and_then(read).map_err(|error| {
+            let field = format!("orchestratorContext.{}", error.field);
+            Refusal::new(
+                Code::BadContext,
+                format!("{}: {}", field.trim_end_matches('.'), error.cause),
+            )
+        })
+    }
+
+    fn desired(&self, form: Form) -> Result<Vec<IpAddr>, Refusal> {
+        let texts = match form {
+            Form::Plural => self.desired_list.as_slice(),
+            Form::Singular if self.desired_one.is_empty() => &[],
+            Form::Singular => std::slice::from_ref(&self.desired_one),
+        };
+        let addresses: Result<_, _> = texts.iter().map(|text| go::parse_address(text)).collect();
+        addresses.map_err(|cause| Refusal::new(Code::InvalidRequest, format!("desired address: {cause}")))
+    }
+}
+
+/// `IPSubnet` and `GatewayIPAddress` are of the address's own family even in a dual-stack container:
+/// `azure-ipam` reads no other prefix length, and `azure-vnet` would fall back to the IPv4 gateway.
+fn entry(Lease { address, container }: &Lease, grant: &Grant) -> Value {
+    let own = container.subnet_of(*address);
+    let subnet = |subnet: Option<Subnet>| match subnet {
+        Some(Subnet { address, .. }) => {
+            json!({"IPAddress": address.addr(), "PrefixLength": address.prefix_len()})
+        }
+        None => json!({"IPAddress": "", "PrefixLength": 0}),
+    };
+    let gateway = |subnet: Option<Subnet>| subnet.and_then(|it| it.gateway).map_or(json!(""), |it| json!(it));
+    // `azure-vnet` keeps only the last entry's list, so each has it all.
+    let policies: Vec<_> = grant.acls.iter().map(endpoint_policy).collect();
+    json!({
+        "PodIPConfig": {"IPAddress": address, "PrefixLength": own.address.prefix_len()},
+        "NetworkContainerPrimaryIPConfig": {
+            "IPSubnet": subnet(Some(own)),
+            "IPSubnetV6": subnet(container.primary_v6),
+            "DNSServers": null,
+            "GatewayIPAddress": gateway(Some(own)),
+            "GatewayIPv6Address": gateway(container.primary_v6),
+        },
+        "HostPrimaryIPInfo": {
+            "Gateway": grant.host.gateway,
+            "PrimaryIP": grant.host.address,
+            "Subnet": grant.host.subnet.trunc(),
+        },
+        "NICType": "InfraNIC",
+        "MacAddress": container.mac_address,
+        "SkipDefaultRoutes": false,
+        "Routes": null,
+        "EndpointPolicies": (!policies.is_empty()).then_some(policies),
+    })
+}
+
+fn endpoint_policy(acl: &Value) -> Value {
+    let mut data = acl.as_object().cloned().unwrap_or_default();
+    data.insert("Type".into(), "ACL".into());
+    json!({"Type": "EndpointPolicy", "Data": data})
+}

@@ -1,0 +1,55 @@
+//! The routes through which the stateless `azure-vnet` keeps its state with us.
+
+use axum::http::Method;
+use serde_json::{Value, json};
+
+use super::reply::{Rejection, Reply};
+use super::{Backend, Code, Options, Refusal, Update};
+use crate::{go, is_id};
+
+pub(super) async fn answer(
+    backend: &impl Backend,
+    options: Options,
+    method: &Method,
+    id: &str,
+    body: &[u8],
+) -> Result<Reply, Rejection> {
+    let refuse = |code, message: &str| Reply::bare(Err(Refusal::new(code, message)));
+    if !options.manage_endpoint_state {
+        // At the top level only, where a GET's caller does not look: its DEL goes on to the release.
+        return Ok(refuse(
+            Code::Unexpected,
+            "endpoints are kept only with ManageEndpointState",
+        ));
+    }
+    let missing = Refusal::new(
+        Code::NotFound,
+        format!("endpoint state could not be found for {id:?}"),
+    );
+    Ok(match *method {
+        Method::GET => {
+            let found = backend.endpoint(id.into()).await;
+            let refusal = found.is_none().then_some(missing);
+            Reply::new(
+                refusal,
+                |status| json!({"response": status, "endpointInfo": found.unwrap_or_default()}),
+            )
+        }
+        Method::PATCH if id.is_empty() || !is_id(id) => {
+            refuse(Code::InvalidRequest, "the path does not end in a container's ID")
+        }
+        Method::PATCH => {
+            // What is not JSON at all gets an HTTP error, as on every route.
+            go::parse::<Value>(body)?;
+            match Update::parse(body) {
+                Ok(update) => Reply::bare(backend.update_endpoint(id.into(), update).await),
+                Err(cause) => refuse(Code::InvalidRequest, &cause),
+            }
+        }
+        Method::DELETE => {
+            let deleted = backend.delete_endpoint(id.into()).await;
+            Reply::bare(deleted.and_then(|found| found.then_some(()).ok_or(missing)))
+        }
+        _ => refuse(Code::UnsupportedVerb, "an endpoint takes GET, PATCH or DELETE"),
+    })
+}

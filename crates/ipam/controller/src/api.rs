@@ -1,0 +1,134 @@
+//! CNS's API, for Azure's plugins.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use fairlead_cns::api::{self, Backend, Code, Endpoint, Grant, Refusal, Shape, Update};
+use fairlead_cns::state::Endpoints;
+use fairlead_model::lease::{Claim, Entry, Sandbox};
+use fairlead_model::pool_config::Kind;
+use tokio::net::TcpListener;
+use tokio::time::timeout;
+
+use super::Service;
+use super::metrics::Ending;
+use super::service::{Denial, Granted, NotReleased, Request};
+use fairlead_runtime::connections::Connections;
+use fairlead_runtime::http_server;
+
+/// The wireserver's answer, or the fallback for it, comes well within this.
+const HOST_TIMEOUT: Duration = Duration::from_secs(5);
+/// More than the pods that a node can hold.
+const MAX_CONNECTIONS: usize = 256;
+/// Longer than the routes wait for a body, so that a slow client is told why.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
+
+pub(super) async fn serve(service: Arc<Service>, listener: Option<TcpListener>) {
+    let Some(listener) = listener else {
+        return std::future::pending().await;
+    };
+    let options = api::Options {
+        manage_endpoint_state: service.config.cns.manage_endpoint_state,
+    };
+    let routes = api::router(Arc::new(Api(service)), options);
+    http_server::serve(listener, routes, Connections::new(MAX_CONNECTIONS, IDLE_TIMEOUT)).await;
+}
+
+struct Api(Arc<Service>);
+
+impl Api {
+    async fn change_endpoints<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&mut Endpoints) -> T + Send + 'static,
+    ) -> Result<T, Refusal> {
+        let changed = self
+            .0
+            .keeper
+            .change(|books| books.endpoints.as_mut().map(Arc::make_mut).map(change))
+            .await;
+        let changed =
+            changed.map_err(|error| unexpected(format!("the endpoint cannot be saved: {error}")))?;
+        changed.ok_or_else(|| unexpected("the agent does not keep this node's endpoints".into()))
+    }
+}
+
+impl Backend for Api {
+    async fn request(&self, claim: Claim, ifname: String) -> Result<Grant, Refusal> {
+        let mut host = self.0.host.subscribe();
+        let host = timeout(HOST_TIMEOUT, host.wait_for(Option::is_some))
+            .await
+            .ok()
+            .and_then(|host| *host.ok()?);
+        let host = host.ok_or_else(|| unexpected("the node's own interface is not known yet".into()))?;
+        let is_azure_vnet = ifname.is_empty();
+        match self
+            .0
+            .request(Request {
+                claim,
+                uid: None,
+                ifname,
+                plugin: None,
+            })
+            .await
+        {
+            Ok(Granted { mut leases, acls }) => {
+                // Outside an overlay, it draws the node's IPv4 route and rules from the last entry.
+                if is_azure_vnet && leases.iter().all(|lease| lease.container.kind != Kind::Overlay) {
+                    leases.sort_by_key(|lease| lease.address.is_ipv4());
+                }
+                Ok(Grant { leases, host, acls })
+            }
+            Err(denial @ (Denial::Pool(_) | Denial::NotReady(..))) => Err(Refusal {
+                code: Code::AllocationFailed,
+                message: denial.to_string(),
+            }),
+            Err(denial) => Err(unexpected(denial.to_string())),
+        }
+    }
+
+    async fn release(&self, sandbox: Sandbox) -> Result<(), Refusal> {
+        match self.0.release(sandbox, Ending::Release).await {
+            // A failed DEL would keep the kubelet from freeing the disk. The owner stays until it is reclaimed.
+            Ok(()) | Err(NotReleased::NotSaved(_)) => Ok(()),
+            Err(error) => Err(unexpected(error.to_string())),
+        }
+    }
+
+    async fn endpoint(&self, id: String) -> Option<Endpoint> {
+        self.0.keeper.books().endpoints.as_ref()?.get(&id)
+    }
+
+    async fn update_endpoint(&self, id: String, update: Update) -> Result<(), Refusal> {
+        self.change_endpoints(move |endpoints| endpoints.update(&id, update))
+            .await
+    }
+
+    async fn delete_endpoint(&self, id: String) -> Result<bool, Refusal> {
+        self.change_endpoints(move |endpoints| endpoints.delete(&id))
+            .await
+    }
+
+    async fn entries(&self) -> Vec<Entry> {
+        self.0.keeper.books().pool.entries()
+    }
+
+    async fn shape(&self) -> Shape {
+        let pool = &self.0.keeper.books().pool;
+        let containers = pool.pool_config().map_or(0, |supply| supply.containers.len());
+        Shape {
+            containers,
+            families: pool.families().len(),
+        }
+    }
+
+    fn observe(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration) {
+        self.0.metrics.served(route, verb, code, elapsed);
+    }
+}
+
+fn unexpected(message: String) -> Refusal {
+    Refusal {
+        code: Code::Unexpected,
+        message,
+    }
+}

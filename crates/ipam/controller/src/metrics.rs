@@ -1,0 +1,310 @@
+//! The role's metrics, ours and CNS's, and the reporting of its faults.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::Duration;
+
+use fairlead_ipam_pool::{Census, Limits, Refusal};
+use fairlead_model::lease::Owner;
+use fairlead_model::pool_config::{Container, Kind};
+use prometheus_client::collector::Collector;
+use prometheus_client::encoding::DescriptorEncoder;
+use prometheus_client::metrics::MetricType;
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+
+use super::books::Books;
+use super::keeper::Keeper;
+use super::service::Denial;
+use fairlead_runtime::RoleContext;
+use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::status::RoleStatus;
+
+type Histograms = Family<[(&'static str, &'static str); 3], Histogram, fn() -> Histogram>;
+
+const CUSTOMER_METRIC: (&str, &str) = ("customer_metric", "customer metric");
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Ending {
+    Release,
+    Missed,
+    #[cfg_attr(
+        not(target_os = "linux"),
+        allow(dead_code, reason = "our plugin is for Linux")
+    )]
+    Gc,
+    Gone,
+    Abandoned,
+    Reboot,
+}
+
+const ENDINGS: [&str; 6] = ["release", "missed-release", "gc", "gone", "abandoned", "reboot"];
+
+#[derive(Clone, Copy)]
+pub(super) enum Operation {
+    PoolConfig,
+    TakeOver,
+    Survey,
+    Reclaim,
+    AsyncDelete,
+    Wireserver,
+    HostInterface,
+    Spec,
+    Conflist,
+}
+
+const OPERATIONS: [&str; 9] = [
+    "supply",
+    "take-over",
+    "survey",
+    "reclaim",
+    "async-delete",
+    "wireserver",
+    "host-interface",
+    "spec",
+    "conflist",
+];
+
+#[derive(Clone)]
+pub(super) struct IpamMetrics {
+    requests: Labelled<Counter>,
+    duration: Histogram,
+    ended: Labelled<Counter>,
+    errors: Labelled<Counter>,
+    http: Histograms,
+    status: RoleStatus,
+    /// So that a lasting fault is logged once.
+    faults: Arc<Mutex<BTreeMap<&'static str, String>>>,
+}
+
+impl IpamMetrics {
+    pub fn new(context: &RoleContext) -> Self {
+        let (metrics, seconds) = (&context.metrics, || {
+            Histogram::new(exponential_buckets(0.001, 2.0, 15))
+        });
+        let this = Self {
+            requests: metrics.register("ipam_requests", "Requests for addresses"),
+            duration: seconds(),
+            ended: metrics.register("ipam_released_addresses", "Addresses that were taken back"),
+            errors: metrics.register("ipam_errors", "Failures of the work beside requests"),
+            http: Family::new_with_constructor(seconds),
+            status: context.status.clone(),
+            faults: Arc::default(),
+        };
+        metrics.add(
+            "ipam_request_duration_seconds",
+            "How long requests for addresses took",
+            this.duration.clone(),
+        );
+        metrics.unprefixed(|registry| {
+            registry.register(
+                "http_request_latency_seconds",
+                "How long CNS's routes took",
+                this.http.clone(),
+            );
+        });
+        // A counter must be seen at zero for its first increase to show.
+        let results = ["ok"].into_iter().chain(Refusal::REASONS).chain(Denial::REASONS);
+        results.for_each(|result| _ = this.requests.get_or_create(&[("result", result)]));
+        _ = ENDINGS.map(|reason| drop(this.ended.get_or_create(&[("reason", reason)])));
+        _ = OPERATIONS.map(|operation| drop(this.errors.get_or_create(&[("operation", operation)])));
+        this
+    }
+
+    pub fn answered(&self, denial: Option<&Denial>, elapsed: Duration) {
+        self.requests
+            .get_or_create(&[("result", denial.map_or("ok", Denial::reason))])
+            .inc();
+        self.duration.observe(elapsed.as_secs_f64());
+        denial
+            .iter()
+            .for_each(|denial| self.status.failed(denial.to_string()));
+    }
+
+    pub fn served(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration) {
+        self.http
+            .get_or_create(&[("url", route), ("verb", verb), ("cns_return_code", code)])
+            .observe(elapsed.as_secs_f64());
+    }
+
+    pub fn ended(&self, ending: Ending, owners: &[Owner]) {
+        let reason = ENDINGS[ending as usize];
+        for Owner {
+            sandbox,
+            pod,
+            addresses,
+        } in owners
+        {
+            self.ended
+                .get_or_create(&[("reason", reason)])
+                .inc_by(addresses.len() as u64);
+            let pod = pod.as_ref().map(ToString::to_string);
+            tracing::info!(pod, sandbox = sandbox.id(), ?addresses, reason, "released");
+        }
+    }
+
+    pub fn outcome(&self, operation: Operation, outcome: Result<(), impl Display>) {
+        let (operation, mut faults) = (
+            OPERATIONS[operation as usize],
+            self.faults.lock().unwrap_or_else(PoisonError::into_inner),
+        );
+        let Err(error) = outcome.map_err(|error| error.to_string()) else {
+            return faults
+                .remove(operation)
+                .into_iter()
+                .for_each(|_| tracing::info!(operation, "it works again"));
+        };
+        self.errors.get_or_create(&[("operation", operation)]).inc();
+        if faults.insert(operation, error.clone()).as_ref() != Some(&error) {
+            tracing::error!(operation, "{error}");
+            self.status.failed(error);
+        }
+    }
+}
+
+/// The gauges are read from the pool at each scrape, so they cannot go stale.
+pub(super) fn publish_pool(metrics: &Metrics, keeper: Keeper, with_cns_names: bool) {
+    metrics.unprefixed(|registry| {
+        registry.register_collector(Box::new(PoolGauges {
+            keeper,
+            with_cns_names,
+        }))
+    });
+}
+
+struct PoolGauges {
+    keeper: Keeper,
+    with_cns_names: bool,
+}
+
+impl fmt::Debug for PoolGauges {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("PoolGauges")
+    }
+}
+
+impl Collector for PoolGauges {
+    fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
+        let books = self.keeper.books();
+        if !books.is_serving {
+            return Ok(());
+        }
+        let census = books.pool.census();
+        let states = [
+            ("assigned", census.assigned),
+            ("available", census.available),
+            ("pending-programming", census.pending_programming),
+            ("pending-release", census.pending_release),
+        ];
+        let doubts = [
+            ("withheld", census.withheld),
+            ("leaked", census.leaked),
+            ("contested", census.contested),
+            ("outside", census.outside),
+        ];
+        for (name, help, label, values) in [
+            ("fairlead_ipam_addresses", "The pool's addresses", "state", states),
+            (
+                "fairlead_ipam_doubtful_addresses",
+                "Addresses on which the records disagree",
+                "kind",
+                doubts,
+            ),
+        ] {
+            let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
+            for (value, count) in values {
+                family
+                    .encode_family(&[(label, value)])?
+                    .encode_gauge(&signed(count))?;
+            }
+        }
+        if self.with_cns_names {
+            encode_as_cns(&mut out, &books, census)
+        } else {
+            Ok(())
+        }
+    }
+}
+
+fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, census: Census) -> fmt::Result {
+    let Some(supply) = books.pool.pool_config() else {
+        return Ok(());
+    };
+    let Some(first) = supply.containers.first() else {
+        return Ok(());
+    };
+    let limits = supply
+        .scaling
+        .as_ref()
+        .map(|scaling| Limits::of(scaling, books.is_exhausted));
+    let requested = books
+        .wanted
+        .as_ref()
+        .or(supply.scaling.as_ref().map(|scaling| &scaling.spec));
+    let [assigned, available, programming, releasing, secondary] = [
+        census.assigned,
+        census.available,
+        census.pending_programming,
+        census.pending_release,
+        census.total(),
+    ]
+    .map(signed);
+    let requested = requested.map_or(secondary, |spec| spec.requested);
+    let is_dynamic = |container: &&Arc<Container>| container.kind == Kind::Dynamic;
+    let primary = signed(supply.containers.iter().filter(is_dynamic).count() as u64);
+
+    // The encoder escapes nothing.
+    let plain = |text: &str| text.replace(['"', '\\', '\n'], "_");
+    let (name, cidr, id) = (
+        plain(&first.subnet_name),
+        first.primary.address.trunc().to_string(),
+        plain(&first.subnet_arm_id),
+    );
+    let subnet = [("subnet", &*name), ("subnet_cidr", &cidr), ("podnet_arm_id", &id)];
+    let labels = [&subnet[..], &[CUSTOMER_METRIC]].concat();
+    let mut gauge = |name: String, labels: &[(&str, &str)], value: i64| {
+        let mut family = out.encode_descriptor(&name, "As Azure CNS names it", None, MetricType::Gauge)?;
+        family.encode_family(&labels)?.encode_gauge(&value)
+    };
+    for (name, value) in [
+        ("pod_allocated_ips", assigned),
+        ("available_ips", available),
+        ("batch_size", limits.map_or(0, |limits| signed(limits.batch))),
+        ("current_available_ips", available + programming),
+        ("expect_available_ips", requested - assigned),
+        ("max_ips", limits.map_or(secondary, |limits| signed(limits.max))),
+        ("pending_programming_ips", programming),
+        ("pending_release_ips", releasing),
+        ("primary_ips", primary),
+        ("requested_ips", requested),
+        ("secondary_ips", secondary),
+        ("total_ips", secondary + primary),
+        ("subnet_exhaustion_state", books.is_exhausted.into()),
+    ] {
+        gauge(format!("cx_ipam_{name}"), &labels, value)?;
+    }
+    for (name, value) in [
+        ("allocated", secondary),
+        ("assigned", assigned),
+        ("available", available),
+        ("pending_programming", programming),
+        ("pending_release", releasing),
+    ] {
+        gauge(format!("cx_{name}_ips_v2"), &[CUSTOMER_METRIC], value)?;
+    }
+    let name = "cx_ipam_subnet_exhaustion_state_count";
+    let mut family = out.encode_descriptor(name, "Changes to this state", None, MetricType::Counter)?;
+    for (state, count) in ["false", "true"].into_iter().zip(books.exhaustion_changes) {
+        let labels = [&subnet[..], &[("subnet_exhaustion_state", state)]].concat();
+        family
+            .encode_family(&labels)?
+            .encode_counter::<prometheus_client::encoding::NoLabelSet, _, u64>(&count, None)?;
+    }
+    Ok(())
+}
+
+fn signed(count: u64) -> i64 {
+    count.try_into().unwrap_or(i64::MAX)
+}

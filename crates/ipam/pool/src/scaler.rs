@@ -1,0 +1,166 @@
+//! How many addresses to ask of Azure, and which to give back.
+
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
+use fairlead_model::address::Family;
+use fairlead_model::pool_config::{Scaling, Spec};
+
+use crate::Pool;
+use crate::stock::Shelf;
+
+/// The most pods that a node can have on AKS.
+const MAX_ADDRESSES: u64 = 250;
+/// A rollout frees addresses just before it needs them again.
+const SURPLUS_MUST_LAST: Duration = Duration::from_secs(5);
+
+/// Azure's settings, made sane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Limits {
+    pub batch: u64,
+    pub max: u64,
+    /// In percent of a batch: how many addresses are kept free at least, and at most.
+    least_free: u64,
+    most_free: u64,
+}
+
+impl Limits {
+    /// In an exhausted subnet, every spare address is one that another node lacks.
+    pub fn of(scaling: &Scaling, is_exhausted: bool) -> Self {
+        let max = u64::try_from(scaling.max_count).ok().filter(|max| *max > 0);
+        let max = max.map_or(MAX_ADDRESSES, |max| max.min(MAX_ADDRESSES));
+        if is_exhausted {
+            return Self {
+                batch: 1,
+                max,
+                least_free: 100,
+                most_free: 100,
+            };
+        }
+        let percent = |value: i64| value.unsigned_abs().min(100 * MAX_ADDRESSES);
+        let least_free = percent(scaling.request_percent).max(1);
+        Self {
+            batch: scaling.batch_size.max(1).unsigned_abs().min(max),
+            max,
+            least_free,
+            most_free: percent(scaling.release_percent).max(least_free + 100),
+        }
+    }
+
+    /// The fewest whole batches that leave enough free.
+    pub(crate) fn target(&self, demand: u64) -> u64 {
+        let batches = (100 * demand + self.least_free * self.batch).div_ceil(100 * self.batch);
+        (batches * self.batch).min(self.max)
+    }
+
+    /// Strictly more than the most, so that one pod at a boundary moves no batch.
+    fn is_surplus(&self, requested: u64, demand: u64) -> bool {
+        requested > self.max || 100 * requested.saturating_sub(demand) > self.most_free * self.batch
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Scaler {
+    /// Read from the spec once: the watch may show one that is older than our last write.
+    requested: Option<u64>,
+    surplus_since: Option<Instant>,
+}
+
+impl Scaler {
+    /// The spec that the node should have; `None` if there is nothing to scale, or demand is not yet known.
+    /// It marks addresses as given back, so the ledger must be on disk before the spec is sent.
+    pub fn plan(&mut self, pool: &mut Pool, is_exhausted: bool, now: Instant) -> Option<Spec> {
+        let scaling = pool
+            .pool_config()?
+            .scaling
+            .as_ref()
+            .filter(|_| pool.awaited().is_none())?;
+        let (limits, demand) = (Limits::of(scaling, is_exhausted), pool.demand());
+        let before = self
+            .requested
+            .unwrap_or(scaling.spec.requested.max(0).unsigned_abs());
+        let target = limits.target(demand);
+        let has_surplus = target < before && limits.is_surplus(before, demand);
+        self.surplus_since = has_surplus.then(|| self.surplus_since.unwrap_or(now));
+        let shrinks = self
+            .surplus_since
+            .take_if(|since| now >= *since + SURPLUS_MUST_LAST)
+            .is_some();
+        let requested = if shrinks { target } else { before.max(target) };
+        self.requested = Some(requested);
+        Some(Spec {
+            requested: requested.try_into().unwrap_or(i64::MAX),
+            not_in_use: pool.keep_at_most(requested),
+        })
+    }
+
+    /// When the plan may change by itself.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.surplus_since.map(|since| since + SURPLUS_MUST_LAST)
+    }
+}
+
+impl Pool {
+    /// The addresses in use, leaked ones too, and one for each pod that has none yet.
+    fn demand(&self) -> u64 {
+        let in_use = self.in_use();
+        let of_family = |family| {
+            let shelves = self.dynamic(family);
+            shelves
+                .filter(|shelf| in_use.contains(shelf.block.addresses.start()))
+                .count()
+        };
+        let served: BTreeSet<_> = self
+            .ledger
+            .owners()
+            .filter_map(|owner| owner.pod.as_ref())
+            .collect();
+        let waiting = (self.reports.iter().flat_map(|reports| reports.iter()))
+            .filter(|(pod, shown)| !served.contains(pod) && shown.is_disjoint(&in_use));
+        (self.families().into_iter().map(of_family).max().unwrap_or(0) + waiting.count()) as u64
+    }
+
+    /// Returns all that Azure may take. A mark lasts until its address leaves the supply. An address that is in
+    /// use is never listed, whoever marked it.
+    fn keep_at_most(&mut self, most: u64) -> BTreeSet<String> {
+        let in_use = self.in_use();
+        let is_unused = |shelf: &&Shelf| !in_use.contains(shelf.block.addresses.start());
+        let marked = self.stock.shelves().filter(|shelf| self.is_given_back(shelf));
+        let mut marked: Vec<_> = marked.collect();
+        for family in self.families() {
+            let kept = || self.dynamic(family).filter(|shelf| !self.is_given_back(shelf));
+            let surplus = kept()
+                .count()
+                .saturating_sub(usize::try_from(most).unwrap_or(usize::MAX));
+            let free: Vec<_> = self
+                .free(family, &in_use)
+                .take(2 * MAX_ADDRESSES as usize)
+                .collect();
+            let coldest = free
+                .into_iter()
+                .filter_map(|address| self.stock.shelf_of(address));
+            let pending = kept().filter(|shelf| !shelf.is_programmed).filter(is_unused);
+            marked.extend(
+                pending
+                    .chain(coldest)
+                    .filter(|shelf| shelf.block.name.is_some())
+                    .take(surplus),
+            );
+        }
+        let name = |shelf: &Shelf| shelf.block.name.clone();
+        let listed = marked
+            .iter()
+            .copied()
+            .filter(is_unused)
+            .filter_map(name)
+            .collect();
+        self.ledger.given_back = marked.into_iter().filter_map(name).collect();
+        listed
+    }
+
+    fn dynamic(&self, family: Family) -> impl Iterator<Item = &Shelf> {
+        self.stock
+            .shelves()
+            .filter(move |shelf| shelf.block.name.is_some() && shelf.family() == family)
+    }
+}

@@ -1,0 +1,136 @@
+mod model;
+mod scaling;
+mod scenarios;
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Instant;
+
+use fairlead_model::lease::{Claim, Sandbox};
+use fairlead_model::pod::Pod;
+use fairlead_model::pool_config::{Block, Container, Kind, PoolConfig, Scaling, Subnet};
+use fairlead_model::{ObjectName, Uid};
+
+use crate::{Holding, Ledger, Pool, Presence, Refusal, Sightings, Witness};
+
+fn ip(host: u8) -> IpAddr {
+    IpAddr::from([198, 18, 0, host])
+}
+
+fn container(id: &str, kind: Kind, version: i64, blocks: Vec<Block>) -> Arc<Container> {
+    let is_v6 = blocks
+        .first()
+        .is_some_and(|block| block.addresses.start().is_ipv6());
+    let address = if is_v6 { "2001:db8::/56" } else { "198.18.0.0/16" }
+        .parse()
+        .unwrap();
+    Arc::new(Container {
+        id: id.into(),
+        kind,
+        version,
+        blocks,
+        primary: Subnet {
+            address,
+            gateway: None,
+        },
+        primary_v6: None,
+        node_ip: None,
+        mac_address: String::new(),
+        status: String::new(),
+        subnet_name: String::new(),
+        subnet_arm_id: String::new(),
+    })
+}
+
+fn overlay(id: &str, addresses: RangeInclusive<IpAddr>) -> Arc<Container> {
+    container(
+        id,
+        Kind::Overlay,
+        0,
+        vec![Block {
+            name: None,
+            addresses,
+        }],
+    )
+}
+
+fn fixed(containers: impl IntoIterator<Item = Arc<Container>>) -> PoolConfig {
+    PoolConfig {
+        containers: containers.into_iter().collect(),
+        scaling: None,
+    }
+}
+
+/// Each address is named after its last byte.
+fn dynamic(version: i64, hosts: impl IntoIterator<Item = u8>) -> PoolConfig {
+    let block = |host: u8| Block {
+        name: Some(host.to_string()),
+        addresses: ip(host)..=ip(host),
+    };
+    let scaling = Scaling {
+        batch_size: 16,
+        request_percent: 50,
+        release_percent: 150,
+        ..Scaling::default()
+    };
+    let containers = vec![container(
+        "NC",
+        Kind::Dynamic,
+        version,
+        hosts.into_iter().map(block).collect(),
+    )];
+    PoolConfig {
+        containers,
+        scaling: Some(scaling),
+    }
+}
+
+fn ready(supply: PoolConfig, is_gated: bool) -> Pool {
+    let mut pool = Pool::new(Ledger::default(), BTreeMap::new(), is_gated);
+    pool.set_pool_config(supply);
+    pool.set_pods([]);
+    pool.observe(Sightings::new(), &Links(&[]), Instant::now());
+    pool
+}
+
+fn sandbox(id: &str) -> Sandbox {
+    Sandbox {
+        container: id.into(),
+        interface: String::new(),
+    }
+}
+
+fn claim(id: &str, pod: &str) -> Claim {
+    Claim {
+        sandbox: sandbox(id),
+        pod: Some(ObjectName::new("shop", pod)),
+        desired: Vec::new(),
+    }
+}
+
+fn take(pool: &mut Pool, id: &str, pod: &str) -> Result<IpAddr, Refusal> {
+    pool.request(&claim(id, pod)).map(|leases| leases[0].address)
+}
+
+fn pod(name: &str, addresses: &[IpAddr]) -> Pod {
+    let planned = Pod::planned(Uid::new(name), ObjectName::new("shop", name), Default::default());
+    Pod {
+        addresses: addresses.into(),
+        ..planned
+    }
+}
+
+/// The links that exist.
+struct Links<'a>(&'a [u32]);
+
+impl Witness for Links<'_> {
+    fn presence(&self, holding: &Holding) -> Presence {
+        match holding.links.iter().any(|link| self.0.contains(link)) {
+            true => Presence::Present,
+            false if holding.links.is_empty() => Presence::Unknown,
+            false => Presence::Gone,
+        }
+    }
+}

@@ -1,0 +1,285 @@
+//! The pool against a plain model of a node, its pods and Azure, through random steps.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use proptest::prelude::*;
+
+use super::*;
+use crate::Scaler;
+
+const GRACE: Duration = Duration::from_secs(120);
+const BATCH: i64 = 4;
+
+#[derive(Clone, Debug)]
+enum Step {
+    /// A new sandbox of this pod. If `false`, it dies before it has a link.
+    Start(u8, bool),
+    Repeat(usize),
+    Stop(usize),
+    /// It goes without a release.
+    Vanish(usize),
+    /// The Pod goes, and its sandboxes run on.
+    ForceDelete(u8),
+    ReportStatus,
+    Survey(u64),
+    Scale(bool),
+    AzureActs,
+    HostCatchesUp,
+    /// The change does not reach the disk.
+    FailedRequest(u8),
+    Restart {
+        loses_state: bool,
+    },
+}
+
+fn step() -> impl Strategy<Value = Step> {
+    let (pod, index) = (0..12u8, any::<usize>);
+    prop_oneof![
+        8 => (pod.clone(), prop::bool::weighted(0.9)).prop_map(|(pod, lives)| Step::Start(pod, lives)),
+        1 => index().prop_map(Step::Repeat),
+        4 => index().prop_map(Step::Stop),
+        2 => index().prop_map(Step::Vanish),
+        2 => pod.clone().prop_map(Step::ForceDelete),
+        2 => Just(Step::ReportStatus),
+        4 => (0..100u64).prop_map(Step::Survey),
+        4 => prop::bool::weighted(0.2).prop_map(Step::Scale),
+        3 => Just(Step::AzureActs),
+        3 => Just(Step::HostCatchesUp),
+        1 => pod.prop_map(Step::FailedRequest),
+        1 => any::<bool>().prop_map(|loses_state| Step::Restart { loses_state }),
+    ]
+}
+
+#[derive(Clone)]
+struct Running {
+    link: u32,
+    pod: String,
+    address: IpAddr,
+    /// The ledger has not been lost since it started.
+    is_recorded: bool,
+}
+
+struct World {
+    pool: Pool,
+    scaler: Scaler,
+    now: Instant,
+    sandboxes: u32,
+    running: Vec<Running>,
+    pods: BTreeMap<String, Vec<IpAddr>>,
+    /// Each of the node's addresses, with the version that added it.
+    azure: BTreeMap<u8, i64>,
+    next_host: u8,
+    version: i64,
+    host_version: i64,
+    spec: fairlead_model::pool_config::Spec,
+}
+
+impl World {
+    fn new() -> Self {
+        let mut world = Self {
+            pool: ready(PoolConfig::default(), true),
+            scaler: Scaler::default(),
+            now: Instant::now(),
+            sandboxes: 0,
+            running: Vec::new(),
+            pods: BTreeMap::new(),
+            azure: BTreeMap::new(),
+            next_host: 1,
+            version: 0,
+            host_version: 0,
+            spec: Default::default(),
+        };
+        world.show_pool_config();
+        [Step::Scale(false), Step::AzureActs, Step::HostCatchesUp]
+            .into_iter()
+            .for_each(|step| world.take(step));
+        world
+    }
+
+    fn take(&mut self, step: Step) {
+        match step {
+            Step::Start(pod, lives) => self.start(format!("p{pod}"), lives),
+            Step::Repeat(index) => {
+                if let Some(sandbox) = self
+                    .pick(index)
+                    .map(|at| self.running[at].clone())
+                    .filter(|it| it.is_recorded)
+                {
+                    assert_eq!(
+                        take(&mut self.pool, &sandbox.link.to_string(), &sandbox.pod),
+                        Ok(sandbox.address)
+                    );
+                }
+            }
+            Step::Stop(index) => {
+                if let Some(stopped) = self.pick(index).map(|at| self.running.remove(at)) {
+                    self.pool.release(&sandbox(&stopped.link.to_string()));
+                }
+            }
+            Step::Vanish(index) => _ = self.pick(index).map(|at| self.running.remove(at)),
+            Step::ForceDelete(pod) => {
+                self.pods.remove(&format!("p{pod}"));
+                self.pool.set_pods(&self.pod_list());
+            }
+            Step::ReportStatus => {
+                for (name, shown) in &mut self.pods {
+                    let newest = self.running.iter().rfind(|sandbox| sandbox.pod == *name);
+                    *shown = newest.map(|sandbox| sandbox.address).into_iter().collect();
+                }
+                self.pool.set_pods(&self.pod_list());
+            }
+            Step::Survey(seconds) => self.survey(Duration::from_secs(seconds)),
+            Step::Scale(is_exhausted) => {
+                let spec = self.scaler.plan(&mut self.pool, is_exhausted, self.now).unwrap();
+                let still_there = |name: &&String| self.azure.contains_key(&name.parse().unwrap());
+                assert!(
+                    self.spec
+                        .not_in_use
+                        .iter()
+                        .filter(still_there)
+                        .all(|name| spec.not_in_use.contains(name))
+                );
+                self.spec = spec;
+                self.show_pool_config();
+            }
+            Step::AzureActs => {
+                self.version += 1;
+                self.azure
+                    .retain(|host, _| !self.spec.not_in_use.contains(&host.to_string()));
+                while (self.azure.len() as i64) < self.spec.requested && self.next_host < u8::MAX {
+                    self.azure.insert(self.next_host, self.version);
+                    self.next_host += 1;
+                }
+                self.show_pool_config();
+            }
+            Step::HostCatchesUp => {
+                self.host_version = self.version;
+                self.pool.set_host_versions(&[("nc".into(), self.version)].into());
+            }
+            Step::FailedRequest(pod) => {
+                let on_disk = self.pool.ledger().clone();
+                _ = take(&mut self.pool, "refused", &format!("p{pod}"));
+                self.pool.restore(on_disk);
+            }
+            Step::Restart { loses_state } => {
+                let saved = (self.pool.ledger().clone(), self.pool.programming().clone());
+                let (ledger, programming) = if loses_state { Default::default() } else { saved };
+                self.running
+                    .iter_mut()
+                    .for_each(|sandbox| sandbox.is_recorded &= !loses_state);
+                (self.pool, self.scaler) = (Pool::new(ledger, programming, true), Scaler::default());
+                self.show_pool_config();
+                self.pool.set_pods(&self.pod_list());
+                self.survey(Duration::ZERO);
+            }
+        }
+        self.check();
+    }
+
+    fn start(&mut self, pod: String, lives: bool) {
+        self.pods.entry(pod.clone()).or_default();
+        self.pool.set_pods(&self.pod_list());
+        self.sandboxes += 1;
+        let available = self.pool.census().available;
+        let Ok(address) = take(&mut self.pool, &self.sandboxes.to_string(), &pod) else {
+            return assert_eq!(available, 0, "refused, with an address available");
+        };
+        let host = *self
+            .azure
+            .keys()
+            .find(|host| ip(**host) == address)
+            .expect("an address of this node's");
+        assert!(
+            self.azure[&host] <= self.host_version,
+            "{address} is not programmed"
+        );
+        assert!(
+            !self.spec.not_in_use.contains(&host.to_string()),
+            "{address} is being given back"
+        );
+        if lives {
+            self.running.push(Running {
+                link: self.sandboxes,
+                pod,
+                address,
+                is_recorded: true,
+            });
+        }
+    }
+
+    fn survey(&mut self, after: Duration) {
+        self.now += after;
+        let links: Vec<_> = self.running.iter().map(|sandbox| sandbox.link).collect();
+        let sightings = self
+            .running
+            .iter()
+            .map(|sandbox| (sandbox.address, [sandbox.link].into()))
+            .collect();
+        self.pool.observe(sightings, &Links(&links), self.now);
+        self.pool.reclaim_abandoned(&self.pod_list(), GRACE, self.now);
+    }
+
+    fn check(&self) {
+        let addresses: BTreeSet<_> = self.running.iter().map(|sandbox| sandbox.address).collect();
+        assert_eq!(addresses.len(), self.running.len(), "an address was given twice");
+        let node_has: BTreeSet<_> = self.azure.keys().copied().map(ip).collect();
+        assert!(
+            addresses.is_subset(&node_has),
+            "Azure took an address that is in use"
+        );
+        for Running { link, address, .. } in self.running.iter().filter(|sandbox| sandbox.is_recorded) {
+            let owner = self
+                .pool
+                .ledger()
+                .owners()
+                .find(|owner| owner.sandbox.container == link.to_string());
+            assert_eq!(
+                owner.map(|owner| &owner.addresses),
+                Some(&[*address].into()),
+                "a live sandbox lost its address"
+            );
+        }
+        assert_eq!(self.pool.census().total(), node_has.len() as u64);
+    }
+
+    fn pick(&self, index: usize) -> Option<usize> {
+        index.checked_rem(self.running.len())
+    }
+
+    fn pod_list(&self) -> Vec<Pod> {
+        self.pods
+            .iter()
+            .map(|(name, addresses)| pod(name, addresses))
+            .collect()
+    }
+
+    fn show_pool_config(&mut self) {
+        let mut supply = dynamic(self.version, self.azure.keys().copied());
+        let scaling = supply.scaling.as_mut().unwrap();
+        (scaling.batch_size, scaling.max_count, scaling.spec) = (BATCH, 16, self.spec.clone());
+        self.pool.set_pool_config(supply);
+    }
+}
+
+proptest! {
+    #![proptest_config(fairlead_testkit::arbitrary::seeded(256))]
+
+    #[test]
+    fn no_address_has_two_users_and_none_leaks(steps in prop::collection::vec(step(), 1..120)) {
+        let mut world = World::new();
+        steps.into_iter().for_each(|step| world.take(step));
+
+        world.running.clear();
+        world.pods.clear();
+        world.take(Step::ReportStatus);
+        for _ in 0..3 {
+            for step in [Step::Survey(GRACE.as_secs()), Step::Scale(true), Step::AzureActs] {
+                world.take(step);
+            }
+        }
+        world.take(Step::Survey(GRACE.as_secs()));
+        world.take(Step::Scale(true));
+        prop_assert_eq!((world.pool.census().assigned, world.spec.requested), (0, 1));
+    }
+}

@@ -1,0 +1,173 @@
+//! What the agent must be allowed to do, and asking the API server whether we are.
+
+use fairlead_model::pod::{Node, Pod};
+use fairlead_model::unsupported::UNSUPPORTED_KINDS;
+use k8s_openapi::api::authorization::v1::{
+    ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
+};
+use kube::Api;
+use kube::api::PostParams;
+
+use super::{Cluster, ClusterError, NETWORK_CONFIG_NAMESPACE, resources};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Right {
+    pub group: &'static str,
+    pub resource: &'static str,
+    /// `None` is the whole cluster.
+    pub namespace: Option<&'static str>,
+    pub verb: &'static str,
+    /// The agent asks only for the object that has its node's name.
+    of_own_node: bool,
+}
+
+impl Right {
+    /// The one right without which a role still does its job.
+    pub const CREATE_EVENTS: Self = Self {
+        verb: "create",
+        ..Self::list("", "events")
+    };
+    /// For `--remove-taint`.
+    pub const PATCH_NODE: Self = Self {
+        verb: "patch",
+        ..Self::NODES
+    };
+    const NODES: Self = Self {
+        of_own_node: true,
+        ..Self::list("", "nodes")
+    };
+
+    pub fn of_policy_role() -> Vec<Self> {
+        let policies = Self::list("networking.k8s.io", "networkpolicies");
+        let lists = [
+            Self::NODES,
+            Self::list("", "namespaces"),
+            Self::list("", "pods"),
+            policies,
+        ];
+        lists
+            .into_iter()
+            .flat_map(Self::and_watch)
+            .chain([Self::CREATE_EVENTS])
+            .collect()
+    }
+
+    /// To report the policies that the policy role does not enforce. Only installed kinds need theirs.
+    pub fn of_unsupported_policies() -> Vec<Self> {
+        UNSUPPORTED_KINDS
+            .iter()
+            .map(|kind| Self::list(kind.group, kind.resource))
+            .collect()
+    }
+
+    pub fn of_snat_role() -> Vec<Self> {
+        let configs = Self {
+            namespace: Some(NETWORK_CONFIG_NAMESPACE),
+            of_own_node: true,
+            ..Self::list("acn.azure.com", "nodenetworkconfigs")
+        };
+        [Self::NODES, configs]
+            .into_iter()
+            .flat_map(Self::and_watch)
+            .collect()
+    }
+
+    /// `from_azure`: the pool is a NodeNetworkConfig's. `scarcity`: it heeds ClusterSubnetStates.
+    pub fn of_ipam_role(from_azure: bool, scarcity: bool) -> Vec<Self> {
+        let azures = |resource| Self {
+            namespace: Some(NETWORK_CONFIG_NAMESPACE),
+            ..Self::list("acn.azure.com", resource)
+        };
+        let config = from_azure.then(|| Self {
+            of_own_node: true,
+            ..azures("nodenetworkconfigs")
+        });
+        let states = (from_azure && scarcity).then(|| azures("clustersubnetstates"));
+        let lists = [Self::NODES, Self::list("", "pods")]
+            .into_iter()
+            .chain(config)
+            .chain(states);
+        lists
+            .flat_map(Self::and_watch)
+            .chain(config.map(|config| Self {
+                verb: "patch",
+                ..config
+            }))
+            .collect()
+    }
+
+    const fn list(group: &'static str, resource: &'static str) -> Self {
+        Self {
+            group,
+            resource,
+            namespace: None,
+            verb: "list",
+            of_own_node: false,
+        }
+    }
+
+    fn and_watch(self) -> [Self; 2] {
+        [
+            self,
+            Self {
+                verb: "watch",
+                ..self
+            },
+        ]
+    }
+}
+
+impl Cluster {
+    /// Those of `rights` that our credentials lack. Anyone who is signed in may ask, and nothing is stored.
+    pub async fn missing_rights(
+        &self,
+        rights: &[Right],
+        node: Option<&str>,
+    ) -> Result<Vec<Right>, ClusterError> {
+        let answers = futures::future::try_join_all(rights.iter().map(|right| self.may(right, node))).await?;
+        Ok(rights
+            .iter()
+            .zip(answers)
+            .filter(|(_, allowed)| !allowed)
+            .map(|(right, _)| *right)
+            .collect())
+    }
+
+    pub async fn node(&self, name: &str) -> Result<Option<Node>, ClusterError> {
+        Ok(resources::node(&self.client, Some(name)).fetch().await?.pop())
+    }
+
+    pub async fn local_pods(&self, node: &str) -> Result<Vec<Pod>, ClusterError> {
+        resources::local_pods(&self.client, node).fetch().await
+    }
+
+    async fn may(&self, right: &Right, node: Option<&str>) -> Result<bool, ClusterError> {
+        let attributes = ResourceAttributes {
+            group: Some(right.group.into()),
+            resource: Some(right.resource.into()),
+            namespace: right.namespace.map(Into::into),
+            verb: Some(right.verb.into()),
+            name: node.filter(|_| right.of_own_node).map(Into::into),
+            ..ResourceAttributes::default()
+        };
+        let review = SelfSubjectAccessReview {
+            spec: SelfSubjectAccessReviewSpec {
+                resource_attributes: Some(attributes),
+                ..Default::default()
+            },
+            ..SelfSubjectAccessReview::default()
+        };
+        match Api::all(self.client.clone())
+            .create(&PostParams::default(), &review)
+            .await
+        {
+            Ok(review) => Ok(review.status.is_some_and(|status| status.allowed)),
+            Err(kube::Error::Api(status)) => Err(ClusterError(format!(
+                "the API server answered {}: {}",
+                status.code,
+                status.message.trim()
+            ))),
+            Err(error) => Err(ClusterError::new("cannot reach the API server", &error)),
+        }
+    }
+}

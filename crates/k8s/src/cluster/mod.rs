@@ -1,0 +1,182 @@
+//! The Kubernetes API server as a source.
+
+mod access;
+mod client;
+mod events;
+mod ipam;
+mod list;
+mod object;
+mod proxy;
+mod requests;
+mod resources;
+mod taint;
+#[cfg(test)]
+mod tests;
+mod transport;
+mod unsupported;
+mod watch;
+mod watcher;
+
+use std::convert::identity;
+use std::sync::Arc;
+
+use fairlead_model::interner::Interner;
+use fairlead_model::network::NetworkConfig;
+use fairlead_model::pod::{Node, Pod};
+use fairlead_model::{Change, ObjectName};
+use serde::de::DeserializeOwned;
+use tokio::sync::watch::Receiver;
+use tokio::sync::{SetOnce, mpsc};
+
+pub use self::access::Right;
+pub use self::client::Connection;
+pub use self::events::{Subject, Warning};
+use self::object::Object;
+use self::requests::Newest;
+pub use self::taint::{Removal, TaintKey, TaintWatch};
+use crate::{Report, with_causes};
+
+pub const NETWORK_CONFIG_NAMESPACE: &str = "kube-system";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
+pub struct ClusterError(String);
+
+impl ClusterError {
+    fn new(attempt: impl std::fmt::Display, cause: &dyn std::error::Error) -> Self {
+        Self(format!("{attempt}: {}", with_causes(cause)))
+    }
+}
+
+pub enum ListError {
+    Forbidden(ClusterError),
+    Failed(ClusterError),
+}
+
+/// The client, once its configuration could be read.
+pub type LateCluster = Arc<SetOnce<Cluster>>;
+
+/// Each `watch_*` method runs until it is dropped or its channel is closed.
+#[derive(Clone)]
+pub struct Cluster {
+    client: kube::Client,
+}
+
+impl Cluster {
+    /// Reads the configuration; it sends nothing, so it works while the server is down.
+    pub async fn connect(connection: &Connection) -> Result<Self, ClusterError> {
+        Ok(Self {
+            client: client::connect(connection).await?,
+        })
+    }
+
+    pub async fn watch_node(&self, node: &str, reports: &mpsc::Sender<Report>) {
+        resources::node(&self.client, Some(node)).follow(reports).await;
+    }
+
+    pub async fn watch_network_config(&self, node: &str, reports: &mpsc::Sender<Report>) {
+        resources::network_config(&self.client, Some(node))
+            .follow(reports)
+            .await;
+    }
+
+    /// Policies, namespaces and the node's pods; other pods only while `remote_pods_wanted`.
+    pub async fn watch_policy_inputs(
+        &self,
+        node: &str,
+        remote_pods_wanted: Receiver<bool>,
+        reports: &mpsc::Sender<Report>,
+    ) {
+        let client = &self.client;
+        let (policies, namespaces) = (resources::policies(client), resources::namespaces(client));
+        let local_pods = resources::local_pods(client, node);
+        // Both come from one watch cache, so the version of either tells whether that cache is recent enough.
+        let newest_pods = Newest::default();
+        tokio::join!(
+            policies.follow(reports),
+            namespaces.follow(reports),
+            local_pods.follow_with(&newest_pods, identity, reports),
+            self.watch_remote_pods(node, &newest_pods, remote_pods_wanted, reports),
+            self.poll_unsupported_policies(reports),
+        );
+    }
+
+    async fn watch_remote_pods(
+        &self,
+        node: &str,
+        newest: &Newest,
+        mut wanted: Receiver<bool>,
+        reports: &mpsc::Sender<Report>,
+    ) {
+        let pods = resources::remote_pods(&self.client, node);
+        while wanted.wait_for(|wanted| *wanted).await.is_ok() {
+            let mut interner = Interner::default();
+            tokio::select! {
+                () = pods.follow_with(newest, |pod| interner.share(pod), reports) => return,
+                _ = wanted.wait_for(|wanted| !wanted) => {}
+            }
+            _ = reports
+                .send(Report::Changes {
+                    resource: pods.name,
+                    changes: vec![Change::RemotePodsUnwatched],
+                })
+                .await;
+        }
+    }
+
+    /// The node's pod of this name as it is now. A list of one, so that it needs no right to `get`.
+    pub async fn local_pod(&self, node: &str, name: &ObjectName) -> Result<Option<Pod>, ClusterError> {
+        Ok(resources::local_pod(&self.client, node, name)
+            .fetch()
+            .await?
+            .pop())
+    }
+
+    /// That of the kubeconfig's context.
+    pub fn default_namespace(&self) -> &str {
+        self.client.default_namespace()
+    }
+
+    /// Passes on every object of a kind, page by page.
+    pub async fn for_each_object<T: DeserializeOwned>(
+        &self,
+        api_version: &str,
+        kind: &str,
+        plural: &str,
+        mut take: impl FnMut(T),
+    ) -> Result<(), ListError> {
+        let mut unreadable = None;
+        let read = |object: Object| match object.parse() {
+            Ok(parsed) => take(parsed),
+            Err(error) => unreadable = Some(format!("cannot read {kind} {}: {error}", object.display_name())),
+        };
+        match resources::all(&self.client, api_version, kind, plural)
+            .each(read)
+            .await
+        {
+            Ok(()) => unreadable.map_or(Ok(()), |message| Err(ListError::Failed(ClusterError(message)))),
+            Err(kube::Error::Api(status)) => {
+                let error = ClusterError(format!("cannot list {plural}: {}", status.message));
+                Err(if status.is_forbidden() {
+                    ListError::Forbidden(error)
+                } else {
+                    ListError::Failed(error)
+                })
+            }
+            Err(error) => Err(ListError::Failed(ClusterError::new(
+                format!("cannot list {plural}"),
+                &error,
+            ))),
+        }
+    }
+
+    /// Those of one node, or of all.
+    pub async fn network_configs(&self, node: Option<&str>) -> Result<Vec<NetworkConfig>, ClusterError> {
+        resources::valid_network_configs(&self.client, node).fetch().await
+    }
+
+    /// The one of this name, or all.
+    pub async fn nodes(&self, name: Option<&str>) -> Result<Vec<Node>, ClusterError> {
+        resources::node(&self.client, name).fetch().await
+    }
+}

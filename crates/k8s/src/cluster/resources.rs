@@ -1,0 +1,213 @@
+//! The lists that we read, and how their objects become changes.
+
+use std::sync::Arc;
+
+use fairlead_model::network::{NetworkConfig, SubnetState};
+use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid};
+use kube::api::{ApiResource, GroupVersionKind};
+use kube::{Client, ResourceExt};
+
+use super::NETWORK_CONFIG_NAMESPACE;
+use super::list::{List, Selection};
+use super::object::Object;
+use crate::decode::{self, pod::TrimmedPod};
+
+/// A node's own pods should fit in one page, since the server may read every pod to answer for a second.
+const PAGE_SIZE: u32 = 500;
+/// A page is held three times while it is read, and pods are large.
+const REMOTE_PODS_PAGE_SIZE: u32 = 250;
+
+pub(super) fn node(client: &Client, node: Option<&str>) -> List<(), Node> {
+    List {
+        name: "nodes",
+        selection: Selection {
+            fields: named(node),
+            ..everywhere(client, &resource("", "v1", "Node", "nodes"))
+        },
+        decode: |object| decode::node::decode(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: |_| (),
+        change: |delta| Change::Node(only(delta)),
+    }
+}
+
+pub(super) fn network_config(
+    client: &Client,
+    node: Option<&str>,
+) -> List<(), Result<NetworkConfig, FieldError>> {
+    let name = "nodenetworkconfigs";
+    List {
+        name,
+        selection: Selection {
+            fields: named(node),
+            ..of_azure(client, "v1alpha", "NodeNetworkConfig", name)
+        },
+        decode: |object| Ok(decode::network_config::decode(&object.trimmed()?)),
+        fail_closed: |_, error| Some(Err(error.clone())),
+        key: |_| (),
+        change: |delta| Change::NetworkConfig(only(delta)),
+    }
+}
+
+/// For a command, which fails on a faulty one; the agent is told of the fault, and carries on.
+pub(super) fn valid_network_configs(client: &Client, node: Option<&str>) -> List<(), NetworkConfig> {
+    let List { name, selection, .. } = network_config(client, node);
+    List {
+        name,
+        selection,
+        decode: |object| decode::network_config::decode(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: |_| (),
+        change: |delta| Change::NetworkConfig(only(delta).map(Ok)),
+    }
+}
+
+pub(super) fn subnet_states(client: &Client) -> List<String, SubnetState> {
+    let name = "clustersubnetstates";
+    List {
+        name,
+        selection: of_azure(client, "v1alpha1", "ClusterSubnetState", name),
+        decode: |object| decode::nnc_status::decode_subnet_state(&object.trimmed()?),
+        fail_closed: |_, _| None,
+        key: Object::name_any,
+        change: Change::SubnetStates,
+    }
+}
+
+pub(super) fn namespaces(client: &Client) -> List<Arc<str>, Namespace> {
+    let name = "namespaces";
+    List {
+        name,
+        selection: everywhere(client, &resource("", "v1", "Namespace", name)),
+        decode: |object| decode::node::decode_namespace(&object.trimmed()?),
+        // No selector of labels matches a namespace that is not known.
+        fail_closed: |_, _| None,
+        key: |object| object.name_any().into(),
+        change: Change::Namespaces,
+    }
+}
+
+pub(super) fn policies(client: &Client) -> List<ObjectName, NetworkPolicy> {
+    let name = "networkpolicies";
+    List {
+        name,
+        selection: everywhere(
+            client,
+            &resource("networking.k8s.io", "v1", "NetworkPolicy", name),
+        ),
+        decode: |object| decode::policy::decode(&object.trimmed()?),
+        fail_closed: |object, error| {
+            Some(decode::policy::unreadable(
+                object.object_name(),
+                object.uid_or_name(),
+                error.clone(),
+            ))
+        },
+        key: Object::object_name,
+        change: Change::Policies,
+    }
+}
+
+pub(super) fn local_pods(client: &Client, node: &str) -> List<Uid, Pod> {
+    List {
+        name: "local-pods",
+        selection: pods_where(client, format!("spec.nodeName={node}")),
+        decode: |object| object.parse::<TrimmedPod>()?.decode(),
+        fail_closed: |object, _| {
+            let rest = object.trimmed().unwrap_or_default();
+            Some(decode::pod::unreadable(
+                object.object_name(),
+                object.uid_or_name(),
+                &rest,
+            ))
+        },
+        key: Object::uid_or_name,
+        change: Change::LocalPods,
+    }
+}
+
+pub(super) fn local_pod(client: &Client, node: &str, pod: &ObjectName) -> List<Uid, Pod> {
+    let fields = format!(
+        "spec.nodeName={node},metadata.namespace={},metadata.name={}",
+        pod.namespace, pod.name
+    );
+    List {
+        name: "pods",
+        selection: pods_where(client, fields),
+        ..local_pods(client, node)
+    }
+}
+
+/// Finished pods are no peers, and a cluster of Jobs has many.
+pub(super) fn remote_pods(client: &Client, node: &str) -> List<Uid, Pod> {
+    let fields = format!("spec.nodeName!={node},status.phase!=Succeeded,status.phase!=Failed");
+    List {
+        name: "remote-pods",
+        selection: Selection {
+            page_size: REMOTE_PODS_PAGE_SIZE,
+            ..pods_where(client, fields)
+        },
+        // Only this node's addresses are of use.
+        decode: |object| {
+            Ok(Pod {
+                host_addresses: Box::default(),
+                ..object.parse::<TrimmedPod>()?.decode()?
+            })
+        },
+        // A pod that is not known is no peer.
+        fail_closed: |_, _| None,
+        key: Object::uid_or_name,
+        change: Change::RemotePods,
+    }
+}
+
+/// Every object of a kind.
+pub(super) fn all(client: &Client, api_version: &str, kind: &str, plural: &str) -> Selection {
+    let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
+    everywhere(client, &resource(group, version, kind, plural))
+}
+
+fn everywhere(client: &Client, resource: &ApiResource) -> Selection {
+    Selection {
+        client: client.clone(),
+        resource: resource.clone(),
+        namespace: None,
+        fields: String::new(),
+        page_size: PAGE_SIZE,
+    }
+}
+
+fn of_azure(client: &Client, version: &str, kind: &str, plural: &str) -> Selection {
+    let resource = resource("acn.azure.com", version, kind, plural);
+    Selection {
+        namespace: Some(NETWORK_CONFIG_NAMESPACE),
+        ..everywhere(client, &resource)
+    }
+}
+
+fn pods_where(client: &Client, fields: String) -> Selection {
+    Selection {
+        fields,
+        ..everywhere(client, &resource("", "v1", "Pod", "pods"))
+    }
+}
+
+fn resource(group: &str, version: &str, kind: &str, plural: &str) -> ApiResource {
+    ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural)
+}
+
+fn named(name: Option<&str>) -> String {
+    name.map(|name| format!("metadata.name={name}"))
+        .unwrap_or_default()
+}
+
+/// The object of a list that has one at most.
+fn only<T>(delta: Delta<(), T>) -> Option<T> {
+    match delta {
+        Delta::Put(object) => Some(object),
+        Delta::Delete(()) => None,
+        Delta::Replace(mut objects) => objects.pop(),
+    }
+}

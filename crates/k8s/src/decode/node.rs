@@ -1,0 +1,67 @@
+//! The cluster-scoped kinds: nodes and namespaces.
+
+use fairlead_model::address::{parse_address, parse_cidr};
+use fairlead_model::mode::MODE_LABEL;
+use fairlead_model::pod::{Namespace, Node, SWIFT_V2_LABEL};
+use fairlead_model::{FieldError, Uid};
+use ipnet::IpNet;
+use serde_json::Value;
+
+use super::field::Field;
+
+pub fn decode(object: &Value) -> Result<Node, FieldError> {
+    let object = Field::root(object);
+    let mut node = Node {
+        name: super::name_of(&object)?.name.to_string(),
+        uid: object.get("metadata")?.get("uid")?.text()?.map(Uid::new),
+        swift_v2: !object
+            .get("metadata")?
+            .get("labels")?
+            .get(SWIFT_V2_LABEL)?
+            .is_absent(),
+        ..Node::default()
+    };
+    // Only `ipam` needs them, and with one of two it would start pods that lack a family.
+    node.pod_cidrs = pod_cidrs(&object)
+        .inspect_err(|error| tracing::error!(node = node.name, %error, "ignoring the node's pod CIDRs"))
+        .unwrap_or_default();
+    let label = object.get("metadata")?.get("labels")?.get(MODE_LABEL)?;
+    // YAML reads a bare `off` as false, which is an error in the file and not in the label's value.
+    if label.text()?.is_some() {
+        let mode = label
+            .parse(str::parse)
+            .inspect_err(|error| tracing::error!(node = node.name, %error, "ignoring the label"));
+        node.mode = mode.ok();
+    }
+    for entry in object.get("status")?.get("addresses")?.items()? {
+        if matches!(entry.get("type")?.text()?, Some("InternalIP" | "ExternalIP")) {
+            // The API server stores these unchecked, and one bad entry must not hide the others.
+            match entry.get("address")?.parse(parse_address) {
+                Ok(address) => _ = node.addresses.insert(address),
+                Err(error) => tracing::warn!(node = node.name, %error, "ignoring an address of the node"),
+            }
+        }
+    }
+    Ok(node)
+}
+
+fn pod_cidrs(object: &Field<'_>) -> Result<Vec<IpNet>, FieldError> {
+    let spec = object.get("spec")?;
+    let (mut fields, first) = (spec.get("podCIDRs")?.items()?, spec.get("podCIDR")?);
+    if fields.is_empty() && first.text()?.is_some_and(|text| !text.is_empty()) {
+        fields.push(first);
+    }
+    fields.iter().map(|field| field.parse(parse_cidr)).collect()
+}
+
+pub fn decode_namespace(object: &Value) -> Result<Namespace, FieldError> {
+    let object = Field::root(object);
+    let labels = object.get("metadata")?.get("labels")?.entries()?;
+    let labels = labels
+        .iter()
+        .map(|(key, value)| Ok((*key, value.text()?.unwrap_or_default())));
+    Ok(Namespace::new(
+        &super::name_of(&object)?.name,
+        &labels.collect::<Result<_, FieldError>>()?,
+    ))
+}

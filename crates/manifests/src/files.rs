@@ -1,0 +1,116 @@
+//! Finding manifest files and reading their text.
+
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+
+use encoding_rs::{Encoding, UTF_8};
+use walkdir::{DirEntry, WalkDir};
+
+use super::{Concern, Problem};
+
+/// A dump of 150,000 pods takes about 1 GiB, and twice that as UTF-16.
+const LARGEST_GIB: u64 = 4;
+
+pub(super) const STANDARD_INPUT: &str = "-";
+
+/// The files that `path` stands for, in a fixed order.
+pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+    if !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    // Hidden entries are editors' and writers' temporary files, and the inner copies of a mounted ConfigMap.
+    let is_hidden = |path: &Path| {
+        path.file_name()
+            .is_some_and(|name| name.as_encoded_bytes().starts_with(b"."))
+    };
+    let is_visible = |entry: &DirEntry| entry.depth() == 0 || !is_hidden(entry.path());
+    let mut files = Vec::new();
+    for entry in WalkDir::new(path)
+        .follow_links(true)
+        .sort_by_file_name()
+        .into_iter()
+        .filter_entry(is_visible)
+    {
+        match entry {
+            Ok(entry) if entry.file_type().is_file() && is_manifest(entry.path()) => {
+                files.push(entry.into_path())
+            }
+            Ok(_) => {}
+            Err(error) if error.depth() > 0 && error.path().is_some_and(is_hidden) => {}
+            Err(error) => {
+                return Err(Problem::in_file(
+                    Concern::Inaccessible,
+                    path.display(),
+                    None,
+                    error,
+                ));
+            }
+        }
+    }
+    if files.is_empty() {
+        return Err(Problem::in_file(
+            Concern::Inaccessible,
+            path.display(),
+            None,
+            "holds no .yaml, .yml or .json file",
+        ));
+    }
+    Ok(files)
+}
+
+fn is_manifest(path: &Path) -> bool {
+    // It may have no kind, which in any other file is an error.
+    path.file_stem().is_some_and(|stem| stem != "kustomization")
+        && path.extension().is_some_and(|found| {
+            ["yaml", "yml", "json"]
+                .iter()
+                .any(|e| found.eq_ignore_ascii_case(e))
+        })
+}
+
+pub(super) fn label(path: &Path) -> String {
+    if path == Path::new(STANDARD_INPUT) {
+        "standard input".into()
+    } else {
+        path.display().to_string()
+    }
+}
+
+/// Lends the text, since a copy of a large dump would double the memory.
+pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T, Problem> {
+    let problem = |concern, message: String| Problem::in_file(concern, label(path), None, message);
+    let bytes = read_bytes(path).map_err(|error| problem(Concern::Inaccessible, error.to_string()))?;
+    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((UTF_8, 0));
+    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
+    let text =
+        text.ok_or_else(|| problem(Concern::Unreadable, format!("is not {} text", encoding.name())))?;
+    // A parser may take a NUL for the end, and a crash can leave a file's tail zeroed.
+    if text.contains('\0') {
+        return Err(problem(
+            Concern::Unreadable,
+            "holds NUL bytes: damaged, or UTF-16 with no byte order mark".into(),
+        ));
+    }
+    Ok(use_text(&text))
+}
+
+fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
+    let (limit, mut bytes) = (LARGEST_GIB << 30, Vec::new());
+    let length = if path == Path::new(STANDARD_INPUT) {
+        io::stdin().take(limit + 1).read_to_end(&mut bytes)? as u64
+    } else {
+        let file = File::open(path)?;
+        // A pipe has no length to go by.
+        match file.metadata()?.len() {
+            length if length > limit => length,
+            _ => file.take(limit + 1).read_to_end(&mut bytes)? as u64,
+        }
+    };
+    if length > limit {
+        return Err(io::Error::other(format!(
+            "is larger than the limit of {LARGEST_GIB} GiB"
+        )));
+    }
+    Ok(bytes)
+}

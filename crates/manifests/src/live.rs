@@ -1,0 +1,44 @@
+//! A cluster's objects, read as those of files are.
+
+use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
+
+use crate::kinds::{KINDS, Kind};
+use crate::pruned::Pruned;
+use crate::{Purpose, Reader, Snapshot};
+
+/// Reads all that policy needs for `purpose`. A kind that only adds detail may be forbidden.
+pub async fn read_policy_objects(
+    cluster: &Cluster,
+    purpose: Purpose,
+    reader: &mut Reader,
+) -> Result<(), ClusterError> {
+    let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Questions);
+    let mut forbidden = Vec::new();
+    for kind in KINDS.iter().filter(is_about_policy) {
+        let read = |Pruned(object)| reader.read_live(*kind, object);
+        match cluster
+            .for_each_object(kind.api_version, kind.name, &kind.plural(), read)
+            .await
+        {
+            Ok(()) => {}
+            Err(ListError::Forbidden(_)) if !kind.decides_verdicts() => forbidden.push(kind.plural()),
+            Err(ListError::Forbidden(error) | ListError::Failed(error)) => return Err(error),
+        }
+    }
+    if !forbidden.is_empty() {
+        reader.skip_live(format!(
+            "you may not list {}, so they are left out",
+            forbidden.join(", ")
+        ));
+    }
+    Ok(())
+}
+
+/// The Node and NodeNetworkConfig of one node, or of all.
+pub async fn network_snapshot(cluster: &Cluster, node: Option<&str>) -> Result<Snapshot, ClusterError> {
+    Ok(Snapshot {
+        network_configs: cluster.network_configs(node).await?,
+        nodes: cluster.nodes(node).await?,
+        ..Snapshot::default()
+    })
+}

@@ -1,0 +1,243 @@
+//! The objects read so far, by name. The later of two wins, as with `kubectl apply`.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairlead_model::inventory::{Inventory, Service, Webhook, Workload, WorkloadName};
+use fairlead_model::labels::Labels;
+use fairlead_model::network::{NetworkConfig, SubnetState};
+use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::{FieldError, ObjectName};
+use serde_json::Value;
+
+use super::kinds::{Kind, Shape};
+use super::{Concern, Place, Snapshot, overlay};
+use crate::inventory;
+use crate::remarks::{self, Remark};
+use fairlead_k8s::decode;
+use fairlead_k8s::decode::field::Field;
+
+/// By name and kind, each with its place.
+type Found<T> = BTreeMap<(ObjectName, &'static str), (T, Place)>;
+
+#[derive(Default)]
+pub(super) struct Objects {
+    namespaces: Found<Namespace>,
+    /// With whether it has an `except`.
+    policies: Found<(NetworkPolicy, bool)>,
+    /// With whether it runs Windows.
+    nodes: Found<(Node, bool)>,
+    network_configs: Found<NetworkConfig>,
+    subnet_states: Found<SubnetState>,
+    /// With its controller, and whether it asks for Windows.
+    pods: Found<(Pod, Option<WorkloadName>, bool)>,
+    workloads: Found<Workload>,
+    services: Found<Service>,
+    webhooks: Found<Vec<Webhook>>,
+    /// For the cluster's namespaces and pods, the labels that stay when a file is laid over them.
+    lasting_labels: BTreeMap<(ObjectName, &'static str), Labels>,
+}
+
+impl Objects {
+    pub fn add(
+        &mut self,
+        kind: Kind,
+        name: &ObjectName,
+        value: &Value,
+        place: &Place,
+    ) -> Result<Vec<Remark>, FieldError> {
+        let (key, mut remarks) = (
+            (name.clone(), kind.name),
+            remarks::on_metadata(&Field::root(value)),
+        );
+        let replaced = match kind.shape {
+            Shape::Namespace => {
+                let mut namespace = decode::node::decode_namespace(value)?;
+                self.merge_labels(&key, &mut namespace.labels, value, place);
+                put(&mut self.namespaces, key, namespace, place)
+            }
+            Shape::Node => put(
+                &mut self.nodes,
+                key,
+                (decode::node::decode(value)?, inventory::is_windows_node(value)),
+                place,
+            ),
+            Shape::NetworkConfig => put(
+                &mut self.network_configs,
+                key,
+                decode::network_config::decode(value)?,
+                place,
+            ),
+            Shape::SubnetState => {
+                // The agent knows them by name alone.
+                let key = (ObjectName::new("", &name.name), kind.name);
+                put(
+                    &mut self.subnet_states,
+                    key,
+                    decode::nnc_status::decode_subnet_state(value)?,
+                    place,
+                )
+            }
+            Shape::Workload => {
+                let mut workload = inventory::workload(value, kind.name)?;
+                remarks.extend(remarks::on_metadata(&inventory::template(value, kind.name)?));
+                let live = self.workloads.get(&key).filter(|(_, place)| place.file.is_none());
+                workload.replaces_its_pods =
+                    live.is_some_and(|(live, _)| live.templates.first() != workload.templates.first());
+                put(&mut self.workloads, key, workload, place)
+            }
+            Shape::Service => put(&mut self.services, key, inventory::service(value)?, place),
+            Shape::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, place),
+            Shape::Pod => {
+                let mut pod = decode::pod::decode(value)?;
+                let is_over_live = self.merge_labels(&key, &mut pod.labels, value, place);
+                let pod = match self.pods.get(&key).filter(|_| is_over_live) {
+                    // Of what policy reads, only a running pod's labels can change.
+                    Some(((live, controller, on_windows), _)) => (
+                        Pod {
+                            labels: pod.labels,
+                            ..live.clone()
+                        },
+                        controller.clone(),
+                        *on_windows,
+                    ),
+                    None => (
+                        pod,
+                        inventory::controller(value, name),
+                        inventory::asks_for_windows(value),
+                    ),
+                };
+                put(&mut self.pods, key, pod, place)
+            }
+            Shape::Policy => {
+                let policy = decode::policy::decode(value)?;
+                remarks = remarks::on_policy(value, &policy);
+                remarks.extend(
+                    policy
+                        .faults
+                        .iter()
+                        .map(|fault| (Concern::FaultyPolicy, fault.clone())),
+                );
+                put(
+                    &mut self.policies,
+                    key,
+                    (policy, remarks::has_except(value)),
+                    place,
+                )
+            }
+        };
+        // To lay a file over a cluster is to mean to replace its objects.
+        if let Some(file) = replaced.and_then(|earlier| earlier.file) {
+            remarks.push((
+                Concern::Replaced,
+                FieldError::new(
+                    "metadata.name",
+                    format!("replaces the one of that name in {file}"),
+                ),
+            ));
+        }
+        Ok(remarks)
+    }
+
+    /// Returns whether this is a file's object, laid over one of the cluster's.
+    fn merge_labels(
+        &mut self,
+        key: &(ObjectName, &'static str),
+        labels: &mut Labels,
+        value: &Value,
+        place: &Place,
+    ) -> bool {
+        if place.file.is_none() {
+            self.lasting_labels
+                .insert(key.clone(), overlay::unapplied_labels(value, labels));
+            return false;
+        }
+        let Some(lasting) = self.lasting_labels.get(key) else {
+            return false;
+        };
+        *labels = lasting.iter().chain(labels.iter()).collect();
+        true
+    }
+
+    pub fn into_snapshot(self) -> Snapshot {
+        let mut inventory = Inventory {
+            workloads: all(self.workloads).collect(),
+            services: all(self.services).collect(),
+            webhooks: all(self.webhooks).flatten().collect(),
+            ..Inventory::default()
+        };
+        let mut snapshot = Snapshot {
+            network_configs: all(self.network_configs).collect(),
+            subnet_states: all(self.subnet_states).collect(),
+            ..Snapshot::default()
+        };
+        for (node, runs_windows) in all(self.nodes) {
+            inventory
+                .windows_nodes
+                .extend(runs_windows.then(|| node.name.clone()));
+            snapshot.nodes.push(node);
+        }
+        for (policy, has_except) in all(self.policies) {
+            inventory
+                .policies_with_except
+                .extend(has_except.then(|| policy.name.clone()));
+            snapshot.policies.push(policy);
+        }
+        let mut uids = BTreeSet::new();
+        for (mut pod, controller, asks_for_windows) in all(self.pods) {
+            // Manifests made by copying a dump repeat UIDs, and no pod may hide another.
+            if !uids.insert(pod.uid.clone()) {
+                pod.uid = decode::uid_or_name(None, &pod.name);
+            }
+            inventory
+                .controllers
+                .extend(controller.map(|controller| (pod.name.clone(), controller)));
+            inventory
+                .windows_pods
+                .extend(asks_for_windows.then(|| pod.name.clone()));
+            snapshot.pods.push(pod);
+        }
+
+        overlay::lend_addresses(&mut inventory, &snapshot.pods);
+
+        snapshot.namespaces = all(self.namespaces).collect();
+        let names = snapshot
+            .pods
+            .iter()
+            .map(|pod| &pod.name)
+            .chain(snapshot.policies.iter().map(|policy| &policy.name));
+        let names = names.chain(inventory.workloads.iter().map(|workload| &workload.name.name));
+        let mut undeclared: BTreeSet<_> = names.map(|name| name.namespace.clone()).collect();
+        snapshot
+            .namespaces
+            .iter()
+            .for_each(|namespace| _ = undeclared.remove(&namespace.name));
+        snapshot.namespaces.extend(
+            undeclared
+                .iter()
+                .map(|name| Namespace::new(name, &Labels::default())),
+        );
+        Snapshot {
+            inventory,
+            ..snapshot
+        }
+    }
+}
+
+/// Returns the place of an earlier object that differs.
+fn put<T: PartialEq>(
+    found: &mut Found<T>,
+    key: (ObjectName, &'static str),
+    object: T,
+    place: &Place,
+) -> Option<Place> {
+    let differs = found.get(&key).is_some_and(|(earlier, _)| *earlier != object);
+    found
+        .insert(key, (object, place.clone()))
+        .filter(|_| differs)
+        .map(|(_, place)| place)
+}
+
+fn all<T>(found: Found<T>) -> impl Iterator<Item = T> {
+    found.into_values().map(|(object, _)| object)
+}

@@ -1,0 +1,165 @@
+//! What is worth saying about an object that can be read all the same.
+
+use fairlead_model::FieldError;
+use fairlead_model::address::parse_cidr;
+use fairlead_model::policy::NetworkPolicy;
+use serde_json::Value;
+
+use crate::Concern;
+use fairlead_k8s::decode::field::Field;
+use fairlead_k8s::decode::selector::{is_dns_subdomain, is_label_value, label_value};
+
+pub(crate) type Remark = (Concern, FieldError);
+
+/// A typo in a pod's metadata can hide it from a policy.
+pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Remark> {
+    let Ok(metadata) = object.get("metadata") else {
+        return Vec::new();
+    };
+    let refused = refused_entries(&metadata)
+        .into_iter()
+        .map(|error| (Concern::Refused, error));
+    unknown_fields(&metadata, "metadata")
+        .into_iter()
+        .chain(refused)
+        .collect()
+}
+
+fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
+    let entries = |key| {
+        metadata
+            .get(key)
+            .and_then(|field| field.entries())
+            .unwrap_or_default()
+            .into_iter()
+    };
+    let labels = entries("labels").filter_map(|(key, field)| label_value(key, &field).err());
+    labels
+        .chain(entries("annotations").filter_map(|(_, field)| field.text().err()))
+        .collect()
+}
+
+pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Remark> {
+    let metadata = Field::root(object).get("metadata");
+    let refused = metadata.iter().flat_map(refused_entries);
+    let mut remarks: Vec<_> = refused.map(|error| (Concern::Refused, error)).collect();
+    if !is_dns_subdomain(&policy.name.name) {
+        let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
+        remarks.push((Concern::Refused, FieldError::new("metadata.name", cause)));
+    }
+    for (key, kind, rules) in [
+        ("ingress", "Ingress", &policy.rules.ingress),
+        ("egress", "Egress", &policy.rules.egress),
+    ] {
+        if rules.is_none()
+            && object["spec"][key]
+                .as_array()
+                .is_some_and(|listed| !listed.is_empty())
+        {
+            let cause = format!("these rules have no effect, since policyTypes does not list {kind}");
+            remarks.push((
+                Concern::IgnoredRules,
+                FieldError::new(format!("spec.{key}"), cause),
+            ));
+        }
+    }
+    walk(&Field::root(object), "", &mut |field, name| {
+        remarks.extend(unknown_fields(field, name));
+        remarks.extend(odd_value(field, name));
+    });
+    remarks
+}
+
+pub(crate) fn has_except(policy: &Value) -> bool {
+    let mut found = false;
+    walk(&Field::root(policy), "", &mut |field, name| {
+        found |= name == "except" && field.value().is_string()
+    });
+    found
+}
+
+/// Visits each known field with its key; a list, item by item.
+fn walk(field: &Field<'_>, name: &str, visit: &mut impl FnMut(&Field<'_>, &str)) {
+    if field.value().is_array() {
+        return field
+            .items()
+            .into_iter()
+            .flatten()
+            .for_each(|item| walk(&item, name, visit));
+    }
+    visit(field, name);
+    let Some(known) = known_in(name) else { return };
+    let children = field
+        .entries()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| is_among(known, key));
+    children.for_each(|(key, child)| walk(&child, key, visit));
+}
+
+fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Remark> {
+    let Some(known) = known_in(name) else {
+        return Vec::new();
+    };
+    let unknown = field
+        .entries()
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !is_among(known, key));
+    let remark = |(key, child): (&str, Field<'_>)| {
+        let likely = known
+            .split(' ')
+            .filter(|candidate| strsim::damerau_levenshtein(candidate, key) <= 2);
+        let hint = match likely.min_by_key(|candidate| strsim::damerau_levenshtein(candidate, key)) {
+            Some(likely) => format!("did you mean {likely}?"),
+            None => format!("known here: {}", known.replace(' ', ", ")),
+        };
+        (
+            Concern::UnknownField,
+            child.error(format!("unknown field, ignored; {hint}")),
+        )
+    };
+    unknown.map(remark).collect()
+}
+
+/// A value that only an older API server would have stored.
+fn odd_value(field: &Field<'_>, name: &str) -> Option<Remark> {
+    let text = field.value().as_str()?;
+    match name {
+        "cidr" | "except" => {
+            let cidr = parse_cidr(text).ok().filter(|cidr| text.parse() != Ok(*cidr))?;
+            Some((
+                Concern::LegacyCidr,
+                field.error(format!("{text:?} is read as {cidr}; newer API servers refuse it")),
+            ))
+        }
+        "values" if !is_label_value(text) => Some((
+            Concern::Refused,
+            field.error(format!("{text:?} is not a valid label value")),
+        )),
+        _ => None,
+    }
+}
+
+fn is_among(words: &str, word: &str) -> bool {
+    words.split(' ').any(|candidate| candidate == word)
+}
+
+fn known_in(parent: &str) -> Option<&'static str> {
+    Some(match parent {
+        "" => "apiVersion kind metadata spec status",
+        "metadata" => {
+            "name namespace labels annotations generateName uid resourceVersion generation creationTimestamp \
+             deletionTimestamp deletionGracePeriodSeconds ownerReferences finalizers managedFields selfLink"
+        }
+        "spec" => "podSelector policyTypes ingress egress",
+        "ingress" => "from ports",
+        "egress" => "to ports",
+        "from" | "to" => "podSelector namespaceSelector ipBlock",
+        "ports" => "protocol port endPort",
+        "ipBlock" => "cidr except",
+        "podSelector" | "namespaceSelector" => "matchLabels matchExpressions",
+        "matchExpressions" => "key operator values",
+        _ => return None,
+    })
+}

@@ -1,0 +1,85 @@
+//! A whole cluster at one moment.
+
+use std::collections::BTreeMap;
+
+use fairlead_model::inventory::Inventory;
+use fairlead_model::network::{NetworkConfig, SubnetState};
+use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
+use fairlead_model::unsupported::UnsupportedPolicies;
+use fairlead_model::{Change, Delta, ObjectName};
+
+use super::{Place, Problem};
+
+/// Every namespace that a pod or policy names is here, declared or not.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct Snapshot {
+    pub namespaces: Vec<Namespace>,
+    pub policies: Vec<NetworkPolicy>,
+    pub pods: Vec<Pod>,
+    pub nodes: Vec<Node>,
+    pub network_configs: Vec<NetworkConfig>,
+    pub subnet_states: Vec<SubnetState>,
+    pub inventory: Inventory,
+    /// Each is among the `warnings` too, with its place.
+    pub unsupported: UnsupportedPolicies,
+    pub places: BTreeMap<ObjectName, PolicyPlaces>,
+    pub warnings: Vec<Problem>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct PolicyPlaces {
+    pub policy: Place,
+    pub rules: ByDirection<Vec<Place>>,
+}
+
+impl Snapshot {
+    /// Where a policy is written or, with `rule`, one of its rules.
+    pub fn place(&self, policy: &ObjectName, rule: Option<(Direction, usize)>) -> Place {
+        let Some(places) = self.places.get(policy) else {
+            return Place::default();
+        };
+        rule.and_then(|(direction, index)| places.rules[direction].get(index))
+            .unwrap_or(&places.policy)
+            .clone()
+    }
+
+    /// Complete lists of everything, as `node` sees them. The node exists, declared or not.
+    pub fn into_changes(mut self, node: &str) -> Vec<Change> {
+        // Manifests written by hand seldom name a node. Where none does, all pods share one.
+        if self.pods.iter().all(|pod| pod.node.is_none()) {
+            self.pods.iter_mut().for_each(|pod| pod.node = Some(node.into()));
+        }
+        let (local, remote): (Vec<_>, Vec<_>) = self
+            .pods
+            .into_iter()
+            .partition(|pod| pod.node.as_deref() == Some(node));
+        if local.is_empty() && !remote.is_empty() {
+            tracing::warn!(node, "no pod in the manifests has this node as its spec.nodeName");
+        }
+        let undeclared = || Node {
+            name: node.into(),
+            ..Node::default()
+        };
+        let configs = self
+            .network_configs
+            .into_iter()
+            .filter(|config| config.name == node);
+        let config =
+            configs.max_by_key(|config| config.namespace == fairlead_k8s::cluster::NETWORK_CONFIG_NAMESPACE);
+        vec![
+            Change::Node(Some(
+                self.nodes
+                    .into_iter()
+                    .find(|found| found.name == node)
+                    .unwrap_or_else(undeclared),
+            )),
+            Change::NetworkConfig(config.map(Ok)),
+            Change::SubnetStates(Delta::Replace(self.subnet_states)),
+            Change::Namespaces(Delta::Replace(self.namespaces)),
+            Change::Policies(Delta::Replace(self.policies)),
+            Change::LocalPods(Delta::Replace(local)),
+            Change::RemotePods(Delta::Replace(remote)),
+        ]
+    }
+}

@@ -1,0 +1,275 @@
+//! Who can reach whom, on which ports.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use fairlead_model::ObjectName;
+use fairlead_model::address::AddressSet;
+use fairlead_model::inventory::WorkloadName;
+use fairlead_model::pod::Pod;
+use fairlead_model::policy::{ByDirection, Direction, PolicyRule};
+
+use super::{PortTable, Scene, address_pairs};
+use fairlead_policy_engine::TrafficPeer;
+use fairlead_policy_engine::{blocks_of, has_peer};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum End<'a> {
+    Workload(&'a WorkloadName),
+    /// Addresses that no pod has.
+    Outside(&'a AddressSet),
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Reach<'a> {
+    pub from: End<'a>,
+    pub to: End<'a>,
+    pub ports: &'a PortTable,
+}
+
+/// Two workloads are connected on a port if any pod of one can reach any pod of the other on it.
+#[derive(Debug, Default)]
+pub struct Matrix {
+    between: BTreeMap<(WorkloadName, WorkloadName), Union<(Class, Class), PortTable>>,
+    outside: BTreeMap<(WorkloadName, Direction), Union<Class, Outside>>,
+    classes: BTreeMap<WorkloadName, BTreeMap<ObjectName, Class>>,
+}
+
+/// Numbers a set of one workload's pods that no policy can tell apart.
+type Class = usize;
+
+/// What is open for any of a workload's pods and, where they differ, for each class of them.
+#[derive(Debug)]
+struct Union<K, T> {
+    whole: T,
+    parts: BTreeMap<K, T>,
+}
+
+impl<K: Ord, T> Union<K, T> {
+    fn of(whole: T) -> Self {
+        Self {
+            whole,
+            parts: BTreeMap::new(),
+        }
+    }
+
+    fn part(&self, key: Option<K>) -> &T {
+        key.and_then(|key| self.parts.get(&key)).unwrap_or(&self.whole)
+    }
+}
+
+/// A pod, with its rules for each direction in which it is isolated.
+struct Member<'a> {
+    pod: &'a Pod,
+    rules: ByDirection<Option<Vec<&'a PolicyRule>>>,
+}
+
+impl Matrix {
+    /// With a `namespace`, only what starts or ends in it.
+    pub fn of(scene: &Scene<'_>, namespace: Option<&str>) -> Self {
+        let mut matrix = Self::default();
+        let mut groups = Vec::new();
+        for (name, group) in &scene.groups {
+            let classes = scene.classes(group.pods.iter().copied());
+            groups.push((
+                name,
+                Vec::from_iter(classes.iter().map(|class| Member::of(class[0], scene))),
+            ));
+            let pods = classes.iter().enumerate();
+            let pods = pods.flat_map(|(class, pods)| pods.iter().map(move |pod| (pod.name.clone(), class)));
+            matrix.classes.insert(name.clone(), pods.collect());
+        }
+        let is_asked =
+            |name: &WorkloadName| namespace.is_none_or(|namespace| *namespace == *name.name.namespace);
+        for (from, sources) in &groups {
+            for (to, destinations) in groups.iter().filter(|(to, _)| is_asked(from) || is_asked(to)) {
+                // A controller's pods are judged as two replicas; a lone pod has no other.
+                if from == to && from.kind == WorkloadName::POD {
+                    continue;
+                }
+                let mut ports = Union::of(PortTable::default());
+                for (i, source) in sources.iter().enumerate() {
+                    for (j, destination) in destinations.iter().enumerate() {
+                        let part = source.ports_to(destination, scene);
+                        ports.whole.add(&part);
+                        ports
+                            .parts
+                            .extend((sources.len() * destinations.len() > 1).then_some(((i, j), part)));
+                    }
+                }
+                if !ports.whole.is_empty() {
+                    matrix.between.insert(((*from).clone(), (*to).clone()), ports);
+                }
+            }
+            for direction in Direction::BOTH.into_iter().filter(|_| is_asked(from)) {
+                let mut outside = Union::of(Outside::default());
+                for (class, member) in sources.iter().enumerate() {
+                    member.add_outside(direction, &mut outside.whole);
+                    member.add_outside(direction, outside.parts.entry(class).or_default());
+                }
+                matrix.outside.insert(((*from).clone(), direction), outside);
+            }
+        }
+        matrix
+    }
+
+    /// What this one allows and `other` does not. A pod that both have is compared with itself, and any
+    /// other with its whole workload.
+    pub fn without(&self, other: &Self) -> Self {
+        let counterparts = |(name, pods): (_, &BTreeMap<ObjectName, Class>)| {
+            let theirs = |pod| other.classes.get(name)?.get(pod).copied();
+            (
+                name,
+                BTreeSet::from_iter(pods.iter().map(|(pod, class)| (*class, theirs(pod)))),
+            )
+        };
+        let counterparts: BTreeMap<_, _> = self.classes.iter().map(counterparts).collect();
+        let classes = |name| counterparts.get(name).into_iter().flatten().copied();
+
+        let mut rest = Self::default();
+        let no_ports = Union::of(PortTable::default());
+        for (pair @ (from, to), ours) in &self.between {
+            let (theirs, mut ports) = (other.between.get(pair).unwrap_or(&no_ports), PortTable::default());
+            for (source, their_source) in classes(from) {
+                for (destination, their_destination) in classes(to) {
+                    let before = theirs.part(their_source.zip(their_destination));
+                    ports.add(&ours.part(Some((source, destination))).difference(before));
+                }
+            }
+            rest.between
+                .extend((!ports.is_empty()).then(|| (pair.clone(), Union::of(ports))));
+        }
+        let nowhere = Union::of(Outside::default());
+        for (key @ (name, _), ours) in &self.outside {
+            let (theirs, mut outside) = (other.outside.get(key).unwrap_or(&nowhere), Outside::default());
+            for (class, their_class) in classes(name) {
+                let gained = ours.part(Some(class)).without(theirs.part(their_class));
+                gained
+                    .0
+                    .iter()
+                    .for_each(|(ports, addresses)| outside.add(addresses, ports));
+            }
+            rest.outside.insert(key.clone(), Union::of(outside));
+        }
+        rest
+    }
+
+    /// In order of source, then destination.
+    pub fn reaches(&self) -> Vec<Reach<'_>> {
+        let between = self.between.iter().map(|((from, to), ports)| Reach {
+            from: End::Workload(from),
+            to: End::Workload(to),
+            ports: &ports.whole,
+        });
+        let outside = self.outside.iter().flat_map(|((name, direction), outside)| {
+            outside
+                .whole
+                .0
+                .iter()
+                .map(move |(ports, addresses)| match direction {
+                    Direction::Ingress => Reach {
+                        from: End::Outside(addresses),
+                        to: End::Workload(name),
+                        ports,
+                    },
+                    Direction::Egress => Reach {
+                        from: End::Workload(name),
+                        to: End::Outside(addresses),
+                        ports,
+                    },
+                })
+        });
+        let mut reaches: Vec<_> = between.chain(outside).collect();
+        reaches.sort();
+        reaches
+    }
+}
+
+impl<'a> Member<'a> {
+    fn of(pod: &'a Pod, scene: &Scene<'a>) -> Self {
+        let rules = ByDirection::from_fn(|direction| {
+            let mut policies = scene.cluster.isolating(pod, direction).peekable();
+            policies
+                .peek()
+                .is_some()
+                .then(|| policies.flat_map(|(_, rules)| rules).collect())
+        });
+        Self { pod, rules }
+    }
+
+    fn ports_to(&self, other: &Self, scene: &Scene<'_>) -> PortTable {
+        let destination = Some(other.pod).filter(|pod| pod.is_on_pod_network());
+        let side = |rules: &Option<Vec<&PolicyRule>>, peer| {
+            let Some(rules) = rules else {
+                return PortTable::all();
+            };
+            let mut ports = PortTable::default();
+            let matching = rules.iter().filter(|rule| has_peer(&scene.cluster, rule, peer));
+            matching.for_each(|rule| ports.add(&PortTable::of(rule, destination)));
+            ports
+        };
+        let mut ports = PortTable::default();
+        for (from, to) in address_pairs(&self.pod.addresses, &other.pod.addresses) {
+            let egress = side(&self.rules.egress, TrafficPeer::Pod(other.pod, to));
+            ports.add(&egress.intersection(&side(&other.rules.ingress, TrafficPeer::Pod(self.pod, from))));
+        }
+        ports
+    }
+
+    fn add_outside(&self, direction: Direction, outside: &mut Outside) {
+        let Some(rules) = &self.rules[direction] else {
+            return outside.add(&AddressSet::all(), &PortTable::all());
+        };
+        for rule in rules {
+            let addresses = if rule.peers.is_none() {
+                AddressSet::all()
+            } else {
+                blocks_of(rule)
+            };
+            outside.add(
+                &addresses,
+                &PortTable::of(rule, (direction == Direction::Ingress).then_some(self.pod)),
+            );
+        }
+    }
+}
+
+/// Outside addresses, grouped by the ports that are open for them. No address is in two groups.
+#[derive(Clone, Debug, Default)]
+struct Outside(BTreeMap<PortTable, AddressSet>);
+
+impl Outside {
+    fn add(&mut self, addresses: &AddressSet, ports: &PortTable) {
+        self.change(addresses, |before| {
+            let mut after = before.clone();
+            after.add(ports);
+            after
+        });
+    }
+
+    fn without(&self, other: &Self) -> Self {
+        let mut rest = self.clone();
+        other
+            .0
+            .iter()
+            .for_each(|(ports, addresses)| rest.change(addresses, |before| before.difference(ports)));
+        rest
+    }
+
+    fn change(&mut self, addresses: &AddressSet, change: impl Fn(&PortTable) -> PortTable) {
+        let mut ungrouped = addresses.clone();
+        let mut parts = Vec::new();
+        for (ports, group) in &mut self.0 {
+            let shared = group.intersection(addresses);
+            if !shared.is_empty() {
+                (*group, ungrouped) = (group.difference(&shared), ungrouped.difference(&shared));
+                parts.push((change(ports), shared));
+            }
+        }
+        parts.push((change(&PortTable::default()), ungrouped));
+        parts
+            .into_iter()
+            .for_each(|(ports, part)| self.0.entry(ports).or_default().insert_all(&part));
+        self.0
+            .retain(|ports, group| !ports.is_empty() && !group.is_empty());
+    }
+}

@@ -1,0 +1,202 @@
+//! A cluster by workload.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, WorkloadName};
+use fairlead_model::pod::{Lifecycle, Namespace, Pod};
+use fairlead_model::policy::{NetworkPolicy, Peer};
+use fairlead_model::ports::{PortName, Ports};
+
+use fairlead_policy_engine::Cluster;
+
+/// Real chains are two long; one in the input could be a loop.
+const MAX_CONTROLLERS: usize = 8;
+
+pub struct Scene<'a> {
+    pub cluster: Cluster<'a>,
+    pub policies: &'a [NetworkPolicy],
+    pub inventory: &'a Inventory,
+    /// By topmost controller.
+    pub groups: BTreeMap<WorkloadName, Group<'a>>,
+    /// What each lower controller, such as a Deployment's ReplicaSet, belongs to.
+    controllers: BTreeMap<&'a WorkloadName, &'a WorkloadName>,
+    label_keys: BTreeSet<&'a str>,
+    blocks: BTreeSet<&'a AddressSet>,
+}
+
+#[derive(Debug, Default)]
+pub struct Group<'a> {
+    /// Its live pods or, with none in the input, those that it would make.
+    pub pods: Vec<&'a Pod>,
+    pub on_windows: bool,
+}
+
+impl<'a> Scene<'a> {
+    pub fn new(
+        namespaces: &'a [Namespace],
+        policies: &'a [NetworkPolicy],
+        pods: &'a [Pod],
+        inventory: &'a Inventory,
+        allow_to_node: Ports,
+    ) -> Self {
+        let controllers = inventory
+            .workloads
+            .iter()
+            .filter_map(|workload| Some((&workload.name, workload.controller.as_ref()?)));
+        let mut scene = Self {
+            cluster: Cluster::new(namespaces, policies).allowing_to_node(allow_to_node),
+            policies,
+            inventory,
+            groups: BTreeMap::new(),
+            controllers: controllers.collect(),
+            label_keys: BTreeSet::new(),
+            blocks: BTreeSet::new(),
+        };
+        policies.iter().for_each(|policy| scene.note_distinctions(policy));
+
+        for pod in pods.iter().filter(|pod| pod.lifecycle != Lifecycle::Finished) {
+            let alone = || WorkloadName {
+                name: pod.name.clone(),
+                kind: WorkloadName::POD.into(),
+            };
+            let name = inventory
+                .controllers
+                .get(&pod.name)
+                .map_or_else(alone, |name| scene.topmost(name).clone());
+            let group = scene.groups.entry(name).or_default();
+            group.pods.push(pod);
+            group.on_windows |= inventory.windows_pods.contains(&pod.name)
+                || pod
+                    .node
+                    .as_deref()
+                    .is_some_and(|node| inventory.windows_nodes.contains(node));
+        }
+        let declared: BTreeSet<_> = inventory
+            .workloads
+            .iter()
+            .map(|workload| &workload.name)
+            .collect();
+        for workload in &inventory.workloads {
+            if workload.replaces_its_pods {
+                scene.groups.remove(&workload.name);
+            }
+            // The template of an old ReplicaSet says nothing that its Deployment's does not.
+            if workload
+                .controller
+                .as_ref()
+                .is_none_or(|controller| !declared.contains(controller))
+            {
+                let planned = || Group {
+                    pods: workload.templates.iter().collect(),
+                    on_windows: workload.on_windows,
+                };
+                scene
+                    .groups
+                    .entry(scene.topmost(&workload.name).clone())
+                    .or_insert_with(planned);
+            }
+        }
+        scene
+    }
+
+    pub fn topmost<'b>(&'b self, name: &'b WorkloadName) -> &'b WorkloadName {
+        let chain = std::iter::successors(Some(name), |name| self.controllers.get(name).copied());
+        chain.take(MAX_CONTROLLERS).last().unwrap_or(name)
+    }
+
+    pub fn pods(&self) -> impl Iterator<Item = &'a Pod> {
+        self.groups.values().flat_map(|group| group.pods.iter().copied())
+    }
+
+    /// One pod for each set of pods that no policy can tell apart.
+    pub fn distinct(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<&'a Pod> {
+        self.classes(pods).iter().map(|class| class[0]).collect()
+    }
+
+    /// Those sets, none of them empty.
+    pub(super) fn classes(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<Vec<&'a Pod>> {
+        let (mut positions, mut classes) = (BTreeMap::new(), Vec::<Vec<_>>::new());
+        for pod in pods {
+            let labels: Vec<_> = pod
+                .labels
+                .iter()
+                .filter(|(key, _)| self.label_keys.contains(key))
+                .collect();
+            let within = |ip: &IpAddr| {
+                (
+                    Family::of(*ip),
+                    Vec::from_iter(self.blocks.iter().map(|block| block.contains(*ip))),
+                )
+            };
+            let addresses: Vec<_> = pod.addresses.iter().map(within).collect();
+            let traits = (
+                &pod.name.namespace,
+                labels,
+                &pod.named_ports,
+                pod.host_network,
+                addresses,
+            );
+            let position = *positions.entry(traits).or_insert(classes.len());
+            classes.resize_with(positions.len(), Vec::new);
+            classes[position].push(pod);
+        }
+        classes
+    }
+
+    /// The pods behind a port of a Service, each with the port that it is reached on.
+    pub fn backends(&self, service: &Service, port: &ServicePort) -> Vec<(&'a Pod, u16)> {
+        let is_selected = |pod: &&Pod| {
+            pod.name.namespace == service.name.namespace
+                && service.selector.as_ref().is_some_and(|s| s.matches(&pod.labels))
+        };
+        let target = |pod: &Pod| match &port.target {
+            PortRef::Number(number) => Some(*number),
+            PortRef::Name(name) => pod
+                .port_numbers(&PortName {
+                    name: (**name).into(),
+                    protocol: port.protocol,
+                })
+                .next(),
+        };
+        self.pods()
+            .filter(is_selected)
+            .filter_map(|pod| Some((pod, target(pod)?)))
+            .collect()
+    }
+
+    fn note_distinctions(&mut self, policy: &'a NetworkPolicy) {
+        let mut selectors = vec![&policy.pod_selector];
+        for peer in policy
+            .all_rules()
+            .flat_map(|(_, rule)| rule.peers.iter().flatten())
+        {
+            match peer {
+                Peer::Pods(query) => selectors.push(&query.pods),
+                Peer::Block(block) => _ = self.blocks.insert(block),
+            }
+        }
+        self.label_keys.extend(
+            selectors
+                .into_iter()
+                .flat_map(|selector| selector.requirements())
+                .map(|r| &*r.key),
+        );
+    }
+}
+
+/// The two ends' addresses, for each family that they share. An end with no address suits any family.
+pub fn address_pairs(from: &[IpAddr], to: &[IpAddr]) -> Vec<(Option<IpAddr>, Option<IpAddr>)> {
+    let of_family =
+        |addresses: &[IpAddr], family| match addresses.iter().find(|ip| Family::of(**ip) == family) {
+            None if !addresses.is_empty() => None,
+            found => Some(found.copied()),
+        };
+    let mut pairs: Vec<_> = Family::ALL
+        .into_iter()
+        .filter_map(|family| of_family(from, family).zip(of_family(to, family)))
+        .collect();
+    pairs.dedup();
+    pairs
+}

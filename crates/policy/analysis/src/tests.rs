@@ -1,0 +1,79 @@
+//! The matrix works on sets of ports and addresses; the evaluator, on one connection.
+
+use fairlead_model::ObjectName;
+use fairlead_model::inventory::{Inventory, WorkloadName};
+use fairlead_model::pod::Pod;
+use fairlead_model::ports::{Ports, Protocol};
+use fairlead_testkit::arbitrary::{self, OUTSIDE_ADDRESSES, World, address};
+use proptest::prelude::*;
+
+use crate::{End, Matrix, Scene, address_pairs};
+use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
+
+/// Pods named by UID, and an outside address.
+#[derive(Clone, Copy)]
+enum Who<'a> {
+    Pod(&'a Pod),
+    Outside(&'a str),
+}
+
+fn holds(matrix: &Matrix, from: Who<'_>, to: Who<'_>, (protocol, port): (Protocol, u16)) -> bool {
+    let is = |end: End<'_>, who| match (end, who) {
+        (End::Workload(WorkloadName { name, .. }), Who::Pod(pod)) => *name == pod.name,
+        (End::Outside(addresses), Who::Outside(text)) => addresses.contains(address(text)),
+        _ => false,
+    };
+    matrix
+        .reaches()
+        .iter()
+        .any(|reach| is(reach.from, from) && is(reach.to, to) && reach.ports.contains(protocol, port))
+}
+
+fn is_allowed(scene: &Scene<'_>, from: Who<'_>, to: Who<'_>, (protocol, port): (Protocol, u16)) -> bool {
+    let party = |who, ip| match who {
+        Who::Pod(pod) => TrafficPeer::Pod(pod, ip),
+        Who::Outside(text) => TrafficPeer::Outside(address(text)),
+    };
+    let pairs = match (from, to) {
+        (Who::Pod(from), Who::Pod(to)) => address_pairs(&from.addresses, &to.addresses),
+        _ => vec![(None, None)],
+    };
+    pairs.into_iter().any(|(a, b)| {
+        evaluate(
+            &scene.cluster,
+            &Connection {
+                from: party(from, a),
+                to: party(to, b),
+                protocol,
+                port,
+            },
+        )
+        .allowed()
+    })
+}
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(25))]
+
+    #[test]
+    fn the_matrix_and_its_differences_agree_with_the_evaluator(old in arbitrary::world(), new in arbitrary::world()) {
+        // Without nodes, since the matrix knows nothing of where a pod runs.
+        let named = |pod: Pod| Pod { name: ObjectName::new(&pod.name.namespace, pod.uid.as_str()), node: None, ..pod };
+        let pods: Vec<_> = old.pods().into_iter().map(named).collect();
+        let (namespaces, inventory) = (Vec::from_iter(old.namespaces.values().cloned()), Inventory::default());
+        let policies = [&old, &new].map(|world: &World| Vec::from_iter(world.policies.values().cloned()));
+        let [before, after] = [0, 1].map(|side| Scene::new(&namespaces, &policies[side], &pods, &inventory, Ports::NONE));
+        let matrix = Matrix::of(&after, None);
+        let opened = matrix.without(&Matrix::of(&before, None));
+
+        let everyone: Vec<_> = before.pods().map(Who::Pod).chain(OUTSIDE_ADDRESSES.map(Who::Outside)).collect();
+        for (i, j) in (0..everyone.len()).flat_map(|i| (0..before.pods().count()).flat_map(move |j| [(i, j), (j, i)])) {
+            for service in arbitrary::services().filter(|_| i != j) {
+                let (from, to) = (everyone[i], everyone[j]);
+                let allowed = is_allowed(&after, from, to, service);
+                assert_eq!(holds(&matrix, from, to, service), allowed);
+                assert_eq!(holds(&opened, from, to, service), allowed && !is_allowed(&before, from, to, service));
+            }
+        }
+    }
+}

@@ -1,0 +1,333 @@
+//! The loop from changes to plans. It never waits for the kernel, HNS or the API server.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use fairlead_dataplane::{Confirmation, Event, InitialRulesRequest, Request, Status};
+use fairlead_model::mode::{Mode, PolicyState};
+use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::pod::Binding;
+use fairlead_model::report::{PodFault, PodReport};
+use fairlead_model::{Change, Delta};
+use fairlead_policy_engine::Index;
+use fairlead_runtime::status::RoleStatus;
+use fairlead_runtime::ticker;
+use fairlead_sandbox::feed::{self, Feed};
+use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::births::Births;
+use crate::handover::Handover;
+use crate::overview::{self, Basis};
+use crate::peer_watch::PeerWatch;
+use crate::reporter::Reporter;
+use crate::saved::{Saver, Urgency};
+use crate::watchdog::Watchdog;
+use crate::{denials, list_name};
+
+/// So that a flood of changes cannot hold back the plan.
+const CHANGES_AT_ONCE: usize = 1024;
+/// Serves the timers: the linger, NPM's comings and goings, and the grace before a report.
+const TICK: Duration = Duration::from_secs(1);
+/// Drawing the status visits every pod, which the back end should not have to compete with.
+const STATUS_DELAY: Duration = Duration::from_millis(250);
+
+pub(crate) struct PolicyRole {
+    pub index: Index,
+    pub handover: Handover,
+    pub plan: NodePlan,
+    /// The first revision drawn from complete lists, while they stay so.
+    pub complete_since: Option<u64>,
+    /// The last revision that changed more than peers.
+    pub pods_changed_in: u64,
+    /// What the status was last drawn from.
+    pub shown: Option<Basis>,
+    pub show_at: Option<Instant>,
+    /// Held back until there is a plan.
+    pub unconfirmed: Vec<Confirmation>,
+    pub requests: mpsc::UnboundedSender<Vec<Request>>,
+    pub dataplane_status: watch::Receiver<Status>,
+    pub peer_watch: PeerWatch,
+    pub remote_pods_wanted: watch::Sender<bool>,
+    pub state: watch::Sender<PolicyState>,
+    /// The mode to report until there is a plan.
+    pub first_mode: Mode,
+    pub watchdog: Watchdog,
+    pub reporter: Reporter,
+    pub status: RoleStatus,
+    pub saver: Saver,
+}
+
+impl PolicyRole {
+    pub async fn run(
+        mut self,
+        mut changes: mpsc::UnboundedReceiver<Vec<Change>>,
+        mut sandboxes: Feed,
+        mut events: mpsc::UnboundedReceiver<Event>,
+    ) {
+        let mut batches = Vec::new();
+        let mut sandbox_requests = Vec::new();
+        let mut births = Births::default();
+        loop {
+            let now = Instant::now();
+            self.status.heartbeat();
+            self.advance(now);
+            self.saver.save_if_due(&self.plan, now);
+            self.publish(now);
+            for request in births.release(&self.plan, &self.index.pending(), now) {
+                _ = self.requests.send(vec![request]);
+            }
+            let wake = self
+                .saver
+                .next_write()
+                .into_iter()
+                .chain(self.show_at)
+                .fold(ticker::after(now, TICK), Instant::min);
+            tokio::select! {
+                // Saved bindings must be in before the first plan is drawn.
+                biased;
+                1.. = sandboxes.recv_many(&mut sandbox_requests, usize::MAX) => {
+                    // A policy that came before a pod must be in the plan that lets the pod start.
+                    let queued: Vec<_> = (0..changes.len()).map_while(|_| changes.try_recv().ok()).collect();
+                    self.absorb(queued.into_iter().flatten());
+                    for request in sandbox_requests.drain(..) {
+                        match request {
+                            feed::Request::Bind { bindings, fresh_addresses, reply } => {
+                                self.bind(bindings, fresh_addresses, reply);
+                            }
+                            feed::Request::InitialRules { pod, reply } => {
+                                births.hold(InitialRulesRequest { pod, reply }, Instant::now());
+                            }
+                        }
+                    }
+                }
+                () = self.saver.finished() => {}
+                count = changes.recv_many(&mut batches, CHANGES_AT_ONCE) => match count {
+                    0 => return,
+                    _ => self.absorb(batches.drain(..).flatten()),
+                },
+                Ok(()) = self.dataplane_status.changed() => {}
+                Ok(()) = self.handover.evidence.changed() => {}
+                Some(event) = events.recv() => match event {
+                    Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
+                    Event::StartedUnprotected { uid, pod, endpoint } => {
+                        self.reporter.born_unprotected(uid, pod, &endpoint);
+                    }
+                },
+                () = tokio::time::sleep_until(wake.into()) => {}
+            }
+        }
+    }
+
+    fn bind(
+        &mut self,
+        bindings: Option<Vec<Binding>>,
+        mut fresh_addresses: Vec<IpAddr>,
+        reply: oneshot::Sender<()>,
+    ) {
+        if let Some(all) = bindings {
+            self.saver.bound = all
+                .iter()
+                .flat_map(|binding| &binding.addresses)
+                .copied()
+                .collect();
+            self.absorb([Change::Bindings(Delta::Replace(all))]);
+        }
+        // Another may be waiting for the flows of an abandoned one to be forgotten.
+        for abandoned in self
+            .unconfirmed
+            .extract_if(.., |confirmation| confirmation.reply.is_closed())
+        {
+            fresh_addresses.extend(abandoned.fresh_addresses);
+        }
+        fresh_addresses.sort();
+        fresh_addresses.dedup();
+        self.unconfirmed.push(Confirmation {
+            fresh_addresses,
+            reply,
+        });
+    }
+
+    fn absorb(&mut self, changes: impl IntoIterator<Item = Change>) {
+        let mut policies_changed = false;
+        for change in changes {
+            policies_changed |= matches!(change, Change::Policies(_));
+            self.index.apply(change);
+        }
+        if policies_changed {
+            self.reporter.policies(self.index.policies());
+        }
+    }
+
+    fn advance(&mut self, now: Instant) {
+        let npm_isolates = self.dataplane_status.borrow().npm_isolates;
+        let next = self
+            .handover
+            .flush(&mut self.index, npm_isolates, now)
+            .inspect(|next| self.adopt(next));
+        if self.plan.revision == 0 {
+            return;
+        }
+        self.edit_state(|state| state.is_standing_by = self.plan.modes.stands_by());
+        let is_complete = self.index.pending().is_empty();
+        self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
+        // Apart, an address that is known to be fresh would first have its flows judged.
+        let confirmations = self
+            .unconfirmed
+            .drain(..)
+            .map(Request::Confirm)
+            .chain(self.watchdog.ping(now));
+        let requests: Vec<_> = next
+            .map(Request::Update)
+            .into_iter()
+            .chain(confirmations)
+            .collect();
+        if !requests.is_empty() {
+            _ = self.requests.send(requests);
+        }
+    }
+
+    fn adopt(&mut self, update: &PlanUpdate) {
+        if update.node_addresses.as_ref().is_some_and(BTreeSet::is_empty) && cfg!(windows) {
+            tracing::warn!(
+                "the node has no known address, so isolated pods refuse its probes; see --node-ip"
+            );
+        }
+        let only_peers = self.complete_since.is_some() && update.is_only_of_peers();
+        let urgency = if only_peers {
+            Urgency::Lazy
+        } else {
+            Urgency::of(update, &self.plan)
+        };
+        self.saver.changed(urgency, Instant::now());
+        if let Some(modes) = update
+            .modes
+            .as_ref()
+            .filter(|modes| modes.chosen() != self.plan.modes.chosen())
+        {
+            tracing::warn!(
+                mode = modes.chosen().name(),
+                from_label = modes.label.is_some(),
+                "the mode is set"
+            );
+        }
+        self.pods_changed_in = if update.is_only_of_peers() {
+            self.pods_changed_in
+        } else {
+            update.revision
+        };
+        if let Some(modes) = &update.modes {
+            self.edit_state(|state| state.modes = modes.clone());
+        }
+        self.plan.apply(update);
+    }
+
+    fn publish(&mut self, now: Instant) {
+        let watching = self.peer_watch.update(self.index.wants_remote_pods(), now);
+        if update(&self.remote_pods_wanted, watching) {
+            tracing::info!(watching, "the need to watch other nodes' pods changed");
+        }
+        let Status {
+            revision,
+            waiting_for,
+            mut pod_reports,
+            ..
+        } = self.dataplane_condition(now);
+        let outbid = self
+            .index
+            .pods_without_their_address()
+            .filter(|(_, pod)| pod.profile.is_isolated() && self.plan.mode_of(pod) == Mode::Enforce);
+        pod_reports.extend(outbid.map(|(uid, pod)| PodReport {
+            uid: uid.clone(),
+            pod: pod.pod.clone(),
+            fault: PodFault::Unenforced,
+            message:
+                "another pod has a stronger claim to its address, and that pod's rules apply to it".into(),
+        }));
+        let mode = if self.plan.revision > 0 {
+            self.plan.modes.chosen()
+        } else {
+            self.first_mode
+        };
+        self.reporter
+            .node(&self.plan, mode, &pod_reports, self.index.sizes(), watching, now);
+
+        let basis = Basis {
+            pods_changed_in: self.pods_changed_in,
+            is_written: revision >= self.pods_changed_in,
+            is_complete: self.complete_since.is_some(),
+            is_dataplane_working: waiting_for.is_none(),
+            pod_reports,
+        };
+        let is_outdated = self.plan.revision > 0 && self.shown.as_ref() != Some(&basis);
+        // A role that turns ready must not show the pods as they were before.
+        let delay = if self.state.borrow().is_in_force {
+            STATUS_DELAY
+        } else {
+            Duration::ZERO
+        };
+        self.show_at = is_outdated.then(|| self.show_at.unwrap_or(now + delay).min(now + delay));
+        if self.show_at.take_if(|due| *due <= now).is_some() {
+            self.status.show_policy(overview::of(&self.plan, &basis));
+            self.shown = Some(basis);
+        }
+
+        let mut awaited: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
+        awaited.extend(waiting_for.as_deref());
+        if awaited.is_empty() && self.complete_since.is_none_or(|first| revision < first) {
+            awaited.push("its first pass");
+        }
+        self.edit_state(|state| {
+            state.is_in_force = awaited.is_empty();
+            state.is_enforcing = state.is_in_force
+                && revision >= self.pods_changed_in
+                && self.plan.modes.of_node() == Mode::Enforce;
+        });
+        match (awaited.is_empty(), self.plan.modes.stands_by()) {
+            (false, _) => self.status.waiting_for(awaited.join(", ")),
+            (true, true) => self.status.standing_by(self.handover.reason()),
+            (true, false) => self.status.ready(),
+        }
+    }
+
+    fn edit_state(&self, edit: impl FnOnce(&mut PolicyState)) {
+        self.state.send_if_modified(|state| {
+            let before = state.clone();
+            edit(state);
+            *state != before
+        });
+    }
+
+    /// What the back end reports, unless it has stopped answering.
+    fn dataplane_condition(&mut self, now: Instant) -> Status {
+        let condition = self.dataplane_status.borrow_and_update().clone();
+        // A back end that reports a fault holds its confirmations until that is over.
+        if condition.waiting_for.is_some() || !self.watchdog.has_timed_out(now) {
+            return condition;
+        }
+        let exposed = self.plan.enforced().filter(|(_, pod)| !pod.addresses.is_empty());
+        let pod_reports = exposed.map(|(uid, pod)| PodReport {
+            uid: uid.clone(),
+            pod: pod.pod.clone(),
+            fault: PodFault::Unenforced,
+            message: "the dataplane does not answer, so its rules are neither checked nor updated".into(),
+        });
+        Status {
+            waiting_for: Some("the dataplane, which does not answer".into()),
+            pod_reports: pod_reports.collect(),
+            ..condition
+        }
+    }
+}
+
+/// A peer that has just gone must not come back with a reboot.
+impl Drop for PolicyRole {
+    fn drop(&mut self) {
+        self.saver.save_pending(&self.plan);
+    }
+}
+
+/// Returns whether the value is new.
+fn update(sender: &watch::Sender<bool>, value: bool) -> bool {
+    sender.send_if_modified(|last| std::mem::replace(last, value) != value)
+}

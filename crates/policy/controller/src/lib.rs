@@ -1,0 +1,188 @@
+//! The policy controller: changes go through the index, and the resulting plan to a dataplane back end.
+
+mod births;
+mod control_loop;
+mod denials;
+mod handover;
+mod overview;
+mod peer_watch;
+mod reporter;
+mod saved;
+mod taint;
+mod watchdog;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::Duration;
+
+use fairlead_dataplane::{self as dataplane, RestoredPlan};
+use fairlead_k8s::cluster::{LateCluster, TaintKey};
+use fairlead_model::Change;
+use fairlead_model::mode::{Mode, Modes, PolicyState};
+use fairlead_model::plan::NodePlan;
+use fairlead_model::ports::Ports;
+use fairlead_npm_migration::standby::Evidence;
+use fairlead_policy_engine::{Index, Pending};
+use fairlead_runtime::RoleContext;
+use fairlead_sandbox::feed::Feed;
+use tokio::sync::{mpsc, watch};
+use tokio::task::JoinSet;
+
+use self::control_loop::PolicyRole;
+use self::handover::Handover;
+use self::peer_watch::PeerWatch;
+use self::reporter::Reporter;
+use self::saved::Saver;
+pub use self::saved::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
+
+#[derive(Clone, Debug)]
+pub struct PolicyConfig {
+    /// Counted as the node's, beside those that Kubernetes reports.
+    pub more_node_addresses: BTreeSet<IpAddr>,
+    pub allow_to_node: Ports,
+    pub modes: Modes,
+    pub peer_coalesce: Duration,
+    pub peer_watch_linger: Duration,
+    pub resync: Duration,
+    /// How long a stopped Azure NPM may take to return. `None` never stands by for it.
+    pub npm_grace: Option<Duration>,
+    pub remove_taint: Option<TaintKey>,
+}
+
+pub struct Inputs {
+    pub changes: mpsc::UnboundedReceiver<Vec<Change>>,
+    pub remote_pods_wanted: watch::Sender<bool>,
+    pub cluster: Option<LateCluster>,
+    pub sandboxes: Feed,
+    pub npm_evidence: watch::Receiver<Evidence>,
+}
+
+/// The controller with its checkpoint read, before it runs.
+pub struct Controller {
+    config: PolicyConfig,
+    context: RoleContext,
+    saver: Saver,
+    has_checkpoint: bool,
+    restored: Option<RestoredPlan>,
+    modes: Modes,
+    state: watch::Sender<PolicyState>,
+}
+
+impl Controller {
+    pub fn restore(config: &PolicyConfig, context: RoleContext) -> Self {
+        let (saver, saved) = Saver::open(&context, config);
+        let has_checkpoint = saved.is_some();
+        let (modes, modes_for_add) = match &saved {
+            None => (config.modes.clone(), config.modes.clone()),
+            Some(saved) if saved.is_latest => (saved.plan.modes.clone(), saved.plan.modes.clone()),
+            // The stand-by may have ended since, or the label changed. So ADD fails closed until there is a plan.
+            Some(saved) => {
+                let label = saved.plan.modes.label.filter(|label| *label == Mode::Enforce);
+                (
+                    Modes {
+                        label,
+                        ..config.modes.clone()
+                    },
+                    Modes::default(),
+                )
+            }
+        };
+        let saved = saved
+            .filter(|saved| saved.is_latest || !saved::may_remove_rules(&saved.plan.modes, cfg!(windows)));
+        let stood_by = saved.as_ref().map(|saved| saved.plan.modes.stands_by());
+        let state = watch::Sender::new(PolicyState {
+            modes: modes_for_add,
+            is_standing_by: stood_by == Some(true),
+            ..PolicyState::default()
+        });
+        Self {
+            config: config.clone(),
+            context,
+            saver,
+            has_checkpoint,
+            restored: saved,
+            modes,
+            state,
+        }
+    }
+
+    pub fn has_checkpoint(&self) -> bool {
+        self.has_checkpoint
+    }
+
+    pub fn state(&self) -> watch::Receiver<PolicyState> {
+        self.state.subscribe()
+    }
+
+    /// Returns what the back end is to be started with.
+    #[must_use]
+    pub fn spawn(self, inputs: Inputs, tasks: &mut JoinSet<()>) -> dataplane::Context {
+        let Self {
+            config,
+            context,
+            saver,
+            restored,
+            modes,
+            state,
+            ..
+        } = self;
+        let (requests, request_receiver) = mpsc::unbounded_channel();
+        let (status_sender, dataplane_status) = watch::channel(dataplane::Status::default());
+        let (event_sender, events) = mpsc::unbounded_channel();
+        if let Some((key, cluster)) = config.remove_taint.clone().zip(inputs.cluster.clone()) {
+            tasks.spawn(taint::run(key, context.clone(), cluster, state.subscribe()));
+        }
+        let stood_by = restored.as_ref().map(|restored| restored.plan.modes.stands_by());
+        let role = PolicyRole {
+            state,
+            first_mode: modes.chosen(),
+            watchdog: Default::default(),
+            index: Index::new(config.more_node_addresses.clone()).with_modes(modes),
+            handover: Handover::new(&config, stood_by, inputs.npm_evidence),
+            plan: NodePlan::default(),
+            complete_since: None,
+            pods_changed_in: 0,
+            shown: None,
+            show_at: None,
+            unconfirmed: Vec::new(),
+            requests,
+            dataplane_status,
+            peer_watch: PeerWatch::new(config.peer_watch_linger),
+            remote_pods_wanted: inputs.remote_pods_wanted,
+            reporter: Reporter::new(&context, inputs.cluster, tasks),
+            status: context.status.clone(),
+            saver,
+        };
+        tasks.spawn(role.run(inputs.changes, inputs.sandboxes, events));
+        let PolicyConfig {
+            allow_to_node,
+            peer_coalesce,
+            resync,
+            ..
+        } = config;
+        dataplane::Context {
+            config: dataplane::Config {
+                allow_to_node,
+                peer_coalesce,
+                resync,
+            },
+            restored,
+            channels: dataplane::Channels {
+                requests: request_receiver,
+                status: status_sender,
+                events: event_sender,
+            },
+            role: context,
+        }
+    }
+}
+
+fn list_name(list: Pending) -> &'static str {
+    match list {
+        Pending::Node => "the Node named by --node",
+        Pending::Policies => "the network policies",
+        Pending::LocalPods => "this node's pods",
+        Pending::Namespaces => "the namespaces",
+        Pending::RemotePods => "other nodes' pods",
+    }
+}

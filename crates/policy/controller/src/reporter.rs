@@ -1,0 +1,251 @@
+//! Tells the operator how the policy role is doing: by metric, and for a fault also by log and Event.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use fairlead_k8s::cluster::{Subject, Warning};
+use fairlead_model::Uid;
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::NodePlan;
+use fairlead_model::policy::NetworkPolicy;
+use fairlead_model::report::{PodFault, PodReport};
+use fairlead_policy_engine::Sizes;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use fairlead_k8s::cluster::LateCluster;
+use fairlead_runtime::RoleContext;
+use fairlead_runtime::metrics::{Labelled, Metrics, set};
+use fairlead_runtime::status::RoleStatus;
+
+/// Every pod is briefly without an endpoint as it starts and stops.
+const GRACE: Duration = Duration::from_secs(10);
+const EVENTS_QUEUED: usize = 512;
+const EVENT_ATTEMPTS: u32 = 3;
+const EVENT_RETRY: Duration = Duration::from_secs(2);
+
+pub(super) struct Reporter {
+    metrics: PolicyMetrics,
+    registry: Arc<Metrics>,
+    /// Absent until there is a plan, since zeros would say that no pod is open.
+    pod_metrics: Option<PodMetrics>,
+    status: RoleStatus,
+    events: Option<mpsc::Sender<Warning>>,
+    reported_policies: BTreeSet<(Uid, String)>,
+    /// When each trouble began; `None` once it is reported.
+    troubles: BTreeMap<(Uid, PodFault), Option<Instant>>,
+}
+
+impl Reporter {
+    pub fn new(context: &RoleContext, cluster: Option<LateCluster>, tasks: &mut JoinSet<()>) -> Self {
+        let events = cluster.map(|cluster| {
+            let (sender, receiver) = mpsc::channel(EVENTS_QUEUED);
+            tasks.spawn(record_events(cluster, context.node.clone(), receiver));
+            sender
+        });
+        let metrics = PolicyMetrics::new(&context.metrics);
+        Self {
+            metrics,
+            registry: context.metrics.clone(),
+            pod_metrics: None,
+            status: context.status.clone(),
+            events,
+            reported_policies: BTreeSet::new(),
+            troubles: BTreeMap::new(),
+        }
+    }
+
+    pub fn policies<'a>(&mut self, policies: impl Iterator<Item = &'a NetworkPolicy>) {
+        let reported = std::mem::take(&mut self.reported_policies);
+        for policy in policies.filter(|policy| !policy.faults.is_empty()) {
+            let faults = policy
+                .faults
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join("; ");
+            let message =
+                format!("The policy isolates its pods, but what cannot be read allows nothing: {faults}");
+            let key = (policy.uid.clone(), message.clone());
+            if !reported.contains(&key) {
+                let (name, uid) = (policy.name.clone(), policy.uid.clone());
+                self.warn(Warning {
+                    subject: Subject::Policy,
+                    name,
+                    uid,
+                    reason: "InvalidPolicy",
+                    message,
+                });
+            }
+            self.reported_policies.insert(key);
+        }
+        set(&self.metrics.policies_invalid, self.reported_policies.len());
+    }
+
+    pub fn node(
+        &mut self,
+        plan: &NodePlan,
+        chosen_mode: Mode,
+        pod_reports: &[PodReport],
+        sizes: Sizes,
+        watching_peers: bool,
+        now: Instant,
+    ) {
+        let earlier = std::mem::take(&mut self.troubles);
+        for pod in pod_reports {
+            let key = (pod.uid.clone(), pod.fault);
+            let mut since = earlier.get(&key).copied().unwrap_or(Some(now));
+            let (reason, summary, grace) = match pod.fault {
+                PodFault::Unenforced => ("NotEnforced", "The pod should be isolated, and is not", GRACE),
+                PodFault::Stale => ("RulesStale", "The pod's rules may be out of date", GRACE),
+                PodFault::Rejected => (
+                    "RulesRejected",
+                    "Some traffic that policy allows is blocked",
+                    Duration::ZERO,
+                ),
+                PodFault::Outranked => (
+                    "RulesOutranked",
+                    "Traffic that policy forbids may pass",
+                    Duration::ZERO,
+                ),
+            };
+            if since.take_if(|since| now >= *since + grace).is_some() {
+                let (name, uid, message) = (
+                    pod.pod.clone(),
+                    pod.uid.clone(),
+                    format!("{summary}: {}", pod.message),
+                );
+                self.warn(Warning {
+                    subject: Subject::Pod,
+                    name,
+                    uid,
+                    reason,
+                    message,
+                });
+            }
+            self.troubles.insert(key, since);
+        }
+
+        if plan.revision > 0 || !pod_reports.is_empty() {
+            self.pod_metrics
+                .get_or_insert_with(|| PodMetrics::new(&self.registry));
+        }
+        if let Some(pods) = &self.pod_metrics {
+            let unenforced = pod_reports
+                .iter()
+                .filter(|pod| pod.fault == PodFault::Unenforced)
+                .count();
+            set(&pods.unenforced, unenforced);
+            set(&pods.degraded, pod_reports.len() - unenforced);
+            set(
+                &pods.isolated,
+                plan.endpoints
+                    .values()
+                    .filter(|pod| pod.profile.is_isolated())
+                    .count(),
+            );
+        }
+        let metrics = &self.metrics;
+        for mode in Mode::ALL {
+            set(
+                &metrics.mode.get_or_create(&[("mode", mode.name())]),
+                (mode == chosen_mode).into(),
+            );
+        }
+        set(&metrics.policies, sizes.policies);
+        set(
+            &metrics.pods_watched.get_or_create(&[("scope", "local")]),
+            sizes.local_pods,
+        );
+        set(
+            &metrics.pods_watched.get_or_create(&[("scope", "remote")]),
+            sizes.remote_pods,
+        );
+        set(&metrics.peer_watch, watching_peers.into());
+    }
+
+    pub fn born_unprotected(&self, uid: Uid, pod: fairlead_model::ObjectName, endpoint: &str) {
+        let message = format!(
+            "The pod's endpoint {endpoint} was created without the ACLs that came with its address, so no \
+             policy applied until the agent found it. The likely cause is an azure-vnet older than v1.6.20, \
+             which ignores them"
+        );
+        self.warn(Warning {
+            subject: Subject::Pod,
+            name: pod,
+            uid,
+            reason: "BornUnprotected",
+            message,
+        });
+    }
+
+    fn warn(&self, warning: Warning) {
+        tracing::error!(reason = warning.reason, object = %warning.name, "{}", warning.message);
+        self.status
+            .failed(format!("{}: {}", warning.name, warning.message));
+        if self
+            .events
+            .as_ref()
+            .is_some_and(|events| events.try_send(warning).is_err())
+        {
+            tracing::warn!("too many Events are waiting to be recorded; one is dropped");
+        }
+    }
+}
+
+async fn record_events(cluster: LateCluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
+    while let Some(warning) = warnings.recv().await {
+        for attempt in 1..=EVENT_ATTEMPTS {
+            match cluster.wait().await.warn(&node, &warning).await {
+                Ok(()) => break,
+                Err(error) if attempt == EVENT_ATTEMPTS => tracing::warn!("{error}"),
+                Err(_) => tokio::time::sleep(EVENT_RETRY * attempt).await,
+            }
+        }
+    }
+}
+
+struct PolicyMetrics {
+    mode: Labelled<Gauge>,
+    policies: Gauge,
+    policies_invalid: Gauge,
+    pods_watched: Labelled<Gauge>,
+    peer_watch: Gauge,
+}
+
+impl PolicyMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        Self {
+            mode: metrics.register("policy_mode", "Whether the node is in this mode"),
+            policies: metrics.register("policies", "NetworkPolicies in the cluster"),
+            policies_invalid: metrics
+                .register("policies_invalid", "NetworkPolicies that cannot be read in full"),
+            pods_watched: metrics.register("pods_watched", "Pods held in memory"),
+            peer_watch: metrics.register("peer_watch_active", "Whether other nodes' pods are watched"),
+        }
+    }
+}
+
+struct PodMetrics {
+    isolated: Gauge,
+    unenforced: Gauge,
+    degraded: Gauge,
+}
+
+impl PodMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        Self {
+            isolated: metrics.register("pods_isolated", "Local pods that a policy isolates"),
+            unenforced: metrics.register(
+                "pods_unenforced",
+                "Local pods that should be isolated and are not",
+            ),
+            degraded: metrics.register(
+                "pods_degraded",
+                "Local pods with rules rejected, stale or outranked",
+            ),
+        }
+    }
+}

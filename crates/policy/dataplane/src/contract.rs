@@ -1,0 +1,112 @@
+//! What passes between the policy controller and a back end, which runs as a task of its own.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::Ports;
+use fairlead_model::report::{PodReport, RulesUnavailable};
+use fairlead_model::{ObjectName, Uid};
+use fairlead_runtime::RoleContext;
+use serde_json::Value;
+use tokio::sync::{mpsc, oneshot, watch};
+
+/// All that a back end starts with. It runs until `channels.requests` is closed.
+pub struct Context {
+    pub config: Config,
+    pub restored: Option<RestoredPlan>,
+    pub channels: Channels,
+    pub role: RoleContext,
+}
+
+#[derive(Clone, Debug)]
+pub struct Config {
+    pub allow_to_node: Ports,
+    /// How long a change of peers may wait for others, where each write has a cost.
+    pub peer_coalesce: Duration,
+    pub resync: Duration,
+}
+
+/// The plan of an earlier run, from the checkpoint.
+#[derive(Clone, Debug)]
+pub struct RestoredPlan {
+    pub plan: NodePlan,
+    /// No later plan was ever written, so rules that differ from this one have drifted.
+    pub is_latest: bool,
+    /// It was written by this version with these settings, which would otherwise explain a difference.
+    pub is_written_alike: bool,
+}
+
+pub enum Request {
+    /// The first is a whole plan.
+    Update(PlanUpdate),
+    Confirm(Confirmation),
+    InitialRules(InitialRulesRequest),
+}
+
+/// It is answered once all earlier requests are in force, or dropped if that cannot be promised. Where a
+/// pod has no endpoint yet, it is answered once the back end's plan holds them.
+pub struct Confirmation {
+    /// These have just gone to a new sandbox.
+    pub fresh_addresses: Vec<IpAddr>,
+    pub reply: oneshot::Sender<()>,
+}
+
+/// Asks for the rules with which another program is to create a pod's endpoint. They are opaque here.
+pub struct InitialRulesRequest {
+    pub pod: Uid,
+    pub reply: oneshot::Sender<Result<Vec<Value>, RulesUnavailable>>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Status {
+    /// That of the last update that the back end has acted on.
+    pub revision: u64,
+    /// It completes the words "waiting for".
+    pub waiting_for: Option<String>,
+    pub pod_reports: Vec<PodReport>,
+    /// Whether Azure NPM's rules isolate some pod, where only the back end can see that.
+    pub npm_isolates: bool,
+}
+
+pub enum Event {
+    /// A pod's endpoint was created without its initial rules, and was open until the back end found it.
+    StartedUnprotected {
+        uid: Uid,
+        pod: ObjectName,
+        endpoint: String,
+    },
+    Denied(Denial),
+}
+
+/// A packet that policy denied, or in an audit would have.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial {
+    pub direction: Direction,
+    pub mode: Mode,
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// Such as `80/tcp`.
+    pub port: String,
+}
+
+/// The back end's ends of its channels to the controller.
+pub struct Channels {
+    /// Those that come together are to be acted on together.
+    pub requests: mpsc::UnboundedReceiver<Vec<Request>>,
+    pub status: watch::Sender<Status>,
+    /// The back end limits the rate of these.
+    pub events: mpsc::UnboundedSender<Event>,
+}
+
+impl Channels {
+    /// It keeps a flood of requests from stopping a back end from acting on them.
+    pub const MAX_BATCH: usize = 1024;
+
+    pub fn publish(&self, status: Status) {
+        self.status
+            .send_if_modified(|last| std::mem::replace(last, status) != *last);
+    }
+}

@@ -1,0 +1,306 @@
+//! The members of the peer sets that local pods use, kept up to date pod by pod.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fairlead_model::Uid;
+use fairlead_model::address::AddressSet;
+use fairlead_model::labels::Labels;
+use fairlead_model::plan::{MemberChange, PeerPort, PeerSetName};
+use fairlead_model::policy::PodQuery;
+use fairlead_model::ports::PortName;
+
+use super::pods::{LivePod, Pods};
+
+/// Selects one peer set or, with a named port, one for each number that the name has.
+#[derive(Debug)]
+pub(super) struct SetQuery {
+    pub selector: Arc<str>,
+    pub pods: PodQuery,
+    pub port: Option<PortName>,
+    /// An `ipBlock` beside a named port: only a pod can give the name a number.
+    within: Option<AddressSet>,
+}
+
+impl SetQuery {
+    pub fn new(pods: PodQuery, port: Option<PortName>, within: Option<AddressSet>) -> Arc<Self> {
+        let port_text = port
+            .as_ref()
+            .map(|port| format!(" port({:?}/{})", port.name, port.protocol));
+        let within_text = within.as_ref().map(|addresses| format!(" within({addresses})"));
+        let selector = format!(
+            "{pods}{}{}",
+            port_text.unwrap_or_default(),
+            within_text.unwrap_or_default()
+        );
+        Arc::new(Self {
+            selector: selector.into(),
+            pods,
+            port,
+            within,
+        })
+    }
+
+    pub fn set_name(&self, port: PeerPort) -> PeerSetName {
+        PeerSetName {
+            selector: self.selector.clone(),
+            port,
+        }
+    }
+}
+
+/// Counts, not flags: when two pods report one address, the first to go must not take it away.
+#[derive(Debug, Default)]
+struct Claims {
+    bound: i32,
+    reported: i32,
+    published: bool,
+    touched: bool,
+}
+
+#[derive(Debug, Default)]
+struct Members {
+    claims: BTreeMap<IpAddr, Claims>,
+    touched: Vec<IpAddr>,
+    /// `None` until the set is first published.
+    published_synced: Option<bool>,
+}
+
+impl Members {
+    fn touch(&mut self, address: IpAddr) -> &mut Claims {
+        let claims = self.claims.entry(address).or_default();
+        if !std::mem::replace(&mut claims.touched, true) {
+            self.touched.push(address);
+        }
+        claims
+    }
+
+    fn publish(&mut self, synced: bool, pods: &Pods) -> Option<MemberChange> {
+        let mut change = MemberChange {
+            synced,
+            ..MemberChange::default()
+        };
+        self.touched.sort_unstable();
+        for address in std::mem::take(&mut self.touched) {
+            let Some(claims) = self.claims.get_mut(&address) else {
+                continue;
+            };
+            claims.touched = false;
+            let member = claims.bound > 0 || (claims.reported > 0 && !pods.is_bound(address));
+            match (std::mem::replace(&mut claims.published, member), member) {
+                (false, true) => change.added.push(address),
+                (true, false) => change.removed.push(address),
+                _ => {}
+            }
+            if claims.bound == 0 && claims.reported == 0 {
+                self.claims.remove(&address);
+            }
+        }
+        let synced_changed = self.published_synced.replace(synced) != Some(synced);
+        (synced_changed || !change.added.is_empty() || !change.removed.is_empty()).then_some(change)
+    }
+}
+
+#[derive(Debug)]
+struct Tracked {
+    query: Arc<SetQuery>,
+    users: BTreeSet<Uid>,
+    sets: BTreeMap<PeerPort, Members>,
+}
+
+impl Tracked {
+    /// Counts a pod of a matching namespace in (`1`) or out (`-1`). Returns whether it is selected.
+    fn count(&mut self, live: &LivePod, step: i32) -> bool {
+        if live.pod.is_unreadable || !self.query.pods.pods.matches(&live.pod.labels) {
+            return false;
+        }
+        let ports: Vec<_> = match &self.query.port {
+            None => vec![PeerPort::Irrelevant],
+            Some(name) => live.pod.port_numbers(name).map(PeerPort::Number).collect(),
+        };
+        let within = |address: &&IpAddr| {
+            self.query
+                .within
+                .as_ref()
+                .is_none_or(|set| set.contains(**address))
+        };
+        for port in ports {
+            for address in live.addresses().iter().filter(within) {
+                let claims = self.sets.entry(port).or_default().touch(*address);
+                *(if live.is_bound() {
+                    &mut claims.bound
+                } else {
+                    &mut claims.reported
+                }) += step;
+            }
+        }
+        true
+    }
+
+    fn publish(&mut self, synced: bool, pods: &Pods, published: &mut Published) {
+        let present_even_if_empty = match self.query.port {
+            _ if self.users.is_empty() => None,
+            None => Some(PeerPort::Irrelevant),
+            Some(_) => (!synced).then_some(PeerPort::Unknown),
+        };
+        if let Some(port) = present_even_if_empty {
+            self.sets.entry(port).or_default();
+        }
+        let mut reshaped = false;
+        self.sets.retain(|port, members| {
+            let existed = members.published_synced.is_some();
+            let change = members.publish(synced, pods);
+            published
+                .removed
+                .extend(change.iter().flat_map(|change| &change.removed));
+            let exists =
+                present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users.is_empty());
+            if (exists && change.is_some()) || (existed && !exists) {
+                published
+                    .sets
+                    .insert(self.query.set_name(*port), change.filter(|_| exists));
+            }
+            reshaped |= existed != exists;
+            exists
+        });
+        if reshaped {
+            published.reshaped.extend(self.users.iter().cloned());
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Published {
+    pub sets: BTreeMap<PeerSetName, Option<MemberChange>>,
+    /// The endpoints whose named ports gained or lost a number, which changes their rules.
+    pub reshaped: BTreeSet<Uid>,
+    /// Addresses that left any set, one that is gone included.
+    pub removed: BTreeSet<IpAddr>,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct PeerSets {
+    tracked: BTreeMap<Arc<str>, Tracked>,
+    dirty: BTreeSet<Arc<str>>,
+    /// The last pod's namespace, and the queries that take it in. A list comes namespace by namespace.
+    scope: Option<(Arc<str>, Vec<Arc<SetQuery>>)>,
+}
+
+impl PeerSets {
+    pub fn queries(&self) -> impl Iterator<Item = &SetQuery> {
+        self.tracked.values().map(|tracked| &*tracked.query)
+    }
+
+    /// The sets that a query selects, as of the last [`Self::publish`].
+    pub fn ports(&self, query: &SetQuery) -> impl Iterator<Item = PeerPort> {
+        self.tracked
+            .get(&query.selector)
+            .into_iter()
+            .flat_map(|tracked| tracked.sets.keys().copied())
+    }
+
+    pub fn acquire<'a>(
+        &mut self,
+        query: &Arc<SetQuery>,
+        user: &Uid,
+        pods: &Pods,
+        labels_of: impl Fn(&str) -> Option<&'a Labels>,
+    ) {
+        let tracked = self.tracked.entry(query.selector.clone()).or_insert_with(|| {
+            let mut tracked = Tracked {
+                query: query.clone(),
+                users: BTreeSet::new(),
+                sets: BTreeMap::new(),
+            };
+            let namespaces = pods
+                .namespaces()
+                .filter(|name| query.pods.matches_namespace(name, labels_of(name)));
+            for live in namespaces.flat_map(|name| pods.in_namespace(name)) {
+                tracked.count(&live, 1);
+            }
+            self.scope = None;
+            self.dirty.insert(query.selector.clone());
+            tracked
+        });
+        tracked.users.insert(user.clone());
+    }
+
+    pub fn release(&mut self, selector: &Arc<str>, user: &Uid) {
+        if self
+            .tracked
+            .get_mut(selector)
+            .is_some_and(|tracked| tracked.users.remove(user))
+        {
+            self.dirty.insert(selector.clone());
+        }
+    }
+
+    /// Counts a pod in (`1`) or out (`-1`).
+    pub fn count(&mut self, live: &LivePod, namespace_labels: Option<&Labels>, step: i32) {
+        let namespace = &live.pod.name.namespace;
+        self.scope.take_if(|(last, _)| last != namespace);
+        let (_, queries) = self.scope.get_or_insert_with(|| {
+            let all = self.tracked.values().map(|tracked| &tracked.query);
+            let in_scope = all.filter(|query| query.pods.matches_namespace(namespace, namespace_labels));
+            (namespace.clone(), in_scope.cloned().collect())
+        });
+        for query in queries
+            .iter()
+            .filter(|query| query.pods.pods.matches(&live.pod.labels))
+        {
+            if self
+                .tracked
+                .get_mut(&query.selector)
+                .is_some_and(|tracked| tracked.count(live, step))
+            {
+                self.dirty.insert(query.selector.clone());
+            }
+        }
+    }
+
+    pub fn relabel_namespace(&mut self, name: &str, old: Option<&Labels>, new: Option<&Labels>, pods: &Pods) {
+        self.scope = None;
+        for (selector, tracked) in &mut self.tracked {
+            let matches = |labels| i32::from(tracked.query.pods.matches_namespace(name, labels));
+            let step = matches(new) - matches(old);
+            if step != 0 {
+                pods.in_namespace(name)
+                    .for_each(|live| _ = tracked.count(&live, step));
+                self.dirty.insert(selector.clone());
+            }
+        }
+    }
+
+    /// A binding for `address` came or went, which hides or reveals other pods' claims to it.
+    pub fn reconsider(&mut self, address: IpAddr) {
+        for (selector, tracked) in &mut self.tracked {
+            for members in tracked
+                .sets
+                .values_mut()
+                .filter(|members| members.claims.contains_key(&address))
+            {
+                members.touch(address);
+                self.dirty.insert(selector.clone());
+            }
+        }
+    }
+
+    pub fn reconsider_synced(&mut self) {
+        self.dirty.extend(self.tracked.keys().cloned());
+    }
+
+    pub fn publish(&mut self, is_synced: impl Fn(&SetQuery) -> bool, pods: &Pods) -> Published {
+        let mut published = Published::default();
+        for selector in std::mem::take(&mut self.dirty) {
+            let Some(tracked) = self.tracked.get_mut(&selector) else {
+                continue;
+            };
+            tracked.publish(is_synced(&tracked.query), pods, &mut published);
+            if tracked.users.is_empty() {
+                self.tracked.remove(&selector);
+            }
+        }
+        published
+    }
+}

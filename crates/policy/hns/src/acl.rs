@@ -1,0 +1,269 @@
+//! Our ACLs by their meaning, and the form in which HNS takes them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use fairlead_model::address::AddressSet;
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::PortSet;
+use serde::Serialize;
+
+/// Azure NPM removes every ACL whose `Id` starts with `azure-acl`, so a rollback cleans up after us.
+pub const ID_PREFIX: &str = "azure-acl.fairlead-";
+pub const BAND: RangeInclusive<u64> = 2900..=2999;
+/// The fallback's, where Azure CNI installs it. With no `Id` and the usual number, it could not be
+/// told from NPM's base rules, which outlast a take-over.
+pub const BIRTH_FALLBACK_PRIORITY: u64 = 65498;
+
+/// Why an ACL exists. It fixes the action and the priority; the lowest number wins.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Purpose {
+    Node,
+    /// Keeps the wireserver closed where it is our fallback that opens the way out.
+    Wireserver,
+    Cidrs,
+    /// The members of one peer set. The `Id` carries the set's tag, so that they can be found
+    /// again after a restart; Azure CNI strips it from the ACLs that it installs.
+    Pods(Option<String>),
+    Block,
+    /// Any ACL turns an endpoint to default deny. This reopens what no policy isolates.
+    Fallback,
+    /// The same for the Windows firewall, which l2bridge networks need.
+    HostFallback,
+}
+
+impl Purpose {
+    pub const ALL: [Self; 7] = [
+        Self::Node,
+        Self::Wireserver,
+        Self::Cidrs,
+        Self::Pods(None),
+        Self::Block,
+        Self::Fallback,
+        Self::HostFallback,
+    ];
+
+    pub fn priority(&self) -> Option<u64> {
+        match self {
+            Self::Node => Some(2900),
+            Self::Wireserver => Some(2905),
+            Self::Cidrs => Some(2910),
+            Self::Pods(_) => Some(2920),
+            Self::Block => Some(2999),
+            Self::Fallback => Some(65499),
+            Self::HostFallback => None,
+        }
+    }
+
+    pub fn action(&self) -> &'static str {
+        if matches!(self, Self::Block | Self::Wireserver) {
+            "Block"
+        } else {
+            "Allow"
+        }
+    }
+
+    pub fn rule_type(&self) -> &'static str {
+        if *self == Self::HostFallback {
+            "Host"
+        } else {
+            "Switch"
+        }
+    }
+
+    fn slug(&self) -> String {
+        match self {
+            Self::Node => "node".into(),
+            Self::Wireserver => "wireserver".into(),
+            Self::Cidrs => "cidrs".into(),
+            Self::Pods(None) => "pods".into(),
+            Self::Pods(Some(tag)) => format!("pods.{tag}"),
+            Self::Block => "block".into(),
+            Self::Fallback => "open".into(),
+            Self::HostFallback => "host".into(),
+        }
+    }
+
+    pub fn tag_in(id: &str) -> Option<String> {
+        Some(id.split_once("-pods.")?.1.split('-').next()?.into())
+    }
+}
+
+/// What an ACL matches. `None` is "any"; a set is never empty, which HNS would also take for "any".
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Traffic {
+    pub protocol: Option<u8>,
+    /// Of the destination.
+    pub ports: Option<PortSet>,
+    /// Of the peer.
+    pub addresses: Option<AddressSet>,
+}
+
+impl Traffic {
+    pub fn intersection(&self, other: &Self) -> Option<Self> {
+        fn both<T: Clone>(
+            a: Option<&T>,
+            b: Option<&T>,
+            meet: impl Fn(&T, &T) -> Option<T>,
+        ) -> Option<Option<T>> {
+            a.zip(b)
+                .map_or_else(|| Some(a.or(b).cloned()), |(a, b)| meet(a, b).map(Some))
+        }
+        Some(Self {
+            protocol: both(self.protocol.as_ref(), other.protocol.as_ref(), |a, b| {
+                (a == b).then_some(*a)
+            })?,
+            ports: both(self.ports.as_ref(), other.ports.as_ref(), |a, b| {
+                Some(a.intersection(b)).filter(|ports| !ports.is_empty())
+            })?,
+            addresses: both(self.addresses.as_ref(), other.addresses.as_ref(), |a, b| {
+                Some(a.intersection(b)).filter(|addresses| !addresses.is_empty())
+            })?,
+        })
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        self.intersection(other).as_ref() == Some(other)
+    }
+}
+
+/// Two ACLs are equal when they mean the same, however they are spelled.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Acl {
+    pub direction: Direction,
+    pub purpose: Purpose,
+    pub traffic: Traffic,
+}
+
+pub type Acls = BTreeSet<Acl>;
+
+impl Acl {
+    pub fn for_all_traffic(direction: Direction, purpose: Purpose) -> Self {
+        Self {
+            direction,
+            purpose,
+            traffic: Traffic::default(),
+        }
+    }
+
+    pub fn with(&self, traffic: Traffic) -> Self {
+        Self {
+            direction: self.direction,
+            purpose: self.purpose.clone(),
+            traffic,
+        }
+    }
+
+    pub fn covers(&self, other: &Self) -> bool {
+        self.direction == other.direction
+            && self.purpose == other.purpose
+            && self.traffic.covers(&other.traffic)
+    }
+
+    /// As it reads once it has lost its `Id`.
+    pub fn untagged(&self) -> Self {
+        match self.purpose {
+            Purpose::Pods(_) => Self {
+                purpose: Purpose::Pods(None),
+                ..self.clone()
+            },
+            _ => self.clone(),
+        }
+    }
+
+    pub fn settings(&self, id: String) -> Settings {
+        let ports = self.traffic.ports.as_ref().map(ToString::to_string);
+        // With literal addresses, Local is always the pod and Remote is always the peer.
+        let (local_ports, remote_ports) = match self.direction {
+            Direction::Ingress => (ports, None),
+            Direction::Egress => (None, ports),
+        };
+        Settings {
+            id,
+            action: self.purpose.action(),
+            direction: direction_name(self.direction),
+            protocols: self.traffic.protocol.map(|number| number.to_string()),
+            remote_addresses: self.traffic.addresses.as_ref().map(ToString::to_string),
+            local_ports,
+            remote_ports,
+            rule_type: self.purpose.rule_type(),
+            priority: self.purpose.priority(),
+        }
+    }
+}
+
+impl fmt::Display for Acl {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {}", self.purpose.action(), direction_name(self.direction))?;
+        self.traffic
+            .protocol
+            .iter()
+            .try_for_each(|protocol| write!(f, " protocol {protocol}"))?;
+        self.traffic
+            .ports
+            .iter()
+            .try_for_each(|ports| write!(f, " ports {ports}"))?;
+        self.traffic
+            .addresses
+            .iter()
+            .try_for_each(|addresses| write!(f, " peers {addresses}"))
+    }
+}
+
+pub fn direction_name(direction: Direction) -> &'static str {
+    match direction {
+        Direction::Ingress => "In",
+        Direction::Egress => "Out",
+    }
+}
+
+/// An entry of an endpoint's `Policies`.
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Policy {
+    pub r#type: &'static str,
+    pub settings: Settings,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "PascalCase")]
+pub struct Settings {
+    #[serde(skip_serializing_if = "String::is_empty")]
+    pub id: String,
+    pub action: &'static str,
+    pub direction: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub protocols: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_addresses: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub local_ports: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub remote_ports: Option<String>,
+    pub rule_type: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub priority: Option<u64>,
+}
+
+/// The ACLs as HNS takes them, each with an `Id` of its own.
+pub fn policies(acls: &BTreeSet<Acl>) -> Vec<Policy> {
+    let mut counts = BTreeMap::new();
+    (acls.iter())
+        .map(|acl| {
+            let stem = format!(
+                "{ID_PREFIX}{}-{}",
+                direction_name(acl.direction).to_lowercase(),
+                acl.purpose.slug()
+            );
+            let count = counts
+                .entry(stem.clone())
+                .and_modify(|count| *count += 1)
+                .or_insert(1);
+            Policy {
+                r#type: "ACL",
+                settings: acl.settings(format!("{stem}-{count}")),
+            }
+        })
+        .collect()
+}

@@ -1,0 +1,156 @@
+//! The Windows back end: the reconciler's calls run on threads of their own, so this loop never waits for HNS.
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use crate::{Audited, BornUnprotected, Done, Hcn, HcnError, Options, Reconciler, Remedy};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::gauge::Gauge;
+use tokio::task::JoinSet;
+
+use fairlead_dataplane::{Channels, Confirmation, InitialRulesRequest, Request, Status};
+use fairlead_dataplane::{Context, Event};
+use fairlead_model::report::RulesUnavailable;
+use fairlead_runtime::metrics::{Labelled, Metrics, set};
+
+pub fn run(hcn: Arc<dyn Hcn>, context: Context) -> impl Future<Output = ()> {
+    let Context {
+        config,
+        restored,
+        mut channels,
+        role,
+    } = context;
+    let saved = restored.map(|restored| restored.plan);
+    let options = Options {
+        allow_to_node: config.allow_to_node.clone(),
+        peer_coalesce: config.peer_coalesce,
+        resync: config.resync,
+    };
+    let (mut reconciler, metrics) = (
+        Reconciler::new(options, saved, Instant::now()),
+        HnsMetrics::new(&role.metrics),
+    );
+    let (mut calls, mut requests) = (JoinSet::new(), Vec::new());
+    async move {
+        loop {
+            let now = Instant::now();
+            for job in reconciler.jobs(now) {
+                let hcn = hcn.clone();
+                calls.spawn_blocking(move || job.run(&*hcn));
+            }
+            for Audited {
+                pod,
+                endpoint,
+                count,
+                acls,
+            } in reconciler.take_audited()
+            {
+                tracing::info!(%pod, %endpoint, count, acls, "audit: would write these ACLs");
+            }
+            for BornUnprotected { uid, pod, endpoint } in reconciler.take_born_unprotected() {
+                metrics.born_unprotected.inc();
+                _ = channels.events.send(Event::StartedUnprotected {
+                    uid,
+                    pod,
+                    endpoint: endpoint.to_string(),
+                });
+            }
+            let report = reconciler.report(now);
+            set(&metrics.capped, report.capped_endpoints);
+            set(&metrics.foreign_allows, report.foreign_allows);
+            channels.publish(Status {
+                revision: report.revision,
+                waiting_for: report.waiting_for,
+                pod_reports: report.pod_reports,
+                npm_isolates: report.npm_isolates,
+            });
+
+            tokio::select! {
+                () = tokio::time::sleep_until(reconciler.deadline(now).into()) => {}
+                Some(first) = calls.join_next() => {
+                    for result in std::iter::once(first).chain(std::iter::from_fn(|| calls.try_join_next())) {
+                        let Ok(done) = result else { return };
+                        metrics.count(&done);
+                        reconciler.finish(done, Instant::now());
+                    }
+                }
+                count = channels.requests.recv_many(&mut requests, Channels::MAX_BATCH) => {
+                    if count == 0 {
+                        return;
+                    }
+                    requests.drain(..).flatten().for_each(|request| handle(request, &mut reconciler, Instant::now()));
+                }
+            }
+        }
+    }
+}
+
+fn handle(request: Request, reconciler: &mut Reconciler, now: Instant) {
+    match request {
+        Request::Update(update) => reconciler.apply(&update, now),
+        Request::Confirm(Confirmation {
+            fresh_addresses,
+            reply,
+        }) => {
+            reconciler.expect_endpoints(&fresh_addresses, now);
+            _ = reply.send(());
+        }
+        Request::InitialRules(InitialRulesRequest { pod, reply }) => {
+            _ = reply.send(reconciler.acls_at_birth(&pod, now).map_err(RulesUnavailable))
+        }
+    }
+}
+
+struct HnsMetrics {
+    writes: Labelled<Counter>,
+    errors: Labelled<Counter>,
+    capped: Gauge,
+    foreign_allows: Gauge,
+    born_unprotected: Counter,
+}
+
+impl HnsMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        let writes: Labelled<Counter> = metrics.register(
+            "hns_writes",
+            "Writes to HNS endpoints; each can reset a pod's connections",
+        );
+        ["ok", "rejected", "error"]
+            .into_iter()
+            .for_each(|result| _ = writes.get_or_create(&[("result", result)]));
+        Self {
+            writes,
+            errors: metrics.register("hns_errors", "Failed calls to HNS"),
+            capped: metrics.register(
+                "hns_rewrites_capped",
+                "Endpoints on which HNS does not keep ACLs as written",
+            ),
+            foreign_allows: metrics
+                .register("hns_foreign_allows", "Others' Allow ACLs that outrank our Blocks"),
+            born_unprotected: metrics.register(
+                "hns_born_unprotected",
+                "Endpoints created without the ACLs that were handed out for them",
+            ),
+        }
+    }
+
+    fn count(&self, done: &Done) {
+        let (call, error) = match done {
+            Done::Listed(result) => ("list", result.as_ref().err()),
+            Done::Read(_, result) => ("read", result.as_ref().err()),
+            Done::Written(_, result) => ("write", result.as_ref().err()),
+            Done::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),
+        };
+        self.errors
+            .get_or_create(&[("call", call)])
+            .inc_by(error.is_some().into());
+        if matches!(done, Done::Written(..)) {
+            let result = match error.map(HcnError::remedy) {
+                None => "ok",
+                Some(Remedy::ChangePayload) => "rejected",
+                Some(_) => "error",
+            };
+            self.writes.get_or_create(&[("result", result)]).inc();
+        }
+    }
+}

@@ -1,0 +1,190 @@
+//! The addresses that this node's endpoints hold. One that is missing from the answer may be given
+//! to another pod, so any doubt is an error.
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::sync::{Mutex, PoisonError};
+
+use fairlead_model::address::parse_address;
+use serde_json::Value;
+use uuid::Uuid;
+
+use crate::endpoint::is_remote;
+use crate::hcn::{Hcn, HcnError, ObjectKind, Remedy};
+use crate::{job, json};
+
+/// A detached or degraded endpoint can come back, and this one cannot.
+const DESTROYED: u64 = 6;
+const MAX_LISTINGS: usize = 4;
+
+/// No filter is known that parts kube-proxy's remote endpoints from local ones that are not yet
+/// attached. An endpoint never changes sides, so each remote one is read once in a process's life.
+static REMOTE: Mutex<BTreeSet<Uuid>> = Mutex::new(BTreeSet::new());
+
+/// The addresses of every local endpoint, in any state but destroyed. It blocks.
+pub fn addresses_in_use(hcn: &dyn Hcn) -> Result<BTreeSet<IpAddr>, HcnError> {
+    // Not locked during the calls, which can hang.
+    let known = || REMOTE.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut remote = known().clone();
+    let addresses = count(hcn, &mut remote);
+    *known() = remote;
+    addresses
+}
+
+fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>, HcnError> {
+    let (mut addresses, mut counted, mut listings) = (BTreeSet::new(), BTreeSet::new(), 0);
+    loop {
+        let ids = list(hcn)?;
+        listings += 1;
+        remote.retain(|id| ids.contains(id));
+        let unread: Vec<_> = ids
+            .difference(remote)
+            .filter(|id| !counted.contains(*id))
+            .copied()
+            .collect();
+        let mut not_found = None;
+        for id in unread {
+            match job::read(hcn, ObjectKind::Endpoint, id) {
+                Ok(reply) if is_remote(&reply) => _ = remote.insert(id),
+                Ok(reply) => {
+                    addresses.extend(addresses_of(id, &reply)?);
+                    counted.insert(id);
+                }
+                Err(error) => match error.remedy() {
+                    Remedy::Skip => _ = remote.insert(id),
+                    Remedy::Forget => not_found = Some(error),
+                    Remedy::ChangePayload | Remedy::ListAgain | Remedy::Retry => return Err(error),
+                },
+            }
+        }
+        // "Not found" is also said of endpoints that stay, or that come back under another id.
+        match not_found {
+            None => return Ok(addresses),
+            Some(error) if listings == MAX_LISTINGS => return Err(error),
+            Some(_) => {}
+        }
+    }
+}
+
+/// With no filter, since an endpoint could change its state between two filtered listings.
+fn list(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
+    job::parse_ids(&hcn.enumerate(ObjectKind::Endpoint, &job::query().to_string())?).map(BTreeSet::from_iter)
+}
+
+pub(crate) fn addresses_of(id: Uuid, reply: &Value) -> Result<Vec<IpAddr>, HcnError> {
+    if json::number(reply, "State") == Some(DESTROYED) {
+        return Ok(Vec::new());
+    }
+    let unreadable = |cause: String| HcnError::unreadable_reply(format!("endpoint {id}: {cause}"));
+    // An empty list may be left out, and one such endpoint must not stop every pod from starting.
+    let entries = json::get(reply, "IpConfigurations")
+        .as_array()
+        .into_iter()
+        .flatten();
+    let address = |entry| parse_address(json::text(entry, "IpAddress"));
+    entries
+        .map(|entry| address(entry).map_err(|error| unreadable(error.to_string())))
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+    use serde_json::json;
+
+    use super::*;
+
+    const NOT_FOUND: u32 = 0x803B_0002;
+
+    /// An endpoint's id is its index.
+    #[derive(Default)]
+    struct Fake {
+        endpoints: Vec<Result<Value, u32>>,
+        /// Given in turn, before the listings of all endpoints.
+        listings: Mutex<Vec<String>>,
+        reads: AtomicUsize,
+    }
+
+    impl Hcn for Fake {
+        fn enumerate(&self, _: ObjectKind, _: &str) -> Result<String, HcnError> {
+            let mut listings = self.listings.lock().unwrap();
+            Ok(if listings.is_empty() {
+                listing(0..self.endpoints.len())
+            } else {
+                listings.remove(0)
+            })
+        }
+
+        fn query(&self, _: ObjectKind, id: Uuid, _: &str) -> Result<String, HcnError> {
+            self.reads.fetch_add(1, Relaxed);
+            let endpoint = self.endpoints[usize::try_from(id.as_u128()).unwrap()].clone();
+            endpoint.map(|reply| reply.to_string()).map_err(|code| HcnError {
+                code,
+                message: "no".into(),
+            })
+        }
+
+        fn modify(&self, _: ObjectKind, _: Uuid, _: &str) -> Result<(), HcnError> {
+            panic!("a census writes nothing")
+        }
+    }
+
+    fn listing(ids: impl IntoIterator<Item = usize>) -> String {
+        Value::from_iter(ids.into_iter().map(|id| Uuid::from_u128(id as u128).to_string())).to_string()
+    }
+
+    fn endpoint(state: u8, flags: u8, address: &str) -> Value {
+        json!({"State": state, "Flags": flags, "IpConfigurations": [{"IpAddress": address}]})
+    }
+
+    fn census(endpoints: &[Result<Value, u32>], listings: &[String]) -> Result<Vec<String>, HcnError> {
+        let fake = Fake {
+            endpoints: endpoints.into(),
+            listings: listings.to_vec().into(),
+            ..Fake::default()
+        };
+        Ok(count(&fake, &mut BTreeSet::new())?
+            .iter()
+            .map(ToString::to_string)
+            .collect())
+    }
+
+    #[test]
+    fn every_state_but_destroyed_counts_and_remote_endpoints_are_read_once() {
+        let local = (0..=7).map(|state| endpoint(state, 0, &format!("198.18.1.{state}")));
+        let remote = std::iter::repeat_n(endpoint(1, 1, "198.18.2.1"), 4000);
+        let fake = Fake {
+            endpoints: local.chain(remote).map(Ok).collect(),
+            ..Fake::default()
+        };
+        let expected = [0, 1, 2, 3, 4, 5, 7].map(|state| IpAddr::from([198, 18, 1, state]));
+        for reads in [4008, 8] {
+            assert_eq!(addresses_in_use(&fake), Ok(expected.into()));
+            assert_eq!(fake.reads.swap(0, Relaxed), reads);
+        }
+    }
+
+    #[test]
+    fn an_endpoint_is_gone_only_once_a_listing_says_so() {
+        let endpoints = [Err(NOT_FOUND), Ok(endpoint(3, 0, "198.18.1.6"))];
+        assert_eq!(
+            census(&endpoints, &[listing([0]), listing([1])]).unwrap(),
+            ["198.18.1.6"]
+        );
+        assert_eq!(census(&endpoints, &[]).unwrap_err().code, NOT_FOUND);
+    }
+
+    #[test]
+    fn doubt_is_an_error() {
+        for doubtful in [Err(0x803B_0020), Ok(endpoint(3, 0, "198.18.1"))] {
+            assert!(
+                census(&[Ok(endpoint(3, 0, "198.18.1.6")), doubtful.clone()], &[]).is_err(),
+                "{doubtful:?}"
+            );
+        }
+        assert!(census(&[], &[String::new()]).is_err());
+        assert_eq!(census(&[], &[]), Ok(Vec::new()));
+        assert_eq!(census(&[Ok(json!({"State": 3}))], &[]), Ok(Vec::new()));
+    }
+}

@@ -1,0 +1,108 @@
+//! The blocking work that the reconciler asks for.
+
+use std::collections::BTreeSet;
+use std::time::Instant;
+
+use serde_json::{Value, json};
+use uuid::Uuid;
+
+use crate::endpoint::{Endpoint, LIVE_STATES};
+use crate::hcn::{Hcn, HcnError, ObjectKind, Remedy};
+use crate::json;
+
+#[derive(Debug)]
+pub enum Job {
+    List,
+    Read(Uuid),
+    Write(Uuid, String),
+    RemoveNpmSets,
+}
+
+#[derive(Debug)]
+pub enum Done {
+    Listed(Result<BTreeSet<Uuid>, HcnError>),
+    Read(Uuid, Result<Box<Endpoint>, HcnError>),
+    Written(Uuid, Result<(), HcnError>),
+    /// With the number removed.
+    RemovedNpmSets(Result<usize, HcnError>),
+}
+
+impl Job {
+    pub fn run(self, hcn: &dyn Hcn) -> Done {
+        match self {
+            Self::List => Done::Listed(live_endpoints(hcn)),
+            Self::Read(id) => Done::Read(id, read_endpoint(hcn, id)),
+            Self::Write(id, request) => Done::Written(id, hcn.modify(ObjectKind::Endpoint, id, &request)),
+            Self::RemoveNpmSets => Done::RemovedNpmSets(remove_npm_sets(hcn)),
+        }
+    }
+}
+
+/// On every network. The filter spares us kube-proxy's remote endpoints, of which there can be thousands.
+pub fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
+    let mut ids = BTreeSet::new();
+    for state in LIVE_STATES {
+        let mut query = query();
+        query["Filter"] = json!({"State": state}).to_string().into();
+        ids.extend(enumerate(hcn, ObjectKind::Endpoint, &query)?);
+    }
+    Ok(ids)
+}
+
+pub fn read_endpoint(hcn: &dyn Hcn, id: Uuid) -> Result<Box<Endpoint>, HcnError> {
+    let start = Instant::now();
+    let reply = read(hcn, ObjectKind::Endpoint, id)?;
+    Ok(Box::new(Endpoint {
+        read_took: start.elapsed(),
+        ..Endpoint::parse(&reply)
+    }))
+}
+
+fn remove_npm_sets(hcn: &dyn Hcn) -> Result<usize, HcnError> {
+    let mut removed = 0;
+    for id in enumerate(hcn, ObjectKind::Network, &query())? {
+        let network = match read(hcn, ObjectKind::Network, id) {
+            Err(error) if error.remedy() == Remedy::Forget => continue,
+            result => result?,
+        };
+        let (nested, plain): (Vec<_>, Vec<_>) = (json::list(&network, "Policies").iter())
+            .filter(|policy| json::is(policy, "Type", "SetPolicy"))
+            .filter(|policy| json::text(json::get(policy, "Settings"), "Id").starts_with("azure-npm-"))
+            .partition(|policy| json::is(json::get(policy, "Settings"), "PolicyType", "NESTEDIPSET"));
+        // HNS keeps a set while a nested one refers to it.
+        for sets in [nested, plain].into_iter().filter(|sets| !sets.is_empty()) {
+            let request =
+                json!({"ResourceType": "Policy", "RequestType": "Remove", "Settings": {"Policies": sets}});
+            hcn.modify(ObjectKind::Network, id, &request.to_string())?;
+            removed += sets.len();
+        }
+    }
+    Ok(removed)
+}
+
+pub fn query() -> Value {
+    json!({"SchemaVersion": {"Major": 2, "Minor": 0}})
+}
+
+fn enumerate(hcn: &dyn Hcn, kind: ObjectKind, query: &Value) -> Result<Vec<Uuid>, HcnError> {
+    let reply = hcn.enumerate(kind, &query.to_string())?;
+    if reply.trim().is_empty() {
+        return Ok(Vec::new());
+    }
+    parse_ids(&reply)
+}
+
+pub fn parse_ids(reply: &str) -> Result<Vec<Uuid>, HcnError> {
+    let ids: Option<Vec<String>> = serde_json::from_str(reply).map_err(HcnError::unreadable_reply)?;
+    ids.iter()
+        .flatten()
+        .map(|id| id.parse().map_err(HcnError::unreadable_reply))
+        .collect()
+}
+
+pub fn read(hcn: &dyn Hcn, kind: ObjectKind, id: Uuid) -> Result<Value, HcnError> {
+    let reply = hcn.query(kind, id, &query().to_string())?;
+    serde_json::from_str(&reply)
+        .map(Value::Object)
+        .map_err(HcnError::unreadable_reply)
+}

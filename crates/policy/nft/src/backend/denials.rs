@@ -1,0 +1,86 @@
+//! Passes the kernel's log of denied packets to the controller, at a bounded rate.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use fairlead_dataplane::Event;
+use tokio::sync::mpsc;
+
+use crate::{Denial, DenialLog, Ledger};
+
+/// For the whole node, beside the kernel's limit for each namespace.
+const LINES_PER_SECOND: usize = 50;
+const REOPEN: Duration = Duration::from_secs(10);
+
+/// The ledgers that the log has named, whose counters are therefore worth reading.
+#[derive(Clone, Default)]
+pub(super) struct Logged(Arc<Mutex<BTreeSet<Ledger>>>);
+
+impl Logged {
+    pub fn take(&self) -> BTreeSet<Ledger> {
+        std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
+    }
+
+    fn add(&self, ledger: Ledger) {
+        self.0
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .insert(ledger);
+    }
+}
+
+/// Enforcement does not depend on the log, so a failure is only reported.
+pub(super) fn listen(logged: Logged, sender: mpsc::UnboundedSender<Event>) {
+    let listener = move || {
+        let mut last_error = None;
+        while !sender.is_closed() {
+            let error = DenialLog::open().map_or_else(
+                |error| error.to_string(),
+                |log| relay(log, &sender, &logged).to_string(),
+            );
+            if last_error.replace(error.clone()) != Some(error.clone()) {
+                tracing::warn!(error, "denied packets are not logged; will retry");
+            }
+            std::thread::sleep(REOPEN);
+        }
+    };
+    if cfg!(target_os = "linux")
+        && let Err(error) = std::thread::Builder::new().name("denials".into()).spawn(listener)
+    {
+        tracing::warn!(%error, "denied packets are not logged");
+    }
+}
+
+fn relay(mut log: DenialLog, sender: &mpsc::UnboundedSender<Event>, logged: &Logged) -> std::io::Error {
+    let (mut second, mut seen) = (Instant::now(), Vec::new());
+    loop {
+        let denials = match log.wait() {
+            Ok(denials) => denials,
+            Err(error) => return error,
+        };
+        if second.elapsed() >= Duration::from_secs(1) {
+            (second, seen) = (Instant::now(), Vec::new());
+        }
+        for denial in denials {
+            logged.add(denial.ledger.clone());
+            if seen.len() < LINES_PER_SECOND && !seen.contains(&denial) {
+                seen.push(denial.clone());
+                let Denial {
+                    ledger,
+                    source,
+                    destination,
+                    service: port,
+                } = denial;
+                let Ledger { direction, mode, .. } = ledger;
+                _ = sender.send(Event::Denied(fairlead_dataplane::Denial {
+                    direction,
+                    mode,
+                    source,
+                    destination,
+                    port,
+                }));
+            }
+        }
+    }
+}

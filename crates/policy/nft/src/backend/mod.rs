@@ -1,0 +1,332 @@
+//! The Linux back end: whatever requests have gathered go into the kernel as one batch.
+
+mod denials;
+mod watchdog;
+
+use std::time::{Duration, Instant};
+
+use crate::{AddressMonitor, Enforcer, Error, Ledger, Monitor};
+use fairlead_model::plan::NodePlan;
+use fairlead_model::report::{PodFault, PodReport};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use tokio::sync::mpsc;
+use tokio::task::{block_in_place, yield_now};
+use tokio::time::sleep_until;
+
+use self::denials::Logged;
+use self::watchdog::Watchdog;
+use fairlead_dataplane::{Channels, Confirmation, Request, Status};
+use fairlead_dataplane::{Config, Context, RestoredPlan};
+use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::status::RoleStatus;
+use fairlead_runtime::ticker;
+
+const RETRY: Duration = Duration::from_secs(1);
+/// A rival that undoes each repair must not have us spin.
+const READ_INTERVAL: Duration = Duration::from_millis(200);
+/// Each pod that starts or stops changes links several times.
+const ADDRESS_READ_INTERVAL: Duration = Duration::from_millis(100);
+
+pub fn run(context: Context) -> impl Future<Output = ()> {
+    let Context {
+        config,
+        restored: saved,
+        channels,
+        role,
+    } = context;
+    let logged = Logged::default();
+    denials::listen(logged.clone(), channels.events.clone());
+    let mut backend = Backend {
+        config,
+        channels,
+        logged,
+        metrics: NftMetrics::new(&role.metrics),
+        status: role.status,
+        revision: 0,
+        error: None,
+        waiting: Vec::new(),
+    };
+    async move {
+        if let Some((enforcer, monitors)) = backend.open(saved).await {
+            backend.enforce(enforcer, monitors).await;
+        }
+    }
+}
+
+struct Monitors {
+    table: Monitor,
+    addresses: AddressMonitor,
+}
+
+struct Backend {
+    config: Config,
+    channels: Channels,
+    logged: Logged,
+    metrics: NftMetrics,
+    status: RoleStatus,
+    revision: u64,
+    error: Option<Error>,
+    waiting: Vec<Confirmation>,
+}
+
+impl Backend {
+    /// Keeps trying, since a module can be loaded later. Meanwhile, updates add up to one plan.
+    async fn open(&mut self, saved: Option<RestoredPlan>) -> Option<(Enforcer, Monitors)> {
+        let mut live: Option<NodePlan> = None;
+        loop {
+            let open = || -> Result<_, Error> {
+                let addresses = AddressMonitor::open()?;
+                let (enforcer, table) =
+                    Enforcer::open(self.config.allow_to_node.clone(), saved.clone(), Instant::now())?;
+                Ok((enforcer, Monitors { table, addresses }))
+            };
+            let error = match blocking(open).await {
+                Ok((mut enforcer, monitors)) => {
+                    live.iter().for_each(|plan| enforcer.apply(&plan.as_update()));
+                    return Some((enforcer, monitors));
+                }
+                Err(error) => error,
+            };
+            tokio::time::sleep(if self.error.is_some() {
+                RETRY
+            } else {
+                Duration::ZERO
+            })
+            .await;
+            for request in std::iter::from_fn(|| self.channels.requests.try_recv().ok()).flatten() {
+                let Request::Update(update) = request else {
+                    continue;
+                };
+                self.revision = update.revision;
+                live.get_or_insert_default().apply(&update);
+            }
+            let plan = live.as_ref().or(saved.as_ref().map(|saved| &saved.plan));
+            let isolated = plan.into_iter().flat_map(NodePlan::enforced);
+            let open_pods = isolated.map(|(uid, pod)| PodReport {
+                uid: uid.clone(),
+                pod: pod.pod.clone(),
+                fault: PodFault::Unenforced,
+                message: error.to_string(),
+            });
+            self.publish(Some(error.clone()), open_pods.collect());
+            if self.channels.requests.is_closed() {
+                return None;
+            }
+        }
+    }
+
+    async fn enforce(&mut self, mut enforcer: Enforcer, monitors: Monitors) {
+        let Monitors {
+            mut table,
+            mut addresses,
+        } = monitors;
+        let Some(mut tampering) = listen("nft-monitor", move || table.wait()) else {
+            return;
+        };
+        let Some(mut address_changes) = listen("address-monitor", move || addresses.wait()) else {
+            return;
+        };
+        let mut next_address_read = Instant::now();
+        let mut links_changed = false;
+        let (mut requests, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
+        let (mut next_read, mut pods_changed) = (Instant::now(), false);
+        let watchdog = Watchdog::spawn(self.channels.status.clone());
+        loop {
+            watchdog.busy();
+            let now = Instant::now();
+            let converged = blocking(|| enforcer.converge(now)).await;
+            self.metrics.add(&mut enforcer);
+            self.waiting
+                .retain(|confirmation| !confirmation.reply.is_closed());
+            if converged.is_ok() {
+                self.waiting
+                    .drain(..)
+                    .for_each(|confirmation| _ = confirmation.reply.send(()));
+            }
+            let is_routine = next_check <= now;
+            next_check = if is_routine {
+                ticker::after(now, self.config.resync)
+            } else {
+                next_check
+            };
+            if pods_changed || links_changed || is_routine {
+                pods_changed = false;
+                links_changed = false;
+                watchdog.set_enforced_pods(enforcer.enforced_pods());
+                datapath = blocking(|| enforcer.check_datapath()).await;
+            }
+            // It holds up no pod's start, since Azure NPM enforces meanwhile.
+            let takeover = blocking(|| enforcer.check_takeover(now)).await;
+            // A counter must be seen at zero for its first increase to show.
+            if is_routine || enforcer.has_other_ledgers() {
+                self.metrics
+                    .add_denied(blocking(|| enforcer.take_denied_packets(self.logged.take(), now)).await);
+            }
+            let due = if converged.is_ok() {
+                enforcer.deadline()
+            } else {
+                Some(Instant::now() + RETRY)
+            };
+            watchdog.idle();
+            self.publish(
+                converged.and(datapath.clone()).and(takeover).err(),
+                enforcer.pod_reports(),
+            );
+
+            tokio::select! {
+                () = sleep_until(due.map_or(next_check, |due| due.min(next_check)).into()) => {}
+                heard = async { sleep_until(next_read.into()).await; tampering.recv().await } => match heard {
+                    Some(()) => {
+                        enforcer.suspect_drift();
+                        next_read = Instant::now() + READ_INTERVAL;
+                    }
+                    None => return,
+                },
+                heard = async { sleep_until(next_address_read.into()).await; address_changes.recv().await } => {
+                    if heard.is_none() {
+                        return;
+                    }
+                    enforcer.suspect_address_change();
+                    links_changed = true;
+                    next_address_read = Instant::now() + ADDRESS_READ_INTERVAL;
+                }
+                count = self.channels.requests.recv_many(&mut requests, Channels::MAX_BATCH) => if count == 0 {
+                    return;
+                },
+            }
+            for request in requests.drain(..).flatten() {
+                match request {
+                    Request::Update(update) => {
+                        self.revision = update.revision;
+                        pods_changed |= !update.endpoints.is_empty();
+                        enforcer.apply(&update);
+                    }
+                    Request::Confirm(confirmation) => {
+                        enforcer.forget_flows(&confirmation.fresh_addresses);
+                        // The table must be as we left it, and an announcement may be on its way.
+                        tampering
+                            .try_recv()
+                            .into_iter()
+                            .for_each(|()| enforcer.suspect_drift());
+                        // The sandbox may have an address that was the node's a moment ago.
+                        if address_changes.try_recv().is_ok() {
+                            links_changed = true;
+                            enforcer.suspect_address_change();
+                        }
+                        self.waiting.push(confirmation);
+                    }
+                    Request::InitialRules(_) => {}
+                }
+            }
+        }
+    }
+
+    fn publish(&mut self, error: Option<Error>, pod_reports: Vec<PodReport>) {
+        match &error {
+            _ if error == self.error => {}
+            Some(error) => {
+                tracing::error!(%error, "policy cannot be enforced in full; will retry");
+                self.status.failed(error.to_string());
+            }
+            None => tracing::info!("policy can be enforced again"),
+        }
+        let waiting_for = error.as_ref().map(|error| format!("a working datapath: {error}"));
+        self.channels.publish(Status {
+            revision: self.revision,
+            waiting_for,
+            pod_reports,
+            npm_isolates: false,
+        });
+        self.error = error;
+    }
+}
+
+/// The runtime may shut down meanwhile, and its timers then panic. Yielding ends the task first.
+async fn blocking<T>(work: impl FnOnce() -> T) -> T {
+    let result = block_in_place(work);
+    yield_now().await;
+    result
+}
+
+/// The channel closes if the monitor fails. It has a plain thread, since the runtime waits for its own at exit.
+fn listen(
+    name: &'static str,
+    mut wait: impl FnMut() -> std::io::Result<()> + Send + 'static,
+) -> Option<mpsc::Receiver<()>> {
+    let (sender, receiver) = mpsc::channel(1);
+    let report =
+        move |error: &std::io::Error| tracing::error!(%error, name, "cannot listen for the kernel's changes");
+    let listener = move || {
+        while wait().inspect_err(report).is_ok() {
+            _ = sender.try_send(());
+        }
+    };
+    std::thread::Builder::new()
+        .name(name.into())
+        .spawn(listener)
+        .inspect_err(report)
+        .ok()?;
+    Some(receiver)
+}
+
+struct NftMetrics {
+    commits: Labelled<Counter>,
+    repairs: Counter,
+    flows: Labelled<Counter>,
+    denied: Family<[(&'static str, String); 3], Counter>,
+}
+
+impl NftMetrics {
+    fn new(metrics: &Metrics) -> Self {
+        Self {
+            commits: metrics.register("nft_commits", "Batches sent to nftables"),
+            repairs: metrics.register(
+                "nft_drift_repairs",
+                "Times that the table was found missing or changed",
+            ),
+            denied: metrics.register(
+                "denied_packets",
+                "Packets that policy denied, or in an audit would have",
+            ),
+            flows: metrics.register(
+                "conntrack_flows",
+                "Tracked flows that were deleted, cut or released",
+            ),
+        }
+    }
+
+    fn add_denied(&self, packets: Vec<(Ledger, u64)>) {
+        for (
+            Ledger {
+                namespace,
+                direction,
+                mode,
+            },
+            count,
+        ) in packets
+        {
+            let labels = [
+                ("namespace", namespace),
+                ("direction", direction.name().into()),
+                ("mode", mode.to_string()),
+            ];
+            self.denied.get_or_create(&labels).inc_by(count);
+        }
+    }
+
+    fn add(&self, enforcer: &mut Enforcer) {
+        let tally = enforcer.take_tally();
+        self.repairs.inc_by(tally.repairs);
+        for (result, count) in [("ok", tally.commits), ("error", tally.failed_commits)] {
+            self.commits.get_or_create(&[("result", result)]).inc_by(count);
+        }
+        for (action, count) in [
+            ("deleted", tally.flows_deleted),
+            ("cut", tally.flows_cut),
+            ("released", tally.flows_released),
+        ] {
+            self.flows.get_or_create(&[("action", action)]).inc_by(count);
+        }
+    }
+}

@@ -1,0 +1,79 @@
+//! Reports a back end that is stuck in a call to the kernel, and so can neither repair drift nor say so.
+
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::{Duration, Instant};
+
+use fairlead_model::report::{PodFault, PodReport};
+use fairlead_model::{ObjectName, Uid};
+use tokio::sync::watch;
+
+use fairlead_dataplane::Status;
+use fairlead_runtime::ticker;
+
+const TIMEOUT: Duration = Duration::from_secs(10);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+
+#[derive(Default)]
+struct State {
+    busy_since: Option<Instant>,
+    enforced_pods: Vec<(Uid, ObjectName)>,
+}
+
+pub(super) struct Watchdog(Arc<Mutex<State>>);
+
+impl Watchdog {
+    /// Its report stands until the back end publishes its next condition.
+    pub fn spawn(condition: watch::Sender<Status>) -> Self {
+        let state = Arc::default();
+        tokio::spawn(run(Arc::downgrade(&state), condition));
+        Self(state)
+    }
+
+    pub fn busy(&self) {
+        lock(&self.0).busy_since = Some(Instant::now());
+    }
+
+    pub fn idle(&self) {
+        lock(&self.0).busy_since = None;
+    }
+
+    pub fn set_enforced_pods(&self, pods: Vec<(Uid, ObjectName)>) {
+        lock(&self.0).enforced_pods = pods;
+    }
+}
+
+async fn run(state: Weak<Mutex<State>>, condition: watch::Sender<Status>) {
+    loop {
+        ticker::wait(CHECK_INTERVAL).await;
+        let Some(state) = state.upgrade() else { return };
+        // The lock is held while reporting, so that the back end's next condition comes after the report.
+        let mut state = lock(&state);
+        if state
+            .busy_since
+            .take_if(|since| since.elapsed() >= TIMEOUT)
+            .is_some()
+        {
+            condition.send_modify(|condition| report(condition, &state.enforced_pods));
+        }
+    }
+}
+
+fn report(condition: &mut Status, pods: &[(Uid, ObjectName)]) {
+    let message = format!("a call to the kernel has taken over {} s", TIMEOUT.as_secs());
+    tracing::error!("{message}; rules are neither updated nor repaired meanwhile");
+    condition.waiting_for = Some(format!("a working datapath: {message}"));
+    for (uid, pod) in pods.iter().cloned() {
+        if condition.pod_reports.iter().all(|report| report.uid != uid) {
+            condition.pod_reports.push(PodReport {
+                uid,
+                pod,
+                fault: PodFault::Stale,
+                message: message.clone(),
+            });
+        }
+    }
+}
+
+fn lock(state: &Mutex<State>) -> MutexGuard<'_, State> {
+    state.lock().unwrap_or_else(PoisonError::into_inner)
+}

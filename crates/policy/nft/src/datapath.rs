@@ -1,0 +1,202 @@
+//! How the node reaches an address, and whether that way passes our hooks at all.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+
+use fairlead_model::address::Family;
+use fairlead_netlink::{Bus, Message, Request, Socket, flags};
+
+use crate::Error;
+use crate::image::octets;
+
+const GET_LINK: u16 = 18;
+const GET_ROUTE: u16 = 26;
+const LINK_HEADER: usize = 16;
+const ROUTE_HEADER: usize = 12;
+const RTN_LOCAL: u8 = 2;
+/// The sysctl for each family, and the same switch as an attribute of one bridge.
+const BRIDGE_SWITCHES: [(&str, u16); 2] = [("bridge-nf-call-iptables", 36), ("bridge-nf-call-ip6tables", 37)];
+const CILIUM_LINK: &str = "cilium_host";
+
+/// A way for pods' traffic to avoid our hooks.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Bypass {
+    Cilium,
+    Bridge { name: String, family: Family },
+}
+
+impl Bypass {
+    pub fn cause(&self) -> String {
+        match self {
+            Self::Cilium => format!(
+                "Cilium runs on this node (it has the interface {CILIUM_LINK}), and its eBPF routing bypasses nftables"
+            ),
+            Self::Bridge { name, .. } => {
+                format!("traffic between pods on the bridge {name} bypasses nftables")
+            }
+        }
+    }
+
+    pub fn remedy(&self) -> String {
+        match self {
+            Self::Cilium => "let Cilium enforce policy instead".into(),
+            Self::Bridge { family, .. } => {
+                let (sysctl, _) = BRIDGE_SWITCHES[usize::from(*family == Family::V6)];
+                format!("load the module br_netfilter and set the sysctl net.bridge.{sysctl}=1")
+            }
+        }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Interfaces {
+    pub names: Vec<String>,
+    /// What the agent would refuse, given these pods.
+    pub of_pods: BTreeSet<Bypass>,
+    /// What it would refuse if every veth on a bridge led to a pod.
+    pub of_veth_ports: BTreeSet<Bypass>,
+}
+
+struct Links {
+    by_index: BTreeMap<u32, Link>,
+    sysctls: [Option<String>; 2],
+}
+
+impl Links {
+    /// Without br_netfilter there is no sysctl, and a bridge's own switch does nothing.
+    fn bypass(&self, link: &Link, family: Family) -> Option<Bypass> {
+        let (own, switch) = (link.bridge?, usize::from(family == Family::V6));
+        let is_off = self.sysctls[switch]
+            .as_ref()
+            .is_none_or(|value| value.trim() == "0" && !own[switch]);
+        is_off.then(|| Bypass::Bridge {
+            name: link.name.clone(),
+            family,
+        })
+    }
+}
+
+struct Link {
+    name: String,
+    /// For a bridge, whether it passes each family to netfilter of its own accord.
+    bridge: Option<[bool; 2]>,
+    /// For a veth, the link of which it is a port.
+    veth_of: Option<u32>,
+}
+
+struct Route {
+    is_local: bool,
+    /// `None` if it goes by a gateway.
+    on_link: Option<u32>,
+}
+
+pub(crate) struct Datapath(Socket);
+
+impl Datapath {
+    pub fn open() -> Result<Self, Error> {
+        Socket::open(Bus::Route)
+            .map(Self)
+            .map_err(|cause| Error::new("open a routing socket", &cause, None))
+    }
+
+    pub fn is_local(&mut self, address: IpAddr) -> bool {
+        self.route(address).is_some_and(|route| route.is_local)
+    }
+
+    /// Fails, naming the cause, if traffic between local `pods` can avoid netfilter.
+    pub fn check(&mut self, pods: impl Iterator<Item = IpAddr>) -> Result<(), Error> {
+        let links = self.links()?;
+        let bypass = self.bypasses(&links, pods).next();
+        bypass.map_or(Ok(()), |bypass| {
+            Err(Error::Bypass(format!("{}; {}", bypass.cause(), bypass.remedy())))
+        })
+    }
+
+    pub fn survey(&mut self, pods: &[IpAddr]) -> Result<Interfaces, Error> {
+        let links = self.links()?;
+        let masters = links
+            .by_index
+            .values()
+            .filter_map(|link| links.by_index.get(&link.veth_of?));
+        Ok(Interfaces {
+            names: links.by_index.values().map(|link| link.name.clone()).collect(),
+            of_pods: self.bypasses(&links, pods.iter().copied()).collect(),
+            of_veth_ports: (masters.flat_map(|link| Family::ALL.map(|family| links.bypass(link, family))))
+                .flatten()
+                .collect(),
+        })
+    }
+
+    fn links(&mut self) -> Result<Links, Error> {
+        let links = self.0.dump(
+            &Request::one(GET_LINK, flags::DUMP, &[0; LINK_HEADER], |_| {}),
+            link,
+        );
+        let links = links.map_err(|cause| Error::new("list the network interfaces", &cause, None))?;
+        let read = |(name, _)| std::fs::read_to_string(format!("/proc/sys/net/bridge/{name}")).ok();
+        Ok(Links {
+            by_index: links.into_iter().collect(),
+            sysctls: BRIDGE_SWITCHES.map(read),
+        })
+    }
+
+    fn bypasses(
+        &mut self,
+        links: &Links,
+        pods: impl Iterator<Item = IpAddr>,
+    ) -> impl Iterator<Item = Bypass> {
+        let cilium = links
+            .by_index
+            .values()
+            .any(|link| link.name == CILIUM_LINK)
+            .then_some(Bypass::Cilium);
+        cilium.into_iter().chain(pods.filter_map(|pod| {
+            let bypass = |link| links.bypass(link, Family::of(pod));
+            // Most nodes have no such bridge, and are spared a route lookup for each pod.
+            links.by_index.values().find_map(bypass)?;
+            bypass(links.by_index.get(&self.route(pod)?.on_link?)?)
+        }))
+    }
+
+    /// `None` if there is no route.
+    fn route(&mut self, address: IpAddr) -> Option<Route> {
+        let mut header = [0; ROUTE_HEADER];
+        (header[0], header[1]) = if address.is_ipv4() { (2, 32) } else { (10, 128) };
+        let request = Request::one(GET_ROUTE, flags::ACK, &header, |route| {
+            _ = route.bytes(1, &octets(address))
+        });
+        let mut found = None;
+        let read = |message: Message<'_>| {
+            let route = message.attributes(ROUTE_HEADER);
+            let on_link = route
+                .array(4)
+                .map(u32::from_ne_bytes)
+                .filter(|_| route.get(5).is_none());
+            found = Some(Route {
+                is_local: message.payload.get(7) == Some(&RTN_LOCAL),
+                on_link,
+            });
+        };
+        self.0.request(request, read).ok().and(found)
+    }
+}
+
+fn link(message: Message<'_>) -> Option<(u32, Link)> {
+    let index = u32::from_ne_bytes(*message.payload.get(4..)?.first_chunk()?);
+    let link = message.attributes(LINK_HEADER);
+    let info = link.nested(18);
+    let own_switches = || BRIDGE_SWITCHES.map(|(_, attribute)| info.nested(2).array(attribute) == Some([1]));
+    let bridge = (info.text(1) == Some("bridge")).then(own_switches);
+    let veth_of = link
+        .array(10)
+        .map(u32::from_ne_bytes)
+        .filter(|_| info.text(1) == Some("veth"));
+    Some((
+        index,
+        Link {
+            name: link.text(3)?.into(),
+            bridge,
+            veth_of,
+        },
+    ))
+}

@@ -1,0 +1,220 @@
+//! The packets that the rules deny, or in an audit would: counted in the kernel, and logged at a bounded rate.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use etherparse::LaxIpSlice;
+use fairlead_model::mode::Mode;
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::Protocol;
+use fairlead_netlink::{Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
+
+use crate::Error;
+use crate::ruleset::way;
+
+pub(crate) const LOG_GROUP: u16 = 0xfa1e;
+/// For each namespace and direction, so that a noisy one hides no other.
+pub(crate) const LOGS_PER_SECOND: u64 = 10;
+pub(crate) const LOG_BURST: u32 = 20;
+/// For a node on which the log does not work.
+const ALL_READ_INTERVAL: Duration = Duration::from_secs(60);
+/// From `linux/netfilter/nfnetlink_log.h`.
+const CONFIGURE: u16 = 0x401;
+const PAYLOAD: u16 = 9;
+const PREFIX: u16 = 10;
+/// Enough for the ports behind a few IPv6 extension headers.
+const BYTES_COPIED: u32 = 256;
+
+/// Whose denials one chain records.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Ledger {
+    pub namespace: String,
+    pub direction: Direction,
+    pub mode: Mode,
+}
+
+impl Ledger {
+    pub(crate) fn chain(&self) -> String {
+        let verb = if self.mode == Mode::Audit {
+            "audit"
+        } else {
+            "denied"
+        };
+        format!("{verb}_{}_{}", way(self.direction), self.namespace)
+    }
+
+    pub(crate) fn of_chain(name: &str) -> Option<Self> {
+        let (verb, rest) = name.split_once('_')?;
+        let (direction, namespace) = rest.split_once('_')?;
+        Some(Self {
+            direction: Direction::BOTH
+                .into_iter()
+                .find(|known| way(*known) == direction)?,
+            mode: [("denied", Mode::Enforce), ("audit", Mode::Audit)]
+                .into_iter()
+                .find(|(known, _)| *known == verb)?
+                .1,
+            namespace: namespace.into(),
+        })
+    }
+}
+
+/// Turns readings of the kernel's counters, which restart with their chains, into increases. Each reading is
+/// a request of its own, so a counter is read only if the log shows that it moves, and otherwise rarely.
+#[derive(Debug, Default)]
+pub(crate) struct Readings {
+    counts: BTreeMap<Ledger, u64>,
+    /// The log's limit may hide a burst's last packets, so these are read until they rest.
+    moving: BTreeSet<Ledger>,
+    next_of_all: Option<Instant>,
+}
+
+impl Readings {
+    pub fn read_all_next(&mut self) {
+        self.next_of_all = None;
+    }
+
+    /// Of those `ledgers` that it reads, by `packets`. If one cannot be read, a later call has its increase.
+    pub fn increases(
+        &mut self,
+        ledgers: BTreeSet<Ledger>,
+        logged: BTreeSet<Ledger>,
+        now: Instant,
+        mut packets: impl FnMut(&Ledger) -> Option<u64>,
+    ) -> Vec<(Ledger, u64)> {
+        let reads_all = self.next_of_all.is_none_or(|due| due <= now);
+        self.next_of_all = if reads_all {
+            Some(now + ALL_READ_INTERVAL)
+        } else {
+            self.next_of_all
+        };
+        self.counts.retain(|ledger, _| ledgers.contains(ledger));
+        let (moved, mut increases) = (std::mem::take(&mut self.moving), Vec::new());
+        for ledger in ledgers {
+            let before = self.counts.get(&ledger).copied();
+            if !(reads_all || before.is_none() || logged.contains(&ledger) || moved.contains(&ledger)) {
+                continue;
+            }
+            let count = packets(&ledger);
+            self.moving
+                .extend((count != Some(before.unwrap_or(0))).then(|| ledger.clone()));
+            let Some(count) = count else { continue };
+            self.counts.insert(ledger.clone(), count);
+            increases.push((ledger, count.checked_sub(before.unwrap_or(0)).unwrap_or(count)));
+        }
+        increases
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Denial {
+    pub ledger: Ledger,
+    pub source: IpAddr,
+    pub destination: IpAddr,
+    /// As in `80/tcp`, or a protocol's name or number alone.
+    pub service: String,
+}
+
+pub struct DenialLog(Socket);
+
+impl DenialLog {
+    pub fn open() -> Result<Self, Error> {
+        let failed = |cause| {
+            Error::new(
+                "listen for denied packets",
+                &cause,
+                Some("nfnetlink_log (CONFIG_NETFILTER_NETLINK_LOG)"),
+            )
+        };
+        let mut socket = Socket::open(Bus::Netfilter).map_err(failed)?;
+        let [high, low] = LOG_GROUP.to_be_bytes();
+        let (bind, copy_packets, one_at_a_time) =
+            ([1], [&BYTES_COPIED.to_be_bytes()[..], &[2, 0]].concat(), 1);
+        let request = Request::one(CONFIGURE, flags::ACK, &[0, 0, high, low], |settings| {
+            settings
+                .bytes(1, &bind)
+                .bytes(2, &copy_packets)
+                .be32(5, one_at_a_time);
+        });
+        socket
+            .request(request, |_| {})
+            .map_err(|refusal| failed(refusal.error))?;
+        Ok(Self(socket))
+    }
+
+    /// Blocks until some arrive.
+    pub fn wait(&mut self) -> io::Result<Vec<Denial>> {
+        Ok(self.0.receive()?.filter_map(denial).collect())
+    }
+}
+
+fn denial(message: Message<'_>) -> Option<Denial> {
+    let attributes = message.attributes(NETFILTER_HEADER);
+    let (packet, _) = LaxIpSlice::from_slice(attributes.get(PAYLOAD)?).ok()?;
+    let (number, transport) = (packet.payload().ip_number, packet.payload().payload);
+    let protocol = Protocol::ALL
+        .into_iter()
+        .find(|protocol| protocol.number() == number.0);
+    let service = match (protocol, transport) {
+        (Some(protocol), [_, _, high, low, ..]) => {
+            format!("{}/{protocol}", u16::from_be_bytes([*high, *low]))
+        }
+        _ => number
+            .keyword_str()
+            .map_or_else(|| number.0.to_string(), Into::into),
+    };
+    Some(Denial {
+        ledger: Ledger::of_chain(attributes.text(PREFIX)?)?,
+        source: packet.source_addr(),
+        destination: packet.destination_addr(),
+        service: service.to_lowercase(),
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_counter_that_restarts_loses_nothing_since() {
+        let (ledger, mut readings) = (
+            Ledger::of_chain("audit_out_my-shop").unwrap(),
+            Readings::default(),
+        );
+        assert_eq!(
+            (&*ledger.chain(), ledger.mode, ledger.direction),
+            ("audit_out_my-shop", Mode::Audit, Direction::Egress)
+        );
+        let all = || BTreeSet::from([ledger.clone()]);
+        let mut read = |count| readings.increases(all(), all(), Instant::now(), |_| Some(count))[0].1;
+        assert_eq!([5, 7, 7, 3].map(&mut read), [5, 2, 0, 3]);
+    }
+
+    #[test]
+    fn a_counter_is_read_when_new_when_logged_until_it_rests_and_once_a_minute() {
+        let all = BTreeSet::from([Ledger::of_chain("denied_in_shop").unwrap()]);
+        let (mut readings, start) = (Readings::default(), Instant::now());
+        let mut read = |(second, is_logged, count)| {
+            let logged = if is_logged { all.clone() } else { BTreeSet::new() };
+            let now = start + Duration::from_secs(second);
+            readings
+                .increases(all.clone(), logged, now, |_| count)
+                .pop()
+                .map(|(_, increase)| increase)
+        };
+        for (step, increase) in [
+            ((0, false, Some(0)), Some(0)),
+            ((5, false, Some(1)), None),
+            ((10, true, None), None),
+            ((15, false, Some(4)), Some(4)),
+            ((20, false, Some(9)), Some(5)),
+            ((25, false, Some(9)), Some(0)),
+            ((30, false, Some(11)), None),
+            ((60, false, Some(11)), Some(2)),
+        ] {
+            assert_eq!(read(step), increase, "{step:?}");
+        }
+    }
+}

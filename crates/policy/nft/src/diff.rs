@@ -1,0 +1,140 @@
+//! The operations that turn one image into another, in an order that the kernel accepts.
+
+use std::fmt;
+
+use crate::image::{Base, Element, Image, SetImage, SetShape};
+use crate::packed::PackedRule;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Operation<'a> {
+    AddTable,
+    DeleteTable,
+    AddChain(&'a str, Option<&'a Base>),
+    FlushChain(&'a str),
+    DeleteChain(&'a str),
+    AddRule(&'a str, &'a PackedRule),
+    AddSet(&'a str, SetShape),
+    FlushSet(&'a str),
+    DeleteSet(&'a str),
+    AddElements(&'a str, Vec<&'a Element>),
+    DeleteElements(&'a str, Vec<&'a Element>),
+}
+
+impl<'a> Operation<'a> {
+    /// The chain or set that it adds to.
+    pub fn adds_to(&self) -> Option<&'a str> {
+        match self {
+            Self::AddChain(name, _)
+            | Self::AddRule(name, _)
+            | Self::AddSet(name, _)
+            | Self::AddElements(name, _) => Some(name),
+            _ => None,
+        }
+    }
+}
+
+impl fmt::Display for Operation<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::AddTable => f.write_str("add the nftables table"),
+            Self::DeleteTable => f.write_str("replace the nftables table"),
+            Self::AddChain(name, _) => write!(f, "add the nftables chain {name}"),
+            Self::AddRule(name, _) => write!(f, "add a rule to the nftables chain {name}"),
+            Self::FlushChain(name) | Self::DeleteChain(name) => write!(f, "clear the nftables chain {name}"),
+            Self::AddSet(name, _) | Self::AddElements(name, _) => write!(f, "fill the nftables set {name}"),
+            Self::FlushSet(name) | Self::DeleteSet(name) | Self::DeleteElements(name, _) => {
+                write!(f, "remove from the nftables set {name}")
+            }
+        }
+    }
+}
+
+/// Only what differs, where that can be changed in place.
+pub(crate) fn difference<'a>(have: &'a Image, want: &'a Image) -> Vec<Operation<'a>> {
+    let same_chains = want
+        .chains
+        .iter()
+        .all(|(name, chain)| have.chains.get(name).is_none_or(|old| old.base == chain.base));
+    let same_sets = want
+        .sets
+        .iter()
+        .all(|(name, set)| have.sets.get(name).is_none_or(|old| old.shape == set.shape));
+    if have.flags == want.flags && same_chains && same_sets {
+        edits(Some(have), want)
+    } else {
+        replacement(want)
+    }
+}
+
+/// A whole new table, whatever is there. Within one batch, no packet sees the gap.
+pub(crate) fn replacement(want: &Image) -> Vec<Operation<'_>> {
+    [
+        vec![Operation::AddTable, Operation::DeleteTable, Operation::AddTable],
+        edits(None, want),
+    ]
+    .concat()
+}
+
+/// Sound only if no chain's hook and no set's shape differs.
+pub(crate) fn edits<'a>(have: Option<&'a Image>, want: &'a Image) -> Vec<Operation<'a>> {
+    let (old_chain, old_set) = (|name| have?.chains.get(name), |name| have?.sets.get(name));
+    let new_chains = want.chains.iter().filter(|(name, _)| old_chain(*name).is_none());
+    let mut operations: Vec<_> = new_chains
+        .map(|(name, chain)| Operation::AddChain(name, chain.base.as_ref()))
+        .collect();
+    for (name, set) in &want.sets {
+        edit_set(name, old_set(name), set, &mut operations);
+    }
+    for (name, chain) in &want.chains {
+        match old_chain(name) {
+            Some(old) if old.rules == chain.rules => continue,
+            Some(_) => operations.push(Operation::FlushChain(name)),
+            None => {}
+        }
+        operations.extend(chain.rules.iter().map(|rule| Operation::AddRule(name, rule)));
+    }
+
+    // Rules refer to sets, and maps to chains.
+    let stale_chains = || {
+        have.into_iter()
+            .flat_map(|have| have.chains.keys())
+            .filter(|name| !want.chains.contains_key(*name))
+    };
+    let stale_sets = have
+        .into_iter()
+        .flat_map(|have| have.sets.keys())
+        .filter(|name| !want.sets.contains_key(*name));
+    operations.extend(stale_chains().map(|name| Operation::FlushChain(name)));
+    operations.extend(stale_sets.map(|name| Operation::DeleteSet(name)));
+    operations.extend(stale_chains().map(|name| Operation::DeleteChain(name)));
+    operations
+}
+
+fn edit_set<'a>(
+    name: &'a str,
+    old: Option<&'a SetImage>,
+    set: &'a SetImage,
+    operations: &mut Vec<Operation<'a>>,
+) {
+    let added: Vec<_> = match old {
+        Some(old) if old.elements == set.elements => return,
+        // The two ends of an interval cannot be changed apart.
+        Some(old) if set.shape.flags & SetShape::INTERVAL == 0 => {
+            let removed: Vec<_> = old.elements.difference(&set.elements).collect();
+            operations.extend((!removed.is_empty()).then_some(Operation::DeleteElements(name, removed)));
+            set.elements.difference(&old.elements).collect()
+        }
+        _ => {
+            operations.push(if old.is_some() {
+                Operation::FlushSet(name)
+            } else {
+                Operation::AddSet(name, set.shape)
+            });
+            // Where one interval ends and the next begins, the end must come first.
+            let mut elements: Vec<_> = set.elements.iter().collect();
+            elements.sort_by_key(|element| (&element.key, std::cmp::Reverse(element.flags)));
+            elements
+        }
+    };
+    operations.extend((!added.is_empty()).then_some(Operation::AddElements(name, added)));
+}

@@ -1,0 +1,344 @@
+//! Holds a node to its plan: the table first, then the flows that the change affects. Every call blocks.
+
+mod flows;
+mod table;
+
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+use std::time::{Duration, Instant};
+
+use fairlead_dataplane::RestoredPlan;
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{DefaultAction, NodePlan, PlanUpdate};
+use fairlead_model::ports::Ports;
+use fairlead_model::report::{PodFault, PodReport};
+use fairlead_model::{ObjectName, Uid};
+
+use self::flows::Flows;
+pub(crate) use self::table::Table;
+use crate::datapath::Datapath;
+use crate::denials::{Ledger, Readings};
+use crate::kernel::{Kernel, Monitor};
+use crate::node_addresses::AddressReader;
+use crate::{Error, probe};
+
+const RETRY_REFUSED: Duration = Duration::from_secs(60);
+const DRY_RUN_INTERVAL: Duration = Duration::from_secs(60);
+const DRY_RUN_RETRY: Duration = Duration::from_secs(2);
+
+/// What was done since it was last taken.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub commits: u64,
+    pub failed_commits: u64,
+    pub repairs: u64,
+    pub flows_deleted: u64,
+    pub flows_cut: u64,
+    pub flows_released: u64,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Authority {
+    /// Whatever is in the kernel is kept as it is.
+    None,
+    Saved,
+    Live,
+}
+
+pub struct Enforcer {
+    table: Table<Kernel>,
+    flows: Flows,
+    datapath: Datapath,
+    addresses: AddressReader,
+    must_read_addresses: bool,
+    authority: Authority,
+    should_match_saved: bool,
+    must_read: bool,
+    /// The table has been tampered with, and is not yet repaired.
+    drifted: bool,
+    retry_refused_at: Option<Instant>,
+    /// The table has been seen to equal a plan. One that was only found may list a pod and not isolate it.
+    has_converged: bool,
+    table_error: Option<Error>,
+    /// Connections that should have ended may still be open.
+    sweep_error: Option<Error>,
+    /// While standing by: the last result, and when the next is due.
+    dry_run: Option<(Result<(), Error>, Instant)>,
+    bypass: Option<Error>,
+    tally: Tally,
+    denied: Readings,
+}
+
+impl Enforcer {
+    /// Reads the table, and changes nothing. The monitor hears of every change after that read.
+    pub fn open(
+        allow_to_node: Ports,
+        saved: Option<RestoredPlan>,
+        now: Instant,
+    ) -> Result<(Self, Monitor), Error> {
+        let kernel = Kernel::open()?;
+        let monitor = kernel.monitor()?;
+        let is_latest = saved.as_ref().map(|saved| saved.is_latest);
+        let is_written_alike = saved.as_ref().is_some_and(|saved| saved.is_written_alike);
+        let mut table = Table::open(
+            kernel,
+            saved.map(|saved| saved.plan).unwrap_or_default(),
+            allow_to_node,
+        )?;
+        let mut addresses = AddressReader::open()?;
+        table.node = addresses.read()?;
+        // Old rules are better than none, but must not replace newer ones.
+        let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
+        let mut enforcer = Self {
+            flows: Flows::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
+            datapath: Datapath::open()?,
+            addresses,
+            must_read_addresses: true,
+            should_match_saved: follows_saved && (is_written_alike || !table.exists()),
+            must_read: table.is_dormant(),
+            table,
+            authority: if follows_saved {
+                Authority::Saved
+            } else {
+                Authority::None
+            },
+            drifted: false,
+            retry_refused_at: None,
+            has_converged: false,
+            table_error: None,
+            sweep_error: None,
+            dry_run: None,
+            bypass: None,
+            tally: Tally::default(),
+            denied: Readings::default(),
+        };
+        // What was counted before is an earlier run's.
+        enforcer.take_denied_packets(BTreeSet::new(), now);
+        enforcer.denied.read_all_next();
+        Ok((enforcer, monitor))
+    }
+
+    /// The first update is a whole plan, and replaces the saved one.
+    pub fn apply(&mut self, update: &PlanUpdate) {
+        if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
+            (self.table.plan, self.should_match_saved) = (NodePlan::default(), false);
+        }
+        // Their pods went, or only changed labels, while no agent ran. Nothing tells which.
+        self.flows.doubt(self.table.apply(update));
+        self.flows.follow(&self.table.plan, update);
+    }
+
+    /// These addresses have just been given to a new sandbox, so none of their flows is its own.
+    pub fn forget_flows(&mut self, addresses: &[IpAddr]) {
+        self.flows.forget(addresses);
+    }
+
+    pub fn suspect_drift(&mut self) {
+        self.must_read = true;
+    }
+
+    pub fn suspect_address_change(&mut self) {
+        self.must_read_addresses = true;
+    }
+
+    /// Once this succeeds, all that was applied is in force.
+    pub fn converge(&mut self, now: Instant) -> Result<(), Error> {
+        // Pods' rules must not wait for the node's addresses.
+        let addresses = self.follow_node_addresses();
+        self.converge_plan(now).and(addresses)
+    }
+
+    fn follow_node_addresses(&mut self) -> Result<(), Error> {
+        if !self.must_read_addresses {
+            return Ok(());
+        }
+        let node = self.addresses.read()?;
+        if node != self.table.node {
+            self.flows.review_terminated();
+            self.table.node = node;
+        }
+        // A failed write most likely met drift, so the table is read and the write is tried again.
+        let removed = self
+            .table
+            .write_node_addresses(&mut self.tally)
+            .inspect_err(|_| self.must_read = true)?;
+        // Their next owners were exempt until now.
+        self.flows.doubt(removed);
+        self.must_read_addresses = false;
+        Ok(())
+    }
+
+    fn converge_plan(&mut self, now: Instant) -> Result<(), Error> {
+        if self.authority == Authority::None {
+            let restored = if self.must_read {
+                self.table.restore(&mut self.tally)
+            } else {
+                Ok(false)
+            };
+            self.table_error = restored.clone().err();
+            if restored? {
+                self.note_repair();
+            }
+            // With no table to guard, the first plan must still look before it writes.
+            self.must_read &= !self.table.exists();
+            return Ok(());
+        }
+        if self.retry_refused_at.take_if(|at| *at <= now).is_some() {
+            self.table.retry_refused();
+        }
+        self.table_error = self.converge_table().err();
+        self.table_error.clone().map_or(Ok(()), Err)?;
+        if self.table.shortchanged.is_some() {
+            self.retry_refused_at.get_or_insert(now + RETRY_REFUSED);
+        }
+        let table = &self.table;
+        let swept = self.flows.sweep(
+            || table.ruleset(),
+            &table.allow_to_node,
+            &mut self.datapath,
+            &mut self.tally,
+            now,
+        );
+        self.sweep_error = swept.clone().err();
+        swept
+    }
+
+    /// When to call [`Self::converge`] again, if nothing happens before.
+    pub fn deadline(&self) -> Option<Instant> {
+        let dry_run = self.dry_run.as_ref().map(|(_, due)| *due);
+        [self.flows.due(), self.retry_refused_at, dry_run]
+            .into_iter()
+            .flatten()
+            .min()
+    }
+
+    /// Fails if the agent stands by with no table, and the kernel would refuse one.
+    ///
+    /// The dry run has every kind of rule, and not the pods' own. Had the kernel refused one of those, the
+    /// agent would still take over and isolate that pod.
+    pub fn check_takeover(&mut self, now: Instant) -> Result<(), Error> {
+        let modes = &self.table.plan.modes;
+        if !modes.stands_by() || modes.chosen() != Mode::Enforce {
+            self.dry_run = None;
+            return Ok(());
+        }
+        self.dry_run.take_if(|(_, due)| *due <= now);
+        let (result, _) = self
+            .dry_run
+            .get_or_insert_with(|| match probe::rules(&self.table.allow_to_node) {
+                Ok(_) => (Ok(()), now + DRY_RUN_INTERVAL),
+                Err(error) => (Err(Error::DryRun(error.into())), now + DRY_RUN_RETRY),
+            });
+        result.clone()
+    }
+
+    /// Fails if pods' traffic can avoid the table.
+    pub fn check_datapath(&mut self) -> Result<(), Error> {
+        let pods = self
+            .table
+            .plan
+            .endpoints
+            .values()
+            .flat_map(|pod| pod.addresses.iter().copied());
+        self.datapath
+            .check(pods)
+            .inspect(|()| self.bypass = None)
+            .inspect_err(|error| {
+                // A check that could not be made does not clear an earlier finding.
+                if matches!(error, Error::Bypass(_)) {
+                    self.bypass = Some(error.clone());
+                }
+            })
+    }
+
+    pub fn take_tally(&mut self) -> Tally {
+        std::mem::take(&mut self.tally)
+    }
+
+    /// Whether a counter has come or gone since the denied packets were last taken.
+    pub fn has_other_ledgers(&self) -> bool {
+        self.table.has_other_ledgers
+    }
+
+    /// Those denied since the last call. `logged` are the ledgers that the log has named meanwhile.
+    pub fn take_denied_packets(&mut self, logged: BTreeSet<Ledger>, now: Instant) -> Vec<(Ledger, u64)> {
+        let ledgers = self.table.ledgers();
+        self.denied.increases(ledgers, logged, now, |ledger| {
+            self.table.kernel.packets(&ledger.chain()).ok()
+        })
+    }
+
+    pub fn enforced_pods(&self) -> Vec<(Uid, ObjectName)> {
+        self.table
+            .plan
+            .enforced()
+            .map(|(uid, pod)| (uid.clone(), pod.pod.clone()))
+            .collect()
+    }
+
+    pub fn pod_reports(&self) -> Vec<PodReport> {
+        let isolated = self
+            .table
+            .plan
+            .enforced()
+            .filter(|(_, pod)| !pod.addresses.is_empty());
+        let reports = isolated.filter_map(|(uid, pod)| {
+            let mut denied = pod
+                .profile
+                .iter()
+                .filter(|(_, filter)| filter.otherwise == DefaultAction::Deny);
+            let mut is_open =
+                || denied.any(|(way, _)| pod.addresses.iter().any(|ip| !self.table.isolates(way, *ip)));
+            let (fault, error) = match (&self.bypass, &self.table_error, &self.table.shortchanged) {
+                (Some(bypass), ..) => (PodFault::Unenforced, bypass),
+                (_, Some(error), _) if self.drifted || !self.has_converged || is_open() => {
+                    (PodFault::Unenforced, error)
+                }
+                (_, Some(error), _) => (PodFault::Stale, error),
+                (.., Some((pods, error))) if pods.contains(uid) => (PodFault::Rejected, error),
+                _ => (PodFault::Stale, self.sweep_error.as_ref()?),
+            };
+            Some(PodReport {
+                uid: uid.clone(),
+                pod: pod.pod.clone(),
+                fault,
+                message: error.to_string(),
+            })
+        });
+        reports.collect()
+    }
+
+    fn converge_table(&mut self) -> Result<(), Error> {
+        let commits_before = self.tally.commits;
+        // An edit can fail on a change that the monitor has yet to report.
+        self.edit()
+            .or_else(|_| self.edit())
+            .or_else(|_| self.table.replace(&mut self.tally))?;
+        self.has_converged = true;
+        let differed_from_saved =
+            std::mem::take(&mut self.should_match_saved) && self.tally.commits > commits_before;
+        if std::mem::take(&mut self.drifted) || differed_from_saved {
+            self.note_repair();
+        }
+        Ok(())
+    }
+
+    fn note_repair(&mut self) {
+        tracing::warn!(
+            "the nftables table was missing or changed; it is restored, and forbidden flows are cut"
+        );
+        self.tally.repairs += 1;
+        self.flows.distrust_all();
+        self.denied.read_all_next();
+    }
+
+    fn edit(&mut self) -> Result<(), Error> {
+        if self.must_read {
+            // A table that cannot be read may hide anything.
+            self.drifted |= self.table.reread().inspect_err(|_| self.drifted = true)?;
+        }
+        let result = self.table.write(&mut self.tally);
+        self.must_read = result.is_err();
+        result
+    }
+}

@@ -1,0 +1,354 @@
+//! Keeping the kernel's table equal to the plan.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fairlead_model::address::Family;
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate};
+use fairlead_model::ports::Ports;
+use fairlead_model::{Uid, policy::Direction};
+
+use super::Tally;
+use crate::denials::Ledger;
+use crate::diff::{self, Operation};
+use crate::image::{Element, Image, SetShape, octets};
+use crate::kernel::{Nftables, Rejection};
+use crate::retained::{Retained, pod_set};
+use crate::ruleset::{Ruleset, Usage, isolated_set};
+use crate::{Error, NodeAddresses};
+
+/// Each costs a commit. Past this, the fault is hardly in one policy.
+const MAX_REFUSALS: usize = 32;
+/// Only a pod's own allows may be left out, never the frame that isolates it.
+const OPTIONAL: [&str; 5] = ["pods", "cidrs", "ports_", "in_", "out_"];
+
+/// The elements to add to a set (`true`) or to delete from it.
+type MemberEdits = BTreeMap<(String, bool), Vec<Element>>;
+
+pub(crate) struct Table<K> {
+    pub kernel: K,
+    pub plan: NodePlan,
+    pub allow_to_node: Ports,
+    pub node: NodeAddresses,
+    retained: Retained,
+    /// As last read or written.
+    installed: Image,
+    /// `None` unless `installed` was built from the plan alone.
+    usage: Option<Usage>,
+    /// More has changed than the pods and members below.
+    must_rebuild: bool,
+    changed_pods: BTreeSet<Uid>,
+    changed_members: BTreeMap<PeerSetName, Vec<IpAddr>>,
+    refused: BTreeSet<String>,
+    /// Some may have come or gone since [`Self::ledgers`] was last called.
+    pub has_other_ledgers: bool,
+    /// The pods that lack allows for what is refused, and the kernel's last reason.
+    pub shortchanged: Option<(BTreeSet<Uid>, Error)>,
+}
+
+impl<K: Nftables> Table<K> {
+    pub fn open(mut kernel: K, mut plan: NodePlan, allow_to_node: Ports) -> Result<Self, Error> {
+        let (installed, mut retained) = (kernel.read()?, Retained::take_from(&mut plan));
+        retained.adopt(&installed);
+        Ok(Self {
+            kernel,
+            plan,
+            allow_to_node,
+            node: NodeAddresses::default(),
+            retained,
+            installed,
+            usage: None,
+            must_rebuild: true,
+            changed_pods: BTreeSet::new(),
+            changed_members: BTreeMap::new(),
+            refused: BTreeSet::new(),
+            has_other_ledgers: false,
+            shortchanged: None,
+        })
+    }
+
+    pub fn exists(&self) -> bool {
+        self.installed.flags.is_some()
+    }
+
+    pub fn is_dormant(&self) -> bool {
+        self.installed
+            .flags
+            .is_some_and(|flags| flags & Image::DORMANT != 0)
+    }
+
+    pub fn isolates(&self, direction: Direction, address: IpAddr) -> bool {
+        let set = self
+            .installed
+            .sets
+            .get(&isolated_set(direction, Family::of(address)));
+        set.is_some_and(|set| set.elements.contains(&Element::new(octets(address))))
+    }
+
+    pub fn ledgers(&mut self) -> BTreeSet<Ledger> {
+        self.has_other_ledgers = false;
+        ledgers(&self.installed)
+    }
+
+    pub fn ruleset(&self) -> Ruleset {
+        Ruleset::build(&self.plan, &self.allow_to_node, &self.retained, &self.refused)
+            .with_node_addresses(&self.node)
+    }
+
+    /// Writes only the sets of the node's addresses, which follow the kernel and need no plan. Returns the
+    /// addresses that left them. A table that lacks those sets gets them with its next write.
+    pub fn write_node_addresses(&mut self, tally: &mut Tally) -> Result<BTreeSet<IpAddr>, Error> {
+        let wanted = Image::from(&Ruleset::of_node_addresses(&self.node));
+        let mut had = Image::default();
+        for (name, set) in &wanted.sets {
+            match self.installed.sets.get(name) {
+                Some(installed) if installed.shape == set.shape => {
+                    had.sets.insert(name.clone(), installed.clone());
+                }
+                _ => return Ok(BTreeSet::new()),
+            }
+        }
+        if let Err(rejection) = commit(&mut self.kernel, &diff::edits(Some(&had), &wanted), tally) {
+            self.must_rebuild = true;
+            return Err(rejection.error);
+        }
+        let hosts = had
+            .sets
+            .values()
+            .filter(|set| set.shape.flags & SetShape::INTERVAL == 0);
+        let before = hosts
+            .flat_map(|set| set.elements.iter())
+            .filter_map(Element::address);
+        let removed = before.filter(|address| !self.node.contains(*address)).collect();
+        self.installed.sets.extend(wanted.sets);
+        Ok(removed)
+    }
+
+    /// Returns the peers from before the start that turn out to be peers no longer.
+    pub fn apply(&mut self, update: &PlanUpdate) -> BTreeSet<IpAddr> {
+        let is_installed = |name| {
+            Family::ALL
+                .into_iter()
+                .any(|family| self.installed.sets.contains_key(&pod_set(name, family)))
+        };
+        let mut is_only_of_members = update.endpoints.is_empty();
+        for (name, change) in &update.peer_sets {
+            match (change, self.plan.peer_sets.get(name)) {
+                // A set that becomes synced also loses the members that were retained.
+                (Some(change), Some(set)) if change.synced == set.synced || self.usage.is_some() => {
+                    let changed = self.changed_members.entry(name.clone()).or_default();
+                    changed.extend(change.added.iter().chain(&change.removed));
+                }
+                // Its members in the kernel are those that were retained, or from before it last went.
+                (Some(_), _) if is_installed(name) => self.must_rebuild = true,
+                _ => is_only_of_members = false,
+            }
+        }
+        self.changed_pods.extend(update.endpoints.keys().cloned());
+        self.must_rebuild |= update.modes.is_some()
+            || update.node_addresses.is_some()
+            || (self.usage.is_none() && !is_only_of_members);
+        if self.must_rebuild {
+            // They would pile up while writes fail.
+            (self.changed_pods, self.changed_members) = Default::default();
+        }
+        self.plan.apply(update);
+        self.retained.yield_to(&self.plan, update)
+    }
+
+    pub fn retry_refused(&mut self) {
+        self.must_rebuild |= !std::mem::take(&mut self.refused).is_empty();
+    }
+
+    /// Returns whether the table is other than we left it.
+    pub fn reread(&mut self) -> Result<bool, Error> {
+        let found = self.kernel.read()?;
+        let drifted = found != self.installed;
+        if drifted {
+            (self.installed, self.must_rebuild) = (found, true);
+        }
+        Ok(drifted)
+    }
+
+    /// For when there is no plan to go by: puts back what was last there. Returns whether it had to.
+    pub fn restore(&mut self, tally: &mut Tally) -> Result<bool, Error> {
+        let drifted = self.is_dormant() || (self.exists() && self.kernel.read()? != self.installed);
+        if drifted {
+            commit(&mut self.kernel, &diff::replacement(&self.installed), tally)
+                .map_err(|rejection| rejection.error)?;
+            self.installed.flags = Some(0);
+        }
+        Ok(drifted)
+    }
+
+    /// One batch, or none. After a failure, the table must be read again.
+    pub fn write(&mut self, tally: &mut Tally) -> Result<(), Error> {
+        let result = if self.must_rebuild {
+            self.write_all(false, tally)
+        } else {
+            self.write_changes(tally)
+        };
+        self.must_rebuild = result.is_err();
+        result.map_err(|rejection| rejection.error)
+    }
+
+    /// For when edits fail: a whole new table, without the allows that the kernel will not take.
+    pub fn replace(&mut self, tally: &mut Tally) -> Result<(), Error> {
+        let mut reason = None;
+        while let Err(Rejection { error, culprit }) = self.write_all(true, tally) {
+            if let Some(ledger) = culprit.clone().filter(|name| Ledger::of_chain(name).is_some()) {
+                tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
+                self.refused.insert(ledger);
+                continue;
+            }
+            let is_optional = |name: &String| OPTIONAL.iter().any(|prefix| name.starts_with(prefix));
+            let may_go_on = matches!(error, Error::Other { .. }) && self.refused.len() < MAX_REFUSALS;
+            if !culprit
+                .filter(is_optional)
+                .is_some_and(|name| may_go_on && self.refused.insert(name))
+            {
+                self.refused.clear();
+                return Err(error);
+            }
+            reason = Some(error);
+        }
+        if let Some(reason) = reason {
+            self.shortchanged = Some((self.ruleset().incomplete, reason));
+        }
+        Ok(())
+    }
+
+    fn write_all(&mut self, afresh: bool, tally: &mut Tally) -> Result<(), Rejection> {
+        (self.must_rebuild, self.usage) = (true, None);
+        (self.changed_pods, self.changed_members) = Default::default();
+        let is_off = self.plan.modes.of_node() == Mode::Off;
+        let ruleset = self.ruleset();
+        let (shares, incomplete) = (ruleset.shares.clone(), ruleset.incomplete.clone());
+        let wants_no_table = is_off && self.plan.modes.stands_by();
+        let wanted = if wants_no_table {
+            Image::default()
+        } else {
+            Image::from(&ruleset)
+        };
+        drop(ruleset);
+        let operations = match (wants_no_table, afresh) {
+            (true, _) => self
+                .exists()
+                .then_some(Operation::DeleteTable)
+                .into_iter()
+                .collect(),
+            (false, true) => diff::replacement(&wanted),
+            (false, false) => diff::difference(&self.installed, &wanted),
+        };
+        commit(&mut self.kernel, &operations, tally)?;
+        (self.installed, self.must_rebuild, self.has_other_ledgers) = (wanted, false, true);
+        self.usage = (!is_off && self.retained.is_empty() && self.refused.is_empty()).then(|| shares.into());
+        let reason = self.shortchanged.take().filter(|_| !incomplete.is_empty());
+        self.shortchanged = reason.map(|(_, reason)| (incomplete, reason));
+        Ok(())
+    }
+
+    /// Its cost follows the size of the change, not that of the table.
+    fn write_changes(&mut self, tally: &mut Tally) -> Result<(), Rejection> {
+        let pods = std::mem::take(&mut self.changed_pods);
+        let [had, wanted] =
+            self.usage
+                .as_mut()
+                .filter(|_| !pods.is_empty())
+                .map_or_else(Default::default, |usage| {
+                    let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
+                    usage.exchange(&pods, ruleset.with_node_addresses(&self.node), &self.installed)
+                });
+        let mut edits = self.take_member_edits();
+        // The only sets of peers in that part are those that go.
+        edits.retain(|(set, _), _| !had.sets.contains_key(set));
+        let mut operations = diff::edits(Some(&had), &wanted);
+        operations.extend(member_operations(&edits));
+        commit(&mut self.kernel, &operations, tally)?;
+        self.has_other_ledgers |= ledgers(&had) != ledgers(&wanted);
+        self.installed.amend(had, wanted);
+        self.note_members(edits);
+        Ok(())
+    }
+
+    fn take_member_edits(&mut self) -> MemberEdits {
+        let mut edits = MemberEdits::new();
+        for (name, mut addresses) in std::mem::take(&mut self.changed_members) {
+            addresses.sort_unstable();
+            addresses.dedup();
+            for addresses in addresses.chunk_by(|a, b| Family::of(*a) == Family::of(*b)) {
+                let set = pod_set(&name, Family::of(addresses[0]));
+                let Some(installed) = self.installed.sets.get(&set) else {
+                    continue;
+                };
+                for address in addresses {
+                    let element = Element::new(octets(*address));
+                    let wanted = self.retained.is_member(&self.plan, &name, *address);
+                    if installed.elements.contains(&element) != wanted {
+                        edits.entry((set.clone(), wanted)).or_default().push(element);
+                    }
+                }
+            }
+        }
+        edits
+    }
+
+    fn note_members(&mut self, edits: MemberEdits) {
+        for ((set, adds), elements) in edits {
+            let Some(set) = self.installed.sets.get_mut(&set) else {
+                continue;
+            };
+            let installed = Arc::make_mut(&mut set.elements);
+            if adds && installed.is_empty() {
+                // Built in one go, the tree is half the size.
+                *installed = elements.into_iter().collect();
+                continue;
+            }
+            for element in elements {
+                _ = if adds {
+                    installed.insert(element)
+                } else {
+                    installed.remove(&element)
+                };
+            }
+        }
+    }
+}
+
+fn ledgers(image: &Image) -> BTreeSet<Ledger> {
+    image
+        .chains
+        .keys()
+        .filter_map(|name| Ledger::of_chain(name))
+        .collect()
+}
+
+fn member_operations(edits: &MemberEdits) -> impl Iterator<Item = Operation<'_>> {
+    edits.iter().map(|((set, adds), elements)| {
+        let operation = if *adds {
+            Operation::AddElements
+        } else {
+            Operation::DeleteElements
+        };
+        operation(set, elements.iter().collect())
+    })
+}
+
+fn commit(
+    kernel: &mut impl Nftables,
+    operations: &[Operation<'_>],
+    tally: &mut Tally,
+) -> Result<(), Rejection> {
+    if operations.is_empty() {
+        return Ok(());
+    }
+    let result = kernel.commit(operations);
+    *(if result.is_ok() {
+        &mut tally.commits
+    } else {
+        &mut tally.failed_commits
+    }) += 1;
+    result
+}

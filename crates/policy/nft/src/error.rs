@@ -1,0 +1,49 @@
+//! Failures, in words that name what is missing.
+
+use std::io;
+
+const EPERM: i32 = 1;
+const ENOENT: i32 = 2;
+const EINVAL: i32 = 22;
+const EPROTONOSUPPORT: i32 = 93;
+const EOPNOTSUPP: i32 = 95;
+const EAFNOSUPPORT: i32 = 97;
+
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {attempt}: the agent lacks the capability CAP_NET_ADMIN")]
+    Capability { attempt: String },
+    #[error("cannot {attempt}: {cause}; the kernel needs {feature}")]
+    Feature {
+        attempt: String,
+        cause: String,
+        feature: &'static str,
+    },
+    #[error("cannot {attempt}: {cause}")]
+    Other { attempt: String, cause: String },
+    #[error("{0}")]
+    Bypass(String),
+    #[error("a dry run shows that the agent could not take over from Azure NPM: {0}")]
+    DryRun(Box<Self>),
+}
+
+impl Error {
+    /// `feature` is what the attempt needs of the kernel, if it needs anything optional.
+    pub(crate) fn new(attempt: impl Into<String>, cause: &io::Error, feature: Option<&'static str>) -> Self {
+        let attempt = attempt.into();
+        match (cause.raw_os_error(), feature) {
+            (Some(EPERM), _) => Self::Capability { attempt },
+            (Some(ENOENT | EINVAL | EPROTONOSUPPORT | EOPNOTSUPP | EAFNOSUPPORT), Some(feature)) => {
+                Self::Feature {
+                    attempt,
+                    cause: cause.to_string(),
+                    feature,
+                }
+            }
+            _ => Self::Other {
+                attempt,
+                cause: cause.to_string(),
+            },
+        }
+    }
+}

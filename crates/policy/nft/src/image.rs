@@ -1,0 +1,175 @@
+//! The table as the kernel holds it. What is read and what is wanted both take this form, so that
+//! they are compared expression by expression, and no tampering hides behind a name or a comment.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::Arc;
+
+use crate::packed::PackedRule;
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Image {
+    /// `None` if there is no table.
+    pub flags: Option<u32>,
+    pub sets: BTreeMap<String, SetImage>,
+    pub chains: BTreeMap<String, ChainImage>,
+}
+
+impl Image {
+    /// The flag of a table whose chains see no packets.
+    pub const DORMANT: u32 = 0x1;
+
+    /// Changes a part of it from what it `had` to what is `wanted`. The sets of a part may lack others' elements.
+    pub fn amend(&mut self, had: Self, mut wanted: Self) {
+        had.chains.keys().for_each(|name| _ = self.chains.remove(name));
+        self.chains.extend(wanted.chains);
+        for (name, old) in had.sets {
+            let (Some(new), Some(whole)) = (wanted.sets.remove(&name), self.sets.get_mut(&name)) else {
+                self.sets.remove(&name);
+                continue;
+            };
+            if old.elements != new.elements {
+                let elements = Arc::make_mut(&mut whole.elements);
+                old.elements
+                    .iter()
+                    .for_each(|element| _ = elements.remove(element));
+                elements.extend(new.elements.iter().cloned());
+            }
+        }
+        self.sets.extend(wanted.sets);
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct SetImage {
+    pub shape: SetShape,
+    pub elements: Arc<BTreeSet<Element>>,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct SetShape {
+    pub flags: u32,
+    pub key_type: u32,
+    pub key_length: u32,
+}
+
+impl SetShape {
+    pub const ANONYMOUS: u32 = 0x1;
+    pub const INTERVAL: u32 = 0x4;
+    pub const MAP: u32 = 0x8;
+    pub const TIMEOUT: u32 = 0x10;
+    pub const DYNAMIC: u32 = 0x20;
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Element {
+    pub key: Key,
+    pub flags: u32,
+    pub verdict: Option<Box<Verdict>>,
+}
+
+impl Element {
+    /// The key is the first that lies past an interval.
+    pub const INTERVAL_END: u32 = 0x1;
+
+    pub fn new(key: impl AsRef<[u8]>) -> Self {
+        Self {
+            key: key.as_ref().into(),
+            flags: 0,
+            verdict: None,
+        }
+    }
+
+    pub fn address(&self) -> Option<IpAddr> {
+        let v4 = <[u8; 4]>::try_from(&*self.key).map(IpAddr::from);
+        v4.or_else(|_| <[u8; 16]>::try_from(&*self.key).map(IpAddr::from))
+            .ok()
+    }
+}
+
+/// Most are IPv4 addresses, which need no allocation. The keys of one set are of one length, and sort by their bytes.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Key {
+    Four([u8; 4]),
+    Other(Box<[u8]>),
+}
+
+impl From<&[u8]> for Key {
+    fn from(bytes: &[u8]) -> Self {
+        bytes
+            .try_into()
+            .map_or_else(|_| Self::Other(bytes.into()), Self::Four)
+    }
+}
+
+impl Deref for Key {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        match self {
+            Self::Four(bytes) => bytes,
+            Self::Other(bytes) => bytes,
+        }
+    }
+}
+
+pub(crate) fn octets(address: IpAddr) -> Vec<u8> {
+    match address {
+        IpAddr::V4(address) => address.octets().into(),
+        IpAddr::V6(address) => address.octets().into(),
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) struct Verdict {
+    pub code: i32,
+    pub chain: Option<String>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct ChainImage {
+    pub base: Option<Base>,
+    pub rules: Arc<Vec<PackedRule>>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct Base {
+    pub kind: String,
+    pub hook: u32,
+    pub priority: i32,
+    pub policy: u32,
+}
+
+#[derive(Clone, Debug, Eq)]
+pub(crate) struct Expression {
+    pub name: String,
+    pub attributes: BTreeMap<u16, Value>,
+}
+
+impl PartialEq for Expression {
+    /// Kernels differ in which zero defaults they report.
+    fn eq(&self, other: &Self) -> bool {
+        let is_set = |(_, value): &(&u16, &Value)| !matches!(value, Value::Plain(bytes) if bytes.iter().all(|byte| *byte == 0));
+        self.name == other.name
+            && self
+                .attributes
+                .iter()
+                .filter(is_set)
+                .eq(other.attributes.iter().filter(is_set))
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) enum Value {
+    Plain(Vec<u8>),
+    /// Register contents, which netlink wraps in a nest.
+    Data(Vec<u8>),
+    Verdict(Verdict),
+}
+
+impl Value {
+    pub fn number(number: u32) -> Self {
+        Self::Plain(number.to_be_bytes().into())
+    }
+}

@@ -1,0 +1,190 @@
+//! Questions to the kernel about whether it could enforce policy. None of them leaves a change.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::sync::Arc;
+
+use fairlead_model::address::AddressSet;
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{
+    Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
+    Tier,
+};
+use fairlead_model::policy::Origin;
+use fairlead_model::ports::{Ports, Protocol};
+use fairlead_model::{ObjectName, Uid};
+
+use crate::conntrack::Conntrack;
+use crate::datapath::Datapath;
+pub use crate::datapath::{Bypass, Interfaces};
+use crate::denials::Ledger;
+use crate::image::Image;
+use crate::kernel::Kernel;
+use crate::retained::Retained;
+use crate::ruleset::CUT_MARK;
+use crate::{Error, Ruleset, diff};
+
+/// Not the agent's table, so that a fault in that one has no say.
+const SCRATCH_TABLE: &str = "fairlead_probe";
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ChainName {
+    pub table: String,
+    pub chain: String,
+}
+
+/// Has the kernel check, and then discard, a table such as the agent would write. Like the agent, it
+/// does without counting and logging if it must, and then returns the kernel's objection to those.
+pub fn rules(allow_to_node: &Ports) -> Result<Option<Error>, Error> {
+    try_sample(allow_to_node, |image| rehearse(&image))
+}
+
+pub fn conntrack() -> Result<(), Error> {
+    Conntrack::open()?.flows(Some(CUT_MARK), |_| false).map(drop)
+}
+
+/// Everybody's, those of iptables-nft included.
+pub fn chains() -> Result<Vec<ChainName>, Error> {
+    Kernel::open()?.all_chains()
+}
+
+pub fn interfaces(pods: &[IpAddr]) -> Result<Interfaces, Error> {
+    Datapath::open()?.survey(pods)
+}
+
+fn try_sample(
+    allow_to_node: &Ports,
+    load: impl Fn(Image) -> Result<(), Error>,
+) -> Result<Option<Error>, Error> {
+    let plan = sample_plan();
+    let whole = Ruleset::of(&plan, allow_to_node);
+    let Err(objection) = load(Image::from(&whole)) else {
+        return Ok(None);
+    };
+    let ledgers = whole
+        .chains
+        .into_keys()
+        .filter(|name| Ledger::of_chain(name).is_some())
+        .collect();
+    load(Image::from(&Ruleset::build(
+        &plan,
+        allow_to_node,
+        &Retained::default(),
+        &ledgers,
+    )))?;
+    Ok(Some(objection))
+}
+
+fn rehearse(image: &Image) -> Result<(), Error> {
+    Kernel::open()?.rehearse(SCRATCH_TABLE, &diff::replacement(image))
+}
+
+/// An enforced and an audited pod, with every kind of peer and port in both directions and families.
+fn sample_plan() -> NodePlan {
+    let addresses = |host: u8| -> BTreeSet<IpAddr> {
+        let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host.into());
+        [Ipv4Addr::new(192, 0, 2, host).into(), v6.into()].into()
+    };
+    let set = PeerSetName {
+        selector: "sample".into(),
+        port: PeerPort::Irrelevant,
+    };
+    let mut ports = Ports::one(Protocol::Tcp, 80..=80);
+    ports.insert(Protocol::Tcp, 8080..=8090);
+    ports.insert(Protocol::Udp, 5000..=5010);
+    let policy = Arc::new(ObjectName::new("sample", "sample"));
+    let rule = Rule {
+        action: Action::Accept,
+        peers: Peers::Only {
+            cidrs: AddressSet::all(),
+            sets: [set.clone()].into(),
+        },
+        ports,
+        origin: Origin {
+            policy: policy.clone(),
+            rule: 0,
+        },
+    };
+    let tier = Tier {
+        policies: vec![policy],
+        rules: vec![rule.into()],
+    };
+    let profile = Arc::new(Profile::from_fn(|_| Filter {
+        tiers: vec![tier.clone()],
+        otherwise: DefaultAction::Deny,
+    }));
+
+    let mut plan = NodePlan::default();
+    plan.modes.flag = Mode::Audit;
+    plan.modes.audit_namespaces.insert("audited".into());
+    plan.peer_sets.insert(
+        set,
+        PeerSet {
+            synced: true,
+            members: addresses(1),
+        },
+    );
+    for (namespace, host) in [("enforced", 2), ("audited", 3)] {
+        let pod = ObjectName::new(namespace, "sample");
+        let endpoint = Endpoint {
+            pod,
+            addresses: addresses(host),
+            profile: profile.clone(),
+        };
+        plan.endpoints.insert(Uid::new(namespace), endpoint);
+    }
+    plan
+}
+
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests {
+    use fairlead_testkit::{Netns, require};
+
+    use super::*;
+
+    /// The kernel is real, and is made to lack an expression by being asked for it under a wrong name.
+    fn on_a_kernel_without(netns: &Netns, lacking: &str) -> Result<Option<Error>, Error> {
+        try_sample(&Ports::NONE, |mut image| {
+            for rule in image
+                .chains
+                .values_mut()
+                .flat_map(|chain| std::sync::Arc::make_mut(&mut chain.rules))
+            {
+                let mut expressions = rule.expressions();
+                expressions
+                    .iter_mut()
+                    .filter(|each| each.name == lacking)
+                    .for_each(|each| each.name = "absent".into());
+                *rule = expressions.into_iter().collect();
+            }
+            netns.enter(|| rehearse(&image))
+        })
+    }
+
+    /// x86-64 Azure Linux 3 and Linux 5.14 have these. The former lacks `fib` and `socket`.
+    #[test]
+    fn the_table_uses_only_expressions_that_every_supported_kernel_has() {
+        let image = Image::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
+        let rules = image.chains.values().flat_map(|chain| chain.rules.iter());
+        let used: BTreeSet<_> = rules
+            .flat_map(|rule| rule.expressions())
+            .map(|each| each.name)
+            .collect();
+        let supported = "bitwise cmp counter ct dynset immediate limit log lookup meta payload";
+        assert_eq!(Vec::from_iter(used).join(" "), supported);
+    }
+
+    #[test]
+    fn a_rehearsal_leaves_nothing_and_fails_only_for_what_enforcement_needs() {
+        let netns = require!(Netns::new("probe"));
+        assert_eq!(netns.enter(|| rules(&Ports::NONE)), Ok(None));
+        assert!(matches!(on_a_kernel_without(&netns, "log"), Ok(Some(_))));
+        let error = on_a_kernel_without(&netns, "ct").unwrap_err().to_string();
+        assert!(
+            error.starts_with("cannot add a rule to the nftables chain"),
+            "{error}"
+        );
+        assert_eq!(netns.enter(chains), Ok(Vec::new()));
+    }
+}

@@ -1,0 +1,194 @@
+//! The chains that every node has, and the maps by which they find a pod's own.
+
+use std::collections::BTreeMap;
+
+use fairlead_model::address::Family;
+use fairlead_model::policy::{ByDirection, Direction};
+
+use super::build::as_tcp_reply;
+use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Shares, Then, digit, reply_check, way};
+use crate::NodeAddresses;
+
+/// The conntrack mark by which the first release terminated a flow. It holds until a sweep puts the label in its place.
+pub(crate) const CUT_MARK: u32 = 0xfa1e_dead;
+/// After DNAT and just ahead of SNAT (100), so that both real ends show; IPVS skips the forward hook.
+const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
+const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
+/// After IPVS has taken the packets that are for its Services.
+const POD_TO_NODE: (Hook, i32) = (Hook::Input, 101);
+pub(crate) const TO_POD_CHAIN: &str = "to_pod";
+
+pub(crate) fn isolated_set(direction: Direction, family: Family) -> String {
+    format!("isolated_{}", dispatch_map(direction, family))
+}
+
+pub(super) fn dispatch_map(direction: Direction, family: Family) -> String {
+    format!("{}{}", way(direction), digit(family))
+}
+
+/// The twin of a chain or map that reads a packet as a reply.
+pub(super) fn reply(name: &str) -> String {
+    format!("{name}_reply")
+}
+
+fn hairpin_set(family: Family) -> String {
+    format!("hairpin{}", digit(family))
+}
+
+fn node_set(family: Family) -> String {
+    format!("node{}", digit(family))
+}
+
+fn node_prefix_set(family: Family) -> String {
+    format!("node_prefixes{}", digit(family))
+}
+
+/// A packet from the node meets one of these.
+pub(super) fn from_node() -> impl Iterator<Item = Match> {
+    Family::ALL.into_iter().flat_map(|family| {
+        [node_set(family), node_prefix_set(family)].map(|set| Match::Address(End::Source, family, set))
+    })
+}
+
+impl Shares {
+    /// The sets and maps that hold the addresses of these pods.
+    pub(super) fn address_sets(&self) -> BTreeMap<String, Set> {
+        let mut sets = BTreeMap::new();
+        for family in Family::ALL {
+            let isolated = |direction| {
+                let pods = self
+                    .0
+                    .values()
+                    .filter_map(move |pod| Some((pod, pod.chains[direction].as_ref()?)));
+                pods.flat_map(|(pod, chain)| pod.addresses.iter().map(move |ip| (*ip, pod, &chain.name)))
+                    .filter(move |(ip, ..)| Family::of(*ip) == family)
+            };
+            let hairpins = Direction::BOTH.into_iter().flat_map(isolated).map(|(ip, ..)| ip);
+            sets.insert(hairpin_set(family), Set::Hairpins(family, hairpins.collect()));
+            for direction in Direction::BOTH {
+                let jumps = |name: fn(&str) -> String| {
+                    Set::Jumps(
+                        family,
+                        isolated(direction)
+                            .map(|(ip, _, chain)| (ip, name(chain)))
+                            .collect(),
+                    )
+                };
+                let map = dispatch_map(direction, family);
+                sets.insert(reply(&map), jumps(reply));
+                sets.insert(map, jumps(str::to_owned));
+                let enforced = isolated(direction)
+                    .filter(|(_, pod, _)| !pod.is_audited)
+                    .map(|(ip, ..)| ip);
+                sets.insert(
+                    isolated_set(direction, family),
+                    Set::Addresses(family, enforced.collect()),
+                );
+            }
+        }
+        sets
+    }
+}
+
+impl Ruleset {
+    /// Fills the sets of the node's addresses, which are otherwise empty. A table with no rules has none.
+    #[must_use]
+    pub fn with_node_addresses(mut self, node: &NodeAddresses) -> Self {
+        if !self.chains.is_empty() {
+            self.sets.extend(Self::of_node_addresses(node).sets);
+        }
+        self
+    }
+
+    /// Those sets alone. Single addresses are in a hash, which can change one element at a time.
+    pub(crate) fn of_node_addresses(node: &NodeAddresses) -> Self {
+        let mut sets = BTreeMap::new();
+        for family in Family::ALL {
+            let hosts = node
+                .hosts
+                .iter()
+                .copied()
+                .filter(|address| Family::of(*address) == family);
+            sets.insert(node_set(family), Set::Addresses(family, hosts.collect()));
+            let prefixes = node
+                .prefixes
+                .cidrs()
+                .filter(|cidr| Family::of(cidr.addr()) == family);
+            sets.insert(node_prefix_set(family), Set::Cidrs(family, prefixes.collect()));
+        }
+        Self {
+            sets,
+            ..Self::default()
+        }
+    }
+
+    /// `to_node` accepts what may always reach the node.
+    pub(super) fn add_frame(&mut self, to_node: Vec<Rule>) {
+        self.sets.extend(self.shares.address_sets());
+        self.sets
+            .extend(Self::of_node_addresses(&NodeAddresses::default()).sets);
+        let mut exempt = vec![
+            // Setting the label again changes nothing, but only such a rule makes room for labels in new entries.
+            Rule::new([Match::Terminated, Match::SetTerminated], Then::Drop),
+            Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
+            Rule::new([Match::EstablishedOrRelated], Then::Accept),
+            Rule::new([Match::NeighbourDiscovery], Then::Accept),
+        ];
+        exempt.extend(from_node().map(|source| Rule::new([source], Then::Accept)));
+        let mut judge = ByDirection::<Vec<Rule>>::default();
+        let mut replies = Vec::new();
+        for Rule { matches, then } in to_node.iter().filter_map(as_tcp_reply) {
+            let from = |source| Rule::new([vec![source], matches.clone()].concat(), then.clone());
+            replies.extend(from_node().map(from));
+        }
+        for family in Family::ALL {
+            exempt.push(Rule::new(
+                [Match::Hairpin(family, hairpin_set(family))],
+                Then::Accept,
+            ));
+            for direction in Direction::BOTH {
+                let (map, isolated) = (dispatch_map(direction, family), isolated_set(direction, family));
+                let pod = End::of_pod(direction);
+                replies.push(Rule::new([], Then::Dispatch(pod.other(), family, reply(&map))));
+                judge[direction].push(Rule::new([], Then::Dispatch(pod, family, map)));
+                // A pod's chain always decides, but one that is being committed can briefly read as empty.
+                judge[direction].push(Rule::new([Match::Address(pod, family, isolated)], Then::Drop));
+            }
+        }
+
+        let exemptions = || vec![Rule::new([], Then::Jump("exempt".into()))];
+        for (name, hook, first, direction) in [
+            // Ahead of the exemptions, because the server may be the node.
+            (
+                "from_pod",
+                FROM_POD,
+                [reply_check::postrouting_rules(), exemptions()].concat(),
+                Direction::Egress,
+            ),
+            (TO_POD_CHAIN, TO_POD, exemptions(), Direction::Ingress),
+            (
+                "pod_to_node",
+                POD_TO_NODE,
+                [vec![reply_check::server_rule()], exemptions(), to_node].concat(),
+                Direction::Egress,
+            ),
+        ] {
+            let rules = [first, judge[direction].clone()].concat();
+            self.chains.insert(
+                name.into(),
+                Chain {
+                    hook: Some(hook),
+                    rules,
+                },
+            );
+        }
+        self.chains.insert(
+            "exempt".into(),
+            Chain {
+                hook: None,
+                rules: exempt,
+            },
+        );
+        self.add_reply_check(replies);
+    }
+}

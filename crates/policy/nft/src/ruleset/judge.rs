@@ -1,0 +1,69 @@
+//! What the pods' chains would say to a flow that is already open.
+
+use std::net::IpAddr;
+
+use fairlead_model::address::Family;
+use fairlead_model::policy::Direction;
+
+use super::frame::{dispatch_map, from_node};
+use super::{End, Match, Ruleset, Set, Then};
+use crate::conntrack::Ends;
+
+impl Ruleset {
+    /// Knows nothing of the node's own traffic, which never reaches these chains.
+    pub(crate) fn allows(&self, flow: &Ends) -> bool {
+        flow.client == flow.server
+            || Direction::BOTH
+                .into_iter()
+                .all(|direction| self.side_allows(direction, flow))
+    }
+
+    pub(crate) fn is_from_node(&self, flow: &Ends) -> bool {
+        from_node().any(|source| self.holds(&source, flow))
+    }
+
+    fn side_allows(&self, direction: Direction, flow: &Ends) -> bool {
+        let pod = address(End::of_pod(direction), flow);
+        let Some(Set::Jumps(_, jumps)) = self.sets.get(&dispatch_map(direction, Family::of(pod))) else {
+            return true;
+        };
+        jumps
+            .get(&pod)
+            .is_none_or(|chain| self.accepts(chain, flow) == Some(true))
+    }
+
+    /// `None` if the chain returns.
+    fn accepts(&self, chain: &str, flow: &Ends) -> Option<bool> {
+        let rules = self.chains.get(chain)?.rules.iter();
+        let mut matching = rules.filter(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));
+        matching.find_map(|rule| match &rule.then {
+            Then::Accept => Some(true),
+            Then::Drop => Some(false),
+            Then::Jump(next) => self.accepts(next, flow),
+            _ => None,
+        })
+    }
+
+    fn holds(&self, condition: &Match, flow: &Ends) -> bool {
+        match condition {
+            Match::Protocol(protocol) => protocol.number() == flow.protocol,
+            Match::PortRange(End::Destination, range) => range.contains(&flow.port),
+            Match::PortSet(End::Destination, name) => {
+                matches!(self.sets.get(name), Some(Set::Ports(ports)) if ports.contains(flow.port))
+            }
+            Match::Address(end, _, name) => match self.sets.get(name) {
+                Some(Set::Addresses(_, members)) => members.contains(&address(*end, flow)),
+                Some(Set::Cidrs(_, cidrs)) => cidrs.contains(address(*end, flow)),
+                _ => false,
+            },
+            _ => false,
+        }
+    }
+}
+
+fn address(end: End, flow: &Ends) -> IpAddr {
+    match end {
+        End::Source => flow.client,
+        End::Destination => flow.server,
+    }
+}

@@ -1,0 +1,90 @@
+//! A long chain as a tree of short ones, so that a packet meets few allows for other ports than its own.
+//!
+//! The rule that leads to a part matches whatever any rule in it could, and a part that accepts nothing
+//! returns. So the shape of the tree decides only the cost.
+
+use std::ops::RangeInclusive;
+
+use fairlead_model::ports::Protocol;
+
+use super::{Chain, End, Match, Rule, Ruleset, Set, Then};
+
+/// The allows of one protocol that a chain holds before it is divided.
+const MAX_RULES: usize = 32;
+const BRANCHES: usize = 8;
+const PART: &str = "_part";
+
+/// With the lowest and the highest port that it can match.
+type Spanned = (u16, u16, Rule);
+
+/// The pod's chain of which this is a part; otherwise, the name itself.
+pub(crate) fn whole_of(name: &str) -> &str {
+    let is_a_pods = name.starts_with("in_") || name.starts_with("out_");
+    name.split_once(PART)
+        .filter(|_| is_a_pods)
+        .map_or(name, |(whole, _)| whole)
+}
+
+impl Ruleset {
+    /// Returns the rules that stay in the chain `name`, and the names of its parts.
+    pub(super) fn divide(&mut self, name: &str, mut allows: Vec<Rule>) -> (Vec<Rule>, Vec<String>) {
+        let mut parts = Vec::new();
+        for protocol in Protocol::ALL {
+            let span = |rule: &Rule| self.span(rule, protocol);
+            if allows.iter().filter_map(span).count() <= MAX_RULES {
+                continue;
+            }
+            let mut spanned: Vec<Spanned> = (allows.extract_if(.., |rule| span(rule).is_some()))
+                .filter_map(|rule| span(&rule).map(|ports| (*ports.start(), *ports.end(), rule)))
+                .collect();
+            spanned.sort_by_key(|(low, high, _)| (*low, *high));
+            allows.extend(self.branch(name, protocol, &spanned, &mut parts));
+        }
+        (allows, parts)
+    }
+
+    fn branch(
+        &mut self,
+        name: &str,
+        protocol: Protocol,
+        sorted: &[Spanned],
+        parts: &mut Vec<String>,
+    ) -> Vec<Rule> {
+        let are_alike = sorted
+            .windows(2)
+            .all(|pair| (pair[0].0, pair[0].1) == (pair[1].0, pair[1].1));
+        if sorted.len() <= MAX_RULES || are_alike {
+            return sorted.iter().map(|(.., rule)| rule.clone()).collect();
+        }
+        let branches = sorted.chunks(sorted.len().div_ceil(BRANCHES)).map(|group| {
+            let ports = group[0].0..=group.iter().fold(0, |highest, (_, high, _)| highest.max(*high));
+            let rules = self.branch(name, protocol, group, parts);
+            let part = format!("{name}{PART}{}", parts.len());
+            self.chains.insert(part.clone(), Chain { hook: None, rules });
+            parts.push(part.clone());
+            Rule::new(
+                [
+                    Match::Protocol(protocol),
+                    Match::PortRange(End::Destination, ports),
+                ],
+                Then::Jump(part),
+            )
+        });
+        branches.collect()
+    }
+
+    /// `None` unless the rule is for some ports of this protocol.
+    fn span(&self, rule: &Rule, protocol: Protocol) -> Option<RangeInclusive<u16>> {
+        match &rule.matches[..] {
+            [.., Match::Protocol(its), _] if *its != protocol => None,
+            [.., Match::Protocol(_), Match::PortRange(End::Destination, range)] => Some(range.clone()),
+            [.., Match::Protocol(_), Match::PortSet(End::Destination, name)] => {
+                let Set::Ports(ports) = self.sets.get(name)? else {
+                    return None;
+                };
+                Some(*ports.ranges().next()?.start()..=*ports.ranges().last()?.end())
+            }
+            _ => None,
+        }
+    }
+}

@@ -1,0 +1,187 @@
+//! The ruleset as text that `nft -f` loads.
+
+use std::fmt::{self, Display, Formatter};
+
+use fairlead_model::address::Family;
+use fairlead_model::ports::PortSet;
+
+use super::{CONNECTION_TIMEOUT_SECONDS, End, Hook, Match, Rule, Ruleset, Set, Then};
+use crate::TABLE;
+use crate::conntrack::TERMINATED_BIT;
+use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
+
+impl Display for Ruleset {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        writeln!(
+            f,
+            "# The first two lines make one transaction replace the table, whether or not it exists."
+        )?;
+        writeln!(
+            f,
+            "add table inet {TABLE}\ndelete table inet {TABLE}\ntable inet {TABLE} {{"
+        )?;
+        for (name, set) in &self.sets {
+            let (keyword, definition, elements) = parts(set);
+            self.write_notes(f, name)?;
+            writeln!(f, "\t{keyword} {name} {{\n\t\ttype {definition}")?;
+            if !elements.is_empty() {
+                writeln!(f, "\t\telements = {{ {} }}", elements.join(", "))?;
+            }
+            writeln!(f, "\t}}")?;
+        }
+        for (name, chain) in &self.chains {
+            self.write_notes(f, name)?;
+            writeln!(f, "\tchain {name} {{")?;
+            if let Some((hook, priority)) = chain.hook {
+                let hook = match hook {
+                    Hook::Input => "input",
+                    Hook::Postrouting => "postrouting",
+                };
+                writeln!(
+                    f,
+                    "\t\ttype filter hook {hook} priority {priority}; policy accept;"
+                )?;
+            }
+            chain
+                .rules
+                .iter()
+                .try_for_each(|rule| writeln!(f, "\t\t{rule}"))?;
+            writeln!(f, "\t}}")?;
+        }
+        writeln!(f, "}}")
+    }
+}
+
+impl Ruleset {
+    /// Names come from the input, and a line break in one would end the comment.
+    fn write_notes(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
+        let mut notes = self.notes.get(object).into_iter().flatten();
+        notes.try_for_each(|note| writeln!(f, "\t# {}", note.replace(|c| !matches!(c, ' '..='~'), "?")))
+    }
+}
+
+fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
+    fn texts<T>(items: impl IntoIterator<Item = T>, text: impl Fn(T) -> String) -> Vec<String> {
+        items.into_iter().map(text).collect()
+    }
+    let key = |family: &Family| format!("ipv{}_addr", super::digit(*family));
+    match set {
+        Set::Addresses(family, members) => ("set", key(family), texts(members, ToString::to_string)),
+        Set::Hairpins(family, members) => (
+            "set",
+            format!("{0} . {0}", key(family)),
+            texts(members, |address| format!("{address} . {address}")),
+        ),
+        Set::Jumps(family, jumps) => (
+            "map",
+            format!("{} : verdict", key(family)),
+            texts(jumps, |(address, to)| format!("{address} : jump {to}")),
+        ),
+        Set::Cidrs(family, cidrs) => (
+            "set",
+            format!("{}; flags interval", key(family)),
+            texts(cidrs.cidrs(), |cidr| cidr.to_string()),
+        ),
+        Set::Connections(family) => (
+            "set",
+            format!(
+                "{0} . {0} . inet_service . inet_service; flags dynamic,timeout",
+                key(family)
+            ),
+            Vec::new(),
+        ),
+        Set::Ports(ports) => (
+            "set",
+            "inet_service; flags interval".into(),
+            vec![ports.to_string()],
+        ),
+    }
+}
+
+impl Display for Rule {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        self.matches
+            .iter()
+            .try_for_each(|condition| write!(f, "{condition} "))?;
+        match &self.then {
+            Then::Accept => f.write_str("accept"),
+            Then::Drop => f.write_str("drop"),
+            Then::Continue => f.write_str("continue"),
+            Then::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
+            Then::Return => f.write_str("return"),
+            Then::Jump(chain) => write!(f, "jump {chain}"),
+            Then::UpdateConnection(client, family, set) => {
+                let key = connection(*client, *family);
+                write!(
+                    f,
+                    "update @{set} {{ {key} timeout {CONNECTION_TIMEOUT_SECONDS}s }}"
+                )
+            }
+            Then::DeleteConnection(client, family, set) => {
+                write!(f, "delete @{set} {{ {} }}", connection(*client, *family))
+            }
+            Then::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
+        }
+    }
+}
+
+impl Display for Match {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Address(end, family, set) => write!(f, "{} @{set}", address(*end, *family)),
+            Self::Hairpin(family, set) => {
+                write!(
+                    f,
+                    "{} . {} @{set}",
+                    address(End::Source, *family),
+                    address(End::Destination, *family)
+                )
+            }
+            Self::Protocol(protocol) => write!(f, "meta l4proto {}", protocol.number()),
+            Self::PortRange(end, range) => {
+                write!(
+                    f,
+                    "th {}port {}",
+                    letter(*end),
+                    PortSet::from_iter([range.clone()])
+                )
+            }
+            Self::PortSet(end, set) => write!(f, "th {}port @{set}", letter(*end)),
+            Self::ConnectionMark(mark) => write!(f, "ct mark {mark:#x}"),
+            Self::Terminated => write!(f, "ct label {TERMINATED_BIT}"),
+            Self::SetTerminated => write!(f, "ct label set {TERMINATED_BIT}"),
+            Self::SentByClient(true) => f.write_str("ct direction original"),
+            Self::SentByClient(false) => f.write_str("ct direction reply"),
+            Self::Connection(family, set) => write!(f, "{} @{set}", connection(End::Source, *family)),
+            Self::AnyTcpFlag(flags) => write!(f, "tcp flags & {flags:#x} != 0"),
+            Self::EstablishedOrRelated => f.write_str("ct state established,related"),
+            Self::NewConnection => f.write_str("ct state new"),
+            Self::NoSyn => f.write_str("tcp flags & syn == 0"),
+            Self::NeighbourDiscovery => f.write_str("meta nfproto ipv6 ip6 hoplimit 255 icmpv6 type 133-136"),
+            Self::Counter => f.write_str("counter"),
+            Self::LogLimit => write!(f, "limit rate {LOGS_PER_SECOND}/second burst {LOG_BURST} packets"),
+        }
+    }
+}
+
+fn address(end: End, family: Family) -> String {
+    format!(
+        "{} {}addr",
+        if family == Family::V4 { "ip" } else { "ip6" },
+        letter(end)
+    )
+}
+
+fn connection(client: End, family: Family) -> String {
+    let ends = [client, client.other()];
+    let [client_address, server_address] = ends.map(|end| address(end, family));
+    let [client_port, server_port] = ends.map(letter);
+    format!("{client_address} . {server_address} . th {client_port}port . th {server_port}port")
+}
+
+fn letter(end: End) -> char {
+    match end {
+        End::Source => 's',
+        End::Destination => 'd',
+    }
+}

@@ -1,3 +1,0 @@
-mod properties;
-mod questions;
-mod scenarios;

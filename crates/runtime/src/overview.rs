@@ -1,0 +1,181 @@
+//! What `fairlead status` shows. It needs no port, so only root and those who may read the state
+//! directory see the pods' names.
+
+use std::io;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use fairlead_model::mode::Mode;
+use serde::{Deserialize, Serialize};
+
+pub const FILE: &str = "agent.status";
+/// A routine relist leaves the view out of date for less than this.
+const MAX_SOURCE_AGE_SECONDS: u64 = 60;
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Overview {
+    pub node: String,
+    pub version: String,
+    pub ready: bool,
+    pub roles: Vec<RoleOverview>,
+    /// Of the source's lists that are failing now, and of its objects that cannot be read.
+    pub source_errors: Vec<String>,
+    /// For how long changes may have been missed. It is 0 while every watch runs.
+    #[serde(default)]
+    pub source_age_seconds: u64,
+    /// Policies of kinds that are not enforced, by name.
+    #[serde(default)]
+    pub unsupported_policies: Vec<String>,
+    /// Why there may be more of them.
+    #[serde(default)]
+    pub unlisted_policy_kinds: Vec<String>,
+    /// Why each state file that is out of date cannot be saved.
+    #[serde(default)]
+    pub state_errors: Vec<String>,
+    pub policy: Option<PolicyOverview>,
+    pub ipam: Option<IpamOverview>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct RoleOverview {
+    pub role: String,
+    /// `None` if it is ready.
+    pub problem: Option<String>,
+    /// Why it leaves its job to another program. It is ready all the same.
+    pub standing_by: Option<String>,
+    /// It stays after the cause has passed.
+    pub last_error: Option<LastError>,
+}
+
+impl RoleOverview {
+    pub fn summary(&self) -> String {
+        match (&self.problem, &self.standing_by) {
+            (Some(problem), _) => problem.clone(),
+            (None, Some(reason)) => format!("standing by: {reason}"),
+            (None, None) => "ready".into(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct LastError {
+    /// In RFC 3339.
+    pub time: String,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PolicyOverview {
+    pub mode: Mode,
+    pub mode_is_from_label: bool,
+    pub pods: Vec<PodOverview>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct PodOverview {
+    pub pod: String,
+    pub addresses: Vec<IpAddr>,
+    /// The directions.
+    pub isolated: Vec<String>,
+    pub state: PodState,
+    pub error: Option<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum PodState {
+    InForce,
+    NotIsolated,
+    /// It has no address yet, or its rules are on their way.
+    Pending,
+    Audited,
+    Off,
+    /// It is left to Azure NPM.
+    StandingBy,
+    Degraded,
+    Unenforced,
+    /// The agent cannot tell whether its rules are in force. The policy role says why.
+    Unknown,
+}
+
+/// The counts are of addresses, and those of `the pool`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct IpamOverview {
+    pub assigned: u64,
+    pub available: u64,
+    pub pending_programming: u64,
+    pub pending_release: u64,
+    pub withheld: u64,
+    pub leaked: u64,
+    pub contested: u64,
+    /// Of Azure, if the pool scales.
+    pub requested: Option<i64>,
+    pub owners: Vec<OwnerOverview>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct OwnerOverview {
+    pub pod: Option<String>,
+    pub sandbox: String,
+    pub addresses: Vec<IpAddr>,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum OverviewError {
+    #[error("no agent is running with the state directory {0}")]
+    NotRunning(PathBuf),
+    #[error("cannot read the agent's status in {path}")]
+    Unreadable { path: PathBuf, source: io::Error },
+    #[error("the status is stale: the agent has not answered for {0:?}, so its rules may not be in force")]
+    NoAnswer(Duration),
+    #[error(
+        "the status in {0} is stale: the agent is frozen or cannot write there, so its rules may not be in force"
+    )]
+    NoHeartbeat(PathBuf),
+}
+
+impl Overview {
+    /// Never returns a stale status. It can take some seconds to tell that the agent is frozen.
+    pub fn read(state_dir: &Path) -> Result<Self, OverviewError> {
+        #[cfg(target_os = "linux")]
+        if let Some(answer) = crate::status_socket::query(state_dir) {
+            return answer;
+        }
+        crate::status_file::read(state_dir)
+    }
+
+    pub fn source_is_stale(&self) -> bool {
+        self.source_age_seconds > MAX_SOURCE_AGE_SECONDS
+    }
+
+    /// Whether every role is ready, the source is read in full, all state is saved, and no pod lacks the rules that it should have.
+    pub fn is_healthy(&self) -> bool {
+        let is_as_planned = |pod: &PodOverview| match pod.state {
+            PodState::InForce | PodState::NotIsolated => true,
+            PodState::Audited | PodState::Off | PodState::StandingBy => true,
+            PodState::Pending => pod.addresses.is_empty(),
+            PodState::Degraded | PodState::Unenforced | PodState::Unknown => false,
+        };
+        self.ready
+            && self.source_errors.is_empty()
+            && !self.source_is_stale()
+            && self.unsupported_policies.is_empty()
+            && self.state_errors.is_empty()
+            && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
+            && self
+                .policy
+                .iter()
+                .flat_map(|policy| &policy.pods)
+                .all(is_as_planned)
+    }
+
+    /// Its agent may have ended.
+    pub fn last_written(state_dir: &Path) -> io::Result<Self> {
+        Ok(serde_json::from_slice(&std::fs::read(state_dir.join(FILE))?)?)
+    }
+}

@@ -1,0 +1,354 @@
+//! Saved state: one JSON file to a role, of the form `{"version": N, "node": …, "state": …}`.
+
+use std::fs::{DirBuilder, DirEntry};
+use std::io::{self, BufWriter, Write};
+use std::marker::PhantomData;
+use std::path::{Path, PathBuf};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use atomic_write_file::AtomicWriteFile;
+use prometheus_client::metrics::counter::Counter;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use crate::metrics::{Labelled, Metrics};
+use crate::stale_marker::StaleMarker;
+use crate::status::Status;
+
+/// The ipam role hands out nothing while it cannot save this.
+pub const IPAM_FILE: &str = "ipam.json";
+
+const WRITTEN_AT_ONCE: usize = 64 * 1024;
+
+#[derive(Serialize, Deserialize)]
+struct Envelope<T> {
+    version: u64,
+    node: String,
+    state: T,
+}
+
+pub fn boot_id() -> Option<String> {
+    let id = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()?;
+    Some(id.trim().to_owned()).filter(|id| !id.is_empty())
+}
+
+/// No sandbox outlives a reboot. An ID that could not be read proves none.
+pub fn is_another_boot(then: &Option<String>, now: &Option<String>) -> bool {
+    then.is_some() && now.is_some() && then != now
+}
+
+pub fn create_private_dir(path: &Path) -> io::Result<()> {
+    let mut builder = DirBuilder::new();
+    #[cfg(unix)]
+    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
+    builder.recursive(true).create(path)
+}
+
+/// Whether the error proves that there is no such file.
+pub fn is_absent(error: &io::Error) -> bool {
+    matches!(
+        error.kind(),
+        io::ErrorKind::NotFound | io::ErrorKind::NotADirectory
+    )
+}
+
+/// Renames a damaged file, and says what became of it.
+pub fn set_aside(path: &Path) -> String {
+    let stamp = SystemTime::now()
+        .duration_since(UNIX_EPOCH)
+        .unwrap_or_default()
+        .as_millis();
+    let aside = path.with_added_extension(format!("damaged-{stamp}"));
+    match std::fs::rename(path, &aside) {
+        Ok(()) => format!("set aside as {}", aside.display()),
+        Err(error) => format!("it cannot be set aside: {error}"),
+    }
+}
+
+#[derive(Clone)]
+pub struct StateDir {
+    path: PathBuf,
+    node: String,
+    cni_socket: PathBuf,
+    errors: Labelled<Counter>,
+    status: Status,
+}
+
+impl StateDir {
+    /// The caller holds the directory's lock.
+    pub fn new(path: &Path, node: &str, cni_socket: &Path, status: Status, metrics: &Metrics) -> Self {
+        let errors = metrics.register("state_errors", "Saved state that could not be read or written");
+        Self {
+            path: path.into(),
+            node: node.into(),
+            cni_socket: cni_socket.into(),
+            errors,
+            status,
+        }
+    }
+
+    /// Opens a file, with its content if it has any that can be used. Faults are logged and counted.
+    pub fn open<T: Serialize + DeserializeOwned>(
+        &self,
+        name: &'static str,
+        version: u64,
+    ) -> (StateFile<T>, Option<T>) {
+        self.remove_unfinished_writes(name);
+        let errors = self.errors.get_or_create(&[("file", name)]).clone();
+        let mut file = StateFile {
+            path: self.path.join(name),
+            node: self.node.clone(),
+            version,
+            name,
+            refusal: None,
+            errors,
+            status: self.status.clone(),
+            content: PhantomData,
+        };
+        let content = file.load().unwrap_or_else(|message| {
+            file.report(&message);
+            None
+        });
+        self.status.set_state_error(name, file.refusal());
+        (file, content)
+    }
+
+    pub fn stale_marker(&self, name: &str) -> StaleMarker {
+        StaleMarker::new(name, &self.path, &self.cni_socket)
+    }
+
+    pub fn has_saved_state(&self) -> bool {
+        self.entries().any(|entry| {
+            entry
+                .path()
+                .extension()
+                .is_some_and(|extension| extension == "json")
+        })
+    }
+
+    fn entries(&self) -> impl Iterator<Item = DirEntry> + use<> {
+        std::fs::read_dir(&self.path).into_iter().flatten().flatten()
+    }
+
+    fn remove_unfinished_writes(&self, name: &str) {
+        let prefix = format!(".{name}.");
+        for entry in self
+            .entries()
+            .filter(|entry| entry.file_name().to_string_lossy().starts_with(&prefix))
+        {
+            _ = std::fs::remove_file(entry.path());
+        }
+    }
+}
+
+pub struct StateFile<T> {
+    path: PathBuf,
+    node: String,
+    version: u64,
+    name: &'static str,
+    /// Why the file is not written: it is, or may be, a newer version's, which needs it on its return.
+    refusal: Option<String>,
+    errors: Counter,
+    status: Status,
+    content: PhantomData<fn(T) -> T>,
+}
+
+impl<T: Serialize + DeserializeOwned> StateFile<T> {
+    /// Blocks until the state is on disk. A failure is logged and counted, leaves the old file
+    /// whole, and returns `false`: try again later.
+    pub fn save(&self, state: &T) -> bool {
+        self.try_save(state).is_ok()
+    }
+
+    /// The same, with the cause.
+    pub fn try_save(&self, state: &T) -> Result<(), String> {
+        let saved = match &self.refusal {
+            Some(refusal) => Err(refusal.clone()),
+            None => self
+                .write(state)
+                .map_err(|error| crate::failed("save", &self.path, error)),
+        };
+        let is_news = self
+            .status
+            .set_state_error(self.name, saved.as_ref().err().map(String::as_str));
+        if let Err(error) = &saved {
+            self.errors.inc();
+            if is_news {
+                tracing::error!(file = %self.path.display(), error, "saved state cannot be written");
+            }
+        }
+        saved
+    }
+
+    /// Why every save fails, if the file is one that must not be overwritten.
+    pub fn refusal(&self) -> Option<&str> {
+        self.refusal.as_deref()
+    }
+
+    pub fn exists(&self) -> bool {
+        self.path.exists()
+    }
+
+    fn write(&self, state: &T) -> io::Result<()> {
+        // The agent starts even if the directory cannot be created.
+        self.path.parent().map_or(Ok(()), create_private_dir)?;
+        let mut file = BufWriter::with_capacity(WRITTEN_AT_ONCE, AtomicWriteFile::open(&self.path)?);
+        serde_json::to_writer(
+            &mut file,
+            &Envelope {
+                version: self.version,
+                node: self.node.clone(),
+                state,
+            },
+        )?;
+        file.write_all(b"\n")?;
+        file.into_inner()?.commit()
+    }
+
+    fn load(&mut self) -> Result<Option<T>, String> {
+        #[derive(Deserialize)]
+        struct Header {
+            version: u64,
+        }
+        let bytes = match std::fs::read(&self.path) {
+            Ok(bytes) => bytes,
+            Err(error) if is_absent(&error) => return Ok(None),
+            Err(error) => {
+                return Err(self.refuse(format!(
+                    "cannot be read ({error}); it is left untouched, and nothing is saved until the agent is restarted"
+                )));
+            }
+        };
+        let Header { version } = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        if version > self.version {
+            return Err(self.refuse(format!(
+                "is from a newer version (format {version}; this version reads up to {}); it is left untouched, \
+                 and nothing is saved until it is removed and the agent restarted",
+                self.version
+            )));
+        }
+        let envelope: Envelope<T> = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        // A disk cloned from another node would have us translate to that node's address.
+        if envelope.node != self.node {
+            return Err(format!("is of the node {:?}, and is ignored", envelope.node));
+        }
+        Ok(Some(envelope.state))
+    }
+
+    fn refuse(&mut self, reason: String) -> String {
+        self.refusal = Some(format!("cannot save {}: it {reason}", self.path.display()));
+        reason
+    }
+
+    fn set_aside(&self, damage: &serde_json::Error) -> String {
+        format!("is damaged ({damage}); {}", set_aside(&self.path))
+    }
+
+    /// For a file that is written in one step with this one.
+    pub fn report_beside(&self, error: &impl ToString) -> String {
+        self.errors.inc();
+        tracing::error!("{}", error.to_string());
+        error.to_string()
+    }
+
+    fn report(&self, message: &str) {
+        self.errors.inc();
+        tracing::error!(file = %self.path.display(), "saved state {message}");
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn open(folder: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+        open_as(folder, "n1")
+    }
+
+    fn open_as(folder: &Path, node: &str) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+        let metrics = Metrics::default();
+        let status = Status::new(&Default::default(), &metrics);
+        StateDir::new(folder, node, &folder.join("agent.sock"), status, &metrics).open("role.json", 1)
+    }
+
+    fn names(folder: &Path) -> Vec<String> {
+        folder
+            .read_dir()
+            .unwrap()
+            .map(|entry| entry.unwrap().file_name().into_string().unwrap())
+            .collect()
+    }
+
+    #[test]
+    fn what_was_saved_comes_back_and_unfinished_writes_go() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!(content, None);
+        assert!(file.save(&vec![1, 2]));
+        std::fs::write(folder.path().join(".role.json.aB3xYz"), "{").unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!((content, file.errors.get()), (Some(vec![1, 2]), 0));
+        assert_eq!(names(folder.path()), ["role.json"]);
+    }
+
+    #[test]
+    fn a_damaged_file_is_set_aside_whole() {
+        for damaged in [
+            "",
+            "\0\0\0\0",
+            r#"{"version":1,"state":[1,"#,
+            r#"{"version":1,"node":"n1","state":"x"}"#,
+        ] {
+            let folder = tempfile::tempdir().unwrap();
+            std::fs::write(folder.path().join("role.json"), damaged).unwrap();
+            let (file, content) = open(folder.path());
+            assert_eq!((content, file.errors.get()), (None, 1));
+            let [aside] = &names(folder.path())[..] else {
+                panic!("one file expected")
+            };
+            assert!(aside.starts_with("role.json.damaged-"));
+            assert_eq!(
+                std::fs::read_to_string(folder.path().join(aside)).unwrap(),
+                damaged
+            );
+        }
+    }
+
+    #[test]
+    fn a_newer_file_is_neither_read_nor_overwritten() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, newer) = (folder.path().join("role.json"), r#"{"version":2,"state":[7]}"#);
+        std::fs::write(&path, newer).unwrap();
+        let (file, content) = open(folder.path());
+        assert_eq!((content, file.errors.get()), (None, 1));
+        assert!(!file.save(&vec![1]));
+        assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
+    }
+
+    #[test]
+    fn only_two_known_boot_ids_can_differ() {
+        let [b1, b2] = ["b1", "b2"].map(|id| Some(id.to_owned()));
+        assert_eq!(
+            [&b1, &b2, &None].map(|now| is_another_boot(&b1, now)),
+            [false, true, false]
+        );
+        assert!(!is_another_boot(&None, &b2));
+    }
+
+    #[test]
+    fn another_nodes_file_is_ignored() {
+        let folder = tempfile::tempdir().unwrap();
+        let (theirs, _) = open_as(folder.path(), "n2");
+        assert!(theirs.save(&vec![1]));
+        assert_eq!(open(folder.path()).1, None);
+    }
+
+    #[test]
+    fn a_failed_write_is_counted() {
+        let folder = tempfile::tempdir().unwrap();
+        let (file, _) = open(folder.path());
+        std::fs::create_dir(folder.path().join("role.json")).unwrap();
+        assert!(!file.save(&vec![1]));
+        assert_eq!(file.errors.get(), 1);
+    }
+}

@@ -1,0 +1,126 @@
+//! The addresses that the node shows its sandboxes to hold.
+//!
+//! What is missing here may be given to another pod, so every doubt is an error. It takes only
+//! `CAP_NET_ADMIN` in the node's network namespace: the kernel names the others by their IDs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::net::IpAddr;
+
+use fairlead_netlink::route::{self, FAMILIES, IPV4, IPV6, PairedLink};
+use fairlead_netlink::{Bus, Socket, Subscription};
+use rustix::io::Errno;
+
+#[cfg(test)]
+mod tests;
+
+const ATTEMPTS: u32 = 10;
+
+/// Each address, with the indexes of the node's veth and netkit links that lead to it. It blocks.
+pub fn addresses_in_use() -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
+    let mut socket = Socket::open(Bus::Route)?;
+    socket
+        .check_strictly()
+        .map_err(failed("ask for strict netlink checks, which need Linux 4.20"))?;
+    let links = route::paired_links(&mut socket).map_err(failed("list the node's links"))?;
+    let mut found = host_routes(&mut socket, &links).map_err(failed("list the node's routes"))?;
+
+    let mut by_namespace: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    for link in &links {
+        link.peer_namespace
+            .iter()
+            .for_each(|id| by_namespace.entry(*id).or_default().push(link));
+    }
+    for (id, links) in by_namespace {
+        let held = addresses_in(&mut socket, id).map_err(failed("list a sandbox's addresses"))?;
+        for (address, interface) in held {
+            // One on another interface of the sandbox can be reached over any of its links.
+            let direct = links.iter().find(|link| link.peer == Some(interface));
+            found.extend(
+                direct
+                    .map_or(&links[..], std::slice::from_ref)
+                    .iter()
+                    .map(|link| (address, link.index)),
+            );
+        }
+    }
+    let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
+    for (address, link) in found.into_iter().filter(|(address, _)| could_be_a_pods(*address)) {
+        in_use.entry(address).or_default().insert(link);
+    }
+    Ok(in_use)
+}
+
+/// One dump for each family: the kernel would walk all routes again for each link that it filtered by.
+fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpAddr, u32)>> {
+    let indexes: BTreeSet<_> = links.iter().map(|link| link.index).collect();
+    if indexes.is_empty() {
+        return Ok(Vec::new());
+    }
+    let mut dump = |family| {
+        socket.dump(&route::unicast_routes(family), |message| {
+            route::host_route(message, family).filter(|(_, link)| indexes.contains(link))
+        })
+    };
+    let v4 = dump(IPV4)?;
+    // After a change an IPv6 dump resumes by count, so a deletion can hide another route, with no flag set.
+    for _ in 0..ATTEMPTS {
+        let changes = Subscription::open_on(Bus::Route, route::IPV6_ROUTES_GROUP)?;
+        let v6 = dump(IPV6)?;
+        if !changes.has_heard(|message| message.kind == route::DELETE_ROUTE)? {
+            return Ok([v4, v6].concat());
+        }
+    }
+    Err(io::Error::new(
+        io::ErrorKind::Interrupted,
+        "IPv6 routes keep being deleted meanwhile",
+    ))
+}
+
+/// Each with its interface's index there. None if the namespace has gone.
+fn addresses_in(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> {
+    let mut attempt = 1;
+    loop {
+        match dump_addresses(socket, id) {
+            // The answer to an unknown ID, but also to a request that the kernel does not understand.
+            Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
+                if !route::has_namespace(socket, id)? {
+                    return Ok(Vec::new());
+                }
+                // The ID may just have passed to a new namespace.
+                if attempt == ATTEMPTS {
+                    return Err(error);
+                }
+                attempt += 1;
+            }
+            result => return result,
+        }
+    }
+}
+
+fn dump_addresses(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> {
+    let mut held = Vec::new();
+    for family in FAMILIES {
+        for found in socket.dump(&route::addresses_in(id, family), |message| {
+            route::address(message, family)
+        })? {
+            if found.namespace != Some(id) {
+                return Err(io::Error::other("the kernel answers with the node's own"));
+            }
+            held.push((found.address, found.interface));
+        }
+    }
+    Ok(held)
+}
+
+fn could_be_a_pods(address: IpAddr) -> bool {
+    let is_link_local = match address {
+        IpAddr::V4(address) => address.is_link_local(),
+        IpAddr::V6(address) => address.is_unicast_link_local(),
+    };
+    !is_link_local && !address.is_loopback()
+}
+
+fn failed(attempt: &str) -> impl Fn(io::Error) -> io::Error {
+    move |error| io::Error::new(error.kind(), format!("cannot {attempt}: {error}"))
+}

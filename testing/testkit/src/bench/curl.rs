@@ -1,0 +1,142 @@
+//! Bare lists and watches, as baselines. curl makes them, so that they do not depend on how the harness
+//! was compiled.
+
+use std::io::{BufRead, BufReader};
+use std::process::{Child, Command, Stdio};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::Value;
+
+use super::bed::Bed;
+use super::load::{Kind, NODE, Object, PAGE};
+use crate::{TIMEOUT, run};
+
+/// The pages of each list that the policy role reads.
+pub struct Lists<'a> {
+    bed: &'a Bed,
+    urls: [Vec<String>; 5],
+}
+
+/// Tells when each change of one object arrives.
+pub struct Watch {
+    curl: Child,
+    arrivals: Receiver<Instant>,
+}
+
+impl<'a> Lists<'a> {
+    /// Walks them once, so that a timed fetch need not read a page to find the next.
+    pub fn find(bed: &'a Bed) -> Self {
+        let lists = [
+            (Kind::Node, format!("metadata.name%3D{NODE}")),
+            (Kind::Namespace, String::new()),
+            (Kind::Policy, String::new()),
+            (Kind::Pod, format!("spec.nodeName%3D{NODE}")),
+            (
+                Kind::Pod,
+                format!("spec.nodeName!%3D{NODE},status.phase!%3DSucceeded,status.phase!%3DFailed"),
+            ),
+        ];
+        let pages = |(kind, fields): (Kind, String)| {
+            let (root, plural) = kind.path();
+            let first = format!(
+                "{}{root}/{plural}?fieldSelector={fields}&limit={PAGE}",
+                bed.api.access().0
+            );
+            let next = |url: &String| {
+                let page = run(curl(bed).arg(url));
+                let token = page.split_once(r#""continue":""#)?.1.split_once('"')?.0;
+                (!token.is_empty()).then(|| format!("{first}&continue={token}"))
+            };
+            std::iter::successors(Some(first.clone()), next).collect()
+        };
+        Self {
+            bed,
+            urls: lists.map(pages),
+        }
+    }
+
+    pub fn pages_of_remote_pods(&self) -> usize {
+        self.urls.last().map_or(0, Vec::len)
+    }
+
+    /// All lists at once, each on one connection.
+    pub fn fetch_and_discard(&self) -> Duration {
+        let start = Instant::now();
+        let fetch = |urls| {
+            curl(self.bed)
+                .args(urls)
+                .stdout(Stdio::null())
+                .spawn()
+                .expect("start curl")
+        };
+        for mut curl in self.urls.each_ref().map(fetch) {
+            assert!(
+                curl.wait().expect("wait for curl").success(),
+                "curl could not fetch a list"
+            );
+        }
+        start.elapsed()
+    }
+}
+
+impl Watch {
+    pub fn open(bed: &Bed, object: &Object) -> Self {
+        let url = bed.api.access().0 + &object.collection();
+        let url = format!("{url}?fieldSelector=metadata.name%3D{}", object.name);
+        let list: Value = serde_json::from_str(&run(curl(bed).arg(&url))).expect("a list in JSON");
+        let version = list["metadata"]["resourceVersion"]
+            .as_str()
+            .expect("a list has a version");
+        let url = format!("{url}&watch=true&resourceVersion={version}");
+        let mut curl = curl(bed)
+            .args(["--no-buffer", &url])
+            .stdout(Stdio::piped())
+            .spawn()
+            .expect("start curl");
+        let events = BufReader::new(curl.stdout.take().expect("a pipe")).lines();
+        let (sender, arrivals) = mpsc::channel();
+        thread::spawn(move || {
+            events
+                .map_while(Result::ok)
+                .try_for_each(|_| sender.send(Instant::now()))
+        });
+        let watch = Self { curl, arrivals };
+        // An event that changes no verdict shows that the watch has connected.
+        bed.api.touch(object);
+        watch.next_arrival();
+        watch
+    }
+
+    pub fn next_arrival(&self) -> Instant {
+        self.arrivals
+            .recv_timeout(TIMEOUT)
+            .expect("an event on the bare watch")
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        let _ = self.curl.kill();
+        let _ = self.curl.wait();
+    }
+}
+
+fn curl(bed: &Bed) -> Command {
+    let mut curl = bed.hosts.node().command("curl");
+    curl.args([
+        "--disable",
+        "--silent",
+        "--show-error",
+        "--fail",
+        "--fail-early",
+        "--http1.1",
+        "--noproxy",
+        "*",
+    ]);
+    // kube-apiserver indents its JSON for a client that calls itself curl.
+    curl.args(["--user-agent", "fairlead-bench"])
+        .args(bed.api.access().1);
+    curl
+}

@@ -1,0 +1,225 @@
+//! A new, isolated pod's request for an address, which returns once its rules are in force.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File};
+use std::io::{self, BufRead, BufReader, Read, Write};
+use std::net::{Ipv4Addr, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::path::Path;
+use std::sync::Barrier;
+use std::thread;
+use std::time::{Duration, Instant};
+
+use serde_json::{Value, json};
+
+use super::Figures;
+use crate::bench::Context;
+use crate::bench::bed::Bed;
+use crate::bench::load::{Load, NODE, OPEN_PORT, Object, STRANGER};
+use crate::bench::pod::Pod;
+use crate::bench::report::{Figure, Target, median, millis, percentile};
+use crate::cns;
+
+/// A runtime takes longer than this to make a sandbox, and so to ask.
+const PAUSE: Duration = Duration::from_millis(20);
+/// Above the serial numbers of the load's own pods.
+const FIRST_SERIAL: usize = 1 << 40;
+
+/// A pod of the probe app `server`.
+struct NewPod<'a> {
+    bed: &'a Bed,
+    serial: usize,
+    uid: String,
+}
+
+pub fn measure(context: &Context<'_>) -> Figures {
+    let (rounds, burst) = context.size((200, 100), (2, 4));
+    // With the burst, the node is then full.
+    let bed = context.bed(Load {
+        local_pods: context.size(150, 10),
+        ..context.standard_load()
+    })?;
+    let _agent = bed.start_with_all_roles();
+    let pods: Vec<_> = (0..burst)
+        .map(|number| NewPod::create(&bed, FIRST_SERIAL + number))
+        .collect();
+
+    let serial = |round: usize, request: fn(&NewPod<'_>) -> (Duration, String)| {
+        let pod = &pods[round % burst];
+        thread::sleep(PAUSE);
+        let (took, address) = request(pod);
+        if round < 2 {
+            assert_isolated(&bed, &address);
+        }
+        let saved = pod.saved().expect("the assignment is saved");
+        pod.release();
+        assert_eq!(pod.saved(), None, "the next request would be a mere repeat");
+        thread::sleep(PAUSE);
+        (
+            millis(took),
+            millis(synced_write(bed.hosts.node().dir(), saved.as_bytes()).expect("write a file")),
+        )
+    };
+    thread::sleep(10 * PAUSE);
+    let (cold, _) = serial(0, |pod| pod.ask_with_uid());
+    let (warm, writes): (Vec<_>, Vec<_>) = (1..=rounds).map(|n| serial(n, |pod| pod.ask_with_uid())).unzip();
+    let by_name: Vec<_> = (0..rounds / 2)
+        .map(|round| serial(round, |pod| pod.ask_by_name()).0)
+        .collect();
+
+    let together = Barrier::new(burst);
+    let answers: Vec<_> = thread::scope(|scope| {
+        let ask = |pod| {
+            let together = &together;
+            scope.spawn(move || (together.wait(), NewPod::ask_with_uid(pod)).1)
+        };
+        let asking: Vec<_> = pods.iter().map(ask).collect();
+        asking
+            .into_iter()
+            .map(|thread| thread.join().expect("an address"))
+            .collect()
+    });
+    let addresses: BTreeSet<_> = answers.iter().map(|(_, address)| address).collect();
+    assert_eq!(addresses.len(), burst, "an address was given twice");
+    let slowest = answers.iter().map(|(took, _)| millis(*took)).fold(0.0, f64::max);
+    pods.iter().for_each(|pod| bed.api.delete(pod.object()));
+
+    Ok(vec![
+        Figure::new("serial and warm, p99", percentile(&warm, 99), "ms")
+            .beside("one synced write", percentile(&writes, 99))
+            .target(Target::AboveBaseline(5.0)),
+        Figure::new("serial and warm, median", median(&warm), "ms")
+            .beside("one synced write", median(&writes)),
+        Figure::new("cold: the first after a start", cold, "ms"),
+        Figure::new("with an API look-up, p99", percentile(&by_name, 99), "ms"),
+        Figure::new(format!("the slowest of {burst} at once"), slowest, "ms"),
+    ])
+}
+
+impl<'a> NewPod<'a> {
+    fn create(bed: &'a Bed, serial: usize) -> Self {
+        let pod = Self {
+            bed,
+            serial,
+            uid: String::new(),
+        };
+        Self {
+            uid: bed.api.create(pod.object()),
+            ..pod
+        }
+    }
+
+    fn object(&self) -> Object {
+        let (serial, name) = (self.serial, &self.container());
+        Pod {
+            serial,
+            namespace: "probe",
+            name,
+            app: "server",
+            tier: "probe",
+            node: NODE,
+            address: None,
+        }
+        .object()
+    }
+
+    /// Its name too.
+    fn container(&self) -> String {
+        format!("{:x}", self.serial.reverse_bits())
+    }
+
+    /// As our own plugin asks, which the runtime tells the pod's UID.
+    fn ask_with_uid(&self) -> (Duration, String) {
+        let name = self.container();
+        let (took, reply) = self.tell_socket(json!({"command": "allocate", "network": "pods",
+            "pod": {"namespace": "probe", "name": name}, "uid": self.uid}));
+        (took, address_in(&reply, "/addresses/0/address"))
+    }
+
+    /// Each way of asking has its own way of releasing.
+    fn release(&self) {
+        self.tell_socket(json!({"command": "release"}));
+        cns::Plugin::new(self.bed.hosts.node()).release(&self.container());
+    }
+
+    /// The agent's state file, if an address has an owner there.
+    fn saved(&self) -> Option<String> {
+        let saved = fs::read_to_string(self.bed.spec.state_dir().join("ipam.json")).expect("read the state");
+        (!saved.contains(r#""owners":[]"#)).then_some(saved)
+    }
+
+    fn tell_socket(&self, mut request: Value) -> (Duration, String) {
+        request["version"] = 1.into();
+        request["attachment"] = json!({"container": self.container(), "interface": "eth0"});
+        let (request, mut reply, start) = (format!("{request}\n"), String::new(), Instant::now());
+        let mut socket = UnixStream::connect(self.bed.spec.cni_socket()).expect("reach the agent");
+        socket.write_all(request.as_bytes()).expect("ask the agent");
+        BufReader::new(socket)
+            .read_line(&mut reply)
+            .expect("read the reply");
+        (start.elapsed(), reply)
+    }
+
+    /// As Azure's plugins ask, which leaves the agent to find the UID.
+    fn ask_by_name(&self) -> (Duration, String) {
+        let mut body = cns::request(&self.container(), &self.container());
+        body["orchestratorContext"]["podNamespace"] = "probe".into();
+        let body = body.to_string();
+        let head = "POST /network/requestipconfigs HTTP/1.0\r\nHost: localhost:10090\r\nContent-Length";
+        let request = format!("{head}: {}\r\n\r\n{body}", body.len());
+        self.bed.hosts.node().enter(|| {
+            let (mut reply, start) = (String::new(), Instant::now());
+            let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, 10090)).expect("reach the agent");
+            socket.write_all(request.as_bytes()).expect("ask the agent");
+            socket.read_to_string(&mut reply).expect("read the reply");
+            let body = reply.split_once("\r\n\r\n").unwrap_or_default().1;
+            (
+                start.elapsed(),
+                address_in(body, "/podIPInfo/0/PodIPConfig/IPAddress"),
+            )
+        })
+    }
+}
+
+fn address_in(reply: &str, pointer: &str) -> String {
+    let json: Value = serde_json::from_str(reply).unwrap_or_default();
+    let address = json
+        .pointer(pointer)
+        .and_then(Value::as_str)
+        .and_then(|text| text.split('/').next());
+    address
+        .unwrap_or_else(|| panic!("no address in {reply}"))
+        .to_owned()
+}
+
+fn assert_isolated(bed: &Bed, address: &str) {
+    let mut explain = bed.hosts.node().command(&bed.fairlead);
+    explain.args([
+        "explain",
+        "--live",
+        "--port",
+        &format!("{OPEN_PORT}/udp"),
+        "--to",
+        address,
+    ]);
+    let output = explain
+        .args(["--from", &STRANGER.to_string()])
+        .output()
+        .expect("run explain");
+    assert_eq!(
+        output.status.code(),
+        Some(1),
+        "the table must already shut a stranger out: {output:?}"
+    );
+}
+
+/// The least that replaces a file safely.
+fn synced_write(folder: &Path, contents: &[u8]) -> io::Result<Duration> {
+    let (start, draft) = (Instant::now(), folder.join("draft"));
+    let mut file = File::create(&draft)?;
+    file.write_all(contents)?;
+    file.sync_all()?;
+    fs::rename(draft, folder.join("synced"))?;
+    File::open(folder)?.sync_all()?;
+    Ok(start.elapsed())
+}

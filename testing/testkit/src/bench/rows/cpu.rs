@@ -1,0 +1,116 @@
+//! The agent's processor time under a flood of pod events, and with none.
+
+use std::ops::Range;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use super::Figures;
+use crate::bench::Context;
+use crate::bench::bed::{Bed, Edit};
+use crate::bench::load::Load;
+use crate::bench::peers::Running;
+use crate::bench::report::{Figure, Target, millis};
+use crate::bench::usage::processor_time;
+use crate::{TIMEOUT, wait_until};
+
+const EVENT_INTERVAL: Duration = Duration::from_millis(1);
+pub const IDLE_FIGURE: &str = "all three roles";
+
+pub fn per_event(context: &Context<'_>) -> Figures {
+    let small = Load {
+        pods: context.size(2_000, 100),
+        ..context.standard_load()
+    };
+    let (large, events) = (context.largest_load(), context.size(10_000, 100));
+    // The same pods in both, so that the same sets change.
+    let moving = small.local_pods..small.pods;
+    let flood = |load| {
+        context
+            .generated(load)
+            .map(|bed| flood(&bed, moving.clone(), events))
+    };
+    let ([small_cost, small_batches], [large_cost, large_batches]) = (flood(small)?, flood(large)?);
+    Ok(vec![
+        Figure::new(format!("{} pods", large.pods), large_cost, "µs")
+            .beside(format!("{} pods", small.pods), small_cost)
+            .target(Target::TimesBaseline(1.5)),
+        Figure::new(
+            format!("{} pods: nftables batches", large.pods),
+            large_batches,
+            "per event",
+        )
+        .beside(format!("{} pods", small.pods), small_batches),
+    ])
+}
+
+/// Each event gives a remote pod another address. A local pod admits every pod, so a set always changes.
+/// Returns microseconds and batches, for each event.
+fn flood(bed: &Bed, pods: Range<usize>, count: usize) -> [f64; 2] {
+    let event = |number: usize| {
+        let (lap, index) = (number / pods.len(), pods.start + number % pods.len());
+        if lap.is_multiple_of(2) {
+            bed.load().moved_pod(index)
+        } else {
+            bed.load().pod(index)
+        }
+    };
+    let events: Vec<_> = (0..count).map(event).collect();
+    let agent = bed.start();
+    wait_for_rest(agent.pid());
+    let batches = || {
+        agent
+            .metric(r#"fairlead_nft_commits_total{result="ok"}"#)
+            .expect("a count of batches")
+    };
+
+    let (batches_before, time_before, mut due) = (batches(), processor_time(agent.pid()), Instant::now());
+    for event in events {
+        sleep(due.saturating_duration_since(Instant::now()));
+        bed.generator().put(event);
+        due += EVENT_INTERVAL;
+    }
+    wait_until("the events to change a set", TIMEOUT, || {
+        batches() > batches_before
+    });
+    bed.catch_up(Edit::PeerLabel);
+    let (time, batches) = (
+        processor_time(agent.pid()) - time_before,
+        batches() - batches_before,
+    );
+    bed.check_verdicts();
+    [millis(time) * 1e3, batches].map(|total| total / count as f64)
+}
+
+pub fn idle(context: &Context<'_>) -> Figures {
+    let bed = context.standard_bed()?;
+    let agent = bed.start_with_all_roles();
+    let figure = idle_share(context, IDLE_FIGURE, agent.pid());
+    bed.check_verdicts();
+    Ok(vec![figure.target(Target::AtMost(0.2))])
+}
+
+pub fn idle_of_peer(context: &Context<'_>, peer: &Running) -> Vec<Figure> {
+    vec![idle_share(context, "network policy alone", peer.pid())]
+}
+
+fn idle_share(context: &Context<'_>, name: &str, pid: u32) -> Figure {
+    wait_for_rest(pid);
+    // Our slowest periodic work comes once a minute.
+    let period = context.size(Duration::from_secs(60), Duration::from_millis(200));
+    let before = processor_time(pid);
+    sleep(period);
+    let share = (processor_time(pid) - before).div_duration_f64(period);
+    Figure::new(name, share * 100.0, "% of a core")
+}
+
+/// Lets the work of starting end. An agent that never rests is measured as it is.
+fn wait_for_rest(pid: u32) {
+    const LOOK: Duration = Duration::from_millis(300);
+    for _ in 0..20 {
+        let before = processor_time(pid);
+        sleep(LOOK);
+        if processor_time(pid) - before < LOOK / 20 {
+            return;
+        }
+    }
+}

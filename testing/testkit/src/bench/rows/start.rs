@@ -1,0 +1,60 @@
+//! From starting the agent on a clean node until it enforces, beside only fetching the lists that it needs.
+
+use std::time::{Duration, Instant};
+
+use super::Figures;
+use crate::bench::bed::{Bed, Hosts};
+use crate::bench::curl::Lists;
+use crate::bench::load::{OPEN_PORT, PAGE};
+use crate::bench::prober::Prober;
+use crate::bench::report::{Figure, Target, median, millis};
+use crate::bench::{Context, usage};
+use crate::tool;
+
+const INTERVAL: Duration = Duration::from_millis(2);
+
+pub fn measure(context: &Context<'_>) -> Figures {
+    tool("curl")?;
+    let bed = context.standard_bed()?;
+    drop(bed.start());
+    let lists = Lists::find(&bed);
+    let pages = (bed.load().pods - bed.load().local_pods).div_ceil(PAGE);
+    assert!(
+        lists.pages_of_remote_pods() >= pages,
+        "the baseline must fetch every pod"
+    );
+
+    let round = |_| (millis(lists.fetch_and_discard()), start(&bed));
+    let (fetched, starts): (Vec<_>, Vec<_>) = (0..context.size(3, 1)).map(round).unzip();
+    let [isolated, enforced, processor] =
+        [0, 1, 2].map(|part| median(&starts.iter().map(|times| millis(times[part])).collect::<Vec<_>>()));
+    Ok(vec![
+        Figure::new("remote peers admitted", enforced, "ms")
+            .beside("fetching the lists", median(&fetched))
+            .target(Target::TimesBaseline(1.3)),
+        Figure::new("pods isolated", isolated, "ms"),
+        Figure::new("the agent's CPU time", processor, "ms"),
+    ])
+}
+
+/// The time until a stranger is shut out, the time until a remote peer is let in after that, and CPU time.
+fn start(bed: &Bed) -> [Duration; 3] {
+    let Hosts {
+        server,
+        peer,
+        stranger,
+        ..
+    } = &bed.hosts;
+    let [peer, stranger] = [peer, stranger].map(|host| Prober::new(host, server, OPEN_PORT));
+    bed.clean();
+    stranger.first_that(true, INTERVAL);
+
+    let start = Instant::now();
+    let agent = bed.spec.start();
+    let isolated = stranger.first_that(false, INTERVAL) - start;
+    let enforced = peer.first_that(true, INTERVAL) - start;
+    agent.wait_ready();
+    let processor = usage::processor_time(agent.pid());
+    bed.check_verdicts();
+    [isolated, enforced, processor]
+}

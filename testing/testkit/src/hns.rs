@@ -1,0 +1,151 @@
+//! A test's side of the stand-in for `computenetwork.dll`: it plays the CNI plugin and HNS's moods,
+//! and judges what the agent wrote. All of it is safe to use while the agent runs.
+
+mod nic;
+pub mod presets;
+mod verdict;
+mod vnet;
+
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, Mutex, PoisonError};
+
+pub use computenetwork::call::{Call, Finished, Object, Verb};
+pub use computenetwork::faults::{Behaviour, Effect, EmptyUpdate, Fault, Feature, Filters, Quirk};
+use computenetwork::journal::Journal;
+pub use computenetwork::node::{self, Endpoint, Entry, Network, Node, Policy};
+pub use computenetwork::{FOLDER_VARIABLE, error};
+pub use nic::Nic;
+pub use verdict::{Packet, ParsedEndpoint, Verdict, evaluate};
+pub use vnet::{AzureVnet, acls_in};
+
+/// The GUID of the network named `azure`, which is there from the start.
+pub const AZURE_NETWORK: &str = "06560ccd-89f3-4c69-a1a1-00000000000a";
+
+/// One node's HNS. Clones share it.
+#[derive(Clone)]
+pub struct Hns {
+    folder: PathBuf,
+    journal: Arc<Mutex<Journal>>,
+}
+
+/// A moment in the history of an [`Hns`].
+#[derive(Clone, Copy, Debug)]
+pub struct Mark(usize);
+
+impl Mark {
+    pub const START: Self = Self(0);
+}
+
+impl Hns {
+    pub fn new(folder: &Path) -> Self {
+        fs::create_dir_all(folder).expect("create the stand-in's directory");
+        let journal = Journal::open(folder).expect("open the stand-in's journal");
+        let hns = Self {
+            folder: folder.to_owned(),
+            journal: Arc::new(Mutex::new(journal)),
+        };
+        hns.put_network(Network {
+            id: AZURE_NETWORK.into(),
+            name: "azure".into(),
+            policies: vec![],
+        });
+        hns
+    }
+
+    /// The agent must find this in [`FOLDER_VARIABLE`].
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    /// Adds an ordinary pod's endpoint.
+    pub fn attach(&self, addresses: &[&str], policies: Vec<Policy>) -> Nic {
+        self.add(pod_endpoint(addresses, policies))
+    }
+
+    pub fn add(&self, endpoint: Endpoint) -> Nic {
+        let nic = Nic::new(self, &endpoint.id);
+        self.add_all([endpoint]);
+        nic
+    }
+
+    pub fn add_all(&self, endpoints: impl IntoIterator<Item = Endpoint>) {
+        self.append(endpoints.into_iter().map(Entry::Endpoint).collect());
+    }
+
+    pub fn put_network(&self, network: Network) {
+        self.append(vec![Entry::Network(network)]);
+    }
+
+    pub fn network(&self, id: &str) -> Network {
+        self.inspect(|node, _| node.networks[id].clone())
+    }
+
+    pub fn set_behaviour(&self, behaviour: Behaviour) {
+        self.append(vec![Entry::Behaviour(behaviour)]);
+    }
+
+    /// Replaces all faults.
+    pub fn set_faults(&self, faults: impl Into<Vec<Fault>>) {
+        self.append(vec![Entry::Faults(faults.into())]);
+    }
+
+    pub fn mark(&self) -> Mark {
+        self.inspect(|_, history| Mark(history.len()))
+    }
+
+    /// The calls that have returned since `mark` and pass `wanted`, oldest first.
+    pub fn calls_since(&self, mark: Mark, wanted: impl Fn(&Finished) -> bool) -> Vec<Finished> {
+        self.inspect(|_, history| {
+            let calls = history[mark.0..].iter().filter_map(|entry| match entry {
+                Entry::Finished(finished) if wanted(finished) => Some(finished.clone()),
+                _ => None,
+            });
+            calls.collect()
+        })
+    }
+
+    /// Shows the node as it is, and every entry so far. The agent's calls wait meanwhile.
+    pub fn inspect<T>(&self, look: impl FnOnce(&Node, &[Entry]) -> T) -> T {
+        self.transact(|node, history| (look(node, history), vec![]))
+    }
+
+    fn append(&self, entries: Vec<Entry>) {
+        self.transact(|_, _| ((), entries));
+    }
+
+    fn transact<T>(&self, step: impl FnOnce(&Node, &[Entry]) -> (T, Vec<Entry>)) -> T {
+        let mut journal = self.journal.lock().unwrap_or_else(PoisonError::into_inner);
+        journal
+            .transact(step)
+            .expect("read and write the stand-in's journal")
+    }
+}
+
+/// An endpoint as Azure CNI leaves it, in a sandbox of its own.
+pub fn pod_endpoint(addresses: &[&str], policies: Vec<Policy>) -> Endpoint {
+    let sandbox = new_guid();
+    Endpoint {
+        id: new_guid(),
+        name: format!("{}-eth0", &sandbox[..8]),
+        network: AZURE_NETWORK.into(),
+        namespace: Some(sandbox),
+        state: node::ATTACHED_SHARING,
+        remote: false,
+        addresses: addresses
+            .iter()
+            .map(|address| address.parse().expect("an IP address"))
+            .collect(),
+        policies,
+    }
+}
+
+/// No two bytes of the fixed part are alike, so a GUID that is packed in the wrong order is not found.
+pub fn new_guid() -> String {
+    static NEXT: AtomicU32 = AtomicU32::new(1);
+    format!(
+        "{:08x}-bdef-49f5-88b0-c9d484ee6716",
+        NEXT.fetch_add(1, Ordering::Relaxed)
+    )
+}

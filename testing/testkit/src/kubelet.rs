@@ -1,0 +1,203 @@
+//! A real node: kubelet, containerd, runc, CNI plugins and kube-proxy, with a control plane of its own.
+//!
+//! `scripts/node.sh` runs it, behind fences that keep it from this machine's settings and files. It has
+//! no DNS and no registry, and accepts resource limits without enforcing them. Never run a `privileged`
+//! pod there: it would mount a writable `/proc/sys` and `/sys`, outside the fences.
+
+mod pods;
+mod power;
+mod two_nodes;
+
+use std::ffi::OsStr;
+use std::fs::{self, File};
+use std::net::Ipv4Addr;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, thread};
+
+use nix::sched::{CloneFlags, setns};
+use serde_json::json;
+
+pub use self::pods::{RunningPod, is_ready, pod};
+pub use self::power::Boot;
+use self::power::Disk;
+pub use self::two_nodes::TwoNodes;
+use crate::process::print_tail;
+use crate::{Agent, AgentSpec, ApiServer, Missing, Netns, Process, TIMEOUT, checkout, run, tool, wait_until};
+
+pub const NODE_NAME: &str = "n1";
+pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+pub const POD_CIDR: &str = "198.18.0.0/24";
+/// The default of `scripts/apiserver.sh`.
+pub const SERVICE_CIDR: &str = "198.19.0.0/24";
+/// The image that the node starts with. It holds busybox, and sleeps.
+pub const IMAGE: &str = "localhost/busybox:1";
+
+const DAEMONS: [&str; 4] = [
+    "kubelet",
+    "kube-proxy",
+    "kube-scheduler",
+    "kube-controller-manager",
+];
+
+/// It goes, with every pod and mount, when it is dropped or the test process dies.
+///
+/// Starting takes some 10 s, so put several scenarios on one node.
+#[derive(Debug)]
+pub struct RealNode {
+    /// The `unshare` that holds the node's namespaces.
+    script: Process,
+    disk: Disk,
+    api: ApiServer,
+    netns: Netns,
+    dir: PathBuf,
+}
+
+impl RealNode {
+    /// Returns once the node can run pods. `programs` are further files that must be visible inside it.
+    pub fn start(programs: &[&Path]) -> Result<Self, Missing> {
+        let netns = Netns::new("kubelet")?;
+        check_machine(&netns, programs)?;
+        netns.run(&format!(
+            "ip link add node0 up type bridge; ip addr add {NODE_IP}/24 dev node0
+             ip route add {SERVICE_CIDR} dev node0; echo 1 >/proc/sys/net/ipv4/ip_forward"
+        ));
+        let api = ApiServer::start_at(&netns, NODE_IP)?;
+        let dir = netns.dir().join("node");
+        let disk = Disk::blank(&netns, &dir);
+        let script = disk.boot(&netns, &api, &dir, &Boot::default());
+        let mut node = Self {
+            script,
+            disk,
+            api,
+            netns,
+            dir,
+        };
+
+        let object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}});
+        wait_until("the node to be ready", 2 * TIMEOUT, || {
+            assert_eq!(node.script.exit_status(), None, "the node has ended");
+            node.api
+                .get(&object)
+                .is_some_and(|node| is_ready(&node) && node["spec"]["taints"].is_null())
+        });
+        node.create_namespace("default");
+        Ok(node)
+    }
+
+    pub fn api(&self) -> &ApiServer {
+        &self.api
+    }
+
+    /// The node's network. Commands started through it see this machine's files, not the node's.
+    pub fn netns(&self) -> &Netns {
+        &self.netns
+    }
+
+    pub fn cni_bin_dir(&self) -> PathBuf {
+        self.dir.join("cni/bin")
+    }
+
+    /// It starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
+    pub fn cni_conf_dir(&self) -> PathBuf {
+        self.dir.join("cni/net.d")
+    }
+
+    /// Returns once pods can be created in it, which takes its service account.
+    #[track_caller]
+    pub fn create_namespace(&self, name: &str) {
+        self.api.create_namespace(name, &[]);
+        let metadata = json!({"namespace": name, "name": "default"});
+        let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata});
+        wait_until(&format!("the service account of {name}"), TIMEOUT, || {
+            self.api.get(&account).is_some()
+        });
+    }
+
+    /// An agent with the node's files and network, and the administrator's kubeconfig.
+    /// Start it with [`Self::start_agent`].
+    pub fn agent(&self, binary: impl AsRef<OsStr>) -> AgentSpec {
+        let mut enter = Command::new("nsenter");
+        enter
+            .args(["--mount", "--uts", "--target", &self.script.pid().to_string()])
+            .arg(binary);
+        AgentSpec::from_command(&self.netns, &enter).kubeconfig(self.api.kubeconfig())
+    }
+
+    /// Starts it among the node's processes, without which the node's `/proc` has no `self` for it.
+    pub fn start_agent(&self, spec: &AgentSpec) -> Agent {
+        let path = format!("/proc/{}/ns/pid_for_children", self.script.pid());
+        let processes = File::open(path).expect("the node is running");
+        // nsenter would do this by forking, and the test's signals would then miss the agent.
+        self.netns.enter(|| {
+            setns(&processes, CloneFlags::CLONE_NEWPID).expect("enter the node's PID namespace");
+            spec.start()
+        })
+    }
+
+    /// Adds the images of an archive to the node's, as a pull would.
+    #[track_caller]
+    pub fn import_image(&self, archive: &Path) {
+        let runtime = env::var_os("FAIRLEAD_NODE_RUNTIME").expect("the node has a runtime");
+        let mut ctr = Command::new(Path::new(&runtime).join("bin/ctr"));
+        ctr.arg("--address")
+            .arg(self.path("/run/containerd/containerd.sock"));
+        run(ctr
+            .args(["--namespace", "k8s.io", "images", "import"])
+            .arg(archive));
+    }
+
+    /// Where this process finds what the node sees at an absolute `path`.
+    pub fn path(&self, path: &str) -> PathBuf {
+        format!("/proc/{}/root{path}", self.script.pid()).into()
+    }
+}
+
+impl Drop for RealNode {
+    fn drop(&mut self) {
+        if !thread::panicking() {
+            return;
+        }
+        for name in ["containerd", "kubelet", "kube-proxy"] {
+            let log = fs::read_to_string(self.dir.join(format!("logs/{name}.log"))).unwrap_or_default();
+            print_tail(name, &log);
+        }
+    }
+}
+
+fn script() -> PathBuf {
+    checkout().join("scripts/node.sh")
+}
+
+fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), Missing> {
+    let can_host = |visible: &[PathBuf]| {
+        let output = Command::new(script())
+            .arg("check")
+            .args(visible)
+            .output()
+            .expect("run node.sh");
+        let obstacle = String::from_utf8_lossy(&output.stderr).trim().to_owned();
+        if output.status.success() {
+            Ok(())
+        } else {
+            Err(Missing(obstacle))
+        }
+    };
+    // First, since nothing is installed on a machine that cannot use it.
+    can_host(&[])?;
+    let runtime = env::var_os("FAIRLEAD_NODE_RUNTIME")
+        .map(PathBuf::from)
+        .filter(|dir| dir.is_dir());
+    let runtime = runtime.ok_or_else(|| {
+        Missing("FAIRLEAD_NODE_RUNTIME names no directory; `make test`, run as root, unpacks one".into())
+    })?;
+    let mut visible = vec![script(), runtime, netns.dir().to_owned()];
+    visible.extend(programs.iter().map(PathBuf::from));
+    for name in DAEMONS
+        .into_iter()
+        .chain(["xtables-nft-multi", "nsenter", "conntrack"])
+    {
+        visible.push(tool(name)?);
+    }
+    can_host(&visible)
+}

@@ -1,0 +1,90 @@
+//! Allowed and denied traffic that never stops, with every packet accounted for.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+use std::{panic, thread};
+
+use super::probe::round;
+use super::wire::Wire;
+use super::{Outcome, Probe};
+
+const PAUSE: Duration = Duration::from_millis(2);
+const LONGEST: Duration = Duration::from_secs(600);
+
+/// Counts of new flows. Nothing is sent twice, so one dropped packet is one lost flow.
+#[derive(Clone, Debug, Default)]
+pub struct Tally {
+    pub answered: usize,
+    pub dropped: usize,
+    /// Allowed probes that got no answer, each with its time.
+    pub lost: Vec<String>,
+    /// Denied probes that arrived.
+    pub leaked: Vec<String>,
+}
+
+impl Tally {
+    #[track_caller]
+    pub fn assert_clean(&self) {
+        assert!(self.lost.is_empty() && self.leaked.is_empty(), "{self}");
+        assert!(
+            self.answered > 0 && self.dropped > 0,
+            "too little traffic: {self}"
+        );
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self {
+            answered,
+            dropped,
+            lost,
+            leaked,
+        } = self;
+        write!(
+            f,
+            "{answered} answered, {} lost; {dropped} dropped, {} leaked",
+            lost.len(),
+            leaked.len()
+        )?;
+        lost.iter()
+            .take(5)
+            .chain(leaked.iter().take(5))
+            .try_for_each(|line| write!(f, "\n  {line}"))
+    }
+}
+
+/// Sends all the probes every few milliseconds, from before `work` starts until after it ends.
+pub fn steady_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + Send) -> Tally {
+    let probes = [allowed, denied].concat();
+    let start = Instant::now();
+    let mut tally = Tally::default();
+    let mut count = |wire: &Wire| {
+        for (index, (probe, outcome)) in probes.iter().zip(round(wire, &probes)).enumerate() {
+            let describe = || format!("after {:?}, {probe}: {outcome:?}", start.elapsed());
+            match (index < allowed.len(), outcome) {
+                (true, Outcome::Answered) => tally.answered += 1,
+                (true, _) => tally.lost.push(describe()),
+                (false, Outcome::Dropped) => tally.dropped += 1,
+                (false, _) => tally.leaked.push(describe()),
+            }
+        }
+    };
+    let netns = probes.first().expect("at least one probe").client.netns();
+    Wire::with(netns, &mut count);
+    thread::scope(|scope| {
+        // Started from here, so that it and its children inherit neither the wire's CPU nor its namespace.
+        let work = scope.spawn(work);
+        Wire::with(netns, |wire| {
+            while !work.is_finished() {
+                assert!(start.elapsed() < LONGEST, "the work outlasted the traffic");
+                count(wire);
+                thread::sleep(PAUSE);
+            }
+            count(wire);
+        });
+        work.join()
+            .unwrap_or_else(|payload| panic::resume_unwind(payload));
+    });
+    tally
+}

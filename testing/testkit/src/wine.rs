@@ -1,0 +1,144 @@
+//! Running `fairlead.exe` under Wine, beside the stand-in for `computenetwork.dll`.
+
+use std::ffi::OsString;
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+use std::{env, io};
+
+use crate::{Missing, Netns, run, tool};
+
+/// No prompts to install .NET or a browser, and no entries in the user's own menus.
+const NEVER_LOADED: &str = "mscoree=;mshtml=;winemenubuilder.exe=";
+/// A finished prefix runs a console program without them, and starts three times as fast.
+const NOT_NEEDED: &str = "services.exe=;explorer.exe=";
+
+/// A Wine prefix of one namespace's own. Sockets are opened by the prefix's server, so a shared prefix
+/// would put them in whichever namespace happened to start it.
+#[derive(Debug)]
+pub struct Wine {
+    netns: Netns,
+    exe: PathBuf,
+    dlls: PathBuf,
+}
+
+impl Wine {
+    /// For `WINEDLLOVERRIDES`, to list network adapters: that takes a driver, which only the services load.
+    pub const WITH_SERVICES: &str = NEVER_LOADED;
+
+    pub fn new(netns: &Netns) -> Result<Self, Missing> {
+        tool("wine")?;
+        tool("wineserver")?;
+        built("FAIRLEAD_WINDOWS_DIR", "computenetwork.dll")?;
+        let exe = built("FAIRLEAD_WINDOWS_DIR", "fairlead.exe")?.join("fairlead.exe");
+        let dlls = built("FAIRLEAD_WINE_DLLS", "bcryptprimitives.dll")?;
+        let wine = Self {
+            netns: netns.clone(),
+            exe,
+            dlls,
+        };
+        let template = template(netns).expect("make the template of a Wine prefix");
+        clone_prefix(&template, &wine.prefix()).expect("clone the Wine prefix");
+        // Otherwise it leaves with its last client, and drops a program that starts just then.
+        let mut server = command(netns, "wineserver", &wine.prefix());
+        let started = server
+            .arg("-p")
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .status();
+        assert!(
+            started.is_ok_and(|status| status.success()),
+            "cannot start wineserver"
+        );
+        Ok(wine)
+    }
+
+    /// `wine fairlead.exe`, in the namespace. Wine takes Unix paths as arguments.
+    pub fn fairlead(&self) -> Command {
+        let mut command = command(&self.netns, "wine", &self.prefix());
+        command.env("WINEDLLOVERRIDES", format!("{NEVER_LOADED};{NOT_NEEDED}"));
+        command.env("WINEPATH", &self.dlls).arg(&self.exe);
+        command
+    }
+
+    fn prefix(&self) -> PathBuf {
+        self.netns.dir().join("wine")
+    }
+}
+
+impl Drop for Wine {
+    fn drop(&mut self) {
+        let _ = command(&self.netns, "wineserver", &self.prefix())
+            .arg("-k9")
+            .stderr(Stdio::null())
+            .status();
+    }
+}
+
+fn command(netns: &Netns, program: &str, prefix: &Path) -> Command {
+    let mut command = netns.command(program);
+    // Only the `module` channel says which DLL is missing. The server's socket goes under TMPDIR.
+    command
+        .env("WINEDEBUG", "-all,err+module")
+        .env("WINEPREFIX", prefix)
+        .env("TMPDIR", netns.dir());
+    command.env("WINEDLLOVERRIDES", NEVER_LOADED).env("DISPLAY", "");
+    command
+}
+
+/// The directory that `variable` names, if it holds `file`.
+fn built(variable: &str, file: &str) -> Result<PathBuf, Missing> {
+    let folder = env::var_os(variable)
+        .map(PathBuf::from)
+        .filter(|folder| folder.join(file).is_file());
+    folder.ok_or_else(|| {
+        Missing(format!(
+            "there is no {file} in ${variable}; `make test` builds it"
+        ))
+    })
+}
+
+/// A prefix takes many seconds and 700 MB to make, so each version of Wine gets one, in the cache.
+fn template(netns: &Netns) -> io::Result<PathBuf> {
+    let cache = PathBuf::from(env::var_os("FAIRLEAD_CACHE").unwrap_or_else(default_cache));
+    let version = run(netns.command("wine").env("WINEDEBUG", "-all").arg("--version"));
+    let template = cache.join(format!(
+        "{}-prefix",
+        version.split_whitespace().next().unwrap_or("wine")
+    ));
+
+    fs::create_dir_all(&cache)?;
+    let lock = File::create(cache.join("wine-prefix.lock"))?;
+    lock.lock()?;
+    if !template.exists() {
+        let draft = tempfile::tempdir_in(&cache)?;
+        let prefix = draft.path().join("prefix");
+        run(command(netns, "wine", &prefix).args(["wineboot", "--init"]));
+        // The registry is written as the server leaves.
+        run(command(netns, "wineserver", &prefix).arg("--wait"));
+        fs::rename(prefix, &template)?;
+    }
+    // Closing would not do: a child that another test is starting may share the descriptor.
+    lock.unlock()?;
+    Ok(template)
+}
+
+fn default_cache() -> OsString {
+    env::home_dir()
+        .unwrap_or_else(env::temp_dir)
+        .join(".cache/fairlead")
+        .into()
+}
+
+/// The registry is copied, since the server rewrites it. Drive C is shared, since nothing writes there.
+fn clone_prefix(template: &Path, prefix: &Path) -> io::Result<()> {
+    fs::create_dir_all(prefix.join("dosdevices"))?;
+    for file in ["system.reg", "user.reg", "userdef.reg"] {
+        fs::copy(template.join(file), prefix.join(file))?;
+    }
+    fs::write(prefix.join(".update-timestamp"), "disable\n")?;
+    symlink(template.join("drive_c"), prefix.join("drive_c"))?;
+    symlink("../drive_c", prefix.join("dosdevices/c:"))?;
+    symlink("/", prefix.join("dosdevices/z:"))
+}
