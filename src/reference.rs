@@ -1,10 +1,10 @@
-//! Keeps the tables of docs/commands.md equal to the help. `UPDATE_DOCS=1` rewrites them.
+//! Keeps the tables of docs/reference/commands.md equal to the help. `UPDATE_DOCS=1` rewrites them.
 
 use std::{env, fs};
 
 use clap::{Arg, Command, CommandFactory};
 
-const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/commands.md");
+const PAGE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/docs/reference/commands.md");
 const MARKER: &str = "<!-- The rest is generated from the help: UPDATE_DOCS=1 make quick -->\n";
 const TABLE_HEAD: &str = "| Option | Default | Meaning |\n|---|---|---|\n";
 
@@ -22,7 +22,7 @@ fn the_command_page_is_current() {
         .find(|(found, wanted)| found != wanted);
     assert!(
         tables == wanted,
-        "docs/commands.md is stale; run `UPDATE_DOCS=1 make quick`\n{first:#?}"
+        "docs/reference/commands.md is stale; run `UPDATE_DOCS=1 make quick`\n{first:#?}"
     );
 }
 

@@ -1,4 +1,4 @@
-# docs/chart.md describes every value.
+# docs/reference/chart.md describes every value.
 
 image:
   repository: localhost/fairlead

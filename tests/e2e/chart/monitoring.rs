@@ -39,7 +39,7 @@ fn each_alert_fires_when_it_should_and_is_in_the_manual() {
     run(Command::new(require!(tool("promtool")))
         .args(["test", "rules"])
         .arg(checkout().join(CASES)));
-    let (cases, manual) = (read(CASES), read("docs/chart.md"));
+    let (cases, manual) = (read(CASES), read("docs/reference/chart.md"));
     for alert in alerts() {
         let name = alert["alert"].as_str().unwrap();
         assert!(

@@ -255,7 +255,7 @@ fn the_schema_the_defaults_and_the_manual_have_the_same_values() {
         );
     }
 
-    let manual = read("docs/chart.md");
+    let manual = read("docs/reference/chart.md");
     let section = manual
         .split("\n## ")
         .find(|section| section.starts_with("Values"))

@@ -1,4 +1,4 @@
-//! docs/metrics.md, against the agent's source and against what running agents serve.
+//! docs/reference/metrics.md, against the agent's source and against what running agents serve.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -32,7 +32,7 @@ impl Metric {
 }
 
 fn documented() -> Vec<Metric> {
-    let page = Page::read("docs/metrics.md");
+    let page = Page::read("docs/reference/metrics.md");
     let rows = page.text.lines().filter(|line| line.starts_with("| `fairlead_"));
     rows.map(|row| {
         let cells: Vec<_> = row.split('|').collect();
@@ -71,7 +71,7 @@ fn the_page_has_each_metric_once_and_no_other() {
             metric.name
         );
     }
-    assert!(missing.is_empty(), "docs/metrics.md lacks {missing:?}");
+    assert!(missing.is_empty(), "docs/reference/metrics.md lacks {missing:?}");
 }
 
 #[test]
@@ -94,13 +94,15 @@ pub fn assert_page_fits(served: &str) {
         let (name, kind) = lines.next().unwrap().split_once(' ').unwrap();
         if !name.starts_with("fairlead_") {
             assert!(
-                Page::read("docs/metrics.md").text.contains(&format!("`{name}")),
-                "docs/metrics.md lacks {name}"
+                Page::read("docs/reference/metrics.md")
+                    .text
+                    .contains(&format!("`{name}")),
+                "docs/reference/metrics.md lacks {name}"
             );
             continue;
         }
         let row = page.iter().find(|metric| metric.family() == name);
-        let row = row.unwrap_or_else(|| panic!("docs/metrics.md lacks {name}"));
+        let row = row.unwrap_or_else(|| panic!("docs/reference/metrics.md lacks {name}"));
         let samples = lines.filter(|line| !line.starts_with('#'));
         let pairs = samples
             .filter_map(|sample| sample.split_once('{'))
@@ -111,7 +113,7 @@ pub fn assert_page_fits(served: &str) {
         assert_eq!(
             (kind, &labels.collect()),
             (row.kind.as_str(), &row.labels),
-            "{name} in docs/metrics.md"
+            "{name} in docs/reference/metrics.md"
         );
     }
 }

@@ -17,7 +17,7 @@ const OTHERS: [&str; 7] = [
 
 #[test]
 fn every_option_that_a_page_names_exists() {
-    let reference = Page::read("docs/commands.md");
+    let reference = Page::read("docs/reference/commands.md");
     let generated = reference.text.split_once("<!--").unwrap().1;
     let known: BTreeSet<_> = words(generated).chain(OTHERS).collect();
     let mut unknown = Vec::new();
