@@ -88,11 +88,13 @@ fn the_roles_rights_suffice_to_write_spec_and_watch() {
         let (reports, mut received) = mpsc::channel(8);
         let (watcher, sender) = (cluster.clone(), reports.clone());
         runtime.spawn(async move { watcher.watch_subnet_states(&sender).await });
-        let mut next =
-            || match runtime.block_on(async { tokio::time::timeout(TIMEOUT, received.recv()).await }) {
-                Ok(Some(Report::Changes { mut changes, .. })) => changes.remove(0),
+        let mut next = || loop {
+            match runtime.block_on(async { tokio::time::timeout(TIMEOUT, received.recv()).await }) {
+                Ok(Some(Report::Changes { mut changes, .. })) => break changes.remove(0),
+                Ok(Some(Report::Stale { .. })) => {}
                 other => panic!("{other:?}"),
-            };
+            }
+        };
         let pods = |exhausted| SubnetState {
             name: "pods".into(),
             exhausted,

@@ -12,6 +12,7 @@ use crate::linux::bed::{hold, tcp, wait_for_all};
 use crate::linux::objects::{ingress, pods, remote, with};
 
 const VIEW_AGE: &str = "fairlead_source_age_seconds";
+const POLICIES_AGE: &str = r#"fairlead_source_age_seconds{resource="networkpolicies"}"#;
 
 impl Cluster {
     fn wait_dropped_within(&self, limit: Duration) {
@@ -102,10 +103,10 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
 
     cluster.api.stop();
     let age = wait_for("the view to age", TIMEOUT, || {
-        agent.metric(VIEW_AGE).filter(|age| *age > 0.0)
+        agent.metric(POLICIES_AGE).filter(|age| *age > 0.0)
     });
     wait_until("the view to age further", TIMEOUT, || {
-        agent.metric(VIEW_AGE) > Some(age + 1.0)
+        agent.metric(POLICIES_AGE) > Some(age + 1.0)
     });
     wait_until("`status` to show it", TIMEOUT, || {
         cluster.status().1["sourceAgeSeconds"].as_f64() > Some(age)

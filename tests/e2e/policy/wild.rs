@@ -5,11 +5,7 @@ use std::fs;
 use fairlead_manifests::Concern;
 use fairlead_testkit::{require, upstream_data};
 
-const REFUSED: [(&str, &str); 4] = [
-    (
-        "network-policy-api--standard-anp-np-banp.yaml",
-        "does not enforce it",
-    ),
+const REFUSED: [(&str, &str); 3] = [
     (
         "argo-cd--network-policy.yaml",
         "\"extensions/v1beta1\" is not served",
@@ -17,7 +13,11 @@ const REFUSED: [(&str, &str); 4] = [
     ("homelab--fluentbit-netpol.yaml", "ipBlock.cidr: \"${"),
     ("nca--checks-network-policy.yaml", "has no prefix length"),
 ];
-const WARNED_OF: [(&str, &str); 3] = [
+const WARNED_OF: [(&str, &str); 4] = [
+    (
+        "network-policy-api--standard-anp-np-banp.yaml",
+        "does not enforce it",
+    ),
     (
         "nca--withIpBlock2-networkpolicy2-IPv6.yaml",
         "newer API servers refuse it",
