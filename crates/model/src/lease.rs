@@ -60,7 +60,7 @@ impl fmt::Display for Sandbox {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Claim {
+pub struct IpRequest {
     pub sandbox: Sandbox,
     pub pod: Option<ObjectName>,
     /// If there are any, these and no others.
@@ -91,7 +91,7 @@ pub enum AddressState {
 
 /// One address of the pool, for the debug routes.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct AddressStatus {
     /// Azure's name for it, or else the address.
     pub id: String,
     pub address: IpAddr,

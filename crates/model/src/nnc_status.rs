@@ -23,14 +23,14 @@ pub struct NncContainer {
     /// All but its blocks, which depend on the system and on the other containers.
     pub container: Container,
     /// A static container's `primaryIP`.
-    pub primary_block: Option<Grant>,
-    pub assignments: Vec<Grant>,
+    pub primary_block: Option<AssignedCidr>,
+    pub assignments: Vec<AssignedCidr>,
     /// Its node's and gateways' addresses, and a dynamic container's own.
     pub reserved: BTreeSet<IpAddr>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Grant {
+pub struct AssignedCidr {
     /// Where it is written.
     pub field: String,
     pub name: Option<String>,
@@ -89,7 +89,7 @@ fn of_pod_cidr(index: usize, cidr: IpNet) -> Result<NncContainer, FieldError> {
             subnet_name: String::new(),
             subnet_arm_id: String::new(),
         },
-        primary_block: Some(Grant {
+        primary_block: Some(AssignedCidr {
             field,
             name: None,
             cidr,
@@ -138,7 +138,7 @@ fn lay_out(offered: Vec<NncContainer>) -> Result<Vec<Arc<Container>>, FieldError
 }
 
 /// In the order of their addresses, each with its container's position.
-fn disjoint_grants(offered: &[NncContainer]) -> Result<Vec<(usize, &Grant)>, FieldError> {
+fn disjoint_grants(offered: &[NncContainer]) -> Result<Vec<(usize, &AssignedCidr)>, FieldError> {
     let mut by_cidr: BTreeMap<IpNet, Vec<_>> = BTreeMap::new();
     for (index, one) in offered.iter().enumerate() {
         for grant in one.primary_block.iter().chain(&one.assignments) {
@@ -146,7 +146,7 @@ fn disjoint_grants(offered: &[NncContainer]) -> Result<Vec<(usize, &Grant)>, Fie
         }
     }
     // CIDRs overlap only by nesting, and an outer one sorts first.
-    let mut disjoint: Vec<(usize, &Grant)> = Vec::new();
+    let mut disjoint: Vec<(usize, &AssignedCidr)> = Vec::new();
     for (index, grant) in by_cidr.into_values().flatten() {
         let (cidr, refuse) = (grant.cidr, |cause| Err(FieldError::new(&grant.field, cause)));
         let first = cidr.network();

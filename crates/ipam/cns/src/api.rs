@@ -17,20 +17,20 @@ use axum::extract::Request;
 use axum::http::{Method, StatusCode};
 use axum::response::{IntoResponse, Response};
 use axum::routing::any;
-use fairlead_model::lease::{Claim, Entry, Lease, Sandbox};
+use fairlead_model::lease::{AddressStatus, IpRequest, Lease, Sandbox};
 use http_body_util::{BodyExt, LengthLimitError, Limited};
 use serde_json::Value;
 
 pub use crate::state::{Endpoint, Update};
 pub use crate::wireserver::HostInterface;
 use addresses::Form;
-pub use reply::{Code, Refusal};
+pub use reply::{ApiError, Code};
 use reply::{Rejection, Reply};
 
 /// Where the plugins call, whatever their conflist says.
 pub const DEFAULT_PORT: u16 = 10090;
 /// A real request has well under 1 KiB.
-pub const LARGEST_REQUEST: usize = 64 << 10;
+pub const MAX_REQUEST_BYTES: usize = 64 << 10;
 /// By then the plugins have given up.
 const BODY_TIMEOUT: Duration = Duration::from_secs(15);
 const ENDPOINTS: &str = "/network/endpoints/";
@@ -49,16 +49,23 @@ const ROUTES: [(&str, Route); 8] = [
 /// What the routes ask of the agent. A future is dropped if its caller hangs up.
 pub trait Backend: Send + Sync + 'static {
     /// `ifname` is the name under which the endpoint record gets the addresses; `azure-vnet` gives none.
-    fn request(&self, claim: Claim, ifname: String) -> impl Future<Output = Result<Grant, Refusal>> + Send;
+    fn request(
+        &self,
+        claim: IpRequest,
+        ifname: String,
+    ) -> impl Future<Output = Result<Assignment, ApiError>> + Send;
     /// An unknown sandbox is a success.
-    fn release(&self, sandbox: Sandbox) -> impl Future<Output = Result<(), Refusal>> + Send;
+    fn release(&self, sandbox: Sandbox) -> impl Future<Output = Result<(), ApiError>> + Send;
     fn endpoint(&self, id: String) -> impl Future<Output = Option<Endpoint>> + Send;
-    fn update_endpoint(&self, id: String, update: Update)
-    -> impl Future<Output = Result<(), Refusal>> + Send;
+    fn update_endpoint(
+        &self,
+        id: String,
+        update: Update,
+    ) -> impl Future<Output = Result<(), ApiError>> + Send;
     /// Whether there was a record. It frees no address.
-    fn delete_endpoint(&self, id: String) -> impl Future<Output = Result<bool, Refusal>> + Send;
-    fn entries(&self) -> impl Future<Output = Vec<Entry>> + Send;
-    fn shape(&self) -> impl Future<Output = Shape> + Send;
+    fn delete_endpoint(&self, id: String) -> impl Future<Output = Result<bool, ApiError>> + Send;
+    fn address_statuses(&self) -> impl Future<Output = Vec<AddressStatus>> + Send;
+    fn pool_summary(&self) -> impl Future<Output = PoolSummary> + Send;
     /// Once for each reply. The labels come from short fixed lists, never from the request.
     fn observe(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration);
 }
@@ -69,7 +76,7 @@ pub struct Options {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Grant {
+pub struct Assignment {
     pub leases: Vec<Lease>,
     pub host: HostInterface,
     /// The settings of each HNS ACL with which the endpoint is to be born, as a flat object.
@@ -78,7 +85,7 @@ pub struct Grant {
 
 /// What the pool is made of.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Shape {
+pub struct PoolSummary {
     pub containers: usize,
     pub families: usize,
 }
@@ -141,17 +148,17 @@ async fn answer(
             endpoints::answer(backend, options, &head.method, id, &body).await?
         }
         Route::Addresses => debug::addresses(backend, options, &body).await?,
-        Route::PodContext => debug::pod_context(&backend.entries().await),
-        Route::RestData => debug::rest_data(&backend.entries().await, options),
+        Route::PodContext => debug::pod_context(&backend.address_statuses().await),
+        Route::RestData => debug::rest_data(&backend.address_statuses().await, options),
     })
 }
 
 async fn read(body: Body) -> Result<Bytes, Rejection> {
-    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, LARGEST_REQUEST).collect()).await {
+    match tokio::time::timeout(BODY_TIMEOUT, Limited::new(body, MAX_REQUEST_BYTES).collect()).await {
         Ok(Ok(body)) => Ok(body.to_bytes()),
         Ok(Err(error)) if error.is::<LengthLimitError>() => Err(Rejection(
             StatusCode::PAYLOAD_TOO_LARGE,
-            format!("it has more than {LARGEST_REQUEST} bytes"),
+            format!("it has more than {MAX_REQUEST_BYTES} bytes"),
         )),
         Ok(Err(error)) => Err(Rejection(StatusCode::BAD_REQUEST, error.to_string())),
         Err(_) => Err(Rejection(

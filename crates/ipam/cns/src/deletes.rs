@@ -16,7 +16,7 @@ pub const DEFAULT_PATH: &str = "/var/run/azure-vnet/deleteIDs";
 pub struct AsyncDeletes(PathBuf);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Pending {
+pub struct PendingDelete {
     /// Its `interface` is empty if the file was, since the plugins do not write it in one step.
     pub sandbox: Sandbox,
     path: PathBuf,
@@ -33,7 +33,7 @@ impl AsyncDeletes {
     }
 
     /// In order of name. A directory that has gone is made again.
-    pub fn list(&self) -> io::Result<Vec<Pending>> {
+    pub fn list(&self) -> io::Result<Vec<PendingDelete>> {
         self.create()?;
         let mut all = Vec::new();
         for entry in fs::read_dir(&self.0)? {
@@ -46,7 +46,7 @@ impl AsyncDeletes {
             }
             // One that cannot be read now waits for the next listing, and holds up no other.
             if let Ok(interface) = interface_in(&entry.path()) {
-                all.push(Pending {
+                all.push(PendingDelete {
                     sandbox: Sandbox { container, interface },
                     path: entry.path(),
                 });
@@ -57,7 +57,7 @@ impl AsyncDeletes {
     }
 
     /// Call it once the release is saved. A file that now names another interface is a new request, and stays.
-    pub fn forget(&self, pending: &Pending) -> io::Result<()> {
+    pub fn forget(&self, pending: &PendingDelete) -> io::Result<()> {
         let released = &pending.sandbox.interface;
         let removal = interface_in(&pending.path).and_then(|named| {
             if released.is_empty() || named == *released {

@@ -17,7 +17,7 @@ pub use vnet::vnet_owners;
 use crate::go::{self, Decode};
 
 pub const ENDPOINTS_FILE: &str = "azure-endpoints.json";
-pub const ENDPOINTS_FOLDER: &str = if cfg!(windows) {
+pub const ENDPOINTS_DIR: &str = if cfg!(windows) {
     r"C:\k\azurecns"
 } else {
     "/var/run/azure-cns"
@@ -28,11 +28,11 @@ pub const VNET_PATH: &str = if cfg!(windows) {
     "/var/run/azure-vnet.json"
 };
 
-/// Where CNS keeps its file: in the directory `$CNSStoreFilePath`, or else in [`ENDPOINTS_FOLDER`].
+/// Where CNS keeps its file: in the directory `$CNSStoreFilePath`, or else in [`ENDPOINTS_DIR`].
 pub fn endpoints_path() -> PathBuf {
     let folder = env::var_os("CNSStoreFilePath").filter(|folder| !folder.is_empty());
     folder
-        .map_or_else(|| PathBuf::from(ENDPOINTS_FOLDER), PathBuf::from)
+        .map_or_else(|| PathBuf::from(ENDPOINTS_DIR), PathBuf::from)
         .join(ENDPOINTS_FILE)
 }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairlead_cns::api::{self, Backend, Code, Endpoint, Grant, Refusal, Shape, Update};
+use fairlead_cns::api::{self, ApiError, Assignment, Backend, Code, Endpoint, PoolSummary, Update};
 use fairlead_cns::state::Endpoints;
-use fairlead_model::lease::{Claim, Entry, Sandbox};
+use fairlead_model::lease::{AddressStatus, IpRequest, Sandbox};
 use fairlead_model::pool_config::Kind;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
@@ -40,7 +40,7 @@ impl Api {
     async fn change_endpoints<T: Send + 'static>(
         &self,
         change: impl FnOnce(&mut Endpoints) -> T + Send + 'static,
-    ) -> Result<T, Refusal> {
+    ) -> Result<T, ApiError> {
         let changed = self
             .0
             .keeper
@@ -53,7 +53,7 @@ impl Api {
 }
 
 impl Backend for Api {
-    async fn request(&self, claim: Claim, ifname: String) -> Result<Grant, Refusal> {
+    async fn request(&self, claim: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
         let mut host = self.0.host.subscribe();
         let host = timeout(HOST_TIMEOUT, host.wait_for(Option::is_some))
             .await
@@ -76,9 +76,9 @@ impl Backend for Api {
                 if is_azure_vnet && leases.iter().all(|lease| lease.container.kind != Kind::Overlay) {
                     leases.sort_by_key(|lease| lease.address.is_ipv4());
                 }
-                Ok(Grant { leases, host, acls })
+                Ok(Assignment { leases, host, acls })
             }
-            Err(denial @ (Denial::Pool(_) | Denial::NotReady(..))) => Err(Refusal {
+            Err(denial @ (Denial::Pool(_) | Denial::NotReady(..))) => Err(ApiError {
                 code: Code::AllocationFailed,
                 message: denial.to_string(),
             }),
@@ -86,7 +86,7 @@ impl Backend for Api {
         }
     }
 
-    async fn release(&self, sandbox: Sandbox) -> Result<(), Refusal> {
+    async fn release(&self, sandbox: Sandbox) -> Result<(), ApiError> {
         match self.0.release(sandbox, Ending::Release).await {
             // A failed DEL would keep the kubelet from freeing the disk. The owner stays until it is reclaimed.
             Ok(()) | Err(NotReleased::NotSaved(_)) => Ok(()),
@@ -98,24 +98,24 @@ impl Backend for Api {
         self.0.keeper.books().endpoints.as_ref()?.get(&id)
     }
 
-    async fn update_endpoint(&self, id: String, update: Update) -> Result<(), Refusal> {
+    async fn update_endpoint(&self, id: String, update: Update) -> Result<(), ApiError> {
         self.change_endpoints(move |endpoints| endpoints.update(&id, update))
             .await
     }
 
-    async fn delete_endpoint(&self, id: String) -> Result<bool, Refusal> {
+    async fn delete_endpoint(&self, id: String) -> Result<bool, ApiError> {
         self.change_endpoints(move |endpoints| endpoints.delete(&id))
             .await
     }
 
-    async fn entries(&self) -> Vec<Entry> {
-        self.0.keeper.books().pool.entries()
+    async fn address_statuses(&self) -> Vec<AddressStatus> {
+        self.0.keeper.books().pool.address_statuses()
     }
 
-    async fn shape(&self) -> Shape {
+    async fn pool_summary(&self) -> PoolSummary {
         let pool = &self.0.keeper.books().pool;
         let containers = pool.pool_config().map_or(0, |supply| supply.containers.len());
-        Shape {
+        PoolSummary {
             containers,
             families: pool.families().len(),
         }
@@ -126,8 +126,8 @@ impl Backend for Api {
     }
 }
 
-fn unexpected(message: String) -> Refusal {
-    Refusal {
+fn unexpected(message: String) -> ApiError {
+    ApiError {
         code: Code::Unexpected,
         message,
     }

@@ -6,8 +6,8 @@ use std::time::Instant;
 
 use fairlead_cni::wire::NetnsFile;
 use fairlead_cns::state::Endpoints;
-use fairlead_ipam_pool::{Pool, Refusal, Scaler};
-use fairlead_model::lease::{Claim, Lease, Owner, Sandbox};
+use fairlead_ipam_pool::{AllocationError, Pool, Scaler};
+use fairlead_model::lease::{IpRequest, Lease, Owner, Sandbox};
 use fairlead_model::pod::{Binding, Pod};
 use fairlead_model::pool_config::Spec;
 
@@ -67,14 +67,14 @@ impl Books {
 
     /// Whether it differs in anything that must not be acted on before it is on disk.
     pub fn differs_from(&self, saved: &Self) -> bool {
-        self.pool.ledger() != saved.pool.ledger()
+        self.pool.allocations() != saved.pool.allocations()
             || self.notes != saved.notes
             || self.endpoints != saved.endpoints
     }
 
     /// What was heard from outside stays, and so does a step back.
     pub fn roll_back(&mut self, saved: &Self) {
-        self.pool.restore(saved.pool.ledger().clone());
+        self.pool.restore(saved.pool.allocations().clone());
         (self.notes, self.endpoints, self.wanted) = (saved.notes.clone(), saved.endpoints.clone(), None);
         self.sole_requests = saved.sole_requests.clone();
         if !(self.is_serving && saved.is_serving) {
@@ -104,13 +104,13 @@ impl Books {
     /// `ifname` names the interface in a new endpoint record.
     pub fn request(
         &mut self,
-        claim: &Claim,
+        claim: &IpRequest,
         ifname: &str,
         note: Note,
         number: u64,
-    ) -> Result<Vec<Lease>, Refusal> {
+    ) -> Result<Vec<Lease>, AllocationError> {
         if !self.is_serving {
-            return Err(Refusal::NotReady("the node to be ours"));
+            return Err(AllocationError::NotReady("the node to be ours"));
         }
         let repeated = self.pool.owner_for(claim).map(|owner| owner.sandbox.clone());
         let leases = self.pool.request(claim)?;
@@ -190,6 +190,6 @@ impl Books {
                 addresses: owner.addresses.iter().copied().collect(),
             })
         };
-        self.pool.ledger().owners().filter_map(binding).collect()
+        self.pool.allocations().owners().filter_map(binding).collect()
     }
 }

@@ -16,13 +16,13 @@ impl Books {
     pub fn take_over(&mut self, owners: Vec<Owner>, mut endpoints: Option<Endpoints>) -> usize {
         if let Some(endpoints) = &mut endpoints {
             self.pool
-                .ledger()
+                .allocations()
                 .reclaimed
                 .iter()
                 .for_each(|sandbox| _ = endpoints.release(sandbox));
         }
         let adopted = self.pool.adopt(owners);
-        self.pool.forget_survey();
+        self.pool.forget_scan();
         (self.endpoints, self.is_serving) = (endpoints.map(Arc::new), true);
         self.scaler
             .iter_mut()
@@ -40,12 +40,12 @@ impl Books {
     /// address's next user. One stays while nothing speaks against it, or its pod would be open.
     pub fn drop_outdated_bindings(&mut self) {
         let live = || self.pods.iter().filter(|pod| pod.is_on_pod_network());
-        for owner in self.pool.ledger().owners() {
+        for owner in self.pool.allocations().owners() {
             let is_outdated = |known: &mut Arc<Pod>| match live().find(|pod| pod.uid == known.uid) {
                 Some(own) => {
                     !own.addresses.is_empty() && !shows(own, owner) && live().any(|pod| shows(pod, owner))
                 }
-                None => live().any(|pod| shows(pod, owner)) || self.pool.ledger().is_contested(owner),
+                None => live().any(|pod| shows(pod, owner)) || self.pool.allocations().has_conflict(owner),
             };
             self.notes
                 .get_mut(&owner.sandbox)
@@ -69,7 +69,7 @@ impl Books {
         };
         let mut owners: Vec<_> = self
             .pool
-            .ledger()
+            .allocations()
             .owners()
             .filter(|owner| is_meant(owner))
             .collect();
@@ -88,7 +88,7 @@ impl Books {
         };
         for owner in owners.into_iter().rev() {
             let overlaps = |other: &Owner| !other.addresses.is_disjoint(&owner.addresses);
-            if !(self.pool.ledger().is_contested(owner) && endpoints.owners().iter().any(overlaps)) {
+            if !(self.pool.allocations().has_conflict(owner) && endpoints.owners().iter().any(overlaps)) {
                 Arc::make_mut(endpoints).ensure(owner, prefix_len);
             }
         }

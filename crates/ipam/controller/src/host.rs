@@ -22,7 +22,10 @@ pub(super) async fn keep_versions(service: &Service) {
         return std::future::pending().await;
     };
     loop {
-        service.keeper.wait_for(|books| books.pool.awaits_host()).await;
+        service
+            .keeper
+            .wait_for(|books| books.pool.has_pending_programming())
+            .await;
         let versions = wireserver.versions().await;
         service
             .metrics

@@ -85,8 +85,8 @@ pub fn spawn(
     let rebooted = saved
         .as_ref()
         .is_some_and(|saved| fairlead_runtime::state::is_another_boot(&saved.boot_id, &boot_id));
-    let (ledger, programming, notes) = saved.map(SavedLeases::into_parts).unwrap_or_default();
-    let pool = fairlead_ipam_pool::Pool::new(ledger, programming, config.wireserver.is_some());
+    let (allocations, nc_versions, notes) = saved.map(SavedLeases::into_parts).unwrap_or_default();
+    let pool = fairlead_ipam_pool::Pool::new(allocations, nc_versions, config.wireserver.is_some());
     let mut books = Books::new(pool, notes, inputs.cluster.is_some());
     metrics.ended(Ending::Reboot, &books.release_where(|_, _| rebooted));
 

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Duration;
 
-use fairlead_ipam_pool::{Census, Limits, Refusal};
+use fairlead_ipam_pool::{AllocationError, Limits, Stats};
 use fairlead_model::lease::Owner;
 use fairlead_model::pool_config::{Container, Kind};
 use prometheus_client::collector::Collector;
@@ -106,7 +106,10 @@ impl IpamMetrics {
             );
         });
         // A counter must be seen at zero for its first increase to show.
-        let results = ["ok"].into_iter().chain(Refusal::REASONS).chain(Denial::REASONS);
+        let results = ["ok"]
+            .into_iter()
+            .chain(AllocationError::REASONS)
+            .chain(Denial::REASONS);
         results.for_each(|result| _ = this.requests.get_or_create(&[("result", result)]));
         _ = ENDINGS.map(|reason| drop(this.ended.get_or_create(&[("reason", reason)])));
         _ = OPERATIONS.map(|operation| drop(this.errors.get_or_create(&[("operation", operation)])));
@@ -191,18 +194,18 @@ impl Collector for PoolGauges {
         if !books.is_serving {
             return Ok(());
         }
-        let census = books.pool.census();
+        let stats = books.pool.stats();
         let states = [
-            ("assigned", census.assigned),
-            ("available", census.available),
-            ("pending-programming", census.pending_programming),
-            ("pending-release", census.pending_release),
+            ("assigned", stats.assigned),
+            ("available", stats.available),
+            ("pending-programming", stats.pending_programming),
+            ("pending-release", stats.pending_release),
         ];
         let doubts = [
-            ("withheld", census.withheld),
-            ("leaked", census.leaked),
-            ("contested", census.contested),
-            ("outside", census.outside),
+            ("withheld", stats.unowned),
+            ("leaked", stats.leaked),
+            ("contested", stats.conflicting),
+            ("outside", stats.outside),
         ];
         for (name, help, label, values) in [
             ("fairlead_ipam_addresses", "The pool's addresses", "state", states),
@@ -221,14 +224,14 @@ impl Collector for PoolGauges {
             }
         }
         if self.with_cns_names {
-            encode_as_cns(&mut out, &books, census)
+            encode_as_cns(&mut out, &books, stats)
         } else {
             Ok(())
         }
     }
 }
 
-fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, census: Census) -> fmt::Result {
+fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, stats: Stats) -> fmt::Result {
     let Some(supply) = books.pool.pool_config() else {
         return Ok(());
     };
@@ -243,12 +246,12 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, census: Census)
         .wanted
         .as_ref()
         .or(supply.scaling.as_ref().map(|scaling| &scaling.spec));
-    let [assigned, available, programming, releasing, secondary] = [
-        census.assigned,
-        census.available,
-        census.pending_programming,
-        census.pending_release,
-        census.total(),
+    let [assigned, available, nc_versions, releasing, secondary] = [
+        stats.assigned,
+        stats.available,
+        stats.pending_programming,
+        stats.pending_release,
+        stats.total(),
     ]
     .map(signed);
     let requested = requested.map_or(secondary, |spec| spec.requested);
@@ -272,10 +275,10 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, census: Census)
         ("pod_allocated_ips", assigned),
         ("available_ips", available),
         ("batch_size", limits.map_or(0, |limits| signed(limits.batch))),
-        ("current_available_ips", available + programming),
+        ("current_available_ips", available + nc_versions),
         ("expect_available_ips", requested - assigned),
         ("max_ips", limits.map_or(secondary, |limits| signed(limits.max))),
-        ("pending_programming_ips", programming),
+        ("pending_programming_ips", nc_versions),
         ("pending_release_ips", releasing),
         ("primary_ips", primary),
         ("requested_ips", requested),
@@ -289,7 +292,7 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, census: Census)
         ("allocated", secondary),
         ("assigned", assigned),
         ("available", available),
-        ("pending_programming", programming),
+        ("pending_programming", nc_versions),
         ("pending_release", releasing),
     ] {
         gauge(format!("cx_{name}_ips_v2"), &[CUSTOMER_METRIC], value)?;

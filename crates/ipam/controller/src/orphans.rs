@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use fairlead_cns::api::Endpoint;
-use fairlead_cns::deletes::Pending;
+use fairlead_cns::deletes::PendingDelete;
 use fairlead_hns::Fate;
 use tokio::task::{JoinHandle, spawn_blocking};
 
@@ -53,7 +53,7 @@ impl Orphans {
     }
 
     /// Forgets the deletions that nobody will ask about again.
-    pub fn keep_only(&mut self, pending: &[Pending]) {
+    pub fn keep_only(&mut self, pending: &[PendingDelete]) {
         self.0
             .retain(|container, _| pending.iter().any(|note| note.sandbox.container == *container));
     }

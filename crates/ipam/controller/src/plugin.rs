@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use fairlead_cni::server::IpamHandler;
 use fairlead_cni::wire::{self, Allocate, Attachment, Leased, Reply};
-use fairlead_model::lease::{Claim, Lease, Sandbox};
+use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use futures::future::BoxFuture;
 
 use super::Service;
@@ -41,7 +41,7 @@ impl Service {
             desired,
         } = allocate;
         let plugin = Some(PluginNote { network, netns });
-        let claim = Claim {
+        let claim = IpRequest {
             sandbox: sandbox_of(&attachment),
             pod,
             desired,
@@ -67,7 +67,7 @@ impl Service {
     pub fn check(&self, attachment: &Attachment) -> Result<Reply, String> {
         let (books, claim) = (
             self.keeper.books(),
-            Claim {
+            IpRequest {
                 sandbox: sandbox_of(attachment),
                 pod: None,
                 desired: Vec::new(),

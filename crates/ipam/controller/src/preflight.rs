@@ -4,5 +4,5 @@ pub use super::view::first_pool_config;
 
 /// How many addresses the node shows its sandboxes to hold. It blocks.
 pub fn survey() -> Result<usize, String> {
-    super::sweeper::addresses_in_use().map(|sightings| sightings.len())
+    super::sweeper::addresses_in_use().map(|ips_in_use| ips_in_use.len())
 }

@@ -134,13 +134,13 @@ async fn adopt_owners(service: &Service) -> Result<usize, String> {
 }
 
 /// It completes the words "waiting for".
-fn awaited(books: &Books) -> Option<&'static str> {
+fn waiting_for(books: &Books) -> Option<&'static str> {
     books
         .pool
-        .awaited()
+        .waiting_for()
         .or(match books.pool.has_programmed_addresses() {
             true => None,
-            false if books.pool.awaits_host() => {
+            false if books.pool.has_pending_programming() => {
                 Some("the wireserver to confirm that the addresses are programmed")
             }
             false => Some("Azure to give the node addresses"),
@@ -153,10 +153,10 @@ async fn keep_status(service: &Service, mut view: watch::Receiver<View>, status:
     loop {
         let (books, lack) = (
             watched.borrow_and_update().clone(),
-            view.borrow_and_update().awaited.clone(),
+            view.borrow_and_update().waiting_for.clone(),
         );
-        was_ready = books.pool.awaited().is_none() && (was_ready || awaited(&books).is_none());
-        match awaited(&books).filter(|_| !was_ready) {
+        was_ready = books.pool.waiting_for().is_none() && (was_ready || waiting_for(&books).is_none());
+        match waiting_for(&books).filter(|_| !was_ready) {
             Some(what) => status.waiting_for(lack.unwrap_or_else(|| what.into())),
             None => status.ready(),
         }
@@ -170,22 +170,22 @@ async fn keep_status(service: &Service, mut view: watch::Receiver<View>, status:
 }
 
 fn overview(books: &Books) -> IpamOverview {
-    let census = books.pool.census();
+    let stats = books.pool.stats();
     let owner = |owner: &Owner| OwnerOverview {
         pod: owner.pod.as_ref().map(ToString::to_string),
         sandbox: owner.sandbox.id().into(),
         addresses: owner.addresses.iter().copied().collect(),
     };
-    let mut owners: Vec<_> = books.pool.ledger().owners().map(owner).collect();
+    let mut owners: Vec<_> = books.pool.allocations().owners().map(owner).collect();
     owners.sort_by(|a, b| a.pod.cmp(&b.pod));
     IpamOverview {
-        assigned: census.assigned,
-        available: census.available,
-        pending_programming: census.pending_programming,
-        pending_release: census.pending_release,
-        withheld: census.withheld,
-        leaked: census.leaked,
-        contested: census.contested,
+        assigned: stats.assigned,
+        available: stats.available,
+        pending_programming: stats.pending_programming,
+        pending_release: stats.pending_release,
+        withheld: stats.unowned,
+        leaked: stats.leaked,
+        contested: stats.conflicting,
         requested: books.wanted.as_ref().map(|spec| spec.requested),
         owners,
     }
@@ -196,7 +196,10 @@ async fn keep_conflist(service: &Service) {
     let Some(conflist) = &service.config.cns.conflist else {
         return std::future::pending().await;
     };
-    service.keeper.wait_for(|books| awaited(books).is_none()).await;
+    service
+        .keeper
+        .wait_for(|books| waiting_for(books).is_none())
+        .await;
     loop {
         let (path, copy) = (conflist.path.display(), conflist.clone());
         let Ok(written) = tokio::task::spawn_blocking(move || copy.write()).await else {

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use fairlead_cni::wire::NetnsFile;
-use fairlead_ipam_pool::{Holding, Ledger, Programming, Released};
+use fairlead_ipam_pool::{Allocation, Allocations, NcVersions, Released};
 use fairlead_model::ObjectName;
 use fairlead_model::lease::{Owner, Sandbox};
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ impl SavedLeases {
             pod.clone()
                 .map(|ObjectName { namespace, name }| (namespace, name))
         };
-        let owner = |Holding { owner, links }: &Holding| {
+        let owner = |Allocation { owner, links }: &Allocation| {
             let Note { pod, plugin } = books.notes.get(&owner.sandbox).cloned().unwrap_or_default();
             let (network, netns) = plugin.map(|plugin| (plugin.network, plugin.netns)).unzip();
             SavedOwner {
@@ -73,9 +73,9 @@ impl SavedLeases {
         };
         let container = |(
             id,
-            Programming {
+            NcVersions {
                 host_version,
-                appeared,
+                block_versions: appeared,
             },
         )| {
             (
@@ -86,27 +86,27 @@ impl SavedLeases {
                 },
             )
         };
-        let Ledger {
-            holdings,
+        let Allocations {
+            active,
             released,
-            given_back,
+            pending_release,
             reclaimed,
-        } = books.pool.ledger();
+        } = books.pool.allocations();
         Self {
             boot_id,
-            owners: holdings.iter().map(owner).collect(),
+            owners: active.iter().map(owner).collect(),
             released: released
                 .iter()
-                .map(|released| (released.address, name(&released.shown_by)))
+                .map(|released| (released.address, name(&released.reported_by)))
                 .collect(),
-            given_back: given_back.clone(),
+            given_back: pending_release.clone(),
             reclaimed: reclaimed
                 .iter()
                 .map(|it| (it.container.clone(), it.interface.clone()))
                 .collect(),
             containers: books
                 .pool
-                .programming()
+                .nc_versions()
                 .clone()
                 .into_iter()
                 .map(container)
@@ -114,9 +114,9 @@ impl SavedLeases {
         }
     }
 
-    pub fn into_parts(self) -> (Ledger, BTreeMap<String, Programming>, BTreeMap<Sandbox, Note>) {
+    pub fn into_parts(self) -> (Allocations, BTreeMap<String, NcVersions>, BTreeMap<Sandbox, Note>) {
         let name = |pod: Option<SavedName>| pod.map(|(namespace, name)| ObjectName { namespace, name });
-        let holding = |saved: SavedOwner| {
+        let allocation = |saved: SavedOwner| {
             let sandbox = Sandbox {
                 container: saved.container,
                 interface: saved.interface,
@@ -132,17 +132,17 @@ impl SavedLeases {
                 addresses: saved.addresses,
             };
             (
-                Holding {
+                Allocation {
                     owner,
                     links: saved.links,
                 },
                 (sandbox, note),
             )
         };
-        let (holdings, notes) = self.owners.into_iter().map(holding).unzip();
+        let (active, notes) = self.owners.into_iter().map(allocation).unzip();
         let released = self.released.into_iter().map(|(address, pod)| Released {
             address,
-            shown_by: name(pod),
+            reported_by: name(pod),
         });
         let container = |(
             id,
@@ -153,9 +153,9 @@ impl SavedLeases {
         )| {
             (
                 id,
-                Programming {
+                NcVersions {
                     host_version,
-                    appeared,
+                    block_versions: appeared,
                 },
             )
         };
@@ -163,14 +163,14 @@ impl SavedLeases {
             .reclaimed
             .into_iter()
             .map(|(container, interface)| Sandbox { container, interface });
-        let ledger = Ledger {
+        let allocations = Allocations {
             reclaimed: reclaimed.collect(),
-            holdings,
+            active,
             released: released.collect(),
-            given_back: self.given_back,
+            pending_release: self.given_back,
         };
         (
-            ledger,
+            allocations,
             self.containers.into_iter().map(container).collect(),
             notes,
         )
@@ -191,8 +191,8 @@ mod tests {
         let file: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
         let saved: SavedLeases = serde_json::from_value(file["state"].clone()).unwrap();
         let boot_id = saved.boot_id.clone();
-        let (ledger, programming, notes) = saved.into_parts();
-        let books = Books::new(Pool::new(ledger, programming, true), notes, true);
+        let (allocations, nc_versions, notes) = saved.into_parts();
+        let books = Books::new(Pool::new(allocations, nc_versions, true), notes, true);
         assert_eq!(books.bindings()[0].pod.labels.get("app"), Some("web"));
         assert_eq!(
             serde_json::to_value(SavedLeases::new(&books, boot_id)).unwrap(),

@@ -5,9 +5,9 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
 use fairlead_cns::wireserver::HostInterface;
-use fairlead_ipam_pool::Refusal;
+use fairlead_ipam_pool::AllocationError;
 use fairlead_model::Uid;
-use fairlead_model::lease::{Claim, Lease, Sandbox};
+use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use fairlead_model::pod::Pod;
 use fairlead_sandbox::pod::AGENT_TIMEOUT;
 use serde_json::Value;
@@ -45,7 +45,7 @@ pub struct Service {
 }
 
 pub(super) struct Request {
-    pub claim: Claim,
+    pub claim: IpRequest,
     pub uid: Option<Uid>,
     pub ifname: String,
     pub plugin: Option<PluginNote>,
@@ -61,10 +61,10 @@ pub(super) struct Granted {
 #[derive(Debug, thiserror::Error)]
 pub(super) enum Denial {
     #[error(transparent)]
-    Pool(Refusal),
+    Pool(AllocationError),
     /// The text adds to the refusal what the role waits for.
     #[error("{1}")]
-    NotReady(Refusal, String),
+    NotReady(AllocationError, String),
     #[error("the assignment cannot be saved: {0}")]
     NotSaved(String),
     #[error("the pod cannot be protected, so it gets no address: {0}")]
@@ -173,7 +173,7 @@ impl Service {
     async fn grant(&self, request: &Request, number: u64, start: Instant) -> Result<Granted, Denial> {
         let ready = self
             .keeper
-            .wait_for(|books| books.is_serving && books.pool.awaited().is_none());
+            .wait_for(|books| books.is_serving && books.pool.waiting_for().is_none());
         _ = timeout_at(start + START_TIMEOUT, ready).await;
         let pod = self.unless_exempt(&request.claim, self.identify(request, start).await)?;
         let note = Note {
@@ -182,7 +182,7 @@ impl Service {
         };
         let mut leases = self.assign(request, note.clone(), number).await;
         // What the last survey withholds may be gone by now.
-        if matches!(leases, Err(Denial::Pool(_))) && self.keeper.books().pool.census().withheld > 0 {
+        if matches!(leases, Err(Denial::Pool(_))) && self.keeper.books().pool.stats().unowned > 0 {
             sweeper::survey_if_quick(self).await;
             leases = self.assign(request, note, number).await;
         }
@@ -203,7 +203,7 @@ impl Service {
         assigned
             .map_err(Denial::NotSaved)?
             .map_err(|refusal| match refusal {
-                Refusal::NotReady(_) => {
+                AllocationError::NotReady(_) => {
                     let message = self.status.explain(&refusal.to_string());
                     Denial::NotReady(refusal, message)
                 }
@@ -225,7 +225,7 @@ impl Service {
         Ok(Some(Arc::new(pod)))
     }
 
-    fn unless_exempt<T: Default>(&self, claim: &Claim, result: Result<T, String>) -> Result<T, Denial> {
+    fn unless_exempt<T: Default>(&self, claim: &IpRequest, result: Result<T, String>) -> Result<T, Denial> {
         let (exempt, namespace) = (
             &self.config.exempt_namespaces,
             claim.pod.as_ref().map_or("", |pod| &pod.namespace),

@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
-use fairlead_cns::deletes::{AsyncDeletes, Pending};
-use fairlead_ipam_pool::{Holding, Presence, Sightings, Witness};
+use fairlead_cns::deletes::{AsyncDeletes, PendingDelete};
+use fairlead_ipam_pool::{Allocation, IpsInUse, Liveness, LivenessCheck};
 use fairlead_model::lease::Sandbox;
 use tokio::task::spawn_blocking;
 use tokio::time::{sleep, timeout};
@@ -57,8 +57,8 @@ async fn survey(service: &Service) {
         .surveying_since
         .send_modify(|since| _ = since.get_or_insert_with(Instant::now));
     let mut looking = spawn_blocking(addresses_in_use);
-    let sightings = match timeout(service.config.grace / 2, &mut looking).await {
-        Ok(sightings) => sightings,
+    let ips_in_use = match timeout(service.config.grace / 2, &mut looking).await {
+        Ok(ips_in_use) => ips_in_use,
         Err(_) => {
             service.metrics.outcome(
                 Operation::Survey,
@@ -70,15 +70,17 @@ async fn survey(service: &Service) {
         }
     };
     service.surveying_since.send_replace(None);
-    let sightings = sightings.unwrap_or_else(|error| Err(error.to_string()));
+    let ips_in_use = ips_in_use.unwrap_or_else(|error| Err(error.to_string()));
     service
         .metrics
-        .outcome(Operation::Survey, sightings.as_ref().map(drop));
-    let Ok(sightings) = sightings else {
+        .outcome(Operation::Survey, ips_in_use.as_ref().map(drop));
+    let Ok(ips_in_use) = ips_in_use else {
         return service.keeper.tell(|books| books.pool.forget_absences());
     };
     let ended = service.keeper.change(|books| {
-        let ended = books.pool.observe(sightings, &Node(&books.notes), Instant::now());
+        let ended = books
+            .pool
+            .observe(ips_in_use, &Node(&books.notes), Instant::now());
         books.close(ended)
     });
     service
@@ -158,7 +160,11 @@ async fn release_deletes(
 }
 
 /// Returns whether it is done. The endpoint goes first, since the release drops the record that names it.
-async fn release_noted(service: &Service, note: &Pending, orphans: &mut Orphans) -> Result<bool, String> {
+async fn release_noted(
+    service: &Service,
+    note: &PendingDelete,
+    orphans: &mut Orphans,
+) -> Result<bool, String> {
     let container = &note.sandbox.container;
     let record = service
         .keeper
@@ -174,13 +180,13 @@ async fn release_noted(service: &Service, note: &Pending, orphans: &mut Orphans)
 }
 
 #[cfg(target_os = "linux")]
-pub(super) fn addresses_in_use() -> Result<Sightings, String> {
+pub(super) fn addresses_in_use() -> Result<IpsInUse, String> {
     fairlead_sandbox::survey::addresses_in_use().map_err(|error| error.to_string())
 }
 
 /// HNS can lose an endpoint for a while and bring it back, so none is remembered as a link is.
 #[cfg(not(target_os = "linux"))]
-pub(super) fn addresses_in_use() -> Result<Sightings, String> {
+pub(super) fn addresses_in_use() -> Result<IpsInUse, String> {
     let hcn = fairlead_hns::system().ok_or("this system has no HNS")?;
     let addresses = fairlead_hns::addresses_in_use(&*hcn)
         .map_err(|error| format!("cannot list the endpoints: {error}"))?;
@@ -196,23 +202,24 @@ pub(super) fn addresses_in_use() -> Result<Sightings, String> {
 )]
 struct Node<'a>(&'a BTreeMap<Sandbox, Note>);
 
-impl Witness for Node<'_> {
+impl LivenessCheck for Node<'_> {
     #[cfg(target_os = "linux")]
-    fn presence(&self, holding: &Holding) -> Presence {
+    fn liveness(&self, allocation: &Allocation) -> Liveness {
         let netns = self
             .0
-            .get(&holding.owner.sandbox)
+            .get(&allocation.owner.sandbox)
             .and_then(|note| note.plugin.as_ref()?.netns.clone());
-        let may_be_there = !holding.links.is_empty() || netns.as_ref().is_some_and(|file| file.path.exists());
-        match fairlead_cni::server::is_gone(holding.links.clone(), netns) {
-            true => Presence::Gone,
-            false if may_be_there => Presence::Present,
-            false => Presence::Unknown,
+        let may_be_there =
+            !allocation.links.is_empty() || netns.as_ref().is_some_and(|file| file.path.exists());
+        match fairlead_cni::server::is_gone(allocation.links.clone(), netns) {
+            true => Liveness::Gone,
+            false if may_be_there => Liveness::Alive,
+            false => Liveness::Unknown,
         }
     }
 
     #[cfg(not(target_os = "linux"))]
-    fn presence(&self, _: &Holding) -> Presence {
-        Presence::Unknown
+    fn liveness(&self, _: &Allocation) -> Liveness {
+        Liveness::Unknown
     }
 }

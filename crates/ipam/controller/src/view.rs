@@ -24,7 +24,7 @@ pub(super) struct View {
     pub knows_pods: bool,
     pub cns_pod: Option<ObjectName>,
     /// Why there is no supply, or no newer one. It completes the words "waiting for".
-    pub awaited: Option<String>,
+    pub waiting_for: Option<String>,
     /// The NodeNetworkConfig from which the supply came, while that is in effect. A manifest's may have no UID.
     pub config_uid: Option<String>,
     pub node_addresses: Vec<IpAddr>,
@@ -87,7 +87,7 @@ pub fn first_pool_config(
     let lack = facts.refresh_pool_config().err();
     facts
         .view(lack)
-        .awaited
+        .waiting_for
         .map_or(Ok(facts.supply.unwrap_or_default()), Err)
 }
 
@@ -208,7 +208,7 @@ impl Facts {
                 .find(|pod| self.rules.is_some() && pod.is_azure_cns())
                 .map(|pod| pod.name.clone()),
             config_uid: config.and_then(|config| config.uid.clone()),
-            awaited: lack.map(|lack| match lack {
+            waiting_for: lack.map(|lack| match lack {
                 Lack::Missing(what) => what.into(),
                 Lack::Unusable(object, cause) => format!("a usable {object}: {cause}"),
             }),

@@ -1,4 +1,4 @@
-//! Finding the owners whose sandboxes went without a release.
+//! Garbage collection of the allocations whose sandboxes ended without a release.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -8,135 +8,147 @@ use std::time::{Duration, Instant};
 use fairlead_model::lease::Owner;
 use fairlead_model::pod::Pod;
 
-use crate::pool::{Reports, reports_of};
-use crate::{Holding, Pool, Sightings};
+use crate::pool::{PodIps, pod_ips_of};
+use crate::{Allocation, IpsInUse, Pool};
 
-/// What the node shows of a sandbox, apart from its addresses.
+/// Whether a sandbox still exists, judged by something other than its IP addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Presence {
-    /// It has a link or a namespace left. Some runtimes take the address off the link.
-    Present,
-    /// It had some, and they are gone.
+pub enum Liveness {
+    /// The sandbox still has a link or a network namespace. Some runtimes take the address off the link.
+    Alive,
+    /// The sandbox had links or a network namespace, and they are gone.
     Gone,
     Unknown,
 }
 
-pub trait Witness {
-    fn presence(&self, holding: &Holding) -> Presence;
+pub trait LivenessCheck {
+    fn liveness(&self, allocation: &Allocation) -> Liveness;
 }
 
 impl Pool {
-    /// Takes in a survey, and ends the owners that two surveys in a row show to be gone. One would do, but for an
-    /// owner that is newer than the survey.
-    pub fn observe(&mut self, mut sightings: Sightings, witness: &impl Witness, now: Instant) -> Vec<Owner> {
+    /// Records a scan of the node, and frees the allocations that two scans in a row show to be gone. One
+    /// scan is not enough, because an allocation can be newer than the scan.
+    pub fn observe(
+        &mut self,
+        mut ips_in_use: IpsInUse,
+        check: &impl LivenessCheck,
+        now: Instant,
+    ) -> Vec<Owner> {
         let (mut present, mut gone) = (BTreeSet::new(), BTreeSet::new());
-        for holding in &mut self.ledger.holdings {
-            let seen: Vec<_> = holding
+        for allocation in &mut self.allocations.active {
+            let seen: Vec<_> = allocation
                 .owner
                 .addresses
                 .iter()
-                .filter_map(|address| sightings.get(address))
+                .filter_map(|address| ips_in_use.get(address))
                 .collect();
-            holding.links.extend(seen.iter().copied().flatten());
+            allocation.links.extend(seen.iter().copied().flatten());
             match if seen.is_empty() {
-                witness.presence(holding)
+                check.liveness(allocation)
             } else {
-                Presence::Present
+                Liveness::Alive
             } {
-                Presence::Present => _ = present.insert(holding.owner.sandbox.id().to_owned()),
-                Presence::Gone => _ = gone.insert(holding.owner.sandbox.clone()),
-                Presence::Unknown => {}
+                Liveness::Alive => _ = present.insert(allocation.owner.sandbox.id().to_owned()),
+                Liveness::Gone => _ = gone.insert(allocation.owner.sandbox.clone()),
+                Liveness::Unknown => {}
             }
         }
         // A pod with NET_ADMIN can give itself any address, and must not empty the pool that way.
         let known: BTreeSet<_> = self
-            .ledger
-            .holdings
+            .allocations
+            .active
             .iter()
-            .flat_map(|holding| &holding.links)
+            .flat_map(|allocation| &allocation.links)
             .collect();
-        let held: BTreeSet<_> = self.ledger.owners().flat_map(|owner| &owner.addresses).collect();
-        sightings.retain(|address, links| {
+        let held: BTreeSet<_> = self
+            .allocations
+            .owners()
+            .flat_map(|owner| &owner.addresses)
+            .collect();
+        ips_in_use.retain(|address, links| {
             held.contains(address) || links.is_empty() || !links.iter().all(|link| known.contains(link))
         });
         let earlier = std::mem::take(&mut self.absent);
         // A sandbox's second interface may be of a kind that the node cannot see.
-        let absent = (self.ledger.owners().map(|owner| &owner.sandbox))
+        let absent = (self.allocations.owners().map(|owner| &owner.sandbox))
             .filter(|sandbox| !present.contains(sandbox.id()))
             .map(|sandbox| (sandbox.clone(), earlier.get(sandbox).copied().unwrap_or(now)));
         self.absent = absent.collect();
-        self.change_evidence(|pool| pool.sightings = Some(Arc::new(sightings)));
+        self.update_ips_in_use(|pool| pool.ips_in_use = Some(Arc::new(ips_in_use)));
         gone.retain(|sandbox| earlier.contains_key(sandbox) && self.absent.contains_key(sandbox));
-        self.ledger.reclaim(&gone)
+        self.allocations.reclaim(&gone)
     }
 
-    /// For when another program has had the node. Nothing is handed out before the next survey.
-    pub fn forget_survey(&mut self) {
-        self.sightings = None;
+    /// Discards the scan after another program has served the node. Nothing is allocated before the next
+    /// scan.
+    pub fn forget_scan(&mut self) {
+        self.ips_in_use = None;
         self.forget_absences();
     }
 
-    /// After a gap in the surveys, nothing is known of how long an owner has been away.
+    /// Restarts every grace period. After a gap in the scans, nobody knows how long a sandbox has been
+    /// absent.
     pub fn forget_absences(&mut self) {
         self.absent.clear();
     }
 
     /// Whether [`Self::reclaim_abandoned`] would end any owner, if the pods are as last given.
     pub fn has_abandoned(&self, grace: Duration, now: Instant) -> bool {
-        self.reports
+        self.pod_ips
             .as_ref()
-            .is_some_and(|reports| self.abandoned(reports, grace, now).next().is_some())
+            .is_some_and(|pod_ips| self.abandoned(pod_ips, grace, now).next().is_some())
     }
 
-    /// Ends the owners of which the node has shown nothing for `grace`, and which no Pod speaks for. Neither
-    /// is proof alone. `pods` must be fresh from the API server, since a watch can be behind without a sign.
+    /// Frees the allocations that the node has not shown for `grace` and that belong to no Pod. Neither fact
+    /// is proof alone. `pods` must be fresh from the API server, because a watch can lag silently.
     pub fn reclaim_abandoned(&mut self, pods: &[Pod], grace: Duration, now: Instant) -> Vec<Owner> {
-        let reports = reports_of(pods);
+        let pod_ips = pod_ips_of(pods);
         let abandoned: BTreeSet<_> = self
-            .abandoned(&reports, grace, now)
+            .abandoned(&pod_ips, grace, now)
             .map(|owner| owner.sandbox.clone())
             .collect();
-        self.ledger.reclaim(&abandoned)
+        self.allocations.reclaim(&abandoned)
     }
 
-    /// The addresses that will be reclaimed unless a sign of life comes.
+    /// Returns the addresses that will be reclaimed unless their sandboxes reappear.
     pub(crate) fn leaked(&self) -> impl Iterator<Item = IpAddr> {
         let owners = self
-            .reports
+            .pod_ips
             .iter()
-            .flat_map(|reports| self.unaccounted_for(reports));
+            .flat_map(|pod_ips| self.unaccounted_for(pod_ips));
         owners.flat_map(|(owner, _)| owner.addresses.iter().copied())
     }
 
     fn abandoned<'a>(
         &'a self,
-        reports: &'a Reports,
+        pod_ips: &'a PodIps,
         grace: Duration,
         now: Instant,
     ) -> impl Iterator<Item = &'a Owner> {
-        self.unaccounted_for(reports)
+        self.unaccounted_for(pod_ips)
             .filter(move |(_, since)| now >= *since + grace)
             .map(|(owner, _)| owner)
     }
 
-    fn unaccounted_for<'a>(&'a self, reports: &'a Reports) -> impl Iterator<Item = (&'a Owner, Instant)> {
+    fn unaccounted_for<'a>(&'a self, pod_ips: &'a PodIps) -> impl Iterator<Item = (&'a Owner, Instant)> {
         let absent = self
-            .ledger
+            .allocations
             .owners()
             .filter_map(|owner| Some((owner, *self.absent.get(&owner.sandbox)?)));
-        absent.filter(|(owner, _)| !self.is_spoken_for(owner, reports))
+        absent.filter(|(owner, _)| !self.belongs_to_pod(owner, pod_ips))
     }
 
-    /// A Pod speaks for the sandbox whose address it shows, and for its newest, which may be slow to start.
-    fn is_spoken_for(&self, owner: &Owner, reports: &Reports) -> bool {
-        // Outside Kubernetes, no Pod could.
+    /// An allocation is kept while a Pod's status lists its IP address. So is the Pod's newest allocation,
+    /// whose sandbox may be slow to start.
+    fn belongs_to_pod(&self, owner: &Owner, pod_ips: &PodIps) -> bool {
+        // A sandbox outside Kubernetes has no Pod that could list it.
         let Some(pod) = &owner.pod else { return true };
-        let Some(shown) = reports.get(pod) else {
+        let Some(reported) = pod_ips.get(pod) else {
             return false;
         };
-        let of_pod = || self.ledger.owners().filter(|other| other.pod == owner.pod);
+        let of_pod = || self.allocations.owners().filter(|other| other.pod == owner.pod);
         let current = of_pod()
-            .filter(|other| !other.addresses.is_disjoint(shown))
+            .filter(|other| !other.addresses.is_disjoint(reported))
             .chain(of_pod().last());
         current
             .into_iter()

@@ -7,12 +7,12 @@ use fairlead_model::address::Family;
 use fairlead_model::pool_config::{Scaling, Spec};
 
 use crate::Pool;
-use crate::stock::Shelf;
+use crate::blocks::PoolBlock;
 
 /// The most pods that a node can have on AKS.
 const MAX_ADDRESSES: u64 = 250;
 /// A rollout frees addresses just before it needs them again.
-const SURPLUS_MUST_LAST: Duration = Duration::from_secs(5);
+const SCALE_DOWN_DELAY: Duration = Duration::from_secs(5);
 
 /// Azure's settings, made sane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,8 +20,8 @@ pub struct Limits {
     pub batch: u64,
     pub max: u64,
     /// In percent of a batch: how many addresses are kept free at least, and at most.
-    least_free: u64,
-    most_free: u64,
+    min_free_percent: u64,
+    max_free_percent: u64,
 }
 
 impl Limits {
@@ -33,29 +33,29 @@ impl Limits {
             return Self {
                 batch: 1,
                 max,
-                least_free: 100,
-                most_free: 100,
+                min_free_percent: 100,
+                max_free_percent: 100,
             };
         }
         let percent = |value: i64| value.unsigned_abs().min(100 * MAX_ADDRESSES);
-        let least_free = percent(scaling.request_percent).max(1);
+        let min_free_percent = percent(scaling.request_percent).max(1);
         Self {
             batch: scaling.batch_size.max(1).unsigned_abs().min(max),
             max,
-            least_free,
-            most_free: percent(scaling.release_percent).max(least_free + 100),
+            min_free_percent,
+            max_free_percent: percent(scaling.release_percent).max(min_free_percent + 100),
         }
     }
 
     /// The fewest whole batches that leave enough free.
     pub(crate) fn target(&self, demand: u64) -> u64 {
-        let batches = (100 * demand + self.least_free * self.batch).div_ceil(100 * self.batch);
+        let batches = (100 * demand + self.min_free_percent * self.batch).div_ceil(100 * self.batch);
         (batches * self.batch).min(self.max)
     }
 
     /// Strictly more than the most, so that one pod at a boundary moves no batch.
     fn is_surplus(&self, requested: u64, demand: u64) -> bool {
-        requested > self.max || 100 * requested.saturating_sub(demand) > self.most_free * self.batch
+        requested > self.max || 100 * requested.saturating_sub(demand) > self.max_free_percent * self.batch
     }
 }
 
@@ -74,7 +74,7 @@ impl Scaler {
             .pool_config()?
             .scaling
             .as_ref()
-            .filter(|_| pool.awaited().is_none())?;
+            .filter(|_| pool.waiting_for().is_none())?;
         let (limits, demand) = (Limits::of(scaling, is_exhausted), pool.demand());
         let before = self
             .requested
@@ -84,7 +84,7 @@ impl Scaler {
         self.surplus_since = has_surplus.then(|| self.surplus_since.unwrap_or(now));
         let shrinks = self
             .surplus_since
-            .take_if(|since| now >= *since + SURPLUS_MUST_LAST)
+            .take_if(|since| now >= *since + SCALE_DOWN_DELAY)
             .is_some();
         let requested = if shrinks { target } else { before.max(target) };
         self.requested = Some(requested);
@@ -96,7 +96,7 @@ impl Scaler {
 
     /// When the plan may change by itself.
     pub fn deadline(&self) -> Option<Instant> {
-        self.surplus_since.map(|since| since + SURPLUS_MUST_LAST)
+        self.surplus_since.map(|since| since + SCALE_DOWN_DELAY)
     }
 }
 
@@ -105,18 +105,18 @@ impl Pool {
     fn demand(&self) -> u64 {
         let in_use = self.in_use();
         let of_family = |family| {
-            let shelves = self.dynamic(family);
-            shelves
-                .filter(|shelf| in_use.contains(shelf.block.addresses.start()))
+            let entries = self.dynamic(family);
+            entries
+                .filter(|entry| in_use.contains(entry.block.addresses.start()))
                 .count()
         };
         let served: BTreeSet<_> = self
-            .ledger
+            .allocations
             .owners()
             .filter_map(|owner| owner.pod.as_ref())
             .collect();
-        let waiting = (self.reports.iter().flat_map(|reports| reports.iter()))
-            .filter(|(pod, shown)| !served.contains(pod) && shown.is_disjoint(&in_use));
+        let waiting = (self.pod_ips.iter().flat_map(|pod_ips| pod_ips.iter()))
+            .filter(|(pod, reported)| !served.contains(pod) && reported.is_disjoint(&in_use));
         (self.families().into_iter().map(of_family).max().unwrap_or(0) + waiting.count()) as u64
     }
 
@@ -124,11 +124,17 @@ impl Pool {
     /// use is never listed, whoever marked it.
     fn keep_at_most(&mut self, most: u64) -> BTreeSet<String> {
         let in_use = self.in_use();
-        let is_unused = |shelf: &&Shelf| !in_use.contains(shelf.block.addresses.start());
-        let marked = self.stock.shelves().filter(|shelf| self.is_given_back(shelf));
+        let is_unused = |entry: &&PoolBlock| !in_use.contains(entry.block.addresses.start());
+        let marked = self
+            .blocks
+            .entries()
+            .filter(|entry| self.is_pending_release(entry));
         let mut marked: Vec<_> = marked.collect();
         for family in self.families() {
-            let kept = || self.dynamic(family).filter(|shelf| !self.is_given_back(shelf));
+            let kept = || {
+                self.dynamic(family)
+                    .filter(|entry| !self.is_pending_release(entry))
+            };
             let surplus = kept()
                 .count()
                 .saturating_sub(usize::try_from(most).unwrap_or(usize::MAX));
@@ -136,31 +142,31 @@ impl Pool {
                 .free(family, &in_use)
                 .take(2 * MAX_ADDRESSES as usize)
                 .collect();
-            let coldest = free
+            let least_recently_used = free
                 .into_iter()
-                .filter_map(|address| self.stock.shelf_of(address));
-            let pending = kept().filter(|shelf| !shelf.is_programmed).filter(is_unused);
+                .filter_map(|address| self.blocks.containing(address));
+            let pending = kept().filter(|entry| !entry.is_programmed).filter(is_unused);
             marked.extend(
                 pending
-                    .chain(coldest)
-                    .filter(|shelf| shelf.block.name.is_some())
+                    .chain(least_recently_used)
+                    .filter(|entry| entry.block.name.is_some())
                     .take(surplus),
             );
         }
-        let name = |shelf: &Shelf| shelf.block.name.clone();
+        let name = |entry: &PoolBlock| entry.block.name.clone();
         let listed = marked
             .iter()
             .copied()
             .filter(is_unused)
             .filter_map(name)
             .collect();
-        self.ledger.given_back = marked.into_iter().filter_map(name).collect();
+        self.allocations.pending_release = marked.into_iter().filter_map(name).collect();
         listed
     }
 
-    fn dynamic(&self, family: Family) -> impl Iterator<Item = &Shelf> {
-        self.stock
-            .shelves()
-            .filter(move |shelf| shelf.block.name.is_some() && shelf.family() == family)
+    fn dynamic(&self, family: Family) -> impl Iterator<Item = &PoolBlock> {
+        self.blocks
+            .entries()
+            .filter(move |entry| entry.block.name.is_some() && entry.family() == family)
     }
 }

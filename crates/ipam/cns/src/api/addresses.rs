@@ -2,13 +2,13 @@
 
 use std::net::IpAddr;
 
-use fairlead_model::lease::{Claim, Lease, Sandbox};
+use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use fairlead_model::pool_config::Subnet;
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::{Value, json};
 
 use super::reply::{Rejection, Reply};
-use super::{Backend, Code, Grant, Options, Refusal};
+use super::{ApiError, Assignment, Backend, Code, Options};
 use crate::go::{self, Fields, Struct};
 use crate::{MAX_ID, is_id};
 
@@ -25,7 +25,7 @@ pub(super) async fn request(
     form: Form,
     body: &[u8],
 ) -> Result<Reply, Rejection> {
-    let (entries, refusal) = match grant(backend, options, form, go::parse(body)?).await {
+    let (address_statuses, refusal) = match grant(backend, options, form, go::parse(body)?).await {
         Ok(grant) => (
             grant.leases.iter().map(|lease| entry(lease, &grant)).collect(),
             None,
@@ -33,8 +33,8 @@ pub(super) async fn request(
         Err(refusal) => (Value::Null, Some(refusal)),
     };
     Ok(Reply::new(refusal, |status| match form {
-        Form::Plural => json!({"podIPInfo": entries, "response": status}),
-        Form::Singular => json!({"PodIpInfo": entries[0], "Response": status}),
+        Form::Plural => json!({"podIPInfo": address_statuses, "response": status}),
+        Form::Singular => json!({"PodIpInfo": address_statuses[0], "Response": status}),
     }))
 }
 
@@ -49,7 +49,7 @@ pub(super) async fn release(
     let outcome = async {
         let sandbox = asked.sandbox(options)?;
         if form == Form::Singular {
-            require_one_container(backend.shape().await.containers)?;
+            require_one_container(backend.pool_summary().await.containers)?;
         }
         backend.release(sandbox).await
     };
@@ -61,8 +61,13 @@ pub(super) async fn release(
     }))
 }
 
-async fn grant(backend: &impl Backend, options: Options, form: Form, asked: Asked) -> Result<Grant, Refusal> {
-    let claim = Claim {
+async fn grant(
+    backend: &impl Backend,
+    options: Options,
+    form: Form,
+    asked: Asked,
+) -> Result<Assignment, ApiError> {
+    let claim = IpRequest {
         pod: asked.pod()?,
         sandbox: asked.sandbox(options)?,
         desired: asked.desired(form)?,
@@ -73,24 +78,24 @@ async fn grant(backend: &impl Backend, options: Options, form: Form, asked: Aske
     {
         let message =
             format!("an ID or interface name has over {MAX_ID} characters, or one that is not visible ASCII");
-        return Err(Refusal::new(Code::InvalidRequest, message));
+        return Err(ApiError::new(Code::InvalidRequest, message));
     }
     let too_many = || {
-        Refusal::new(
+        ApiError::new(
             Code::Unexpected,
             "a pod here gets two addresses; use /network/requestipconfigs",
         )
     };
     if form == Form::Singular {
-        let shape = backend.shape().await;
-        require_one_container(shape.containers)?;
-        if shape.families > 1 && claim.desired.is_empty() {
+        let pool_summary = backend.pool_summary().await;
+        require_one_container(pool_summary.containers)?;
+        if pool_summary.families > 1 && claim.desired.is_empty() {
             return Err(too_many());
         }
     }
     let grant = backend.request(claim, asked.ifname).await?;
     match grant.leases.len() {
-        0 => Err(Refusal::new(
+        0 => Err(ApiError::new(
             Code::AllocationFailed,
             "not enough IPs available: the pool has no addresses",
         )),
@@ -99,12 +104,12 @@ async fn grant(backend: &impl Backend, options: Options, form: Form, asked: Aske
     }
 }
 
-fn require_one_container(count: usize) -> Result<(), Refusal> {
+fn require_one_container(count: usize) -> Result<(), ApiError> {
     if count == 1 {
         return Ok(());
     }
     let message = format!("this route needs exactly one network container, and the node has {count}");
-    Err(Refusal::new(Code::InvalidRequest, message))
+    Err(ApiError::new(Code::InvalidRequest, message))
 }
 
 /// The body of all four routes.
@@ -134,7 +139,7 @@ impl Struct for Asked {
 }
 
 impl Asked {
-    fn sandbox(&self, options: Options) -> Result<Sandbox, Refusal> {
+    fn sandbox(&self, options: Options) -> Result<Sandbox, ApiError> {
         let container = self.container.clone();
         if options.manage_endpoint_state && !container.is_empty() {
             return Ok(Sandbox {
@@ -148,7 +153,7 @@ impl Asked {
             } else {
                 "podInterfaceID"
             };
-            return Err(Refusal::new(Code::BadContext, format!("{key} is missing")));
+            return Err(ApiError::new(Code::BadContext, format!("{key} is missing")));
         }
         Ok(Sandbox {
             container,
@@ -156,10 +161,10 @@ impl Asked {
         })
     }
 
-    fn pod(&self) -> Result<Option<ObjectName>, Refusal> {
+    fn pod(&self) -> Result<Option<ObjectName>, ApiError> {
         let context = self.context.clone();
         let context =
-            context.ok_or_else(|| Refusal::new(Code::NoContext, "orchestratorContext is missing"))?;
+            context.ok_or_else(|| ApiError::new(Code::NoContext, "orchestratorContext is missing"))?;
         let read = |mut fields: Fields| {
             Ok(crate::pod(
                 &fields.take::<String>("podNamespace")?,
@@ -168,27 +173,27 @@ impl Asked {
         };
         go::decode(context).and_then(read).map_err(|error| {
             let field = format!("orchestratorContext.{}", error.field);
-            Refusal::new(
+            ApiError::new(
                 Code::BadContext,
                 format!("{}: {}", field.trim_end_matches('.'), error.cause),
             )
         })
     }
 
-    fn desired(&self, form: Form) -> Result<Vec<IpAddr>, Refusal> {
+    fn desired(&self, form: Form) -> Result<Vec<IpAddr>, ApiError> {
         let texts = match form {
             Form::Plural => self.desired_list.as_slice(),
             Form::Singular if self.desired_one.is_empty() => &[],
             Form::Singular => std::slice::from_ref(&self.desired_one),
         };
         let addresses: Result<_, _> = texts.iter().map(|text| go::parse_address(text)).collect();
-        addresses.map_err(|cause| Refusal::new(Code::InvalidRequest, format!("desired address: {cause}")))
+        addresses.map_err(|cause| ApiError::new(Code::InvalidRequest, format!("desired address: {cause}")))
     }
 }
 
 /// `IPSubnet` and `GatewayIPAddress` are of the address's own family even in a dual-stack container:
 /// `azure-ipam` reads no other prefix length, and `azure-vnet` would fall back to the IPv4 gateway.
-fn entry(Lease { address, container }: &Lease, grant: &Grant) -> Value {
+fn entry(Lease { address, container }: &Lease, grant: &Assignment) -> Value {
     let own = container.subnet_of(*address);
     let subnet = |subnet: Option<Subnet>| match subnet {
         Some(Subnet { address, .. }) => {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use fairlead_model::lease::{AddressState, Entry, Owner};
+use fairlead_model::lease::{AddressState, AddressStatus, Owner};
 use serde_json::{Value, json};
 
 use super::reply::{Rejection, Reply};
@@ -20,8 +20,8 @@ pub(super) async fn addresses(
     let filter: Vec<String> = go::parse::<Fields>(body)?
         .take("IPConfigStateFilter")
         .map_err(JsonError::from)?;
-    let entries = backend.entries().await;
-    let wanted = entries
+    let address_statuses = backend.address_statuses().await;
+    let wanted = address_statuses
         .iter()
         .filter(|entry| filter.iter().any(|name| name == state_name(entry.state)));
     Ok(success(
@@ -30,16 +30,17 @@ pub(super) async fn addresses(
     ))
 }
 
-pub(super) fn pod_context(entries: &[Entry]) -> Reply {
-    success("PodContext", ids_by_owner(entries))
+pub(super) fn pod_context(address_statuses: &[AddressStatus]) -> Reply {
+    success("PodContext", ids_by_owner(address_statuses))
 }
 
-pub(super) fn rest_data(entries: &[Entry], options: Options) -> Reply {
-    let states: Value = entries
+pub(super) fn rest_data(address_statuses: &[AddressStatus], options: Options) -> Reply {
+    let states: Value = address_statuses
         .iter()
         .map(|entry| (entry.id.as_str(), status(entry, options)))
         .collect();
-    let data = json!({"PodIPIDByPodInterfaceKey": ids_by_owner(entries), "PodIPConfigState": states});
+    let data =
+        json!({"PodIPIDByPodInterfaceKey": ids_by_owner(address_statuses), "PodIPConfigState": states});
     success("HTTPRestServiceData", data)
 }
 
@@ -47,9 +48,9 @@ fn success(key: &str, value: Value) -> Reply {
     Reply::new(None, |status| json!({key: value, "Response": status}))
 }
 
-fn ids_by_owner(entries: &[Entry]) -> Value {
+fn ids_by_owner(address_statuses: &[AddressStatus]) -> Value {
     let mut ids = BTreeMap::<_, Vec<_>>::new();
-    for entry in entries {
+    for entry in address_statuses {
         if let Some(owner) = &entry.owner {
             ids.entry(owner.sandbox.to_string()).or_default().push(&entry.id);
         }
@@ -58,7 +59,7 @@ fn ids_by_owner(entries: &[Entry]) -> Value {
 }
 
 /// The client reads these keys in this case only.
-fn status(entry: &Entry, options: Options) -> Value {
+fn status(entry: &AddressStatus, options: Options) -> Value {
     json!({
         "state": state_name(entry.state),
         "ID": entry.id,

@@ -4,7 +4,7 @@ use axum::http::Method;
 use serde_json::{Value, json};
 
 use super::reply::{Rejection, Reply};
-use super::{Backend, Code, Options, Refusal, Update};
+use super::{ApiError, Backend, Code, Options, Update};
 use crate::{go, is_id};
 
 pub(super) async fn answer(
@@ -14,7 +14,7 @@ pub(super) async fn answer(
     id: &str,
     body: &[u8],
 ) -> Result<Reply, Rejection> {
-    let refuse = |code, message: &str| Reply::bare(Err(Refusal::new(code, message)));
+    let refuse = |code, message: &str| Reply::bare(Err(ApiError::new(code, message)));
     if !options.manage_endpoint_state {
         // At the top level only, where a GET's caller does not look: its DEL goes on to the release.
         return Ok(refuse(
@@ -22,7 +22,7 @@ pub(super) async fn answer(
             "endpoints are kept only with ManageEndpointState",
         ));
     }
-    let missing = Refusal::new(
+    let missing = ApiError::new(
         Code::NotFound,
         format!("endpoint state could not be found for {id:?}"),
     );

@@ -9,12 +9,12 @@ use crate::go::JsonError;
 /// The plugins show the message alone.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
-pub struct Refusal {
+pub struct ApiError {
     pub code: Code,
     pub message: String,
 }
 
-impl Refusal {
+impl ApiError {
     pub fn new(code: Code, message: impl Into<String>) -> Self {
         Self {
             code,
@@ -51,13 +51,13 @@ impl Code {
 
 /// Always HTTP 200.
 pub(super) struct Reply {
-    refusal: Option<Refusal>,
+    refusal: Option<ApiError>,
     body: Value,
 }
 
 impl Reply {
     /// `place` is handed `{"ReturnCode", "Message"}`, which each route has in a different place.
-    pub fn new(refusal: Option<Refusal>, place: impl FnOnce(Value) -> Value) -> Self {
+    pub fn new(refusal: Option<ApiError>, place: impl FnOnce(Value) -> Value) -> Self {
         let (code, message) = refusal
             .as_ref()
             .map_or((0, ""), |it| (it.code as u8, it.message.as_str()));
@@ -68,7 +68,7 @@ impl Reply {
     }
 
     /// With the code at the top level, and nothing else.
-    pub fn bare(outcome: Result<(), Refusal>) -> Self {
+    pub fn bare(outcome: Result<(), ApiError>) -> Self {
         Self::new(outcome.err(), |status| status)
     }
 

@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use std::path::Path;
 
 use fairlead_model::FieldError;
-use fairlead_model::lease::{Claim, Lease, Owner, Sandbox};
+use fairlead_model::lease::{IpRequest, Lease, Owner, Sandbox};
 use serde::Serialize;
 
 use super::endpoint::FIRST_INTERFACE;
@@ -71,7 +71,7 @@ impl Endpoints {
     }
 
     /// Makes `leases` the sandbox's addresses. Repeating it changes nothing.
-    pub fn assign(&mut self, claim: &Claim, ifname: &str, leases: &[Lease]) {
+    pub fn assign(&mut self, claim: &IpRequest, ifname: &str, leases: &[Lease]) {
         let Some(record) = self.record_of(&claim.sandbox) else {
             return;
         };

@@ -1,5 +1,5 @@
-use fairlead_cns::api::{Code, LARGEST_REQUEST, Refusal, Shape};
-use fairlead_model::lease::{AddressState, Entry, Owner};
+use fairlead_cns::api::{ApiError, Code, MAX_REQUEST_BYTES, PoolSummary};
+use fairlead_model::lease::{AddressState, AddressStatus, Owner};
 use fairlead_model::pool_config::PoolConfig;
 use serde_json::{Value, json};
 
@@ -127,10 +127,10 @@ fn a_bad_request_gets_its_code_and_never_reaches_the_pool() {
         (REQUEST, "{".into(), 400),
         (RELEASE, String::new(), 400),
         (RELEASE, r#"{"podInterfaceID": 7}"#.into(), 400),
-        (REQUEST, "[".repeat(LARGEST_REQUEST), 400),
+        (REQUEST, "[".repeat(MAX_REQUEST_BYTES), 400),
         (
             REQUEST,
-            with("padding", json!("x".repeat(LARGEST_REQUEST))).to_string(),
+            with("padding", json!("x".repeat(MAX_REQUEST_BYTES))).to_string(),
             413,
         ),
         ("/network/create", "{}".into(), 404),
@@ -146,7 +146,7 @@ fn a_refusal_is_http_200_with_a_code_and_so_is_an_empty_grant() {
     let api = Api::new(false);
     api.state().leases.clear();
     assert_eq!(api.call("POST", REQUEST, &asking())["response"]["ReturnCode"], 32);
-    api.state().refusal = Some(Refusal::new(Code::AllocationFailed, "full"));
+    api.state().refusal = Some(ApiError::new(Code::AllocationFailed, "full"));
     assert_eq!(
         api.call("POST", REQUEST, &asking())["response"],
         json!({"ReturnCode": 32, "Message": "full"})
@@ -176,7 +176,7 @@ fn a_release_needs_no_context_and_has_its_code_in_both_places() {
         shaped(34, "podInterfaceID is missing")
     );
     assert_eq!(api.state().releases, [sandbox(ID, SHORT), sandbox("", SHORT)]);
-    api.state().refusal = Some(Refusal::new(Code::Unexpected, "disk full"));
+    api.state().refusal = Some(ApiError::new(Code::Unexpected, "disk full"));
     assert_eq!(api.call("POST", RELEASE, &asking()), shaped(99, "disk full"));
 }
 
@@ -184,7 +184,7 @@ fn a_release_needs_no_context_and_has_its_code_in_both_places() {
 fn the_singular_routes_refuse_before_anything_is_assigned() {
     let api = Api::new(false);
     for (containers, families, code) in [(0, 0, 23), (2, 2, 23), (1, 2, 99)] {
-        api.state().shape = Shape { containers, families };
+        api.state().pool_summary = PoolSummary { containers, families };
         assert_eq!(
             api.call("POST", REQUEST_ONE, &asking())["Response"]["ReturnCode"],
             code
@@ -256,14 +256,14 @@ fn the_debug_routes_show_the_pool() {
         pod: claim(ID, SHORT).pod,
         addresses: [address].into(),
     };
-    let entry = |id: &str, state, owner| Entry {
+    let entry = |id: &str, state, owner| AddressStatus {
         id: id.into(),
         address,
         container_id: "nc".into(),
         state,
         owner,
     };
-    api.state().entries = vec![
+    api.state().address_statuses = vec![
         entry("a", AddressState::Assigned, Some(owner)),
         entry("b", AddressState::Available, None),
     ];

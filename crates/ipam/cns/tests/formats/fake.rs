@@ -5,11 +5,13 @@ use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use axum::body::Body;
-use fairlead_cns::api::{self, Backend, Endpoint, Grant, HostInterface, Options, Refusal, Shape, Update};
+use fairlead_cns::api::{
+    self, ApiError, Assignment, Backend, Endpoint, HostInterface, Options, PoolSummary, Update,
+};
 use fairlead_cns::state::Endpoints;
 use fairlead_cns::wireserver::Wireserver;
 use fairlead_model::ObjectName;
-use fairlead_model::lease::{Claim, Entry, Lease, Sandbox};
+use fairlead_model::lease::{AddressStatus, IpRequest, Lease, Sandbox};
 use fairlead_model::pool_config::{Container, Kind, Subnet};
 use http_body_util::BodyExt;
 use hyper::service::Service;
@@ -30,8 +32,8 @@ pub fn sandbox(container: &str, interface: &str) -> Sandbox {
     }
 }
 
-pub fn claim(container: &str, interface: &str) -> Claim {
-    Claim {
+pub fn claim(container: &str, interface: &str) -> IpRequest {
+    IpRequest {
         sandbox: sandbox(container, interface),
         pod: Some(ObjectName::new("shop", "web-0")),
         desired: vec![],
@@ -69,11 +71,11 @@ pub fn lease(address: &str) -> Lease {
 pub struct State {
     pub leases: Vec<Lease>,
     pub acls: Vec<Value>,
-    pub refusal: Option<Refusal>,
-    pub shape: Shape,
-    pub entries: Vec<Entry>,
+    pub refusal: Option<ApiError>,
+    pub pool_summary: PoolSummary,
+    pub address_statuses: Vec<AddressStatus>,
     pub endpoints: Endpoints,
-    pub requests: Vec<(Claim, String)>,
+    pub requests: Vec<(IpRequest, String)>,
     pub releases: Vec<Sandbox>,
     pub observed: Vec<[&'static str; 3]>,
 }
@@ -81,27 +83,27 @@ pub struct State {
 struct Fake(Mutex<State>);
 
 impl Fake {
-    fn unless_refusing(&self) -> Result<MutexGuard<'_, State>, Refusal> {
+    fn unless_refusing(&self) -> Result<MutexGuard<'_, State>, ApiError> {
         let state = self.0.lock().unwrap();
         state.refusal.clone().map_or(Ok(state), Err)
     }
 }
 
 impl Backend for Fake {
-    async fn request(&self, claim: Claim, ifname: String) -> Result<Grant, Refusal> {
+    async fn request(&self, claim: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
         let mut state = self.unless_refusing()?;
         let leases = state.leases.clone();
         state.endpoints.assign(&claim, &ifname, &leases);
         state.requests.push((claim, ifname));
         let host = HostInterface::in_subnet([192, 0, 2, 4].into(), "192.0.2.0/24".parse().unwrap()).unwrap();
-        Ok(Grant {
+        Ok(Assignment {
             leases,
             host,
             acls: state.acls.clone(),
         })
     }
 
-    async fn release(&self, sandbox: Sandbox) -> Result<(), Refusal> {
+    async fn release(&self, sandbox: Sandbox) -> Result<(), ApiError> {
         let mut state = self.unless_refusing()?;
         state.endpoints.release(&sandbox);
         state.releases.push(sandbox);
@@ -112,22 +114,22 @@ impl Backend for Fake {
         self.0.lock().unwrap().endpoints.get(&id)
     }
 
-    async fn update_endpoint(&self, id: String, update: Update) -> Result<(), Refusal> {
+    async fn update_endpoint(&self, id: String, update: Update) -> Result<(), ApiError> {
         self.unless_refusing()
             .map(|mut state| state.endpoints.update(&id, update))
     }
 
-    async fn delete_endpoint(&self, id: String) -> Result<bool, Refusal> {
+    async fn delete_endpoint(&self, id: String) -> Result<bool, ApiError> {
         self.unless_refusing()
             .map(|mut state| state.endpoints.delete(&id))
     }
 
-    async fn entries(&self) -> Vec<Entry> {
-        self.0.lock().unwrap().entries.clone()
+    async fn address_statuses(&self) -> Vec<AddressStatus> {
+        self.0.lock().unwrap().address_statuses.clone()
     }
 
-    async fn shape(&self) -> Shape {
-        self.0.lock().unwrap().shape
+    async fn pool_summary(&self) -> PoolSummary {
+        self.0.lock().unwrap().pool_summary
     }
 
     fn observe(&self, route: &'static str, verb: &'static str, code: &'static str, _: Duration) {
@@ -156,13 +158,13 @@ pub fn runtime() -> tokio::runtime::Runtime {
 
 impl Api {
     pub fn new(manage_endpoint_state: bool) -> Self {
-        let shape = Shape {
+        let pool_summary = PoolSummary {
             containers: 1,
             families: 1,
         };
         let state = State {
             leases: vec![lease("198.18.0.17")],
-            shape,
+            pool_summary,
             ..State::default()
         };
         let backend = Arc::new(Fake(Mutex::new(state)));

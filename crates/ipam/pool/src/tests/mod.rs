@@ -8,12 +8,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fairlead_model::lease::{Claim, Sandbox};
+use fairlead_model::lease::{IpRequest, Sandbox};
 use fairlead_model::pod::Pod;
 use fairlead_model::pool_config::{Block, Container, Kind, PoolConfig, Scaling, Subnet};
 use fairlead_model::{ObjectName, Uid};
 
-use crate::{Holding, Ledger, Pool, Presence, Refusal, Sightings, Witness};
+use crate::{Allocation, AllocationError, Allocations, IpsInUse, Liveness, LivenessCheck, Pool};
 
 fn ip(host: u8) -> IpAddr {
     IpAddr::from([198, 18, 0, host])
@@ -87,11 +87,11 @@ fn dynamic(version: i64, hosts: impl IntoIterator<Item = u8>) -> PoolConfig {
     }
 }
 
-fn ready(supply: PoolConfig, is_gated: bool) -> Pool {
-    let mut pool = Pool::new(Ledger::default(), BTreeMap::new(), is_gated);
-    pool.set_pool_config(supply);
+fn ready(config: PoolConfig, waits_for_programming: bool) -> Pool {
+    let mut pool = Pool::new(Allocations::default(), BTreeMap::new(), waits_for_programming);
+    pool.set_pool_config(config);
     pool.set_pods([]);
-    pool.observe(Sightings::new(), &Links(&[]), Instant::now());
+    pool.observe(IpsInUse::new(), &Links(&[]), Instant::now());
     pool
 }
 
@@ -102,16 +102,16 @@ fn sandbox(id: &str) -> Sandbox {
     }
 }
 
-fn claim(id: &str, pod: &str) -> Claim {
-    Claim {
+fn ip_request(id: &str, pod: &str) -> IpRequest {
+    IpRequest {
         sandbox: sandbox(id),
         pod: Some(ObjectName::new("shop", pod)),
         desired: Vec::new(),
     }
 }
 
-fn take(pool: &mut Pool, id: &str, pod: &str) -> Result<IpAddr, Refusal> {
-    pool.request(&claim(id, pod)).map(|leases| leases[0].address)
+fn take(pool: &mut Pool, id: &str, pod: &str) -> Result<IpAddr, AllocationError> {
+    pool.request(&ip_request(id, pod)).map(|leases| leases[0].address)
 }
 
 fn pod(name: &str, addresses: &[IpAddr]) -> Pod {
@@ -125,12 +125,12 @@ fn pod(name: &str, addresses: &[IpAddr]) -> Pod {
 /// The links that exist.
 struct Links<'a>(&'a [u32]);
 
-impl Witness for Links<'_> {
-    fn presence(&self, holding: &Holding) -> Presence {
-        match holding.links.iter().any(|link| self.0.contains(link)) {
-            true => Presence::Present,
-            false if holding.links.is_empty() => Presence::Unknown,
-            false => Presence::Gone,
+impl LivenessCheck for Links<'_> {
+    fn liveness(&self, allocation: &Allocation) -> Liveness {
+        match allocation.links.iter().any(|link| self.0.contains(link)) {
+            true => Liveness::Alive,
+            false if allocation.links.is_empty() => Liveness::Unknown,
+            false => Liveness::Gone,
         }
     }
 }

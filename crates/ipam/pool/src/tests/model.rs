@@ -22,7 +22,7 @@ enum Step {
     /// The Pod goes, and its sandboxes run on.
     ForceDelete(u8),
     ReportStatus,
-    Survey(u64),
+    Scan(u64),
     Scale(bool),
     AzureActs,
     HostCatchesUp,
@@ -42,7 +42,7 @@ fn step() -> impl Strategy<Value = Step> {
         2 => index().prop_map(Step::Vanish),
         2 => pod.clone().prop_map(Step::ForceDelete),
         2 => Just(Step::ReportStatus),
-        4 => (0..100u64).prop_map(Step::Survey),
+        4 => (0..100u64).prop_map(Step::Scan),
         4 => prop::bool::weighted(0.2).prop_map(Step::Scale),
         3 => Just(Step::AzureActs),
         3 => Just(Step::HostCatchesUp),
@@ -90,7 +90,7 @@ impl World {
             host_version: 0,
             spec: Default::default(),
         };
-        world.show_pool_config();
+        world.publish_pool_config();
         [Step::Scale(false), Step::AzureActs, Step::HostCatchesUp]
             .into_iter()
             .for_each(|step| world.take(step));
@@ -123,13 +123,13 @@ impl World {
                 self.pool.set_pods(&self.pod_list());
             }
             Step::ReportStatus => {
-                for (name, shown) in &mut self.pods {
+                for (name, reported) in &mut self.pods {
                     let newest = self.running.iter().rfind(|sandbox| sandbox.pod == *name);
-                    *shown = newest.map(|sandbox| sandbox.address).into_iter().collect();
+                    *reported = newest.map(|sandbox| sandbox.address).into_iter().collect();
                 }
                 self.pool.set_pods(&self.pod_list());
             }
-            Step::Survey(seconds) => self.survey(Duration::from_secs(seconds)),
+            Step::Scan(seconds) => self.scan(Duration::from_secs(seconds)),
             Step::Scale(is_exhausted) => {
                 let spec = self.scaler.plan(&mut self.pool, is_exhausted, self.now).unwrap();
                 let still_there = |name: &&String| self.azure.contains_key(&name.parse().unwrap());
@@ -141,7 +141,7 @@ impl World {
                         .all(|name| spec.not_in_use.contains(name))
                 );
                 self.spec = spec;
-                self.show_pool_config();
+                self.publish_pool_config();
             }
             Step::AzureActs => {
                 self.version += 1;
@@ -151,27 +151,27 @@ impl World {
                     self.azure.insert(self.next_host, self.version);
                     self.next_host += 1;
                 }
-                self.show_pool_config();
+                self.publish_pool_config();
             }
             Step::HostCatchesUp => {
                 self.host_version = self.version;
                 self.pool.set_host_versions(&[("nc".into(), self.version)].into());
             }
             Step::FailedRequest(pod) => {
-                let on_disk = self.pool.ledger().clone();
+                let on_disk = self.pool.allocations().clone();
                 _ = take(&mut self.pool, "refused", &format!("p{pod}"));
                 self.pool.restore(on_disk);
             }
             Step::Restart { loses_state } => {
-                let saved = (self.pool.ledger().clone(), self.pool.programming().clone());
-                let (ledger, programming) = if loses_state { Default::default() } else { saved };
+                let saved = (self.pool.allocations().clone(), self.pool.nc_versions().clone());
+                let (allocations, nc_versions) = if loses_state { Default::default() } else { saved };
                 self.running
                     .iter_mut()
                     .for_each(|sandbox| sandbox.is_recorded &= !loses_state);
-                (self.pool, self.scaler) = (Pool::new(ledger, programming, true), Scaler::default());
-                self.show_pool_config();
+                (self.pool, self.scaler) = (Pool::new(allocations, nc_versions, true), Scaler::default());
+                self.publish_pool_config();
                 self.pool.set_pods(&self.pod_list());
-                self.survey(Duration::ZERO);
+                self.scan(Duration::ZERO);
             }
         }
         self.check();
@@ -181,7 +181,7 @@ impl World {
         self.pods.entry(pod.clone()).or_default();
         self.pool.set_pods(&self.pod_list());
         self.sandboxes += 1;
-        let available = self.pool.census().available;
+        let available = self.pool.stats().available;
         let Ok(address) = take(&mut self.pool, &self.sandboxes.to_string(), &pod) else {
             return assert_eq!(available, 0, "refused, with an address available");
         };
@@ -208,15 +208,15 @@ impl World {
         }
     }
 
-    fn survey(&mut self, after: Duration) {
+    fn scan(&mut self, after: Duration) {
         self.now += after;
         let links: Vec<_> = self.running.iter().map(|sandbox| sandbox.link).collect();
-        let sightings = self
+        let ips_in_use = self
             .running
             .iter()
             .map(|sandbox| (sandbox.address, [sandbox.link].into()))
             .collect();
-        self.pool.observe(sightings, &Links(&links), self.now);
+        self.pool.observe(ips_in_use, &Links(&links), self.now);
         self.pool.reclaim_abandoned(&self.pod_list(), GRACE, self.now);
     }
 
@@ -231,7 +231,7 @@ impl World {
         for Running { link, address, .. } in self.running.iter().filter(|sandbox| sandbox.is_recorded) {
             let owner = self
                 .pool
-                .ledger()
+                .allocations()
                 .owners()
                 .find(|owner| owner.sandbox.container == link.to_string());
             assert_eq!(
@@ -240,7 +240,7 @@ impl World {
                 "a live sandbox lost its address"
             );
         }
-        assert_eq!(self.pool.census().total(), node_has.len() as u64);
+        assert_eq!(self.pool.stats().total(), node_has.len() as u64);
     }
 
     fn pick(&self, index: usize) -> Option<usize> {
@@ -254,11 +254,11 @@ impl World {
             .collect()
     }
 
-    fn show_pool_config(&mut self) {
-        let mut supply = dynamic(self.version, self.azure.keys().copied());
-        let scaling = supply.scaling.as_mut().unwrap();
+    fn publish_pool_config(&mut self) {
+        let mut config = dynamic(self.version, self.azure.keys().copied());
+        let scaling = config.scaling.as_mut().unwrap();
         (scaling.batch_size, scaling.max_count, scaling.spec) = (BATCH, 16, self.spec.clone());
-        self.pool.set_pool_config(supply);
+        self.pool.set_pool_config(config);
     }
 }
 
@@ -274,12 +274,12 @@ proptest! {
         world.pods.clear();
         world.take(Step::ReportStatus);
         for _ in 0..3 {
-            for step in [Step::Survey(GRACE.as_secs()), Step::Scale(true), Step::AzureActs] {
+            for step in [Step::Scan(GRACE.as_secs()), Step::Scale(true), Step::AzureActs] {
                 world.take(step);
             }
         }
-        world.take(Step::Survey(GRACE.as_secs()));
+        world.take(Step::Scan(GRACE.as_secs()));
         world.take(Step::Scale(true));
-        prop_assert_eq!((world.pool.census().assigned, world.spec.requested), (0, 1));
+        prop_assert_eq!((world.pool.stats().assigned, world.spec.requested), (0, 1));
     }
 }

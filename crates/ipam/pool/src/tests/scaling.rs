@@ -42,7 +42,7 @@ fn the_target_is_whole_batches_with_a_buffer_whatever_the_settings() {
 
 #[test]
 fn nothing_is_planned_before_demand_is_known() {
-    let mut pool = Pool::new(Ledger::default(), BTreeMap::new(), false);
+    let mut pool = Pool::new(Allocations::default(), BTreeMap::new(), false);
     pool.set_pool_config(dynamic(0, 1..=48));
     assert_eq!(Scaler::default().plan(&mut pool, false, Instant::now()), None);
 }
@@ -124,9 +124,9 @@ fn marks_are_made_once_and_last_until_azure_takes_the_addresses() {
 
 #[test]
 fn what_the_spec_lists_is_not_handed_out_and_what_is_in_use_is_not_listed() {
-    let mut supply = dynamic(0, 1..=3);
-    supply.scaling.as_mut().unwrap().spec.not_in_use = ["1".into(), "2".into()].into();
-    let mut pool = ready(supply, false);
+    let mut config = dynamic(0, 1..=3);
+    config.scaling.as_mut().unwrap().spec.not_in_use = ["1".into(), "2".into()].into();
+    let mut pool = ready(config, false);
     pool.set_pods(&[pod("db", &[ip(2)])]);
     assert_eq!(take(&mut pool, "c1", "web"), Ok(ip(3)));
     assert_eq!(

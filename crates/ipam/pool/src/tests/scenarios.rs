@@ -12,16 +12,16 @@ fn small() -> Pool {
 
 #[test]
 fn nothing_is_handed_out_before_all_three_records_are_known() {
-    let mut pool = Pool::new(Ledger::default(), BTreeMap::new(), false);
-    let awaited = |pool: &mut Pool| take(pool, "c1", "web").unwrap_err().to_string();
-    assert!(awaited(&mut pool).ends_with("this node's pods"));
+    let mut pool = Pool::new(Allocations::default(), BTreeMap::new(), false);
+    let waiting_for = |pool: &mut Pool| take(pool, "c1", "web").unwrap_err().to_string();
+    assert!(waiting_for(&mut pool).ends_with("this node's pods"));
     pool.set_pods(&[pod("db", &[ip(1)])]);
-    assert!(awaited(&mut pool).contains("survey"));
+    assert!(waiting_for(&mut pool).contains("survey"));
     pool.observe([(ip(2), [7].into())].into(), &Links(&[7]), Instant::now());
-    assert!(awaited(&mut pool).contains("addresses for pods"));
+    assert!(waiting_for(&mut pool).contains("addresses for pods"));
     pool.set_pool_config(fixed([overlay("a", ip(1)..=ip(3))]));
     assert_eq!(take(&mut pool, "c1", "web"), Ok(ip(3)));
-    assert_eq!(pool.census().withheld, 2);
+    assert_eq!(pool.stats().unowned, 2);
 }
 
 #[test]
@@ -58,7 +58,7 @@ fn a_pod_gets_both_families_or_neither_and_a_huge_block_is_never_listed() {
         overlay("c", first..=last),
     ];
     let mut pool = ready(fixed(containers), false);
-    let leases = pool.request(&claim("c1", "web")).unwrap();
+    let leases = pool.request(&ip_request("c1", "web")).unwrap();
     assert_eq!(
         leases.iter().map(|lease| lease.address).collect::<Vec<_>>(),
         [ip(1), first]
@@ -70,7 +70,7 @@ fn a_pod_gets_both_families_or_neither_and_a_huge_block_is_never_listed() {
             .to_string()
             .contains("all 2 IPv4 addresses")
     );
-    assert_eq!((pool.census().assigned, pool.entries().len()), (4, 1026));
+    assert_eq!((pool.stats().assigned, pool.address_statuses().len()), (4, 1026));
 }
 
 #[test]
@@ -92,7 +92,7 @@ fn an_address_waits_for_the_version_in_which_it_appeared() {
     );
     pool.set_host_versions(&[("nc".into(), 2)].into());
     assert_eq!(
-        (take(&mut pool, "c2", "db"), pool.awaits_host()),
+        (take(&mut pool, "c2", "db"), pool.has_pending_programming()),
         (Ok(ip(2)), false)
     );
     assert_eq!(
@@ -117,7 +117,7 @@ fn an_address_with_two_owners_is_free_once_both_are_gone() {
     assert_eq!(
         (
             take(&mut pool, "c1", "web").unwrap_err().reason(),
-            pool.census().contested
+            pool.stats().conflicting
         ),
         ("address-unavailable", 1)
     );
@@ -142,7 +142,7 @@ fn a_short_name_that_collides_shares_no_address() {
     assert_eq!(take(&mut pool, "3f813b02bb", "web"), Ok(ip(2)));
     assert_eq!(take(&mut pool, "3f813b02aa", "db"), Ok(ip(1)));
     assert_eq!(pool.release(&sandbox("3f813b02bb"))[0].addresses, [ip(2)].into());
-    assert_eq!(pool.census().assigned, 1);
+    assert_eq!(pool.stats().assigned, 1);
 }
 
 #[test]
@@ -151,9 +151,9 @@ fn a_named_address_is_given_only_if_it_is_free() {
     take(&mut pool, "c1", "web").unwrap();
     let mut ask = |desired: &[u8]| {
         let desired = desired.iter().copied().map(ip).collect();
-        pool.request(&Claim {
+        pool.request(&IpRequest {
             desired,
-            ..claim("c2", "db")
+            ..ip_request("c2", "db")
         })
         .map(|leases| leases[0].address)
         .map_err(|error| error.to_string())
@@ -170,11 +170,11 @@ fn a_vanished_link_is_proof_and_a_vanished_address_is_not() {
     take(&mut pool, "c1", "web").unwrap();
     pool.observe([(ip(1), [7].into())].into(), &Links(&[7]), now);
     for later in [now, now + GRACE] {
-        assert_eq!(pool.observe(Sightings::new(), &Links(&[7]), later), []);
+        assert_eq!(pool.observe(IpsInUse::new(), &Links(&[7]), later), []);
     }
     assert_eq!(pool.reclaim_abandoned(&[], GRACE, now + GRACE), []);
-    assert_eq!(pool.observe(Sightings::new(), &Links(&[]), now + GRACE), []);
-    assert_eq!(pool.observe(Sightings::new(), &Links(&[]), now + GRACE).len(), 1);
+    assert_eq!(pool.observe(IpsInUse::new(), &Links(&[]), now + GRACE), []);
+    assert_eq!(pool.observe(IpsInUse::new(), &Links(&[]), now + GRACE).len(), 1);
 }
 
 #[test]
@@ -185,7 +185,7 @@ fn a_sandbox_never_seen_goes_after_the_grace_unless_its_pod_speaks_for_it() {
     }
     let pods = [pod("web", &[ip(1)])];
     pool.set_pods(&pods);
-    pool.observe(Sightings::new(), &Links(&[]), now);
+    pool.observe(IpsInUse::new(), &Links(&[]), now);
     assert!(
         take(&mut pool, "c4", "db")
             .unwrap_err()
@@ -208,31 +208,31 @@ fn a_file_brings_back_no_reclaimed_owner_and_none_that_passes_for_the_newest() {
     let (mut pool, now) = (small(), Instant::now());
     let owner = |id, host| Owner {
         sandbox: sandbox(id),
-        pod: claim(id, "web").pod,
+        pod: ip_request(id, "web").pod,
         addresses: [ip(host)].into(),
     };
     let pods = [pod("web", &[])];
     take(&mut pool, "starting", "web").unwrap();
     assert_eq!(pool.adopt(vec![owner("dead", 2)]), 1);
-    pool.observe(Sightings::new(), &Links(&[]), now);
+    pool.observe(IpsInUse::new(), &Links(&[]), now);
     assert_eq!(
         pool.reclaim_abandoned(&pods, GRACE, now + GRACE),
         [owner("dead", 2)]
     );
     assert_eq!(
-        (pool.adopt(vec![owner("dead", 2)]), pool.census().assigned),
+        (pool.adopt(vec![owner("dead", 2)]), pool.stats().assigned),
         (0, 1)
     );
     pool.adopt(Vec::new());
-    assert_eq!(pool.ledger().reclaimed, []);
+    assert_eq!(pool.allocations().reclaimed, []);
 }
 
 #[test]
 fn a_pod_cannot_empty_the_pool_by_giving_itself_addresses() {
     let mut pool = small();
     take(&mut pool, "c1", "web").unwrap();
-    let sightings = [(1, 7), (2, 7), (3, 8)].map(|(host, link)| (ip(host), [link].into()));
-    pool.observe(sightings.into(), &Links(&[7, 8]), Instant::now());
+    let ips_in_use = [(1, 7), (2, 7), (3, 8)].map(|(host, link)| (ip(host), [link].into()));
+    pool.observe(ips_in_use.into(), &Links(&[7, 8]), Instant::now());
     assert_eq!(take(&mut pool, "c2", "db"), Ok(ip(2)));
     assert!(
         take(&mut pool, "c3", "api")

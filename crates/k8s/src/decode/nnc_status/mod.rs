@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use fairlead_model::FieldError;
 use fairlead_model::address::{AddressError, parse_address, parse_cidr};
 use fairlead_model::network::SubnetState;
-use fairlead_model::nnc_status::{Grant, NncContainer, NncStatus};
+use fairlead_model::nnc_status::{AssignedCidr, NncContainer, NncStatus};
 use fairlead_model::pool_config::{Container, Kind, Scaling, Spec, Subnet};
 use ipnet::IpNet;
 use serde_json::Value;
@@ -124,7 +124,7 @@ fn kind(item: &Field<'_>) -> Result<Kind, FieldError> {
     }
 }
 
-fn assignments(item: &Field<'_>, kind: Kind, seen: &mut Seen) -> Result<Vec<Grant>, FieldError> {
+fn assignments(item: &Field<'_>, kind: Kind, seen: &mut Seen) -> Result<Vec<AssignedCidr>, FieldError> {
     let assignment = |entry: &Field<'_>| {
         let name = (kind == Kind::Dynamic).then(|| unique(&entry.get("name")?, &mut seen.names));
         grant(&entry.get("ip")?, name.transpose()?)
@@ -137,12 +137,12 @@ fn assignments(item: &Field<'_>, kind: Kind, seen: &mut Seen) -> Result<Vec<Gran
         .collect()
 }
 
-fn grant(field: &Field<'_>, name: Option<String>) -> Result<Grant, FieldError> {
+fn grant(field: &Field<'_>, name: Option<String>) -> Result<AssignedCidr, FieldError> {
     let cidr = field.parse(parse_address_or_cidr)?;
     if name.is_some() && cidr.prefix_len() != cidr.max_prefix_len() {
         return Err(field.error(format!("must be one address in a dynamic container, not {cidr}")));
     }
-    Ok(Grant {
+    Ok(AssignedCidr {
         field: field.path().into(),
         name,
         cidr,

@@ -7,7 +7,7 @@ use std::net::IpAddr;
 use fairlead_model::address::Family;
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
+pub enum AllocationError {
     #[error("no address is handed out yet: waiting for {0}")]
     NotReady(&'static str),
     #[error("not enough IPs available: the pool is full; {0}")]
@@ -31,7 +31,7 @@ pub enum Refusal {
     Unavailable(IpAddr, &'static str),
 }
 
-impl Refusal {
+impl AllocationError {
     pub const REASONS: [&str; 6] = [
         "not-ready",
         "pool-full",
@@ -59,7 +59,7 @@ pub struct Usage {
     pub family: Family,
     pub size: u64,
     pub leaked: usize,
-    pub withheld: usize,
+    pub unowned: usize,
 }
 
 impl fmt::Display for Usage {
@@ -72,11 +72,11 @@ impl fmt::Display for Usage {
                 self.leaked
             )?;
         }
-        if self.withheld > 0 {
+        if self.unowned > 0 {
             write!(
                 f,
                 "; {} have no known owner, but a Pod or the node shows them",
-                self.withheld
+                self.unowned
             )?;
         }
         Ok(())

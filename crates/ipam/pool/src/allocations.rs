@@ -7,22 +7,22 @@ use fairlead_model::ObjectName;
 use fairlead_model::lease::{Owner, Sandbox};
 
 /// In a larger pool, an address that this many releases have followed counts as never used.
-const RELEASES_REMEMBERED: usize = 1024;
+const MAX_RELEASE_HISTORY: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Ledger {
+pub struct Allocations {
     /// Oldest first. Two hold the same address only if another program's file said so.
-    pub holdings: Vec<Holding>,
+    pub active: Vec<Allocation>,
     /// Oldest first.
     pub released: VecDeque<Released>,
     /// The names of the addresses that Azure is told it may take back.
-    pub given_back: BTreeSet<String>,
+    pub pending_release: BTreeSet<String>,
     /// Owners that went without a release, oldest first. Another program's file may still list them.
     pub reclaimed: VecDeque<Sandbox>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Holding {
+pub struct Allocation {
     pub owner: Owner,
     /// The node's links on which its addresses have been seen.
     pub links: BTreeSet<u32>,
@@ -32,16 +32,16 @@ pub struct Holding {
 pub struct Released {
     pub address: IpAddr,
     /// The Pod whose status still shows the address, though its sandbox is gone.
-    pub shown_by: Option<ObjectName>,
+    pub reported_by: Option<ObjectName>,
 }
 
-impl Ledger {
+impl Allocations {
     pub fn owners(&self) -> impl Iterator<Item = &Owner> {
-        self.holdings.iter().map(|holding| &holding.owner)
+        self.active.iter().map(|allocation| &allocation.owner)
     }
 
     /// Whether another sandbox holds one of this owner's addresses too.
-    pub fn is_contested(&self, owner: &Owner) -> bool {
+    pub fn has_conflict(&self, owner: &Owner) -> bool {
         self.owners()
             .any(|other| other.sandbox != owner.sandbox && !other.addresses.is_disjoint(&owner.addresses))
     }
@@ -50,7 +50,7 @@ impl Ledger {
         self.released
             .retain(|released| !owner.addresses.contains(&released.address));
         self.reclaimed.retain(|sandbox| *sandbox != owner.sandbox);
-        self.holdings.push(Holding {
+        self.active.push(Allocation {
             owner,
             links: BTreeSet::new(),
         });
@@ -59,8 +59,8 @@ impl Ledger {
     pub(crate) fn reclaim(&mut self, sandboxes: &BTreeSet<Sandbox>) -> Vec<Owner> {
         self.reclaimed.extend(sandboxes.iter().cloned());
         self.reclaimed
-            .drain(..self.reclaimed.len().saturating_sub(RELEASES_REMEMBERED));
-        self.end(|holding| sandboxes.contains(&holding.owner.sandbox))
+            .drain(..self.reclaimed.len().saturating_sub(MAX_RELEASE_HISTORY));
+        self.end(|allocation| sandboxes.contains(&allocation.owner.sandbox))
     }
 
     /// The owners that a caller means by `sandbox`. A short name counts only if no full ID matches.
@@ -71,25 +71,25 @@ impl Ledger {
         matches().filter(move |owner| !has_exact || is_exact(owner))
     }
 
-    pub(crate) fn end(&mut self, mut is_over: impl FnMut(&Holding) -> bool) -> Vec<Owner> {
+    pub(crate) fn end(&mut self, mut should_remove: impl FnMut(&Allocation) -> bool) -> Vec<Owner> {
         let ended: Vec<_> = self
-            .holdings
-            .extract_if(.., |holding| is_over(holding))
-            .map(|holding| holding.owner)
+            .active
+            .extract_if(.., |allocation| should_remove(allocation))
+            .map(|allocation| allocation.owner)
             .collect();
         for owner in &ended {
             owner
                 .addresses
                 .iter()
-                .for_each(|address| self.put_last(*address, owner.pod.clone()));
+                .for_each(|address| self.queue_for_reuse(*address, owner.pod.clone()));
         }
         ended
     }
 
-    pub(crate) fn put_last(&mut self, address: IpAddr, shown_by: Option<ObjectName>) {
+    pub(crate) fn queue_for_reuse(&mut self, address: IpAddr, reported_by: Option<ObjectName>) {
         self.released.retain(|released| released.address != address);
-        self.released.push_back(Released { address, shown_by });
-        if self.released.len() > RELEASES_REMEMBERED {
+        self.released.push_back(Released { address, reported_by });
+        if self.released.len() > MAX_RELEASE_HISTORY {
             self.released.pop_front();
         }
     }

@@ -9,101 +9,104 @@ use fairlead_model::pool_config::{Block, Container, Kind, PoolConfig};
 
 /// What is known of one container's versions. It is saved, so that a restart needs no wireserver.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Programming {
+pub struct NcVersions {
     pub host_version: Option<i64>,
     /// For each block, by its name or else its first address: the version in which it was first seen.
-    pub appeared: BTreeMap<String, i64>,
+    pub block_versions: BTreeMap<String, i64>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Stock {
-    pub supply: Option<PoolConfig>,
+pub(crate) struct Blocks {
+    pub config: Option<PoolConfig>,
     /// By container ID in lower case, as the wireserver gives it.
-    pub programming: BTreeMap<String, Programming>,
-    is_gated: bool,
+    pub nc_versions: BTreeMap<String, NcVersions>,
+    waits_for_programming: bool,
     /// By first address.
-    shelves: BTreeMap<IpAddr, Shelf>,
+    entries: BTreeMap<IpAddr, PoolBlock>,
 }
 
 #[derive(Clone, Debug)]
-pub(crate) struct Shelf {
+pub(crate) struct PoolBlock {
     pub block: Block,
     pub container: Arc<Container>,
     pub is_programmed: bool,
 }
 
-impl Stock {
-    pub fn new(programming: BTreeMap<String, Programming>, is_gated: bool) -> Self {
+impl Blocks {
+    pub fn new(nc_versions: BTreeMap<String, NcVersions>, waits_for_programming: bool) -> Self {
         Self {
-            supply: None,
-            programming,
-            is_gated,
-            shelves: BTreeMap::new(),
+            config: None,
+            nc_versions,
+            waits_for_programming,
+            entries: BTreeMap::new(),
         }
     }
 
-    pub fn set_pool_config(&mut self, supply: PoolConfig) {
-        let mut earlier = std::mem::take(&mut self.programming);
-        for container in supply
+    pub fn set_pool_config(&mut self, config: PoolConfig) {
+        let mut earlier = std::mem::take(&mut self.nc_versions);
+        for container in config
             .containers
             .iter()
             .filter(|container| container.kind != Kind::PodCidr)
         {
             let id = container.id.to_lowercase();
-            let Programming {
+            let NcVersions {
                 host_version,
-                appeared,
+                block_versions,
             } = earlier.remove(&id).unwrap_or_default();
             let dated = |key: String| {
-                let version = appeared.get(&key).copied().unwrap_or(container.version);
+                let version = block_versions.get(&key).copied().unwrap_or(container.version);
                 (key, version)
             };
-            let appeared = container.blocks.iter().map(key).map(dated).collect();
-            self.programming.insert(
+            let block_versions = container.blocks.iter().map(key).map(dated).collect();
+            self.nc_versions.insert(
                 id,
-                Programming {
+                NcVersions {
                     host_version,
-                    appeared,
+                    block_versions,
                 },
             );
         }
-        self.supply = Some(supply);
-        self.shelve();
+        self.config = Some(config);
+        self.reindex();
     }
 
     /// A version never goes down: what was programmed is in use.
     pub fn set_host_versions(&mut self, versions: &BTreeMap<String, i64>) {
-        for (id, programming) in &mut self.programming {
-            programming.host_version = programming.host_version.max(versions.get(id).copied());
+        for (id, nc_versions) in &mut self.nc_versions {
+            nc_versions.host_version = nc_versions.host_version.max(versions.get(id).copied());
         }
-        self.shelve();
+        self.reindex();
     }
 
-    fn shelve(&mut self) {
-        let shelf = |container: &Arc<Container>, block: &Block| {
+    fn reindex(&mut self) {
+        let index_entry = |container: &Arc<Container>, block: &Block| {
             let gate = self
-                .programming
+                .nc_versions
                 .get(&container.id.to_lowercase())
-                .filter(|_| self.is_gated);
+                .filter(|_| self.waits_for_programming);
             let is_programmed =
-                gate.is_none_or(|gate| gate.host_version >= gate.appeared.get(&key(block)).copied());
+                gate.is_none_or(|gate| gate.host_version >= gate.block_versions.get(&key(block)).copied());
             (
                 *block.addresses.start(),
-                Shelf {
+                PoolBlock {
                     block: block.clone(),
                     container: container.clone(),
                     is_programmed,
                 },
             )
         };
-        let shelves = self
-            .containers()
-            .flat_map(|container| container.blocks.iter().map(move |block| shelf(container, block)));
-        self.shelves = shelves.collect();
+        let entries = self.containers().flat_map(|container| {
+            container
+                .blocks
+                .iter()
+                .map(move |block| index_entry(container, block))
+        });
+        self.entries = entries.collect();
     }
 
     pub fn containers(&self) -> impl Iterator<Item = &Arc<Container>> {
-        self.supply.iter().flat_map(|supply| &supply.containers)
+        self.config.iter().flat_map(|config| &config.containers)
     }
 
     /// A container with no addresses yet counts, or a pod would start with one family of two.
@@ -112,7 +115,7 @@ impl Stock {
             .containers()
             .map(|container| container.primary.address.addr());
         let mut families: Vec<_> = primaries
-            .chain(self.shelves.keys().copied())
+            .chain(self.entries.keys().copied())
             .map(Family::of)
             .collect();
         families.sort();
@@ -120,17 +123,17 @@ impl Stock {
         families
     }
 
-    pub fn shelves(&self) -> impl Iterator<Item = &Shelf> {
-        self.shelves.values()
+    pub fn entries(&self) -> impl Iterator<Item = &PoolBlock> {
+        self.entries.values()
     }
 
-    pub fn shelf_of(&self, address: IpAddr) -> Option<&Shelf> {
-        let (_, shelf) = self.shelves.range(..=address).next_back()?;
-        shelf.block.addresses.contains(&address).then_some(shelf)
+    pub fn containing(&self, address: IpAddr) -> Option<&PoolBlock> {
+        let (_, entry) = self.entries.range(..=address).next_back()?;
+        entry.block.addresses.contains(&address).then_some(entry)
     }
 }
 
-impl Shelf {
+impl PoolBlock {
     pub fn family(&self) -> Family {
         Family::of(*self.block.addresses.start())
     }
