@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::sync::mpsc;
 use std::time::Duration;
 
-use fairlead_hns::{Done, Hcn, HcnError, Job};
+use fairlead_hns::{Hcn, HcnError, Job, JobResult};
 use fairlead_iptables::Error as IptablesError;
 use fairlead_k8s::cluster::{Connection, Right, TaintKey};
 use fairlead_model::pod::Pod;
@@ -280,7 +280,7 @@ fn choose_backend() -> Result<Option<Choice>, fairlead_iptables::Error> {
 
 /// `None` if HNS does not answer.
 fn count_endpoints(hcn: std::sync::Arc<dyn Hcn>) -> Option<Result<usize, HcnError>> {
-    let Done::Listed(endpoints) = in_time(move || Job::List.run(&*hcn))? else {
+    let JobResult::Listed(endpoints) = in_time(move || Job::List.run(&*hcn))? else {
         return None;
     };
     Some(endpoints.map(|endpoints| endpoints.len()))

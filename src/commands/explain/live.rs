@@ -40,7 +40,7 @@ impl LiveExplanation {
             "--live judges up to {MAX_PAIRS} pairs of addresses; name a pod"
         );
         let on_windows = fairlead_hns::system()
-            .map(|hcn| fairlead_hns::Judge::read(&*hcn))
+            .map(|hcn| fairlead_hns::Evaluator::read(&*hcn))
             .transpose()?;
         let mut answers = Vec::new();
         for connection @ Connection {

@@ -73,7 +73,7 @@ fn remove_policy(has_run: bool, outcome: &mut Outcome) -> Result<(), String> {
         return Ok(());
     };
     let done =
-        fairlead_hns::withdraw(&*hcn).map_err(|error| format!("cannot list the endpoints: {error}"))?;
+        fairlead_hns::remove_acls(&*hcn).map_err(|error| format!("cannot list the endpoints: {error}"))?;
     outcome
         .removed
         .extend((done.written > 0).then(|| format!("our ACLs (endpoints: {})", done.written)));

@@ -125,7 +125,10 @@ fn replies(listed: &[Seen], evidence: &mut Evidence) {
         Observation::relied_on("a reply gives the pod's address", usable > 0, found),
     );
 
-    let (with_ours, mangled) = (count(Endpoint::has_ours), count(|endpoint| endpoint.has_mangled));
+    let (with_ours, mangled) = (
+        count(Endpoint::has_ours),
+        count(|endpoint| endpoint.has_malformed),
+    );
     if with_ours > 0 {
         let found = format!(
             "of {with_ours} endpoints with the agent's ACLs, {mangled} have one that it does not recognise"

@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use fairlead_cns::api::Endpoint;
 use fairlead_cns::deletes::PendingDelete;
-use fairlead_hns::Fate;
+use fairlead_hns::DeleteOutcome;
 use tokio::task::{JoinHandle, spawn_blocking};
 
 /// After this, a deletion is reported. It is still waited for, since no call can be cancelled.
@@ -74,11 +74,11 @@ fn endpoint_ids(record: &Endpoint) -> impl Iterator<Item = &str> {
 fn delete(sandbox: &str, record: &Endpoint) -> Result<(), String> {
     for endpoint in endpoint_ids(record) {
         match fairlead_hns::delete_orphan(endpoint, &record.addresses()) {
-            Ok(Fate::Deleted) => {
+            Ok(DeleteOutcome::Deleted) => {
                 tracing::info!(sandbox, endpoint, "deleted the endpoint of an ended sandbox")
             }
-            Ok(Fate::NotFound) => {}
-            Ok(Fate::Spared) => {
+            Ok(DeleteOutcome::NotFound) => {}
+            Ok(DeleteOutcome::NotOwned) => {
                 tracing::warn!(
                     sandbox,
                     endpoint,

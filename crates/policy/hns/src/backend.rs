@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Audited, BornUnprotected, Done, Hcn, HcnError, Options, Reconciler, Remedy};
+use crate::{Audited, BornUnprotected, ErrorKind, Hcn, HcnError, JobResult, Options, Reconciler};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::task::JoinSet;
@@ -134,20 +134,20 @@ impl HnsMetrics {
         }
     }
 
-    fn count(&self, done: &Done) {
+    fn count(&self, done: &JobResult) {
         let (call, error) = match done {
-            Done::Listed(result) => ("list", result.as_ref().err()),
-            Done::Read(_, result) => ("read", result.as_ref().err()),
-            Done::Written(_, result) => ("write", result.as_ref().err()),
-            Done::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),
+            JobResult::Listed(result) => ("list", result.as_ref().err()),
+            JobResult::Read(_, result) => ("read", result.as_ref().err()),
+            JobResult::Written(_, result) => ("write", result.as_ref().err()),
+            JobResult::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),
         };
         self.errors
             .get_or_create(&[("call", call)])
             .inc_by(error.is_some().into());
-        if matches!(done, Done::Written(..)) {
-            let result = match error.map(HcnError::remedy) {
+        if matches!(done, JobResult::Written(..)) {
+            let result = match error.map(HcnError::kind) {
                 None => "ok",
-                Some(Remedy::ChangePayload) => "rejected",
+                Some(ErrorKind::InvalidPayload) => "rejected",
                 Some(_) => "error",
             };
             self.writes.get_or_create(&[("result", result)]).inc();

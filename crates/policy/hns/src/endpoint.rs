@@ -31,18 +31,18 @@ pub struct Endpoint {
     /// Policies that are no ACLs, as read.
     pub other_policies: Vec<Value>,
     /// Every ACL, as read. The fields below sort them.
-    pub acls: Vec<HeldAcl>,
-    pub foreign: Vec<HeldAcl>,
-    pub npm: Vec<HeldAcl>,
+    pub acls: Vec<RawAcl>,
+    pub foreign: Vec<RawAcl>,
+    pub npm: Vec<RawAcl>,
     /// NPM's ACLs count as anyone else's, since the pod is not enforced or NPM is running.
     pub spares_npm: bool,
     /// Others' ACLs that a failed write of ours took away, and that the next must put back.
-    pub lost: Vec<HeldAcl>,
+    pub lost: Vec<RawAcl>,
     pub ours: Acls,
     /// The fallback among `ours` was handed out before the endpoint's other ACLs could be known.
     pub has_birth_fallback: bool,
     /// Some ACL is marked as ours, yet is nothing that we would write.
-    pub has_mangled: bool,
+    pub has_malformed: bool,
     /// How long HNS took to report this.
     pub read_took: Duration,
 }
@@ -85,14 +85,14 @@ impl Endpoint {
     /// Azure CNI strips its `Id`, so it is known by its priority and by our Block beside it. The
     /// `Host` rules that came with it have no such mark, and stay as anyone else's would.
     fn claim_birth_fallback(&mut self) {
-        let is_unnamed_block = |acl: &HeldAcl| {
+        let is_unnamed_block = |acl: &RawAcl| {
             acl.id().is_empty() && acl.as_ours().is_some_and(|ours| ours.purpose == Purpose::Block)
         };
         if !self.acls.iter().any(is_unnamed_block) {
             return;
         }
         for direction in Direction::BOTH {
-            let is_fallback = |acl: &HeldAcl| {
+            let is_fallback = |acl: &RawAcl| {
                 acl.id().is_empty()
                     && acl.priority() == Some(BIRTH_FALLBACK_PRIORITY)
                     && acl.allows_all(direction)
@@ -110,13 +110,13 @@ impl Endpoint {
         if !json::is(policy, "Type", "ACL") {
             return self.other_policies.push(policy.clone());
         }
-        let acl = HeldAcl(policy.clone());
+        let acl = RawAcl(policy.clone());
         self.acls.push(acl.clone());
         let in_our_band = acl.priority().is_some_and(|priority| BAND.contains(&priority));
         if acl.id().starts_with(ID_PREFIX) || (acl.id().is_empty() && in_our_band) {
             match acl.as_ours() {
                 Some(ours) => _ = self.ours.insert(ours),
-                None => self.has_mangled = true,
+                None => self.has_malformed = true,
             }
         } else if acl.id().starts_with(NPM_PREFIX) {
             self.npm.push(acl);
@@ -126,7 +126,7 @@ impl Endpoint {
     }
 
     /// The ACLs of others that our writes must carry.
-    pub fn surviving_acls(&self) -> Vec<HeldAcl> {
+    pub fn surviving_acls(&self) -> Vec<RawAcl> {
         self.foreign
             .iter()
             .chain(&self.lost)
@@ -137,7 +137,7 @@ impl Endpoint {
 
     /// NPM's base rules are no policy: they are what the CNI configuration gives other networks, so
     /// they outlast a take-over, without NPM's `Id`.
-    fn carried(&self, acl: &HeldAcl) -> Option<HeldAcl> {
+    fn carried(&self, acl: &RawAcl) -> Option<RawAcl> {
         if self.spares_npm || !acl.id().starts_with(NPM_PREFIX) {
             return Some(acl.clone());
         }
@@ -145,9 +145,9 @@ impl Endpoint {
     }
 
     /// Those of others' ACLs that the endpoint no longer has.
-    pub fn missing(&self, acls: &[HeldAcl]) -> Vec<HeldAcl> {
+    pub fn missing(&self, acls: &[RawAcl]) -> Vec<RawAcl> {
         let mut acls: Vec<_> = acls.iter().filter_map(|acl| self.carried(acl)).collect();
-        for held in self.surviving_acls().iter().map(HeldAcl::without_id) {
+        for held in self.surviving_acls().iter().map(RawAcl::without_id) {
             if let Some(index) = acls.iter().position(|acl| acl.without_id() == held) {
                 acls.remove(index);
             }
@@ -160,7 +160,7 @@ impl Endpoint {
     }
 
     pub fn has_ours(&self) -> bool {
-        !self.ours.is_empty() || self.has_mangled
+        !self.ours.is_empty() || self.has_malformed
     }
 
     pub fn is_blocked_by_us(&self, direction: Direction) -> bool {
@@ -191,9 +191,9 @@ pub fn is_remote(reply: &Value) -> bool {
 
 /// An ACL policy exactly as read, unknown fields included.
 #[derive(Clone, Debug, PartialEq)]
-pub struct HeldAcl(pub Value);
+pub struct RawAcl(pub Value);
 
-impl HeldAcl {
+impl RawAcl {
     pub fn priority(&self) -> Option<u64> {
         json::number(self.settings(), "Priority").filter(|priority| *priority != 0)
     }

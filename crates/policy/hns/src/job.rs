@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::endpoint::{Endpoint, LIVE_STATES};
-use crate::hcn::{Hcn, HcnError, ObjectKind, Remedy};
+use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::json;
 
 #[derive(Debug)]
@@ -19,7 +19,7 @@ pub enum Job {
 }
 
 #[derive(Debug)]
-pub enum Done {
+pub enum JobResult {
     Listed(Result<BTreeSet<Uuid>, HcnError>),
     Read(Uuid, Result<Box<Endpoint>, HcnError>),
     Written(Uuid, Result<(), HcnError>),
@@ -28,12 +28,14 @@ pub enum Done {
 }
 
 impl Job {
-    pub fn run(self, hcn: &dyn Hcn) -> Done {
+    pub fn run(self, hcn: &dyn Hcn) -> JobResult {
         match self {
-            Self::List => Done::Listed(live_endpoints(hcn)),
-            Self::Read(id) => Done::Read(id, read_endpoint(hcn, id)),
-            Self::Write(id, request) => Done::Written(id, hcn.modify(ObjectKind::Endpoint, id, &request)),
-            Self::RemoveNpmSets => Done::RemovedNpmSets(remove_npm_sets(hcn)),
+            Self::List => JobResult::Listed(live_endpoints(hcn)),
+            Self::Read(id) => JobResult::Read(id, read_endpoint(hcn, id)),
+            Self::Write(id, request) => {
+                JobResult::Written(id, hcn.modify(ObjectKind::Endpoint, id, &request))
+            }
+            Self::RemoveNpmSets => JobResult::RemovedNpmSets(remove_npm_sets(hcn)),
         }
     }
 }
@@ -62,7 +64,7 @@ fn remove_npm_sets(hcn: &dyn Hcn) -> Result<usize, HcnError> {
     let mut removed = 0;
     for id in enumerate(hcn, ObjectKind::Network, &query())? {
         let network = match read(hcn, ObjectKind::Network, id) {
-            Err(error) if error.remedy() == Remedy::Forget => continue,
+            Err(error) if error.kind() == ErrorKind::NotFound => continue,
             result => result?,
         };
         let (nested, plain): (Vec<_>, Vec<_>) = (json::list(&network, "Policies").iter())

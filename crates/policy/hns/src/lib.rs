@@ -4,32 +4,32 @@
 //! when, but makes none: its caller runs each [`Job`] against an [`Hcn`] and hands back the result.
 
 pub mod acl;
+mod addresses;
 pub mod backend;
 mod birth;
-mod census;
 mod compile;
 pub mod endpoint;
+mod evaluator;
 pub mod hcn;
 pub mod job;
 pub mod json;
-mod judge;
 pub mod merge;
 mod negotiate;
 mod orphan;
 mod reconciler;
 mod retained;
-mod withdraw;
+mod uninstall;
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]
 mod tests;
 
 pub use acl::{Acl, Policy, Settings, policies};
-pub use census::addresses_in_use;
+pub use addresses::addresses_in_use;
 pub use compile::compile;
-pub use hcn::{Hcn, HcnError, ObjectKind, Remedy, system};
-pub use job::{Done, Job};
-pub use judge::Judge;
-pub use orphan::{Fate, delete_orphan};
+pub use evaluator::Evaluator;
+pub use hcn::{ErrorKind, Hcn, HcnError, ObjectKind, system};
+pub use job::{Job, JobResult};
+pub use orphan::{DeleteOutcome, delete_orphan};
 pub use reconciler::{Audited, BornUnprotected, Options, Reconciler, Report};
-pub use withdraw::{Withdrawal, withdraw};
+pub use uninstall::{Removal, remove_acls};

@@ -8,7 +8,7 @@ use fairlead_model::ports::{PortSet, Protocol};
 use serde_json::{Value, json};
 
 use crate::acl::{self, Acl, Acls, BAND, BIRTH_FALLBACK_PRIORITY, Purpose, Traffic};
-use crate::endpoint::{Endpoint, HeldAcl};
+use crate::endpoint::{Endpoint, RawAcl};
 
 const WIRESERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(168, 63, 129, 16));
 /// Where Calico's CNI plugin puts a Block for a policy agent to override.
@@ -19,7 +19,7 @@ pub fn with_fallback(compiled: &Acls, endpoint: &Endpoint) -> Acls {
     let (on_switch, on_host): (Vec<_>, Vec<_>) = endpoint
         .surviving_acls()
         .into_iter()
-        .partition(HeldAcl::is_on_switch);
+        .partition(RawAcl::is_on_switch);
     let awaits_an_agent = matches!(
         &on_switch[..],
         [only] if only.blocks_all(Direction::Ingress) && only.priority() == Some(LAST_PRIORITY)
@@ -69,7 +69,7 @@ pub fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
         || wanted.iter().map(Acl::untagged).collect::<Acls>() == held().map(Acl::untagged).collect();
     !endpoint.has_npm_to_remove()
         && endpoint.lost.is_empty()
-        && !endpoint.has_mangled
+        && !endpoint.has_malformed
         && (wanted.iter().eq(held()) || (ids_were_stripped() && is_equal_untagged()))
 }
 
@@ -81,8 +81,8 @@ fn fallback_decides_nothing(endpoint: &Endpoint, direction: Direction) -> bool {
             .iter()
             .filter(|acl| acl.direction() == Some(direction))
     };
-    let is_shadowed = |acl: &HeldAcl| !acl.allows() && acl.priority() >= Some(BIRTH_FALLBACK_PRIORITY);
-    let decides_all = |acl: &HeldAcl| acl.allows_all(direction) || acl.blocks_all(direction);
+    let is_shadowed = |acl: &RawAcl| !acl.allows() && acl.priority() >= Some(BIRTH_FALLBACK_PRIORITY);
+    let decides_all = |acl: &RawAcl| acl.allows_all(direction) || acl.blocks_all(direction);
     endpoint.is_blocked_by_us(direction) || (theirs().any(decides_all) && !theirs().any(is_shadowed))
 }
 
@@ -101,7 +101,7 @@ pub fn update_request(wanted: &Acls, endpoint: &Endpoint) -> String {
 }
 
 /// Others' Allows that outrank one of our Blocks, and so defeat isolation.
-pub fn outranking_allows(endpoint: &Endpoint) -> impl Iterator<Item = &HeldAcl> {
+pub fn outranking_allows(endpoint: &Endpoint) -> impl Iterator<Item = &RawAcl> {
     (endpoint.foreign.iter())
         .filter(|acl| {
             acl.allows() && acl.is_on_switch() && acl.priority().is_none_or(|number| number <= *BAND.end())
@@ -115,7 +115,7 @@ pub fn outranking_allows(endpoint: &Endpoint) -> impl Iterator<Item = &HeldAcl> 
 /// Whether a Block of anyone's, such as CNS's default deny, isolates the pod ahead of the allow-alls.
 pub fn is_blocked(endpoint: &Endpoint, direction: Direction) -> bool {
     let allow_alls = || endpoint.foreign.iter().filter(|acl| acl.allows_all(direction));
-    let is_ahead_of_allow_alls = |block: &HeldAcl| {
+    let is_ahead_of_allow_alls = |block: &RawAcl| {
         block.priority() < Purpose::Fallback.priority()
             && allow_alls().all(|allow| block.priority() < allow.priority())
     };

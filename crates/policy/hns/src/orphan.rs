@@ -6,39 +6,40 @@ use std::net::IpAddr;
 
 use uuid::Uuid;
 
-use crate::census::addresses_of;
+use crate::addresses::addresses_of;
 use crate::endpoint::is_remote;
-use crate::hcn::{self, HcnError, Lifecycle, ObjectKind, Remedy};
+use crate::hcn::{self, ErrorKind, HcnError, Lifecycle, ObjectKind};
 use crate::job;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum DeleteOutcome {
     Deleted,
     NotFound,
     /// Nothing shows that it is the sandbox's.
-    Spared,
+    NotOwned,
 }
 
 /// Deletes the endpoint `id` if it has some of the sandbox's `addresses`, and no other. It blocks.
-pub fn delete_orphan(id: &str, addresses: &BTreeSet<IpAddr>) -> Result<Fate, HcnError> {
+pub fn delete_orphan(id: &str, addresses: &BTreeSet<IpAddr>) -> Result<DeleteOutcome, HcnError> {
     let Some((hcn, _)) = hcn::host() else {
-        return Ok(Fate::NotFound);
+        return Ok(DeleteOutcome::NotFound);
     };
     let Ok(id) = id.parse() else {
-        return Ok(Fate::Spared);
+        return Ok(DeleteOutcome::NotOwned);
     };
-    delete(&*hcn, id, addresses).or_else(|error| match error.remedy() {
-        Remedy::Forget => Ok(Fate::NotFound),
-        Remedy::Skip => Ok(Fate::Spared),
-        Remedy::ChangePayload | Remedy::ListAgain | Remedy::Retry => Err(error),
+    delete(&*hcn, id, addresses).or_else(|error| match error.kind() {
+        ErrorKind::NotFound => Ok(DeleteOutcome::NotFound),
+        ErrorKind::RemoteEndpoint => Ok(DeleteOutcome::NotOwned),
+        ErrorKind::InvalidPayload | ErrorKind::Unavailable | ErrorKind::Other => Err(error),
     })
 }
 
-fn delete(hcn: &dyn Lifecycle, id: Uuid, addresses: &BTreeSet<IpAddr>) -> Result<Fate, HcnError> {
+fn delete(hcn: &dyn Lifecycle, id: Uuid, addresses: &BTreeSet<IpAddr>) -> Result<DeleteOutcome, HcnError> {
     let reply = job::read(hcn, ObjectKind::Endpoint, id)?;
     let held = BTreeSet::from_iter(addresses_of(id, &reply)?);
     if is_remote(&reply) || held.is_empty() || !held.is_subset(addresses) {
-        return Ok(Fate::Spared);
+        return Ok(DeleteOutcome::NotOwned);
     }
-    hcn.delete(ObjectKind::Endpoint, id).map(|()| Fate::Deleted)
+    hcn.delete(ObjectKind::Endpoint, id)
+        .map(|()| DeleteOutcome::Deleted)
 }

@@ -13,7 +13,7 @@ use super::questions::Question;
 use super::report::{Evidence, Observation};
 use super::scratch::Scratch;
 use fairlead_hns::endpoint::Endpoint;
-use fairlead_hns::hcn::{HcnError, Remedy};
+use fairlead_hns::hcn::{ErrorKind, HcnError};
 
 /// Of a reply, in the evidence.
 const MAX_QUOTED: usize = 400;
@@ -66,7 +66,7 @@ impl Bench<'_> {
             }
         };
         let (result, took) = match attempt()? {
-            (Err(error), _) if error.remedy() != Remedy::ChangePayload => attempt()?,
+            (Err(error), _) if error.kind() != ErrorKind::InvalidPayload => attempt()?,
             first => first,
         };
         Ok(Outcome {

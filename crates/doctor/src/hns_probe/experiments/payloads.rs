@@ -15,7 +15,7 @@ use crate::hns_probe::Stop;
 use crate::hns_probe::questions::Question;
 use crate::hns_probe::report::Observation;
 use fairlead_hns::acl::{self, Acl, Acls, Purpose, Traffic};
-use fairlead_hns::endpoint::HeldAcl;
+use fairlead_hns::endpoint::RawAcl;
 use fairlead_hns::{json, merge};
 
 const SAME_MEANING: &str = "an ACL is read back with the meaning with which it was written";
@@ -61,7 +61,7 @@ pub(super) fn spelling(bench: &mut Bench) -> Result<(), Stop> {
         return Ok(());
     }
     let (sent, held) = (spell(&acls), &outcome.after.acls);
-    let id = |policy: &Value| HeldAcl(policy.clone()).id().to_owned();
+    let id = |policy: &Value| RawAcl(policy.clone()).id().to_owned();
     let kept = sent
         .iter()
         .filter(|policy| held.iter().any(|acl| acl.id() == id(policy)))
@@ -130,7 +130,7 @@ pub(super) fn defaults(bench: &mut Bench) -> Result<(), Stop> {
         let found = format!("an ACL with no RuleType is read back with {rule_types:?}");
         Observation::relied_on(
             "the default RuleType is Switch",
-            held.iter().all(HeldAcl::is_on_switch),
+            held.iter().all(RawAcl::is_on_switch),
             found,
         )
     };
@@ -255,7 +255,7 @@ fn offer(
                 .acls
                 .iter()
                 .filter(|acl| !sent.contains(&acl.0))
-                .map(HeldAcl::settings);
+                .map(RawAcl::settings);
             let (held, count) = (outcome.after.acls.len(), sent.len());
             let found = format!(
                 "{what}: accepted, but {count} ACLs are read back as {held}, with {}",

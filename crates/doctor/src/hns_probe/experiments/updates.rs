@@ -8,8 +8,8 @@ use crate::hns_probe::Stop;
 use crate::hns_probe::questions::Question;
 use crate::hns_probe::report::Observation;
 use fairlead_hns::acl::{Acl, Purpose};
-use fairlead_hns::endpoint::{Endpoint, HeldAcl};
-use fairlead_hns::hcn::Remedy;
+use fairlead_hns::endpoint::{Endpoint, RawAcl};
+use fairlead_hns::hcn::ErrorKind;
 use fairlead_hns::merge;
 
 const RESENDING: &str = "what is resent as it was read stays as it was";
@@ -19,7 +19,7 @@ const RESENDING: &str = "what is resent as it was read stays as it was";
 pub(super) fn control(bench: &mut Bench) -> Result<(), Stop> {
     let mut outcome = bench.send(&bench.request(&allow_all()))?;
     if let Err(error) = outcome.result.clone()
-        && error.remedy() == Remedy::ChangePayload
+        && error.kind() == ErrorKind::InvalidPayload
         && !bench.other_policies.is_empty()
     {
         bench.other_policies.clear();
@@ -126,7 +126,7 @@ pub(super) fn rejection(bench: &mut Bench) -> Result<(), Stop> {
     let found = format!("the rejection: {error}");
     bench.record(
         Question::Atomicity,
-        Observation::expected(assumed, error.remedy() == Remedy::ChangePayload, found),
+        Observation::expected(assumed, error.kind() == ErrorKind::InvalidPayload, found),
     );
     Ok(())
 }
@@ -167,7 +167,7 @@ fn priorities(endpoint: &Endpoint) -> Vec<u64> {
     let mut priorities: Vec<_> = endpoint
         .acls
         .iter()
-        .map(HeldAcl::priority)
+        .map(RawAcl::priority)
         .map(Option::unwrap_or_default)
         .collect();
     priorities.sort_unstable();

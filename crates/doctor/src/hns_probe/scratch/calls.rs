@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::hns_probe::Stop;
-use fairlead_hns::hcn::{HcnError, Lifecycle, Machine, ObjectKind, Remedy};
+use fairlead_hns::hcn::{ErrorKind, HcnError, Lifecycle, Machine, ObjectKind};
 use fairlead_hns::job::live_endpoints;
 
 /// For the experiments, and again for the removal.
@@ -145,7 +145,7 @@ pub(super) fn guid(text: &Value) -> Result<Uuid, HcnError> {
 
 pub(super) fn unless_gone<T>(result: Result<T, HcnError>) -> Result<Option<T>, HcnError> {
     match result {
-        Err(error) if error.remedy() == Remedy::Forget || error.code == NETWORK_NOT_FOUND => Ok(None),
+        Err(error) if error.kind() == ErrorKind::NotFound || error.code == NETWORK_NOT_FOUND => Ok(None),
         result => result.map(Some),
     }
 }

@@ -71,16 +71,16 @@ pub struct HcnError {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Remedy {
+pub enum ErrorKind {
     /// The object is said to be gone.
-    Forget,
+    NotFound,
     /// The endpoint is another node's.
-    Skip,
+    RemoteEndpoint,
     /// HNS will never take this payload.
-    ChangePayload,
+    InvalidPayload,
     /// The endpoint may have been replaced, or HNS restarted.
-    ListAgain,
-    Retry,
+    Unavailable,
+    Other,
 }
 
 impl HcnError {
@@ -120,20 +120,22 @@ impl HcnError {
     pub fn means_going_away(&self) -> bool {
         const DEGRADED: u32 = 0x803B_0017;
         const ELEMENT_NOT_FOUND: u32 = 0x8007_0490;
-        matches!(self.remedy(), Remedy::Forget | Remedy::Skip | Remedy::ListAgain)
-            && !matches!(self.code, DEGRADED | ELEMENT_NOT_FOUND)
+        matches!(
+            self.kind(),
+            ErrorKind::NotFound | ErrorKind::RemoteEndpoint | ErrorKind::Unavailable
+        ) && !matches!(self.code, DEGRADED | ELEMENT_NOT_FOUND)
     }
 
     /// By code alone: the text is localised.
-    pub fn remedy(&self) -> Remedy {
+    pub fn kind(&self) -> ErrorKind {
         match self.code {
-            0x803B_0002 | 0x8007_0490 => Remedy::Forget,
-            0x803B_000F | 0x803B_0035 => Remedy::Skip,
-            0x803B_000D | 0x803B_000E | 0x803B_001B | 0x8007_0057 => Remedy::ChangePayload,
+            0x803B_0002 | 0x8007_0490 => ErrorKind::NotFound,
+            0x803B_000F | 0x803B_0035 => ErrorKind::RemoteEndpoint,
+            0x803B_000D | 0x803B_000E | 0x803B_001B | 0x8007_0057 => ErrorKind::InvalidPayload,
             0x803B_0007 | 0x803B_0017 | 0x803B_0031 | 0x803B_0034 | 0x803B_0020 | 0x8007_06BA => {
-                Remedy::ListAgain
+                ErrorKind::Unavailable
             }
-            _ => Remedy::Retry,
+            _ => ErrorKind::Other,
         }
     }
 }

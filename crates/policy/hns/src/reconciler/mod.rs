@@ -33,8 +33,8 @@ use self::chore::Chore;
 pub use self::report::Report;
 use self::slot::{Slot, View, mode_of_unknown_pods};
 use crate::endpoint::Endpoint;
-use crate::hcn::{HcnError, Remedy};
-use crate::job::{Done, Job};
+use crate::hcn::{ErrorKind, HcnError};
+use crate::job::{Job, JobResult};
 use crate::retained::Retained;
 
 /// Policies come in bursts, from `kubectl apply` or Helm.
@@ -239,17 +239,17 @@ impl Reconciler {
         slots.chain(chores).fold(now + SLOW, Instant::min)
     }
 
-    pub fn finish(&mut self, done: Done, now: Instant) {
+    pub fn finish(&mut self, done: JobResult, now: Instant) {
         if !self.take_answer(&done, now) {
             return;
         }
         match done {
-            Done::Listed(result) => {
+            JobResult::Listed(result) => {
                 let outcome = result.map(|ids| self.after_listing(&ids, now));
                 self.listing
                     .record("list the HNS endpoints", outcome, self.options.resync, now);
             }
-            Done::RemovedNpmSets(result) => {
+            JobResult::RemovedNpmSets(result) => {
                 if let Ok(sets @ 1..) = result {
                     tracing::info!(sets, "removed the SetPolicies that Azure NPM left");
                 }
@@ -260,13 +260,13 @@ impl Reconciler {
                     now,
                 );
             }
-            Done::Read(id, Ok(endpoint)) => self.after_read(id, *endpoint, now),
-            Done::Read(id, Err(error)) => {
+            JobResult::Read(id, Ok(endpoint)) => self.after_read(id, *endpoint, now),
+            JobResult::Read(id, Err(error)) => {
                 if let Some(slot) = self.after_call(id, Some(&error), now) {
                     slot.after_failed_read(&error, now);
                 }
             }
-            Done::Written(id, result) => {
+            JobResult::Written(id, result) => {
                 if let Some(slot) = self.after_call(id, result.as_ref().err(), now) {
                     slot.after_write(result, now);
                 }
@@ -275,12 +275,14 @@ impl Reconciler {
     }
 
     /// Whether the answer counts, which that of a replaced call need not.
-    fn take_answer(&mut self, done: &Done, now: Instant) -> bool {
+    fn take_answer(&mut self, done: &JobResult, now: Instant) -> bool {
         let (id, access, took) = match done {
-            Done::Listed(_) => return self.listing.take_answer(now),
-            Done::RemovedNpmSets(_) => return self.npm_sets.take_answer(now),
-            Done::Read(id, result) => (id, Access::Read, result.as_ref().ok().map(|read| read.read_took)),
-            Done::Written(id, _) => (id, Access::Write, None),
+            JobResult::Listed(_) => return self.listing.take_answer(now),
+            JobResult::RemovedNpmSets(_) => return self.npm_sets.take_answer(now),
+            JobResult::Read(id, result) => {
+                (id, Access::Read, result.as_ref().ok().map(|read| read.read_took))
+            }
+            JobResult::Written(id, _) => (id, Access::Write, None),
         };
         self.slots
             .get_mut(id)
@@ -362,14 +364,14 @@ impl Reconciler {
 
     /// The slot, unless the error says that there should be none.
     fn after_call(&mut self, id: Uuid, error: Option<&HcnError>, now: Instant) -> Option<&mut Slot> {
-        match error.map(HcnError::remedy) {
-            Some(Remedy::Skip) => {
+        match error.map(HcnError::kind) {
+            Some(ErrorKind::RemoteEndpoint) => {
                 self.slots.remove(&id);
                 self.skipped.insert(id);
             }
             // "Not found" is also said of endpoints that stay, so only a listing ends a slot.
-            Some(Remedy::Forget | Remedy::ListAgain) => self.listing.run_by(now + EAGER_LISTING),
-            Some(Remedy::ChangePayload | Remedy::Retry) | None => {}
+            Some(ErrorKind::NotFound | ErrorKind::Unavailable) => self.listing.run_by(now + EAGER_LISTING),
+            Some(ErrorKind::InvalidPayload | ErrorKind::Other) | None => {}
         }
         self.slots.get_mut(&id)
     }

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use super::backoff::doubled;
 use crate::acl::Acls;
 use crate::endpoint::Endpoint;
-use crate::hcn::{HcnError, Remedy};
+use crate::hcn::{ErrorKind, HcnError};
 use crate::merge;
 use crate::negotiate::Negotiator;
 
@@ -70,7 +70,7 @@ impl Refusals {
             return false;
         }
         self.failures += 1;
-        let is_invalid = error.remedy() == Remedy::ChangePayload;
+        let is_invalid = error.kind() == ErrorKind::InvalidPayload;
         // Giving up on the fallback costs working Allows, so that takes the full count again.
         let is_expected = self.rejection.is_some() && !self.negotiator.is_falling_back();
         if !is_invalid && !is_expected && self.failures < FAILURES_THAT_MEAN_REJECTION {

@@ -144,7 +144,7 @@ fn failure(slot: &Slot, now: Instant) -> Option<String> {
 fn why_not_withdrawn(slot: &Slot, now: Instant) -> Option<String> {
     let endpoint = slot.endpoint.as_ref()?;
     let remnant = merge::remnant(endpoint)?;
-    if endpoint.ours.is_subset(&remnant) && !endpoint.has_mangled && endpoint.lost.is_empty() {
+    if endpoint.ours.is_subset(&remnant) && !endpoint.has_malformed && endpoint.lost.is_empty() {
         return None;
     }
     let is_shared = slot.owners.len() > 1 && slot.mode == Mode::Enforce && slot.settled;

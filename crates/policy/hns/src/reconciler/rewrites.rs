@@ -58,7 +58,7 @@ impl Rewrites {
         let pause = doubled(FIRST_PAUSE, extra_writes).min(MAX_PAUSE);
         let has_paused = self.last_write.is_none_or(|last| now >= last + pause);
         let is_as_read_back = (self.echo.as_ref())
-            .is_some_and(|echo| (&echo.ours, echo.has_mangled) == (&endpoint.ours, endpoint.has_mangled));
+            .is_some_and(|echo| (&echo.ours, echo.has_malformed) == (&endpoint.ours, endpoint.has_malformed));
         if is_as_read_back {
             // No spelling explains these.
             has_paused && (is_open || endpoint.has_npm_to_remove() || !endpoint.lost.is_empty())

@@ -18,8 +18,8 @@ use super::calls::Calls;
 use super::refusals::Refusals;
 use super::rewrites::Rewrites;
 use crate::acl::{Acl, Acls, Purpose};
-use crate::endpoint::{Endpoint, HeldAcl};
-use crate::hcn::{HcnError, Remedy};
+use crate::endpoint::{Endpoint, RawAcl};
+use crate::hcn::{ErrorKind, HcnError};
 use crate::retained::Retained;
 use crate::{compile, merge};
 
@@ -72,7 +72,7 @@ pub(super) struct Slot {
     recompile_at: Option<Instant>,
     next_read: Instant,
     /// Others' ACLs as the last write carried them, if it failed.
-    at_risk: Vec<HeldAcl>,
+    at_risk: Vec<RawAcl>,
     backoff: Backoff,
 }
 
@@ -216,7 +216,7 @@ impl Slot {
     }
 
     pub fn after_failed_read(&mut self, error: &HcnError, now: Instant) {
-        let may_be_replaced = matches!(error.remedy(), Remedy::Forget | Remedy::ListAgain);
+        let may_be_replaced = matches!(error.kind(), ErrorKind::NotFound | ErrorKind::Unavailable);
         if may_be_replaced || self.last_read == LastRead::BeforeFailedWrite {
             self.last_read = LastRead::Void;
         }

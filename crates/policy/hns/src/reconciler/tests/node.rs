@@ -19,7 +19,7 @@ use uuid::Uuid;
 
 use crate::acl::{Acl, Acls, Purpose};
 use crate::endpoint::Endpoint;
-use crate::{Audited, Done, HcnError, Job, Options, Reconciler};
+use crate::{Audited, HcnError, Job, JobResult, Options, Reconciler};
 
 pub const NODE: &str = "198.18.0.1";
 pub const WEB: &str = "198.18.1.6";
@@ -48,7 +48,7 @@ pub struct Node {
     pub failure: Hook<Job, Option<u32>>,
     pub hangs: Hook<Job, bool>,
     /// The calls that hang: when each began, and what it would return.
-    pub hung: Vec<(Instant, Done)>,
+    pub hung: Vec<(Instant, JobResult)>,
     running: Vec<(Instant, Job)>,
 }
 
@@ -206,7 +206,7 @@ impl Node {
     /// The calls that hung return what they found when they began.
     pub fn release(&mut self) {
         for (began, mut done) in std::mem::take(&mut self.hung) {
-            if let Done::Read(_, Ok(endpoint)) = &mut done {
+            if let JobResult::Read(_, Ok(endpoint)) = &mut done {
                 endpoint.read_took = self.now - began;
             }
             self.reconciler.finish(done, self.now);
@@ -250,27 +250,27 @@ impl Node {
             .map(|report| (report.fault, report.message))
     }
 
-    fn answer(&mut self, mut job: Job) -> Done {
+    fn answer(&mut self, mut job: Job) -> JobResult {
         let error = |code| HcnError {
             code,
             message: "no".into(),
         };
         match ((self.failure)(&mut job), &job) {
-            (Some(code), Job::List) => return Done::Listed(Err(error(code))),
-            (Some(code), Job::Read(id)) => return Done::Read(*id, Err(error(code))),
+            (Some(code), Job::List) => return JobResult::Listed(Err(error(code))),
+            (Some(code), Job::Read(id)) => return JobResult::Read(*id, Err(error(code))),
             _ => {}
         }
         match job {
-            Job::List => Done::Listed(Ok(self.endpoints.keys().copied().collect())),
+            Job::List => JobResult::Listed(Ok(self.endpoints.keys().copied().collect())),
             Job::RemoveNpmSets => {
                 self.npm_set_removals += 1;
-                Done::RemovedNpmSets(Ok(0))
+                JobResult::RemovedNpmSets(Ok(0))
             }
             Job::Read(id) | Job::Write(id, _) if !self.endpoints.contains_key(&id) => match job {
-                Job::Read(_) => Done::Read(id, Err(error(0x803B_0002))),
-                _ => Done::Written(id, Err(error(0x803B_0002))),
+                Job::Read(_) => JobResult::Read(id, Err(error(0x803B_0002))),
+                _ => JobResult::Written(id, Err(error(0x803B_0002))),
             },
-            Job::Read(id) => Done::Read(id, Ok(Box::new(self.held(id)))),
+            Job::Read(id) => JobResult::Read(id, Ok(Box::new(self.held(id)))),
             Job::Write(id, request) => {
                 let mut settings = serde_json::from_str::<Value>(&request).unwrap()["Settings"].take();
                 let mut ours = Endpoint::parse(&settings).ours;
@@ -286,7 +286,7 @@ impl Node {
                     &mut self.after_failure
                 };
                 hook(policies.as_array_mut().unwrap());
-                Done::Written(id, refusal.map(error).map_or(Ok(()), Err))
+                JobResult::Written(id, refusal.map(error).map_or(Ok(()), Err))
             }
         }
     }

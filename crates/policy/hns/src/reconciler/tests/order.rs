@@ -50,15 +50,15 @@ fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
     reconciler
 }
 
-fn listing(endpoints: u128) -> Done {
-    Done::Listed(Ok((0..endpoints).map(Uuid::from_u128).collect()))
+fn listing(endpoints: u128) -> JobResult {
+    JobResult::Listed(Ok((0..endpoints).map(Uuid::from_u128).collect()))
 }
 
 /// The endpoint of the pod that has the id's number.
-fn read(id: Uuid, policies: &Value) -> Done {
+fn read(id: Uuid, policies: &Value) -> JobResult {
     let address = format!("198.18.1.{}", id.as_u128());
     let reply = json!({"IpConfigurations": [{"IpAddress": address}], "Policies": policies});
-    Done::Read(id, Ok(Box::new(Endpoint::parse(&reply))))
+    JobResult::Read(id, Ok(Box::new(Endpoint::parse(&reply))))
 }
 
 fn reads(jobs: Vec<Job>) -> Vec<Uuid> {
@@ -71,7 +71,7 @@ fn reads(jobs: Vec<Job>) -> Vec<Uuid> {
 fn thousands_of_remote_endpoints_take_few_slots_and_keep_no_new_one_waiting() {
     let now = Instant::now();
     let mut reconciler = listed(0, 4000, now);
-    let remote = |id| Done::Read(id, Ok(Box::new(Endpoint::parse(&json!({"Flags": 1})))));
+    let remote = |id| JobResult::Read(id, Ok(Box::new(Endpoint::parse(&json!({"Flags": 1})))));
     let first = reads(reconciler.jobs(now));
     reconciler.listing.run_by(now);
     assert!(matches!(reconciler.jobs(now)[..], [Job::List]));
@@ -133,7 +133,7 @@ fn others_acls_that_a_failed_write_took_away_are_put_back_once() {
         let Some(Job::Write(_, request)) = reconciler.jobs(now).into_iter().next() else {
             panic!("no write")
         };
-        reconciler.finish(Done::Written(id, result), now);
+        reconciler.finish(JobResult::Written(id, result), now);
         request.matches(&theirs.to_string()).count()
     };
     let failed = || {

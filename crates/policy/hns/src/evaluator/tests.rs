@@ -49,7 +49,7 @@ fn ask(
     server: &str,
     port: u16,
 ) -> Result<ByDirection<Option<InstalledVerdict>>, HcnError> {
-    Ok(Judge::read(hcn)?.connection(
+    Ok(Evaluator::read(hcn)?.connection(
         client.parse().unwrap(),
         server.parse().unwrap(),
         Protocol::Tcp,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use uuid::Uuid;
 
 use crate::endpoint::is_remote;
-use crate::hcn::{Hcn, HcnError, ObjectKind, Remedy};
+use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::{job, json};
 
 /// A detached or degraded endpoint can come back, and this one cannot.
@@ -50,10 +50,12 @@ fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>,
                     addresses.extend(addresses_of(id, &reply)?);
                     counted.insert(id);
                 }
-                Err(error) => match error.remedy() {
-                    Remedy::Skip => _ = remote.insert(id),
-                    Remedy::Forget => not_found = Some(error),
-                    Remedy::ChangePayload | Remedy::ListAgain | Remedy::Retry => return Err(error),
+                Err(error) => match error.kind() {
+                    ErrorKind::RemoteEndpoint => _ = remote.insert(id),
+                    ErrorKind::NotFound => not_found = Some(error),
+                    ErrorKind::InvalidPayload | ErrorKind::Unavailable | ErrorKind::Other => {
+                        return Err(error);
+                    }
                 },
             }
         }

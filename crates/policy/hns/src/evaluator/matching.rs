@@ -6,7 +6,7 @@ use fairlead_model::address::{parse_address, parse_cidr};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Protocol};
 
-use crate::endpoint::{ANY_PROTOCOL, HeldAcl};
+use crate::endpoint::{ANY_PROTOCOL, RawAcl};
 use crate::json;
 
 const UNREADABLE: Match = Match::Maybe("has a field that fairlead cannot read");
@@ -37,7 +37,7 @@ impl From<bool> for Match {
 }
 
 impl Packet {
-    pub fn against(&self, acl: &HeldAcl) -> Match {
+    pub fn against(&self, acl: &RawAcl) -> Match {
         let settings = acl.settings();
         let any_entry = |key, matches: &dyn Fn(&str) -> Match| {
             let list = json::number(settings, key).map_or_else(

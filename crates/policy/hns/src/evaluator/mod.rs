@@ -13,14 +13,14 @@ use fairlead_model::report::InstalledVerdict;
 
 use self::matching::{Match, Packet};
 use crate::acl::direction_name;
-use crate::endpoint::{Endpoint, HeldAcl};
-use crate::hcn::{Hcn, HcnError, Remedy};
+use crate::endpoint::{Endpoint, RawAcl};
+use crate::hcn::{ErrorKind, Hcn, HcnError};
 use crate::job::{live_endpoints, read_endpoint};
 
 /// This node's endpoints, read once for any number of connections. Nothing is written.
-pub struct Judge(Vec<Endpoint>);
+pub struct Evaluator(Vec<Endpoint>);
 
-impl Judge {
+impl Evaluator {
     pub fn read(hcn: &dyn Hcn) -> Result<Self, HcnError> {
         local_endpoints(hcn).map(Self)
     }
@@ -68,7 +68,9 @@ fn local_endpoints(hcn: &dyn Hcn) -> Result<Vec<Endpoint>, HcnError> {
     for id in live_endpoints(hcn)? {
         match read_endpoint(hcn, id) {
             Ok(endpoint) if endpoint.live && !endpoint.never_a_local_pod => endpoints.push(*endpoint),
-            Err(error) if !matches!(error.remedy(), Remedy::Forget | Remedy::Skip) => return Err(error),
+            Err(error) if !matches!(error.kind(), ErrorKind::NotFound | ErrorKind::RemoteEndpoint) => {
+                return Err(error);
+            }
             Ok(_) | Err(_) => {}
         }
     }
@@ -100,7 +102,7 @@ fn verdict(endpoint: &Endpoint, packet: &Packet) -> InstalledVerdict {
         .find(|(acl, fit)| *fit == Match::Yes && rank(acl).is_some());
     let winner = winner.map(|(acl, _)| *acl);
 
-    let could_overrule = |acl: &HeldAcl| {
+    let could_overrule = |acl: &RawAcl| {
         winner.is_none_or(|winner| rank(acl) <= rank(winner) && acl.allows() != winner.allows())
     };
     match (candidates.iter().find(|(acl, _)| could_overrule(acl)), winner) {
@@ -133,7 +135,7 @@ fn unmatched(endpoint: &Endpoint, direction: Direction) -> InstalledVerdict {
 }
 
 /// The lowest wins. A Block in the Windows firewall holds whatever the switch does.
-fn rank(acl: &HeldAcl) -> Option<u64> {
+fn rank(acl: &RawAcl) -> Option<u64> {
     if acl.is_on_switch() {
         acl.priority()
     } else {
@@ -141,7 +143,7 @@ fn rank(acl: &HeldAcl) -> Option<u64> {
     }
 }
 
-fn name(acl: &HeldAcl) -> String {
+fn name(acl: &RawAcl) -> String {
     let id = if acl.id().is_empty() {
         "with no Id".into()
     } else {

@@ -3,7 +3,7 @@
 use uuid::Uuid;
 
 use crate::endpoint::Endpoint;
-use crate::hcn::{Hcn, HcnError, ObjectKind, Remedy};
+use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::job::{live_endpoints, read_endpoint};
 use crate::merge;
 
@@ -11,7 +11,7 @@ use crate::merge;
 const ATTEMPTS: usize = 3;
 
 #[derive(Debug, Default)]
-pub struct Withdrawal {
+pub struct Removal {
     pub written: usize,
     /// Endpoints that keep the fallback, since an update with no ACL has an unknown effect.
     pub with_fallback: usize,
@@ -19,18 +19,18 @@ pub struct Withdrawal {
 }
 
 /// One failing endpoint holds up no other. Azure NPM's ACLs stay.
-pub fn withdraw(hcn: &dyn Hcn) -> Result<Withdrawal, HcnError> {
-    let mut withdrawal = Withdrawal::default();
+pub fn remove_acls(hcn: &dyn Hcn) -> Result<Removal, HcnError> {
+    let mut removal = Removal::default();
     for id in live_endpoints(hcn)? {
-        match withdraw_from(hcn, id, &mut withdrawal) {
-            Err(error) if error.remedy() != Remedy::Forget => withdrawal.failures.push((id, error)),
+        match remove_from(hcn, id, &mut removal) {
+            Err(error) if error.kind() != ErrorKind::NotFound => removal.failures.push((id, error)),
             _ => {}
         }
     }
-    Ok(withdrawal)
+    Ok(removal)
 }
 
-fn withdraw_from(hcn: &dyn Hcn, id: Uuid, withdrawal: &mut Withdrawal) -> Result<(), HcnError> {
+fn remove_from(hcn: &dyn Hcn, id: Uuid, removal: &mut Removal) -> Result<(), HcnError> {
     let endpoint = Endpoint {
         spares_npm: true,
         ..*read_endpoint(hcn, id)?
@@ -42,8 +42,8 @@ fn withdraw_from(hcn: &dyn Hcn, id: Uuid, withdrawal: &mut Withdrawal) -> Result
         let request = merge::update_request(&remnant, &endpoint);
         let write = || hcn.modify(ObjectKind::Endpoint, id, &request);
         (1..ATTEMPTS).fold(write(), |result, _| result.or_else(|_| write()))?;
-        withdrawal.written += 1;
+        removal.written += 1;
     }
-    withdrawal.with_fallback += usize::from(!remnant.is_empty());
+    removal.with_fallback += usize::from(!remnant.is_empty());
     Ok(())
 }
