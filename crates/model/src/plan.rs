@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use crate::address::AddressSet;
 use crate::mode::{Mode, Modes};
 use crate::policy::{ByDirection, Origin};
-use crate::ports::Ports;
+use crate::ports::{Ports, Protocol};
 use crate::{ObjectName, Uid};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -35,6 +35,32 @@ impl NodePlan {
                     .map(|address| (*address, uid.clone()))
             })
             .collect()
+    }
+
+    /// Evaluates one of the plan's filters with the members that the plan's peer sets have now. `port` is
+    /// `None` for a protocol that has no ports.
+    pub fn evaluate<'a>(
+        &self,
+        filter: &'a Filter,
+        peer: IpAddr,
+        port: Option<(Protocol, u16)>,
+    ) -> Decision<'a> {
+        let has_peer = |name: &PeerSetName| {
+            self.peer_sets
+                .get(name)
+                .is_some_and(|set| set.members.contains(&peer))
+        };
+        filter.evaluate(|rule| {
+            let port_matches = match port {
+                Some((protocol, number)) => rule.ports.contains(protocol, number),
+                None => rule.ports == Ports::Any,
+            };
+            let peer_matches = match &rule.peers {
+                Peers::Any => true,
+                Peers::Only { cidrs, sets } => cidrs.contains(peer) || sets.iter().any(has_peer),
+            };
+            port_matches && peer_matches
+        })
     }
 
     pub fn mode_of(&self, endpoint: &Endpoint) -> Mode {
@@ -170,9 +196,9 @@ pub struct Endpoint {
 pub type Profile = ByDirection<Filter>;
 
 impl Profile {
+    /// Whether policy can deny some of the pod's traffic, in either direction.
     pub fn is_isolated(&self) -> bool {
-        self.iter()
-            .any(|(_, filter)| filter.otherwise == DefaultAction::Deny)
+        self.iter().any(|(_, filter)| filter.can_deny())
     }
 
     pub fn peer_sets(&self) -> impl Iterator<Item = &PeerSetName> {
@@ -204,6 +230,11 @@ impl Filter {
             }
         }
         Decision::Default(self.otherwise)
+    }
+
+    /// Whether a back end must filter this direction. A Pass counts, because it denies while it is in doubt.
+    pub fn can_deny(&self) -> bool {
+        self.otherwise == DefaultAction::Deny || self.rules().any(|rule| rule.action != Action::Accept)
     }
 
     pub fn rules(&self) -> impl Iterator<Item = &Rule> {

@@ -1,9 +1,12 @@
 //! Random cluster histories, for property tests. Every value comes from a handful, so that selectors
 //! match, addresses are reused and ports overlap.
 
+pub mod plans;
+
 use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use fairlead_model::address::{AddressSet, parse_address, parse_cidr};
@@ -296,33 +299,36 @@ fn selector(keys: &'static [&'static str]) -> impl Strategy<Value = Selector> {
     prop_oneof![3 => vec(requirement.clone(), 0..2), 1 => vec(requirement, 2)].prop_map(Selector::from_iter)
 }
 
-fn peer() -> impl Strategy<Value = Peer> {
-    let block = select(&BLOCKS[..]).prop_map(|(cidr, except)| {
+fn ip_block() -> impl Strategy<Value = AddressSet> {
+    select(&BLOCKS[..]).prop_map(|(cidr, except)| {
         let mut addresses = AddressSet::from_iter(parse_cidr(cidr));
-        except
-            .iter()
-            .flat_map(|cidr| parse_cidr(cidr))
-            .for_each(|cidr| addresses.remove(cidr));
-        Peer::Block(addresses)
-    });
+        for cidr in except.iter().flat_map(|cidr| parse_cidr(cidr)) {
+            addresses.remove(cidr);
+        }
+        addresses
+    })
+}
+
+fn port_range() -> impl Strategy<Value = (Protocol, RangeInclusive<u16>)> {
+    let range = select(vec![80..=80, 81..=81, 80..=81, 82..=65535, PortSet::EVERY_PORT]);
+    (select(&Protocol::ALL[..]), range)
+}
+
+fn peer() -> impl Strategy<Value = Peer> {
+    let block = ip_block().prop_map(Peer::Block);
     let pods = (selector(&["x", NAMESPACE_NAME_LABEL]), selector(&["x", "y"]))
         .prop_map(|(namespaces, pods)| Peer::Pods(PodQuery { namespaces, pods }));
     prop_oneof![1 => block, 2 => pods]
 }
 
 fn rules() -> impl Strategy<Value = Vec<PolicyRule>> {
-    let range = select(vec![80..=80, 81..=81, 80..=81, 82..=65535, PortSet::EVERY_PORT]);
-    let listed = (
-        vec((select(&Protocol::ALL[..]), range), 0..3),
-        vec(port_name(), 0..2),
-    )
-        .prop_map(|(ranges, names)| {
-            let mut ports = Ports::NONE;
-            ranges
-                .into_iter()
-                .for_each(|(protocol, range)| ports.insert(protocol, range));
-            (ports, names)
-        });
+    let listed = (vec(port_range(), 0..3), vec(port_name(), 0..2)).prop_map(|(ranges, names)| {
+        let mut ports = Ports::NONE;
+        for (protocol, range) in ranges {
+            ports.insert(protocol, range);
+        }
+        (ports, names)
+    });
     let ports = prop_oneof![1 => Just((Ports::Any, Vec::new())), 5 => listed];
     vec((prop::option::weighted(0.85, vec(peer(), 0..3)), ports), 0..3).prop_map(|rules| {
         let rule = |(index, (peers, (ports, named_ports)))| PolicyRule {

@@ -1,8 +1,21 @@
 //! What a back end is given and what it reports. It names no nftables or HNS type.
+//!
+//! It also holds the steps that every back end takes from a plan's filter towards its own rules:
+//!
+//! 1. [`RetainedPeers`] keeps the members of peer sets that are not yet synced.
+//! 2. [`fail_closed`] replaces the rules that are in doubt, and [`resolve_unknown_ports`] gives named ports
+//!    their retained numbers. [`RetainedPeers::degrade`] does both.
+//! 3. [`merge_rules`] merges neighbouring rules that have the same action.
 
 mod contract;
+mod merge;
+mod retained;
+
+pub use fairlead_policy_engine::{Doubt, fail_closed};
 
 pub use self::contract::{
     Channels, Config, Confirmation, Context, Denial, Event, InitialRulesRequest, Request, RestoredPlan,
     Status,
 };
+pub use self::merge::{RuleGroup, Service, merge_rules, services};
+pub use self::retained::{MembersByPort, RetainedPeers, Revocations, resolve_unknown_ports, selector_digest};

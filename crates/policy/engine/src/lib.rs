@@ -4,6 +4,7 @@
 
 mod compile;
 mod evaluate;
+mod fail_closed;
 mod index;
 
 #[cfg(test)]
@@ -13,4 +14,5 @@ pub use compile::{compile, preview};
 pub use evaluate::{
     Cluster, Connection, Reason, TrafficPeer, Verdict, blocks_of, evaluate, has_peer, has_port,
 };
+pub use fail_closed::{Doubt, fail_closed};
 pub use index::{Index, Pending, Sizes};
