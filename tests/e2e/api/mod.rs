@@ -12,12 +12,12 @@ use fairlead_testkit::pods::{Host, Probe, assert_answered};
 use fairlead_testkit::{AgentSpec, ApiServer, Missing};
 use serde_json::{Value, json};
 
-use crate::linux::bed::{Bed, FAIRLEAD, tcp};
+use crate::linux::fixture::{FAIRLEAD, Fixture, tcp};
 use crate::linux::objects::{ingress, local, node, with};
 
 /// A node with the pod `web`, which no policy selects yet.
 struct Cluster {
-    bed: Bed,
+    bed: Fixture,
     api: ApiServer,
     web: Host,
     /// From outside the cluster to `web`.
@@ -26,7 +26,7 @@ struct Cluster {
 
 impl Cluster {
     fn start() -> Result<Self, Missing> {
-        let bed = Bed::routed()?;
+        let bed = Fixture::routed()?;
         let api = ApiServer::start(bed.netns())?;
         let web = bed.pod(1);
         api.apply(&with(node(), "status", json!({})));

@@ -7,7 +7,7 @@ use fairlead_testkit::{TIMEOUT, require, run, wait_until};
 use serde_json::{Value, json};
 
 use super::{Cluster, deny_web};
-use crate::linux::bed::{tcp, wait_for_all};
+use crate::linux::fixture::{tcp, wait_for_all};
 use crate::linux::objects::{cidr, ingress, namespace, remote, with};
 use crate::questions::unsupported::define;
 

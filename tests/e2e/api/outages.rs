@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::relay::{Protocol, Relay};
 use super::{Cluster, deny_web};
-use crate::linux::bed::{hold, tcp, wait_for_all};
+use crate::linux::fixture::{hold, tcp, wait_for_all};
 use crate::linux::objects::{ingress, pods, remote, with};
 
 const VIEW_AGE: &str = "fairlead_source_age_seconds";

@@ -5,7 +5,7 @@ use fairlead_testkit::require;
 
 use super::relay::{Protocol, Relay, SERVER_IP};
 use super::{Cluster, deny_web};
-use crate::linux::bed::wait_for_all;
+use crate::linux::fixture::wait_for_all;
 
 /// Nothing listens there, so only a proxy leads to the server.
 const CLOSED_PORT: u16 = 444;

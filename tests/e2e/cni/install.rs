@@ -12,7 +12,7 @@ use fairlead_testkit::{
 use serde_json::{Value, json};
 
 use super::fixture::{Bed, Call, EXEMPT, metric, serving, wait_metric};
-use crate::linux::bed::wait_for_all;
+use crate::linux::fixture::wait_for_all;
 
 const OURS: &str = "00-policy.fairlead.conflist";
 const REAL: &str = "10-real.conflist";

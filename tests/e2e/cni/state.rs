@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::fixture::{Bed, TRY_AGAIN, metric, node, policy, serving, wait_metric};
 use crate::ipam::bed as ipam;
-use crate::linux::bed::wait_for_all;
+use crate::linux::fixture::wait_for_all;
 use crate::linux::objects::with;
 
 const READ_ONLY: &str = r#"mount --bind "$0" "$0" && mount -o remount,bind,ro "$0""#;

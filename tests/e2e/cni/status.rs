@@ -10,7 +10,7 @@ use serde_json::json;
 
 use super::fixture::{BINARY, Bed, node, policy};
 use crate::ipam::bed::pod;
-use crate::linux::bed::hold;
+use crate::linux::fixture::hold;
 use crate::linux::objects::labelled;
 
 const A_DAY: Duration = Duration::from_secs(86400);

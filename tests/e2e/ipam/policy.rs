@@ -8,7 +8,7 @@ use fairlead_testkit::{Missing, TIMEOUT, require, wait_until};
 
 use super::bed::*;
 use crate::cni::fixture::{Call, policy, serving};
-use crate::linux::bed::{COMMITS, wait_for_all};
+use crate::linux::fixture::{COMMITS, wait_for_all};
 
 /// The pod `web` admits only the pod `client`.
 fn guarded(hosts: impl IntoIterator<Item = u8>) -> Result<Bed, Missing> {

@@ -4,11 +4,11 @@ use fairlead_testkit::pods::{Flow, Host, Probe, assert_answered, assert_dropped}
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, FAILED_COMMITS, on_port, tcp, udp};
+use super::fixture::{FAILED_COMMITS, Fixture, on_port, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 
-pub const CUT: &str = r#"fairlead_conntrack_flows_total{action="cut"}"#;
+pub const TERMINATED: &str = r#"fairlead_conntrack_flows_total{action="cut"}"#;
 const DELETED: &str = r#"fairlead_conntrack_flows_total{action="deleted"}"#;
 
 pub fn open(probes: &[Probe]) -> Vec<Flow> {
@@ -43,33 +43,36 @@ pub fn assert_resume_with_the_client(flows: &[Flow]) {
 #[track_caller]
 fn wait_until_refused(flows: &[Flow]) {
     for flow in flows {
-        wait_until(&format!("{flow} to be judged anew"), TIMEOUT, || {
+        wait_until(&format!("{flow} to be evaluated anew"), TIMEOUT, || {
             !flow.reaches_server()
         });
     }
 }
 
 #[test]
-fn p14_a_finished_pod_owns_no_address() {
-    let mut bed = require!(Bed::routed());
-    let (heir, db, stranger) = (bed.pod(1), bed.pod(2), bed.outside(1));
-    let job = local("job", &heir);
-    bed.stage([job.clone(), local("db", &db), ingress("job", "job", json!([]))]);
-    bed.apply([allow("db", "db", pods("job"), 80)]);
-    assert_dropped(&tcp(&stranger, &heir, 80));
-    assert_answered(&tcp(&heir, &db, 80));
+fn a_finished_pod_owns_no_address() {
+    let mut fixture = require!(Fixture::routed());
+    let (successor, db, stranger) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+    let job = local("job", &successor);
+    fixture.stage([job.clone(), local("db", &db), ingress("job", "job", json!([]))]);
+    fixture.apply([allow("db", "db", pods("job"), 80)]);
+    assert_dropped(&tcp(&stranger, &successor, 80));
+    assert_answered(&tcp(&successor, &db, 80));
 
     for phase in ["Succeeded", "Failed"] {
-        bed.apply([with(job.clone(), "status/phase", phase), local("heir", &heir)]);
-        assert_answered(&tcp(&stranger, &heir, 80));
-        assert_dropped(&tcp(&heir, &db, 80));
+        fixture.apply([
+            with(job.clone(), "status/phase", phase),
+            local("successor", &successor),
+        ]);
+        assert_answered(&tcp(&stranger, &successor, 80));
+        assert_dropped(&tcp(&successor, &db, 80));
     }
 }
 
 #[test]
-fn p15_of_two_pods_that_report_one_address_either_can_go() {
-    let mut bed = require!(Bed::routed());
-    let (web, client, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
+fn of_two_pods_that_report_one_address_either_can_go() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
     let twins = |suffix| {
         let (server, caller) = (format!("web-{suffix}"), format!("client-{suffix}"));
         [
@@ -77,22 +80,22 @@ fn p15_of_two_pods_that_report_one_address_either_can_go() {
             labelled(remote(&caller, &client), "client"),
         ]
     };
-    bed.stage([allow("web", "web", pods("client"), 80)]);
+    fixture.stage([allow("web", "web", pods("client"), 80)]);
     for leaver in ["a", "b"] {
-        bed.apply([twins("a"), twins("b")].concat());
-        twins(leaver).iter().for_each(|pod| bed.unstage(pod));
-        bed.apply([]);
+        fixture.apply([twins("a"), twins("b")].concat());
+        twins(leaver).iter().for_each(|pod| fixture.unstage(pod));
+        fixture.apply([]);
         assert_answered(&tcp(&client, &web, 80));
         assert_dropped(&tcp(&stranger, &web, 80));
     }
 }
 
 #[test]
-fn p16_pods_with_no_address_freeze_no_set() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.remote_pod(1));
+fn pods_with_no_address_freeze_no_set() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
     let pending = |pod| with(pod, "status", json!({"phase": "Pending", "podIP": ""}));
-    bed.apply([
+    fixture.apply([
         local("web", &web),
         labelled(pending(local("web-1", &web)), "web"),
         labelled(
@@ -107,36 +110,39 @@ fn p16_pods_with_no_address_freeze_no_set() {
         allow("web", "web", pods("client"), 80),
     ]);
     assert_dropped(&tcp(&client, &web, 80));
-    bed.apply([remote("client", &client)]);
+    fixture.apply([remote("client", &client)]);
     assert_answered(&tcp(&client, &web, 80));
     assert_eq!(
-        (bed.count(FAILED_COMMITS), bed.count("fairlead_pods_unenforced")),
+        (
+            fixture.count(FAILED_COMMITS),
+            fixture.count("fairlead_pods_unenforced")
+        ),
         (0, 0)
     );
 }
 
 #[test]
-fn p19_replies_pass_on_flows_from_before_the_first_policy() {
-    let mut bed = require!(Bed::routed());
-    let (client, server) = (bed.pod(1), bed.outside(1));
+fn replies_pass_on_flows_from_before_the_first_policy() {
+    let mut fixture = require!(Fixture::routed());
+    let (client, server) = (fixture.pod(1), fixture.outside(1));
     let untracked = open(&tcp(&client, &server, 443));
-    bed.stage([local("client", &client)]);
-    bed.launch();
-    bed.agent().wait_ready();
+    fixture.stage([local("client", &client)]);
+    fixture.launch();
+    fixture.agent().wait_ready();
     let flows = open(&[tcp(&client, &server, 80), udp(&client, &server, 80)].concat());
 
-    bed.apply([ingress("closed", "client", json!([]))]);
+    fixture.apply([ingress("closed", "client", json!([]))]);
     assert_dropped(&on_port(&server, &client, 80));
     assert_alive(&flows);
     assert_resume_with_the_client(&untracked);
 }
 
 #[test]
-fn flows_from_before_a_pods_address_was_known_are_judged_once_it_is() {
-    let mut bed = require!(Bed::routed());
-    let (client, db, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
-    bed.stage(link("client", "db", 80));
-    bed.apply([remote("db", &db), deny_all()]);
+fn flows_from_before_a_pods_address_was_known_are_evaluated_once_it_is() {
+    let mut fixture = require!(Fixture::routed());
+    let (client, db, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    fixture.stage(link("client", "db", 80));
+    fixture.apply([remote("db", &db), deny_all()]);
     let calls = |from, to| open(&[tcp(from, to, 80), udp(from, to, 80)].concat());
     let (allowed, outbound, inbound) = (
         calls(&client, &db),
@@ -144,7 +150,7 @@ fn flows_from_before_a_pods_address_was_known_are_judged_once_it_is() {
         calls(&stranger, &client),
     );
 
-    bed.apply([local("client", &client)]);
+    fixture.apply([local("client", &client)]);
     for forbidden in [outbound, inbound] {
         wait_until_refused(&forbidden);
         assert!(forbidden.iter().all(|flow| !flow.reaches_client()));
@@ -153,64 +159,69 @@ fn flows_from_before_a_pods_address_was_known_are_judged_once_it_is() {
 }
 
 #[test]
-fn p21_a_recreated_pod_changes_both_families_together() {
-    let mut bed = require!(Bed::routed());
-    let (web, old, new) = (bed.pod(1), bed.pod(2), bed.pod(3));
+fn a_recreated_pod_changes_both_families_together() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, old, new) = (fixture.pod(1), fixture.pod(2), fixture.pod(3));
     let client = |uid, host| with(local("client", host), "metadata/uid", uid);
-    bed.stage(link("client", "web", 80));
-    bed.apply([local("web", &web), client("old", &old)]);
+    fixture.stage(link("client", "web", 80));
+    fixture.apply([local("web", &web), client("old", &old)]);
     assert_answered(&on_port(&old, &web, 80));
     assert_dropped(&on_port(&new, &web, 80));
 
-    bed.apply([client("new", &new)]);
+    fixture.apply([client("new", &new)]);
     assert_answered(&on_port(&new, &web, 80));
     assert_dropped(&[on_port(&old, &web, 80), on_port(&new, &old, 80)].concat());
 }
 
 #[test]
 fn open_connections_outlive_a_change_of_policy_or_labels() {
-    let mut bed = require!(Bed::routed());
-    let (web, near, far) = (bed.pod(1), bed.pod(2), bed.remote_pod(1));
+    let mut fixture = require!(Fixture::routed());
+    let (web, near, far) = (fixture.pod(1), fixture.pod(2), fixture.remote_pod(1));
     let [out, into] = link("client", "web", 80);
-    bed.stage([
+    fixture.stage([
         local("web", &web),
         labelled(local("near", &near), "client"),
         deny_all(),
         out,
         into.clone(),
     ]);
-    bed.apply([labelled(remote("far", &far), "client")]);
+    fixture.apply([labelled(remote("far", &far), "client")]);
     let probes = [&near, &far]
         .map(|client| [tcp(client, &web, 80), udp(client, &web, 80)].concat())
         .concat();
     let flows = open(&probes);
 
-    bed.apply([remote("far", &far)]);
+    fixture.apply([remote("far", &far)]);
     assert_dropped(&tcp(&far, &web, 80));
     assert_alive(&flows);
-    bed.delete(&into);
+    fixture.delete(&into);
     assert_dropped(&probes);
     assert_alive(&flows);
-    bed.stop();
-    bed.apply([]);
+    fixture.stop();
+    fixture.apply([]);
     assert_alive(&flows);
 }
 
-/// The sockets stay, and stand for the heir's: a leftover entry is all that would let their packets pass.
-struct Handover {
-    bed: Bed,
+/// The sockets stay, and stand for the successor's: a leftover entry is all that would let their packets pass.
+struct AddressReuse {
+    fixture: Fixture,
     leavers: [Value; 2],
     heirs: [Value; 2],
     inherited: Vec<Flow>,
     unrelated: Vec<Flow>,
 }
 
-impl Handover {
-    fn new(mut bed: Bed) -> Self {
-        let (web, db, far, stayer) = (bed.pod(1), bed.pod(2), bed.remote_pod(1), bed.remote_pod(2));
+impl AddressReuse {
+    fn new(mut fixture: Fixture) -> Self {
+        let (web, db, far, stayer) = (
+            fixture.pod(1),
+            fixture.pod(2),
+            fixture.remote_pod(1),
+            fixture.remote_pod(2),
+        );
         let client = |name, host: &Host| labelled(remote(name, host), "client");
         let leavers = [local("web", &web), client("far", &far)];
-        bed.stage(
+        fixture.stage(
             [
                 link("client", "web", 53),
                 link("client", "db", 53),
@@ -218,9 +229,9 @@ impl Handover {
             ]
             .concat(),
         );
-        bed.stage([deny_all(), local("db", &db), client("stayer", &stayer)]);
-        bed.apply(leavers.clone());
-        add_service(&bed, &web, 53);
+        fixture.stage([deny_all(), local("db", &db), client("stayer", &stayer)]);
+        fixture.apply(leavers.clone());
+        add_service(&fixture, &web, 53);
         let to_web = udp(&stayer, &web, 53);
         let inherited = [
             via_service(to_web.clone()),
@@ -230,10 +241,10 @@ impl Handover {
         ];
         Self {
             leavers,
-            heirs: [local("heir", &web), remote("far-heir", &far)],
+            heirs: [local("successor", &web), remote("far-successor", &far)],
             inherited: open(&inherited.concat()),
             unrelated: open(&[tcp(&stayer, &db, 53), udp(&stayer, &db, 53)].concat()),
-            bed,
+            fixture,
         }
     }
 
@@ -242,50 +253,52 @@ impl Handover {
     }
 
     fn finish_by(mut self, metric: &str) {
-        self.bed.apply(self.heirs);
+        self.fixture.apply(self.heirs);
         wait_until_refused(&self.inherited);
         assert_alive(&self.unrelated);
-        wait_until("the flows to be counted", TIMEOUT, || self.bed.count(metric) > 0);
+        wait_until("the flows to be counted", TIMEOUT, || {
+            self.fixture.count(metric) > 0
+        });
     }
 
-    fn remove_leavers(&mut self) {
-        self.leavers.iter().for_each(|pod| self.bed.unstage(pod));
+    fn remove_old_pods(&mut self) {
+        self.leavers.iter().for_each(|pod| self.fixture.unstage(pod));
     }
 }
 
 #[test]
 fn an_address_that_passes_straight_to_another_pod_loses_its_flows() {
-    let mut handover = Handover::new(require!(Bed::routed()));
-    handover.remove_leavers();
-    handover.finish();
+    let mut reuse = AddressReuse::new(require!(Fixture::routed()));
+    reuse.remove_old_pods();
+    reuse.finish();
 }
 
 #[test]
-fn an_address_that_lies_free_for_a_while_loses_its_flows() {
-    let mut handover = Handover::new(require!(Bed::routed()));
-    handover.remove_leavers();
-    handover.bed.apply([]);
+fn an_address_that_is_unused_for_a_while_loses_its_flows() {
+    let mut reuse = AddressReuse::new(require!(Fixture::routed()));
+    reuse.remove_old_pods();
+    reuse.fixture.apply([]);
     // A peer that has not noticed keeps sending, which renews its entry or makes another.
-    for flow in &handover.inherited {
+    for flow in &reuse.inherited {
         flow.reaches_server();
         flow.reaches_client();
     }
-    handover.finish();
+    reuse.finish();
 }
 
 #[test]
-fn an_address_that_changes_hands_after_a_crash_in_mid_save_has_its_flows_judged() {
-    let mut handover = Handover::new(require!(Bed::routed()));
-    handover.bed.stop();
-    std::fs::write(handover.bed.spec.state_dir().join("policy.behind"), "").unwrap();
-    handover.remove_leavers();
-    handover.finish_by(CUT);
+fn an_address_that_is_reassigned_after_a_crash_in_mid_save_has_its_flows_evaluated() {
+    let mut reuse = AddressReuse::new(require!(Fixture::routed()));
+    reuse.fixture.stop();
+    std::fs::write(reuse.fixture.spec.state_dir().join("policy.behind"), "").unwrap();
+    reuse.remove_old_pods();
+    reuse.finish_by(TERMINATED);
 }
 
 #[test]
-fn an_address_that_changes_hands_while_no_agent_runs_loses_its_flows() {
-    let mut handover = Handover::new(require!(Bed::routed()));
-    handover.bed.stop();
-    handover.remove_leavers();
-    handover.finish();
+fn an_address_that_is_reassigned_while_no_agent_runs_loses_its_flows() {
+    let mut reuse = AddressReuse::new(require!(Fixture::routed()));
+    reuse.fixture.stop();
+    reuse.remove_old_pods();
+    reuse.finish();
 }

@@ -9,15 +9,15 @@ use fairlead_testkit::{Agent, AgentSpec, ApiServer, Signal, TIMEOUT, require, wa
 use serde_json::{Value, json};
 
 use super::addresses::{assert_alive, open};
-use super::bed::{Bed, COMMITS, hold, on_port, tcp, udp, wait_for_all};
 use super::first_packet::cni_add;
+use super::fixture::{COMMITS, Fixture, hold, on_port, tcp, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{nft, writes_during};
 
 const SOURCE_ERRORS: &str = "fairlead_source_errors_total";
 
 struct Cluster {
-    bed: Bed,
+    fixture: Fixture,
     api: ApiServer,
     spec: AgentSpec,
     web: Host,
@@ -26,8 +26,13 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn new(bed: Bed, api: ApiServer) -> Self {
-        let (web, near, far, stranger) = (bed.pod(1), bed.pod(2), bed.remote_pod(1), bed.remote_pod(2));
+    fn new(fixture: Fixture, api: ApiServer) -> Self {
+        let (web, near, far, stranger) = (
+            fixture.pod(1),
+            fixture.pod(2),
+            fixture.remote_pod(1),
+            fixture.remote_pod(2),
+        );
         let clients = [local("near", &near), remote("far", &far)].map(|pod| labelled(pod, "client"));
         // Server-side apply cannot take two addresses of one type.
         api.patch_status(&api.apply(&with(node(), "status", json!({}))), &node()["status"]);
@@ -38,10 +43,10 @@ impl Cluster {
         let allowed = [tcp(&near, &web, 80), on_port(&far, &web, 80)].concat();
         let denied = [on_port(&stranger, &web, 80), udp(&near, &stranger, 80)].concat();
         assert_answered(&denied);
-        let spec = bed.spec.clone().kubeconfig(api.kubeconfig());
+        let spec = fixture.spec.clone().kubeconfig(api.kubeconfig());
         let mut cluster = Self {
             spec,
-            bed,
+            fixture,
             api,
             web,
             allowed,
@@ -53,7 +58,7 @@ impl Cluster {
 
     /// A client whose address only the CNI plugin has told of. It leaves no agent running.
     fn add_unreported_pod(&mut self, stranger: &Host) {
-        let host = self.bed.pod(9);
+        let host = self.fixture.pod(9);
         let pod = self
             .api
             .create_pod("default/unreported", "n1", &[("app", "client")], &[]);
@@ -74,9 +79,9 @@ impl Cluster {
 
     /// New flows all the while, and connections that are open from start to end.
     #[track_caller]
-    fn undisturbed_by(&self, what: &str, work: impl FnOnce() + Send) {
+    fn assert_undisturbed_by(&self, what: &str, work: impl FnOnce() + Send) {
         // On a slow machine, the work outlasts the 30 s for which a silent UDP flow is tracked.
-        self.bed
+        self.fixture
             .netns()
             .run("echo 600 > /proc/sys/net/netfilter/nf_conntrack_udp_timeout");
         let flows = open(&self.allowed[..6]);
@@ -88,18 +93,18 @@ impl Cluster {
 }
 
 #[test]
-fn p20_fifty_kills_and_a_partial_view_neither_leak_nor_lose_a_packet() {
-    let bed = require!(Bed::routed());
-    let api = require!(ApiServer::start(bed.netns()));
-    let cluster = Cluster::new(bed, api);
+fn fifty_kills_and_a_partial_view_neither_leak_nor_lose_a_packet() {
+    let fixture = require!(Fixture::routed());
+    let api = require!(ApiServer::start(fixture.netns()));
+    let cluster = Cluster::new(fixture, api);
 
-    cluster.undisturbed_by("50 kills", || kill_fifty_times(&cluster));
-    cluster.undisturbed_by("a partial view", || restart_without_remote_pods(&cluster));
+    cluster.assert_undisturbed_by("50 kills", || kill_fifty_times(&cluster));
+    cluster.assert_undisturbed_by("a partial view", || restart_without_remote_pods(&cluster));
 }
 
 /// Each agent finds the policy changed, and dies at another point of catching up. The last gets there.
 fn kill_fifty_times(cluster: &Cluster) {
-    let visitor = cluster.bed.outside(1);
+    let visitor = cluster.fixture.outside(1);
     for round in 1..=50 {
         let port = 1000 + round;
         cluster
@@ -128,7 +133,7 @@ fn restart_without_remote_pods(cluster: &Cluster) {
         });
         agent
     };
-    let writes = writes_during(cluster.bed.netns(), || {
+    let writes = writes_during(cluster.fixture.netns(), || {
         assert!(start_blind().terminate().success());
         fs::remove_file(cluster.spec.state_dir().join("policy.json")).unwrap();
         assert!(start_blind().terminate().success());
@@ -136,8 +141,8 @@ fn restart_without_remote_pods(cluster: &Cluster) {
     assert_eq!(writes, [""; 0]);
 
     // Isolation does not wait for them, and the peers already installed outlast the change.
-    let (agent, newcomer) = (start_blind(), cluster.bed.pod(3));
-    let probes = tcp(&cluster.bed.outside(1), &newcomer, 80);
+    let (agent, newcomer) = (start_blind(), cluster.fixture.pod(3));
+    let probes = tcp(&cluster.fixture.outside(1), &newcomer, 80);
     assert_answered(&probes);
     cluster.api.apply(&labelled(local("newcomer", &newcomer), "web"));
     wait_for_all(&probes, Outcome::Dropped);
@@ -174,10 +179,10 @@ fn kubeconfig_of_the_node(api: &ApiServer) -> std::path::PathBuf {
 
 #[test]
 fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
-    let bed = require!(Bed::routed());
-    let api = require!(ApiServer::start(bed.netns()));
-    let cluster = Cluster::new(bed, api);
-    let (api, leaver) = (&cluster.api, cluster.bed.remote_pod(3));
+    let fixture = require!(Fixture::routed());
+    let api = require!(ApiServer::start(fixture.netns()));
+    let cluster = Cluster::new(fixture, api);
+    let (api, leaver) = (&cluster.api, cluster.fixture.remote_pod(3));
     let doomed: [Value; 2] = [
         labelled(remote("leaver", &leaver), "client"),
         ingress("ssh", "web", json!([{"ports": [{"port": 22}]}])),
@@ -186,7 +191,7 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
     let by_doomed = [tcp(&leaver, &cluster.web, 80), tcp(&leaver, &cluster.web, 22)].concat();
     let agent = cluster.start();
 
-    cluster.undisturbed_by("an outage and a relist", || {
+    cluster.assert_undisturbed_by("an outage and a relist", || {
         let commits = agent.metric(COMMITS);
         api.stop();
         wait_until("the outage to be noticed", TIMEOUT, || {
@@ -205,7 +210,7 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
     // A reboot, as far as the agent can tell, with the API server still away.
     assert!(agent.terminate().success());
     api.stop();
-    nft(cluster.bed.netns(), "flush ruleset");
+    nft(cluster.fixture.netns(), "flush ruleset");
     assert_answered(&cluster.denied);
     let agent = cluster.spec.start();
     wait_for_all(&cluster.denied, Outcome::Dropped);

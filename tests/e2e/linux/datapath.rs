@@ -7,7 +7,7 @@ use fairlead_testkit::pods::{Host, Probe, Traffic, Wiring, assert_answered, asse
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::bed::{Bed, on_port, udp};
+use super::fixture::{Fixture, on_port, udp};
 use super::objects::*;
 
 const WIRINGS: [Wiring; 2] = [Wiring::Routed, Wiring::Bridged];
@@ -19,9 +19,9 @@ fn everything(client: &Host, server: &Host) -> Vec<Probe> {
 #[test]
 fn default_deny_stops_all_but_the_pods_own_node() {
     for wiring in WIRINGS {
-        let mut bed = require!(Bed::new(wiring));
-        let (web, node) = (bed.pod(1), bed.node.clone());
-        let others = [bed.pod(2), bed.remote_pod(1), bed.outside(1)];
+        let mut fixture = require!(Fixture::new(wiring));
+        let (web, node) = (fixture.pod(1), fixture.node.clone());
+        let others = [fixture.pod(2), fixture.remote_pod(1), fixture.outside(1)];
         let mut probes = everything(&web, &node);
         probes.extend(
             others
@@ -30,14 +30,14 @@ fn default_deny_stops_all_but_the_pods_own_node() {
         );
         assert_answered(&probes);
 
-        bed.apply([local("web", &web), deny_all()]);
+        fixture.apply([local("web", &web), deny_all()]);
         assert_dropped(&probes);
         // The kubelet's probes leave from whichever address the route gives, listed in the Node or not.
-        let gateway = Host::new(bed.netns(), ["198.18.0.254".parse().unwrap()]);
+        let gateway = Host::new(fixture.netns(), ["198.18.0.254".parse().unwrap()]);
         assert_answered(&[everything(&node, &web), everything(&gateway, &web)].concat());
         assert_answered(&everything(&others[0], &others[1]));
 
-        bed.delete(&deny_all());
+        fixture.delete(&deny_all());
         assert_answered(&probes);
     }
 }
@@ -45,12 +45,12 @@ fn default_deny_stops_all_but_the_pods_own_node() {
 #[test]
 fn isolated_pods_find_their_neighbours() {
     for wiring in WIRINGS {
-        let mut bed = require!(Bed::new(wiring));
-        let (client, web) = (bed.pod(1), bed.pod(2));
-        bed.stage(link("client", "web", 80));
-        bed.apply([local("client", &client), local("web", &web), deny_all()]);
-        for probes in [on_port(&client, &web, 80), on_port(&bed.node, &web, 80)] {
-            for host in [&client, &web, &bed.node] {
+        let mut fixture = require!(Fixture::new(wiring));
+        let (client, web) = (fixture.pod(1), fixture.pod(2));
+        fixture.stage(link("client", "web", 80));
+        fixture.apply([local("client", &client), local("web", &web), deny_all()]);
+        for probes in [on_port(&client, &web, 80), on_port(&fixture.node, &web, 80)] {
+            for host in [&client, &web, &fixture.node] {
                 host.netns().run("ip neigh flush all");
             }
             assert_answered(&probes);
@@ -63,11 +63,11 @@ fn isolated_pods_find_their_neighbours() {
 fn icmp_errors_about_allowed_flows_pass() {
     const CLOSED_PORT: u16 = 81;
     for wiring in WIRINGS {
-        let mut bed = require!(Bed::new(wiring));
-        let (client, web, far) = (bed.pod(1), bed.pod(2), bed.outside(1));
-        bed.stage(link("client", "web", CLOSED_PORT));
-        bed.stage([egress("udp", "client", json!([{"ports": [{"protocol": "UDP"}]}]))]);
-        bed.apply([local("client", &client), local("web", &web), deny_all()]);
+        let mut fixture = require!(Fixture::new(wiring));
+        let (client, web, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+        fixture.stage(link("client", "web", CLOSED_PORT));
+        fixture.stage([egress("udp", "client", json!([{"ports": [{"protocol": "UDP"}]}]))]);
+        fixture.apply([local("client", &client), local("web", &web), deny_all()]);
         assert_dropped(
             &[&web, &far]
                 .map(|host| host.probes(&client, Traffic::Ping))
@@ -91,12 +91,12 @@ fn icmp_errors_about_allowed_flows_pass() {
 }
 
 #[test]
-fn a_fragmented_datagram_is_judged_whole() {
+fn a_fragmented_datagram_is_evaluated_whole() {
     for wiring in WIRINGS {
-        let mut bed = require!(Bed::new(wiring));
-        let (client, web) = (bed.pod(1), bed.pod(2));
-        bed.stage(link("client", "web", 80));
-        bed.apply([local("client", &client), local("web", &web)]);
+        let mut fixture = require!(Fixture::new(wiring));
+        let (client, web) = (fixture.pod(1), fixture.pod(2));
+        fixture.stage(link("client", "web", 80));
+        fixture.apply([local("client", &client), local("web", &web)]);
         for probe in udp(&client, &web, 80) {
             let bind = |port| {
                 web.netns()

@@ -6,7 +6,7 @@ use fairlead_testkit::pods::{Host, assert_answered, assert_dropped};
 use fairlead_testkit::{Agent, AgentSpec, TIMEOUT, require, run_with_input, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, FAIRLEAD, on_port};
+use super::fixture::{FAIRLEAD, Fixture, on_port};
 use super::objects::*;
 
 /// Calls the plugin as a runtime would, after the plugins before it have wired `host`.
@@ -43,23 +43,23 @@ pub fn cni_add(spec: &AgentSpec, agent: &Agent, pod: &Value, host: &Host) {
 }
 
 #[test]
-fn p18_a_new_pod_is_isolated_and_admitted_by_the_time_its_add_returns() {
-    let mut bed = require!(Bed::routed());
-    let (web, stranger) = (bed.pod(1), bed.outside(1));
+fn a_new_pod_is_isolated_and_admitted_by_the_time_its_add_returns() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
     let newcomers = [2, 3, 4, 5].map(|number| {
-        let (host, name) = (bed.pod(number), format!("client-{number}"));
+        let (host, name) = (fixture.pod(number), format!("client-{number}"));
         let pod = with(labelled(local(&name, &host), "client"), "metadata/uid", name);
         (with(pod, "status", json!({"phase": "Pending"})), host)
     });
-    bed.stage(newcomers.iter().map(|(pod, _)| pod.clone()));
-    bed.stage(link("client", "web", 80));
-    bed.apply([local("web", &web), deny_all()]);
+    fixture.stage(newcomers.iter().map(|(pod, _)| pod.clone()));
+    fixture.stage(link("client", "web", 80));
+    fixture.apply([local("web", &web), deny_all()]);
 
     for (pod, host) in &newcomers {
         let forbidden = [on_port(host, &stranger, 80), on_port(&stranger, host, 80)].concat();
         assert_answered(&forbidden);
         assert_dropped(&on_port(host, &web, 80));
-        cni_add(&bed.spec, bed.agent(), pod, host);
+        cni_add(&fixture.spec, fixture.agent(), pod, host);
         assert_dropped(&forbidden);
         assert_answered(&on_port(host, &web, 80));
     }

@@ -1,9 +1,9 @@
-//! The policy role on Linux, judged by packets between namespaces.
+//! The policy role on Linux, evaluated by packets between namespaces.
 //!
-//! Names that start `p1_` to `p21_` replay faults that other agents have shipped. Every denial has a
+//! Many of these tests replay faults that other agents have shipped. Every denial has a
 //! positive control: the same path or server, where policy allows it.
 
-pub mod bed;
+pub mod fixture;
 mod manifests;
 pub mod objects;
 mod ruleset;

@@ -9,23 +9,23 @@ use fairlead_testkit::pods::{Flow, Host, NODE_V4, Outcome, Probe, Wiring, assert
 use fairlead_testkit::{DNS_IP, TIMEOUT, checkout, require, run_with_input, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, on_port, tcp, udp, wait_for_all};
+use super::fixture::{Fixture, on_port, tcp, udp, wait_for_all};
 use super::objects::*;
 
 const SERVICE: [&str; 2] = ["192.0.2.80", "2001:db8:5::80"];
 const SERVICE_PORT: u16 = 8000;
 const PROGRAMS: [&str; 2] = ["iptables-nft-restore", "ip6tables-nft-restore"];
 
-fn restore(bed: &Bed, family: usize, table: &str, lines: &str) {
+fn restore(fixture: &Fixture, family: usize, table: &str, lines: &str) {
     let lines: String = lines.lines().map(|line| format!("{}\n", line.trim())).collect();
     run_with_input(
-        bed.netns().command(PROGRAMS[family]).arg("--noflush"),
+        fixture.netns().command(PROGRAMS[family]).arg("--noflush"),
         &format!("*{table}\n{lines}COMMIT\n"),
     );
 }
 
 /// A Service with one endpoint. Callers are masqueraded if they are that endpoint, or no pod.
-pub fn add_service(bed: &Bed, endpoint: &Host, port: u16) {
+pub fn add_service(fixture: &Fixture, endpoint: &Host, port: u16) {
     for (family, address) in endpoint.addresses().iter().enumerate() {
         let (service, target) = (SERVICE[family], SocketAddr::new(*address, port));
         let pod_range = ["198.18.0.0/16", "2001:db8::/47"][family];
@@ -43,7 +43,7 @@ pub fn add_service(bed: &Bed, endpoint: &Host, port: u16) {
                  -A KUBE-SVC -p {protocol} -j DNAT --to-destination {target}"
             );
         }
-        restore(bed, family, "nat", &lines);
+        restore(fixture, family, "nat", &lines);
     }
 }
 
@@ -55,13 +55,14 @@ pub fn via_service(mut probes: Vec<Probe>) -> Vec<Probe> {
     probes
 }
 
-fn a_service_is_judged_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
-    let mut bed = require!(Bed::new(wiring));
-    let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| bed.pod(number));
-    let (friend, stranger) = (bed.outside(1), bed.outside(2));
-    add_service(&bed, &web, 80);
+fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
+    let mut fixture = require!(Fixture::new(wiring));
+    let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| fixture.pod(number));
+    let (friend, stranger) = (fixture.outside(1), fixture.outside(2));
+    add_service(&fixture, &web, 80);
     if wiring == Wiring::Bridged {
-        bed.netns()
+        fixture
+            .netns()
             .run("for port in 0 1 2 3; do bridge link set dev veth$port hairpin on; done");
     }
     let call = |client| via_service(on_port(client, &web, 80));
@@ -76,14 +77,14 @@ fn a_service_is_judged_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
         cidr("2001:db8:e::1/128"),
         pods("confined")
     ]);
-    bed.stage([
+    fixture.stage([
         local("web", &web),
         local("client", &client),
         local("confined", &confined),
         deny_all(),
     ]);
-    bed.stage(link("client", "web", 80));
-    bed.apply([
+    fixture.stage(link("client", "web", 80));
+    fixture.apply([
         ingress(
             "callers",
             "web",
@@ -109,19 +110,20 @@ fn a_service_is_judged_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
 
 #[test]
 fn services_and_hairpin_with_routed_pods() {
-    a_service_is_judged_by_its_endpoint_and_the_real_caller(Wiring::Routed);
+    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Wiring::Routed);
 }
 
 #[test]
 fn services_and_hairpin_with_bridged_pods() {
-    a_service_is_judged_by_its_endpoint_and_the_real_caller(Wiring::Bridged);
+    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Wiring::Bridged);
 }
 
 /// Its addresses are on a device of the node, and the Node object does not list them.
-fn add_node_local_dns(bed: &Bed) -> Host {
+fn add_node_local_dns(fixture: &Fixture) -> Host {
     let addresses: [IpAddr; 2] = [DNS_IP.into(), "2001:db8:5::53".parse().unwrap()];
     for (family, address) in addresses.iter().enumerate() {
-        bed.netns()
+        fixture
+            .netns()
             .run(&format!("ip addr add {address} dev lo {}", ["", "nodad"][family]));
         let rules = ["tcp", "udp"].map(|protocol| {
             format!(
@@ -129,21 +131,21 @@ fn add_node_local_dns(bed: &Bed) -> Host {
                  -A OUTPUT -s {address} -p {protocol} --sport 53 -j NOTRACK"
             )
         });
-        restore(bed, family, "raw", &rules.join("\n"));
+        restore(fixture, family, "raw", &rules.join("\n"));
     }
-    Host::new(bed.netns(), addresses)
+    Host::new(fixture.netns(), addresses)
 }
 
 #[test]
 fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
     for wiring in [Wiring::Routed, Wiring::Bridged] {
-        let mut bed = require!(Bed::new(wiring));
-        let (web, permitted, far) = (bed.pod(1), bed.pod(2), bed.outside(1));
-        let (node, dns) = (bed.node.clone(), add_node_local_dns(&bed));
+        let mut fixture = require!(Fixture::new(wiring));
+        let (web, permitted, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+        let (node, dns) = (fixture.node.clone(), add_node_local_dns(&fixture));
         let queries = |pod| [udp(pod, &dns, 53), tcp(pod, &dns, 53)].concat();
         let anywhere = json!([{"to": [cidr("0.0.0.0/0"), cidr("::/0")], "ports": in_every_protocol(53)}]);
-        bed.stage([local("web", &web), local("permitted", &permitted), deny_all()]);
-        bed.apply([egress("dns", "permitted", anywhere)]);
+        fixture.stage([local("web", &web), local("permitted", &permitted), deny_all()]);
+        fixture.apply([egress("dns", "permitted", anywhere)]);
         assert_answered(&[queries(&permitted), on_port(&permitted, &node, 53)].concat());
         assert_dropped(
             &[
@@ -154,15 +156,15 @@ fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
             .concat(),
         );
 
-        bed.stop();
-        bed.spec = bed.spec.clone().flag("--allow-to-node", "53/udp,80/tcp");
-        bed.apply([]);
+        fixture.stop();
+        fixture.spec = fixture.spec.clone().flag("--allow-to-node", "53/udp,80/tcp");
+        fixture.apply([]);
         assert_answered(&[udp(&web, &dns, 53), udp(&web, &node, 53), tcp(&web, &node, 80)].concat());
         assert_dropped(&[tcp(&web, &dns, 53), udp(&web, &node, 80), udp(&web, &far, 53)].concat());
 
-        bed.stop();
-        bed.spec = bed.spec.clone().flag("--allow-to-node", "all");
-        bed.apply([]);
+        fixture.stop();
+        fixture.spec = fixture.spec.clone().flag("--allow-to-node", "all");
+        fixture.apply([]);
         assert_answered(&[queries(&web), on_port(&web, &node, 81)].concat());
         assert_dropped(&[on_port(&web, &far, 53), on_port(&web, &permitted, 53)].concat());
     }
@@ -170,32 +172,36 @@ fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
 
 #[test]
 fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
-    let mut bed = require!(Bed::routed());
-    require!(Iptables::new(bed.netns(), "legacy")).add_kubelet_hint();
-    let (web, confined, dns) = (bed.pod(1), bed.pod(2), bed.remote_at(&[&DNS_IP.to_string()]));
+    let mut fixture = require!(Fixture::routed());
+    require!(Iptables::new(fixture.netns(), "legacy")).add_kubelet_hint();
+    let (web, confined, dns) = (
+        fixture.pod(1),
+        fixture.pod(2),
+        fixture.remote_at(&[&DNS_IP.to_string()]),
+    );
     let config = std::fs::read_to_string(checkout().join("examples/node-network-config.yaml")).unwrap();
-    bed.stage([serde_saphyr::from_str::<Value>(&config).unwrap(), deny_all()]);
-    bed.stage([local("web", &web), local("confined", &confined)]);
-    bed.spec = bed
+    fixture.stage([serde_saphyr::from_str::<Value>(&config).unwrap(), deny_all()]);
+    fixture.stage([local("web", &web), local("confined", &confined)]);
+    fixture.spec = fixture
         .spec
         .clone()
         .roles("policy,snat")
         .env("PATH", std::env::var_os("PATH").unwrap());
 
-    let lock = File::open(bed.netns().xtables_lock()).unwrap();
+    let lock = File::open(fixture.netns().xtables_lock()).unwrap();
     lock.lock().unwrap();
-    bed.launch();
+    fixture.launch();
     wait_for_all(&udp(&web, &dns, 53), Outcome::Dropped);
-    bed.stage([egress("dns", "web", json!([{"ports": in_every_protocol(53)}]))]);
-    bed.write();
+    fixture.stage([egress("dns", "web", json!([{"ports": in_every_protocol(53)}]))]);
+    fixture.write();
     wait_for_all(&udp(&web, &dns, 53), Outcome::Answered);
     wait_until("/readyz to blame the lock", TIMEOUT, || {
-        bed.agent().get("/readyz").body.contains("xtables lock")
+        fixture.agent().get("/readyz").body.contains("xtables lock")
     });
-    assert_eq!(bed.count(r#"fairlead_ready{role="policy"}"#), 1);
+    assert_eq!(fixture.count(r#"fairlead_ready{role="policy"}"#), 1);
 
     lock.unlock().unwrap();
-    bed.agent().wait_ready();
+    fixture.agent().wait_ready();
     assert_eq!(Flow::open(&udp(&web, &dns, 53)[0]).caller().ip(), NODE_V4);
     // SNAT makes a pod look like its node, which must not lend it the node's exemption.
     assert_dropped(&udp(&confined, &dns, 53));

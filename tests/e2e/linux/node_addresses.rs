@@ -4,33 +4,33 @@ use fairlead_testkit::pods::{Flow, Host, Outcome, assert_answered, assert_droppe
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 
 use super::addresses::{assert_alive, open};
-use super::bed::{Bed, REPAIRS, hold, tcp, udp, wait_for_all};
+use super::fixture::{Fixture, REPAIRS, hold, tcp, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
 
 const EXTRA: [&str; 2] = ["192.0.2.7", "2001:db8:7::7"];
 
-fn on_node(bed: &Bed, addresses: &[&str]) -> Host {
+fn on_node(fixture: &Fixture, addresses: &[&str]) -> Host {
     Host::new(
-        bed.netns(),
+        fixture.netns(),
         addresses.iter().map(|address| address.parse().unwrap()),
     )
 }
 
-fn change_extra(bed: &Bed, verb: &str, link: &str) {
+fn change_extra(fixture: &Fixture, verb: &str, link: &str) {
     let [v4, v6] = EXTRA;
-    bed.netns().run(&format!(
+    fixture.netns().run(&format!(
         "ip addr {verb} {v4}/32 dev {link}; ip addr {verb} {v6}/128 dev {link} nodad"
     ));
 }
 
 #[track_caller]
-fn wait_until_listed(bed: &Bed, addresses: &[&str], is_listed: bool) {
+fn wait_until_listed(fixture: &Fixture, addresses: &[&str], is_listed: bool) {
     wait_until(
         &format!("the table to have {addresses:?}: {is_listed}"),
         TIMEOUT,
         || {
-            let table = ruleset::text(bed.netns());
+            let table = ruleset::text(fixture.netns());
             addresses
                 .iter()
                 .all(|address| table.contains(address) == is_listed)
@@ -40,83 +40,86 @@ fn wait_until_listed(bed: &Bed, addresses: &[&str], is_listed: bool) {
 
 #[test]
 fn an_address_is_exempt_from_when_the_node_gains_it_until_it_passes_to_another_host() {
-    let mut bed = require!(Bed::routed());
-    let web = bed.pod(1);
-    bed.apply([local("web", &web), deny_all()]);
-    change_extra(&bed, "add", "eth0");
-    wait_for_all(&tcp(&on_node(&bed, &EXTRA), &web, 80), Outcome::Answered);
+    let mut fixture = require!(Fixture::routed());
+    let web = fixture.pod(1);
+    fixture.apply([local("web", &web), deny_all()]);
+    change_extra(&fixture, "add", "eth0");
+    wait_for_all(&tcp(&on_node(&fixture, &EXTRA), &web, 80), Outcome::Answered);
 
     // The new owner connects before the agent has heard of the change.
-    hold(bed.agent());
-    change_extra(&bed, "del", "eth0");
-    let probes = tcp(&bed.remote_at(&EXTRA), &web, 80);
+    hold(fixture.agent());
+    change_extra(&fixture, "del", "eth0");
+    let probes = tcp(&fixture.remote_at(&EXTRA), &web, 80);
     let early = open(&probes);
-    bed.agent().signal(Signal::SIGCONT);
+    fixture.agent().signal(Signal::SIGCONT);
     wait_for_all(&probes, Outcome::Dropped);
     wait_until("the early connections to end", TIMEOUT, || {
         !early.iter().any(Flow::reaches_server)
     });
-    assert_eq!(bed.count(REPAIRS), 0);
+    assert_eq!(fixture.count(REPAIRS), 0);
 }
 
 #[test]
 fn a_prefix_that_is_local_as_a_whole_is_exempt() {
-    let mut bed = require!(Bed::routed());
-    let web = bed.pod(1);
-    bed.netns()
+    let mut fixture = require!(Fixture::routed());
+    let web = fixture.pod(1);
+    fixture
+        .netns()
         .run("ip addr add 192.0.2.1/28 dev lo; ip route add local 192.0.2.64/28 dev lo");
-    bed.apply([local("web", &web), deny_all()]);
-    assert_answered(&udp(&on_node(&bed, &["192.0.2.9", "192.0.2.70"]), &web, 80));
-    assert_dropped(&udp(&bed.remote_at(&["192.0.2.16"]), &web, 80));
+    fixture.apply([local("web", &web), deny_all()]);
+    assert_answered(&udp(&on_node(&fixture, &["192.0.2.9", "192.0.2.70"]), &web, 80));
+    assert_dropped(&udp(&fixture.remote_at(&["192.0.2.16"]), &web, 80));
 }
 
 /// A bridge stands in for kube-proxy's dummy link.
 #[test]
 fn ipvs_service_addresses_are_not_exempt_whether_the_link_or_the_address_comes_first() {
-    let mut bed = require!(Bed::routed());
-    let web = bed.pod(1);
-    bed.apply([local("web", &web), deny_all()]);
-    let probes = udp(&on_node(&bed, &EXTRA), &web, 80);
-    bed.netns().run("ip link add early type bridge");
-    change_extra(&bed, "add", "early");
-    wait_until_listed(&bed, &EXTRA[..1], true);
+    let mut fixture = require!(Fixture::routed());
+    let web = fixture.pod(1);
+    fixture.apply([local("web", &web), deny_all()]);
+    let probes = udp(&on_node(&fixture, &EXTRA), &web, 80);
+    fixture.netns().run("ip link add early type bridge");
+    change_extra(&fixture, "add", "early");
+    wait_until_listed(&fixture, &EXTRA[..1], true);
     assert_answered(&probes[..1]);
-    bed.netns().run("ip link set early name kube-ipvs0");
+    fixture.netns().run("ip link set early name kube-ipvs0");
     wait_for_all(&probes[..1], Outcome::Dropped);
 
-    bed.netns()
+    fixture
+        .netns()
         .run("ip link del kube-ipvs0; ip link add kube-ipvs0 up type bridge");
-    change_extra(&bed, "add", "kube-ipvs0");
+    change_extra(&fixture, "add", "kube-ipvs0");
     // An external IP can be the node's own address too.
-    bed.netns()
+    fixture
+        .netns()
         .run("ip addr add 198.51.100.4/32 dev kube-ipvs0; ip addr add 192.0.2.99/32 dev eth0");
-    wait_until_listed(&bed, &["192.0.2.99"], true);
+    wait_until_listed(&fixture, &["192.0.2.99"], true);
     assert_dropped(&probes);
-    assert_answered(&udp(&bed.node, &web, 80));
+    assert_answered(&udp(&fixture.node, &web, 80));
 }
 
 #[test]
 fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_no_drift() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.outside(1));
-    bed.apply([local("web", &web)]);
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    fixture.apply([local("web", &web)]);
     let older = open(&tcp(&client, &web, 80));
-    bed.apply([deny_all()]);
-    bed.stop();
-    change_extra(&bed, "add", "eth0");
+    fixture.apply([deny_all()]);
+    fixture.stop();
+    change_extra(&fixture, "add", "eth0");
 
-    let agent = bed
+    let agent = fixture
         .spec
         .clone()
-        .kubeconfig(bed.netns().dir().join("missing"))
+        .kubeconfig(fixture.netns().dir().join("missing"))
         .start();
-    let probes = tcp(&on_node(&bed, &EXTRA), &web, 80);
+    let probes = tcp(&on_node(&fixture, &EXTRA), &web, 80);
     wait_for_all(&probes, Outcome::Answered);
     assert_alive(&older);
     assert_eq!(agent.metric(REPAIRS), Some(0.0));
 
     nft(
-        bed.netns(),
+        fixture.netns(),
         &format!("flush set {TABLE} node4; add element {TABLE} node6 {{ 2001:db8:e::1 }}"),
     );
     wait_until("a repair", TIMEOUT, || agent.metric(REPAIRS) == Some(1.0));
@@ -126,16 +129,16 @@ fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_n
 
 #[test]
 fn an_address_whose_announcement_was_lost_is_found() {
-    let mut bed = require!(Bed::routed());
-    bed.apply([local("web", &bed.pod(1)), deny_all()]);
-    hold(bed.agent());
+    let mut fixture = require!(Fixture::routed());
+    fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
+    hold(fixture.agent());
     // These announcements are of no interest, and overflow the agent's socket.
-    bed.netns().run(
+    fixture.netns().run(
         "seq 0 9999 | while read -r n; do
            echo route add blackhole 198.19.$((n / 250 + 100)).$((n % 250))
          done | ip -batch -",
     );
-    change_extra(&bed, "add", "eth0");
-    bed.agent().signal(Signal::SIGCONT);
-    wait_until_listed(&bed, &EXTRA, true);
+    change_extra(&fixture, "add", "eth0");
+    fixture.agent().signal(Signal::SIGCONT);
+    wait_until_listed(&fixture, &EXTRA, true);
 }

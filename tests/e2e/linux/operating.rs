@@ -6,12 +6,12 @@ use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropp
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, FAIRLEAD, tcp, udp, wait_for_all};
+use super::fixture::{FAIRLEAD, Fixture, tcp, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{self, nft};
 
 struct Shop {
-    bed: Bed,
+    fixture: Fixture,
     web: Host,
     client: Host,
     allowed: Vec<Probe>,
@@ -19,11 +19,11 @@ struct Shop {
 }
 
 impl Shop {
-    fn new(mut bed: Bed) -> Self {
-        let (web, client) = (bed.pod(1), bed.pod(2));
-        bed.spec = bed.spec.clone().flag("--resync", "200ms");
-        bed.stage([local("web", &web), local("client", &client)]);
-        bed.apply([ingress(
+    fn new(mut fixture: Fixture) -> Self {
+        let (web, client) = (fixture.pod(1), fixture.pod(2));
+        fixture.spec = fixture.spec.clone().flag("--resync", "200ms");
+        fixture.stage([local("web", &web), local("client", &client)]);
+        fixture.apply([ingress(
             "only-80",
             "web",
             json!([{"from": [pods("client")], "ports": [{"port": 80}]}]),
@@ -31,7 +31,7 @@ impl Shop {
         Self {
             allowed: tcp(&client, &web, 80),
             forbidden: udp(&client, &web, 81),
-            bed,
+            fixture,
             web,
             client,
         }
@@ -40,12 +40,12 @@ impl Shop {
     fn label(&mut self, mode: &str) {
         let mut node = node();
         node["metadata"]["labels"] = json!({"fairlead/mode": mode});
-        self.bed.stage([node]);
-        self.bed.write();
+        self.fixture.stage([node]);
+        self.fixture.write();
     }
 
     fn denied(&self, mode: &str) -> u64 {
-        self.bed.count(&format!(
+        self.fixture.count(&format!(
             r#"fairlead_denied_packets_total{{namespace="default",direction="ingress",mode="{mode}"}}"#
         ))
     }
@@ -53,7 +53,7 @@ impl Shop {
     /// The exit code, and the output.
     fn run(&self, arguments: &str) -> (i32, String) {
         let output = self
-            .bed
+            .fixture
             .netns()
             .command(FAIRLEAD)
             .args(arguments.split(' '))
@@ -68,7 +68,7 @@ impl Shop {
     fn status(&self, flags: &str) -> (i32, String) {
         self.run(&format!(
             "status --state-dir {}{flags}",
-            self.bed.spec.state_dir().display()
+            self.fixture.spec.state_dir().display()
         ))
     }
 
@@ -87,11 +87,14 @@ impl Shop {
 
 #[test]
 fn denials_are_all_counted_and_logged_by_name_at_a_bounded_rate() {
-    let shop = Shop::new(require!(Bed::routed()));
+    let shop = Shop::new(require!(Fixture::routed()));
     assert_answered(&shop.allowed);
     assert_dropped(&shop.forbidden);
     for address in shop.client.addresses() {
-        let line = shop.bed.agent().wait_for_log(&["denied", &address.to_string()]);
+        let line = shop
+            .fixture
+            .agent()
+            .wait_for_log(&["denied", &address.to_string()]);
         let fields = ["source_pod", "destination_pod", "port", "direction", "policies"]
             .map(|key| line[key].as_str().unwrap());
         assert_eq!(
@@ -120,7 +123,7 @@ fn denials_are_all_counted_and_logged_by_name_at_a_bounded_rate() {
         shop.denied("enforce") >= before + 1000
     });
     let lines = shop
-        .bed
+        .fixture
         .agent()
         .logs()
         .iter()
@@ -134,10 +137,10 @@ fn denials_are_all_counted_and_logged_by_name_at_a_bounded_rate() {
 
 #[test]
 fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
-    let mut shop = Shop::new(require!(Bed::routed()));
+    let mut shop = Shop::new(require!(Fixture::routed()));
     shop.label("audit");
     wait_for_all(&shop.forbidden, Outcome::Answered);
-    shop.bed
+    shop.fixture
         .agent()
         .wait_for_log(&["would deny", "default/client", "81/udp"]);
     wait_until("the audit's count", TIMEOUT, || shop.denied("audit") > 0);
@@ -145,25 +148,27 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
         shop.wait_for_state("default/web", "audited")["policy"]["modeIsFromLabel"],
         true
     );
-    assert_eq!(shop.bed.count("fairlead_pods_unenforced"), 0);
+    assert_eq!(shop.fixture.count("fairlead_pods_unenforced"), 0);
 
     // A value that is no mode leaves the flag's in force.
     shop.label("enforcing");
     wait_for_all(&shop.forbidden, Outcome::Dropped);
-    shop.bed.agent().wait_for_log(&["is not enforce, audit or off"]);
+    shop.fixture
+        .agent()
+        .wait_for_log(&["is not enforce, audit or off"]);
 
     shop.label("off");
     wait_for_all(&shop.forbidden, Outcome::Answered);
     shop.wait_for_state("default/web", "off");
-    assert!(ruleset::all(shop.bed.netns(), "chain").is_empty() && shop.bed.agent().is_ready());
+    assert!(ruleset::all(shop.fixture.netns(), "chain").is_empty() && shop.fixture.agent().is_ready());
 
-    shop.bed.stop();
-    nft(shop.bed.netns(), "flush ruleset");
+    shop.fixture.stop();
+    nft(shop.fixture.netns(), "flush ruleset");
     let blind = shop
-        .bed
+        .fixture
         .spec
         .clone()
-        .manifests(shop.bed.netns().dir().join("unreadable"))
+        .manifests(shop.fixture.netns().dir().join("unreadable"))
         .start();
     blind.wait_for_log(&["it is restored"]);
     assert_answered(&shop.forbidden);
@@ -171,18 +176,18 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
 
 #[test]
 fn an_audit_can_be_limited_to_some_namespaces() {
-    let mut bed = require!(Bed::routed());
-    let (tried, kept, stranger) = (bed.pod(1), bed.pod(2), bed.outside(1));
-    bed.spec = bed
+    let mut fixture = require!(Fixture::routed());
+    let (tried, kept, stranger) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+    fixture.spec = fixture
         .spec
         .clone()
         .flag("--mode", "audit")
-        .flag("--audit-namespaces", "trial");
+        .flag("--audit-namespaces", "comparison");
     let closed = |namespace: &str| for_all(ingress(&format!("{namespace}/closed"), "", json!([])));
-    bed.apply([
-        local("trial/a", &tried),
+    fixture.apply([
+        local("comparison/a", &tried),
         local("shop/a", &kept),
-        closed("trial"),
+        closed("comparison"),
         closed("shop"),
     ]);
     assert_answered(&tcp(&stranger, &tried, 80));
@@ -191,12 +196,12 @@ fn an_audit_can_be_limited_to_some_namespaces() {
 
 #[test]
 fn status_shows_each_role_and_pod_and_knows_a_dead_agent() {
-    let mut shop = Shop::new(require!(Bed::routed()));
+    let mut shop = Shop::new(require!(Fixture::routed()));
     shop.wait_for_state("default/web", "in-force");
     wait_until("a healthy status", TIMEOUT, || shop.status("").0 == 0);
     insta::assert_snapshot!(shop.status("").1.replace(env!("CARGO_PKG_VERSION"), "VERSION"));
 
-    shop.bed
+    shop.fixture
         .netns()
         .run("ip link add cilium_host type veth peer name cilium_net");
     let status = shop.wait_for_state("default/web", "unenforced");
@@ -210,17 +215,17 @@ fn status_shows_each_role_and_pod_and_knows_a_dead_agent() {
     let (code, text) = shop.status("");
     assert!(code == 1 && text.contains("NOT IN FORCE: Cilium"), "{text}");
 
-    shop.bed.stop();
+    shop.fixture.stop();
     let (code, text) = shop.status("");
     assert!(code == 2 && text.contains("no agent is running"), "{text}");
 }
 
 #[test]
 fn explain_live_follows_the_kernel_and_not_the_policies() {
-    let shop = Shop::new(require!(Bed::routed()));
+    let shop = Shop::new(require!(Fixture::routed()));
     let by_name = format!(
         "explain --live -f {} --from client --to web --port",
-        shop.bed.manifest().display()
+        shop.fixture.manifest().display()
     );
     let by_address = format!(
         "explain --live --from {} --to {} --port",
@@ -238,51 +243,51 @@ fn explain_live_follows_the_kernel_and_not_the_policies() {
         "{text}"
     );
 
-    shop.bed.agent().signal(Signal::SIGSTOP);
+    shop.fixture.agent().signal(Signal::SIGSTOP);
     nft(
-        shop.bed.netns(),
+        shop.fixture.netns(),
         "insert rule inet fairlead to_pod udp dport 81 accept",
     );
     assert_answered(&shop.forbidden);
     assert_eq!(codes(), [[0, 0], [0, 0]]);
     nft(
-        shop.bed.netns(),
+        shop.fixture.netns(),
         "insert rule inet fairlead to_pod meta mark 7 drop",
     );
     assert_eq!(codes(), [[2, 2], [2, 2]]);
-    shop.bed.agent().signal(Signal::SIGCONT);
+    shop.fixture.agent().signal(Signal::SIGCONT);
 }
 
 #[test]
 fn a_table_is_guarded_even_while_the_saved_plan_is_behind_and_the_source_is_down() {
-    let mut shop = Shop::new(require!(Bed::routed()));
-    shop.bed.stop();
-    fs::write(shop.bed.spec.state_dir().join("policy.behind"), "").unwrap();
+    let mut shop = Shop::new(require!(Fixture::routed()));
+    shop.fixture.stop();
+    fs::write(shop.fixture.spec.state_dir().join("policy.behind"), "").unwrap();
     let blind = shop
-        .bed
+        .fixture
         .spec
         .clone()
-        .manifests(shop.bed.netns().dir().join("unreadable"))
+        .manifests(shop.fixture.netns().dir().join("unreadable"))
         .start();
     blind.wait_for_log(&["unreadable"]);
-    nft(shop.bed.netns(), "flush ruleset");
+    nft(shop.fixture.netns(), "flush ruleset");
     blind.wait_for_log(&["it is restored"]);
     assert_dropped(&shop.forbidden);
     assert_answered(&shop.allowed);
 }
 
 #[test]
-fn a_restart_with_other_settings_is_no_drift_and_cuts_nothing() {
-    let mut shop = Shop::new(require!(Bed::routed()));
+fn a_restart_with_other_settings_is_no_drift_and_terminates_nothing() {
+    let mut shop = Shop::new(require!(Fixture::routed()));
     let older = super::addresses::open(&shop.allowed);
-    shop.bed.apply([ingress("only-80", "web", json!([]))]);
+    shop.fixture.apply([ingress("only-80", "web", json!([]))]);
     wait_until("the plan to be saved", TIMEOUT, || {
-        !shop.bed.spec.state_dir().join("policy.behind").exists()
+        !shop.fixture.spec.state_dir().join("policy.behind").exists()
     });
-    shop.bed.stop();
-    shop.bed.spec = shop.bed.spec.clone().flag("--allow-to-node", "53/udp");
-    shop.bed.apply([]);
+    shop.fixture.stop();
+    shop.fixture.spec = shop.fixture.spec.clone().flag("--allow-to-node", "53/udp");
+    shop.fixture.apply([]);
     assert_dropped(&shop.allowed);
-    assert_eq!(shop.bed.count(super::bed::REPAIRS), 0);
+    assert_eq!(shop.fixture.count(super::fixture::REPAIRS), 0);
     super::addresses::assert_alive(&older);
 }

@@ -20,7 +20,7 @@ use proptest::strategy::{Strategy, ValueTree};
 use proptest::test_runner::TestRunner;
 use serde_json::Value;
 
-use super::bed::{Bed, FAILED_COMMITS, FAIRLEAD, REPAIRS};
+use super::fixture::{FAILED_COMMITS, FAIRLEAD, Fixture, REPAIRS};
 use super::{manifests, ruleset};
 
 const CLUSTERS: u32 = 10;
@@ -32,37 +32,40 @@ const LOCAL_PODS: [u8; 5] = [1, 2, 3, 4, 130];
 
 #[test]
 fn routed_packets_and_hns_acls_agree_with_the_evaluator() {
-    check(require!(Bed::new(Wiring::Routed)), 0);
+    check(require!(Fixture::new(Wiring::Routed)), 0);
 }
 
 #[test]
 fn bridged_packets_and_hns_acls_agree_with_the_evaluator() {
-    check(require!(Bed::new(Wiring::Bridged)), 1);
+    check(require!(Fixture::new(Wiring::Bridged)), 1);
 }
 
 /// `share` gives each test clusters of its own from the one seed.
-fn check(bed: Bed, share: usize) {
+fn check(fixture: Fixture, share: usize) {
     let mut runner = TestRunner::new(arbitrary::seeded(CLUSTERS));
-    let mut trial = Trial::new(bed);
+    let mut comparison = Comparison::new(fixture);
     for _ in 0..runner.config().cases {
         let (mut world, edits) =
             [history(), history()].new_tree(&mut runner).unwrap().current()[share].clone();
-        trial.compare(&world);
+        comparison.compare(&world);
         for changes in edits {
             changes.into_iter().for_each(|change| world.apply(change));
-            trial.compare(&world);
+            comparison.compare(&world);
         }
     }
-    println!("{} probes agreed", trial.sent);
+    println!("{} probes agreed", comparison.sent);
     // Two families, three protocols, two directions, and a rule that allows or none that does.
     assert_eq!(
-        trial.deciders.len(),
+        comparison.verdict_counts.len(),
         24,
         "too plain to test every kind of verdict: {:#?}",
-        trial.deciders
+        comparison.verdict_counts
     );
     assert_eq!(
-        (trial.bed.count(FAILED_COMMITS), trial.bed.count(REPAIRS)),
+        (
+            comparison.fixture.count(FAILED_COMMITS),
+            comparison.fixture.count(REPAIRS)
+        ),
         (0, 0)
     );
 }
@@ -97,23 +100,23 @@ fn history() -> impl Strategy<Value = (World, Vec<Vec<Change>>)> {
     )
 }
 
-struct Trial {
-    bed: Bed,
+struct Comparison {
+    fixture: Fixture,
     /// The host of each pod that a random cluster can have. Without its pod, it is a stranger.
-    seats: BTreeMap<Uid, Host>,
+    pod_hosts: BTreeMap<Uid, Host>,
     probes: Vec<(Probe, Protocol)>,
     applied: Vec<Value>,
     scratch: Netns,
     /// How many probes each kind of verdict has decided.
-    deciders: BTreeMap<String, usize>,
+    verdict_counts: BTreeMap<String, usize>,
     sent: usize,
 }
 
-impl Trial {
-    fn new(bed: Bed) -> Self {
-        let local = LOCAL_PODS.map(|number| bed.pod(number));
-        let remote = [1, 2, 3, 4, 5].map(|number| bed.remote_pod(number));
-        let others = [&remote[..], &[bed.outside(9), bed.node.clone()]].concat();
+impl Comparison {
+    fn new(fixture: Fixture) -> Self {
+        let local = LOCAL_PODS.map(|number| fixture.pod(number));
+        let remote = [1, 2, 3, 4, 5].map(|number| fixture.remote_pod(number));
+        let others = [&remote[..], &[fixture.outside(9), fixture.node.clone()]].concat();
         let mut pairs = Vec::new();
         for pod in &local {
             pairs.extend(
@@ -135,7 +138,7 @@ impl Trial {
                 );
             }
         }
-        let seats = [(NODE, local), ("n2", remote)]
+        let pod_hosts = [(NODE, local), ("n2", remote)]
             .into_iter()
             .flat_map(|(node, hosts)| {
                 hosts
@@ -145,12 +148,12 @@ impl Trial {
             });
         let scratch = Netns::new("scratch").unwrap();
         Self {
-            bed,
-            seats: seats.collect(),
+            fixture,
+            pod_hosts: pod_hosts.collect(),
             probes,
             applied: Vec::new(),
             scratch,
-            deciders: BTreeMap::new(),
+            verdict_counts: BTreeMap::new(),
             sent: 0,
         }
     }
@@ -160,7 +163,7 @@ impl Trial {
             .local_pods
             .values()
             .chain(world.remote_pods.values())
-            .map(|pod| self.seat(pod))
+            .map(|pod| self.assign_host(pod))
             .collect();
         let undeclared = |name| Namespace::new(name, &Labels::default());
         let namespaces = ["a", "b"].map(|name| {
@@ -172,18 +175,18 @@ impl Trial {
         });
         self.applied
             .drain(..)
-            .for_each(|object| self.bed.unstage(&object));
+            .for_each(|object| self.fixture.unstage(&object));
         self.applied.extend(namespaces.iter().map(manifests::namespace));
         self.applied.extend(pods.iter().map(manifests::pod));
         self.applied
             .extend(world.policies.values().filter_map(manifests::policy));
-        self.bed.apply(self.applied.clone());
+        self.fixture.apply(self.applied.clone());
 
         ruleset::nft(
             &self.scratch,
             &format!("flush ruleset\n{}", self.compile(&["nftables"])),
         );
-        ruleset::assert_same_contents(self.bed.netns(), &self.scratch);
+        ruleset::assert_same_contents(self.fixture.netns(), &self.scratch);
         self.compare_verdicts(&Cluster::new(&namespaces, world.policies.values()), &pods);
     }
 
@@ -191,7 +194,7 @@ impl Trial {
         let endpoints = self.hns_endpoints();
         let party = |address: IpAddr| match pods.iter().find(|pod| pod.addresses.contains(&address)) {
             Some(pod) => TrafficPeer::Pod(pod, Some(address)),
-            None if self.bed.node.addresses().contains(&address) => TrafficPeer::Node(NODE, address),
+            None if self.fixture.node.addresses().contains(&address) => TrafficPeer::Node(NODE, address),
             None => TrafficPeer::Outside(address),
         };
         let is_local = |address| {
@@ -214,7 +217,7 @@ impl Trial {
                 },
             );
             let context = || format!("{probe}\n{verdict:?}\n{}", Value::from(self.applied.clone()));
-            // A remote pod's own end is its own node's to judge.
+            // A remote pod's own end is its own node's to evaluate.
             let ends = [
                 ("out", probe.source, probe.destination, &verdict.egress),
                 ("in", probe.destination, probe.source, &verdict.ingress),
@@ -237,7 +240,7 @@ impl Trial {
                         own.is_ipv6(),
                         reason.allows()
                     );
-                    *self.deciders.entry(kind).or_default() += 1;
+                    *self.verdict_counts.entry(kind).or_default() += 1;
                 }
             }
             assert_eq!(
@@ -254,11 +257,11 @@ impl Trial {
     }
 
     /// Gives a pod its host's addresses, and a name of its own.
-    fn seat(&self, pod: &Pod) -> Pod {
+    fn assign_host(&self, pod: &Pod) -> Pod {
         let addresses = if pod.host_network {
             &[]
         } else {
-            self.seats[&pod.uid].addresses()
+            self.pod_hosts[&pod.uid].addresses()
         };
         let name = ObjectName::new(&pod.name.namespace, &pod.uid.to_string());
         Pod {
@@ -272,7 +275,7 @@ impl Trial {
         let mut command = self.scratch.command(FAIRLEAD);
         run(command
             .args(["compile", "--node", NODE, "-f"])
-            .arg(self.bed.manifest())
+            .arg(self.fixture.manifest())
             .arg("--target")
             .args(target))
     }

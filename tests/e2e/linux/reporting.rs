@@ -8,9 +8,9 @@ use fairlead_testkit::pods::{Outcome, assert_answered};
 use fairlead_testkit::{AgentSpec, TIMEOUT, require, tool, wait_until, write_then_rename};
 use serde_json::json;
 
-use super::bed::{Bed, FAILED_COMMITS, FAIRLEAD, tcp, wait_for_all};
+use super::fixture::{FAILED_COMMITS, FAIRLEAD, Fixture, tcp, wait_for_all};
 use super::objects::*;
-use super::preflight::wait_until_blamed;
+use super::preflight::wait_until_reported;
 use super::ruleset::{self, TABLE, nft};
 
 const UNENFORCED: &str = "fairlead_pods_unenforced";
@@ -18,10 +18,10 @@ const DEGRADED: &str = "fairlead_pods_degraded";
 
 #[test]
 fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail() {
-    let mut bed = require!(Bed::routed());
-    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    let mut fixture = require!(Fixture::routed());
+    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
     // The kernel refuses every write to a table that another process owns, until that one exits.
-    let mut nft = bed.netns().command("nft");
+    let mut nft = fixture.netns().command("nft");
     let mut owner = nft
         .arg("--interactive")
         .stdin(Stdio::piped())
@@ -35,54 +35,57 @@ fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail()
         writeln!(commands, "add set {TABLE} isolated_in{digit} {{ {set} }}").unwrap();
     }
     wait_until("the table to be taken", TIMEOUT, || {
-        ruleset::text(bed.netns()).contains("2001:db8::1")
+        ruleset::text(fixture.netns()).contains("2001:db8::1")
     });
 
-    bed.stage([local("web", &web), ingress("closed", "web", json!([]))]);
-    bed.launch();
+    fixture.stage([local("web", &web), ingress("closed", "web", json!([]))]);
+    fixture.launch();
     wait_until("the open pod to be counted", TIMEOUT, || {
-        bed.count(FAILED_COMMITS) > 0 && bed.count(UNENFORCED) == 1
+        fixture.count(FAILED_COMMITS) > 0 && fixture.count(UNENFORCED) == 1
     });
     assert_answered(&tcp(&stranger, &web, 80));
 
     drop(commands);
     owner.wait().unwrap();
     wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
-    wait_until("the alarm to end", TIMEOUT, || bed.count(UNENFORCED) == 0);
+    wait_until("the alarm to end", TIMEOUT, || fixture.count(UNENFORCED) == 0);
 }
 
 #[test]
 fn a_dormant_table_is_woken_even_without_a_current_plan() {
-    let mut bed = require!(Bed::routed());
-    let (web, stranger) = (bed.pod(1), bed.outside(1));
-    bed.apply([local("web", &web), deny_all()]);
-    bed.stop();
-    fs::write(bed.spec.state_dir().join("policy.behind"), "").unwrap();
-    nft(bed.netns(), &format!("add table {TABLE} {{ flags dormant; }}"));
+    let mut fixture = require!(Fixture::routed());
+    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    fixture.apply([local("web", &web), deny_all()]);
+    fixture.stop();
+    fs::write(fixture.spec.state_dir().join("policy.behind"), "").unwrap();
+    nft(
+        fixture.netns(),
+        &format!("add table {TABLE} {{ flags dormant; }}"),
+    );
     assert_answered(&tcp(&stranger, &web, 80));
 
-    let _agent = bed
+    let _agent = fixture
         .spec
         .clone()
-        .kubeconfig(bed.netns().dir().join("missing"))
+        .kubeconfig(fixture.netns().dir().join("missing"))
         .start();
     wait_for_all(&tcp(&stranger, &web, 80), Outcome::Dropped);
 }
 
 #[test]
 fn saved_pods_are_counted_as_unenforced_while_neither_the_kernel_nor_the_cluster_answers() {
-    let mut bed = require!(Bed::routed());
-    bed.apply([local("web", &bed.pod(1)), deny_all()]);
-    let isolated = bed.count("fairlead_pods_isolated") as f64;
-    bed.stop();
-    nft(bed.netns(), &format!("delete table {TABLE}"));
+    let mut fixture = require!(Fixture::routed());
+    fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
+    let isolated = fixture.count("fairlead_pods_isolated") as f64;
+    fixture.stop();
+    nft(fixture.netns(), &format!("delete table {TABLE}"));
 
     let mut unprivileged = Command::new(require!(tool("setpriv")));
     unprivileged.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin", FAIRLEAD]);
-    let agent = AgentSpec::from_command(bed.netns(), &unprivileged)
-        .flag("--cni-socket", bed.spec.cni_socket())
-        .flag("--state-dir", bed.spec.state_dir())
-        .kubeconfig(bed.netns().dir().join("missing"))
+    let agent = AgentSpec::from_command(fixture.netns(), &unprivileged)
+        .flag("--cni-socket", fixture.spec.cni_socket())
+        .flag("--state-dir", fixture.spec.state_dir())
+        .kubeconfig(fixture.netns().dir().join("missing"))
         .start();
     wait_until("the open pods to be counted", TIMEOUT, || {
         agent.metric(UNENFORCED) == Some(isolated)
@@ -92,19 +95,20 @@ fn saved_pods_are_counted_as_unenforced_while_neither_the_kernel_nor_the_cluster
 /// A stand-in for Cilium: only the link by which it is known. The resync is an hour away.
 #[test]
 fn a_link_that_bypasses_the_table_is_reported_as_it_appears() {
-    let mut bed = require!(Bed::routed());
-    bed.apply([local("web", &bed.pod(1)), deny_all()]);
-    bed.netns()
+    let mut fixture = require!(Fixture::routed());
+    fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
+    fixture
+        .netns()
         .run("ip link add cilium_host type veth peer name cilium_net");
-    wait_until_blamed(&bed, "Cilium");
-    assert!(bed.count(UNENFORCED) > 0);
+    wait_until_reported(&fixture, "Cilium");
+    assert!(fixture.count(UNENFORCED) > 0);
 }
 
 /// A pipe in place of a sysctl stands in for a kernel that does not answer. Only the agent sees it.
 #[test]
 fn a_back_end_that_is_stuck_is_not_ready() {
-    let mut bed = require!(Bed::routed());
-    let sysctls = bed.netns().dir().join("sysctls");
+    let mut fixture = require!(Fixture::routed());
+    let sysctls = fixture.netns().dir().join("sysctls");
     let (sysctl, pipe) = (
         sysctls.join("bridge/bridge-nf-call-iptables"),
         sysctls.join("pipe"),
@@ -118,21 +122,21 @@ fn a_back_end_that_is_stuck_is_not_ready() {
         r#"mount --bind "$0" /proc/sys/net; exec "$@""#,
     ]);
     command.arg(&sysctls).arg(FAIRLEAD);
-    bed.spec = AgentSpec::from_command(bed.netns(), &command)
-        .flag("--cni-socket", bed.spec.cni_socket())
+    fixture.spec = AgentSpec::from_command(fixture.netns(), &command)
+        .flag("--cni-socket", fixture.spec.cni_socket())
         .flag("--resync", "200ms");
-    bed.apply([local("web", &bed.pod(1)), deny_all()]);
+    fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
 
-    bed.netns().run(&format!(
+    fixture.netns().run(&format!(
         "mkfifo '{0}'; ln '{0}' '{1}'",
         pipe.display(),
         sysctl.display()
     ));
-    wait_until_blamed(&bed, "a call to the kernel has taken over");
-    assert_eq!(bed.count(DEGRADED), bed.count("fairlead_pods_isolated"));
+    wait_until_reported(&fixture, "a call to the kernel has taken over");
+    assert_eq!(fixture.count(DEGRADED), fixture.count("fairlead_pods_isolated"));
 
     write_then_rename(&sysctl, "1");
     fs::write(&pipe, "1").unwrap();
-    bed.agent().wait_ready();
-    assert_eq!(bed.count(DEGRADED), 0);
+    fixture.agent().wait_ready();
+    assert_eq!(fixture.count(DEGRADED), 0);
 }

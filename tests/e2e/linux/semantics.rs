@@ -4,12 +4,12 @@ use fairlead_testkit::pods::{Host, Traffic, assert_answered, assert_dropped};
 use fairlead_testkit::require;
 use serde_json::{Value, json};
 
-use super::bed::{Bed, on_port, tcp, udp};
+use super::fixture::{Fixture, on_port, tcp, udp};
 use super::objects::*;
 
 /// The last is in no `except`, the middle one in the first policy's, and the first in a second block too.
-fn excepted_hosts(bed: &Bed) -> [Host; 3] {
-    [2, 70, 200].map(|number| bed.outside(number))
+fn excepted_hosts(fixture: &Fixture) -> [Host; 3] {
+    [2, 70, 200].map(|number| fixture.outside(number))
 }
 
 fn both_ways(name: &str, app: &str, peers: Value) -> [Value; 2] {
@@ -26,64 +26,64 @@ fn wide_blocks() -> Value {
     ])
 }
 
-fn there_and_back(pod: &Host, other: &Host) -> Vec<fairlead_testkit::pods::Probe> {
+fn probes_both_ways(pod: &Host, other: &Host) -> Vec<fairlead_testkit::pods::Probe> {
     [on_port(pod, other, 80), on_port(other, pod, 80)].concat()
 }
 
 #[test]
-fn p1_an_except_narrows_only_its_own_block_whichever_policy_came_first() {
-    let mut bed = require!(Bed::routed());
-    let (web, db, [readmitted, excepted, _]) = (bed.pod(1), bed.pod(2), excepted_hosts(&bed));
+fn an_except_narrows_only_its_own_block_whichever_policy_came_first() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, db, [readmitted, excepted, _]) = (fixture.pod(1), fixture.pod(2), excepted_hosts(&fixture));
     let narrow = json!([cidr("203.0.113.0/28"), cidr("2001:db8:e::/124")]);
-    bed.stage([local("web", &web), local("db", &db)]);
-    bed.apply(
+    fixture.stage([local("web", &web), local("db", &db)]);
+    fixture.apply(
         [
             both_ways("a", "web", wide_blocks()),
             both_ways("b", "db", narrow.clone()),
         ]
         .concat(),
     );
-    assert_dropped(&there_and_back(&web, &readmitted));
+    assert_dropped(&probes_both_ways(&web, &readmitted));
 
-    bed.apply([both_ways("c", "web", narrow), both_ways("d", "db", wide_blocks())].concat());
+    fixture.apply([both_ways("c", "web", narrow), both_ways("d", "db", wide_blocks())].concat());
     for pod in [&web, &db] {
-        assert_answered(&there_and_back(pod, &readmitted));
-        assert_dropped(&there_and_back(pod, &excepted));
+        assert_answered(&probes_both_ways(pod, &readmitted));
+        assert_dropped(&probes_both_ways(pod, &excepted));
     }
 }
 
 #[test]
-fn p2_an_except_is_subtracted() {
-    let mut bed = require!(Bed::routed());
-    let (web, [_, excepted, admitted]) = (bed.pod(1), excepted_hosts(&bed));
-    bed.stage([local("web", &web)]);
-    bed.apply(both_ways("a", "web", wide_blocks()));
-    assert_answered(&there_and_back(&web, &admitted));
-    assert_dropped(&there_and_back(&web, &excepted));
+fn an_except_is_subtracted() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, [_, excepted, admitted]) = (fixture.pod(1), excepted_hosts(&fixture));
+    fixture.stage([local("web", &web)]);
+    fixture.apply(both_ways("a", "web", wide_blocks()));
+    assert_answered(&probes_both_ways(&web, &admitted));
+    assert_dropped(&probes_both_ways(&web, &excepted));
 }
 
 #[test]
-fn p3_a_selector_that_matches_nothing_allows_nothing() {
-    let mut bed = require!(Bed::routed());
-    let (web, client, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
-    bed.stage([local("web", &web), remote("shop/client", &client)]);
-    bed.apply(both_ways(
+fn a_selector_that_matches_nothing_allows_nothing() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    fixture.stage([local("web", &web), remote("shop/client", &client)]);
+    fixture.apply(both_ways(
         "a",
         "web",
         json!([{"namespaceSelector": {"matchLabels": {"team": "x"}}}]),
     ));
-    assert_dropped(&[there_and_back(&web, &client), there_and_back(&web, &stranger)].concat());
+    assert_dropped(&[probes_both_ways(&web, &client), probes_both_ways(&web, &stranger)].concat());
 
-    bed.apply([namespace("shop", json!({"team": "x"}))]);
-    assert_answered(&there_and_back(&web, &client));
-    assert_dropped(&there_and_back(&web, &stranger));
+    fixture.apply([namespace("shop", json!({"team": "x"}))]);
+    assert_answered(&probes_both_ways(&web, &client));
+    assert_dropped(&probes_both_ways(&web, &stranger));
 }
 
 #[test]
-fn p4_blocks_that_differ_in_host_bits_keep_both_their_ports() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.remote_at(&["203.0.113.1"]));
-    bed.apply([
+fn blocks_that_differ_in_host_bits_keep_both_their_ports() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.remote_at(&["203.0.113.1"]));
+    fixture.apply([
         local("web", &web),
         allow("a", "web", cidr("203.0.113.0/24"), 80),
         allow("b", "web", cidr("203.0.113.161/24"), 443),
@@ -93,14 +93,14 @@ fn p4_blocks_that_differ_in_host_bits_keep_both_their_ports() {
 }
 
 #[test]
-fn p5_any_prefix_of_length_zero_is_its_whole_family() {
-    let mut bed = require!(Bed::routed());
+fn any_prefix_of_length_zero_is_its_whole_family() {
+    let mut fixture = require!(Fixture::routed());
     let (web, v4, v6) = (
-        bed.pod(1),
-        bed.remote_at(&["203.0.113.1"]),
-        bed.remote_at(&["2001:db8:e::1"]),
+        fixture.pod(1),
+        fixture.remote_at(&["203.0.113.1"]),
+        fixture.remote_at(&["2001:db8:e::1"]),
     );
-    bed.apply([
+    fixture.apply([
         local("web", &web),
         allow("a", "web", cidr("198.18.0.0/0"), 4),
         allow("b", "web", cidr("2001:db8::1/0"), 6),
@@ -110,16 +110,16 @@ fn p5_any_prefix_of_length_zero_is_its_whole_family() {
 }
 
 #[test]
-fn p5_a_policy_that_cannot_be_read_isolates_and_holds_up_no_other() {
-    let mut bed = require!(Bed::routed());
-    let (web, db) = (bed.pod(1), bed.pod(2));
-    bed.stage([local("web", &web), local("db", &db)]);
-    bed.apply([
+fn a_policy_that_cannot_be_read_isolates_and_holds_up_no_other() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, db) = (fixture.pod(1), fixture.pod(2));
+    fixture.stage([local("web", &web), local("db", &db)]);
+    fixture.apply([
         allow("bad", "web", cidr("198.18.0.0/33"), 80),
         allow("good", "db", pods("web"), 80),
     ]);
     assert_dropped(&[tcp(&db, &web, 80), tcp(&web, &db, 81)].concat());
-    assert_answered(&[tcp(&bed.node, &web, 80), tcp(&web, &db, 80)].concat());
+    assert_answered(&[tcp(&fixture.node, &web, 80), tcp(&web, &db, 80)].concat());
 }
 
 fn container(name: &str, port: u16) -> Value {
@@ -127,10 +127,15 @@ fn container(name: &str, port: u16) -> Value {
 }
 
 #[test]
-fn p7_an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
-    let mut bed = require!(Bed::routed());
-    let (client, near, far, stranger) = (bed.pod(1), bed.pod(2), bed.remote_pod(1), bed.outside(1));
-    bed.apply([
+fn an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
+    let mut fixture = require!(Fixture::routed());
+    let (client, near, far, stranger) = (
+        fixture.pod(1),
+        fixture.pod(2),
+        fixture.remote_pod(1),
+        fixture.outside(1),
+    );
+    fixture.apply([
         local("client", &client),
         with(local("near", &near), "spec/containers", [container("http", 80)]),
         with(
@@ -153,11 +158,11 @@ fn p7_an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
 }
 
 #[test]
-fn p8_a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.outside(1));
+fn a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.outside(1));
     let sidecar = with(container("proxy", 15001), "restartPolicy", "Always");
-    bed.apply([
+    fixture.apply([
         with(
             local("web", &web),
             "spec/initContainers",
@@ -174,11 +179,11 @@ fn p8_a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
 }
 
 #[test]
-fn p9_end_port_is_inclusive() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.outside(1));
+fn end_port_is_inclusive() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.outside(1));
     let ports = ["TCP", "UDP", "SCTP"].map(|name| json!({"protocol": name, "port": 250, "endPort": 1030}));
-    bed.apply([
+    fixture.apply([
         local("web", &web),
         ingress("range", "web", json!([{"ports": ports}])),
     ]);
@@ -195,10 +200,10 @@ fn p9_end_port_is_inclusive() {
 }
 
 #[test]
-fn p10_an_empty_port_entry_is_all_of_tcp() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.outside(1));
-    bed.apply([
+fn an_empty_port_entry_is_all_of_tcp() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    fixture.apply([
         local("web", &web),
         ingress("tcp", "web", json!([{"ports": [{}, {"port": 80}]}])),
     ]);
@@ -213,40 +218,47 @@ fn team_is_not(values: &[&str]) -> Value {
 }
 
 #[test]
-fn p11_not_in_means_neither_value() {
-    let mut bed = require!(Bed::routed());
-    let web = bed.pod(1);
+fn not_in_means_neither_value() {
+    let mut fixture = require!(Fixture::routed());
+    let web = fixture.pod(1);
     let clients = [("a", 1), ("b", 2), ("c", 3)].map(|(team, number)| {
-        let client = bed.remote_pod(number);
-        bed.stage([
+        let client = fixture.remote_pod(number);
+        fixture.stage([
             namespace(team, json!({"team": team})),
             remote(&format!("{team}/client"), &client),
         ]);
         client
     });
-    bed.stage([local("web", &web)]);
-    bed.apply(both_ways("a", "web", team_is_not(&["a", "b"])));
-    let [a, b, c] = clients.map(|client| there_and_back(&web, &client));
+    fixture.stage([local("web", &web)]);
+    fixture.apply(both_ways("a", "web", team_is_not(&["a", "b"])));
+    let [a, b, c] = clients.map(|client| probes_both_ways(&web, &client));
     assert_dropped(&[a, b].concat());
     assert_answered(&c);
 }
 
 #[test]
-fn p12_not_in_matches_a_missing_label_but_only_on_pods() {
-    let mut bed = require!(Bed::routed());
-    let (web, unlabelled, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
-    bed.stage([local("web", &web), remote("shop/client", &unlabelled)]);
-    bed.apply(both_ways("a", "web", team_is_not(&["a"])));
-    assert_answered(&there_and_back(&web, &unlabelled));
-    assert_dropped(&[there_and_back(&web, &stranger), on_port(&web, &bed.node, 80)].concat());
+fn not_in_matches_a_missing_label_but_only_on_pods() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, unlabelled, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    fixture.stage([local("web", &web), remote("shop/client", &unlabelled)]);
+    fixture.apply(both_ways("a", "web", team_is_not(&["a"])));
+    assert_answered(&probes_both_ways(&web, &unlabelled));
+    assert_dropped(
+        &[
+            probes_both_ways(&web, &stranger),
+            on_port(&web, &fixture.node, 80),
+        ]
+        .concat(),
+    );
 }
 
 #[test]
-fn p13_rules_of_a_direction_that_is_not_listed_have_no_effect() {
-    let mut bed = require!(Bed::routed());
-    let ([out_only, in_only, defaulted], other) = ([1, 2, 3].map(|number| bed.pod(number)), bed.outside(1));
+fn rules_of_a_direction_that_is_not_listed_have_no_effect() {
+    let mut fixture = require!(Fixture::routed());
+    let ([out_only, in_only, defaulted], other) =
+        ([1, 2, 3].map(|number| fixture.pod(number)), fixture.outside(1));
     let http = json!([{"ports": [{"port": 80}]}]);
-    bed.apply([
+    fixture.apply([
         local("out", &out_only),
         local("in", &in_only),
         local("default", &defaulted),
@@ -265,17 +277,23 @@ fn p13_rules_of_a_direction_that_is_not_listed_have_no_effect() {
 }
 
 #[test]
-fn p17_a_host_network_pod_is_neither_subject_nor_peer() {
-    let mut bed = require!(Bed::routed());
-    let (web, peer, other_node) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
+fn a_host_network_pod_is_neither_subject_nor_peer() {
+    let mut fixture = require!(Fixture::routed());
+    let (web, peer, other_node) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
     let on_host = |pod| with(pod, "spec/hostNetwork", true);
-    bed.stage([
-        on_host(local("proxy", &bed.node)),
+    fixture.stage([
+        on_host(local("proxy", &fixture.node)),
         on_host(remote("far-proxy", &other_node)),
     ]);
-    bed.stage([local("web", &web), remote("peer", &peer), deny_all()]);
-    bed.apply(both_ways("a", "web", json!([{"podSelector": {}}])));
-    assert_answered(&there_and_back(&bed.node, &other_node));
-    assert_answered(&there_and_back(&web, &peer));
-    assert_dropped(&[there_and_back(&web, &other_node), on_port(&web, &bed.node, 80)].concat());
+    fixture.stage([local("web", &web), remote("peer", &peer), deny_all()]);
+    fixture.apply(both_ways("a", "web", json!([{"podSelector": {}}])));
+    assert_answered(&probes_both_ways(&fixture.node, &other_node));
+    assert_answered(&probes_both_ways(&web, &peer));
+    assert_dropped(
+        &[
+            probes_both_ways(&web, &other_node),
+            on_port(&web, &fixture.node, 80),
+        ]
+        .concat(),
+    );
 }

@@ -8,13 +8,13 @@ use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropp
 use fairlead_testkit::{Agent, AgentSpec, ApiServer, TIMEOUT, holds_for, require, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, FAIRLEAD, udp, wait_for_all};
+use super::fixture::{FAIRLEAD, Fixture, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{self, writes_during};
 use crate::npm::stand_in::{crashed_npm, running_npm, wait_standing_by};
 
-const A_DAY: u64 = 86400;
-const A_WHILE: Duration = Duration::from_millis(1500);
+const DAY_SECONDS: u64 = 86400;
+const QUIET_PERIOD: Duration = Duration::from_millis(1500);
 const NPM_RULES: [&str; 3] = [
     ":AZURE-NPM - [0:0]",
     "-A FORWARD -m conntrack --ctstate NEW -j AZURE-NPM",
@@ -22,7 +22,7 @@ const NPM_RULES: [&str; 3] = [
 ];
 
 struct Shop {
-    bed: Bed,
+    fixture: Fixture,
     iptables: Iptables,
     spec: AgentSpec,
     client: Host,
@@ -35,12 +35,12 @@ struct Shop {
 }
 
 impl Shop {
-    fn new(bed: Bed, iptables: Iptables) -> Self {
-        let (web, client) = (bed.pod(1), bed.outside(1));
+    fn new(fixture: Fixture, iptables: Iptables) -> Self {
+        let (web, client) = (fixture.pod(1), fixture.outside(1));
         iptables.commit("filter", &NPM_RULES);
         let policy = for_all(ingress("only-80", "", json!([{"ports": in_every_protocol(80)}])));
         Self {
-            spec: AgentSpec::new(bed.netns(), FAIRLEAD)
+            spec: AgentSpec::new(fixture.netns(), FAIRLEAD)
                 .flag("--resync", "200ms")
                 .flag("--npm-grace", "1h"),
             objects: [local("web", &web), policy],
@@ -50,7 +50,7 @@ impl Shop {
             denied_by_us: udp(&client, &web, 82),
             client,
             iptables,
-            bed,
+            fixture,
         }
     }
 
@@ -58,7 +58,7 @@ impl Shop {
     fn wait_standing_by(&self, agent: &Agent) {
         wait_standing_by(agent, true);
         wait_until("our table to go", TIMEOUT, || {
-            ruleset::text(self.bed.netns()).is_empty()
+            ruleset::text(self.fixture.netns()).is_empty()
         });
         assert_answered(&self.denied_by_us);
     }
@@ -71,9 +71,11 @@ impl Shop {
 
     #[track_caller]
     fn writes_nothing(&self, what: &str, work: impl FnOnce()) {
-        let writes = writes_during(self.bed.netns(), || {
+        let writes = writes_during(self.fixture.netns(), || {
             work();
-            holds_for(what, A_WHILE, || ruleset::text(self.bed.netns()).is_empty());
+            holds_for(what, QUIET_PERIOD, || {
+                ruleset::text(self.fixture.netns()).is_empty()
+            });
         });
         assert_eq!(writes, [""; 0], "{what}");
     }
@@ -88,27 +90,27 @@ impl Shop {
 
 #[test]
 fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
-    let bed = require!(Bed::routed());
+    let fixture = require!(Fixture::routed());
     let (iptables, api) = (
-        require!(Iptables::new(bed.netns(), "nft")),
-        require!(ApiServer::start(bed.netns())),
+        require!(Iptables::new(fixture.netns(), "nft")),
+        require!(ApiServer::start(fixture.netns())),
     );
-    let mut shop = Shop::new(bed, iptables);
+    let mut shop = Shop::new(fixture, iptables);
     shop.spec = shop.spec.clone().kubeconfig(api.kubeconfig());
     let cns = with(
-        with(running_npm(A_DAY), "metadata/name", "cns"),
+        with(running_npm(DAY_SECONDS), "metadata/name", "cns"),
         "metadata/labels/k8s-app",
         "azure-cns",
     );
     let impostors = [
-        with(running_npm(A_DAY), "metadata/namespace", "default"),
+        with(running_npm(DAY_SECONDS), "metadata/namespace", "default"),
         with(
-            with(running_npm(A_DAY), "metadata/name", "guest"),
+            with(running_npm(DAY_SECONDS), "metadata/name", "guest"),
             "spec/hostNetwork",
             false,
         ),
     ];
-    for object in [&shop.objects[..], &impostors, &[cns, running_npm(A_DAY)]].concat() {
+    for object in [&shop.objects[..], &impostors, &[cns, running_npm(DAY_SECONDS)]].concat() {
         api.apply(&object);
     }
 
@@ -118,7 +120,7 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
         agent.wait_for_log(&["standing by", "Azure NPM"]);
         assert_eq!(agent.metric(r#"fairlead_policy_mode{mode="enforce"}"#), Some(1.0));
         wait_until("status to say so", TIMEOUT, || {
-            let mut status = shop.bed.netns().command(FAIRLEAD);
+            let mut status = shop.fixture.netns().command(FAIRLEAD);
             let output = status
                 .arg("status")
                 .arg("--state-dir")
@@ -135,7 +137,7 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
     let offline = shop
         .spec
         .clone()
-        .kubeconfig(shop.bed.netns().dir().join("missing"))
+        .kubeconfig(shop.fixture.netns().dir().join("missing"))
         .start();
     shop.writes_nothing("saved state alone", || {
         _ = offline.wait_for_log(&["cannot read the source"])
@@ -158,21 +160,21 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
         wait_until("NPM to be missed", TIMEOUT, || {
             agent.get("/readyz").body.contains("has stopped")
         });
-        api.apply(&local("new", &shop.bed.pod(2)));
+        api.apply(&local("new", &shop.fixture.pod(2)));
         agent.wait_for_log(&["taking over", "a pod needs new rules"]);
         wait_until("NPM's rules to go", TIMEOUT, || {
             agent.metric("fairlead_npm_clean") == Some(1.0)
         });
 
         // It returns, and has yet to write its rules.
-        api.apply(&running_npm(A_DAY));
+        api.apply(&running_npm(DAY_SECONDS));
         shop.iptables.commit("filter", &NPM_RULES[..2]);
-        holds_for("our rules stay", A_WHILE, || {
+        holds_for("our rules stay", QUIET_PERIOD, || {
             agent.get("/readyz").body.contains("policy: ready")
         });
         shop.iptables.commit("filter", &NPM_RULES[2..]);
         wait_until("our table to go", TIMEOUT, || {
-            ruleset::text(shop.bed.netns()).is_empty()
+            ruleset::text(shop.fixture.netns()).is_empty()
         });
     });
     println!("{tally}");
@@ -182,24 +184,24 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
 
 #[test]
 fn standing_by_is_ready_only_once_the_kernel_would_accept_the_table() {
-    let bed = require!(Bed::routed());
-    let iptables = require!(Iptables::new(bed.netns(), "nft"));
-    let mut shop = Shop::new(bed, iptables);
+    let fixture = require!(Fixture::routed());
+    let iptables = require!(Iptables::new(fixture.netns(), "nft"));
+    let mut shop = Shop::new(fixture, iptables);
     // The kernel allows 1,024 chains on one hook.
-    ruleset::nft(shop.bed.netns(), "add table ip crowd");
+    ruleset::nft(shop.fixture.netns(), "add table ip crowd");
     for step in 0..8 {
         let chain =
             |n| format!("add chain ip crowd c{step}_{n} {{ type filter hook postrouting priority 0; }}\n");
-        ruleset::nft(shop.bed.netns(), &(0..127).map(chain).collect::<String>());
+        ruleset::nft(shop.fixture.netns(), &(0..127).map(chain).collect::<String>());
     }
-    shop.bed.netns().run(
+    shop.fixture.netns().run(
         "for n in $(seq 8); do nft add chain ip crowd last$n '{ type filter hook postrouting priority 0; }' || break; done",
     );
-    shop.bed
-        .stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
-    shop.bed.write();
+    shop.fixture
+        .stage([&shop.objects[..], &[running_npm(DAY_SECONDS)]].concat());
+    shop.fixture.write();
 
-    let agent = shop.spec.clone().manifests(shop.bed.manifest()).start();
+    let agent = shop.spec.clone().manifests(shop.fixture.manifest()).start();
     wait_until("/readyz to give the kernel's refusal", TIMEOUT, || {
         let response = agent.get("/readyz");
         assert_eq!(response.status, 503, "{}", response.body);
@@ -207,22 +209,22 @@ fn standing_by_is_ready_only_once_the_kernel_would_accept_the_table() {
             .body
             .contains("could not take over from Azure NPM: cannot add the nftables chain")
     });
-    ruleset::nft(shop.bed.netns(), "delete table ip crowd");
+    ruleset::nft(shop.fixture.netns(), "delete table ip crowd");
     shop.wait_standing_by(&agent);
-    assert!(!shop.bed.netns().run("nft list tables").contains("fairlead"));
+    assert!(!shop.fixture.netns().run("nft list tables").contains("fairlead"));
 }
 
 #[test]
 fn an_npm_that_does_not_enforce_is_not_relied_on() {
     for backend in Iptables::BACKENDS {
-        let bed = require!(Bed::routed());
-        let iptables = require!(Iptables::new(bed.netns(), backend));
-        let mut shop = Shop::new(bed, iptables);
-        let spec = shop.spec.clone().manifests(shop.bed.manifest());
-        shop.bed.stage(shop.objects.clone());
+        let fixture = require!(Fixture::routed());
+        let iptables = require!(Iptables::new(fixture.netns(), backend));
+        let mut shop = Shop::new(fixture, iptables);
+        let spec = shop.spec.clone().manifests(shop.fixture.manifest());
+        shop.fixture.stage(shop.objects.clone());
         let declare = |shop: &mut Shop, npm| {
-            shop.bed.stage([npm]);
-            shop.bed.write();
+            shop.fixture.stage([npm]);
+            shop.fixture.write();
         };
         declare(
             &mut shop,
@@ -231,12 +233,12 @@ fn an_npm_that_does_not_enforce_is_not_relied_on() {
         let agent = spec.clone().flag("--npm-grace", "1s").start();
         shop.wait_enforcing(&agent);
 
-        declare(&mut shop, running_npm(A_DAY));
+        declare(&mut shop, running_npm(DAY_SECONDS));
         shop.wait_standing_by(&agent);
         declare(&mut shop, crashed_npm());
         shop.wait_enforcing(&agent);
         agent.wait_for_log(&["taking over", "has not come back"]);
-        declare(&mut shop, running_npm(A_DAY));
+        declare(&mut shop, running_npm(DAY_SECONDS));
         shop.wait_standing_by(&agent);
         shop.wait_saved();
         drop(agent);
@@ -258,13 +260,13 @@ fn an_npm_that_does_not_enforce_is_not_relied_on() {
 
 #[test]
 fn a_reboot_ends_the_stand_by_without_the_api_server() {
-    let bed = require!(Bed::routed());
-    let iptables = require!(Iptables::new(bed.netns(), "nft"));
-    let mut shop = Shop::new(bed, iptables);
-    shop.bed
-        .stage([&shop.objects[..], &[running_npm(A_DAY)]].concat());
-    shop.bed.write();
-    let agent = shop.spec.clone().manifests(shop.bed.manifest()).start();
+    let fixture = require!(Fixture::routed());
+    let iptables = require!(Iptables::new(fixture.netns(), "nft"));
+    let mut shop = Shop::new(fixture, iptables);
+    shop.fixture
+        .stage([&shop.objects[..], &[running_npm(DAY_SECONDS)]].concat());
+    shop.fixture.write();
+    let agent = shop.spec.clone().manifests(shop.fixture.manifest()).start();
     shop.wait_standing_by(&agent);
     shop.wait_saved();
     drop(agent);
@@ -281,7 +283,7 @@ fn a_reboot_ends_the_stand_by_without_the_api_server() {
     let _agent = shop
         .spec
         .clone()
-        .kubeconfig(shop.bed.netns().dir().join("missing"))
+        .kubeconfig(shop.fixture.netns().dir().join("missing"))
         .start();
     wait_for_all(&shop.denied, Outcome::Dropped);
     assert_answered(&shop.allowed);
@@ -289,10 +291,10 @@ fn a_reboot_ends_the_stand_by_without_the_api_server() {
 
 #[test]
 fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
-    let bed = require!(Bed::routed());
-    let iptables = require!(Iptables::new(bed.netns(), "nft"));
-    let mut shop = Shop::new(bed, iptables);
-    let folder = shop.bed.netns().dir().join("cni");
+    let fixture = require!(Fixture::routed());
+    let iptables = require!(Iptables::new(fixture.netns(), "nft"));
+    let mut shop = Shop::new(fixture, iptables);
+    let folder = shop.fixture.netns().dir().join("cni");
     let real = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]});
     fs::create_dir(&folder)
         .and_then(|()| fs::write(folder.join("ptp"), ""))
@@ -302,19 +304,19 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
         let ours = fs::read(folder.join("00-policy.fairlead.conflist")).unwrap();
         serde_json::from_slice::<Value>(&ours).unwrap()["plugins"][1]["exemptNamespaces"].take()
     };
-    let newcomer = shop.bed.pod(2);
+    let newcomer = shop.fixture.pod(2);
     let pod = with(
         with(local("new", &newcomer), "metadata/uid", "new"),
         "status",
         json!({"phase": "Pending"}),
     );
-    shop.bed
-        .stage([&shop.objects[..], &[pod.clone(), running_npm(A_DAY)]].concat());
-    shop.bed.write();
+    shop.fixture
+        .stage([&shop.objects[..], &[pod.clone(), running_npm(DAY_SECONDS)]].concat());
+    shop.fixture.write();
     let spec = shop
         .spec
         .clone()
-        .manifests(shop.bed.manifest())
+        .manifests(shop.fixture.manifest())
         .switch("--install-cni");
     let agent = spec
         .flag("--cni-bin-dir", &folder)
@@ -324,8 +326,8 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
     assert_eq!(exempt(), json!(["*"]));
 
     // A pod that starts during NPM's grace is protected by the time that its ADD returns.
-    shop.bed.unstage(&running_npm(0));
-    shop.bed.write();
+    shop.fixture.unstage(&running_npm(0));
+    shop.fixture.write();
     agent.wait_for_log(&["standing by", "has stopped"]);
     assert_answered(&udp(&shop.client, &newcomer, 82));
     super::first_packet::cni_add(&shop.spec, &agent, &pod, &newcomer);

@@ -8,7 +8,7 @@ use fairlead_testkit::pods::{Outcome, assert_answered, assert_dropped};
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::bed::{Bed, COMMITS, FAILED_COMMITS, REPAIRS, hold, on_port, tcp, wait_for_all};
+use super::fixture::{COMMITS, FAILED_COMMITS, Fixture, REPAIRS, hold, on_port, tcp, wait_for_all};
 use super::neighbours::add_service;
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft, writes_during};
@@ -17,20 +17,20 @@ const NOTHING: [&str; 0] = [];
 
 #[test]
 fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.remote_pod(1));
-    bed.stage(link("client", "web", 80));
-    bed.apply([local("web", &web)]);
-    let (netns, peer) = (bed.netns().clone(), remote("client", &client));
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
+    fixture.stage(link("client", "web", 80));
+    fixture.apply([local("web", &web)]);
+    let (netns, peer) = (fixture.netns().clone(), remote("client", &client));
 
     for (verb, outcome) in [("add", Outcome::Answered), ("delete", Outcome::Dropped)] {
-        let commits = bed.count(COMMITS);
+        let commits = fixture.count(COMMITS);
         let writes = writes_during(&netns, || {
             match verb {
-                "add" => bed.stage([peer.clone()]),
-                _ => bed.unstage(&peer),
+                "add" => fixture.stage([peer.clone()]),
+                _ => fixture.unstage(&peer),
             }
-            bed.write();
+            fixture.write();
             wait_for_all(&on_port(&client, &web, 80), outcome);
         });
         assert_eq!(writes.len(), 2, "{writes:#?}");
@@ -41,28 +41,28 @@ fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
             assert!(writes.iter().any(is_it), "{writes:#?}");
         }
         wait_until("the commit to be counted", TIMEOUT, || {
-            bed.count(COMMITS) > commits
+            fixture.count(COMMITS) > commits
         });
-        assert_eq!(bed.count(COMMITS), commits + 1);
+        assert_eq!(fixture.count(COMMITS), commits + 1);
     }
 }
 
 #[test]
 fn others_writes_cause_no_rewrite_and_their_rules_stay() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.pod(2));
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.pod(2));
     // The same name in another family is another table.
     nft(
-        bed.netns(),
+        fixture.netns(),
         "table ip fairlead { chain c { type filter hook forward priority 0; tcp dport 81 drop; }; }",
     );
-    bed.stage([link("client", "web", 80), link("client", "web", 81)].concat());
-    bed.apply([local("web", &web), local("client", &client)]);
+    fixture.stage([link("client", "web", 80), link("client", "web", 81)].concat());
+    fixture.apply([local("web", &web), local("client", &client)]);
 
-    let netns = bed.netns().clone();
+    let netns = fixture.netns().clone();
     let writes = writes_during(&netns, || {
         for _ in 0..3 {
-            add_service(&bed, &web, 80);
+            add_service(&fixture, &web, 80);
             nft(
                 &netns,
                 "table inet proxy { set s { type ipv4_addr; elements = { 192.0.2.1 }; }; }",
@@ -70,7 +70,7 @@ fn others_writes_cause_no_rewrite_and_their_rules_stay() {
             nft(&netns, "delete table inet proxy");
         }
         // By the time it has made this change, the agent has heard of the others.
-        bed.apply([]);
+        fixture.apply([]);
     });
     assert!(
         writes
@@ -78,13 +78,13 @@ fn others_writes_cause_no_rewrite_and_their_rules_stay() {
             .all(|line| line.contains(" element ") && line.contains("198.19.")),
         "{writes:#?}"
     );
-    assert_eq!(bed.count(REPAIRS), 0);
+    assert_eq!(fixture.count(REPAIRS), 0);
 
     let others = || netns.run("nft list table ip fairlead; iptables-nft -t nat -S; ip6tables-nft -t nat -S");
     let before = others();
     nft(&netns, &format!("delete table {TABLE}"));
-    wait_until("a repair", TIMEOUT, || bed.count(REPAIRS) > 0);
-    bed.stop();
+    wait_until("a repair", TIMEOUT, || fixture.count(REPAIRS) > 0);
+    fixture.stop();
     assert_eq!(others(), before);
     assert_answered(&tcp(&client, &web, 80));
     // Our accept does not overrule their drop.
@@ -93,25 +93,25 @@ fn others_writes_cause_no_rewrite_and_their_rules_stay() {
 
 #[test]
 fn a_restart_writes_nothing_with_or_without_saved_state() {
-    let mut bed = require!(Bed::routed());
-    let (web, client) = (bed.pod(1), bed.remote_pod(1));
+    let mut fixture = require!(Fixture::routed());
+    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
     let blocks = json!([except("203.0.113.0/24", &["203.0.113.8/29"]), cidr("::/0")]);
     let ports = json!([{"port": 1, "endPort": 9}, {"port": 80}, {"protocol": "SCTP"}]);
-    bed.stage(link("client", "web", 80));
-    bed.stage([egress("blocks", "web", json!([{"to": blocks, "ports": ports}]))]);
-    bed.apply([local("web", &web), remote("client", &client)]);
+    fixture.stage(link("client", "web", 80));
+    fixture.stage([egress("blocks", "web", json!([{"to": blocks, "ports": ports}]))]);
+    fixture.apply([local("web", &web), remote("client", &client)]);
 
-    let writes = writes_during(&bed.netns().clone(), || {
+    let writes = writes_during(&fixture.netns().clone(), || {
         for forget in [false, true] {
-            bed.stop();
+            fixture.stop();
             if forget {
-                fs::remove_dir_all(bed.spec.state_dir()).unwrap();
+                fs::remove_dir_all(fixture.spec.state_dir()).unwrap();
             }
-            bed.launch();
-            bed.agent().wait_ready();
-            assert_eq!((bed.count(COMMITS), bed.count(REPAIRS)), (0, 0));
+            fixture.launch();
+            fixture.agent().wait_ready();
+            assert_eq!((fixture.count(COMMITS), fixture.count(REPAIRS)), (0, 0));
         }
-        bed.stop();
+        fixture.stop();
     });
     assert_eq!(writes, NOTHING);
     assert_answered(&on_port(&client, &web, 80));
@@ -119,20 +119,20 @@ fn a_restart_writes_nothing_with_or_without_saved_state() {
 }
 
 #[test]
-fn p6_after_failed_updates_the_latest_policy_is_enforced() {
-    let mut bed = require!(Bed::routed());
+fn after_failed_updates_the_latest_policy_is_enforced() {
+    let mut fixture = require!(Fixture::routed());
     let (web, first, second) = (
-        bed.pod(1),
-        bed.remote_at(&["203.0.113.1"]),
-        bed.remote_at(&["203.0.113.2"]),
+        fixture.pod(1),
+        fixture.remote_at(&["203.0.113.1"]),
+        fixture.remote_at(&["203.0.113.2"]),
     );
     let all_but = |address| allow("web", "web", except("203.0.113.0/24", &[address]), 80);
-    bed.apply([local("web", &web), all_but("203.0.113.1/32")]);
+    fixture.apply([local("web", &web), all_but("203.0.113.1/32")]);
     assert_dropped(&tcp(&first, &web, 80));
 
     // The kernel refuses every write to a table that another process owns, until that one exits.
-    hold(bed.agent());
-    let mut nft = bed.netns().command("nft");
+    hold(fixture.agent());
+    let mut nft = fixture.netns().command("nft");
     let mut owner = nft
         .arg("--interactive")
         .stdin(Stdio::piped())
@@ -146,20 +146,20 @@ fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     )
     .unwrap();
     wait_until("the table to be taken", TIMEOUT, || {
-        ruleset::text(bed.netns()).contains("owner")
+        ruleset::text(fixture.netns()).contains("owner")
     });
-    bed.agent().signal(Signal::SIGCONT);
-    bed.stage([
+    fixture.agent().signal(Signal::SIGCONT);
+    fixture.stage([
         all_but("203.0.113.2/32"),
         for_all(ingress("elsewhere/another", "", json!([]))),
     ]);
-    let policies = bed.count("fairlead_policies");
-    bed.write();
+    let policies = fixture.count("fairlead_policies");
+    fixture.write();
     wait_until("the edit to be read", TIMEOUT, || {
-        bed.count("fairlead_policies") > policies
+        fixture.count("fairlead_policies") > policies
     });
     wait_until("the failure to be reported", TIMEOUT, || {
-        bed.count(FAILED_COMMITS) > 0 && bed.count("fairlead_pods_unenforced") > 0
+        fixture.count(FAILED_COMMITS) > 0 && fixture.count("fairlead_pods_unenforced") > 0
     });
 
     drop(commands);
@@ -167,6 +167,6 @@ fn p6_after_failed_updates_the_latest_policy_is_enforced() {
     wait_for_all(&tcp(&second, &web, 80), Outcome::Dropped);
     assert_answered(&tcp(&first, &web, 80));
     wait_until("the alarm to end", TIMEOUT, || {
-        bed.count("fairlead_pods_unenforced") == 0
+        fixture.count("fairlead_pods_unenforced") == 0
     });
 }

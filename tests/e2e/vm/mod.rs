@@ -6,7 +6,7 @@ mod guest;
 
 use fairlead_testkit::{require, vm};
 
-use crate::linux::bed::FAIRLEAD;
+use crate::linux::fixture::FAIRLEAD;
 
 #[test]
 fn the_guests_tests_pass_on_debians_kernel() {

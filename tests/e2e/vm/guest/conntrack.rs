@@ -7,7 +7,7 @@ use serde_json::json;
 use super::ipvs::{Service, TARGET_PORT};
 use super::{routed_node, tcp_and_udp};
 use crate::cni::fixture::{Call, wait_metric};
-use crate::linux::bed::{hold, udp};
+use crate::linux::fixture::{hold, udp};
 use crate::linux::objects::*;
 
 fn open(probes: &[Probe]) -> Vec<Flow> {
@@ -44,11 +44,11 @@ fn assert_terminated(flows: &[Flow]) {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn a_reused_address_loses_its_flows() {
-    let mut bed = routed_node();
-    let (web, db, client) = (bed.pod(1), bed.pod(2), bed.remote_pod(1));
-    Service::start_proxy(bed.netns());
-    let service = Service::cluster_ip(bed.netns(), 80, &web);
-    bed.stage(
+    let mut fixture = routed_node();
+    let (web, db, client) = (fixture.pod(1), fixture.pod(2), fixture.remote_pod(1));
+    Service::start_proxy(fixture.netns());
+    let service = Service::cluster_ip(fixture.netns(), 80, &web);
+    fixture.stage(
         [
             link("client", "web", TARGET_PORT),
             link("client", "db", 80),
@@ -56,7 +56,7 @@ fn a_reused_address_loses_its_flows() {
         ]
         .concat(),
     );
-    bed.apply([
+    fixture.apply([
         local("web", &web),
         local("db", &db),
         remote("client", &client),
@@ -66,8 +66,8 @@ fn a_reused_address_loses_its_flows() {
     let stale = open(&[service.route(to_web.clone()), to_web, udp(&web, &db, 80)].concat());
     let unrelated = open(&tcp_and_udp(&client, &db, 80));
 
-    bed.unstage(&local("web", &web));
-    bed.apply([local("successor", &web)]);
+    fixture.unstage(&local("web", &web));
+    fixture.apply([local("successor", &web)]);
     wait_until_dropped(&stale);
     assert_open(&unrelated);
 }
@@ -76,20 +76,24 @@ fn a_reused_address_loses_its_flows() {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
-    let mut bed = routed_node();
-    let (web, db, client) = (bed.pod_at(&["198.18.0.1"]), bed.pod(2), bed.remote_pod(1));
+    let mut fixture = routed_node();
+    let (web, db, client) = (
+        fixture.pod_at(&["198.18.0.1"]),
+        fixture.pod(2),
+        fixture.remote_pod(1),
+    );
     let pending = with(local("web", &web), "status", json!({"phase": "Pending"}));
-    bed.stage([
+    fixture.stage([
         with(pending, "metadata/uid", "web"),
         ingress("closed", "web", json!([])),
     ]);
-    bed.stage(link("client", "db", 80));
-    bed.apply([local("db", &db), remote("client", &client)]);
+    fixture.stage(link("client", "db", 80));
+    fixture.apply([local("db", &db), remote("client", &client)]);
     let stale = Flow::open(&udp(&client, &web, 80)[0]);
     let unrelated = open(&tcp_and_udp(&client, &db, 80));
 
-    wait_metric(bed.agent(), "serving", 1);
-    Call::new(&bed.spec.cni_socket(), "web", "web")
+    wait_metric(fixture.agent(), "serving", 1);
+    Call::new(&fixture.spec.cni_socket(), "web", "web")
         .pod("default", "web", "web")
         .env("CNI_NETNS", web.netns().dir().to_str().unwrap())
         .with(
@@ -106,36 +110,36 @@ fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn a_terminated_flow_stays_terminated() {
-    let mut bed = routed_node();
-    let (web, client, stranger) = (bed.pod(1), bed.remote_pod(1), bed.outside(1));
-    Service::start_proxy(bed.netns());
-    let service = Service::cluster_ip(bed.netns(), 80, &web);
+    let mut fixture = routed_node();
+    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    Service::start_proxy(fixture.netns());
+    let service = Service::cluster_ip(fixture.netns(), 80, &web);
     let flows_from = |client: &Host| {
         let direct = tcp_and_udp(client, &web, TARGET_PORT);
         open(&[service.route(direct.clone()), direct].concat())
     };
-    bed.stage(link("client", "web", TARGET_PORT));
-    bed.apply([remote("client", &client)]);
+    fixture.stage(link("client", "web", TARGET_PORT));
+    fixture.apply([remote("client", &client)]);
 
     // These start before the agent knows the pod's address.
     let (mut allowed, mut denied) = (flows_from(&client), flows_from(&stranger));
-    bed.apply([local("web", &web)]);
+    fixture.apply([local("web", &web)]);
     wait_until_dropped(&denied);
     assert_terminated(&denied);
     assert_open(&allowed);
 
     // These start while the table is gone.
-    hold(bed.agent());
-    bed.netns().run("nft delete table inet fairlead");
+    hold(fixture.agent());
+    fixture.netns().run("nft delete table inet fairlead");
     allowed.extend(flows_from(&client));
     denied.extend(flows_from(&stranger));
-    bed.agent().signal(Signal::SIGCONT);
-    bed.apply([]);
+    fixture.agent().signal(Signal::SIGCONT);
+    fixture.apply([]);
     wait_until_dropped(&denied);
     assert_terminated(&denied);
 
-    bed.stop();
-    bed.apply([ingress(
+    fixture.stop();
+    fixture.apply([ingress(
         "another-port",
         "web",
         json!([{"ports": in_every_protocol(81)}]),

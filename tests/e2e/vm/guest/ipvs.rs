@@ -10,7 +10,7 @@ use fairlead_testkit::{Netns, run_with_input};
 use serde_json::json;
 
 use super::{routed_node, sctp, tcp_and_udp};
-use crate::linux::bed::{tcp, udp};
+use crate::linux::fixture::{tcp, udp};
 use crate::linux::objects::*;
 
 const SERVICE_PORT: u16 = 8000;
@@ -101,10 +101,10 @@ fn add_nat_rules(node: &Netns, family: usize, rules: &str) {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn policy_applies_to_the_real_client_and_the_endpoint() {
-    let mut bed = routed_node();
-    let netns = bed.netns().clone();
-    let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| bed.pod(number));
-    let (friend, stranger) = (bed.outside(1), bed.outside(2));
+    let mut fixture = routed_node();
+    let netns = fixture.netns().clone();
+    let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| fixture.pod(number));
+    let (friend, stranger) = (fixture.outside(1), fixture.outside(2));
     Service::start_proxy(&netns);
     let services = [
         Service::cluster_ip(&netns, 80, &web),
@@ -128,19 +128,19 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
 
     // IPVS sends what it forwards through the output hook, and masquerade gives it the node's address.
     // Neither may make it the node's own traffic. Nor is a Service the node, for `--allow-to-node`.
-    bed.spec = bed.spec.clone().flag("--allow-to-node", "all");
+    fixture.spec = fixture.spec.clone().flag("--allow-to-node", "all");
     let peers = json!([
         cidr("203.0.113.1/32"),
         cidr("2001:db8:e::1/128"),
         pods("confined")
     ]);
-    bed.stage([
+    fixture.stage([
         local("web", &web),
         local("client", &client),
         local("confined", &confined),
     ]);
-    bed.stage(link("client", "web", TARGET_PORT));
-    bed.apply([
+    fixture.stage(link("client", "web", TARGET_PORT));
+    fixture.apply([
         local("unwanted", &unwanted),
         ingress(
             "peers",
@@ -171,9 +171,9 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn only_the_nodes_own_addresses_are_admitted_and_not_those_of_services() {
-    let mut bed = routed_node();
-    let netns = bed.netns().clone();
-    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    let mut fixture = routed_node();
+    let netns = fixture.netns().clone();
+    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
     // IPv4 refuses a packet that arrives from one of the node's own addresses, but IPv6 does not.
     let forged = |service: &Service| {
         let address = service.addresses[1];
@@ -187,14 +187,14 @@ fn only_the_nodes_own_addresses_are_admitted_and_not_those_of_services() {
     let from_early = forged(&early);
     assert_eq!(send(&from_early), [Outcome::Unanswered]);
 
-    bed.apply([local("web", &web), deny_all()]);
+    fixture.apply([local("web", &web), deny_all()]);
     let late = Service::cluster_ip(&netns, 81, &web).masqueraded(&netns);
     let from_late = forged(&late);
     // By the end of a reload, the agent has had the news of the new addresses.
-    bed.apply([]);
+    fixture.apply([]);
     assert_dropped(&[from_early, from_late].concat());
 
     for service in [early, late] {
-        assert_answered(&service.route(tcp_and_udp(&bed.node, &web, TARGET_PORT)));
+        assert_answered(&service.route(tcp_and_udp(&fixture.node, &web, TARGET_PORT)));
     }
 }

@@ -5,14 +5,19 @@ use fairlead_testkit::sctp::Servers;
 use serde_json::json;
 
 use super::{routed_node, sctp, tcp_and_udp};
-use crate::linux::bed::wait_for_all;
+use crate::linux::fixture::wait_for_all;
 use crate::linux::objects::*;
 
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn pods_are_isolated_in_tcp_udp_and_sctp() {
-    let mut bed = routed_node();
-    let (web, client, stranger, node) = (bed.pod(1), bed.pod(2), bed.outside(1), bed.node.clone());
+    let mut fixture = routed_node();
+    let (web, client, stranger, node) = (
+        fixture.pod(1),
+        fixture.pod(2),
+        fixture.outside(1),
+        fixture.node.clone(),
+    );
     let allowed = [(&client, &web, 80), (&node, &web, 81)];
     // Only the server's ingress policy denies the first two, and only the client's egress policy the rest.
     let denied = [
@@ -31,15 +36,15 @@ fn pods_are_isolated_in_tcp_udp_and_sctp() {
     assert_answered(&denied.map(plain).concat());
     servers.assert_verdicts(&denied_sctp, &[]);
 
-    bed.stage(link("client", "web", 80));
-    bed.apply([local("web", &web), local("client", &client)]);
+    fixture.stage(link("client", "web", 80));
+    fixture.apply([local("web", &web), local("client", &client)]);
     assert_answered(&allowed.map(plain).concat());
     assert_dropped(&[denied.map(plain).concat(), tcp_and_udp(&client, &web, 81)].concat());
     servers.assert_verdicts(&allowed_sctp, &denied_sctp);
 
     // A port that is open in one protocol stays closed in the others.
     let ports = json!([{"protocol": "SCTP", "port": 81}, {"protocol": "TCP", "port": 80}]);
-    bed.apply([ingress("by-protocol", "web", json!([{"ports": ports}]))]);
+    fixture.apply([ingress("by-protocol", "web", json!([{"ports": ports}]))]);
     assert_dropped(&tcp_and_udp(&stranger, &web, 81));
     servers.assert_verdicts(&sctp(&stranger, &web, 81), &sctp(&stranger, &web, 80));
 }
@@ -47,22 +52,22 @@ fn pods_are_isolated_in_tcp_udp_and_sctp() {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn an_address_is_admitted_for_as_long_as_the_node_has_it() {
-    let mut bed = routed_node();
-    let web = bed.pod(1);
-    bed.apply([local("web", &web), deny_all()]);
-    assert_answered(&tcp_and_udp(&bed.node, &web, 80));
+    let mut fixture = routed_node();
+    let web = fixture.pod(1);
+    fixture.apply([local("web", &web), deny_all()]);
+    assert_answered(&tcp_and_udp(&fixture.node, &web, 80));
 
     // The Node object does not list these.
     let addresses @ [v4, v6] = ["192.0.2.7", "2001:db8:5::7"];
-    bed.netns().run(&format!(
+    fixture.netns().run(&format!(
         "ip addr add {v4} dev eth0; ip addr add {v6} dev eth0 nodad"
     ));
-    let node = Host::new(bed.netns(), addresses.map(|address| address.parse().unwrap()));
+    let node = Host::new(fixture.netns(), addresses.map(|address| address.parse().unwrap()));
     wait_for_all(&tcp_and_udp(&node, &web, 80), Outcome::Answered);
 
-    bed.netns().run(&format!(
+    fixture.netns().run(&format!(
         "ip addr del {v4}/32 dev eth0; ip addr del {v6}/128 dev eth0"
     ));
-    let next_owner = bed.remote_at(&addresses);
+    let next_owner = fixture.remote_at(&addresses);
     wait_for_all(&tcp_and_udp(&next_owner, &web, 80), Outcome::Dropped);
 }

@@ -10,11 +10,11 @@ mod modules;
 use fairlead_testkit::pods::{Host, Probe, Traffic};
 use fairlead_testkit::vm::assert_in_guest;
 
-use crate::linux::bed::{Bed, tcp, udp};
+use crate::linux::fixture::{Fixture, tcp, udp};
 
-fn routed_node() -> Bed {
+fn routed_node() -> Fixture {
     assert_in_guest();
-    Bed::routed().unwrap()
+    Fixture::routed().unwrap()
 }
 
 /// Raw SCTP probes are left out, because this kernel's own SCTP stack would answer them.

@@ -11,11 +11,11 @@ use fairlead_testkit::vm::assert_in_guest;
 use fairlead_testkit::{Netns, TIMEOUT, holds_for, run, wait_until};
 
 use super::{routed_node, tcp_and_udp};
-use crate::linux::bed::wait_for_all;
+use crate::linux::fixture::wait_for_all;
 use crate::linux::objects::*;
 use crate::npm::stand_in::{running_npm, wait_standing_by};
 
-const A_DAY: u64 = 86400;
+const DAY_SECONDS: u64 = 86400;
 
 #[test]
 #[ignore = "runs in the virtual machine"]
@@ -72,37 +72,37 @@ impl Drop for HiddenModule {
 #[test]
 #[ignore = "runs in the virtual machine"]
 fn an_agent_that_stands_by_is_ready_only_if_it_could_take_over() {
-    let mut bed = routed_node();
-    let (web, stranger) = (bed.pod(1), bed.outside(1));
+    let mut fixture = routed_node();
+    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
     let probes = tcp_and_udp(&stranger, &web, 80);
     let npm_rules = [
         ":AZURE-NPM - [0:0]",
         "-A FORWARD -m conntrack --ctstate NEW -j AZURE-NPM",
         "-A AZURE-NPM -p udp --dport 81 -j DROP",
     ];
-    Iptables::new(bed.netns(), "nft")
+    Iptables::new(fixture.netns(), "nft")
         .unwrap()
         .commit("filter", &npm_rules);
-    bed.spec = bed.spec.clone().flag("--resync", "2s").env("PATH", "/bin");
-    bed.stage([local("web", &web), deny_all(), running_npm(A_DAY)]);
+    fixture.spec = fixture.spec.clone().flag("--resync", "2s").env("PATH", "/bin");
+    fixture.stage([local("web", &web), deny_all(), running_npm(DAY_SECONDS)]);
 
     // Our table needs this module, and NPM's rules do not.
     let nft_ct = HiddenModule::new("nft_ct");
-    bed.launch();
+    fixture.launch();
     wait_until("/readyz to name the module", TIMEOUT, || {
-        bed.agent().get("/readyz").body.contains("nft_ct")
+        fixture.agent().get("/readyz").body.contains("nft_ct")
     });
     holds_for("the agent is not ready", Duration::from_secs(3), || {
-        !bed.agent().is_ready()
+        !fixture.agent().is_ready()
     });
 
     drop(nft_ct);
-    wait_standing_by(bed.agent(), true);
+    wait_standing_by(fixture.agent(), true);
     assert_answered(&probes);
 
-    bed.unstage(&running_npm(A_DAY));
-    bed.stage([local("new", &bed.pod(2))]);
-    bed.write();
-    wait_standing_by(bed.agent(), false);
+    fixture.unstage(&running_npm(DAY_SECONDS));
+    fixture.stage([local("new", &fixture.pod(2))]);
+    fixture.write();
+    wait_standing_by(fixture.agent(), false);
     wait_for_all(&probes, Outcome::Dropped);
 }

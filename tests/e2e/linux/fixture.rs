@@ -20,7 +20,7 @@ pub const COMMITS: &str = r#"fairlead_nft_commits_total{result="ok"}"#;
 pub const FAILED_COMMITS: &str = r#"fairlead_nft_commits_total{result="error"}"#;
 pub const REPAIRS: &str = "fairlead_nft_drift_repairs_total";
 
-pub struct Bed {
+pub struct Fixture {
     agent: Option<Agent>,
     /// The agent finds no program in its `PATH`, and no timer of its own hides a missed event.
     pub spec: AgentSpec,
@@ -29,7 +29,7 @@ pub struct Bed {
     edits: u16,
 }
 
-impl Deref for Bed {
+impl Deref for Fixture {
     type Target = PodNetwork;
 
     fn deref(&self) -> &PodNetwork {
@@ -37,7 +37,7 @@ impl Deref for Bed {
     }
 }
 
-impl Bed {
+impl Fixture {
     pub fn new(wiring: Wiring) -> Result<Self, Missing> {
         tool("nft")?;
         let network = PodNetwork::new(wiring)?;
@@ -48,15 +48,15 @@ impl Bed {
             .roles("policy")
             .flag("--resync", "1h")
             .env("PATH", no_programs);
-        let mut bed = Self {
+        let mut fixture = Self {
             agent: None,
             spec,
             network,
             objects: BTreeMap::new(),
             edits: 0,
         };
-        bed.stage([node()]);
-        Ok(bed)
+        fixture.stage([node()]);
+        Ok(fixture)
     }
 
     pub fn routed() -> Result<Self, Missing> {
