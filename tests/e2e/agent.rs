@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use fairlead_testkit::iptables::{Iptables, NODE_IP, POD_SUBNET, snat_rules};
 use fairlead_testkit::{
-    Agent, AgentSpec, Missing, Netns, Signal, TIMEOUT, checkout, holds_for, require, wait_until,
+    Agent, AgentSpec, MissingPrerequisite, Netns, Signal, TIMEOUT, holds_for, repo_root, require, wait_until,
     write_then_rename,
 };
 use serde_json::Value;
@@ -30,7 +30,7 @@ struct Node {
 }
 
 impl Node {
-    fn new() -> Result<Self, Missing> {
+    fn new() -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("node")?;
         let node = Self {
             iptables: Iptables::new(&netns, "nft")?,
@@ -74,7 +74,7 @@ impl Node {
 }
 
 fn example(file: &str) -> String {
-    fs::read_to_string(checkout().join("examples").join(file)).unwrap()
+    fs::read_to_string(repo_root().join("examples").join(file)).unwrap()
 }
 
 fn config(node_ip: impl ToString) -> String {
@@ -225,7 +225,7 @@ fn a_second_copy_is_refused_until_the_first_is_killed() {
         .flag("--listen", first.listen().to_string());
 
     assert_mentions(
-        &second.refusal(),
+        &second.startup_error(),
         &["another fairlead agent", second.state_dir().to_str().unwrap()],
     );
     assert!(first.is_ready() && node.translates_to(NODE_IP));
@@ -241,7 +241,7 @@ fn a_port_in_use_is_named_before_any_rule_is_written() {
     let taken = node.netns.enter(|| TcpListener::bind("127.0.0.1:0")).unwrap();
     let address = taken.local_addr().unwrap().to_string();
     assert_mentions(
-        &node.agent().flag("--listen", &address).refusal(),
+        &node.agent().flag("--listen", &address).startup_error(),
         &[&address, "in use"],
     );
     assert!(!node.iptables.has_chain(CHAIN));
@@ -302,10 +302,10 @@ fn a_bad_flag_is_named_before_any_rule_is_written() {
         ("--state-dir", file, &["state directory", file]),
     ];
     for (flag, value, words) in cases {
-        assert_mentions(&node.agent().flag(flag, value).refusal(), words);
+        assert_mentions(&node.agent().flag(flag, value).startup_error(), words);
     }
     let absent = node.netns.dir().join("absent");
-    let refusal = node.agent_without_source().kubeconfig(&absent).refusal();
+    let refusal = node.agent_without_source().kubeconfig(&absent).startup_error();
     assert_mentions(&refusal, &[absent.to_str().unwrap(), "No such file"]);
     assert!(!node.iptables.has_chain(CHAIN));
 }

@@ -6,7 +6,7 @@ use std::path::Path;
 
 use clap::Parser;
 use fairlead_testkit::bench::{self, Options};
-use fairlead_testkit::{DNS_IP, IMDS_IP, Missing, require, tool};
+use fairlead_testkit::{DNS_IP, IMDS_IP, MissingPrerequisite, require, tool};
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -48,7 +48,7 @@ fn every_row_runs_and_reports_its_figures() {
         .concat();
     println!("{shown}");
     if let Some(skipped) = shown.lines().find_map(|line| line.strip_prefix("SKIPPED ")) {
-        return Missing(skipped.into()).skip();
+        return MissingPrerequisite(skipped.into()).skip();
     }
 
     let (results, chart) = results(out.path());

@@ -1,7 +1,7 @@
 //! `make demo`, and so also the manifests in `examples/`.
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::{Netns, checkout, demo, require, tool};
+use fairlead_testkit::{Netns, demo, repo_root, require, tool};
 
 #[test]
 fn the_demo_shows_each_role_on_the_examples() {
@@ -10,7 +10,7 @@ fn the_demo_shows_each_role_on_the_examples() {
     let mut shown = Vec::new();
     let outcome = demo::show(
         env!("CARGO_BIN_EXE_fairlead").as_ref(),
-        &checkout().join("examples"),
+        &repo_root().join("examples"),
         &mut shown,
     );
     let shown = String::from_utf8(shown).unwrap();

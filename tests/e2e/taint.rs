@@ -104,6 +104,6 @@ fn a_taint_that_could_not_or_should_not_go_is_refused() {
         (spec(&netns).roles("snat"), "needs the policy role"),
         (spec(&netns).manifests(netns.dir()), "cannot be used with"),
     ] {
-        assert!(spec.refusal().contains(words), "{words}");
+        assert!(spec.startup_error().contains(words), "{words}");
     }
 }

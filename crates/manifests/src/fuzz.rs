@@ -4,7 +4,7 @@
 use fairlead_model::address::{parse_address, parse_cidr};
 use fairlead_model::network::PoolConfigRules;
 use fairlead_model::ports::{PortSet, Ports};
-use fairlead_testkit::{arbitrary, checkout};
+use fairlead_testkit::{arbitrary, repo_root};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::{Index, select};
@@ -68,7 +68,7 @@ proptest! {
         edits in vec((any::<Index>(), select(&SPLICES[..])), 1..4),
         purpose in select(&[Purpose::Enforcement, Purpose::Questions][..]),
     ) {
-        let text = std::fs::read_to_string(checkout().join(seed)).unwrap();
+        let text = std::fs::read_to_string(repo_root().join(seed)).unwrap();
         // Whole words are replaced, so that most mutations get past the YAML parser.
         let is_in_word = |c: char| c.is_alphanumeric() || "./-".contains(c);
         let mut pieces: Vec<_> = text.split_inclusive(|c| !is_in_word(c)).map(String::from).collect();

@@ -10,13 +10,13 @@ use std::{env, ptr, slice};
 use windows_sys::Win32::System::Com::CoTaskMemAlloc;
 use windows_sys::core::{GUID, HRESULT, PCWSTR, PWSTR};
 
-use crate::FOLDER_VARIABLE;
+use crate::DIR_VARIABLE;
 use crate::call::{Object, Verb};
 use crate::library::{Library, Returned, Target};
 
 // A panic here aborts the process. That is wanted: a broken stand-in must not pass for an HNS fault.
 static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
-    let folder = env::var_os(FOLDER_VARIABLE).unwrap_or_else(|| panic!("{FOLDER_VARIABLE} is not set"));
+    let folder = env::var_os(DIR_VARIABLE).unwrap_or_else(|| panic!("{DIR_VARIABLE} is not set"));
     Library::open(Path::new(&folder)).expect("the stand-in's journal opens")
 });
 

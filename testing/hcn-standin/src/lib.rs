@@ -29,4 +29,4 @@ mod reply;
 mod service;
 
 /// Names the directory that holds the journal.
-pub const FOLDER_VARIABLE: &str = "HCN_STANDIN_DIR";
+pub const DIR_VARIABLE: &str = "HCN_STANDIN_DIR";

@@ -168,7 +168,7 @@ impl AgentSpec {
 
     /// Starts an agent that must refuse to run, with exit code 2, and returns what it printed.
     #[track_caller]
-    pub fn refusal(&self) -> String {
+    pub fn startup_error(&self) -> String {
         let mut process = self.spawn();
         assert_eq!(process.wait(TIMEOUT).code(), Some(2), "with {:?}", self.flags);
         process.output()

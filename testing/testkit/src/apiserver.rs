@@ -13,7 +13,7 @@ use nix::unistd::Pid;
 use serde_json::{Value, json};
 
 use crate::http::{Client, Response};
-use crate::{Missing, Netns, TIMEOUT, checkout, run, tool, wait_until, write_then_rename};
+use crate::{MissingPrerequisite, Netns, TIMEOUT, repo_root, run, tool, wait_until, write_then_rename};
 
 /// The API server of one namespace, on its loopback. It stops when that namespace goes.
 ///
@@ -31,12 +31,12 @@ pub struct ApiServer {
 
 impl ApiServer {
     /// Returns once the server is ready. The namespace must have no default route.
-    pub fn start(netns: &Netns) -> Result<Self, Missing> {
+    pub fn start(netns: &Netns) -> Result<Self, MissingPrerequisite> {
         Self::start_at(netns, Ipv4Addr::LOCALHOST)
     }
 
     /// Off loopback it serves a real node, whose pods get their service accounts' tokens.
-    pub(crate) fn start_at(netns: &Netns, address: Ipv4Addr) -> Result<Self, Missing> {
+    pub(crate) fn start_at(netns: &Netns, address: Ipv4Addr) -> Result<Self, MissingPrerequisite> {
         for name in ["etcd", "kube-apiserver", "openssl", "curl", "ss"] {
             tool(name)?;
         }
@@ -155,7 +155,7 @@ impl ApiServer {
 }
 
 fn launch(netns: &Netns, dir: &Path, address: Ipv4Addr) {
-    let mut command = netns.command(checkout().join("scripts/apiserver.sh"));
+    let mut command = netns.command(repo_root().join("scripts/apiserver.sh"));
     if !address.is_loopback() {
         command
             .env("K8S_ADDR", address.to_string())

@@ -47,13 +47,13 @@ impl Plugin {
     }
 
     /// The whole reply to a request for the pod `shop/NAME`.
-    pub fn ask(&self, container: &str, pod: &str) -> Option<Value> {
+    pub fn raw_request(&self, container: &str, pod: &str) -> Option<Value> {
         self.call("POST", "/network/requestipconfigs", &request(container, pod))
     }
 
     /// The addresses, or the refusal's message.
     pub fn try_request(&self, container: &str, pod: &str) -> Option<Result<Vec<String>, String>> {
-        let reply = self.ask(container, pod)?;
+        let reply = self.raw_request(container, pod)?;
         let text = |value: &Value| value.as_str().expect("text").to_owned();
         if reply["response"]["ReturnCode"] != 0 {
             return Some(Err(text(&reply["response"]["Message"])));
@@ -75,7 +75,7 @@ impl Plugin {
     }
 
     #[track_caller]
-    pub fn refusal(&self, container: &str, pod: &str) -> String {
+    pub fn request_error(&self, container: &str, pod: &str) -> String {
         self.try_request(container, pod)
             .expect("an answer")
             .expect_err("a refusal")

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::{env, fs};
 
 /// The root of the source tree.
-pub fn checkout() -> PathBuf {
+pub fn repo_root() -> PathBuf {
     // Clones share one target directory, so the path at compile time may be another clone's.
     let package = env::var_os("CARGO_MANIFEST_DIR").unwrap_or_else(|| env!("CARGO_MANIFEST_DIR").into());
     let root = Path::new(&package)

@@ -15,7 +15,7 @@ pub use computenetwork::call::{Call, Finished, Object, Verb};
 pub use computenetwork::faults::{Behaviour, Effect, EmptyUpdate, Fault, Feature, Filters, Quirk};
 use computenetwork::journal::Journal;
 pub use computenetwork::node::{self, Endpoint, Entry, Network, Node, Policy};
-pub use computenetwork::{FOLDER_VARIABLE, error};
+pub use computenetwork::{DIR_VARIABLE, error};
 pub use nic::Nic;
 pub use verdict::{Packet, ParsedEndpoint, Verdict, evaluate};
 pub use vnet::{AzureVnet, acls_in};
@@ -26,7 +26,7 @@ pub const AZURE_NETWORK: &str = "06560ccd-89f3-4c69-a1a1-00000000000a";
 /// One node's HNS. Clones share it.
 #[derive(Clone)]
 pub struct Hns {
-    folder: PathBuf,
+    dir: PathBuf,
     journal: Arc<Mutex<Journal>>,
 }
 
@@ -39,11 +39,11 @@ impl Mark {
 }
 
 impl Hns {
-    pub fn new(folder: &Path) -> Self {
-        fs::create_dir_all(folder).expect("create the stand-in's directory");
-        let journal = Journal::open(folder).expect("open the stand-in's journal");
+    pub fn new(dir: &Path) -> Self {
+        fs::create_dir_all(dir).expect("create the stand-in's directory");
+        let journal = Journal::open(dir).expect("open the stand-in's journal");
         let hns = Self {
-            folder: folder.to_owned(),
+            dir: dir.to_owned(),
             journal: Arc::new(Mutex::new(journal)),
         };
         hns.put_network(Network {
@@ -54,9 +54,9 @@ impl Hns {
         hns
     }
 
-    /// The agent must find this in [`FOLDER_VARIABLE`].
-    pub fn folder(&self) -> &Path {
-        &self.folder
+    /// The agent must find this in [`DIR_VARIABLE`].
+    pub fn dir(&self) -> &Path {
+        &self.dir
     }
 
     /// Adds an ordinary pod's endpoint.

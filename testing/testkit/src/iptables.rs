@@ -4,7 +4,7 @@ mod network;
 
 pub use network::{Flows, NODE_IP, POD_IP, POD_SUBNET, Service, SnatNetwork, snat_rules};
 
-use crate::{Missing, Netns, run_with_input, tool};
+use crate::{MissingPrerequisite, Netns, run_with_input, tool};
 
 /// One back end in one namespace.
 #[derive(Clone, Debug)]
@@ -17,7 +17,7 @@ impl Iptables {
     pub const BACKENDS: [&str; 2] = ["nft", "legacy"];
 
     /// `backend` is `nft` or `legacy`.
-    pub fn new(netns: &Netns, backend: &'static str) -> Result<Self, Missing> {
+    pub fn new(netns: &Netns, backend: &'static str) -> Result<Self, MissingPrerequisite> {
         tool(&format!("iptables-{backend}"))?;
         Ok(Self {
             netns: netns.clone(),

@@ -23,7 +23,10 @@ pub use self::power::Boot;
 use self::power::Disk;
 pub use self::two_nodes::TwoNodes;
 use crate::process::print_tail;
-use crate::{Agent, AgentSpec, ApiServer, Missing, Netns, Process, TIMEOUT, checkout, run, tool, wait_until};
+use crate::{
+    Agent, AgentSpec, ApiServer, MissingPrerequisite, Netns, Process, TIMEOUT, repo_root, run, tool,
+    wait_until,
+};
 
 pub const NODE_NAME: &str = "n1";
 pub const NODE_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -55,7 +58,7 @@ pub struct RealNode {
 
 impl RealNode {
     /// Returns once the node can run pods. `programs` are further files that must be visible inside it.
-    pub fn start(programs: &[&Path]) -> Result<Self, Missing> {
+    pub fn start(programs: &[&Path]) -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("kubelet")?;
         check_machine(&netns, programs)?;
         netns.run(&format!(
@@ -166,10 +169,10 @@ impl Drop for RealNode {
 }
 
 fn script() -> PathBuf {
-    checkout().join("scripts/node.sh")
+    repo_root().join("scripts/node.sh")
 }
 
-fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), Missing> {
+fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), MissingPrerequisite> {
     let can_host = |visible: &[PathBuf]| {
         let output = Command::new(script())
             .arg("check")
@@ -180,7 +183,7 @@ fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), Missing> {
         if output.status.success() {
             Ok(())
         } else {
-            Err(Missing(obstacle))
+            Err(MissingPrerequisite(obstacle))
         }
     };
     // First, since nothing is installed on a machine that cannot use it.
@@ -189,7 +192,9 @@ fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), Missing> {
         .map(PathBuf::from)
         .filter(|dir| dir.is_dir());
     let runtime = runtime.ok_or_else(|| {
-        Missing("FAIRLEAD_NODE_RUNTIME names no directory; `make test`, run as root, unpacks one".into())
+        MissingPrerequisite(
+            "FAIRLEAD_NODE_RUNTIME names no directory; `make test`, run as root, unpacks one".into(),
+        )
     })?;
     let mut visible = vec![script(), runtime, netns.dir().to_owned()];
     visible.extend(programs.iter().map(PathBuf::from));

@@ -1,7 +1,7 @@
 //! Test namespaces, probes, API server, demo and benchmarks; not shipped.
 //!
 //! A helper that fails panics with the cause, as an assertion would. One that finds this machine
-//! lacking something returns [`Missing`], which [`require!`] turns into a skip.
+//! lacking something returns [`MissingPrerequisite`], which [`require!`] turns into a skip.
 //!
 //! ```ignore
 //! let node = require!(Netns::new("node"));
@@ -46,8 +46,8 @@ mod wait;
 #[cfg(target_os = "linux")]
 mod wine;
 
-pub use files::{checkout, write_then_rename};
-pub use skip::{Missing, tool, upstream_data};
+pub use files::{repo_root, write_then_rename};
+pub use skip::{MissingPrerequisite, tool, upstream_data};
 pub use wait::{TIMEOUT, holds_for, wait_for, wait_until};
 #[cfg(target_os = "linux")]
 pub use {

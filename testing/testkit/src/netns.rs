@@ -11,7 +11,7 @@ use std::{panic, thread};
 use nix::sched::{CloneFlags, setns, unshare};
 use tempfile::TempDir;
 
-use crate::{Missing, run, tool};
+use crate::{MissingPrerequisite, run, tool};
 
 /// Runs inside the namespace until its standard input closes, which the kernel sees to however the
 /// test ends. It then kills whatever else is there, daemons included, and removes the directory `$1`.
@@ -49,7 +49,7 @@ struct Inner {
 
 impl Netns {
     /// `name` is only for messages, and need not be unique.
-    pub fn new(name: &str) -> Result<Self, Missing> {
+    pub fn new(name: &str) -> Result<Self, MissingPrerequisite> {
         tool("ip")?;
         Ok(Self::adopt(name, on_new_thread(new_namespace)?))
     }
@@ -146,9 +146,9 @@ impl Drop for Inner {
     }
 }
 
-fn new_namespace() -> Result<File, Missing> {
+fn new_namespace() -> Result<File, MissingPrerequisite> {
     unshare(CloneFlags::CLONE_NEWNET).map_err(|errno| {
-        Missing(format!(
+        MissingPrerequisite(format!(
             "cannot create a network namespace ({errno}); run as root, through make, or after `. scripts/env.sh`"
         ))
     })?;

@@ -7,16 +7,16 @@
 //! ```
 //!
 //! ```ignore
-//! let network = require!(PodNetwork::new(Wiring::Routed));
+//! let network = require!(PodNetwork::new(Topology::Routed));
 //! let (web, db) = (network.pod(1), network.pod(2));
 //! assert_dropped(&web.probes(&db, Traffic::Tcp(5432)));
 //! ```
 
+mod continuous;
 mod flow;
 mod host;
 mod packet;
 mod probe;
-mod steady;
 #[cfg(test)]
 mod tests;
 mod wire;
@@ -24,12 +24,12 @@ mod wire;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU32, Ordering};
 
+pub use continuous::{TrafficStats, probe_during};
 pub use flow::Flow;
 pub use host::Host;
 pub use probe::{Outcome, Probe, Traffic, assert_answered, assert_dropped, send};
-pub use steady::{Tally, steady_during};
 
-use crate::{Missing, Netns, TIMEOUT, wait_until};
+use crate::{MissingPrerequisite, Netns, TIMEOUT, wait_until};
 
 pub const NODE_V4: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 4);
 pub const NODE_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0xf, 0, 0, 0, 0, 4);
@@ -43,7 +43,7 @@ const NO_DAD: &str = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad";
 
 /// How pods are attached to their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Wiring {
+pub enum Topology {
     /// A veth pair and a host route each, as in Azure CNI's transparent mode.
     Routed,
     /// Ports of the bridge `cni0`, with bridge-nf on.
@@ -55,12 +55,12 @@ pub struct PodNetwork {
     /// It has no default route, so an API server can run in it.
     pub node: Host,
     uplink: Netns,
-    wiring: Wiring,
+    topology: Topology,
     links: AtomicU32,
 }
 
 impl PodNetwork {
-    pub fn new(wiring: Wiring) -> Result<Self, Missing> {
+    pub fn new(topology: Topology) -> Result<Self, MissingPrerequisite> {
         let (node, uplink) = (Netns::new("node")?, Netns::new("uplink")?);
         node.run(&format!(
             "{NO_DAD}; cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv6/conf/all/forwarding"
@@ -77,16 +77,16 @@ impl PodNetwork {
              ip route add default via {NODE_V4}; ip route add default via {NODE_V6}",
             ROUTER[1]
         ));
-        match wiring {
-            Wiring::Bridged => add_bridge(&node)?,
+        match topology {
+            Topology::Bridged => add_bridge(&node)?,
             // The first pod would otherwise give the node a new address, which the agent writes to its table.
-            Wiring::Routed => _ = node.run(&format!("ip addr add {}/32 dev lo", GATEWAY[0])),
+            Topology::Routed => _ = node.run(&format!("ip addr add {}/32 dev lo", GATEWAY[0])),
         }
         let node = Host::new(&node, [NODE_V4.into(), NODE_V6.into()]);
         Ok(Self {
             node,
             uplink,
-            wiring,
+            topology,
             links: AtomicU32::new(0),
         })
     }
@@ -120,9 +120,9 @@ impl PodNetwork {
             "link set eth0 address {}",
             hardware_address(pod.addresses()[0])
         )];
-        let mut outside = match self.wiring {
-            Wiring::Routed => vec![format!("addr add {}/32 dev {link}", GATEWAY[0])],
-            Wiring::Bridged => vec![format!("link set {link} master cni0")],
+        let mut outside = match self.topology {
+            Topology::Routed => vec![format!("addr add {}/32 dev {link}", GATEWAY[0])],
+            Topology::Bridged => vec![format!("link set {link} master cni0")],
         };
         inside.push("addr del fe80::2/64 dev eth0".to_owned());
         for address in pod.addresses() {
@@ -132,9 +132,9 @@ impl PodNetwork {
                 "route replace default via {} dev eth0 onlink",
                 GATEWAY[family]
             ));
-            match self.wiring {
-                Wiring::Routed => outside.push(format!("route replace {address} dev {link}")),
-                Wiring::Bridged => inside.push(format!("route replace {} dev eth0", LOCAL_SUBNETS[family])),
+            match self.topology {
+                Topology::Routed => outside.push(format!("route replace {address} dev {link}")),
+                Topology::Bridged => inside.push(format!("route replace {} dev eth0", LOCAL_SUBNETS[family])),
             }
         }
         ip_batch(pod.netns(), &inside);
@@ -173,7 +173,7 @@ impl PodNetwork {
     }
 }
 
-fn add_bridge(node: &Netns) -> Result<(), Missing> {
+fn add_bridge(node: &Netns) -> Result<(), MissingPrerequisite> {
     // Its address is fixed because it would otherwise follow the ports that come and go.
     node.run(&format!(
         "ip link add cni0 address 02:00:00:00:00:01 up type bridge mcast_snooping 0
@@ -182,7 +182,9 @@ fn add_bridge(node: &Netns) -> Result<(), Missing> {
     ));
     ["iptables", "ip6tables"].into_iter().try_for_each(|family| {
         node.enter(|| std::fs::write(format!("/proc/sys/net/bridge/bridge-nf-call-{family}"), "1"))
-            .map_err(|error| Missing(format!("cannot turn on bridge-nf ({error}); load br_netfilter")))
+            .map_err(|error| {
+                MissingPrerequisite(format!("cannot turn on bridge-nf ({error}); load br_netfilter"))
+            })
     })
 }
 

@@ -4,22 +4,22 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::{env, fmt, io, thread};
 
-/// Unwraps a `Result<T, Missing>`, or reports the calling test as skipped and returns from it.
+/// Unwraps a `Result<T, MissingPrerequisite>`, or reports the calling test as skipped and returns from it.
 #[macro_export]
 macro_rules! require {
     ($needed:expr) => {
         match $needed {
             Ok(found) => found,
-            Err(missing) => return $crate::Missing::skip(&missing),
+            Err(missing) => return $crate::MissingPrerequisite::skip(&missing),
         }
     };
 }
 
 /// Something that a test needs and this machine lacks, in words.
 #[derive(Debug)]
-pub struct Missing(pub String);
+pub struct MissingPrerequisite(pub String);
 
-impl Missing {
+impl MissingPrerequisite {
     /// Reports the current test as skipped, or fails it under `FAIRLEAD_NO_SKIP=1`.
     pub fn skip(&self) {
         let forbidden = env::var_os("FAIRLEAD_NO_SKIP").is_some_and(|value| value == "1");
@@ -36,29 +36,29 @@ impl Missing {
     }
 }
 
-impl fmt::Display for Missing {
+impl fmt::Display for MissingPrerequisite {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }
 }
 
-impl std::error::Error for Missing {}
+impl std::error::Error for MissingPrerequisite {}
 
 /// Finds a program in `PATH`.
-pub fn tool(name: &str) -> Result<PathBuf, Missing> {
+pub fn tool(name: &str) -> Result<PathBuf, MissingPrerequisite> {
     env::split_paths(&env::var_os("PATH").unwrap_or_default())
         .map(|dir| dir.join(name))
         .find(|path| path.is_file())
-        .ok_or_else(|| Missing(format!("{name} is not in PATH; `make test` installs it")))
+        .ok_or_else(|| MissingPrerequisite(format!("{name} is not in PATH; `make test` installs it")))
 }
 
 /// Finds a file or directory among other projects' test data, which is kept outside the checkout.
-pub fn upstream_data(relative: &str) -> Result<PathBuf, Missing> {
+pub fn upstream_data(relative: &str) -> Result<PathBuf, MissingPrerequisite> {
     let root = env::var_os("FAIRLEAD_UPSTREAM_DATA").map_or_else(
-        || crate::checkout().join("../shared/upstream-data"),
+        || crate::repo_root().join("../shared/upstream-data"),
         PathBuf::from,
     );
     let path = root.join(relative);
     path.canonicalize()
-        .map_err(|error| Missing(format!("no upstream data at {}: {error}", path.display())))
+        .map_err(|error| MissingPrerequisite(format!("no upstream data at {}: {error}", path.display())))
 }

@@ -6,7 +6,7 @@ use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use crate::{Missing, Netns, Process, checkout, run, tool};
+use crate::{MissingPrerequisite, Netns, Process, repo_root, run, tool};
 
 /// Only a guest that hangs takes this long, even on a busy machine.
 const TIMEOUT: Duration = Duration::from_secs(15 * 60);
@@ -14,9 +14,9 @@ const TIMEOUT: Duration = Duration::from_secs(15 * 60);
 /// Boots once, runs the ignored tests whose names contain `filter` one at a time, and returns the console's
 /// output. It panics with that output unless there are such tests and the guest reports that all passed.
 #[track_caller]
-pub fn run_ignored_tests(agent: &str, filter: &str) -> Result<String, Missing> {
+pub fn run_ignored_tests(agent: &str, filter: &str) -> Result<String, MissingPrerequisite> {
     if !env::var_os("FAIRLEAD_VM_PACKAGES").is_some_and(|dir| Path::new(&dir).is_dir()) {
-        return Err(Missing(
+        return Err(MissingPrerequisite(
             "there is no kernel to boot; on x86-64 Debian, `make test` fetches it".into(),
         ));
     }
@@ -30,7 +30,7 @@ pub fn run_ignored_tests(agent: &str, filter: &str) -> Result<String, Missing> {
 
     // Every process in the namespace ends with the test, even if the test is killed.
     let netns = Netns::new("vm")?;
-    let mut boot = netns.command(checkout().join("scripts/vm/boot.sh"));
+    let mut boot = netns.command(repo_root().join("scripts/vm/boot.sh"));
     boot.arg(netns.dir()).arg(agent).arg(&tests);
     boot.args([
         "--ignored",

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::{env, io};
 
-use crate::{Missing, Netns, run, tool};
+use crate::{MissingPrerequisite, Netns, run, tool};
 
 /// No prompts to install .NET or a browser, and no entries in the user's own menus.
 const NEVER_LOADED: &str = "mscoree=;mshtml=;winemenubuilder.exe=";
@@ -27,7 +27,7 @@ impl Wine {
     /// For `WINEDLLOVERRIDES`, to list network adapters: that takes a driver, which only the services load.
     pub const WITH_SERVICES: &str = NEVER_LOADED;
 
-    pub fn new(netns: &Netns) -> Result<Self, Missing> {
+    pub fn new(netns: &Netns) -> Result<Self, MissingPrerequisite> {
         tool("wine")?;
         tool("wineserver")?;
         built("FAIRLEAD_WINDOWS_DIR", "computenetwork.dll")?;
@@ -88,12 +88,12 @@ fn command(netns: &Netns, program: &str, prefix: &Path) -> Command {
 }
 
 /// The directory that `variable` names, if it holds `file`.
-fn built(variable: &str, file: &str) -> Result<PathBuf, Missing> {
+fn built(variable: &str, file: &str) -> Result<PathBuf, MissingPrerequisite> {
     let folder = env::var_os(variable)
         .map(PathBuf::from)
         .filter(|folder| folder.join(file).is_file());
     folder.ok_or_else(|| {
-        Missing(format!(
+        MissingPrerequisite(format!(
             "there is no {file} in ${variable}; `make test` builds it"
         ))
     })

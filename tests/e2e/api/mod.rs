@@ -9,7 +9,7 @@ use std::ffi::OsStr;
 use std::process::Output;
 
 use fairlead_testkit::pods::{Host, Probe, assert_answered};
-use fairlead_testkit::{AgentSpec, ApiServer, Missing};
+use fairlead_testkit::{AgentSpec, ApiServer, MissingPrerequisite};
 use serde_json::{Value, json};
 
 use crate::linux::fixture::{FAIRLEAD, Fixture, tcp};
@@ -17,7 +17,7 @@ use crate::linux::objects::{ingress, local, node, with};
 
 /// A node with the pod `web`, which no policy selects yet.
 struct Cluster {
-    bed: Fixture,
+    fixture: Fixture,
     api: ApiServer,
     web: Host,
     /// From outside the cluster to `web`.
@@ -25,16 +25,16 @@ struct Cluster {
 }
 
 impl Cluster {
-    fn start() -> Result<Self, Missing> {
-        let bed = Fixture::routed()?;
-        let api = ApiServer::start(bed.netns())?;
-        let web = bed.pod(1);
+    fn start() -> Result<Self, MissingPrerequisite> {
+        let fixture = Fixture::routed()?;
+        let api = ApiServer::start(fixture.netns())?;
+        let web = fixture.pod(1);
         api.apply(&with(node(), "status", json!({})));
         api.apply(&local("web", &web));
-        let probes = tcp(&bed.outside(1), &web, 80);
+        let probes = tcp(&fixture.outside(1), &web, 80);
         assert_answered(&probes);
         Ok(Self {
-            bed,
+            fixture,
             api,
             web,
             probes,
@@ -42,12 +42,12 @@ impl Cluster {
     }
 
     fn agent(&self) -> AgentSpec {
-        self.bed.spec.clone().kubeconfig(self.api.kubeconfig())
+        self.fixture.spec.clone().kubeconfig(self.api.kubeconfig())
     }
 
     /// The exit code and the JSON of `fairlead status`.
     fn status(&self) -> (Option<i32>, Value) {
-        let state_dir = self.bed.spec.state_dir();
+        let state_dir = self.fixture.spec.state_dir();
         let output = self.fairlead(
             &["status", "-o", "json", "--state-dir", state_dir.to_str().unwrap()],
             &[],
@@ -59,7 +59,7 @@ impl Cluster {
     }
 
     fn fairlead(&self, arguments: &[&str], env: &[(&str, &OsStr)]) -> Output {
-        let mut command = self.bed.netns().command(FAIRLEAD);
+        let mut command = self.fixture.netns().command(FAIRLEAD);
         command
             .args(arguments)
             .env("KUBECONFIG", self.api.kubeconfig())

@@ -38,7 +38,7 @@ fn curl(cluster: &Cluster, method: &str, url: &str, body: &[u8]) -> Vec<u8> {
          -o response.json https://127.0.0.1:6443{url}"
     );
     run(cluster
-        .bed
+        .fixture
         .netns()
         .command("sh")
         .args(["-c", &script])
@@ -69,7 +69,7 @@ fn create_odd(cluster: &Cluster, url: &str, object: Value, path: &str) {
 #[test]
 fn deep_or_invalid_managed_fields_stop_neither_the_agent_nor_the_commands() {
     let cluster = require!(Cluster::start());
-    let client = cluster.bed.remote_pod(1);
+    let client = cluster.fixture.remote_pod(1);
     let from_client = tcp(&client, &cluster.web, 80);
     create_odd(&cluster, POLICIES, deny_web(), "metadata");
     create_odd(

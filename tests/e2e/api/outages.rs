@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::relay::{Protocol, Relay};
 use super::{Cluster, deny_web};
-use crate::linux::fixture::{hold, tcp, wait_for_all};
+use crate::linux::fixture::{suspend, tcp, wait_for_all};
 use crate::linux::objects::{ingress, pods, remote, with};
 
 const VIEW_AGE: &str = "fairlead_source_age_seconds";
@@ -62,7 +62,7 @@ fn a_restore_of_etcd_is_followed_within_30_seconds() {
     agent.wait_ready();
     assert_answered(&cluster.probes);
 
-    hold(&agent);
+    suspend(&agent);
     api.stop();
     std::fs::remove_dir_all(&etcd).unwrap();
     std::fs::rename(&backup, &etcd).unwrap();
@@ -80,7 +80,7 @@ fn a_restore_of_etcd_is_followed_within_30_seconds() {
 #[test]
 fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows() {
     let cluster = require!(Cluster::start());
-    let relay = Relay::start(cluster.bed.netns(), Protocol::Tcp);
+    let relay = Relay::start(cluster.fixture.netns(), Protocol::Tcp);
     let agent = cluster
         .agent()
         .kubeconfig(cluster.kubeconfig_via(relay.port, None))
@@ -127,7 +127,7 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
 #[test]
 fn other_nodes_pods_are_listed_from_the_watch_cache_once_it_is_known_to_be_current() {
     let cluster = require!(Cluster::start());
-    let client = cluster.bed.remote_pod(1);
+    let client = cluster.fixture.remote_pod(1);
     let agent = cluster.agent().start();
     agent.wait_ready();
     cluster.api.apply(&remote("client", &client));

@@ -14,7 +14,7 @@ const CLOSED_PORT: u16 = 444;
 fn the_agent_and_the_commands_use_proxies_as_kubectl_does() {
     let cluster = require!(Cluster::start());
     let [balancer, http, socks] = [Protocol::Tcp, Protocol::HttpConnect, Protocol::Socks5]
-        .map(|protocol| Relay::start(cluster.bed.netns(), protocol));
+        .map(|protocol| Relay::start(cluster.fixture.netns(), protocol));
     let http_url = format!("http://me:p%40ss@127.0.0.1:{}", http.port);
     let matrix = |kubeconfig: &Path, no_proxy: &str| {
         let env = [
@@ -33,7 +33,7 @@ fn the_agent_and_the_commands_use_proxies_as_kubectl_does() {
 
     let direct = cluster.kubeconfig_via(balancer.port, None);
     matrix(&direct, "localhost,198.19.0.0/24,");
-    let spec = cluster.bed.spec.clone().env("HTTPS_PROXY", &http_url);
+    let spec = cluster.fixture.spec.clone().env("HTTPS_PROXY", &http_url);
     let agent = spec
         .clone()
         .kubeconfig(&direct)

@@ -64,14 +64,14 @@ impl Relay {
 impl Cluster {
     /// A kubeconfig whose server is this port of [`SERVER_IP`].
     pub fn kubeconfig_via(&self, port: u16, proxy_url: Option<&str>) -> PathBuf {
-        self.bed
+        self.fixture
             .netns()
             .run(&format!("ip address replace {SERVER_IP}/32 dev lo"));
         let proxy_url = proxy_url
             .map(|url| format!("\n    proxy-url: {url}"))
             .unwrap_or_default();
         let text = fs::read_to_string(self.api.kubeconfig()).unwrap();
-        let path = self.bed.netns().dir().join("relayed.kubeconfig");
+        let path = self.fixture.netns().dir().join("relayed.kubeconfig");
         fs::write(
             &path,
             text.replace("127.0.0.1:6443", &format!("{SERVER_IP}:{port}{proxy_url}")),

@@ -5,7 +5,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_testkit::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, Verb, error};
+use fairlead_testkit::hns::{DIR_VARIABLE, Effect, Fault, Hns, Verb, error};
 use fairlead_testkit::{
     Agent, AgentSpec, ApiServer, DNS_IP, IMDS_IP, Netns, Process, TIMEOUT, Wine, require, wait_until,
 };
@@ -16,7 +16,7 @@ use super::{FAIRLEAD, TAINT, define, items, monitoring, publish_network_config, 
 
 const OTHER_TAINT: &str = "example.com/reserved";
 
-struct Bed {
+struct Fixture {
     api: ApiServer,
     netns: Netns,
 }
@@ -25,12 +25,12 @@ struct Bed {
 fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     let netns = require!(Netns::new("chart"));
     let wine = require!(Wine::new(&netns));
-    let bed = Bed {
+    let fixture = Fixture {
         api: require!(ApiServer::start(&netns)),
         netns,
     };
-    let helm = require!(Helm::on(&bed.netns, &bed.api.kubeconfig()));
-    let mut values = bed.prepare();
+    let helm = require!(Helm::on(&fixture.netns, &fixture.api.kubeconfig()));
+    let mut values = fixture.prepare();
     let aks = format!("--values {CHART}/values-aks.yaml");
     // Helm applies on the server, which refuses unknown fields.
     let notes = helm.apply(&aks, &values);
@@ -40,21 +40,26 @@ fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     );
     let chart = helm.render(&aks, &values);
 
-    fs::create_dir(bed.netns.dir().join("azure")).unwrap();
-    let hns = Hns::new(&bed.netns.dir().join("hns"));
+    fs::create_dir(fixture.netns.dir().join("azure")).unwrap();
+    let hns = Hns::new(&fixture.netns.dir().join("hns"));
     let mut exe = wine.fairlead();
-    exe.env(FOLDER_VARIABLE, hns.folder());
-    let linux = bed.as_in_pod(AgentSpec::new(&bed.netns, FAIRLEAD), &chart, "linux", "n1");
-    let windows = bed.as_in_pod(AgentSpec::from_command(&bed.netns, &exe), &chart, "windows", "w1");
-    an_agent_may_change_only_the_taint_of_its_own_node(&bed, &bed.kubeconfig("linux", "n1"));
+    exe.env(DIR_VARIABLE, hns.dir());
+    let linux = fixture.as_in_pod(AgentSpec::new(&fixture.netns, FAIRLEAD), &chart, "linux", "n1");
+    let windows = fixture.as_in_pod(
+        AgentSpec::from_command(&fixture.netns, &exe),
+        &chart,
+        "windows",
+        "w1",
+    );
+    an_agent_may_change_only_the_taint_of_its_own_node(&fixture, &fixture.kubeconfig("linux", "n1"));
 
     // Damaged state and a failing HNS bring out the metrics that count them.
     fs::create_dir(linux.state_dir()).unwrap();
     fs::write(linux.state_dir().join("policy.json"), "{").unwrap();
-    let on_linux = bed.serve(&linux, "n1", |agent| {
+    let on_linux = fixture.serve(&linux, "n1", |agent| {
         agent.metric("fairlead_denied_packets_total").is_some()
     });
-    let on_windows = bed.serve(&windows, "w1", |agent| {
+    let on_windows = fixture.serve(&windows, "w1", |agent| {
         hns.set_faults([Fault::on_all(
             Verb::Enumerate,
             Effect::Fail(error::PORT_NOT_FOUND),
@@ -72,19 +77,20 @@ fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
             .contains("rollout status daemonset/fairlead-windows")
     );
     let chart = helm.render(&aks, &values);
-    bed.uninstall(bed.netns.command(FAIRLEAD), &chart.args("linux"), &linux);
-    bed.uninstall(exe, &chart.args("windows"), &windows);
+    fixture.uninstall(fixture.netns.command(FAIRLEAD), &chart.args("linux"), &linux);
+    fixture.uninstall(exe, &chart.args("windows"), &windows);
     assert!(
-        bed.netns
+        fixture
+            .netns
             .run("iptables-nft -t nat -S")
             .contains("-j SWIFT-POSTROUTING")
     );
 }
 
-fn an_agent_may_change_only_the_taint_of_its_own_node(bed: &Bed, kubeconfig: &Path) {
-    let agent = Helm::on(&bed.netns, kubeconfig).unwrap();
+fn an_agent_may_change_only_the_taint_of_its_own_node(fixture: &Fixture, kubeconfig: &Path) {
+    let agent = Helm::on(&fixture.netns, kubeconfig).unwrap();
     let token = agent.run("kubectl config view --raw --output jsonpath={.users[0].user.token}");
-    let ca = bed
+    let ca = fixture
         .api
         .kubeconfig()
         .with_file_name("ca.crt")
@@ -92,7 +98,7 @@ fn an_agent_may_change_only_the_taint_of_its_own_node(bed: &Bed, kubeconfig: &Pa
         .to_string();
     // `kubectl patch` would first need the right to get the Node.
     let try_patch = |name: &str, patch: Value| {
-        bed.netns.run(&format!(
+        fixture.netns.run(&format!(
             "curl -s --cacert '{ca}' --noproxy '*' -X PATCH -H 'Authorization: Bearer {token}' -d '{patch}' \
              -H 'Content-Type: application/merge-patch+json' https://127.0.0.1:6443/api/v1/nodes/{name}?dryRun=All"
         ))
@@ -127,7 +133,7 @@ fn an_agent_may_change_only_the_taint_of_its_own_node(bed: &Bed, kubeconfig: &Pa
     }
 }
 
-impl Bed {
+impl Fixture {
     /// Returns the values.
     fn prepare(&self) -> Value {
         for kind in ["PodMonitor", "PrometheusRule"] {

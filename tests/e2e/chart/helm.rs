@@ -4,7 +4,7 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_testkit::{Missing, Netns, checkout, run, run_with_input, tool};
+use fairlead_testkit::{MissingPrerequisite, Netns, repo_root, run, run_with_input, tool};
 use serde_json::Value;
 
 use super::texts;
@@ -18,11 +18,11 @@ pub struct Helm {
 
 impl Helm {
     /// With no cluster.
-    pub fn alone() -> Result<Self, Missing> {
+    pub fn alone() -> Result<Self, MissingPrerequisite> {
         Self::on(&Netns::new("helm")?, Path::new("/nonexistent"))
     }
 
-    pub fn on(netns: &Netns, kubeconfig: &Path) -> Result<Self, Missing> {
+    pub fn on(netns: &Netns, kubeconfig: &Path) -> Result<Self, MissingPrerequisite> {
         tool("helm")?;
         tool("kubectl")?;
         Ok(Self {
@@ -85,7 +85,7 @@ impl Helm {
         command
             .env("HOME", self.netns.dir())
             .env("KUBECONFIG", &self.kubeconfig)
-            .current_dir(checkout());
+            .current_dir(repo_root());
         command.arg("--namespace=kube-system").args(words);
         command
     }

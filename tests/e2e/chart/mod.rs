@@ -8,14 +8,14 @@ mod node;
 mod rendered;
 mod unused;
 
-use fairlead_testkit::{ApiServer, checkout};
+use fairlead_testkit::{ApiServer, repo_root};
 use serde_json::{Value, json};
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
 const TAINT: &str = "fairlead/not-ready";
 
 fn read(path: &str) -> String {
-    std::fs::read_to_string(checkout().join(path)).unwrap()
+    std::fs::read_to_string(repo_root().join(path)).unwrap()
 }
 
 fn items(list: &Value) -> &[Value] {

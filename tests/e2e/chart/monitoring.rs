@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::process::Command;
 
-use fairlead_testkit::{checkout, require, run, run_with_input, tool};
+use fairlead_testkit::{repo_root, require, run, run_with_input, tool};
 use serde_json::{Value, json};
 
 use super::helm::{CHART, Helm};
@@ -38,7 +38,7 @@ fn dashboard_queries() -> Vec<Value> {
 fn each_alert_fires_when_it_should_and_is_in_the_manual() {
     run(Command::new(require!(tool("promtool")))
         .args(["test", "rules"])
-        .arg(checkout().join(CASES)));
+        .arg(repo_root().join(CASES)));
     let (cases, manual) = (read(CASES), read("docs/reference/chart.md"));
     for alert in alerts() {
         let name = alert["alert"].as_str().unwrap();

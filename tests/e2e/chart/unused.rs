@@ -1,6 +1,6 @@
 //! Values and flags that would have no effect beside the others.
 
-use fairlead_testkit::{AgentSpec, ApiServer, Netns, checkout, require};
+use fairlead_testkit::{AgentSpec, ApiServer, Netns, repo_root, require};
 use serde_json::json;
 
 use super::helm::Helm;
@@ -27,8 +27,8 @@ fn audit_namespaces_are_refused_unless_they_can_take_effect() {
     }
 
     let netns = require!(Netns::new("flags"));
-    let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(checkout().join("examples"));
-    let refusal = spec.clone().flag("--audit-namespaces", "shop").refusal();
+    let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(repo_root().join("examples"));
+    let refusal = spec.clone().flag("--audit-namespaces", "shop").startup_error();
     assert!(
         refusal.contains("--audit-namespaces needs --mode audit"),
         "{refusal}"
@@ -38,7 +38,7 @@ fn audit_namespaces_are_refused_unless_they_can_take_effect() {
             .clone()
             .flag("--mode", "audit")
             .flag("--audit-namespaces", list)
-            .refusal();
+            .startup_error();
         assert!(refusal.contains("a namespace's name"), "{refusal}");
     }
 }
@@ -71,7 +71,7 @@ fn a_value_that_the_chart_would_overrule_or_the_agent_refuse_is_refused() {
 #[test]
 fn the_agent_warns_of_each_flag_that_has_no_effect() {
     let netns = require!(Netns::new("flags"));
-    let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(checkout().join("examples"));
+    let spec = AgentSpec::new(&netns, FAIRLEAD).manifests(repo_root().join("examples"));
     let spec = spec
         .flag("--mode", "enforce")
         .flag("--audit-namespaces", "shop")

@@ -2,11 +2,11 @@
 
 use std::fs;
 
-use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::pods::{Topology, assert_answered, assert_dropped};
 use fairlead_testkit::{Agent, TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::fixture::{Bed, Call, TRY_AGAIN, http, metric, wait_metric};
+use super::fixture::{Call, Fixture, TRY_AGAIN, http, metric, wait_metric};
 
 const PODS: [(&str, &str); 3] = [("web-0", "web"), ("web-1", "web"), ("client-0", "client")];
 
@@ -16,11 +16,11 @@ fn ended(agent: &Agent, reason: &str) -> u64 {
 
 #[test]
 fn a_late_del_leaves_the_sandbox_that_took_over_the_address() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&PODS);
-    let (pod, old) = bed.sandbox("old", "client-0", 1);
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&PODS);
+    let (pod, old) = fixture.sandbox("old", "client-0", 1);
     old.add();
-    assert_answered(&bed.intrusion(&pod));
+    assert_answered(&fixture.intrusion(&pod));
     let new = old
         .clone()
         .env("CNI_CONTAINERID", "new")
@@ -28,20 +28,24 @@ fn a_late_del_leaves_the_sandbox_that_took_over_the_address() {
     new.add();
     old.succeeds("DEL");
     new.succeeds("CHECK");
-    assert_dropped(&bed.intrusion(&pod));
+    assert_dropped(&fixture.intrusion(&pod));
     assert_eq!((ended(&agent, "superseded"), ended(&agent, "del")), (1, 0));
 }
 
 #[test]
 fn each_interface_is_bound_by_itself_and_gc_keeps_to_its_network() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&PODS);
-    let (first, eth0) = bed.sandbox("c1", "web-0", 1);
-    let (second, net1) = bed.sandbox("c1", "web-0", 2);
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&PODS);
+    let (first, eth0) = fixture.sandbox("c1", "web-0", 1);
+    let (second, net1) = fixture.sandbox("c1", "web-0", 2);
     let net1 = net1.env("CNI_IFNAME", "net1").with("name", json!("storage"));
-    let (stale, stale_call) = bed.sandbox("c2", "web-1", 3);
+    let (stale, stale_call) = fixture.sandbox("c2", "web-1", 3);
     [&eth0, &net1, &stale_call].into_iter().for_each(Call::add);
-    assert_dropped(&[&first, &second, &stale].map(|pod| bed.intrusion(pod)).concat());
+    assert_dropped(
+        &[&first, &second, &stale]
+            .map(|pod| fixture.intrusion(pod))
+            .concat(),
+    );
 
     eth0.succeeds("GC");
     assert_eq!(ended(&agent, "gc"), 0);
@@ -52,40 +56,44 @@ fn each_interface_is_bound_by_itself_and_gc_keeps_to_its_network() {
         )
         .succeeds("GC");
     net1.succeeds("CHECK");
-    assert_answered(&bed.intrusion(&stale));
+    assert_answered(&fixture.intrusion(&stale));
     net1.succeeds("DEL");
     eth0.succeeds("CHECK");
-    assert_answered(&bed.intrusion(&second));
-    assert_dropped(&bed.intrusion(&first));
+    assert_answered(&fixture.intrusion(&second));
+    assert_dropped(&fixture.intrusion(&first));
 }
 
 #[test]
 fn a_sandbox_outlives_its_pod_with_the_labels_last_seen() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&[("pod", "other"), ("client-0", "client")]);
-    let ((pod, call), (client, client_call)) =
-        (bed.sandbox("c1", "pod", 1), bed.sandbox("c2", "client-0", 2));
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&[("pod", "other"), ("client-0", "client")]);
+    let ((pod, call), (client, client_call)) = (
+        fixture.sandbox("c1", "pod", 1),
+        fixture.sandbox("c2", "client-0", 2),
+    );
     [&call, &client_call].into_iter().for_each(Call::add);
-    assert_answered(&bed.intrusion(&pod));
-    bed.declare(&[("pod", "web"), ("client-0", "client")]);
-    let file = bed.spec.state_dir().join("bindings.json");
+    assert_answered(&fixture.intrusion(&pod));
+    fixture.write_manifests(&[("pod", "web"), ("client-0", "client")]);
+    let file = fixture.spec.state_dir().join("bindings.json");
     wait_until("the label to be saved", TIMEOUT, || {
         fs::read_to_string(&file).unwrap().contains("\"web\"")
     });
     agent.kill();
 
-    let _agent = bed.start(&[("unrelated", "other")]);
+    let _agent = fixture.start(&[("unrelated", "other")]);
     call.succeeds("CHECK");
-    assert_dropped(&bed.intrusion(&pod));
+    assert_dropped(&fixture.intrusion(&pod));
     assert_answered(&http(&client, &pod));
 }
 
 #[test]
 fn a_del_that_the_agent_missed_counts_when_it_returns() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&PODS);
-    let ((gone, gone_call), (back, back_call)) =
-        (bed.sandbox("c1", "web-0", 1), bed.sandbox("c2", "web-1", 2));
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&PODS);
+    let ((gone, gone_call), (back, back_call)) = (
+        fixture.sandbox("c1", "web-0", 1),
+        fixture.sandbox("c2", "web-1", 2),
+    );
     [&gone_call, &back_call].into_iter().for_each(Call::add);
     agent.kill();
     [&gone_call, &back_call]
@@ -93,11 +101,11 @@ fn a_del_that_the_agent_missed_counts_when_it_returns() {
         .for_each(|call| call.succeeds("DEL"));
     back_call.run("ADD").assert_error(TRY_AGAIN, "cannot reach");
 
-    let agent = bed.start(&PODS);
+    let agent = fixture.start(&PODS);
     assert_eq!((ended(&agent, "del"), metric(&agent, "bindings")), (1, 1));
-    assert_answered(&bed.intrusion(&gone));
-    assert_dropped(&bed.intrusion(&back));
-    let notes = bed.spec.cni_socket().with_added_extension("missed");
+    assert_answered(&fixture.intrusion(&gone));
+    assert_dropped(&fixture.intrusion(&back));
+    let notes = fixture.spec.cni_socket().with_added_extension("missed");
     wait_until("the note to be cleared", TIMEOUT, || {
         notes.read_dir().unwrap().next().is_none()
     });
@@ -105,22 +113,25 @@ fn a_del_that_the_agent_missed_counts_when_it_returns() {
 
 #[test]
 fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
-    for wiring in [Wiring::Routed, Wiring::Bridged] {
-        let bed = require!(Bed::new(wiring));
-        let agent = bed.start(&PODS);
-        let netns = bed.dir().join("netns-c1");
+    for topology in [Topology::Routed, Topology::Bridged] {
+        let fixture = require!(Fixture::new(topology));
+        let agent = fixture.start(&PODS);
+        let netns = fixture.dir().join("netns-c1");
         fs::write(&netns, "").unwrap();
-        let ((_alive, alive_call), (gone, gone_call)) =
-            (bed.sandbox("c1", "web-0", 1), bed.sandbox("c2", "web-1", 2));
+        let ((_alive, alive_call), (gone, gone_call)) = (
+            fixture.sandbox("c1", "web-0", 1),
+            fixture.sandbox("c2", "web-1", 2),
+        );
         let alive_call = alive_call.env("CNI_NETNS", netns.to_str().unwrap());
         [&alive_call, &gone_call].into_iter().for_each(Call::add);
 
         fs::remove_file(netns).unwrap();
-        bed.network
+        fixture
+            .network
             .node
             .netns()
             .run("ip route flush dev veth0; ip -6 route flush dev veth0");
-        bed.network.unplug(&gone);
+        fixture.network.unplug(&gone);
         wait_metric(&agent, r#"bindings_ended_total{reason="gone"}"#, 1);
         alive_call.succeeds("CHECK");
         gone_call.run("CHECK").assert_error(100, "no binding");
@@ -129,11 +140,11 @@ fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
 
 #[test]
 fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&PODS);
-    let (pod, call) = bed.sandbox("c1", "web-0", 1);
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&PODS);
+    let (pod, call) = fixture.sandbox("c1", "web-0", 1);
     call.add();
-    let file = bed.spec.state_dir().join("policy.json");
+    let file = fixture.spec.state_dir().join("policy.json");
     let address = pod.addresses()[0].to_string();
     wait_until("the plan to be saved", TIMEOUT, || {
         fs::read_to_string(&file).unwrap().contains(&address)
@@ -150,31 +161,36 @@ fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
             fs::read_to_string(&file).unwrap().replace(boot_id.trim(), boot),
         )
         .unwrap();
-        bed.network.node.netns().run("nft delete table inet fairlead");
-        let agent = bed.spec.clone().manifests(bed.dir().join("unreadable")).start();
+        fixture.network.node.netns().run("nft delete table inet fairlead");
+        let agent = fixture
+            .spec
+            .clone()
+            .manifests(fixture.dir().join("unreadable"))
+            .start();
         agent.wait_for_log(&["it is restored"]);
-        assert_outcome(&bed.intrusion(&pod));
+        assert_outcome(&fixture.intrusion(&pod));
     }
 }
 
 #[test]
 fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.start(&PODS);
-    let (pod, call) = bed.sandbox("c1", "web-0", 1);
-    let netns = bed.dir().join("netns-c2");
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.start(&PODS);
+    let (pod, call) = fixture.sandbox("c1", "web-0", 1);
+    let netns = fixture.dir().join("netns-c2");
     fs::write(&netns, "").unwrap();
-    let linkless = Call::new(&bed.spec.cni_socket(), "c2", "web-1").env("CNI_NETNS", netns.to_str().unwrap());
+    let linkless =
+        Call::new(&fixture.spec.cni_socket(), "c2", "web-1").env("CNI_NETNS", netns.to_str().unwrap());
     [&call, &linkless].into_iter().for_each(Call::add);
     agent.kill();
     fs::remove_file(netns).unwrap();
-    let agent = bed.start(&PODS);
+    let agent = fixture.start(&PODS);
     assert_eq!((ended(&agent, "gone"), metric(&agent, "bindings")), (1, 1));
-    assert_dropped(&bed.intrusion(&pod));
+    assert_dropped(&fixture.intrusion(&pod));
 
     // An edited boot ID stands in for a reboot.
     agent.kill();
-    let file = bed.spec.state_dir().join("bindings.json");
+    let file = fixture.spec.state_dir().join("bindings.json");
     let boot_id = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
     fs::write(
         &file,
@@ -183,7 +199,7 @@ fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
             .replace(boot_id.trim(), "earlier"),
     )
     .unwrap();
-    let agent = bed.start(&PODS);
+    let agent = fixture.start(&PODS);
     assert_eq!(metric(&agent, "bindings"), 0);
-    assert_answered(&bed.intrusion(&pod));
+    assert_answered(&fixture.intrusion(&pod));
 }

@@ -6,11 +6,11 @@ use std::os::unix::net::UnixStream;
 use std::process::Command;
 use std::time::Duration;
 
-use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::pods::Topology;
 use fairlead_testkit::{Netns, TIMEOUT, require, run, tool};
 
-use super::fixture::{Bed, Call, policy, serving};
-use crate::ipam::bed as ipam;
+use super::fixture::{Call, Fixture, policy, serving};
+use crate::ipam::fixture as ipam;
 
 const CLIENTS: usize = 1100;
 /// The chart's readiness probe has this long.
@@ -75,19 +75,23 @@ fn assert_all_are_closed(clients: Vec<TcpStream>) {
 #[test]
 fn idle_clients_stop_neither_probes_nor_pod_starts_nor_saves() {
     require!(tool("prlimit"));
-    let bed = require!(ipam::Bed::new([5])).flag("--roles", "policy,ipam");
-    bed.declare([policy(), ipam::pod("web", &[])]);
-    let agent = serving(bed.start());
+    let fixture = require!(ipam::Fixture::new([5])).flag("--roles", "policy,ipam");
+    fixture.write_manifests([policy(), ipam::pod("web", &[])]);
+    let agent = serving(fixture.start());
     limit_descriptors(agent.pid());
-    let on_listen = idle_clients(bed.netns(), agent.listen(), &PROBE_REQUESTS);
-    let on_api = idle_clients(bed.netns(), (Ipv4Addr::LOCALHOST, 10090).into(), &API_REQUESTS);
+    let on_listen = idle_clients(fixture.netns(), agent.listen(), &PROBE_REQUESTS);
+    let on_api = idle_clients(
+        fixture.netns(),
+        (Ipv4Addr::LOCALHOST, 10090).into(),
+        &API_REQUESTS,
+    );
     let _on_socket: Vec<_> = (0..CLIENTS)
-        .map(|_| UnixStream::connect(bed.spec.cni_socket()).unwrap())
+        .map(|_| UnixStream::connect(fixture.spec.cni_socket()).unwrap())
         .collect();
 
-    assert_probe_passes(bed.netns(), agent.listen());
-    Call::new(&bed.spec.cni_socket(), "c1", "web").add();
-    assert_eq!(bed.request("c1", "web"), ipam::ip(5));
+    assert_probe_passes(fixture.netns(), agent.listen());
+    Call::new(&fixture.spec.cni_socket(), "c1", "web").add();
+    assert_eq!(fixture.request("c1", "web"), ipam::ip(5));
     assert_eq!(agent.metric("fairlead_state_errors_total"), Some(0.0));
     assert_all_are_closed(on_listen);
     assert_all_are_closed(on_api);
@@ -96,11 +100,11 @@ fn idle_clients_stop_neither_probes_nor_pod_starts_nor_saves() {
 #[test]
 fn idle_clients_do_not_stop_the_uninstallers_probes() {
     require!(tool("prlimit"));
-    let bed = require!(Bed::new(Wiring::Routed));
-    let uninstaller = bed.spec.start_uninstaller();
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let uninstaller = fixture.spec.start_uninstaller();
     uninstaller.wait_ready();
     limit_descriptors(uninstaller.pid());
-    let netns = bed.network.node.netns();
+    let netns = fixture.network.node.netns();
     let _clients = idle_clients(netns, uninstaller.listen(), &PROBE_REQUESTS);
     assert_probe_passes(netns, uninstaller.listen());
 }

@@ -5,30 +5,30 @@ use std::io::{Seek, Write};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
-use fairlead_testkit::pods::{Host, NODE_V4, PodNetwork, Probe, Traffic, Wiring};
-use fairlead_testkit::{Agent, AgentSpec, Missing, write_then_rename};
+use fairlead_testkit::pods::{Host, NODE_V4, PodNetwork, Probe, Topology, Traffic};
+use fairlead_testkit::{Agent, AgentSpec, MissingPrerequisite, write_then_rename};
 use serde_json::{Value, json};
 
 pub const BINARY: &str = env!("CARGO_BIN_EXE_fairlead");
 pub const EXEMPT: &str = "kube-system";
 pub const TRY_AGAIN: u64 = 11;
 
-pub struct Bed {
+pub struct Fixture {
     pub network: PodNetwork,
     pub spec: AgentSpec,
     pub stranger: Host,
-    wiring: Wiring,
+    topology: Topology,
 }
 
-impl Bed {
-    pub fn new(wiring: Wiring) -> Result<Self, Missing> {
-        let network = PodNetwork::new(wiring)?;
+impl Fixture {
+    pub fn new(topology: Topology) -> Result<Self, MissingPrerequisite> {
+        let network = PodNetwork::new(topology)?;
         let spec = AgentSpec::new(network.node.netns(), BINARY);
         Ok(Self {
             stranger: network.outside(1),
             network,
             spec,
-            wiring,
+            topology,
         })
     }
 
@@ -37,7 +37,7 @@ impl Bed {
     }
 
     /// Each pod is `(name, app)`, in `shop`, with the UID `uid-NAME` and no address.
-    pub fn declare(&self, pods: &[(&str, &str)]) -> PathBuf {
+    pub fn write_manifests(&self, pods: &[(&str, &str)]) -> PathBuf {
         let pods = pods.iter().map(|(name, app)| {
             json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "n1"}, "metadata":
                 {"namespace": "shop", "name": name, "uid": format!("uid-{name}"), "labels": {"app": app}}})
@@ -54,7 +54,7 @@ impl Bed {
 
     /// Starts an agent on these pods, and waits until it is ready and listens.
     pub fn start(&self, pods: &[(&str, &str)]) -> Agent {
-        serving(self.spec.clone().manifests(self.declare(pods)).start())
+        serving(self.spec.clone().manifests(self.write_manifests(pods)).start())
     }
 
     /// Wires a sandbox for the pod `shop/NAME`, as the plugins before ours would.
@@ -63,7 +63,7 @@ impl Bed {
         let mut call = Call::new(&self.spec.cni_socket(), container, name);
         // Like Azure CNI's, a routed result does not name the node's end of the link.
         let mut interfaces = vec![json!({"name": "eth0", "sandbox": call.environment["CNI_NETNS"]})];
-        if self.wiring == Wiring::Bridged {
+        if self.topology == Topology::Bridged {
             let links = self.network.node.netns().run("ip -json link show master cni0");
             let links: Vec<Value> = serde_json::from_str(&links).unwrap();
             interfaces.extend([

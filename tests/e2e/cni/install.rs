@@ -5,42 +5,42 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use fairlead_testkit::pods::{Outcome, Wiring};
+use fairlead_testkit::pods::{Outcome, Topology};
 use fairlead_testkit::{
-    AgentSpec, Missing, TIMEOUT, holds_for, require, upstream_data, wait_until, write_then_rename,
+    AgentSpec, MissingPrerequisite, TIMEOUT, holds_for, require, upstream_data, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 
-use super::fixture::{Bed, Call, EXEMPT, metric, serving, wait_metric};
+use super::fixture::{Call, EXEMPT, Fixture, metric, serving, wait_metric};
 use crate::linux::fixture::wait_for_all;
 
 const OURS: &str = "00-policy.fairlead.conflist";
 const REAL: &str = "10-real.conflist";
 
 struct Install {
-    bed: Bed,
+    fixture: Fixture,
     spec: AgentSpec,
     binary: PathBuf,
     conf: PathBuf,
 }
 
 impl Install {
-    fn new() -> Result<Self, Missing> {
-        let bed = Bed::new(Wiring::Routed)?;
-        let (bin, conf) = (bed.dir().join("bin"), bed.dir().join("net.d"));
+    fn new() -> Result<Self, MissingPrerequisite> {
+        let fixture = Fixture::new(Topology::Routed)?;
+        let (bin, conf) = (fixture.dir().join("bin"), fixture.dir().join("net.d"));
         [&bin, &conf]
             .into_iter()
             .for_each(|folder| fs::create_dir(folder).unwrap());
-        let spec = (bed
+        let spec = (fixture
             .spec
             .clone()
-            .manifests(bed.declare(&[("web-0", "web")]))
+            .manifests(fixture.write_manifests(&[("web-0", "web")]))
             .switch("--install-cni"))
         .flag("--cni-bin-dir", &bin)
         .flag("--cni-conf-dir", &conf)
         .flag("--cni-exempt-namespaces", EXEMPT);
         Ok(Self {
-            bed,
+            fixture,
             spec,
             binary: bin.join("fairlead"),
             conf,
@@ -85,7 +85,7 @@ fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
     assert!(!agent.is_ready() && !node.conf.join(OURS).exists());
     node.write(REAL, "ptp");
     agent.wait_ready();
-    let mut call = Call::new(&node.bed.spec.cni_socket(), "c1", "web-0");
+    let mut call = Call::new(&node.fixture.spec.cni_socket(), "c1", "web-0");
     let entry = node.ours()["plugins"][1].take();
     assert_eq!(entry["exemptNamespaces"], json!([EXEMPT]));
     call.config["socket"] = entry["socket"].clone();
@@ -154,7 +154,7 @@ fn our_conflist_follows_the_real_one_from_its_arrival_to_its_removal() {
 fn no_conflist_is_installed_before_the_rules_are_in_force() {
     let node = require!(Install::new());
     node.write(REAL, "ptp");
-    let manifests = node.bed.declare(&[]);
+    let manifests = node.fixture.write_manifests(&[]);
     write_then_rename(&manifests, "kind: [");
     let agent = node.spec.start();
     wait_until("the reason", TIMEOUT, || {
@@ -164,7 +164,7 @@ fn no_conflist_is_installed_before_the_rules_are_in_force() {
             .contains("cni install: waiting for the rules")
     });
     assert_eq!(node.ours(), Value::Null);
-    node.bed.declare(&[("web-0", "web")]);
+    node.fixture.write_manifests(&[("web-0", "web")]);
     node.wait_mirrors("ptp");
 }
 
@@ -198,14 +198,14 @@ fn options_that_would_keep_pods_from_starting_are_refused() {
         node.spec
             .clone()
             .roles("snat")
-            .refusal()
+            .startup_error()
             .contains("needs the policy role")
     );
     assert!(
         node.spec
             .clone()
             .flag("--cni-exempt-namespaces", "a, b")
-            .refusal()
+            .startup_error()
             .contains("lower-case")
     );
 }
@@ -213,11 +213,11 @@ fn options_that_would_keep_pods_from_starting_are_refused() {
 #[test]
 fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
     let node = require!(Install::new());
-    let netns = node.bed.network.node.netns();
+    let netns = node.fixture.network.node.netns();
     netns.run("nft add table inet theirs");
     let real = node.write(REAL, "ptp");
     let agent = serving(node.spec.start());
-    let (pod, call) = node.bed.sandbox("c1", "web-0", 1);
+    let (pod, call) = node.fixture.sandbox("c1", "web-0", 1);
     call.add();
     let uninstall = |spec: &AgentSpec, flags: &[&str], code: i32| {
         let mut command = netns.command(env!("CARGO_BIN_EXE_fairlead"));
@@ -234,7 +234,7 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
         node.spec.clone(),
         node.spec
             .clone()
-            .flag("--state-dir", node.bed.dir().join("other")),
+            .flag("--state-dir", node.fixture.dir().join("other")),
     ] {
         let refusal = uninstall(&spec, &[], 2);
         assert!(refusal["removed"] == json!([]) && refusal["error"].to_string().contains("stop it first"));
@@ -251,7 +251,7 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
         "{stopped}"
     );
     assert_eq!(stopped["removed"], json!([node.conf.join(OURS)]));
-    wait_for_all(&node.bed.intrusion(&pod), Outcome::Dropped);
+    wait_for_all(&node.fixture.intrusion(&pod), Outcome::Dropped);
     fs::remove_file(copy).unwrap();
 
     let notes = node.spec.state_dir().join("notes.json");
@@ -262,7 +262,7 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
             .to_string()
             .contains("--remove-plugin")
     );
-    wait_for_all(&node.bed.intrusion(&pod), Outcome::Answered);
+    wait_for_all(&node.fixture.intrusion(&pod), Outcome::Answered);
     assert_eq!(netns.run("nft list tables").trim(), "table inet theirs");
     let files = |folder: &Path| Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     assert_eq!(
@@ -287,7 +287,7 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
     let node = require!(Install::new());
     node.write(REAL, "ptp");
     let agent = serving(node.spec.start());
-    let (pod, call) = node.bed.sandbox("c1", "web-0", 1);
+    let (pod, call) = node.fixture.sandbox("c1", "web-0", 1);
     call.add();
     let by_hand = node.conf.join("20-by-hand.conflist");
     fs::write(
@@ -311,14 +311,14 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
             ),
             (503, 200)
         );
-        wait_for_all(&node.bed.intrusion(&pod), Outcome::Dropped);
+        wait_for_all(&node.fixture.intrusion(&pod), Outcome::Dropped);
     };
     wait_for_reason("stop it first");
     assert!(agent.terminate().success());
     wait_for_reason("20-by-hand.conflist still uses our plugin");
     fs::remove_file(by_hand).unwrap();
     uninstaller.wait_ready();
-    wait_for_all(&node.bed.intrusion(&pod), Outcome::Answered);
+    wait_for_all(&node.fixture.intrusion(&pod), Outcome::Answered);
     assert!(!node.spec.state_dir().exists() && !drafts.iter().any(|draft| draft.exists()));
 
     serving(node.spec.start()).kill();
@@ -331,7 +331,10 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
 #[test]
 fn uninstall_removes_the_binary_once_the_runtime_knows_no_sandbox_that_may_call_it() {
     let node = require!(Install::new());
-    let (netns, cache) = (node.bed.network.node.netns(), node.bed.dir().join("results"));
+    let (netns, cache) = (
+        node.fixture.network.node.netns(),
+        node.fixture.dir().join("results"),
+    );
     fs::create_dir(&cache)
         .and_then(|()| fs::write(&node.binary, ""))
         .unwrap();

@@ -9,17 +9,17 @@ use std::{env, fs, thread};
 
 use fairlead_cni::missed::MissedDels;
 use fairlead_cni::wire::{self, Leased, Reply, Request};
-use fairlead_testkit::{Missing, Netns, require};
+use fairlead_testkit::{MissingPrerequisite, Netns, require};
 use serde_json::json;
 
 use super::fixture::{BINARY, Call};
 
 const LEASES: [(&str, &str); 2] = [("198.18.0.5/24", "198.18.0.1"), ("2001:db8::5/64", "2001:db8::1")];
 
-fn real_plugin(name: &str) -> Result<PathBuf, Missing> {
+fn real_plugin(name: &str) -> Result<PathBuf, MissingPrerequisite> {
     let path = env::var_os("FAIRLEAD_NODE_RUNTIME").map(|runtime| Path::new(&runtime).join("cni").join(name));
     path.filter(|path| path.is_file())
-        .ok_or_else(|| Missing(format!("FAIRLEAD_NODE_RUNTIME has no cni/{name}")))
+        .ok_or_else(|| MissingPrerequisite(format!("FAIRLEAD_NODE_RUNTIME has no cni/{name}")))
 }
 
 /// Grants this many requests, and is then gone.

@@ -1,39 +1,40 @@
 //! A refused ADD gives its reason, and one that is let through is not logged as refused.
 
 use fairlead_testkit::cns::dynamic_container;
-use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::pods::Topology;
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::fixture::{Bed, Call, EXEMPT, TRY_AGAIN, serving, wait_metric};
-use crate::ipam::bed as ipam;
+use super::fixture::{Call, EXEMPT, Fixture, TRY_AGAIN, serving, wait_metric};
+use crate::ipam::fixture as ipam;
 
 #[test]
 fn the_message_names_the_awaited_list_and_its_last_error() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let agent = bed.without_source().start();
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let agent = fixture.without_source().start();
     wait_metric(&agent, "serving", 1);
-    let answer = bed.sandbox("c1", "web-0", 1).1.run("ADD");
+    let answer = fixture.sandbox("c1", "web-0", 1).1.run("ADD");
     answer.assert_error(TRY_AGAIN, "the network policies");
     answer.assert_error(TRY_AGAIN, "No such file");
 }
 
 #[test]
 fn the_message_gives_the_kernels_refusal() {
-    let bed = require!(Bed::new(Wiring::Routed));
+    let fixture = require!(Fixture::new(Topology::Routed));
     let mut unprivileged = std::process::Command::new(require!(fairlead_testkit::tool("setpriv")));
     unprivileged.args(["--bounding-set=-net_admin", "--inh-caps=-net_admin"]);
-    let agent = bed
+    let agent = fixture
         .spec
         .clone()
         .wrapped_in(&unprivileged)
-        .manifests(bed.declare(&[("web-0", "web")]))
+        .manifests(fixture.write_manifests(&[("web-0", "web")]))
         .start();
     wait_metric(&agent, "serving", 1);
     wait_until("the fault to be known", TIMEOUT, || {
         agent.get("/readyz").body.contains("CAP_NET_ADMIN")
     });
-    bed.sandbox("c1", "web-0", 1)
+    fixture
+        .sandbox("c1", "web-0", 1)
         .1
         .run("ADD")
         .assert_error(TRY_AGAIN, "CAP_NET_ADMIN");
@@ -41,14 +42,17 @@ fn the_message_gives_the_kernels_refusal() {
 
 #[test]
 fn the_ipam_plugins_message_gives_the_sources_error() {
-    let bed = require!(ipam::Bed::wired(Wiring::Routed, &[dynamic_container(1, [5])]));
-    let agent = bed.spec.clone().manifests(bed.path("absent")).start();
+    let fixture = require!(ipam::Fixture::with_topology(
+        Topology::Routed,
+        &[dynamic_container(1, [5])]
+    ));
+    let agent = fixture.spec.clone().manifests(fixture.path("absent")).start();
     wait_metric(&agent, "serving", 1);
     let config = json!({"cniVersion": "1.1.0", "name": "pods", "type": "ptp",
-        "ipam": {"type": "fairlead", "socket": bed.spec.cni_socket()}});
+        "ipam": {"type": "fairlead", "socket": fixture.spec.cni_socket()}});
     let answer = Call {
         config,
-        ..Call::new(&bed.spec.cni_socket(), "c1", "web")
+        ..Call::new(&fixture.spec.cni_socket(), "c1", "web")
     }
     .run("ADD");
     answer.assert_error(TRY_AGAIN, "this node's pods");
@@ -57,18 +61,18 @@ fn the_ipam_plugins_message_gives_the_sources_error() {
 
 #[test]
 fn only_an_add_that_fails_is_logged_as_refused() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let spec = bed
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let spec = fixture
         .spec
         .clone()
         .flag("--mode", "audit")
         .flag("--audit-namespaces", "trial");
-    let agent = serving(spec.manifests(bed.declare(&[])).start());
+    let agent = serving(spec.manifests(fixture.write_manifests(&[])).start());
     let cases = [("trial", true), (EXEMPT, true), ("shop", false)];
     std::thread::scope(|scope| {
         for (namespace, starts) in cases {
             let call =
-                Call::new(&bed.spec.cni_socket(), namespace, "unknown").pod(namespace, "unknown", "u1");
+                Call::new(&fixture.spec.cni_socket(), namespace, "unknown").pod(namespace, "unknown", "u1");
             scope.spawn(move || assert_eq!(call.run("ADD").success, starts));
         }
     });

@@ -5,16 +5,16 @@ use std::io::{BufRead, BufReader, Write};
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::net::UnixStream;
 
-use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::pods::Topology;
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 
-use super::fixture::{Bed, Call, metric, wait_metric};
+use super::fixture::{Call, Fixture, metric, wait_metric};
 
 #[test]
 fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let _agent = bed.start(&[("web-0", "web")]);
-    let socket = bed.spec.cni_socket();
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let _agent = fixture.start(&[("web-0", "web")]);
+    let socket = fixture.spec.cni_socket();
     assert_eq!(socket.metadata().unwrap().permissions().mode() & 0o777, 0o600);
 
     let _silent = UnixStream::connect(&socket).unwrap();
@@ -37,16 +37,16 @@ fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
 
 #[test]
 fn a_second_agent_waits_for_it_and_is_unready_only_if_it_installs_the_plugin() {
-    let (bed, other) = (
-        require!(Bed::new(Wiring::Routed)),
-        require!(Bed::new(Wiring::Routed)),
+    let (fixture, other) = (
+        require!(Fixture::new(Topology::Routed)),
+        require!(Fixture::new(Topology::Routed)),
     );
-    let first = bed.start(&[("web-0", "web")]);
-    let socket = bed.spec.cni_socket();
+    let first = fixture.start(&[("web-0", "web")]);
+    let socket = fixture.spec.cni_socket();
     let spec = other
         .spec
         .clone()
-        .manifests(other.declare(&[("web-0", "web")]))
+        .manifests(other.write_manifests(&[("web-0", "web")]))
         .flag("--cni-socket", &socket);
 
     let (bin, conf) = (other.dir().join("bin"), other.dir().join("net.d"));

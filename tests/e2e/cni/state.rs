@@ -5,12 +5,12 @@ use std::path::Path;
 use std::process::Command;
 use std::time::Duration;
 
-use fairlead_testkit::pods::{Host, Outcome, Wiring, assert_answered, assert_dropped, send};
+use fairlead_testkit::pods::{Host, Outcome, Topology, assert_answered, assert_dropped, send};
 use fairlead_testkit::{Agent, AgentSpec, TIMEOUT, holds_for, require, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
-use super::fixture::{Bed, TRY_AGAIN, metric, node, policy, serving, wait_metric};
-use crate::ipam::bed as ipam;
+use super::fixture::{Fixture, TRY_AGAIN, metric, node, policy, serving, wait_metric};
+use crate::ipam::fixture as ipam;
 use crate::linux::fixture::wait_for_all;
 use crate::linux::objects::with;
 
@@ -30,16 +30,16 @@ fn on_disk(spec: AgentSpec, mount: &str, directory: &Path) -> AgentSpec {
 }
 
 /// An agent for one pod that shows its address. A policy isolates it if `app` is `web`.
-fn with_pod(bed: &Bed, host: &Host, app: &str) -> AgentSpec {
+fn with_pod(fixture: &Fixture, host: &Host, app: &str) -> AgentSpec {
     let addresses: Vec<_> = host.addresses().iter().map(ToString::to_string).collect();
     let pod = ipam::pod("web-0", &addresses.iter().map(String::as_str).collect::<Vec<_>>());
     let items = [node(), policy(), with(pod, "metadata/labels/app", app)];
-    let path = bed.dir().join("cluster.json");
+    let path = fixture.dir().join("cluster.json");
     write_then_rename(
         &path,
         json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
     );
-    bed.spec.clone().manifests(path)
+    fixture.spec.clone().manifests(path)
 }
 
 fn run_once(spec: &AgentSpec) {
@@ -47,10 +47,10 @@ fn run_once(spec: &AgentSpec) {
 }
 
 #[track_caller]
-fn assert_stays_isolated_without_a_source(bed: &Bed, web: &Host) {
-    let agent = serving_unready(&bed.without_source());
+fn assert_stays_isolated_without_a_source(fixture: &Fixture, web: &Host) {
+    let agent = serving_unready(&fixture.without_source());
     holds_for("the pod is isolated", Duration::from_secs(1), || {
-        send(&bed.intrusion(web))
+        send(&fixture.intrusion(web))
             .iter()
             .all(|outcome| *outcome == Outcome::Dropped)
     });
@@ -71,48 +71,51 @@ fn an_agent_that_cannot_save_enforces_and_says_so_and_runs_alone() {
         (READ_ONLY, "disk/new", "Read-only"),
     ];
     for (mount, state_dir, error) in cases {
-        let mut bed = require!(Bed::new(Wiring::Routed));
-        bed.spec = bed.spec.clone().flag("--state-dir", bed.dir().join(state_dir));
-        let (web, call) = bed.sandbox("c1", "web-0", 1);
-        assert_answered(&bed.intrusion(&web));
-        let on_good_disk = with_pod(&bed, &web, "web");
-        let spec = on_disk(on_good_disk.clone(), mount, &bed.dir().join("disk"));
+        let mut fixture = require!(Fixture::new(Topology::Routed));
+        fixture.spec = fixture
+            .spec
+            .clone()
+            .flag("--state-dir", fixture.dir().join(state_dir));
+        let (web, call) = fixture.sandbox("c1", "web-0", 1);
+        assert_answered(&fixture.intrusion(&web));
+        let on_good_disk = with_pod(&fixture, &web, "web");
+        let spec = on_disk(on_good_disk.clone(), mount, &fixture.dir().join("disk"));
 
         let agent = serving(spec.start());
-        assert_dropped(&bed.intrusion(&web));
-        bed.wait_for_status(1, &["in force", "cannot save", "policy.json", error]);
+        assert_dropped(&fixture.intrusion(&web));
+        fixture.wait_for_status(1, &["in force", "cannot save", "policy.json", error]);
         assert!(agent.get("/readyz").body.contains("cannot save"));
         assert!(agent.metric(r#"fairlead_state_errors_total{file="policy.json"}"#) > Some(0.0));
         call.run("ADD").assert_error(TRY_AGAIN, error);
         for second in [spec, on_good_disk] {
-            assert!(second.refusal().contains("another fairlead agent"));
+            assert!(second.startup_error().contains("another fairlead agent"));
         }
     }
 }
 
 #[test]
 fn a_state_directory_that_can_be_created_later_is_then_used() {
-    let mut bed = require!(Bed::new(Wiring::Routed));
-    let obstacle = bed.dir().join("disk");
+    let mut fixture = require!(Fixture::new(Topology::Routed));
+    let obstacle = fixture.dir().join("disk");
     fs::write(&obstacle, "").unwrap();
-    bed.spec = bed.spec.clone().flag("--state-dir", obstacle.join("state"));
-    let _agent = bed.start(&[("web-0", "web")]);
-    let (_web, call) = bed.sandbox("c1", "web-0", 1);
+    fixture.spec = fixture.spec.clone().flag("--state-dir", obstacle.join("state"));
+    let _agent = fixture.start(&[("web-0", "web")]);
+    let (_web, call) = fixture.sandbox("c1", "web-0", 1);
     call.run("ADD").assert_error(TRY_AGAIN, "Not a directory");
 
     fs::remove_file(obstacle).unwrap();
     wait_until("an ADD to succeed", TIMEOUT, || call.run("ADD").success);
-    bed.declare(&[("web-0", "web"), ("web-1", "web")]);
-    bed.wait_for_status(0, &["in force"]);
+    fixture.write_manifests(&[("web-0", "web"), ("web-1", "web")]);
+    fixture.wait_for_status(0, &["in force"]);
 }
 
 #[test]
 fn no_address_is_handed_out_from_a_read_only_disk() {
-    let mut bed = require!(ipam::Bed::new([5]));
-    bed.spec = on_disk(bed.spec.clone(), READ_ONLY, &bed.spec.state_dir());
-    let agent = bed.launch();
+    let mut fixture = require!(ipam::Fixture::new([5]));
+    fixture.spec = on_disk(fixture.spec.clone(), READ_ONLY, &fixture.spec.state_dir());
+    let agent = fixture.launch();
     wait_until("a refusal that names the disk's error", TIMEOUT, || {
-        let answer = bed.try_request("c1", "web");
+        let answer = fixture.try_request("c1", "web");
         answer.is_some_and(|answer| answer.unwrap_err().contains("Read-only"))
     });
     let readiness = agent.get("/readyz");
@@ -124,40 +127,46 @@ fn no_address_is_handed_out_from_a_read_only_disk() {
 
 #[test]
 fn a_plan_that_was_refused_and_is_readable_later_opens_no_pod() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let web = bed.network.pod(1);
-    run_once(&with_pod(&bed, &web, "open"));
-    assert_answered(&bed.intrusion(&web));
-    let file = bed.spec.state_dir().join("policy.json");
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let web = fixture.network.pod(1);
+    run_once(&with_pod(&fixture, &web, "open"));
+    assert_answered(&fixture.intrusion(&web));
+    let file = fixture.spec.state_dir().join("policy.json");
     let stale = fs::read(&file).unwrap();
 
     fs::write(&file, NEWER).unwrap();
-    run_once(&with_pod(&bed, &web, "web"));
+    run_once(&with_pod(&fixture, &web, "web"));
     fs::write(&file, stale).unwrap();
-    assert_stays_isolated_without_a_source(&bed, &web);
+    assert_stays_isolated_without_a_source(&fixture, &web);
 }
 
 #[test]
 fn a_plan_left_behind_on_a_read_only_disk_opens_no_pod() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let web = bed.network.pod(1);
-    run_once(&with_pod(&bed, &web, "open"));
-    let agent = on_disk(with_pod(&bed, &web, "web"), READ_ONLY, &bed.spec.state_dir()).start();
-    wait_for_all(&bed.intrusion(&web), Outcome::Dropped);
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let web = fixture.network.pod(1);
+    run_once(&with_pod(&fixture, &web, "open"));
+    let agent = on_disk(
+        with_pod(&fixture, &web, "web"),
+        READ_ONLY,
+        &fixture.spec.state_dir(),
+    )
+    .start();
+    wait_for_all(&fixture.intrusion(&web), Outcome::Dropped);
     agent.kill();
-    assert_stays_isolated_without_a_source(&bed, &web);
+    assert_stays_isolated_without_a_source(&fixture, &web);
 }
 
 #[test]
 fn add_fails_while_the_bindings_file_is_a_newer_versions() {
-    let bed = require!(Bed::new(Wiring::Routed));
-    let file = bed.spec.state_dir().join("bindings.json");
-    fs::create_dir(bed.spec.state_dir())
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let file = fixture.spec.state_dir().join("bindings.json");
+    fs::create_dir(fixture.spec.state_dir())
         .and_then(|()| fs::write(&file, NEWER))
         .unwrap();
-    let _agent = bed.start(&[("web-0", "web")]);
-    bed.wait_for_status(1, &["bindings.json", "newer version"]);
-    bed.sandbox("c1", "web-0", 1)
+    let _agent = fixture.start(&[("web-0", "web")]);
+    fixture.wait_for_status(1, &["bindings.json", "newer version"]);
+    fixture
+        .sandbox("c1", "web-0", 1)
         .1
         .run("ADD")
         .assert_error(TRY_AGAIN, "newer version");
@@ -166,39 +175,39 @@ fn add_fails_while_the_bindings_file_is_a_newer_versions() {
 
 #[test]
 fn a_del_counts_when_the_bindings_file_that_was_refused_is_readable_again() {
-    let bed = require!(Bed::new(Wiring::Routed));
+    let fixture = require!(Fixture::new(Topology::Routed));
     let pods = [("client-0", "client")];
-    let agent = bed.start(&pods);
-    let (_client, call) = bed.sandbox("c1", "client-0", 1);
+    let agent = fixture.start(&pods);
+    let (_client, call) = fixture.sandbox("c1", "client-0", 1);
     call.add();
     agent.kill();
-    let file = bed.spec.state_dir().join("bindings.json");
+    let file = fixture.spec.state_dir().join("bindings.json");
     let stale = fs::read(&file).unwrap();
 
     fs::write(&file, NEWER).unwrap();
-    let agent = bed.start(&pods);
+    let agent = fixture.start(&pods);
     call.succeeds("DEL");
     agent.kill();
     fs::write(&file, stale).unwrap();
-    assert_eq!(metric(&bed.start(&pods), "bindings"), 0);
+    assert_eq!(metric(&fixture.start(&pods), "bindings"), 0);
 }
 
 #[test]
 fn a_saved_stand_by_or_mode_excuses_a_failed_add_only_while_it_is_current() {
     for (key, value) in [("state/standingBy", json!(true)), ("state/mode", json!("off"))] {
-        let bed = require!(Bed::new(Wiring::Routed));
-        let (web, call) = bed.sandbox("c1", "web-0", 1);
-        run_once(&with_pod(&bed, &web, "web"));
-        let file = bed.spec.state_dir().join("policy.json");
+        let fixture = require!(Fixture::new(Topology::Routed));
+        let (web, call) = fixture.sandbox("c1", "web-0", 1);
+        run_once(&with_pod(&fixture, &web, "web"));
+        let file = fixture.spec.state_dir().join("policy.json");
         let saved: Value = serde_json::from_slice(&fs::read(&file).unwrap()).unwrap();
         fs::write(&file, with(saved, key, value).to_string()).unwrap();
-        let agent = serving_unready(&bed.without_source());
+        let agent = serving_unready(&fixture.without_source());
         call.add();
         agent.kill();
 
         // The agent crashed between starting to enforce and saving that.
-        fs::write(bed.spec.state_dir().join("policy.behind"), "").unwrap();
-        let _agent = serving_unready(&bed.without_source());
+        fs::write(fixture.spec.state_dir().join("policy.behind"), "").unwrap();
+        let _agent = serving_unready(&fixture.without_source());
         call.run("ADD").assert_error(TRY_AGAIN, "has not listed");
     }
 }

@@ -155,7 +155,7 @@ fn the_node_is_examined_and_left_as_it_was() {
         "another program",
     );
 
-    let examples = fairlead_testkit::checkout().join("examples");
+    let examples = fairlead_testkit::repo_root().join("examples");
     let agent = AgentSpec::new(&netns, FAIRLEAD)
         .roles("ipam")
         .manifests(examples)

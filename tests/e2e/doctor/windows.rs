@@ -1,6 +1,6 @@
 //! `fairlead.exe` under Wine, against the stand-in for `computenetwork.dll`.
 
-use fairlead_testkit::hns::{Effect, FOLDER_VARIABLE, Fault, Hns, error};
+use fairlead_testkit::hns::{DIR_VARIABLE, Effect, Fault, Hns, error};
 use fairlead_testkit::{Netns, Wine, require};
 
 use super::Doctor;
@@ -12,7 +12,7 @@ fn hns_must_answer_and_the_checks_of_linux_are_skipped() {
     let hns = Hns::new(&netns.dir().join("hns"));
     let report = |arguments| {
         let mut command = wine.fairlead();
-        command.env(FOLDER_VARIABLE, hns.folder());
+        command.env(DIR_VARIABLE, hns.dir());
         Doctor::through(command, arguments).report()
     };
     hns.attach(&["198.18.0.5"], Vec::new());

@@ -3,18 +3,19 @@
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::bed::*;
+use super::fixture::*;
 use crate::linux::objects::{node, with};
 
 #[test]
 fn what_cannot_work_is_refused_at_start_by_name() {
-    let bed = require!(Bed::new([5])).with_cns_config(json!({"EnableSwiftV2": true}));
+    let fixture = require!(Fixture::new([5])).with_cns_config(json!({"EnableSwiftV2": true}));
     let refusal = |flag, value| {
-        bed.spec
+        fixture
+            .spec
             .clone()
-            .manifests(bed.path("cluster.json"))
+            .manifests(fixture.path("cluster.json"))
             .flag(flag, value)
-            .refusal()
+            .startup_error()
     };
     for (flag, value, words) in [
         ("--roles", "ipam", "EnableSwiftV2"),
@@ -35,25 +36,30 @@ fn what_cannot_work_is_refused_at_start_by_name() {
 
 #[test]
 fn a_node_labelled_for_swift_v2_gets_no_addresses() {
-    let bed = require!(Bed::new([5]));
+    let fixture = require!(Fixture::new([5]));
     let labels = json!({"kubernetes.azure.com/podnetwork-multi-tenancy-enabled": "true"});
-    bed.declare([with(node(), "metadata/labels", labels)]);
-    let agent = bed.launch();
+    fixture.write_manifests([with(node(), "metadata/labels", labels)]);
+    let agent = fixture.launch();
     wait_until("the reason", TIMEOUT, || {
         agent.get("/readyz").body.contains("SwiftV2")
     });
-    assert!(bed.refusal("c1", "web").contains("no address is handed out yet"));
+    assert!(
+        fixture
+            .request_error("c1", "web")
+            .contains("no address is handed out yet")
+    );
 }
 
 #[test]
 fn program_snat_iptables_turns_the_snat_role_on() {
-    let bed = require!(Bed::new([5]))
+    let fixture = require!(Fixture::new([5]))
         .with_cns_config(json!({"ProgramSNATIPTables": true}))
         .flag("--iptables", "nft");
-    let agent = bed.start();
+    let agent = fixture.start();
     assert!(agent.get("/readyz").body.contains("snat: ready"));
     assert!(
-        bed.netns()
+        fixture
+            .netns()
             .run("iptables-nft -t nat -S SWIFT-POSTROUTING")
             .contains("-s 198.18.0.0/16")
     );

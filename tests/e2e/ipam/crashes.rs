@@ -14,14 +14,14 @@ use std::{fs, thread};
 use fairlead_testkit::{AgentSpec, TIMEOUT, require, wait_until};
 use serde_json::Value;
 
-use super::bed::*;
+use super::fixture::*;
 
 /// Each address with its container, in both files.
-fn on_disk(bed: &Bed) -> [BTreeMap<String, String>; 2] {
+fn on_disk(fixture: &Fixture) -> [BTreeMap<String, String>; 2] {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
     let (ours, azures) = (
-        bed.read("state/ipam.json"),
-        bed.read("azure/azure-endpoints.json"),
+        fixture.read("state/ipam.json"),
+        fixture.read("azure/azure-endpoints.json"),
     );
     let owners = ours["state"]["owners"].as_array().unwrap().iter();
     let records = azures["Endpoints"].as_object().unwrap().iter();
@@ -49,29 +49,29 @@ fn on_disk(bed: &Bed) -> [BTreeMap<String, String>; 2] {
 
 #[test]
 fn a1_a_release_that_crosses_its_request_leaves_memory_and_disk_agreeing() {
-    let bed = require!(Bed::new(5..=24)).managing_endpoints();
-    let agent = bed.start();
+    let fixture = require!(Fixture::new(5..=24)).managing_endpoints();
+    let agent = fixture.start();
     for round in 0..100 {
         let container = format!("c{}", round % 10);
         thread::scope(|scope| {
-            scope.spawn(|| bed.try_request(&container, "web").unwrap());
-            scope.spawn(|| bed.release(&container));
+            scope.spawn(|| fixture.try_request(&container, "web").unwrap());
+            scope.spawn(|| fixture.release(&container));
         });
         // An unanswered request is undone in a step of its own, which any later change follows.
-        bed.release("unknown");
-        assert_eq!(on_disk(&bed), [bed.owners(), bed.owners()]);
+        fixture.release("unknown");
+        assert_eq!(on_disk(&fixture), [fixture.owners(), fixture.owners()]);
     }
-    let held = bed.owners().len();
-    assert_eq!(bed.drain().len(), 20 - held);
-    let owners = bed.owners();
+    let held = fixture.owners().len();
+    assert_eq!(fixture.drain().len(), 20 - held);
+    let owners = fixture.owners();
     agent.kill();
-    let _agent = bed.start();
-    assert_eq!(bed.owners(), owners);
+    let _agent = fixture.start();
+    assert_eq!(fixture.owners(), owners);
 }
 
 #[test]
 fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_none() {
-    let bed = require!(Bed::new(5..=20)).managing_endpoints();
+    let fixture = require!(Fixture::new(5..=20)).managing_endpoints();
     // Each acknowledged address, with its container, until its release is sent.
     let acknowledged = Mutex::new(BTreeMap::new());
     let (answers, interrupted, is_over) = (AtomicU32::new(0), AtomicU32::new(0), AtomicBool::new(false));
@@ -80,7 +80,7 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
         for index in (0..1_000_000).take_while(|_| !is_over.load(Relaxed)) {
             let container = format!("c{number}x{index}");
             // As a runtime does, it follows a failed ADD with a DEL, and repeats that until it works.
-            let unwanted = match bed.try_request(&container, "web") {
+            let unwanted = match fixture.try_request(&container, "web") {
                 Some(Ok(addresses)) => {
                     let earlier = acknowledged
                         .lock()
@@ -98,18 +98,20 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
                 .lock()
                 .unwrap()
                 .retain(|_, holder| *holder != container);
-            wait_until("a release", TIMEOUT, || bed.try_release(&container) == Some(true));
+            wait_until("a release", TIMEOUT, || {
+                fixture.try_release(&container) == Some(true)
+            });
         }
     };
     let _agent = thread::scope(|scope| {
         let clients: Vec<_> = (0..4).map(|number| scope.spawn(move || client(number))).collect();
         for kill in 0..=200 {
             let (before, promised) = (answers.load(Relaxed), acknowledged.lock().unwrap().clone());
-            let agent = bed.launch();
+            let agent = fixture.launch();
             wait_until("the agent to serve", TIMEOUT, || {
                 answers.load(Relaxed) > before + 2 || clients.iter().any(|client| client.is_finished())
             });
-            let (owners, still_held) = (bed.owners(), acknowledged.lock().unwrap().clone());
+            let (owners, still_held) = (fixture.owners(), acknowledged.lock().unwrap().clone());
             for (address, container) in promised
                 .iter()
                 .filter(|(address, holder)| still_held.get(*address) == Some(holder))
@@ -126,7 +128,7 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
         unreachable!("the last agent is returned")
     });
     let acknowledged = acknowledged.into_inner().unwrap();
-    assert_eq!(on_disk(&bed), [acknowledged.clone(), acknowledged]);
+    assert_eq!(on_disk(&fixture), [acknowledged.clone(), acknowledged]);
     eprintln!("{answers:?} requests were answered, and {interrupted:?} were not");
     assert!(
         interrupted.into_inner() >= 100,
@@ -154,8 +156,8 @@ fn fill(disk: &Path, size: u64) -> BTreeMap<u64, File> {
 #[test]
 fn a_full_disk_refuses_the_request_and_loses_nothing() {
     for folder in ["state", "azure"] {
-        let mut bed = require!(Bed::new(5..=7)).managing_endpoints();
-        let small = bed.path(folder);
+        let mut fixture = require!(Fixture::new(5..=7)).managing_endpoints();
+        let small = fixture.path(folder);
         fs::create_dir_all(&small).unwrap();
         let mut on_small_disk = Command::new("unshare");
         let script = r#"mount -t tmpfs -o size=256k small "$0" && exec "$@""#;
@@ -163,26 +165,26 @@ fn a_full_disk_refuses_the_request_and_loses_nothing() {
             .args(["--mount", "sh", "-c", script])
             .arg(&small)
             .arg(FAIRLEAD);
-        bed.spec = (AgentSpec::from_command(bed.netns(), &on_small_disk).roles("ipam"))
-            .flag("--cni-socket", bed.spec.cni_socket())
-            .flag("--cns-config", bed.path("cns_config.json"));
-        let agent = bed.start();
-        assert_eq!(bed.request("c1", "web"), ip(5));
+        fixture.spec = (AgentSpec::from_command(fixture.netns(), &on_small_disk).roles("ipam"))
+            .flag("--cni-socket", fixture.spec.cni_socket())
+            .flag("--cns-config", fixture.path("cns_config.json"));
+        let agent = fixture.start();
+        assert_eq!(fixture.request("c1", "web"), ip(5));
 
         let disk = PathBuf::from(format!("/proc/{}/root{}", agent.pid(), small.display()));
         let held = fill(&disk, 256 << 10);
-        let refusal = bed.refusal("c2", "db");
+        let refusal = fixture.request_error("c2", "db");
         assert!(
             refusal.contains("cannot be saved") && refusal.contains("No space left"),
             "{refusal}"
         );
-        assert_eq!((bed.request("c1", "web"), bed.owners().len()), (ip(5), 1));
+        assert_eq!((fixture.request("c1", "web"), fixture.owners().len()), (ip(5), 1));
         // The kubelet must be able to end pods, which frees the disk.
-        bed.release("c1");
-        assert_eq!(bed.owners().len(), 1);
+        fixture.release("c1");
+        assert_eq!(fixture.owners().len(), 1);
 
         drop(held);
         fs::remove_file(disk.join("filler")).unwrap();
-        assert_eq!(bed.drain(), ips([6, 7]));
+        assert_eq!(fixture.drain(), ips([6, 7]));
     }
 }

@@ -1,9 +1,9 @@
 //! The ipam role. Azure's plugins, wireserver and control plane are stand-ins.
 
 mod api;
-pub mod bed;
 mod config;
 mod crashes;
+pub mod fixture;
 mod plugin;
 mod policy;
 mod reclaim;

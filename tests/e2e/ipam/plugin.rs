@@ -3,22 +3,22 @@
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::bed::*;
+use super::fixture::*;
 use crate::cni::fixture::{Call, TRY_AGAIN};
 use crate::linux::objects::{node, with};
 
 #[test]
 fn pod_cidrs_are_handed_out_as_host_local_would_and_none_leaks() {
-    let bed = require!(Bed::new([])).flag("--ipam-pool", "pod-cidrs");
-    let bin = bed.path("bin");
-    let bed = Bed::flag(bed, "--cni-bin-dir", bin.to_str().unwrap());
-    let spec = bed
+    let fixture = require!(Fixture::new([])).flag("--ipam-pool", "pod-cidrs");
+    let bin = fixture.path("bin");
+    let fixture = Fixture::flag(fixture, "--cni-bin-dir", bin.to_str().unwrap());
+    let spec = fixture
         .spec
         .clone()
         .switch("--install-cni")
-        .flag("--cni-conf-dir", bed.path("net.d"));
-    let spec = spec.manifests(bed.path("cluster.json"));
-    bed.declare([with(
+        .flag("--cni-conf-dir", fixture.path("net.d"));
+    let spec = spec.manifests(fixture.path("cluster.json"));
+    fixture.write_manifests([with(
         node(),
         "spec/podCIDRs",
         json!(["198.18.0.0/29", "2001:db8::/64"]),
@@ -33,9 +33,9 @@ fn pod_cidrs_are_handed_out_as_host_local_would_and_none_leaks() {
     };
     let agent = spec.start();
     agent.wait_ready();
-    assert!(bin.join("fairlead").exists() && !bed.path("net.d").exists());
+    assert!(bin.join("fairlead").exists() && !fixture.path("net.d").exists());
     assert_eq!(
-        bed.ask("c1", "web"),
+        fixture.raw_request("c1", "web"),
         None,
         "CNS's API is not served unless asked for"
     );

@@ -6,27 +6,27 @@ use std::time::Duration;
 
 use fairlead_testkit::cns::{Wireserver, dynamic_container, network_config, overlay_container};
 use fairlead_testkit::{
-    Agent, ApiServer, Missing, TIMEOUT, holds_for, require, upstream_data, wait_for, wait_until,
+    Agent, ApiServer, MissingPrerequisite, TIMEOUT, holds_for, require, upstream_data, wait_for, wait_until,
 };
 use serde_json::{Value, json};
 
-use super::bed::*;
+use super::fixture::*;
 use crate::linux::objects::with;
 
 struct Cluster {
-    bed: Bed,
+    fixture: Fixture,
     api: ApiServer,
     node: Value,
 }
 
 impl Cluster {
-    fn new(bed: Bed) -> Result<Self, Missing> {
+    fn new(fixture: Fixture) -> Result<Self, MissingPrerequisite> {
         let definition = |plural| upstream_data(&format!("cns/crd/acn.azure.com_{plural}.yaml"));
         let definitions = [
             definition("nodenetworkconfigs")?,
             definition("clustersubnetstates")?,
         ];
-        let api = ApiServer::start(bed.netns())?;
+        let api = ApiServer::start(fixture.netns())?;
         definitions
             .iter()
             .for_each(|path| _ = api.apply_yaml(&fs::read_to_string(path).unwrap()));
@@ -38,7 +38,7 @@ impl Cluster {
         ]));
         let node = api.apply(&bare_node());
         Ok(Self {
-            bed: bed.flag("--kubeconfig", kubeconfig.to_str().unwrap()),
+            fixture: fixture.flag("--kubeconfig", kubeconfig.to_str().unwrap()),
             api,
             node,
         })
@@ -59,14 +59,14 @@ impl Cluster {
     }
 
     fn start(&self) -> Agent {
-        let agent = self.bed.spec.start();
+        let agent = self.fixture.spec.start();
         agent.wait_ready();
         agent
     }
 
     /// The count, and the hosts that are listed as not in use.
     fn spec(&self) -> (u64, BTreeSet<u8>) {
-        let spec = &self.api.get(&self.bed.config).unwrap()["spec"];
+        let spec = &self.api.get(&self.fixture.config).unwrap()["spec"];
         let host = |name: &Value| name.as_str().unwrap()["ip-".len()..].parse().unwrap();
         (
             spec["requestedIPCount"].as_u64().unwrap_or(0),
@@ -109,11 +109,11 @@ fn bare_node() -> Value {
 #[test]
 fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
     let cluster = require!(Cluster::new(
-        require!(Bed::new([])).with_cns_config(json!({"EnableSubnetScarcity": true}))
+        require!(Fixture::new([])).with_cns_config(json!({"EnableSubnetScarcity": true}))
     ));
-    let (api, bed) = (&cluster.api, &cluster.bed);
+    let (api, fixture) = (&cluster.api, &cluster.fixture);
     cluster.give(0, []);
-    let agent = bed.spec.start();
+    let agent = fixture.spec.start();
     cluster.wait_spec(16, 0);
     wait_until("the reason", TIMEOUT, || {
         agent
@@ -121,7 +121,7 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
             .body
             .contains("Azure to give the node addresses")
     });
-    let managers = api.get(&bed.config).unwrap()["metadata"]["managedFields"].clone();
+    let managers = api.get(&fixture.config).unwrap()["metadata"]["managedFields"].clone();
     let is_ours = |entry: &&Value| entry["fieldsV1"]["f:spec"].get("f:requestedIPCount").is_some();
     let manager = managers.as_array().unwrap().iter().find(is_ours).unwrap();
     assert_eq!(
@@ -135,9 +135,9 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
     cluster.give(1, 1..=48);
     wait_metric(&agent, &addresses("available"), 48);
     for index in 0..40 {
-        bed.request(&format!("c{index}"), &format!("drain-{index}"));
+        fixture.request(&format!("c{index}"), &format!("drain-{index}"));
     }
-    (1..40).for_each(|index| bed.release(&format!("c{index}")));
+    (1..40).for_each(|index| fixture.release(&format!("c{index}")));
     holds_for("the request stays", Duration::from_secs(1), || {
         cluster.spec() == (48, [].into())
     });
@@ -149,14 +149,14 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
 
     // The control plane is slow, and the node comes back with no state and much demand.
     agent.kill();
-    fs::remove_dir_all(bed.spec.state_dir()).unwrap();
+    fs::remove_dir_all(fixture.spec.state_dir()).unwrap();
     api.delete(&jobs[0]);
     let pods = cluster.create_pods("web", 20);
     let agent = cluster.start();
     assert_eq!(cluster.wait_spec(32, 32), listed);
     let kept: Vec<_> = (1..=48).filter(|host| !listed.contains(host)).collect();
-    assert_eq!(bed.drain(), ips(kept.clone()));
-    (0..16).for_each(|index| bed.release(&format!("drain{index}")));
+    assert_eq!(fixture.drain(), ips(kept.clone()));
+    (0..16).for_each(|index| fixture.release(&format!("drain{index}")));
     cluster.give(2, kept.into_iter().chain(49..=64));
     cluster.wait_spec(32, 0);
 
@@ -178,17 +178,17 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
 
 #[test]
 fn a5_addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
-    let bed = require!(Bed::new([]));
-    let wireserver = Wireserver::start(bed.netns());
-    let cluster = require!(Cluster::new(bed.flag("--wireserver", &wireserver.address())));
-    let (api, bed, block) = (&cluster.api, &cluster.bed, "198.18.0.8/30");
+    let fixture = require!(Fixture::new([]));
+    let wireserver = Wireserver::start(fixture.netns());
+    let cluster = require!(Cluster::new(fixture.flag("--wireserver", &wireserver.address())));
+    let (api, fixture, block) = (&cluster.api, &cluster.fixture, "198.18.0.8/30");
     _ = ["first", "second", "third"].map(|id| wireserver.program(id, 0));
     let foreign = cluster.publish(&"predecessor".into(), overlay_container("first", block));
-    let agent = bed.spec.start();
+    let agent = fixture.spec.start();
     wait_until("the reason", TIMEOUT, || {
         agent.get("/readyz").body.contains("predecessor")
     });
-    bed.refusal("c1", "web");
+    fixture.request_error("c1", "web");
 
     api.delete(&foreign);
     cluster.publish(
@@ -196,13 +196,13 @@ fn a5_addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
         overlay_container("second", block),
     );
     agent.wait_ready();
-    assert_eq!(bed.request("c1", "web"), ip(8));
+    assert_eq!(fixture.request("c1", "web"), ip(8));
     cluster.publish(
         &cluster.node["metadata"]["uid"],
         overlay_container("third", block),
     );
     wait_until("the new container", TIMEOUT, || {
-        let state = &bed.call("GET", "/debug/restdata", &Value::Null).unwrap()["HTTPRestServiceData"]["PodIPConfigState"];
+        let state = &fixture.call("GET", "/debug/restdata", &Value::Null).unwrap()["HTTPRestServiceData"]["PodIPConfigState"];
         (&state[ip(9)]["NCID"], &state[ip(9)]["state"]) == (&json!("third"), &json!("Available"))
     });
     assert_eq!(
@@ -212,5 +212,5 @@ fn a5_addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
     );
 
     api.stop();
-    assert_eq!(bed.drain(), ips(9..=11));
+    assert_eq!(fixture.drain(), ips(9..=11));
 }

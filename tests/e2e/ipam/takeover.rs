@@ -4,11 +4,11 @@ use std::fs;
 use std::net::TcpListener;
 
 use fairlead_testkit::cns::dynamic_container;
-use fairlead_testkit::pods::Wiring;
+use fairlead_testkit::pods::Topology;
 use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::*;
+use super::fixture::*;
 
 const STATE: &str = "state/ipam.json";
 const ENDPOINTS: &str = "azure/azure-endpoints.json";
@@ -35,18 +35,22 @@ pub fn vnet_state(container: &str, host: u8) -> String {
 #[test]
 fn azure_vnets_owners_keep_their_addresses_and_can_release_them() {
     for is_migrating in [false, true] {
-        let bed = require!(Bed::new(5..=7)).with_cns_config(json!({"ManageEndpointState": is_migrating}));
-        fs::write(bed.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
-        let _agent = bed.start();
-        assert_eq!(bed.drain(), ips([6, 7]));
+        let fixture =
+            require!(Fixture::new(5..=7)).with_cns_config(json!({"ManageEndpointState": is_migrating}));
+        fs::write(fixture.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
+        let _agent = fixture.start();
+        assert_eq!(fixture.drain(), ips([6, 7]));
         if is_migrating {
-            assert_eq!(bed.read(ENDPOINTS)["Endpoints"]["3f813b02aa"]["PodName"], "old");
+            assert_eq!(
+                fixture.read(ENDPOINTS)["Endpoints"]["3f813b02aa"]["PodName"],
+                "old"
+            );
         }
-        assert_eq!(bed.request("3f813b02aa", "old"), ip(5));
-        bed.release("3f813b02aa");
-        assert_eq!(bed.request("c1", "web"), ip(5));
+        assert_eq!(fixture.request("3f813b02aa", "old"), ip(5));
+        fixture.release("3f813b02aa");
+        assert_eq!(fixture.request("c1", "web"), ip(5));
         assert_eq!(
-            fs::read_to_string(bed.path(VNET)).unwrap(),
+            fs::read_to_string(fixture.path(VNET)).unwrap(),
             vnet_state("3f813b02aa", 5)
         );
     }
@@ -54,34 +58,38 @@ fn azure_vnets_owners_keep_their_addresses_and_can_release_them() {
 
 #[test]
 fn a1_an_address_with_two_owners_in_the_file_is_withheld_until_both_are_gone() {
-    let bed = require!(Bed::new(5..=6)).managing_endpoints();
-    fs::write(bed.path(ENDPOINTS), endpoints(&[("a", 5), ("b", 5)])).unwrap();
-    let agent = bed.start();
+    let fixture = require!(Fixture::new(5..=6)).managing_endpoints();
+    fs::write(fixture.path(ENDPOINTS), endpoints(&[("a", 5), ("b", 5)])).unwrap();
+    let agent = fixture.start();
     assert_eq!(
-        (bed.drain(), agent.metric(&doubtful("contested"))),
+        (fixture.drain(), agent.metric(&doubtful("contested"))),
         (ips([6]), Some(1.0))
     );
-    bed.release("a");
-    bed.refusal("c1", "web");
-    bed.release("b");
-    assert_eq!(bed.request("c1", "web"), ip(5));
+    fixture.release("a");
+    fixture.request_error("c1", "web");
+    fixture.release("b");
+    assert_eq!(fixture.request("c1", "web"), ip(5));
 }
 
 #[test]
 fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
-    let bed = require!(Bed::wired(Wiring::Bridged, &[dynamic_container(1, 5..=9)])).managing_endpoints();
-    let agent = bed.start();
-    let outdated = [STATE, ENDPOINTS].map(|name| fs::read(bed.path(name)).unwrap());
+    let fixture = require!(Fixture::with_topology(
+        Topology::Bridged,
+        &[dynamic_container(1, 5..=9)]
+    ))
+    .managing_endpoints();
+    let agent = fixture.start();
+    let outdated = [STATE, ENDPOINTS].map(|name| fs::read(fixture.path(name)).unwrap());
     assert_eq!(
-        ["shown", "unshown"].map(|name| bed.request(name, name)),
+        ["shown", "unshown"].map(|name| fixture.request(name, name)),
         [ip(5), ip(6)]
     );
     agent.kill();
     // One is known only by its Pod, and the other only by the node's network.
-    bed.declare([pod("shown", &[&ip(5)])]);
-    let _sandbox = bed.network.pod_at(&[&ip(6)]);
+    fixture.write_manifests([pod("shown", &[&ip(5)])]);
+    let _sandbox = fixture.network.pod_at(&[&ip(6)]);
 
-    let current = [STATE, ENDPOINTS].map(|name| fs::read(bed.path(name)).unwrap());
+    let current = [STATE, ENDPOINTS].map(|name| fs::read(fixture.path(name)).unwrap());
     let each = |change: fn(&[u8]) -> Vec<u8>| Some(current.each_ref().map(|bytes| change(bytes)));
     for (fate, contents, is_damage) in [
         ("present", Some(current.clone()), false),
@@ -92,17 +100,17 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
         ("cut short", each(|bytes| bytes[..bytes.len() / 2].into()), true),
     ] {
         for (index, name) in [STATE, ENDPOINTS].into_iter().enumerate() {
-            fs::remove_file(bed.path(name)).unwrap();
+            fs::remove_file(fixture.path(name)).unwrap();
             contents
                 .iter()
-                .for_each(|contents| fs::write(bed.path(name), &contents[index]).unwrap());
+                .for_each(|contents| fs::write(fixture.path(name), &contents[index]).unwrap());
         }
-        let agent = bed.launch();
+        let agent = fixture.launch();
         // At once, as soon as the port is open.
         wait_for("an address", TIMEOUT, || {
-            bed.try_request("drain0", "drain-0")?.ok()
+            fixture.try_request("drain0", "drain-0")?.ok()
         });
-        assert_eq!(bed.drain(), ips(7..=9), "{fate}");
+        assert_eq!(fixture.drain(), ips(7..=9), "{fate}");
         assert_eq!(
             agent.output().matches("set aside as").count(),
             if is_damage { 2 } else { 0 },
@@ -114,101 +122,108 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
 
 #[test]
 fn a6_a_damaged_file_of_azure_vnets_is_reported_and_left() {
-    let bed = require!(Bed::new(5..=6));
-    fs::write(bed.path(VNET), [0; 64]).unwrap();
-    bed.declare([pod("web", &[&ip(5)])]);
-    let agent = bed.start();
+    let fixture = require!(Fixture::new(5..=6));
+    fs::write(fixture.path(VNET), [0; 64]).unwrap();
+    fixture.write_manifests([pod("web", &[&ip(5)])]);
+    let agent = fixture.start();
     agent.wait_for_log(&["azure-vnet.json is damaged", "left as it is"]);
     assert_eq!(
-        (bed.drain(), fs::read(bed.path(VNET)).unwrap()),
+        (fixture.drain(), fs::read(fixture.path(VNET)).unwrap()),
         (ips([6]), vec![0; 64])
     );
 }
 
 #[test]
 fn with_a_newer_versions_state_nothing_is_handed_out_or_written() {
-    let (bed, newer) = (require!(Bed::new([5])), r#"{"version":2,"state":{}}"#);
-    fs::create_dir(bed.spec.state_dir())
-        .and_then(|()| fs::write(bed.path(STATE), newer))
+    let (fixture, newer) = (require!(Fixture::new([5])), r#"{"version":2,"state":{}}"#);
+    fs::create_dir(fixture.spec.state_dir())
+        .and_then(|()| fs::write(fixture.path(STATE), newer))
         .unwrap();
-    let agent = bed.launch();
+    let agent = fixture.launch();
     wait_until("the reason", TIMEOUT, || {
         agent.get("/readyz").body.contains("that this version can use")
     });
     assert_eq!(
-        (bed.ask("c1", "web"), fs::read_to_string(bed.path(STATE)).unwrap()),
+        (
+            fixture.raw_request("c1", "web"),
+            fs::read_to_string(fixture.path(STATE)).unwrap()
+        ),
         (None, newer.into())
     );
 }
 
 #[test]
 fn the_role_stands_by_for_cns_and_the_node_passes_back_and_forth() {
-    let bed = require!(Bed::new(5..=8)).managing_endpoints();
-    let bind = || bed.netns().enter(|| TcpListener::bind("127.0.0.1:10090"));
-    bed.declare([cns_pod()]);
-    let agent = bed.start();
+    let fixture = require!(Fixture::new(5..=8)).managing_endpoints();
+    let bind = || fixture.netns().enter(|| TcpListener::bind("127.0.0.1:10090"));
+    fixture.write_manifests([cns_pod()]);
+    let agent = fixture.start();
     let stands_by = |words| wait_until(words, TIMEOUT, || agent.get("/readyz").body.contains(words));
     stands_by("ipam: standing by: Azure CNS");
-    assert!(!bed.path(ENDPOINTS).exists());
+    assert!(!fixture.path(ENDPOINTS).exists());
 
     // Its pod has gone from the API, and its process is still at work.
     let cns = bind().unwrap();
-    bed.declare([]);
+    fixture.write_manifests([]);
     stands_by("another program listens");
-    fs::write(bed.path(ENDPOINTS), endpoints(&[("a", 5)])).unwrap();
+    fs::write(fixture.path(ENDPOINTS), endpoints(&[("a", 5)])).unwrap();
     drop(cns);
     stands_by("ipam: ready");
-    assert_eq!(bed.request("c1", "web"), ip(6));
+    assert_eq!(fixture.request("c1", "web"), ip(6));
 
-    bed.declare([cns_pod()]);
+    fixture.write_manifests([cns_pod()]);
     let cns = wait_for("the port", TIMEOUT, || bind().ok());
     assert_eq!(
-        bed.read(ENDPOINTS)["Endpoints"]
+        fixture.read(ENDPOINTS)["Endpoints"]
             .as_object()
             .unwrap()
             .keys()
             .collect::<Vec<_>>(),
         ["a", "c1"]
     );
-    fs::write(bed.path(ENDPOINTS), endpoints(&[("a", 5), ("c1", 6), ("b", 7)])).unwrap();
+    fs::write(
+        fixture.path(ENDPOINTS),
+        endpoints(&[("a", 5), ("c1", 6), ("b", 7)]),
+    )
+    .unwrap();
     drop(cns);
-    bed.declare([]);
+    fixture.write_manifests([]);
     stands_by("ipam: ready");
-    assert_eq!(bed.drain(), ips([8]));
+    assert_eq!(fixture.drain(), ips([8]));
 }
 
 #[test]
 fn an_owner_that_was_reclaimed_stays_gone_though_azure_vnet_still_lists_it() {
-    let bed = require!(Bed::new([5])).flag("--ipam-grace", "1s");
-    fs::write(bed.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
-    bed.declare([pod("web", &[])]);
-    let agent = bed.start();
+    let fixture = require!(Fixture::new([5])).flag("--ipam-grace", "1s");
+    fs::write(fixture.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
+    fixture.write_manifests([pod("web", &[])]);
+    let agent = fixture.start();
     wait_metric(&agent, &released("abandoned"), 1);
-    assert_eq!(bed.request("c1", "web"), ip(5));
+    assert_eq!(fixture.request("c1", "web"), ip(5));
     agent.kill();
-    let agent = bed.flag("--ipam-grace", "1h").start();
+    let agent = fixture.flag("--ipam-grace", "1h").start();
     assert_eq!(agent.metric(&doubtful("contested")), Some(0.0));
 }
 
 #[test]
 fn the_file_for_cns_never_omits_an_address_in_use_nor_names_one_twice() {
-    let mut bed = require!(Bed::new(5..=6)).managing_endpoints();
-    let agent = bed.start();
-    bed.request("ours", "web");
+    let mut fixture = require!(Fixture::new(5..=6)).managing_endpoints();
+    let agent = fixture.start();
+    fixture.request("ours", "web");
     agent.kill();
-    fs::remove_file(bed.path(ENDPOINTS)).unwrap();
-    fs::write(bed.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
-    let (usable, pods) = (bed.config["status"].take(), [pod("old", &[&ip(5)])]);
-    bed.declare(pods.clone());
-    let agent = bed.launch();
+    fs::remove_file(fixture.path(ENDPOINTS)).unwrap();
+    fs::write(fixture.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
+    let (usable, pods) = (fixture.config["status"].take(), [pod("old", &[&ip(5)])]);
+    fixture.write_manifests(pods.clone());
+    let agent = fixture.launch();
     agent.wait_for_log(&["handing out this node's addresses"]);
-    assert!(!bed.path(ENDPOINTS).exists());
+    assert!(!fixture.path(ENDPOINTS).exists());
 
-    bed.config["status"] = usable;
-    bed.declare(pods);
+    fixture.config["status"] = usable;
+    fixture.write_manifests(pods);
     agent.wait_ready();
     let recorded = || {
-        bed.read(ENDPOINTS)["Endpoints"]
+        fixture.read(ENDPOINTS)["Endpoints"]
             .as_object()
             .unwrap()
             .keys()
@@ -216,6 +231,6 @@ fn the_file_for_cns_never_omits_an_address_in_use_nor_names_one_twice() {
             .collect::<Vec<_>>()
     };
     assert_eq!(recorded(), ["3f813b02aa"]);
-    bed.release("3f813b02aa");
+    fixture.release("3f813b02aa");
     assert_eq!(recorded(), ["ours"]);
 }

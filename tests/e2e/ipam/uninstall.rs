@@ -5,32 +5,33 @@ use std::fs;
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::*;
+use super::fixture::*;
 
 #[test]
 fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
-    let bed = require!(Bed::new([5]));
-    let (folder, generated) = (bed.path("net.d"), bed.path("net.d/15-azure.conflist"));
+    let fixture = require!(Fixture::new([5]));
+    let (folder, generated) = (fixture.path("net.d"), fixture.path("net.d/15-azure.conflist"));
     fs::create_dir(&folder).unwrap();
-    let bed = bed
+    let fixture = fixture
         .flag("--cni-conf-dir", folder.to_str().unwrap())
         .with_cns_config(json!({
             "ManageEndpointState": true, "EnableCNIConflistGeneration": true,
             "CNIConflistScenario": "overlay", "CNIConflistFilepath": generated,
         }));
-    let agent = bed.start();
-    bed.request("c1", "web");
+    let agent = fixture.start();
+    fixture.request("c1", "web");
     wait_until("the conflist", TIMEOUT, || generated.exists());
     assert!(agent.terminate().success());
-    let pending = bed.path("azure/deleteIDs/c1");
+    let pending = fixture.path("azure/deleteIDs/c1");
     fs::write(&pending, "c1-eth0").unwrap();
-    let azures =
-        || [&generated, &pending, &bed.path("azure/azure-endpoints.json")].map(|it| fs::read(it).unwrap());
-    let (before, leases) = (azures(), bed.spec.state_dir().join("ipam.json"));
+    let azures = || {
+        [&generated, &pending, &fixture.path("azure/azure-endpoints.json")].map(|it| fs::read(it).unwrap())
+    };
+    let (before, leases) = (azures(), fixture.spec.state_dir().join("ipam.json"));
     let uninstall = |code| {
-        let mut command = bed.netns().command(FAIRLEAD);
+        let mut command = fixture.netns().command(FAIRLEAD);
         let output = command
-            .args(bed.spec.uninstall_arguments())
+            .args(fixture.spec.uninstall_arguments())
             .args(["-o", "json"])
             .output()
             .unwrap();

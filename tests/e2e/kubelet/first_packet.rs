@@ -8,7 +8,7 @@ use fairlead_testkit::kubelet::pod;
 use fairlead_testkit::{TIMEOUT, wait_for};
 use serde_json::{Value, json};
 
-use super::{Bed, peers};
+use super::{Fixture, peers};
 
 const SENDERS: usize = 50;
 /// The sink takes anyone's datagrams here, so only a sender's own rules can stop them.
@@ -16,11 +16,12 @@ const FORBIDDEN: u16 = 7001;
 /// The sink takes only senders' datagrams here, so its peer set must already hold the address.
 const ALLOWED: u16 = 7002;
 
-pub fn no_forbidden_first_packet_arrives(bed: &mut Bed) {
-    let range = Range::new(bed, "burst");
+pub fn no_forbidden_first_packet_arrives(fixture: &mut Fixture) {
+    let range = Range::new(fixture, "burst");
     let senders: Vec<_> = (0..SENDERS)
         .map(|index| {
-            bed.node
+            fixture
+                .node
                 .api()
                 .apply(&range.sender(&format!("sender-{index}"), "sender"))
         })
@@ -28,15 +29,15 @@ pub fn no_forbidden_first_packet_arrives(bed: &mut Bed) {
     range.expect_only_allowed_datagrams_of(&senders);
 }
 
-pub fn a_static_pod_is_isolated_from_its_first_packet(bed: &mut Bed) {
-    let range = Range::new(bed, "static");
-    let mirror = bed.node.add_static_pod(&range.sender("sender", "sender"));
+pub fn a_static_pod_is_isolated_from_its_first_packet(fixture: &mut Fixture) {
+    let range = Range::new(fixture, "static");
+    let mirror = fixture.node.add_static_pod(&range.sender("sender", "sender"));
     range.expect_only_allowed_datagrams_of(&[mirror]);
 }
 
 /// A namespace with a sink, and with policies for pods that are yet to come.
 struct Range<'a> {
-    bed: &'a Bed,
+    fixture: &'a Fixture,
     namespace: &'a str,
     sink: IpAddr,
     forbidden: UdpSocket,
@@ -44,8 +45,8 @@ struct Range<'a> {
 }
 
 impl<'a> Range<'a> {
-    fn new(bed: &'a Bed, namespace: &'a str) -> Self {
-        bed.node.create_namespace(namespace);
+    fn new(fixture: &'a Fixture, namespace: &'a str) -> Self {
+        fixture.node.create_namespace(namespace);
         let udp = |port| json!([{"protocol": "UDP", "port": port}]);
         let to_sink = |port| json!({"egress": [{"to": peers("sink"), "ports": udp(port)}]});
         let ingress = json!([{"ports": udp(FORBIDDEN)}, {"from": peers("sender"), "ports": udp(ALLOWED)}]);
@@ -54,24 +55,24 @@ impl<'a> Range<'a> {
             ("sink", json!({"ingress": ingress})),
             ("control", to_sink(FORBIDDEN)),
         ] {
-            bed.apply_policy(&format!("{namespace}/{app}"), Some(app), rules);
+            fixture.apply_policy(&format!("{namespace}/{app}"), Some(app), rules);
         }
         // A witness on the node, ahead of any filter, notes who sent the forbidden datagram.
-        bed.node.netns().run(&format!(
+        fixture.node.netns().run(&format!(
             "nft 'table ip witness_{namespace} {{
                 set sent {{ type ipv4_addr; flags dynamic; }}
                 chain watch {{ type filter hook prerouting priority raw; udp dport {FORBIDDEN} add @sent {{ ip saddr }}; }}
             }}'"
         ));
         let sink = pod(&format!("{namespace}/sink"), "sink", "sleep 3600");
-        let sink = bed.node.wait_ready(&bed.node.api().apply(&sink));
+        let sink = fixture.node.wait_ready(&fixture.node.api().apply(&sink));
         let [forbidden, allowed] = [FORBIDDEN, ALLOWED].map(|port| {
             let socket = sink.enter(|| UdpSocket::bind((sink.address, port))).unwrap();
             socket.set_nonblocking(true).unwrap();
             socket
         });
         let range = Self {
-            bed,
+            fixture,
             namespace,
             sink: sink.address,
             forbidden,
@@ -81,7 +82,7 @@ impl<'a> Range<'a> {
         // The same script, under a policy that allows the other port. Its outcome also shows that the
         // agent has the last of the policies above, and so all of them.
         let control =
-            range.addresses_once_finished(&[bed.node.api().apply(&range.sender("control", "control"))]);
+            range.addresses_once_finished(&[fixture.node.api().apply(&range.sender("control", "control"))]);
         assert_eq!(
             arrivals(&range.forbidden),
             control,
@@ -129,7 +130,7 @@ impl<'a> Range<'a> {
                 &format!("the pod {} to finish", pod["metadata"]["name"]),
                 3 * TIMEOUT,
                 || {
-                    let status = self.bed.node.api().get(pod)?["status"].take();
+                    let status = self.fixture.node.api().get(pod)?["status"].take();
                     status["podIP"]
                         .as_str()
                         .filter(|_| status["phase"] == "Succeeded")?
@@ -143,7 +144,7 @@ impl<'a> Range<'a> {
 
     fn witnessed(&self) -> BTreeSet<IpAddr> {
         let listing = self
-            .bed
+            .fixture
             .node
             .netns()
             .run(&format!("nft list set ip witness_{} sent", self.namespace));

@@ -14,9 +14,9 @@ use serde_json::{Value, json};
 
 const EXEMPT_NAMESPACE: &str = "exempt";
 
-type Scenario = fn(&mut Bed);
+type Scenario = fn(&mut Fixture);
 
-struct Bed {
+struct Fixture {
     agent: Agent,
     spec: AgentSpec,
     node: RealNode,
@@ -26,7 +26,7 @@ struct Bed {
 #[test]
 fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
-    let mut bed = Bed::on(require!(RealNode::start(&[binary])), binary);
+    let mut fixture = Fixture::on(require!(RealNode::start(&[binary])), binary);
     let scenarios: [(&str, Scenario); 5] = [
         (
             "services",
@@ -42,12 +42,12 @@ fn policy_holds_on_a_real_node() {
     ];
     for (name, scenario) in scenarios {
         let start = Instant::now();
-        scenario(&mut bed);
+        scenario(&mut fixture);
         println!("{name}: passed in {:.1?}", start.elapsed());
     }
 }
 
-impl Bed {
+impl Fixture {
     fn on(node: RealNode, binary: &Path) -> Self {
         let spec = node
             .agent(binary)

@@ -8,7 +8,7 @@ use fairlead_testkit::kubelet::{RunningPod, pod};
 use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::{Value, json};
 
-use super::{Bed, peers};
+use super::{Fixture, peers};
 
 const WEB_PORT: u16 = 8080;
 const SERVICE_PORT: u16 = 80;
@@ -17,15 +17,15 @@ const COMMITS: &str = r#"fairlead_nft_commits_total{result="ok"}"#;
 /// Longer than the agent may take to notice a change to the ruleset.
 const QUIET: Duration = Duration::from_secs(2);
 
-pub fn pods_services_and_probes_work_under_default_deny(bed: &mut Bed) {
-    bed.node.create_namespace("shop");
+pub fn pods_services_and_probes_work_under_default_deny(fixture: &mut Fixture) {
+    fixture.node.create_namespace("shop");
     let idle = |name| pod(&format!("shop/{name}"), name, "sleep 3600");
     let manifests = [web_pod("shop/web", "web"), idle("client"), idle("stranger")];
     let [web, client, stranger] = manifests
-        .map(|pod| bed.node.api().apply(&pod))
-        .map(|pod| bed.node.wait_ready(&pod));
+        .map(|pod| fixture.node.api().apply(&pod))
+        .map(|pod| fixture.node.wait_ready(&pod));
     let direct = SocketAddr::new(web.address, WEB_PORT);
-    let service = SocketAddr::new(create_service(bed, "web"), SERVICE_PORT);
+    let service = SocketAddr::new(create_service(fixture, "web"), SERVICE_PORT);
     for (from, to) in [
         (&client, direct),
         (&client, service),
@@ -37,25 +37,25 @@ pub fn pods_services_and_probes_work_under_default_deny(bed: &mut Bed) {
         });
     }
 
-    bed.apply_policy("shop/default-deny", None, json!({}));
+    fixture.apply_policy("shop/default-deny", None, json!({}));
     wait_until("default deny", TIMEOUT, || !fetches(&client, direct));
     assert!(!fetches(&client, service));
     wait_until("web to reach itself through its Service", TIMEOUT, || {
         fetches(&web, service)
     });
     // Born isolated, so it can be ready only if kubelet's probe gets through.
-    let late = bed
+    let late = fixture
         .node
-        .wait_ready(&bed.node.api().apply(&web_pod("shop/late", "late")));
+        .wait_ready(&fixture.node.api().apply(&web_pod("shop/late", "late")));
     assert!(!fetches(&client, SocketAddr::new(late.address, WEB_PORT)));
 
     // The stranger may send, so it is web's ingress that must see its address through the Service.
     let ports = json!([{"port": WEB_PORT}]);
     for app in ["stranger", "client"] {
         let egress = json!({"egress": [{"to": peers("web"), "ports": ports}]});
-        bed.apply_policy(&format!("shop/{app}"), Some(app), egress);
+        fixture.apply_policy(&format!("shop/{app}"), Some(app), egress);
     }
-    bed.apply_policy(
+    fixture.apply_policy(
         "shop/web",
         Some("web"),
         json!({"ingress": [{"from": peers("client"), "ports": ports}]}),
@@ -69,17 +69,19 @@ pub fn pods_services_and_probes_work_under_default_deny(bed: &mut Bed) {
 }
 
 /// Follows the scenario above, whose pods and policies are still there.
-pub fn syncs_of_kube_proxy_cause_no_write(bed: &mut Bed) {
+pub fn syncs_of_kube_proxy_cause_no_write(fixture: &mut Fixture) {
     let commits = || {
-        bed.agent
+        fixture
+            .agent
             .metric(COMMITS)
             .expect("the agent has written its rules")
     };
     let before = commits();
     for index in 0..3 {
-        let address = create_service(bed, &format!("extra-{index}"));
+        let address = create_service(fixture, &format!("extra-{index}"));
         wait_until("kube-proxy to write the Service's rules", TIMEOUT, || {
-            bed.node
+            fixture
+                .node
                 .netns()
                 .run("iptables-nft -t nat -S KUBE-SERVICES")
                 .contains(&format!("{address}/32"))
@@ -87,7 +89,7 @@ pub fn syncs_of_kube_proxy_cause_no_write(bed: &mut Bed) {
     }
     holds_for("the agent writes nothing", QUIET, || commits() == before);
 
-    bed.apply_policy(
+    fixture.apply_policy(
         "shop/late",
         Some("late"),
         json!({"ingress": [{"ports": [{"port": WEB_PORT}]}]}),
@@ -107,8 +109,8 @@ fn web_pod(name: &str, app: &str) -> Value {
 }
 
 /// Returns the address of a new Service in front of web.
-fn create_service(bed: &Bed, name: &str) -> IpAddr {
-    let service = bed.node.api().apply(&json!({
+fn create_service(fixture: &Fixture, name: &str) -> IpAddr {
+    let service = fixture.node.api().apply(&json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": name},
         "spec": {"selector": {"app": "web"}, "ports": [{"port": SERVICE_PORT, "targetPort": WEB_PORT}]},
     }));

@@ -4,13 +4,13 @@ use std::fs;
 use std::thread::sleep;
 use std::time::Duration;
 
-use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
+use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, probe_during};
 use fairlead_testkit::{Agent, AgentSpec, ApiServer, Signal, TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::addresses::{assert_alive, open};
 use super::first_packet::cni_add;
-use super::fixture::{COMMITS, Fixture, hold, on_port, tcp, udp, wait_for_all};
+use super::fixture::{COMMITS, Fixture, on_port, suspend, tcp, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{nft, writes_during};
 
@@ -85,9 +85,9 @@ impl Cluster {
             .netns()
             .run("echo 600 > /proc/sys/net/netfilter/nf_conntrack_udp_timeout");
         let flows = open(&self.allowed[..6]);
-        let tally = steady_during(&self.allowed, &self.denied, work);
-        println!("{what}: {tally}");
-        tally.assert_clean();
+        let stats = probe_during(&self.allowed, &self.denied, work);
+        println!("{what}: {stats}");
+        stats.assert_clean();
         assert_alive(&flows);
     }
 }
@@ -200,7 +200,7 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
         assert_answered(&by_doomed);
         assert_eq!((agent.metric(COMMITS), agent.is_ready()), (commits, true));
 
-        hold(&agent);
+        suspend(&agent);
         api.restart();
         doomed.iter().for_each(|object| api.delete(object));
         agent.signal(Signal::SIGCONT);

@@ -6,12 +6,12 @@ use serde_json::json;
 
 use super::addresses::{TERMINATED, assert_alive, open};
 use super::drift::assert_terminated;
-use super::fixture::{Fixture, hold, tcp, udp};
+use super::fixture::{Fixture, suspend, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
 
-fn fixture() -> Result<Fixture, fairlead_testkit::Missing> {
+fn fixture() -> Result<Fixture, fairlead_testkit::MissingPrerequisite> {
     tool("conntrack").and_then(|_| Fixture::routed())
 }
 
@@ -87,7 +87,7 @@ fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
         set_marks(&fixture, "ct state new ct mark set 7");
         fixture.apply([local("web", &web), ingress("closed", "web", json!([]))]);
 
-        hold(fixture.agent());
+        suspend(fixture.agent());
         nft(fixture.netns(), &damage);
         // The kernel frees deleted rules in the background, and makes room for labels until then.
         nft(

@@ -3,14 +3,14 @@
 use std::io::ErrorKind;
 use std::net::UdpSocket;
 
-use fairlead_testkit::pods::{Host, Probe, Traffic, Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::pods::{Host, Probe, Topology, Traffic, assert_answered, assert_dropped};
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::fixture::{Fixture, on_port, udp};
 use super::objects::*;
 
-const WIRINGS: [Wiring; 2] = [Wiring::Routed, Wiring::Bridged];
+const WIRINGS: [Topology; 2] = [Topology::Routed, Topology::Bridged];
 
 fn everything(client: &Host, server: &Host) -> Vec<Probe> {
     [on_port(client, server, 80), client.probes(server, Traffic::Ping)].concat()
@@ -18,8 +18,8 @@ fn everything(client: &Host, server: &Host) -> Vec<Probe> {
 
 #[test]
 fn default_deny_stops_all_but_the_pods_own_node() {
-    for wiring in WIRINGS {
-        let mut fixture = require!(Fixture::new(wiring));
+    for topology in WIRINGS {
+        let mut fixture = require!(Fixture::new(topology));
         let (web, node) = (fixture.pod(1), fixture.node.clone());
         let others = [fixture.pod(2), fixture.remote_pod(1), fixture.outside(1)];
         let mut probes = everything(&web, &node);
@@ -44,8 +44,8 @@ fn default_deny_stops_all_but_the_pods_own_node() {
 
 #[test]
 fn isolated_pods_find_their_neighbours() {
-    for wiring in WIRINGS {
-        let mut fixture = require!(Fixture::new(wiring));
+    for topology in WIRINGS {
+        let mut fixture = require!(Fixture::new(topology));
         let (client, web) = (fixture.pod(1), fixture.pod(2));
         fixture.stage(link("client", "web", 80));
         fixture.apply([local("client", &client), local("web", &web), deny_all()]);
@@ -62,8 +62,8 @@ fn isolated_pods_find_their_neighbours() {
 #[test]
 fn icmp_errors_about_allowed_flows_pass() {
     const CLOSED_PORT: u16 = 81;
-    for wiring in WIRINGS {
-        let mut fixture = require!(Fixture::new(wiring));
+    for topology in WIRINGS {
+        let mut fixture = require!(Fixture::new(topology));
         let (client, web, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
         fixture.stage(link("client", "web", CLOSED_PORT));
         fixture.stage([egress("udp", "client", json!([{"ports": [{"protocol": "UDP"}]}]))]);
@@ -92,8 +92,8 @@ fn icmp_errors_about_allowed_flows_pass() {
 
 #[test]
 fn a_fragmented_datagram_is_evaluated_whole() {
-    for wiring in WIRINGS {
-        let mut fixture = require!(Fixture::new(wiring));
+    for topology in WIRINGS {
+        let mut fixture = require!(Fixture::new(topology));
         let (client, web) = (fixture.pod(1), fixture.pod(2));
         fixture.stage(link("client", "web", 80));
         fixture.apply([local("client", &client), local("web", &web)]);

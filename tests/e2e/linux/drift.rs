@@ -1,12 +1,12 @@
 //! Someone else changes our table. The agent is held with SIGSTOP meanwhile, so that flows can be opened
 //! through the gap. Its resync is an hour away: only the kernel's announcement can bring the repair.
 
-use fairlead_testkit::pods::{Flow, Probe, Traffic, Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::pods::{Flow, Probe, Topology, Traffic, assert_answered, assert_dropped};
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
 use super::addresses::{TERMINATED, assert_alive, assert_resume_with_the_client, open};
-use super::fixture::{Fixture, REPAIRS, hold, tcp, udp};
+use super::fixture::{Fixture, REPAIRS, suspend, tcp, udp};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
@@ -60,7 +60,7 @@ impl Scenario {
     fn tamper<T>(&self, damage: &str, meanwhile: impl FnOnce() -> T) -> T {
         let (netns, repairs) = (self.fixture.netns(), self.fixture.count(REPAIRS));
         let intact = ruleset::contents(netns);
-        hold(self.fixture.agent());
+        suspend(self.fixture.agent());
         nft(netns, damage);
         let result = meanwhile();
         self.fixture.agent().signal(Signal::SIGCONT);
@@ -167,8 +167,8 @@ fn a_deleted_or_dormant_table_returns_and_forbidden_flows_are_terminated() {
 
 #[test]
 fn an_inserted_accept_goes_and_forbidden_flows_are_terminated_until_a_policy_allows_them() {
-    for wiring in [Wiring::Routed, Wiring::Bridged] {
-        let mut scenario = Scenario::new(require!(Fixture::new(wiring))).with_service();
+    for topology in [Topology::Routed, Topology::Bridged] {
+        let mut scenario = Scenario::new(require!(Fixture::new(topology))).with_service();
         let cut = scenario.tamper_and_open_flows(
             &scenario.for_each_base_chain(|name| format!("insert rule {TABLE} {name} accept")),
         );

@@ -5,9 +5,9 @@ use std::fs;
 use std::ops::Deref;
 use std::path::PathBuf;
 
-use fairlead_testkit::pods::{Host, Outcome, PodNetwork, Probe, Traffic, Wiring, send};
+use fairlead_testkit::pods::{Host, Outcome, PodNetwork, Probe, Topology, Traffic, send};
 use fairlead_testkit::{
-    Agent, AgentSpec, Missing, Netns, Signal, TIMEOUT, tool, wait_until, write_then_rename,
+    Agent, AgentSpec, MissingPrerequisite, Netns, Signal, TIMEOUT, tool, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 
@@ -38,9 +38,9 @@ impl Deref for Fixture {
 }
 
 impl Fixture {
-    pub fn new(wiring: Wiring) -> Result<Self, Missing> {
+    pub fn new(topology: Topology) -> Result<Self, MissingPrerequisite> {
         tool("nft")?;
-        let network = PodNetwork::new(wiring)?;
+        let network = PodNetwork::new(topology)?;
         let netns = network.node.netns();
         let no_programs = netns.dir().join("no-programs");
         fs::create_dir(&no_programs).unwrap();
@@ -59,8 +59,8 @@ impl Fixture {
         Ok(fixture)
     }
 
-    pub fn routed() -> Result<Self, Missing> {
-        Self::new(Wiring::Routed)
+    pub fn routed() -> Result<Self, MissingPrerequisite> {
+        Self::new(Topology::Routed)
     }
 
     pub fn netns(&self) -> &Netns {
@@ -141,7 +141,7 @@ impl Fixture {
 
 /// Stops the agent until SIGCONT. On a busy machine, its threads can run on for a while after the signal.
 #[track_caller]
-pub fn hold(agent: &Agent) {
+pub fn suspend(agent: &Agent) {
     agent.signal(Signal::SIGSTOP);
     wait_until("every thread of the agent to stop", TIMEOUT, || {
         let mut threads = fs::read_dir(format!("/proc/{}/task", agent.pid()))

@@ -5,8 +5,10 @@ use std::fs::File;
 use std::net::{IpAddr, SocketAddr};
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::pods::{Flow, Host, NODE_V4, Outcome, Probe, Wiring, assert_answered, assert_dropped};
-use fairlead_testkit::{DNS_IP, TIMEOUT, checkout, require, run_with_input, wait_until};
+use fairlead_testkit::pods::{
+    Flow, Host, NODE_V4, Outcome, Probe, Topology, assert_answered, assert_dropped,
+};
+use fairlead_testkit::{DNS_IP, TIMEOUT, repo_root, require, run_with_input, wait_until};
 use serde_json::{Value, json};
 
 use super::fixture::{Fixture, on_port, tcp, udp, wait_for_all};
@@ -55,12 +57,12 @@ pub fn via_service(mut probes: Vec<Probe>) -> Vec<Probe> {
     probes
 }
 
-fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
-    let mut fixture = require!(Fixture::new(wiring));
+fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(topology: Topology) {
+    let mut fixture = require!(Fixture::new(topology));
     let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| fixture.pod(number));
     let (friend, stranger) = (fixture.outside(1), fixture.outside(2));
     add_service(&fixture, &web, 80);
-    if wiring == Wiring::Bridged {
+    if topology == Topology::Bridged {
         fixture
             .netns()
             .run("for port in 0 1 2 3; do bridge link set dev veth$port hairpin on; done");
@@ -101,7 +103,7 @@ fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
     assert_dropped(&[&unwanted, &confined, &stranger].map(call).concat());
     for probe in via_service(tcp(&friend, &web, 80)) {
         assert_ne!(
-            Flow::open(&probe).caller().ip(),
+            Flow::open(&probe).client_address().ip(),
             probe.source,
             "the caller is not masqueraded"
         );
@@ -110,12 +112,12 @@ fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(wiring: Wiring) {
 
 #[test]
 fn services_and_hairpin_with_routed_pods() {
-    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Wiring::Routed);
+    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Topology::Routed);
 }
 
 #[test]
 fn services_and_hairpin_with_bridged_pods() {
-    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Wiring::Bridged);
+    a_service_is_evaluated_by_its_endpoint_and_the_real_caller(Topology::Bridged);
 }
 
 /// Its addresses are on a device of the node, and the Node object does not list them.
@@ -138,8 +140,8 @@ fn add_node_local_dns(fixture: &Fixture) -> Host {
 
 #[test]
 fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
-    for wiring in [Wiring::Routed, Wiring::Bridged] {
-        let mut fixture = require!(Fixture::new(wiring));
+    for topology in [Topology::Routed, Topology::Bridged] {
+        let mut fixture = require!(Fixture::new(topology));
         let (web, permitted, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
         let (node, dns) = (fixture.node.clone(), add_node_local_dns(&fixture));
         let queries = |pod| [udp(pod, &dns, 53), tcp(pod, &dns, 53)].concat();
@@ -179,7 +181,7 @@ fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
         fixture.pod(2),
         fixture.remote_at(&[&DNS_IP.to_string()]),
     );
-    let config = std::fs::read_to_string(checkout().join("examples/node-network-config.yaml")).unwrap();
+    let config = std::fs::read_to_string(repo_root().join("examples/node-network-config.yaml")).unwrap();
     fixture.stage([serde_saphyr::from_str::<Value>(&config).unwrap(), deny_all()]);
     fixture.stage([local("web", &web), local("confined", &confined)]);
     fixture.spec = fixture
@@ -202,7 +204,7 @@ fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
 
     lock.unlock().unwrap();
     fixture.agent().wait_ready();
-    assert_eq!(Flow::open(&udp(&web, &dns, 53)[0]).caller().ip(), NODE_V4);
+    assert_eq!(Flow::open(&udp(&web, &dns, 53)[0]).client_address().ip(), NODE_V4);
     // SNAT makes a pod look like its node, which must not lend it the node's exemption.
     assert_dropped(&udp(&confined, &dns, 53));
 }

@@ -4,7 +4,7 @@ use fairlead_testkit::pods::{Flow, Host, Outcome, assert_answered, assert_droppe
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 
 use super::addresses::{assert_alive, open};
-use super::fixture::{Fixture, REPAIRS, hold, tcp, udp, wait_for_all};
+use super::fixture::{Fixture, REPAIRS, suspend, tcp, udp, wait_for_all};
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft};
 
@@ -47,7 +47,7 @@ fn an_address_is_exempt_from_when_the_node_gains_it_until_it_passes_to_another_h
     wait_for_all(&tcp(&on_node(&fixture, &EXTRA), &web, 80), Outcome::Answered);
 
     // The new owner connects before the agent has heard of the change.
-    hold(fixture.agent());
+    suspend(fixture.agent());
     change_extra(&fixture, "del", "eth0");
     let probes = tcp(&fixture.remote_at(&EXTRA), &web, 80);
     let early = open(&probes);
@@ -131,7 +131,7 @@ fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_n
 fn an_address_whose_announcement_was_lost_is_found() {
     let mut fixture = require!(Fixture::routed());
     fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
-    hold(fixture.agent());
+    suspend(fixture.agent());
     // These announcements are of no interest, and overflow the agent's socket.
     fixture.netns().run(
         "seq 0 9999 | while read -r n; do

@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use fairlead_testkit::pods::{Wiring, assert_answered, assert_dropped};
+use fairlead_testkit::pods::{Topology, assert_answered, assert_dropped};
 use fairlead_testkit::{AgentSpec, TIMEOUT, require, tool, wait_until};
 
 use super::fixture::{FAIRLEAD, Fixture, tcp};
@@ -41,7 +41,7 @@ fn a_missing_capability_is_reported() {
 
 #[test]
 fn a_bridge_without_bridge_nf_is_reported_until_it_is_turned_on() {
-    let mut fixture = with_resync(require!(Fixture::new(Wiring::Bridged)));
+    let mut fixture = with_resync(require!(Fixture::new(Topology::Bridged)));
     let (web, client) = (fixture.pod(1), fixture.pod(2));
     fixture.apply([local("web", &web), deny_all()]);
     let probes = tcp(&client, &web, 80);

@@ -13,7 +13,7 @@ use fairlead_model::{Change, Delta, ObjectName, Uid};
 use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
 use fairlead_testkit::arbitrary::{self, NODE, World};
 use fairlead_testkit::hns::{self, Endpoint, Verdict as AclVerdict};
-use fairlead_testkit::pods::{Host, Outcome, Probe, Traffic, Wiring, send};
+use fairlead_testkit::pods::{Host, Outcome, Probe, Topology, Traffic, send};
 use fairlead_testkit::{Netns, require, run};
 use proptest::collection::vec;
 use proptest::strategy::{Strategy, ValueTree};
@@ -32,12 +32,12 @@ const LOCAL_PODS: [u8; 5] = [1, 2, 3, 4, 130];
 
 #[test]
 fn routed_packets_and_hns_acls_agree_with_the_evaluator() {
-    check(require!(Fixture::new(Wiring::Routed)), 0);
+    check(require!(Fixture::new(Topology::Routed)), 0);
 }
 
 #[test]
 fn bridged_packets_and_hns_acls_agree_with_the_evaluator() {
-    check(require!(Fixture::new(Wiring::Bridged)), 1);
+    check(require!(Fixture::new(Topology::Bridged)), 1);
 }
 
 /// `share` gives each test clusters of its own from the one seed.

@@ -4,7 +4,7 @@ use std::fs;
 use std::time::Duration;
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, steady_during};
+use fairlead_testkit::pods::{Host, Outcome, Probe, assert_answered, assert_dropped, probe_during};
 use fairlead_testkit::{Agent, AgentSpec, ApiServer, TIMEOUT, holds_for, require, wait_until};
 use serde_json::{Value, json};
 
@@ -155,7 +155,7 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
     });
     assert_eq!(agent.metric("fairlead_nft_commits_total"), Some(0.0));
 
-    let tally = steady_during(&shop.allowed, &shop.denied, || {
+    let stats = probe_during(&shop.allowed, &shop.denied, || {
         api.delete(&running_npm(0));
         wait_until("NPM to be missed", TIMEOUT, || {
             agent.get("/readyz").body.contains("has stopped")
@@ -177,8 +177,8 @@ fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
             ruleset::text(shop.fixture.netns()).is_empty()
         });
     });
-    println!("{tally}");
-    tally.assert_clean();
+    println!("{stats}");
+    stats.assert_clean();
     shop.wait_standing_by(&agent);
 }
 

@@ -8,7 +8,7 @@ use fairlead_testkit::pods::{Outcome, assert_answered, assert_dropped};
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
 use serde_json::json;
 
-use super::fixture::{COMMITS, FAILED_COMMITS, Fixture, REPAIRS, hold, on_port, tcp, wait_for_all};
+use super::fixture::{COMMITS, FAILED_COMMITS, Fixture, REPAIRS, on_port, suspend, tcp, wait_for_all};
 use super::neighbours::add_service;
 use super::objects::*;
 use super::ruleset::{self, TABLE, nft, writes_during};
@@ -131,7 +131,7 @@ fn after_failed_updates_the_latest_policy_is_enforced() {
     assert_dropped(&tcp(&first, &web, 80));
 
     // The kernel refuses every write to a table that another process owns, until that one exits.
-    hold(fixture.agent());
+    suspend(fixture.agent());
     let mut nft = fixture.netns().command("nft");
     let mut owner = nft
         .arg("--interactive")

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::fs;
 
-use fairlead_testkit::checkout;
+use fairlead_testkit::repo_root;
 
 use super::{Page, files, words};
 
@@ -49,7 +49,7 @@ fn documented() -> Vec<Metric> {
 /// Read from the source, since an agent serves a labelled metric only once it has a sample.
 fn registered() -> BTreeSet<String> {
     let mut names = BTreeSet::new();
-    for path in files(&checkout().join("crates"), "rs") {
+    for path in files(&repo_root().join("crates"), "rs") {
         let source: String = fs::read_to_string(path).unwrap().split_whitespace().collect();
         for call in [".register(\"", "metrics.add(\"", "(\"fairlead_"] {
             let arguments = source.split(call).skip(1);

@@ -10,7 +10,7 @@ mod readme;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use fairlead_testkit::checkout;
+use fairlead_testkit::repo_root;
 use pulldown_cmark::{CodeBlockKind, Event, Options, Parser, Tag};
 use walkdir::{DirEntry, WalkDir};
 
@@ -21,7 +21,7 @@ struct Page {
 
 impl Page {
     fn read(path: impl AsRef<Path>) -> Self {
-        let path = checkout().join(path);
+        let path = repo_root().join(path);
         Self {
             text: fs::read_to_string(&path).unwrap(),
             path,
@@ -29,7 +29,7 @@ impl Page {
     }
 
     fn all() -> Vec<Self> {
-        files(&checkout(), "md").into_iter().map(Self::read).collect()
+        files(&repo_root(), "md").into_iter().map(Self::read).collect()
     }
 
     fn events(&self) -> Parser<'_> {

@@ -5,7 +5,7 @@ use std::process::Output;
 use std::{env, fs};
 
 use fairlead_testkit::kubelet::RealNode;
-use fairlead_testkit::{ApiServer, Netns, checkout, require, run, tool};
+use fairlead_testkit::{ApiServer, Netns, repo_root, require, run, tool};
 use serde_json::json;
 
 use super::Page;
@@ -61,7 +61,7 @@ impl Example {
         let mut shell = netns.command("timeout");
         shell
             .args(["180", "sh", "-c", &self.line])
-            .current_dir(checkout());
+            .current_dir(repo_root());
         shell
             .env_clear()
             .env("PATH", path)
@@ -150,7 +150,7 @@ fn the_questions_are_answered_from_a_cluster_and_the_chart_installs() {
     let netns = require!(Netns::new("readme"));
     let api = require!(ApiServer::start(&netns));
     for file in ["cluster.yaml", "shop/app.yaml", "shop/policies.yaml"] {
-        api.apply_yaml(&fs::read_to_string(checkout().join("examples").join(file)).unwrap());
+        api.apply_yaml(&fs::read_to_string(repo_root().join("examples").join(file)).unwrap());
     }
     for example in those_needing(Needs::ApiServer) {
         let answer = example.run(&netns, &api.kubeconfig(), Some(1));
@@ -185,7 +185,7 @@ fn the_steps_for_a_cluster_end_in_a_ready_agent() {
     }
     let node = require!(RealNode::start(&[]));
     let archive = node.netns().dir().join("image.tar");
-    let mut build = node.netns().command(checkout().join("scripts/image.sh"));
+    let mut build = node.netns().command(repo_root().join("scripts/image.sh"));
     run(build.args(["linux", FAIRLEAD]).arg(&archive).arg(pushed_image()));
     node.import_image(&archive);
 

@@ -3,7 +3,7 @@
 use std::time::{Duration, SystemTime};
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::{Agent, Missing, Netns, TIMEOUT, tool, wait_until};
+use fairlead_testkit::{Agent, MissingPrerequisite, Netns, TIMEOUT, tool, wait_until};
 use serde_json::{Value, json};
 
 pub const JUMPS: usize = 3;
@@ -29,7 +29,7 @@ pub struct Node {
 
 impl Node {
     /// A node that has others' rules in these back ends, and others' sets, some with names much like NPM's.
-    pub fn new(backends: &[&'static str]) -> Result<Self, Missing> {
+    pub fn new(backends: &[&'static str]) -> Result<Self, MissingPrerequisite> {
         tool("ipset")?;
         let netns = Netns::new("npm")?;
         let backends = backends

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
-use fairlead_testkit::{Missing, Netns, checkout, run, tool};
+use fairlead_testkit::{MissingPrerequisite, Netns, repo_root, run, tool};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -81,16 +81,18 @@ impl Image {
     }
 }
 
-pub fn script(name: &str) -> Result<Command, Missing> {
+pub fn script(name: &str) -> Result<Command, MissingPrerequisite> {
     tool("jq")?;
     tool("readelf")?;
     // The tests cannot reach the network to download them.
     let packages = env::var_os("FAIRLEAD_IMAGE_PACKAGES").filter(|dir| Path::new(dir).is_dir());
-    packages.ok_or_else(|| Missing("the image's packages are missing; `make test` fetches them".into()))?;
-    Ok(Command::new(checkout().join("scripts").join(name)))
+    packages.ok_or_else(|| {
+        MissingPrerequisite("the image's packages are missing; `make test` fetches them".into())
+    })?;
+    Ok(Command::new(repo_root().join("scripts").join(name)))
 }
 
-pub fn build(os: &str, binary: &Path, archive: &Path) -> Result<Image, Missing> {
+pub fn build(os: &str, binary: &Path, archive: &Path) -> Result<Image, MissingPrerequisite> {
     run(script("image.sh")?.arg(os).arg(binary).arg(archive));
     Ok(Image::open(archive))
 }
@@ -100,14 +102,14 @@ pub fn linux_binary() -> PathBuf {
     env::var_os("FAIRLEAD_PACKAGED_BINARY").map_or(env!("CARGO_BIN_EXE_fairlead").into(), PathBuf::from)
 }
 
-pub fn windows_build(file: &str) -> Result<PathBuf, Missing> {
+pub fn windows_build(file: &str) -> Result<PathBuf, MissingPrerequisite> {
     let path = env::var_os("FAIRLEAD_WINDOWS_DIR").map(|dir| Path::new(&dir).join(file));
     path.filter(|path| path.is_file())
-        .ok_or_else(|| Missing(format!("no {file}; `make test` builds it")))
+        .ok_or_else(|| MissingPrerequisite(format!("no {file}; `make test` builds it")))
 }
 
 /// Compiles C, for tests that need some program but not fairlead, which takes seconds to compress.
-pub fn small_program(compiler: &str, output: &Path) -> Result<(), Missing> {
+pub fn small_program(compiler: &str, output: &Path) -> Result<(), MissingPrerequisite> {
     let mut command = Command::new(tool(compiler)?);
     fairlead_testkit::run_with_input(
         command.args(["-xc", "-", "-o"]).arg(output),

@@ -3,7 +3,7 @@
 use std::fs;
 use std::process::Command;
 
-use fairlead_testkit::{checkout, require, run, tool};
+use fairlead_testkit::{repo_root, require, run, tool};
 use serde_json::Value;
 use tempfile::TempDir;
 
@@ -16,7 +16,7 @@ const REPOSITORY: &str = "registry.example/team/fairlead";
 fn cargo_install_has_one_program_to_choose() {
     let mut cargo = Command::new(env!("CARGO"));
     let metadata = run(cargo
-        .current_dir(checkout())
+        .current_dir(repo_root())
         .args(["metadata", "--no-deps", "--format-version=1"]));
     let metadata: Value = serde_json::from_str(&metadata).unwrap();
     let targets = metadata["packages"]

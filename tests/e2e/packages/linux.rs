@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::{DNS_IP, IMDS_IP, Netns, checkout, require, run, run_with_input};
+use fairlead_testkit::{DNS_IP, IMDS_IP, Netns, repo_root, require, run, run_with_input};
 use tempfile::TempDir;
 
 use super::archive::{Image, VERSION, assert_refuses, build, linux_binary, script, small_program};
@@ -45,7 +45,7 @@ fn the_image_is_small_documented_and_works() {
     each_package_has_a_record_and_a_licence(&image);
     names::assert_fairlead_finds_an_api_server_by_name(&image, &netns);
     fs::copy(
-        checkout().join("examples/node-network-config.yaml"),
+        repo_root().join("examples/node-network-config.yaml"),
         image.path("nnc.yaml"),
     )
     .unwrap();
@@ -125,7 +125,7 @@ fn the_same_input_gives_the_same_bytes() {
         let mut again = Command::new("sh");
         again
             .args(["-c", "umask 077; exec \"$@\"", "sh"])
-            .arg(checkout().join("scripts/image.sh"));
+            .arg(repo_root().join("scripts/image.sh"));
         run(again
             .env("TZ", "Asia/Tokyo")
             .current_dir(dir.path())

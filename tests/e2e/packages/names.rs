@@ -4,7 +4,7 @@ use std::fs;
 use std::net::{Ipv4Addr, TcpListener, UdpSocket};
 use std::process::Command;
 
-use fairlead_testkit::{Netns, Process, TIMEOUT, checkout, require, run, run_with_input, tool, wait_until};
+use fairlead_testkit::{Netns, Process, TIMEOUT, repo_root, require, run, run_with_input, tool, wait_until};
 use serde_json::json;
 use tempfile::TempDir;
 
@@ -89,7 +89,7 @@ fn a_static_binary_ignores_the_modules_in_nsswitch_conf() {
     }"#;
     let module = format!(
         "#[path = {:?}] mod static_glibc;",
-        checkout().join("src/static_glibc.rs")
+        repo_root().join("src/static_glibc.rs")
     );
     for (module, found) in [("", "None".to_owned()), (&module, format!("Some({IN_HOSTS}:1)"))] {
         let mut rustc = Command::new(require!(tool("rustc")));

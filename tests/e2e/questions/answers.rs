@@ -238,7 +238,7 @@ fn a_closed_pipe_is_no_error() {
         let mut command = Command::new(FAIRLEAD);
         command
             .args(arguments.split(' '))
-            .current_dir(fairlead_testkit::checkout())
+            .current_dir(fairlead_testkit::repo_root())
             .stdout(writer)
             .stderr(Stdio::piped());
         let output = command.output().unwrap();

@@ -10,7 +10,7 @@ pub mod unsupported;
 use std::io::Write;
 use std::process::{Command, Stdio};
 
-use fairlead_testkit::checkout;
+use fairlead_testkit::repo_root;
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
@@ -26,7 +26,7 @@ impl Outcome {
     fn of(mut command: Command, arguments: &str, input: &[u8]) -> Self {
         command
             .args(arguments.split(' '))
-            .current_dir(checkout().join("tests/e2e/questions"));
+            .current_dir(repo_root().join("tests/e2e/questions"));
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -66,5 +66,5 @@ fn transcript(commands: &[&str], input: &str) -> String {
 }
 
 fn fixture(name: &str) -> String {
-    std::fs::read_to_string(checkout().join("tests/e2e/questions").join(name)).unwrap()
+    std::fs::read_to_string(repo_root().join("tests/e2e/questions").join(name)).unwrap()
 }

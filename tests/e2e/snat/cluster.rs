@@ -3,13 +3,13 @@
 use std::fs;
 
 use fairlead_testkit::iptables::{NODE_IP, Service, SnatNetwork, snat_rules};
-use fairlead_testkit::{ApiServer, Missing, TIMEOUT, require, upstream_data, wait_until};
+use fairlead_testkit::{ApiServer, MissingPrerequisite, TIMEOUT, require, upstream_data, wait_until};
 use serde_json::{Value, json};
 
 use super::fixture::{CHAIN, Node, Outcome, container, container_in, network_config, wanted};
 
 /// A server with the definition and the Node `n1`, which is returned too.
-fn start_cluster(node: &Node) -> Result<(ApiServer, Value), Missing> {
+fn start_cluster(node: &Node) -> Result<(ApiServer, Value), MissingPrerequisite> {
     let definition = upstream_data("cns/crd/acn.azure.com_nodenetworkconfigs.yaml")?;
     let api = ApiServer::start(&node.netns)?;
     api.apply_yaml(&fs::read_to_string(definition).unwrap());

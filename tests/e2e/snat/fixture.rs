@@ -8,7 +8,9 @@ use std::process::Command;
 use std::{env, fs};
 
 use fairlead_testkit::iptables::{Iptables, NODE_IP, POD_IP, POD_SUBNET, snat_rules};
-use fairlead_testkit::{Agent, AgentSpec, DNS_IP, IMDS_IP, Missing, Netns, checkout, write_then_rename};
+use fairlead_testkit::{
+    Agent, AgentSpec, DNS_IP, IMDS_IP, MissingPrerequisite, Netns, repo_root, write_then_rename,
+};
 use serde_json::{Value, json};
 
 pub const CHAIN: &str = "SWIFT-POSTROUTING";
@@ -31,14 +33,14 @@ pub struct Outcome {
 
 impl Node {
     /// A node whose kubelet uses `backend`.
-    pub fn new(backend: &'static str) -> Result<Self, Missing> {
+    pub fn new(backend: &'static str) -> Result<Self, MissingPrerequisite> {
         let node = Self::before_kubelet(backend)?;
         node.active.add_kubelet_hint();
         Ok(node)
     }
 
     /// A node with no rules at all, and a manifest with one container.
-    pub fn before_kubelet(backend: &'static str) -> Result<Self, Missing> {
+    pub fn before_kubelet(backend: &'static str) -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new(backend)?;
         let other = Iptables::new(&netns, if backend == "nft" { "legacy" } else { "nft" })?;
         let node = Self {
@@ -60,7 +62,7 @@ impl Node {
             .flat_map(|name| [name.to_string(), format!("{name}-restore")])
         {
             symlink(
-                checkout().join("tests/e2e/snat/spy.sh"),
+                repo_root().join("tests/e2e/snat/spy.sh"),
                 self.spy_dir().join(name),
             )
             .unwrap();

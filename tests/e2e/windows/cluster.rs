@@ -8,7 +8,7 @@ use fairlead_testkit::hns::{Feature, presets};
 use fairlead_testkit::{Signal, TIMEOUT, require, run_with_input, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::{Bed, Site, least_rights};
+use super::fixture::{Fixture, SharedSetup, minimal_rbac_rules};
 use super::objects::*;
 use super::{endpoints, faults, foreign, rejection, rules, writes};
 
@@ -17,10 +17,10 @@ const PEER_WATCH: &str = "fairlead_peer_watch_active";
 /// Runs the scenarios in turn, and names each in the output that a failure shows.
 macro_rules! on_one_server {
     ($($scenario:path),+ $(,)?) => {{
-        let site = require!(Site::with_api_server());
+        let setup = require!(SharedSetup::with_api_server());
         $(
             eprintln!("--- {}", stringify!($scenario));
-            $scenario(Bed::on(&site));
+            $scenario(Fixture::on(&setup));
         )+
     }};
 }
@@ -65,9 +65,9 @@ fn watches_start_stop_and_recover() {
     );
 }
 
-fn trouble_with_a_pod_is_an_event_on_it(mut bed: Bed) {
-    rejection::degrade(&mut bed, Feature::Sctp, rejection::sctp_policy());
-    let event = wait_for_event(&bed, "RulesRejected", &pod("web", &[WEB]));
+fn trouble_with_a_pod_is_an_event_on_it(mut fixture: Fixture) {
+    rejection::degrade(&mut fixture, Feature::Sctp, rejection::sctp_policy());
+    let event = wait_for_event(&fixture, "RulesRejected", &pod("web", &[WEB]));
     assert!(
         event["message"]
             .as_str()
@@ -77,11 +77,11 @@ fn trouble_with_a_pod_is_an_event_on_it(mut bed: Bed) {
         "{event}"
     );
 
-    bed.apply([pod("no-endpoint", &[DB]), allow_http("no-endpoint")]);
-    wait_for_event(&bed, "NotEnforced", &pod("no-endpoint", &[DB]));
+    fixture.apply([pod("no-endpoint", &[DB]), allow_http("no-endpoint")]);
+    wait_for_event(&fixture, "NotEnforced", &pod("no-endpoint", &[DB]));
 }
 
-fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
+fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut fixture: Fixture) {
     // The API server would refuse this, as one of another version might not have.
     let mut broken = allow("broken", "web", cidr("192.0.2.0/33"), 80);
     broken["metadata"]["uid"] = "5d0c3f0e-7a43-4c0b-9a55-000000000001".into();
@@ -89,187 +89,187 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut bed: Bed) {
         curl -fsS --noproxy '*' -d @- http://127.0.0.1:2379/v3/kv/put"#;
     let key = "/registry/networkpolicies/default/broken";
     run_with_input(
-        bed.netns().command("sh").args(["-ec", put, "put", key]),
+        fixture.netns().command("sh").args(["-ec", put, "put", key]),
         &broken.to_string(),
     );
-    let (web, db) = (bed.run_pod("web", &[WEB]), bed.run_pod("db", &[DB]));
-    bed.apply([
+    let (web, db) = (fixture.run_pod("web", &[WEB]), fixture.run_pod("db", &[DB]));
+    fixture.apply([
         allow("sound", "web", cidr("203.0.113.0/24"), 443),
         allow_http("db"),
     ]);
-    bed.start();
+    fixture.start();
 
-    bed.agent().wait_ready();
+    fixture.agent().wait_ready();
     web.assert(&["allow in 203.0.113.1 443/tcp", "block in 192.0.2.1 80/tcp"]);
     db.assert(&HTTP_ONLY);
-    bed.wait_for_metric("fairlead_policies_invalid", 1);
-    bed.agent().wait_for_log(&["broken", "cidr", "192.0.2.0/33"]);
-    let event = wait_for_event(&bed, "InvalidPolicy", &broken);
+    fixture.wait_for_metric("fairlead_policies_invalid", 1);
+    fixture.agent().wait_for_log(&["broken", "cidr", "192.0.2.0/33"]);
+    let event = wait_for_event(&fixture, "InvalidPolicy", &broken);
     assert!(
         event["message"].as_str().unwrap().contains("192.0.2.0/33"),
         "{event}"
     );
 
     // It isolates by itself too, and for only as long as it exists.
-    bed.delete(&allow("sound", "web", json!({}), 443));
+    fixture.delete(&allow("sound", "web", json!({}), 443));
     web.wait_for(&[NODE_GETS_IN, "block in 203.0.113.1 443/tcp"]);
-    bed.api().delete(&broken);
+    fixture.api().delete(&broken);
     web.wait_for(&["allow in 192.0.2.1 80/tcp"]);
-    bed.wait_for_metric("fairlead_policies_invalid", 0);
+    fixture.wait_for_metric("fairlead_policies_invalid", 0);
 }
 
-fn the_api_server_flag_replaces_the_url_in_a_kubeconfig(mut bed: Bed) {
-    let kubeconfig = bed.kubeconfig();
+fn the_api_server_flag_replaces_the_url_in_a_kubeconfig(mut fixture: Fixture) {
+    let kubeconfig = fixture.kubeconfig();
     let server = value_in(&kubeconfig, "server");
-    bed.spec = bed.spec_with_kubeconfig(&kubeconfig.replace(server, "https://127.0.0.1:1"));
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
-    bed.wait_for_some("fairlead_source_errors_total");
+    fixture.spec = fixture.spec_with_kubeconfig(&kubeconfig.replace(server, "https://127.0.0.1:1"));
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
+    fixture.wait_for_some("fairlead_source_errors_total");
     assert_eq!(web.writes(), []);
 
-    bed.flag("--api-server", server);
-    bed.start();
+    fixture.flag("--api-server", server);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
 }
 
 /// Where containerd 1.6 puts the volumes of a HostProcess pod.
-fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut bed: Bed) {
-    let (kubeconfig, root) = (bed.kubeconfig(), bed.netns().dir().join("sandbox"));
+fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut fixture: Fixture) {
+    let (kubeconfig, root) = (fixture.kubeconfig(), fixture.netns().dir().join("sandbox"));
     let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("token"), value_in(&kubeconfig, "token")).unwrap();
     fs::copy(
-        bed.api().kubeconfig().with_file_name("ca.crt"),
+        fixture.api().kubeconfig().with_file_name("ca.crt"),
         folder.join("ca.crt"),
     )
     .unwrap();
     let server = value_in(&kubeconfig, "server");
     let (host, port) = server.trim_start_matches("https://").split_once(':').unwrap();
-    bed.spec = (bed.spec_with_no_source())
+    fixture.spec = (fixture.spec_with_no_source())
         .env(
             "CONTAINER_SANDBOX_MOUNT_POINT",
             format!("Z:{}/", root.display()).replace('/', "\\"),
         )
         .env("KUBERNETES_SERVICE_HOST", host)
         .env("KUBERNETES_SERVICE_PORT", port);
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
 
     // A node on which Services do not work yet.
-    bed.stop();
-    bed.spec = bed
+    fixture.stop();
+    fixture.spec = fixture
         .spec
         .clone()
         .env("KUBERNETES_SERVICE_PORT", "1")
         .flag("--api-server", server);
-    bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
-    bed.start();
+    fixture.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
+    fixture.start();
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
 
-fn other_nodes_pods_are_watched_only_while_needed(mut bed: Bed) {
+fn other_nodes_pods_are_watched_only_while_needed(mut fixture: Fixture) {
     const LINGER: Duration = Duration::from_secs(3);
-    bed.flag("--peer-watch-linger", "3s");
-    let web = bed.run_pod("web", &[WEB]);
+    fixture.flag("--peer-watch-linger", "3s");
+    let web = fixture.run_pod("web", &[WEB]);
     let on_another_node = allow("elsewhere", "client", pods("web"), 80);
-    bed.apply([
+    fixture.apply([
         remote_pod("client", "client", &["198.18.2.7"]),
         allow_http("web"),
         on_another_node,
     ]);
-    let idle = pod_watches(&bed);
-    bed.start();
+    let idle = pod_watches(&fixture);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
     wait_until("the watch of the node's own pods", TIMEOUT, || {
-        pod_watches(&bed) == idle + 1
+        pod_watches(&fixture) == idle + 1
     });
     web.wait_for_reads(3);
     assert_eq!(
-        (bed.agent().metric(PEER_WATCH), pod_watches(&bed)),
+        (fixture.agent().metric(PEER_WATCH), pod_watches(&fixture)),
         (Some(0.0), idle + 1)
     );
 
     let clients = allow("clients", "web", pods("client"), 443);
-    bed.apply([clients.clone()]);
+    fixture.apply([clients.clone()]);
     web.wait_for(&["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"]);
-    bed.wait_for_metric(PEER_WATCH, 1);
+    fixture.wait_for_metric(PEER_WATCH, 1);
     wait_until("the watch of other pods", TIMEOUT, || {
-        pod_watches(&bed) == idle + 2
+        pod_watches(&fixture) == idle + 2
     });
 
     let unneeded = Instant::now();
-    bed.delete(&clients);
-    bed.wait_for_metric(PEER_WATCH, 0);
+    fixture.delete(&clients);
+    fixture.wait_for_metric(PEER_WATCH, 0);
     assert!(unneeded.elapsed() >= LINGER);
     wait_until("the watch of other pods to end", TIMEOUT, || {
-        pod_watches(&bed) == idle + 1
+        pod_watches(&fixture) == idle + 1
     });
 
     // What was known before the pause must not be trusted after it.
     let mark = web.wait_for(&[HTTP_ONLY[0], "block in 198.18.2.7 443/tcp"]);
-    bed.delete(&remote_pod("client", "client", &["198.18.2.7"]));
-    bed.apply([remote_pod("successor", "client", &["198.18.2.8"]), clients]);
+    fixture.delete(&remote_pod("client", "client", &["198.18.2.7"]));
+    fixture.apply([remote_pod("successor", "client", &["198.18.2.8"]), clients]);
     web.wait_for(&["allow in 198.18.2.8 443/tcp"]);
     web.assert_ever_since(mark, &["block in 198.18.2.7 443/tcp"]);
 }
 
-fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([
+fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([
         remote_pod("client", "client", &["198.18.2.7"]),
         allow("clients", "web", pods("client"), 443),
     ]);
-    bed.apply([remote_pod("backup", "backup", &["198.18.2.9"])]);
-    bed.start();
+    fixture.apply([remote_pod("backup", "backup", &["198.18.2.9"])]);
+    fixture.start();
     let installed = ["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"];
     let mark = web.wait_for(&installed);
-    bed.stop();
+    fixture.stop();
 
     // RBAC cannot tell one node's pods from the rest, but a node's own identity may list only its own.
-    grant_to_node(&mut bed, &["namespaces", "nodes"]);
-    let admin = fs::read_to_string(bed.api().kubeconfig()).unwrap();
+    grant_to_node(&mut fixture, &["namespaces", "nodes"]);
+    let admin = fs::read_to_string(fixture.api().kubeconfig()).unwrap();
     let as_node = admin.replace(
         "  user:\n",
         "  user:\n    as: system:node:n1\n    as-groups: [system:nodes]\n",
     );
-    bed.spec = bed.spec_with_kubeconfig(&as_node);
-    let db = bed.run_pod("db", &[DB]);
-    bed.apply([allow("backups", "db", pods("backup"), 5432)]);
+    fixture.spec = fixture.spec_with_kubeconfig(&as_node);
+    let db = fixture.run_pod("db", &[DB]);
+    fixture.apply([allow("backups", "db", pods("backup"), 5432)]);
     let writes = web.writes().len();
-    bed.start();
+    fixture.start();
     db.wait_for(&[NODE_GETS_IN, "block in 198.18.2.9 5432/tcp"]);
-    bed.wait_for_some("fairlead_source_errors_total");
+    fixture.wait_for_some("fairlead_source_errors_total");
     web.wait_for_reads(3);
     assert_eq!(web.writes().len(), writes);
 
     // The members outlast a rewrite, even with no saved state to recall them from.
-    bed.stop();
-    fs::remove_dir_all(bed.spec.state_dir()).unwrap();
-    bed.apply([allow_http("web")]);
-    bed.start();
+    fixture.stop();
+    fs::remove_dir_all(fixture.spec.state_dir()).unwrap();
+    fixture.apply([allow_http("web")]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
 
-    grant_to_node(&mut bed, &["namespaces", "nodes", "pods"]);
+    grant_to_node(&mut fixture, &["namespaces", "nodes", "pods"]);
     db.wait_for(&["allow in 198.18.2.9 5432/tcp", "block in 198.18.2.7 5432/tcp"]);
     web.assert_ever_since(mark, &installed);
 }
 
-fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
+fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
     let (leaver, ssh) = (
         remote_pod("leaver", "client", &["198.18.2.7"]),
         allow("ssh", "web", cidr("0.0.0.0/0"), 22),
     );
-    bed.apply([
+    fixture.apply([
         leaver.clone(),
         ssh.clone(),
         remote_pod("stayer", "client", &["198.18.2.9"]),
     ]);
-    bed.apply([allow("clients", "web", pods("client"), 443)]);
-    bed.start();
+    fixture.apply([allow("clients", "web", pods("client"), 443)]);
+    fixture.start();
     let lasting = ["allow in 198.18.2.9 443/tcp", "block in 192.0.2.1 443/tcp"];
     let before = [
         &lasting[..],
@@ -279,24 +279,24 @@ fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut bed: Bed) {
     web.wait_for(&before);
 
     // A later revision than any that the agent has seen, so that it cannot resume its watches.
-    bed.apply([json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "later"}})]);
+    fixture.apply([json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "later"}})]);
     let writes = web.writes().len();
-    bed.api().stop();
-    bed.wait_for_some("fairlead_source_errors_total");
+    fixture.api().stop();
+    fixture.wait_for_some("fairlead_source_errors_total");
     web.wait_for_reads(3);
     assert_eq!(
-        (web.writes().len(), bed.agent().get("/healthz").status),
+        (web.writes().len(), fixture.agent().get("/healthz").status),
         (writes, 200)
     );
     web.edit(|endpoint| endpoint.policies = presets::aks());
     let mark = web.wait_for(&before);
 
     // The agent may be holding the stand-in's lock, so HNS is not touched until it runs again.
-    bed.agent().signal(Signal::SIGSTOP);
-    bed.api().restart();
-    bed.delete(&leaver);
-    bed.delete(&ssh);
-    bed.agent().signal(Signal::SIGCONT);
+    fixture.agent().signal(Signal::SIGSTOP);
+    fixture.api().restart();
+    fixture.delete(&leaver);
+    fixture.delete(&ssh);
+    fixture.agent().signal(Signal::SIGCONT);
     web.wait_for(&[
         lasting[0],
         "block in 198.18.2.7 443/tcp",
@@ -312,11 +312,11 @@ fn value_in<'a>(kubeconfig: &'a str, key: &str) -> &'a str {
     value.unwrap().trim_matches('"')
 }
 
-fn grant_to_node(bed: &mut Bed, core_resources: &[&str]) {
+fn grant_to_node(fixture: &mut Fixture, core_resources: &[&str]) {
     let (group, metadata) = ("rbac.authorization.k8s.io", json!({"name": "as-node"}));
     let version = format!("{group}/v1");
-    bed.apply([
-        json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": least_rights(core_resources)}),
+    fixture.apply([
+        json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": minimal_rbac_rules(core_resources)}),
         json!({
             "apiVersion": version, "kind": "ClusterRoleBinding", "metadata": metadata,
             "roleRef": {"apiGroup": group, "kind": "ClusterRole", "name": "as-node"},
@@ -326,8 +326,8 @@ fn grant_to_node(bed: &mut Bed, core_resources: &[&str]) {
 }
 
 /// By the API server's own count.
-fn pod_watches(bed: &Bed) -> usize {
-    let metrics = bed
+fn pod_watches(fixture: &Fixture) -> usize {
+    let metrics = fixture
         .api()
         .request("GET", "/metrics", "text/plain", &Value::Null)
         .body;
@@ -345,10 +345,10 @@ fn pod_watches(bed: &Bed) -> usize {
 }
 
 /// `kubectl describe` finds an object's events by its UID.
-pub fn wait_for_event(bed: &Bed, reason: &str, object: &Value) -> Value {
-    let uid = bed.api().get(object).unwrap()["metadata"]["uid"].clone();
+pub fn wait_for_event(fixture: &Fixture, reason: &str, object: &Value) -> Value {
+    let uid = fixture.api().get(object).unwrap()["metadata"]["uid"].clone();
     let event = wait_for(&format!("an event for {reason}"), TIMEOUT, || {
-        let mut events = bed.api().list("/api/v1/events").into_iter();
+        let mut events = fixture.api().list("/api/v1/events").into_iter();
         events.find(|event| event["reason"] == reason && event["involvedObject"]["uid"] == uid)
     });
     assert_eq!(

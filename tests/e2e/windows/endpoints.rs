@@ -10,7 +10,7 @@ use fairlead_testkit::hns::{
 };
 use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
@@ -22,7 +22,7 @@ super::on_manifests!(
     endpoints_that_no_live_pod_claims_are_left_alone,
 );
 
-pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
+pub fn w4_a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
     let (mut old, mut new) = (pod("old", &[WEB]), pod("new", &[WEB]));
     old["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z".into();
     old["metadata"]["deletionTimestamp"] = "2026-01-02T00:00:00Z".into();
@@ -34,15 +34,15 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
         ["+old", "-old", "+new"],
         ["+new", "+old", "-old"],
     ] {
-        bed = bed.renew();
-        let stale = bed.hns.add(Endpoint {
+        fixture = fixture.renew();
+        let stale = fixture.hns.add(Endpoint {
             state: DETACHED,
             ..pod_endpoint(&[WEB], presets::aks())
         });
-        let live = bed.hns.attach(&[WEB], presets::aks());
-        let witness = bed.hns.attach(&[DB], presets::aks());
-        bed.apply([allow("old", "old", cidr("192.0.2.0/24"), 22), allow_http("new")]);
-        bed.apply((0..3).map(|step| {
+        let live = fixture.hns.attach(&[WEB], presets::aks());
+        let witness = fixture.hns.attach(&[DB], presets::aks());
+        fixture.apply([allow("old", "old", cidr("192.0.2.0/24"), 22), allow_http("new")]);
+        fixture.apply((0..3).map(|step| {
             allow(
                 &format!("w{step}"),
                 &format!("w{step}"),
@@ -50,19 +50,19 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
                 9000 + step,
             )
         }));
-        bed.start();
+        fixture.start();
 
         let mut since_new = None;
         for (step, event) in order.into_iter().enumerate() {
             match event {
-                "+old" => bed.apply([old.clone()]),
-                "+new" => bed.apply([new.clone()]),
-                _ => bed.delete(&old),
+                "+old" => fixture.apply([old.clone()]),
+                "+new" => fixture.apply([new.clone()]),
+                _ => fixture.delete(&old),
             }
             // Pod events keep their order, so once the witness has moved on, this one has been seen.
             let mut relabelled = pod("witness", &[DB]);
             relabelled["metadata"]["labels"]["app"] = format!("w{step}").into();
-            bed.apply([relabelled]);
+            fixture.apply([relabelled]);
             witness.wait_for(&[
                 &format!("allow in 192.0.2.1 {}/tcp", 9000 + step),
                 "block in 192.0.2.1 1/tcp",
@@ -77,20 +77,20 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut bed: Bed) {
     }
 }
 
-fn w8_remote_endpoints_that_the_filter_hides_are_never_opened(bed: Bed) {
-    converge_among_remote_endpoints(bed, CREATED, 0);
+fn w8_remote_endpoints_that_the_filter_hides_are_never_opened(fixture: Fixture) {
+    converge_among_remote_endpoints(fixture, CREATED, 0);
 }
 
-fn w8_remote_endpoints_that_are_listed_are_opened_only_once(bed: Bed) {
-    converge_among_remote_endpoints(bed, ATTACHED_SHARING, 4000);
+fn w8_remote_endpoints_that_are_listed_are_opened_only_once(fixture: Fixture) {
+    converge_among_remote_endpoints(fixture, ATTACHED_SHARING, 4000);
 }
 
 /// 16 pods, one of whose endpoints vanishes, spread among 4,000 remote endpoints in `state`.
-fn converge_among_remote_endpoints(mut bed: Bed, state: u32, expected_opens: usize) {
+fn converge_among_remote_endpoints(mut fixture: Fixture, state: u32, expected_opens: usize) {
     let (mut local, mut remote) = (Vec::new(), BTreeSet::new());
     for n in 1..=16 {
         let own = format!("198.18.1.{n}");
-        local.push(bed.run_pod(&format!("p{n}"), &[&own]));
+        local.push(fixture.run_pod(&format!("p{n}"), &[&own]));
         // One has the local pod's address, as a stale one can.
         let addresses = (1..250).map(|index| lone_address(n * 250 + index)).chain([own]);
         let endpoints = addresses.map(|address| Endpoint {
@@ -98,18 +98,21 @@ fn converge_among_remote_endpoints(mut bed: Bed, state: u32, expected_opens: usi
             state,
             ..pod_endpoint(&[&address], vec![])
         });
-        bed.hns
+        fixture
+            .hns
             .add_all(endpoints.inspect(|endpoint| _ = remote.insert(endpoint.id.clone())));
     }
     let vanishing = local.swap_remove(7);
-    bed.hns
+    fixture
+        .hns
         .set_faults([Fault::on(Verb::Open, &vanishing.id, Effect::Vanish)]);
-    bed.apply([for_all(allow_http("any"))]);
-    bed.flag("--resync", "1s");
-    bed.start();
+    fixture.apply([for_all(allow_http("any"))]);
+    fixture.flag("--resync", "1s");
+    fixture.start();
 
     let calls = |verb| {
-        bed.hns
+        fixture
+            .hns
             .calls_since(Mark::START, |finished| finished.call.verb == verb)
     };
     let remote_opens = || {
@@ -126,40 +129,40 @@ fn converge_among_remote_endpoints(mut bed: Bed, state: u32, expected_opens: usi
             remote_opens() >= step
         });
     }
-    bed.agent().wait_ready();
+    fixture.agent().wait_ready();
     local.iter().for_each(|nic| nic.assert(&HTTP_ONLY));
-    bed.wait_for_metric("fairlead_pods_unenforced", 1);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 1);
     local[0].wait_for_reads(3);
     assert_eq!((calls(Verb::Modify).len(), remote_opens()), (15, expected_opens));
 }
 
-pub fn w9_attached_and_late_endpoints_get_their_rules(mut bed: Bed) {
-    let attached = bed.hns.add(Endpoint {
+pub fn w9_attached_and_late_endpoints_get_their_rules(mut fixture: Fixture) {
+    let attached = fixture.hns.add(Endpoint {
         state: ATTACHED,
         ..pod_endpoint(&[WEB], presets::aks())
     });
-    bed.apply([
+    fixture.apply([
         pod("web", &[WEB]),
         pod("db", &[DB]),
         allow_http("web"),
         allow_http("db"),
     ]);
-    bed.start();
+    fixture.start();
     attached.wait_for(&HTTP_ONLY);
 
-    bed.wait_for_metric("fairlead_pods_unenforced", 1);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 1);
     holds_for(
         "the pod with no endpoint is reported",
         Duration::from_secs(5),
-        || bed.agent().metric("fairlead_pods_unenforced") == Some(1.0),
+        || fixture.agent().metric("fairlead_pods_unenforced") == Some(1.0),
     );
-    bed.hns.attach(&[DB], presets::aks()).wait_for(&HTTP_ONLY);
-    bed.wait_for_metric("fairlead_pods_unenforced", 0);
+    fixture.hns.attach(&[DB], presets::aks()).wait_for(&HTTP_ONLY);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 0);
 }
 
-fn every_nic_of_a_pod_is_policed_on_any_network(mut bed: Bed) {
+fn every_nic_of_a_pod_is_policed_on_any_network(mut fixture: Fixture) {
     let network = new_guid();
-    bed.hns.put_network(Network {
+    fixture.hns.put_network(Network {
         id: network.clone(),
         name: "azure-000d3a000001".into(),
         policies: vec![],
@@ -168,22 +171,22 @@ fn every_nic_of_a_pod_is_policed_on_any_network(mut bed: Bed) {
         network: network.clone(),
         ..pod_endpoint(addresses, presets::aks())
     };
-    let first = bed.run_pod("web", &[WEB]);
-    let second = bed.hns.add(Endpoint {
+    let first = fixture.run_pod("web", &[WEB]);
+    let second = fixture.hns.add(Endpoint {
         namespace: first.endpoint().namespace,
         ..elsewhere(&["198.18.9.6"])
     });
     // The pod's address need not be the first on its endpoint.
-    let db = bed.hns.add(elsewhere(&["2001:db8:1::7", DB]));
-    bed.apply([pod("db", &[DB]), allow_http("web"), allow_http("db")]);
-    bed.start();
+    let db = fixture.hns.add(elsewhere(&["2001:db8:1::7", DB]));
+    fixture.apply([pod("db", &[DB]), allow_http("web"), allow_http("db")]);
+    fixture.start();
     for nic in [first, second, db] {
         nic.wait_for(&HTTP_ONLY);
     }
 }
 
-fn endpoints_that_no_live_pod_claims_are_left_alone(mut bed: Bed) {
-    bed.hns.set_behaviour(Behaviour {
+fn endpoints_that_no_live_pod_claims_are_left_alone(mut fixture: Fixture) {
+    fixture.hns.set_behaviour(Behaviour {
         replies: vec![Quirk::FlagsByName, Quirk::NoState],
         ..Behaviour::default()
     });
@@ -192,7 +195,7 @@ fn endpoints_that_no_live_pod_claims_are_left_alone(mut bed: Bed) {
         namespace: Some("00000000-0000-0000-0000-000000000000".into()),
         ..pod_endpoint(&[address], presets::aks())
     };
-    let web = bed.hns.add(no_sandbox(WEB));
+    let web = fixture.hns.add(no_sandbox(WEB));
     let others = [
         no_sandbox(NODE_IP),
         pod_endpoint(&[DB], presets::aks()),
@@ -202,12 +205,12 @@ fn endpoints_that_no_live_pod_claims_are_left_alone(mut bed: Bed) {
             ..pod_endpoint(&[WEB], vec![])
         },
     ]
-    .map(|endpoint| bed.hns.add(endpoint));
+    .map(|endpoint| fixture.hns.add(endpoint));
     let (mut on_host, mut finished) = (pod("on-host", &[NODE_IP]), pod("finished", &[DB]));
     on_host["spec"]["hostNetwork"] = true.into();
     finished["status"]["phase"] = "Succeeded".into();
-    bed.apply([pod("web", &[WEB]), on_host, finished, deny_all()]);
-    bed.start();
+    fixture.apply([pod("web", &[WEB]), on_host, finished, deny_all()]);
+    fixture.start();
 
     web.wait_for(&[NODE_GETS_IN, "block in 192.0.2.1 80/tcp"]);
     web.wait_for_reads(3);

@@ -3,7 +3,7 @@
 use fairlead_testkit::hns::{Verb, presets};
 use serde_json::{Value, json};
 
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
@@ -11,13 +11,13 @@ super::on_manifests!(
     explain_live_reads_hns_once_for_all_pairs
 );
 
-fn explain_live_judges_by_what_the_endpoints_hold(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
-    bed.agent().wait_ready();
-    bed.stop();
-    let db = bed
+fn explain_live_judges_by_what_the_endpoints_hold(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
+    fixture.agent().wait_ready();
+    fixture.stop();
+    let db = fixture
         .hns
         .attach(&[DB], [presets::aks(), presets::npm_rules(NODE_IP)].concat());
 
@@ -36,7 +36,7 @@ fn explain_live_judges_by_what_the_endpoints_hold(mut bed: Bed) {
         let arguments = [
             "explain", "--live", "--from", from, "--to", to, "--port", port, "-o", "json",
         ];
-        let output = bed.fairlead().args(arguments).output().unwrap();
+        let output = fixture.fairlead().args(arguments).output().unwrap();
         assert_eq!(output.status.code(), Some(code), "{output:?}");
         let answer: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!(answer["ingress"]["allowed"], allowed, "{answer}");
@@ -46,10 +46,10 @@ fn explain_live_judges_by_what_the_endpoints_hold(mut bed: Bed) {
     assert_eq!((web.writes().len(), db.writes().len()), (1, 0));
 }
 
-fn explain_live_reads_hns_once_for_all_pairs(mut bed: Bed) {
-    bed.run_pod("web", &[WEB, "2001:db8::6"]);
-    bed.apply([remote_pod("client", "client", &["198.18.2.1", "2001:db8:2::1"])]);
-    let mark = bed.hns.mark();
+fn explain_live_reads_hns_once_for_all_pairs(mut fixture: Fixture) {
+    fixture.run_pod("web", &[WEB, "2001:db8::6"]);
+    fixture.apply([remote_pod("client", "client", &["198.18.2.1", "2001:db8:2::1"])]);
+    let mark = fixture.hns.mark();
     let arguments = [
         "explain",
         "--live",
@@ -61,15 +61,16 @@ fn explain_live_reads_hns_once_for_all_pairs(mut bed: Bed) {
         "80",
         "-f",
     ];
-    let output = bed
+    let output = fixture
         .fairlead()
         .args(arguments)
-        .arg(bed.manifests())
+        .arg(fixture.manifests())
         .output()
         .unwrap();
     assert!(output.status.success(), "{output:?}");
     assert_eq!(
-        bed.hns
+        fixture
+            .hns
             .calls_since(mark, |finished| finished.call.verb == Verb::Query)
             .len(),
         1

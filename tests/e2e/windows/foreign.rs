@@ -10,7 +10,7 @@ use fairlead_testkit::{TIMEOUT, require, upstream_data, wait_until};
 use serde_json::json;
 
 use super::audit::{foreign, ours};
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
@@ -24,7 +24,7 @@ super::on_manifests!(
     npm_base_rules_keep_their_effect,
 );
 
-pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut bed: Bed) {
+pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut fixture: Fixture) {
     // What each endpoint does unaided to ingress, to egress, and to egress to the wireserver.
     let cases = [
         (presets::bare(), ["allow", "allow", "allow"]),
@@ -34,25 +34,25 @@ pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut bed: Bed) {
     let mut nics = Vec::new();
     for (n, (policies, [inward, outward, wireserver])) in cases.into_iter().enumerate() {
         let address = format!("198.18.1.{}", n + 1);
-        bed.apply([pod(&format!("p{n}"), &[&address])]);
+        fixture.apply([pod(&format!("p{n}"), &[&address])]);
         let inward = ["192.0.2.1 80/tcp", "192.0.2.1 81/tcp", "198.18.0.1 80/tcp"]
             .map(|from| format!("{inward} in {from}"));
         let outward = [
             format!("{outward} out 192.0.2.1 443/tcp"),
             format!("{wireserver} out {WIRESERVER} 80/tcp"),
         ];
-        let nic = bed.hns.attach(&[&address], policies.clone());
+        let nic = fixture.hns.attach(&[&address], policies.clone());
         nic.assert(&inward);
         nics.push((nic, policies, inward, outward));
     }
     let policy = for_all(allow_http("any"));
-    bed.apply([policy.clone()]);
-    bed.start();
+    fixture.apply([policy.clone()]);
+    fixture.start();
     for (nic, ..) in &nics {
         nic.wait_for(&HTTP_ONLY);
     }
 
-    bed.delete(&policy);
+    fixture.delete(&policy);
     for (nic, policies, inward, outward) in &nics {
         wait_until("the second write", TIMEOUT, || nic.writes().len() >= 2);
         nic.wait_for_reads(3);
@@ -65,7 +65,7 @@ pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut bed: Bed) {
     }
 }
 
-fn others_policies_survive_under_either_reading_of_update(mut bed: Bed) {
+fn others_policies_survive_under_either_reading_of_update(mut fixture: Fixture) {
     let odd = [
         acl(
             "Block",
@@ -107,19 +107,19 @@ fn others_policies_survive_under_either_reading_of_update(mut bed: Bed) {
         Quirk::HostPrefixDropped,
     ];
     for (update_replaces_all_types, replies) in [(false, vec![]), (true, vec![]), (true, quirky)] {
-        bed = bed.renew();
-        bed.hns.set_behaviour(Behaviour {
+        fixture = fixture.renew();
+        fixture.hns.set_behaviour(Behaviour {
             update_replaces_all_types,
             replies,
             ..Behaviour::default()
         });
-        let web = bed.hns.attach(&[WEB], policies.clone());
-        bed.apply([
+        let web = fixture.hns.attach(&[WEB], policies.clone());
+        fixture.apply([
             pod("web", &[WEB]),
             allow_http("web"),
             egress("out", "web", json!([{"to": [cidr("0.0.0.0/0")]}])),
         ]);
-        bed.start();
+        fixture.start();
         web.wait_for(&HTTP_ONLY);
         web.assert(&["allow out 192.0.2.1 80/tcp", "block out 203.0.113.9 80/tcp"]);
         web.assert(&[
@@ -130,13 +130,13 @@ fn others_policies_survive_under_either_reading_of_update(mut bed: Bed) {
     }
 }
 
-fn a_policy_that_allows_everything_opens_a_default_deny(mut bed: Bed) {
-    let web = bed.hns.attach(&[WEB], presets::default_deny());
-    let unselected = bed.hns.attach(&[DB], presets::default_deny());
-    let over_calico = bed.hns.attach(&["198.18.1.8"], presets::calico());
-    bed.apply([pod("web", &[WEB]), pod("db", &[DB]), pod("api", &["198.18.1.8"])]);
-    bed.apply([ingress("all", "web", json!([{}])), allow_http("api")]);
-    bed.start();
+fn a_policy_that_allows_everything_opens_a_default_deny(mut fixture: Fixture) {
+    let web = fixture.hns.attach(&[WEB], presets::default_deny());
+    let unselected = fixture.hns.attach(&[DB], presets::default_deny());
+    let over_calico = fixture.hns.attach(&["198.18.1.8"], presets::calico());
+    fixture.apply([pod("web", &[WEB]), pod("db", &[DB]), pod("api", &["198.18.1.8"])]);
+    fixture.apply([ingress("all", "web", json!([{}])), allow_http("api")]);
+    fixture.start();
     web.wait_for(&[
         "allow in 192.0.2.1 icmp",
         "allow in 198.51.100.1 53/udp",
@@ -147,30 +147,32 @@ fn a_policy_that_allows_everything_opens_a_default_deny(mut bed: Bed) {
     assert_eq!(unselected.writes(), []);
 }
 
-fn a_foreign_allow_that_defeats_isolation_is_reported(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
+fn a_foreign_allow_that_defeats_isolation_is_reported(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
-    bed.wait_for_metric("fairlead_hns_foreign_allows", 0);
+    fixture.wait_for_metric("fairlead_hns_foreign_allows", 0);
 
     let mapped_port = acl("Allow", "In", 1000, json!({"Protocols": "6", "LocalPorts": "22"}));
     web.edit(|endpoint| endpoint.policies.push(mapped_port));
-    bed.wait_for_metric("fairlead_hns_foreign_allows", 1);
+    fixture.wait_for_metric("fairlead_hns_foreign_allows", 1);
     web.wait_for_reads(3);
     web.assert(&["allow in 198.51.100.1 22/tcp"]);
     assert_eq!(web.writes().len(), 1);
 }
 
-fn our_acls_are_known_without_their_ids(mut bed: Bed) {
+fn our_acls_are_known_without_their_ids(mut fixture: Fixture) {
     let stripped = [
         acl("Allow", "In", 2910, json!({"Protocols": "6", "LocalPorts": "81"})),
         acl("Block", "In", 2999, json!({})),
     ];
-    let web = bed.hns.attach(&[WEB], [presets::aks(), stripped.into()].concat());
+    let web = fixture
+        .hns
+        .attach(&[WEB], [presets::aks(), stripped.into()].concat());
     web.assert(&["allow in 192.0.2.1 81/tcp"]);
-    bed.apply([pod("web", &[WEB]), allow_http("web")]);
-    bed.start();
+    fixture.apply([pod("web", &[WEB]), allow_http("web")]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
     assert_eq!(
         web.policies().len(),
@@ -179,7 +181,7 @@ fn our_acls_are_known_without_their_ids(mut bed: Bed) {
 }
 
 /// Azure's own addresses are only looked up in the stored rules here. Nothing is sent to them.
-fn real_conflists_keep_their_effect(mut bed: Bed) {
+fn real_conflists_keep_their_effect(mut fixture: Fixture) {
     let folder = require!(upstream_data("hns"));
     let cases = [
         ("aks-swift", ["block", "block", "allow"]),
@@ -200,20 +202,26 @@ fn real_conflists_keep_their_effect(mut bed: Bed) {
         let conflist = fs::read(folder.join(format!("{name}.conflist"))).unwrap();
         let policies = presets::from_conflist(&serde_json::from_slice(&conflist).unwrap());
         let address = format!("198.18.1.{}", n + 1);
-        bed.apply([pod(name, &[&address]), allow_http(name)]);
+        fixture.apply([pod(name, &[&address]), allow_http(name)]);
         let outward: Vec<_> = verdicts
             .iter()
             .zip(targets)
             .map(|(verdict, to)| format!("{verdict} out {to}"))
             .collect();
-        nics.push((bed.hns.attach(&[&address], policies.clone()), policies, outward));
+        nics.push((
+            fixture.hns.attach(&[&address], policies.clone()),
+            policies,
+            outward,
+        ));
     }
-    bed.start();
+    fixture.start();
     for (nic, ..) in &nics {
         nic.wait_for(&HTTP_ONLY);
     }
 
-    bed.apply(cases.map(|(name, _)| egress(name, name, json!([{"to": [cidr("0.0.0.0/0")], "ports": [{}]}]))));
+    fixture.apply(
+        cases.map(|(name, _)| egress(name, name, json!([{"to": [cidr("0.0.0.0/0")], "ports": [{}]}]))),
+    );
     for (nic, policies, outward) in &nics {
         nic.wait_for(&["allow out 192.0.2.1 443/tcp", "block out 192.0.2.1 443/udp"]);
         nic.assert_ever_since(Mark::START, outward);
@@ -221,23 +229,24 @@ fn real_conflists_keep_their_effect(mut bed: Bed) {
     }
 }
 
-pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
+pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut fixture: Fixture) {
     let not_npms = presets::set_policy("another-owner-1", "IPSET", "198.18.2.1");
     let policies = [presets::npm_sets(), vec![not_npms.clone()]].concat();
-    bed.hns.put_network(Network {
+    fixture.hns.put_network(Network {
         policies: policies.clone(),
-        ..bed.hns.network(AZURE_NETWORK)
+        ..fixture.hns.network(AZURE_NETWORK)
     });
     let leftovers = [presets::aks(), presets::npm_rules(NODE_IP)].concat();
     let (web, unselected) = (
-        bed.hns.attach(&[WEB], leftovers.clone()),
-        bed.hns.attach(&[DB], leftovers),
+        fixture.hns.attach(&[WEB], leftovers.clone()),
+        fixture.hns.attach(&[DB], leftovers),
     );
     web.assert(&["allow in 203.0.113.1 8080/tcp", "block in 192.0.2.1 80/tcp"]);
-    bed.apply([pod("web", &[WEB]), pod("db", &[DB]), allow_http("web")]);
-    bed.hns
+    fixture.apply([pod("web", &[WEB]), pod("db", &[DB]), allow_http("web")]);
+    fixture
+        .hns
         .set_faults([Fault::on(Verb::Modify, &unselected.id, Effect::Hang)]);
-    bed.start();
+    fixture.start();
 
     web.wait_for(&[
         "allow in 192.0.2.1 80/tcp",
@@ -247,24 +256,24 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
     web.assert_ever_since(Mark::START, &[NODE_GETS_IN, "block in 198.51.100.1 22/tcp"]);
     web.wait_for_reads(3);
     let network_writes = || {
-        bed.hns.calls_since(Mark::START, |done| {
+        fixture.hns.calls_since(Mark::START, |done| {
             (done.call.verb, done.call.object) == (Verb::Modify, Object::Network)
         })
     };
     assert_eq!(network_writes(), [], "an ACL still names a set");
 
     // A failure to remove the sets is harmless, and is tried again.
-    bed.hns.set_faults([Fault::on(
+    fixture.hns.set_faults([Fault::on(
         Verb::Modify,
         AZURE_NETWORK,
         Effect::Fail(error::DEGRADED),
     )]);
     unselected.wait_for(&["allow in 198.51.100.1 22/tcp"]);
     wait_until("an attempt on the sets", TIMEOUT, || !network_writes().is_empty());
-    bed.agent().wait_ready();
-    bed.hns.set_faults([]);
+    fixture.agent().wait_ready();
+    fixture.hns.set_faults([]);
     wait_until("NPM's sets to go", TIMEOUT, || {
-        bed.hns.network(AZURE_NETWORK).policies == [not_npms.clone()]
+        fixture.hns.network(AZURE_NETWORK).policies == [not_npms.clone()]
     });
 
     let mut failures = network_writes().into_iter().filter_map(|write| write.failure);
@@ -278,24 +287,24 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut bed: Bed) {
     assert_eq!(web.policies().len(), presets::aks().len() + 3);
 }
 
-fn npm_base_rules_keep_their_effect(mut bed: Bed) {
+fn npm_base_rules_keep_their_effect(mut fixture: Fixture) {
     let leftovers = [presets::calico(), presets::npm_base_rules()].concat();
     let (web, unselected) = (
-        bed.hns.attach(&[WEB], leftovers.clone()),
-        bed.hns.attach(&[DB], leftovers),
+        fixture.hns.attach(&[WEB], leftovers.clone()),
+        fixture.hns.attach(&[DB], leftovers),
     );
     let policies = [
         allow_http("web"),
         egress("out", "web", json!([{"to": [cidr("0.0.0.0/0")]}])),
     ];
-    bed.apply([pod("web", &[WEB]), pod("db", &[DB])]);
-    bed.apply(policies.clone());
-    bed.start();
+    fixture.apply([pod("web", &[WEB]), pod("db", &[DB])]);
+    fixture.apply(policies.clone());
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
 
     // By now only the agent's own ACLs can tell it that the block is wanted.
-    bed.start();
-    policies.iter().for_each(|policy| bed.delete(policy));
+    fixture.start();
+    policies.iter().for_each(|policy| fixture.delete(policy));
     web.wait_for(&["allow in 198.51.100.1 22/tcp"]);
     web.wait_for_reads(3);
     unselected.assert_ever_since(Mark::START, &["allow in 198.51.100.1 22/tcp"]);

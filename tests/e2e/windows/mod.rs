@@ -5,7 +5,7 @@
 //! agents have shipped. Every test also ends with the checks in [`audit`].
 
 mod audit;
-mod bed;
+mod fixture;
 pub mod objects;
 
 mod cluster;
@@ -29,7 +29,7 @@ macro_rules! on_manifests {
             $(
                 #[test]
                 fn $scenario() {
-                    super::$scenario(fairlead_testkit::require!(super::Bed::new()));
+                    super::$scenario(fairlead_testkit::require!(super::Fixture::new()));
                 }
             )+
         }

@@ -4,7 +4,7 @@ use fairlead_testkit::hns::presets::WIRESERVER;
 use fairlead_testkit::hns::{Behaviour, Feature, Nic};
 use serde_json::{Value, json};
 
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 const DEGRADED: &str = "fairlead_pods_degraded";
@@ -20,35 +20,35 @@ super::on_manifests!(
     a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl,
 );
 
-fn without_sctp_the_other_protocols_stay_allowed(mut bed: Bed) {
-    let web = degrade(&mut bed, Feature::Sctp, sctp_policy());
+fn without_sctp_the_other_protocols_stay_allowed(mut fixture: Fixture) {
+    let web = degrade(&mut fixture, Feature::Sctp, sctp_policy());
     web.assert(&["block in 192.0.2.1 3868/sctp"]);
 
-    bed.delete(&sctp_policy());
-    bed.wait_for_metric(DEGRADED, 0);
+    fixture.delete(&sctp_policy());
+    fixture.wait_for_metric(DEGRADED, 0);
     web.assert(&HTTP_ONLY);
 }
 
-fn without_ipv6_the_pod_keeps_its_ipv4_rules(mut bed: Bed) {
-    bed.apply([node("n1", &[NODE_IP, "2001:db8::1"])]);
+fn without_ipv6_the_pod_keeps_its_ipv4_rules(mut fixture: Fixture) {
+    fixture.apply([node("n1", &[NODE_IP, "2001:db8::1"])]);
     let web = degrade(
-        &mut bed,
+        &mut fixture,
         Feature::Ipv6,
         allow("six", "web", cidr("2001:db8:a::/48"), 80),
     );
     web.assert(&["block in 2001:db8:b::1 80/tcp"]);
 }
 
-fn without_port_ranges_single_ports_stay_allowed(mut bed: Bed) {
+fn without_port_ranges_single_ports_stay_allowed(mut fixture: Fixture) {
     let rules = json!([{"from": [cidr("192.0.2.0/24")], "ports": [{"port": 8000, "endPort": 8080}]}]);
-    let web = degrade(&mut bed, Feature::PortRanges, ingress("range", "web", rules));
+    let web = degrade(&mut fixture, Feature::PortRanges, ingress("range", "web", rules));
     web.assert(&["block in 192.0.2.1 8081/tcp"]);
 }
 
-fn one_bad_address_does_not_take_its_neighbours_along(mut bed: Bed) {
+fn one_bad_address_does_not_take_its_neighbours_along(mut fixture: Fixture) {
     let peers: Vec<_> = (0..8).map(lone_peer).collect();
     let policy = ingress("many", "web", json!([{"from": peers, "ports": [{"port": 80}]}]));
-    let web = degrade(&mut bed, Feature::Address([198, 19, 0, 6].into()), policy);
+    let web = degrade(&mut fixture, Feature::Address([198, 19, 0, 6].into()), policy);
     web.assert(&[
         "allow in 198.19.0.4 80/tcp",
         "block in 198.19.0.6 80/tcp",
@@ -56,26 +56,26 @@ fn one_bad_address_does_not_take_its_neighbours_along(mut bed: Bed) {
     ]);
 }
 
-fn under_a_limit_on_rules_as_many_as_fit_are_kept(mut bed: Bed) {
-    reject(&bed, Feature::MoreAclsThan(10));
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply((0..12).map(unmergeable));
-    bed.start();
-    settle(&bed, &web);
+fn under_a_limit_on_rules_as_many_as_fit_are_kept(mut fixture: Fixture) {
+    reject(&fixture, Feature::MoreAclsThan(10));
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply((0..12).map(unmergeable));
+    fixture.start();
+    settle(&fixture, &web);
     web.assert(&[NODE_GETS_IN, "block in 198.19.0.0 2001/tcp"]);
     assert_eq!(web.policies().iter().filter(|policy| policy.is_acl()).count(), 10);
 }
 
-fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut bed: Bed) {
-    reject(&bed, Feature::Sctp);
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
+fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut fixture: Fixture) {
+    reject(&fixture, Feature::Sctp);
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
     let mark = web.wait_for(&HTTP_ONLY);
 
-    bed.apply([sctp_policy(), allow("more", "web", cidr("203.0.113.0/24"), 443)]);
+    fixture.apply([sctp_policy(), allow("more", "web", cidr("203.0.113.0/24"), 443)]);
     web.wait_for(&["allow in 203.0.113.1 443/tcp"]);
-    settle(&bed, &web);
+    settle(&fixture, &web);
 
     let accepted = || {
         web.writes()
@@ -84,32 +84,32 @@ fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut bed: Bed) {
             .count()
     };
     let before_restart = accepted();
-    bed.start();
-    settle(&bed, &web);
+    fixture.start();
+    settle(&fixture, &web);
     assert_eq!(accepted(), before_restart, "a restart changes nothing");
     web.assert_ever_since(mark, &HTTP_ONLY);
 }
 
-fn a_removed_allow_goes_even_though_its_replacement_is_rejected(mut bed: Bed) {
-    reject(&bed, Feature::Sctp);
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow("sctp", "web", cidr("192.0.2.0/24"), 80)]);
-    bed.start();
+fn a_removed_allow_goes_even_though_its_replacement_is_rejected(mut fixture: Fixture) {
+    reject(&fixture, Feature::Sctp);
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow("sctp", "web", cidr("192.0.2.0/24"), 80)]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
-    bed.apply([sctp_policy()]);
+    fixture.apply([sctp_policy()]);
     web.wait_for(&[NODE_GETS_IN, "block in 192.0.2.1 80/tcp"]);
 }
 
-fn a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl(mut bed: Bed) {
-    bed.hns.set_behaviour(Behaviour {
+fn a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl(mut fixture: Fixture) {
+    fixture.hns.set_behaviour(Behaviour {
         rejects: vec![Feature::Sctp],
         rejection_clears_acls: true,
         ..Behaviour::default()
     });
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web"), sctp_policy()]);
-    bed.start();
-    settle(&bed, &web);
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web"), sctp_policy()]);
+    fixture.start();
+    settle(&fixture, &web);
     web.assert(&HTTP_ONLY);
     web.assert(&[
         &format!("block out {WIRESERVER} 80/tcp"),
@@ -126,13 +126,13 @@ pub fn sctp_policy() -> Value {
 }
 
 /// Starts a pod under [`allow_http`] and `policy`, which needs a feature that HNS rejects.
-pub fn degrade(bed: &mut Bed, feature: Feature, policy: Value) -> Nic {
-    reject(bed, feature);
-    let web = bed.run_pod("web", &[WEB, "2001:db8:1::6"]);
-    bed.apply([allow_http("web"), policy]);
-    bed.start();
+pub fn degrade(fixture: &mut Fixture, feature: Feature, policy: Value) -> Nic {
+    reject(fixture, feature);
+    let web = fixture.run_pod("web", &[WEB, "2001:db8:1::6"]);
+    fixture.apply([allow_http("web"), policy]);
+    fixture.start();
     let mark = web.wait_for(&[NODE_GETS_IN, HTTP_ONLY[2]]);
-    settle(bed, &web);
+    settle(fixture, &web);
     web.assert(&HTTP_ONLY);
     web.assert_ever_since(
         mark,
@@ -146,23 +146,23 @@ pub fn degrade(bed: &mut Bed, feature: Feature, policy: Value) -> Nic {
     web
 }
 
-fn reject(bed: &Bed, feature: Feature) {
-    bed.hns.set_behaviour(Behaviour {
+fn reject(fixture: &Fixture, feature: Feature) {
+    fixture.hns.set_behaviour(Behaviour {
         rejects: vec![feature],
         ..Behaviour::default()
     });
 }
 
 /// Waits for the pod to be reported, and then for five passes in a row with no write.
-fn settle(bed: &Bed, nic: &Nic) {
-    bed.wait_for_metric(DEGRADED, 1);
-    bed.wait_for_some(r#"fairlead_hns_writes_total{result="rejected"}"#);
-    bed.agent().wait_ready();
+fn settle(fixture: &Fixture, nic: &Nic) {
+    fixture.wait_for_metric(DEGRADED, 1);
+    fixture.wait_for_some(r#"fairlead_hns_writes_total{result="rejected"}"#);
+    fixture.agent().wait_ready();
     let is_quiet = || {
         let writes = nic.writes().len();
         nic.wait_for_reads(5);
         nic.writes().len() == writes
     };
     assert!((0..10).any(|_| is_quiet()), "the writes never end");
-    assert_eq!(bed.agent().metric("fairlead_pods_unenforced"), Some(0.0));
+    assert_eq!(fixture.agent().metric("fairlead_pods_unenforced"), Some(0.0));
 }

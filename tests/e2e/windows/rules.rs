@@ -4,7 +4,7 @@ use fairlead_testkit::hns::{AZURE_NETWORK, Policy, presets};
 use serde_json::{Value, json};
 
 use super::audit::{ours, priority};
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
@@ -21,15 +21,15 @@ super::on_manifests!(
     flags_name_the_node_and_open_the_way_to_it,
 );
 
-pub fn the_founding_example_is_one_direct_cidr_allow(mut bed: Bed) {
-    bed.apply([namespace("production", json!({}))]);
-    let web = bed.run_pod("production/web", &[WEB]);
-    let unselected = bed.run_pod("production/db", &[DB]);
+pub fn the_founding_example_is_one_direct_cidr_allow(mut fixture: Fixture) {
+    fixture.apply([namespace("production", json!({}))]);
+    let web = fixture.run_pod("production/web", &[WEB]);
+    let unselected = fixture.run_pod("production/db", &[DB]);
     let rules = json!([{"from": [cidr("192.168.0.0/16")], "ports": [{"protocol": "TCP", "port": 80}]}]);
-    bed.apply([ingress("production/allow-cidr", "web", rules)]);
-    bed.start();
+    fixture.apply([ingress("production/allow-cidr", "web", rules)]);
+    fixture.start();
 
-    bed.agent().wait_ready();
+    fixture.agent().wait_ready();
     web.assert(&[
         "allow in 192.168.3.4 80/tcp",
         "block in 192.168.3.4 81/tcp",
@@ -61,13 +61,13 @@ pub fn the_founding_example_is_one_direct_cidr_allow(mut bed: Bed) {
         ]
     );
     assert_eq!((web.writes().len(), unselected.writes().len()), (1, 0));
-    assert_eq!(bed.hns.network(AZURE_NETWORK).policies, []);
-    bed.wait_for_metric("fairlead_policies", 1);
-    bed.wait_for_metric("fairlead_pods_isolated", 1);
-    bed.wait_for_metric("fairlead_pods_unenforced", 0);
+    assert_eq!(fixture.hns.network(AZURE_NETWORK).policies, []);
+    fixture.wait_for_metric("fairlead_policies", 1);
+    fixture.wait_for_metric("fairlead_pods_isolated", 1);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 0);
 }
 
-pub fn w1_except_narrows_only_its_own_block(mut bed: Bed) {
+pub fn w1_except_narrows_only_its_own_block(mut fixture: Fixture) {
     let both_ways = |name: &str, peer: Value| {
         [
             ingress(&format!("{name}-in"), "web", json!([{"from": [peer]}])),
@@ -78,12 +78,12 @@ pub fn w1_except_narrows_only_its_own_block(mut bed: Bed) {
         let lines = |&(verdict, peer)| ["in", "out"].map(|way| format!("{verdict} {way} {peer} 80/tcp"));
         verdicts.iter().flat_map(lines).collect()
     };
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply(both_ways(
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply(both_ways(
         "a",
         json!({"ipBlock": {"cidr": "10.0.0.0/8", "except": ["10.1.0.0/16"]}}),
     ));
-    bed.start();
+    fixture.start();
     let edges = [
         ("allow", "10.0.255.255"),
         ("block", "10.1.0.0"),
@@ -97,19 +97,19 @@ pub fn w1_except_narrows_only_its_own_block(mut bed: Bed) {
     ]));
     let mark = web.wait_for(&expect(&edges));
 
-    bed.apply(both_ways("b", cidr("10.1.2.0/24")));
+    fixture.apply(both_ways("b", cidr("10.1.2.0/24")));
     web.wait_for(&expect(&[("allow", "10.1.2.3"), ("block", "10.1.3.3")]));
     web.assert_ever_since(mark, &expect(&edges));
 }
 
-pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB, "2001:db8:1::6"]);
-    bed.apply([
+pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB, "2001:db8:1::6"]);
+    fixture.apply([
         node("n1", &[NODE_IP, "198.18.0.9", "2001:db8::1"]),
         node("n2", &["198.18.0.2", "2001:db8::2"]),
         deny_all(),
     ]);
-    bed.start();
+    fixture.start();
     let others = [
         "block in 198.18.0.2 80/tcp",
         "block in 2001:db8::2 80/tcp",
@@ -123,7 +123,7 @@ pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut bed: Bed) {
     ]);
     assert_eq!(allows(&web.policies()).len(), 2, "one rule for each family");
 
-    bed.apply([node("n1", &["198.18.0.5", "2001:db8::5"])]);
+    fixture.apply([node("n1", &["198.18.0.5", "2001:db8::5"])]);
     web.wait_for(&[
         "allow in 198.18.0.5 80/tcp",
         "allow in 2001:db8::5 80/tcp",
@@ -134,11 +134,11 @@ pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut bed: Bed) {
     web.assert_ever_since(mark, &others);
 }
 
-pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
+pub fn w5_an_empty_selection_allows_nobody(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
     let client = remote_pod("client", "client", &["198.18.2.7"]);
     let no_such_port = json!([{"port": "absent"}]);
-    bed.apply([
+    fixture.apply([
         allow("no-such-pod", "web", pods("nobody"), 80),
         allow(
             "no-such-namespace",
@@ -155,14 +155,14 @@ pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
         ),
         client.clone(),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&[
         "allow in 198.18.2.7 81/tcp",
         "block in 198.18.2.7 80/tcp",
         "block out 198.18.2.7 80/tcp",
     ]);
 
-    bed.delete(&client);
+    fixture.delete(&client);
     web.wait_for(&[
         NODE_GETS_IN,
         "block in 198.18.2.7 81/tcp",
@@ -180,16 +180,16 @@ pub fn w5_an_empty_selection_allows_nobody(mut bed: Bed) {
     }
 }
 
-pub fn w11_a_port_range_is_one_entry(mut bed: Bed) {
+pub fn w11_a_port_range_is_one_entry(mut fixture: Fixture) {
     let cases = [("web", WEB, 11000, 11999), ("db", DB, 1024, 65535)].map(|(app, address, first, last)| {
-        bed.apply([egress(
+        fixture.apply([egress(
             app,
             app,
             json!([{"ports": [{"port": first, "endPort": last}]}]),
         )]);
-        (bed.run_pod(app, &[address]), first, last)
+        (fixture.run_pod(app, &[address]), first, last)
     });
-    bed.start();
+    fixture.start();
     for (nic, first, last) in cases {
         let ports = [
             ("block", first - 1),
@@ -215,13 +215,13 @@ pub fn w11_a_port_range_is_one_entry(mut bed: Bed) {
     }
 }
 
-pub fn negative_selectors_choose_the_right_pods(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
+pub fn negative_selectors_choose_the_right_pods(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
     let not_in = |key, values: &[&str]| json!({"matchExpressions": [{"key": key, "operator": "NotIn", "values": values}]});
     let teamless = json!({"matchExpressions": [{"key": "team", "operator": "DoesNotExist"}]});
     let neither_team = json!({"namespaceSelector": not_in("team", &["red", "blue"])});
-    bed.apply(["red", "blue", "green"].map(|team| namespace(team, json!({"team": team}))));
-    bed.apply([
+    fixture.apply(["red", "blue", "green"].map(|team| namespace(team, json!({"team": team}))));
+    fixture.apply([
         remote_pod("red/a", "a", &["198.18.2.1"]),
         remote_pod("blue/a", "a", &["198.18.2.2"]),
         remote_pod("green/a", "a", &["198.18.2.3"]),
@@ -242,7 +242,7 @@ pub fn negative_selectors_choose_the_right_pods(mut bed: Bed) {
         ),
         egress("out", "web", json!([{"to": [neither_team]}])),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&[
         "block in 198.18.2.1 80/tcp",
         "block in 198.18.2.2 80/tcp",
@@ -258,7 +258,7 @@ pub fn negative_selectors_choose_the_right_pods(mut bed: Bed) {
         "block out 192.0.2.1 80/tcp",
     ]);
 
-    bed.apply([namespace("green", json!({"team": "red"}))]);
+    fixture.apply([namespace("green", json!({"team": "red"}))]);
     web.wait_for(&[
         "block in 198.18.2.3 80/tcp",
         "block out 198.18.2.3 80/tcp",
@@ -266,21 +266,21 @@ pub fn negative_selectors_choose_the_right_pods(mut bed: Bed) {
     ]);
 }
 
-pub fn named_ports_resolve_on_the_destination(mut bed: Bed) {
+pub fn named_ports_resolve_on_the_destination(mut fixture: Fixture) {
     let serving = |mut pod: Value, port: u16| {
         pod["spec"]["containers"][0]["ports"] = json!([{"name": "http", "containerPort": port}]);
         pod
     };
-    let web = bed.hns.attach(&[WEB], presets::aks());
+    let web = fixture.hns.attach(&[WEB], presets::aks());
     let rules = json!([{"ports": [{"port": "http"}]}]);
-    bed.apply([
+    fixture.apply([
         serving(pod("web", &[WEB]), 8080),
         serving(remote_pod("old", "api", &["198.18.2.1"]), 8001),
         serving(remote_pod("new", "api", &["198.18.2.2"]), 8002),
         ingress("in", "web", rules.clone()),
         egress("out", "web", rules),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&[
         "allow in 192.0.2.1 8080/tcp",
         "block in 192.0.2.1 8080/udp",
@@ -292,11 +292,11 @@ pub fn named_ports_resolve_on_the_destination(mut bed: Bed) {
     ]);
 }
 
-pub fn ipv6_and_sctp_are_enforced(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB, "2001:db8:1::6"]);
+pub fn ipv6_and_sctp_are_enforced(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB, "2001:db8:1::6"]);
     let with_except = json!({"ipBlock": {"cidr": "2001:db8:a::/48", "except": ["2001:db8:a:1::/64"]}});
     let sctp = json!([{"protocol": "SCTP", "port": 3868}]);
-    bed.apply([
+    fixture.apply([
         remote_pod("client", "client", &["198.18.2.7", "2001:db8:2::7"]),
         ingress(
             "sctp",
@@ -307,7 +307,7 @@ pub fn ipv6_and_sctp_are_enforced(mut bed: Bed) {
         allow("all-ipv4", "web", cidr("0.0.0.0/0"), 84),
         allow("all-ipv6", "web", cidr("::/0"), 86),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&[
         "allow in 2001:db8:a::1 3868/sctp",
         "allow in 192.0.2.1 3868/sctp",
@@ -324,10 +324,10 @@ pub fn ipv6_and_sctp_are_enforced(mut bed: Bed) {
     ]);
 }
 
-fn five_hundred_cidr_policies_give_one_allow(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply((0..500).map(|n| allow(&format!("p{n}"), "web", lone_peer(n), 80)));
-    bed.start();
+fn five_hundred_cidr_policies_give_one_allow(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply((0..500).map(|n| allow(&format!("p{n}"), "web", lone_peer(n), 80)));
+    fixture.start();
     let ends = [0, 499].map(|n| format!("allow in {} 80/tcp", lone_address(n)));
     web.wait_for(&[&ends[0], &ends[1], "block in 198.19.0.1 80/tcp"]);
 
@@ -343,12 +343,12 @@ fn five_hundred_cidr_policies_give_one_allow(mut bed: Bed) {
     assert_eq!((ours(&web.policies()).len(), web.writes().len()), (3, 1));
 }
 
-fn a_list_too_long_for_one_rule_is_split(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
+fn a_list_too_long_for_one_rule_is_split(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
     let peers: Vec<_> = (0..4100).map(lone_peer).collect();
     let ports: Vec<_> = (0..4100).map(|n| json!({"port": 2000 + 2 * n})).collect();
-    bed.apply([ingress("wide", "web", json!([{"from": peers, "ports": ports}]))]);
-    bed.start();
+    fixture.apply([ingress("wide", "web", json!([{"from": peers, "ports": ports}]))]);
+    fixture.start();
     web.wait_for(&[
         "allow in 198.19.0.0 2000/tcp",
         "block in 198.19.0.1 2000/tcp",
@@ -366,13 +366,13 @@ fn a_list_too_long_for_one_rule_is_split(mut bed: Bed) {
     assert_eq!(web.writes().len(), 1);
 }
 
-fn flags_name_the_node_and_open_the_way_to_it(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.delete(&node("n1", &[]));
-    bed.apply([deny_all()]);
-    bed.flag("--node-ip", "198.18.0.7");
-    bed.flag("--allow-to-node", "53/udp");
-    bed.start();
+fn flags_name_the_node_and_open_the_way_to_it(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.delete(&node("n1", &[]));
+    fixture.apply([deny_all()]);
+    fixture.flag("--node-ip", "198.18.0.7");
+    fixture.flag("--allow-to-node", "53/udp");
+    fixture.start();
     web.wait_for(&[
         "allow in 198.18.0.7 80/tcp",
         "block in 198.18.0.1 80/tcp",

@@ -6,7 +6,7 @@ use fairlead_testkit::hns::{Behaviour, Quirk, presets};
 use serde_json::json;
 
 use super::audit::{foreign, priority};
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::*;
 
 const GOOD_WRITES: &str = r#"fairlead_hns_writes_total{result="ok"}"#;
@@ -18,32 +18,32 @@ super::on_manifests!(
     a_long_coalescing_period_delays_no_isolation,
 );
 
-pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
+pub fn w2_nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
     let replies = vec![
         Quirk::Reordered,
         Quirk::DefaultsFilled,
         Quirk::OtherCase,
         Quirk::HostPrefixDropped,
     ];
-    bed.hns.set_behaviour(Behaviour {
+    fixture.hns.set_behaviour(Behaviour {
         replies,
         ..Behaviour::default()
     });
     // With no ACL of the CNI's, the fallback and the Host rules are compared too.
-    let web = bed.hns.attach(&[WEB, "2001:db8:1::6"], presets::bare());
-    let witness = bed.hns.attach(&[DB], presets::aks());
+    let web = fixture.hns.attach(&[WEB, "2001:db8:1::6"], presets::bare());
+    let witness = fixture.hns.attach(&[DB], presets::aks());
     let mut pods_of_test = [
         pod("web", &[WEB, "2001:db8:1::6"]),
         remote_pod("c", "client", &["198.18.2.7", "2001:db8:2::7"]),
     ];
     let ports = json!([{"port": 80}, {"port": 443}, {"port": 8000, "endPort": 8080}, {"protocol": "UDP"}]);
     let peers = [cidr("192.0.2.0/24"), cidr("203.0.113.9/32"), pods("client")];
-    bed.apply(pods_of_test.clone());
-    bed.apply([
+    fixture.apply(pods_of_test.clone());
+    fixture.apply([
         ingress("mixed", "web", json!([{"from": peers, "ports": ports}])),
         allow_http("db"),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&[&HTTP_ONLY[..], &["allow in 2001:db8:2::7 443/tcp"]].concat());
     web.wait_for_reads(3);
     // An API server's peers may come a moment after the isolation.
@@ -53,9 +53,9 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
     for pod in &mut pods_of_test {
         pod["metadata"]["labels"]["irrelevant"] = "yes".into();
     }
-    bed.apply(pods_of_test);
+    fixture.apply(pods_of_test);
     let repeated = json!([{"from": [cidr("192.0.2.0/25"), pods("client")], "ports": ports}]);
-    bed.apply([ingress("adds-nothing", "web", repeated), pod("db", &[DB])]);
+    fixture.apply([ingress("adds-nothing", "web", repeated), pod("db", &[DB])]);
     witness.wait_for(&HTTP_ONLY);
     web.wait_for_reads(5);
     assert_eq!(
@@ -63,34 +63,34 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut bed: Bed) {
         converged,
         "after changes that do not matter, and resyncs"
     );
-    bed.wait_for_metric(GOOD_WRITES, converged + 1);
+    fixture.wait_for_metric(GOOD_WRITES, converged + 1);
 
     for keeps_state in [true, false] {
-        bed.stop();
+        fixture.stop();
         if !keeps_state {
-            std::fs::remove_dir_all(bed.spec.state_dir()).unwrap();
+            std::fs::remove_dir_all(fixture.spec.state_dir()).unwrap();
         }
-        bed.start();
-        bed.agent().wait_ready();
+        fixture.start();
+        fixture.agent().wait_ready();
         web.wait_for_reads(5);
         assert_eq!(
             (web.writes().len(), witness.writes().len()),
             (converged, 1),
             "state kept: {keeps_state}"
         );
-        bed.wait_for_metric("fairlead_hns_rewrites_capped", 0);
+        fixture.wait_for_metric("fairlead_hns_rewrites_capped", 0);
     }
 }
 
-fn rewrites_that_never_compare_equal_are_capped(mut bed: Bed) {
-    bed.hns.set_behaviour(Behaviour {
+fn rewrites_that_never_compare_equal_are_capped(mut fixture: Fixture) {
+    fixture.hns.set_behaviour(Behaviour {
         replies: vec![Quirk::Netmasks],
         ..Behaviour::default()
     });
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
-    bed.wait_for_metric("fairlead_hns_rewrites_capped", 1);
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
+    fixture.wait_for_metric("fairlead_hns_rewrites_capped", 1);
     let capped_at = web.writes().len();
     web.wait_for_reads(10);
     assert!((1..=5).contains(&capped_at), "{capped_at} writes");
@@ -100,15 +100,15 @@ fn rewrites_that_never_compare_equal_are_capped(mut bed: Bed) {
     // The cap must not leave a pod open, nor hold up a real change.
     web.edit(|endpoint| endpoint.policies = presets::aks());
     web.wait_for(&HTTP_ONLY);
-    bed.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
+    fixture.apply([allow("more", "web", cidr("192.0.2.0/24"), 81)]);
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
 
 /// Six rounds, so that repairs cannot be mistaken for rewrites and capped.
-fn drift_is_repaired_with_no_event(mut bed: Bed) {
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([allow_http("web")]);
-    bed.start();
+fn drift_is_repaired_with_no_event(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web")]);
+    fixture.start();
     web.wait_for(&HTTP_ONLY);
     for round in 0..6 {
         web.wait_for_reads(2);
@@ -140,37 +140,37 @@ fn drift_is_repaired_with_no_event(mut bed: Bed) {
     }
 }
 
-fn a_long_coalescing_period_delays_no_isolation(mut bed: Bed) {
-    bed.flag("--peer-coalesce", "1h");
-    let web = bed.run_pod("web", &[WEB]);
-    bed.apply([
+fn a_long_coalescing_period_delays_no_isolation(mut fixture: Fixture) {
+    fixture.flag("--peer-coalesce", "1h");
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([
         remote_pod("c0", "client", &["198.18.2.1"]),
         allow("clients", "web", pods("client"), 443),
     ]);
-    bed.start();
+    fixture.start();
     web.wait_for(&["allow in 198.18.2.1 443/tcp", "block in 192.0.2.1 80/tcp"]);
 
-    let db = bed.run_pod("db", &[DB]);
-    bed.apply([remote_pod("c1", "client", &["198.18.2.3"]), allow_http("db")]);
+    let db = fixture.run_pod("db", &[DB]);
+    fixture.apply([remote_pod("c1", "client", &["198.18.2.3"]), allow_http("db")]);
     db.wait_for(&HTTP_ONLY);
-    bed.apply([allow_http("web")]);
+    fixture.apply([allow_http("web")]);
     web.wait_for(&[&HTTP_ONLY[..], &["allow in 198.18.2.3 443/tcp"]].concat());
 }
 
 /// Needs an API server, which delivers each pod as an event of its own.
-pub fn peer_churn_is_coalesced_and_writes_are_counted(mut bed: Bed) {
+pub fn peer_churn_is_coalesced_and_writes_are_counted(mut fixture: Fixture) {
     const PERIOD: Duration = Duration::from_secs(2);
-    bed.flag("--peer-coalesce", "2s");
-    let web = bed.run_pod("web", &[WEB]);
+    fixture.flag("--peer-coalesce", "2s");
+    let web = fixture.run_pod("web", &[WEB]);
     let client = |n: usize| remote_pod(&format!("c{n}"), "client", &[&lone_address(n)]);
-    bed.apply([client(0), allow("clients", "web", pods("client"), 80)]);
-    bed.start();
+    fixture.apply([client(0), allow("clients", "web", pods("client"), 80)]);
+    fixture.start();
     web.wait_for(&["allow in 198.19.0.0 80/tcp", "block in 198.19.0.2 80/tcp"]);
 
     let (before, start) = (web.writes().len(), Instant::now());
     for n in 1..=30 {
-        bed.apply([client(n)]);
-        bed.delete(&client(n - 1));
+        fixture.apply([client(n)]);
+        fixture.delete(&client(n - 1));
         std::thread::sleep(Duration::from_millis(100));
     }
     web.wait_for(&[
@@ -186,5 +186,5 @@ pub fn peer_churn_is_coalesced_and_writes_are_counted(mut bed: Bed) {
         writes as f64 <= periods + 1.0,
         "{writes} writes in {periods:.1} periods"
     );
-    bed.wait_for_metric(GOOD_WRITES, web.writes().len());
+    fixture.wait_for_metric(GOOD_WRITES, web.writes().len());
 }

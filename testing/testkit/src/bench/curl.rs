@@ -9,13 +9,13 @@ use std::time::{Duration, Instant};
 
 use serde_json::Value;
 
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::load::{Kind, NODE, Object, PAGE};
 use crate::{TIMEOUT, run};
 
 /// The pages of each list that the policy role reads.
 pub struct Lists<'a> {
-    bed: &'a Bed,
+    fixture: &'a Fixture,
     urls: [Vec<String>; 5],
 }
 
@@ -27,7 +27,7 @@ pub struct Watch {
 
 impl<'a> Lists<'a> {
     /// Walks them once, so that a timed fetch need not read a page to find the next.
-    pub fn find(bed: &'a Bed) -> Self {
+    pub fn find(fixture: &'a Fixture) -> Self {
         let lists = [
             (Kind::Node, format!("metadata.name%3D{NODE}")),
             (Kind::Namespace, String::new()),
@@ -42,17 +42,17 @@ impl<'a> Lists<'a> {
             let (root, plural) = kind.path();
             let first = format!(
                 "{}{root}/{plural}?fieldSelector={fields}&limit={PAGE}",
-                bed.api.access().0
+                fixture.api.access().0
             );
             let next = |url: &String| {
-                let page = run(curl(bed).arg(url));
+                let page = run(curl(fixture).arg(url));
                 let token = page.split_once(r#""continue":""#)?.1.split_once('"')?.0;
                 (!token.is_empty()).then(|| format!("{first}&continue={token}"))
             };
             std::iter::successors(Some(first.clone()), next).collect()
         };
         Self {
-            bed,
+            fixture,
             urls: lists.map(pages),
         }
     }
@@ -65,7 +65,7 @@ impl<'a> Lists<'a> {
     pub fn fetch_and_discard(&self) -> Duration {
         let start = Instant::now();
         let fetch = |urls| {
-            curl(self.bed)
+            curl(self.fixture)
                 .args(urls)
                 .stdout(Stdio::null())
                 .spawn()
@@ -82,15 +82,15 @@ impl<'a> Lists<'a> {
 }
 
 impl Watch {
-    pub fn open(bed: &Bed, object: &Object) -> Self {
-        let url = bed.api.access().0 + &object.collection();
+    pub fn open(fixture: &Fixture, object: &Object) -> Self {
+        let url = fixture.api.access().0 + &object.collection();
         let url = format!("{url}?fieldSelector=metadata.name%3D{}", object.name);
-        let list: Value = serde_json::from_str(&run(curl(bed).arg(&url))).expect("a list in JSON");
+        let list: Value = serde_json::from_str(&run(curl(fixture).arg(&url))).expect("a list in JSON");
         let version = list["metadata"]["resourceVersion"]
             .as_str()
             .expect("a list has a version");
         let url = format!("{url}&watch=true&resourceVersion={version}");
-        let mut curl = curl(bed)
+        let mut curl = curl(fixture)
             .args(["--no-buffer", &url])
             .stdout(Stdio::piped())
             .spawn()
@@ -104,7 +104,7 @@ impl Watch {
         });
         let watch = Self { curl, arrivals };
         // An event that changes no verdict shows that the watch has connected.
-        bed.api.touch(object);
+        fixture.api.touch(object);
         watch.next_arrival();
         watch
     }
@@ -123,8 +123,8 @@ impl Drop for Watch {
     }
 }
 
-fn curl(bed: &Bed) -> Command {
-    let mut curl = bed.hosts.node().command("curl");
+fn curl(fixture: &Fixture) -> Command {
+    let mut curl = fixture.hosts.node().command("curl");
     curl.args([
         "--disable",
         "--silent",
@@ -137,6 +137,6 @@ fn curl(bed: &Bed) -> Command {
     ]);
     // kube-apiserver indents its JSON for a client that calls itself curl.
     curl.args(["--user-agent", "fairlead-bench"])
-        .args(bed.api.access().1);
+        .args(fixture.api.access().1);
     curl
 }

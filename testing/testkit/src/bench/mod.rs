@@ -1,8 +1,8 @@
 //! The benchmarks behind docs/performance.md. Each row checks verdicts before it measures.
 
-mod bed;
 mod chart;
 mod curl;
+mod fixture;
 mod generator;
 mod load;
 mod peers;
@@ -21,12 +21,12 @@ use std::rc::Rc;
 use anyhow::{Context as _, ensure};
 use clap::ValueEnum;
 
-use self::bed::Bed;
+use self::fixture::Fixture;
 use self::load::Load;
 pub use self::peers::Peer;
 use self::report::{Conditions, Measurement, Report};
 pub use self::rows::Row;
-use crate::{Missing, write_then_rename};
+use crate::{MissingPrerequisite, write_then_rename};
 
 /// Measure a fairlead binary, in throwaway network namespaces
 #[derive(Debug, clap::Parser)]
@@ -66,7 +66,7 @@ pub struct Options {
 /// What the rows of one run share.
 struct Context<'a> {
     options: &'a Options,
-    real_bed: OnceCell<Rc<Bed>>,
+    real_fixture: OnceCell<Rc<Fixture>>,
 }
 
 impl Context<'_> {
@@ -85,30 +85,33 @@ impl Context<'_> {
         }
     }
 
-    fn generated(&self, load: Load) -> Result<Bed, Missing> {
-        Bed::vacant(&self.options.fairlead, false).inspect(|bed| bed.hold(load))
+    fn generated(&self, load: Load) -> Result<Fixture, MissingPrerequisite> {
+        Fixture::vacant(&self.options.fairlead, false).inspect(|fixture| fixture.hold(load))
     }
 
     /// On the server that was asked for, with no load or with an earlier one: the real server is filled once.
-    fn any_bed(&self) -> Result<Rc<Bed>, Missing> {
-        if let Some(bed) = self.real_bed.get() {
-            return Ok(bed.clone());
+    fn any_fixture(&self) -> Result<Rc<Fixture>, MissingPrerequisite> {
+        if let Some(fixture) = self.real_fixture.get() {
+            return Ok(fixture.clone());
         }
-        let bed = Rc::new(Bed::vacant(&self.options.fairlead, self.options.real_api_server)?);
+        let fixture = Rc::new(Fixture::vacant(
+            &self.options.fairlead,
+            self.options.real_api_server,
+        )?);
         Ok(if self.options.real_api_server {
-            self.real_bed.get_or_init(|| bed).clone()
+            self.real_fixture.get_or_init(|| fixture).clone()
         } else {
-            bed
+            fixture
         })
     }
 
     /// On the real server, a load must have the sizes of the standard one.
-    fn bed(&self, load: Load) -> Result<Rc<Bed>, Missing> {
-        self.any_bed().inspect(|bed| bed.hold(load))
+    fn fixture(&self, load: Load) -> Result<Rc<Fixture>, MissingPrerequisite> {
+        self.any_fixture().inspect(|fixture| fixture.hold(load))
     }
 
-    fn standard_bed(&self) -> Result<Rc<Bed>, Missing> {
-        self.bed(self.standard_load())
+    fn standard_fixture(&self) -> Result<Rc<Fixture>, MissingPrerequisite> {
+        self.fixture(self.standard_load())
     }
 }
 
@@ -132,7 +135,7 @@ pub fn run(options: &Options, shown: &mut impl Write) -> anyhow::Result<()> {
     };
     let context = Context {
         options,
-        real_bed: OnceCell::new(),
+        real_fixture: OnceCell::new(),
     };
     let trials = peers::plan(&context, &rows);
     for &row in rows.iter().filter(|_| !options.peers_only) {

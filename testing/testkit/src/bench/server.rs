@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 
 use super::generator::Generator;
 use super::load::{Kind, Load, Object};
-use crate::{ApiServer, Missing, Netns};
+use crate::{ApiServer, MissingPrerequisite, Netns};
 
 /// As many as the client keeps connections open for.
 const WRITERS: usize = 3;
@@ -22,7 +22,7 @@ pub enum Server {
 
 impl Server {
     /// It holds no objects yet.
-    pub fn start(netns: &Netns, is_real: bool) -> Result<Self, Missing> {
+    pub fn start(netns: &Netns, is_real: bool) -> Result<Self, MissingPrerequisite> {
         Ok(if is_real {
             Self::Real(Box::new(ApiServer::start(netns)?))
         } else {

@@ -8,7 +8,7 @@ use serde_json::{Value, json};
 
 use super::page::Page;
 use crate::cns::Plugin;
-use crate::pods::{Outcome, PodNetwork, Traffic, Wiring, send};
+use crate::pods::{Outcome, PodNetwork, Topology, Traffic, send};
 use crate::{AgentSpec, TIMEOUT, wait_until};
 
 const FILES: [&str; 4] = [
@@ -20,7 +20,7 @@ const FILES: [&str; 4] = [
 const ISOLATED: &str = "nft list map inet fairlead in4";
 
 pub(super) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Result<()> {
-    let network = PodNetwork::new(Wiring::Routed)?;
+    let network = PodNetwork::new(Topology::Routed)?;
     let (node, live) = (network.node.netns(), network.node.netns().dir().join("live"));
     fs::create_dir(&live)?;
     for file in FILES {

@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 use serde_json::Value;
 
 use super::page::Page;
-use crate::pods::{Host, Outcome, PodNetwork, Traffic, Wiring, send};
+use crate::pods::{Host, Outcome, PodNetwork, Topology, Traffic, send};
 use crate::{AgentSpec, TIMEOUT, wait_until, write_then_rename};
 
 /// Client, server, TCP port, and whether the shop's policies allow the call.
@@ -28,7 +28,7 @@ pub(super) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Res
         examples.join("shop/app.yaml"),
         examples.join("shop/policies.yaml"),
     );
-    let network = PodNetwork::new(Wiring::Routed)?;
+    let network = PodNetwork::new(Topology::Routed)?;
     let (node, live) = (network.node.netns(), network.node.netns().dir().join("live"));
 
     page.step("A shop with no policy")?;

@@ -44,7 +44,7 @@ impl AzureVnet {
     /// An ADD for the pod `shop/NAME`, which must succeed.
     #[track_caller]
     pub fn add(&self, container: &str, pod: &str) -> Nic {
-        let reply = self.api.ask(container, pod).expect("an answer");
+        let reply = self.api.raw_request(container, pod).expect("an answer");
         assert_eq!(reply["response"]["ReturnCode"], 0, "{reply}");
         let entries = reply["podIPInfo"].as_array().expect("a list of addresses");
         let addresses: Vec<_> = entries

@@ -11,7 +11,7 @@ use std::sync::atomic::{AtomicU16, Ordering};
 use std::thread;
 use std::time::Duration;
 
-use crate::{DNS_IP, IMDS_IP, Missing, Netns, TIMEOUT};
+use crate::{DNS_IP, IMDS_IP, MissingPrerequisite, Netns, TIMEOUT};
 
 pub const POD_SUBNET: &str = "198.18.0.0/16";
 pub const POD_IP: Ipv4Addr = Ipv4Addr::new(198, 18, 0, 5);
@@ -60,12 +60,12 @@ pub struct SnatNetwork {
 }
 
 impl SnatNetwork {
-    pub fn new() -> Result<Self, Missing> {
+    pub fn new() -> Result<Self, MissingPrerequisite> {
         Self::around(&Netns::new("node")?)
     }
 
     /// Gives an existing namespace a pod and an uplink. None of the three has a default route.
-    pub fn around(node: &Netns) -> Result<Self, Missing> {
+    pub fn around(node: &Netns) -> Result<Self, MissingPrerequisite> {
         let (pod, host) = (Netns::new("pod")?, Netns::new("host")?);
         node.link(("pod0", "198.18.0.1/16"), &pod, ("eth0", &format!("{POD_IP}/16")));
         node.link(

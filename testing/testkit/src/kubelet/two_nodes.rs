@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicU32, Ordering};
 use serde_json::json;
 
 use crate::pods::{Host, Outcome, Traffic, send};
-use crate::{AgentSpec, ApiServer, Missing, Netns, Process, TIMEOUT, tool, wait_until};
+use crate::{AgentSpec, ApiServer, MissingPrerequisite, Netns, Process, TIMEOUT, tool, wait_until};
 
 const POD_CIDR: &str = "198.18.0.0/16";
 const GATEWAY_V4: &str = "198.18.0.254";
@@ -38,7 +38,7 @@ struct Node {
 }
 
 impl TwoNodes {
-    pub fn start() -> Result<Self, Missing> {
+    pub fn start() -> Result<Self, MissingPrerequisite> {
         let nodes = [Node::new("n1", 4)?, Node::new("n2", 5)?];
         let [first, second] = &nodes;
         first.netns.link(
@@ -118,7 +118,7 @@ impl TwoNodes {
     }
 
     /// Starts the real kube-proxy in nftables mode, and does not wait for it.
-    pub fn start_kube_proxy(&self, node: &str) -> Result<Process, Missing> {
+    pub fn start_kube_proxy(&self, node: &str) -> Result<Process, MissingPrerequisite> {
         let netns = &self.node(node).netns;
         // With only `nft` in its `PATH`, it cannot run `modprobe` as it cleans up after its other modes.
         let programs = netns.dir().join("kube-proxy-path");
@@ -161,7 +161,7 @@ impl TwoNodes {
 }
 
 impl Node {
-    fn new(name: &str, number: u8) -> Result<Self, Missing> {
+    fn new(name: &str, number: u8) -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new(name)?;
         netns.run(&format!(
             "{NO_DAD}; cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv6/conf/all/forwarding"

@@ -18,7 +18,7 @@ pub struct Flow {
     client: Socket,
     server: Socket,
     /// The client, as the server sees it.
-    caller: SocketAddr,
+    client_address: SocketAddr,
 }
 
 impl Flow {
@@ -42,7 +42,7 @@ impl Flow {
             } = Attempt::start(wire, probe, port, &mut BTreeSet::new());
             let listener = server.expect("a flow is TCP or UDP");
             wire.settle();
-            let (server, caller) = match probe.traffic {
+            let (server, client_address) = match probe.traffic {
                 Traffic::Tcp(_) => accept(&listener, port, &client)?,
                 _ => first_datagram(&listener, port)?,
             };
@@ -50,7 +50,7 @@ impl Flow {
                 probe: probe.clone(),
                 client,
                 server,
-                caller,
+                client_address,
             })
         });
         let Some(flow) = flow.filter(|flow| flow.reaches_client() && flow.reaches_server()) else {
@@ -59,8 +59,8 @@ impl Flow {
         flow
     }
 
-    pub fn caller(&self) -> SocketAddr {
-        self.caller
+    pub fn client_address(&self) -> SocketAddr {
+        self.client_address
     }
 
     /// The client speaks. Does the server hear it?
@@ -70,7 +70,9 @@ impl Flow {
 
     /// The server speaks. Does the client hear it?
     pub fn reaches_client(&self) -> bool {
-        self.carries(&self.client, || self.server.send_to(&[1], &self.caller.into()))
+        self.carries(&self.client, || {
+            self.server.send_to(&[1], &self.client_address.into())
+        })
     }
 
     fn carries(&self, mut listener: &Socket, speak: impl FnOnce() -> std::io::Result<usize> + Send) -> bool {
@@ -91,9 +93,9 @@ impl fmt::Display for Flow {
 }
 
 fn accept(listener: &Socket, port: u16, client: &Socket) -> Option<(Socket, SocketAddr)> {
-    let (server, caller) = std::iter::from_fn(|| listener.accept().ok())
-        .filter_map(|(server, caller)| Some((server, caller.as_socket()?)))
-        .find(|(_, caller)| caller.port() == port)?;
+    let (server, client_address) = std::iter::from_fn(|| listener.accept().ok())
+        .filter_map(|(server, client_address)| Some((server, client_address.as_socket()?)))
+        .find(|(_, client_address)| client_address.port() == port)?;
     for end in [&server, client] {
         // Pacing, as in BBR, would send from a timer, after the marker.
         end.set_tcp_congestion(b"reno")
@@ -101,12 +103,12 @@ fn accept(listener: &Socket, port: u16, client: &Socket) -> Option<(Socket, Sock
             .and_then(|()| end.set_nonblocking(true))
             .expect("set a connection's options");
     }
-    Some((server, caller))
+    Some((server, client_address))
 }
 
 fn first_datagram(listener: &Socket, port: u16) -> Option<(Socket, SocketAddr)> {
     let server = UdpSocket::from(listener.try_clone().expect("duplicate a socket"));
-    let (_, caller) =
-        std::iter::from_fn(|| server.recv_from(&mut [0]).ok()).find(|(_, caller)| caller.port() == port)?;
-    Some((server.into(), caller))
+    let (_, client_address) = std::iter::from_fn(|| server.recv_from(&mut [0]).ok())
+        .find(|(_, client_address)| client_address.port() == port)?;
+    Some((server.into(), client_address))
 }

@@ -19,8 +19,8 @@ fn filter(network: &PodNetwork, rules: &str) {
 #[test]
 fn probes_tell_a_dropped_request_from_a_dropped_answer() {
     require!(crate::tool("nft"));
-    for wiring in [Wiring::Routed, Wiring::Bridged] {
-        let network = require!(PodNetwork::new(wiring));
+    for topology in [Topology::Routed, Topology::Bridged] {
+        let network = require!(PodNetwork::new(topology));
         let (a, b, far) = (network.pod(1), network.pod(2), network.outside(9));
         let pairs = [(&a, &b), (&b, &far), (&far, &a)];
         let probes: Vec<_> = pairs
@@ -37,15 +37,15 @@ fn probes_tell_a_dropped_request_from_a_dropped_answer() {
             ("ct direction reply drop", Outcome::Unanswered),
         ] {
             filter(&network, rule);
-            assert_eq!(send(&probes), [outcome; 24], "{wiring:?}, {rule}");
+            assert_eq!(send(&probes), [outcome; 24], "{topology:?}, {rule}");
         }
     }
 }
 
 #[test]
-fn flows_and_steady_traffic_notice_a_change_of_rules() {
+fn flows_and_continuous_probes_notice_a_change_of_rules() {
     require!(crate::tool("nft"));
-    let network = require!(PodNetwork::new(Wiring::Routed));
+    let network = require!(PodNetwork::new(Topology::Routed));
     let (a, b) = (network.pod(1), network.pod(2));
     let (tcp, udp) = (a.probes(&b, Traffic::Tcp(80)), a.probes(&b, Traffic::Udp(80)));
     let flows: Vec<_> = tcp.iter().chain(&udp).map(Flow::open).collect();
@@ -55,7 +55,7 @@ fn flows_and_steady_traffic_notice_a_change_of_rules() {
     }
 
     filter(&network, "udp dport 80 drop");
-    steady_during(&tcp, &udp, || {}).assert_clean();
-    let tally = steady_during(&tcp, &udp, || filter(&network, "tcp dport 80 drop"));
-    assert!(!tally.lost.is_empty() && !tally.leaked.is_empty(), "{tally}");
+    probe_during(&tcp, &udp, || {}).assert_clean();
+    let stats = probe_during(&tcp, &udp, || filter(&network, "tcp dport 80 drop"));
+    assert!(!stats.lost.is_empty() && !stats.leaked.is_empty(), "{stats}");
 }

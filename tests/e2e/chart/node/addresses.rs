@@ -13,7 +13,7 @@ use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until, write_then_rename
 use serde_json::{Value, json};
 
 use super::workloads::{NAMESPACE, REPLICAS, Workloads, sandboxes};
-use super::{Bed, names_in};
+use super::{Fixture, names_in};
 use crate::chart::{FAIRLEAD, items};
 
 /// Room for five pods, so that an address that leaks is soon missed.
@@ -26,35 +26,40 @@ type Leases = BTreeMap<String, Ipv4Addr>;
 
 #[test]
 fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
-    let mut bed = require!(Bed::start());
+    let mut fixture = require!(Fixture::start());
     let start = Instant::now();
     let passed = |step: &str| println!("{step}: passed after {:.0?}", start.elapsed());
-    install(&bed);
-    let workloads = require!(Workloads::start(&bed)).without_snat();
-    workloads.expect_no_leak_during(&bed, || {});
-    assert_eq!(names_in(&bed.node.cni_conf_dir()), [CONFLIST, "10-pods.conflist"]);
+    install(&fixture);
+    let workloads = require!(Workloads::start(&fixture)).without_snat();
+    workloads.expect_no_leak_during(&fixture, || {});
+    assert_eq!(
+        names_in(&fixture.node.cni_conf_dir()),
+        [CONFLIST, "10-pods.conflist"]
+    );
     let options = "--roles policy,ipam --ipam-pool pod-cidrs";
-    bed.assert_doctor_passes(options, &["capability", "kernel", "rbac", "pool", "survey"]);
+    fixture.assert_doctor_passes(options, &["capability", "kernel", "rbac", "pool", "survey"]);
     passed("first packets");
 
-    _ = ["early", "late"].map(|name| add_pod(&bed, name));
-    let full = leases(&bed, REPLICAS + 2);
-    delete_pod(&bed, "early");
-    let heir = add_pod(&bed, "heir");
-    let mut before = leases(&bed, REPLICAS + 2);
+    _ = ["early", "late"].map(|name| add_pod(&fixture, name));
+    let full = leases(&fixture, REPLICAS + 2);
+    delete_pod(&fixture, "early");
+    let heir = add_pod(&fixture, "heir");
+    let mut before = leases(&fixture, REPLICAS + 2);
     assert_eq!(before["default/heir"], full["default/early"]);
     passed("deletion");
 
-    set_agent(&bed, false);
-    delete_pod(&bed, "late");
+    set_agent(&fixture, false);
+    delete_pod(&fixture, "late");
     assert_eq!(
-        MissedDels::of_leases(&bed.node.path(DEFAULT_SOCKET)).list().len(),
+        MissedDels::of_leases(&fixture.node.path(DEFAULT_SOCKET))
+            .list()
+            .len(),
         1
     );
-    set_agent(&bed, true);
+    set_agent(&fixture, true);
     before.remove("default/late");
-    assert_eq!(leases(&bed, REPLICAS + 1), before);
-    let metrics = bed
+    assert_eq!(leases(&fixture, REPLICAS + 1), before);
+    let metrics = fixture
         .node
         .netns()
         .run("curl -s --noproxy '*' http://127.0.0.1:9490/metrics");
@@ -65,23 +70,24 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
     passed("restart, and a missed DEL");
 
     // One address is free, so the replicas start only if those of the old sandboxes come back.
-    bed.node.power_off();
-    bed.node.api().delete(&heir);
+    fixture.node.power_off();
+    fixture.node.api().delete(&heir);
     workloads.forget();
-    bed.node.power_on(&Boot::default());
-    workloads.expect_no_leak_during(&bed, || {});
-    leases(&bed, REPLICAS);
+    fixture.node.power_on(&Boot::default());
+    workloads.expect_no_leak_during(&fixture, || {});
+    leases(&fixture, REPLICAS);
     passed("reboot");
 }
 
-fn install(bed: &Bed) {
-    bed.import("first", Path::new(FAIRLEAD));
-    bed.node
+fn install(fixture: &Fixture) {
+    fixture.import("first", Path::new(FAIRLEAD));
+    fixture
+        .node
         .api()
         .patch(&node(), &json!({"spec": {"podCIDR": POOL, "podCIDRs": [POOL]}}));
     let ptp = json!({"type": "ptp", "ipam": {"type": "fairlead", "routes": [{"dst": "0.0.0.0/0"}]}});
     let conflist = json!({"cniVersion": "1.0.0", "name": "leased", "plugins": [ptp]});
-    write_then_rename(bed.node.cni_conf_dir().join(CONFLIST), conflist.to_string());
+    write_then_rename(fixture.node.cni_conf_dir().join(CONFLIST), conflist.to_string());
     let values = json!({
         "image": {"tag": "first", "pullPolicy": "Never"},
         "apiServer": {"url": format!("https://{NODE_IP}:6443")},
@@ -90,24 +96,25 @@ fn install(bed: &Bed) {
             "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
         },
         "ipam": {"pool": "pod-cidrs", "wireserver": "off"},
-        "cni": {"enabled": true, "binDir": bed.node.cni_bin_dir(), "confDir": bed.node.cni_conf_dir()},
+        "cni": {"enabled": true, "binDir": fixture.node.cni_bin_dir(), "confDir": fixture.node.cni_conf_dir()},
         "rollout": {"minReadySeconds": 0},
     });
     assert!(
-        bed.helm
+        fixture
+            .helm
             .apply("", &values)
             .contains(r#""ipam": {"type": "fairlead"}"#)
     );
-    set_agent(bed, true);
+    set_agent(fixture, true);
 }
 
-fn set_agent(bed: &Bed, runs: bool) {
-    bed.node.api().patch(
+fn set_agent(fixture: &Fixture, runs: bool) {
+    fixture.node.api().patch(
         &node(),
         &json!({"metadata": {"labels": {AGENT_LABEL: runs.to_string()}}}),
     );
     wait_until("the agent to come or go", 2 * TIMEOUT, || {
-        let agents = bed.pods("kube-system");
+        let agents = fixture.pods("kube-system");
         if runs {
             agents.iter().any(is_ready)
         } else {
@@ -116,25 +123,25 @@ fn set_agent(bed: &Bed, runs: bool) {
     });
 }
 
-fn add_pod(bed: &Bed, name: &str) -> Value {
-    let pod = bed
+fn add_pod(fixture: &Fixture, name: &str) -> Value {
+    let pod = fixture
         .node
         .api()
         .apply(&pod(&format!("default/{name}"), name, "sleep 3600"));
-    bed.node.wait_ready(&pod);
+    fixture.node.wait_ready(&pod);
     pod
 }
 
 /// Returns once its sandbox is gone.
-fn delete_pod(bed: &Bed, name: &str) {
-    bed.helm.run(&format!(
+fn delete_pod(fixture: &Fixture, name: &str) {
+    fixture.helm.run(&format!(
         "kubectl delete pod {name} --namespace default --timeout 60s"
     ));
 }
 
 /// Waits until the Pods, the node's routes and the agent agree on so many addresses, each with one owner.
 #[track_caller]
-fn leases(bed: &Bed, count: usize) -> Leases {
+fn leases(fixture: &Fixture, count: usize) -> Leases {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     wait_for("the Pods, the node and the agent to agree", TIMEOUT, || {
         let shown = |pod: &Value| {
@@ -146,16 +153,16 @@ fn leases(bed: &Bed, count: usize) -> Leases {
             Some((name, text(&pod["status"]["podIP"]).parse().ok()?))
         };
         let shown: Leases = [NAMESPACE, "default"]
-            .map(|it| bed.pods(it))
+            .map(|it| fixture.pods(it))
             .concat()
             .iter()
             .filter_map(shown)
             .collect();
-        let status = fs::read(bed.node.path("/var/lib/fairlead/agent.status")).ok()?;
+        let status = fs::read(fixture.node.path("/var/lib/fairlead/agent.status")).ok()?;
         let status: Value = serde_json::from_slice(&status).unwrap();
         let owner = |owner: &Value| (text(&owner["pod"]), text(&owner["addresses"][0]).parse().unwrap());
         let owners: Vec<(_, Ipv4Addr)> = items(&status["ipam"]["owners"]).iter().map(owner).collect();
-        let routed = BTreeSet::from_iter(sandboxes(bed));
+        let routed = BTreeSet::from_iter(sandboxes(fixture));
         let agree = owners == Vec::from_iter(shown.clone()) && routed == shown.values().copied().collect();
         (agree && [shown.len(), routed.len()] == [count; 2] && status["ipam"]["assigned"] == count)
             .then_some(shown)

@@ -7,66 +7,73 @@ use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::json;
 
 use super::workloads::{NAMESPACE, Workloads, sandboxes};
-use super::{Bed, names_in, removal};
+use super::{Fixture, names_in, removal};
 use crate::chart::{TAINT, items};
 
 /// The old pods are still bound to the node's name, which is why the effect is NoExecute.
-pub fn a_blank_node_takes_no_workload_before_the_agent(bed: &mut Bed, workloads: &Workloads) {
-    bed.upgrade(
+pub fn a_blank_node_takes_no_workload_before_the_agent(fixture: &mut Fixture, workloads: &Workloads) {
+    fixture.upgrade(
         &json!({"apiServer": {"url": format!("https://{NODE_IP}:6443")}, "startupTaint": {"key": TAINT}}),
     );
-    bed.node.power_off();
-    bed.node.wipe();
+    fixture.node.power_off();
+    fixture.node.wipe();
     workloads.forget();
-    bed.node.power_on(&Boot {
+    fixture.node.power_on(&Boot {
         taint: Some(&format!("{TAINT}:NoExecute")),
         without_kube_proxy: true,
     });
 
-    let bed = &*bed;
-    workloads.expect_no_leak_during(bed, || {
+    let fixture = &*fixture;
+    workloads.expect_no_leak_during(fixture, || {
         // The agent's image is withheld, as during a slow pull.
         let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}});
         wait_until("a ready node with our taint alone", 2 * TIMEOUT, || {
-            bed.node.api().get(&node).filter(is_ready).is_some_and(|node| {
-                items(&node["spec"]["taints"])
-                    .iter()
-                    .map(|taint| &taint["key"])
-                    .eq([TAINT])
-            })
+            fixture
+                .node
+                .api()
+                .get(&node)
+                .filter(is_ready)
+                .is_some_and(|node| {
+                    items(&node["spec"]["taints"])
+                        .iter()
+                        .map(|taint| &taint["key"])
+                        .eq([TAINT])
+                })
         });
         wait_until("workloads that wait for a node", TIMEOUT, || {
-            bed.pods(NAMESPACE)
+            fixture
+                .pods(NAMESPACE)
                 .iter()
                 .any(|pod| pod["status"]["conditions"][0]["reason"] == "Unschedulable")
         });
         holds_for("no sandbox starts", Duration::from_secs(2), || {
-            sandboxes(bed).is_empty()
+            sandboxes(fixture).is_empty()
         });
-        assert_eq!(names_in(&bed.node.cni_conf_dir()), ["10-pods.conflist"]);
-        assert_eq!(names_in(&bed.node.path("/var/lib/fairlead")), [""; 0]);
-        bed.node.import_image(&bed.archive("first"));
+        assert_eq!(names_in(&fixture.node.cni_conf_dir()), ["10-pods.conflist"]);
+        assert_eq!(names_in(&fixture.node.path("/var/lib/fairlead")), [""; 0]);
+        fixture.node.import_image(&fixture.archive("first"));
     });
-    assert_no_kube_proxy(bed);
+    assert_no_kube_proxy(fixture);
 }
 
 /// The Node is still there, so it gets no taint, and kubelet starts every pod at once.
-pub fn after_a_reboot_the_plugin_holds_the_workloads(bed: &mut Bed, workloads: &Workloads) {
-    bed.node.power_off();
-    removal::add_others_rules(bed);
+pub fn after_a_reboot_the_plugin_holds_the_workloads(fixture: &mut Fixture, workloads: &Workloads) {
+    fixture.node.power_off();
+    removal::add_others_rules(fixture);
     workloads.forget();
-    bed.node.power_on(&Boot {
+    fixture.node.power_on(&Boot {
         taint: None,
         without_kube_proxy: true,
     });
-    workloads.expect_no_leak_during(bed, || {});
-    assert_no_kube_proxy(bed);
-    bed.node.start_kube_proxy();
+    workloads.expect_no_leak_during(fixture, || {});
+    assert_no_kube_proxy(fixture);
+    fixture.node.start_kube_proxy();
 }
 
-fn assert_no_kube_proxy(bed: &Bed) {
+fn assert_no_kube_proxy(fixture: &Fixture) {
     assert!(
-        !bed.node
+        !fixture
+            .node
             .netns()
             .run("iptables-nft -t nat -S")
             .contains("KUBE-SERVICES")

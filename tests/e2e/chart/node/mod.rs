@@ -11,62 +11,67 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use fairlead_testkit::kubelet::{NODE_IP, RealNode};
-use fairlead_testkit::{IMDS_IP, Missing, TIMEOUT, checkout, require, run, tool, wait_until};
+use fairlead_testkit::{IMDS_IP, MissingPrerequisite, TIMEOUT, repo_root, require, run, tool, wait_until};
 use serde_json::{Value, json};
 
 use self::workloads::{OUTSIDE, Workloads};
 use super::helm::Helm;
 use super::{FAIRLEAD, items, publish_network_config};
 
-struct Bed {
+struct Fixture {
     helm: Helm,
     node: RealNode,
 }
 
 #[test]
 fn the_chart_installs_upgrades_rolls_back_boots_and_leaves() {
-    let mut bed = require!(Bed::start());
+    let mut fixture = require!(Fixture::start());
     let start = Instant::now();
     let passed = |step: &str| println!("{step}: passed after {:.0?}", start.elapsed());
-    bed.import("first", Path::new(FAIRLEAD));
-    removal::add_others_rules(&bed);
-    let workloads = require!(Workloads::start(&bed));
-    let before = removal::snapshot(&bed);
-    workloads.expect_open(&bed);
+    fixture.import("first", Path::new(FAIRLEAD));
+    removal::add_others_rules(&fixture);
+    let workloads = require!(Workloads::start(&fixture));
+    let before = removal::snapshot(&fixture);
+    workloads.expect_open(&fixture);
     passed("open without the agent");
 
-    install(&bed);
-    workloads.expect_enforced(&bed);
+    install(&fixture);
+    workloads.expect_enforced(&fixture);
     passed("install");
-    upgrade::no_packet_is_leaked_or_lost(&bed);
+    upgrade::no_packet_is_leaked_or_lost(&fixture);
     passed("upgrade and roll back");
-    boot::a_blank_node_takes_no_workload_before_the_agent(&mut bed, &workloads);
+    boot::a_blank_node_takes_no_workload_before_the_agent(&mut fixture, &workloads);
     passed("blank node");
-    boot::after_a_reboot_the_plugin_holds_the_workloads(&mut bed, &workloads);
+    boot::after_a_reboot_the_plugin_holds_the_workloads(&mut fixture, &workloads);
     passed("reboot");
-    removal::the_node_is_as_it_was(&bed, &workloads, &before);
+    removal::the_node_is_as_it_was(&fixture, &workloads, &before);
     passed("removal");
 }
 
-fn install(bed: &Bed) {
+fn install(fixture: &Fixture) {
     // Reading the legacy tables is what takes NET_RAW.
-    bed.node
+    fixture
+        .node
         .netns()
         .run("iptables-legacy -N AZURE-NPM; iptables-legacy -A FORWARD -j AZURE-NPM");
-    assert!(bed.install("first").contains("NO NEW POD could start"));
+    assert!(fixture.install("first").contains("NO NEW POD could start"));
     wait_until("NPM's leftovers to go", TIMEOUT, || {
-        !bed.node.netns().run("iptables-legacy -S").contains("AZURE-NPM")
+        !fixture
+            .node
+            .netns()
+            .run("iptables-legacy -S")
+            .contains("AZURE-NPM")
     });
 
-    bed.exec("status");
-    bed.assert_doctor_passes(
+    fixture.exec("status");
+    fixture.assert_doctor_passes(
         "--roles policy,snat",
         &["capability", "kernel", "conntrack", "iptables", "rbac"],
     );
 }
 
-impl Bed {
-    fn start() -> Result<Self, Missing> {
+impl Fixture {
+    fn start() -> Result<Self, MissingPrerequisite> {
         tool("jq")?;
         let node = RealNode::start(&[])?;
         publish_network_config(node.api(), &NODE_IP.to_string());
@@ -78,7 +83,7 @@ impl Bed {
 
     /// Builds `localhost/fairlead:TAG` around the binary, and gives it to the node.
     fn import(&self, tag: &str, binary: &Path) {
-        let mut build = self.node.netns().command(checkout().join("scripts/image.sh"));
+        let mut build = self.node.netns().command(repo_root().join("scripts/image.sh"));
         run(build
             .arg("linux")
             .arg(binary)
@@ -132,7 +137,7 @@ impl Bed {
     }
 }
 
-impl Drop for Bed {
+impl Drop for Fixture {
     fn drop(&mut self) {
         if !std::thread::panicking() {
             return;

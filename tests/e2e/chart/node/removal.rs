@@ -6,14 +6,14 @@ use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::json;
 
 use super::workloads::{NAMESPACE, Workloads};
-use super::{Bed, names_in};
+use super::{Fixture, names_in};
 
 const KINDS: &str = "daemonsets,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,\
                      validatingadmissionpolicies,validatingadmissionpolicybindings,secrets";
 
 /// In each place where the agent writes or removes rules.
-pub fn add_others_rules(bed: &Bed) {
-    bed.node.netns().run(
+pub fn add_others_rules(fixture: &Fixture) {
+    fixture.node.netns().run(
         "nft 'table inet other { chain guard { type filter hook forward priority 0; ip saddr 203.0.113.1 drop; }; }'
          iptables-nft -t nat -N SWIFT; iptables-nft -t nat -A POSTROUTING -j SWIFT
          iptables-legacy -A FORWARD -s 203.0.113.2 -j DROP",
@@ -21,8 +21,8 @@ pub fn add_others_rules(bed: &Bed) {
 }
 
 /// Every table, chain and rule, and every file where ours go. A reboot changes the order of chains.
-pub fn snapshot(bed: &Bed) -> BTreeSet<String> {
-    let netns = bed.node.netns();
+pub fn snapshot(fixture: &Fixture) -> BTreeSet<String> {
+    let netns = fixture.node.netns();
     wait_until("the rules of kube-proxy and kubelet", TIMEOUT, || {
         let rules = netns.run("iptables-nft-save; ip6tables-nft-save");
         let is_in_both = |text| rules.matches(text).count() == 2;
@@ -36,10 +36,10 @@ pub fn snapshot(bed: &Bed) -> BTreeSet<String> {
          done",
     );
     let mut found: BTreeSet<_> = rules.lines().map(String::from).collect();
-    let ours = ["/var/lib/fairlead", "/run/fairlead"].map(|path| bed.node.path(path));
+    let ours = ["/var/lib/fairlead", "/run/fairlead"].map(|path| fixture.node.path(path));
     for folder in ours
         .into_iter()
-        .chain([bed.node.cni_bin_dir(), bed.node.cni_conf_dir()])
+        .chain([fixture.node.cni_bin_dir(), fixture.node.cni_conf_dir()])
     {
         found.extend(
             names_in(&folder)
@@ -50,27 +50,30 @@ pub fn snapshot(bed: &Bed) -> BTreeSet<String> {
     found
 }
 
-pub fn the_node_is_as_it_was(bed: &Bed, workloads: &Workloads, before: &BTreeSet<String>) {
+pub fn the_node_is_as_it_was(fixture: &Fixture, workloads: &Workloads, before: &BTreeSet<String>) {
     let changes = || {
-        snapshot(bed)
+        snapshot(fixture)
             .symmetric_difference(before)
             .cloned()
             .collect::<Vec<_>>()
     };
-    bed.upgrade(&json!({"uninstall": {"enabled": true}}));
+    fixture.upgrade(&json!({"uninstall": {"enabled": true}}));
     // The running pods started through the plugin, so its binary waits for them.
     assert_eq!(changes(), ["the file fairlead"]);
-    workloads.expect_open(bed);
+    workloads.expect_open(fixture);
 
-    bed.helm.run(&format!(
+    fixture.helm.run(&format!(
         "kubectl delete pods --all --namespace {NAMESPACE} --timeout 120s"
     ));
-    workloads.expect_open(bed);
-    bed.helm.run("kubectl rollout restart daemonset/fairlead-linux");
-    bed.helm.wait_for_rollout();
-    bed.helm.run("helm uninstall fairlead");
+    workloads.expect_open(fixture);
+    fixture
+        .helm
+        .run("kubectl rollout restart daemonset/fairlead-linux");
+    fixture.helm.wait_for_rollout();
+    fixture.helm.run("helm uninstall fairlead");
     wait_until("the release's objects to go", TIMEOUT, || {
-        !bed.helm
+        !fixture
+            .helm
             .run(&format!("kubectl get {KINDS} --output name"))
             .contains("fairlead")
     });

@@ -3,24 +3,24 @@
 use std::fs;
 
 use fairlead_testkit::kubelet::pod;
-use fairlead_testkit::pods::{Outcome, Traffic, send, steady_during};
+use fairlead_testkit::pods::{Outcome, Traffic, probe_during, send};
 use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::json;
 
-use super::Bed;
+use super::Fixture;
 
 const NAMESPACE: &str = "steady";
 const PORT: u16 = 80;
 
-pub fn no_packet_is_leaked_or_lost(bed: &Bed) {
+pub fn no_packet_is_leaked_or_lost(fixture: &Fixture) {
     // Bytes after the end of a program change nothing but its identity.
-    let plugin = || fs::read(bed.node.cni_bin_dir().join("fairlead")).unwrap();
+    let plugin = || fs::read(fixture.node.cni_bin_dir().join("fairlead")).unwrap();
     let (first, second) = (plugin(), [plugin(), b"second".into()].concat());
-    let binary = bed.node.netns().dir().join("second");
+    let binary = fixture.node.netns().dir().join("second");
     fs::write(&binary, &second).unwrap();
-    bed.import("second", &binary);
+    fixture.import("second", &binary);
 
-    bed.node.create_namespace(NAMESPACE);
+    fixture.node.create_namespace(NAMESPACE);
     let ports = json!([{"protocol": "TCP", "port": PORT}, {"protocol": "UDP", "port": PORT}]);
     let [of_server, of_client] = ["server", "client"].map(|app| json!({"matchLabels": {"app": app}}));
     for (name, spec) in [
@@ -33,17 +33,20 @@ pub fn no_packet_is_leaked_or_lost(bed: &Bed) {
             json!({"podSelector": of_client, "egress": [{"to": [{"podSelector": of_server}], "ports": ports}]}),
         ),
     ] {
-        bed.node.api().apply(&json!({
+        fixture.node.api().apply(&json!({
             "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
             "metadata": {"namespace": NAMESPACE, "name": name}, "spec": spec,
         }));
     }
     let pods = ["server", "client", "stranger"].map(|app| {
-        bed.node
+        fixture
+            .node
             .api()
             .apply(&pod(&format!("{NAMESPACE}/{app}"), app, "sleep 3600"))
     });
-    let [server, client, stranger] = pods.each_ref().map(|pod| bed.node.wait_ready(pod).into_host());
+    let [server, client, stranger] = pods
+        .each_ref()
+        .map(|pod| fixture.node.wait_ready(pod).into_host());
     let allowed = [Traffic::Tcp(PORT), Traffic::Udp(PORT)]
         .map(|it| client.probes(&server, it))
         .concat();
@@ -58,7 +61,7 @@ pub fn no_packet_is_leaked_or_lost(bed: &Bed) {
     });
 
     let runs = |tag: &str, binary: &[u8]| {
-        let agents = bed.pods("kube-system");
+        let agents = fixture.pods("kube-system");
         assert_eq!(agents.len(), 1);
         assert_eq!(
             agents[0]["spec"]["containers"][0]["image"],
@@ -67,14 +70,14 @@ pub fn no_packet_is_leaked_or_lost(bed: &Bed) {
         assert_eq!(agents[0]["status"]["containerStatuses"][0]["restartCount"], 0);
         assert!(plugin() == binary, "the plugin is not that of {tag}");
     };
-    let tally = steady_during(&allowed, &denied, || {
-        bed.upgrade(&json!({"image": {"tag": "second"}}));
+    let stats = probe_during(&allowed, &denied, || {
+        fixture.upgrade(&json!({"image": {"tag": "second"}}));
         runs("second", &second);
-        bed.helm.run("helm rollback fairlead");
-        bed.helm.wait_for_rollout();
+        fixture.helm.run("helm rollback fairlead");
+        fixture.helm.wait_for_rollout();
         runs("first", &first);
     });
-    println!("{tally}");
-    tally.assert_clean();
-    pods.iter().for_each(|pod| bed.node.api().delete(pod));
+    println!("{stats}");
+    stats.assert_clean();
+    pods.iter().for_each(|pod| fixture.node.api().delete(pod));
 }

@@ -7,10 +7,10 @@ use std::thread;
 use std::time::{Duration, Instant};
 
 use fairlead_testkit::kubelet::{NODE_IP, POD_CIDR, pod};
-use fairlead_testkit::{Missing, Netns, TIMEOUT, wait_until};
+use fairlead_testkit::{MissingPrerequisite, Netns, TIMEOUT, wait_until};
 use serde_json::json;
 
-use super::Bed;
+use super::Fixture;
 
 /// It also stands in for Azure's DNS.
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 53);
@@ -31,9 +31,9 @@ pub struct Workloads {
 type Heard = BTreeSet<(Ipv4Addr, &'static str, u16)>;
 
 impl Workloads {
-    pub fn start(bed: &Bed) -> Result<Self, Missing> {
+    pub fn start(fixture: &Fixture) -> Result<Self, MissingPrerequisite> {
         let outside = Netns::new("outside")?;
-        bed.node.netns().link(
+        fixture.node.netns().link(
             ("uplink", "198.51.100.4/24"),
             &outside,
             ("eth0", &format!("{OUTSIDE}/24")),
@@ -51,10 +51,10 @@ impl Workloads {
              }}'"
         ));
 
-        bed.node.create_namespace(NAMESPACE);
+        fixture.node.create_namespace(NAMESPACE);
         let peer = json!([{"ipBlock": {"cidr": format!("{OUTSIDE}/32")}}]);
         let sent = [ALLOWED, DNS].map(|port| json!({"protocol": "UDP", "port": port}));
-        bed.node.api().apply(&json!({
+        fixture.node.api().apply(&json!({
             "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
             "metadata": {"namespace": NAMESPACE, "name": "web"},
             "spec": {
@@ -73,7 +73,7 @@ impl Workloads {
         let mut spec = pod("shop/web", "web", &script)["spec"].take();
         spec["restartPolicy"] = "Always".into();
         let labels = json!({"app": "web"});
-        bed.node.api().apply(&json!({
+        fixture.node.api().apply(&json!({
             "apiVersion": "apps/v1", "kind": "ReplicaSet", "metadata": {"namespace": NAMESPACE, "name": "web"},
             "spec": {
                 "replicas": REPLICAS, "selector": {"matchLabels": labels},
@@ -94,13 +94,13 @@ impl Workloads {
     }
 
     /// This also shows that the witness would notice a leak.
-    pub fn expect_open(&self, bed: &Bed) {
+    pub fn expect_open(&self, fixture: &Fixture) {
         self.forget();
         wait_until(
             "every pod to be open, and its DNS untranslated",
             2 * TIMEOUT,
             || {
-                self.knock(bed);
+                self.knock(fixture);
                 let heard = self.heard();
                 let all = [
                     ("in", ALLOWED),
@@ -115,13 +115,13 @@ impl Workloads {
         );
     }
 
-    pub fn expect_enforced(&self, bed: &Bed) {
+    pub fn expect_enforced(&self, fixture: &Fixture) {
         self.forget();
-        self.expect_no_leak_during(bed, || {});
+        self.expect_no_leak_during(fixture, || {});
     }
 
     /// From the last [`Self::forget`], through `work`, until every pod has been heard and any SNAT works.
-    pub fn expect_no_leak_during(&self, bed: &Bed, work: impl FnOnce() + Send) {
+    pub fn expect_no_leak_during(&self, fixture: &Fixture, work: impl FnOnce() + Send) {
         let start = Instant::now();
         thread::scope(|scope| {
             let work = scope.spawn(|| {
@@ -139,7 +139,7 @@ impl Workloads {
                 );
             });
             while !work.is_finished() && start.elapsed() < LONGEST {
-                self.knock(bed);
+                self.knock(fixture);
                 thread::sleep(Duration::from_millis(10));
             }
         });
@@ -157,8 +157,8 @@ impl Workloads {
     }
 
     /// Sends a SYN to both ports of every sandbox, from the moment that the node has a route to it.
-    fn knock(&self, bed: &Bed) {
-        let addresses = sandboxes(bed);
+    fn knock(&self, fixture: &Fixture) {
+        let addresses = sandboxes(fixture);
         self.outside.enter(|| {
             for target in addresses
                 .into_iter()
@@ -188,8 +188,8 @@ impl Workloads {
 }
 
 /// The addresses to which the node has a route over a pod's link.
-pub fn sandboxes(bed: &Bed) -> Vec<Ipv4Addr> {
-    let routes = bed
+pub fn sandboxes(fixture: &Fixture) -> Vec<Ipv4Addr> {
+    let routes = fixture
         .node
         .netns()
         .enter(|| fs::read_to_string("/proc/thread-self/net/route"))

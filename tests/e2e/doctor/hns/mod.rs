@@ -8,10 +8,10 @@ use std::cell::Cell;
 use std::process::Command;
 
 use fairlead_testkit::hns::{
-    AZURE_NETWORK, Behaviour, Endpoint, Entry, FOLDER_VARIABLE, Hns, Mark, Nic, Verb, node, pod_endpoint,
+    AZURE_NETWORK, Behaviour, DIR_VARIABLE, Endpoint, Entry, Hns, Mark, Nic, Verb, node, pod_endpoint,
     presets,
 };
-use fairlead_testkit::{Missing, Netns, Wine};
+use fairlead_testkit::{MissingPrerequisite, Netns, Wine};
 use serde_json::Value;
 
 use super::Doctor;
@@ -41,7 +41,7 @@ struct Run {
 }
 
 impl Site {
-    fn new() -> Result<Self, Missing> {
+    fn new() -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("inquiry")?;
         Ok(Self {
             wine: Wine::new(&netns)?,
@@ -76,7 +76,7 @@ impl Site {
 impl Node<'_> {
     fn fairlead(&self) -> Command {
         let mut command = self.site.wine.fairlead();
-        command.env(FOLDER_VARIABLE, self.hns.folder());
+        command.env(DIR_VARIABLE, self.hns.dir());
         command
     }
 

@@ -7,7 +7,7 @@ use std::io::read_to_string;
 use std::net::IpAddr;
 
 use fairlead_model::ports::Protocol;
-use fairlead_testkit::{Missing, upstream_data};
+use fairlead_testkit::{MissingPrerequisite, upstream_data};
 use flate2::read::GzDecoder;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -68,7 +68,7 @@ pub struct Verdicts {
 }
 
 impl Suite {
-    pub fn load(file: &str) -> Result<Self, Missing> {
+    pub fn load(file: &str) -> Result<Self, MissingPrerequisite> {
         let file = File::open(upstream_data(&format!("cyclonus/{file}"))?).unwrap();
         Ok(serde_json::from_str(&read_to_string(GzDecoder::new(file)).unwrap()).unwrap())
     }

@@ -25,31 +25,31 @@ const SEVERAL_STEPS: [usize; 5] = [195, 196, 198, 223, 229];
 fn packets_between_two_nodes_agree_with_a_sample_of_the_cases() {
     let ipv4 = require!(Suite::load(FILES[0]));
     let ipv6 = require!(Suite::load(FILES[1]));
-    let mut bed = Bed::new(require!(TwoNodes::start()));
+    let mut fixture = Fixture::new(require!(TwoNodes::start()));
 
-    bed.start_agent("n1");
-    bed.replay(&ipv4, &ipv4.start, "the start");
+    fixture.start_agent("n1");
+    fixture.replay(&ipv4, &ipv4.start, "the start");
     let step = &ipv4.cases[SECOND_NODE_CASE].steps[0];
     let flows = ipv4.flows(step);
-    bed.apply(&ipv4, step);
-    bed.wait_for_verdicts(&flows, allowed_by_first_node, "one agent");
+    fixture.apply(&ipv4, step);
+    fixture.wait_for_verdicts(&flows, allowed_by_first_node, "one agent");
     assert_eq!(
-        bed.mismatches(&flows, allowed).len(),
+        fixture.mismatches(&flows, allowed).len(),
         89,
         "a missing second agent must show"
     );
-    bed.start_agent("n2");
-    bed.wait_for_verdicts(&flows, allowed, "two agents");
+    fixture.start_agent("n2");
+    fixture.wait_for_verdicts(&flows, allowed, "two agents");
 
     for suite in [&ipv4, &ipv6] {
         let mut steps = 0;
         let mut compared = 0;
         for number in [&ACROSS_NODES[..], &PEERS_AND_PORTS, &SEVERAL_STEPS].concat() {
             // With every flow open first, no denial can be left over from the last case.
-            bed.replay(suite, &suite.start, "the start");
+            fixture.replay(suite, &suite.start, "the start");
             let case = &suite.cases[number];
             for (index, step) in case.steps.iter().enumerate() {
-                compared += bed.replay(
+                compared += fixture.replay(
                     suite,
                     step,
                     &format!("case {number} ({}), step {index}", case.description),
@@ -71,7 +71,7 @@ fn allowed_by_first_node(flow: &Flow<'_>) -> bool {
     (flow.expected.egress || flow.from.node != "n1") && (flow.expected.ingress || flow.to.node != "n1")
 }
 
-struct Bed {
+struct Fixture {
     agents: Vec<Agent>,
     hosts: BTreeMap<IpAddr, Host>,
     objects: Vec<Value>,
@@ -79,7 +79,7 @@ struct Bed {
     cluster: TwoNodes,
 }
 
-impl Bed {
+impl Fixture {
     fn new(cluster: TwoNodes) -> Self {
         Self {
             agents: Vec::new(),

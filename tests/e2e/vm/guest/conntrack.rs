@@ -7,7 +7,7 @@ use serde_json::json;
 use super::ipvs::{Service, TARGET_PORT};
 use super::{routed_node, tcp_and_udp};
 use crate::cni::fixture::{Call, wait_metric};
-use crate::linux::fixture::{hold, udp};
+use crate::linux::fixture::{suspend, udp};
 use crate::linux::objects::*;
 
 fn open(probes: &[Probe]) -> Vec<Flow> {
@@ -129,7 +129,7 @@ fn a_terminated_flow_stays_terminated() {
     assert_open(&allowed);
 
     // These start while the table is gone.
-    hold(fixture.agent());
+    suspend(fixture.agent());
     fixture.netns().run("nft delete table inet fairlead");
     allowed.extend(flows_from(&client));
     denied.extend(flows_from(&stranger));

@@ -160,7 +160,7 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
     for (service, is_masqueraded) in services.iter().zip([false, true, true]) {
         for probe in service.route(tcp(&client, &web, TARGET_PORT)) {
             assert_eq!(
-                Flow::open(&probe).caller().ip() != probe.source,
+                Flow::open(&probe).client_address().ip() != probe.source,
                 is_masqueraded,
                 "{probe}"
             );

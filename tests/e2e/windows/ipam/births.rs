@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::npm::stand_in::{crashed_npm, running_npm, wait_standing_by};
-use crate::windows::bed::{Site, least_rights};
 use crate::windows::cluster::wait_for_event;
+use crate::windows::fixture::{SharedSetup, minimal_rbac_rules};
 use crate::windows::objects::*;
 
 const ROLES: &str = "policy,ipam";
@@ -28,12 +28,12 @@ fn http_only(app: &str) -> Value {
     allow(&format!("shop/{app}-http"), app, cidr("192.0.2.0/24"), 80)
 }
 
-fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut bed: Bed) {
+fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut fixture: Fixture) {
     let containers = [
         overlay_container("a", "198.18.1.0/24"),
         overlay_container("b", "2001:db8:0:1::/120"),
     ];
-    let mut vnet = with_containers(&mut bed, ROLES, &containers);
+    let mut vnet = with_containers(&mut fixture, ROLES, &containers);
     let wireserver = format!("block out {} 80/tcp", presets::WIRESERVER);
     // No policy limits what these send, so that is for the CNI's own ACLs to decide.
     let cases = [
@@ -55,16 +55,16 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
         "block in 2001:db8:0:2::8 443/tcp",
         NODE_GETS_IN,
     ];
-    bed.apply(cases.iter().map(|(name, ..)| waiting_pod(name)));
-    bed.apply([
+    fixture.apply(cases.iter().map(|(name, ..)| waiting_pod(name)));
+    fixture.apply([
         remote_pod("shop/client", "client", &["198.18.2.7", "2001:db8:0:2::7"]),
         for_all(http_only("any")),
         for_all(allow("shop/clients", "any", pods("client"), 443)),
     ]);
-    serve(&mut bed);
+    serve(&mut fixture);
 
     let born = cases.map(|(name, configured, outbound)| {
-        let reply = vnet.api.ask(name, name).unwrap();
+        let reply = vnet.api.raw_request(name, name).unwrap();
         let lists: Vec<_> = reply["podIPInfo"]
             .as_array()
             .unwrap()
@@ -89,74 +89,74 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
         }
     };
     assert_writes(0);
-    assert_eq!(bed.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
     // No Pod shows an address yet, so only the saved owners say whose these endpoints are.
-    serve(&mut bed);
+    serve(&mut fixture);
     assert_writes(0);
     for ((nic, _), name) in born.iter().zip(["shop/aks", "shop/bare", "shop/denied"]) {
-        bed.apply([pod(
+        fixture.apply([pod(
             name,
             &[&nic.address(), &nic.endpoint().addresses[1].to_string()],
         )]);
     }
-    serve(&mut bed);
+    serve(&mut fixture);
     assert_writes(0);
 
-    bed.apply([for_all(allow("shop/ssh", "any", cidr("203.0.113.0/24"), 22))]);
+    fixture.apply([for_all(allow("shop/ssh", "any", cidr("203.0.113.0/24"), 22))]);
     born.iter()
         .for_each(|(nic, _)| _ = nic.wait_for(&["allow in 203.0.113.1 22/tcp"]));
     assert_writes(1);
 }
 
-fn a_pod_that_is_not_isolated_gets_no_acl(mut bed: Bed) {
-    let vnet = with_pool(&mut bed, ROLES, 5..=6);
-    bed.apply([waiting_pod("web"), waiting_pod("db"), http_only("web")]);
-    serve(&mut bed);
+fn a_pod_that_is_not_isolated_gets_no_acl(mut fixture: Fixture) {
+    let vnet = with_pool(&mut fixture, ROLES, 5..=6);
+    fixture.apply([waiting_pod("web"), waiting_pod("db"), http_only("web")]);
+    serve(&mut fixture);
     let [web, db] = ["web", "db"].map(|name| vnet.add(name, name));
     web.assert_ever_since(Mark::START, &HTTP_ONLY);
     assert_untouched(&db);
-    bed.apply([http_only("db")]);
+    fixture.apply([http_only("db")]);
     db.wait_for(&HTTP_ONLY);
-    assert_eq!(bed.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
 }
 
-fn beside_npm_no_acl_is_handed_out_until_it_stops(mut bed: Bed) {
-    let vnet = with_pool(&mut bed, ROLES, 5..=7);
-    bed.apply([
+fn beside_npm_no_acl_is_handed_out_until_it_stops(mut fixture: Fixture) {
+    let vnet = with_pool(&mut fixture, ROLES, 5..=7);
+    fixture.apply([
         waiting_pod("web"),
         waiting_pod("db"),
         for_all(http_only("any")),
         running_npm(A_DAY),
     ]);
-    serve(&mut bed);
-    wait_standing_by(bed.agent(), true);
+    serve(&mut fixture);
+    wait_standing_by(fixture.agent(), true);
     let web = vnet.add("web", "web");
     assert_untouched(&web);
     // Its protection is NPM's affair, so not even a pod that we do not know is refused.
     assert_untouched(&vnet.add("unknown", "unknown"));
 
-    npm_isolates(&bed, &web);
+    npm_isolates(&fixture, &web);
     web.wait_for_reads(2);
-    bed.apply([crashed_npm()]);
+    fixture.apply([crashed_npm()]);
     wait_until("the doubt", TIMEOUT, || {
-        bed.agent().get("/readyz").body.contains("NPM has stopped")
+        fixture.agent().get("/readyz").body.contains("NPM has stopped")
     });
     // Nobody else would protect this one, so the grace ends before the reply.
     vnet.add("db", "db").assert_ever_since(Mark::START, &HTTP_ONLY);
     web.wait_for(&HTTP_ONLY);
-    assert_eq!(bed.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
 }
 
-fn acls_from_birth_go_when_npm_takes_the_node(mut bed: Bed) {
-    let vnet = with_pool(&mut bed, ROLES, [5]);
-    bed.apply([waiting_pod("web"), http_only("web"), running_npm(0)]);
-    serve(&mut bed);
+fn acls_from_birth_go_when_npm_takes_the_node(mut fixture: Fixture) {
+    let vnet = with_pool(&mut fixture, ROLES, [5]);
+    fixture.apply([waiting_pod("web"), http_only("web"), running_npm(0)]);
+    serve(&mut fixture);
     let web = vnet.add("web", "web");
     web.assert_ever_since(Mark::START, &HTTP_ONLY);
 
-    npm_isolates(&bed, &web);
-    bed.apply([running_npm(A_DAY)]);
-    wait_standing_by(bed.agent(), true);
+    npm_isolates(&fixture, &web);
+    fixture.apply([running_npm(A_DAY)]);
+    wait_standing_by(fixture.agent(), true);
     web.wait_for(&[
         "allow in 203.0.113.1 8080/tcp",
         "block in 192.0.2.1 80/tcp",
@@ -169,8 +169,11 @@ fn acls_from_birth_go_when_npm_takes_the_node(mut bed: Bed) {
 #[test]
 fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
     let definition = require!(upstream_data("cns/crd/acn.azure.com_nodenetworkconfigs.yaml"));
-    let mut bed = Bed::on(&require!(Site::with_api_server()));
-    let (api, mut rights) = (bed.api(), least_rights(&["pods", "namespaces", "nodes"]));
+    let mut fixture = Fixture::on(&require!(SharedSetup::with_api_server()));
+    let (api, mut rights) = (
+        fixture.api(),
+        minimal_rbac_rules(&["pods", "namespaces", "nodes"]),
+    );
     rights.as_array_mut().unwrap().push(
         json!({"apiGroups": ["acn.azure.com"], "resources": ["nodenetworkconfigs"], "verbs": ["list", "watch"]}),
     );
@@ -181,34 +184,35 @@ fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
     config["metadata"]["ownerReferences"] =
         json!([{"apiVersion": "v1", "kind": "Node", "name": "n1", "uid": uid, "controller": true}]);
     api.apply(&config);
-    bed.spec = bed
+    fixture.spec = fixture
         .spec
         .clone()
         .kubeconfig(api.kubeconfig_for("both-roles", rights))
         .roles(ROLES);
-    bed.apply([for_all(http_only("any"))]);
-    serve(&mut bed);
+    fixture.apply([for_all(http_only("any"))]);
+    serve(&mut fixture);
 
-    let mut vnet = AzureVnet::new(bed.netns(), &bed.hns);
-    bed.apply([waiting_pod("sound"), waiting_pod("web")]);
+    let mut vnet = AzureVnet::new(fixture.netns(), &fixture.hns);
+    fixture.apply([waiting_pod("sound"), waiting_pod("web")]);
     let sound = vnet.add("sound", "sound");
     vnet.ignores_acls = true;
     let web = vnet.add("web", "web");
     web.wait_for(&HTTP_ONLY);
-    bed.agent()
+    fixture
+        .agent()
         .wait_for_log(&["BornUnprotected", "shop/web", &web.id]);
-    let event = wait_for_event(&bed, "BornUnprotected", &waiting_pod("web"));
+    let event = wait_for_event(&fixture, "BornUnprotected", &waiting_pod("web"));
     assert!(event["message"].as_str().unwrap().contains("v1.6.20"), "{event}");
     sound.wait_for_reads(3);
     sound.assert_ever_since(Mark::START, &HTTP_ONLY);
     assert_eq!((sound.writes().len(), web.writes().len()), (0, 1));
-    assert_eq!(bed.agent().metric(BORN_UNPROTECTED), Some(1.0));
+    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(1.0));
 }
 
-fn npm_isolates(bed: &Bed, nic: &Nic) {
-    bed.hns.put_network(Network {
+fn npm_isolates(fixture: &Fixture, nic: &Nic) {
+    fixture.hns.put_network(Network {
         policies: presets::npm_sets(),
-        ..bed.hns.network(AZURE_NETWORK)
+        ..fixture.hns.network(AZURE_NETWORK)
     });
     nic.edit(|endpoint| endpoint.policies.extend(presets::npm_rules(NODE_IP)));
 }

@@ -6,24 +6,24 @@ use fairlead_testkit::hns::{Effect, Fault, Mark, error, presets};
 use fairlead_testkit::{TIMEOUT, wait_until};
 
 use super::*;
-use crate::ipam::bed::{doubtful, ip, ips};
+use crate::ipam::fixture::{doubtful, ip, ips};
 
 on_manifests!(
     only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted,
     a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other,
 );
 
-fn stateless(bed: &mut Bed, hosts: impl IntoIterator<Item = u8>) -> AzureVnet {
-    let mut vnet = with_pool(bed, "ipam", hosts);
-    go_stateless(bed, &mut vnet);
-    serve(bed);
+fn stateless(fixture: &mut Fixture, hosts: impl IntoIterator<Item = u8>) -> AzureVnet {
+    let mut vnet = with_pool(fixture, "ipam", hosts);
+    go_stateless(fixture, &mut vnet);
+    serve(fixture);
     vnet
 }
 
-fn leave_notes(bed: &Bed, containers: &[&str]) {
+fn leave_notes(fixture: &Fixture, containers: &[&str]) {
     for container in containers {
         fs::write(
-            azure_file(bed, "deleteIDs").join(container),
+            azure_file(fixture, "deleteIDs").join(container),
             format!("{container:.8}-eth0"),
         )
         .unwrap();
@@ -31,21 +31,21 @@ fn leave_notes(bed: &Bed, containers: &[&str]) {
 }
 
 #[track_caller]
-fn wait_for_notes(bed: &Bed, left: &[&str]) {
+fn wait_for_notes(fixture: &Fixture, left: &[&str]) {
     wait_until(&format!("only {left:?} to be left"), TIMEOUT, || {
-        let notes = fs::read_dir(azure_file(bed, "deleteIDs")).unwrap();
+        let notes = fs::read_dir(azure_file(fixture, "deleteIDs")).unwrap();
         let mut names: Vec<_> = notes.map(|note| note.unwrap().file_name()).collect();
         names.sort();
         names == left
     });
 }
 
-fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mut bed: Bed) {
-    let vnet = stateless(&mut bed, 5..=12);
+fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mut fixture: Fixture) {
+    let vnet = stateless(&mut fixture, 5..=12);
     let ended = ["orphan", "gone", "mistaken", "garbled", "remote", "shared"];
     let [orphan, gone, mistaken, garbled, remote, shared] = ended.map(|name| vnet.add(name, name));
     let live = vnet.add("live", "live");
-    let unrecorded = bed
+    let unrecorded = fixture
         .hns
         .attach(&[&vnet.api.request("unrecorded", "unrecorded")], presets::aks());
     gone.remove();
@@ -54,11 +54,11 @@ fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mu
     remote.edit(|endpoint| endpoint.remote = true);
     shared.edit(|endpoint| endpoint.addresses.push([198, 18, 9, 9].into()));
 
-    bed.stop();
-    leave_notes(&bed, &[&ended[..], &["unrecorded", "unknown"]].concat());
-    serve(&mut bed);
-    wait_for_notes(&bed, &[]);
-    let deletions = bed
+    fixture.stop();
+    leave_notes(&fixture, &[&ended[..], &["unrecorded", "unknown"]].concat());
+    serve(&mut fixture);
+    wait_for_notes(&fixture, &[]);
+    let deletions = fixture
         .hns
         .calls_since(Mark::START, |finished| finished.call.verb == Verb::Delete);
     assert!(
@@ -71,15 +71,15 @@ fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mu
             .iter()
             .all(|nic| nic.exists())
     );
-    bed.agent().wait_for_log(&["mistaken", &live.id, "it stays"]);
+    fixture.agent().wait_for_log(&["mistaken", &live.id, "it stays"]);
     assert_eq!(vnet.api.owners(), [(live.address(), "live".into())].into());
-    assert_eq!(bed.agent().metric(&errors("async-delete")), Some(0.0));
-    bed.wait_for_metric(&doubtful("withheld"), 4);
+    assert_eq!(fixture.agent().metric(&errors("async-delete")), Some(0.0));
+    fixture.wait_for_metric(&doubtful("withheld"), 4);
     assert_eq!(vnet.api.drain(), ips([5, 6, 9]));
 }
 
-fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut bed: Bed) {
-    let vnet = stateless(&mut bed, 5..=9);
+fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut fixture: Fixture) {
+    let vnet = stateless(&mut fixture, 5..=9);
     let names = ["a-fails", "b-hangs", "c-vanishes", "d-works"];
     let nics = names.map(|name| vnet.add(name, name));
     let effects = [
@@ -91,14 +91,15 @@ fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut bed: 
         .iter()
         .zip(effects)
         .map(|(nic, effect)| Fault::on(Verb::Delete, &nic.id, effect));
-    bed.hns.set_faults(faults.collect::<Vec<_>>());
-    leave_notes(&bed, &names);
+    fixture.hns.set_faults(faults.collect::<Vec<_>>());
+    leave_notes(&fixture, &names);
 
-    wait_for_notes(&bed, &names[..2]);
+    wait_for_notes(&fixture, &names[..2]);
     wait_until("a retry", TIMEOUT, || {
-        bed.agent().metric(&errors("async-delete")) >= Some(2.0)
+        fixture.agent().metric(&errors("async-delete")) >= Some(2.0)
     });
-    bed.agent()
+    fixture
+        .agent()
         .wait_for_log(&["cannot delete", &nics[0].id, "0x803B0020"]);
     assert_eq!(vnet.api.owners().into_values().collect::<Vec<_>>(), names[..2]);
     assert_eq!(
@@ -106,9 +107,9 @@ fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut bed: 
         (1, ip(9))
     );
 
-    bed.hns.set_faults([]);
-    wait_for_notes(&bed, &[]);
+    fixture.hns.set_faults([]);
+    wait_for_notes(&fixture, &[]);
     assert!(nics.iter().all(|nic| !nic.exists()));
-    bed.wait_for_metric(&doubtful("withheld"), 0);
+    fixture.wait_for_metric(&doubtful("withheld"), 0);
     assert_eq!(vnet.api.drain(), ips(5..=8));
 }

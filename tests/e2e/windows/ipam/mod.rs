@@ -13,40 +13,40 @@ use fairlead_testkit::hns::{AzureVnet, Call, Entry, Verb};
 use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
-use super::bed::Bed;
+use super::fixture::Fixture;
 use super::objects::{WEB, pod};
 use super::on_manifests;
 
 /// Sets the next agent up. Its pool is `198.18.0.N` for each of `hosts`.
-fn with_pool(bed: &mut Bed, roles: &str, hosts: impl IntoIterator<Item = u8>) -> AzureVnet {
-    with_containers(bed, roles, &[dynamic_container(1, hosts)])
+fn with_pool(fixture: &mut Fixture, roles: &str, hosts: impl IntoIterator<Item = u8>) -> AzureVnet {
+    with_containers(fixture, roles, &[dynamic_container(1, hosts)])
 }
 
-fn with_containers(bed: &mut Bed, roles: &str, containers: &[Value]) -> AzureVnet {
-    bed.flag("--roles", roles);
-    bed.apply([network_config(containers)]);
-    AzureVnet::new(bed.netns(), &bed.hns)
+fn with_containers(fixture: &mut Fixture, roles: &str, containers: &[Value]) -> AzureVnet {
+    fixture.flag("--roles", roles);
+    fixture.apply([network_config(containers)]);
+    AzureVnet::new(fixture.netns(), &fixture.hns)
 }
 
-fn go_stateless(bed: &mut Bed, vnet: &mut AzureVnet) {
+fn go_stateless(fixture: &mut Fixture, vnet: &mut AzureVnet) {
     let config = json!({"ChannelMode": "CRD", "ManageEndpointState": true, "EnableAsyncPodDelete": true});
-    let path = azure_file(bed, "cns_config.json");
+    let path = azure_file(fixture, "cns_config.json");
     fs::write(&path, config.to_string()).unwrap();
-    bed.flag("--cns-config", path.to_str().unwrap());
+    fixture.flag("--cns-config", path.to_str().unwrap());
     vnet.is_stateless = true;
 }
 
-fn azure_file(bed: &Bed, name: &str) -> PathBuf {
-    let folder = bed.netns().dir().join("azure");
+fn azure_file(fixture: &Fixture, name: &str) -> PathBuf {
+    let folder = fixture.netns().dir().join("azure");
     fs::create_dir_all(&folder).unwrap();
     folder.join(name)
 }
 
 /// Being ready is not enough: the role stands by until Wine has freed the last agent's port.
-fn serve(bed: &mut Bed) {
-    bed.start();
+fn serve(fixture: &mut Fixture) {
+    fixture.start();
     wait_until("the agent to serve", TIMEOUT, || {
-        let answer = bed.agent().get("/readyz");
+        let answer = fixture.agent().get("/readyz");
         answer.status == 200 && answer.body.contains("ipam: ready")
     });
 }
@@ -67,18 +67,20 @@ fn is_survey(call: &Call) -> bool {
     call.verb == Verb::Enumerate && !call.input.contains("Filter")
 }
 
-fn wait_for_surveys(bed: &Bed, count: usize) {
-    let mark = bed.hns.mark();
+fn wait_for_surveys(fixture: &Fixture, count: usize) {
+    let mark = fixture.hns.mark();
     wait_until("more surveys", TIMEOUT, || {
-        bed.hns
+        fixture
+            .hns
             .calls_since(mark, |finished| is_survey(&finished.call))
             .len()
             >= count
     });
 }
 
-fn stalled_surveys(bed: &Bed) -> usize {
+fn stalled_surveys(fixture: &Fixture) -> usize {
     let is_one = |entry: &&Entry| matches!(entry, Entry::Stalled(call) if is_survey(call));
-    bed.hns
+    fixture
+        .hns
         .inspect(|_, history| history.iter().filter(is_one).count())
 }

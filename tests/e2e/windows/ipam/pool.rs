@@ -11,7 +11,7 @@ use fairlead_testkit::{TIMEOUT, Wine, wait_until};
 use serde_json::{Value, json};
 
 use super::*;
-use crate::ipam::bed::{ip, ips};
+use crate::ipam::fixture::{ip, ips};
 use crate::ipam::takeover::{endpoints, vnet_state};
 
 on_manifests!(
@@ -23,11 +23,11 @@ on_manifests!(
     kills_amid_requests_and_releases_lose_no_acknowledged_assignment,
 );
 
-fn an_overlay_keeps_back_its_ends_and_its_gateway(mut bed: Bed) {
-    let vnet = with_containers(&mut bed, "ipam", &[overlay_container("a", "198.18.0.8/29")]);
-    serve(&mut bed);
+fn an_overlay_keeps_back_its_ends_and_its_gateway(mut fixture: Fixture) {
+    let vnet = with_containers(&mut fixture, "ipam", &[overlay_container("a", "198.18.0.8/29")]);
+    serve(&mut fixture);
     assert_eq!(vnet.api.drain(), ips(10..=14));
-    let reply = vnet.api.ask("drain0", "drain-0").unwrap();
+    let reply = vnet.api.raw_request("drain0", "drain-0").unwrap();
     let network = &reply["podIPInfo"][0]["NetworkContainerPrimaryIPConfig"];
     assert_eq!(
         (&network["GatewayIPAddress"], &network["IPSubnet"]["PrefixLength"]),
@@ -35,66 +35,69 @@ fn an_overlay_keeps_back_its_ends_and_its_gateway(mut bed: Bed) {
     );
 }
 
-fn a_vnet_block_keeps_back_its_very_first_and_very_last_address(mut bed: Bed) {
+fn a_vnet_block_keeps_back_its_very_first_and_very_last_address(mut fixture: Fixture) {
     let mut container = overlay_container("a", "198.18.0.8/30");
     container["type"] = "vnetblock".into();
     container["defaultGateway"] = "198.18.255.1".into();
     container["ipAssignments"] =
         json!([{"name": "b", "ip": "198.18.0.16/30"}, {"name": "c", "ip": "198.18.0.24/30"}]);
-    let vnet = with_containers(&mut bed, "ipam", &[container]);
-    serve(&mut bed);
+    let vnet = with_containers(&mut fixture, "ipam", &[container]);
+    serve(&mut fixture);
     assert_eq!(vnet.api.drain(), ips((9..=11).chain(16..=19).chain(24..=26)));
 }
 
-fn with_no_wireserver_the_host_interface_is_the_nodes_own(mut bed: Bed) {
-    bed.netns().run(
+fn with_no_wireserver_the_host_interface_is_the_nodes_own(mut fixture: Fixture) {
+    fixture.netns().run(
         "ip link add eth0 type veth peer name other && ip addr add 198.51.100.4/26 dev eth0 && \
          ip link set eth0 up && ip link set other up",
     );
-    bed.spec = bed.spec.clone().env("WINEDLLOVERRIDES", Wine::WITH_SERVICES);
-    let vnet = with_pool(&mut bed, "ipam", [5]);
-    serve(&mut bed);
+    fixture.spec = fixture.spec.clone().env("WINEDLLOVERRIDES", Wine::WITH_SERVICES);
+    let vnet = with_pool(&mut fixture, "ipam", [5]);
+    serve(&mut fixture);
     assert_eq!(
-        vnet.api.ask("c1", "web").unwrap()["podIPInfo"][0]["HostPrimaryIPInfo"],
+        vnet.api.raw_request("c1", "web").unwrap()["podIPInfo"][0]["HostPrimaryIPInfo"],
         json!({"PrimaryIP": "198.51.100.4", "Subnet": "198.51.100.0/26", "Gateway": "198.51.100.1"})
     );
 }
 
-fn the_owners_in_azure_vnets_file_are_taken_over(mut bed: Bed) {
-    let (vnet, state) = (with_pool(&mut bed, "ipam", 5..=8), vnet_state("3f813b02aa", 5));
-    fs::write(azure_file(&bed, "azure-vnet.json"), &state).unwrap();
+fn the_owners_in_azure_vnets_file_are_taken_over(mut fixture: Fixture) {
+    let (vnet, state) = (
+        with_pool(&mut fixture, "ipam", 5..=8),
+        vnet_state("3f813b02aa", 5),
+    );
+    fs::write(azure_file(&fixture, "azure-vnet.json"), &state).unwrap();
     // No file knows of this one.
-    bed.hns.attach(&[&ip(6)], presets::aks());
-    serve(&mut bed);
+    fixture.hns.attach(&[&ip(6)], presets::aks());
+    serve(&mut fixture);
     assert_eq!(vnet.api.drain(), ips([7, 8]));
     vnet.api.release("3f813b02aa");
     assert_eq!(vnet.api.request("c1", "web"), ip(5));
     assert_eq!(
-        fs::read_to_string(azure_file(&bed, "azure-vnet.json")).unwrap(),
+        fs::read_to_string(azure_file(&fixture, "azure-vnet.json")).unwrap(),
         state
     );
 }
 
-fn the_owners_in_cnss_file_are_taken_over_and_the_file_is_kept_up(mut bed: Bed) {
-    let mut vnet = with_pool(&mut bed, "ipam", 5..=7);
-    go_stateless(&mut bed, &mut vnet);
+fn the_owners_in_cnss_file_are_taken_over_and_the_file_is_kept_up(mut fixture: Fixture) {
+    let mut vnet = with_pool(&mut fixture, "ipam", 5..=7);
+    go_stateless(&mut fixture, &mut vnet);
     fs::write(
-        azure_file(&bed, "azure-endpoints.json"),
+        azure_file(&fixture, "azure-endpoints.json"),
         endpoints(&[("a", 5), ("b", 6)]),
     )
     .unwrap();
-    serve(&mut bed);
+    serve(&mut fixture);
     let web = vnet.add("c1", "web");
     assert_eq!((web.address(), vnet.api.drain()), (ip(7), BTreeSet::new()));
     vnet.api.release("a");
-    let records = records(&bed);
+    let records = records(&fixture);
     assert_eq!(records.keys().collect::<Vec<_>>(), ["b", "c1"]);
     assert_eq!(records["c1"]["IfnameToIPMap"]["eth0"]["HnsEndpointID"], web.id);
 }
 
-fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed) {
-    let mut vnet = with_pool(&mut bed, "ipam", 5..=250);
-    go_stateless(&mut bed, &mut vnet);
+fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut fixture: Fixture) {
+    let mut vnet = with_pool(&mut fixture, "ipam", 5..=250);
+    go_stateless(&mut fixture, &mut vnet);
     // Each acknowledged address, with its container. A client keeps its second, and releases the rest.
     let (kept, answers) = (Mutex::new(BTreeMap::new()), AtomicU32::new(0));
     let client = |name: String| {
@@ -114,16 +117,16 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed
             }
         }
     };
-    serve(&mut bed);
+    serve(&mut fixture);
     for kill in 0..20 {
         let enough = answers.load(Relaxed) + 4 + kill % 5;
         thread::scope(|scope| {
             (0..3).for_each(|number| _ = scope.spawn(move || client(format!("k{kill}c{number}"))));
             wait_until("some answers", TIMEOUT, || answers.load(Relaxed) >= enough);
-            bed.agent().kill();
+            fixture.agent().kill();
         });
-        let on_disk = records(&bed);
-        serve(&mut bed);
+        let on_disk = records(&fixture);
+        serve(&mut fixture);
         let owners = vnet.api.owners();
         for (address, container) in &*kept.lock().unwrap() {
             assert_eq!(owners.get(address), Some(container), "lost at kill {kill}");
@@ -136,8 +139,8 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut bed: Bed
     assert!(kept.lock().unwrap().len() >= 20);
 }
 
-fn records(bed: &Bed) -> serde_json::Map<String, Value> {
+fn records(fixture: &Fixture) -> serde_json::Map<String, Value> {
     let file: Value =
-        serde_json::from_slice(&fs::read(azure_file(bed, "azure-endpoints.json")).unwrap()).unwrap();
+        serde_json::from_slice(&fs::read(azure_file(fixture, "azure-endpoints.json")).unwrap()).unwrap();
     file["Endpoints"].as_object().unwrap().clone()
 }

@@ -15,7 +15,7 @@ use nix::unistd::Pid;
 use super::Peer;
 use super::program::Program;
 use crate::Process;
-use crate::bench::bed::{Bed, Edit, Hosts};
+use crate::bench::fixture::{Edit, Fixture, Hosts};
 use crate::bench::load::OPEN_PORT;
 use crate::bench::prober::is_answered;
 use crate::bench::usage;
@@ -31,7 +31,7 @@ const MAX_QUOTE: usize = 300;
 pub struct Running {
     program: Program,
     process: Process,
-    bed: Rc<Bed>,
+    fixture: Rc<Fixture>,
     patience: Duration,
     wakes: Instant,
     /// Keeps a slumbering peer from waking before its turn, until the sender is dropped.
@@ -40,10 +40,10 @@ pub struct Running {
 }
 
 impl Running {
-    /// One that slumbers may be started long before [`enforce`](Self::enforce), on a bed that is in use.
-    pub fn start(peer: &Peer, bed: Rc<Bed>, patience: Duration) -> anyhow::Result<Self> {
+    /// One that slumbers may be started long before [`enforce`](Self::enforce), on a fixture that is in use.
+    pub fn start(peer: &Peer, fixture: Rc<Fixture>, patience: Duration) -> anyhow::Result<Self> {
         let Peer { program, binary } = peer;
-        let mut command = program.command(binary, bed.hosts.node(), &bed.api.kubeconfig())?;
+        let mut command = program.command(binary, fixture.hosts.node(), &fixture.api.kubeconfig())?;
         let process = Process::try_spawn(program.name(), command.process_group(0))
             .map_err(|error| anyhow::anyhow!("it cannot be started: {error}"))?;
         let pid = Pid::from_raw(process.pid().cast_signed());
@@ -64,7 +64,7 @@ impl Running {
         Ok(Self {
             program: *program,
             process,
-            bed,
+            fixture,
             patience,
             wakes,
             holder,
@@ -76,8 +76,8 @@ impl Running {
         self.process.pid()
     }
 
-    pub fn bed(&self) -> &Bed {
-        &self.bed
+    pub fn fixture(&self) -> &Fixture {
+        &self.fixture
     }
 
     pub fn patience(&self) -> Duration {
@@ -107,9 +107,9 @@ impl Running {
 
     /// Returns once it has applied an edit that came after all earlier changes of its kind.
     pub fn catch_up(&self, edit: Edit) -> anyhow::Result<()> {
-        let Hosts { stranger, server, .. } = &self.bed.hosts;
+        let Hosts { stranger, server, .. } = &self.fixture.hosts;
         for opens in [true, false] {
-            self.bed.api.update(edit.object(self.bed.load(), opens));
+            self.fixture.api.update(edit.object(self.fixture.load(), opens));
             self.wait("no changed verdict", || {
                 ensure!(
                     is_answered(stranger, server, OPEN_PORT) == opens,
@@ -138,7 +138,7 @@ impl Running {
     }
 
     fn check_verdicts(&self) -> anyhow::Result<()> {
-        for (from, to, port, is_allowed) in self.bed.hosts.verdicts() {
+        for (from, to, port, is_allowed) in self.fixture.hosts.verdicts() {
             let (source, destination) = (from.addresses()[0], to.addresses()[0]);
             let wrong = if is_allowed { "dropped" } else { "allowed" };
             ensure!(

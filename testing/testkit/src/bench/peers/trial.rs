@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::anyhow;
 
 use super::{Peer, Running};
-use crate::bench::bed::{Bed, Edit};
+use crate::bench::fixture::{Edit, Fixture};
 use crate::bench::report::{Conditions, Figure, Measurement, PeerMeasurement};
 use crate::bench::rows::{cpu, flows, latency, memory};
 use crate::bench::{Context, Row};
@@ -34,7 +34,7 @@ pub fn plan<'a>(context: &Context<'a>, rows: &[Row]) -> Vec<Trial<'a>> {
     let trial = |peer: &'a Peer, measures| {
         let start = || {
             peer.program.check_machine()?;
-            start(context, peer, context.any_bed()?)
+            start(context, peer, context.any_fixture()?)
         };
         Trial {
             peer,
@@ -83,8 +83,8 @@ fn measures_by_load(context: &Context<'_>, rows: &[Row]) -> Vec<Vec<Measure>> {
     groups
 }
 
-fn start(context: &Context<'_>, peer: &Peer, bed: Rc<Bed>) -> anyhow::Result<Running> {
-    Running::start(peer, bed, Duration::from_secs(context.options.peer_patience))
+fn start(context: &Context<'_>, peer: &Peer, fixture: Rc<Fixture>) -> anyhow::Result<Running> {
+    Running::start(peer, fixture, Duration::from_secs(context.options.peer_patience))
 }
 
 impl Trial<'_> {
@@ -119,44 +119,49 @@ impl Trial<'_> {
             });
         }
         drop(running);
-        context.real_bed.get().into_iter().for_each(|bed| restore(bed));
+        context
+            .real_fixture
+            .get()
+            .into_iter()
+            .for_each(|fixture| restore(fixture));
         results
     }
 
     /// Readies the node and its load, and has the peer started on it.
     fn begin(&mut self, context: &Context<'_>) -> anyhow::Result<Running> {
-        let ready = |bed: &Bed| {
+        let ready = |fixture: &Fixture| {
             match &self.measures[0] {
-                Measure::Idle | Measure::Latency(_) => bed.hold(context.standard_load()),
-                Measure::Memory(case) => bed.hold(case.load),
-                Measure::Flows(case) => case.fill(context, bed),
+                Measure::Idle | Measure::Latency(_) => fixture.hold(context.standard_load()),
+                Measure::Memory(case) => fixture.hold(case.load),
+                Measure::Flows(case) => case.fill(context, fixture),
             }
-            bed.clean();
-            self.peer.program.furnish(bed.hosts.node());
+            fixture.clean();
+            self.peer.program.furnish(fixture.hosts.node());
         };
         if let Some(running) = self.started_early.take() {
-            return running.inspect(|running| ready(running.bed()));
+            return running.inspect(|running| ready(running.fixture()));
         }
         self.peer.program.check_machine()?;
-        let bed = context.any_bed()?;
-        ready(&bed);
-        start(context, self.peer, bed)
+        let fixture = context.any_fixture()?;
+        ready(&fixture);
+        start(context, self.peer, fixture)
     }
 }
 
 /// Leaves the shared node as the next contender expects it, wherever this one stopped.
-fn restore(bed: &Bed) {
-    if let Some(load) = bed.held_load() {
+fn restore(fixture: &Fixture) {
+    if let Some(load) = fixture.held_load() {
         for edit in [Edit::of_a_pod(load), Edit::Policy] {
-            bed.api.update(edit.object(load, false));
+            fixture.api.update(edit.object(load, false));
         }
     }
-    bed.clean();
+    fixture.clean();
     if tool("ipset").is_ok() {
         // A set is in use until the kernel has freed the rules that named it.
         wait_until("a peer's sets to go", TIMEOUT, || {
             let script = "iptables -F; iptables -X; iptables -t mangle -X; ipset flush && ipset destroy";
-            bed.hosts
+            fixture
+                .hosts
                 .node()
                 .command("sh")
                 .args(["-c", script])

@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 
 use super::Figures;
 use crate::bench::Context;
-use crate::bench::bed::Bed;
+use crate::bench::fixture::Fixture;
 use crate::bench::load::{Load, NODE, OPEN_PORT, Object, STRANGER};
 use crate::bench::pod::Pod;
 use crate::bench::report::{Figure, Target, median, millis, percentile};
@@ -27,7 +27,7 @@ const FIRST_SERIAL: usize = 1 << 40;
 
 /// A pod of the probe app `server`.
 struct NewPod<'a> {
-    bed: &'a Bed,
+    fixture: &'a Fixture,
     serial: usize,
     uid: String,
 }
@@ -35,13 +35,13 @@ struct NewPod<'a> {
 pub fn measure(context: &Context<'_>) -> Figures {
     let (rounds, burst) = context.size((200, 100), (2, 4));
     // With the burst, the node is then full.
-    let bed = context.bed(Load {
+    let fixture = context.fixture(Load {
         local_pods: context.size(150, 10),
         ..context.standard_load()
     })?;
-    let _agent = bed.start_with_all_roles();
+    let _agent = fixture.start_with_all_roles();
     let pods: Vec<_> = (0..burst)
-        .map(|number| NewPod::create(&bed, FIRST_SERIAL + number))
+        .map(|number| NewPod::create(&fixture, FIRST_SERIAL + number))
         .collect();
 
     let serial = |round: usize, request: fn(&NewPod<'_>) -> (Duration, String)| {
@@ -49,7 +49,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
         thread::sleep(PAUSE);
         let (took, address) = request(pod);
         if round < 2 {
-            assert_isolated(&bed, &address);
+            assert_isolated(&fixture, &address);
         }
         let saved = pod.saved().expect("the assignment is saved");
         pod.release();
@@ -57,7 +57,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
         thread::sleep(PAUSE);
         (
             millis(took),
-            millis(synced_write(bed.hosts.node().dir(), saved.as_bytes()).expect("write a file")),
+            millis(synced_write(fixture.hosts.node().dir(), saved.as_bytes()).expect("write a file")),
         )
     };
     thread::sleep(10 * PAUSE);
@@ -82,7 +82,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
     let addresses: BTreeSet<_> = answers.iter().map(|(_, address)| address).collect();
     assert_eq!(addresses.len(), burst, "an address was given twice");
     let slowest = answers.iter().map(|(took, _)| millis(*took)).fold(0.0, f64::max);
-    pods.iter().for_each(|pod| bed.api.delete(pod.object()));
+    pods.iter().for_each(|pod| fixture.api.delete(pod.object()));
 
     Ok(vec![
         Figure::new("serial and warm, p99", percentile(&warm, 99), "ms")
@@ -97,14 +97,14 @@ pub fn measure(context: &Context<'_>) -> Figures {
 }
 
 impl<'a> NewPod<'a> {
-    fn create(bed: &'a Bed, serial: usize) -> Self {
+    fn create(fixture: &'a Fixture, serial: usize) -> Self {
         let pod = Self {
-            bed,
+            fixture,
             serial,
             uid: String::new(),
         };
         Self {
-            uid: bed.api.create(pod.object()),
+            uid: fixture.api.create(pod.object()),
             ..pod
         }
     }
@@ -139,12 +139,13 @@ impl<'a> NewPod<'a> {
     /// Each way of asking has its own way of releasing.
     fn release(&self) {
         self.tell_socket(json!({"command": "release"}));
-        cns::Plugin::new(self.bed.hosts.node()).release(&self.container());
+        cns::Plugin::new(self.fixture.hosts.node()).release(&self.container());
     }
 
     /// The agent's state file, if an address has an owner there.
     fn saved(&self) -> Option<String> {
-        let saved = fs::read_to_string(self.bed.spec.state_dir().join("ipam.json")).expect("read the state");
+        let saved =
+            fs::read_to_string(self.fixture.spec.state_dir().join("ipam.json")).expect("read the state");
         (!saved.contains(r#""owners":[]"#)).then_some(saved)
     }
 
@@ -152,7 +153,7 @@ impl<'a> NewPod<'a> {
         request["version"] = 1.into();
         request["attachment"] = json!({"container": self.container(), "interface": "eth0"});
         let (request, mut reply, start) = (format!("{request}\n"), String::new(), Instant::now());
-        let mut socket = UnixStream::connect(self.bed.spec.cni_socket()).expect("reach the agent");
+        let mut socket = UnixStream::connect(self.fixture.spec.cni_socket()).expect("reach the agent");
         socket.write_all(request.as_bytes()).expect("ask the agent");
         BufReader::new(socket)
             .read_line(&mut reply)
@@ -167,7 +168,7 @@ impl<'a> NewPod<'a> {
         let body = body.to_string();
         let head = "POST /network/requestipconfigs HTTP/1.0\r\nHost: localhost:10090\r\nContent-Length";
         let request = format!("{head}: {}\r\n\r\n{body}", body.len());
-        self.bed.hosts.node().enter(|| {
+        self.fixture.hosts.node().enter(|| {
             let (mut reply, start) = (String::new(), Instant::now());
             let mut socket = TcpStream::connect((Ipv4Addr::LOCALHOST, 10090)).expect("reach the agent");
             socket.write_all(request.as_bytes()).expect("ask the agent");
@@ -192,8 +193,8 @@ fn address_in(reply: &str, pointer: &str) -> String {
         .to_owned()
 }
 
-fn assert_isolated(bed: &Bed, address: &str) {
-    let mut explain = bed.hosts.node().command(&bed.fairlead);
+fn assert_isolated(fixture: &Fixture, address: &str) {
+    let mut explain = fixture.hosts.node().command(&fixture.fairlead);
     explain.args([
         "explain",
         "--live",

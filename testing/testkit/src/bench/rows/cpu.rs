@@ -6,7 +6,7 @@ use std::time::{Duration, Instant};
 
 use super::Figures;
 use crate::bench::Context;
-use crate::bench::bed::{Bed, Edit};
+use crate::bench::fixture::{Edit, Fixture};
 use crate::bench::load::Load;
 use crate::bench::peers::Running;
 use crate::bench::report::{Figure, Target, millis};
@@ -27,7 +27,7 @@ pub fn per_event(context: &Context<'_>) -> Figures {
     let flood = |load| {
         context
             .generated(load)
-            .map(|bed| flood(&bed, moving.clone(), events))
+            .map(|fixture| flood(&fixture, moving.clone(), events))
     };
     let ([small_cost, small_batches], [large_cost, large_batches]) = (flood(small)?, flood(large)?);
     Ok(vec![
@@ -45,17 +45,17 @@ pub fn per_event(context: &Context<'_>) -> Figures {
 
 /// Each event gives a remote pod another address. A local pod admits every pod, so a set always changes.
 /// Returns microseconds and batches, for each event.
-fn flood(bed: &Bed, pods: Range<usize>, count: usize) -> [f64; 2] {
+fn flood(fixture: &Fixture, pods: Range<usize>, count: usize) -> [f64; 2] {
     let event = |number: usize| {
         let (lap, index) = (number / pods.len(), pods.start + number % pods.len());
         if lap.is_multiple_of(2) {
-            bed.load().moved_pod(index)
+            fixture.load().moved_pod(index)
         } else {
-            bed.load().pod(index)
+            fixture.load().pod(index)
         }
     };
     let events: Vec<_> = (0..count).map(event).collect();
-    let agent = bed.start();
+    let agent = fixture.start();
     wait_for_rest(agent.pid());
     let batches = || {
         agent
@@ -66,26 +66,26 @@ fn flood(bed: &Bed, pods: Range<usize>, count: usize) -> [f64; 2] {
     let (batches_before, time_before, mut due) = (batches(), processor_time(agent.pid()), Instant::now());
     for event in events {
         sleep(due.saturating_duration_since(Instant::now()));
-        bed.generator().put(event);
+        fixture.generator().put(event);
         due += EVENT_INTERVAL;
     }
     wait_until("the events to change a set", TIMEOUT, || {
         batches() > batches_before
     });
-    bed.catch_up(Edit::PeerLabel);
+    fixture.catch_up(Edit::PeerLabel);
     let (time, batches) = (
         processor_time(agent.pid()) - time_before,
         batches() - batches_before,
     );
-    bed.check_verdicts();
+    fixture.check_verdicts();
     [millis(time) * 1e3, batches].map(|total| total / count as f64)
 }
 
 pub fn idle(context: &Context<'_>) -> Figures {
-    let bed = context.standard_bed()?;
-    let agent = bed.start_with_all_roles();
+    let fixture = context.standard_fixture()?;
+    let agent = fixture.start_with_all_roles();
     let figure = idle_share(context, IDLE_FIGURE, agent.pid());
-    bed.check_verdicts();
+    fixture.check_verdicts();
     Ok(vec![figure.target(Target::AtMost(0.2))])
 }
 

@@ -8,13 +8,13 @@ use anyhow::ensure;
 
 use super::Figures;
 use crate::bench::Context;
-use crate::bench::bed::{Bed, Hosts};
+use crate::bench::fixture::{Fixture, Hosts};
 use crate::bench::load::{Load, OPEN_PORT, admission, apps};
 use crate::bench::peers::Running;
 use crate::bench::prober::{drain, is_answered, sender};
 use crate::bench::report::{Figure, Target, median, millis};
 use crate::pods::{Traffic, assert_dropped};
-use crate::{Missing, TIMEOUT};
+use crate::{MissingPrerequisite, TIMEOUT};
 
 /// Few enough for a socket's buffer.
 const BATCH: u16 = 100;
@@ -63,19 +63,19 @@ impl Case {
         }
     }
 
-    pub fn fill(self, context: &Context<'_>, bed: &Bed) {
+    pub fn fill(self, context: &Context<'_>, fixture: &Fixture) {
         let (policies, crowd) = match self {
             Self::Spread(count) => (count, 0),
             Self::Crowded(count) => (10, count),
         };
-        bed.hold(Load {
+        fixture.hold(Load {
             policies,
             pods: context.size(5_000, 20),
             ..context.standard_load()
         });
         for number in 0..crowd {
             let name = format!("crowd-{number}");
-            bed.generator().put(admission(
+            fixture.generator().put(admission(
                 &name,
                 vec![apps(&["client", &name])].into(),
                 FIRST_PORT + 2 * number,
@@ -115,15 +115,15 @@ impl Case {
 
 pub fn measure(context: &Context<'_>) -> Figures {
     let (bare, cases) = (conntrack_alone()?, Case::all(context));
-    let beds = cases
+    let fixtures = cases
         .iter()
         .map(|case| enforced(context, *case))
         .collect::<Result<Vec<_>, _>>()?;
     let mut bare = Path::new(&bare, OPEN_PORT, true);
     let mut paths: Vec<_> = cases
         .iter()
-        .zip(&beds)
-        .map(|(case, bed)| case.paths(&bed.hosts))
+        .zip(&fixtures)
+        .map(|(case, fixture)| case.paths(&fixture.hosts))
         .collect();
     time(context, &mut bare, &mut paths, TIMEOUT).expect("the right verdict on every flow");
 
@@ -137,7 +137,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
 }
 
 pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Result<Vec<Figure>> {
-    let (bare, hosts) = (conntrack_alone()?, &peer.bed().hosts);
+    let (bare, hosts) = (conntrack_alone()?, &peer.fixture().hosts);
     let admits_stranger = is_answered(&hosts.stranger, &hosts.server, FIRST_PORT);
     ensure!(
         !admits_stranger,
@@ -153,21 +153,22 @@ pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Res
     Ok(figures)
 }
 
-fn conntrack_alone() -> Result<Hosts, Missing> {
+fn conntrack_alone() -> Result<Hosts, MissingPrerequisite> {
     Hosts::new().inspect(|hosts| drop(hosts.node().run(CONNTRACK_ALONE)))
 }
 
 /// The rules stay, and the agent would only disturb the timing.
-fn enforced(context: &Context<'_>, case: Case) -> Result<Bed, Missing> {
-    let bed = Bed::vacant(&context.options.fairlead, false)?;
-    case.fill(context, &bed);
-    drop(bed.start());
+fn enforced(context: &Context<'_>, case: Case) -> Result<Fixture, MissingPrerequisite> {
+    let fixture = Fixture::vacant(&context.options.fairlead, false)?;
+    case.fill(context, &fixture);
+    drop(fixture.start());
     assert_dropped(
-        &bed.hosts
+        &fixture
+            .hosts
             .stranger
-            .probes(&bed.hosts.server, Traffic::Udp(FIRST_PORT)),
+            .probes(&fixture.hosts.server, Traffic::Udp(FIRST_PORT)),
     );
-    Ok(bed)
+    Ok(fixture)
 }
 
 fn time<'a>(

@@ -9,7 +9,7 @@ use crate::bench::Context;
 use crate::bench::generator::Generator;
 use crate::bench::load::{self, CLIENT, Load, NODE, OPEN_PORT, PEER, SERVER, STRANGER};
 use crate::bench::report::{Figure, Target};
-use crate::hns::{FOLDER_VARIABLE, Hns, Nic, presets};
+use crate::hns::{DIR_VARIABLE, Hns, Nic, presets};
 use crate::{AgentSpec, Netns, Wine};
 
 const PEERS: u8 = 100;
@@ -54,7 +54,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
     };
     (0..PEERS).for_each(|number| generator.put(peer(0, number)));
 
-    let spec = AgentSpec::from_command(&netns, &wine.fairlead()).env(FOLDER_VARIABLE, hns.folder());
+    let spec = AgentSpec::from_command(&netns, &wine.fairlead()).env(DIR_VARIABLE, hns.dir());
     let agent = spec.kubeconfig(generator.kubeconfig()).start();
     agent.wait_ready();
     let verdicts = |allowed: Ipv4Addr, blocked: Ipv4Addr| {

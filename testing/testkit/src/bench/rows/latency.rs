@@ -7,8 +7,8 @@ use anyhow::Context as _;
 
 use super::Figures;
 use crate::bench::Context;
-use crate::bench::bed::{Bed, Edit};
 use crate::bench::curl::Watch;
+use crate::bench::fixture::{Edit, Fixture};
 use crate::bench::load::OPEN_PORT;
 use crate::bench::peers::Running;
 use crate::bench::prober::Prober;
@@ -30,7 +30,7 @@ pub struct Case {
 
 /// Opens and closes in turn, and keeps the times from each write to the watch, and to the packet.
 struct Samples<'a> {
-    bed: &'a Bed,
+    fixture: &'a Fixture,
     case: Case,
     watch: Watch,
     prober: Prober,
@@ -57,24 +57,24 @@ impl Case {
 
 pub fn measure(context: &Context<'_>) -> Figures {
     tool("curl")?;
-    let bed = context.standard_bed()?;
-    let _agent = bed.start();
+    let fixture = context.standard_fixture()?;
+    let _agent = fixture.start();
     let mut figures = Vec::new();
     for case in Case::ALL {
-        let mut samples = Samples::new(&bed, case);
+        let mut samples = Samples::new(&fixture, case);
         for _ in 0..most_samples(context) {
             samples.take(2 * TIMEOUT).expect("the verdict changes");
         }
         let [p99, median, from_write] = samples.figures();
         figures.extend([p99.target(Target::AtMost(10.0)), median, from_write]);
-        bed.check_verdicts();
+        fixture.check_verdicts();
     }
     Ok(figures)
 }
 
 pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Result<Vec<Figure>> {
     tool("curl")?;
-    let (mut samples, start) = (Samples::new(peer.bed(), case), Instant::now());
+    let (mut samples, start) = (Samples::new(peer.fixture(), case), Instant::now());
     for taken in 0..most_samples(context) {
         if taken >= FEWEST_SAMPLES && taken.is_multiple_of(2) && start.elapsed() > TIME_FOR_A_PEER {
             break;
@@ -95,12 +95,12 @@ fn most_samples(context: &Context<'_>) -> usize {
 }
 
 impl<'a> Samples<'a> {
-    fn new(bed: &'a Bed, case: Case) -> Self {
+    fn new(fixture: &'a Fixture, case: Case) -> Self {
         Self {
-            bed,
+            fixture,
             case,
-            watch: Watch::open(bed, &case.edit.object(bed.load(), false)),
-            prober: Prober::new(&bed.hosts.stranger, &bed.hosts.server, OPEN_PORT),
+            watch: Watch::open(fixture, &case.edit.object(fixture.load(), false)),
+            prober: Prober::new(&fixture.hosts.stranger, &fixture.hosts.server, OPEN_PORT),
             to_watch: Vec::new(),
             to_packet: Vec::new(),
         }
@@ -108,13 +108,13 @@ impl<'a> Samples<'a> {
 
     fn take(&mut self, patience: Duration) -> Option<()> {
         let opens = self.to_packet.len().is_multiple_of(2);
-        let (object, prober) = (self.case.edit.object(self.bed.load(), opens), &self.prober);
+        let (object, prober) = (self.case.edit.object(self.fixture.load(), opens), &self.prober);
         thread::sleep(PAUSE);
         let (written, changed) = thread::scope(|scope| {
             let changed = scope.spawn(|| prober.first_within(patience, opens, INTERVAL));
             thread::sleep(10 * INTERVAL);
             let written = Instant::now();
-            self.bed.api.update(object);
+            self.fixture.api.update(object);
             (written, changed.join().expect("the prober can send"))
         });
         self.to_packet.push(millis(changed? - written));

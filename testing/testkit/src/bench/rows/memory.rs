@@ -6,7 +6,7 @@ use std::time::Duration;
 use anyhow::Context as _;
 
 use super::Figures;
-use crate::bench::bed::{Bed, Edit};
+use crate::bench::fixture::{Edit, Fixture};
 use crate::bench::load::{Load, PAGE};
 use crate::bench::peers::Running;
 use crate::bench::report::{Figure, Target};
@@ -71,13 +71,13 @@ impl Case {
 pub fn measure(context: &Context<'_>) -> Figures {
     let mut figures = Vec::new();
     for case in Case::all(context) {
-        figures.extend(of(context, &*context.bed(case.load)?, &case));
+        figures.extend(of(context, &*context.fixture(case.load)?, &case));
     }
     Ok(figures)
 }
 
-fn of(context: &Context<'_>, bed: &Bed, case: &Case) -> Vec<Figure> {
-    let agent = bed.start();
+fn of(context: &Context<'_>, fixture: &Fixture, case: &Case) -> Vec<Figure> {
+    let agent = fixture.start();
     let at_start = usage::peak_resident(agent.pid()).expect("the agent is running");
     let pages = if case.load.cidr_only {
         1
@@ -89,15 +89,15 @@ fn of(context: &Context<'_>, bed: &Bed, case: &Case) -> Vec<Figure> {
     } else {
         context.size(2, 1)
     } {
-        bed.api.expire_watches();
+        fixture.api.expire_watches();
         wait_until("the agent to list again", 2 * TIMEOUT, || {
             sleep(context.size(Duration::from_secs(1), Duration::ZERO));
-            bed.api.pod_pages_served() >= pages
+            fixture.api.pod_pages_served() >= pages
         });
-        bed.catch_up(Edit::of_a_pod(case.load));
-        bed.catch_up(Edit::Policy);
+        fixture.catch_up(Edit::of_a_pod(case.load));
+        fixture.catch_up(Edit::Policy);
     }
-    bed.check_verdicts();
+    fixture.check_verdicts();
     let mut figures = case
         .figures(context, agent.pid(), at_start)
         .expect("the agent is running");
@@ -110,7 +110,7 @@ fn of(context: &Context<'_>, bed: &Bed, case: &Case) -> Vec<Figure> {
         usage::kernel_memory()
     };
     let with_table = kernel_memory();
-    bed.clean();
+    fixture.clean();
     figures.push(case.figure("the table, in the kernel", with_table - kernel_memory()));
     figures
 }
@@ -118,7 +118,7 @@ fn of(context: &Context<'_>, bed: &Bed, case: &Case) -> Vec<Figure> {
 /// Through one relist, since each can take a peer minutes.
 pub fn of_peer(context: &Context<'_>, peer: &Running, case: &Case) -> anyhow::Result<Vec<Figure>> {
     let at_start = usage::peak_resident(peer.pid()).context("it ended")?;
-    peer.bed().api.expire_watches();
+    peer.fixture().api.expire_watches();
     // No watch can resume, so a peer learns of a pod's new label only by listing the pods again.
     peer.catch_up(Edit::of_a_pod(case.load))?;
     let mut figures = case.figures(context, peer.pid(), at_start).context("it ended")?;

@@ -15,9 +15,9 @@ use serde::{Deserialize, Serialize};
 
 use super::Context;
 use super::report::Figure;
-use crate::Missing;
+use crate::MissingPrerequisite;
 
-type Figures = Result<Vec<Figure>, Missing>;
+type Figures = Result<Vec<Figure>, MissingPrerequisite>;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ValueEnum)]
 #[serde(rename_all = "lowercase")]

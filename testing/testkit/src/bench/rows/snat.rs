@@ -8,7 +8,7 @@ use super::Figures;
 use crate::bench::Context;
 use crate::bench::report::{Figure, Target, median, millis};
 use crate::iptables::{Iptables, NODE_IP, POD_SUBNET, snat_rules};
-use crate::{DNS_IP, IMDS_IP, Missing, Netns, checkout, run};
+use crate::{DNS_IP, IMDS_IP, MissingPrerequisite, Netns, repo_root, run};
 
 const CHAIN: &str = "SWIFT-POSTROUTING";
 /// In one transaction; more do not fit an ordinary user's netlink buffer.
@@ -25,7 +25,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
     let apply = format!(
         "'{}' snat apply -f '{}' --dns-ip {DNS_IP} --imds-ip {IMDS_IP}",
         context.options.fairlead.display(),
-        checkout().join("examples/node-network-config.yaml").display()
+        repo_root().join("examples/node-network-config.yaml").display()
     );
     let mut figures = Vec::new();
     for backend in Iptables::BACKENDS {
@@ -51,7 +51,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
 }
 
 impl Node {
-    fn new(backend: &'static str, other_rules: usize, apply: &str) -> Result<Self, Missing> {
+    fn new(backend: &'static str, other_rules: usize, apply: &str) -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("snat")?;
         let iptables = Iptables::new(&netns, backend)?;
         iptables.add_kubelet_hint();

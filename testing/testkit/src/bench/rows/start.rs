@@ -3,8 +3,8 @@
 use std::time::{Duration, Instant};
 
 use super::Figures;
-use crate::bench::bed::{Bed, Hosts};
 use crate::bench::curl::Lists;
+use crate::bench::fixture::{Fixture, Hosts};
 use crate::bench::load::{OPEN_PORT, PAGE};
 use crate::bench::prober::Prober;
 use crate::bench::report::{Figure, Target, median, millis};
@@ -15,16 +15,16 @@ const INTERVAL: Duration = Duration::from_millis(2);
 
 pub fn measure(context: &Context<'_>) -> Figures {
     tool("curl")?;
-    let bed = context.standard_bed()?;
-    drop(bed.start());
-    let lists = Lists::find(&bed);
-    let pages = (bed.load().pods - bed.load().local_pods).div_ceil(PAGE);
+    let fixture = context.standard_fixture()?;
+    drop(fixture.start());
+    let lists = Lists::find(&fixture);
+    let pages = (fixture.load().pods - fixture.load().local_pods).div_ceil(PAGE);
     assert!(
         lists.pages_of_remote_pods() >= pages,
         "the baseline must fetch every pod"
     );
 
-    let round = |_| (millis(lists.fetch_and_discard()), start(&bed));
+    let round = |_| (millis(lists.fetch_and_discard()), start(&fixture));
     let (fetched, starts): (Vec<_>, Vec<_>) = (0..context.size(3, 1)).map(round).unzip();
     let [isolated, enforced, processor] =
         [0, 1, 2].map(|part| median(&starts.iter().map(|times| millis(times[part])).collect::<Vec<_>>()));
@@ -38,23 +38,23 @@ pub fn measure(context: &Context<'_>) -> Figures {
 }
 
 /// The time until a stranger is shut out, the time until a remote peer is let in after that, and CPU time.
-fn start(bed: &Bed) -> [Duration; 3] {
+fn start(fixture: &Fixture) -> [Duration; 3] {
     let Hosts {
         server,
         peer,
         stranger,
         ..
-    } = &bed.hosts;
+    } = &fixture.hosts;
     let [peer, stranger] = [peer, stranger].map(|host| Prober::new(host, server, OPEN_PORT));
-    bed.clean();
+    fixture.clean();
     stranger.first_that(true, INTERVAL);
 
     let start = Instant::now();
-    let agent = bed.spec.start();
+    let agent = fixture.spec.start();
     let isolated = stranger.first_that(false, INTERVAL) - start;
     let enforced = peer.first_that(true, INTERVAL) - start;
     agent.wait_ready();
     let processor = usage::processor_time(agent.pid());
-    bed.check_verdicts();
+    fixture.check_verdicts();
     [isolated, enforced, processor]
 }

@@ -6,9 +6,9 @@ use std::process::Command;
 use std::rc::Rc;
 use std::thread;
 
-use fairlead_testkit::hns::{FOLDER_VARIABLE, Hns, Nic, presets};
+use fairlead_testkit::hns::{DIR_VARIABLE, Hns, Nic, presets};
 use fairlead_testkit::{
-    Agent, AgentSpec, ApiServer, Missing, Netns, TIMEOUT, Wine, wait_until, write_then_rename,
+    Agent, AgentSpec, ApiServer, MissingPrerequisite, Netns, TIMEOUT, Wine, wait_until, write_then_rename,
 };
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -16,14 +16,14 @@ use tempfile::TempDir;
 use super::audit;
 use super::objects::{NODE_IP, node, pod};
 
-/// What is slow to make, and so serves several beds in turn.
-pub struct Site {
+/// What is slow to make, and so serves several fixtures in turn.
+pub struct SharedSetup {
     wine: Wine,
     netns: Netns,
     api: Option<(ApiServer, PathBuf)>,
 }
 
-pub struct Bed {
+pub struct Fixture {
     agent: Option<Agent>,
     pub hns: Hns,
     /// The next agent to start.
@@ -31,20 +31,20 @@ pub struct Bed {
     /// By kind, namespace and name.
     objects: BTreeMap<String, Value>,
     dir: TempDir,
-    site: Rc<Site>,
+    setup: Rc<SharedSetup>,
 }
 
-impl Site {
+impl SharedSetup {
     /// A real API server, and an account with the least that the policy role should need.
-    pub fn with_api_server() -> Result<Rc<Self>, Missing> {
-        let mut site = Self::new()?;
-        let api = ApiServer::start(&site.netns)?;
-        let kubeconfig = api.kubeconfig_for("fairlead", least_rights(&["pods", "namespaces", "nodes"]));
-        site.api = Some((api, kubeconfig));
-        Ok(Rc::new(site))
+    pub fn with_api_server() -> Result<Rc<Self>, MissingPrerequisite> {
+        let mut setup = Self::new()?;
+        let api = ApiServer::start(&setup.netns)?;
+        let kubeconfig = api.kubeconfig_for("fairlead", minimal_rbac_rules(&["pods", "namespaces", "nodes"]));
+        setup.api = Some((api, kubeconfig));
+        Ok(Rc::new(setup))
     }
 
-    fn new() -> Result<Self, Missing> {
+    fn new() -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("windows")?;
         Ok(Self {
             wine: Wine::new(&netns)?,
@@ -54,7 +54,7 @@ impl Site {
     }
 }
 
-pub fn least_rights(core_resources: &[&str]) -> Value {
+pub fn minimal_rbac_rules(core_resources: &[&str]) -> Value {
     json!([
         {"apiGroups": [""], "resources": core_resources, "verbs": ["list", "watch"]},
         {"apiGroups": ["networking.k8s.io"], "resources": ["networkpolicies"], "verbs": ["list", "watch"]},
@@ -62,45 +62,45 @@ pub fn least_rights(core_resources: &[&str]) -> Value {
     ])
 }
 
-impl Bed {
-    /// A bed that reads manifest files.
-    pub fn new() -> Result<Self, Missing> {
-        Ok(Self::on(&Rc::new(Site::new()?)))
+impl Fixture {
+    /// A fixture that reads manifest files.
+    pub fn new() -> Result<Self, MissingPrerequisite> {
+        Ok(Self::on(&Rc::new(SharedSetup::new()?)))
     }
 
     /// An empty HNS, no saved state, and no object but the Node.
-    pub fn on(site: &Rc<Site>) -> Self {
-        let dir = tempfile::tempdir_in(site.netns.dir()).unwrap();
+    pub fn on(setup: &Rc<SharedSetup>) -> Self {
+        let dir = tempfile::tempdir_in(setup.netns.dir()).unwrap();
         let hns = Hns::new(&dir.path().join("hns"));
-        let mut bed = Self {
+        let mut fixture = Self {
             agent: None,
-            spec: sourceless(site, &hns, &dir),
+            spec: sourceless(setup, &hns, &dir),
             hns,
             objects: BTreeMap::new(),
             dir,
-            site: site.clone(),
+            setup: setup.clone(),
         };
-        bed.spec = match &site.api {
-            Some((_, kubeconfig)) => bed.spec.clone().kubeconfig(kubeconfig),
-            None => bed.spec.clone().manifests(bed.manifests()),
+        fixture.spec = match &setup.api {
+            Some((_, kubeconfig)) => fixture.spec.clone().kubeconfig(kubeconfig),
+            None => fixture.spec.clone().manifests(fixture.manifests()),
         };
-        bed.apply([node("n1", &[NODE_IP])]);
-        bed
+        fixture.apply([node("n1", &[NODE_IP])]);
+        fixture
     }
 
-    /// A second bed in the same place, for the next round of a scenario.
+    /// A second fixture in the same place, for the next round of a scenario.
     pub fn renew(self) -> Self {
-        let site = self.site.clone();
+        let setup = self.setup.clone();
         drop(self);
-        Self::on(&site)
+        Self::on(&setup)
     }
 
     pub fn api(&self) -> &ApiServer {
-        &self.site.api.as_ref().expect("a bed with an API server").0
+        &self.setup.api.as_ref().expect("a fixture with an API server").0
     }
 
     pub fn netns(&self) -> &Netns {
-        &self.site.netns
+        &self.setup.netns
     }
 
     pub fn manifests(&self) -> PathBuf {
@@ -115,18 +115,18 @@ impl Bed {
     }
 
     pub fn spec_with_no_source(&self) -> AgentSpec {
-        sourceless(&self.site, &self.hns, &self.dir)
+        sourceless(&self.setup, &self.hns, &self.dir)
     }
 
     /// That of the account with the least rights.
     pub fn kubeconfig(&self) -> String {
-        std::fs::read_to_string(&self.site.api.as_ref().expect("a bed with an API server").1).unwrap()
+        std::fs::read_to_string(&self.setup.api.as_ref().expect("a fixture with an API server").1).unwrap()
     }
 
     /// For a command other than the agent, on this HNS.
     pub fn fairlead(&self) -> Command {
-        let mut command = self.site.wine.fairlead();
-        command.env(FOLDER_VARIABLE, self.hns.folder());
+        let mut command = self.setup.wine.fairlead();
+        command.env(DIR_VARIABLE, self.hns.dir());
         command
     }
 
@@ -172,7 +172,7 @@ impl Bed {
     /// Creates or replaces objects. In manifests they all change at once.
     pub fn apply(&mut self, objects: impl IntoIterator<Item = Value>) {
         for object in objects {
-            if let Some((api, _)) = &self.site.api {
+            if let Some((api, _)) = &self.setup.api {
                 apply_through(api, &object);
             }
             self.objects.insert(key(&object), object);
@@ -184,21 +184,21 @@ impl Bed {
         self.objects
             .remove(&key(object))
             .expect("an object that was applied");
-        if let Some((api, _)) = &self.site.api {
+        if let Some((api, _)) = &self.setup.api {
             api.delete(object);
         }
         self.write_manifests();
     }
 
     fn write_manifests(&self) {
-        if self.site.api.is_none() {
+        if self.setup.api.is_none() {
             let documents: Vec<_> = self.objects.values().map(Value::to_string).collect();
             write_then_rename(self.manifests(), documents.join("\n---\n") + "\n");
         }
     }
 }
 
-impl Drop for Bed {
+impl Drop for Fixture {
     fn drop(&mut self) {
         if thread::panicking() {
             return audit::print_writes(&self.hns);
@@ -209,7 +209,7 @@ impl Drop for Bed {
         }
         audit::history(&self.hns);
         self.stop();
-        if let Some((api, _)) = &self.site.api {
+        if let Some((api, _)) = &self.setup.api {
             // With no controller, a namespace would never finish going.
             let objects = self
                 .objects
@@ -221,9 +221,9 @@ impl Drop for Bed {
 }
 
 /// Short periods, so that "nothing happens for several passes" takes little time.
-fn sourceless(site: &Site, hns: &Hns, dir: &TempDir) -> AgentSpec {
-    AgentSpec::from_command(&site.netns, &site.wine.fairlead())
-        .env(FOLDER_VARIABLE, hns.folder())
+fn sourceless(setup: &SharedSetup, hns: &Hns, dir: &TempDir) -> AgentSpec {
+    AgentSpec::from_command(&setup.netns, &setup.wine.fairlead())
+        .env(DIR_VARIABLE, hns.dir())
         .flag("--state-dir", dir.path().join("state"))
         .flag("--resync", "200ms")
         .flag("--peer-coalesce", "100ms")

@@ -6,22 +6,24 @@ use std::ops::Deref;
 use std::path::PathBuf;
 
 use fairlead_testkit::cns::{Plugin, dynamic_container, network_config};
-use fairlead_testkit::pods::{PodNetwork, Wiring};
-use fairlead_testkit::{Agent, AgentSpec, Missing, Netns, TIMEOUT, wait_until, write_then_rename};
+use fairlead_testkit::pods::{PodNetwork, Topology};
+use fairlead_testkit::{
+    Agent, AgentSpec, MissingPrerequisite, Netns, TIMEOUT, wait_until, write_then_rename,
+};
 use serde_json::{Value, json};
 
 use crate::linux::objects::{node, with};
 
 pub const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
 
-pub struct Bed {
+pub struct Fixture {
     pub network: PodNetwork,
     pub spec: AgentSpec,
     pub config: Value,
     plugin: Plugin,
 }
 
-impl Deref for Bed {
+impl Deref for Fixture {
     type Target = Plugin;
 
     fn deref(&self) -> &Plugin {
@@ -29,25 +31,25 @@ impl Deref for Bed {
     }
 }
 
-impl Bed {
+impl Fixture {
     /// The pool is `198.18.0.N` for each of `hosts`.
-    pub fn new(hosts: impl IntoIterator<Item = u8>) -> Result<Self, Missing> {
-        Self::wired(Wiring::Routed, &[dynamic_container(1, hosts)])
+    pub fn new(hosts: impl IntoIterator<Item = u8>) -> Result<Self, MissingPrerequisite> {
+        Self::with_topology(Topology::Routed, &[dynamic_container(1, hosts)])
     }
 
-    pub fn wired(wiring: Wiring, containers: &[Value]) -> Result<Self, Missing> {
-        let network = PodNetwork::new(wiring)?;
+    pub fn with_topology(topology: Topology, containers: &[Value]) -> Result<Self, MissingPrerequisite> {
+        let network = PodNetwork::new(topology)?;
         let netns = network.node.netns();
         fs::create_dir(netns.dir().join("azure")).unwrap();
         let (spec, plugin) = (AgentSpec::new(netns, FAIRLEAD).roles("ipam"), Plugin::new(netns));
-        let bed = Self {
+        let fixture = Self {
             network,
             spec,
             config: network_config(containers),
             plugin,
         };
-        bed.declare([]);
-        Ok(bed)
+        fixture.write_manifests([]);
+        Ok(fixture)
     }
 
     pub fn netns(&self) -> &Netns {
@@ -77,7 +79,7 @@ impl Bed {
     }
 
     /// Writes these beside the NodeNetworkConfig and, unless they have one, the Node. It does not wait.
-    pub fn declare(&self, objects: impl IntoIterator<Item = Value>) {
+    pub fn write_manifests(&self, objects: impl IntoIterator<Item = Value>) {
         let mut items: Vec<_> = objects.into_iter().chain([self.config.clone()]).collect();
         items.extend(items.iter().all(|item| item["kind"] != "Node").then(node));
         let list = json!({"apiVersion": "v1", "kind": "List", "items": items});

@@ -9,10 +9,10 @@ use super::generator::Generator;
 use super::load::{self, Load, OPEN_PORT, Object};
 use super::server::Server;
 use crate::cns::{network_config, overlay_container};
-use crate::pods::{Host, Outcome, PodNetwork, Traffic, Wiring, assert_answered, assert_dropped, send};
-use crate::{Agent, AgentSpec, Missing, Netns, TIMEOUT, tool, wait_until};
+use crate::pods::{Host, Outcome, PodNetwork, Topology, Traffic, assert_answered, assert_dropped, send};
+use crate::{Agent, AgentSpec, MissingPrerequisite, Netns, TIMEOUT, tool, wait_until};
 
-pub struct Bed {
+pub struct Fixture {
     pub api: Server,
     load: Mutex<Option<Load>>,
     pub fairlead: PathBuf,
@@ -30,9 +30,9 @@ pub struct Hosts {
 }
 
 impl Hosts {
-    pub fn new() -> Result<Self, Missing> {
+    pub fn new() -> Result<Self, MissingPrerequisite> {
         tool("nft")?;
-        let network = PodNetwork::new(Wiring::Routed)?;
+        let network = PodNetwork::new(Topology::Routed)?;
         let local = |address: Ipv4Addr| network.pod_at(&[&address.to_string()]);
         let remote = |address: Ipv4Addr| network.remote_at(&[&address.to_string()]);
         let (server, client) = (local(load::SERVER), local(load::CLIENT));
@@ -69,9 +69,9 @@ impl Hosts {
     }
 }
 
-impl Bed {
+impl Fixture {
     /// Its server holds no load yet.
-    pub fn vacant(fairlead: &Path, is_real: bool) -> Result<Self, Missing> {
+    pub fn vacant(fairlead: &Path, is_real: bool) -> Result<Self, MissingPrerequisite> {
         let hosts = Hosts::new()?;
         let api = Server::start(hosts.node(), is_real)?;
         Ok(Self {

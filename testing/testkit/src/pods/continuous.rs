@@ -13,7 +13,7 @@ const LONGEST: Duration = Duration::from_secs(600);
 
 /// Counts of new flows. Nothing is sent twice, so one dropped packet is one lost flow.
 #[derive(Clone, Debug, Default)]
-pub struct Tally {
+pub struct TrafficStats {
     pub answered: usize,
     pub dropped: usize,
     /// Allowed probes that got no answer, each with its time.
@@ -22,7 +22,7 @@ pub struct Tally {
     pub leaked: Vec<String>,
 }
 
-impl Tally {
+impl TrafficStats {
     #[track_caller]
     pub fn assert_clean(&self) {
         assert!(self.lost.is_empty() && self.leaked.is_empty(), "{self}");
@@ -33,7 +33,7 @@ impl Tally {
     }
 }
 
-impl fmt::Display for Tally {
+impl fmt::Display for TrafficStats {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self {
             answered,
@@ -55,18 +55,18 @@ impl fmt::Display for Tally {
 }
 
 /// Sends all the probes every few milliseconds, from before `work` starts until after it ends.
-pub fn steady_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + Send) -> Tally {
+pub fn probe_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + Send) -> TrafficStats {
     let probes = [allowed, denied].concat();
     let start = Instant::now();
-    let mut tally = Tally::default();
+    let mut stats = TrafficStats::default();
     let mut count = |wire: &Wire| {
         for (index, (probe, outcome)) in probes.iter().zip(round(wire, &probes)).enumerate() {
             let describe = || format!("after {:?}, {probe}: {outcome:?}", start.elapsed());
             match (index < allowed.len(), outcome) {
-                (true, Outcome::Answered) => tally.answered += 1,
-                (true, _) => tally.lost.push(describe()),
-                (false, Outcome::Dropped) => tally.dropped += 1,
-                (false, _) => tally.leaked.push(describe()),
+                (true, Outcome::Answered) => stats.answered += 1,
+                (true, _) => stats.lost.push(describe()),
+                (false, Outcome::Dropped) => stats.dropped += 1,
+                (false, _) => stats.leaked.push(describe()),
             }
         }
     };
@@ -86,5 +86,5 @@ pub fn steady_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + 
         work.join()
             .unwrap_or_else(|payload| panic::resume_unwind(payload));
     });
-    tally
+    stats
 }
