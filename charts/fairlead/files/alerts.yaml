@@ -73,11 +73,11 @@ groups:
           summary: An object among the {{ $labels.resource }} cannot be read, and fails closed.
           description: "`fairlead status` in an agent's pod names it."
       - alert: FairleadPolicyUnsupported
-        expr: max without (instance, node, pod) (fairlead_policies_unsupported) > 0
+        expr: max without (instance, node, pod) (fairlead_policies_unsupported + fairlead_policy_kinds_unlisted) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
-          summary: The cluster has policies of a kind that fairlead does not enforce.
+          summary: The cluster has policies of a kind that fairlead does not enforce, or the agents cannot tell.
           description: What they deny may be open. `fairlead check` names them.
       - alert: FairleadStateFailing
         # A damaged file is counted before the first scrape, so its series never rises.

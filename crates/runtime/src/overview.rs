@@ -165,6 +165,7 @@ impl Overview {
             && self.source_errors.is_empty()
             && !self.source_is_stale()
             && self.unsupported_policies.is_empty()
+            && self.unlisted_policy_kinds.is_empty()
             && self.state_errors.is_empty()
             && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
             && self

@@ -69,6 +69,7 @@ pub struct SourceMetrics {
     age: Labelled<Gauge>,
     unreadable: Labelled<Gauge>,
     unsupported: Gauge,
+    unlisted: Gauge,
 }
 
 impl SourceMetrics {
@@ -80,6 +81,10 @@ impl SourceMetrics {
             ),
             unreadable: metrics.register("source_unreadable_objects", "Objects that cannot be read"),
             unsupported: metrics.register("policies_unsupported", "Policies of kinds that are not enforced"),
+            unlisted: metrics.register(
+                "policy_kinds_unlisted",
+                "Kinds of unenforced policy that cannot be listed in full",
+            ),
         }
     }
 
@@ -92,5 +97,6 @@ impl SourceMetrics {
             metrics::set(&self.unreadable.get_or_create(&label), status.unreadable.len());
         }
         metrics::set(&self.unsupported, source.unsupported.found.len());
+        metrics::set(&self.unlisted, source.unsupported.unlisted.len());
     }
 }

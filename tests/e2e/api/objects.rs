@@ -140,4 +140,20 @@ fn the_agent_names_the_policies_that_it_does_not_enforce() {
     assert_eq!(agent.metric("fairlead_policies_unsupported"), Some(1.0));
     let (code, status) = cluster.status();
     assert_eq!((code, &status["unsupportedPolicies"]), (Some(1), &json!([name])));
+
+    // Credentials that may not list them must not make for an all clear.
+    agent.kill();
+    let resources = ["nodes", "namespaces", "pods", "networkpolicies"];
+    let rules =
+        json!([{"apiGroups": ["", "networking.k8s.io"], "resources": resources, "verbs": ["list", "watch"]}]);
+    let agent = cluster
+        .agent()
+        .kubeconfig(cluster.api.kubeconfig_for("narrow", rules))
+        .start();
+    agent.wait_ready();
+    wait_until("the kind to be unlisted", TIMEOUT, || {
+        agent.metric("fairlead_policy_kinds_unlisted") == Some(1.0)
+    });
+    let (code, status) = cluster.status();
+    assert_eq!((code, &status["unsupportedPolicies"]), (Some(1), &json!([])));
 }

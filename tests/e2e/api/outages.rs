@@ -125,6 +125,37 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
 }
 
 #[test]
+fn a_dead_connection_is_replaced_within_45_seconds_over_http_1_too() {
+    let cluster = require!(Cluster::start());
+    let mut kubectl = cluster
+        .bed
+        .netns()
+        .command(require!(fairlead_testkit::tool("kubectl")));
+    kubectl
+        .args(["proxy", "--address=127.0.0.1", "--port=8001", "--kubeconfig"])
+        .arg(cluster.api.kubeconfig());
+    let _proxy = fairlead_testkit::Process::spawn("kubectl proxy", &mut kubectl);
+    let relay = Relay::start(cluster.bed.netns(), Protocol::TcpTo(8001));
+    let agent = cluster
+        .agent()
+        .flag("--api-server", format!("http://127.0.0.1:{}", relay.port))
+        .start();
+    agent.wait_ready();
+    // A relayed event shows that the watch is open, so that no request is in flight.
+    cluster.api.apply(&deny_web());
+    wait_for_all(&cluster.probes, Outcome::Dropped);
+    cluster.api.delete(&deny_web());
+    wait_for_all(&cluster.probes, Outcome::Answered);
+
+    for connection in relay.connections() {
+        connection.is_black_holed.store(true, Ordering::Relaxed);
+    }
+    cluster.api.apply(&deny_web());
+    assert_answered(&cluster.probes);
+    cluster.wait_dropped_within(Duration::from_secs(45));
+}
+
+#[test]
 fn other_nodes_pods_are_listed_from_the_watch_cache_once_it_is_known_to_be_current() {
     let cluster = require!(Cluster::start());
     let client = cluster.fixture.remote_pod(1);

@@ -19,6 +19,8 @@ const MAX_CONNECTIONS: usize = 200;
 #[derive(Clone, Copy)]
 pub enum Protocol {
     Tcp,
+    /// Plain TCP to this port on loopback, in place of the API server's.
+    TcpTo(u16),
     HttpConnect,
     Socks5,
 }
@@ -87,7 +89,12 @@ fn serve(client: TcpStream, protocol: Protocol, connections: &Mutex<Vec<Arc<Conn
         ..Connection::default()
     });
     connections.lock().unwrap().push(connection.clone());
-    let server = TcpStream::connect("127.0.0.1:6443")?;
+    let port = if let Protocol::TcpTo(port) = protocol {
+        port
+    } else {
+        6443
+    };
+    let server = TcpStream::connect(("127.0.0.1", port))?;
     thread::scope(|scope| {
         scope.spawn(|| forward(&client, &server, &connection));
         forward(&server, &client, &connection);
@@ -97,7 +104,7 @@ fn serve(client: TcpStream, protocol: Protocol, connections: &Mutex<Vec<Arc<Conn
 
 fn handshake(mut client: &TcpStream, protocol: Protocol) -> io::Result<String> {
     match protocol {
-        Protocol::Tcp => Ok(String::new()),
+        Protocol::Tcp | Protocol::TcpTo(_) => Ok(String::new()),
         Protocol::HttpConnect => {
             let lines = BufReader::new(client).lines().map_while(Result::ok);
             let head: Vec<_> = lines.take_while(|line| !line.is_empty()).collect();

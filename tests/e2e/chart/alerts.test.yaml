@@ -53,7 +53,8 @@ tests:
       - {series: 'fairlead_source_age_seconds{node="well", resource="remote-pods"}', values: 0x10 45 0x50}
       - {series: 'fairlead_source_age_seconds{node="ill", resource="remote-pods"}', values: 0+60x60}
       - {series: 'fairlead_source_unreadable_objects{node="ill", resource="namespaces"}', values: 1x60}
-      - {series: 'fairlead_policies_unsupported{node="ill"}', values: 1x60}
+      - {series: 'fairlead_policies_unsupported{node="ill"}', values: 0x60}
+      - {series: 'fairlead_policy_kinds_unlisted{node="ill"}', values: 1x60}
     promql_expr_test:
       - expr: count by (alertname, node) (max_over_time(ALERTS{alertstate="firing"}[1h]))
         eval_time: 1h

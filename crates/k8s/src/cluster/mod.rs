@@ -9,6 +9,7 @@ mod object;
 mod proxy;
 mod requests;
 mod resources;
+mod retry;
 mod taint;
 #[cfg(test)]
 mod tests;
@@ -115,6 +116,12 @@ impl Cluster {
                 () = pods.follow_with(newest, |pod| interner.share(pod), reports) => return,
                 _ = wanted.wait_for(|wanted| !wanted) => {}
             }
+            _ = reports
+                .send(Report::Unreadable {
+                    resource: pods.name,
+                    objects: Vec::new(),
+                })
+                .await;
             _ = reports
                 .send(Report::Changes {
                     resource: pods.name,

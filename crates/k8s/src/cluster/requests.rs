@@ -10,12 +10,16 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
+use http_body_util::BodyExt;
+use http_body_util::Either::{Left, Right};
+use hyper::body::Bytes;
 use hyper::header::RETRY_AFTER;
 use hyper::{Request, Response, StatusCode};
 use kube::api::{ListParams, VersionMatch};
 use kube::client::Body;
 use kube::core::Status;
 use kube::{Client, Resource};
+use serde::de::IgnoredAny;
 use tokio::sync::{Mutex, MutexGuard, Notify};
 use tokio::time::{Instant, sleep_until, timeout};
 use tower::service_fn;
@@ -84,7 +88,18 @@ impl Requests {
         let this = self.clone();
         let send = service_fn(move |request| {
             let this = this.clone();
-            async move { this.send(request).await }
+            async move {
+                let is_watch = parameter(&request, "watch").is_some();
+                let response = this.send(request).await?;
+                let is_events = is_watch && response.status().is_success();
+                kube::Result::<_>::Ok(response.map(|body| {
+                    if is_events {
+                        Left(flag_truncated_events(body))
+                    } else {
+                        Right(body)
+                    }
+                }))
+            }
         });
         Client::new(send, self.selection.client.default_namespace())
     }
@@ -234,6 +249,32 @@ impl Requests {
         state.retry_after = seconds.map(Duration::from_secs);
         Ok(response)
     }
+}
+
+/// `kube` silently skips a line whose JSON is cut short, so that becomes a line which it reports.
+fn flag_truncated_events(body: Body) -> impl hyper::body::Body<Data = Bytes, Error = kube::Error> {
+    let mut unfinished = Vec::new();
+    body.map_frame(move |frame| {
+        frame.map_data(|bytes| {
+            let mut lines = Vec::new();
+            for part in bytes.split_inclusive(|byte| *byte == b'\n') {
+                unfinished.extend_from_slice(part);
+                if !part.ends_with(b"\n") {
+                    break;
+                }
+                let line = std::mem::take(&mut unfinished);
+                let is_truncated = !line.trim_ascii().is_empty()
+                    && serde_json::from_slice::<IgnoredAny>(line.trim_ascii())
+                        .is_err_and(|error| error.is_eof());
+                lines.extend_from_slice(if is_truncated {
+                    b"\"a truncated event\"\n"
+                } else {
+                    &line
+                });
+            }
+            Bytes::from(lines)
+        })
+    })
 }
 
 /// With version 0, the cache would ignore the page size.

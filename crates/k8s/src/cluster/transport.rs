@@ -28,6 +28,8 @@ const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// A connection can have been dead for this long by the time that it fails.
 pub(super) const MAX_UNNOTICED: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT);
+/// When a watch turns out to be dead, no idle connection from before is left to be tried.
+const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// It covers the proxy and the TLS handshake too.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(10);
 /// The API server itself gives up on a request after 60 s.
@@ -55,6 +57,7 @@ pub(super) fn client(mut config: Config, proxy: Option<Intercept>) -> Result<kub
     let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
         .timer(TokioTimer::new())
         .pool_timer(TokioTimer::new())
+        .pool_idle_timeout(POOL_IDLE_TIMEOUT)
         .http2_keep_alive_interval(PING_INTERVAL)
         .http2_keep_alive_timeout(PING_TIMEOUT)
         .http2_keep_alive_while_idle(true)

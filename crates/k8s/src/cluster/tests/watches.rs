@@ -17,7 +17,12 @@ fn server(first_watch: impl Fn() -> Answer + Send + 'static) -> Server {
 #[test]
 fn an_event_that_cannot_be_read_is_made_up_for_by_a_relist() {
     let nameless = event("DELETED", &json!({"metadata": 7}));
-    for line in [nameless, event("ERASED", &pod("a", 8)), "<html>\n".into()] {
+    for line in [
+        nameless,
+        "{\"type\":\"DELETED\",\"object\":{\n".into(),
+        event("ERASED", &pod("a", 8)),
+        "<html>\n".into(),
+    ] {
         let events = line.clone() + &event("ADDED", &pod("b", 9));
         let server = server(move || Answer::Watch(events.clone()));
         let followed = server.follow(&local_pods(&server.client, "n1"), 2);
