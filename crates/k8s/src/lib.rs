@@ -11,12 +11,12 @@ use fairlead_model::unsupported::UnsupportedPolicies;
 /// What a source sends to the agent.
 #[derive(Debug)]
 pub enum Report {
-    /// `changes` belong together: no plan may be drawn from a part of them.
+    /// `changes` belong together: no plan may be computed from only some of them.
     Changes {
         resource: &'static str,
         changes: Vec<Change>,
     },
-    /// The source keeps trying, and what it last sent stands.
+    /// The source keeps trying, and what it last sent stays in force.
     Failure { resource: &'static str, message: String },
     /// What the source last sent may be out of date from `since` on, until it next sends changes.
     Stale { resource: &'static str, since: Instant },

@@ -1,4 +1,4 @@
-//! One copy of what pods have in common.
+//! Interns the labels, ports and names that many pods have in common, to save memory.
 
 use std::collections::HashSet;
 use std::hash::Hash;
@@ -8,7 +8,7 @@ use crate::labels::{Label, Labels};
 use crate::pod::Pod;
 use crate::ports::PortName;
 
-/// A pool this small is not worth a sweep.
+/// A pool smaller than this is never garbage collected.
 const SMALL: usize = 256;
 
 #[derive(Default)]

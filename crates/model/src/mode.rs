@@ -14,7 +14,7 @@ pub const MODE_LABEL: &str = "fairlead/mode";
 pub enum Mode {
     #[default]
     Enforce,
-    /// Everything passes, and what would not is reported.
+    /// All traffic passes, and what policy would deny is reported.
     Audit,
     Off,
 }
@@ -53,9 +53,9 @@ impl fmt::Display for Mode {
 pub enum Npm {
     #[default]
     Away,
-    /// It runs, but is not known to enforce. We do, and leave its rules alone.
+    /// NPM runs, but is not known to enforce. We enforce, and leave its rules alone.
     Starting,
-    /// We stand by.
+    /// NPM enforces, and we stand by.
     Enforcing,
 }
 

@@ -54,7 +54,7 @@ pub fn probes(report: impl Fn() -> (bool, String) + Clone + Send + Sync + 'stati
             text,
         )
     };
-    // Health depends on nothing outside: a restart cannot mend the API server or HNS.
+    // Health depends on nothing outside: a restart cannot fix the API server or HNS.
     Router::new()
         .route("/healthz", get(|| async { "ok\n" }))
         .route("/readyz", get(readiness))

@@ -1,4 +1,4 @@
-//! One agent to a node. The kernel holds the locks, so they cannot outlive a killed process.
+//! Only one agent may run on a node. The kernel holds the locks, so they cannot outlive a killed process.
 //!
 //! One lock is a file in the state directory. On Linux the status socket is another, which needs no disk.
 //! An agent takes each that it can, and runs only if it has one and no other agent has either.
@@ -13,8 +13,8 @@ use crate::Error;
 use crate::state::create_private_dir;
 
 pub const FILE: &str = "agent.lock";
-/// Far longer than [`is_held`] keeps the lock.
-const SECOND_TRY: Duration = Duration::from_millis(100);
+/// [`is_held`] takes the lock for a moment, so a failed attempt is repeated after this delay.
+const RETRY_DELAY: Duration = Duration::from_millis(100);
 
 /// The locks last until it is dropped.
 pub struct Lock {
@@ -75,7 +75,7 @@ fn lock_file(state_dir: &Path) -> Result<File, Error> {
     // A file on a read-only disk can still be locked.
     let file = writable.or_else(|error| File::open(&path).map_err(|_| failed(error)))?;
     match file.try_lock().or_else(|_| {
-        std::thread::sleep(SECOND_TRY);
+        std::thread::sleep(RETRY_DELAY);
         file.try_lock()
     }) {
         Ok(()) => Ok(file),

@@ -20,7 +20,7 @@ pub struct Overview {
     pub version: String,
     pub ready: bool,
     pub roles: Vec<RoleOverview>,
-    /// Of the source's lists that are failing now, and of its objects that cannot be read.
+    /// The errors of the lists that are failing now, and of the objects that cannot be read.
     pub source_errors: Vec<String>,
     /// For how long changes may have been missed. It is 0 while every watch runs.
     #[serde(default)]
@@ -28,7 +28,7 @@ pub struct Overview {
     /// Policies of kinds that are not enforced, by name.
     #[serde(default)]
     pub unsupported_policies: Vec<String>,
-    /// Why there may be more of them.
+    /// The reasons why that list may be incomplete.
     #[serde(default)]
     pub unlisted_policy_kinds: Vec<String>,
     /// Why each state file that is out of date cannot be saved.
@@ -46,7 +46,7 @@ pub struct RoleOverview {
     pub problem: Option<String>,
     /// Why it leaves its job to another program. It is ready all the same.
     pub standing_by: Option<String>,
-    /// It stays after the cause has passed.
+    /// The error stays here after its cause has passed.
     pub last_error: Option<LastError>,
 }
 
@@ -62,7 +62,7 @@ impl RoleOverview {
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct LastError {
-    /// In RFC 3339.
+    /// The time is in RFC 3339 format.
     pub time: String,
     pub message: String,
 }
@@ -79,7 +79,7 @@ pub struct PolicyOverview {
 pub struct PodOverview {
     pub pod: String,
     pub addresses: Vec<IpAddr>,
-    /// The directions.
+    /// The directions in which a policy isolates the pod.
     pub isolated: Vec<String>,
     pub state: PodState,
     pub error: Option<String>,
@@ -102,7 +102,7 @@ pub enum PodState {
     Unknown,
 }
 
-/// The counts are of addresses, and those of `the pool`.
+/// Each count is a number of IP addresses in the pool.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct IpamOverview {
@@ -113,7 +113,7 @@ pub struct IpamOverview {
     pub withheld: u64,
     pub leaked: u64,
     pub contested: u64,
-    /// Of Azure, if the pool scales.
+    /// The number of IP addresses requested from Azure, if the pool scales.
     pub requested: Option<i64>,
     pub owners: Vec<OwnerOverview>,
 }
@@ -153,7 +153,7 @@ impl Overview {
         self.source_age_seconds > MAX_SOURCE_AGE_SECONDS
     }
 
-    /// Whether every role is ready, the source is read in full, all state is saved, and no pod lacks the rules that it should have.
+    /// Whether every role is ready, the source is read in full, all state is saved, and no pod lacks its rules.
     pub fn is_healthy(&self) -> bool {
         let is_as_planned = |pod: &PodOverview| match pod.state {
             PodState::InForce | PodState::NotIsolated => true,
@@ -175,7 +175,7 @@ impl Overview {
                 .all(is_as_planned)
     }
 
-    /// Its agent may have ended.
+    /// Reads the status file, even if the agent that wrote it has exited.
     pub fn last_written(state_dir: &Path) -> io::Result<Self> {
         Ok(serde_json::from_slice(&std::fs::read(state_dir.join(FILE))?)?)
     }

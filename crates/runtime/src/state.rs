@@ -1,4 +1,4 @@
-//! Saved state: one JSON file to a role, of the form `{"version": N, "node": …, "state": …}`.
+//! Checkpoints. Each role has one JSON file, of the form `{"version": N, "node": …, "state": …}`.
 
 use std::fs::{DirBuilder, DirEntry};
 use std::io::{self, BufWriter, Write};
@@ -18,7 +18,7 @@ use crate::status::Status;
 /// The ipam role hands out nothing while it cannot save this.
 pub const IPAM_FILE: &str = "ipam.json";
 
-const WRITTEN_AT_ONCE: usize = 64 * 1024;
+const WRITE_BUFFER_BYTES: usize = 64 * 1024;
 
 #[derive(Serialize, Deserialize)]
 struct Envelope<T> {
@@ -146,7 +146,7 @@ pub struct StateFile<T> {
     node: String,
     version: u64,
     name: &'static str,
-    /// Why the file is not written: it is, or may be, a newer version's, which needs it on its return.
+    /// Why the file is never written. It is, or may be, from a newer version, which will need it again.
     refusal: Option<String>,
     errors: Counter,
     status: Status,
@@ -168,12 +168,12 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
                 .write(state)
                 .map_err(|error| crate::failed("save", &self.path, error)),
         };
-        let is_news = self
+        let has_changed = self
             .status
             .set_state_error(self.name, saved.as_ref().err().map(String::as_str));
         if let Err(error) = &saved {
             self.errors.inc();
-            if is_news {
+            if has_changed {
                 tracing::error!(file = %self.path.display(), error, "saved state cannot be written");
             }
         }
@@ -192,7 +192,7 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
     fn write(&self, state: &T) -> io::Result<()> {
         // The agent starts even if the directory cannot be created.
         self.path.parent().map_or(Ok(()), create_private_dir)?;
-        let mut file = BufWriter::with_capacity(WRITTEN_AT_ONCE, AtomicWriteFile::open(&self.path)?);
+        let mut file = BufWriter::with_capacity(WRITE_BUFFER_BYTES, AtomicWriteFile::open(&self.path)?);
         serde_json::to_writer(
             &mut file,
             &Envelope {
@@ -244,7 +244,7 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         format!("is damaged ({damage}); {}", set_aside(&self.path))
     }
 
-    /// For a file that is written in one step with this one.
+    /// Logs and counts an error of another file that is written together with this one.
     pub fn report_beside(&self, error: &impl ToString) -> String {
         self.errors.inc();
         tracing::error!("{}", error.to_string());
@@ -261,19 +261,18 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 mod tests {
     use super::*;
 
-    fn open(folder: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
-        open_as(folder, "n1")
+    fn open(dir: &Path) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+        open_as(dir, "n1")
     }
 
-    fn open_as(folder: &Path, node: &str) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
+    fn open_as(dir: &Path, node: &str) -> (StateFile<Vec<u8>>, Option<Vec<u8>>) {
         let metrics = Metrics::default();
         let status = Status::new(&Default::default(), &metrics);
-        StateDir::new(folder, node, &folder.join("agent.sock"), status, &metrics).open("role.json", 1)
+        StateDir::new(dir, node, &dir.join("agent.sock"), status, &metrics).open("role.json", 1)
     }
 
-    fn names(folder: &Path) -> Vec<String> {
-        folder
-            .read_dir()
+    fn names(dir: &Path) -> Vec<String> {
+        dir.read_dir()
             .unwrap()
             .map(|entry| entry.unwrap().file_name().into_string().unwrap())
             .collect()
@@ -281,14 +280,14 @@ mod tests {
 
     #[test]
     fn what_was_saved_comes_back_and_unfinished_writes_go() {
-        let folder = tempfile::tempdir().unwrap();
-        let (file, content) = open(folder.path());
+        let dir = tempfile::tempdir().unwrap();
+        let (file, content) = open(dir.path());
         assert_eq!(content, None);
         assert!(file.save(&vec![1, 2]));
-        std::fs::write(folder.path().join(".role.json.aB3xYz"), "{").unwrap();
-        let (file, content) = open(folder.path());
+        std::fs::write(dir.path().join(".role.json.aB3xYz"), "{").unwrap();
+        let (file, content) = open(dir.path());
         assert_eq!((content, file.errors.get()), (Some(vec![1, 2]), 0));
-        assert_eq!(names(folder.path()), ["role.json"]);
+        assert_eq!(names(dir.path()), ["role.json"]);
     }
 
     #[test]
@@ -299,27 +298,24 @@ mod tests {
             r#"{"version":1,"state":[1,"#,
             r#"{"version":1,"node":"n1","state":"x"}"#,
         ] {
-            let folder = tempfile::tempdir().unwrap();
-            std::fs::write(folder.path().join("role.json"), damaged).unwrap();
-            let (file, content) = open(folder.path());
+            let dir = tempfile::tempdir().unwrap();
+            std::fs::write(dir.path().join("role.json"), damaged).unwrap();
+            let (file, content) = open(dir.path());
             assert_eq!((content, file.errors.get()), (None, 1));
-            let [aside] = &names(folder.path())[..] else {
+            let [aside] = &names(dir.path())[..] else {
                 panic!("one file expected")
             };
             assert!(aside.starts_with("role.json.damaged-"));
-            assert_eq!(
-                std::fs::read_to_string(folder.path().join(aside)).unwrap(),
-                damaged
-            );
+            assert_eq!(std::fs::read_to_string(dir.path().join(aside)).unwrap(), damaged);
         }
     }
 
     #[test]
     fn a_newer_file_is_neither_read_nor_overwritten() {
-        let folder = tempfile::tempdir().unwrap();
-        let (path, newer) = (folder.path().join("role.json"), r#"{"version":2,"state":[7]}"#);
+        let dir = tempfile::tempdir().unwrap();
+        let (path, newer) = (dir.path().join("role.json"), r#"{"version":2,"state":[7]}"#);
         std::fs::write(&path, newer).unwrap();
-        let (file, content) = open(folder.path());
+        let (file, content) = open(dir.path());
         assert_eq!((content, file.errors.get()), (None, 1));
         assert!(!file.save(&vec![1]));
         assert_eq!(std::fs::read_to_string(path).unwrap(), newer);
@@ -337,17 +333,17 @@ mod tests {
 
     #[test]
     fn another_nodes_file_is_ignored() {
-        let folder = tempfile::tempdir().unwrap();
-        let (theirs, _) = open_as(folder.path(), "n2");
+        let dir = tempfile::tempdir().unwrap();
+        let (theirs, _) = open_as(dir.path(), "n2");
         assert!(theirs.save(&vec![1]));
-        assert_eq!(open(folder.path()).1, None);
+        assert_eq!(open(dir.path()).1, None);
     }
 
     #[test]
     fn a_failed_write_is_counted() {
-        let folder = tempfile::tempdir().unwrap();
-        let (file, _) = open(folder.path());
-        std::fs::create_dir(folder.path().join("role.json")).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let (file, _) = open(dir.path());
+        std::fs::create_dir(dir.path().join("role.json")).unwrap();
         assert!(!file.save(&vec![1]));
         assert_eq!(file.errors.get(), 1);
     }

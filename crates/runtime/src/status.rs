@@ -24,9 +24,9 @@ enum Progress {
 }
 
 #[derive(Default)]
-struct Board {
+struct State {
     progress: BTreeMap<Role, Progress>,
-    /// Further conditions of readiness, each with its problem if it has one.
+    /// The readiness checks that are not roles, each with its problem if it has one.
     parts: BTreeMap<&'static str, Option<String>>,
     source: SourceStatus,
     /// Why each file's last save failed. The rules are in force all the same, so only ipam waits for its file.
@@ -38,7 +38,7 @@ struct Board {
     ipam: Option<IpamOverview>,
 }
 
-impl Board {
+impl State {
     fn is_stalled(&self, role: Role) -> bool {
         self.heartbeats
             .get(&role)
@@ -83,7 +83,7 @@ impl Board {
         Some(policy)
     }
 
-    /// They leave the node ready, so that one tenant's policy cannot take it out of service.
+    /// Such pods leave the node ready, so that one tenant's policy cannot take it out of service.
     fn troubled_pod_counts(&self) -> impl Iterator<Item = String> {
         let states = [
             (PodState::Unenforced, "unenforced"),
@@ -123,7 +123,7 @@ impl Board {
 
 #[derive(Clone)]
 pub struct Status {
-    board: Arc<Mutex<Board>>,
+    state: Arc<Mutex<State>>,
     changed: Arc<Notify>,
     ready: Labelled<Gauge>,
     standing_by: Labelled<Gauge>,
@@ -139,7 +139,7 @@ impl Status {
         );
         let source_metrics = SourceMetrics::new(metrics);
         let status = Self {
-            board: Arc::default(),
+            state: Arc::default(),
             changed: Arc::default(),
             ready,
             standing_by,
@@ -165,8 +165,8 @@ impl Status {
         edit: impl FnOnce(&mut ResourceStatus),
     ) -> ResourceStatus {
         let mut before = ResourceStatus::default();
-        self.change(|board| {
-            let status = board.source.resource(resource);
+        self.change(|state| {
+            let status = state.source.resource(resource);
             before = status.clone();
             edit(status);
             *status != before
@@ -174,31 +174,31 @@ impl Status {
         before
     }
 
-    /// Returns whether this is news.
+    /// Returns whether anything changed.
     pub fn show_unsupported(&self, policies: &UnsupportedPolicies) -> bool {
-        self.change(|board| std::mem::replace(&mut board.source.unsupported, policies.clone()) != *policies)
+        self.change(|state| std::mem::replace(&mut state.source.unsupported, policies.clone()) != *policies)
     }
 
-    /// `None` says that the file has been saved. Returns whether this is news.
+    /// `None` says that the file has been saved. It returns whether anything changed.
     pub fn set_state_error(&self, file: &'static str, error: Option<&str>) -> bool {
-        self.change(|board| match error {
-            Some(error) => board
+        self.change(|state| match error {
+            Some(error) => state
                 .state_errors
                 .insert(file, error.into())
                 .is_none_or(|last| last != error),
-            None => board.state_errors.remove(file).is_some(),
+            None => state.state_errors.remove(file).is_some(),
         })
     }
 
     /// Call it before each scrape, since a stalled role cannot update its own gauge.
     pub fn update_metrics(&self) {
-        let board = self.board();
-        self.source_metrics.update(&board.source);
-        for (role, progress) in &board.progress {
+        let state = self.state();
+        self.source_metrics.update(&state.source);
+        for (role, progress) in &state.progress {
             let label = [("role", role.name())];
             self.ready
                 .get_or_create(&label)
-                .set(board.problem(*role).is_none().into());
+                .set(state.problem(*role).is_none().into());
             self.standing_by
                 .get_or_create(&label)
                 .set(matches!(progress, Progress::StandingBy(_)).into());
@@ -207,14 +207,14 @@ impl Status {
 
     /// Whether every role is ready, and the text of `/readyz`.
     pub fn report(&self) -> (bool, String) {
-        let board = self.board();
-        let roles = board.roles();
+        let state = self.state();
+        let roles = state.roles();
         let lines = (roles
             .iter()
             .map(|role| format!("{}: {}", role.role, role.summary())))
-        .chain(board.troubled_pod_counts())
-        .chain(board.source_errors())
-        .chain(board.state_errors.values().cloned());
+        .chain(state.troubled_pod_counts())
+        .chain(state.source_errors())
+        .chain(state.state_errors.values().cloned());
         (
             roles.iter().all(|role| role.problem.is_none()),
             lines.map(|line| line + "\n").collect(),
@@ -222,30 +222,30 @@ impl Status {
     }
 
     pub fn overview(&self, node: &str) -> Overview {
-        let board = self.board();
-        let roles = board.roles();
+        let state = self.state();
+        let roles = state.roles();
         Overview {
             node: node.into(),
             version: env!("CARGO_PKG_VERSION").into(),
             ready: roles.iter().all(|role| role.problem.is_none()),
             roles,
-            source_errors: board
+            source_errors: state
                 .source
                 .failures()
-                .chain(board.source.unreadable_objects())
+                .chain(state.source.unreadable_objects())
                 .collect(),
-            source_age_seconds: board.source.age_seconds(),
-            unsupported_policies: board
+            source_age_seconds: state.source.age_seconds(),
+            unsupported_policies: state
                 .source
                 .unsupported
                 .found
                 .keys()
                 .map(ToString::to_string)
                 .collect(),
-            unlisted_policy_kinds: board.source.unsupported.unlisted_messages(),
-            state_errors: board.state_errors.values().cloned().collect(),
-            policy: board.policy(),
-            ipam: board.ipam.clone(),
+            unlisted_policy_kinds: state.source.unsupported.unlisted_messages(),
+            state_errors: state.state_errors.values().cloned().collect(),
+            policy: state.policy(),
+            ipam: state.ipam.clone(),
         }
     }
 
@@ -254,15 +254,15 @@ impl Status {
         self.changed.notified().await;
     }
 
-    /// `edit` says whether it made a difference, and so does this.
-    fn change(&self, edit: impl FnOnce(&mut Board) -> bool) -> bool {
-        let is_news = edit(&mut self.board());
-        is_news.then(|| self.changed.notify_one());
-        is_news
+    /// `edit` returns whether it changed anything, and this passes that on.
+    fn change(&self, edit: impl FnOnce(&mut State) -> bool) -> bool {
+        let has_changed = edit(&mut self.state());
+        has_changed.then(|| self.changed.notify_one());
+        has_changed
     }
 
-    fn board(&self) -> MutexGuard<'_, Board> {
-        self.board.lock().unwrap_or_else(PoisonError::into_inner)
+    fn state(&self) -> MutexGuard<'_, State> {
+        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
@@ -294,22 +294,22 @@ impl RoleStatus {
 
     /// Once a role has called this, it must do so well within every [`STALL_TIMEOUT`].
     pub fn heartbeat(&self) {
-        self.status.change(|board| {
-            let was_stalled = board.is_stalled(self.role);
-            board.heartbeats.insert(self.role, Instant::now());
+        self.status.change(|state| {
+            let was_stalled = state.is_stalled(self.role);
+            state.heartbeats.insert(self.role, Instant::now());
             was_stalled
         });
     }
 
     /// Adds to a failure what the role waits for and the sources' errors. The text reaches a pod's events.
     pub fn explain(&self, failure: &str) -> String {
-        let board = self.status.board();
-        let problem = board
+        let state = self.status.state();
+        let problem = state
             .problem(self.role)
             .map(|problem| format!("the {} role is {problem}", self.role));
         let parts = std::iter::once(failure.to_owned())
             .chain(problem)
-            .chain(board.source_errors());
+            .chain(state.source_errors());
         parts.collect::<Vec<_>>().join("; ")
     }
 
@@ -317,32 +317,32 @@ impl RoleStatus {
         let time = humantime::format_rfc3339_seconds(SystemTime::now()).to_string();
         let error = LastError { time, message };
         self.status
-            .change(|board| board.last_errors.insert(self.role, error.clone()) != Some(error));
+            .change(|state| state.last_errors.insert(self.role, error.clone()) != Some(error));
     }
 
-    /// So is one that this agent does not have.
+    /// A check that this agent does not have counts as passed.
     pub fn part_is_met(&self, name: &str) -> bool {
-        self.status.board().parts.get(name).is_none_or(Option::is_none)
+        self.status.state().parts.get(name).is_none_or(Option::is_none)
     }
 
     pub fn show_ipam(&self, overview: Option<IpamOverview>) {
         self.status
-            .change(|board| std::mem::replace(&mut board.ipam, overview) != board.ipam);
+            .change(|state| std::mem::replace(&mut state.ipam, overview) != state.ipam);
     }
 
     pub fn show_policy(&self, overview: PolicyOverview) {
         self.status
-            .change(|board| board.policy.replace(overview) != board.policy);
+            .change(|state| state.policy.replace(overview) != state.policy);
     }
 
-    /// Returns whether this is news.
+    /// Returns whether anything changed.
     fn set(&self, progress: Progress) -> bool {
         self.status
-            .change(|board| board.progress.insert(self.role, progress.clone()) != Some(progress))
+            .change(|state| state.progress.insert(self.role, progress.clone()) != Some(progress))
     }
 }
 
-/// A condition of readiness that is no role.
+/// A readiness check that is not a role, such as the CNI installer.
 pub struct PartStatus {
     status: Status,
     name: &'static str,
@@ -358,9 +358,9 @@ impl PartStatus {
         part
     }
 
-    /// Returns whether this is news.
+    /// Returns whether anything changed.
     pub fn set(&self, problem: Option<String>) -> bool {
         self.status
-            .change(|board| board.parts.insert(self.name, problem.clone()) != Some(problem))
+            .change(|state| state.parts.insert(self.name, problem.clone()) != Some(problem))
     }
 }

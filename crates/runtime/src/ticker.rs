@@ -1,11 +1,11 @@
-//! One beat for routine checks. Waking costs more than most of them do, so they wake together.
+//! Periodic checks share one ticker, because waking the process costs more than most of them do.
 
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
 static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
 
-/// The first beat after `now`, which is at most `period` away.
+/// Returns the first tick after `now`, which is at most `period` away.
 pub fn after(now: Instant, period: Duration) -> Instant {
     let since_last = now
         .saturating_duration_since(*FIRST)
@@ -23,7 +23,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn checks_that_start_apart_meet_on_the_beat() {
+    fn checks_that_start_apart_meet_on_the_same_tick() {
         let at = |millis| *FIRST + Duration::from_millis(millis);
         let next = |(now, period)| after(at(now), Duration::from_millis(period));
         assert_eq!(

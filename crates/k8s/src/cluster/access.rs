@@ -74,15 +74,15 @@ impl Right {
 
     /// `from_azure`: the pool is a NodeNetworkConfig's. `scarcity`: it heeds ClusterSubnetStates.
     pub fn of_ipam_role(from_azure: bool, scarcity: bool) -> Vec<Self> {
-        let azures = |resource| Self {
+        let azure = |resource| Self {
             namespace: Some(NETWORK_CONFIG_NAMESPACE),
             ..Self::list("acn.azure.com", resource)
         };
         let config = from_azure.then(|| Self {
             of_own_node: true,
-            ..azures("nodenetworkconfigs")
+            ..azure("nodenetworkconfigs")
         });
-        let states = (from_azure && scarcity).then(|| azures("clustersubnetstates"));
+        let states = (from_azure && scarcity).then(|| azure("clustersubnetstates"));
         let lists = [Self::NODES, Self::list("", "pods")]
             .into_iter()
             .chain(config)

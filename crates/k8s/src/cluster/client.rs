@@ -9,9 +9,9 @@ use super::{ClusterError, proxy, transport};
 
 #[derive(Clone, Debug, Default)]
 pub struct Connection {
-    /// Without one: `$KUBECONFIG`, then `~/.kube/config`, then the pod's service account.
+    /// The default is `$KUBECONFIG`, then `~/.kube/config`, then the pod's service account.
     pub kubeconfig: Option<PathBuf>,
-    /// Without one, the current context.
+    /// The default is the current context.
     pub context: Option<String>,
     /// Replaces the server's URL, for a node on which Services do not work yet.
     pub server: Option<String>,

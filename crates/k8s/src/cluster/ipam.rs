@@ -8,7 +8,7 @@ use tokio::sync::mpsc;
 use super::{Cluster, ClusterError, NETWORK_CONFIG_NAMESPACE, resources};
 use crate::Report;
 
-/// CNS's own, so that each of us can clear what the other wrote.
+/// This is CNS's own field manager, so that either program can clear what the other wrote.
 const FIELD_MANAGER: &str = "azure-cns";
 const NOT_IN_USE: &str = "ipsNotInUse";
 
@@ -38,7 +38,7 @@ impl Cluster {
             fields[NOT_IN_USE] = json!(spec.not_in_use);
         }
         let stored = self.apply(node, &uid, &fields).await?;
-        // To leave a field out clears it only if no other manager has written it.
+        // Leaving a field out clears it only if no other manager has written it.
         if spec.not_in_use.is_empty() && stored["spec"][NOT_IN_USE].get(0).is_some() {
             fields[NOT_IN_USE] = json!([]);
             self.apply(node, &uid, &fields).await?;

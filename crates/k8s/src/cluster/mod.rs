@@ -33,7 +33,7 @@ pub use self::access::Right;
 pub use self::client::Connection;
 pub use self::events::{Subject, Warning};
 use self::object::Object;
-use self::requests::Newest;
+use self::requests::NewestVersion;
 pub use self::taint::{Removal, TaintKey, TaintWatch};
 use crate::{Report, with_causes};
 
@@ -81,7 +81,7 @@ impl Cluster {
             .await;
     }
 
-    /// Policies, namespaces and the node's pods; other pods only while `remote_pods_wanted`.
+    /// Watches policies, namespaces and the node's pods. Other pods are watched only while `remote_pods_wanted`.
     pub async fn watch_policy_inputs(
         &self,
         node: &str,
@@ -92,7 +92,7 @@ impl Cluster {
         let (policies, namespaces) = (resources::policies(client), resources::namespaces(client));
         let local_pods = resources::local_pods(client, node);
         // Both come from one watch cache, so the version of either tells whether that cache is recent enough.
-        let newest_pods = Newest::default();
+        let newest_pods = NewestVersion::default();
         tokio::join!(
             policies.follow(reports),
             namespaces.follow(reports),
@@ -105,7 +105,7 @@ impl Cluster {
     async fn watch_remote_pods(
         &self,
         node: &str,
-        newest: &Newest,
+        newest: &NewestVersion,
         mut wanted: Receiver<bool>,
         reports: &mpsc::Sender<Report>,
     ) {
@@ -131,7 +131,7 @@ impl Cluster {
         }
     }
 
-    /// The node's pod of this name as it is now. A list of one, so that it needs no right to `get`.
+    /// Reads this node's pod of that name. It uses a list, so that it needs no permission to `get`.
     pub async fn local_pod(&self, node: &str, name: &ObjectName) -> Result<Option<Pod>, ClusterError> {
         Ok(resources::local_pod(&self.client, node, name)
             .fetch()
@@ -139,7 +139,7 @@ impl Cluster {
             .pop())
     }
 
-    /// That of the kubeconfig's context.
+    /// Returns the namespace of the kubeconfig's context.
     pub fn default_namespace(&self) -> &str {
         self.client.default_namespace()
     }
@@ -177,12 +177,12 @@ impl Cluster {
         }
     }
 
-    /// Those of one node, or of all.
+    /// Lists the NodeNetworkConfigs of one node, or of all nodes.
     pub async fn network_configs(&self, node: Option<&str>) -> Result<Vec<NetworkConfig>, ClusterError> {
         resources::valid_network_configs(&self.client, node).fetch().await
     }
 
-    /// The one of this name, or all.
+    /// Lists the Node of this name, or all Nodes.
     pub async fn nodes(&self, name: Option<&str>) -> Result<Vec<Node>, ClusterError> {
         resources::node(&self.client, name).fetch().await
     }

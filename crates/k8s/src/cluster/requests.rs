@@ -36,9 +36,9 @@ const PAGE_GROWTH: u32 = 4;
 
 /// The newest resource version that has been seen of one resource. No list may be older.
 #[derive(Clone, Default)]
-pub(super) struct Newest(Arc<AtomicU64>);
+pub(super) struct NewestVersion(Arc<AtomicU64>);
 
-impl Newest {
+impl NewestVersion {
     pub fn advance(&self, version: &str) {
         self.0
             .fetch_max(version.parse().unwrap_or_default(), Ordering::Relaxed);
@@ -51,7 +51,7 @@ impl Newest {
 
 pub(super) struct Requests {
     pub selection: Selection,
-    pub newest: Newest,
+    pub newest: NewestVersion,
     pub watch_opened: Notify,
     /// A watcher makes one request at a time, so nothing ever waits for this.
     state: Mutex<State>,
@@ -74,7 +74,7 @@ pub(super) struct State {
 }
 
 impl Requests {
-    pub fn new(selection: Selection, newest: Newest) -> Arc<Self> {
+    pub fn new(selection: Selection, newest: NewestVersion) -> Arc<Self> {
         Arc::new(Self {
             selection,
             newest,

@@ -24,7 +24,7 @@ pub(super) fn node(client: &Client, node: Option<&str>) -> List<(), Node> {
         name: "nodes",
         selection: Selection {
             fields: named(node),
-            ..everywhere(client, &resource("", "v1", "Node", "nodes"))
+            ..all_namespaces(client, &resource("", "v1", "Node", "nodes"))
         },
         decode: |object| decode::node::decode(&object.trimmed()?),
         fail_closed: |_, _| None,
@@ -42,7 +42,7 @@ pub(super) fn network_config(
         name,
         selection: Selection {
             fields: named(node),
-            ..of_azure(client, "v1alpha", "NodeNetworkConfig", name)
+            ..azure_resource(client, "v1alpha", "NodeNetworkConfig", name)
         },
         decode: |object| Ok(decode::network_config::decode(&object.trimmed()?)),
         fail_closed: |_, error| Some(Err(error.clone())),
@@ -51,7 +51,7 @@ pub(super) fn network_config(
     }
 }
 
-/// For a command, which fails on a faulty one; the agent is told of the fault, and carries on.
+/// Commands use this list, which fails on an invalid object. The agent is told of the error instead, and carries on.
 pub(super) fn valid_network_configs(client: &Client, node: Option<&str>) -> List<(), NetworkConfig> {
     let List { name, selection, .. } = network_config(client, node);
     List {
@@ -68,7 +68,7 @@ pub(super) fn subnet_states(client: &Client) -> List<String, SubnetState> {
     let name = "clustersubnetstates";
     List {
         name,
-        selection: of_azure(client, "v1alpha1", "ClusterSubnetState", name),
+        selection: azure_resource(client, "v1alpha1", "ClusterSubnetState", name),
         decode: |object| decode::nnc_status::decode_subnet_state(&object.trimmed()?),
         fail_closed: |_, _| None,
         key: Object::name_any,
@@ -80,7 +80,7 @@ pub(super) fn namespaces(client: &Client) -> List<Arc<str>, Namespace> {
     let name = "namespaces";
     List {
         name,
-        selection: everywhere(client, &resource("", "v1", "Namespace", name)),
+        selection: all_namespaces(client, &resource("", "v1", "Namespace", name)),
         decode: |object| decode::node::decode_namespace(&object.trimmed()?),
         // No selector of labels matches a namespace that is not known.
         fail_closed: |_, _| None,
@@ -93,7 +93,7 @@ pub(super) fn policies(client: &Client) -> List<ObjectName, NetworkPolicy> {
     let name = "networkpolicies";
     List {
         name,
-        selection: everywhere(
+        selection: all_namespaces(
             client,
             &resource("networking.k8s.io", "v1", "NetworkPolicy", name),
         ),
@@ -166,10 +166,10 @@ pub(super) fn remote_pods(client: &Client, node: &str) -> List<Uid, Pod> {
 /// Every object of a kind.
 pub(super) fn all(client: &Client, api_version: &str, kind: &str, plural: &str) -> Selection {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
-    everywhere(client, &resource(group, version, kind, plural))
+    all_namespaces(client, &resource(group, version, kind, plural))
 }
 
-fn everywhere(client: &Client, resource: &ApiResource) -> Selection {
+fn all_namespaces(client: &Client, resource: &ApiResource) -> Selection {
     Selection {
         client: client.clone(),
         resource: resource.clone(),
@@ -179,18 +179,18 @@ fn everywhere(client: &Client, resource: &ApiResource) -> Selection {
     }
 }
 
-fn of_azure(client: &Client, version: &str, kind: &str, plural: &str) -> Selection {
+fn azure_resource(client: &Client, version: &str, kind: &str, plural: &str) -> Selection {
     let resource = resource("acn.azure.com", version, kind, plural);
     Selection {
         namespace: Some(NETWORK_CONFIG_NAMESPACE),
-        ..everywhere(client, &resource)
+        ..all_namespaces(client, &resource)
     }
 }
 
 fn pods_where(client: &Client, fields: String) -> Selection {
     Selection {
         fields,
-        ..everywhere(client, &resource("", "v1", "Pod", "pods"))
+        ..all_namespaces(client, &resource("", "v1", "Pod", "pods"))
     }
 }
 

@@ -9,7 +9,7 @@ use kube::runtime::watcher::Event;
 use serde_json::{Value, json};
 
 use super::object::Object;
-use super::requests::Newest;
+use super::requests::NewestVersion;
 use super::watcher::{Update, Watcher};
 use super::{Cluster, ClusterError, resources};
 use crate::decode::check_key;
@@ -42,7 +42,7 @@ impl fmt::Display for TaintKey {
     }
 }
 
-/// A patch that holds only for the version of the Node that it was drawn from.
+/// A patch that applies only to the resource version of the Node from which it was computed.
 pub struct Removal(Value);
 
 pub struct TaintWatch {
@@ -59,7 +59,7 @@ impl Cluster {
             nodes: selection.api(&self.client),
             node: node.into(),
             key: key.clone(),
-            watcher: Watcher::new(selection, Newest::default()),
+            watcher: Watcher::new(selection, NewestVersion::default()),
         }
     }
 }

@@ -27,7 +27,7 @@ use tower_http::timeout::TimeoutBody;
 const PING_INTERVAL: Duration = Duration::from_secs(15);
 const PING_TIMEOUT: Duration = Duration::from_secs(15);
 /// A connection can have been dead for this long by the time that it fails.
-pub(super) const MAX_UNNOTICED: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT);
+pub(super) const DEAD_CONNECTION_TIMEOUT: Duration = PING_INTERVAL.saturating_add(PING_TIMEOUT);
 /// When a watch turns out to be dead, no idle connection from before is left to be tried.
 const POOL_IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 /// It covers the proxy and the TLS handshake too.
@@ -67,7 +67,7 @@ pub(super) fn client(mut config: Config, proxy: Option<Intercept>) -> Result<kub
         .map_response(|response: Response<_>| {
             // HTTP/1.1 has no pings, so a watch that is silent for long is replaced.
             let silence = if response.version() < Version::HTTP_2 {
-                MAX_UNNOTICED
+                DEAD_CONNECTION_TIMEOUT
             } else {
                 MAX_WATCH_SILENCE
             };

@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 
 use super::list::List;
 use super::object::Object;
-use super::requests::Newest;
+use super::requests::NewestVersion;
 use super::watcher::{Update, Watcher};
 use crate::Report;
 
@@ -20,13 +20,14 @@ type Unreadable = BTreeMap<String, String>;
 impl<K, T> List<K, T> {
     /// Runs until it is dropped or `reports` is closed.
     pub async fn follow(&self, reports: &mpsc::Sender<Report>) {
-        self.follow_with(&Newest::default(), identity, reports).await;
+        self.follow_with(&NewestVersion::default(), identity, reports)
+            .await;
     }
 
     /// `intern` may return an equal object that takes less memory.
     pub async fn follow_with(
         &self,
-        newest: &Newest,
+        newest: &NewestVersion,
         mut intern: impl FnMut(T) -> T,
         reports: &mpsc::Sender<Report>,
     ) {

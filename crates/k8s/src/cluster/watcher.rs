@@ -13,9 +13,9 @@ use tower_http::timeout::TimeoutError;
 
 use super::list::Selection;
 use super::object::Object;
-use super::requests::{Newest, Requests};
+use super::requests::{NewestVersion, Requests};
 use super::retry::{Failure, RetryPolicy};
-use super::transport::MAX_UNNOTICED;
+use super::transport::DEAD_CONNECTION_TIMEOUT;
 
 /// A watch can open, and only then say that the server is not able to serve it.
 const WATCH_SETTLE_TIME: Duration = Duration::from_secs(2);
@@ -43,7 +43,7 @@ pub(super) struct Watcher {
 }
 
 impl Watcher {
-    pub fn new(selection: Selection, newest: Newest) -> Self {
+    pub fn new(selection: Selection, newest: NewestVersion) -> Self {
         let requests = Requests::new(selection, newest);
         Self {
             events: start(&requests),
@@ -124,7 +124,7 @@ impl Watcher {
         }
         self.retry_at = Some(now + retry.delay);
         self.is_interrupted = true;
-        let since = now - (now - self.last_success).min(MAX_UNNOTICED);
+        let since = now - (now - self.last_success).min(DEAD_CONNECTION_TIMEOUT);
         Update::Interrupted {
             since,
             error: failure.message,

@@ -32,7 +32,7 @@ pub fn name_of(object: &Field<'_>) -> Result<ObjectName, FieldError> {
     object_name(metadata.get("namespace")?.text()?, metadata.get("name")?.text()?)
 }
 
-/// Objects that disagree on the spelling of their namespace would not meet.
+/// A misspelt namespace would keep a policy from selecting its pods, so the name is validated.
 pub fn check_namespace(field: &str, name: &str) -> Result<(), FieldError> {
     let cause = || format!("{name:?} is not a namespace name: up to 63 of a-z, 0-9 and inner hyphens");
     (name.len() <= 63 && selector::is_dns_label(name))

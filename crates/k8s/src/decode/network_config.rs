@@ -142,7 +142,7 @@ fn refuse_everything(field: &Field<'_>, block: Ipv4Net) -> Result<(), FieldError
     }
 }
 
-/// Otherwise the order of the rules would decide a pod's source address.
+/// Subnets with different node IPs may not overlap, or the order of the rules would decide a pod's source address.
 fn check_one_source_per_pod(
     field: &Field<'_>,
     container: &NetworkContainer,

@@ -21,7 +21,7 @@ pub fn decode(object: &Value) -> Result<Node, FieldError> {
             .is_absent(),
         ..Node::default()
     };
-    // Only `ipam` needs them, and with one of two it would start pods that lack a family.
+    // One invalid CIDR discards both, or `ipam` would start dual-stack pods with only one IP address.
     node.pod_cidrs = pod_cidrs(&object)
         .inspect_err(|error| tracing::error!(node = node.name, %error, "ignoring the node's pod CIDRs"))
         .unwrap_or_default();

@@ -186,7 +186,7 @@ impl TrimmedPod {
                 .filter(|node| !node.is_empty())
                 .map(Into::into),
             addresses: addresses("status.podIP", &status.pod_ip, &status.pod_ips)?,
-            // Only a stand-in for the Node's, and stored unchecked: no reason to leave the pod out.
+            // These are only a fallback for the Node's addresses, so an invalid one does not fail the pod.
             host_addresses: addresses("status.hostIP", &status.host_ip, &status.host_ips).unwrap_or_default(),
             named_ports: named_ports.collect(),
             host_network: spec.host_network.unwrap_or_default(),
@@ -212,7 +212,7 @@ impl TrimmedPod {
     }
 }
 
-/// The phase will not do: a pod that is crash-looping is `Running`.
+/// The phase is not enough, because a crash-looping pod is `Running` too.
 fn running_since(containers: &[ContainerStatus]) -> Option<i64> {
     let started = |container: &ContainerStatus| {
         container

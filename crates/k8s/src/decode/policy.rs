@@ -121,7 +121,7 @@ impl Reader<'_> {
     }
 }
 
-/// Most lists have one item, and would have room for four.
+/// Collects without spare capacity, because most of these lists have one item.
 fn exact<T>(items: impl Iterator<Item = T>) -> Vec<T> {
     items.collect::<Box<[T]>>().into()
 }

@@ -16,34 +16,34 @@ use fairlead_runtime::ticker;
 use fairlead_sandbox::feed::{self, Feed};
 use tokio::sync::{mpsc, oneshot, watch};
 
-use crate::births::Births;
 use crate::handover::Handover;
-use crate::overview::{self, Basis};
+use crate::initial_rules::InitialRulesQueue;
+use crate::overview::{self, OverviewInputs};
 use crate::peer_watch::PeerWatch;
 use crate::reporter::Reporter;
 use crate::saved::{Saver, Urgency};
 use crate::watchdog::Watchdog;
 use crate::{denials, list_name};
 
-/// So that a flood of changes cannot hold back the plan.
-const CHANGES_AT_ONCE: usize = 1024;
-/// Serves the timers: the linger, NPM's comings and goings, and the grace before a report.
+/// This limit keeps a flood of changes from delaying the plan.
+const MAX_CHANGES_PER_PLAN: usize = 1024;
+/// The tick drives the timers of the peer watch, of the stand-by decision and of Events.
 const TICK: Duration = Duration::from_secs(1);
-/// Drawing the status visits every pod, which the back end should not have to compete with.
+/// Computing the status visits every pod, so it waits until the back end has done its work.
 const STATUS_DELAY: Duration = Duration::from_millis(250);
 
-pub(crate) struct PolicyRole {
+pub(crate) struct ControlLoop {
     pub index: Index,
     pub handover: Handover,
     pub plan: NodePlan,
-    /// The first revision drawn from complete lists, while they stay so.
+    /// The first revision that was computed from complete lists. It is `None` while a list is missing.
     pub complete_since: Option<u64>,
     /// The last revision that changed more than peers.
-    pub pods_changed_in: u64,
-    /// What the status was last drawn from.
-    pub shown: Option<Basis>,
+    pub last_pod_revision: u64,
+    /// The inputs from which the status was last computed.
+    pub shown: Option<OverviewInputs>,
     pub show_at: Option<Instant>,
-    /// Held back until there is a plan.
+    /// These confirmations wait here until there is a plan.
     pub unconfirmed: Vec<Confirmation>,
     pub requests: mpsc::UnboundedSender<Vec<Request>>,
     pub dataplane_status: watch::Receiver<Status>,
@@ -58,7 +58,7 @@ pub(crate) struct PolicyRole {
     pub saver: Saver,
 }
 
-impl PolicyRole {
+impl ControlLoop {
     pub async fn run(
         mut self,
         mut changes: mpsc::UnboundedReceiver<Vec<Change>>,
@@ -67,14 +67,14 @@ impl PolicyRole {
     ) {
         let mut batches = Vec::new();
         let mut sandbox_requests = Vec::new();
-        let mut births = Births::default();
+        let mut initial_rules = InitialRulesQueue::default();
         loop {
             let now = Instant::now();
             self.status.heartbeat();
-            self.advance(now);
+            self.update_plan(now);
             self.saver.save_if_due(&self.plan, now);
             self.publish(now);
-            for request in births.release(&self.plan, &self.index.pending(), now) {
+            for request in initial_rules.take_ready(&self.plan, &self.index.pending(), now) {
                 _ = self.requests.send(vec![request]);
             }
             let wake = self
@@ -84,34 +84,34 @@ impl PolicyRole {
                 .chain(self.show_at)
                 .fold(ticker::after(now, TICK), Instant::min);
             tokio::select! {
-                // Saved bindings must be in before the first plan is drawn.
+                // The first plan must include the saved sandboxes, so they come first.
                 biased;
                 1.. = sandboxes.recv_many(&mut sandbox_requests, usize::MAX) => {
                     // A policy that came before a pod must be in the plan that lets the pod start.
                     let queued: Vec<_> = (0..changes.len()).map_while(|_| changes.try_recv().ok()).collect();
-                    self.absorb(queued.into_iter().flatten());
+                    self.apply_changes(queued.into_iter().flatten());
                     for request in sandbox_requests.drain(..) {
                         match request {
                             feed::Request::Bind { bindings, fresh_addresses, reply } => {
                                 self.bind(bindings, fresh_addresses, reply);
                             }
                             feed::Request::InitialRules { pod, reply } => {
-                                births.hold(InitialRulesRequest { pod, reply }, Instant::now());
+                                initial_rules.push(InitialRulesRequest { pod, reply }, Instant::now());
                             }
                         }
                     }
                 }
                 () = self.saver.finished() => {}
-                count = changes.recv_many(&mut batches, CHANGES_AT_ONCE) => match count {
+                count = changes.recv_many(&mut batches, MAX_CHANGES_PER_PLAN) => match count {
                     0 => return,
-                    _ => self.absorb(batches.drain(..).flatten()),
+                    _ => self.apply_changes(batches.drain(..).flatten()),
                 },
                 Ok(()) = self.dataplane_status.changed() => {}
                 Ok(()) = self.handover.evidence.changed() => {}
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
                     Event::StartedUnprotected { uid, pod, endpoint } => {
-                        self.reporter.born_unprotected(uid, pod, &endpoint);
+                        self.reporter.started_unprotected(uid, pod, &endpoint);
                     }
                 },
                 () = tokio::time::sleep_until(wake.into()) => {}
@@ -131,9 +131,9 @@ impl PolicyRole {
                 .flat_map(|binding| &binding.addresses)
                 .copied()
                 .collect();
-            self.absorb([Change::Bindings(Delta::Replace(all))]);
+            self.apply_changes([Change::Bindings(Delta::Replace(all))]);
         }
-        // Another may be waiting for the flows of an abandoned one to be forgotten.
+        // A retried ADD still needs the connections of the abandoned ADD's addresses to be deleted.
         for abandoned in self
             .unconfirmed
             .extract_if(.., |confirmation| confirmation.reply.is_closed())
@@ -148,7 +148,7 @@ impl PolicyRole {
         });
     }
 
-    fn absorb(&mut self, changes: impl IntoIterator<Item = Change>) {
+    fn apply_changes(&mut self, changes: impl IntoIterator<Item = Change>) {
         let mut policies_changed = false;
         for change in changes {
             policies_changed |= matches!(change, Change::Policies(_));
@@ -159,19 +159,19 @@ impl PolicyRole {
         }
     }
 
-    fn advance(&mut self, now: Instant) {
+    fn update_plan(&mut self, now: Instant) {
         let npm_isolates = self.dataplane_status.borrow().npm_isolates;
         let next = self
             .handover
             .flush(&mut self.index, npm_isolates, now)
-            .inspect(|next| self.adopt(next));
+            .inspect(|next| self.apply_update(next));
         if self.plan.revision == 0 {
             return;
         }
         self.edit_state(|state| state.is_standing_by = self.plan.modes.stands_by());
         let is_complete = self.index.pending().is_empty();
         self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
-        // Apart, an address that is known to be fresh would first have its flows judged.
+        // They go in one batch. Otherwise a fresh address's connections would be re-evaluated before they are deleted.
         let confirmations = self
             .unconfirmed
             .drain(..)
@@ -187,7 +187,7 @@ impl PolicyRole {
         }
     }
 
-    fn adopt(&mut self, update: &PlanUpdate) {
+    fn apply_update(&mut self, update: &PlanUpdate) {
         if update.node_addresses.as_ref().is_some_and(BTreeSet::is_empty) && cfg!(windows) {
             tracing::warn!(
                 "the node has no known address, so isolated pods refuse its probes; see --node-ip"
@@ -211,8 +211,8 @@ impl PolicyRole {
                 "the mode is set"
             );
         }
-        self.pods_changed_in = if update.is_only_of_peers() {
-            self.pods_changed_in
+        self.last_pod_revision = if update.is_only_of_peers() {
+            self.last_pod_revision
         } else {
             update.revision
         };
@@ -233,11 +233,11 @@ impl PolicyRole {
             mut pod_reports,
             ..
         } = self.dataplane_condition(now);
-        let outbid = self
+        let without_address = self
             .index
             .pods_without_their_address()
             .filter(|(_, pod)| pod.profile.is_isolated() && self.plan.mode_of(pod) == Mode::Enforce);
-        pod_reports.extend(outbid.map(|(uid, pod)| PodReport {
+        pod_reports.extend(without_address.map(|(uid, pod)| PodReport {
             uid: uid.clone(),
             pod: pod.pod.clone(),
             fault: PodFault::Unenforced,
@@ -252,14 +252,14 @@ impl PolicyRole {
         self.reporter
             .node(&self.plan, mode, &pod_reports, self.index.sizes(), watching, now);
 
-        let basis = Basis {
-            pods_changed_in: self.pods_changed_in,
-            is_written: revision >= self.pods_changed_in,
+        let inputs = OverviewInputs {
+            last_pod_revision: self.last_pod_revision,
+            is_written: revision >= self.last_pod_revision,
             is_complete: self.complete_since.is_some(),
             is_dataplane_working: waiting_for.is_none(),
             pod_reports,
         };
-        let is_outdated = self.plan.revision > 0 && self.shown.as_ref() != Some(&basis);
+        let is_outdated = self.plan.revision > 0 && self.shown.as_ref() != Some(&inputs);
         // A role that turns ready must not show the pods as they were before.
         let delay = if self.state.borrow().is_in_force {
             STATUS_DELAY
@@ -268,8 +268,8 @@ impl PolicyRole {
         };
         self.show_at = is_outdated.then(|| self.show_at.unwrap_or(now + delay).min(now + delay));
         if self.show_at.take_if(|due| *due <= now).is_some() {
-            self.status.show_policy(overview::of(&self.plan, &basis));
-            self.shown = Some(basis);
+            self.status.show_policy(overview::of(&self.plan, &inputs));
+            self.shown = Some(inputs);
         }
 
         let mut awaited: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
@@ -280,7 +280,7 @@ impl PolicyRole {
         self.edit_state(|state| {
             state.is_in_force = awaited.is_empty();
             state.is_enforcing = state.is_in_force
-                && revision >= self.pods_changed_in
+                && revision >= self.last_pod_revision
                 && self.plan.modes.of_node() == Mode::Enforce;
         });
         match (awaited.is_empty(), self.plan.modes.stands_by()) {
@@ -298,7 +298,7 @@ impl PolicyRole {
         });
     }
 
-    /// What the back end reports, unless it has stopped answering.
+    /// Returns what the back end reports, or a fault if it has stopped answering.
     fn dataplane_condition(&mut self, now: Instant) -> Status {
         let condition = self.dataplane_status.borrow_and_update().clone();
         // A back end that reports a fault holds its confirmations until that is over.
@@ -320,8 +320,8 @@ impl PolicyRole {
     }
 }
 
-/// A peer that has just gone must not come back with a reboot.
-impl Drop for PolicyRole {
+/// The last plan is saved at exit, so that a deleted peer is not allowed again after a reboot.
+impl Drop for ControlLoop {
     fn drop(&mut self) {
         self.saver.save_pending(&self.plan);
     }

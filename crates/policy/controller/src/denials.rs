@@ -6,7 +6,7 @@ use fairlead_model::plan::NodePlan;
 use fairlead_model::policy::Direction;
 use fairlead_policy_engine::Index;
 
-const POLICIES_SHOWN: usize = 10;
+const MAX_POLICIES_LOGGED: usize = 10;
 
 pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
     let Denial {
@@ -27,7 +27,7 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         .flat_map(|pod| &pod.profile[*direction].tiers)
         .flat_map(|tier| &tier.policies);
     let policies = policies
-        .take(POLICIES_SHOWN)
+        .take(MAX_POLICIES_LOGGED)
         .map(ToString::to_string)
         .collect::<Vec<_>>()
         .join(",");

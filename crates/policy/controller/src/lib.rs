@@ -1,9 +1,9 @@
 //! The policy controller: changes go through the index, and the resulting plan to a dataplane back end.
 
-mod births;
 mod control_loop;
 mod denials;
 mod handover;
+mod initial_rules;
 mod overview;
 mod peer_watch;
 mod reporter;
@@ -28,7 +28,7 @@ use fairlead_sandbox::feed::Feed;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use self::control_loop::PolicyRole;
+use self::control_loop::ControlLoop;
 use self::handover::Handover;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
@@ -37,7 +37,7 @@ pub use self::saved::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 
 #[derive(Clone, Debug)]
 pub struct PolicyConfig {
-    /// Counted as the node's, beside those that Kubernetes reports.
+    /// These count as the node's IP addresses, in addition to those that Kubernetes reports.
     pub more_node_addresses: BTreeSet<IpAddr>,
     pub allow_to_node: Ports,
     pub modes: Modes,
@@ -75,7 +75,7 @@ impl Controller {
         let (modes, modes_for_add) = match &saved {
             None => (config.modes.clone(), config.modes.clone()),
             Some(saved) if saved.is_latest => (saved.plan.modes.clone(), saved.plan.modes.clone()),
-            // The stand-by may have ended since, or the label changed. So ADD fails closed until there is a plan.
+            // Stand-by may have ended since the save, or the label may have changed, so ADD fails closed until there is a plan.
             Some(saved) => {
                 let label = saved.plan.modes.label.filter(|label| *label == Mode::Enforce);
                 (
@@ -133,7 +133,7 @@ impl Controller {
             tasks.spawn(taint::run(key, context.clone(), cluster, state.subscribe()));
         }
         let stood_by = restored.as_ref().map(|restored| restored.plan.modes.stands_by());
-        let role = PolicyRole {
+        let control_loop = ControlLoop {
             state,
             first_mode: modes.chosen(),
             watchdog: Default::default(),
@@ -141,7 +141,7 @@ impl Controller {
             handover: Handover::new(&config, stood_by, inputs.npm_evidence),
             plan: NodePlan::default(),
             complete_since: None,
-            pods_changed_in: 0,
+            last_pod_revision: 0,
             shown: None,
             show_at: None,
             unconfirmed: Vec::new(),
@@ -153,7 +153,7 @@ impl Controller {
             status: context.status.clone(),
             saver,
         };
-        tasks.spawn(role.run(inputs.changes, inputs.sandboxes, events));
+        tasks.spawn(control_loop.run(inputs.changes, inputs.sandboxes, events));
         let PolicyConfig {
             allow_to_node,
             peer_coalesce,

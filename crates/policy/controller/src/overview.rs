@@ -6,10 +6,10 @@ use fairlead_model::report::{PodFault, PodReport};
 
 use fairlead_runtime::overview::{PodOverview, PodState, PolicyOverview};
 
-/// All that the pods' states depend on. They are drawn again when it changes.
+/// The pods' states are computed again whenever any of this changes.
 #[derive(PartialEq)]
-pub(super) struct Basis {
-    pub pods_changed_in: u64,
+pub(super) struct OverviewInputs {
+    pub last_pod_revision: u64,
     /// The back end has acted on the plan's latest change to a pod.
     pub is_written: bool,
     /// Every list that the plan needs has been received.
@@ -19,15 +19,15 @@ pub(super) struct Basis {
     pub pod_reports: Vec<PodReport>,
 }
 
-pub(super) fn of(plan: &NodePlan, basis: &Basis) -> PolicyOverview {
-    // Until then, a set has the members that were saved or found in the kernel.
+pub(super) fn of(plan: &NodePlan, inputs: &OverviewInputs) -> PolicyOverview {
+    // Until a peer set is synced, it has the members that were saved or found in the dataplane.
     let awaits_peers = |pod: &Endpoint| {
         pod.profile
             .peer_sets()
             .any(|name| plan.peer_sets.get(name).is_some_and(|set| !set.synced))
     };
     let pods = plan.endpoints.iter().map(|(uid, pod)| {
-        let report = basis
+        let report = inputs
             .pod_reports
             .iter()
             .filter(|report| report.uid == *uid)
@@ -38,10 +38,10 @@ pub(super) fn of(plan: &NodePlan, basis: &Basis) -> PolicyOverview {
             _ if !pod.profile.is_isolated() => PodState::NotIsolated,
             (_, Mode::Off) if plan.modes.stands_by() => PodState::StandingBy,
             (_, Mode::Off) => PodState::Off,
-            _ if pod.addresses.is_empty() || !basis.is_written => PodState::Pending,
+            _ if pod.addresses.is_empty() || !inputs.is_written => PodState::Pending,
             (_, Mode::Audit) => PodState::Audited,
-            _ if !basis.is_dataplane_working => PodState::Unknown,
-            _ if !basis.is_complete && awaits_peers(pod) => PodState::Pending,
+            _ if !inputs.is_dataplane_working => PodState::Unknown,
+            _ if !inputs.is_complete && awaits_peers(pod) => PodState::Pending,
             (_, Mode::Enforce) => PodState::InForce,
         };
         let isolated = pod

@@ -17,31 +17,32 @@ use tokio::task::JoinSet;
 
 use fairlead_k8s::cluster::LateCluster;
 use fairlead_runtime::RoleContext;
+use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics, set};
 use fairlead_runtime::status::RoleStatus;
 
-/// Every pod is briefly without an endpoint as it starts and stops.
+/// A fault gets an Event only after this long, because every pod briefly lacks an endpoint as it starts and stops.
 const GRACE: Duration = Duration::from_secs(10);
-const EVENTS_QUEUED: usize = 512;
+const MAX_QUEUED_EVENTS: usize = 512;
 const EVENT_ATTEMPTS: u32 = 3;
 const EVENT_RETRY: Duration = Duration::from_secs(2);
 
 pub(super) struct Reporter {
     metrics: PolicyMetrics,
     registry: Arc<Metrics>,
-    /// Absent until there is a plan, since zeros would say that no pod is open.
+    /// These gauges are absent until there is a plan, because zeros would claim that no pod is open.
     pod_metrics: Option<PodMetrics>,
     status: RoleStatus,
     events: Option<mpsc::Sender<Warning>>,
     reported_policies: BTreeSet<(Uid, String)>,
-    /// When each trouble began; `None` once it is reported.
-    troubles: BTreeMap<(Uid, PodFault), Option<Instant>>,
+    /// When each fault began. The time becomes `None` once the fault has had its Event.
+    faults: BTreeMap<(Uid, PodFault), Option<Instant>>,
 }
 
 impl Reporter {
     pub fn new(context: &RoleContext, cluster: Option<LateCluster>, tasks: &mut JoinSet<()>) -> Self {
         let events = cluster.map(|cluster| {
-            let (sender, receiver) = mpsc::channel(EVENTS_QUEUED);
+            let (sender, receiver) = mpsc::channel(MAX_QUEUED_EVENTS);
             tasks.spawn(record_events(cluster, context.node.clone(), receiver));
             sender
         });
@@ -53,7 +54,7 @@ impl Reporter {
             status: context.status.clone(),
             events,
             reported_policies: BTreeSet::new(),
-            troubles: BTreeMap::new(),
+            faults: BTreeMap::new(),
         }
     }
 
@@ -93,7 +94,7 @@ impl Reporter {
         watching_peers: bool,
         now: Instant,
     ) {
-        let earlier = std::mem::take(&mut self.troubles);
+        let earlier = std::mem::take(&mut self.faults);
         for pod in pod_reports {
             let key = (pod.uid.clone(), pod.fault);
             let mut since = earlier.get(&key).copied().unwrap_or(Some(now));
@@ -125,7 +126,7 @@ impl Reporter {
                     message,
                 });
             }
-            self.troubles.insert(key, since);
+            self.faults.insert(key, since);
         }
 
         if plan.revision > 0 || !pod_reports.is_empty() {
@@ -166,7 +167,7 @@ impl Reporter {
         set(&metrics.peer_watch, watching_peers.into());
     }
 
-    pub fn born_unprotected(&self, uid: Uid, pod: fairlead_model::ObjectName, endpoint: &str) {
+    pub fn started_unprotected(&self, uid: Uid, pod: fairlead_model::ObjectName, endpoint: &str) {
         let message = format!(
             "The pod's endpoint {endpoint} was created without the ACLs that came with its address, so no \
              policy applied until the agent found it. The likely cause is an azure-vnet older than v1.6.20, \
@@ -197,11 +198,12 @@ impl Reporter {
 
 async fn record_events(cluster: LateCluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
     while let Some(warning) = warnings.recv().await {
+        let mut backoff = Backoff::new(EVENT_RETRY, 2 * EVENT_RETRY);
         for attempt in 1..=EVENT_ATTEMPTS {
             match cluster.wait().await.warn(&node, &warning).await {
                 Ok(()) => break,
                 Err(error) if attempt == EVENT_ATTEMPTS => tracing::warn!("{error}"),
-                Err(_) => tokio::time::sleep(EVENT_RETRY * attempt).await,
+                Err(_) => tokio::time::sleep(backoff.next_delay()).await,
             }
         }
     }

@@ -1,4 +1,4 @@
-//! `--remove-taint`: lets workloads onto the node once policy is taken care of.
+//! Removes the start-up taint of `--remove-taint` once policy is in force, which lets workloads onto the node.
 
 use std::time::Duration;
 
@@ -9,12 +9,13 @@ use tokio::time::sleep;
 use fairlead_k8s::cluster::LateCluster;
 use fairlead_model::mode::PolicyState;
 use fairlead_runtime::RoleContext;
+use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::Labelled;
 use fairlead_runtime::status::{PartStatus, RoleStatus};
 use tokio::sync::watch;
 
 const GATE_POLL: Duration = Duration::from_millis(100);
-/// After each write, so that a fight over the taint stays cheap. It doubles while attempts fail.
+/// This pause follows each write, so that a conflict over the taint stays cheap.
 const PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(16);
 
@@ -28,17 +29,19 @@ pub(crate) fn run(
     let removals: Labelled<Counter> = context
         .metrics
         .register("taint_removals", "Attempts to remove the start-up taint");
-    _ = ["ok", "error"].map(|result| drop(removals.get_or_create(&[("result", result)])));
+    for result in ["ok", "error"] {
+        _ = removals.get_or_create(&[("result", result)]);
+    }
     let part = PartStatus::new(&context.status, "taint");
     // Only a taint that cannot be removed makes us unready; an API outage alone does not.
     part.set(None);
-    let mut remover = Remover {
+    let mut remover = TaintRemover {
         key,
         policy,
         role: context.status,
         part,
         removals,
-        pause: PAUSE,
+        backoff: Backoff::new(PAUSE, MAX_PAUSE),
     };
     async move {
         remover
@@ -47,23 +50,23 @@ pub(crate) fn run(
     }
 }
 
-struct Remover {
+struct TaintRemover {
     key: TaintKey,
     policy: watch::Receiver<PolicyState>,
     role: RoleStatus,
     part: PartStatus,
     removals: Labelled<Counter>,
-    pause: Duration,
+    backoff: Backoff,
 }
 
-impl Remover {
+impl TaintRemover {
     async fn follow(&mut self, mut watch: TaintWatch) {
         loop {
             if let Some(removal) = watch.next().await {
                 self.remove(&mut watch, &removal).await;
             } else {
                 self.part.set(None);
-                self.pause = PAUSE;
+                self.backoff.reset();
             }
         }
     }
@@ -71,7 +74,7 @@ impl Remover {
     /// Returns once the taint is gone or the Node has changed.
     async fn remove(&mut self, watch: &mut TaintWatch, removal: &Removal) {
         loop {
-            // The other roles have no say: what the taint keeps off the node may be what they wait for.
+            // Other roles' readiness is ignored, because they may be waiting for a pod that the taint keeps off the node.
             while !(self.policy.borrow().is_in_force && self.role.part_is_met("cni install")) {
                 sleep(GATE_POLL).await;
             }
@@ -80,8 +83,7 @@ impl Remover {
                 Ok(false) => return,
                 Err(error) => self.failed(&error),
             }
-            sleep(self.pause).await;
-            self.pause = (self.pause * 2).min(MAX_PAUSE);
+            sleep(self.backoff.next_delay()).await;
         }
         self.removals.get_or_create(&[("result", "ok")]).inc();
         tracing::info!(key = %self.key, "removed the taint");

@@ -17,7 +17,7 @@ pub(super) struct Watchdog {
 }
 
 impl Watchdog {
-    /// Returns an request to send, if one is due and the last has been answered or dropped.
+    /// Returns a request to send, if one is due and the last has been answered or dropped.
     pub fn ping(&mut self, now: Instant) -> Option<Request> {
         if self.unanswered_since().is_some() || self.next_ping.is_some_and(|due| now < due) {
             return None;

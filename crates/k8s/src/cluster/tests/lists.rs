@@ -40,8 +40,8 @@ fn a_single_list_has_all_its_pages_or_fails() {
 #[test]
 fn requests_name_the_program_and_lists_are_paged_and_compressed() {
     let server = two_pages(|_| page(7, [pod("b", 1)], ""));
-    let followed = server.follow(&local_pods(&server.client, "n1"), 1);
-    assert_eq!(listed_pods(&followed.changes[0]), ["a", "b"]);
+    let collected = server.follow(&local_pods(&server.client, "n1"), 1);
+    assert_eq!(listed_pods(&collected.changes[0]), ["a", "b"]);
     assert_eq!(
         server
             .requests(|request| !request.head.contains("user-agent: fairlead/0."))
@@ -65,10 +65,10 @@ fn a_throttled_page_is_reported_and_asked_for_again_after_retry_after() {
         true => page(7, [pod("b", 1)], ""),
         false => Answer::Throttled { retry_after: 2 },
     });
-    let followed = server.follow(&local_pods(&server.client, "n1"), 1);
-    assert_eq!(listed_pods(&followed.changes[0]), ["a", "b"]);
+    let collected = server.follow(&local_pods(&server.client, "n1"), 1);
+    assert_eq!(listed_pods(&collected.changes[0]), ["a", "b"]);
     assert_eq!(
-        followed.failures,
+        collected.failures,
         ["the API server answered 429: too many requests"]
     );
     let pages = server.requests(Request::is_page);
@@ -86,9 +86,9 @@ fn a_list_whose_continue_token_keeps_expiring_is_reported_and_ends() {
         Some("8000") => page(7, [pod("a", 1), pod("b", 1)], ""),
         _ => page(7, [pod("deleted-meanwhile", 1)], "more"),
     });
-    let followed = server.follow(&local_pods(&server.client, "n1"), 1);
-    assert_eq!(listed_pods(&followed.changes[0]), ["a", "b"]);
-    assert_eq!(followed.failures, ["the API server answered 410: refused"; 2]);
+    let collected = server.follow(&local_pods(&server.client, "n1"), 1);
+    assert_eq!(listed_pods(&collected.changes[0]), ["a", "b"]);
+    assert_eq!(collected.failures, ["the API server answered 410: refused"; 2]);
 }
 
 #[test]
@@ -101,8 +101,8 @@ fn a_relist_comes_from_the_cache_only_if_that_is_not_behind() {
             _ if request.is_version_check() => page(cache, [], ""),
             _ => page(7, [], ""),
         });
-        let followed = server.follow(&local_pods(&server.client, "n1"), 3);
-        assert_eq!((followed.failures.len(), followed.stale), (0, 2));
+        let collected = server.follow(&local_pods(&server.client, "n1"), 3);
+        assert_eq!((collected.failures.len(), collected.stale), (0, 2));
         let relist = &server.requests(Request::is_page)[1];
         assert_eq!(relist.parameter("resourceVersion"), expected);
         assert_eq!(

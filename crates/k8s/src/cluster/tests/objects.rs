@@ -38,8 +38,8 @@ fn an_unreadable_local_pod_is_named_and_keeps_its_address_until_it_is_deleted() 
         vec![unreadable_pod("bad"), pod("good", 1)],
         event("DELETED", &unreadable_pod("bad")),
     );
-    let followed = server.follow(&resources::local_pods(&server.client, "n1"), 2);
-    let Some(Change::LocalPods(Delta::Replace(pods))) = &followed.changes[0] else {
+    let collected = server.follow(&resources::local_pods(&server.client, "n1"), 2);
+    let Some(Change::LocalPods(Delta::Replace(pods))) = &collected.changes[0] else {
         panic!("no list")
     };
     assert_eq!(
@@ -48,11 +48,11 @@ fn an_unreadable_local_pod_is_named_and_keeps_its_address_until_it_is_deleted() 
     );
     assert_eq!(*pods[0].addresses, [IpAddr::from([198, 18, 0, 5])]);
     assert_eq!(
-        followed.changes[1],
+        collected.changes[1],
         Some(Change::LocalPods(Delta::Delete(Uid::new("bad"))))
     );
-    let [named, cleared] = &followed.unreadable[..] else {
-        panic!("{:?}", followed.unreadable)
+    let [named, cleared] = &collected.unreadable[..] else {
+        panic!("{:?}", collected.unreadable)
     };
     assert!(
         named[0].starts_with("shop/bad: spec.containers[0].ports[0].containerPort: "),
@@ -69,8 +69,8 @@ fn an_unreadable_pod_on_the_host_network_stays_there() {
         json!({"hostNetwork": true, "containers": 5}),
     );
     let server = serving(vec![pod], String::new());
-    let followed = server.follow(&resources::local_pods(&server.client, "n1"), 1);
-    let Some(Change::LocalPods(Delta::Replace(pods))) = &followed.changes[0] else {
+    let collected = server.follow(&resources::local_pods(&server.client, "n1"), 1);
+    let Some(Change::LocalPods(Delta::Replace(pods))) = &collected.changes[0] else {
         panic!("no list")
     };
     assert!(pods[0].is_unreadable && !pods[0].is_on_pod_network());
@@ -79,21 +79,21 @@ fn an_unreadable_pod_on_the_host_network_stays_there() {
 #[test]
 fn a_peer_or_namespace_that_turns_unreadable_is_forgotten() {
     let server = serving(vec![pod("bad", 1)], event("MODIFIED", &unreadable_pod("bad")));
-    let followed = server.follow(&resources::remote_pods(&server.client, "n1"), 2);
+    let collected = server.follow(&resources::remote_pods(&server.client, "n1"), 2);
     assert_eq!(
-        followed.changes[1],
+        collected.changes[1],
         Some(Change::RemotePods(Delta::Delete(Uid::new("bad"))))
     );
 
     let namespace = json!({"metadata": {"name": "shop", "resourceVersion": "8", "labels": ["team"]}});
     let server = serving(Vec::new(), event("MODIFIED", &namespace));
-    let followed = server.follow(&resources::namespaces(&server.client), 2);
+    let collected = server.follow(&resources::namespaces(&server.client), 2);
     assert_eq!(
-        followed.changes[1],
+        collected.changes[1],
         Some(Change::Namespaces(Delta::Delete("shop".into())))
     );
     assert_eq!(
-        followed.unreadable,
+        collected.unreadable,
         [["shop: metadata.labels: must be a mapping, not a list"]]
     );
 }
@@ -105,8 +105,8 @@ fn an_unreadable_policy_isolates_its_namespace() {
         vec![with(pod("bad", 1), "spec", deep), pod("good", 1)],
         String::new(),
     );
-    let followed = server.follow(&resources::policies(&server.client), 1);
-    let Some(Change::Policies(Delta::Replace(policies))) = &followed.changes[0] else {
+    let collected = server.follow(&resources::policies(&server.client), 1);
+    let Some(Change::Policies(Delta::Replace(policies))) = &collected.changes[0] else {
         panic!("no list")
     };
     let [bad, good] = &policies[..] else {
@@ -119,5 +119,5 @@ fn an_unreadable_policy_isolates_its_namespace() {
             .iter()
             .all(|(_, rules)| rules.as_ref().is_some_and(Vec::is_empty))
     );
-    assert!(followed.unreadable[0][0].starts_with("shop/bad: spec."));
+    assert!(collected.unreadable[0][0].starts_with("shop/bad: spec."));
 }

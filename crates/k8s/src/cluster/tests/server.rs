@@ -116,16 +116,16 @@ impl Server {
     }
 
     /// Follows the list until it has reported changes this many times.
-    pub fn follow<K, T>(&self, list: &List<K, T>, count: usize) -> Followed {
+    pub fn follow<K, T>(&self, list: &List<K, T>, count: usize) -> Collected {
         let (reports, mut received) = mpsc::channel(1);
-        let mut followed = Followed::default();
+        let mut collected = Collected::default();
         let collect = async {
-            while followed.changes.len() < count {
+            while collected.changes.len() < count {
                 match received.recv().await.unwrap() {
-                    Report::Changes { mut changes, .. } => followed.changes.push(changes.pop()),
-                    Report::Failure { message, .. } => followed.failures.push(message),
-                    Report::Unreadable { objects, .. } => followed.unreadable.push(objects),
-                    Report::Stale { .. } => followed.stale += 1,
+                    Report::Changes { mut changes, .. } => collected.changes.push(changes.pop()),
+                    Report::Failure { message, .. } => collected.failures.push(message),
+                    Report::Unreadable { objects, .. } => collected.unreadable.push(objects),
+                    Report::Stale { .. } => collected.stale += 1,
                     Report::Unsupported(_) => unreachable!(),
                 }
             }
@@ -136,12 +136,12 @@ impl Server {
                 () = collect => {}
             }
         });
-        followed
+        collected
     }
 }
 
 #[derive(Default)]
-pub struct Followed {
+pub struct Collected {
     /// `None` says only that the watch runs again.
     pub changes: Vec<Option<Change>>,
     pub failures: Vec<String>,

@@ -25,9 +25,9 @@ fn an_event_that_cannot_be_read_is_made_up_for_by_a_relist() {
     ] {
         let events = line.clone() + &event("ADDED", &pod("b", 9));
         let server = server(move || Answer::Watch(events.clone()));
-        let followed = server.follow(&local_pods(&server.client, "n1"), 2);
-        assert_eq!(listed_pods(&followed.changes[1]), [""; 0], "{line}");
-        assert_eq!(followed.failures.len(), 1, "{line}");
+        let collected = server.follow(&local_pods(&server.client, "n1"), 2);
+        assert_eq!(listed_pods(&collected.changes[1]), [""; 0], "{line}");
+        assert_eq!(collected.failures.len(), 1, "{line}");
     }
 }
 
@@ -46,17 +46,17 @@ fn a_watch_that_cannot_resume_is_followed_by_a_relist() {
     };
     for first_watch in [|| Answer::Status(410), too_new, bookmark_without_version] {
         let server = server(first_watch);
-        let followed = server.follow(&local_pods(&server.client, "n1"), 2);
-        assert_eq!(listed_pods(&followed.changes[1]), [""; 0]);
+        let collected = server.follow(&local_pods(&server.client, "n1"), 2);
+        assert_eq!(listed_pods(&collected.changes[1]), [""; 0]);
     }
 }
 
 #[test]
 fn a_watch_resumes_after_a_failure_with_no_relist_and_says_so() {
     let server = server(|| Answer::Status(503));
-    let followed = server.follow(&local_pods(&server.client, "n1"), 2);
-    assert_eq!(followed.changes[1], None);
-    assert_eq!(followed.failures, ["the API server answered 503: refused"]);
+    let collected = server.follow(&local_pods(&server.client, "n1"), 2);
+    assert_eq!(collected.changes[1], None);
+    assert_eq!(collected.failures, ["the API server answered 503: refused"]);
     assert_eq!(server.requests(Request::is_page).len(), 1);
 }
 

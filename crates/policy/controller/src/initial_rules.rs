@@ -1,4 +1,4 @@
-//! Requests for the ACLs that a new endpoint is created with, held until the plan can answer them.
+//! Requests for a new endpoint's initial rules wait here until the plan can answer them.
 
 use std::time::{Duration, Instant};
 
@@ -9,27 +9,27 @@ use fairlead_policy_engine::Pending;
 use super::list_name;
 use fairlead_dataplane::{InitialRulesRequest, Request};
 
-/// Leaves time to tell the caller why, before it gives up.
+/// This is shorter than the caller's own timeout, so that the caller is told why it was refused.
 const TIMEOUT: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-pub(super) struct Births {
-    held: Vec<(InitialRulesRequest, Instant)>,
+pub(super) struct InitialRulesQueue {
+    waiting: Vec<(InitialRulesRequest, Instant)>,
 }
 
-impl Births {
-    pub fn hold(&mut self, request: InitialRulesRequest, now: Instant) {
-        self.held.push((request, now + TIMEOUT));
+impl InitialRulesQueue {
+    pub fn push(&mut self, request: InitialRulesRequest, now: Instant) {
+        self.waiting.push((request, now + TIMEOUT));
     }
 
-    /// The requests that the back end can now answer. Those that have waited too long are refused.
-    pub fn release(&mut self, plan: &NodePlan, pending: &[Pending], now: Instant) -> Vec<Request> {
+    /// Returns the requests that the back end can now answer. Those that have waited too long are refused.
+    pub fn take_ready(&mut self, plan: &NodePlan, pending: &[Pending], now: Instant) -> Vec<Request> {
         let mut requests = Vec::new();
-        for (request, deadline) in std::mem::take(&mut self.held) {
+        for (request, deadline) in std::mem::take(&mut self.waiting) {
             match pending.iter().find(|list| must_wait(&request, **list, plan)) {
                 _ if request.reply.is_closed() => {}
                 None => requests.push(Request::InitialRules(request)),
-                Some(_) if now < deadline => self.held.push((request, deadline)),
+                Some(_) if now < deadline => self.waiting.push((request, deadline)),
                 Some(list) => {
                     _ = request.reply.send(Err(RulesUnavailable(format!(
                         "the agent is waiting for {}",
@@ -123,8 +123,9 @@ mod tests {
             ("web", Pending::RemotePods, false),
         ] {
             for list_arrives in [true, false] {
-                let (mut births, (reply, mut answer)) = (Births::default(), oneshot::channel());
-                births.hold(
+                let (mut initial_rules, (reply, mut answer)) =
+                    (InitialRulesQueue::default(), oneshot::channel());
+                initial_rules.push(
                     InitialRulesRequest {
                         pod: Uid::new(pod),
                         reply,
@@ -132,14 +133,14 @@ mod tests {
                     now,
                 );
                 assert_eq!(
-                    births.release(&plan, &[list], now).is_empty(),
+                    initial_rules.take_ready(&plan, &[list], now).is_empty(),
                     waits,
                     "{pod} {list:?}"
                 );
                 if waits && list_arrives {
-                    assert_eq!(births.release(&plan, &[], now).len(), 1);
+                    assert_eq!(initial_rules.take_ready(&plan, &[], now).len(), 1);
                 } else if waits {
-                    assert!(births.release(&plan, &[list], now + TIMEOUT).is_empty());
+                    assert!(initial_rules.take_ready(&plan, &[list], now + TIMEOUT).is_empty());
                     assert!(
                         answer
                             .try_recv()
