@@ -313,7 +313,8 @@ mod tests {
     #[test]
     fn a_newer_file_is_neither_read_nor_overwritten() {
         let dir = tempfile::tempdir().unwrap();
-        let (path, newer) = (dir.path().join("role.json"), r#"{"version":2,"state":[7]}"#);
+        let path = dir.path().join("role.json");
+        let newer = r#"{"version":2,"state":[7]}"#;
         std::fs::write(&path, newer).unwrap();
         let (file, content) = open(dir.path());
         assert_eq!((content, file.errors.get()), (None, 1));

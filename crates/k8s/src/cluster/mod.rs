@@ -89,7 +89,8 @@ impl Cluster {
         reports: &mpsc::Sender<Report>,
     ) {
         let client = &self.client;
-        let (policies, namespaces) = (resources::policies(client), resources::namespaces(client));
+        let policies = resources::policies(client);
+        let namespaces = resources::namespaces(client);
         let local_pods = resources::local_pods(client, node);
         // Both come from one watch cache, so the version of either tells whether that cache is recent enough.
         let newest_pods = NewestVersion::default();

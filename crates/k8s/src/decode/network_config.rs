@@ -14,7 +14,8 @@ use super::name_of;
 
 pub fn decode(object: &Value) -> Result<NetworkConfig, FieldError> {
     let object = Field::root(object);
-    let (name, metadata) = (name_of(&object)?, object.get("metadata")?);
+    let name = name_of(&object)?;
+    let metadata = object.get("metadata")?;
     Ok(NetworkConfig {
         name: name.name.to_string(),
         namespace: name.namespace.to_string(),
@@ -54,7 +55,8 @@ fn containers(status: &Field<'_>) -> Result<Option<Vec<NetworkContainer>>, Field
 fn container(container: &Field<'_>) -> Result<NetworkContainer, FieldError> {
     let id = container.get("id")?.text()?.unwrap_or_default().to_owned();
     let space_field = container.get("subnetAddressSpace")?;
-    let (space, mut blocks) = (space_field.parse(parse_cidr)?, ipv4_pod_blocks(container)?);
+    let space = space_field.parse(parse_cidr)?;
+    let mut blocks = ipv4_pod_blocks(container)?;
     let space = match (space, blocks.first()) {
         (IpNet::V4(space), _) => space,
         (IpNet::V6(_), None) => {

@@ -47,7 +47,8 @@ pub fn decode(object: &Value) -> Result<Node, FieldError> {
 
 fn pod_cidrs(object: &Field<'_>) -> Result<Vec<IpNet>, FieldError> {
     let spec = object.get("spec")?;
-    let (mut fields, first) = (spec.get("podCIDRs")?.items()?, spec.get("podCIDR")?);
+    let mut fields = spec.get("podCIDRs")?.items()?;
+    let first = spec.get("podCIDR")?;
     if fields.is_empty() && first.text()?.is_some_and(|text| !text.is_empty()) {
         fields.push(first);
     }

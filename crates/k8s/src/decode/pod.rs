@@ -152,11 +152,9 @@ fn trim(pod: &Field<'_>) -> Result<TrimmedPod, FieldError> {
 impl TrimmedPod {
     pub fn decode(&self) -> Result<Pod, FieldError> {
         let (no_spec, no_status) = Default::default();
-        let (metadata, spec, status) = (
-            &self.metadata,
-            self.spec.as_ref().unwrap_or(&no_spec),
-            self.status.as_ref().unwrap_or(&no_status),
-        );
+        let metadata = &self.metadata;
+        let spec = self.spec.as_ref().unwrap_or(&no_spec);
+        let status = self.status.as_ref().unwrap_or(&no_status);
         let name = super::object_name(metadata.namespace.as_deref(), metadata.name.as_deref())?;
         let sidecars = (spec.init_containers.iter().flatten())
             .filter(|container| container.restart_policy.as_deref() == Some("Always"));

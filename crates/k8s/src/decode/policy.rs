@@ -105,7 +105,8 @@ impl Reader<'_> {
     }
 
     fn rule(&mut self, index: usize, rule: &Field<'_>, peers_key: &str) -> Result<PolicyRule, FieldError> {
-        let (peers, ports) = (rule.get(peers_key)?.items()?, rule.get("ports")?.items()?);
+        let peers = rule.get(peers_key)?.items()?;
+        let ports = rule.get("ports")?.items()?;
         let namespace = self.namespace;
         let mut rule = PolicyRule {
             index,
@@ -127,11 +128,9 @@ fn exact<T>(items: impl Iterator<Item = T>) -> Vec<T> {
 }
 
 fn peer(peer: &Field<'_>, namespace: &str) -> Result<Peer, FieldError> {
-    let (block, pods, namespaces) = (
-        peer.get("ipBlock")?,
-        peer.get("podSelector")?,
-        peer.get("namespaceSelector")?,
-    );
+    let block = peer.get("ipBlock")?;
+    let pods = peer.get("podSelector")?;
+    let namespaces = peer.get("namespaceSelector")?;
     match (block.is_absent(), pods.is_absent() && namespaces.is_absent()) {
         (true, true) => Err(peer.error("needs a podSelector, a namespaceSelector or an ipBlock")),
         (false, false) => Err(peer.error("may not have both an ipBlock and a selector")),
@@ -164,7 +163,9 @@ fn ip_block(block: &Field<'_>) -> Result<AddressSet, FieldError> {
 }
 
 fn add_port(entry: &Field<'_>, rule: &mut PolicyRule) -> Result<(), FieldError> {
-    let (protocol, port, end) = (entry.get("protocol")?, entry.get("port")?, entry.get("endPort")?);
+    let protocol = entry.get("protocol")?;
+    let port = entry.get("port")?;
+    let end = entry.get("endPort")?;
     let protocol = if protocol.is_absent() {
         Protocol::Tcp
     } else {

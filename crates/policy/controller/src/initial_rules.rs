@@ -115,7 +115,8 @@ mod tests {
 
     #[test]
     fn a_request_waits_for_the_lists_that_its_pod_needs_and_then_says_which() {
-        let (plan, now) = (plan(), Instant::now());
+        let plan = plan();
+        let now = Instant::now();
         for (pod, list, waits) in [
             ("db", Pending::Policies, true),
             ("web", Pending::Namespaces, true),

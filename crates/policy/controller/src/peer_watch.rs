@@ -33,7 +33,8 @@ mod tests {
 
     #[test]
     fn the_watch_outlasts_the_last_need_by_the_linger() {
-        let (mut watch, start) = (PeerWatch::new(Duration::from_secs(300)), Instant::now());
+        let mut watch = PeerWatch::new(Duration::from_secs(300));
+        let start = Instant::now();
         let steps = [
             (0, false, false),
             (1, true, true),

@@ -71,7 +71,8 @@ impl Reporter {
                 format!("The policy isolates its pods, but what cannot be read allows nothing: {faults}");
             let key = (policy.uid.clone(), message.clone());
             if !reported.contains(&key) {
-                let (name, uid) = (policy.name.clone(), policy.uid.clone());
+                let name = policy.name.clone();
+                let uid = policy.uid.clone();
                 self.warn(Warning {
                     subject: Subject::Policy,
                     name,
@@ -113,11 +114,9 @@ impl Reporter {
                 ),
             };
             if since.take_if(|since| now >= *since + grace).is_some() {
-                let (name, uid, message) = (
-                    pod.pod.clone(),
-                    pod.uid.clone(),
-                    format!("{summary}: {}", pod.message),
-                );
+                let name = pod.pod.clone();
+                let uid = pod.uid.clone();
+                let message = format!("{summary}: {}", pod.message);
                 self.warn(Warning {
                     subject: Subject::Pod,
                     name,

@@ -18,7 +18,8 @@ use super::network_config::parse_address_or_cidr;
 mod tests;
 
 pub fn decode(object: &Field<'_>) -> Result<NncStatus, FieldError> {
-    let (status, mut seen) = (object.get("status")?, Seen::default());
+    let status = object.get("status")?;
+    let mut seen = Seen::default();
     let containers = status.get("networkContainers")?.items()?;
     Ok(NncStatus {
         containers: containers
@@ -48,7 +49,8 @@ struct Seen {
 }
 
 fn container(item: &Field<'_>, seen: &mut Seen) -> Result<NncContainer, FieldError> {
-    let (id, kind) = (unique(&item.get("id")?, &mut seen.ids)?, kind(item)?);
+    let id = unique(&item.get("id")?, &mut seen.ids)?;
+    let kind = kind(item)?;
     let is_static = kind != Kind::Dynamic;
     let space = item.get("subnetAddressSpace")?.parse(parse_cidr)?;
     let node_ip = optional(&item.get("nodeIP")?, parse_address)?;
@@ -183,8 +185,10 @@ fn version(field: &Field<'_>) -> Result<i64, FieldError> {
 
 fn subnet_arm_id(item: &Field<'_>) -> Result<String, FieldError> {
     // The first key is misspelt in Azure's definition.
-    let (subscription, group) = (text(item, "subcriptionID")?, text(item, "resourceGroupID")?);
-    let (network, subnet) = (text(item, "vnetID")?, text(item, "subnetID")?);
+    let subscription = text(item, "subcriptionID")?;
+    let group = text(item, "resourceGroupID")?;
+    let network = text(item, "vnetID")?;
+    let subnet = text(item, "subnetID")?;
     if [subscription, group, network, subnet].contains(&"") {
         return Ok(String::new());
     }
