@@ -55,7 +55,7 @@ impl LiveExplanation {
             };
             let ByDirection { ingress, egress } = match &on_windows {
                 Some(judge) => judge.connection(client, server, *protocol, *port),
-                None => fairlead_nft::judge(client, server, *protocol, *port)?,
+                None => fairlead_nft::evaluate(client, server, *protocol, *port)?,
             };
             let (egress, ingress) = (Side::from(egress), Side::from(ingress));
             let allowed = egress.allowed == Some(true) && ingress.allowed == Some(true);

@@ -73,17 +73,31 @@ fn a_prefix_that_is_local_as_a_whole_is_exempt() {
 
 /// A bridge stands in for kube-proxy's dummy link.
 #[test]
-fn ipvs_service_addresses_are_not_exempt_whether_the_link_or_the_address_comes_first() {
+fn ipvs_service_addresses_cannot_be_forged_whether_the_link_or_the_address_comes_first() {
     let mut fixture = require!(Fixture::routed());
     let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     fixture.apply([local("web", &web), deny_all()]);
-    let probes = udp(&on_node(&fixture, &EXTRA), &web, 80);
-    fixture.netns().run("ip link add early type bridge");
+    let from_node = udp(&on_node(&fixture, &EXTRA), &web, 80);
+    // IPv4 refuses a packet that arrives from one of the node's own addresses, but IPv6 does not.
+    stranger
+        .netns()
+        .run(&format!("ip addr add {} dev lo nodad", EXTRA[1]));
+    let forged = udp(
+        &Host::new(stranger.netns(), [EXTRA[1].parse().unwrap()]),
+        &web,
+        81,
+    );
+    fixture.netns().run("ip link add early up type bridge");
     change_extra(&fixture, "add", "early");
-    wait_until_listed(&fixture, &EXTRA[..1], true);
-    assert_answered(&probes[..1]);
-    fixture.netns().run("ip link set early name kube-ipvs0");
-    wait_for_all(&probes[..1], Outcome::Dropped);
+    wait_for_all(&forged, Outcome::Unanswered);
+    assert_answered(&from_node);
+    fixture.netns().run(
+        "echo 1 >/proc/sys/net/ipv6/conf/early/keep_addr_on_down
+         ip link set early down; ip link set early name kube-ipvs0; ip link set kube-ipvs0 up",
+    );
+    wait_for_all(&forged, Outcome::Dropped);
+    wait_for_all(&from_node, Outcome::Answered);
 
     fixture
         .netns()
@@ -94,7 +108,8 @@ fn ipvs_service_addresses_are_not_exempt_whether_the_link_or_the_address_comes_f
         .netns()
         .run("ip addr add 198.51.100.4/32 dev kube-ipvs0; ip addr add 192.0.2.99/32 dev eth0");
     wait_until_listed(&fixture, &["192.0.2.99"], true);
-    assert_dropped(&probes);
+    assert_dropped(&forged);
+    assert_answered(&from_node);
     assert_answered(&udp(&fixture.node, &web, 80));
 }
 

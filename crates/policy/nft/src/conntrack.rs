@@ -34,7 +34,7 @@ pub(crate) const TERMINATED_LABEL: [u8; 16] = (1_u128 << TERMINATED_BIT).to_le_b
 
 /// A flow as our chains see it: after DNAT, before SNAT.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Ends {
+pub(crate) struct FlowTuple {
     pub client: IpAddr,
     pub server: IpAddr,
     pub protocol: u8,
@@ -44,7 +44,7 @@ pub(crate) struct Ends {
 
 #[derive(Debug)]
 pub(crate) struct Flow {
-    pub ends: Ends,
+    pub tuple: FlowTuple,
     pub mark: u32,
     pub is_terminated: bool,
     /// It belongs to another flow, as FTP's data does.
@@ -164,7 +164,7 @@ fn parse(message: Message<'_>) -> Option<Flow> {
     let [protocol] = reply.nested(2).array(1)?;
     let port = reply.nested(2).array(2).map_or(0, u16::from_be_bytes);
     Some(Flow {
-        ends: Ends {
+        tuple: FlowTuple {
             client: source(original)?,
             server: source(reply)?,
             protocol,

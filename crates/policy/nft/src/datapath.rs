@@ -7,7 +7,7 @@ use fairlead_model::address::Family;
 use fairlead_netlink::{Bus, Message, Request, Socket, flags};
 
 use crate::Error;
-use crate::image::octets;
+use crate::state::octets;
 
 const GET_LINK: u16 = 18;
 const GET_ROUTE: u16 = 26;
@@ -112,7 +112,7 @@ impl Datapath {
         })
     }
 
-    pub fn survey(&mut self, pods: &[IpAddr]) -> Result<Interfaces, Error> {
+    pub fn scan(&mut self, pods: &[IpAddr]) -> Result<Interfaces, Error> {
         let links = self.links()?;
         let masters = links
             .by_index

@@ -12,7 +12,7 @@ use fairlead_model::ports::Protocol;
 use fairlead_netlink::{Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
 
 use crate::Error;
-use crate::ruleset::way;
+use crate::ruleset::direction_prefix;
 
 pub(crate) const LOG_GROUP: u16 = 0xfa1e;
 /// For each namespace and direction, so that a noisy one hides no other.
@@ -29,20 +29,20 @@ const BYTES_COPIED: u32 = 256;
 
 /// Whose denials one chain records.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Ledger {
+pub struct DenialCounter {
     pub namespace: String,
     pub direction: Direction,
     pub mode: Mode,
 }
 
-impl Ledger {
+impl DenialCounter {
     pub(crate) fn chain(&self) -> String {
         let verb = if self.mode == Mode::Audit {
             "audit"
         } else {
             "denied"
         };
-        format!("{verb}_{}_{}", way(self.direction), self.namespace)
+        format!("{verb}_{}_{}", direction_prefix(self.direction), self.namespace)
     }
 
     pub(crate) fn of_chain(name: &str) -> Option<Self> {
@@ -51,7 +51,7 @@ impl Ledger {
         Some(Self {
             direction: Direction::BOTH
                 .into_iter()
-                .find(|known| way(*known) == direction)?,
+                .find(|known| direction_prefix(*known) == direction)?,
             mode: [("denied", Mode::Enforce), ("audit", Mode::Audit)]
                 .into_iter()
                 .find(|(known, _)| *known == verb)?
@@ -61,48 +61,49 @@ impl Ledger {
     }
 }
 
-/// Turns readings of the kernel's counters, which restart with their chains, into increases. Each reading is
+/// Turns reader of the kernel's counters, which restart with their chains, into increases. Each reading is
 /// a request of its own, so a counter is read only if the log shows that it moves, and otherwise rarely.
 #[derive(Debug, Default)]
-pub(crate) struct Readings {
-    counts: BTreeMap<Ledger, u64>,
+pub(crate) struct CounterReader {
+    counts: BTreeMap<DenialCounter, u64>,
     /// The log's limit may hide a burst's last packets, so these are read until they rest.
-    moving: BTreeSet<Ledger>,
-    next_of_all: Option<Instant>,
+    active: BTreeSet<DenialCounter>,
+    next_full_read: Option<Instant>,
 }
 
-impl Readings {
+impl CounterReader {
     pub fn read_all_next(&mut self) {
-        self.next_of_all = None;
+        self.next_full_read = None;
     }
 
-    /// Of those `ledgers` that it reads, by `packets`. If one cannot be read, a later call has its increase.
+    /// Of those `counters` that it reads, by `packets`. If one cannot be read, a later call has its increase.
     pub fn increases(
         &mut self,
-        ledgers: BTreeSet<Ledger>,
-        logged: BTreeSet<Ledger>,
+        counters: BTreeSet<DenialCounter>,
+        logged: BTreeSet<DenialCounter>,
         now: Instant,
-        mut packets: impl FnMut(&Ledger) -> Option<u64>,
-    ) -> Vec<(Ledger, u64)> {
-        let reads_all = self.next_of_all.is_none_or(|due| due <= now);
-        self.next_of_all = if reads_all {
+        mut packets: impl FnMut(&DenialCounter) -> Option<u64>,
+    ) -> Vec<(DenialCounter, u64)> {
+        let reads_all = self.next_full_read.is_none_or(|due| due <= now);
+        self.next_full_read = if reads_all {
             Some(now + ALL_READ_INTERVAL)
         } else {
-            self.next_of_all
+            self.next_full_read
         };
-        self.counts.retain(|ledger, _| ledgers.contains(ledger));
-        let (moved, mut increases) = (std::mem::take(&mut self.moving), Vec::new());
-        for ledger in ledgers {
-            let before = self.counts.get(&ledger).copied();
-            if !(reads_all || before.is_none() || logged.contains(&ledger) || moved.contains(&ledger)) {
+        self.counts.retain(|counter, _| counters.contains(counter));
+        let (was_active, mut increases) = (std::mem::take(&mut self.active), Vec::new());
+        for counter in counters {
+            let before = self.counts.get(&counter).copied();
+            if !(reads_all || before.is_none() || logged.contains(&counter) || was_active.contains(&counter))
+            {
                 continue;
             }
-            let count = packets(&ledger);
-            self.moving
-                .extend((count != Some(before.unwrap_or(0))).then(|| ledger.clone()));
+            let count = packets(&counter);
+            self.active
+                .extend((count != Some(before.unwrap_or(0))).then(|| counter.clone()));
             let Some(count) = count else { continue };
-            self.counts.insert(ledger.clone(), count);
-            increases.push((ledger, count.checked_sub(before.unwrap_or(0)).unwrap_or(count)));
+            self.counts.insert(counter.clone(), count);
+            increases.push((counter, count.checked_sub(before.unwrap_or(0)).unwrap_or(count)));
         }
         increases
     }
@@ -110,7 +111,7 @@ impl Readings {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Denial {
-    pub ledger: Ledger,
+    pub counter: DenialCounter,
     pub source: IpAddr,
     pub destination: IpAddr,
     /// As in `80/tcp`, or a protocol's name or number alone.
@@ -166,7 +167,7 @@ fn denial(message: Message<'_>) -> Option<Denial> {
             .map_or_else(|| number.0.to_string(), Into::into),
     };
     Some(Denial {
-        ledger: Ledger::of_chain(attributes.text(PREFIX)?)?,
+        counter: DenialCounter::of_chain(attributes.text(PREFIX)?)?,
         source: packet.source_addr(),
         destination: packet.destination_addr(),
         service: service.to_lowercase(),
@@ -179,27 +180,27 @@ mod tests {
 
     #[test]
     fn a_counter_that_restarts_loses_nothing_since() {
-        let (ledger, mut readings) = (
-            Ledger::of_chain("audit_out_my-shop").unwrap(),
-            Readings::default(),
+        let (counter, mut reader) = (
+            DenialCounter::of_chain("audit_out_my-shop").unwrap(),
+            CounterReader::default(),
         );
         assert_eq!(
-            (&*ledger.chain(), ledger.mode, ledger.direction),
+            (&*counter.chain(), counter.mode, counter.direction),
             ("audit_out_my-shop", Mode::Audit, Direction::Egress)
         );
-        let all = || BTreeSet::from([ledger.clone()]);
-        let mut read = |count| readings.increases(all(), all(), Instant::now(), |_| Some(count))[0].1;
+        let all = || BTreeSet::from([counter.clone()]);
+        let mut read = |count| reader.increases(all(), all(), Instant::now(), |_| Some(count))[0].1;
         assert_eq!([5, 7, 7, 3].map(&mut read), [5, 2, 0, 3]);
     }
 
     #[test]
     fn a_counter_is_read_when_new_when_logged_until_it_rests_and_once_a_minute() {
-        let all = BTreeSet::from([Ledger::of_chain("denied_in_shop").unwrap()]);
-        let (mut readings, start) = (Readings::default(), Instant::now());
+        let all = BTreeSet::from([DenialCounter::of_chain("denied_in_shop").unwrap()]);
+        let (mut reader, start) = (CounterReader::default(), Instant::now());
         let mut read = |(second, is_logged, count)| {
             let logged = if is_logged { all.clone() } else { BTreeSet::new() };
             let now = start + Duration::from_secs(second);
-            readings
+            reader
                 .increases(all.clone(), logged, now, |_| count)
                 .pop()
                 .map(|(_, increase)| increase)

@@ -1,19 +1,19 @@
-//! The operations that turn one image into another, in an order that the kernel accepts.
+//! The operations that turn one state into another, in an order that the kernel accepts.
 
 use std::fmt;
 
-use crate::image::{Base, Element, Image, SetImage, SetShape};
 use crate::packed::PackedRule;
+use crate::state::{BaseChain, Element, SetDefinition, SetState, TableState};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Operation<'a> {
     AddTable,
     DeleteTable,
-    AddChain(&'a str, Option<&'a Base>),
+    AddChain(&'a str, Option<&'a BaseChain>),
     FlushChain(&'a str),
     DeleteChain(&'a str),
     AddRule(&'a str, &'a PackedRule),
-    AddSet(&'a str, SetShape),
+    AddSet(&'a str, SetDefinition),
     FlushSet(&'a str),
     DeleteSet(&'a str),
     AddElements(&'a str, Vec<&'a Element>),
@@ -50,15 +50,16 @@ impl fmt::Display for Operation<'_> {
 }
 
 /// Only what differs, where that can be changed in place.
-pub(crate) fn difference<'a>(have: &'a Image, want: &'a Image) -> Vec<Operation<'a>> {
+pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<Operation<'a>> {
     let same_chains = want
         .chains
         .iter()
         .all(|(name, chain)| have.chains.get(name).is_none_or(|old| old.base == chain.base));
-    let same_sets = want
-        .sets
-        .iter()
-        .all(|(name, set)| have.sets.get(name).is_none_or(|old| old.shape == set.shape));
+    let same_sets = want.sets.iter().all(|(name, set)| {
+        have.sets
+            .get(name)
+            .is_none_or(|old| old.definition == set.definition)
+    });
     if have.flags == want.flags && same_chains && same_sets {
         edits(Some(have), want)
     } else {
@@ -67,7 +68,7 @@ pub(crate) fn difference<'a>(have: &'a Image, want: &'a Image) -> Vec<Operation<
 }
 
 /// A whole new table, whatever is there. Within one batch, no packet sees the gap.
-pub(crate) fn replacement(want: &Image) -> Vec<Operation<'_>> {
+pub(crate) fn replacement(want: &TableState) -> Vec<Operation<'_>> {
     [
         vec![Operation::AddTable, Operation::DeleteTable, Operation::AddTable],
         edits(None, want),
@@ -75,8 +76,8 @@ pub(crate) fn replacement(want: &Image) -> Vec<Operation<'_>> {
     .concat()
 }
 
-/// Sound only if no chain's hook and no set's shape differs.
-pub(crate) fn edits<'a>(have: Option<&'a Image>, want: &'a Image) -> Vec<Operation<'a>> {
+/// Sound only if no chain's hook and no set's definition differs.
+pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> Vec<Operation<'a>> {
     let (old_chain, old_set) = (|name| have?.chains.get(name), |name| have?.sets.get(name));
     let new_chains = want.chains.iter().filter(|(name, _)| old_chain(*name).is_none());
     let mut operations: Vec<_> = new_chains
@@ -112,14 +113,14 @@ pub(crate) fn edits<'a>(have: Option<&'a Image>, want: &'a Image) -> Vec<Operati
 
 fn edit_set<'a>(
     name: &'a str,
-    old: Option<&'a SetImage>,
-    set: &'a SetImage,
+    old: Option<&'a SetState>,
+    set: &'a SetState,
     operations: &mut Vec<Operation<'a>>,
 ) {
     let added: Vec<_> = match old {
         Some(old) if old.elements == set.elements => return,
         // The two ends of an interval cannot be changed apart.
-        Some(old) if set.shape.flags & SetShape::INTERVAL == 0 => {
+        Some(old) if set.definition.flags & SetDefinition::INTERVAL == 0 => {
             let removed: Vec<_> = old.elements.difference(&set.elements).collect();
             operations.extend((!removed.is_empty()).then_some(Operation::DeleteElements(name, removed)));
             set.elements.difference(&old.elements).collect()
@@ -128,7 +129,7 @@ fn edit_set<'a>(
             operations.push(if old.is_some() {
                 Operation::FlushSet(name)
             } else {
-                Operation::AddSet(name, set.shape)
+                Operation::AddSet(name, set.definition)
             });
             // Where one interval ends and the next begins, the end must come first.
             let mut elements: Vec<_> = set.elements.iter().collect();

@@ -8,10 +8,10 @@ use fairlead_model::report::InstalledVerdict;
 
 use crate::Error;
 use crate::datapath::Datapath;
-use crate::image::{Element, Expression, Image, SetShape, Value, Verdict, octets};
+use crate::encode::{self, ACCEPT, DROP, JUMP, RETURN};
 use crate::kernel::{Kernel, Nftables};
-use crate::lower::{self, ACCEPT, DROP, JUMP, RETURN};
 use crate::ruleset::TO_POD_CHAIN;
+use crate::state::{Element, Expression, SetDefinition, TableState, Value, Verdict, octets};
 
 const GOTO: i32 = -4;
 const CLIENT_PORT: u16 = 40_000;
@@ -19,15 +19,16 @@ const CLIENT_PORT: u16 = 40_000;
 const MAX_JUMPS: usize = 16;
 
 /// `None` for an end to which no rule applies, as when its pod is not isolated or is on another node.
-pub fn judge(
+pub fn evaluate(
     client: IpAddr,
     server: IpAddr,
     protocol: Protocol,
     port: u16,
 ) -> Result<ByDirection<Option<InstalledVerdict>>, Error> {
-    let (image, mut datapath) = (Kernel::open()?.read()?, Datapath::open()?);
-    let packet = Packet::new(client, server, protocol, port);
-    Ok(packet.walk(&image, datapath.is_local(server)))
+    let (state, mut datapath) = (Kernel::open()?.read()?, Datapath::open()?);
+    let mut packet = Packet::new(client, server, protocol, port);
+    packet.has_local_socket = datapath.is_local(client);
+    Ok(packet.walk(&state, datapath.is_local(server)))
 }
 
 pub(crate) struct Packet {
@@ -35,6 +36,7 @@ pub(crate) struct Packet {
     protocol: u8,
     network: Vec<u8>,
     transport: Vec<u8>,
+    has_local_socket: bool,
 }
 
 enum Outcome {
@@ -54,22 +56,27 @@ impl Packet {
         network.extend([client, server].into_iter().flat_map(octets));
         let mut transport = [CLIENT_PORT.to_be_bytes(), port.to_be_bytes()].concat();
         transport.resize(20, 0);
-        transport[13] = lower::TCP_SYN;
+        transport[13] = encode::TCP_SYN;
         Self {
             nfproto,
             protocol: protocol.number(),
             network,
             transport,
+            has_local_socket: false,
         }
     }
 
-    pub fn walk(&self, image: &Image, to_node: bool) -> ByDirection<Option<InstalledVerdict>> {
-        let hook = if to_node { lower::INPUT } else { lower::POSTROUTING };
+    pub fn walk(&self, state: &TableState, to_node: bool) -> ByDirection<Option<InstalledVerdict>> {
+        let hook = if to_node {
+            encode::INPUT
+        } else {
+            encode::POSTROUTING
+        };
         let mut sides = ByDirection::<Option<InstalledVerdict>>::default();
-        for (name, chain) in image
+        for (name, chain) in state
             .chains
             .iter()
-            .filter(|_| image.flags.is_some_and(|flags| flags & Image::DORMANT == 0))
+            .filter(|_| state.flags.is_some_and(|flags| flags & TableState::DORMANT == 0))
         {
             let Some(base) = chain.base.as_ref().filter(|base| base.hook == hook) else {
                 continue;
@@ -86,39 +93,39 @@ impl Packet {
                 Direction::Egress
             }];
             if side.as_ref().is_none_or(|earlier| earlier.allowed == Some(true)) {
-                *side = self.run_chain(image, name, 0).or_else(by_policy).or(side.take());
+                *side = self.run_chain(state, name, 0).or_else(by_policy).or(side.take());
             }
         }
         sides
     }
 
-    fn run_chain(&self, image: &Image, name: &str, depth: usize) -> Option<InstalledVerdict> {
+    fn run_chain(&self, state: &TableState, name: &str, depth: usize) -> Option<InstalledVerdict> {
         for (number, rule) in (1..).zip(
-            image
+            state
                 .chains
                 .get(name)
                 .filter(|_| depth <= MAX_JUMPS)?
                 .rules
                 .iter(),
         ) {
-            let held = |allowed, remark: &str| {
+            let verdict = |allowed, remark: &str| {
                 Some(InstalledVerdict {
                     allowed,
                     by: format!("rule {number} of the chain {name}{remark}"),
                 })
             };
-            match self.run_rule(image, &rule.expressions()) {
+            match self.run_rule(state, &rule.expressions()) {
                 Outcome::Unknown(what) => {
-                    return held(None, &format!(", whose {what} expression is none of ours"));
+                    return verdict(None, &format!(", whose {what} expression is none of ours"));
                 }
-                Outcome::Verdict(Verdict { code: ACCEPT, .. }) => return held(Some(true), ""),
-                Outcome::Verdict(Verdict { code: DROP, .. }) => return held(Some(false), ""),
+                Outcome::Verdict(Verdict { code: ACCEPT, .. }) => return verdict(Some(true), ""),
+                Outcome::Verdict(Verdict { code: DROP, .. }) => return verdict(Some(false), ""),
                 Outcome::Verdict(Verdict { code: RETURN, .. }) => return None,
                 Outcome::Verdict(Verdict {
                     code: code @ (JUMP | GOTO),
                     chain: Some(chain),
                 }) => {
-                    let decided = self.run_chain(image, &chain, depth + 1);
+                    let decided = self.run_chain(state, &chain, depth + 1);
                     if decided.is_some() || code == GOTO {
                         return decided;
                     }
@@ -129,10 +136,10 @@ impl Packet {
         None
     }
 
-    fn run_rule(&self, image: &Image, rule: &[Expression]) -> Outcome {
+    fn run_rule(&self, state: &TableState, rule: &[Expression]) -> Outcome {
         let mut registers = Registers([0; 80]);
         for expression in rule {
-            match self.run_expression(image, expression, &mut registers) {
+            match self.run_expression(state, expression, &mut registers) {
                 Some(None) => {}
                 Some(Some(outcome)) => return outcome,
                 None => return Outcome::Unknown(expression.name.clone()),
@@ -144,7 +151,7 @@ impl Packet {
     /// `None` if it cannot be run, and `Some(None)` if the rule goes on.
     fn run_expression(
         &self,
-        image: &Image,
+        state: &TableState,
         expression: &Expression,
         registers: &mut Registers,
     ) -> Option<Option<Outcome>> {
@@ -156,13 +163,15 @@ impl Packet {
         let goes_on_if = |holds: bool| Some((!holds).then_some(Outcome::Next));
         let loaded: Vec<u8> = match (&*expression.name, number(2)) {
             ("counter" | "limit" | "log", _) => return Some(None),
-            ("meta", Some(lower::META_NFPROTO)) => vec![self.nfproto],
-            ("meta", Some(lower::META_L4PROTO)) => vec![self.protocol],
-            ("ct", Some(lower::CT_STATE)) => lower::NEW.to_ne_bytes().into(),
-            ("ct", Some(lower::CT_DIRECTION | lower::CT_MARK)) => vec![0; 4],
-            ("ct", Some(lower::CT_LABELS)) => vec![0; 16],
-            ("payload", Some(header @ (lower::NETWORK_HEADER | lower::TRANSPORT_HEADER))) => {
-                let header = if header == lower::NETWORK_HEADER {
+            ("meta", Some(encode::META_NFPROTO)) => vec![self.nfproto],
+            ("meta", Some(encode::META_L4PROTO)) => vec![self.protocol],
+            ("meta", Some(encode::META_SKUID)) if self.has_local_socket => vec![0; 4],
+            ("meta", Some(encode::META_SKUID)) => return goes_on_if(false),
+            ("ct", Some(encode::CT_STATE)) => encode::NEW.to_ne_bytes().into(),
+            ("ct", Some(encode::CT_DIRECTION | encode::CT_MARK)) => vec![0; 4],
+            ("ct", Some(encode::CT_LABELS)) => vec![0; 16],
+            ("payload", Some(header @ (encode::NETWORK_HEADER | encode::TRANSPORT_HEADER))) => {
+                let header = if header == encode::NETWORK_HEADER {
                     &self.network
                 } else {
                     &self.transport
@@ -197,11 +206,11 @@ impl Packet {
                 return goes_on_if(*holds.get(operator as usize)?);
             }
             ("lookup", Some(source)) => {
-                let set = image
+                let set = state
                     .sets
                     .get(str::from_utf8(bytes(1)?.strip_suffix(&[0])?).ok()?)?;
-                let key = registers.get(source, set.shape.key_length as usize)?;
-                let found = if set.shape.flags & SetShape::INTERVAL == 0 {
+                let key = registers.get(source, set.definition.key_length as usize)?;
+                let found = if set.definition.flags & SetDefinition::INTERVAL == 0 {
                     set.elements.iter().find(|element| *element.key == *key)
                 } else {
                     // Where one interval ends and the next begins, the beginning counts.

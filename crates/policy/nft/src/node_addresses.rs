@@ -21,12 +21,8 @@ pub struct NodeAddresses {
     pub(crate) hosts: BTreeSet<IpAddr>,
     /// Such as 127.0.0.0/8.
     pub(crate) prefixes: AddressSet,
-}
-
-impl NodeAddresses {
-    pub(crate) fn contains(&self, address: IpAddr) -> bool {
-        self.hosts.contains(&address) || self.prefixes.contains(address)
-    }
+    /// The addresses of IPVS Services. They count as the node's only in packets from its own sockets.
+    pub(crate) ipvs_services: BTreeSet<IpAddr>,
 }
 
 impl<T: Into<IpNet>> FromIterator<T> for NodeAddresses {
@@ -69,12 +65,19 @@ impl AddressReader {
             routes.extend(route::local_routes(&mut self.0, family)?);
         }
         let ipvs = [ipvs_before, route::link_index(&mut self.0, IPVS_LINK)?];
-        let own = routes
+        let (services, own): (Vec<_>, Vec<_>) = routes
             .into_iter()
-            .filter(|route| !ipvs.contains(&Some(route.link)));
-        Ok(own
-            .filter_map(|route| IpNet::new(route.address, route.prefix_length).ok())
-            .collect())
+            .partition(|route| ipvs.contains(&Some(route.link)));
+        let addresses_of = |routes: Vec<route::LocalRoute>| -> NodeAddresses {
+            routes
+                .into_iter()
+                .filter_map(|route| IpNet::new(route.address, route.prefix_length).ok())
+                .collect()
+        };
+        Ok(NodeAddresses {
+            ipvs_services: addresses_of(services).hosts,
+            ..addresses_of(own)
+        })
     }
 }
 

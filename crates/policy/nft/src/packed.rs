@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use crate::image::{Expression, Value, Verdict};
+use crate::state::{Expression, Value, Verdict};
 
 const PLAIN: u8 = 0;
 const DATA: u8 = 1;

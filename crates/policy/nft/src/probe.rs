@@ -17,11 +17,11 @@ use fairlead_model::{ObjectName, Uid};
 use crate::conntrack::Conntrack;
 use crate::datapath::Datapath;
 pub use crate::datapath::{Bypass, Interfaces};
-use crate::denials::Ledger;
-use crate::image::Image;
+use crate::denials::DenialCounter;
 use crate::kernel::Kernel;
 use crate::retained::Retained;
-use crate::ruleset::CUT_MARK;
+use crate::ruleset::LEGACY_TERMINATED_MARK;
+use crate::state::TableState;
 use crate::{Error, Ruleset, diff};
 
 /// Not the agent's table, so that a fault in that one has no say.
@@ -34,13 +34,15 @@ pub struct ChainName {
 }
 
 /// Has the kernel check, and then discard, a table such as the agent would write. Like the agent, it
-/// does without counting and logging if it must, and then returns the kernel's objection to those.
+/// does without counting and logging if it must, and then returns the kernel's logging_error to those.
 pub fn rules(allow_to_node: &Ports) -> Result<Option<Error>, Error> {
-    try_sample(allow_to_node, |image| rehearse(&image))
+    try_sample(allow_to_node, |state| dry_run(&state))
 }
 
 pub fn conntrack() -> Result<(), Error> {
-    Conntrack::open()?.flows(Some(CUT_MARK), |_| false).map(drop)
+    Conntrack::open()?
+        .flows(Some(LEGACY_TERMINATED_MARK), |_| false)
+        .map(drop)
 }
 
 /// Everybody's, those of iptables-nft included.
@@ -49,34 +51,34 @@ pub fn chains() -> Result<Vec<ChainName>, Error> {
 }
 
 pub fn interfaces(pods: &[IpAddr]) -> Result<Interfaces, Error> {
-    Datapath::open()?.survey(pods)
+    Datapath::open()?.scan(pods)
 }
 
 fn try_sample(
     allow_to_node: &Ports,
-    load: impl Fn(Image) -> Result<(), Error>,
+    load: impl Fn(TableState) -> Result<(), Error>,
 ) -> Result<Option<Error>, Error> {
     let plan = sample_plan();
     let whole = Ruleset::of(&plan, allow_to_node);
-    let Err(objection) = load(Image::from(&whole)) else {
+    let Err(logging_error) = load(TableState::from(&whole)) else {
         return Ok(None);
     };
-    let ledgers = whole
+    let counters = whole
         .chains
         .into_keys()
-        .filter(|name| Ledger::of_chain(name).is_some())
+        .filter(|name| DenialCounter::of_chain(name).is_some())
         .collect();
-    load(Image::from(&Ruleset::build(
+    load(TableState::from(&Ruleset::build(
         &plan,
         allow_to_node,
         &Retained::default(),
-        &ledgers,
+        &counters,
     )))?;
-    Ok(Some(objection))
+    Ok(Some(logging_error))
 }
 
-fn rehearse(image: &Image) -> Result<(), Error> {
-    Kernel::open()?.rehearse(SCRATCH_TABLE, &diff::replacement(image))
+fn dry_run(state: &TableState) -> Result<(), Error> {
+    Kernel::open()?.dry_run(SCRATCH_TABLE, &diff::replacement(state))
 }
 
 /// An enforced and an audited pod, with every kind of peer and port in both directions and families.
@@ -145,8 +147,8 @@ mod tests {
 
     /// The kernel is real, and is made to lack an expression by being asked for it under a wrong name.
     fn on_a_kernel_without(netns: &Netns, lacking: &str) -> Result<Option<Error>, Error> {
-        try_sample(&Ports::NONE, |mut image| {
-            for rule in image
+        try_sample(&Ports::NONE, |mut state| {
+            for rule in state
                 .chains
                 .values_mut()
                 .flat_map(|chain| std::sync::Arc::make_mut(&mut chain.rules))
@@ -158,15 +160,15 @@ mod tests {
                     .for_each(|each| each.name = "absent".into());
                 *rule = expressions.into_iter().collect();
             }
-            netns.enter(|| rehearse(&image))
+            netns.enter(|| dry_run(&state))
         })
     }
 
     /// x86-64 Azure Linux 3 and Linux 5.14 have these. The former lacks `fib` and `socket`.
     #[test]
     fn the_table_uses_only_expressions_that_every_supported_kernel_has() {
-        let image = Image::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
-        let rules = image.chains.values().flat_map(|chain| chain.rules.iter());
+        let state = TableState::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
+        let rules = state.chains.values().flat_map(|chain| chain.rules.iter());
         let used: BTreeSet<_> = rules
             .flat_map(|rule| rule.expressions())
             .map(|each| each.name)
@@ -176,7 +178,7 @@ mod tests {
     }
 
     #[test]
-    fn a_rehearsal_leaves_nothing_and_fails_only_for_what_enforcement_needs() {
+    fn a_dry_run_leaves_nothing_and_fails_only_for_what_enforcement_needs() {
         let netns = require!(Netns::new("probe"));
         assert_eq!(netns.enter(|| rules(&Ports::NONE)), Ok(None));
         assert!(matches!(on_a_kernel_without(&netns, "log"), Ok(Some(_))));

@@ -8,14 +8,14 @@ use fairlead_model::address::Family;
 use fairlead_model::digest::Digest;
 use fairlead_model::plan::{NodePlan, PeerPort, PeerSetName, PlanUpdate};
 
-use crate::image::Image;
-use crate::ruleset::digit;
+use crate::ruleset::ip_version;
+use crate::state::TableState;
 
 const PREFIX: &str = "pods";
 
 /// The name in the kernel: `pods4_DIGEST`, with `_PORT` for a named port's number.
 pub(crate) fn pod_set(name: &PeerSetName, family: Family) -> String {
-    let stem = format!("{PREFIX}{}_{}", digit(family), Digest::of(&name.selector));
+    let stem = format!("{PREFIX}{}_{}", ip_version(family), Digest::of(&name.selector));
     match name.port {
         PeerPort::Number(number) => format!("{stem}_{number}"),
         PeerPort::Irrelevant | PeerPort::Unknown => stem,
@@ -48,7 +48,7 @@ impl Retained {
     }
 
     /// Where the kernel has a selector's sets, they replace what was saved.
-    pub fn adopt(&mut self, installed: &Image) {
+    pub fn adopt(&mut self, installed: &TableState) {
         let mut found = Self::default();
         for (name, set) in installed.sets.iter().filter(|(name, _)| name.starts_with(PREFIX)) {
             let mut parts = name.split('_').skip(1);

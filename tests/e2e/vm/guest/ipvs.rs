@@ -170,7 +170,7 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
 
 #[test]
 #[ignore = "runs in the virtual machine"]
-fn only_the_nodes_own_addresses_are_admitted_and_not_those_of_services() {
+fn a_service_address_is_admitted_from_the_node_and_not_when_forged() {
     let mut fixture = routed_node();
     let netns = fixture.netns().clone();
     let (web, stranger) = (fixture.pod(1), fixture.outside(1));
@@ -196,5 +196,11 @@ fn only_the_nodes_own_addresses_are_admitted_and_not_those_of_services() {
 
     for service in [early, late] {
         assert_answered(&service.route(tcp_and_udp(&fixture.node, &web, TARGET_PORT)));
+        // A node process that binds no address takes the Service's as its source.
+        assert_answered(&service.route(tcp_and_udp(
+            &Host::new(&netns, service.addresses),
+            &web,
+            TARGET_PORT,
+        )));
     }
 }

@@ -7,31 +7,31 @@ use std::time::{Duration, Instant};
 use fairlead_dataplane::Event;
 use tokio::sync::mpsc;
 
-use crate::{Denial, DenialLog, Ledger};
+use crate::{Denial, DenialCounter, DenialLog};
 
 /// For the whole node, beside the kernel's limit for each namespace.
 const LINES_PER_SECOND: usize = 50;
-const REOPEN: Duration = Duration::from_secs(10);
+const REOPEN_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The ledgers that the log has named, whose counters are therefore worth reading.
+/// The counters that the log has named, whose counters are therefore worth reading.
 #[derive(Clone, Default)]
-pub(super) struct Logged(Arc<Mutex<BTreeSet<Ledger>>>);
+pub(super) struct LoggedCounters(Arc<Mutex<BTreeSet<DenialCounter>>>);
 
-impl Logged {
-    pub fn take(&self) -> BTreeSet<Ledger> {
+impl LoggedCounters {
+    pub fn take(&self) -> BTreeSet<DenialCounter> {
         std::mem::take(&mut self.0.lock().unwrap_or_else(PoisonError::into_inner))
     }
 
-    fn add(&self, ledger: Ledger) {
+    fn add(&self, counter: DenialCounter) {
         self.0
             .lock()
             .unwrap_or_else(PoisonError::into_inner)
-            .insert(ledger);
+            .insert(counter);
     }
 }
 
 /// Enforcement does not depend on the log, so a failure is only reported.
-pub(super) fn listen(logged: Logged, sender: mpsc::UnboundedSender<Event>) {
+pub(super) fn listen(logged: LoggedCounters, sender: mpsc::UnboundedSender<Event>) {
     let listener = move || {
         let mut last_error = None;
         while !sender.is_closed() {
@@ -42,7 +42,7 @@ pub(super) fn listen(logged: Logged, sender: mpsc::UnboundedSender<Event>) {
             if last_error.replace(error.clone()) != Some(error.clone()) {
                 tracing::warn!(error, "denied packets are not logged; will retry");
             }
-            std::thread::sleep(REOPEN);
+            std::thread::sleep(REOPEN_INTERVAL);
         }
     };
     if cfg!(target_os = "linux")
@@ -52,7 +52,11 @@ pub(super) fn listen(logged: Logged, sender: mpsc::UnboundedSender<Event>) {
     }
 }
 
-fn relay(mut log: DenialLog, sender: &mpsc::UnboundedSender<Event>, logged: &Logged) -> std::io::Error {
+fn relay(
+    mut log: DenialLog,
+    sender: &mpsc::UnboundedSender<Event>,
+    logged: &LoggedCounters,
+) -> std::io::Error {
     let (mut second, mut seen) = (Instant::now(), Vec::new());
     loop {
         let denials = match log.wait() {
@@ -63,16 +67,16 @@ fn relay(mut log: DenialLog, sender: &mpsc::UnboundedSender<Event>, logged: &Log
             (second, seen) = (Instant::now(), Vec::new());
         }
         for denial in denials {
-            logged.add(denial.ledger.clone());
+            logged.add(denial.counter.clone());
             if seen.len() < LINES_PER_SECOND && !seen.contains(&denial) {
                 seen.push(denial.clone());
                 let Denial {
-                    ledger,
+                    counter,
                     source,
                     destination,
                     service: port,
                 } = denial;
-                let Ledger { direction, mode, .. } = ledger;
+                let DenialCounter { direction, mode, .. } = counter;
                 _ = sender.send(Event::Denied(fairlead_dataplane::Denial {
                     direction,
                     mode,

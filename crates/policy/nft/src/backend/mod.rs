@@ -5,7 +5,7 @@ mod watchdog;
 
 use std::time::{Duration, Instant};
 
-use crate::{AddressMonitor, Enforcer, Error, Ledger, Monitor};
+use crate::{AddressMonitor, DenialCounter, Enforcer, Error, Monitor};
 use fairlead_model::plan::NodePlan;
 use fairlead_model::report::{PodFault, PodReport};
 use prometheus_client::metrics::counter::Counter;
@@ -14,7 +14,7 @@ use tokio::sync::mpsc;
 use tokio::task::{block_in_place, yield_now};
 use tokio::time::sleep_until;
 
-use self::denials::Logged;
+use self::denials::LoggedCounters;
 use self::watchdog::Watchdog;
 use fairlead_dataplane::{Channels, Confirmation, Request, Status};
 use fairlead_dataplane::{Config, Context, RestoredPlan};
@@ -22,7 +22,7 @@ use fairlead_runtime::metrics::{Labelled, Metrics};
 use fairlead_runtime::status::RoleStatus;
 use fairlead_runtime::ticker;
 
-const RETRY: Duration = Duration::from_secs(1);
+const RETRY_INTERVAL: Duration = Duration::from_secs(1);
 /// A rival that undoes each repair must not have us spin.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
 /// Each pod that starts or stops changes links several times.
@@ -35,7 +35,7 @@ pub fn run(context: Context) -> impl Future<Output = ()> {
         channels,
         role,
     } = context;
-    let logged = Logged::default();
+    let logged = LoggedCounters::default();
     denials::listen(logged.clone(), channels.events.clone());
     let mut backend = Backend {
         config,
@@ -62,7 +62,7 @@ struct Monitors {
 struct Backend {
     config: Config,
     channels: Channels,
-    logged: Logged,
+    logged: LoggedCounters,
     metrics: NftMetrics,
     status: RoleStatus,
     revision: u64,
@@ -89,7 +89,7 @@ impl Backend {
                 Err(error) => error,
             };
             tokio::time::sleep(if self.error.is_some() {
-                RETRY
+                RETRY_INTERVAL
             } else {
                 Duration::ZERO
             })
@@ -121,7 +121,7 @@ impl Backend {
             mut table,
             mut addresses,
         } = monitors;
-        let Some(mut tampering) = listen("nft-monitor", move || table.wait()) else {
+        let Some(mut table_changes) = listen("nft-monitor", move || table.wait()) else {
             return;
         };
         let Some(mut address_changes) = listen("address-monitor", move || addresses.wait()) else {
@@ -159,14 +159,14 @@ impl Backend {
             // It holds up no pod's start, since Azure NPM enforces meanwhile.
             let takeover = blocking(|| enforcer.check_takeover(now)).await;
             // A counter must be seen at zero for its first increase to show.
-            if is_routine || enforcer.has_other_ledgers() {
+            if is_routine || enforcer.counters_changed() {
                 self.metrics
                     .add_denied(blocking(|| enforcer.take_denied_packets(self.logged.take(), now)).await);
             }
             let due = if converged.is_ok() {
                 enforcer.deadline()
             } else {
-                Some(Instant::now() + RETRY)
+                Some(Instant::now() + RETRY_INTERVAL)
             };
             watchdog.idle();
             self.publish(
@@ -176,18 +176,18 @@ impl Backend {
 
             tokio::select! {
                 () = sleep_until(due.map_or(next_check, |due| due.min(next_check)).into()) => {}
-                heard = async { sleep_until(next_read.into()).await; tampering.recv().await } => match heard {
+                notification = async { sleep_until(next_read.into()).await; table_changes.recv().await } => match notification {
                     Some(()) => {
-                        enforcer.suspect_drift();
+                        enforcer.schedule_table_read();
                         next_read = Instant::now() + READ_INTERVAL;
                     }
                     None => return,
                 },
-                heard = async { sleep_until(next_address_read.into()).await; address_changes.recv().await } => {
-                    if heard.is_none() {
+                notification = async { sleep_until(next_address_read.into()).await; address_changes.recv().await } => {
+                    if notification.is_none() {
                         return;
                     }
-                    enforcer.suspect_address_change();
+                    enforcer.schedule_address_read();
                     links_changed = true;
                     next_address_read = Instant::now() + ADDRESS_READ_INTERVAL;
                 }
@@ -203,16 +203,16 @@ impl Backend {
                         enforcer.apply(&update);
                     }
                     Request::Confirm(confirmation) => {
-                        enforcer.forget_flows(&confirmation.fresh_addresses);
+                        enforcer.delete_flows(&confirmation.fresh_addresses);
                         // The table must be as we left it, and an announcement may be on its way.
-                        tampering
+                        table_changes
                             .try_recv()
                             .into_iter()
-                            .for_each(|()| enforcer.suspect_drift());
+                            .for_each(|()| enforcer.schedule_table_read());
                         // The sandbox may have an address that was the node's a moment ago.
                         if address_changes.try_recv().is_ok() {
                             links_changed = true;
-                            enforcer.suspect_address_change();
+                            enforcer.schedule_address_read();
                         }
                         self.waiting.push(confirmation);
                     }
@@ -296,9 +296,9 @@ impl NftMetrics {
         }
     }
 
-    fn add_denied(&self, packets: Vec<(Ledger, u64)>) {
+    fn add_denied(&self, packets: Vec<(DenialCounter, u64)>) {
         for (
-            Ledger {
+            DenialCounter {
                 namespace,
                 direction,
                 mode,
@@ -316,15 +316,15 @@ impl NftMetrics {
     }
 
     fn add(&self, enforcer: &mut Enforcer) {
-        let tally = enforcer.take_tally();
-        self.repairs.inc_by(tally.repairs);
-        for (result, count) in [("ok", tally.commits), ("error", tally.failed_commits)] {
+        let stats = enforcer.take_stats();
+        self.repairs.inc_by(stats.repairs);
+        for (result, count) in [("ok", stats.commits), ("error", stats.failed_commits)] {
             self.commits.get_or_create(&[("result", result)]).inc_by(count);
         }
         for (action, count) in [
-            ("deleted", tally.flows_deleted),
-            ("cut", tally.flows_cut),
-            ("released", tally.flows_released),
+            ("deleted", stats.flows_deleted),
+            ("cut", stats.flows_terminated),
+            ("released", stats.flows_released),
         ] {
             self.flows.get_or_create(&[("action", action)]).inc_by(count);
         }

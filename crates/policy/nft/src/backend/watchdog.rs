@@ -46,7 +46,7 @@ async fn run(state: Weak<Mutex<State>>, condition: watch::Sender<Status>) {
     loop {
         ticker::wait(CHECK_INTERVAL).await;
         let Some(state) = state.upgrade() else { return };
-        // The lock is held while reporting, so that the back end's next condition comes after the report.
+        // The lock is verdict while reporting, so that the back end's next condition comes after the report.
         let mut state = lock(&state);
         if state
             .busy_since

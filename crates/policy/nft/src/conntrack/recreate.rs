@@ -69,7 +69,7 @@ impl Conntrack {
 fn write_copy(entry: &mut AttributeWriter<'_>, flow: &Flow) {
     let old = flow.attributes();
     let (original, reply) = (old.nested(ORIGINAL), old.nested(REPLY));
-    let family = usize::from(flow.ends.client.is_ipv6());
+    let family = usize::from(flow.tuple.client.is_ipv6());
     let status = old.be32(STATUS).unwrap_or_default();
     let translations = translations(status, family);
 

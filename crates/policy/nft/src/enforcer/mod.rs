@@ -17,28 +17,28 @@ use fairlead_model::{ObjectName, Uid};
 use self::flows::Flows;
 pub(crate) use self::table::Table;
 use crate::datapath::Datapath;
-use crate::denials::{Ledger, Readings};
+use crate::denials::{CounterReader, DenialCounter};
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
 use crate::{Error, probe};
 
-const RETRY_REFUSED: Duration = Duration::from_secs(60);
+const REFUSED_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const DRY_RUN_INTERVAL: Duration = Duration::from_secs(60);
 const DRY_RUN_RETRY: Duration = Duration::from_secs(2);
 
 /// What was done since it was last taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Tally {
+pub struct Stats {
     pub commits: u64,
     pub failed_commits: u64,
     pub repairs: u64,
     pub flows_deleted: u64,
-    pub flows_cut: u64,
+    pub flows_terminated: u64,
     pub flows_released: u64,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Authority {
+enum PlanSource {
     /// Whatever is in the kernel is kept as it is.
     None,
     Saved,
@@ -51,7 +51,7 @@ pub struct Enforcer {
     datapath: Datapath,
     addresses: AddressReader,
     must_read_addresses: bool,
-    authority: Authority,
+    plan_source: PlanSource,
     should_match_saved: bool,
     must_read: bool,
     /// The table has been tampered with, and is not yet repaired.
@@ -65,8 +65,8 @@ pub struct Enforcer {
     /// While standing by: the last result, and when the next is due.
     dry_run: Option<(Result<(), Error>, Instant)>,
     bypass: Option<Error>,
-    tally: Tally,
-    denied: Readings,
+    stats: Stats,
+    denied: CounterReader,
 }
 
 impl Enforcer {
@@ -97,10 +97,10 @@ impl Enforcer {
             should_match_saved: follows_saved && (is_written_alike || !table.exists()),
             must_read: table.is_dormant(),
             table,
-            authority: if follows_saved {
-                Authority::Saved
+            plan_source: if follows_saved {
+                PlanSource::Saved
             } else {
-                Authority::None
+                PlanSource::None
             },
             drifted: false,
             retry_refused_at: None,
@@ -109,8 +109,8 @@ impl Enforcer {
             sweep_error: None,
             dry_run: None,
             bypass: None,
-            tally: Tally::default(),
-            denied: Readings::default(),
+            stats: Stats::default(),
+            denied: CounterReader::default(),
         };
         // What was counted before is an earlier run's.
         enforcer.take_denied_packets(BTreeSet::new(), now);
@@ -120,24 +120,25 @@ impl Enforcer {
 
     /// The first update is a whole plan, and replaces the saved one.
     pub fn apply(&mut self, update: &PlanUpdate) {
-        if std::mem::replace(&mut self.authority, Authority::Live) != Authority::Live {
+        if std::mem::replace(&mut self.plan_source, PlanSource::Live) != PlanSource::Live {
             (self.table.plan, self.should_match_saved) = (NodePlan::default(), false);
         }
         // Their pods went, or only changed labels, while no agent ran. Nothing tells which.
-        self.flows.doubt(self.table.apply(update));
+        self.flows
+            .revalidate(&self.table.apply(update).into_iter().collect());
         self.flows.follow(&self.table.plan, update);
     }
 
     /// These addresses have just been given to a new sandbox, so none of their flows is its own.
-    pub fn forget_flows(&mut self, addresses: &[IpAddr]) {
-        self.flows.forget(addresses);
+    pub fn delete_flows(&mut self, addresses: &[IpAddr]) {
+        self.flows.delete(addresses);
     }
 
-    pub fn suspect_drift(&mut self) {
+    pub fn schedule_table_read(&mut self) {
         self.must_read = true;
     }
 
-    pub fn suspect_address_change(&mut self) {
+    pub fn schedule_address_read(&mut self) {
         self.must_read_addresses = true;
     }
 
@@ -157,27 +158,26 @@ impl Enforcer {
             self.flows.review_terminated();
             self.table.node = node;
         }
+        // The next owners of these addresses have been exempt until now.
+        self.flows.revalidate(&self.table.lost_node_addresses());
         // A failed write most likely met drift, so the table is read and the write is tried again.
-        let removed = self
-            .table
-            .write_node_addresses(&mut self.tally)
+        self.table
+            .write_node_addresses(&mut self.stats)
             .inspect_err(|_| self.must_read = true)?;
-        // Their next owners were exempt until now.
-        self.flows.doubt(removed);
         self.must_read_addresses = false;
         Ok(())
     }
 
     fn converge_plan(&mut self, now: Instant) -> Result<(), Error> {
-        if self.authority == Authority::None {
+        if self.plan_source == PlanSource::None {
             let restored = if self.must_read {
-                self.table.restore(&mut self.tally)
+                self.table.restore(&mut self.stats)
             } else {
                 Ok(false)
             };
             self.table_error = restored.clone().err();
             if restored? {
-                self.note_repair();
+                self.record_repair();
             }
             // With no table to guard, the first plan must still look before it writes.
             self.must_read &= !self.table.exists();
@@ -188,15 +188,15 @@ impl Enforcer {
         }
         self.table_error = self.converge_table().err();
         self.table_error.clone().map_or(Ok(()), Err)?;
-        if self.table.shortchanged.is_some() {
-            self.retry_refused_at.get_or_insert(now + RETRY_REFUSED);
+        if self.table.degraded.is_some() {
+            self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
         let table = &self.table;
         let swept = self.flows.sweep(
             || table.ruleset(),
             &table.allow_to_node,
             &mut self.datapath,
-            &mut self.tally,
+            &mut self.stats,
             now,
         );
         self.sweep_error = swept.clone().err();
@@ -206,7 +206,9 @@ impl Enforcer {
     /// When to call [`Self::converge`] again, if nothing happens before.
     pub fn deadline(&self) -> Option<Instant> {
         let dry_run = self.dry_run.as_ref().map(|(_, due)| *due);
-        [self.flows.due(), self.retry_refused_at, dry_run]
+        // Flows cannot be evaluated without a plan, so their sweep waits for the first one.
+        let sweep = self.flows.due().filter(|_| self.plan_source != PlanSource::None);
+        [sweep, self.retry_refused_at, dry_run]
             .into_iter()
             .flatten()
             .min()
@@ -251,20 +253,24 @@ impl Enforcer {
             })
     }
 
-    pub fn take_tally(&mut self) -> Tally {
-        std::mem::take(&mut self.tally)
+    pub fn take_stats(&mut self) -> Stats {
+        std::mem::take(&mut self.stats)
     }
 
     /// Whether a counter has come or gone since the denied packets were last taken.
-    pub fn has_other_ledgers(&self) -> bool {
-        self.table.has_other_ledgers
+    pub fn counters_changed(&self) -> bool {
+        self.table.counters_changed
     }
 
-    /// Those denied since the last call. `logged` are the ledgers that the log has named meanwhile.
-    pub fn take_denied_packets(&mut self, logged: BTreeSet<Ledger>, now: Instant) -> Vec<(Ledger, u64)> {
-        let ledgers = self.table.ledgers();
-        self.denied.increases(ledgers, logged, now, |ledger| {
-            self.table.kernel.packets(&ledger.chain()).ok()
+    /// Those denied since the last call. `logged` are the counters that the log has named meanwhile.
+    pub fn take_denied_packets(
+        &mut self,
+        logged: BTreeSet<DenialCounter>,
+        now: Instant,
+    ) -> Vec<(DenialCounter, u64)> {
+        let counters = self.table.counters();
+        self.denied.increases(counters, logged, now, |counter| {
+            self.table.kernel.packets(&counter.chain()).ok()
         })
     }
 
@@ -287,9 +293,14 @@ impl Enforcer {
                 .profile
                 .iter()
                 .filter(|(_, filter)| filter.otherwise == DefaultAction::Deny);
-            let mut is_open =
-                || denied.any(|(way, _)| pod.addresses.iter().any(|ip| !self.table.isolates(way, *ip)));
-            let (fault, error) = match (&self.bypass, &self.table_error, &self.table.shortchanged) {
+            let mut is_open = || {
+                denied.any(|(direction, _)| {
+                    pod.addresses
+                        .iter()
+                        .any(|ip| !self.table.isolates(direction, *ip))
+                })
+            };
+            let (fault, error) = match (&self.bypass, &self.table_error, &self.table.degraded) {
                 (Some(bypass), ..) => (PodFault::Unenforced, bypass),
                 (_, Some(error), _) if self.drifted || !self.has_converged || is_open() => {
                     (PodFault::Unenforced, error)
@@ -309,26 +320,26 @@ impl Enforcer {
     }
 
     fn converge_table(&mut self) -> Result<(), Error> {
-        let commits_before = self.tally.commits;
+        let commits_before = self.stats.commits;
         // An edit can fail on a change that the monitor has yet to report.
         self.edit()
             .or_else(|_| self.edit())
-            .or_else(|_| self.table.replace(&mut self.tally))?;
+            .or_else(|_| self.table.replace(&mut self.stats))?;
         self.has_converged = true;
         let differed_from_saved =
-            std::mem::take(&mut self.should_match_saved) && self.tally.commits > commits_before;
+            std::mem::take(&mut self.should_match_saved) && self.stats.commits > commits_before;
         if std::mem::take(&mut self.drifted) || differed_from_saved {
-            self.note_repair();
+            self.record_repair();
         }
         Ok(())
     }
 
-    fn note_repair(&mut self) {
+    fn record_repair(&mut self) {
         tracing::warn!(
             "the nftables table was missing or changed; it is restored, and forbidden flows are cut"
         );
-        self.tally.repairs += 1;
-        self.flows.distrust_all();
+        self.stats.repairs += 1;
+        self.flows.revalidate_all();
         self.denied.read_all_next();
     }
 
@@ -337,7 +348,7 @@ impl Enforcer {
             // A table that cannot be read may hide anything.
             self.drifted |= self.table.reread().inspect_err(|_| self.drifted = true)?;
         }
-        let result = self.table.write(&mut self.tally);
+        let result = self.table.write(&mut self.stats);
         self.must_read = result.is_err();
         result
     }

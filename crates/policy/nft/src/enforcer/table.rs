@@ -4,19 +4,19 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fairlead_model::address::Family;
+use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::{Uid, policy::Direction};
 
-use super::Tally;
-use crate::denials::Ledger;
+use super::Stats;
+use crate::denials::DenialCounter;
 use crate::diff::{self, Operation};
-use crate::image::{Element, Image, SetShape, octets};
 use crate::kernel::{Nftables, Rejection};
 use crate::retained::{Retained, pod_set};
-use crate::ruleset::{Ruleset, Usage, isolated_set};
+use crate::ruleset::{RefCounts, Ruleset, isolated_set};
+use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses};
 
 /// Each costs a commit. Past this, the fault is hardly in one policy.
@@ -34,18 +34,18 @@ pub(crate) struct Table<K> {
     pub node: NodeAddresses,
     retained: Retained,
     /// As last read or written.
-    installed: Image,
+    installed: TableState,
     /// `None` unless `installed` was built from the plan alone.
-    usage: Option<Usage>,
+    ref_counts: Option<RefCounts>,
     /// More has changed than the pods and members below.
     must_rebuild: bool,
     changed_pods: BTreeSet<Uid>,
     changed_members: BTreeMap<PeerSetName, Vec<IpAddr>>,
     refused: BTreeSet<String>,
-    /// Some may have come or gone since [`Self::ledgers`] was last called.
-    pub has_other_ledgers: bool,
+    /// Some may have come or gone since [`Self::counters`] was last called.
+    pub counters_changed: bool,
     /// The pods that lack allows for what is refused, and the kernel's last reason.
-    pub shortchanged: Option<(BTreeSet<Uid>, Error)>,
+    pub degraded: Option<(BTreeSet<Uid>, Error)>,
 }
 
 impl<K: Nftables> Table<K> {
@@ -59,13 +59,13 @@ impl<K: Nftables> Table<K> {
             node: NodeAddresses::default(),
             retained,
             installed,
-            usage: None,
+            ref_counts: None,
             must_rebuild: true,
             changed_pods: BTreeSet::new(),
             changed_members: BTreeMap::new(),
             refused: BTreeSet::new(),
-            has_other_ledgers: false,
-            shortchanged: None,
+            counters_changed: false,
+            degraded: None,
         })
     }
 
@@ -76,7 +76,7 @@ impl<K: Nftables> Table<K> {
     pub fn is_dormant(&self) -> bool {
         self.installed
             .flags
-            .is_some_and(|flags| flags & Image::DORMANT != 0)
+            .is_some_and(|flags| flags & TableState::DORMANT != 0)
     }
 
     pub fn isolates(&self, direction: Direction, address: IpAddr) -> bool {
@@ -87,9 +87,9 @@ impl<K: Nftables> Table<K> {
         set.is_some_and(|set| set.elements.contains(&Element::new(octets(address))))
     }
 
-    pub fn ledgers(&mut self) -> BTreeSet<Ledger> {
-        self.has_other_ledgers = false;
-        ledgers(&self.installed)
+    pub fn counters(&mut self) -> BTreeSet<DenialCounter> {
+        self.counters_changed = false;
+        counters(&self.installed)
     }
 
     pub fn ruleset(&self) -> Ruleset {
@@ -97,33 +97,36 @@ impl<K: Nftables> Table<K> {
             .with_node_addresses(&self.node)
     }
 
-    /// Writes only the sets of the node's addresses, which follow the kernel and need no plan. Returns the
-    /// addresses that left them. A table that lacks those sets gets them with its next write.
-    pub fn write_node_addresses(&mut self, tally: &mut Tally) -> Result<BTreeSet<IpAddr>, Error> {
-        let wanted = Image::from(&Ruleset::of_node_addresses(&self.node));
-        let mut had = Image::default();
-        for (name, set) in &wanted.sets {
-            match self.installed.sets.get(name) {
-                Some(installed) if installed.shape == set.shape => {
-                    had.sets.insert(name.clone(), installed.clone());
-                }
-                _ => return Ok(BTreeSet::new()),
+    /// Returns the addresses that the installed table exempts as the node's, and that the node has lost.
+    pub fn lost_node_addresses(&self) -> AddressSet {
+        let mut lost = AddressSet::default();
+        for (name, wanted) in TableState::from(&Ruleset::of_node_addresses(&self.node)).sets {
+            if let Some(installed) = self.installed.sets.get(&name).filter(|set| **set != wanted) {
+                lost.insert_all(&installed.addresses().difference(&wanted.addresses()));
             }
         }
-        if let Err(rejection) = commit(&mut self.kernel, &diff::edits(Some(&had), &wanted), tally) {
+        lost
+    }
+
+    /// Writes only the sets of the node's addresses, which follow the kernel and need no plan. A table that
+    /// lacks those sets gets them with its next write.
+    pub fn write_node_addresses(&mut self, stats: &mut Stats) -> Result<(), Error> {
+        let wanted = TableState::from(&Ruleset::of_node_addresses(&self.node));
+        let mut had = TableState::default();
+        for (name, set) in &wanted.sets {
+            match self.installed.sets.get(name) {
+                Some(installed) if installed.definition == set.definition => {
+                    had.sets.insert(name.clone(), installed.clone());
+                }
+                _ => return Ok(()),
+            }
+        }
+        if let Err(rejection) = commit(&mut self.kernel, &diff::edits(Some(&had), &wanted), stats) {
             self.must_rebuild = true;
             return Err(rejection.error);
         }
-        let hosts = had
-            .sets
-            .values()
-            .filter(|set| set.shape.flags & SetShape::INTERVAL == 0);
-        let before = hosts
-            .flat_map(|set| set.elements.iter())
-            .filter_map(Element::address);
-        let removed = before.filter(|address| !self.node.contains(*address)).collect();
         self.installed.sets.extend(wanted.sets);
-        Ok(removed)
+        Ok(())
     }
 
     /// Returns the peers from before the start that turn out to be peers no longer.
@@ -137,7 +140,7 @@ impl<K: Nftables> Table<K> {
         for (name, change) in &update.peer_sets {
             match (change, self.plan.peer_sets.get(name)) {
                 // A set that becomes synced also loses the members that were retained.
-                (Some(change), Some(set)) if change.synced == set.synced || self.usage.is_some() => {
+                (Some(change), Some(set)) if change.synced == set.synced || self.ref_counts.is_some() => {
                     let changed = self.changed_members.entry(name.clone()).or_default();
                     changed.extend(change.added.iter().chain(&change.removed));
                 }
@@ -149,7 +152,7 @@ impl<K: Nftables> Table<K> {
         self.changed_pods.extend(update.endpoints.keys().cloned());
         self.must_rebuild |= update.modes.is_some()
             || update.node_addresses.is_some()
-            || (self.usage.is_none() && !is_only_of_members);
+            || (self.ref_counts.is_none() && !is_only_of_members);
         if self.must_rebuild {
             // They would pile up while writes fail.
             (self.changed_pods, self.changed_members) = Default::default();
@@ -173,10 +176,10 @@ impl<K: Nftables> Table<K> {
     }
 
     /// For when there is no plan to go by: puts back what was last there. Returns whether it had to.
-    pub fn restore(&mut self, tally: &mut Tally) -> Result<bool, Error> {
+    pub fn restore(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         let drifted = self.is_dormant() || (self.exists() && self.kernel.read()? != self.installed);
         if drifted {
-            commit(&mut self.kernel, &diff::replacement(&self.installed), tally)
+            commit(&mut self.kernel, &diff::replacement(&self.installed), stats)
                 .map_err(|rejection| rejection.error)?;
             self.installed.flags = Some(0);
         }
@@ -184,28 +187,31 @@ impl<K: Nftables> Table<K> {
     }
 
     /// One batch, or none. After a failure, the table must be read again.
-    pub fn write(&mut self, tally: &mut Tally) -> Result<(), Error> {
+    pub fn write(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let result = if self.must_rebuild {
-            self.write_all(false, tally)
+            self.write_all(false, stats)
         } else {
-            self.write_changes(tally)
+            self.write_changes(stats)
         };
         self.must_rebuild = result.is_err();
         result.map_err(|rejection| rejection.error)
     }
 
     /// For when edits fail: a whole new table, without the allows that the kernel will not take.
-    pub fn replace(&mut self, tally: &mut Tally) -> Result<(), Error> {
+    pub fn replace(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let mut reason = None;
-        while let Err(Rejection { error, culprit }) = self.write_all(true, tally) {
-            if let Some(ledger) = culprit.clone().filter(|name| Ledger::of_chain(name).is_some()) {
+        while let Err(Rejection { error, object }) = self.write_all(true, stats) {
+            if let Some(counter) = object
+                .clone()
+                .filter(|name| DenialCounter::of_chain(name).is_some())
+            {
                 tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
-                self.refused.insert(ledger);
+                self.refused.insert(counter);
                 continue;
             }
             let is_optional = |name: &String| OPTIONAL.iter().any(|prefix| name.starts_with(prefix));
             let may_go_on = matches!(error, Error::Other { .. }) && self.refused.len() < MAX_REFUSALS;
-            if !culprit
+            if !object
                 .filter(is_optional)
                 .is_some_and(|name| may_go_on && self.refused.insert(name))
             {
@@ -215,25 +221,25 @@ impl<K: Nftables> Table<K> {
             reason = Some(error);
         }
         if let Some(reason) = reason {
-            self.shortchanged = Some((self.ruleset().incomplete, reason));
+            self.degraded = Some((self.ruleset().incomplete, reason));
         }
         Ok(())
     }
 
-    fn write_all(&mut self, afresh: bool, tally: &mut Tally) -> Result<(), Rejection> {
-        (self.must_rebuild, self.usage) = (true, None);
+    fn write_all(&mut self, replace_table: bool, stats: &mut Stats) -> Result<(), Rejection> {
+        (self.must_rebuild, self.ref_counts) = (true, None);
         (self.changed_pods, self.changed_members) = Default::default();
         let is_off = self.plan.modes.of_node() == Mode::Off;
         let ruleset = self.ruleset();
-        let (shares, incomplete) = (ruleset.shares.clone(), ruleset.incomplete.clone());
+        let (pods, incomplete) = (ruleset.pods.clone(), ruleset.incomplete.clone());
         let wants_no_table = is_off && self.plan.modes.stands_by();
         let wanted = if wants_no_table {
-            Image::default()
+            TableState::default()
         } else {
-            Image::from(&ruleset)
+            TableState::from(&ruleset)
         };
         drop(ruleset);
-        let operations = match (wants_no_table, afresh) {
+        let operations = match (wants_no_table, replace_table) {
             (true, _) => self
                 .exists()
                 .then_some(Operation::DeleteTable)
@@ -242,34 +248,34 @@ impl<K: Nftables> Table<K> {
             (false, true) => diff::replacement(&wanted),
             (false, false) => diff::difference(&self.installed, &wanted),
         };
-        commit(&mut self.kernel, &operations, tally)?;
-        (self.installed, self.must_rebuild, self.has_other_ledgers) = (wanted, false, true);
-        self.usage = (!is_off && self.retained.is_empty() && self.refused.is_empty()).then(|| shares.into());
-        let reason = self.shortchanged.take().filter(|_| !incomplete.is_empty());
-        self.shortchanged = reason.map(|(_, reason)| (incomplete, reason));
+        commit(&mut self.kernel, &operations, stats)?;
+        (self.installed, self.must_rebuild, self.counters_changed) = (wanted, false, true);
+        self.ref_counts =
+            (!is_off && self.retained.is_empty() && self.refused.is_empty()).then(|| pods.into());
+        let reason = self.degraded.take().filter(|_| !incomplete.is_empty());
+        self.degraded = reason.map(|(_, reason)| (incomplete, reason));
         Ok(())
     }
 
     /// Its cost follows the size of the change, not that of the table.
-    fn write_changes(&mut self, tally: &mut Tally) -> Result<(), Rejection> {
+    fn write_changes(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
         let pods = std::mem::take(&mut self.changed_pods);
-        let [had, wanted] =
-            self.usage
-                .as_mut()
-                .filter(|_| !pods.is_empty())
-                .map_or_else(Default::default, |usage| {
-                    let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
-                    usage.exchange(&pods, ruleset.with_node_addresses(&self.node), &self.installed)
-                });
+        let [had, wanted] = self.ref_counts.as_mut().filter(|_| !pods.is_empty()).map_or_else(
+            Default::default,
+            |ref_counts| {
+                let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
+                ref_counts.replace_pods(&pods, ruleset.with_node_addresses(&self.node), &self.installed)
+            },
+        );
         let mut edits = self.take_member_edits();
         // The only sets of peers in that part are those that go.
         edits.retain(|(set, _), _| !had.sets.contains_key(set));
         let mut operations = diff::edits(Some(&had), &wanted);
         operations.extend(member_operations(&edits));
-        commit(&mut self.kernel, &operations, tally)?;
-        self.has_other_ledgers |= ledgers(&had) != ledgers(&wanted);
-        self.installed.amend(had, wanted);
-        self.note_members(edits);
+        commit(&mut self.kernel, &operations, stats)?;
+        self.counters_changed |= counters(&had) != counters(&wanted);
+        self.installed.apply_edit(had, wanted);
+        self.record_members(edits);
         Ok(())
     }
 
@@ -295,14 +301,14 @@ impl<K: Nftables> Table<K> {
         edits
     }
 
-    fn note_members(&mut self, edits: MemberEdits) {
+    fn record_members(&mut self, edits: MemberEdits) {
         for ((set, adds), elements) in edits {
             let Some(set) = self.installed.sets.get_mut(&set) else {
                 continue;
             };
             let installed = Arc::make_mut(&mut set.elements);
             if adds && installed.is_empty() {
-                // Built in one go, the tree is half the size.
+                // PodChain in one go, the tree is half the size.
                 *installed = elements.into_iter().collect();
                 continue;
             }
@@ -317,11 +323,11 @@ impl<K: Nftables> Table<K> {
     }
 }
 
-fn ledgers(image: &Image) -> BTreeSet<Ledger> {
-    image
+fn counters(state: &TableState) -> BTreeSet<DenialCounter> {
+    state
         .chains
         .keys()
-        .filter_map(|name| Ledger::of_chain(name))
+        .filter_map(|name| DenialCounter::of_chain(name))
         .collect()
 }
 
@@ -339,16 +345,16 @@ fn member_operations(edits: &MemberEdits) -> impl Iterator<Item = Operation<'_>>
 fn commit(
     kernel: &mut impl Nftables,
     operations: &[Operation<'_>],
-    tally: &mut Tally,
+    stats: &mut Stats,
 ) -> Result<(), Rejection> {
     if operations.is_empty() {
         return Ok(());
     }
     let result = kernel.commit(operations);
     *(if result.is_ok() {
-        &mut tally.commits
+        &mut stats.commits
     } else {
-        &mut tally.failed_commits
+        &mut stats.failed_commits
     }) += 1;
     result
 }

@@ -7,7 +7,7 @@ use fairlead_netlink::{Bus, NETFILTER_HEADER, NFTABLES_GROUP, Socket, Subscripti
 
 pub(crate) use self::write::Rejection;
 use crate::diff::Operation;
-use crate::image::Image;
+use crate::state::TableState;
 use crate::{Error, TABLE};
 
 const SUBSYSTEM: u16 = 10;
@@ -44,12 +44,12 @@ impl Object {
 /// All that is done to the table, so that a test can stand between.
 pub(crate) trait Nftables {
     /// If another program changes the table meanwhile, the monitor says so, and it is read again.
-    fn read(&mut self) -> Result<Image, Error>;
+    fn read(&mut self) -> Result<TableState, Error>;
     fn commit(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection>;
 }
 
 impl Nftables for Kernel {
-    fn read(&mut self) -> Result<Image, Error> {
+    fn read(&mut self) -> Result<TableState, Error> {
         self.read_table()
     }
 

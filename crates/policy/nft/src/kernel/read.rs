@@ -6,18 +6,20 @@ use std::sync::Arc;
 use fairlead_netlink::{Attributes, NETFILTER_HEADER, Request, flags};
 
 use super::{FEATURE, HEADER, IN_TABLE, Kernel, Object};
-use crate::image::{Base, ChainImage, Element, Expression, Image, SetImage, SetShape, Value, Verdict};
 use crate::probe::ChainName;
+use crate::state::{
+    BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict,
+};
 use crate::{Error, TABLE};
 
 impl Kernel {
-    pub(super) fn read_table(&mut self) -> Result<Image, Error> {
+    pub(super) fn read_table(&mut self) -> Result<TableState, Error> {
         let tables = self.list(Object::Table, None, |table| {
             Some(table.be32(2).unwrap_or_default())
         });
         let tables = tables.map_err(|cause| Error::new("list the nftables tables", &cause, Some(FEATURE)))?;
         let Some(&flags) = tables.first() else {
-            return Ok(Image::default());
+            return Ok(TableState::default());
         };
         self.contents(flags)
             .map_err(|cause| Error::new("read the nftables table", &cause, None))
@@ -48,20 +50,20 @@ impl Kernel {
         chains.map_err(|cause| Error::new("list the nftables chains", &cause, Some(FEATURE)))
     }
 
-    fn contents(&mut self, flags: u32) -> io::Result<Image> {
+    fn contents(&mut self, flags: u32) -> io::Result<TableState> {
         let chains = self.list(Object::Chain, None, |chain| {
             Some((
                 chain.text(3)?.to_owned(),
-                ChainImage {
+                ChainState {
                     base: base(chain),
                     rules: Arc::default(),
                 },
             ))
         })?;
-        let mut image = Image {
+        let mut state = TableState {
             flags: Some(flags),
             chains: chains.into_iter().collect(),
-            ..Image::default()
+            ..TableState::default()
         };
         let rules = self.list(Object::Rule, None, |rule| {
             Some((
@@ -70,25 +72,26 @@ impl Kernel {
             ))
         })?;
         for (chain, rule) in rules {
-            Arc::make_mut(&mut image.chains.entry(chain).or_default().rules).push(rule);
+            Arc::make_mut(&mut state.chains.entry(chain).or_default().rules).push(rule);
         }
         let sets = self.list(Object::Set, None, |set| {
             let number = |attribute| set.be32(attribute).unwrap_or_default();
-            let shape = SetShape {
+            let definition = SetDefinition {
                 flags: number(3),
                 key_type: number(4),
                 key_length: number(5),
             };
             // Such a set is part of its rule, and goes with it.
-            (shape.flags & SetShape::ANONYMOUS == 0).then_some((set.text(2)?.to_owned(), shape))
+            (definition.flags & SetDefinition::ANONYMOUS == 0)
+                .then_some((set.text(2)?.to_owned(), definition))
         })?;
-        for (name, shape) in sets {
+        for (name, definition) in sets {
             // Packets fill such a set, so its elements are no part of the rules.
-            if shape.flags & SetShape::DYNAMIC != 0 {
-                image.sets.insert(
+            if definition.flags & SetDefinition::DYNAMIC != 0 {
+                state.sets.insert(
                     name,
-                    SetImage {
-                        shape,
+                    SetState {
+                        definition,
                         elements: Arc::default(),
                     },
                 );
@@ -97,15 +100,15 @@ impl Kernel {
             let lists = self.list(Object::Elements, Some(&name), |list| {
                 Some(list.nested(3).entries().filter_map(element).collect::<Vec<_>>())
             })?;
-            image.sets.insert(
+            state.sets.insert(
                 name,
-                SetImage {
-                    shape,
+                SetState {
+                    definition,
                     elements: Arc::new(lists.into_iter().flatten().collect()),
                 },
             );
         }
-        Ok(image)
+        Ok(state)
     }
 
     fn list<T>(
@@ -128,9 +131,9 @@ impl Kernel {
     }
 }
 
-fn base(chain: Attributes<'_>) -> Option<Base> {
+fn base(chain: Attributes<'_>) -> Option<BaseChain> {
     let hook = chain.nested(4);
-    Some(Base {
+    Some(BaseChain {
         kind: chain.text(7)?.into(),
         hook: hook.be32(1)?,
         priority: hook.be32(2)?.cast_signed(),

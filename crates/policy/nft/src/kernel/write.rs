@@ -4,8 +4,8 @@ use fairlead_netlink::{AttributeWriter, Request, flags};
 
 use super::{FEATURE, HEADER, IN_TABLE, Kernel, Object, SUBSYSTEM};
 use crate::diff::Operation;
-use crate::image::{Element, Expression, SetShape, Value, Verdict};
-use crate::ruleset::whole_of;
+use crate::ruleset::parent_chain;
+use crate::state::{Element, Expression, SetDefinition, Value, Verdict};
 use crate::{Error, TABLE};
 
 const BATCH_BEGIN: u16 = 16;
@@ -17,7 +17,7 @@ const ELEMENTS_PER_MESSAGE: usize = 512;
 pub(crate) struct Rejection {
     pub error: Error,
     /// The chain or set that the kernel objected to or, if it named none, the largest.
-    pub culprit: Option<String>,
+    pub object: Option<String>,
 }
 
 #[derive(PartialEq, Eq)]
@@ -33,7 +33,7 @@ impl Kernel {
     }
 
     /// The kernel makes every check of a commit, and keeps nothing.
-    pub fn rehearse(&mut self, table: &str, operations: &[Operation<'_>]) -> Result<(), Error> {
+    pub fn dry_run(&mut self, table: &str, operations: &[Operation<'_>]) -> Result<(), Error> {
         self.send(table, operations, Ending::Abort)
             .map_err(|rejection| rejection.error)
     }
@@ -65,11 +65,11 @@ impl Kernel {
             match message.and_then(|message| operations.get(ends.partition_point(|end| *end <= message))) {
                 Some(operation) => Rejection {
                     error: Error::new(operation.to_string(), &refusal.error, feature(operation)),
-                    culprit: operation.adds_to().map(Into::into),
+                    object: operation.adds_to().map(Into::into),
                 },
                 None => Rejection {
                     error: Error::new("commit to nftables", &refusal.error, None),
-                    culprit: largest(operations),
+                    object: largest(operations),
                 },
             }
         })
@@ -86,7 +86,7 @@ fn largest(operations: &[Operation<'_>]) -> Option<String> {
         run.iter().map(size).sum()
     };
     operations
-        .chunk_by(|a, b| a.adds_to().map(whole_of) == b.adds_to().map(whole_of))
+        .chunk_by(|a, b| a.adds_to().map(parent_chain) == b.adds_to().map(parent_chain))
         .max_by_key(size)?
         .first()?
         .adds_to()
@@ -139,13 +139,13 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) 
                 });
             })
         }
-        Operation::AddSet(name, shape) => message(Object::Set.add(), flags::CREATE, &|set| {
+        Operation::AddSet(name, definition) => message(Object::Set.add(), flags::CREATE, &|set| {
             set.text(2, name)
-                .be32(3, shape.flags)
-                .be32(4, shape.key_type)
-                .be32(5, shape.key_length)
+                .be32(3, definition.flags)
+                .be32(4, definition.key_type)
+                .be32(5, definition.key_length)
                 .be32(10, set_id);
-            if shape.flags & SetShape::MAP != 0 {
+            if definition.flags & SetDefinition::MAP != 0 {
                 set.be32(6, VERDICT_TYPE);
             }
         }),

@@ -12,12 +12,12 @@ use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, NodePlan, Pe
 use fairlead_model::policy::ByDirection;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
 
-use super::frame::reply;
-use super::share::{Built, Share};
-use super::{Chain, End, Match, Rule, Ruleset, Set, Then, digit, way, whole_of};
-use crate::denials::Ledger;
-use crate::image::Image;
+use super::base_chains::reply;
+use super::pod_chains::{PodChain, PodEntry};
+use super::{Chain, End, Match, Rule, Ruleset, Set, Statement, direction_prefix, ip_version, parent_chain};
+use crate::denials::DenialCounter;
 use crate::retained::{Retained, pod_set};
+use crate::state::TableState;
 
 /// `None` is every protocol.
 type Service = Option<(Protocol, PortSet)>;
@@ -47,7 +47,7 @@ impl Ruleset {
             plan,
             retained,
             refused,
-            installed: &Image::default(),
+            installed: &TableState::default(),
         }
         .finish(plan.endpoints.iter(), allow_to_node)
     }
@@ -57,7 +57,7 @@ impl Ruleset {
         pods: &BTreeSet<Uid>,
         plan: &NodePlan,
         allow_to_node: &Ports,
-        installed: &Image,
+        installed: &TableState,
     ) -> Self {
         let (retained, refused) = (&Retained::default(), &BTreeSet::new());
         Builder {
@@ -79,7 +79,7 @@ struct Builder<'a> {
     plan: &'a NodePlan,
     retained: &'a Retained,
     refused: &'a BTreeSet<String>,
-    installed: &'a Image,
+    installed: &'a TableState,
 }
 
 impl<'a> Builder<'a> {
@@ -98,37 +98,37 @@ impl<'a> Builder<'a> {
             let chains = ByDirection::from_fn(|direction| {
                 let filter =
                     Some(&pod.profile[direction]).filter(|filter| filter.otherwise == DefaultAction::Deny)?;
-                let ledger = Ledger {
+                let counter = DenialCounter {
                     namespace: pod.pod.namespace.to_string(),
                     direction,
                     mode,
                 };
-                let chain: &Arc<Built> = (built.entry((ledger, filter)))
-                    .or_insert_with_key(|(ledger, _)| Arc::new(self.pod_chain(ledger, filter)));
+                let chain: &Arc<PodChain> = (built.entry((counter, filter)))
+                    .or_insert_with_key(|(counter, _)| Arc::new(self.pod_chain(counter, filter)));
                 self.note(&chain.name, pod.pod.to_string());
                 self.ruleset
                     .incomplete
-                    .extend((!chain.is_whole).then(|| uid.clone()));
+                    .extend((!chain.is_complete).then(|| uid.clone()));
                 Some(chain.clone())
             });
             let addresses = pod.addresses.iter().copied().collect();
-            let share = Share {
+            let entry = PodEntry {
                 addresses,
                 is_audited: mode == Mode::Audit,
                 chains,
             };
-            self.ruleset.shares.0.insert(uid.clone(), share);
+            self.ruleset.pods.0.insert(uid.clone(), entry);
         }
         let to_node = services(allow_to_node)
             .iter()
             .filter_map(|service| self.allow(None, service))
             .collect();
-        self.ruleset.add_frame(to_node);
+        self.ruleset.add_base_chains(to_node);
         self.ruleset
     }
 
-    fn pod_chain(&mut self, ledger: &Ledger, filter: &Filter) -> Built {
-        let direction = ledger.direction;
+    fn pod_chain(&mut self, counter: &DenialCounter, filter: &Filter) -> PodChain {
+        let direction = counter.direction;
         let (allows, peer) = (self.merge(filter), End::of_pod(direction).other());
         let mut rules: Vec<_> = allows
             .anyone
@@ -142,7 +142,11 @@ impl<'a> Builder<'a> {
                     .filter(|cidr| Family::of(cidr.addr()) == family)
                     .collect();
                 if !addresses.is_empty() {
-                    let name = format!("cidrs{}_{}", digit(family), Digest::of(&addresses.to_string()));
+                    let name = format!(
+                        "cidrs{}_{}",
+                        ip_version(family),
+                        Digest::of(&addresses.to_string())
+                    );
                     let set = self.set(name, |_| Set::Cidrs(family, addresses));
                     rules.push(
                         set.and_then(|set| self.allow(Some(Match::Address(peer, family, set)), service)),
@@ -158,15 +162,26 @@ impl<'a> Builder<'a> {
         let lacks_a_set = rules.contains(&None);
         let mut rules: Vec<_> = rules.into_iter().flatten().collect();
         let text: String = rules.iter().map(|rule| format!("{rule};")).collect();
-        let name = format!("{}_{}", way(direction), Digest::of(&(text + &ledger.chain())));
-        let is_refused = self.refused.iter().any(|refused| whole_of(refused) == name)
+        let name = format!(
+            "{}_{}",
+            direction_prefix(direction),
+            Digest::of(&(text + &counter.chain()))
+        );
+        let is_refused = self.refused.iter().any(|refused| parent_chain(refused) == name)
             || self.refused.contains(&reply(&name));
         if is_refused {
             rules.clear();
         }
         let mut replies: Vec<_> = rules.iter().filter_map(as_tcp_reply).collect();
-        let is_audit = ledger.mode == Mode::Audit;
-        replies.push(Rule::new([], if is_audit { Then::Return } else { Then::Drop }));
+        let is_audit = counter.mode == Mode::Audit;
+        replies.push(Rule::new(
+            [],
+            if is_audit {
+                Statement::Return
+            } else {
+                Statement::Drop
+            },
+        ));
         let sets: BTreeSet<_> = rules
             .iter()
             .flat_map(|rule| &rule.matches)
@@ -174,9 +189,16 @@ impl<'a> Builder<'a> {
             .cloned()
             .collect();
         let (mut rules, mut chains) = self.ruleset.divide(&name, rules);
-        chains.extend([name.clone(), reply(&name), ledger.chain()]);
-        rules.extend(self.record(ledger));
-        rules.push(Rule::new([], if is_audit { Then::Accept } else { Then::Drop }));
+        chains.extend([name.clone(), reply(&name), counter.chain()]);
+        rules.extend(self.record(counter));
+        rules.push(Rule::new(
+            [],
+            if is_audit {
+                Statement::Accept
+            } else {
+                Statement::Drop
+            },
+        ));
         self.ruleset.chains.insert(
             reply(&name),
             Chain {
@@ -188,27 +210,31 @@ impl<'a> Builder<'a> {
             .chains
             .insert(name.clone(), Chain { hook: None, rules });
         let needs = chains.into_iter().chain(sets).map(Into::into).collect();
-        Built {
+        PodChain {
             name,
-            is_whole: !is_refused && !lacks_a_set,
+            is_complete: !is_refused && !lacks_a_set,
             needs,
         }
     }
 
     /// A jump to the chain that counts and logs. Enforcement goes on if the kernel cannot do those.
-    fn record(&mut self, ledger: &Ledger) -> Option<Rule> {
-        if self.refused.iter().any(|name| Ledger::of_chain(name).is_some()) {
+    fn record(&mut self, counter: &DenialCounter) -> Option<Rule> {
+        if self
+            .refused
+            .iter()
+            .any(|name| DenialCounter::of_chain(name).is_some())
+        {
             return None;
         }
-        let name = ledger.chain();
+        let name = counter.chain();
         let rules = vec![
-            Rule::new([Match::Counter], Then::Continue),
-            Rule::new([Match::LogLimit], Then::Log(name.clone())),
+            Rule::new([Match::Counter], Statement::Continue),
+            Rule::new([Match::LogLimit], Statement::Log(name.clone())),
         ];
         self.ruleset
             .chains
             .insert(name.clone(), Chain { hook: None, rules });
-        Some(Rule::new([], Then::Jump(name)))
+        Some(Rule::new([], Statement::Jump(name)))
     }
 
     fn merge(&self, filter: &Filter) -> Allows {
@@ -282,7 +308,7 @@ impl<'a> Builder<'a> {
                 }
             }
         }
-        Some(Rule::new(matches, Then::Accept))
+        Some(Rule::new(matches, Statement::Accept))
     }
 
     fn set(&mut self, name: String, content: impl FnOnce(&Self) -> Set) -> Option<String> {
@@ -328,6 +354,6 @@ pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
     });
     Some(Rule {
         matches: turned.collect::<Option<_>>()?,
-        then: Then::Return,
+        statement: Statement::Return,
     })
 }

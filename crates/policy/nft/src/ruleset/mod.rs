@@ -1,34 +1,32 @@
 //! The table as typed rules.
 
+mod base_chains;
 mod build;
-mod frame;
-mod judge;
-mod parts;
+mod evaluate;
+mod pod_chains;
+mod port_tree;
 mod reply_check;
-mod share;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use fairlead_model::Uid;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Protocol};
 
-pub(crate) use self::frame::{CUT_MARK, TO_POD_CHAIN, isolated_set};
-pub(crate) use self::parts::whole_of;
-pub(crate) use self::share::{Shares, Usage};
-
-/// How long an idle connection stays in its set: conntrack's own default, five days.
-pub(crate) const CONNECTION_TIMEOUT_SECONDS: u64 = 432_000;
+pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolated_set};
+pub(crate) use self::pod_chains::{PodEntries, RefCounts};
+pub(crate) use self::port_tree::parent_chain;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {
     pub(crate) sets: BTreeMap<String, Set>,
     pub(crate) chains: BTreeMap<String, Chain>,
-    pub(crate) shares: Shares,
+    pub(crate) pods: PodEntries,
     /// The pods that lack allows, because the kernel refused them.
     pub(crate) incomplete: BTreeSet<Uid>,
     /// For a reader of the text: what a set selects, and whose a chain is.
@@ -36,9 +34,9 @@ pub struct Ruleset {
 }
 
 impl Ruleset {
-    /// The chain that judges a pod, if it is isolated in that direction.
+    /// The chain that evaluates a pod, if it is isolated in that direction.
     pub fn chain_of(&self, pod: &Uid, direction: Direction) -> Option<&str> {
-        Some(&self.shares.0.get(pod)?.chains[direction].as_ref()?.name)
+        Some(&self.pods.0.get(pod)?.chains[direction].as_ref()?.name)
     }
 }
 
@@ -71,14 +69,14 @@ pub(crate) enum Hook {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) struct Rule {
     pub matches: Vec<Match>,
-    pub then: Then,
+    pub statement: Statement,
 }
 
 impl Rule {
-    fn new(matches: impl IntoIterator<Item = Match>, then: Then) -> Self {
+    fn new(matches: impl IntoIterator<Item = Match>, statement: Statement) -> Self {
         Self {
             matches: matches.into_iter().collect(),
-            then,
+            statement,
         }
     }
 }
@@ -99,6 +97,8 @@ pub(crate) enum Match {
     SentByClient(bool),
     /// The set has this connection, with the source as its client.
     Connection(Family, String),
+    /// The packet comes from a socket in the node's own network namespace.
+    LocalSocket,
     EstablishedOrRelated,
     NewConnection,
     /// Follows a match on TCP.
@@ -113,7 +113,7 @@ pub(crate) enum Match {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) enum Then {
+pub(crate) enum Statement {
     Accept,
     Drop,
     Return,
@@ -124,7 +124,7 @@ pub(crate) enum Then {
     /// Jumps to the chain that a map has for the address, if it has one.
     Dispatch(End, Family, String),
     /// Adds the connection, whose client is at this end, to a set, or renews it; the chain goes on.
-    UpdateConnection(End, Family, String),
+    UpdateConnection(End, Family, String, Duration),
     DeleteConnection(End, Family, String),
 }
 
@@ -151,14 +151,14 @@ impl End {
     }
 }
 
-pub(crate) fn way(direction: Direction) -> &'static str {
+pub(crate) fn direction_prefix(direction: Direction) -> &'static str {
     match direction {
         Direction::Ingress => "in",
         Direction::Egress => "out",
     }
 }
 
-pub(crate) fn digit(family: Family) -> char {
+pub(crate) fn ip_version(family: Family) -> char {
     match family {
         Family::V4 => '4',
         Family::V6 => '6',

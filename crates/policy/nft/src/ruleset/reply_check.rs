@@ -7,14 +7,18 @@
 //! connections in a set of its own, which spares them the check.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use fairlead_model::address::Family;
 use fairlead_model::ports::Protocol;
 
-use super::{Chain, End, Match, Rule, Ruleset, Set, Then, digit};
+use super::{Chain, End, Match, Rule, Ruleset, Set, Statement, ip_version};
 
 const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
 const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
+/// These two are conntrack's own defaults. Unfinished handshakes must not fill the set, which all pods share.
+const HALF_OPEN_TIMEOUT: Duration = Duration::from_secs(60);
+const ESTABLISHED_TIMEOUT: Duration = Duration::from_secs(5 * 24 * 60 * 60);
 const FIN: u8 = 0x1;
 const SYN: u8 = 0x2;
 const RST: u8 = 0x4;
@@ -25,7 +29,7 @@ const CLIENT_CHAIN: &str = "from_client";
 const SERVER_CHAIN: &str = "from_server";
 
 fn connection_set(family: Family) -> String {
-    format!("connections{}", digit(family))
+    format!("connections{}", ip_version(family))
 }
 
 fn has_server_port(end: End) -> [Match; 2] {
@@ -38,7 +42,7 @@ fn has_server_port(end: End) -> [Match; 2] {
 fn jump(first: &[Match], server_port: End, chain: &str) -> Rule {
     Rule::new(
         [first, &has_server_port(server_port)].concat(),
-        Then::Jump(chain.into()),
+        Statement::Jump(chain.into()),
     )
 }
 
@@ -51,7 +55,13 @@ pub(super) fn postrouting_rules() -> Vec<Rule> {
             CHECK_CHAIN,
         ),
         jump(
-            &[Match::SentByClient(true), Match::EstablishedOrRelated, TCP],
+            // Conntrack calls a repeated SYN established once the server has answered.
+            &[
+                Match::SentByClient(true),
+                Match::EstablishedOrRelated,
+                TCP,
+                Match::NoSyn,
+            ],
             End::Source,
             CLIENT_CHAIN,
         ),
@@ -69,24 +79,41 @@ impl Ruleset {
     pub(super) fn add_reply_check(&mut self, replies: Vec<Rule>) {
         let known = Family::ALL.map(|family| {
             self.sets.insert(connection_set(family), Set::Connections(family));
-            Rule::new([Match::Connection(family, connection_set(family))], Then::Return)
+            Rule::new(
+                [Match::Connection(family, connection_set(family))],
+                Statement::Return,
+            )
         });
         let rules = known.into_iter().chain(replies).collect();
         self.chains
             .insert(CHECK_CHAIN.into(), Chain { hook: None, rules });
 
-        // The server's SYN shows that the client's was allowed. A bare ACK renews nothing, since one follows the FIN.
-        for (name, client, renewal) in [
-            (CLIENT_CHAIN, End::Source, PSH),
-            (SERVER_CHAIN, End::Destination, SYN),
-        ] {
-            let mut rules = Vec::new();
-            for family in Family::ALL {
-                let update = Then::UpdateConnection(client, family, connection_set(family));
-                rules.push(Rule::new([TCP, Match::AnyTcpFlag(renewal)], update));
-                let delete = Then::DeleteConnection(client, family, connection_set(family));
-                rules.push(Rule::new([TCP, Match::AnyTcpFlag(FIN | RST)], delete));
-            }
+        let mut from_client = Vec::new();
+        let mut from_server = Vec::new();
+        for family in Family::ALL {
+            let set = connection_set(family);
+            let update = |client, timeout| Statement::UpdateConnection(client, family, set.clone(), timeout);
+            let delete_on_close = |client| {
+                let delete = Statement::DeleteConnection(client, family, set.clone());
+                Rule::new([TCP, Match::AnyTcpFlag(FIN | RST)], delete)
+            };
+            // The server's SYN shows that the client's was allowed.
+            from_server.extend([
+                Rule::new(
+                    [TCP, Match::AnyTcpFlag(SYN)],
+                    update(End::Destination, HALF_OPEN_TIMEOUT),
+                ),
+                delete_on_close(End::Destination),
+            ]);
+            // The ACK that ends the handshake renews the entry. Only data adds one, since an ACK also follows the FIN.
+            let renew = update(End::Source, ESTABLISHED_TIMEOUT);
+            from_client.extend([
+                Rule::new([TCP, Match::Connection(family, set.clone())], renew.clone()),
+                Rule::new([TCP, Match::AnyTcpFlag(PSH)], renew),
+                delete_on_close(End::Source),
+            ]);
+        }
+        for (name, rules) in [(CLIENT_CHAIN, from_client), (SERVER_CHAIN, from_server)] {
             self.chains.insert(name.into(), Chain { hook: None, rules });
         }
     }

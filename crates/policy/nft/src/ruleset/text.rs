@@ -5,10 +5,11 @@ use std::fmt::{self, Display, Formatter};
 use fairlead_model::address::Family;
 use fairlead_model::ports::PortSet;
 
-use super::{CONNECTION_TIMEOUT_SECONDS, End, Hook, Match, Rule, Ruleset, Set, Then};
+use super::{End, Hook, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
 use crate::conntrack::TERMINATED_BIT;
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
+use crate::encode::INVALID_UID;
 
 impl Display for Ruleset {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
@@ -64,7 +65,7 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
     fn texts<T>(items: impl IntoIterator<Item = T>, text: impl Fn(T) -> String) -> Vec<String> {
         items.into_iter().map(text).collect()
     }
-    let key = |family: &Family| format!("ipv{}_addr", super::digit(*family));
+    let key = |family: &Family| format!("ipv{}_addr", super::ip_version(*family));
     match set {
         Set::Addresses(family, members) => ("set", key(family), texts(members, ToString::to_string)),
         Set::Hairpins(family, members) => (
@@ -103,24 +104,21 @@ impl Display for Rule {
         self.matches
             .iter()
             .try_for_each(|condition| write!(f, "{condition} "))?;
-        match &self.then {
-            Then::Accept => f.write_str("accept"),
-            Then::Drop => f.write_str("drop"),
-            Then::Continue => f.write_str("continue"),
-            Then::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
-            Then::Return => f.write_str("return"),
-            Then::Jump(chain) => write!(f, "jump {chain}"),
-            Then::UpdateConnection(client, family, set) => {
+        match &self.statement {
+            Statement::Accept => f.write_str("accept"),
+            Statement::Drop => f.write_str("drop"),
+            Statement::Continue => f.write_str("continue"),
+            Statement::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
+            Statement::Return => f.write_str("return"),
+            Statement::Jump(chain) => write!(f, "jump {chain}"),
+            Statement::UpdateConnection(client, family, set, timeout) => {
                 let key = connection(*client, *family);
-                write!(
-                    f,
-                    "update @{set} {{ {key} timeout {CONNECTION_TIMEOUT_SECONDS}s }}"
-                )
+                write!(f, "update @{set} {{ {key} timeout {}s }}", timeout.as_secs())
             }
-            Then::DeleteConnection(client, family, set) => {
+            Statement::DeleteConnection(client, family, set) => {
                 write!(f, "delete @{set} {{ {} }}", connection(*client, *family))
             }
-            Then::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
+            Statement::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
         }
     }
 }
@@ -154,6 +152,7 @@ impl Display for Match {
             Self::SentByClient(false) => f.write_str("ct direction reply"),
             Self::Connection(family, set) => write!(f, "{} @{set}", connection(End::Source, *family)),
             Self::AnyTcpFlag(flags) => write!(f, "tcp flags & {flags:#x} != 0"),
+            Self::LocalSocket => write!(f, "meta skuid != {INVALID_UID}"),
             Self::EstablishedOrRelated => f.write_str("ct state established,related"),
             Self::NewConnection => f.write_str("ct state new"),
             Self::NoSyn => f.write_str("tcp flags & syn == 0"),

@@ -32,7 +32,7 @@ fn fresh_addresses_lose_all_their_flows_and_no_other_is_touched() {
         let fresh: Vec<IpAddr> = fresh
             .map(|host| format!("{prefix}{host}").parse().unwrap())
             .collect();
-        enforcer.forget_flows(&fresh);
+        enforcer.delete_flows(&fresh);
         enforcer.converge(Instant::now()).unwrap();
 
         let left = netns
@@ -40,7 +40,7 @@ fn fresh_addresses_lose_all_their_flows_and_no_other_is_touched() {
             .unwrap()
             .flows(None, |_| true)
             .unwrap();
-        let mut ports: Vec<_> = left.iter().map(|flow| flow.ends.port).collect();
+        let mut ports: Vec<_> = left.iter().map(|flow| flow.tuple.port).collect();
         ports.sort_unstable();
         assert_eq!(ports, [4, 5], "{fresh:?}");
         netns.run("conntrack -F");

@@ -1,7 +1,8 @@
 //! The table against the real kernel, in a namespace of its own. Packets are the black-box tests' job.
 
-mod crowded;
 mod flows;
+mod many_policies;
+mod packets;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -19,14 +20,14 @@ use fairlead_testkit::{Netns, require, run_with_input, tool};
 use proptest::collection::vec;
 use proptest::prelude::*;
 
-use crate::conntrack::Ends;
+use crate::conntrack::FlowTuple;
 use crate::diff::{self, Operation};
 use crate::enforcer::Table;
-use crate::image::Image;
 use crate::kernel::{Kernel, Nftables, Rejection};
 use crate::live::Packet;
 use crate::ruleset::Set;
-use crate::{Error, NodeAddresses, Ruleset, Tally};
+use crate::state::TableState;
+use crate::{Error, NodeAddresses, Ruleset, Stats};
 
 fn plan_of(world: &World) -> NodePlan {
     fairlead_policy_engine::compile(world.changes(), &BTreeSet::new()).unwrap()
@@ -43,9 +44,9 @@ fn table<K: Nftables>(kernel: K, plan: &NodePlan) -> Table<K> {
 }
 
 fn commits(table: &mut Table<impl Nftables>) -> u64 {
-    let mut tally = Tally::default();
-    table.write(&mut tally).unwrap();
-    tally.commits
+    let mut stats = Stats::default();
+    table.write(&mut stats).unwrap();
+    stats.commits
 }
 
 #[test]
@@ -63,7 +64,7 @@ fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
             index.flush().iter().for_each(|update| _ = table.apply(update));
         }
         commits(&mut table);
-        assert_eq!(kernel(&netns).read(), Ok(Image::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
+        assert_eq!(kernel(&netns).read(), Ok(TableState::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
         assert_eq!(table.reread(), Ok(false));
     });
 }
@@ -86,13 +87,13 @@ fn every_write_leaves_a_fresh_table_however_many_updates_it_gathers_and_whatever
                 index.flush().iter().for_each(|update| _ = table.apply(update));
             }
             if is_tampered_with {
-                let image = reader.read().unwrap();
-                let flushes: Vec<_> = image.chains.keys().map(|name| Operation::FlushChain(name)).collect();
+                let state = reader.read().unwrap();
+                let flushes: Vec<_> = state.chains.keys().map(|name| Operation::FlushChain(name)).collect();
                 assert!(reader.commit(&flushes).is_ok());
                 assert_eq!(table.reread(), Ok(!flushes.is_empty()));
             }
             assert!(commits(&mut table) <= 1);
-            assert_eq!(reader.read(), Ok(Image::from(&Ruleset::of(&table.plan, &Ports::NONE))));
+            assert_eq!(reader.read(), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
             assert_eq!(table.reread(), Ok(false));
         }
     });
@@ -148,13 +149,13 @@ proptest! {
     #[test]
     fn walking_the_expressions_agrees_with_the_typed_rules(world in arbitrary::world()) {
         let ruleset = Ruleset::of(&plan_of(&world), &Ports::NONE);
-        let image = Image::from(&ruleset);
+        let state = TableState::from(&ruleset);
         let addresses = || POD_ADDRESSES.into_iter().chain(OUTSIDE_ADDRESSES).map(arbitrary::address);
         let pairs = addresses().flat_map(|a| addresses().map(move |b| (a, b))).filter(|(a, b)| a.is_ipv4() == b.is_ipv4());
         for ((client, server), (protocol, port)) in pairs.flat_map(|pair| arbitrary::services().map(move |service| (pair, service))) {
-            let sides = Packet::new(client, server, protocol, port).walk(&image, false);
-            let allowed = sides.iter().all(|(_, side)| side.as_ref().is_none_or(|held| held.allowed.unwrap()));
-            assert_eq!(allowed, ruleset.allows(&Ends { client, server, protocol: protocol.number(), port }), "{sides:?}");
+            let sides = Packet::new(client, server, protocol, port).walk(&state, false);
+            let allowed = sides.iter().all(|(_, side)| side.as_ref().is_none_or(|verdict| verdict.allowed.unwrap()));
+            assert_eq!(allowed, ruleset.allows(&FlowTuple { client, server, protocol: protocol.number(), port }), "{sides:?}");
         }
     }
 }
@@ -166,7 +167,7 @@ fn the_text_loads_as_the_very_same_expressions() {
         let node: NodeAddresses = ["127.0.0.0/8", "192.0.2.1/32", "2001:db8::1/128"].map(|cidr| parse_cidr(cidr).unwrap()).into_iter().collect();
         let ruleset = Ruleset::of(&plan_of(&world), &"53/udp,80,443".parse().unwrap()).with_node_addresses(&node);
         run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
-        let (loaded, wanted) = (kernel(&netns).read().unwrap(), Image::from(&ruleset));
+        let (loaded, wanted) = (kernel(&netns).read().unwrap(), TableState::from(&ruleset));
         assert_eq!(diff::difference(&loaded, &wanted), []);
     });
 }
@@ -183,16 +184,16 @@ fn large_sets_go_in_as_one_batch() {
             addresses.take(5000).collect(),
         ),
     );
-    let (wanted, mut kernel) = (Image::from(&ruleset), kernel(&netns));
+    let (wanted, mut kernel) = (TableState::from(&ruleset), kernel(&netns));
     assert!(kernel.commit(&diff::replacement(&wanted)).is_ok());
     assert_eq!(kernel.read(), Ok(wanted));
 }
 
 /// The real kernel, except that it has no memory for any set of pods.
-struct Short(Kernel);
+struct NoMemoryForSets(Kernel);
 
-impl Nftables for Short {
-    fn read(&mut self) -> Result<Image, Error> {
+impl Nftables for NoMemoryForSets {
+    fn read(&mut self) -> Result<TableState, Error> {
         self.0.read()
     }
 
@@ -207,7 +208,7 @@ impl Nftables for Short {
                 let error = Error::new("fill a set", &io::ErrorKind::OutOfMemory.into(), None);
                 Err(Rejection {
                     error,
-                    culprit: Some(name.into()),
+                    object: Some(name.into()),
                 })
             }
         }
@@ -220,15 +221,15 @@ fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set(
     proptest!(arbitrary::seeded(15), |(world in arbitrary::world())| {
         let plan = plan_of(&world);
         prop_assume!((1..8).contains(&plan.peer_sets.len()));
-        let mut table = table(Short(kernel(&netns)), &plan);
-        table.replace(&mut Tally::default()).unwrap();
+        let mut table = table(NoMemoryForSets(kernel(&netns)), &plan);
+        table.replace(&mut Stats::default()).unwrap();
 
         let (installed, whole) = (kernel(&netns).read().unwrap(), Ruleset::of(&plan, &Ports::NONE));
         assert!(installed.sets.keys().eq(whole.sets.keys().filter(|name| !name.starts_with("pods"))));
-        let shortchanged = &table.shortchanged.as_ref().unwrap().0;
+        let degraded = &table.degraded.as_ref().unwrap().0;
         for (uid, pod) in &plan.endpoints {
-            assert_eq!(shortchanged.contains(uid), pod.profile.peer_sets().next().is_some());
-            for (direction, address) in Direction::BOTH.iter().flat_map(|way| pod.addresses.iter().map(move |ip| (way, ip))) {
+            assert_eq!(degraded.contains(uid), pod.profile.peer_sets().next().is_some());
+            for (direction, address) in Direction::BOTH.iter().flat_map(|direction| pod.addresses.iter().map(move |ip| (direction, ip))) {
                 assert_eq!(table.isolates(*direction, *address), whole.chain_of(uid, *direction).is_some());
             }
         }
@@ -239,7 +240,7 @@ fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set(
 struct Failing<'a>(Kernel, &'a Cell<bool>);
 
 impl Nftables for Failing<'_> {
-    fn read(&mut self) -> Result<Image, Error> {
+    fn read(&mut self) -> Result<TableState, Error> {
         self.0.read()
     }
 
@@ -249,7 +250,7 @@ impl Nftables for Failing<'_> {
         }
         Err(Rejection {
             error: Error::new("write", &io::ErrorKind::OutOfMemory.into(), None),
-            culprit: None,
+            object: None,
         })
     }
 }
@@ -269,10 +270,10 @@ fn a_replacement_that_fails_loses_no_change() {
             index.apply(change);
             index.flush().iter().for_each(|update| _ = table.apply(update));
             fails.set(true);
-            assert!(table.replace(&mut Tally::default()).is_err());
+            assert!(table.replace(&mut Stats::default()).is_err());
             fails.set(false);
             commits(&mut table);
-            assert_eq!(reader.read(), Ok(Image::from(&Ruleset::of(&table.plan, &Ports::NONE))));
+            assert_eq!(reader.read(), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
         }
     });
 }
@@ -280,7 +281,7 @@ fn a_replacement_that_fails_loses_no_change() {
 #[test]
 fn a_rule_that_the_kernel_cannot_run_names_the_missing_feature() {
     let netns = require!(Netns::new("feature"));
-    let mut wanted = Image::from(&Ruleset::of(&NodePlan::default(), &Ports::NONE));
+    let mut wanted = TableState::from(&Ruleset::of(&NodePlan::default(), &Ports::NONE));
     // This kernel has the module, so the rule gains an expression that no kernel has.
     let rules = Arc::make_mut(&mut wanted.chains.get_mut("exempt").unwrap().rules);
     let rule = rules

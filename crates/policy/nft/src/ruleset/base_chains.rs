@@ -1,16 +1,20 @@
 //! The chains that every node has, and the maps by which they find a pod's own.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 
 use fairlead_model::address::Family;
 use fairlead_model::policy::{ByDirection, Direction};
 
 use super::build::as_tcp_reply;
-use super::{Chain, End, Hook, Match, Rule, Ruleset, Set, Shares, Then, digit, reply_check, way};
+use super::{
+    Chain, End, Hook, Match, PodEntries, Rule, Ruleset, Set, Statement, direction_prefix, ip_version,
+    reply_check,
+};
 use crate::NodeAddresses;
 
 /// The conntrack mark by which the first release terminated a flow. It holds until a sweep puts the label in its place.
-pub(crate) const CUT_MARK: u32 = 0xfa1e_dead;
+pub(crate) const LEGACY_TERMINATED_MARK: u32 = 0xfa1e_dead;
 /// After DNAT and just ahead of SNAT (100), so that both real ends show; IPVS skips the forward hook.
 const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
 const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
@@ -23,7 +27,7 @@ pub(crate) fn isolated_set(direction: Direction, family: Family) -> String {
 }
 
 pub(super) fn dispatch_map(direction: Direction, family: Family) -> String {
-    format!("{}{}", way(direction), digit(family))
+    format!("{}{}", direction_prefix(direction), ip_version(family))
 }
 
 /// The twin of a chain or map that reads a packet as a reply.
@@ -32,25 +36,36 @@ pub(super) fn reply(name: &str) -> String {
 }
 
 fn hairpin_set(family: Family) -> String {
-    format!("hairpin{}", digit(family))
+    format!("hairpin{}", ip_version(family))
 }
 
 fn node_set(family: Family) -> String {
-    format!("node{}", digit(family))
+    format!("node{}", ip_version(family))
 }
 
 fn node_prefix_set(family: Family) -> String {
-    format!("node_prefixes{}", digit(family))
+    format!("node_prefixes{}", ip_version(family))
 }
 
-/// A packet from the node meets one of these.
+fn ipvs_service_set(family: Family) -> String {
+    format!("ipvs_services{}", ip_version(family))
+}
+
+/// A node process that calls an IPVS Service takes the Service's address as its source.
+pub(super) fn from_ipvs_service() -> impl Iterator<Item = Match> {
+    Family::ALL
+        .into_iter()
+        .map(|family| Match::Address(End::Source, family, ipvs_service_set(family)))
+}
+
+/// A packet from one of the node's own addresses meets one of these matches.
 pub(super) fn from_node() -> impl Iterator<Item = Match> {
     Family::ALL.into_iter().flat_map(|family| {
         [node_set(family), node_prefix_set(family)].map(|set| Match::Address(End::Source, family, set))
     })
 }
 
-impl Shares {
+impl PodEntries {
     /// The sets and maps that hold the addresses of these pods.
     pub(super) fn address_sets(&self) -> BTreeMap<String, Set> {
         let mut sets = BTreeMap::new();
@@ -104,12 +119,15 @@ impl Ruleset {
     pub(crate) fn of_node_addresses(node: &NodeAddresses) -> Self {
         let mut sets = BTreeMap::new();
         for family in Family::ALL {
-            let hosts = node
-                .hosts
-                .iter()
-                .copied()
-                .filter(|address| Family::of(*address) == family);
-            sets.insert(node_set(family), Set::Addresses(family, hosts.collect()));
+            let hosts = |addresses: &BTreeSet<IpAddr>| {
+                let members = addresses
+                    .iter()
+                    .copied()
+                    .filter(|address| Family::of(*address) == family);
+                Set::Addresses(family, members.collect())
+            };
+            sets.insert(node_set(family), hosts(&node.hosts));
+            sets.insert(ipvs_service_set(family), hosts(&node.ipvs_services));
             let prefixes = node
                 .prefixes
                 .cidrs()
@@ -123,40 +141,51 @@ impl Ruleset {
     }
 
     /// `to_node` accepts what may always reach the node.
-    pub(super) fn add_frame(&mut self, to_node: Vec<Rule>) {
-        self.sets.extend(self.shares.address_sets());
+    pub(super) fn add_base_chains(&mut self, to_node: Vec<Rule>) {
+        self.sets.extend(self.pods.address_sets());
         self.sets
             .extend(Self::of_node_addresses(&NodeAddresses::default()).sets);
         let mut exempt = vec![
             // Setting the label again changes nothing, but only such a rule makes room for labels in new entries.
-            Rule::new([Match::Terminated, Match::SetTerminated], Then::Drop),
-            Rule::new([Match::ConnectionMark(CUT_MARK)], Then::Drop),
-            Rule::new([Match::EstablishedOrRelated], Then::Accept),
-            Rule::new([Match::NeighbourDiscovery], Then::Accept),
+            Rule::new([Match::Terminated, Match::SetTerminated], Statement::Drop),
+            Rule::new([Match::ConnectionMark(LEGACY_TERMINATED_MARK)], Statement::Drop),
+            Rule::new([Match::EstablishedOrRelated], Statement::Accept),
+            Rule::new([Match::NeighbourDiscovery], Statement::Accept),
         ];
-        exempt.extend(from_node().map(|source| Rule::new([source], Then::Accept)));
-        let mut judge = ByDirection::<Vec<Rule>>::default();
+        exempt.extend(from_node().map(|source| Rule::new([source], Statement::Accept)));
+        let mut dispatch = ByDirection::<Vec<Rule>>::default();
         let mut replies = Vec::new();
-        for Rule { matches, then } in to_node.iter().filter_map(as_tcp_reply) {
-            let from = |source| Rule::new([vec![source], matches.clone()].concat(), then.clone());
+        for Rule { matches, statement } in to_node.iter().filter_map(as_tcp_reply) {
+            let from = |source| Rule::new([vec![source], matches.clone()].concat(), statement.clone());
             replies.extend(from_node().map(from));
         }
         for family in Family::ALL {
             exempt.push(Rule::new(
                 [Match::Hairpin(family, hairpin_set(family))],
-                Then::Accept,
+                Statement::Accept,
             ));
             for direction in Direction::BOTH {
                 let (map, isolated) = (dispatch_map(direction, family), isolated_set(direction, family));
                 let pod = End::of_pod(direction);
-                replies.push(Rule::new([], Then::Dispatch(pod.other(), family, reply(&map))));
-                judge[direction].push(Rule::new([], Then::Dispatch(pod, family, map)));
+                replies.push(Rule::new(
+                    [],
+                    Statement::Dispatch(pod.other(), family, reply(&map)),
+                ));
+                dispatch[direction].push(Rule::new([], Statement::Dispatch(pod, family, map)));
                 // A pod's chain always decides, but one that is being committed can briefly read as empty.
-                judge[direction].push(Rule::new([Match::Address(pod, family, isolated)], Then::Drop));
+                dispatch[direction].push(Rule::new(
+                    [Match::Address(pod, family, isolated)],
+                    Statement::Drop,
+                ));
             }
         }
 
-        let exemptions = || vec![Rule::new([], Then::Jump("exempt".into()))];
+        let exemptions = || vec![Rule::new([], Statement::Jump("exempt".into()))];
+        // The socket rules out a forged source and a client that IPVS forwards. The address rules out a
+        // transparent proxy, which sends from its client's address.
+        let ipvs_callers = from_ipvs_service()
+            .map(|source| Rule::new([source, Match::LocalSocket], Statement::Accept))
+            .collect();
         for (name, hook, first, direction) in [
             // Ahead of the exemptions, because the server may be the node.
             (
@@ -165,7 +194,12 @@ impl Ruleset {
                 [reply_check::postrouting_rules(), exemptions()].concat(),
                 Direction::Egress,
             ),
-            (TO_POD_CHAIN, TO_POD, exemptions(), Direction::Ingress),
+            (
+                TO_POD_CHAIN,
+                TO_POD,
+                [exemptions(), ipvs_callers].concat(),
+                Direction::Ingress,
+            ),
             (
                 "pod_to_node",
                 POD_TO_NODE,
@@ -173,7 +207,7 @@ impl Ruleset {
                 Direction::Egress,
             ),
         ] {
-            let rules = [first, judge[direction].clone()].concat();
+            let rules = [first, dispatch[direction].clone()].concat();
             self.chains.insert(
                 name.into(),
                 Chain {

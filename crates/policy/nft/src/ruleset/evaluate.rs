@@ -5,24 +5,27 @@ use std::net::IpAddr;
 use fairlead_model::address::Family;
 use fairlead_model::policy::Direction;
 
-use super::frame::{dispatch_map, from_node};
-use super::{End, Match, Ruleset, Set, Then};
-use crate::conntrack::Ends;
+use super::base_chains::{dispatch_map, from_ipvs_service, from_node};
+use super::{End, Match, Ruleset, Set, Statement};
+use crate::conntrack::FlowTuple;
 
 impl Ruleset {
     /// Knows nothing of the node's own traffic, which never reaches these chains.
-    pub(crate) fn allows(&self, flow: &Ends) -> bool {
+    pub(crate) fn allows(&self, flow: &FlowTuple) -> bool {
         flow.client == flow.server
             || Direction::BOTH
                 .into_iter()
                 .all(|direction| self.side_allows(direction, flow))
     }
 
-    pub(crate) fn is_from_node(&self, flow: &Ends) -> bool {
-        from_node().any(|source| self.holds(&source, flow))
+    /// Conntrack does not record sockets, so every flow from an IPVS Service's address counts as the node's.
+    pub(crate) fn is_from_node(&self, flow: &FlowTuple) -> bool {
+        from_node()
+            .chain(from_ipvs_service())
+            .any(|source| self.holds(&source, flow))
     }
 
-    fn side_allows(&self, direction: Direction, flow: &Ends) -> bool {
+    fn side_allows(&self, direction: Direction, flow: &FlowTuple) -> bool {
         let pod = address(End::of_pod(direction), flow);
         let Some(Set::Jumps(_, jumps)) = self.sets.get(&dispatch_map(direction, Family::of(pod))) else {
             return true;
@@ -33,18 +36,18 @@ impl Ruleset {
     }
 
     /// `None` if the chain returns.
-    fn accepts(&self, chain: &str, flow: &Ends) -> Option<bool> {
+    fn accepts(&self, chain: &str, flow: &FlowTuple) -> Option<bool> {
         let rules = self.chains.get(chain)?.rules.iter();
         let mut matching = rules.filter(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));
-        matching.find_map(|rule| match &rule.then {
-            Then::Accept => Some(true),
-            Then::Drop => Some(false),
-            Then::Jump(next) => self.accepts(next, flow),
+        matching.find_map(|rule| match &rule.statement {
+            Statement::Accept => Some(true),
+            Statement::Drop => Some(false),
+            Statement::Jump(next) => self.accepts(next, flow),
             _ => None,
         })
     }
 
-    fn holds(&self, condition: &Match, flow: &Ends) -> bool {
+    fn holds(&self, condition: &Match, flow: &FlowTuple) -> bool {
         match condition {
             Match::Protocol(protocol) => protocol.number() == flow.protocol,
             Match::PortRange(End::Destination, range) => range.contains(&flow.port),
@@ -61,7 +64,7 @@ impl Ruleset {
     }
 }
 
-fn address(end: End, flow: &Ends) -> IpAddr {
+fn address(end: End, flow: &FlowTuple) -> IpAddr {
     match end {
         End::Source => flow.client,
         End::Destination => flow.server,

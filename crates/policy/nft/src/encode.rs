@@ -9,11 +9,11 @@ use fairlead_model::address::Family;
 
 use crate::conntrack::TERMINATED_LABEL;
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
-use crate::image::{
-    Base, ChainImage, Element, Expression, Image, SetImage, SetShape, Value, Verdict, octets,
-};
 use crate::packed::PackedRule;
-use crate::ruleset::{CONNECTION_TIMEOUT_SECONDS, End, Hook, Match, Rule, Ruleset, Set, Then};
+use crate::ruleset::{End, Hook, Match, Rule, Ruleset, Set, Statement};
+use crate::state::{
+    BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict, octets,
+};
 
 pub(crate) const INPUT: u32 = 1;
 pub(crate) const POSTROUTING: u32 = 4;
@@ -30,6 +30,9 @@ const AT_MOST: u32 = 3;
 const AT_LEAST: u32 = 5;
 pub(crate) const NETWORK_HEADER: u32 = 1;
 pub(crate) const TRANSPORT_HEADER: u32 = 2;
+/// No socket has this owner. Comparing with it tests only that the packet has a socket.
+pub(crate) const INVALID_UID: u32 = u32::MAX;
+pub(crate) const META_SKUID: u32 = 10;
 pub(crate) const META_NFPROTO: u32 = 15;
 pub(crate) const META_L4PROTO: u32 = 16;
 pub(crate) const CT_STATE: u32 = 0;
@@ -79,7 +82,7 @@ fn layout(family: Family) -> Layout {
     }
 }
 
-impl From<&Ruleset> for Image {
+impl From<&Ruleset> for TableState {
     fn from(ruleset: &Ruleset) -> Self {
         let chains = ruleset.chains.iter().map(|(name, chain)| {
             let base = chain.hook.map(|(hook, priority)| {
@@ -87,7 +90,7 @@ impl From<&Ruleset> for Image {
                     Hook::Input => INPUT,
                     Hook::Postrouting => POSTROUTING,
                 };
-                Base {
+                BaseChain {
                     kind: "filter".into(),
                     hook,
                     priority,
@@ -96,7 +99,7 @@ impl From<&Ruleset> for Image {
             });
             (
                 name.clone(),
-                ChainImage {
+                ChainState {
                     base,
                     rules: Arc::new(chain.rules.iter().map(rule).collect()),
                 },
@@ -114,24 +117,24 @@ impl From<&Ruleset> for Image {
     }
 }
 
-fn set(set: &Set) -> SetImage {
-    let shape = |family: &Family, flags| SetShape {
+fn set(set: &Set) -> SetState {
+    let definition = |family: &Family, flags| SetDefinition {
         flags,
         key_type: layout(*family).key_type,
         key_length: layout(*family).length,
     };
-    let (shape, elements) = match set {
+    let (definition, elements) = match set {
         Set::Addresses(family, members) => (
-            shape(family, 0),
+            definition(family, 0),
             members.iter().map(|ip| Element::new(octets(*ip))).collect(),
         ),
         Set::Hairpins(family, members) => {
-            let SetShape {
+            let SetDefinition {
                 key_type,
                 key_length,
                 flags,
-            } = shape(family, 0);
-            let pair = SetShape {
+            } = definition(family, 0);
+            let pair = SetDefinition {
                 flags,
                 key_type: key_type << TYPE_BITS | key_type,
                 key_length: 2 * key_length,
@@ -152,24 +155,27 @@ fn set(set: &Set) -> SetImage {
                 })),
                 ..Element::new(octets(*address))
             };
-            (shape(family, SetShape::MAP), jumps.iter().map(element).collect())
+            (
+                definition(family, SetDefinition::MAP),
+                jumps.iter().map(element).collect(),
+            )
         }
         Set::Cidrs(family, cidrs) => {
             let spans = cidrs
                 .cidrs()
                 .map(|cidr| (octets(cidr.network()), octets(cidr.broadcast())));
-            (shape(family, SetShape::INTERVAL), intervals(spans))
+            (definition(family, SetDefinition::INTERVAL), intervals(spans))
         }
         Set::Connections(family) => {
             let Layout { key_type, length, .. } = layout(*family);
             let fields = [key_type, key_type, TYPE_PORT, TYPE_PORT];
-            let shape = SetShape {
-                flags: SetShape::DYNAMIC | SetShape::TIMEOUT,
+            let definition = SetDefinition {
+                flags: SetDefinition::DYNAMIC | SetDefinition::TIMEOUT,
                 key_type: fields.into_iter().fold(0, |all, field| all << TYPE_BITS | field),
                 // Each port fills a register of four bytes.
                 key_length: 2 * length + 8,
             };
-            (shape, BTreeSet::new())
+            (definition, BTreeSet::new())
         }
         Set::Ports(ports) => {
             let spans = ports.ranges().map(|range| {
@@ -179,8 +185,8 @@ fn set(set: &Set) -> SetImage {
                 )
             });
             (
-                SetShape {
-                    flags: SetShape::INTERVAL,
+                SetDefinition {
+                    flags: SetDefinition::INTERVAL,
                     key_type: TYPE_PORT,
                     key_length: 2,
                 },
@@ -188,8 +194,8 @@ fn set(set: &Set) -> SetImage {
             )
         }
     };
-    SetImage {
-        shape,
+    SetState {
+        definition,
         elements: Arc::new(elements),
     }
 }
@@ -219,11 +225,11 @@ fn rule(rule: &Rule) -> PackedRule {
         });
         vec![expression("immediate", [(1, VERDICT_REGISTER)], [(2, verdict)])]
     };
-    let ending = match &rule.then {
-        Then::Accept => verdict(ACCEPT, None),
-        Then::Drop => verdict(DROP, None),
-        Then::Continue => verdict(CONTINUE, None),
-        Then::Log(prefix) => vec![expression(
+    let ending = match &rule.statement {
+        Statement::Accept => verdict(ACCEPT, None),
+        Statement::Drop => verdict(DROP, None),
+        Statement::Continue => verdict(CONTINUE, None),
+        Statement::Log(prefix) => vec![expression(
             "log",
             [],
             [
@@ -231,22 +237,31 @@ fn rule(rule: &Rule) -> PackedRule {
                 (2, text(prefix)),
             ],
         )],
-        Then::Return => verdict(RETURN, None),
-        Then::Jump(chain) => verdict(JUMP, Some(chain)),
-        Then::UpdateConnection(client, family, set) => {
-            let timeout = Value::Plain((CONNECTION_TIMEOUT_SECONDS * 1000).to_be_bytes().into());
+        Statement::Return => verdict(RETURN, None),
+        Statement::Jump(chain) => verdict(JUMP, Some(chain)),
+        Statement::UpdateConnection(client, family, set, timeout) => {
+            let timeout = Value::Plain((timeout.as_millis() as u64).to_be_bytes().into());
             let update = expression(
                 "dynset",
                 [(3, DYNSET_UPDATE), (4, REGISTER)],
                 [(1, text(set)), (6, timeout)],
             );
-            [connection(*client, *family), vec![update]].concat()
+            // As `nft` does, a rule tests the address family only once.
+            if rule
+                .matches
+                .iter()
+                .any(|each| matches!(each, Match::Connection(..)))
+            {
+                [connection_key(*client, *family), vec![update]].concat()
+            } else {
+                [connection(*client, *family), vec![update]].concat()
+            }
         }
-        Then::DeleteConnection(client, family, set) => {
+        Statement::DeleteConnection(client, family, set) => {
             let delete = expression("dynset", [(3, DYNSET_DELETE), (4, REGISTER)], [(1, text(set))]);
             [connection(*client, *family), vec![delete]].concat()
         }
-        Then::Dispatch(end, family, map) => {
+        Statement::Dispatch(end, family, map) => {
             let mut dispatch = lookup(map);
             dispatch.attributes.insert(3, Value::number(VERDICT_REGISTER));
             [
@@ -316,6 +331,10 @@ fn condition(condition: &Match) -> Vec<Expression> {
                 compare(NOT_EQUAL, &[0]),
             ]
         }
+        Match::LocalSocket => vec![
+            expression("meta", [(1, REGISTER), (2, META_SKUID)], []),
+            compare(NOT_EQUAL, &INVALID_UID.to_ne_bytes()),
+        ],
         Match::EstablishedOrRelated => has_state(ESTABLISHED_OR_RELATED),
         Match::NewConnection => has_state(NEW),
         Match::NoSyn => {
@@ -380,20 +399,23 @@ fn port(end: End, register: u32) -> Expression {
     )
 }
 
-/// Loads the key of a set of connections.
+/// Tests the address family, and then loads the key of a set of connections.
 fn connection(client: End, family: Family) -> Vec<Expression> {
+    [is_family(family), connection_key(client, family)].concat()
+}
+
+fn connection_key(client: End, family: Family) -> Vec<Expression> {
     let Layout {
         next_register,
         port_registers,
         ..
     } = layout(family);
-    let key = vec![
+    vec![
         address(client, family, REGISTER),
         address(client.other(), family, next_register),
         port(client, port_registers[0]),
         port(client.other(), port_registers[1]),
-    ];
-    [is_family(family), key].concat()
+    ]
 }
 
 fn meta(key: u32, value: u8) -> Vec<Expression> {

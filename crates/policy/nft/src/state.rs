@@ -1,27 +1,30 @@
 //! The table as the kernel holds it. What is read and what is wanted both take this form, so that
-//! they are compared expression by expression, and no tampering hides behind a name or a comment.
+//! they are compared expression by expression, and no table_changes hides behind a name or a comment.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::Deref;
 use std::sync::Arc;
 
+use fairlead_model::address::AddressSet;
+use ipnet::{IpSub, Ipv4Subnets, Ipv6Subnets};
+
 use crate::packed::PackedRule;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Image {
+pub(crate) struct TableState {
     /// `None` if there is no table.
     pub flags: Option<u32>,
-    pub sets: BTreeMap<String, SetImage>,
-    pub chains: BTreeMap<String, ChainImage>,
+    pub sets: BTreeMap<String, SetState>,
+    pub chains: BTreeMap<String, ChainState>,
 }
 
-impl Image {
+impl TableState {
     /// The flag of a table whose chains see no packets.
     pub const DORMANT: u32 = 0x1;
 
     /// Changes a part of it from what it `had` to what is `wanted`. The sets of a part may lack others' elements.
-    pub fn amend(&mut self, had: Self, mut wanted: Self) {
+    pub fn apply_edit(&mut self, had: Self, mut wanted: Self) {
         had.chains.keys().for_each(|name| _ = self.chains.remove(name));
         self.chains.extend(wanted.chains);
         for (name, old) in had.sets {
@@ -42,19 +45,58 @@ impl Image {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct SetImage {
-    pub shape: SetShape,
+pub(crate) struct SetState {
+    pub definition: SetDefinition,
     pub elements: Arc<BTreeSet<Element>>,
 }
 
+impl SetState {
+    /// Returns the IP addresses that the set matches, whether it holds them singly or as intervals.
+    pub fn addresses(&self) -> AddressSet {
+        if self.definition.flags & SetDefinition::INTERVAL == 0 {
+            return self.elements.iter().filter_map(Element::address).collect();
+        }
+        let (ends, starts): (Vec<_>, Vec<_>) = self
+            .elements
+            .iter()
+            .partition(|element| element.flags == Element::INTERVAL_END);
+        let mut addresses = AddressSet::default();
+        for start in starts {
+            // An interval that reaches the highest address has no end.
+            let end = ends
+                .iter()
+                .find(|end| end.key > start.key)
+                .and_then(|end| end.address());
+            addresses.insert_all(&match (start.address(), end) {
+                (Some(IpAddr::V4(first)), end) => {
+                    let last = match end {
+                        Some(IpAddr::V4(end)) => end.saturating_sub(1),
+                        _ => u32::MAX.into(),
+                    };
+                    Ipv4Subnets::new(first, last, 0).collect()
+                }
+                (Some(IpAddr::V6(first)), end) => {
+                    let last = match end {
+                        Some(IpAddr::V6(end)) => end.saturating_sub(1),
+                        _ => u128::MAX.into(),
+                    };
+                    Ipv6Subnets::new(first, last, 0).collect()
+                }
+                (None, _) => AddressSet::default(),
+            });
+        }
+        addresses
+    }
+}
+
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) struct SetShape {
+pub(crate) struct SetDefinition {
     pub flags: u32,
     pub key_type: u32,
     pub key_length: u32,
 }
 
-impl SetShape {
+impl SetDefinition {
     pub const ANONYMOUS: u32 = 0x1;
     pub const INTERVAL: u32 = 0x4;
     pub const MAP: u32 = 0x8;
@@ -128,13 +170,13 @@ pub(crate) struct Verdict {
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct ChainImage {
-    pub base: Option<Base>,
+pub(crate) struct ChainState {
+    pub base: Option<BaseChain>,
     pub rules: Arc<Vec<PackedRule>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub(crate) struct Base {
+pub(crate) struct BaseChain {
     pub kind: String,
     pub hook: u32,
     pub priority: i32,

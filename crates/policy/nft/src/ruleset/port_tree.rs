@@ -1,13 +1,13 @@
 //! A long chain as a tree of short ones, so that a packet meets few allows for other ports than its own.
 //!
 //! The rule that leads to a part matches whatever any rule in it could, and a part that accepts nothing
-//! returns. So the shape of the tree decides only the cost.
+//! returns. So the definition of the tree decides only the cost.
 
 use std::ops::RangeInclusive;
 
 use fairlead_model::ports::Protocol;
 
-use super::{Chain, End, Match, Rule, Ruleset, Set, Then};
+use super::{Chain, End, Match, Rule, Ruleset, Set, Statement};
 
 /// The allows of one protocol that a chain holds before it is divided.
 const MAX_RULES: usize = 32;
@@ -15,10 +15,10 @@ const BRANCHES: usize = 8;
 const PART: &str = "_part";
 
 /// With the lowest and the highest port that it can match.
-type Spanned = (u16, u16, Rule);
+type RuleWithPortSpan = (u16, u16, Rule);
 
 /// The pod's chain of which this is a part; otherwise, the name itself.
-pub(crate) fn whole_of(name: &str) -> &str {
+pub(crate) fn parent_chain(name: &str) -> &str {
     let is_a_pods = name.starts_with("in_") || name.starts_with("out_");
     name.split_once(PART)
         .filter(|_| is_a_pods)
@@ -34,7 +34,7 @@ impl Ruleset {
             if allows.iter().filter_map(span).count() <= MAX_RULES {
                 continue;
             }
-            let mut spanned: Vec<Spanned> = (allows.extract_if(.., |rule| span(rule).is_some()))
+            let mut spanned: Vec<RuleWithPortSpan> = (allows.extract_if(.., |rule| span(rule).is_some()))
                 .filter_map(|rule| span(&rule).map(|ports| (*ports.start(), *ports.end(), rule)))
                 .collect();
             spanned.sort_by_key(|(low, high, _)| (*low, *high));
@@ -47,7 +47,7 @@ impl Ruleset {
         &mut self,
         name: &str,
         protocol: Protocol,
-        sorted: &[Spanned],
+        sorted: &[RuleWithPortSpan],
         parts: &mut Vec<String>,
     ) -> Vec<Rule> {
         let are_alike = sorted
@@ -67,7 +67,7 @@ impl Ruleset {
                     Match::Protocol(protocol),
                     Match::PortRange(End::Destination, ports),
                 ],
-                Then::Jump(part),
+                Statement::Jump(part),
             )
         });
         branches.collect()

@@ -8,74 +8,79 @@ use fairlead_model::Uid;
 use fairlead_model::policy::ByDirection;
 
 use super::Ruleset;
-use crate::image::Image;
+use crate::state::TableState;
 
 /// A pod's chain, with all else that it needs.
 #[derive(Debug)]
-pub(super) struct Built {
+pub(super) struct PodChain {
     pub name: String,
     /// It has all of the allows.
-    pub is_whole: bool,
+    pub is_complete: bool,
     /// The names of chains and sets, its own among them. No chain is named like a set.
     pub needs: Box<[Arc<str>]>,
 }
 
 #[derive(Clone, Debug)]
-pub(super) struct Share {
+pub(super) struct PodEntry {
     pub addresses: Box<[IpAddr]>,
     pub is_audited: bool,
     /// For each direction in which it is isolated.
-    pub chains: ByDirection<Option<Arc<Built>>>,
+    pub chains: ByDirection<Option<Arc<PodChain>>>,
 }
 
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Shares(pub(super) BTreeMap<Uid, Share>);
+pub(crate) struct PodEntries(pub(super) BTreeMap<Uid, PodEntry>);
 
-impl Shares {
+impl PodEntries {
     fn needs(&self) -> impl Iterator<Item = &Arc<str>> {
         let chains = self
             .0
             .values()
-            .flat_map(|share| share.chains.iter())
+            .flat_map(|pod| pod.chains.iter())
             .flat_map(|(_, chain)| chain);
         chains.flat_map(|chain| &chain.needs)
     }
 }
 
-/// The shares that make up an installed table.
+/// The pods that make up an installed table.
 #[derive(Debug, Default)]
-pub(crate) struct Usage {
-    shares: Shares,
+pub(crate) struct RefCounts {
+    pods: PodEntries,
     /// How many of them need each chain and set.
     users: BTreeMap<Arc<str>, usize>,
 }
 
-impl From<Shares> for Usage {
-    fn from(shares: Shares) -> Self {
-        let mut usage = Self::default();
-        usage.add(shares);
-        usage
+impl From<PodEntries> for RefCounts {
+    fn from(pods: PodEntries) -> Self {
+        let mut ref_counts = Self::default();
+        ref_counts.add(pods);
+        ref_counts
     }
 }
 
-impl Usage {
-    /// Gives the `changed` pods the shares that `ruleset`, built for them alone, has. Returns the part of the
+impl RefCounts {
+    /// Gives the `changed` pods the pods that `ruleset`, built for them alone, has. Returns the part of the
     /// table that this concerns: as it is `installed`, and as it should be.
-    pub fn exchange(&mut self, changed: &BTreeSet<Uid>, ruleset: Ruleset, installed: &Image) -> [Image; 2] {
-        let before = Shares(
+    pub fn replace_pods(
+        &mut self,
+        changed: &BTreeSet<Uid>,
+        ruleset: Ruleset,
+        installed: &TableState,
+    ) -> [TableState; 2] {
+        let before = PodEntries(
             changed
                 .iter()
-                .filter_map(|uid| self.shares.0.remove_entry(uid))
+                .filter_map(|uid| self.pods.0.remove_entry(uid))
                 .collect(),
         );
-        let wanted = Image::from(&ruleset);
-        self.add(ruleset.shares);
+        let wanted = TableState::from(&ruleset);
+        self.add(ruleset.pods);
         let unused = before
             .needs()
             .filter(|name| self.release(name))
             .map(|name| &**name);
 
-        let mut had = Image::from(&Ruleset {
+        let mut had = TableState::from(&Ruleset {
             sets: before.address_sets(),
             ..Ruleset::default()
         });
@@ -92,11 +97,10 @@ impl Usage {
         [had, wanted]
     }
 
-    fn add(&mut self, shares: Shares) {
-        shares
-            .needs()
+    fn add(&mut self, pods: PodEntries) {
+        pods.needs()
             .for_each(|name| *self.users.entry(name.clone()).or_default() += 1);
-        self.shares.0.extend(shares.0);
+        self.pods.0.extend(pods.0);
     }
 
     /// Returns whether that was its last user.

@@ -13,10 +13,10 @@ use proptest::sample::select;
 
 use super::*;
 use crate::retained::Retained;
-use crate::ruleset::{Match, Then, Usage, whole_of};
+use crate::ruleset::{Match, RefCounts, Statement, parent_chain};
 
 /// One pod, with a policy for each entry: a peer of its own, on those ports.
-fn crowded(ports: &[Ports]) -> NodePlan {
+fn plan_with_policies(ports: &[Ports]) -> NodePlan {
     let mut plan = NodePlan::default();
     let rules = ports.iter().enumerate().map(|(number, ports)| {
         let name = PeerSetName {
@@ -58,14 +58,14 @@ fn crowded(ports: &[Ports]) -> NodePlan {
     };
     let pod = Endpoint {
         pod: ObjectName::new("shop", "web"),
-        addresses: [CROWDED].into(),
+        addresses: [SERVER].into(),
         profile: profile.into(),
     };
     plan.endpoints.insert(Uid::new("web"), pod);
     plan
 }
 
-const CROWDED: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
+const SERVER: IpAddr = IpAddr::V4(Ipv4Addr::new(198, 18, 0, 1));
 
 fn peer(number: usize) -> IpAddr {
     [198, 19, (number / 256) as u8, number as u8].into()
@@ -99,27 +99,27 @@ fn a_divided_chain_loads_and_allows_just_what_the_plan_does() {
         150,
     );
     proptest!(arbitrary::seeded(3), |(policies in vec(ports, 80..400), flows in flows)| {
-        let ruleset = Ruleset::of(&crowded(&policies), &Ports::NONE);
-        assert!(ruleset.chains.keys().any(|name| whole_of(name) != name));
-        let image = Image::from(&ruleset);
-        assert!(kernel(&netns).commit(&diff::replacement(&image)).is_ok());
-        assert_eq!(diff::difference(&kernel(&netns).read().unwrap(), &image), []);
+        let ruleset = Ruleset::of(&plan_with_policies(&policies), &Ports::NONE);
+        assert!(ruleset.chains.keys().any(|name| parent_chain(name) != name));
+        let state = TableState::from(&ruleset);
+        assert!(kernel(&netns).commit(&diff::replacement(&state)).is_ok());
+        assert_eq!(diff::difference(&kernel(&netns).read().unwrap(), &state), []);
         for (number, ports) in policies.iter().enumerate().step_by(16) {
             for (protocol, port) in Protocol::ALL.into_iter().flat_map(|protocol| (1..45).map(move |port| (protocol, port))) {
-                let ends = Ends { client: peer(number), server: CROWDED, protocol: protocol.number(), port };
+                let ends = FlowTuple { client: peer(number), server: SERVER, protocol: protocol.number(), port };
                 assert_eq!(ruleset.allows(&ends), ports.contains(protocol, port), "{ends:?}");
             }
         }
         for (index, protocol, port) in flows {
             let number = index.index(policies.len());
-            let held = Packet::new(peer(number), CROWDED, protocol, port).walk(&image, false).ingress;
-            assert_eq!(held.unwrap().allowed, Some(policies[number].contains(protocol, port)));
+            let verdict = Packet::new(peer(number), SERVER, protocol, port).walk(&state, false).ingress;
+            assert_eq!(verdict.unwrap().allowed, Some(policies[number].contains(protocol, port)));
         }
     });
-    let ruleset = Ruleset::of(&crowded(&one_port_each(40)), &Ports::NONE);
+    let ruleset = Ruleset::of(&plan_with_policies(&one_port_each(40)), &Ports::NONE);
     run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
     assert_eq!(
-        diff::difference(&kernel(&netns).read().unwrap(), &Image::from(&ruleset)),
+        diff::difference(&kernel(&netns).read().unwrap(), &TableState::from(&ruleset)),
         []
     );
 }
@@ -133,46 +133,46 @@ fn one_port_each(policies: u16) -> Vec<Ports> {
 #[test]
 fn a_packet_meets_few_rules_of_a_thousand_policies_on_distinct_ports() {
     fn met(ruleset: &Ruleset, chain: &str, port: u16) -> usize {
-        let cost = |rule: &crate::ruleset::Rule| match (&rule.matches[..], &rule.then) {
-            ([_, Match::PortRange(_, range)], Then::Jump(part)) if range.contains(&port) => {
+        let cost = |rule: &crate::ruleset::Rule| match (&rule.matches[..], &rule.statement) {
+            ([_, Match::PortRange(_, range)], Statement::Jump(part)) if range.contains(&port) => {
                 1 + met(ruleset, part, port)
             }
             _ => 1,
         };
         ruleset.chains[chain].rules.iter().map(cost).sum()
     }
-    let ruleset = Ruleset::of(&crowded(&one_port_each(1000)), &Ports::NONE);
+    let ruleset = Ruleset::of(&plan_with_policies(&one_port_each(1000)), &Ports::NONE);
     let chain = ruleset.chain_of(&Uid::new("web"), Direction::Ingress).unwrap();
     assert!((1..=1001).all(|port| met(&ruleset, chain, port) <= 100));
 }
 
 #[test]
 fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
-    let (plan, web) = (crowded(&one_port_each(40)), Uid::new("web"));
+    let (plan, web) = (plan_with_policies(&one_port_each(40)), Uid::new("web"));
     let whole = Ruleset::of(&plan, &Ports::NONE);
     let refused = whole
         .chains
         .keys()
-        .filter(|name| whole_of(name) != *name)
+        .filter(|name| parent_chain(name) != *name)
         .take(1)
         .cloned()
         .collect();
     let ruleset = Ruleset::build(&plan, &Ports::NONE, &Retained::default(), &refused);
-    let ends = Ends {
+    let ends = FlowTuple {
         client: peer(0),
-        server: CROWDED,
+        server: SERVER,
         protocol: Protocol::Udp.number(),
         port: 1,
     };
     assert!(whole.allows(&ends) && !ruleset.allows(&ends) && ruleset.incomplete.contains(&web));
-    assert!(ruleset.chains.keys().all(|name| whole_of(name) == name));
+    assert!(ruleset.chains.keys().all(|name| parent_chain(name) == name));
 }
 
 #[test]
 fn a_second_pod_is_built_without_the_chains_and_sets_of_the_first() {
-    let mut plan = crowded(&one_port_each(40));
+    let mut plan = plan_with_policies(&one_port_each(40));
     let first = Ruleset::of(&plan, &Ports::NONE);
-    let (mut installed, mut usage) = (Image::from(&first), Usage::from(first.shares.clone()));
+    let (mut installed, mut ref_counts) = (TableState::from(&first), RefCounts::from(first.pods.clone()));
     let (pod, addresses) = (ObjectName::new("other", "web"), [peer(999)].into());
     let second = Endpoint {
         pod,
@@ -184,11 +184,11 @@ fn a_second_pod_is_built_without_the_chains_and_sets_of_the_first() {
     let changed = [Uid::new("second")].into();
     let ruleset = Ruleset::of_pods(&changed, &plan, &Ports::NONE, &installed);
     let first = first.chain_of(&Uid::new("web"), Direction::Ingress).unwrap();
-    let [had, wanted] = usage.exchange(&changed, ruleset, &installed);
+    let [had, wanted] = ref_counts.replace_pods(&changed, ruleset, &installed);
     for part in [&had, &wanted] {
         assert!(!part.chains.keys().any(|name| name.starts_with(first)));
         assert!(!part.sets.keys().any(|name| name.starts_with("pods")));
     }
-    installed.amend(had, wanted);
-    assert_eq!(installed, Image::from(&Ruleset::of(&plan, &Ports::NONE)));
+    installed.apply_edit(had, wanted);
+    assert_eq!(installed, TableState::from(&Ruleset::of(&plan, &Ports::NONE)));
 }
