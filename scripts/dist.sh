@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Build the files of a release. docs/packages.md describes them.
+# Build the files of a release. docs/reference/interfaces.md describes them.
 #
 #   dist.sh DIR STEP...
 #

@@ -188,7 +188,7 @@ setup_node() {
     elif have apt-get; then
         unpack_runtime
     else
-        say "there is no apt-get to fetch containerd with; docs/testing.md says what to put in $FAIRLEAD_NODE_RUNTIME"
+        say "there is no apt-get to fetch containerd with; docs/reference/interfaces.md says what to put in $FAIRLEAD_NODE_RUNTIME"
     fi
 }
 

@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use super::{Page, words};
 
 /// Other programs' options that a page mentions without the program's name.
-const OTHERS: [&str; 7] = [
+const OTHERS: [&str; 9] = [
     "--network-policy",
     "--privileged",
     "--register-with-taints",
+    "--reset-then-reuse-values",
+    "--reuse-values",
     "--set",
     "--wait",
     "--help",
