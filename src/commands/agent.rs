@@ -53,7 +53,7 @@ pub struct Args {
     manifests: Vec<PathBuf>,
 
     /// Where to keep saved state and the lock against a second agent
-    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
     /// Serve /healthz, /readyz and /metrics here, such as 127.0.0.1:9490

@@ -2,9 +2,10 @@
 
 use std::fmt;
 
-use fairlead_manifests::{Concern, LoadError, Place, Problem, Purpose};
-use fairlead_model::policy::PodQuery;
-use fairlead_policy_analysis::Lint;
+use anyhow::ensure;
+use fairlead_manifests::{Diagnostic, DiagnosticKind, LoadError, Location, Purpose};
+
+use fairlead_policy_analysis::lint;
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
@@ -68,66 +69,45 @@ enum Severity {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    let (snapshot, problems) = match args
-        .input
-        .read(Purpose::Questions, args.namespace.as_deref())?
-        .reader
-        .finish()
-    {
+    let namespace = args.namespace.as_deref();
+    let (snapshot, errors) = match args.input.read(Purpose::Analysis, namespace)?.reader.finish() {
         Ok(snapshot) => (snapshot, Vec::new()),
-        Err(error)
-            if error
-                .problems
-                .iter()
-                .any(|problem| problem.concern == Concern::Inaccessible) =>
-        {
-            return Err(error.into());
-        }
-        Err(LoadError { problems, partial }) => (*partial, problems),
+        Err(error) if error.has(DiagnosticKind::Inaccessible) => return Err(error.into()),
+        Err(LoadError { diagnostics, partial }) => (*partial, diagnostics),
     };
-    let is_asked = |namespace: &str| args.namespace.as_deref().is_none_or(|asked| asked == namespace);
-    // Objects that could not be read would make sound selectors look idle.
-    let is_whole = problems
-        .iter()
-        .all(|problem| problem.concern != Concern::Unreadable);
-    if let Some(name) = args
-        .namespace
-        .as_deref()
-        .filter(|_| is_whole && !snapshot.policies.is_empty())
-    {
-        // A typo would otherwise pass any gate.
-        anyhow::ensure!(
-            input::has_namespace(&snapshot, name),
-            "the input has no namespace {name}"
-        );
-    }
-    let lints = if is_whole {
-        fairlead_policy_analysis::lint(&input::scene(&snapshot, args.to_node.ports()), args.windows)
-    } else {
-        Vec::new()
-    };
-    let lints = lints
-        .into_iter()
-        .filter(|found| is_asked(&found.policy.namespace))
-        .map(|found| {
-            let (code, message) = describe(&found.lint);
-            let object = Some(format!("NetworkPolicy {}", found.policy));
-            Finding::new(
-                snapshot.place(&found.policy, found.rule),
-                Severity::Warning,
-                code,
-                object,
-                message,
-            )
-        });
-    let elsewhere = |problem: &Problem| {
-        problem.place.file.is_none() && problem.namespace.as_deref().is_some_and(|name| !is_asked(name))
-    };
-    let problems = problems
+    let in_scope = |name: &str| namespace.is_none_or(|wanted| wanted == name);
+    let mut findings: Vec<_> = errors
         .iter()
         .chain(&snapshot.warnings)
-        .filter(|problem| !elsewhere(problem));
-    let mut findings: Vec<_> = problems.map(Finding::from).chain(lints).collect();
+        .filter(|found| found.location.file.is_some() || found.namespace.as_deref().is_none_or(in_scope))
+        .map(Finding::from)
+        .collect();
+
+    // If an object is unreadable, a correct selector may seem to match nothing.
+    if errors
+        .iter()
+        .all(|error| error.kind != DiagnosticKind::Unreadable)
+    {
+        // A mistyped namespace would otherwise pass any CI gate.
+        if let Some(name) = namespace {
+            ensure!(
+                snapshot.policies.is_empty() || snapshot.has_namespace(name),
+                "the input has no namespace {name}"
+            );
+        }
+        let view = input::cluster_view(&snapshot, args.to_node.ports());
+        for found in lint(&view, args.windows) {
+            if in_scope(&found.policy.namespace) {
+                findings.push(Finding::new(
+                    snapshot.location(&found.policy, found.rule),
+                    Severity::Warning,
+                    found.lint.code(),
+                    Some(format!("NetworkPolicy {}", found.policy)),
+                    found.lint.to_string(),
+                ));
+            }
+        }
+    }
     findings.sort();
 
     let errors = findings
@@ -137,7 +117,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let policies = snapshot
         .policies
         .iter()
-        .filter(|policy| is_asked(&policy.name.namespace))
+        .filter(|policy| in_scope(&policy.name.namespace))
         .count();
     let unsupported = Unsupported(&snapshot.unsupported);
     let report = Report {
@@ -155,15 +135,15 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
 impl Finding {
     fn new(
-        place: Place,
+        location: Location,
         severity: Severity,
         code: &'static str,
         object: Option<String>,
         message: String,
     ) -> Self {
         Self {
-            file: place.file.as_deref().map(Into::into),
-            line: place.line,
+            file: location.file.as_deref().map(Into::into),
+            line: location.line,
             severity,
             code,
             object,
@@ -172,60 +152,20 @@ impl Finding {
     }
 }
 
-impl From<&Problem> for Finding {
-    fn from(problem: &Problem) -> Self {
-        let (severity, code) = match problem.concern {
-            Concern::Inaccessible | Concern::Unreadable => (Severity::Error, "unreadable"),
-            Concern::FaultyPolicy | Concern::Refused => (Severity::Error, "invalid"),
-            Concern::LegacyCidr => (Severity::Warning, "legacy-cidr"),
-            Concern::UnknownField => (Severity::Warning, "unknown-field"),
-            Concern::IgnoredRules => (Severity::Warning, "ignored-rules"),
-            Concern::Replaced => (Severity::Warning, "duplicate"),
-            Concern::Skipped => (Severity::Warning, "skipped"),
-            Concern::UnsupportedPolicy => (Severity::Warning, "unsupported-policy"),
+impl From<&Diagnostic> for Finding {
+    fn from(diagnostic: &Diagnostic) -> Self {
+        let severity = if diagnostic.kind.is_error() {
+            Severity::Error
+        } else {
+            Severity::Warning
         };
         Self::new(
-            problem.place.clone(),
+            diagnostic.location.clone(),
             severity,
-            code,
-            problem.object.clone(),
-            problem.message.clone(),
+            diagnostic.kind.code(),
+            diagnostic.object.clone(),
+            diagnostic.message.clone(),
         )
-    }
-}
-
-fn describe(lint: &Lint) -> (&'static str, String) {
-    match lint {
-        Lint::SelectsNoPod(selector) => {
-            let selector = text::requirements(selector.requirements());
-            ("selects-nothing", format!("its podSelector ({selector}) matches no pod, so it protects nothing"))
-        }
-        Lint::PeerMatchesNoPod(PodQuery { namespaces, pods }) => {
-            let words = |selector: &fairlead_model::labels::Selector| Some(text::requirements(selector.requirements())).filter(|text| !text.is_empty());
-            let (pods, namespaces) = (words(pods).unwrap_or("any".into()), words(namespaces).unwrap_or("any".into()));
-            ("selects-nothing", format!("a peer (pods: {pods}; namespaces: {namespaces}) matches no pod, so it allows nothing"))
-        }
-        Lint::NoDns(workloads) => {
-            let whom = if workloads.is_empty() { "its pods".into() } else { text::some_of(workloads) };
-            ("no-dns", format!("it isolates egress, and no policy lets {whom} reach DNS; allow UDP and TCP port 53"))
-        }
-        Lint::WebhookCutOff { webhook, service, port } => (
-            "webhook-cut-off",
-            format!(
-                "the API server may not reach the admission webhook {webhook} (Service {service}); allow the pods \
-                 konnectivity-agent of kube-system on TCP port {port}"
-            ),
-        ),
-        Lint::IgnoredByNpm(features) => (
-            "ignored-by-npm",
-            format!("Azure NPM on Windows ignored it, or part of it, for its use of {}; it will now apply in full", features.join(" and ")),
-        ),
-        Lint::ChurnsAcls => (
-            "acl-churn",
-            "on Windows, each selected peer that comes or goes rewrites the pod's ACLs, which can reset its connections; \
-             an ipBlock does not"
-                .into(),
-        ),
     }
 }
 
@@ -240,7 +180,7 @@ impl fmt::Display for Report<'_> {
             message,
         } in &self.findings
         {
-            let place = Place {
+            let location = Location {
                 file: file.as_deref().map(Into::into),
                 line: *line,
             };
@@ -256,7 +196,7 @@ impl fmt::Display for Report<'_> {
             writeln!(
                 f,
                 "{}: {severity}[{code}]: {}{}",
-                plain(place),
+                plain(location),
                 plain(object),
                 plain(message)
             )?;

@@ -43,11 +43,11 @@ pub struct CniPaths {
     pub cni_socket: PathBuf,
 
     /// Where the container runtime looks for plugins
-    #[arg(long, value_name = "FOLDER", default_value = "/opt/cni/bin")]
+    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
     pub cni_bin_dir: PathBuf,
 
     /// Where the container runtime looks for its network
-    #[arg(long, value_name = "FOLDER", default_value = "/etc/cni/net.d")]
+    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
     pub cni_conf_dir: PathBuf,
 }
 

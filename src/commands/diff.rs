@@ -1,6 +1,5 @@
 //! `fairlead diff`
 
-use std::collections::BTreeSet;
 use std::fmt::{self, Write};
 use std::path::PathBuf;
 
@@ -8,12 +7,12 @@ use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_model::unsupported::{UnsupportedPolicies, UnsupportedPolicy};
-use fairlead_policy_analysis::{Matrix, Reach};
+
+use fairlead_policy_analysis::{AllowedConnection, Diff, DiffSide};
 use serde::Serialize;
 
+use super::connections::{self, ConnectionJson};
 use super::input::{self, ClusterArgs, Sources};
-use super::reaches::{self, Connection};
 use super::unsupported::{self, PolicyJson, Unsupported};
 use crate::output::{self, Answer};
 use crate::progress;
@@ -31,11 +30,11 @@ const MARKDOWN_ROWS: usize = 150;
 )]
 pub struct Args {
     /// A file, a directory, - for standard input, "cluster", or "cluster+PATH" for the cluster with files laid over it
-    #[arg(value_parser = side)]
+    #[arg(value_parser = parse_side)]
     old: Sources,
 
     /// The same, after the change
-    #[arg(value_parser = side)]
+    #[arg(value_parser = parse_side)]
     new: Sources,
 
     #[command(flatten)]
@@ -72,8 +71,8 @@ enum Format {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Json<'a> {
-    opened: Vec<Connection<'a>>,
-    closed: Vec<Connection<'a>>,
+    opened: Vec<ConnectionJson<'a>>,
+    closed: Vec<ConnectionJson<'a>>,
     changed_unsupported_policies: Vec<PolicyJson<'a>>,
 }
 
@@ -86,36 +85,29 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     if args.cluster.is_given() && !args.old.cluster && !args.new.cluster {
         output::warning("--kubeconfig and --context have no effect, since neither side is the cluster");
     }
-    let (old, new) = (args.read(&args.old)?, args.read(&args.new)?);
-    if let Some(name) = &args.namespace {
-        // A typo would otherwise pass any gate.
+    let old = args.read(&args.old)?;
+    let new = args.read(&args.new)?;
+    let namespace = args.namespace.as_deref();
+    // A mistyped namespace would otherwise pass any CI gate.
+    if let Some(name) = namespace {
         ensure!(
-            [&old, &new].iter().any(|side| input::has_namespace(side, name)),
+            old.has_namespace(name) || new.has_namespace(name),
             "neither side has a namespace {name}"
         );
     }
-    let changed = changed_policies(&old.unsupported, &new.unsupported);
-    // A kind that only one side could not list may have lost or gained a policy.
-    let is_comparable = changed.is_empty()
-        && old
-            .unsupported
-            .unlisted
-            .keys()
-            .eq(new.unsupported.unlisted.keys());
-    let mut of_both = old.unsupported.clone();
-    of_both.found.extend(new.unsupported.found.clone());
-    of_both.unlisted.extend(new.unsupported.unlisted.clone());
-    let unsupported = Unsupported(&of_both);
+    let diff = progress::during("Evaluating every pair".into(), || {
+        Diff::new(&diff_side(&old), &diff_side(&new), namespace)
+    })?;
+
+    let unsupported = Unsupported(&diff.unsupported);
     let notes = [
         (unsupported::HEADING, unsupported.lines()),
-        (CHANGED, unsupported::first_lines(changed.iter())),
+        (CHANGED, unsupported::first_lines(diff.changed_unsupported.iter())),
     ];
-
-    let (old, new) = (args.matrix(&old, "OLD")?, args.matrix(&new, "NEW")?);
-    let (opened, closed) = (new.without(&old), old.without(&new));
-    let (opened, closed) = (opened.reaches(), closed.reaches());
+    let opened = diff.opened();
+    let closed = diff.closed();
     let no_change = (opened.is_empty() && closed.is_empty()).then(|| {
-        let scope = if of_both.is_empty() {
+        let scope = if diff.unsupported.is_empty() {
             ""
         } else {
             " by NetworkPolicy"
@@ -124,9 +116,9 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     });
     match args.output {
         Format::Json => output::print_json(&unsupported.after(Json {
-            opened: reaches::json(&opened),
-            closed: reaches::json(&closed),
-            changed_unsupported_policies: changed.into_iter().map(PolicyJson::from).collect(),
+            opened: connections::json(&opened),
+            closed: connections::json(&closed),
+            changed_unsupported_policies: diff.changed_unsupported.iter().map(PolicyJson::from).collect(),
         }))?,
         Format::Text => {
             let mut page = no_change.unwrap_or_else(|| plain_text(&opened, &closed));
@@ -141,54 +133,39 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             let mut page = no_change.map_or_else(|| markdown(&opened, &closed), Ok)?;
             for (heading, lines) in notes.iter().filter(|(_, lines)| !lines.is_empty()) {
                 writeln!(page, "\n### {heading}\n")?;
-                lines
-                    .iter()
-                    .try_for_each(|line| writeln!(page, "- {}", text::markdown(line)))?;
+                for line in lines {
+                    writeln!(page, "- {}", text::markdown(line))?;
+                }
             }
             output::print(&page)?;
         }
     }
     Ok(Answer::from(match args.fail_on {
-        FailOn::Any => is_comparable && opened.is_empty() && closed.is_empty(),
-        FailOn::Opened => is_comparable && opened.is_empty(),
-        FailOn::Closed => is_comparable && closed.is_empty(),
+        FailOn::Any => diff.is_complete && opened.is_empty() && closed.is_empty(),
+        FailOn::Opened => diff.is_complete && opened.is_empty(),
+        FailOn::Closed => diff.is_complete && closed.is_empty(),
         FailOn::None => true,
     }))
 }
 
-/// Those that are on one side only, or are not known to be the same on both.
-fn changed_policies<'a>(
-    old: &'a UnsupportedPolicies,
-    new: &'a UnsupportedPolicies,
-) -> BTreeSet<&'a UnsupportedPolicy> {
-    let all = old.found.keys().chain(new.found.keys());
-    all.filter(|policy| old.found.get(policy) != new.found.get(policy))
-        .collect()
+fn diff_side(snapshot: &Snapshot) -> DiffSide<'_> {
+    DiffSide {
+        view: input::cluster_view(snapshot, Ports::NONE),
+        unsupported: &snapshot.unsupported,
+    }
 }
 
 impl Args {
     fn read(&self, sources: &Sources) -> anyhow::Result<Snapshot> {
         input::finish(
             self.cluster
-                .read(sources, Purpose::Questions, self.namespace.as_deref())?
+                .read(sources, Purpose::Analysis, self.namespace.as_deref())?
                 .reader,
         )
     }
-
-    fn matrix(&self, snapshot: &Snapshot, side: &str) -> anyhow::Result<Matrix> {
-        let scene = input::scene(snapshot, Ports::NONE);
-        // Policies alone would compare as equal, whatever they say.
-        ensure!(
-            !scene.groups.is_empty() || snapshot.policies.is_empty(),
-            "{side} has policies but no pods or workloads to judge them on; add those, or use cluster+PATH"
-        );
-        Ok(progress::during("Judging every pair".into(), || {
-            Matrix::of(&scene, self.namespace.as_deref())
-        }))
-    }
 }
 
-fn side(text: &str) -> Result<Sources, &'static str> {
+fn parse_side(text: &str) -> Result<Sources, &'static str> {
     let (cluster, path) = match text.strip_prefix(CLUSTER) {
         Some("") => {
             return Ok(Sources {
@@ -199,15 +176,16 @@ fn side(text: &str) -> Result<Sources, &'static str> {
         Some(rest) if rest.starts_with('+') => (true, &rest[1..]),
         _ => (false, text),
     };
-    (!path.is_empty())
-        .then(|| Sources {
-            cluster,
-            files: vec![PathBuf::from(path)],
-        })
-        .ok_or("the path is empty")
+    if path.is_empty() {
+        return Err("the path is empty");
+    }
+    Ok(Sources {
+        cluster,
+        files: vec![PathBuf::from(path)],
+    })
 }
 
-fn plain_text(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> String {
+fn plain_text(opened: &[AllowedConnection<'_>], closed: &[AllowedConnection<'_>]) -> String {
     let sections = [("Opened", CAUTION, opened), ("Closed", BAD, closed)]
         .into_iter()
         .filter(|(.., list)| !list.is_empty());
@@ -216,13 +194,16 @@ fn plain_text(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> String {
             "{} ({})\n{}\n",
             paint(style, title),
             list.len(),
-            reaches::table(list)
+            connections::table(list)
         )
     });
     sections.collect::<Vec<_>>().join("\n")
 }
 
-fn markdown(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> Result<String, fmt::Error> {
+fn markdown(
+    opened: &[AllowedConnection<'_>],
+    closed: &[AllowedConnection<'_>],
+) -> Result<String, fmt::Error> {
     let mut page = format!(
         "**This change opens {} and closes {}.**\n",
         text::count(opened.len(), "connection"),
@@ -233,11 +214,11 @@ fn markdown(opened: &[Reach<'_>], closed: &[Reach<'_>]) -> Result<String, fmt::E
         .filter(|(_, list)| !list.is_empty())
     {
         writeln!(page, "\n### {title}\n\n| From | To | Ports |\n|---|---|---|")?;
-        for reach in list.iter().take(MARKDOWN_ROWS) {
+        for connection in list.iter().take(MARKDOWN_ROWS) {
             writeln!(
                 page,
                 "| {} |",
-                reaches::cells(reach).map(text::markdown).join(" | ")
+                connections::cells(connection).map(text::markdown).join(" | ")
             )?;
         }
         if list.len() > MARKDOWN_ROWS {

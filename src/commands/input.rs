@@ -3,11 +3,11 @@
 use std::path::PathBuf;
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, Connection};
-use fairlead_manifests::{Concern, Purpose, Reader, Snapshot};
+use fairlead_manifests::{DiagnosticKind, Purpose, Reader, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::Scene;
+use fairlead_model::unsupported::LIST_LIMIT;
+use fairlead_policy_analysis::ClusterView;
 
-use super::unsupported::LIST_LIMIT;
 use crate::{output, progress};
 
 #[derive(clap::Args)]
@@ -41,14 +41,14 @@ pub struct Sources {
 
 /// What was read, before its problems are judged.
 #[derive(Default)]
-pub struct Reading {
+pub struct Input {
     pub reader: Reader,
     /// For a name that has none: that of `-n`, else the kubeconfig's, else `default`.
     pub namespace: String,
 }
 
 impl InputArgs {
-    pub fn read(&self, purpose: Purpose, namespace: Option<&str>) -> anyhow::Result<Reading> {
+    pub fn read(&self, purpose: Purpose, namespace: Option<&str>) -> anyhow::Result<Input> {
         self.cluster.read(
             &Sources {
                 cluster: self.files.is_empty(),
@@ -75,29 +75,29 @@ impl ClusterArgs {
         sources: &Sources,
         purpose: Purpose,
         namespace: Option<&str>,
-    ) -> anyhow::Result<Reading> {
+    ) -> anyhow::Result<Input> {
         let start = |default: &str| {
             let namespace = namespace.unwrap_or(default).to_owned();
-            Reading {
+            Input {
                 reader: Reader::new(purpose, Some(namespace.clone())),
                 namespace,
             }
         };
-        let mut reading = start("default");
+        let mut input = start("default");
         if sources.cluster {
             self.with(async |cluster| {
-                reading = start(cluster.default_namespace());
-                fairlead_manifests::live::read_policy_objects(cluster, purpose, &mut reading.reader).await?;
-                reading
+                input = start(cluster.default_namespace());
+                fairlead_manifests::live::read_policy_objects(cluster, purpose, &mut input.reader).await?;
+                input
                     .reader
                     .add_live_unsupported(cluster.unsupported_policies(LIST_LIMIT).await);
                 Ok(())
             })?;
         }
         progress::during("Reading the manifests".into(), || {
-            reading.reader.read_paths(&sources.files)
+            input.reader.read_paths(&sources.files)
         });
-        Ok(reading)
+        Ok(input)
     }
 
     pub fn is_given(&self) -> bool {
@@ -131,24 +131,17 @@ pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
     let warnings = snapshot
         .warnings
         .iter()
-        .filter(|warning| warning.concern != Concern::UnsupportedPolicy);
+        .filter(|warning| warning.kind != DiagnosticKind::UnsupportedPolicy);
     warnings.for_each(output::warning);
     Ok(snapshot)
 }
 
-pub fn scene(snapshot: &Snapshot, allow_to_node: Ports) -> Scene<'_> {
-    Scene::new(
+pub fn cluster_view(snapshot: &Snapshot, allow_to_node: Ports) -> ClusterView<'_> {
+    ClusterView::new(
         &snapshot.namespaces,
         &snapshot.policies,
         &snapshot.pods,
         &snapshot.inventory,
         allow_to_node,
     )
-}
-
-pub fn has_namespace(snapshot: &Snapshot, name: &str) -> bool {
-    snapshot
-        .namespaces
-        .iter()
-        .any(|namespace| *namespace.name == *name)
 }

@@ -32,7 +32,7 @@ pub struct IpamArgs {
     ipam_grace: Duration,
 
     /// Where Azure's plugins leave the releases that could not reach the API [default: as --cns-config says]
-    #[arg(long, value_name = "FOLDER")]
+    #[arg(long, value_name = "DIR")]
     async_delete_dir: Option<PathBuf>,
 }
 

@@ -6,11 +6,11 @@ use std::fmt::Write;
 use clap::ValueEnum;
 use fairlead_manifests::Purpose;
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::{End, Matrix, Reach};
+use fairlead_policy_analysis::{AllowedConnection, Matrix, MatrixPeer};
 use serde::Serialize;
 
+use super::connections::{self, ConnectionJson};
 use super::input::{self, InputArgs};
-use super::reaches::{self, Connection};
 use super::unsupported::Unsupported;
 use crate::output::{self, Answer};
 use crate::{progress, text};
@@ -42,15 +42,15 @@ enum Format {
 
 #[derive(Serialize)]
 struct Json<'a> {
-    connections: Vec<Connection<'a>>,
-    replicas: Vec<Connection<'a>>,
+    connections: Vec<ConnectionJson<'a>>,
+    replicas: Vec<ConnectionJson<'a>>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let namespace = args.namespace.as_deref();
-    let snapshot = input::finish(args.input.read(Purpose::Questions, namespace)?.reader)?;
-    let scene = input::scene(&snapshot, Ports::NONE);
-    let shown: Vec<_> = scene
+    let snapshot = input::finish(args.input.read(Purpose::Analysis, namespace)?.reader)?;
+    let view = input::cluster_view(&snapshot, Ports::NONE);
+    let shown: Vec<_> = view
         .groups
         .keys()
         .filter(|name| namespace.is_none_or(|asked| *asked == *name.name.namespace))
@@ -61,25 +61,26 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             namespace.map(|name| format!(" in {name}")).unwrap_or_default()
         ));
     }
-    let matrix = progress::during("Judging every pair".into(), || Matrix::of(&scene, namespace));
-    let all = matrix.reaches();
+    let matrix = progress::during("Evaluating every pair".into(), || Matrix::of(&view, namespace));
+    let all = matrix.connections();
     let unsupported = Unsupported(&snapshot.unsupported);
     match args.output {
         Format::Text if all.is_empty() => output::print(&unsupported.after("No connection is allowed.\n"))?,
         Format::Text => output::print(&format_args!(
             "{}\n\nEverything else is denied.\n{unsupported}",
-            reaches::table(&all)
+            connections::table(&all)
         ))?,
         Format::Mermaid => {
             unsupported.warn();
-            output::print(&mermaid(shown.into_iter().map(End::Workload), &all)?)?;
+            output::print(&mermaid(shown.into_iter().map(MatrixPeer::Workload), &all)?)?;
         }
         Format::Json => {
-            let (replicas, connections): (Vec<_>, Vec<_>) =
-                all.iter().partition(|reach| reach.from == reach.to);
+            let (replicas, others): (Vec<_>, Vec<_>) = all
+                .iter()
+                .partition(|connection| connection.from == connection.to);
             output::print_json(&unsupported.after(Json {
-                connections: reaches::json(&connections),
-                replicas: reaches::json(&replicas),
+                connections: connections::json(&others),
+                replicas: connections::json(&replicas),
             }))?;
         }
     }
@@ -88,16 +89,20 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
 /// Nodes are numbered, so that no name is ever read as syntax. Loops to a workload itself are left out.
 fn mermaid<'a>(
-    workloads: impl Iterator<Item = End<'a>>,
-    reaches: &[Reach<'a>],
+    workloads: impl Iterator<Item = MatrixPeer<'a>>,
+    connections: &[AllowedConnection<'a>],
 ) -> Result<String, std::fmt::Error> {
     let ends: BTreeSet<_> = workloads
-        .chain(reaches.iter().flat_map(|reach| [reach.from, reach.to]))
+        .chain(
+            connections
+                .iter()
+                .flat_map(|connection| [connection.from, connection.to]),
+        )
         .collect();
     let numbers: BTreeMap<_, _> = ends.into_iter().zip(0..).collect();
     let mut picture = String::from("flowchart LR\n");
     for (end, number) in &numbers {
-        let (open, close) = if matches!(end, End::Outside(_)) {
+        let (open, close) = if matches!(end, MatrixPeer::Outside(_)) {
             ("([", "])")
         } else {
             ("[", "]")
@@ -105,10 +110,13 @@ fn mermaid<'a>(
         writeln!(
             picture,
             "  n{number}{open}\"{}\"{close}",
-            text::mermaid(reaches::label(*end))
+            text::mermaid(connections::label(*end))
         )?;
     }
-    for Reach { from, to, ports } in reaches.iter().filter(|reach| reach.from != reach.to) {
+    for AllowedConnection { from, to, ports } in connections
+        .iter()
+        .filter(|connection| connection.from != connection.to)
+    {
         writeln!(
             picture,
             "  n{} -->|\"{}\"| n{}",

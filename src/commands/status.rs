@@ -20,7 +20,7 @@ const SHORT_ID: usize = 13;
 #[command(after_help = "Example:\n  kubectl exec -n kube-system fairlead-x7k2p -- fairlead status")]
 pub struct Args {
     /// The agent's state directory
-    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
     #[command(flatten)]

@@ -19,14 +19,14 @@ use crate::text::plain;
 #[command(after_help = "Example:\n  fairlead uninstall --remove-plugin")]
 pub struct Args {
     /// The agent's state directory
-    #[arg(long, value_name = "FOLDER", default_value = STATE_DIR)]
+    #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
     state_dir: PathBuf,
 
     #[command(flatten)]
     cni: CniPaths,
 
     /// Where the container runtime notes each sandbox's network, which shows whether the plugin is still needed
-    #[arg(long, value_name = "FOLDER", default_value = "/var/lib/cni/results")]
+    #[arg(long, value_name = "DIR", default_value = "/var/lib/cni/results")]
     cni_cache_dir: PathBuf,
 
     /// Remove the CNI plugin's binary even if pods may have started through it; they may then fail to stop

@@ -8,8 +8,6 @@ use serde::Serialize;
 use crate::output;
 use crate::text::{CAUTION, paint, plain};
 
-/// The most that are listed of each kind in a cluster.
-pub const LIST_LIMIT: u32 = 500;
 pub const HEADING: &str = "Not enforced by fairlead, and not taken into account";
 const MAX_SHOWN: usize = 20;
 

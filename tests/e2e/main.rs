@@ -3,6 +3,7 @@
 #![allow(clippy::unwrap_used, reason = "a panic is how a test fails")]
 
 mod agent;
+mod analysis;
 mod api;
 mod bench;
 mod chart;
@@ -17,7 +18,6 @@ mod npm;
 mod packages;
 mod policy;
 mod pool_config;
-mod questions;
 mod snat;
 mod taint;
 mod vm;

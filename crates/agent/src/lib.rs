@@ -11,7 +11,7 @@ use std::net::SocketAddr;
 use std::sync::Arc;
 
 pub use fairlead_cni::{CniConfig, CniInstall};
-pub use fairlead_ipam_controller::{IpamConfig, PoolSource, preflight as ipam_preflight};
+pub use fairlead_ipam_controller::{IpamConfig, PoolSource};
 use fairlead_k8s::cluster::ClusterError;
 use fairlead_policy_controller::Controller;
 pub use fairlead_policy_controller::PolicyConfig;

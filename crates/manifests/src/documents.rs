@@ -6,7 +6,7 @@ use std::thread;
 use serde_saphyr::{Budget, NonFiniteFloatPolicy, Options, Spanned};
 
 use super::packed::Packed;
-use super::{Concern, Problem, json};
+use super::{Diagnostic, DiagnosticKind, json};
 
 /// It fits on any thread's stack.
 const USUAL_DEPTH: usize = 100;
@@ -25,7 +25,7 @@ pub(super) struct Document<'a> {
 }
 
 /// The documents that hold something.
-pub(super) fn parse<'a>(file: &str, text: &'a str) -> Result<Vec<Document<'a>>, Problem> {
+pub(super) fn parse<'a>(file: &str, text: &'a str) -> Result<Vec<Document<'a>>, Diagnostic> {
     let mut documents = match json::documents(text) {
         Some(documents) => documents,
         None => refuse_json_comment(file, text).and_then(|()| yaml(file, text))?,
@@ -35,10 +35,15 @@ pub(super) fn parse<'a>(file: &str, text: &'a str) -> Result<Vec<Document<'a>>, 
 }
 
 /// As YAML, the comment would become part of the next key, and a rule could lose its `from`.
-fn refuse_json_comment(file: &str, text: &str) -> Result<(), Problem> {
+fn refuse_json_comment(file: &str, text: &str) -> Result<(), Diagnostic> {
     let message = "this line has a comment, and JSON allows none; remove it";
     json::line_of_comment(text).map_or(Ok(()), |line| {
-        Err(Problem::in_file(Concern::Unreadable, file, Some(line), message))
+        Err(Diagnostic::in_file(
+            DiagnosticKind::Unreadable,
+            file,
+            Some(line),
+            message,
+        ))
     })
 }
 
@@ -85,7 +90,7 @@ fn deserialize_deep_yaml(text: &str) -> Option<YamlResult> {
     })
 }
 
-fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
+fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Diagnostic> {
     let documents = deserialize_yaml(text, USUAL_DEPTH)
         .or_else(|error| if is_past_limits(&error) { deserialize_deep_yaml(text).unwrap_or(Err(error)) } else { Err(error) })
         .map_err(|error| {
@@ -94,17 +99,17 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
                 message = format!("past the limits: nested more than {MAX_NESTING} deep, or aliases for more than {MAX_ALIASED} nodes");
             }
             let line = error.location().map(|at| at.line());
-            let place = error
+            let location = error
                 .location()
                 .map(|at| format!(" at line {}, column {}", at.line(), at.column()))
                 .unwrap_or_default();
-            let mut problem = Problem::in_file(Concern::Unreadable, file, line, message.replace(&place, ""));
+            let mut diagnostic = Diagnostic::in_file(DiagnosticKind::Unreadable, file, line, message.replace(&location, ""));
             add_likely_cause(
-                &mut problem,
+                &mut diagnostic,
                 &text.lines().take(line.unwrap_or_default() as usize + 1).collect::<Vec<_>>(),
                 true,
             );
-            problem
+            diagnostic
         })?;
     Ok(documents
         .into_iter()
@@ -117,20 +122,22 @@ fn yaml(file: &str, text: &str) -> Result<Vec<Document<'static>>, Problem> {
 }
 
 /// Says what an error on a line of `text` most likely comes from.
-pub(super) fn with_likely_causes(mut problems: Vec<Problem>, text: &str) -> Vec<Problem> {
-    if problems.iter().any(Problem::fails_the_load) {
+pub(super) fn with_likely_causes(mut diagnostics: Vec<Diagnostic>, text: &str) -> Vec<Diagnostic> {
+    if diagnostics.iter().any(Diagnostic::is_fatal) {
         let lines: Vec<_> = text.lines().collect();
-        problems
+        diagnostics
             .iter_mut()
-            .filter(|problem| problem.fails_the_load())
+            .filter(|diagnostic| diagnostic.is_fatal())
             .for_each(|p| add_likely_cause(p, &lines, false));
     }
-    problems
+    diagnostics
 }
 
 /// A parser may stumble a line or two past the cause.
-fn add_likely_cause(problem: &mut Problem, lines: &[&str], is_syntax: bool) {
-    let Some(line) = problem.place.line else { return };
+fn add_likely_cause(diagnostic: &mut Diagnostic, lines: &[&str], is_syntax: bool) {
+    let Some(line) = diagnostic.location.line else {
+        return;
+    };
     let nearby = if is_syntax {
         vec![line, line.saturating_sub(1), line.saturating_sub(2), line + 1]
     } else {
@@ -146,10 +153,10 @@ fn add_likely_cause(problem: &mut Problem, lines: &[&str], is_syntax: bool) {
             .filter(|code| !code.starts_with('#'))
             .unwrap_or_default();
         let is_template = code.contains("{{") || code.contains("${");
-        problem.message = if is_template && is_syntax {
+        diagnostic.message = if is_template && is_syntax {
             "this is a template; render it first, as with `helm template` or `envsubst`".into()
         } else if is_template {
-            format!("{}; if this is a template, render it first", problem.message)
+            format!("{}; if this is a template, render it first", diagnostic.message)
         } else if is_syntax && text[..text.len() - text.trim_start().len()].contains('\t') {
             "this line is indented with a tab, and YAML allows only spaces".into()
         } else if is_syntax && code.contains('\u{a0}') {
@@ -159,6 +166,6 @@ fn add_likely_cause(problem: &mut Problem, lines: &[&str], is_syntax: bool) {
         } else {
             continue;
         };
-        return problem.place.line = Some(number);
+        return diagnostic.location.line = Some(number);
     }
 }

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use encoding_rs::{Encoding, UTF_8};
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Concern, Problem};
+use super::{Diagnostic, DiagnosticKind};
 
 /// A dump of 150,000 pods takes about 1 GiB, and twice that as UTF-16.
 const LARGEST_GIB: u64 = 4;
@@ -15,7 +15,7 @@ const LARGEST_GIB: u64 = 4;
 pub(super) const STANDARD_INPUT: &str = "-";
 
 /// The files that `path` stands for, in a fixed order.
-pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
+pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
@@ -39,8 +39,8 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
             Ok(_) => {}
             Err(error) if error.depth() > 0 && error.path().is_some_and(is_hidden) => {}
             Err(error) => {
-                return Err(Problem::in_file(
-                    Concern::Inaccessible,
+                return Err(Diagnostic::in_file(
+                    DiagnosticKind::Inaccessible,
                     path.display(),
                     None,
                     error,
@@ -49,8 +49,8 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Problem> {
         }
     }
     if files.is_empty() {
-        return Err(Problem::in_file(
-            Concern::Inaccessible,
+        return Err(Diagnostic::in_file(
+            DiagnosticKind::Inaccessible,
             path.display(),
             None,
             "holds no .yaml, .yml or .json file",
@@ -78,17 +78,22 @@ pub(super) fn label(path: &Path) -> String {
 }
 
 /// Lends the text, since a copy of a large dump would double the memory.
-pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T, Problem> {
-    let problem = |concern, message: String| Problem::in_file(concern, label(path), None, message);
-    let bytes = read_bytes(path).map_err(|error| problem(Concern::Inaccessible, error.to_string()))?;
+pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T, Diagnostic> {
+    let diagnostic = |kind, message: String| Diagnostic::in_file(kind, label(path), None, message);
+    let bytes =
+        read_bytes(path).map_err(|error| diagnostic(DiagnosticKind::Inaccessible, error.to_string()))?;
     let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((UTF_8, 0));
     let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    let text =
-        text.ok_or_else(|| problem(Concern::Unreadable, format!("is not {} text", encoding.name())))?;
+    let text = text.ok_or_else(|| {
+        diagnostic(
+            DiagnosticKind::Unreadable,
+            format!("is not {} text", encoding.name()),
+        )
+    })?;
     // A parser may take a NUL for the end, and a crash can leave a file's tail zeroed.
     if text.contains('\0') {
-        return Err(problem(
-            Concern::Unreadable,
+        return Err(diagnostic(
+            DiagnosticKind::Unreadable,
             "holds NUL bytes: damaged, or UTF-16 with no byte order mark".into(),
         ));
     }

@@ -12,9 +12,9 @@ use proptest::sample::{Index, select};
 use crate::{Purpose, Reader};
 
 const SEEDS: [&str; 4] = [
-    "tests/e2e/questions/mistakes.yaml",
-    "tests/e2e/questions/shop/app.yaml",
-    "tests/e2e/questions/shop/policies.yaml",
+    "tests/e2e/analysis/mistakes.yaml",
+    "tests/e2e/analysis/shop/app.yaml",
+    "tests/e2e/analysis/shop/policies.yaml",
     "examples/node-network-config.yaml",
 ];
 const SPLICES: [&str; 26] = [
@@ -66,7 +66,7 @@ proptest! {
     fn no_mutation_makes_the_reader_panic(
         seed in select(&SEEDS[..]),
         edits in vec((any::<Index>(), select(&SPLICES[..])), 1..4),
-        purpose in select(&[Purpose::Enforcement, Purpose::Questions][..]),
+        purpose in select(&[Purpose::Enforcement, Purpose::Analysis][..]),
     ) {
         let text = std::fs::read_to_string(repo_root().join(seed)).unwrap();
         // Whole words are replaced, so that most mutations get past the YAML parser.
@@ -82,8 +82,8 @@ proptest! {
         for config in read.iter().flat_map(|snapshot| &snapshot.network_configs) {
             _ = config.pool_config(None, PoolConfigRules { windows: true, ipv6_prefix_clamp: 120 });
         }
-        let problems = read.map_or_else(|error| error.problems, |snapshot| snapshot.warnings);
+        let diagnostics = read.map_or_else(|error| error.diagnostics, |snapshot| snapshot.warnings);
         let lines = text.matches(['\n', '\r']).count() as u64 + 2;
-        assert!(problems.iter().all(|problem| problem.place.file.is_some() && problem.place.line.unwrap_or(0) <= lines));
+        assert!(diagnostics.iter().all(|diagnostic| diagnostic.location.file.is_some() && diagnostic.location.line.unwrap_or(0) <= lines));
     }
 }

@@ -10,9 +10,9 @@ use serde::de::{
 };
 use serde_json::{Map, Value};
 
+use super::depth_limit::{DepthLimited, MAX_DEPTH};
 use super::documents::Document;
 use super::packed::{Items, Packed};
-use super::pruned::{MAX_DEPTH, Pruned};
 
 /// `None` if any of it is not JSON. The YAML parser then reads it, or says what is wrong.
 pub(super) fn documents(text: &str) -> Option<Vec<Document<'_>>> {
@@ -51,7 +51,7 @@ impl<'a> Scanner<'a> {
     fn document(&mut self) -> Option<(Value, Vec<Range<usize>>)> {
         let (mut fields, mut item_spans) = (Map::new(), Vec::new());
         if !self.take('{') {
-            return Some((self.value::<Pruned>()?.0, item_spans));
+            return Some((self.value::<DepthLimited>()?.0, item_spans));
         }
         self.entries_until('}', |this| {
             let key = this.value::<String>().filter(|_| this.take(':'))?;
@@ -63,7 +63,7 @@ impl<'a> Scanner<'a> {
                 this.entries_until(']', |this| this.span().map(|span| item_spans.push(span)))?;
                 Value::Array(Vec::new())
             } else {
-                this.value::<Pruned>()?.0
+                this.value::<DepthLimited>()?.0
             };
             fields.insert(key, value);
             Some(())
@@ -109,7 +109,7 @@ impl<'a> Scanner<'a> {
     }
 }
 
-/// Whatever reads as a [`Pruned`] value, at this depth. `IgnoredAny` would pass huge numbers and broken escapes too.
+/// Whatever reads as a [`DepthLimited`] value, at this depth. `IgnoredAny` would pass huge numbers and broken escapes too.
 struct Readable(usize);
 
 impl<'de> Deserialize<'de> for Readable {

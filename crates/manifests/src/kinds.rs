@@ -6,11 +6,11 @@ pub enum Purpose {
     #[default]
     Enforcement,
     /// Workloads, Services and webhooks too.
-    Questions,
+    Analysis,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) enum Shape {
+pub(crate) enum Category {
     Namespace,
     Policy,
     Node,
@@ -24,41 +24,49 @@ pub(crate) enum Shape {
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Kind {
-    pub shape: Shape,
+    pub category: Category,
     pub name: &'static str,
     pub api_version: &'static str,
 }
 
-const fn kind(shape: Shape, name: &'static str, api_version: &'static str) -> Kind {
+const fn kind(category: Category, name: &'static str, api_version: &'static str) -> Kind {
     Kind {
-        shape,
+        category,
         name,
         api_version,
     }
 }
 
 pub(crate) const KINDS: [Kind; 16] = [
-    kind(Shape::Namespace, "Namespace", "v1"),
-    kind(Shape::Policy, "NetworkPolicy", "networking.k8s.io/v1"),
-    kind(Shape::Pod, "Pod", "v1"),
-    kind(Shape::Node, "Node", "v1"),
-    kind(Shape::NetworkConfig, "NodeNetworkConfig", "acn.azure.com/v1alpha"),
-    kind(Shape::SubnetState, "ClusterSubnetState", "acn.azure.com/v1alpha1"),
-    kind(Shape::Workload, "Deployment", "apps/v1"),
-    kind(Shape::Workload, "StatefulSet", "apps/v1"),
-    kind(Shape::Workload, "DaemonSet", "apps/v1"),
-    kind(Shape::Workload, "ReplicaSet", "apps/v1"),
-    kind(Shape::Workload, "Job", "batch/v1"),
-    kind(Shape::Workload, "CronJob", "batch/v1"),
-    kind(Shape::Workload, "ReplicationController", "v1"),
-    kind(Shape::Service, "Service", "v1"),
+    kind(Category::Namespace, "Namespace", "v1"),
+    kind(Category::Policy, "NetworkPolicy", "networking.k8s.io/v1"),
+    kind(Category::Pod, "Pod", "v1"),
+    kind(Category::Node, "Node", "v1"),
     kind(
-        Shape::Webhooks,
+        Category::NetworkConfig,
+        "NodeNetworkConfig",
+        "acn.azure.com/v1alpha",
+    ),
+    kind(
+        Category::SubnetState,
+        "ClusterSubnetState",
+        "acn.azure.com/v1alpha1",
+    ),
+    kind(Category::Workload, "Deployment", "apps/v1"),
+    kind(Category::Workload, "StatefulSet", "apps/v1"),
+    kind(Category::Workload, "DaemonSet", "apps/v1"),
+    kind(Category::Workload, "ReplicaSet", "apps/v1"),
+    kind(Category::Workload, "Job", "batch/v1"),
+    kind(Category::Workload, "CronJob", "batch/v1"),
+    kind(Category::Workload, "ReplicationController", "v1"),
+    kind(Category::Service, "Service", "v1"),
+    kind(
+        Category::Webhooks,
         "ValidatingWebhookConfiguration",
         "admissionregistration.k8s.io/v1",
     ),
     kind(
-        Shape::Webhooks,
+        Category::Webhooks,
         "MutatingWebhookConfiguration",
         "admissionregistration.k8s.io/v1",
     ),
@@ -69,7 +77,7 @@ impl Kind {
     pub fn resembling(written: &str, purpose: Purpose) -> Option<Self> {
         let resembles = |kind: &Self| {
             // A policy that is skipped leaves its pods open.
-            (kind.shape == Shape::Policy && strsim::damerau_levenshtein(kind.name, written) <= 2)
+            (kind.category == Category::Policy && strsim::damerau_levenshtein(kind.name, written) <= 2)
                 || [kind.name, &kind.plural()]
                     .iter()
                     .any(|form| form.eq_ignore_ascii_case(written.trim()))
@@ -81,20 +89,26 @@ impl Kind {
     }
 
     pub fn serves(self, purpose: Purpose) -> bool {
-        match self.shape {
-            Shape::Namespace | Shape::Policy | Shape::Node | Shape::Pod => true,
-            Shape::NetworkConfig | Shape::SubnetState => purpose == Purpose::Enforcement,
-            Shape::Workload | Shape::Service | Shape::Webhooks => purpose == Purpose::Questions,
+        match self.category {
+            Category::Namespace | Category::Policy | Category::Node | Category::Pod => true,
+            Category::NetworkConfig | Category::SubnetState => purpose == Purpose::Enforcement,
+            Category::Workload | Category::Service | Category::Webhooks => purpose == Purpose::Analysis,
         }
     }
 
     /// Without it, every verdict could be wrong.
     pub fn decides_verdicts(self) -> bool {
-        matches!(self.shape, Shape::Namespace | Shape::Policy | Shape::Pod)
+        matches!(
+            self.category,
+            Category::Namespace | Category::Policy | Category::Pod
+        )
     }
 
     pub fn is_namespaced(self) -> bool {
-        !matches!(self.shape, Shape::Namespace | Shape::Node | Shape::Webhooks)
+        !matches!(
+            self.category,
+            Category::Namespace | Category::Node | Category::Webhooks
+        )
     }
 
     pub fn plural(self) -> String {

@@ -1,5 +1,7 @@
 //! Manifest files as a source: the same objects as a cluster's, with no cluster.
 
+mod depth_limit;
+mod diagnostic;
 mod documents;
 mod files;
 #[cfg(test)]
@@ -12,22 +14,20 @@ pub mod live;
 mod objects;
 mod overlay;
 mod packed;
-mod problem;
-mod pruned;
 mod reader;
-mod remarks;
 mod snapshot;
 #[cfg(test)]
 mod tests;
 mod unsupported;
+mod warnings;
 mod watch;
 
 use std::path::PathBuf;
 
+pub use self::diagnostic::{Diagnostic, DiagnosticKind, LoadError, Location};
 pub use self::kinds::Purpose;
-pub use self::problem::{Concern, LoadError, Place, Problem};
 pub use self::reader::Reader;
-pub use self::snapshot::{PolicyPlaces, Snapshot};
+pub use self::snapshot::{PolicyLocations, Snapshot};
 pub use self::watch::{FirstLoad, watch};
 
 /// Reads files, directories (recursively) and `-` for standard input. Any error fails the whole.

@@ -11,12 +11,12 @@ use super::documents::MAX_NESTING;
 
 /// A field, by the number of its document among those that are mappings, and its path in it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) struct Spot {
+pub(super) struct FieldPath {
     pub document: usize,
     pub path: String,
 }
 
-impl Spot {
+impl FieldPath {
     pub fn join(&self, field: &str) -> Self {
         let dot = if self.path.is_empty() || field.is_empty() {
             ""
@@ -40,7 +40,7 @@ impl Spot {
     }
 }
 
-pub(super) struct Lines(BTreeMap<Spot, Option<u64>>);
+pub(super) struct Lines(BTreeMap<FieldPath, Option<u64>>);
 
 struct Container {
     path_length: usize,
@@ -60,11 +60,20 @@ impl Lines {
     pub fn find<'a>(
         text: &str,
         item_spans: &[Vec<Range<usize>>],
-        spots: impl Iterator<Item = &'a Spot>,
+        field_paths: impl Iterator<Item = &'a FieldPath>,
     ) -> Self {
-        let mut lines = Self(spots.flat_map(Spot::outwards).map(|spot| (spot, None)).collect());
-        let (mut here, mut stack) = (Spot::default(), Vec::<Container>::new());
-        let Some(last_document) = lines.0.last_key_value().map(|(spot, _)| spot.document) else {
+        let mut lines = Self(
+            field_paths
+                .flat_map(FieldPath::outwards)
+                .map(|field_path| (field_path, None))
+                .collect(),
+        );
+        let (mut here, mut stack) = (FieldPath::default(), Vec::<Container>::new());
+        let Some(last_document) = lines
+            .0
+            .last_key_value()
+            .map(|(field_path, _)| field_path.document)
+        else {
             return lines;
         };
         let text = lines.without_unwanted_items(text, item_spans);
@@ -114,8 +123,10 @@ impl Lines {
     }
 
     /// For a field that is absent or comes from an alias, that of the nearest thing around it.
-    pub fn of(&self, spot: &Spot) -> Option<u64> {
-        spot.outwards().find_map(|spot| *self.0.get(&spot)?)
+    pub fn of(&self, field_path: &FieldPath) -> Option<u64> {
+        field_path
+            .outwards()
+            .find_map(|field_path| *self.0.get(&field_path)?)
     }
 
     /// The parser is slow, and most of a dump is pods that nothing is asked about. Their line breaks stay.
@@ -123,7 +134,7 @@ impl Lines {
         let (mut shortened, mut done) = (String::new(), 0);
         for (document, spans) in item_spans.iter().enumerate() {
             for (index, span) in spans.iter().enumerate() {
-                if !self.0.contains_key(&Spot {
+                if !self.0.contains_key(&FieldPath {
                     document,
                     path: format!("items[{index}]"),
                 }) {
@@ -146,7 +157,7 @@ impl Lines {
 
 impl Container {
     /// Moves `here` to the node that comes next.
-    fn step(&mut self, here: &mut Spot, scalar: Option<&str>) {
+    fn step(&mut self, here: &mut FieldPath, scalar: Option<&str>) {
         if !matches!(self.next, Next::Value) {
             here.path.truncate(self.path_length);
         }

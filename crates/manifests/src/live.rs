@@ -2,8 +2,8 @@
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
 
+use crate::depth_limit::DepthLimited;
 use crate::kinds::{KINDS, Kind};
-use crate::pruned::Pruned;
 use crate::{Purpose, Reader, Snapshot};
 
 /// Reads all that policy needs for `purpose`. A kind that only adds detail may be forbidden.
@@ -12,10 +12,10 @@ pub async fn read_policy_objects(
     purpose: Purpose,
     reader: &mut Reader,
 ) -> Result<(), ClusterError> {
-    let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Questions);
+    let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Analysis);
     let mut forbidden = Vec::new();
     for kind in KINDS.iter().filter(is_about_policy) {
-        let read = |Pruned(object)| reader.read_live(*kind, object);
+        let read = |DepthLimited(object)| reader.read_live(*kind, object);
         match cluster
             .for_each_object(kind.api_version, kind.name, &kind.plural(), read)
             .await

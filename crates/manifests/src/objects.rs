@@ -10,15 +10,15 @@ use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
-use super::kinds::{Kind, Shape};
-use super::{Concern, Place, Snapshot, overlay};
+use super::kinds::{Category, Kind};
+use super::{DiagnosticKind, Location, Snapshot, overlay};
 use crate::inventory;
-use crate::remarks::{self, Remark};
+use crate::warnings::{self, Warning};
 use fairlead_k8s::decode;
 use fairlead_k8s::decode::field::Field;
 
 /// By name and kind, each with its place.
-type Found<T> = BTreeMap<(ObjectName, &'static str), (T, Place)>;
+type Found<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
 
 #[derive(Default)]
 pub(super) struct Objects {
@@ -44,53 +44,56 @@ impl Objects {
         kind: Kind,
         name: &ObjectName,
         value: &Value,
-        place: &Place,
-    ) -> Result<Vec<Remark>, FieldError> {
-        let (key, mut remarks) = (
+        location: &Location,
+    ) -> Result<Vec<Warning>, FieldError> {
+        let (key, mut warnings) = (
             (name.clone(), kind.name),
-            remarks::on_metadata(&Field::root(value)),
+            warnings::on_metadata(&Field::root(value)),
         );
-        let replaced = match kind.shape {
-            Shape::Namespace => {
+        let replaced = match kind.category {
+            Category::Namespace => {
                 let mut namespace = decode::node::decode_namespace(value)?;
-                self.merge_labels(&key, &mut namespace.labels, value, place);
-                put(&mut self.namespaces, key, namespace, place)
+                self.merge_labels(&key, &mut namespace.labels, value, location);
+                put(&mut self.namespaces, key, namespace, location)
             }
-            Shape::Node => put(
+            Category::Node => put(
                 &mut self.nodes,
                 key,
                 (decode::node::decode(value)?, inventory::is_windows_node(value)),
-                place,
+                location,
             ),
-            Shape::NetworkConfig => put(
+            Category::NetworkConfig => put(
                 &mut self.network_configs,
                 key,
                 decode::network_config::decode(value)?,
-                place,
+                location,
             ),
-            Shape::SubnetState => {
+            Category::SubnetState => {
                 // The agent knows them by name alone.
                 let key = (ObjectName::new("", &name.name), kind.name);
                 put(
                     &mut self.subnet_states,
                     key,
                     decode::nnc_status::decode_subnet_state(value)?,
-                    place,
+                    location,
                 )
             }
-            Shape::Workload => {
+            Category::Workload => {
                 let mut workload = inventory::workload(value, kind.name)?;
-                remarks.extend(remarks::on_metadata(&inventory::template(value, kind.name)?));
-                let live = self.workloads.get(&key).filter(|(_, place)| place.file.is_none());
+                warnings.extend(warnings::on_metadata(&inventory::template(value, kind.name)?));
+                let live = self
+                    .workloads
+                    .get(&key)
+                    .filter(|(_, location)| location.file.is_none());
                 workload.replaces_its_pods =
                     live.is_some_and(|(live, _)| live.templates.first() != workload.templates.first());
-                put(&mut self.workloads, key, workload, place)
+                put(&mut self.workloads, key, workload, location)
             }
-            Shape::Service => put(&mut self.services, key, inventory::service(value)?, place),
-            Shape::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, place),
-            Shape::Pod => {
+            Category::Service => put(&mut self.services, key, inventory::service(value)?, location),
+            Category::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, location),
+            Category::Pod => {
                 let mut pod = decode::pod::decode(value)?;
-                let is_over_live = self.merge_labels(&key, &mut pod.labels, value, place);
+                let is_over_live = self.merge_labels(&key, &mut pod.labels, value, location);
                 let pod = match self.pods.get(&key).filter(|_| is_over_live) {
                     // Of what policy reads, only a running pod's labels can change.
                     Some(((live, controller, on_windows), _)) => (
@@ -107,36 +110,36 @@ impl Objects {
                         inventory::asks_for_windows(value),
                     ),
                 };
-                put(&mut self.pods, key, pod, place)
+                put(&mut self.pods, key, pod, location)
             }
-            Shape::Policy => {
+            Category::Policy => {
                 let policy = decode::policy::decode(value)?;
-                remarks = remarks::on_policy(value, &policy);
-                remarks.extend(
+                warnings = warnings::on_policy(value, &policy);
+                warnings.extend(
                     policy
                         .faults
                         .iter()
-                        .map(|fault| (Concern::FaultyPolicy, fault.clone())),
+                        .map(|fault| (DiagnosticKind::InvalidPolicy, fault.clone())),
                 );
                 put(
                     &mut self.policies,
                     key,
-                    (policy, remarks::has_except(value)),
-                    place,
+                    (policy, warnings::has_except(value)),
+                    location,
                 )
             }
         };
         // To lay a file over a cluster is to mean to replace its objects.
         if let Some(file) = replaced.and_then(|earlier| earlier.file) {
-            remarks.push((
-                Concern::Replaced,
+            warnings.push((
+                DiagnosticKind::Replaced,
                 FieldError::new(
                     "metadata.name",
                     format!("replaces the one of that name in {file}"),
                 ),
             ));
         }
-        Ok(remarks)
+        Ok(warnings)
     }
 
     /// Returns whether this is a file's object, laid over one of the cluster's.
@@ -145,9 +148,9 @@ impl Objects {
         key: &(ObjectName, &'static str),
         labels: &mut Labels,
         value: &Value,
-        place: &Place,
+        location: &Location,
     ) -> bool {
-        if place.file.is_none() {
+        if location.file.is_none() {
             self.lasting_labels
                 .insert(key.clone(), overlay::unapplied_labels(value, labels));
             return false;
@@ -229,13 +232,13 @@ fn put<T: PartialEq>(
     found: &mut Found<T>,
     key: (ObjectName, &'static str),
     object: T,
-    place: &Place,
-) -> Option<Place> {
+    location: &Location,
+) -> Option<Location> {
     let differs = found.get(&key).is_some_and(|(earlier, _)| *earlier != object);
     found
-        .insert(key, (object, place.clone()))
+        .insert(key, (object, location.clone()))
         .filter(|_| differs)
-        .map(|(_, place)| place)
+        .map(|(_, location)| location)
 }
 
 fn all<T>(found: Found<T>) -> impl Iterator<Item = T> {

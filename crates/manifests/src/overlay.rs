@@ -7,14 +7,14 @@ use fairlead_model::labels::Labels;
 use fairlead_model::pod::Pod;
 use serde_json::Value;
 
-use super::pruned::Pruned;
+use super::depth_limit::DepthLimited;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
 /// The labels that no earlier `kubectl apply` set, and that the next one therefore leaves alone.
 pub(super) fn unapplied_labels(live: &Value, labels: &Labels) -> Labels {
     let applied = live["metadata"]["annotations"][LAST_APPLIED].as_str();
-    let Some(Pruned(applied)) = applied.and_then(|text| serde_json::from_str(text).ok()) else {
+    let Some(DepthLimited(applied)) = applied.and_then(|text| serde_json::from_str(text).ok()) else {
         return labels.clone();
     };
     labels

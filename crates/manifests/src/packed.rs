@@ -10,7 +10,7 @@ use serde::de::value::{MapAccessDeserializer, SeqAccessDeserializer};
 use serde::de::{Deserialize, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::{Map, Value};
 
-use super::pruned::Pruned;
+use super::depth_limit::DepthLimited;
 
 #[derive(Default)]
 pub(super) struct Packed<'a> {
@@ -27,7 +27,7 @@ impl Items<'_> {
         // Each was written from a tree, or checked as one. A null would be refused as no object.
         self.0
             .into_iter()
-            .map(|text| serde_json::from_str::<Pruned>(&text).unwrap_or_default().0)
+            .map(|text| serde_json::from_str::<DepthLimited>(&text).unwrap_or_default().0)
     }
 }
 
@@ -67,7 +67,8 @@ impl<'de> Visitor<'de> for Level {
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<Self::Value, A::Error> {
         if self == Self::Items {
-            return Pruned::deserialize(MapAccessDeserializer::new(map)).map(|pruned| plain(pruned.0));
+            return DepthLimited::deserialize(MapAccessDeserializer::new(map))
+                .map(|depth_limit| plain(depth_limit.0));
         }
         let (mut fields, mut items) = (Map::new(), Items::default());
         while let Some(key) = map.next_key::<String>()? {
@@ -76,7 +77,7 @@ impl<'de> Visitor<'de> for Level {
                 items = packed.items;
                 packed.value
             } else {
-                map.next_value::<Pruned>()?.0
+                map.next_value::<DepthLimited>()?.0
             };
             fields.insert(key, value);
         }
@@ -88,10 +89,11 @@ impl<'de> Visitor<'de> for Level {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<Self::Value, A::Error> {
         if self == Self::Document {
-            return Pruned::deserialize(SeqAccessDeserializer::new(sequence)).map(|pruned| plain(pruned.0));
+            return DepthLimited::deserialize(SeqAccessDeserializer::new(sequence))
+                .map(|depth_limit| plain(depth_limit.0));
         }
         let mut items = Vec::new();
-        while let Some(Pruned(item)) = sequence.next_element()? {
+        while let Some(DepthLimited(item)) = sequence.next_element()? {
             let mut text = item.to_string();
             text.shrink_to_fit();
             items.push(text.into());

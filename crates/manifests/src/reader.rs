@@ -10,11 +10,13 @@ use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicies};
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
-use super::kinds::{Kind, Purpose, Shape};
-use super::lines::{Lines, Spot};
+use super::kinds::{Category, Kind, Purpose};
+use super::lines::{FieldPath, Lines};
 use super::objects::Objects;
 use super::packed::{Items, Packed};
-use super::{Concern, LoadError, Place, PolicyPlaces, Problem, Snapshot, documents, files, unsupported};
+use super::{
+    Diagnostic, DiagnosticKind, LoadError, Location, PolicyLocations, Snapshot, documents, files, unsupported,
+};
 use fairlead_k8s::decode::{self, field::Field};
 
 const NO_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
@@ -25,15 +27,15 @@ pub struct Reader {
     namespace: Option<String>,
     objects: Objects,
     unsupported: UnsupportedPolicies,
-    places: BTreeMap<ObjectName, PolicyPlaces>,
-    problems: Vec<Problem>,
+    locations: BTreeMap<ObjectName, PolicyLocations>,
+    diagnostics: Vec<Diagnostic>,
 }
 
 /// The object being read.
 #[derive(Clone, Default)]
 struct Cursor {
-    place: Place,
-    spot: Spot,
+    location: Location,
+    field_path: FieldPath,
     object: Option<String>,
     namespace: Option<Arc<str>>,
     /// What the items of a typed list, such as a `PodList`, are when they do not say.
@@ -42,24 +44,24 @@ struct Cursor {
 
 /// What one text has yielded, until the lines are looked up.
 #[derive(Default)]
-struct Unplaced {
-    problems: Vec<(Problem, Spot)>,
+struct Pending {
+    diagnostics: Vec<(Diagnostic, FieldPath)>,
     /// With its spot, and those of its rules.
-    policies: Vec<(ObjectName, Spot, ByDirection<Vec<Spot>>)>,
+    policies: Vec<(ObjectName, FieldPath, ByDirection<Vec<FieldPath>>)>,
     /// Of each document that is a mapping.
     item_spans: Vec<Vec<Range<usize>>>,
 }
 
-impl Unplaced {
-    fn note(&mut self, cursor: &Cursor, concern: Concern, field: &str, message: impl ToString) {
-        let problem = Problem {
-            concern,
-            place: cursor.place.clone(),
+impl Pending {
+    fn note(&mut self, cursor: &Cursor, kind: DiagnosticKind, field: &str, message: impl ToString) {
+        let diagnostic = Diagnostic {
+            kind,
+            location: cursor.location.clone(),
             object: cursor.object.clone(),
             namespace: cursor.namespace.clone(),
             message: message.to_string(),
         };
-        self.problems.push((problem, cursor.spot.join(field)));
+        self.diagnostics.push((diagnostic, cursor.field_path.join(field)));
     }
 }
 
@@ -75,10 +77,10 @@ impl Reader {
 
     pub fn read_paths(&mut self, paths: &[PathBuf]) {
         for path in paths {
-            let found = files::find(path).map_err(|problem| self.problems.push(problem));
+            let found = files::find(path).map_err(|diagnostic| self.diagnostics.push(diagnostic));
             for file in found.into_iter().flatten() {
                 let outcome = files::read(&file, |text| self.read_text(&files::label(&file), text));
-                self.problems.extend(outcome.err());
+                self.diagnostics.extend(outcome.err());
             }
         }
     }
@@ -86,36 +88,36 @@ impl Reader {
     pub fn read_text(&mut self, file: &str, text: &str) {
         let documents = match documents::parse(file, text) {
             // Most likely a file that is being written. Taken at its word, it would open pods.
-            Ok(documents) if documents.is_empty() => Err(Problem::in_file(
-                Concern::Unreadable,
+            Ok(documents) if documents.is_empty() => Err(Diagnostic::in_file(
+                DiagnosticKind::Unreadable,
                 file,
                 None,
                 "holds no objects",
             )),
             parsed => parsed,
         };
-        let (mut unplaced, mut cursor) = (Unplaced::default(), Cursor::default());
-        cursor.place.file = Some(file.into());
+        let (mut pending, mut cursor) = (Pending::default(), Cursor::default());
+        cursor.location.file = Some(file.into());
         for document in documents
-            .map_err(|problem| self.problems.push(problem))
+            .map_err(|diagnostic| self.diagnostics.push(diagnostic))
             .into_iter()
             .flatten()
         {
             let Packed { mut value, items } = document.content;
             if !value.is_object() {
-                self.problems.push(Problem::in_file(
-                    Concern::Unreadable,
+                self.diagnostics.push(Diagnostic::in_file(
+                    DiagnosticKind::Unreadable,
                     file,
                     document.line,
                     NO_OBJECT,
                 ));
                 continue;
             }
-            self.read_object(&mut value, items, cursor.clone(), &mut unplaced);
-            unplaced.item_spans.push(document.item_spans);
-            cursor.spot.document += 1;
+            self.read_object(&mut value, items, cursor.clone(), &mut pending);
+            pending.item_spans.push(document.item_spans);
+            cursor.field_path.document += 1;
         }
-        self.settle(unplaced, &cursor.place, text);
+        self.settle(pending, &cursor.location, text);
     }
 
     /// One item of a list from the API server.
@@ -124,15 +126,15 @@ impl Reader {
             implied: Some((Some(kind.api_version.into()), kind.name.into())),
             ..Cursor::default()
         };
-        let mut unplaced = Unplaced::default();
-        self.read_object(&mut object, Items::default(), cursor, &mut unplaced);
-        self.settle(unplaced, &Place::default(), "");
+        let mut pending = Pending::default();
+        self.read_object(&mut object, Items::default(), cursor, &mut pending);
+        self.settle(pending, &Location::default(), "");
     }
 
     pub(crate) fn skip_live(&mut self, message: String) {
-        self.problems.push(Problem {
-            concern: Concern::Skipped,
-            place: Place::default(),
+        self.diagnostics.push(Diagnostic {
+            kind: DiagnosticKind::Skipped,
+            location: Location::default(),
             object: None,
             namespace: None,
             message,
@@ -141,83 +143,91 @@ impl Reader {
 
     /// Adds what a cluster has of the kinds that we do not enforce. Files that are read later replace them.
     pub fn add_live_unsupported(&mut self, live: UnsupportedPolicies) {
-        let problem = |object, namespace, message| Problem {
-            concern: Concern::UnsupportedPolicy,
-            place: Place::default(),
+        let diagnostic = |object, namespace, message| Diagnostic {
+            kind: DiagnosticKind::UnsupportedPolicy,
+            location: Location::default(),
             object,
             namespace,
             message,
         };
         for policy in live.found.keys() {
             let namespace = policy.namespace.as_deref().map(Arc::from);
-            self.problems.push(problem(
+            self.diagnostics.push(diagnostic(
                 Some(policy.to_string()),
                 namespace,
                 unsupported::NOT_ENFORCED.into(),
             ));
         }
-        self.problems.extend(
+        self.diagnostics.extend(
             live.unlisted_messages()
                 .into_iter()
-                .map(|message| problem(None, None, message)),
+                .map(|message| diagnostic(None, None, message)),
         );
         self.unsupported.found.extend(live.found);
         self.unsupported.unlisted.extend(live.unlisted);
     }
 
     pub fn finish(self) -> Result<Snapshot, LoadError> {
-        let (problems, warnings): (Vec<_>, _) = self.problems.into_iter().partition(Problem::fails_the_load);
+        let (diagnostics, warnings): (Vec<_>, _) =
+            self.diagnostics.into_iter().partition(Diagnostic::is_fatal);
         let snapshot = Snapshot {
             warnings,
-            places: self.places,
+            locations: self.locations,
             unsupported: self.unsupported,
             ..self.objects.into_snapshot()
         };
-        if problems.is_empty() {
+        if diagnostics.is_empty() {
             Ok(snapshot)
         } else {
             Err(LoadError {
-                problems,
+                diagnostics,
                 partial: Box::new(snapshot),
             })
         }
     }
 
-    fn settle(&mut self, unplaced: Unplaced, file: &Place, text: &str) {
-        let of_policies = unplaced
+    fn settle(&mut self, pending: Pending, file: &Location, text: &str) {
+        let of_policies = pending
             .policies
             .iter()
-            .flat_map(|(_, spot, rules)| rules.ingress.iter().chain(&rules.egress).chain([spot]));
-        let spots = unplaced.problems.iter().map(|(_, spot)| spot).chain(of_policies);
-        let lines = Lines::find(text, &unplaced.item_spans, spots);
-        let place = |spot: &Spot| Place {
-            line: lines.of(spot),
+            .flat_map(|(_, field_path, rules)| rules.ingress.iter().chain(&rules.egress).chain([field_path]));
+        let field_paths = pending
+            .diagnostics
+            .iter()
+            .map(|(_, field_path)| field_path)
+            .chain(of_policies);
+        let lines = Lines::find(text, &pending.item_spans, field_paths);
+        let location = |field_path: &FieldPath| Location {
+            line: lines.of(field_path),
             ..file.clone()
         };
-        let placed = unplaced.problems.into_iter().map(|(problem, spot)| Problem {
-            place: place(&spot),
-            ..problem
-        });
-        self.problems
+        let placed = pending
+            .diagnostics
+            .into_iter()
+            .map(|(diagnostic, field_path)| Diagnostic {
+                location: location(&field_path),
+                ..diagnostic
+            });
+        self.diagnostics
             .extend(documents::with_likely_causes(placed.collect(), text));
-        for (name, spot, rules) in unplaced.policies {
-            let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(place).collect());
-            self.places.insert(
+        for (name, field_path, rules) in pending.policies {
+            let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(location).collect());
+            self.locations.insert(
                 name,
-                PolicyPlaces {
-                    policy: place(&spot),
+                PolicyLocations {
+                    policy: location(&field_path),
                     rules,
                 },
             );
         }
     }
 
-    fn read_object(&mut self, value: &mut Value, packed: Items, mut cursor: Cursor, unplaced: &mut Unplaced) {
+    fn read_object(&mut self, value: &mut Value, packed: Items, mut cursor: Cursor, pending: &mut Pending) {
         if !value.is_object() {
-            return unplaced.note(&cursor, Concern::Unreadable, "", NO_OBJECT);
+            return pending.note(&cursor, DiagnosticKind::Unreadable, "", NO_OBJECT);
         }
-        if let Err(error) = self.try_object(value, packed, &mut cursor, unplaced) {
-            unplaced.note(&cursor, Concern::Unreadable, &error.field, &error);
+        if let Err(error) = self.try_object(value, packed, &mut cursor, pending) {
+            pending.note(&cursor, DiagnosticKind::Unreadable, &error.field, &error);
         }
     }
 
@@ -226,7 +236,7 @@ impl Reader {
         value: &mut Value,
         packed: Items,
         cursor: &mut Cursor,
-        unplaced: &mut Unplaced,
+        pending: &mut Pending,
     ) -> Result<(), FieldError> {
         let (implied_version, implied_kind) = cursor.implied.take().unzip();
         let api_version = Field::root(value)
@@ -265,16 +275,16 @@ impl Reader {
                 .flatten()
                 .map(Value::take);
             for (index, mut item) in inline.chain(packed.unpack()).enumerate() {
-                let (spot, implied) = (
-                    cursor.spot.join(&format!("items[{index}]")),
+                let (field_path, implied) = (
+                    cursor.field_path.join(&format!("items[{index}]")),
                     Some((api_version.clone(), item_kind.into())),
                 );
                 let cursor = Cursor {
-                    spot,
+                    field_path,
                     implied,
                     ..cursor.clone()
                 };
-                self.read_object(&mut item, Items::default(), cursor, unplaced);
+                self.read_object(&mut item, Items::default(), cursor, pending);
             }
             return Ok(());
         }
@@ -282,7 +292,12 @@ impl Reader {
             let policy = unsupported::identify(kind, value, self.namespace.as_deref().unwrap_or("default"));
             cursor.object = Some(policy.to_string());
             cursor.namespace = policy.namespace.as_deref().map(Arc::from);
-            unplaced.note(cursor, Concern::UnsupportedPolicy, "", unsupported::NOT_ENFORCED);
+            pending.note(
+                cursor,
+                DiagnosticKind::UnsupportedPolicy,
+                "",
+                unsupported::NOT_ENFORCED,
+            );
             self.unsupported.found.insert(policy, unsupported::digest(value));
             return Ok(());
         }
@@ -302,7 +317,7 @@ impl Reader {
             .is_some_and(|found| kind.is_namesake_in(found))
         {
             let message = format!("skipped: only {served} is read, and this is of another API");
-            unplaced.note(cursor, Concern::Skipped, "apiVersion", message);
+            pending.note(cursor, DiagnosticKind::Skipped, "apiVersion", message);
             return Ok(());
         }
 
@@ -326,21 +341,21 @@ impl Reader {
             if kind.serves(Purpose::Enforcement) {
                 return Err(error);
             }
-            unplaced.note(cursor, Concern::Refused, &error.field, &error);
+            pending.note(cursor, DiagnosticKind::Rejected, &error.field, &error);
         }
-        for (concern, remark) in self.objects.add(kind, &name, value, &cursor.place)? {
-            unplaced.note(cursor, concern, &remark.field, &remark);
+        for (diagnostic_kind, warning) in self.objects.add(kind, &name, value, &cursor.location)? {
+            pending.note(cursor, diagnostic_kind, &warning.field, &warning);
         }
-        if kind.shape == Shape::Policy {
+        if kind.category == Category::Policy {
             let rules = |key| {
                 let count = value["spec"][key].as_array().map_or(0, Vec::len);
                 (0..count)
-                    .map(|index| cursor.spot.join(&format!("spec.{key}[{index}]")))
+                    .map(|index| cursor.field_path.join(&format!("spec.{key}[{index}]")))
                     .collect()
             };
-            unplaced.policies.push((
+            pending.policies.push((
                 name,
-                cursor.spot.clone(),
+                cursor.field_path.clone(),
                 ByDirection {
                     ingress: rules("ingress"),
                     egress: rules("egress"),
@@ -354,7 +369,7 @@ impl Reader {
         // Hooks are often Jobs whose name the API server completes.
         if let Some(metadata) = value.get_mut("metadata").and_then(Value::as_object_mut)
             && let Some(prefix) = metadata.get("generateName").and_then(Value::as_str)
-            && kind.shape == Shape::Workload
+            && kind.category == Category::Workload
             && !metadata.contains_key("name")
         {
             metadata.insert("name".into(), prefix.trim_end_matches('-').into());
@@ -374,7 +389,7 @@ impl Reader {
         if kind.is_namespaced() {
             return decode::check_namespace("metadata.namespace", &name.namespace).map(|()| name);
         }
-        if kind.shape == Shape::Namespace {
+        if kind.category == Category::Namespace {
             decode::check_namespace("metadata.name", &name.name)?;
         }
         Ok(ObjectName::new("", &name.name))

@@ -9,7 +9,7 @@ use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
 use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_model::{Change, Delta, ObjectName};
 
-use super::{Place, Problem};
+use super::{Diagnostic, Location};
 
 /// Every namespace that a pod or policy names is here, declared or not.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -23,24 +23,28 @@ pub struct Snapshot {
     pub inventory: Inventory,
     /// Each is among the `warnings` too, with its place.
     pub unsupported: UnsupportedPolicies,
-    pub places: BTreeMap<ObjectName, PolicyPlaces>,
-    pub warnings: Vec<Problem>,
+    pub locations: BTreeMap<ObjectName, PolicyLocations>,
+    pub warnings: Vec<Diagnostic>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub struct PolicyPlaces {
-    pub policy: Place,
-    pub rules: ByDirection<Vec<Place>>,
+pub struct PolicyLocations {
+    pub policy: Location,
+    pub rules: ByDirection<Vec<Location>>,
 }
 
 impl Snapshot {
+    pub fn has_namespace(&self, name: &str) -> bool {
+        self.namespaces.iter().any(|namespace| *namespace.name == *name)
+    }
+
     /// Where a policy is written or, with `rule`, one of its rules.
-    pub fn place(&self, policy: &ObjectName, rule: Option<(Direction, usize)>) -> Place {
-        let Some(places) = self.places.get(policy) else {
-            return Place::default();
+    pub fn location(&self, policy: &ObjectName, rule: Option<(Direction, usize)>) -> Location {
+        let Some(locations) = self.locations.get(policy) else {
+            return Location::default();
         };
-        rule.and_then(|(direction, index)| places.rules[direction].get(index))
-            .unwrap_or(&places.policy)
+        rule.and_then(|(direction, index)| locations.rules[direction].get(index))
+            .unwrap_or(&locations.policy)
             .clone()
     }
 

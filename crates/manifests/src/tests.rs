@@ -409,6 +409,6 @@ fn a_json_list_gives_what_the_yaml_parser_makes_of_it_lines_included() {
     {
         // A comment makes it YAML.
         let [json, yaml] = [text.clone(), text + " # comment"].map(|text| read(&text).unwrap_err());
-        assert_eq!((json.problems, json.partial), (yaml.problems, yaml.partial));
+        assert_eq!((json.diagnostics, json.partial), (yaml.diagnostics, yaml.partial));
     }
 }

@@ -6,7 +6,7 @@ use std::time::{Duration, SystemTime};
 
 use tokio::sync::mpsc;
 
-use super::{Concern, LoadError, Problem, files, load};
+use super::{Diagnostic, DiagnosticKind, LoadError, files, load};
 use fairlead_k8s::Report;
 
 const RESOURCE: &str = "manifests";
@@ -45,10 +45,10 @@ pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: 
         let failure = result.as_ref().err().map(ToString::to_string);
         let snapshot = match result {
             Ok(snapshot) => Some(snapshot),
-            Err(LoadError { problems, partial }) => {
-                let is_usable = problems
+            Err(LoadError { diagnostics, partial }) => {
+                let is_usable = diagnostics
                     .iter()
-                    .all(|problem| problem.concern == Concern::FaultyPolicy);
+                    .all(|diagnostic| diagnostic.kind == DiagnosticKind::InvalidPolicy);
                 (is_usable && first_load == FirstLoad::MayHaveFaultyPolicies).then_some(*partial)
             }
         };
@@ -86,7 +86,7 @@ struct Stamp {
     created: Option<SystemTime>,
 }
 
-type Look = Vec<Result<Vec<(PathBuf, Option<Stamp>)>, Problem>>;
+type Look = Vec<Result<Vec<(PathBuf, Option<Stamp>)>, Diagnostic>>;
 
 fn look(paths: &[PathBuf]) -> Look {
     let stamped = |file: PathBuf| {

@@ -5,6 +5,9 @@ use std::fmt;
 
 use crate::digest::Digest;
 
+/// The commands list at most this many policies of each kind in a cluster.
+pub const LIST_LIMIT: u32 = 500;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PolicyKind {
     pub group: &'static str,

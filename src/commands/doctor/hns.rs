@@ -14,8 +14,8 @@ use crate::progress;
 use crate::text::{BAD, CAUTION, GOOD, count, paint, plain};
 
 #[derive(clap::Args)]
-#[group(id = "inquiry")]
-#[command(next_help_heading = "Questions about HNS (Windows)")]
+#[group(id = "hns_probe")]
+#[command(next_help_heading = "HNS probe (Windows)")]
 pub struct Args {
     /// In place of the checks, try out this node's HNS on a scratch endpoint, and print a report
     /// to attach to a bug. No pod's endpoint is written
@@ -36,7 +36,7 @@ pub struct Args {
 }
 
 impl Args {
-    pub fn is_asked_for(&self) -> bool {
+    pub fn is_requested(&self) -> bool {
         self.hns
     }
 }
@@ -61,13 +61,13 @@ pub fn run(args: &Args, output: &OutputArgs) -> anyhow::Result<Answer> {
     })?);
     output.print(&printable)?;
     let Printable(report) = printable;
-    if let Some(why) = report.scratch.not_removed {
+    if let Some(reason) = report.scratch.not_removed {
         bail!(
-            "the endpoint or network {PROBE_ENDPOINT_NAME} may be left in HNS: {why}\nthe next `fairlead doctor --hns` removes it"
+            "the endpoint or network {PROBE_ENDPOINT_NAME} may be left in HNS: {reason}\nthe next `fairlead doctor --hns` removes it"
         );
     }
     match report.stopped {
-        Some(why) if report.contradictions == 0 => bail!("the experiments stopped early: {why}"),
+        Some(reason) if report.contradictions == 0 => bail!("the experiments stopped early: {reason}"),
         _ => Ok(Answer::from(report.contradictions == 0)),
     }
 }
@@ -84,8 +84,8 @@ impl Display for Printable {
             .iter()
             .try_for_each(|answer| question(f, answer))?;
         writeln!(f)?;
-        if let Some(why) = &report.stopped {
-            writeln!(f, "The experiments stopped early: {}", plain(why))?;
+        if let Some(reason) = &report.stopped {
+            writeln!(f, "The experiments stopped early: {}", plain(reason))?;
         }
         let [yes, partly, no] = [Settled::Yes, Settled::Partly, Settled::No].map(|settled| {
             report
@@ -152,7 +152,7 @@ fn heading(
     let fate = scratch
         .not_removed
         .as_ref()
-        .map(|why| format!("may be left: {why}"));
+        .map(|reason| format!("may be left: {reason}"));
     line("", Some(fate.as_deref().unwrap_or("nothing is left of it")))
 }
 
@@ -187,7 +187,7 @@ fn question(f: &mut fmt::Formatter<'_>, answer: &hns_probe::Answer) -> fmt::Resu
         }
     }
     if let Some(open) = &answer.open {
-        line(Style::new(), "open", open.why)?;
+        line(Style::new(), "open", open.reason)?;
         line(Style::new(), "by hand", open.by_hand)?;
     }
     Ok(())

@@ -1,22 +1,24 @@
-//! `explain --live`: the verdict of the rules that this node really holds.
+//! `explain --live`: evaluates the rules that are installed on this node.
 
 use std::fmt;
 
 use anyhow::{Context, ensure};
-use fairlead_model::policy::ByDirection;
 use fairlead_model::report::InstalledVerdict;
+use fairlead_policy_analysis::explain::InstalledOutcome;
 use fairlead_policy_engine::Connection;
 use serde::Serialize;
 
-use super::answer::{describe, service};
+use super::explanation::{describe, port_and_protocol};
 use crate::text::{BAD, CAUTION, GOOD, paint, plain};
 
-/// On Linux, the rules are read again for each.
+/// On Linux, the ruleset is read again for each pair of IP addresses.
 const MAX_PAIRS: usize = 256;
 
 #[derive(Serialize)]
 pub struct LiveExplanation {
     pub allowed: bool,
+    #[serde(skip)]
+    pub undecided: bool,
     from: String,
     to: String,
     port: String,
@@ -26,14 +28,14 @@ pub struct LiveExplanation {
 
 #[derive(Serialize)]
 struct Side {
-    /// `None` if it cannot be told.
+    /// `None` if a rule cannot be evaluated.
     allowed: Option<bool>,
     /// `None` if no rule of this node applies.
     by: Option<String>,
 }
 
 impl LiveExplanation {
-    /// Shows a refused connection if there is one, and else one that a rule decides.
+    /// Reads the rules from nftables or HNS.
     pub fn new(connections: &[Connection<'_>]) -> anyhow::Result<Self> {
         ensure!(
             connections.len() <= MAX_PAIRS,
@@ -42,59 +44,52 @@ impl LiveExplanation {
         let on_windows = fairlead_hns::system()
             .map(|hcn| fairlead_hns::Evaluator::read(&*hcn))
             .transpose()?;
-        let mut answers = Vec::new();
-        for connection @ Connection {
-            from,
-            to,
-            protocol,
-            port,
-        } in connections
-        {
+        let mut outcomes = Vec::new();
+        for connection in connections {
+            let Connection {
+                from,
+                to,
+                protocol,
+                port,
+            } = connection;
             let Some((client, server)) = from.address().zip(to.address()) else {
                 continue;
             };
-            let ByDirection { ingress, egress } = match &on_windows {
+            let verdicts = match &on_windows {
                 Some(judge) => judge.connection(client, server, *protocol, *port),
                 None => fairlead_nft::evaluate(client, server, *protocol, *port)?,
             };
-            let (egress, ingress) = (Side::from(egress), Side::from(ingress));
-            let allowed = egress.allowed == Some(true) && ingress.allowed == Some(true);
-            answers.push(Self {
-                allowed,
-                from: describe(*from),
-                to: describe(*to),
-                port: service(connection),
-                egress,
-                ingress,
+            outcomes.push(InstalledOutcome {
+                connection: *connection,
+                verdicts,
             });
         }
-        let most_telling = answers.into_iter().min_by_key(|answer| {
-            (
-                answer.allowed,
-                answer.egress.by.is_none() && answer.ingress.by.is_none(),
-            )
-        });
-        most_telling.context("--live needs an address at both ends, of one family")
-    }
-
-    /// Whether a rule that we cannot follow is all that stands in the way.
-    pub fn is_undecided(&self) -> bool {
-        !self.allowed && self.egress.allowed != Some(false) && self.ingress.allowed != Some(false)
+        let outcome = InstalledOutcome::most_relevant(outcomes)
+            .context("--live needs an address at both ends, of one family")?;
+        Ok(Self {
+            allowed: outcome.is_allowed(),
+            undecided: outcome.is_undecided(),
+            from: describe(outcome.connection.from),
+            to: describe(outcome.connection.to),
+            port: port_and_protocol(&outcome.connection),
+            egress: outcome.verdicts.egress.into(),
+            ingress: outcome.verdicts.ingress.into(),
+        })
     }
 }
 
 impl From<Option<InstalledVerdict>> for Side {
-    fn from(held: Option<InstalledVerdict>) -> Self {
-        held.map_or(
-            Self {
-                allowed: Some(true),
-                by: None,
-            },
-            |InstalledVerdict { allowed, by }| Self {
+    fn from(verdict: Option<InstalledVerdict>) -> Self {
+        match verdict {
+            Some(InstalledVerdict { allowed, by }) => Self {
                 allowed,
                 by: Some(by),
             },
-        )
+            None => Self {
+                allowed: Some(true),
+                by: None,
+            },
+        }
     }
 }
 
@@ -102,7 +97,7 @@ impl fmt::Display for LiveExplanation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verdict = match self.allowed {
             true => paint(GOOD, "Allowed"),
-            false if self.is_undecided() => paint(CAUTION, "Undecided"),
+            false if self.undecided => paint(CAUTION, "Undecided"),
             false => paint(BAD, "Denied"),
         };
         writeln!(

@@ -7,9 +7,9 @@ use fairlead_testkit::{TIMEOUT, require, run, wait_until};
 use serde_json::{Value, json};
 
 use super::{Cluster, deny_web};
+use crate::analysis::unsupported::define;
 use crate::linux::fixture::{tcp, wait_for_all};
 use crate::linux::objects::{cidr, ingress, namespace, remote, with};
-use crate::questions::unsupported::define;
 
 const POLICIES: &str = "/apis/networking.k8s.io/v1/namespaces/default/networkpolicies";
 

@@ -164,4 +164,10 @@ fn the_node_is_examined_and_left_as_it_was() {
     wait_until("the agent's status", TIMEOUT, || {
         doctor(&netns, "").text().contains("the running agent hands out")
     });
+
+    // A frozen agent still holds the port.
+    netns.run(&format!("kill -STOP {}", agent.pid()));
+    report("")
+        .has("ipam-listen", "warning", "possibly by the agent")
+        .has("agent", "failure", "stale");
 }

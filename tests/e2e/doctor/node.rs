@@ -24,7 +24,7 @@ fn it_changes_nothing_on_a_bare_node_or_beside_an_agent() {
     };
     passes_and_changes_nothing();
 
-    let manifests = repo_root().join("tests/e2e/questions/shop");
+    let manifests = repo_root().join("tests/e2e/analysis/shop");
     let node = netns.dir().join("node.yaml");
     std::fs::write(&node, "{apiVersion: v1, kind: Node, metadata: {name: n1}}").unwrap();
     let agent = AgentSpec::new(&netns, FAIRLEAD)

@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use fairlead_manifests::Concern;
+use fairlead_manifests::DiagnosticKind;
 use fairlead_testkit::{require, upstream_data};
 
 const REFUSED: [(&str, &str); 3] = [
@@ -49,7 +49,7 @@ fn every_published_policy_is_read_or_refused_for_its_known_fault() {
                 let warnings = snapshot
                     .warnings
                     .iter()
-                    .filter(|warning| warning.concern != Concern::IgnoredRules)
+                    .filter(|warning| warning.kind != DiagnosticKind::IgnoredRules)
                     .map(ToString::to_string)
                     .collect::<String>();
                 assert!(

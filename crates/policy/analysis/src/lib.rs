@@ -1,16 +1,22 @@
-//! Answers for operators, drawn from the plain evaluator's own matching: who can reach whom, what a
-//! change opens and closes, why a connection is refused, and what looks like a mistake.
+//! The logic of `explain`, `matrix`, `diff` and `check`. Nothing here does I/O.
+//!
+//! Every analysis starts from a [`ClusterView`] and matches rules with the reference evaluator, which
+//! the dataplanes are tested against.
 
+mod cluster_view;
+mod diff;
+pub mod explain;
 mod lints;
 mod matrix;
-mod miss;
+mod mismatch;
 mod port_table;
-mod scene;
 #[cfg(test)]
 mod tests;
+pub mod text;
 
+pub use cluster_view::{ClusterView, WorkloadPods};
+pub use diff::{Diff, DiffSide, NoWorkloads};
 pub use lints::{Finding, Lint, lint};
-pub use matrix::{End, Matrix, Reach};
-pub use miss::{Miss, PeerMiss, nearest_miss};
+pub use matrix::{AllowedConnection, Matrix, MatrixPeer};
+pub use mismatch::{Mismatch, PeerMismatch, closest_rule};
 pub use port_table::PortTable;
-pub use scene::{Group, Scene, address_pairs};

@@ -1,6 +1,7 @@
 //! Policies that are valid, and probably not what was meant.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
 
 use fairlead_model::inventory::{Webhook, WorkloadName};
 use fairlead_model::labels::{Labels, Operator, Selector};
@@ -9,7 +10,7 @@ use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRul
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
 
-use super::Scene;
+use crate::{ClusterView, text};
 use fairlead_policy_engine::has_port;
 use fairlead_policy_engine::{Connection, Reason, TrafficPeer, evaluate};
 
@@ -44,24 +45,98 @@ pub enum Lint {
     ChurnsAcls,
 }
 
-/// With `all_windows`, every pod is taken to run on Windows.
-pub fn lint(scene: &Scene<'_>, all_windows: bool) -> Vec<Finding> {
-    let pods = scene.distinct(scene.pods().filter(|pod| pod.is_on_pod_network()));
-    let windows_groups = scene.groups.values().filter(|group| group.on_windows);
-    let windows_pods = scene.distinct(
+impl Lint {
+    /// The name that `check` prints. Scripts filter by it, so it must not change.
+    pub fn code(&self) -> &'static str {
+        match self {
+            Self::SelectsNoPod(_) | Self::PeerMatchesNoPod(_) => "selects-nothing",
+            Self::NoDns(_) => "no-dns",
+            Self::WebhookCutOff { .. } => "webhook-cut-off",
+            Self::IgnoredByNpm(_) => "ignored-by-npm",
+            Self::ChurnsAcls => "acl-churn",
+        }
+    }
+}
+
+impl fmt::Display for Lint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::SelectsNoPod(selector) => {
+                let selector = text::requirements(selector.requirements());
+                write!(
+                    f,
+                    "its podSelector ({selector}) matches no pod, so it protects nothing"
+                )
+            }
+            Self::PeerMatchesNoPod(query) => {
+                let pods = describe_selector(&query.pods);
+                let namespaces = describe_selector(&query.namespaces);
+                write!(
+                    f,
+                    "a peer (pods: {pods}; namespaces: {namespaces}) matches no pod, so it allows nothing"
+                )
+            }
+            Self::NoDns(workloads) => {
+                let clients = if workloads.is_empty() {
+                    "its pods".into()
+                } else {
+                    text::some_of(workloads)
+                };
+                write!(
+                    f,
+                    "it isolates egress, and no policy lets {clients} reach DNS; allow UDP and TCP port 53"
+                )
+            }
+            Self::WebhookCutOff {
+                webhook,
+                service,
+                port,
+            } => write!(
+                f,
+                "the API server may not reach the admission webhook {webhook} (Service {service}); \
+                 allow the pods konnectivity-agent of kube-system on TCP port {port}"
+            ),
+            Self::IgnoredByNpm(features) => write!(
+                f,
+                "Azure NPM on Windows ignored it, or part of it, for its use of {}; \
+                 it will now apply in full",
+                features.join(" and ")
+            ),
+            Self::ChurnsAcls => f.write_str(
+                "on Windows, each selected peer that comes or goes rewrites the pod's ACLs, \
+                 which can reset its connections; an ipBlock does not",
+            ),
+        }
+    }
+}
+
+fn describe_selector(selector: &Selector) -> String {
+    let requirements = text::requirements(selector.requirements());
+    if requirements.is_empty() {
+        "any".into()
+    } else {
+        requirements
+    }
+}
+
+/// Runs every lint. With `all_windows`, every pod is taken to run on Windows.
+pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
+    let pods = view.distinct(view.pods().filter(|pod| pod.is_on_pod_network()));
+    let windows_groups = view.groups.values().filter(|group| group.on_windows);
+    let windows_pods = view.distinct(
         windows_groups
             .flat_map(|group| group.pods.iter().copied())
             .filter(|pod| pod.is_on_pod_network()),
     );
-    let mut findings = without_dns(scene);
-    for policy in scene.policies {
+    let mut findings = without_dns(view);
+    for policy in view.policies {
         let mut found = if pods.is_empty() {
             Vec::new()
         } else {
-            idle_selectors(scene, policy, &pods)
+            idle_selectors(view, policy, &pods)
         };
         if all_windows || windows_pods.iter().any(|pod| policy.selects(pod)) {
-            found.extend(on_windows(scene, policy));
+            found.extend(on_windows(view, policy));
         }
         findings.extend(found.into_iter().map(|(rule, lint)| Finding {
             policy: policy.name.clone(),
@@ -70,11 +145,10 @@ pub fn lint(scene: &Scene<'_>, all_windows: bool) -> Vec<Finding> {
         }));
     }
     findings.extend(
-        scene
-            .inventory
+        view.inventory
             .webhooks
             .iter()
-            .filter_map(|webhook| cut_off(scene, webhook)),
+            .filter_map(|webhook| cut_off(view, webhook)),
     );
     findings.sort();
     findings.dedup();
@@ -83,7 +157,7 @@ pub fn lint(scene: &Scene<'_>, all_windows: bool) -> Vec<Finding> {
 
 type Found = Vec<(Option<(Direction, usize)>, Lint)>;
 
-fn idle_selectors(scene: &Scene<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> Found {
+fn idle_selectors(view: &ClusterView<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> Found {
     let mut found = Found::new();
     // A default deny in a namespace that is still empty is as it should be.
     if policy.pod_selector != Selector::default() && !pods.iter().any(|pod| policy.selects(pod)) {
@@ -103,7 +177,7 @@ fn idle_selectors(scene: &Scene<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> F
     };
     for (direction, rule) in policy.all_rules() {
         for query in queries(rule).filter(|query| !may_mean_system(query)) {
-            if !pods.iter().any(|pod| scene.cluster.is_selected(query, pod)) {
+            if !pods.iter().any(|pod| view.cluster.is_selected(query, pod)) {
                 found.push((
                     Some((direction, rule.index)),
                     Lint::PeerMatchesNoPod(query.clone()),
@@ -116,7 +190,7 @@ fn idle_selectors(scene: &Scene<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> F
 
 /// Where DNS runs is the cluster's business, so a rule that names its port is enough. A rule for all
 /// ports is usually about something else, and counts only if its peers could be the usual DNS pods.
-fn allows_dns(scene: &Scene<'_>, rule: &PolicyRule) -> bool {
+fn allows_dns(view: &ClusterView<'_>, rule: &PolicyRule) -> bool {
     if rule.ports != Ports::Any {
         return rule.ports.contains(Protocol::Udp, DNS_PORT)
             || rule.named_ports.iter().any(|port| &*port.name == "dns");
@@ -128,7 +202,7 @@ fn allows_dns(scene: &Scene<'_>, rule: &PolicyRule) -> bool {
             matches!(&requirement.operator, Operator::In(values) if values.contains(SYSTEM_NAMESPACE))
         });
         let system = Namespace::new(SYSTEM_NAMESPACE, &Labels::default());
-        let labels = scene
+        let labels = view
             .cluster
             .namespace_labels(SYSTEM_NAMESPACE)
             .unwrap_or(&system.labels);
@@ -142,15 +216,15 @@ fn allows_dns(scene: &Scene<'_>, rule: &PolicyRule) -> bool {
         .is_none_or(|peers| peers.iter().any(may_be_dns))
 }
 
-fn without_dns(scene: &Scene<'_>) -> Vec<Finding> {
-    if scene.cluster.allow_to_node().contains(Protocol::Udp, DNS_PORT) {
+fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
+    if view.cluster.allow_to_node().contains(Protocol::Udp, DNS_PORT) {
         return Vec::new();
     }
-    let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| allows_dns(scene, rule));
+    let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| allows_dns(view, rule));
     let mut starved = BTreeMap::<&ObjectName, BTreeSet<&WorkloadName>>::new();
-    for (name, group) in &scene.groups {
-        for pod in scene.distinct(group.pods.iter().copied()) {
-            let isolating: Vec<_> = scene.cluster.isolating(pod, Direction::Egress).collect();
+    for (name, group) in &view.groups {
+        for pod in view.distinct(group.pods.iter().copied()) {
+            let isolating: Vec<_> = view.cluster.isolating(pod, Direction::Egress).collect();
             if let Some((first, _)) = isolating
                 .first()
                 .filter(|_| !isolating.iter().any(|(_, rules)| has_dns(rules)))
@@ -160,13 +234,13 @@ fn without_dns(scene: &Scene<'_>) -> Vec<Finding> {
         }
     }
     // With no pods to go by, any policy of the namespace may be the one that allows it.
-    let mut provided: BTreeSet<_> = scene.groups.keys().map(|name| &name.name.namespace).collect();
-    let with_dns = scene
+    let mut provided: BTreeSet<_> = view.groups.keys().map(|name| &name.name.namespace).collect();
+    let with_dns = view
         .policies
         .iter()
         .filter(|policy| policy.rules.egress.as_deref().is_some_and(has_dns));
     provided.extend(with_dns.map(|policy| &policy.name.namespace));
-    for policy in scene
+    for policy in view
         .policies
         .iter()
         .filter(|policy| policy.rules.egress.is_some())
@@ -184,8 +258,8 @@ fn without_dns(scene: &Scene<'_>) -> Vec<Finding> {
 }
 
 /// On AKS and GKE, the API server reaches a webhook through konnectivity's pods.
-fn cut_off(scene: &Scene<'_>, webhook: &Webhook) -> Option<Finding> {
-    let service = scene
+fn cut_off(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
+    let service = view
         .inventory
         .services
         .iter()
@@ -205,10 +279,10 @@ fn cut_off(scene: &Scene<'_>, webhook: &Webhook) -> Option<Finding> {
         ObjectName::new(SYSTEM_NAMESPACE, "konnectivity-agent"),
         Labels::from_iter(KONNECTIVITY_LABELS),
     );
-    let mut agents = scene.distinct(scene.pods().filter(is_agent));
+    let mut agents = view.distinct(view.pods().filter(is_agent));
     agents.extend(agents.is_empty().then_some(&assumed));
 
-    let backends = scene.backends(service, port);
+    let backends = view.backends(service, port);
     let mut pairs = backends
         .iter()
         .flat_map(|backend| agents.iter().map(move |agent| (agent, backend)));
@@ -220,7 +294,7 @@ fn cut_off(scene: &Scene<'_>, webhook: &Webhook) -> Option<Finding> {
             protocol: Protocol::Tcp,
             port: *port,
         };
-        let Reason::Denied(policies) = evaluate(&scene.cluster, &connection).ingress else {
+        let Reason::Denied(policies) = evaluate(&view.cluster, &connection).ingress else {
             return None;
         };
         // An agent whose address is unknown may well lie in a block.
@@ -230,7 +304,7 @@ fn cut_off(scene: &Scene<'_>, webhook: &Webhook) -> Option<Finding> {
                 .flatten()
                 .any(|peer| matches!(peer, Peer::Block(_)))
         };
-        let mut rules = scene
+        let mut rules = view
             .cluster
             .isolating(pod, Direction::Ingress)
             .flat_map(|(_, rules)| rules);
@@ -250,7 +324,7 @@ fn cut_off(scene: &Scene<'_>, webhook: &Webhook) -> Option<Finding> {
     })
 }
 
-fn on_windows(scene: &Scene<'_>, policy: &NetworkPolicy) -> Found {
+fn on_windows(view: &ClusterView<'_>, policy: &NetworkPolicy) -> Found {
     let any_rule = |test: &dyn Fn(&PolicyRule) -> bool| policy.all_rules().any(|(_, rule)| test(rule));
     let is_negative = |selector: &Selector| {
         selector
@@ -262,7 +336,7 @@ fn on_windows(scene: &Scene<'_>, policy: &NetworkPolicy) -> Found {
     let features = [
         (
             "ipBlock.except",
-            scene.inventory.policies_with_except.contains(&policy.name),
+            view.inventory.policies_with_except.contains(&policy.name),
         ),
         ("a named port", any_rule(&|rule| !rule.named_ports.is_empty())),
         (

@@ -8,21 +8,22 @@ use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, PolicyRule};
 
-use super::{PortTable, Scene, address_pairs};
+use crate::cluster_view::address_pairs;
+use crate::{ClusterView, PortTable};
 use fairlead_policy_engine::TrafficPeer;
 use fairlead_policy_engine::{blocks_of, has_peer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum End<'a> {
+pub enum MatrixPeer<'a> {
     Workload(&'a WorkloadName),
     /// Addresses that no pod has.
     Outside(&'a AddressSet),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Reach<'a> {
-    pub from: End<'a>,
-    pub to: End<'a>,
+pub struct AllowedConnection<'a> {
+    pub from: MatrixPeer<'a>,
+    pub to: MatrixPeer<'a>,
     pub ports: &'a PortTable,
 }
 
@@ -65,14 +66,14 @@ struct Member<'a> {
 
 impl Matrix {
     /// With a `namespace`, only what starts or ends in it.
-    pub fn of(scene: &Scene<'_>, namespace: Option<&str>) -> Self {
+    pub fn of(view: &ClusterView<'_>, namespace: Option<&str>) -> Self {
         let mut matrix = Self::default();
         let mut groups = Vec::new();
-        for (name, group) in &scene.groups {
-            let classes = scene.classes(group.pods.iter().copied());
+        for (name, group) in &view.groups {
+            let classes = view.classes(group.pods.iter().copied());
             groups.push((
                 name,
-                Vec::from_iter(classes.iter().map(|class| Member::of(class[0], scene))),
+                Vec::from_iter(classes.iter().map(|class| Member::of(class[0], view))),
             ));
             let pods = classes.iter().enumerate();
             let pods = pods.flat_map(|(class, pods)| pods.iter().map(move |pod| (pod.name.clone(), class)));
@@ -89,7 +90,7 @@ impl Matrix {
                 let mut ports = Union::of(PortTable::default());
                 for (i, source) in sources.iter().enumerate() {
                     for (j, destination) in destinations.iter().enumerate() {
-                        let part = source.ports_to(destination, scene);
+                        let part = source.ports_to(destination, view);
                         ports.whole.add(&part);
                         ports
                             .parts
@@ -154,10 +155,10 @@ impl Matrix {
     }
 
     /// In order of source, then destination.
-    pub fn reaches(&self) -> Vec<Reach<'_>> {
-        let between = self.between.iter().map(|((from, to), ports)| Reach {
-            from: End::Workload(from),
-            to: End::Workload(to),
+    pub fn connections(&self) -> Vec<AllowedConnection<'_>> {
+        let between = self.between.iter().map(|((from, to), ports)| AllowedConnection {
+            from: MatrixPeer::Workload(from),
+            to: MatrixPeer::Workload(to),
             ports: &ports.whole,
         });
         let outside = self.outside.iter().flat_map(|((name, direction), outside)| {
@@ -166,28 +167,28 @@ impl Matrix {
                 .0
                 .iter()
                 .map(move |(ports, addresses)| match direction {
-                    Direction::Ingress => Reach {
-                        from: End::Outside(addresses),
-                        to: End::Workload(name),
+                    Direction::Ingress => AllowedConnection {
+                        from: MatrixPeer::Outside(addresses),
+                        to: MatrixPeer::Workload(name),
                         ports,
                     },
-                    Direction::Egress => Reach {
-                        from: End::Workload(name),
-                        to: End::Outside(addresses),
+                    Direction::Egress => AllowedConnection {
+                        from: MatrixPeer::Workload(name),
+                        to: MatrixPeer::Outside(addresses),
                         ports,
                     },
                 })
         });
-        let mut reaches: Vec<_> = between.chain(outside).collect();
-        reaches.sort();
-        reaches
+        let mut connections: Vec<_> = between.chain(outside).collect();
+        connections.sort();
+        connections
     }
 }
 
 impl<'a> Member<'a> {
-    fn of(pod: &'a Pod, scene: &Scene<'a>) -> Self {
+    fn of(pod: &'a Pod, view: &ClusterView<'a>) -> Self {
         let rules = ByDirection::from_fn(|direction| {
-            let mut policies = scene.cluster.isolating(pod, direction).peekable();
+            let mut policies = view.cluster.isolating(pod, direction).peekable();
             policies
                 .peek()
                 .is_some()
@@ -196,14 +197,14 @@ impl<'a> Member<'a> {
         Self { pod, rules }
     }
 
-    fn ports_to(&self, other: &Self, scene: &Scene<'_>) -> PortTable {
+    fn ports_to(&self, other: &Self, view: &ClusterView<'_>) -> PortTable {
         let destination = Some(other.pod).filter(|pod| pod.is_on_pod_network());
         let side = |rules: &Option<Vec<&PolicyRule>>, peer| {
             let Some(rules) = rules else {
                 return PortTable::all();
             };
             let mut ports = PortTable::default();
-            let matching = rules.iter().filter(|rule| has_peer(&scene.cluster, rule, peer));
+            let matching = rules.iter().filter(|rule| has_peer(&view.cluster, rule, peer));
             matching.for_each(|rule| ports.add(&PortTable::of(rule, destination)));
             ports
         };

@@ -7,7 +7,8 @@ use fairlead_model::ports::{Ports, Protocol};
 use fairlead_testkit::arbitrary::{self, OUTSIDE_ADDRESSES, World, address};
 use proptest::prelude::*;
 
-use crate::{End, Matrix, Scene, address_pairs};
+use crate::cluster_view::address_pairs;
+use crate::{ClusterView, Matrix, MatrixPeer};
 use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
 
 /// Pods named by UID, and an outside address.
@@ -18,19 +19,18 @@ enum Who<'a> {
 }
 
 fn holds(matrix: &Matrix, from: Who<'_>, to: Who<'_>, (protocol, port): (Protocol, u16)) -> bool {
-    let is = |end: End<'_>, who| match (end, who) {
-        (End::Workload(WorkloadName { name, .. }), Who::Pod(pod)) => *name == pod.name,
-        (End::Outside(addresses), Who::Outside(text)) => addresses.contains(address(text)),
+    let is = |end: MatrixPeer<'_>, who| match (end, who) {
+        (MatrixPeer::Workload(WorkloadName { name, .. }), Who::Pod(pod)) => *name == pod.name,
+        (MatrixPeer::Outside(addresses), Who::Outside(text)) => addresses.contains(address(text)),
         _ => false,
     };
-    matrix
-        .reaches()
-        .iter()
-        .any(|reach| is(reach.from, from) && is(reach.to, to) && reach.ports.contains(protocol, port))
+    matrix.connections().iter().any(|connection| {
+        is(connection.from, from) && is(connection.to, to) && connection.ports.contains(protocol, port)
+    })
 }
 
-fn is_allowed(scene: &Scene<'_>, from: Who<'_>, to: Who<'_>, (protocol, port): (Protocol, u16)) -> bool {
-    let party = |who, ip| match who {
+fn is_allowed(view: &ClusterView<'_>, from: Who<'_>, to: Who<'_>, (protocol, port): (Protocol, u16)) -> bool {
+    let peer = |who, ip| match who {
         Who::Pod(pod) => TrafficPeer::Pod(pod, ip),
         Who::Outside(text) => TrafficPeer::Outside(address(text)),
     };
@@ -40,10 +40,10 @@ fn is_allowed(scene: &Scene<'_>, from: Who<'_>, to: Who<'_>, (protocol, port): (
     };
     pairs.into_iter().any(|(a, b)| {
         evaluate(
-            &scene.cluster,
+            &view.cluster,
             &Connection {
-                from: party(from, a),
-                to: party(to, b),
+                from: peer(from, a),
+                to: peer(to, b),
                 protocol,
                 port,
             },
@@ -62,7 +62,7 @@ proptest! {
         let pods: Vec<_> = old.pods().into_iter().map(named).collect();
         let (namespaces, inventory) = (Vec::from_iter(old.namespaces.values().cloned()), Inventory::default());
         let policies = [&old, &new].map(|world: &World| Vec::from_iter(world.policies.values().cloned()));
-        let [before, after] = [0, 1].map(|side| Scene::new(&namespaces, &policies[side], &pods, &inventory, Ports::NONE));
+        let [before, after] = [0, 1].map(|side| ClusterView::new(&namespaces, &policies[side], &pods, &inventory, Ports::NONE));
         let matrix = Matrix::of(&after, None);
         let opened = matrix.without(&Matrix::of(&before, None));
 

@@ -7,13 +7,13 @@ use super::Snapshot;
 
 /// Where an object or one of its fields is written.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Place {
+pub struct Location {
     /// `None` for an object from a cluster.
     pub file: Option<Arc<str>>,
     pub line: Option<u64>,
 }
 
-impl fmt::Display for Place {
+impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.file.as_deref().unwrap_or("cluster"))?;
         self.line.iter().try_for_each(|line| write!(f, ":{line}"))
@@ -21,14 +21,14 @@ impl fmt::Display for Place {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Concern {
+pub enum DiagnosticKind {
     /// A file could not be opened at all.
     Inaccessible,
     Unreadable,
     /// The policy isolates its pods, but the faulty entry allows nothing.
-    FaultyPolicy,
+    InvalidPolicy,
     /// It can be read, but the API server would not take it.
-    Refused,
+    Rejected,
     LegacyCidr,
     UnknownField,
     IgnoredRules,
@@ -38,30 +38,54 @@ pub enum Concern {
     UnsupportedPolicy,
 }
 
+impl DiagnosticKind {
+    /// The name that `check` prints. Scripts filter by it, so it must not change.
+    pub fn code(self) -> &'static str {
+        match self {
+            Self::Inaccessible | Self::Unreadable => "unreadable",
+            Self::InvalidPolicy | Self::Rejected => "invalid",
+            Self::LegacyCidr => "legacy-cidr",
+            Self::UnknownField => "unknown-field",
+            Self::IgnoredRules => "ignored-rules",
+            Self::Replaced => "duplicate",
+            Self::Skipped => "skipped",
+            Self::UnsupportedPolicy => "unsupported-policy",
+        }
+    }
+
+    /// Whether `check` counts it as an error and not as a warning.
+    pub fn is_error(self) -> bool {
+        matches!(
+            self,
+            Self::Inaccessible | Self::Unreadable | Self::InvalidPolicy | Self::Rejected
+        )
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    pub concern: Concern,
-    pub place: Place,
+pub struct Diagnostic {
+    pub kind: DiagnosticKind,
+    pub location: Location,
     /// Its kind and name.
     pub object: Option<String>,
     pub namespace: Option<Arc<str>>,
     pub message: String,
 }
 
-impl Problem {
+impl Diagnostic {
     pub(super) fn in_file(
-        concern: Concern,
+        kind: DiagnosticKind,
         file: impl fmt::Display,
         line: Option<u64>,
         message: impl fmt::Display,
     ) -> Self {
-        let place = Place {
+        let location = Location {
             file: Some(file.to_string().into()),
             line,
         };
         Self {
-            concern,
-            place,
+            kind,
+            location,
             object: None,
             namespace: None,
             message: message.to_string(),
@@ -69,15 +93,15 @@ impl Problem {
     }
 
     /// A cluster enforces a faulty policy as far as it can be read, so there it is only news.
-    pub(super) fn fails_the_load(&self) -> bool {
-        self.concern < Concern::FaultyPolicy
-            || (self.concern == Concern::FaultyPolicy && self.place.file.is_some())
+    pub(super) fn is_fatal(&self) -> bool {
+        self.kind < DiagnosticKind::InvalidPolicy
+            || (self.kind == DiagnosticKind::InvalidPolicy && self.location.file.is_some())
     }
 }
 
-impl fmt::Display for Problem {
+impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}: ", self.place)?;
+        write!(f, "{}: ", self.location)?;
         self.object
             .iter()
             .try_for_each(|object| write!(f, "{object}: "))?;
@@ -87,17 +111,28 @@ impl fmt::Display for Problem {
 
 #[derive(Debug)]
 pub struct LoadError {
-    pub problems: Vec<Problem>,
+    pub diagnostics: Vec<Diagnostic>,
     /// All that could be read.
     pub partial: Box<Snapshot>,
+}
+
+impl LoadError {
+    pub fn has(&self, kind: DiagnosticKind) -> bool {
+        self.diagnostics.iter().any(|diagnostic| diagnostic.kind == kind)
+    }
 }
 
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         const SHOWN: usize = 20;
-        let mut lines: Vec<_> = self.problems.iter().take(SHOWN).map(Problem::to_string).collect();
-        if self.problems.len() > SHOWN {
-            lines.push(format!("and {} more", self.problems.len() - SHOWN));
+        let mut lines: Vec<_> = self
+            .diagnostics
+            .iter()
+            .take(SHOWN)
+            .map(Diagnostic::to_string)
+            .collect();
+        if self.diagnostics.len() > SHOWN {
+            lines.push(format!("and {} more", self.diagnostics.len() - SHOWN));
         }
         f.write_str(&lines.join("\n"))
     }

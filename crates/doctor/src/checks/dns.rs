@@ -1,21 +1,28 @@
-//! A DNS cache on the node, which egress policy would cut pods off from. It is found without a query.
+//! Checks for a node-local DNS cache, which egress policies would cut pods off from. No query is sent.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::{fs, io};
 
 use fairlead_model::ports::{Ports, Protocol};
+use fairlead_policy_analysis::text::some_of;
 
-use super::report::Finding;
-use crate::text::some_of;
+use crate::Finding;
 
 const PORT: u16 = 53;
 const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
-/// Those of NodeLocal DNSCache and of AKS's LocalDNS, which stay while the cache restarts.
+/// NodeLocal DNSCache and AKS's LocalDNS keep these interfaces even while they restart.
 const INTERFACES: [&str; 2] = ["nodelocaldns", "localdns"];
 
-/// The sockets that wait on port 53.
-pub fn listeners() -> Result<Vec<(Protocol, IpAddr)>, String> {
+#[derive(Debug, thiserror::Error)]
+#[error("cannot read {path}: {cause}")]
+pub struct SocketTableError {
+    path: String,
+    cause: io::Error,
+}
+
+/// Returns the sockets that listen on port 53.
+pub fn listeners() -> Result<Vec<(Protocol, IpAddr)>, SocketTableError> {
     let mut found = Vec::new();
     for protocol in PROTOCOLS {
         for family in ["", "6"] {
@@ -23,7 +30,7 @@ pub fn listeners() -> Result<Vec<(Protocol, IpAddr)>, String> {
             match fs::read_to_string(&path) {
                 Ok(table) => found.extend(table.lines().filter_map(listener).map(|ip| (protocol, ip))),
                 Err(error) if error.kind() == io::ErrorKind::NotFound && family == "6" => {}
-                Err(error) => return Err(format!("cannot read {path}: {error}")),
+                Err(cause) => return Err(SocketTableError { path, cause }),
             }
         }
     }
@@ -33,7 +40,8 @@ pub fn listeners() -> Result<Vec<(Protocol, IpAddr)>, String> {
 /// A line has a number, then the local and the remote end. An address is 32-bit words in the host's order.
 fn listener(line: &str) -> Option<IpAddr> {
     let mut ends = line.split_whitespace().skip(1).map(|end| end.split_once(':'));
-    let ((address, port), (_, remote_port)) = (ends.next()??, ends.next()??);
+    let (address, port) = ends.next()??;
+    let (_, remote_port) = ends.next()??;
     if u16::from_str_radix(port, 16) != Ok(PORT) || u16::from_str_radix(remote_port, 16) != Ok(0) {
         return None;
     }
@@ -53,7 +61,7 @@ fn listener(line: &str) -> Option<IpAddr> {
         .map(|ip| ip.to_canonical())
 }
 
-pub fn judge(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_node: &Ports) -> Finding {
+pub fn check(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_node: &Ports) -> Finding {
     let listeners: Vec<_> = listeners
         .iter()
         .filter(|(_, address)| !address.is_loopback())

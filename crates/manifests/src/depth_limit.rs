@@ -13,9 +13,9 @@ pub(super) const MAX_DEPTH: usize = 64;
 const PLACEHOLDER: &str = "(nested too deep)";
 
 #[derive(Default)]
-pub(crate) struct Pruned(pub Value);
+pub(crate) struct DepthLimited(pub Value);
 
-impl<'de> Deserialize<'de> for Pruned {
+impl<'de> Deserialize<'de> for DepthLimited {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         AtDepth(0).deserialize(deserializer).map(Self)
     }

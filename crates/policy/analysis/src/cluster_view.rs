@@ -14,12 +14,15 @@ use fairlead_policy_engine::Cluster;
 /// Real chains are two long; one in the input could be a loop.
 const MAX_CONTROLLERS: usize = 8;
 
-pub struct Scene<'a> {
+pub struct ClusterView<'a> {
     pub cluster: Cluster<'a>,
+    pub namespaces: &'a [Namespace],
     pub policies: &'a [NetworkPolicy],
+    /// Every Pod in the input, including those that have finished.
+    pub input_pods: &'a [Pod],
     pub inventory: &'a Inventory,
     /// By topmost controller.
-    pub groups: BTreeMap<WorkloadName, Group<'a>>,
+    pub groups: BTreeMap<WorkloadName, WorkloadPods<'a>>,
     /// What each lower controller, such as a Deployment's ReplicaSet, belongs to.
     controllers: BTreeMap<&'a WorkloadName, &'a WorkloadName>,
     label_keys: BTreeSet<&'a str>,
@@ -27,13 +30,13 @@ pub struct Scene<'a> {
 }
 
 #[derive(Debug, Default)]
-pub struct Group<'a> {
+pub struct WorkloadPods<'a> {
     /// Its live pods or, with none in the input, those that it would make.
     pub pods: Vec<&'a Pod>,
     pub on_windows: bool,
 }
 
-impl<'a> Scene<'a> {
+impl<'a> ClusterView<'a> {
     pub fn new(
         namespaces: &'a [Namespace],
         policies: &'a [NetworkPolicy],
@@ -45,16 +48,18 @@ impl<'a> Scene<'a> {
             .workloads
             .iter()
             .filter_map(|workload| Some((&workload.name, workload.controller.as_ref()?)));
-        let mut scene = Self {
+        let mut view = Self {
             cluster: Cluster::new(namespaces, policies).allowing_to_node(allow_to_node),
+            namespaces,
             policies,
+            input_pods: pods,
             inventory,
             groups: BTreeMap::new(),
             controllers: controllers.collect(),
             label_keys: BTreeSet::new(),
             blocks: BTreeSet::new(),
         };
-        policies.iter().for_each(|policy| scene.note_distinctions(policy));
+        policies.iter().for_each(|policy| view.note_distinctions(policy));
 
         for pod in pods.iter().filter(|pod| pod.lifecycle != Lifecycle::Finished) {
             let alone = || WorkloadName {
@@ -64,8 +69,8 @@ impl<'a> Scene<'a> {
             let name = inventory
                 .controllers
                 .get(&pod.name)
-                .map_or_else(alone, |name| scene.topmost(name).clone());
-            let group = scene.groups.entry(name).or_default();
+                .map_or_else(alone, |name| view.top_level_controller(name).clone());
+            let group = view.groups.entry(name).or_default();
             group.pods.push(pod);
             group.on_windows |= inventory.windows_pods.contains(&pod.name)
                 || pod
@@ -80,7 +85,7 @@ impl<'a> Scene<'a> {
             .collect();
         for workload in &inventory.workloads {
             if workload.replaces_its_pods {
-                scene.groups.remove(&workload.name);
+                view.groups.remove(&workload.name);
             }
             // The template of an old ReplicaSet says nothing that its Deployment's does not.
             if workload
@@ -88,20 +93,19 @@ impl<'a> Scene<'a> {
                 .as_ref()
                 .is_none_or(|controller| !declared.contains(controller))
             {
-                let planned = || Group {
+                let planned = || WorkloadPods {
                     pods: workload.templates.iter().collect(),
                     on_windows: workload.on_windows,
                 };
-                scene
-                    .groups
-                    .entry(scene.topmost(&workload.name).clone())
+                view.groups
+                    .entry(view.top_level_controller(&workload.name).clone())
                     .or_insert_with(planned);
             }
         }
-        scene
+        view
     }
 
-    pub fn topmost<'b>(&'b self, name: &'b WorkloadName) -> &'b WorkloadName {
+    pub fn top_level_controller<'b>(&'b self, name: &'b WorkloadName) -> &'b WorkloadName {
         let chain = std::iter::successors(Some(name), |name| self.controllers.get(name).copied());
         chain.take(MAX_CONTROLLERS).last().unwrap_or(name)
     }
@@ -187,7 +191,7 @@ impl<'a> Scene<'a> {
 }
 
 /// The two ends' addresses, for each family that they share. An end with no address suits any family.
-pub fn address_pairs(from: &[IpAddr], to: &[IpAddr]) -> Vec<(Option<IpAddr>, Option<IpAddr>)> {
+pub(crate) fn address_pairs(from: &[IpAddr], to: &[IpAddr]) -> Vec<(Option<IpAddr>, Option<IpAddr>)> {
     let of_family =
         |addresses: &[IpAddr], family| match addresses.iter().find(|ip| Family::of(**ip) == family) {
             None if !addresses.is_empty() => None,

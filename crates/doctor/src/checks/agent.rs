@@ -1,28 +1,28 @@
-//! Judges what a running agent says of itself. A node that could enforce policy may not be doing so.
+//! Checks the status of a running agent. A node that could enforce policy may not be doing so.
 
 use std::path::Path;
 
 use fairlead_model::mode::{MODE_LABEL, Mode};
 use fairlead_nft::probe::ChainName;
+use fairlead_policy_analysis::text::some_of;
 use fairlead_runtime::overview::{Overview, OverviewError, PodState, PolicyOverview};
 
-use super::report::{Finding, Status};
-use crate::text::some_of;
+use crate::{Finding, Status};
 
 const TABLE: &str = "fairlead";
 const SEE_STATUS: &str = "see `fairlead status` and the agent's log";
 
-/// What the agent should be doing, by doctor's own options.
+/// Doctor's own options say what the agent should be doing.
 pub struct Expected<'a> {
     pub node: Option<&'a str>,
     pub roles: Vec<&'static str>,
 }
 
 /// `chains` are the node's, if they were read.
-pub fn examine(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[ChainName]>) -> Vec<Finding> {
+pub fn check(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[ChainName]>) -> Vec<Finding> {
     let has_table = chains.map(|chains| chains.iter().any(|chain| chain.table == TABLE));
     let finding = match Overview::read(state_dir) {
-        Ok(agent) => return judge(&agent, expected, has_table),
+        Ok(agent) => return check_status(&agent, expected, has_table),
         Err(error @ OverviewError::NotRunning(_)) if has_table == Some(true) => Finding::failure(
             format!("{error}, so nothing updates the node's rules and new pods are open"),
             "start the agent, or give doctor its --state-dir; to remove the rules, run `fairlead uninstall`",
@@ -30,8 +30,8 @@ pub fn examine(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[Chain
         Err(error @ OverviewError::NotRunning(_)) => {
             Finding::skipped(format!("{error}, so no pod is known to be protected"))
         }
-        Err(error @ OverviewError::Unreadable { .. }) => Finding::failure(
-            format!("{:#}", anyhow::Error::new(error)),
+        Err(ref error @ OverviewError::Unreadable { ref source, .. }) => Finding::failure(
+            format!("{error}: {source}"),
             "run as the agent's user, and check that the agent can write to its --state-dir",
         ),
         Err(error) => Finding::failure(error, "see the agent's log, and restart it if it hangs"),
@@ -39,7 +39,7 @@ pub fn examine(state_dir: &Path, expected: &Expected<'_>, chains: Option<&[Chain
     vec![finding]
 }
 
-fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> Vec<Finding> {
+fn check_status(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> Vec<Finding> {
     let mut findings = Vec::new();
     if let Some(node) = expected.node.filter(|node| *node != agent.node) {
         findings.push(Finding::failure(
@@ -90,7 +90,7 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
         findings.push(Finding::failure(found, SEE_STATUS));
     }
     if let Some(policy) = &agent.policy {
-        findings.extend(judge_policy(policy, has_table));
+        findings.extend(check_policy(policy, has_table));
     }
     if agent.ipam.as_ref().is_some_and(|ipam| ipam.contested > 0) {
         findings.push(Finding::failure("an IP address has two owners", SEE_STATUS));
@@ -105,7 +105,7 @@ fn judge(agent: &Overview, expected: &Expected<'_>, has_table: Option<bool>) -> 
     findings
 }
 
-fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding> {
+fn check_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding> {
     let pods_in = |state| {
         let mut pods = policy.pods.iter().filter(|pod| pod.state == state).peekable();
         let cause = pods
@@ -136,7 +136,7 @@ fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding
         .pods
         .iter()
         .any(|pod| pod.state == PodState::Pending && !pod.addresses.is_empty());
-    for (state, is_failure, words) in [
+    for (state, is_failure, message) in [
         (PodState::Unenforced, true, "policy is not enforced for"),
         (PodState::Degraded, true, "the rules are not as planned for"),
         (
@@ -150,7 +150,7 @@ fn judge_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding
             "the rules are not yet in force for",
         ),
     ] {
-        let fault = |pods| Finding::fault(is_failure, format!("{words} {pods}"), SEE_STATUS);
+        let fault = |pods| Finding::fault(is_failure, format!("{message} {pods}"), SEE_STATUS);
         findings.extend(pods_in(state).map(fault));
     }
     if let Some(pods) = pods_in(PodState::InForce).filter(|_| has_table == Some(false)) {

@@ -1,33 +1,36 @@
-//! Judges what the API server said.
+//! Checks the API server, the agent's RBAC permissions, the Node and the kinds of policy in the cluster.
 
 use std::net::{IpAddr, UdpSocket};
 
 use fairlead_k8s::cluster::Right;
 use fairlead_model::mode::{MODE_LABEL, Mode};
+use fairlead_policy_analysis::text::some_of;
 
-use super::Roles;
-use super::api::{Answers, NodeAnswers};
-use super::report::Finding;
-use crate::text::some_of;
+use crate::api::NodeState;
+use crate::options::Roles;
+use crate::{ApiError, ClusterState, Finding};
 
-pub fn server(answers: &Answers) -> Finding {
-    match answers {
-        Answers::NoKubeconfig(why) => Finding::skipped(why),
-        Answers::NoAnswer(error) => Finding::failure(
+pub fn server(state: &ClusterState) -> Finding {
+    match state.error() {
+        None => Finding::ok("it answers, and accepts these credentials"),
+        Some(error @ ApiError::NoKubeconfig(_)) => Finding::skipped(error),
+        Some(error) => Finding::failure(
             error,
             "check the kubeconfig's address and credentials; where Services do not work yet, pass --api-server",
         ),
-        Answers::Given { .. } => Finding::ok("it answers, and accepts these credentials"),
     }
 }
 
-pub fn rights(answers: &Answers) -> Finding {
-    let Answers::Given { asked, missing, .. } = answers else {
-        return Finding::skipped(answers.excuse());
+pub fn rights(state: &ClusterState) -> Finding {
+    let responses = match state.responses() {
+        Ok(responses) => responses,
+        Err(reason) => return Finding::skipped(reason),
     };
+    let needed = responses.needed_rights;
+    let missing = &responses.missing_rights;
     if missing.is_empty() {
         return Finding::ok(format!(
-            "these credentials have all {asked} rights that the agent needs"
+            "these credentials have all {needed} rights that the agent needs"
         ));
     }
     let by_resource: Vec<_> = missing
@@ -41,7 +44,7 @@ pub fn rights(answers: &Answers) -> Finding {
     )
 }
 
-/// The verbs on one resource, which is spelt as `kubectl auth can-i` takes it.
+/// Lists the verbs on one resource, which is spelled as `kubectl auth can-i` takes it.
 fn describe(rights: &[Right]) -> Option<String> {
     let Right {
         group,
@@ -57,27 +60,29 @@ fn describe(rights: &[Right]) -> Option<String> {
     Some(format!("{} {resource}{dot}{group}{place}", verbs.join(" or ")))
 }
 
-pub fn node(answers: &Answers, roles: Roles) -> Finding {
-    let NodeAnswers {
+pub fn node(state: &ClusterState, roles: Roles) -> Finding {
+    let NodeState {
         name, found, pods, ..
-    } = match answers.node() {
-        Ok(asked) => asked,
-        Err(why) => return Finding::skipped(why),
+    } = match state.node() {
+        Ok(node) => node,
+        Err(reason) => return Finding::skipped(reason),
     };
-    let unreadable = |why| {
+    let unreadable = |reason| {
         Finding::failure(
-            why,
+            reason,
             "the agent reads the same; check the API server and the object named",
         )
     };
     let lacks_right_to_list = |resource| {
-        matches!(answers, Answers::Given { missing, .. }
-            if missing.iter().any(|right| right.resource == resource && right.verb == "list"))
+        let is_list = |right: &Right| right.resource == resource && right.verb == "list";
+        state
+            .responses()
+            .is_ok_and(|responses| responses.missing_rights.iter().any(is_list))
     };
     let node = match found {
         // The `rbac` check has already failed for it.
-        Err(why) if lacks_right_to_list("nodes") => return Finding::skipped(why),
-        Err(why) => return unreadable(why),
+        Err(reason) if lacks_right_to_list("nodes") => return Finding::skipped(reason),
+        Err(reason) => return unreadable(reason),
         Ok(Some(node)) => node,
         Ok(None) => {
             return Finding::failure(
@@ -86,11 +91,11 @@ pub fn node(answers: &Answers, roles: Roles) -> Finding {
             );
         }
     };
-    if let Err(why) = pods
+    if let Err(reason) = pods
         && roles.policy
         && !lacks_right_to_list("pods")
     {
-        return unreadable(why);
+        return unreadable(reason);
     }
     if let Some(mode) = node.mode.filter(|mode| roles.policy && *mode != Mode::Enforce) {
         return Finding::warning(
@@ -109,12 +114,19 @@ pub fn node(answers: &Answers, roles: Roles) -> Finding {
     Finding::ok(format!("the Node {name} exists"))
 }
 
-pub fn policy_kinds(answers: &Answers) -> Vec<Finding> {
-    let unsupported = match answers.unsupported() {
-        None => return vec![Finding::skipped(answers.excuse())],
-        Some(Err(why)) => {
+pub fn policy_kinds(state: &ClusterState) -> Vec<Finding> {
+    let unsupported = match state.unsupported() {
+        None => {
+            return state
+                .responses()
+                .err()
+                .map(Finding::skipped)
+                .into_iter()
+                .collect();
+        }
+        Some(Err(reason)) => {
             return vec![cannot_tell(format!(
-                "cannot tell which policies of other kinds exist: {why}"
+                "cannot tell which policies of other kinds exist: {reason}"
             ))];
         }
         Some(Ok(unsupported)) => unsupported,
@@ -124,16 +136,15 @@ pub fn policy_kinds(answers: &Answers) -> Vec<Finding> {
             "the cluster has no policy of a kind that fairlead does not enforce",
         )];
     }
-    let found = (!unsupported.found.is_empty()).then(|| {
-        Finding::failure(
+    let mut findings = Vec::new();
+    if !unsupported.found.is_empty() {
+        findings.push(Finding::failure(
             format!("fairlead does not enforce {}", some_of(unsupported.found.keys())),
             "rewrite each as a NetworkPolicy and delete it, or leave policy to the engine that it is for",
-        )
-    });
-    found
-        .into_iter()
-        .chain(unsupported.unlisted_messages().into_iter().map(cannot_tell))
-        .collect()
+        ));
+    }
+    findings.extend(unsupported.unlisted_messages().into_iter().map(cannot_tell));
+    findings
 }
 
 fn cannot_tell(message: String) -> Finding {

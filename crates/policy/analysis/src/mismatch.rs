@@ -1,5 +1,6 @@
 //! The rule that came closest to allowing a connection.
 
+use std::fmt;
 use std::sync::Arc;
 
 use fairlead_model::address::AddressSet;
@@ -7,24 +8,24 @@ use fairlead_model::labels::{Labels, Requirement, Selector};
 use fairlead_model::policy::{Direction, Origin, Peer};
 use fairlead_model::ports::PortName;
 
-use super::PortTable;
+use crate::{PortTable, text};
 use fairlead_policy_engine::{Cluster, Connection, TrafficPeer};
 use fairlead_policy_engine::{has_peer, has_port};
 
 /// The nearest comes first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Miss {
+pub enum Mismatch {
     /// The right peer, but only on these ports, and on names that the destination does not declare.
     Port {
         open: PortTable,
         undeclared: Vec<PortName>,
     },
     /// The right port, but not this peer.
-    Peer(PeerMiss),
+    Peer(PeerMismatch),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum PeerMiss {
+pub enum PeerMismatch {
     /// The requirements that the pod, and its namespace, fail; with their number.
     Labels {
         failures: usize,
@@ -40,11 +41,11 @@ pub enum PeerMiss {
 
 /// For the end of a refused connection that judges `direction`. A rule with both the wrong peer and
 /// the wrong port is no near miss.
-pub fn nearest_miss(
+pub fn closest_rule(
     cluster: &Cluster<'_>,
     connection: &Connection<'_>,
     direction: Direction,
-) -> Option<(Miss, Origin)> {
+) -> Option<(Mismatch, Origin)> {
     let (subject, peer) = match direction {
         Direction::Ingress => (connection.to, connection.from),
         Direction::Egress => (connection.from, connection.to),
@@ -53,35 +54,35 @@ pub fn nearest_miss(
     let rules = cluster
         .isolating(subject.selectable_pod()?, direction)
         .flat_map(|(policy, rules)| rules.iter().map(move |rule| (policy, rule)));
-    let misses = rules.filter_map(|(policy, rule)| {
-        let miss = if has_peer(cluster, rule, peer) {
+    let mismatches = rules.filter_map(|(policy, rule)| {
+        let mismatch = if has_peer(cluster, rule, peer) {
             let is_undeclared =
                 |name: &&PortName| destination.is_none_or(|pod| pod.port_numbers(name).next().is_none());
             let undeclared = rule.named_ports.iter().filter(is_undeclared).cloned().collect();
-            Miss::Port {
+            Mismatch::Port {
                 open: PortTable::of(rule, destination),
                 undeclared,
             }
         } else {
             let peers = rule.peers.iter().flatten().filter(|_| has_port(rule, connection));
-            Miss::Peer(peers.map(|wanted| peer_miss(cluster, wanted, peer)).min()?)
+            Mismatch::Peer(peers.map(|wanted| peer_mismatch(cluster, wanted, peer)).min()?)
         };
         Some((
-            miss,
+            mismatch,
             Origin {
                 policy: Arc::new(policy.name.clone()),
                 rule: rule.index,
             },
         ))
     });
-    misses.min()
+    mismatches.min()
 }
 
-fn peer_miss(cluster: &Cluster<'_>, wanted: &Peer, party: TrafficPeer<'_>) -> PeerMiss {
-    match (wanted, party.selectable_pod()) {
-        (Peer::Block(block), _) if party.address().is_none() => PeerMiss::NoAddress(block.clone()),
-        (Peer::Block(block), _) => PeerMiss::OutsideBlock(block.clone()),
-        (Peer::Pods(_), None) => PeerMiss::NotSelectable,
+fn peer_mismatch(cluster: &Cluster<'_>, wanted: &Peer, peer: TrafficPeer<'_>) -> PeerMismatch {
+    match (wanted, peer.selectable_pod()) {
+        (Peer::Block(block), _) if peer.address().is_none() => PeerMismatch::NoAddress(block.clone()),
+        (Peer::Block(block), _) => PeerMismatch::OutsideBlock(block.clone()),
+        (Peer::Pods(_), None) => PeerMismatch::NotSelectable,
         (Peer::Pods(query), Some(pod)) => {
             let namespace = failures(
                 &query.namespaces,
@@ -91,7 +92,7 @@ fn peer_miss(cluster: &Cluster<'_>, wanted: &Peer, party: TrafficPeer<'_>) -> Pe
                     .unwrap_or_default(),
             );
             let pod = failures(&query.pods, &pod.labels);
-            PeerMiss::Labels {
+            PeerMismatch::Labels {
                 failures: namespace.len() + pod.len(),
                 namespace,
                 pod,
@@ -106,4 +107,54 @@ fn failures(selector: &Selector, labels: &Labels) -> Vec<Requirement> {
         .filter(|requirement| !requirement.admits(labels.get(&requirement.key)))
         .cloned()
         .collect()
+}
+
+impl fmt::Display for Mismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (open, undeclared) = match self {
+            Self::Peer(mismatch) => return write!(f, "right port, but {mismatch}"),
+            Self::Port { open, undeclared } => (open, undeclared),
+        };
+        let mut ports = Vec::new();
+        if !open.is_empty() {
+            ports.push(open.to_string());
+        }
+        if !undeclared.is_empty() {
+            let names = text::some_of(
+                undeclared
+                    .iter()
+                    .map(|port| format!("{} ({})", port.name, port.protocol)),
+            );
+            ports.push(format!(
+                "the port named {names}, which the destination does not declare"
+            ));
+        }
+        if ports.is_empty() {
+            f.write_str("right peer, but no valid port")
+        } else {
+            write!(f, "right peer, but only {}", ports.join(", and "))
+        }
+    }
+}
+
+impl fmt::Display for PeerMismatch {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Labels { namespace, pod, .. } => {
+                let needs: Vec<_> = [("the peer pod", pod), ("the peer's namespace", namespace)]
+                    .into_iter()
+                    .filter(|(_, failed)| !failed.is_empty())
+                    .map(|(subject, failed)| format!("{subject} must match {}", text::requirements(failed)))
+                    .collect();
+                f.write_str(&needs.join(", and "))
+            }
+            Self::OutsideBlock(block) => write!(f, "the peer must be in {}", text::addresses(block)),
+            Self::NoAddress(block) => write!(
+                f,
+                "the peer has no address yet; it will pass if it gets one in {}",
+                text::addresses(block)
+            ),
+            Self::NotSelectable => f.write_str("a selector matches only pods on the pod network"),
+        }
+    }
 }

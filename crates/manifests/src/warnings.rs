@@ -5,20 +5,20 @@ use fairlead_model::address::parse_cidr;
 use fairlead_model::policy::NetworkPolicy;
 use serde_json::Value;
 
-use crate::Concern;
+use crate::DiagnosticKind;
 use fairlead_k8s::decode::field::Field;
 use fairlead_k8s::decode::selector::{is_dns_subdomain, is_label_value, label_value};
 
-pub(crate) type Remark = (Concern, FieldError);
+pub(crate) type Warning = (DiagnosticKind, FieldError);
 
 /// A typo in a pod's metadata can hide it from a policy.
-pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Remark> {
+pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Warning> {
     let Ok(metadata) = object.get("metadata") else {
         return Vec::new();
     };
     let refused = refused_entries(&metadata)
         .into_iter()
-        .map(|error| (Concern::Refused, error));
+        .map(|error| (DiagnosticKind::Rejected, error));
     unknown_fields(&metadata, "metadata")
         .into_iter()
         .chain(refused)
@@ -39,13 +39,13 @@ fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
         .collect()
 }
 
-pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Remark> {
+pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Warning> {
     let metadata = Field::root(object).get("metadata");
     let refused = metadata.iter().flat_map(refused_entries);
-    let mut remarks: Vec<_> = refused.map(|error| (Concern::Refused, error)).collect();
+    let mut warnings: Vec<_> = refused.map(|error| (DiagnosticKind::Rejected, error)).collect();
     if !is_dns_subdomain(&policy.name.name) {
         let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
-        remarks.push((Concern::Refused, FieldError::new("metadata.name", cause)));
+        warnings.push((DiagnosticKind::Rejected, FieldError::new("metadata.name", cause)));
     }
     for (key, kind, rules) in [
         ("ingress", "Ingress", &policy.rules.ingress),
@@ -57,17 +57,17 @@ pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Remark> {
                 .is_some_and(|listed| !listed.is_empty())
         {
             let cause = format!("these rules have no effect, since policyTypes does not list {kind}");
-            remarks.push((
-                Concern::IgnoredRules,
+            warnings.push((
+                DiagnosticKind::IgnoredRules,
                 FieldError::new(format!("spec.{key}"), cause),
             ));
         }
     }
     walk(&Field::root(object), "", &mut |field, name| {
-        remarks.extend(unknown_fields(field, name));
-        remarks.extend(odd_value(field, name));
+        warnings.extend(unknown_fields(field, name));
+        warnings.extend(odd_value(field, name));
     });
-    remarks
+    warnings
 }
 
 pub(crate) fn has_except(policy: &Value) -> bool {
@@ -97,7 +97,7 @@ fn walk(field: &Field<'_>, name: &str, visit: &mut impl FnMut(&Field<'_>, &str))
     children.for_each(|(key, child)| walk(&child, key, visit));
 }
 
-fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Remark> {
+fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Warning> {
     let Some(known) = known_in(name) else {
         return Vec::new();
     };
@@ -106,7 +106,7 @@ fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Remark> {
         .into_iter()
         .flatten()
         .filter(|(key, _)| !is_among(known, key));
-    let remark = |(key, child): (&str, Field<'_>)| {
+    let warning = |(key, child): (&str, Field<'_>)| {
         let likely = known
             .split(' ')
             .filter(|candidate| strsim::damerau_levenshtein(candidate, key) <= 2);
@@ -115,26 +115,26 @@ fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Remark> {
             None => format!("known here: {}", known.replace(' ', ", ")),
         };
         (
-            Concern::UnknownField,
+            DiagnosticKind::UnknownField,
             child.error(format!("unknown field, ignored; {hint}")),
         )
     };
-    unknown.map(remark).collect()
+    unknown.map(warning).collect()
 }
 
 /// A value that only an older API server would have stored.
-fn odd_value(field: &Field<'_>, name: &str) -> Option<Remark> {
+fn odd_value(field: &Field<'_>, name: &str) -> Option<Warning> {
     let text = field.value().as_str()?;
     match name {
         "cidr" | "except" => {
             let cidr = parse_cidr(text).ok().filter(|cidr| text.parse() != Ok(*cidr))?;
             Some((
-                Concern::LegacyCidr,
+                DiagnosticKind::LegacyCidr,
                 field.error(format!("{text:?} is read as {cidr}; newer API servers refuse it")),
             ))
         }
         "values" if !is_label_value(text) => Some((
-            Concern::Refused,
+            DiagnosticKind::Rejected,
             field.error(format!("{text:?} is not a valid label value")),
         )),
         _ => None,

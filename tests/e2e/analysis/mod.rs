@@ -1,9 +1,9 @@
 //! `explain`, `matrix`, `diff` and `check`, as a user runs them. After a deliberate change of wording,
 //! `INSTA_UPDATE=always` rewrites the snapshots.
 
-mod answers;
 mod cluster;
-mod corners;
+mod commands;
+mod edge_cases;
 mod files;
 pub mod unsupported;
 
@@ -26,7 +26,7 @@ impl Outcome {
     fn of(mut command: Command, arguments: &str, input: &[u8]) -> Self {
         command
             .args(arguments.split(' '))
-            .current_dir(repo_root().join("tests/e2e/questions"));
+            .current_dir(repo_root().join("tests/e2e/analysis"));
         let mut child = command
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
@@ -66,5 +66,5 @@ fn transcript(commands: &[&str], input: &str) -> String {
 }
 
 fn fixture(name: &str) -> String {
-    std::fs::read_to_string(repo_root().join("tests/e2e/questions").join(name)).unwrap()
+    std::fs::read_to_string(repo_root().join("tests/e2e/analysis").join(name)).unwrap()
 }

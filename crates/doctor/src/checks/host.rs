@@ -1,19 +1,19 @@
-//! Judges what the node's kernel, iptables and HNS said.
+//! Turns the answers of the node's kernel, iptables and HNS into findings.
 
 use fairlead_hns::HcnError;
 use fairlead_iptables::Error as IptablesError;
 use fairlead_model::address::Family;
 use fairlead_nft::Error;
 use fairlead_nft::probe::{Bypass, Interfaces};
+use fairlead_policy_analysis::text::count;
 use fairlead_snat::Choice;
 
-use super::report::Finding;
-use super::{Roles, TIMEOUT};
-use crate::text::count;
+use crate::options::Roles;
+use crate::{Finding, TIMEOUT};
 
-/// By the kernel's answer to a read, since a capability counts only in its own user namespace.
-pub fn capability(refusal: Option<&Error>) -> Finding {
-    match refusal {
+/// The kernel's answer to a read decides, since a capability counts only in its own user namespace.
+pub fn capability(read_error: Option<&Error>) -> Finding {
+    match read_error {
         None => Finding::ok("this process has CAP_NET_ADMIN"),
         Some(Error::Capability { .. }) => Finding::failure(
             "this process lacks CAP_NET_ADMIN",
@@ -23,24 +23,24 @@ pub fn capability(refusal: Option<&Error>) -> Finding {
     }
 }
 
-pub fn kernel(rehearsal: Result<Option<Error>, Error>) -> Finding {
-    match rehearsal {
+pub fn kernel(dry_run: Result<Option<Error>, Error>) -> Finding {
+    match dry_run {
         Ok(None) => Finding::ok("nftables accepts the agent's rules in a dry run"),
-        Ok(Some(objection)) => Finding::warning(
-            format!("policy can be enforced, but denied packets not counted or logged: {objection}"),
+        Ok(Some(error)) => Finding::warning(
+            format!("policy can be enforced, but denied packets not counted or logged: {error}"),
             "load or build into the kernel nft_log and nft_limit",
         ),
-        Err(error) => refused(error),
+        Err(error) => kernel_failure(error),
     }
 }
 
 pub fn conntrack(listing: Result<(), Error>) -> Finding {
-    listing.map_or_else(refused, |()| {
+    listing.map_or_else(kernel_failure, |()| {
         Finding::ok("tracked connections can be listed over netlink")
     })
 }
 
-fn refused(error: Error) -> Finding {
+fn kernel_failure(error: Error) -> Finding {
     match error {
         Error::Feature {
             attempt,
@@ -65,7 +65,7 @@ pub fn iptables(choice: Result<Option<Choice>, IptablesError>, roles: Roles) -> 
         Ok(None) => return Finding::skipped("no back end was chosen"),
         Err(error) => error,
     };
-    let mend = match error {
+    let fix = match error {
         IptablesError::NotLinux => "leave snat out of --roles",
         IptablesError::NotInstalled | IptablesError::BackendNotInstalled(_) => "install the iptables package",
         _ => "make `iptables -t nat -S` work here; in a container, mount the host's /run/xtables.lock",
@@ -75,32 +75,32 @@ pub fn iptables(choice: Result<Option<Choice>, IptablesError>, roles: Roles) -> 
     } else {
         "; policy needs it only to remove Azure NPM's leftovers"
     };
-    Finding::fault(roles.snat, error, format!("{mend}{note}"))
+    Finding::fault(roles.snat, error, format!("{fix}{note}"))
 }
 
 /// A bridge of veth ports may be Docker's, and pods may have no IPv6. Only their addresses can tell.
 pub fn bridges(interfaces: &Interfaces, knows_pods: bool) -> Vec<Finding> {
-    let judge = |bypass: &Bypass| {
+    let to_finding = |bypass: &Bypass| {
         let Bypass::Bridge { family, .. } = bypass else {
             return None;
         };
         let is_failure = interfaces.of_pods.contains(bypass) || (!knows_pods && *family == Family::V4);
         let family = if *family == Family::V4 { "IPv4" } else { "IPv6" };
-        let doubt = if is_failure {
+        let caveat = if is_failure {
             ""
         } else {
             ", though no pod is known to send any"
         };
         Some(Finding::fault(
             is_failure,
-            format!("{family} {}{doubt}", bypass.cause()),
+            format!("{family} {}{caveat}", bypass.cause()),
             bypass.remedy(),
         ))
     };
     let findings: Vec<_> = interfaces
         .of_pods
         .union(&interfaces.of_veth_ports)
-        .filter_map(judge)
+        .filter_map(to_finding)
         .collect();
     if findings.is_empty() {
         vec![Finding::ok("no bridge lets pods' traffic bypass nftables")]
@@ -135,7 +135,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_missing_kernel_feature_is_named_in_the_mend() {
+    fn a_missing_kernel_feature_is_named_in_the_fix() {
         let error = Error::Feature {
             attempt: "add a rule".into(),
             cause: "no".into(),

@@ -1,0 +1,142 @@
+//! Fetches what the checks need from the API server. Every request has a timeout.
+
+use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Right};
+use fairlead_model::network::NetworkConfig;
+use fairlead_model::pod::{Node, Pod};
+use fairlead_model::unsupported::{LIST_LIMIT, UnsupportedPolicies};
+
+use crate::{Options, TIMEOUT};
+
+#[derive(Debug, thiserror::Error)]
+pub enum ApiError {
+    #[error(transparent)]
+    NoKubeconfig(ClusterError),
+    #[error(transparent)]
+    Failed(ClusterError),
+    #[error("the API server did not answer within {} s", TIMEOUT.as_secs())]
+    Timeout,
+}
+
+/// Why a check lacks the data that it needs.
+#[derive(Clone, Copy, Debug, thiserror::Error)]
+pub(crate) enum Unavailable<'a> {
+    #[error("no kubeconfig")]
+    NoKubeconfig,
+    #[error("the API server cannot be asked")]
+    Unreachable,
+    #[error("no --node was given")]
+    NoNodeName,
+    #[error("{0}")]
+    RequestFailed(&'a ApiError),
+}
+
+/// What the API server answered, or why it could not be asked.
+pub struct ClusterState(Result<Responses, ApiError>);
+
+pub(crate) struct Responses {
+    pub needed_rights: usize,
+    pub missing_rights: Vec<Right>,
+    node: Option<NodeState>,
+    /// `None` without the policy role.
+    pub unsupported: Option<Result<UnsupportedPolicies, ApiError>>,
+}
+
+pub(crate) struct NodeState {
+    pub name: String,
+    pub found: Result<Option<Node>, ApiError>,
+    /// This is also `None` if the roles need no NodeNetworkConfig.
+    pub network_config: Result<Option<NetworkConfig>, ApiError>,
+    pub pods: Result<Vec<Pod>, ApiError>,
+}
+
+/// The outer error means that the user named a cluster that cannot be used. The inner one is a finding.
+pub async fn connect(connection: &Connection) -> Result<Result<Cluster, ApiError>, ClusterError> {
+    let is_named =
+        connection.kubeconfig.is_some() || connection.context.is_some() || connection.server.is_some();
+    let is_in_pod = std::env::var_os("KUBERNETES_SERVICE_HOST").is_some();
+    match Cluster::connect(connection).await {
+        Ok(cluster) => Ok(Ok(cluster)),
+        Err(error) if is_named => Err(error),
+        // The agent would fail on the same service account.
+        Err(error) if is_in_pod => Ok(Err(ApiError::Failed(error))),
+        Err(error) => Ok(Err(ApiError::NoKubeconfig(error))),
+    }
+}
+
+impl ClusterState {
+    pub async fn fetch(client: Result<Cluster, ApiError>, options: &Options) -> Self {
+        match client {
+            Ok(cluster) => Self(fetch_all(&cluster, options).await),
+            Err(error) => Self(Err(error)),
+        }
+    }
+
+    pub(crate) fn error(&self) -> Option<&ApiError> {
+        self.0.as_ref().err()
+    }
+
+    pub(crate) fn responses(&self) -> Result<&Responses, Unavailable<'_>> {
+        match &self.0 {
+            Ok(responses) => Ok(responses),
+            Err(ApiError::NoKubeconfig(_)) => Err(Unavailable::NoKubeconfig),
+            Err(_) => Err(Unavailable::Unreachable),
+        }
+    }
+
+    pub(crate) fn node(&self) -> Result<&NodeState, Unavailable<'_>> {
+        self.responses()?.node.as_ref().ok_or(Unavailable::NoNodeName)
+    }
+
+    pub(crate) fn pods(&self) -> Result<&[Pod], Unavailable<'_>> {
+        self.node()?.pods.as_deref().map_err(Unavailable::RequestFailed)
+    }
+
+    pub(crate) fn unsupported(&self) -> Option<&Result<UnsupportedPolicies, ApiError>> {
+        self.responses().ok()?.unsupported.as_ref()
+    }
+}
+
+async fn fetch_all(cluster: &Cluster, options: &Options) -> Result<Responses, ApiError> {
+    let rights = options.rights();
+    let mut responses = Responses {
+        needed_rights: rights.len(),
+        missing_rights: with_timeout(cluster.missing_rights(&rights, options.node.as_deref())).await?,
+        node: None,
+        unsupported: None,
+    };
+    if let Some(name) = &options.node {
+        responses.node = Some(fetch_node(cluster, name, options.roles().replaces_cns).await);
+    }
+    if options.policy {
+        let list = async { Ok(cluster.unsupported_policies(LIST_LIMIT).await) };
+        responses.unsupported = Some(with_timeout(list).await);
+    }
+    Ok(responses)
+}
+
+async fn fetch_node(cluster: &Cluster, name: &str, needs_network_config: bool) -> NodeState {
+    let network_config = async {
+        if !needs_network_config {
+            return Ok(None);
+        }
+        Ok(cluster.network_configs(Some(name)).await?.pop())
+    };
+    let (found, network_config, pods) = tokio::join!(
+        with_timeout(cluster.node(name)),
+        with_timeout(network_config),
+        with_timeout(cluster.local_pods(name))
+    );
+    NodeState {
+        name: name.into(),
+        found,
+        network_config,
+        pods,
+    }
+}
+
+async fn with_timeout<T>(request: impl Future<Output = Result<T, ClusterError>>) -> Result<T, ApiError> {
+    match tokio::time::timeout(TIMEOUT, request).await {
+        Ok(response) => response.map_err(ApiError::Failed),
+        Err(_) => Err(ApiError::Timeout),
+    }
+}

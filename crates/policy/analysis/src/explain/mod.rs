@@ -1,0 +1,12 @@
+//! The logic of `fairlead explain`, in three steps.
+//!
+//! [`Resolver`] turns the two names into [`Target`]s. [`Query`] expands those into connections, one for
+//! each pair of pods and IP family. [`Outcome`] evaluates them and picks the one to show.
+
+mod outcome;
+mod query;
+mod target;
+
+pub use self::outcome::{InstalledOutcome, Outcome};
+pub use self::query::{PortQuery, Query, QueryError};
+pub use self::target::{ResolveError, Resolver, Target};

@@ -1,0 +1,63 @@
+//! Formats lists, IP address sets and selectors for messages.
+
+use std::fmt::Display;
+
+use fairlead_model::address::AddressSet;
+use fairlead_model::labels::{Operator, Requirement};
+
+const MAX_LISTED: usize = 4;
+
+/// The first few, and how many more there are.
+pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
+    let mut items = items.into_iter();
+    let shown = items
+        .by_ref()
+        .take(MAX_LISTED)
+        .map(|item| item.to_string())
+        .collect::<Vec<_>>()
+        .join(", ");
+    match items.count() {
+        0 => shown,
+        more => format!("{shown} and {more} more"),
+    }
+}
+
+pub fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// By what it leaves out, where that is shorter.
+pub fn addresses(set: &AddressSet) -> String {
+    let everything = AddressSet::all();
+    let families: AddressSet = everything
+        .cidrs()
+        .filter(|all| set.cidrs().any(|cidr| all.contains(&cidr)))
+        .collect();
+    let whole = if families == everything {
+        "any address".into()
+    } else {
+        families.to_string()
+    };
+    let missing = families.difference(set);
+    match missing.cidrs().count() {
+        0 => whole,
+        gaps if gaps + 1 < set.cidrs().count() => format!("{whole} except {}", some_of(missing.cidrs())),
+        _ => some_of(set.cidrs()),
+    }
+}
+
+/// As `kubectl -l` writes them.
+pub fn requirements<'a>(requirements: impl IntoIterator<Item = &'a Requirement>) -> String {
+    let words = |Requirement { key, operator }: &Requirement| {
+        let list = |values: &[String]| values.join(",");
+        match operator {
+            Operator::In(values) if values.len() == 1 => format!("{key}={}", list(values)),
+            Operator::In(values) => format!("{key} in ({})", list(values)),
+            Operator::NotIn(values) if values.len() == 1 => format!("{key}!={}", list(values)),
+            Operator::NotIn(values) => format!("{key} notin ({})", list(values)),
+            Operator::Exists => key.clone(),
+            Operator::DoesNotExist => format!("!{key}"),
+        }
+    };
+    requirements.into_iter().map(words).collect::<Vec<_>>().join(",")
+}

@@ -1,0 +1,220 @@
+//! A verdict with its reasons, as JSON and as words.
+
+use std::fmt;
+
+use fairlead_manifests::{Location, Snapshot};
+use fairlead_model::ObjectName;
+use fairlead_model::policy::{Direction, Origin};
+use fairlead_policy_analysis::explain::Outcome;
+use fairlead_policy_analysis::{ClusterView, Mismatch, closest_rule};
+use fairlead_policy_engine::{Connection, Reason, TrafficPeer};
+use serde::Serialize;
+
+use crate::text::{BAD, GOOD, paint, plain};
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Explanation {
+    /// For every pair of pods, in every address family.
+    pub allowed: bool,
+    /// Some of them are allowed, and the one shown is not.
+    partly_allowed: bool,
+    from: String,
+    to: String,
+    port: String,
+    egress: Side,
+    ingress: Side,
+    #[serde(skip)]
+    heading: String,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Side {
+    allowed: bool,
+    reason: &'static str,
+    allowed_by: Vec<PolicyRef>,
+    isolated_by: Vec<PolicyRef>,
+    nearest_miss: Option<ClosestRule>,
+    #[serde(skip)]
+    summary: &'static str,
+}
+
+#[derive(Serialize)]
+struct PolicyRef {
+    policy: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rule: Option<String>,
+    file: Option<String>,
+    line: Option<u64>,
+}
+
+#[derive(Serialize)]
+struct ClosestRule {
+    #[serde(flatten)]
+    source: PolicyRef,
+    message: String,
+}
+
+impl Explanation {
+    /// `names` are the client and the server as the user typed them.
+    pub fn new(
+        snapshot: &Snapshot,
+        view: &ClusterView<'_>,
+        names: [&str; 2],
+        is_to_service: bool,
+        outcome: &Outcome<'_>,
+    ) -> Self {
+        let Outcome {
+            connection,
+            verdict,
+            partly_allowed,
+        } = outcome;
+        let side = |direction, reason| {
+            Side::new(snapshot, direction, reason, || {
+                closest_rule(&view.cluster, connection, direction)
+            })
+        };
+        let port = port_and_protocol(connection);
+        let port_owner = if is_to_service { "its pods' " } else { "" };
+        Self {
+            allowed: verdict.allowed(),
+            partly_allowed: *partly_allowed,
+            heading: format!("{} to {} on {port_owner}port {port}", names[0], names[1]),
+            from: describe(connection.from),
+            to: describe(connection.to),
+            port,
+            egress: side(Direction::Egress, &verdict.egress),
+            ingress: side(Direction::Ingress, &verdict.ingress),
+        }
+    }
+}
+
+pub fn port_and_protocol(connection: &Connection<'_>) -> String {
+    format!(
+        "{}/{}",
+        connection.port,
+        connection.protocol.name().to_lowercase()
+    )
+}
+
+pub fn describe(peer: TrafficPeer<'_>) -> String {
+    match peer {
+        TrafficPeer::Pod(pod, None) => pod.name.to_string(),
+        TrafficPeer::Pod(pod, Some(address)) => format!("{} ({address})", pod.name),
+        TrafficPeer::Node(name, address) => format!("node {name} ({address})"),
+        TrafficPeer::Outside(address) => address.to_string(),
+    }
+}
+
+impl Side {
+    fn new(
+        snapshot: &Snapshot,
+        direction: Direction,
+        reason: &Reason,
+        mismatch: impl FnOnce() -> Option<(Mismatch, Origin)>,
+    ) -> Self {
+        let source = |policy: &ObjectName, rule: Option<usize>| {
+            let Location { file, line } = snapshot.location(policy, rule.map(|index| (direction, index)));
+            let rule = rule.map(|index| format!("spec.{}[{index}]", direction.name()));
+            PolicyRef {
+                policy: policy.to_string(),
+                rule,
+                file: file.as_deref().map(Into::into),
+                line,
+            }
+        };
+        let (code, summary) = match reason {
+            Reason::NotSubject => ("not-subject", "policies apply only to pods on the pod network"),
+            Reason::NotIsolated => ("not-isolated", "no policy isolates it in this direction"),
+            Reason::SamePod => ("same-pod", "a pod can always reach itself"),
+            Reason::OwnNode if direction == Direction::Ingress => {
+                ("own-node", "a pod's own node can always reach it")
+            }
+            Reason::OwnNode => ("own-node", "--allow-to-node covers this port of its own node"),
+            Reason::Allowed(_) => ("rule", "a rule matches"),
+            Reason::Denied(_) => ("isolated", "it is isolated, and no rule matches"),
+        };
+
+        let mut side = Self {
+            allowed: reason.allows(),
+            reason: code,
+            summary,
+            allowed_by: Vec::new(),
+            isolated_by: Vec::new(),
+            nearest_miss: None,
+        };
+        if let Reason::Allowed(origins) = reason {
+            side.allowed_by = origins
+                .iter()
+                .map(|origin| source(&origin.policy, Some(origin.rule)))
+                .collect();
+        } else if let Reason::Denied(policies) = reason {
+            side.isolated_by = policies.iter().map(|policy| source(policy, None)).collect();
+            side.nearest_miss = mismatch().map(|(mismatch, at)| ClosestRule {
+                source: source(&at.policy, Some(at.rule)),
+                message: mismatch.to_string(),
+            });
+        }
+        side
+    }
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let verdict = |allowed, yes, no| if allowed { paint(GOOD, yes) } else { paint(BAD, no) };
+        let denied = if self.partly_allowed {
+            "Partly denied"
+        } else {
+            "Denied"
+        };
+        writeln!(
+            f,
+            "{}: {}",
+            verdict(self.allowed, "Allowed", denied),
+            plain(&self.heading)
+        )?;
+        if self.partly_allowed {
+            writeln!(f, "Some pods or address families are allowed. This one is not.")?;
+        }
+        for (heading, peer, side) in [
+            ("Egress from", &self.from, &self.egress),
+            ("Ingress to", &self.to, &self.ingress),
+        ] {
+            writeln!(
+                f,
+                "\n{heading} {}: {}, as {}",
+                plain(peer),
+                verdict(side.allowed, "allowed", "denied"),
+                side.summary
+            )?;
+            for source in &side.allowed_by {
+                writeln!(f, "  allowed by    {source}")?;
+            }
+            for source in &side.isolated_by {
+                writeln!(f, "  isolated by   {source}")?;
+            }
+            if let Some(ClosestRule { source, message }) = &side.nearest_miss {
+                writeln!(f, "  nearest miss  {source}\n                {}", plain(message))?;
+            }
+        }
+        Ok(())
+    }
+}
+
+impl fmt::Display for PolicyRef {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&plain(&self.policy))?;
+        if let Some(rule) = &self.rule {
+            write!(f, " {rule}")?;
+        }
+        if let Some(file) = &self.file {
+            let location = Location {
+                file: Some(file.as_str().into()),
+                line: self.line,
+            };
+            write!(f, " ({})", plain(location))?;
+        }
+        Ok(())
+    }
+}
