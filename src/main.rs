@@ -1,6 +1,5 @@
 //! The `fairlead` command line.
 
-mod allocator;
 mod commands;
 mod logging;
 mod output;
@@ -46,7 +45,6 @@ enum Command {
 }
 
 fn main() -> ExitCode {
-    allocator::configure();
     if cni::is_called() {
         return cni::run();
     }

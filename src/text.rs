@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 use anstyle::{AnsiColor, Style};
-pub use fairlead_policy_analysis::text::{addresses, count, some_of};
+pub use fairlead_policy_analysis::text::{addresses, count};
 
 pub const GOOD: Style = AnsiColor::Green.on_default().bold();
 pub const BAD: Style = AnsiColor::Red.on_default().bold();

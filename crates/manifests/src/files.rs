@@ -4,13 +4,13 @@ use std::fs::File;
 use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 
-use encoding_rs::{Encoding, UTF_8};
+use encoding_rs::UTF_8;
 use walkdir::{DirEntry, WalkDir};
 
 use super::{Diagnostic, DiagnosticKind};
 
 /// A dump of 150,000 pods takes about 1 GiB, and twice that as UTF-16.
-const LARGEST_GIB: u64 = 4;
+const MAX_FILE_GIB: u64 = 4;
 
 pub(super) const STANDARD_INPUT: &str = "-";
 
@@ -82,14 +82,14 @@ pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T
     let diagnostic = |kind, message: String| Diagnostic::in_file(kind, label(path), None, message);
     let bytes =
         read_bytes(path).map_err(|error| diagnostic(DiagnosticKind::Inaccessible, error.to_string()))?;
-    let (encoding, mark) = Encoding::for_bom(&bytes).unwrap_or((UTF_8, 0));
-    let text = encoding.decode_without_bom_handling_and_without_replacement(&bytes[mark..]);
-    let text = text.ok_or_else(|| {
-        diagnostic(
+    // A byte order mark overrides UTF-8, as in the UTF-16 that PowerShell writes.
+    let (text, encoding, is_malformed) = UTF_8.decode(&bytes);
+    if is_malformed {
+        return Err(diagnostic(
             DiagnosticKind::Unreadable,
             format!("is not {} text", encoding.name()),
-        )
-    })?;
+        ));
+    }
     // A parser may take a NUL for the end, and a crash can leave a file's tail zeroed.
     if text.contains('\0') {
         return Err(diagnostic(
@@ -101,7 +101,8 @@ pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T
 }
 
 fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
-    let (limit, mut bytes) = (LARGEST_GIB << 30, Vec::new());
+    let limit = MAX_FILE_GIB << 30;
+    let mut bytes = Vec::new();
     let length = if path == Path::new(STANDARD_INPUT) {
         io::stdin().take(limit + 1).read_to_end(&mut bytes)? as u64
     } else {
@@ -114,7 +115,7 @@ fn read_bytes(path: &Path) -> io::Result<Vec<u8>> {
     };
     if length > limit {
         return Err(io::Error::other(format!(
-            "is larger than the limit of {LARGEST_GIB} GiB"
+            "is larger than the limit of {MAX_FILE_GIB} GiB"
         )));
     }
     Ok(bytes)

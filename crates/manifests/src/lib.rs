@@ -1,19 +1,22 @@
-//! Manifest files as a source: the same objects as a cluster's, with no cluster.
+//! Reads Kubernetes objects from manifest files, as a source in place of a cluster.
+//!
+//! `files` turns paths into text, `parse` turns text into documents, and [`Reader`] turns documents into
+//! a [`Snapshot`] with diagnostics. [`live`] feeds a cluster's objects to the same reader, so that files
+//! can be applied over them. [`watch()`] reloads the files for the agent.
 
-mod depth_limit;
 mod diagnostic;
-mod documents;
+
 mod files;
 #[cfg(test)]
 mod fuzz;
 mod inventory;
-mod json;
+
 mod kinds;
-mod lines;
+
 pub mod live;
 mod objects;
 mod overlay;
-mod packed;
+mod parse;
 mod reader;
 mod snapshot;
 #[cfg(test)]

@@ -2,8 +2,8 @@
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
 
-use crate::depth_limit::DepthLimited;
 use crate::kinds::{KINDS, Kind};
+use crate::parse::DepthLimited;
 use crate::{Purpose, Reader, Snapshot};
 
 /// Reads all that policy needs for `purpose`. A kind that only adds detail may be forbidden.

@@ -7,7 +7,7 @@ use fairlead_model::labels::Labels;
 use fairlead_model::pod::Pod;
 use serde_json::Value;
 
-use super::depth_limit::DepthLimited;
+use crate::parse::DepthLimited;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 

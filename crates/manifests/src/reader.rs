@@ -1,23 +1,20 @@
 //! Documents to a [`Snapshot`], noting every problem on the way.
 
 use std::collections::BTreeMap;
-use std::ops::Range;
-use std::path::PathBuf;
+
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use fairlead_k8s::decode::{self, field::Field};
 use fairlead_model::policy::ByDirection;
 use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicies};
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
-use super::kinds::{Category, Kind, Purpose};
-use super::lines::{FieldPath, Lines};
-use super::objects::Objects;
-use super::packed::{Items, Packed};
-use super::{
-    Diagnostic, DiagnosticKind, LoadError, Location, PolicyLocations, Snapshot, documents, files, unsupported,
-};
-use fairlead_k8s::decode::{self, field::Field};
+use crate::kinds::{Category, Kind, Purpose};
+use crate::objects::Objects;
+use crate::parse::{FieldPath, Item, Lines, Source};
+use crate::{Diagnostic, DiagnosticKind, LoadError, Location, PolicyLocations, Snapshot, files, unsupported};
 
 const NO_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
 
@@ -48,11 +45,17 @@ struct Pending {
     diagnostics: Vec<(Diagnostic, FieldPath)>,
     /// With its spot, and those of its rules.
     policies: Vec<(ObjectName, FieldPath, ByDirection<Vec<FieldPath>>)>,
-    /// Of each document that is a mapping.
-    item_spans: Vec<Vec<Range<usize>>>,
 }
 
 impl Pending {
+    fn field_paths(&self) -> impl Iterator<Item = &FieldPath> {
+        let policies = self
+            .policies
+            .iter()
+            .flat_map(|(_, policy, rules)| rules.ingress.iter().chain(&rules.egress).chain([policy]));
+        self.diagnostics.iter().map(|(_, path)| path).chain(policies)
+    }
+
     fn note(&mut self, cursor: &Cursor, kind: DiagnosticKind, field: &str, message: impl ToString) {
         let diagnostic = Diagnostic {
             kind,
@@ -77,58 +80,55 @@ impl Reader {
 
     pub fn read_paths(&mut self, paths: &[PathBuf]) {
         for path in paths {
-            let found = files::find(path).map_err(|diagnostic| self.diagnostics.push(diagnostic));
-            for file in found.into_iter().flatten() {
-                let outcome = files::read(&file, |text| self.read_text(&files::label(&file), text));
-                self.diagnostics.extend(outcome.err());
+            match files::find(path) {
+                Ok(found) => {
+                    for file in found {
+                        self.read_file(&file);
+                    }
+                }
+                Err(diagnostic) => self.diagnostics.push(diagnostic),
             }
+        }
+    }
+
+    fn read_file(&mut self, path: &Path) {
+        if let Err(diagnostic) = files::read(path, |text| self.read_text(&files::label(path), text)) {
+            self.diagnostics.push(diagnostic);
         }
     }
 
     pub fn read_text(&mut self, file: &str, text: &str) {
-        let documents = match documents::parse(file, text) {
-            // Most likely a file that is being written. Taken at its word, it would open pods.
-            Ok(documents) if documents.is_empty() => Err(Diagnostic::in_file(
-                DiagnosticKind::Unreadable,
-                file,
-                None,
-                "holds no objects",
-            )),
-            parsed => parsed,
+        let source = Source::new(file, text);
+        let documents = match source.documents() {
+            Ok(documents) => documents,
+            Err(diagnostic) => return self.diagnostics.push(diagnostic),
         };
-        let (mut pending, mut cursor) = (Pending::default(), Cursor::default());
+        let mut pending = Pending::default();
+        let mut cursor = Cursor::default();
         cursor.location.file = Some(file.into());
-        for document in documents
-            .map_err(|diagnostic| self.diagnostics.push(diagnostic))
-            .into_iter()
-            .flatten()
-        {
-            let Packed { mut value, items } = document.content;
-            if !value.is_object() {
-                self.diagnostics.push(Diagnostic::in_file(
-                    DiagnosticKind::Unreadable,
-                    file,
-                    document.line,
-                    NO_OBJECT,
-                ));
+        for document in documents {
+            if !document.value.is_object() {
+                self.diagnostics.push(source.unreadable(document.line, NO_OBJECT));
                 continue;
             }
-            self.read_object(&mut value, items, cursor.clone(), &mut pending);
-            pending.item_spans.push(document.item_spans);
+            self.read_object(document.value, document.items, cursor.clone(), &mut pending);
             cursor.field_path.document += 1;
         }
-        self.settle(pending, &cursor.location, text);
+        let lines = source.lines(pending.field_paths());
+        let first_new = self.diagnostics.len();
+        self.record(pending, &cursor.location, &lines);
+        source.add_template_hints(&mut self.diagnostics[first_new..]);
     }
 
     /// One item of a list from the API server.
-    pub(crate) fn read_live(&mut self, kind: Kind, mut object: Value) {
+    pub(crate) fn read_live(&mut self, kind: Kind, object: Value) {
         let cursor = Cursor {
             implied: Some((Some(kind.api_version.into()), kind.name.into())),
             ..Cursor::default()
         };
         let mut pending = Pending::default();
-        self.read_object(&mut object, Items::default(), cursor, &mut pending);
-        self.settle(pending, &Location::default(), "");
+        self.read_object(object, Vec::new(), cursor, &mut pending);
+        self.record(pending, &Location::default(), &Lines::default());
     }
 
     pub(crate) fn skip_live(&mut self, message: String) {
@@ -186,30 +186,15 @@ impl Reader {
         }
     }
 
-    fn settle(&mut self, pending: Pending, file: &Location, text: &str) {
-        let of_policies = pending
-            .policies
-            .iter()
-            .flat_map(|(_, field_path, rules)| rules.ingress.iter().chain(&rules.egress).chain([field_path]));
-        let field_paths = pending
-            .diagnostics
-            .iter()
-            .map(|(_, field_path)| field_path)
-            .chain(of_policies);
-        let lines = Lines::find(text, &pending.item_spans, field_paths);
+    fn record(&mut self, pending: Pending, file: &Location, lines: &Lines) {
         let location = |field_path: &FieldPath| Location {
             line: lines.of(field_path),
             ..file.clone()
         };
-        let placed = pending
-            .diagnostics
-            .into_iter()
-            .map(|(diagnostic, field_path)| Diagnostic {
-                location: location(&field_path),
-                ..diagnostic
-            });
-        self.diagnostics
-            .extend(documents::with_likely_causes(placed.collect(), text));
+        for (mut diagnostic, field_path) in pending.diagnostics {
+            diagnostic.location = location(&field_path);
+            self.diagnostics.push(diagnostic);
+        }
         for (name, field_path, rules) in pending.policies {
             let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(location).collect());
             self.locations.insert(
@@ -222,11 +207,12 @@ impl Reader {
         }
     }
 
-    fn read_object(&mut self, value: &mut Value, packed: Items, mut cursor: Cursor, pending: &mut Pending) {
+    /// `items` are those of a document, which the parser keeps apart from `value`.
+    fn read_object(&mut self, mut value: Value, items: Vec<Item>, mut cursor: Cursor, pending: &mut Pending) {
         if !value.is_object() {
             return pending.note(&cursor, DiagnosticKind::Unreadable, "", NO_OBJECT);
         }
-        if let Err(error) = self.try_object(value, packed, &mut cursor, pending) {
+        if let Err(error) = self.try_object(&mut value, items, &mut cursor, pending) {
             pending.note(&cursor, DiagnosticKind::Unreadable, &error.field, &error);
         }
     }
@@ -234,7 +220,7 @@ impl Reader {
     fn try_object(
         &mut self,
         value: &mut Value,
-        packed: Items,
+        items: Vec<Item>,
         cursor: &mut Cursor,
         pending: &mut Pending,
     ) -> Result<(), FieldError> {
@@ -268,23 +254,22 @@ impl Reader {
                 .get("items")
                 .ok_or_else(|| FieldError::new("items", "is missing"))?;
             Field::root(value).get("items")?.items()?;
-            // Only the outermost list is packed.
-            let inline = value["items"]
+            // A List inside a List still has its items in `value`.
+            let nested = value["items"]
                 .as_array_mut()
                 .into_iter()
                 .flatten()
-                .map(Value::take);
-            for (index, mut item) in inline.chain(packed.unpack()).enumerate() {
-                let (field_path, implied) = (
-                    cursor.field_path.join(&format!("items[{index}]")),
-                    Some((api_version.clone(), item_kind.into())),
-                );
+                .map(|item| Ok(item.take()));
+            for (index, item) in nested.chain(items.into_iter().map(Item::parse)).enumerate() {
                 let cursor = Cursor {
-                    field_path,
-                    implied,
+                    field_path: cursor.field_path.join(&format!("items[{index}]")),
+                    implied: Some((api_version.clone(), item_kind.into())),
                     ..cursor.clone()
                 };
-                self.read_object(&mut item, Items::default(), cursor, pending);
+                match item {
+                    Ok(item) => self.read_object(item, Vec::new(), cursor, pending),
+                    Err(error) => pending.note(&cursor, DiagnosticKind::Unreadable, "", error),
+                }
             }
             return Ok(());
         }

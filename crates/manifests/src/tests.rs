@@ -402,13 +402,52 @@ fn a_json_list_gives_what_the_yaml_parser_makes_of_it_lines_included() {
     );
 
     let deep = format!("{}{}", "[".repeat(200), "]".repeat(200));
-    let oddities = ["1e999", r#""\ud800""#, &deep, "1 2"].map(|odd| list.replace(r#""198.18.0.2""#, odd));
-    for text in oddities
-        .into_iter()
-        .chain([list.replace('\n', "\r\n"), list.replace('\n', ""), list.clone()])
-    {
-        // A comment makes it YAML.
-        let [json, yaml] = [text.clone(), text + " # comment"].map(|text| read(&text).unwrap_err());
+    let deep = list.replace(r#""198.18.0.2""#, &deep);
+    let key_on_its_own_line = list.replace(": ", ":\n");
+    for text in [
+        deep,
+        key_on_its_own_line,
+        list.replace('\n', "\r\n"),
+        list.replace('\n', "\r"),
+        list.replace('\n', ""),
+        list,
+    ] {
+        // A document separator makes it YAML.
+        let [json, yaml] = [text.clone(), text + "\n---\n"].map(|text| read(&text).unwrap_err());
         assert_eq!((json.diagnostics, json.partial), (yaml.diagnostics, yaml.partial));
+    }
+}
+
+#[test]
+fn broken_json_is_refused_with_its_line_and_is_not_read_as_yaml() {
+    for (value, message) in [
+        ("[1,]", "f.yaml:3: is not valid JSON: "),
+        ("text", "if this is YAML, start it with a line of ---"),
+        ("{{ .Values.x }}", "f.yaml:3: this is a template"),
+        ("1e999", "f.yaml:3: is not valid JSON: number out of range"),
+        ("[\n1e999]", "f.yaml:4: number out of range"),
+    ] {
+        let text = format!("{{\n\t\"kind\": \"List\",\n\t\"items\": {value}}}");
+        let error = read(&text).unwrap_err().to_string();
+        assert!(error.contains(message), "{value}: {error}");
+    }
+}
+
+#[test]
+fn json_documents_may_be_separated_as_yaml_ones_are_but_may_have_no_comment() {
+    let policy = |name: &str, comment: &str| {
+        let start = r#"{"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy""#;
+        format!(
+            r#"{start}, "metadata": {{"name": "{name}"}}, "spec": {{"ingress": [{{{comment} "from": []}}]}}}}"#
+        )
+    };
+    let both = |comment| read(&format!("{}\n---\n{}", policy("a", ""), policy("b", comment)));
+    assert_eq!(both("").unwrap().policies.len(), 2);
+    for comment in ["/* ours */", "// ours\n"] {
+        let error = both(comment).unwrap_err().to_string();
+        assert!(
+            error.starts_with("f.yaml:3: ") && error.contains("has a comment"),
+            "{error}"
+        );
     }
 }

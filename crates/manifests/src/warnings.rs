@@ -107,6 +107,15 @@ fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Warning> {
         .flatten()
         .filter(|(key, _)| !is_among(known, key));
     let warning = |(key, child): (&str, Field<'_>)| {
+        // JSON documents that `---` separates are read as YAML, where a comment joins the next key.
+        // Ignoring that key could take a rule's `from` away.
+        if (key.starts_with("//") || key.starts_with("/*")) && key.ends_with('"') {
+            return (
+                DiagnosticKind::Unreadable,
+                child.error("this line has a comment, and JSON allows none; remove it"),
+            );
+        }
+
         let likely = known
             .split(' ')
             .filter(|candidate| strsim::damerau_levenshtein(candidate, key) <= 2);

@@ -187,7 +187,7 @@ fn question(f: &mut fmt::Formatter<'_>, answer: &hns_probe::Answer) -> fmt::Resu
         }
     }
     if let Some(open) = &answer.open {
-        line(Style::new(), "open", open.reason)?;
+        line(Style::new(), "open", open.why)?;
         line(Style::new(), "by hand", open.by_hand)?;
     }
     Ok(())
