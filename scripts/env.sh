@@ -8,7 +8,7 @@
 export FAIRLEAD_CACHE=${XDG_CACHE_HOME:-$HOME/.cache}/fairlead
 export CARGO_TARGET_DIR=${CARGO_TARGET_DIR:-$FAIRLEAD_CACHE/target}
 
-# An ordinary user's PATH may lack the folders of iptables and ip.
+# An ordinary user's PATH may lack the directories of iptables and ip.
 for fairlead_dir in "${CARGO_HOME:-$HOME/.cargo}/bin" /usr/sbin /sbin "$FAIRLEAD_CACHE/kubernetes/bin"; do
     [[ :$PATH: == *:"$fairlead_dir":* ]] || PATH=$PATH:$fairlead_dir
 done

@@ -42,7 +42,7 @@ reference=localhost/fairlead:$version
 reference=${4:-$reference}
 
 [ -f "$binary" ] || die "$binary is not a file"
-[[ -d $(dirname "$output") && ! -d $output ]] || die "$output is not a file name in a folder that exists"
+[[ -d $(dirname "$output") && ! -d $output ]] || die "$output is not a file name in a directory that exists"
 # containerd stores a name as it is given, and kubelet asks only for names with a registry and a tag.
 registry='(localhost|[A-Za-z0-9-]+[.:][A-Za-z0-9.:-]+)'
 [[ $reference =~ ^$registry(/[a-z0-9][a-z0-9._-]*)+:[A-Za-z0-9_][A-Za-z0-9._-]{0,127}$ ]] ||

@@ -9,7 +9,7 @@
 # namespaces itself, so every process and mount goes when it ends or gets SIGKILL. It creates no cgroup.
 #
 # Reads   NODE_NAME, NODE_IP, POD_CIDR, IMAGE (the name to give its one image, a busybox)
-#         API_DIR                the folder of apiserver.sh
+#         API_DIR                the directory of apiserver.sh
 #         FAIRLEAD_NODE_RUNTIME  bin/ with containerd, its shim, ctr, runc and busybox; cni/ with the plugins
 #         TAINTS                 those with which kubelet registers a new Node, if any
 #         DIR/hold-kube-proxy    kube-proxy starts only once this file is gone
@@ -30,7 +30,7 @@ check() { # [PATH that the node must see...]
     read -r _ _ uids </proc/self/uid_map
     [[ $EUID == 0 && $uids == 4294967295 ]] || die "a real node needs root, outside any user namespace"
     grep -q '^[^ ]* /sys/fs/cgroup/memory cgroup ' /proc/mounts ||
-        die "a real node needs cgroup v1, the only kind that it can be fenced off from"
+        die "a real node needs cgroup v1, the only kind that it can be isolated from"
     refusal=$("${NAMESPACES[@]}" true 2>&1) || die "a real node needs namespaces of its own: $refusal"
     for path; do
         for private in "${PRIVATE_DIRS[@]}"; do
@@ -42,7 +42,7 @@ check() { # [PATH that the node must see...]
 # Without "bind", the remount would reach the host's filesystem too.
 make_read_only() { mount -n -o remount,bind,ro "$1"; }
 
-fence() {
+isolate() {
     local cgroups path options setting
     cgroups=$(awk '$3 == "cgroup" {sub(/^r[wo],/, "", $4); print $2, $4}' /proc/mounts)
     # First, since it may be a link into /run.
@@ -74,7 +74,7 @@ fence() {
     mount --make-rshared /
 
     for path in /proc/sys/vm/swappiness /sys/fs/cgroup/*/tasks; do
-        [ ! -w "$path" ] || die "the fence has a hole: $path is writable"
+        [ ! -w "$path" ] || die "the node is not isolated: $path is writable"
     done
 }
 
@@ -152,11 +152,11 @@ daemon() {
 }
 
 serve() {
-    local api=(--kubeconfig "$API_DIR/kubeconfig") alone=(--leader-elect=false --secure-port=0) ended
+    local api=(--kubeconfig "$API_DIR/kubeconfig") standalone=(--leader-elect=false --secure-port=0) ended
     daemon containerd --config containerd.toml
-    daemon kube-controller-manager "${api[@]}" "${alone[@]}" --flex-volume-plugin-dir volume-plugins \
+    daemon kube-controller-manager "${api[@]}" "${standalone[@]}" --flex-volume-plugin-dir volume-plugins \
         --service-account-private-key-file "$API_DIR/sa.key" --root-ca-file "$API_DIR/ca.crt"
-    daemon kube-scheduler "${api[@]}" "${alone[@]}"
+    daemon kube-scheduler "${api[@]}" "${standalone[@]}"
     # The zeros keep it from the conntrack settings, some of which belong to the whole machine.
     daemon kube-proxy "${api[@]}" --proxy-mode iptables --cluster-cidr "$POD_CIDR" \
         --conntrack-{max-per-core,tcp-timeout-established,tcp-timeout-close-wait}=0
@@ -191,7 +191,7 @@ case ${1-} in
     inside)
         [[ $$ == 1 && -n ${OUTER_MOUNTS-} && $OUTER_MOUNTS != "$(readlink /proc/self/ns/mnt)" ]] ||
             die "only node.sh run may start this step"
-        fence
+        isolate
         hostname "$NODE_NAME"
         configure
         serve

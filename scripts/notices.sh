@@ -19,7 +19,7 @@ credit() { # NAME FILE
     users[$sum]+="$1: ${2##*/}"$'\n'
 }
 
-# A line for each crate that is not ours: name and version, folder, licence, and where it comes from.
+# A line for each crate that is not ours: name and version, directory, licence, and where it comes from.
 linked_crates() {
     local targets linked
     # The same targets that cargo-deny checks.

@@ -11,7 +11,7 @@
 #   windows     MinGW, and Rust's standard library for Windows
 #   wine        Wine, and a DLL that Rust programs need there
 #   kubernetes  etcd and kube-apiserver
-#   node        the rest of a real node, if this machine can host one: see node.sh
+#   node        kube-proxy, containerd and the CNI plugins; the kubelet too, if this machine can host it: see node.sh
 #   vm          QEMU, and Debian's kernel for it to boot: see vm/boot.sh
 #
 # System packages come from apt. Anything that rustup does not supply goes in $FAIRLEAD_CACHE.
@@ -178,17 +178,19 @@ setup_kubernetes() {
 
 setup_node() {
     local obstacle
-    if ! obstacle=$("$scripts/node.sh" check 2>&1); then
-        say "installing nothing for the real node: $obstacle"
-        return
+    # Some tests run kube-proxy or the CNI plugins without a kubelet.
+    release_provide kube-proxy
+    if [ ! -d "$FAIRLEAD_NODE_RUNTIME" ]; then
+        if have apt-get; then
+            unpack_runtime
+        else
+            say "there is no apt-get to fetch containerd with; docs/reference/interfaces.md says what to put in $FAIRLEAD_NODE_RUNTIME"
+        fi
     fi
-    release_provide kube-controller-manager kube-scheduler kubelet kube-proxy
-    if [ -d "$FAIRLEAD_NODE_RUNTIME" ]; then
-        return
-    elif have apt-get; then
-        unpack_runtime
+    if obstacle=$("$scripts/node.sh" check 2>&1); then
+        release_provide kube-controller-manager kube-scheduler kubelet
     else
-        say "there is no apt-get to fetch containerd with; docs/reference/interfaces.md says what to put in $FAIRLEAD_NODE_RUNTIME"
+        say "not installing the kubelet: $obstacle"
     fi
 }
 

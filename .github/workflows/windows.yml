@@ -74,7 +74,7 @@ jobs:
       - name: Start HNS
         shell: pwsh
         run: Start-Service hns
-      - name: Ask HNS
+      - name: Probe HNS
         run: ./fairlead.exe doctor --hns 2>&1 | tee hns-report.txt
       - uses: actions/upload-artifact@v7
         if: ${{ !cancelled() }}

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Download the packages of the Linux image from this machine's apt sources, unless they are there already,
-# and print their folder. It needs no root, and changes nothing of the machine's own apt.
+# and print their directory. It needs no root, and changes nothing of the machine's own apt.
 #
 #   packages.sh amd64|arm64
 set -euo pipefail
