@@ -16,13 +16,11 @@ use serde_json::Value;
 
 use super::fixture::*;
 
-/// Each address with its container, in both files.
+/// Returns each IP address with its container, from our state file and from Azure's.
 fn on_disk(fixture: &Fixture) -> [BTreeMap<String, String>; 2] {
     let text = |value: &Value| value.as_str().unwrap().to_owned();
-    let (ours, azures) = (
-        fixture.read("state/ipam.json"),
-        fixture.read("azure/azure-endpoints.json"),
-    );
+    let ours = fixture.read("state/ipam.json");
+    let azures = fixture.read("azure/azure-endpoints.json");
     let owners = ours["state"]["owners"].as_array().unwrap().iter();
     let records = azures["Endpoints"].as_object().unwrap().iter();
     [
@@ -48,7 +46,7 @@ fn on_disk(fixture: &Fixture) -> [BTreeMap<String, String>; 2] {
 }
 
 #[test]
-fn a1_a_release_that_crosses_its_request_leaves_memory_and_disk_agreeing() {
+fn a_release_that_crosses_its_request_leaves_memory_and_disk_agreeing() {
     let fixture = require!(Fixture::new(5..=24)).managing_endpoints();
     let agent = fixture.start();
     for round in 0..100 {
@@ -71,10 +69,13 @@ fn a1_a_release_that_crosses_its_request_leaves_memory_and_disk_agreeing() {
 
 #[test]
 fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_none() {
+    const CLIENTS: u32 = 4;
     let fixture = require!(Fixture::new(5..=20)).managing_endpoints();
     // Each acknowledged address, with its container, until its release is sent.
     let acknowledged = Mutex::new(BTreeMap::new());
-    let (answers, interrupted, is_over) = (AtomicU32::new(0), AtomicU32::new(0), AtomicBool::new(false));
+    let answers = AtomicU32::new(0);
+    let interrupted = AtomicU32::new(0);
+    let is_over = AtomicBool::new(false);
     let client = |number: u32| {
         let mut held = Vec::new();
         for index in (0..1_000_000).take_while(|_| !is_over.load(Relaxed)) {
@@ -89,9 +90,16 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
                     assert_eq!(earlier, None, "{} was given to {container} too", addresses[0]);
                     answers.fetch_add(1, Relaxed);
                     held.push(container);
-                    (held.len() > 3).then(|| held.remove(0))
+                    if held.len() > 3 {
+                        Some(held.remove(0))
+                    } else {
+                        None
+                    }
                 }
-                _ => Some(container).inspect(|_| _ = interrupted.fetch_add(1, Relaxed)),
+                _ => {
+                    interrupted.fetch_add(1, Relaxed);
+                    Some(container)
+                }
             };
             let Some(container) = unwanted else { continue };
             acknowledged
@@ -104,14 +112,20 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
         }
     };
     let _agent = thread::scope(|scope| {
-        let clients: Vec<_> = (0..4).map(|number| scope.spawn(move || client(number))).collect();
+        let clients: Vec<_> = (0..CLIENTS)
+            .map(|number| scope.spawn(move || client(number)))
+            .collect();
         for kill in 0..=200 {
-            let (before, promised) = (answers.load(Relaxed), acknowledged.lock().unwrap().clone());
+            let before = answers.load(Relaxed);
+            let promised = acknowledged.lock().unwrap().clone();
             let agent = fixture.launch();
+            // Each client may still count one answer of the killed agent, so only more than that shows that
+            // the new agent listens.
             wait_until("the agent to serve", TIMEOUT, || {
-                answers.load(Relaxed) > before + 2 || clients.iter().any(|client| client.is_finished())
+                answers.load(Relaxed) > before + CLIENTS || clients.iter().any(|client| client.is_finished())
             });
-            let (owners, still_held) = (fixture.owners(), acknowledged.lock().unwrap().clone());
+            let owners = fixture.owners();
+            let still_held = acknowledged.lock().unwrap().clone();
             for (address, container) in promised
                 .iter()
                 .filter(|(address, holder)| still_held.get(*address) == Some(holder))
@@ -138,7 +152,8 @@ fn two_hundred_kills_amid_requests_and_releases_give_no_address_twice_and_lose_n
 
 /// Returns every file that takes up room, open: the agent's come and go, and would leave some for a moment.
 fn fill(disk: &Path, size: u64) -> BTreeMap<u64, File> {
-    let (mut filler, mut held) = (File::create(disk.join("filler")).unwrap(), BTreeMap::new());
+    let mut filler = File::create(disk.join("filler")).unwrap();
+    let mut held = BTreeMap::new();
     wait_until("a full disk", TIMEOUT, || {
         _ = filler.write_all(&vec![0; size as usize]);
         let files = fs::read_dir(disk)
@@ -155,9 +170,9 @@ fn fill(disk: &Path, size: u64) -> BTreeMap<u64, File> {
 
 #[test]
 fn a_full_disk_refuses_the_request_and_loses_nothing() {
-    for folder in ["state", "azure"] {
+    for dir in ["state", "azure"] {
         let mut fixture = require!(Fixture::new(5..=7)).managing_endpoints();
-        let small = fixture.path(folder);
+        let small = fixture.path(dir);
         fs::create_dir_all(&small).unwrap();
         let mut on_small_disk = Command::new("unshare");
         let script = r#"mount -t tmpfs -o size=256k small "$0" && exec "$@""#;
