@@ -14,7 +14,7 @@ help: ## List the targets
 
 demo: ## Run the agent on examples/, in throwaway network namespaces
 	@scripts/setup.sh base
-	@$(CARGO) build --locked --package fairlead --package fairlead-testkit --bin fairlead --example fairlead-demo
+	@$(CARGO) build --locked --package fairlead --package fairlead-demo --bin fairlead --example fairlead-demo
 	@. scripts/env.sh && scripts/sandbox.sh "$$CARGO_TARGET_DIR"/debug/{examples/fairlead-demo,fairlead} examples
 
 quick: ## Check formatting and run the unit tests

@@ -19,8 +19,8 @@ use serde_json::Value;
 const CHAIN: &str = "SWIFT-POSTROUTING";
 const CONFIG: &str = "node-network-config.yaml";
 const OTHER_IP: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 9);
-/// Long enough for a wrongly accepted snapshot to have reached the rules.
-const A_WHILE: Duration = Duration::from_millis(500);
+/// This is long enough for a wrongly accepted snapshot to have reached the rules.
+const SETTLE_TIME: Duration = Duration::from_millis(500);
 
 /// A namespace, and a directory of manifests that starts with the example NodeNetworkConfig.
 struct Node {
@@ -218,7 +218,7 @@ fn a_second_copy_is_refused_until_the_first_is_killed() {
     let first = node.ready_agent();
     let other_config = node.netns.dir().join("other.yaml");
     write_then_rename(&other_config, config(OTHER_IP));
-    // On the same port, as in a DaemonSet: the lock is the cause to name, and the port must come free too.
+    // Both use one port, as in a DaemonSet. The error must name the lock, and the port must come free too.
     let second = node
         .agent()
         .manifests(other_config)
@@ -338,10 +338,10 @@ fn a_bad_manifest_is_named_and_the_last_good_one_stays_in_force() {
         ),
     ];
     for (text, words) in cases {
-        // In place, as an editor or an interrupted copy leaves it.
+        // The file is rewritten in place, as by an editor or an interrupted copy.
         fs::write(node.manifests.join(CONFIG), &text).unwrap();
         assert_eq!(agent.wait_for_log(&[&[CONFIG], words].concat())["level"], "ERROR");
-        holds_for(&format!("the rules stay after {text:?}"), A_WHILE, || {
+        holds_for(&format!("the rules stay after {text:?}"), SETTLE_TIME, || {
             node.translates_to(NODE_IP)
         });
         assert!(agent.is_ready());
@@ -373,7 +373,7 @@ fn one_bad_file_holds_back_the_whole_snapshot() {
     let before = errors();
     node.write(CONFIG, &config(OTHER_IP));
     wait_until("another reload to fail", TIMEOUT, || errors() > before);
-    holds_for("the good file is not applied alone", A_WHILE, || {
+    holds_for("the good file is not applied alone", SETTLE_TIME, || {
         node.translates_to(NODE_IP)
     });
 
@@ -382,12 +382,12 @@ fn one_bad_file_holds_back_the_whole_snapshot() {
 }
 
 #[test]
-fn a_folder_that_vanishes_is_read_again_when_it_returns() {
+fn a_directory_that_vanishes_is_read_again_when_it_returns() {
     let node = require!(Node::new());
     let agent = node.ready_agent();
     fs::remove_dir_all(&node.manifests).unwrap();
     agent.wait_for_log(&[node.manifests.to_str().unwrap(), "No such file"]);
-    holds_for("the rules stay", A_WHILE, || node.translates_to(NODE_IP));
+    holds_for("the rules stay", SETTLE_TIME, || node.translates_to(NODE_IP));
 
     fs::create_dir(&node.manifests).unwrap();
     node.write(CONFIG, &config(OTHER_IP));

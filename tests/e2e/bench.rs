@@ -5,29 +5,30 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use clap::Parser;
-use fairlead_testkit::bench::{self, Options};
+use fairlead_bench::Options;
 use fairlead_testkit::{DNS_IP, IMDS_IP, MissingPrerequisite, require, tool};
 use serde_json::Value;
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
 
-/// What it printed, or its error.
+/// Runs the benchmarks, and returns what they printed or their error.
 fn bench(out: &Path, flags: &str) -> Result<String, String> {
     let arguments = ["bench", FAIRLEAD, "--quick", "--out", out.to_str().unwrap()];
     let options = Options::try_parse_from(arguments.into_iter().chain(flags.split_whitespace()));
     let mut shown = Vec::new();
-    bench::run(&options.map_err(|error| error.to_string())?, &mut shown)
+    fairlead_bench::run(&options.map_err(|error| error.to_string())?, &mut shown)
         .map_err(|error| format!("{error:#}"))?;
     Ok(String::from_utf8(shown).unwrap())
 }
 
 /// A shell script that stands in for a peer. Returns its path.
-fn stand_in(folder: &Path, name: &str, script: &str) -> String {
-    let (draft, path) = (folder.join("draft"), folder.join(name));
-    fs::write(&draft, format!("#!/bin/sh\n{script}\n")).unwrap();
-    fs::set_permissions(&draft, fs::Permissions::from_mode(0o755)).unwrap();
+fn stand_in(dir: &Path, name: &str, script: &str) -> String {
+    let temporary = dir.join("temporary");
+    let path = dir.join(name);
+    fs::write(&temporary, format!("#!/bin/sh\n{script}\n")).unwrap();
+    fs::set_permissions(&temporary, fs::Permissions::from_mode(0o755)).unwrap();
     // A file that this process had open for writing may be busy in another test's child.
-    fairlead_testkit::run(std::process::Command::new("cp").arg(draft).arg(&path));
+    fairlead_testkit::run(std::process::Command::new("cp").arg(temporary).arg(&path));
     path.display().to_string()
 }
 
@@ -111,7 +112,7 @@ fn a_peer_that_enforces_nothing_or_exits_is_recorded_without_figures() {
         let peer = stand_in(out.path(), "peer", script);
         bench(
             out.path(),
-            &format!("--rows flows --peers kube-router={peer} --peers-only --peer-patience 1"),
+            &format!("--rows flows --peers kube-router={peer} --peers-only --peer-timeout 1"),
         )
         .unwrap();
         let (results, chart) = results(out.path());
@@ -137,8 +138,8 @@ fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
     // fairlead itself stands in. The last argument is the kubeconfig, in the node's own directory.
     let script = format!(
         r#"for last; do :; done; directory=$(dirname "$last")
-        exec {FAIRLEAD} agent --node n1 --kubeconfig "$last" --state-dir "$folder/state" --listen 127.0.0.1:9000 \
-            --cni-socket "$folder/agent.sock" --wireserver off --dns-ip {DNS_IP} --imds-ip {IMDS_IP}"#
+        exec {FAIRLEAD} agent --node n1 --kubeconfig "$last" --state-dir "$directory/state" --listen 127.0.0.1:9000 \
+            --cni-socket "$directory/agent.sock" --wireserver off --dns-ip {DNS_IP} --imds-ip {IMDS_IP}"#
     );
     let peer = stand_in(out.path(), "peer", &script);
     for rows in [
@@ -170,20 +171,19 @@ fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
 
 #[test]
 fn bad_peers_are_refused_before_anything_runs() {
-    let folder = tempfile::tempdir().unwrap();
-    let (out, here) = (folder.path().join("out"), folder.path().display());
+    let dir = tempfile::tempdir().unwrap();
+    let out = dir.path().join("out");
+    let here = dir.path().display();
     let built_with = |name, setting: &str| {
         stand_in(
-            folder.path(),
+            dir.path(),
             name,
             &format!("exit\nbuild\t-compiler=gc\nbuild\t{setting}"),
         )
     };
     let keyed = built_with("keyed", "-ldflags=\"-X example/npm.aiMetadata=key\"");
-    let (trimmed, script) = (
-        built_with("trimmed", "-trimpath=true"),
-        stand_in(folder.path(), "script", "exit"),
-    );
+    let trimmed = built_with("trimmed", "-trimpath=true");
+    let script = stand_in(dir.path(), "script", "exit");
     for (flags, cause) in [
         ("--peers kube-router".to_owned(), "NAME=PATH"),
         (

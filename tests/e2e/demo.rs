@@ -1,14 +1,14 @@
 //! `make demo`, and so also the manifests in `examples/`.
 
 use fairlead_testkit::iptables::Iptables;
-use fairlead_testkit::{Netns, demo, repo_root, require, tool};
+use fairlead_testkit::{Netns, repo_root, require, tool};
 
 #[test]
 fn the_demo_shows_each_role_on_the_examples() {
     require!(Iptables::new(&require!(Netns::new("probe")), "nft"));
     require!(tool("nft"));
     let mut shown = Vec::new();
-    let outcome = demo::show(
+    let outcome = fairlead_demo::show(
         env!("CARGO_BIN_EXE_fairlead").as_ref(),
         &repo_root().join("examples"),
         &mut shown,

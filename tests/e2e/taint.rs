@@ -9,7 +9,7 @@ use fairlead_testkit::{
 use serde_json::{Value, json};
 
 const KEY: &str = "fairlead/not-ready";
-const A_WHILE: Duration = Duration::from_secs(1);
+const SETTLE_TIME: Duration = Duration::from_secs(1);
 
 fn spec(netns: &Netns) -> AgentSpec {
     AgentSpec::new(netns, env!("CARGO_BIN_EXE_fairlead")).flag("--remove-taint", KEY)
@@ -33,8 +33,10 @@ fn the_taint_goes_once_pods_would_be_protected_and_no_other_goes_with_it() {
             json!([rule(reads, &["list", "watch"][..]), rule(&["nodes"], on_nodes)]),
         )
     };
-    let (ours, evicting) = (taint(KEY, "NoSchedule"), taint(KEY, "NoExecute"));
-    let (theirs, later) = (taint("gpu", "NoSchedule"), taint("later", "NoSchedule"));
+    let ours = taint(KEY, "NoSchedule");
+    let evicting = taint(KEY, "NoExecute");
+    let theirs = taint("gpu", "NoSchedule");
+    let later = taint("later", "NoSchedule");
 
     set(&[&ours, &theirs]);
     let plain = spec(&netns).kubeconfig(grant(&["pods", "namespaces"], &["list", "watch", "patch"]));
@@ -45,7 +47,7 @@ fn the_taint_goes_once_pods_would_be_protected_and_no_other_goes_with_it() {
             .body
             .contains("waiting for the network policies\n")
     });
-    holds_for("the taint stays until we enforce", A_WHILE, || {
+    holds_for("the taint stays until we enforce", SETTLE_TIME, || {
         are(&[&ours, &theirs])
     });
     agent.kill();
@@ -69,7 +71,8 @@ fn the_taint_goes_once_pods_would_be_protected_and_no_other_goes_with_it() {
 
     // The agent sees the Node, and has to wait. What it saw is out of date by the time that it may write.
     set(&[&ours, &theirs]);
-    let (bin, conf) = (netns.dir().join("bin"), netns.dir().join("net.d"));
+    let bin = netns.dir().join("bin");
+    let conf = netns.dir().join("net.d");
     let with_plugin = plain
         .switch("--install-cni")
         .flag("--cni-bin-dir", &bin)
@@ -78,7 +81,7 @@ fn the_taint_goes_once_pods_would_be_protected_and_no_other_goes_with_it() {
     wait_until("only the plugin to be missing", TIMEOUT, || {
         agent.get("/readyz").body.contains("no network configuration")
     });
-    holds_for("the taint stays until the plugin is in", A_WHILE, || {
+    holds_for("the taint stays until the plugin is in", SETTLE_TIME, || {
         are(&[&ours, &theirs])
     });
     set(&[&later, &ours]);

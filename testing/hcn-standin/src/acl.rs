@@ -65,12 +65,42 @@ pub enum Address {
     Set(String),
 }
 
+/// Why an ACL is invalid, or is not known to be valid.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum AclError {
+    #[error("{0} is not a string")]
+    NotAString(&'static str),
+    #[error("{0} is not a field that may be written")]
+    UnknownField(String),
+    #[error("{key} cannot hold {text:?}")]
+    BadValue { key: &'static str, text: String },
+    #[error("{0} has over {MAX_ENTRIES} entries")]
+    TooManyEntries(&'static str),
+    #[error("one rule mixes IPv4 and IPv6")]
+    MixedFamilies,
+    #[error("ports need a protocol that has them")]
+    PortsWithoutProtocol,
+    #[error("{0} has host bits")]
+    HostBits(IpNet),
+    #[error("a Host rule has no Priority")]
+    HostRuleWithPriority,
+    #[error("Priority must be a number in {PRIORITIES:?}")]
+    BadPriority,
+}
+
+fn bad_value(key: &'static str, text: &str) -> AclError {
+    AclError::BadValue {
+        key,
+        text: text.to_owned(),
+    }
+}
+
 impl Acl {
     /// Reads the fields that decide a verdict, and passes over any others.
-    pub fn parse(policy: &Policy) -> Result<Self, String> {
+    pub fn parse(policy: &Policy) -> Result<Self, AclError> {
         let is_not_text = |key: &&str| policy.settings.get(*key).is_some_and(|value| !value.is_string());
         if let Some(key) = TEXT_FIELDS.into_iter().find(is_not_text) {
-            return Err(format!("{key} is not a string"));
+            return Err(AclError::NotAString(key));
         }
         let acl = Self {
             action: choice(
@@ -85,7 +115,7 @@ impl Acl {
             )?,
             protocol: match policy.text("Protocols") {
                 "" | "256" => None,
-                text => Some(decimal(text).ok_or(format!("Protocols {text:?} is not one number"))?),
+                text => Some(decimal(text).ok_or_else(|| bad_value("Protocols", text))?),
             },
             local_addresses: list(policy, "LocalAddresses", address)?,
             remote_addresses: list(policy, "RemoteAddresses", address)?,
@@ -99,10 +129,10 @@ impl Acl {
                 .any(|cidr| cidr.addr().is_ipv4() == v4)
         };
         if has_family(true) && has_family(false) {
-            return Err("one rule mixes IPv4 and IPv6".into());
+            return Err(AclError::MixedFamilies);
         }
         if acl.ports().next().is_some() && !matches!(acl.protocol, Some(TCP | UDP | SCTP)) {
-            return Err("ports need a protocol that has them".into());
+            return Err(AclError::PortsWithoutProtocol);
         }
         Ok(acl)
     }
@@ -125,58 +155,56 @@ impl Address {
     }
 }
 
-/// The further demands on an ACL that the caller wrote itself, as opposed to one that it resends.
-pub(crate) fn check_new(policy: &Policy) -> Result<(), String> {
+/// Applies the stricter checks for an ACL that the caller wrote itself, as opposed to one that it resends.
+pub(crate) fn check_new(policy: &Policy) -> Result<(), AclError> {
     // A misspelt field would be ignored, which turns a restriction into "any".
     let is_known = |key: &str| key == "Priority" || TEXT_FIELDS.contains(&key);
     if let Some(key) = policy.settings.keys().find(|key| !is_known(key)) {
-        return Err(format!("{key} is not a field that may be written"));
+        return Err(AclError::UnknownField(key.clone()));
     }
     let id = policy.text("Id");
     if !id
         .chars()
         .all(|c| c.is_ascii_alphanumeric() || matches!(c, '-' | '.'))
     {
-        return Err(format!("Id {id:?} has characters that HNS is not known to take"));
+        return Err(bad_value("Id", id));
     }
     match Acl::parse(policy)?
         .addresses()
         .filter_map(Address::cidr)
         .find(|cidr| cidr.trunc() != *cidr)
     {
-        Some(cidr) => Err(format!("{cidr} has host bits")),
+        Some(cidr) => Err(AclError::HostBits(cidr)),
         None => Ok(()),
     }
 }
 
-fn choice<T>(policy: &Policy, key: &str, choices: [(&str, T); 2]) -> Result<T, String> {
+fn choice<T>(policy: &Policy, key: &'static str, choices: [(&str, T); 2]) -> Result<T, AclError> {
     let text = policy.text(key);
     let chosen = choices.into_iter().find(|(name, _)| *name == text);
-    chosen
-        .map(|(_, value)| value)
-        .ok_or(format!("{key} cannot be {text:?}"))
+    chosen.map(|(_, value)| value).ok_or_else(|| bad_value(key, text))
 }
 
-fn layer(policy: &Policy) -> Result<Layer, String> {
+fn layer(policy: &Policy) -> Result<Layer, AclError> {
     let priority = policy.settings.get("Priority");
     match policy.text("RuleType") {
         "Host" if priority.is_none_or(|priority| priority == 0) => Ok(Layer::Host),
-        "Host" => Err("a Host rule has no Priority".into()),
+        "Host" => Err(AclError::HostRuleWithPriority),
         "" | "Switch" => match priority.and_then(|priority| priority.as_u64()) {
             Some(priority) if PRIORITIES.contains(&priority) => Ok(Layer::Switch { priority }),
-            _ => Err(format!("Priority must be a number in {PRIORITIES:?}")),
+            _ => Err(AclError::BadPriority),
         },
-        other => Err(format!("RuleType cannot be {other:?}")),
+        other => Err(bad_value("RuleType", other)),
     }
 }
 
-fn list<T>(policy: &Policy, key: &str, item: fn(&str) -> Option<T>) -> Result<Vec<T>, String> {
+fn list<T>(policy: &Policy, key: &'static str, item: fn(&str) -> Option<T>) -> Result<Vec<T>, AclError> {
     if policy.list(key).count() > MAX_ENTRIES {
-        return Err(format!("{key} has over {MAX_ENTRIES} entries"));
+        return Err(AclError::TooManyEntries(key));
     }
     policy
         .list(key)
-        .map(|text| item(text).ok_or_else(|| format!("{key} cannot hold {text:?}")))
+        .map(|text| item(text).ok_or_else(|| bad_value(key, text)))
         .collect()
 }
 
@@ -192,16 +220,17 @@ fn address(text: &str) -> Option<Address> {
 
 fn ports(text: &str) -> Option<RangeInclusive<u16>> {
     let (first, last) = text.split_once('-').unwrap_or((text, text));
-    let (first, last) = (decimal(first)?, decimal(last)?);
+    let first = decimal(first)?;
+    let last = decimal(last)?;
     (first > 0 && first <= last).then_some(first..=last)
 }
 
 /// `str::parse` alone would take a leading `+`.
 fn decimal<T: FromStr>(text: &str) -> Option<T> {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit())
-        .then(|| text.parse().ok())
-        .flatten()
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    text.parse().ok()
 }
 
 #[cfg(test)]

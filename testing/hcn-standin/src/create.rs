@@ -105,7 +105,8 @@ pub(crate) fn endpoint(node: &Node, network: &str, settings: &str) -> Result<(St
     if !node.networks.contains_key(network) || !new.host_compute_network.eq_ignore_ascii_case(network) {
         return Err(Failure::new(error::NETWORK_NOT_FOUND, new.host_compute_network));
     }
-    let (layout, [asked]) = (node.layout(network), new.ip_configurations);
+    let layout = node.layout(network);
+    let [asked] = new.ip_configurations;
     if node.behaviour.private_takes_no_policy && layout.kind == PRIVATE && !new.policies.is_empty() {
         return Err(Failure::new(
             error::INVALID_POLICY_TYPE,
@@ -125,16 +126,17 @@ pub(crate) fn endpoint(node: &Node, network: &str, settings: &str) -> Result<(St
                 .values()
                 .all(|other| !other.addresses.contains(address))
     };
-    let picked = node
-        .behaviour
-        .picks_addresses
-        .then(|| layout.subnet.hosts().map(IpAddr::V4).find(is_free));
+    let picked = if node.behaviour.picks_addresses {
+        layout.subnet.hosts().map(IpAddr::V4).find(is_free)
+    } else {
+        None
+    };
     let endpoint = Endpoint {
         id: new_guid(node),
         name: new.name,
         network: network.to_owned(),
         state: CREATED,
-        addresses: vec![picked.flatten().unwrap_or(asked.ip_address.into())],
+        addresses: vec![picked.unwrap_or(asked.ip_address.into())],
         policies: new.policies,
         ..Endpoint::default()
     };

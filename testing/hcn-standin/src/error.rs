@@ -26,7 +26,7 @@ pub const RPC_UNAVAILABLE: u32 = 0x8007_06BA;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Failure {
     pub code: u32,
-    /// For whoever reads a failed test. The caller never sees it, as real HNS gives no detail either.
+    /// This explains a failed test. The caller never sees it, since real HNS gives no detail either.
     pub why: String,
     /// No correct caller gets this failure, whatever state the node is in.
     pub misuse: bool,

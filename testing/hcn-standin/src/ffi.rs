@@ -16,8 +16,8 @@ use crate::library::{Library, Returned, Target};
 
 // A panic here aborts the process. That is wanted: a broken stand-in must not pass for an HNS fault.
 static LIBRARY: LazyLock<Library> = LazyLock::new(|| {
-    let folder = env::var_os(DIR_VARIABLE).unwrap_or_else(|| panic!("{DIR_VARIABLE} is not set"));
-    Library::open(Path::new(&folder)).expect("the stand-in's journal opens")
+    let dir = env::var_os(DIR_VARIABLE).unwrap_or_else(|| panic!("{DIR_VARIABLE} is not set"));
+    Library::open(Path::new(&dir)).expect("the stand-in's journal opens")
 });
 
 macro_rules! export {
@@ -207,7 +207,8 @@ fn call(verb: Verb, object: Object, target: Target, input: String) -> Returned {
 
 fn spell(guid: &GUID) -> String {
     let tail = u64::from_be_bytes(guid.data4);
-    let (high, low) = (tail >> 48, tail & 0xffff_ffff_ffff);
+    let high = tail >> 48;
+    let low = tail & 0xffff_ffff_ffff;
     format!(
         "{:08x}-{:04x}-{:04x}-{high:04x}-{low:012x}",
         guid.data1, guid.data2, guid.data3

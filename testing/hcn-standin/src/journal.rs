@@ -18,8 +18,8 @@ pub struct Journal {
 
 impl Journal {
     /// Keep to one per directory and process: on Unix the lock belongs to the process.
-    pub fn open(folder: &Path) -> io::Result<Self> {
-        let path = folder.join("journal.jsonl");
+    pub fn open(dir: &Path) -> io::Result<Self> {
+        let path = dir.join("journal.jsonl");
         let file = File::options()
             .read(true)
             .write(true)
@@ -51,7 +51,7 @@ impl Journal {
         self.file.read_to_end(&mut unread)?;
         for line in unread.split_inclusive(|byte| *byte == b'\n') {
             if !line.ends_with(b"\n") {
-                // Its writer was killed part of the way through.
+                // The last line is incomplete, because its writer was killed.
                 return self.file.set_len(self.bytes_read);
             }
             self.record(serde_json::from_slice(line)?, line.len());
@@ -59,7 +59,7 @@ impl Journal {
         Ok(())
     }
 
-    /// One line for the whole transaction, so that a kill leaves all of it or none.
+    /// The whole transaction is one line, so that a kill leaves all of it or none.
     fn append(&mut self, entries: Vec<Entry>) -> io::Result<()> {
         if entries.is_empty() {
             return Ok(());
@@ -73,7 +73,9 @@ impl Journal {
     }
 
     fn record(&mut self, entries: Vec<Entry>, bytes: usize) {
-        entries.iter().for_each(|entry| self.node.apply(entry));
+        for entry in &entries {
+            self.node.apply(entry);
+        }
         self.history.extend(entries);
         self.bytes_read += bytes as u64;
     }
@@ -144,15 +146,15 @@ mod tests {
 
     #[test]
     fn each_side_sees_the_other_and_a_torn_line_is_dropped() {
-        let folder = tempfile::tempdir().unwrap();
-        let mut killed = Journal::open(folder.path()).unwrap();
-        let mut survivor = Journal::open(folder.path()).unwrap();
+        let dir = tempfile::tempdir().unwrap();
+        let mut killed = Journal::open(dir.path()).unwrap();
+        let mut survivor = Journal::open(dir.path()).unwrap();
         add(&mut survivor, "a");
         add(&mut killed, "b");
         killed.file.write_all(&[b'['; 500]).unwrap();
 
         add(&mut survivor, "c");
         assert_eq!(ids(&mut survivor), ["a", "b", "c"]);
-        assert_eq!(ids(&mut Journal::open(folder.path()).unwrap()), ["a", "b", "c"]);
+        assert_eq!(ids(&mut Journal::open(dir.path()).unwrap()), ["a", "b", "c"]);
     }
 }

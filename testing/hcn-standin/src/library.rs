@@ -46,9 +46,9 @@ enum Attempt {
 }
 
 impl Library {
-    pub fn open(folder: &Path) -> io::Result<Self> {
+    pub fn open(dir: &Path) -> io::Result<Self> {
         let state = State {
-            journal: Journal::open(folder)?,
+            journal: Journal::open(dir)?,
             handles: BTreeMap::new(),
             last_handle: 0,
         };
@@ -83,7 +83,7 @@ impl Library {
         loop {
             match self.attempt(&call, &target, may_stall)? {
                 Attempt::Returned(returned) => return Ok(returned),
-                Attempt::Stalled(delay) => self.sit_out(&call, delay)?,
+                Attempt::Stalled(delay) => self.wait_out_delays(&call, delay)?,
             }
             may_stall = false;
         }
@@ -140,7 +140,7 @@ impl Library {
     }
 
     /// Holds no lock meanwhile, so that other calls go on.
-    fn sit_out(&self, call: &Call, delay: Duration) -> io::Result<()> {
+    fn wait_out_delays(&self, call: &Call, delay: Duration) -> io::Result<()> {
         thread::sleep(delay);
         while self.hangs(call)? {
             thread::sleep(HANG_POLL);
@@ -166,8 +166,8 @@ mod tests {
     use crate::faults::Fault;
     use crate::fixtures::{ENDPOINT, node, query};
 
-    fn library(folder: &Path) -> Library {
-        let library = Library::open(folder).unwrap();
+    fn library(dir: &Path) -> Library {
+        let library = Library::open(dir).unwrap();
         put(&library, Entry::Endpoint(node([]).endpoints[ENDPOINT].clone()));
         library
     }
@@ -200,8 +200,8 @@ mod tests {
 
     #[test]
     fn a_handle_is_counted_while_open_and_useless_afterwards() {
-        let folder = tempfile::tempdir().unwrap();
-        let library = library(folder.path());
+        let dir = tempfile::tempdir().unwrap();
+        let library = library(dir.path());
         let handle = open(&library).handle.unwrap();
         assert!(
             call(&library, Verb::Query, Target::Handle(handle))
@@ -234,8 +234,8 @@ mod tests {
 
     #[test]
     fn an_error_record_can_come_beside_success() {
-        let folder = tempfile::tempdir().unwrap();
-        let library = library(folder.path());
+        let dir = tempfile::tempdir().unwrap();
+        let library = library(dir.path());
         put(
             &library,
             Entry::Faults(vec![Fault::everywhere(Effect::FailInRecordOnly(DEGRADED))]),
@@ -252,8 +252,8 @@ mod tests {
 
     #[test]
     fn a_hung_call_holds_up_no_other_and_ends_with_its_fault() {
-        let folder = tempfile::tempdir().unwrap();
-        let library = library(folder.path());
+        let dir = tempfile::tempdir().unwrap();
+        let library = library(dir.path());
         put(
             &library,
             Entry::Faults(vec![Fault::on_all(Verb::Open, Effect::Hang)]),

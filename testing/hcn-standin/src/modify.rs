@@ -46,7 +46,7 @@ struct Resolved {
     is_stored: bool,
 }
 
-/// The endpoint as the request leaves it.
+/// Returns the endpoint as the request leaves it.
 pub(crate) fn endpoint(node: &Node, endpoint: &Endpoint, request: &str) -> Result<Endpoint, Failure> {
     if endpoint.remote {
         return Err(Failure::misuse(
@@ -63,9 +63,9 @@ pub(crate) fn endpoint(node: &Node, endpoint: &Endpoint, request: &str) -> Resul
     }
     let (request_type, sent) = parse(request, &endpoint.policies, &behaviour.replies)?;
     let is_exempt = |sent: &Resolved| sent.is_stored || (behaviour.takes_any_acl && sent.policy.is_acl());
-    sent.iter()
-        .filter(|sent| !is_exempt(sent))
-        .try_for_each(|sent| check_new(&sent.policy))?;
+    for sent in sent.iter().filter(|sent| !is_exempt(sent)) {
+        check_new(&sent.policy)?;
+    }
     let sent: Vec<_> = sent.into_iter().map(|sent| sent.policy).collect();
 
     let mut policies = endpoint.policies.clone();
@@ -96,7 +96,7 @@ pub(crate) fn endpoint(node: &Node, endpoint: &Endpoint, request: &str) -> Resul
     Ok(endpoint)
 }
 
-/// The network as the request leaves it. Its policies are taken in order, all or nothing.
+/// Returns the network as the request leaves it. Its policies are taken in order, all or nothing.
 pub(crate) fn network(node: &Node, network: &Network, request: &str) -> Result<Network, Failure> {
     let (request_type, sent) = parse(request, &network.policies, &node.behaviour.replies)?;
     let mut network = network.clone();
@@ -155,7 +155,7 @@ fn check_new(policy: &Policy) -> Result<(), Failure> {
         let why = format!("a {} policy that the endpoint does not hold", policy.kind);
         return Err(Failure::misuse(error::INVALID_POLICY_TYPE, why));
     }
-    acl::check_new(policy).map_err(|why| Failure::misuse(error::INVALID_POLICY, why))
+    acl::check_new(policy).map_err(|why| Failure::misuse(error::INVALID_POLICY, why.to_string()))
 }
 
 fn check_acls(node: &Node, endpoint: &Endpoint) -> Result<(), Failure> {
@@ -166,7 +166,7 @@ fn check_acls(node: &Node, endpoint: &Endpoint) -> Result<(), Failure> {
         .map(Acl::parse);
     let acls: Vec<_> = acls
         .collect::<Result<_, _>>()
-        .map_err(|why| Failure::new(error::INVALID_POLICY, why))?;
+        .map_err(|why| Failure::new(error::INVALID_POLICY, why.to_string()))?;
     let network = node.networks.get(&endpoint.network);
     for address in acls.iter().flat_map(Acl::addresses) {
         if let Address::Set(id) = address
@@ -254,7 +254,7 @@ mod tests {
     }
 
     #[test]
-    fn under_the_other_reading_update_drops_whatever_is_left_out() {
+    fn an_update_that_replaces_all_types_drops_whatever_is_left_out() {
         let mut node = node([nat(), port("80")]);
         node.behaviour.update_replaces_all_types = true;
         assert_eq!(write(&node, "Update", json!([port("81")])), Ok(vec![port("81")]));
@@ -325,7 +325,8 @@ mod tests {
     #[test]
     fn a_set_goes_only_after_all_that_refer_to_it() {
         let set = |id: &str, values: &str| Policy::new("SetPolicy", json!({"Id": id, "Values": values}));
-        let (plain, nested) = (set("azure-npm-1", "192.0.2.1"), set("azure-npm-2", "azure-npm-1"));
+        let plain = set("azure-npm-1", "192.0.2.1");
+        let nested = set("azure-npm-2", "azure-npm-1");
         let mut node = node([allow(json!({"RemoteAddresses": "azure-npm-2"}))]);
         let policies = vec![plain.clone(), nested.clone()];
         node.apply(&Entry::Network(Network {

@@ -22,7 +22,7 @@ pub struct Node {
     pub networks: BTreeMap<String, Network>,
     pub behaviour: Behaviour,
     pub faults: Vec<Fault>,
-    /// Of the networks that were created through the DLL.
+    /// The layouts of the networks that were created through the DLL.
     pub(crate) layouts: BTreeMap<String, Layout>,
     pub(crate) entries_applied: u32,
 }
@@ -70,7 +70,7 @@ pub enum Entry {
     EndpointGone(String),
     Network(Network),
     NetworkCreated(Network, Layout),
-    /// Its endpoints go with it.
+    /// The network is deleted, and its endpoints with it.
     NetworkGone(String),
     Behaviour(Behaviour),
     Faults(Vec<Fault>),

@@ -38,9 +38,10 @@ pub(crate) struct SchemaVersion {
 
 impl SchemaVersion {
     pub(crate) fn check(&self) -> Result<(), Failure> {
-        (self.major == 2)
-            .then_some(())
-            .ok_or_else(|| Failure::misuse(INVALID_PARAMETER, "only schema 2 is served"))
+        if self.major != 2 {
+            return Err(Failure::misuse(INVALID_PARAMETER, "only schema 2 is served"));
+        }
+        Ok(())
     }
 }
 

@@ -19,7 +19,7 @@ pub const DNS_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 53);
 /// Stands in for the address of Azure's instance metadata service.
 pub const IMDS_IP: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 254);
 
-/// Below the ephemeral range, where an outgoing connection could take the port first.
+/// Ports start below the ephemeral range, where an outgoing connection could take one first.
 static NEXT_PORT: AtomicU16 = AtomicU16::new(19000);
 
 /// How to start an agent. Starting one spec twice is a restart, on the same state.
@@ -109,12 +109,14 @@ impl AgentSpec {
         self.flags["--state-dir"].clone().into()
     }
 
-    /// Where the CNI plugin finds this agent. It is private, because tests share `/run`.
+    /// Returns the socket at which the CNI plugin finds this agent. It is private, because tests share
+    /// `/run`.
     pub fn cni_socket(&self) -> PathBuf {
         self.flags["--cni-socket"].clone().into()
     }
 
-    /// For undoing this agent's work. Every path is given, since the defaults are the machine's own.
+    /// Returns the arguments that uninstall this agent. They name every path, since the defaults are
+    /// the host's.
     pub fn uninstall_arguments(&self) -> Vec<OsString> {
         let path = |flag: &str| {
             let unused = || self.netns.dir().join("unused").into();
@@ -235,18 +237,18 @@ impl Agent {
         wait_until("the agent to be ready", TIMEOUT, || self.is_ready());
     }
 
-    /// The sum of the samples that match `name` or `name{label="value",…}`; `None` if there are none.
+    /// Sums the samples that match `name` or `name{label="value",…}`. Returns `None` if there are none.
     #[track_caller]
     pub fn metric(&self, selector: &str) -> Option<f64> {
         sum_samples(&self.get("/metrics").body, selector)
     }
 
-    /// All that it has printed so far.
+    /// Returns all that the agent has printed so far.
     pub fn output(&self) -> String {
         self.process().output()
     }
 
-    /// The JSON records printed so far. Other lines, such as Wine's, are left out.
+    /// Returns the JSON records printed so far. Other lines, such as Wine's, are left out.
     pub fn logs(&self) -> Vec<Value> {
         self.output()
             .lines()
@@ -311,7 +313,7 @@ fn mentions(value: &Value, word: &str) -> bool {
     }
 }
 
-pub(crate) fn sum_samples(exposition: &str, selector: &str) -> Option<f64> {
+pub fn sum_samples(exposition: &str, selector: &str) -> Option<f64> {
     let (wanted_name, wanted_labels) = split_series(selector);
     let samples = exposition.lines().filter_map(|line| {
         let (series, value) = line.rsplit_once(' ')?;

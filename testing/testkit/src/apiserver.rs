@@ -25,7 +25,7 @@ pub struct ApiServer {
     address: Ipv4Addr,
     client: Client,
     admin_token: String,
-    /// Answers of the discovery API, by API path and kind.
+    /// A cache of the discovery API's answers, by API path and kind.
     resources: Mutex<BTreeMap<(String, String), objects::Resource>>,
 }
 
@@ -35,7 +35,7 @@ impl ApiServer {
         Self::start_at(netns, Ipv4Addr::LOCALHOST)
     }
 
-    /// Off loopback it serves a real node, whose pods get their service accounts' tokens.
+    /// Starts a server on `address`, for a real node whose pods use their service accounts' tokens.
     pub(crate) fn start_at(netns: &Netns, address: Ipv4Addr) -> Result<Self, MissingPrerequisite> {
         for name in ["etcd", "kube-apiserver", "openssl", "curl", "ss"] {
             tool(name)?;
@@ -53,7 +53,7 @@ impl ApiServer {
         })
     }
 
-    pub(crate) fn dir(&self) -> &Path {
+    pub fn dir(&self) -> &Path {
         &self.dir
     }
 
@@ -78,12 +78,12 @@ impl ApiServer {
         launch(&self.netns, &self.dir, self.address);
     }
 
-    /// A kubeconfig for the cluster's administrator.
+    /// Returns a kubeconfig for the cluster's administrator.
     pub fn kubeconfig(&self) -> PathBuf {
         self.dir.join("kubeconfig")
     }
 
-    /// A kubeconfig for the service account `kube-system/NAME`, which may do only what `rules` allow.
+    /// Returns a kubeconfig for the service account `kube-system/NAME`, which may do only what `rules` allow.
     ///
     /// `rules` is a ClusterRole's list: `json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list"]}])`.
     pub fn kubeconfig_for(&self, name: &str, rules: Value) -> PathBuf {
@@ -110,7 +110,7 @@ impl ApiServer {
         kubeconfig
     }
 
-    /// Any request, as the administrator, whatever its outcome. A null `body` sends none.
+    /// Sends a request as the administrator, and returns any response. A null `body` sends none.
     #[track_caller]
     pub fn request(&self, method: &str, path: &str, content_type: &str, body: &Value) -> Response {
         let authorization = format!("Bearer {}", self.admin_token);
@@ -134,7 +134,7 @@ impl ApiServer {
         }
     }
 
-    /// A request that must succeed.
+    /// Sends a request that must succeed.
     #[track_caller]
     fn call(&self, method: &str, path: &str, content_type: &str, body: &Value) -> Value {
         let Response { status, body, .. } = self.request(method, path, content_type, body);
@@ -145,12 +145,15 @@ impl ApiServer {
         serde_json::from_str(&body).expect("JSON from the API server")
     }
 
-    /// `None` for a 404.
+    /// Gets a path. Returns `None` for a 404.
     #[track_caller]
     fn read(&self, path: &str) -> Option<Value> {
         let Response { status, body, .. } = self.request("GET", path, "application/json", &Value::Null);
         assert!(matches!(status, 200 | 404), "GET {path} gave {status}: {body}");
-        (status == 200).then(|| serde_json::from_str(&body).expect("JSON from the API server"))
+        if status == 404 {
+            return None;
+        }
+        Some(serde_json::from_str(&body).expect("JSON from the API server"))
     }
 }
 

@@ -19,7 +19,7 @@ impl Plugin {
         Self(Client::plain(netns))
     }
 
-    /// `None` if no answer came.
+    /// Sends one request. Returns `None` if no response came.
     pub fn send(&self, method: &str, route: &str, body: &str) -> Option<Response> {
         // Each run of a plugin has a connection of its own.
         self.0
@@ -46,12 +46,12 @@ impl Plugin {
         Some(serde_json::from_str(&response.body).expect("a reply in JSON"))
     }
 
-    /// The whole reply to a request for the pod `shop/NAME`.
+    /// Requests addresses for the pod `shop/NAME`, and returns the whole reply.
     pub fn raw_request(&self, container: &str, pod: &str) -> Option<Value> {
         self.call("POST", "/network/requestipconfigs", &request(container, pod))
     }
 
-    /// The addresses, or the refusal's message.
+    /// Returns the IP addresses, or the API's error message.
     pub fn try_request(&self, container: &str, pod: &str) -> Option<Result<Vec<String>, String>> {
         let reply = self.raw_request(container, pod)?;
         let text = |value: &Value| value.as_str().expect("text").to_owned();
@@ -65,7 +65,7 @@ impl Plugin {
             .collect()))
     }
 
-    /// The first address.
+    /// Makes a request that must succeed, and returns the first IP address.
     #[track_caller]
     pub fn request(&self, container: &str, pod: &str) -> String {
         self.try_request(container, pod)
@@ -94,7 +94,7 @@ impl Plugin {
         distinct
     }
 
-    /// Each owned address, with its container, as the agent has it in memory.
+    /// Returns each allocated IP address with its container, from the agent's memory.
     pub fn owners(&self) -> BTreeMap<String, String> {
         let reply = self
             .call(
@@ -117,7 +117,7 @@ impl Plugin {
             .collect()
     }
 
-    /// Whether it succeeded.
+    /// Returns whether the release succeeded, or `None` if no response came.
     pub fn try_release(&self, container: &str) -> Option<bool> {
         Some(self.call("POST", "/network/releaseipconfigs", &request(container, ""))?["ReturnCode"] == 0)
     }
@@ -134,7 +134,7 @@ pub fn request(container: &str, pod: &str) -> Value {
         "orchestratorContext": {"podName": pod, "podNamespace": "shop"}})
 }
 
-/// That of the node `n1`, with Azure's usual batch of 16.
+/// Returns a NodeNetworkConfig for the node `n1`, with Azure's usual batch of 16.
 pub fn network_config(containers: &[Value]) -> Value {
     json!({"apiVersion": "acn.azure.com/v1alpha", "kind": "NodeNetworkConfig",
         "metadata": {"namespace": "kube-system", "name": "n1"}, "spec": {},
@@ -142,7 +142,7 @@ pub fn network_config(containers: &[Value]) -> Value {
             {"batchSize": 16, "requestThresholdPercent": 50, "releaseThresholdPercent": 150, "maxIPCount": 250}}})
 }
 
-/// Its addresses are `198.18.0.N`, and are named `ip-N`.
+/// Returns a network container whose addresses are `198.18.0.N`, named `ip-N`.
 pub fn dynamic_container(version: u32, hosts: impl IntoIterator<Item = u8>) -> Value {
     let assignment = |host| json!({"name": format!("ip-{host}"), "ip": format!("198.18.0.{host}")});
     json!({"id": "NC-1", "version": version, "nodeIP": "198.51.100.4", "primaryIP": "198.18.255.4",
@@ -150,7 +150,7 @@ pub fn dynamic_container(version: u32, hosts: impl IntoIterator<Item = u8>) -> V
         "ipAssignments": hosts.into_iter().map(assignment).collect::<Vec<_>>()})
 }
 
-/// `block` is in 198.18.0.0/16 or 2001:db8::/56.
+/// Returns an overlay network container. `block` must be in 198.18.0.0/16 or 2001:db8::/56.
 pub fn overlay_container(id: &str, block: &str) -> Value {
     let space = if block.contains(':') {
         "2001:db8::/56"

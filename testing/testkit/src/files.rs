@@ -17,8 +17,8 @@ pub fn repo_root() -> PathBuf {
 /// Replaces a file in one step, so that a reader never sees part of it.
 pub fn write_then_rename(path: impl AsRef<Path>, contents: impl AsRef<[u8]>) {
     let path = path.as_ref();
-    let draft = path.with_added_extension("tmp");
-    fs::write(&draft, contents)
-        .and_then(|()| fs::rename(&draft, path))
+    let temporary = path.with_added_extension("tmp");
+    fs::write(&temporary, contents)
+        .and_then(|()| fs::rename(&temporary, path))
         .unwrap_or_else(|error| panic!("cannot write {}: {error}", path.display()));
 }

@@ -1,5 +1,5 @@
-//! A test's side of the stand-in for `computenetwork.dll`: it plays the CNI plugin and HNS's moods,
-//! and judges what the agent wrote. All of it is safe to use while the agent runs.
+//! A test's side of the stand-in for `computenetwork.dll`. It plays the CNI plugin, injects HNS faults,
+//! and evaluates what the agent wrote. All of it is safe to use while the agent runs.
 
 mod nic;
 pub mod presets;
@@ -17,7 +17,7 @@ use computenetwork::journal::Journal;
 pub use computenetwork::node::{self, Endpoint, Entry, Network, Node, Policy};
 pub use computenetwork::{DIR_VARIABLE, error};
 pub use nic::Nic;
-pub use verdict::{Packet, ParsedEndpoint, Verdict, evaluate};
+pub use verdict::{MalformedPacket, Packet, ParsedEndpoint, Verdict, VerdictError, evaluate};
 pub use vnet::{AzureVnet, acls_in};
 
 /// The GUID of the network named `azure`, which is there from the start.
@@ -54,7 +54,7 @@ impl Hns {
         hns
     }
 
-    /// The agent must find this in [`DIR_VARIABLE`].
+    /// Returns the directory that the agent must find in [`DIR_VARIABLE`].
     pub fn dir(&self) -> &Path {
         &self.dir
     }
@@ -95,7 +95,7 @@ impl Hns {
         self.inspect(|_, history| Mark(history.len()))
     }
 
-    /// The calls that have returned since `mark` and pass `wanted`, oldest first.
+    /// Returns the calls that have finished since `mark` and pass `wanted`, oldest first.
     pub fn calls_since(&self, mark: Mark, wanted: impl Fn(&Finished) -> bool) -> Vec<Finished> {
         self.inspect(|_, history| {
             let calls = history[mark.0..].iter().filter_map(|entry| match entry {
@@ -123,7 +123,7 @@ impl Hns {
     }
 }
 
-/// An endpoint as Azure CNI leaves it, in a sandbox of its own.
+/// Returns an endpoint as Azure CNI leaves it, in a sandbox of its own.
 pub fn pod_endpoint(addresses: &[&str], policies: Vec<Policy>) -> Endpoint {
     let sandbox = new_guid();
     Endpoint {

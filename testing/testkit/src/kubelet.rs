@@ -1,8 +1,8 @@
 //! A real node: kubelet, containerd, runc, CNI plugins and kube-proxy, with a control plane of its own.
 //!
-//! `scripts/node.sh` runs it, behind fences that keep it from this machine's settings and files. It has
+//! `scripts/node.sh` runs it in namespaces that isolate it from the host's settings and files. It has
 //! no DNS and no registry, and accepts resource limits without enforcing them. Never run a `privileged`
-//! pod there: it would mount a writable `/proc/sys` and `/sys`, outside the fences.
+//! pod there: it would mount a writable `/proc/sys` and `/sys`, which reach the host.
 
 mod pods;
 mod power;
@@ -43,7 +43,7 @@ const DAEMONS: [&str; 4] = [
     "kube-controller-manager",
 ];
 
-/// It goes, with every pod and mount, when it is dropped or the test process dies.
+/// A running node. It ends, with every pod and mount, when it is dropped or the test process dies.
 ///
 /// Starting takes some 10 s, so put several scenarios on one node.
 #[derive(Debug)]
@@ -101,7 +101,7 @@ impl RealNode {
         self.dir.join("cni/bin")
     }
 
-    /// It starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
+    /// The directory starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
     pub fn cni_conf_dir(&self) -> PathBuf {
         self.dir.join("cni/net.d")
     }
@@ -127,7 +127,7 @@ impl RealNode {
         AgentSpec::from_command(&self.netns, &enter).kubeconfig(self.api.kubeconfig())
     }
 
-    /// Starts it among the node's processes, without which the node's `/proc` has no `self` for it.
+    /// Starts the agent in the node's PID namespace, since the node's `/proc` otherwise has no `self` for it.
     pub fn start_agent(&self, spec: &AgentSpec) -> Agent {
         let path = format!("/proc/{}/ns/pid_for_children", self.script.pid());
         let processes = File::open(path).expect("the node is running");
@@ -186,15 +186,13 @@ fn check_machine(netns: &Netns, programs: &[&Path]) -> Result<(), MissingPrerequ
             Err(MissingPrerequisite(obstacle))
         }
     };
-    // First, since nothing is installed on a machine that cannot use it.
+    // This comes first, since the kubelet is not installed on a machine that cannot host it.
     can_host(&[])?;
     let runtime = env::var_os("FAIRLEAD_NODE_RUNTIME")
         .map(PathBuf::from)
         .filter(|dir| dir.is_dir());
     let runtime = runtime.ok_or_else(|| {
-        MissingPrerequisite(
-            "FAIRLEAD_NODE_RUNTIME names no directory; `make test`, run as root, unpacks one".into(),
-        )
+        MissingPrerequisite("FAIRLEAD_NODE_RUNTIME names no directory; `make test` unpacks one".into())
     })?;
     let mut visible = vec![script(), runtime, netns.dir().to_owned()];
     visible.extend(programs.iter().map(PathBuf::from));

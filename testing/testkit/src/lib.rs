@@ -1,4 +1,4 @@
-//! Test namespaces, probes, API server, demo and benchmarks; not shipped.
+//! The test harness: network namespaces, packet probes, a real API server and stand-ins. It is not shipped.
 //!
 //! A helper that fails panics with the cause, as an assertion would. One that finds this machine
 //! lacking something returns [`MissingPrerequisite`], which [`require!`] turns into a skip.
@@ -17,11 +17,7 @@ mod agent;
 mod apiserver;
 pub mod arbitrary;
 #[cfg(target_os = "linux")]
-pub mod bench;
-#[cfg(target_os = "linux")]
 pub mod cns;
-#[cfg(target_os = "linux")]
-pub mod demo;
 mod files;
 #[cfg(target_os = "linux")]
 pub mod hns;
@@ -51,7 +47,7 @@ pub use skip::{MissingPrerequisite, tool, upstream_data};
 pub use wait::{TIMEOUT, holds_for, wait_for, wait_until};
 #[cfg(target_os = "linux")]
 pub use {
-    agent::{Agent, AgentSpec, DNS_IP, IMDS_IP},
+    agent::{Agent, AgentSpec, DNS_IP, IMDS_IP, sum_samples},
     apiserver::ApiServer,
     http::Response,
     netns::Netns,

@@ -16,7 +16,7 @@ use crate::{MissingPrerequisite, run, tool};
 /// Runs inside the namespace until its standard input closes, which the kernel sees to however the
 /// test ends. It then kills whatever else is there, daemons included, and removes the directory `$1`.
 /// `$2` is the test's own namespace, where it must never do that.
-const KEEPER: &str = r#"
+const CLEANUP_SCRIPT: &str = r#"
 [ "$(readlink /proc/self/ns/net)" != "$2" ] || exit 1
 read -r _
 for _ in 1 2 3 4 5; do
@@ -43,7 +43,7 @@ pub struct Netns(Arc<Inner>);
 struct Inner {
     name: String,
     handle: Arc<File>,
-    keeper: Child,
+    cleanup: Child,
     dir: TempDir,
 }
 
@@ -58,21 +58,21 @@ impl Netns {
     pub(crate) fn adopt(name: &str, handle: File) -> Self {
         let handle = Arc::new(handle);
         let dir = TempDir::with_prefix(format!("fairlead-{name}-")).expect("create a temporary directory");
-        let keeper = command_in(&handle, "sh")
-            .args(["-c", KEEPER, "keeper"])
+        let cleanup = command_in(&handle, "sh")
+            .args(["-c", CLEANUP_SCRIPT, "cleanup"])
             .arg(dir.path())
             .arg(fs::read_link("/proc/self/ns/net").expect("identify our own namespace"))
             .stdin(Stdio::piped())
             .stdout(Stdio::null())
             .stderr(Stdio::null())
-            // Ctrl-C must not reach it.
+            // Ctrl-C must not reach the clean-up process.
             .process_group(0)
             .spawn()
-            .expect("start the namespace's keeper");
+            .expect("start the namespace's cleanup");
         let netns = Self(Arc::new(Inner {
             name: name.to_owned(),
             handle,
-            keeper,
+            cleanup,
             dir,
         }));
         netns.run("ip link set lo up");
@@ -114,7 +114,7 @@ impl Netns {
         })
     }
 
-    /// For good, so only for a thread that [`enter`](Self::enter) started.
+    /// Moves the thread permanently, so it is only for a thread that [`enter`](Self::enter) started.
     pub(crate) fn move_thread_here(&self) {
         setns(&self.0.handle, CloneFlags::CLONE_NEWNET).expect("enter a network namespace");
     }
@@ -124,7 +124,7 @@ impl Netns {
     /// `node.link(("pod0", "198.18.0.1/24"), &pod, ("eth0", "198.18.0.5/24"))`
     #[track_caller]
     pub fn link(&self, ours: (&str, &str), peer: &Self, theirs: (&str, &str)) {
-        let peer_pid = peer.0.keeper.id();
+        let peer_pid = peer.0.cleanup.id();
         self.run(&format!(
             "ip link add name {} type veth peer name {} netns {peer_pid}",
             ours.0, theirs.0
@@ -142,7 +142,7 @@ impl Netns {
 impl Drop for Inner {
     fn drop(&mut self) {
         // Waiting closes its standard input first.
-        let _ = self.keeper.wait();
+        let _ = self.cleanup.wait();
     }
 }
 

@@ -16,10 +16,10 @@ mod continuous;
 mod flow;
 mod host;
 mod packet;
+mod pinned_thread;
 mod probe;
 #[cfg(test)]
 mod tests;
-mod wire;
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -44,15 +44,15 @@ const NO_DAD: &str = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad";
 /// How pods are attached to their node.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Topology {
-    /// A veth pair and a host route each, as in Azure CNI's transparent mode.
+    /// Each pod has a veth pair and a host route, as in Azure CNI's transparent mode.
     Routed,
-    /// Ports of the bridge `cni0`, with bridge-nf on.
+    /// Pods are ports of the bridge `cni0`, with bridge-nf on.
     Bridged,
 }
 
 #[derive(Debug)]
 pub struct PodNetwork {
-    /// It has no default route, so an API server can run in it.
+    /// The node has no default route, so an API server can run in its namespace.
     pub node: Host,
     uplink: Netns,
     topology: Topology,
@@ -61,7 +61,8 @@ pub struct PodNetwork {
 
 impl PodNetwork {
     pub fn new(topology: Topology) -> Result<Self, MissingPrerequisite> {
-        let (node, uplink) = (Netns::new("node")?, Netns::new("uplink")?);
+        let node = Netns::new("node")?;
+        let uplink = Netns::new("uplink")?;
         node.run(&format!(
             "{NO_DAD}; cd /proc/sys/net; echo 1 >ipv4/ip_forward; echo 1 >ipv6/conf/all/forwarding"
         ));
@@ -174,18 +175,19 @@ impl PodNetwork {
 }
 
 fn add_bridge(node: &Netns) -> Result<(), MissingPrerequisite> {
-    // Its address is fixed because it would otherwise follow the ports that come and go.
+    // The bridge's MAC address is fixed, because it would otherwise follow the ports that come and go.
     node.run(&format!(
         "ip link add cni0 address 02:00:00:00:00:01 up type bridge mcast_snooping 0
          ip addr add {}/24 dev cni0; ip addr add {}/64 dev cni0 nodad; ip route add {} dev cni0",
         GATEWAY[0], GATEWAY[1], LOCAL_SUBNETS[1]
     ));
-    ["iptables", "ip6tables"].into_iter().try_for_each(|family| {
+    for family in ["iptables", "ip6tables"] {
         node.enter(|| std::fs::write(format!("/proc/sys/net/bridge/bridge-nf-call-{family}"), "1"))
             .map_err(|error| {
                 MissingPrerequisite(format!("cannot turn on bridge-nf ({error}); load br_netfilter"))
-            })
-    })
+            })?;
+    }
+    Ok(())
 }
 
 fn parse(addresses: &[&str]) -> Vec<IpAddr> {

@@ -21,10 +21,8 @@ pub fn run(command: &mut Command) -> String {
         Ok(output) => output,
         Err(error) => panic!("cannot start {command:?}: {error}"),
     };
-    let (stdout, stderr) = (
-        String::from_utf8_lossy(&output.stdout),
-        String::from_utf8_lossy(&output.stderr),
-    );
+    let stdout = String::from_utf8_lossy(&output.stdout);
+    let stderr = String::from_utf8_lossy(&output.stderr);
     assert!(
         output.status.success(),
         "{command:?} ended with {}\n{stdout}{stderr}",
@@ -49,7 +47,7 @@ pub fn run_with_input(command: &mut Command, input: &str) -> String {
 pub struct Process {
     name: String,
     child: Child,
-    /// It has no name, so that a killed test leaves no file behind.
+    /// The file has no name, so that a killed test leaves nothing behind.
     output: File,
 }
 
@@ -59,7 +57,7 @@ impl Process {
         Self::try_spawn(name, command).unwrap_or_else(|error| panic!("cannot start {command:?}: {error}"))
     }
 
-    pub(crate) fn try_spawn(name: &str, command: &mut Command) -> io::Result<Self> {
+    pub fn try_spawn(name: &str, command: &mut Command) -> io::Result<Self> {
         let output = tempfile::tempfile().expect("create a temporary file");
         let sink = || output.try_clone().expect("duplicate a file descriptor");
         let child = command
@@ -78,14 +76,14 @@ impl Process {
         self.child.id()
     }
 
-    /// All that it has printed so far.
+    /// Returns all that the child has printed so far.
     pub fn output(&self) -> String {
         // Opening it afresh leaves the child's position in it alone.
         let path = format!("/proc/self/fd/{}", self.output.as_raw_fd());
         String::from_utf8_lossy(&fs::read(path).unwrap_or_default()).into_owned()
     }
 
-    /// `None` while it runs.
+    /// Returns `None` while the child runs.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         self.child.try_wait().expect("poll a child process")
     }

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::path::PathBuf;
-use std::{env, fmt, io, thread};
+use std::{env, io, thread};
 
 /// Unwraps a `Result<T, MissingPrerequisite>`, or reports the calling test as skipped and returns from it.
 #[macro_export]
@@ -16,7 +16,8 @@ macro_rules! require {
 }
 
 /// Something that a test needs and this machine lacks, in words.
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{0}")]
 pub struct MissingPrerequisite(pub String);
 
 impl MissingPrerequisite {
@@ -35,14 +36,6 @@ impl MissingPrerequisite {
         let _ = io::stderr().write_all(line.as_bytes());
     }
 }
-
-impl fmt::Display for MissingPrerequisite {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-impl std::error::Error for MissingPrerequisite {}
 
 /// Finds a program in `PATH`.
 pub fn tool(name: &str) -> Result<PathBuf, MissingPrerequisite> {

@@ -60,7 +60,7 @@ pub fn run_ignored_tests(agent: &str, filter: &str) -> Result<String, MissingPre
     Ok(console)
 }
 
-/// For tests that need the guest's kernel, or that unload its modules.
+/// Guards a test that needs the guest's kernel, or that unloads its modules.
 #[track_caller]
 pub fn assert_in_guest() {
     assert!(

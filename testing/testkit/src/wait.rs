@@ -17,7 +17,8 @@ pub fn wait_until(what: &str, deadline: Duration, mut done: impl FnMut() -> bool
 pub fn wait_for<T>(what: &str, deadline: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
-        // Read first, so that the last probe starts after the deadline however long this thread stalls.
+        // The clock is read first, so that the last probe starts after the deadline however long this
+        // thread stalls.
         let waited = start.elapsed();
         if let Some(found) = probe() {
             return found;

@@ -9,7 +9,7 @@ use std::{env, io};
 
 use crate::{MissingPrerequisite, Netns, run, tool};
 
-/// No prompts to install .NET or a browser, and no entries in the user's own menus.
+/// These overrides prevent prompts to install .NET or a browser, and entries in the user's own menus.
 const NEVER_LOADED: &str = "mscoree=;mshtml=;winemenubuilder.exe=";
 /// A finished prefix runs a console program without them, and starts three times as fast.
 const NOT_NEEDED: &str = "services.exe=;explorer.exe=";
@@ -40,7 +40,7 @@ impl Wine {
         };
         let template = template(netns).expect("make the template of a Wine prefix");
         clone_prefix(&template, &wine.prefix()).expect("clone the Wine prefix");
-        // Otherwise it leaves with its last client, and drops a program that starts just then.
+        // Without `-p` the server exits with its last client, and drops a program that starts just then.
         let mut server = command(netns, "wineserver", &wine.prefix());
         let started = server
             .arg("-p")
@@ -89,10 +89,10 @@ fn command(netns: &Netns, program: &str, prefix: &Path) -> Command {
 
 /// The directory that `variable` names, if it holds `file`.
 fn built(variable: &str, file: &str) -> Result<PathBuf, MissingPrerequisite> {
-    let folder = env::var_os(variable)
+    let dir = env::var_os(variable)
         .map(PathBuf::from)
-        .filter(|folder| folder.join(file).is_file());
-    folder.ok_or_else(|| {
+        .filter(|dir| dir.join(file).is_file());
+    dir.ok_or_else(|| {
         MissingPrerequisite(format!(
             "there is no {file} in ${variable}; `make test` builds it"
         ))
@@ -112,10 +112,10 @@ fn template(netns: &Netns) -> io::Result<PathBuf> {
     let lock = File::create(cache.join("wine-prefix.lock"))?;
     lock.lock()?;
     if !template.exists() {
-        let draft = tempfile::tempdir_in(&cache)?;
-        let prefix = draft.path().join("prefix");
+        let temporary = tempfile::tempdir_in(&cache)?;
+        let prefix = temporary.path().join("prefix");
         run(command(netns, "wine", &prefix).args(["wineboot", "--init"]));
-        // The registry is written as the server leaves.
+        // The server writes the registry as it exits.
         run(command(netns, "wineserver", &prefix).arg("--wait"));
         fs::rename(prefix, &template)?;
     }

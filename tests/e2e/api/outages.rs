@@ -128,14 +128,14 @@ fn a_dead_connection_is_replaced_within_45_seconds_and_the_age_of_the_view_shows
 fn a_dead_connection_is_replaced_within_45_seconds_over_http_1_too() {
     let cluster = require!(Cluster::start());
     let mut kubectl = cluster
-        .bed
+        .fixture
         .netns()
         .command(require!(fairlead_testkit::tool("kubectl")));
     kubectl
         .args(["proxy", "--address=127.0.0.1", "--port=8001", "--kubeconfig"])
         .arg(cluster.api.kubeconfig());
     let _proxy = fairlead_testkit::Process::spawn("kubectl proxy", &mut kubectl);
-    let relay = Relay::start(cluster.bed.netns(), Protocol::TcpTo(8001));
+    let relay = Relay::start(cluster.fixture.netns(), Protocol::TcpTo(8001));
     let agent = cluster
         .agent()
         .flag("--api-server", format!("http://127.0.0.1:{}", relay.port))

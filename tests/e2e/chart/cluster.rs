@@ -134,7 +134,7 @@ fn an_agent_may_change_only_the_taint_of_its_own_node(fixture: &Fixture, kubecon
 }
 
 impl Fixture {
-    /// Returns the values.
+    /// Prepares the cluster, and returns the chart's values.
     fn prepare(&self) -> Value {
         for kind in ["PodMonitor", "PrometheusRule"] {
             define(&self.api, "monitoring.coreos.com", "v1", kind);
@@ -221,13 +221,13 @@ impl Fixture {
 
     /// A copy of the file that a ConfigMap's volume puts at `path` in the container.
     fn mounted(&self, chart: &Rendered, os: &str, path: &str) -> PathBuf {
-        let (folder, key) = path
+        let (dir, key) = path
             .trim_start_matches("%CONTAINER_SANDBOX_MOUNT_POINT%")
             .rsplit_once('/')
             .unwrap();
         let mount = items(&chart.container(os)["volumeMounts"])
             .iter()
-            .find(|it| it["mountPath"] == folder);
+            .find(|it| it["mountPath"] == dir);
         let volume = items(&chart.pod(os)["volumes"])
             .iter()
             .find(|it| it["name"] == mount.unwrap()["name"]);

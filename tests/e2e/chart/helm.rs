@@ -17,8 +17,8 @@ pub struct Helm {
 }
 
 impl Helm {
-    /// With no cluster.
-    pub fn alone() -> Result<Self, MissingPrerequisite> {
+    /// Returns a helm that has no cluster, and so can only render.
+    pub fn offline() -> Result<Self, MissingPrerequisite> {
         Self::on(&Netns::new("helm")?, Path::new("/nonexistent"))
     }
 

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 use super::helm::{Helm, Rendered};
 use super::items;
 
-/// Beyond those that every agent has.
+/// Returns the host paths beyond those that every agent has.
 fn host_paths(chart: &Rendered) -> Vec<&str> {
     let volumes = items(&chart.pod("linux")["volumes"]).iter();
     volumes
@@ -17,7 +17,7 @@ fn host_paths(chart: &Rendered) -> Vec<&str> {
 
 #[test]
 fn each_pool_mounts_only_what_it_needs() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     let [bin, conf] = ["/opt/cni/bin", "/etc/cni/net.d"];
     let [state, deletes] = ["/var/run/azure-cns", "/var/run/azure-vnet/deleteIDs"];
     let generating = json!({"channelMode": "CRD", "enableCNIConflistGeneration": true,
@@ -48,7 +48,7 @@ fn each_pool_mounts_only_what_it_needs() {
 
 #[test]
 fn a_change_to_the_inline_configuration_replaces_the_pods() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     let [before, after] = [false, true].map(|is_on| {
         let config = json!({"ChannelMode": "CRD", "ManageEndpointState": is_on});
         let chart = helm.render("", &json!({"windows": {"roles": ["ipam"], "cnsConfig": config}}));
@@ -59,8 +59,9 @@ fn a_change_to_the_inline_configuration_replaces_the_pods() {
 
 #[test]
 fn values_with_which_no_pod_would_get_an_address_are_refused() {
-    let helm = require!(Helm::alone());
-    let (crd, cidrs) = (json!({"ChannelMode": "CRD"}), json!({"pool": "pod-cidrs"}));
+    let helm = require!(Helm::offline());
+    let crd = json!({"ChannelMode": "CRD"});
+    let cidrs = json!({"pool": "pod-cidrs"});
     let inline = |config| json!({"linux": {"roles": ["ipam"], "cnsConfig": config}});
     let elsewhere = json!({"ChannelMode": "CRD", "EnableCNIConflistGeneration": true, "CNIConflistFilepath": "/a/b.conflist"});
     for (values, words) in [

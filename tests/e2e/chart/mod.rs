@@ -38,7 +38,7 @@ pub fn define(api: &ApiServer, group: &str, version: &str, kind: &str) {
     }));
 }
 
-/// The example's, for the node `n1` at this address and pods in 198.18.0.0/16.
+/// Publishes the example NodeNetworkConfig, for the node `n1` at this address and pods in 198.18.0.0/16.
 fn publish_network_config(api: &ApiServer, node_ip: &str) {
     define(api, "acn.azure.com", "v1alpha", "NodeNetworkConfig");
     api.apply_yaml(&read("examples/node-network-config.yaml").replace("198.51.100.4", node_ip));

@@ -39,7 +39,8 @@ fn each_alert_fires_when_it_should_and_is_in_the_manual() {
     run(Command::new(require!(tool("promtool")))
         .args(["test", "rules"])
         .arg(repo_root().join(CASES)));
-    let (cases, manual) = (read(CASES), read("docs/reference/chart.md"));
+    let cases = read(CASES);
+    let manual = read("docs/reference/chart.md");
     for alert in alerts() {
         let name = alert["alert"].as_str().unwrap();
         assert!(
@@ -71,7 +72,7 @@ fn prometheus_can_parse_the_dashboards_queries() {
 fn the_chart_carries_both_files_less_the_alerts_left_out() {
     let rule = json!({"enabled": true, "without": [alerts()[0]["alert"]]});
     let values = json!({"monitoring": {"prometheusRule": rule, "dashboard": {"enabled": true}}});
-    let chart = require!(Helm::alone()).render("", &values);
+    let chart = require!(Helm::offline()).render("", &values);
     assert_eq!(
         items(&chart.get("PrometheusRule", "fairlead")["spec"]["groups"][0]["rules"]),
         &alerts()[1..]

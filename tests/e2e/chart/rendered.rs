@@ -11,7 +11,7 @@ use super::{TAINT, items, read, texts};
 
 #[test]
 fn by_default_both_systems_get_an_agent_with_few_privileges() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     helm.run(&format!("helm lint --strict {CHART}"));
     let chart = helm.render("", &json!({}));
     let version = env!("CARGO_PKG_VERSION");
@@ -19,7 +19,8 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
         ("linux", version.into()),
         ("windows", format!("{version}-windows")),
     ] {
-        let (pod, container) = (chart.pod(os), chart.container(os));
+        let pod = chart.pod(os);
+        let container = chart.container(os);
         assert_eq!(container["image"], format!("localhost/fairlead:{tag}"));
         assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/os": os}));
         assert_eq!(pod["tolerations"], json!([{"operator": "Exists"}]));
@@ -54,7 +55,7 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
 
 #[test]
 fn every_linux_container_may_write_host_paths_under_selinux() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     for (options, expected) in [
         ("--set cni.enabled=true", json!("spc_t")),
         ("--set uninstall.enabled=true", json!("spc_t")),
@@ -81,14 +82,14 @@ fn every_linux_container_may_write_host_paths_under_selinux() {
 
 #[test]
 fn the_values_for_aks_open_the_node_on_linux_only() {
-    let chart = require!(Helm::alone()).render(&format!("--values {CHART}/values-aks.yaml"), &json!({}));
+    let chart = require!(Helm::offline()).render(&format!("--values {CHART}/values-aks.yaml"), &json!({}));
     assert!(chart.args("linux").contains(&"--allow-to-node=all"));
     assert!(!chart.args("windows").concat().contains("--allow-to-node"));
 }
 
 #[test]
 fn probes_follow_the_address_that_the_agent_listens_on() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     for (values, listen, host) in [
         (
             json!({"monitoring": {"podMonitor": {"enabled": true}}}),
@@ -119,7 +120,7 @@ fn probes_follow_the_address_that_the_agent_listens_on() {
 
 #[test]
 fn a_mistake_in_the_values_is_refused_by_name() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     let digest = format!("1.0@sha256:{}", "0".repeat(64));
     for (values, words) in [
         (json!({"role": ["policy"]}), "role"),
@@ -172,8 +173,8 @@ fn a_mistake_in_the_values_is_refused_by_name() {
 }
 
 #[test]
-fn each_account_has_just_the_rights_that_doctor_asks_for() {
-    let helm = require!(Helm::alone());
+fn each_account_has_just_the_permissions_that_doctor_asks_for() {
+    let helm = require!(Helm::offline());
     let policy = [Right::of_policy_role(), Right::of_unsupported_policies()].concat();
     let snat = Right::of_snat_role();
     let taint = vec![Right::PATCH_NODE];
@@ -215,7 +216,7 @@ fn each_account_has_just_the_rights_that_doctor_asks_for() {
     }
 }
 
-/// As namespace, group, resource and verb.
+/// Returns the permissions as namespace, group, resource and verb.
 fn granted<'a>(chart: &'a Rendered, os: &str) -> BTreeSet<(Option<&'a str>, &'a str, &'a str, &'a str)> {
     let account = &chart.pod(os)["serviceAccountName"];
     let bindings = chart.all("ClusterRoleBinding").chain(chart.all("RoleBinding"));

@@ -8,7 +8,7 @@ use super::{FAIRLEAD, TAINT};
 
 #[test]
 fn audit_namespaces_are_refused_unless_they_can_take_effect() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     helm.assert_refuses(
         &json!({"policy": {"auditNamespaces": ["shop"]}}),
         "needs policy.mode=audit",
@@ -45,7 +45,7 @@ fn audit_namespaces_are_refused_unless_they_can_take_effect() {
 
 #[test]
 fn a_value_that_the_chart_would_overrule_or_the_agent_refuse_is_refused() {
-    let helm = require!(Helm::alone());
+    let helm = require!(Helm::offline());
     for (values, words) in [
         (
             json!({"linux": {"podLabels": {"app.kubernetes.io/name": "other"}}}),

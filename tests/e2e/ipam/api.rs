@@ -82,10 +82,8 @@ fn several_containers_of_each_kind_give_one_address_of_each_family() {
     let block = json!({"id": "b", "assignmentMode": "static", "type": "vnetblock", "nodeIP": "198.51.100.4",
         "primaryIP": "198.18.2.0/31", "subnetAddressSpace": "198.18.0.0/16", "defaultGateway": "198.18.255.1",
         "ipAssignments": [{"name": "more", "ip": "198.18.3.0/31"}]});
-    let (v4, v6) = (
-        overlay_container("o4", "198.18.1.0/31"),
-        overlay_container("o6", "2001:db8:0:1::/64"),
-    );
+    let v4 = overlay_container("o4", "198.18.1.0/31");
+    let v6 = overlay_container("o6", "2001:db8:0:1::/64");
     let fixture = require!(Fixture::with_topology(
         Topology::Routed,
         &[dynamic_container(1, [5]), block, v4, v6]
@@ -103,12 +101,10 @@ fn several_containers_of_each_kind_give_one_address_of_each_family() {
 }
 
 #[test]
-fn a12_a_new_address_waits_for_the_wireserver_and_so_does_the_conflist() {
+fn a_new_address_waits_for_the_wireserver_and_so_does_the_conflist() {
     let fixture = require!(Fixture::new([5]));
-    let (wireserver, conflist) = (
-        Wireserver::start(fixture.netns()),
-        fixture.path("net.d/10-azure.conflist"),
-    );
+    let wireserver = Wireserver::start(fixture.netns());
+    let conflist = fixture.path("net.d/10-azure.conflist");
     let mut fixture = fixture
         .flag("--wireserver", &wireserver.address())
         .with_cns_config(json!({
@@ -147,14 +143,12 @@ fn a12_a_new_address_waits_for_the_wireserver_and_so_does_the_conflist() {
 }
 
 #[test]
-fn a3_a_late_release_of_an_earlier_sandbox_frees_only_its_own_address() {
+fn a_late_release_of_an_earlier_sandbox_frees_only_its_own_address() {
     let fixture = require!(Fixture::new(5..=8));
     let _agent = fixture.start();
     // They share their first 8 characters, and so their interface's name.
-    let (earlier, later) = (
-        fixture.request("3f813b02aa", "web"),
-        fixture.request("3f813b02bb", "web"),
-    );
+    let earlier = fixture.request("3f813b02aa", "web");
+    let later = fixture.request("3f813b02bb", "web");
     fixture.release("3f813b02aa");
     assert_eq!((earlier, later, fixture.drain()), (ip(5), ip(6), ips([5, 7, 8])));
 }
@@ -201,7 +195,8 @@ fn endpoint_records_are_kept_as_cns_keeps_them() {
 #[test]
 fn outside_an_overlay_azure_vnet_gets_ipv4_last() {
     let mut dual = dynamic_container(1, [5]);
-    (dual["primaryIPV6"], dual["subnetAddressSpaceV6"]) = ("2001:db8::4".into(), "2001:db8::/64".into());
+    dual["primaryIPV6"] = "2001:db8::4".into();
+    dual["subnetAddressSpaceV6"] = "2001:db8::/64".into();
     dual["ipAssignments"]
         .as_array_mut()
         .unwrap()

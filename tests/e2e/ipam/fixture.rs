@@ -41,7 +41,8 @@ impl Fixture {
         let network = PodNetwork::new(topology)?;
         let netns = network.node.netns();
         fs::create_dir(netns.dir().join("azure")).unwrap();
-        let (spec, plugin) = (AgentSpec::new(netns, FAIRLEAD).roles("ipam"), Plugin::new(netns));
+        let spec = AgentSpec::new(netns, FAIRLEAD).roles("ipam");
+        let plugin = Plugin::new(netns);
         let fixture = Self {
             network,
             spec,
@@ -69,7 +70,8 @@ impl Fixture {
 
     pub fn with_cns_config(self, mut config: Value) -> Self {
         let path = self.path("cns_config.json");
-        (config["ChannelMode"], config["EnableAsyncPodDelete"]) = ("CRD".into(), true.into());
+        config["ChannelMode"] = "CRD".into();
+        config["EnableAsyncPodDelete"] = true.into();
         fs::write(&path, config.to_string()).unwrap();
         self.flag("--cns-config", path.to_str().unwrap())
     }
@@ -81,7 +83,9 @@ impl Fixture {
     /// Writes these beside the NodeNetworkConfig and, unless they have one, the Node. It does not wait.
     pub fn write_manifests(&self, objects: impl IntoIterator<Item = Value>) {
         let mut items: Vec<_> = objects.into_iter().chain([self.config.clone()]).collect();
-        items.extend(items.iter().all(|item| item["kind"] != "Node").then(node));
+        if items.iter().all(|item| item["kind"] != "Node") {
+            items.push(node());
+        }
         let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
         write_then_rename(self.path("cluster.json"), list.to_string());
     }

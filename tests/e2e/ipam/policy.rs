@@ -11,7 +11,7 @@ use crate::cni::fixture::{Call, policy, serving};
 use crate::linux::fixture::{COMMITS, wait_for_all};
 
 /// The pod `web` admits only the pod `client`.
-fn guarded(hosts: impl IntoIterator<Item = u8>) -> Result<Fixture, MissingPrerequisite> {
+fn with_policy(hosts: impl IntoIterator<Item = u8>) -> Result<Fixture, MissingPrerequisite> {
     let fixture = Fixture::with_topology(Topology::Routed, &[dynamic_container(1, hosts)])?
         .flag("--roles", "policy,ipam");
     fixture.write_manifests([policy(), pod("web", &[]), pod("client", &[]), pod("other", &[])]);
@@ -20,8 +20,9 @@ fn guarded(hosts: impl IntoIterator<Item = u8>) -> Result<Fixture, MissingPrereq
 
 #[test]
 fn a_pods_rules_are_in_force_when_its_address_comes_and_pass_to_no_later_owner() {
-    let fixture = require!(guarded(5..=6));
-    let (agent, stranger) = (fixture.start(), fixture.network.outside(1));
+    let fixture = require!(with_policy(5..=6));
+    let agent = fixture.start();
+    let stranger = fixture.network.outside(1);
     let [web, client] = ["web", "client"].map(|name| fixture.request(name, name));
     // Nothing that the agent does after its replies counts.
     agent.kill();
@@ -41,7 +42,7 @@ fn a_pods_rules_are_in_force_when_its_address_comes_and_pass_to_no_later_owner()
 
 #[test]
 fn a_pod_that_cannot_be_protected_gets_no_address_and_a_release_cancels_its_wait() {
-    let fixture = require!(guarded([5]));
+    let fixture = require!(with_policy([5]));
     let agent = fixture.start();
     assert!(
         fixture
@@ -69,15 +70,15 @@ fn a_pod_that_cannot_be_protected_gets_no_address_and_a_release_cancels_its_wait
 
 #[test]
 fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
-    let fixture = require!(guarded([5]));
+    let fixture = require!(with_policy([5]));
     // A table that a live process owns cannot be changed by any other.
-    let mut rival = fixture.netns().command("sh");
-    rival.args([
+    let mut table_owner = fixture.netns().command("sh");
+    table_owner.args([
         "-c",
         "(echo 'add table inet fairlead { flags owner; }'; sleep 600) | nft -i",
     ]);
-    let _rival = fairlead_testkit::Process::spawn("nft", &mut rival);
-    wait_until("the rival's table", TIMEOUT, || {
+    let _table_owner = fairlead_testkit::Process::spawn("nft", &mut table_owner);
+    wait_until("the other program's table", TIMEOUT, || {
         fixture.netns().run("nft list tables").contains("fairlead")
     });
     let ipam_is_ready = |agent: &fairlead_testkit::Agent| agent.get("/readyz").body.contains("ipam: ready");
@@ -100,8 +101,9 @@ fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
 
 #[test]
 fn a_pod_stays_protected_when_cns_returns_until_its_address_is_anothers() {
-    let fixture = require!(guarded([5]));
-    let (agent, stranger) = (fixture.start(), fixture.network.outside(1));
+    let fixture = require!(with_policy([5]));
+    let agent = fixture.start();
+    let stranger = fixture.network.outside(1);
     let web = fixture.network.pod_at(&[&fixture.request("web", "web")]);
     fixture.write_manifests([policy(), pod("web", &[]), cns_pod()]);
     wait_until("the role to stand by", TIMEOUT, || {
@@ -114,8 +116,8 @@ fn a_pod_stays_protected_when_cns_returns_until_its_address_is_anothers() {
 }
 
 #[test]
-fn where_policy_is_not_enforced_no_pod_fails_for_want_of_its_rules() {
-    let fixture = require!(guarded([5])).flag("--mode", "off");
+fn where_policy_is_not_enforced_no_pod_fails_for_lack_of_its_rules() {
+    let fixture = require!(with_policy([5])).flag("--mode", "off");
     let _agent = serving(fixture.start());
     assert_eq!(fixture.request("c1", "unknown"), ip(5));
     Call::new(&fixture.spec.cni_socket(), "c1", "unknown").add();

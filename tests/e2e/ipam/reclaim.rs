@@ -11,7 +11,7 @@ use serde_json::json;
 use super::fixture::*;
 
 #[test]
-fn a2_a12_dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
+fn dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
     let fixture = require!(Fixture::with_topology(
         Topology::Routed,
         &[overlay_container("a", "198.18.0.64/26")]
@@ -21,13 +21,15 @@ fn a2_a12_dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
     let agent = fixture.start();
     let live = fixture.request("live", "web");
     let _sandbox = fixture.network.pod_at(&[&live]);
-    (0..63).for_each(|index| _ = fixture.request(&format!("c{index}"), "web"));
+    for index in 0..63 {
+        fixture.request(&format!("c{index}"), "web");
+    }
     wait_until("the leak to be named", TIMEOUT, || {
         fixture.request_error("late", "db").contains("look leaked")
     });
     assert!(agent.metric(&requests("leaked")) >= Some(1.0));
 
-    // The newest may yet start, for as long as its Pod is there.
+    // The newest sandbox may yet start, for as long as its Pod is there.
     wait_metric(&agent, &released("abandoned"), 62);
     assert_eq!(
         fixture.owners().into_values().collect::<Vec<_>>(),
@@ -48,7 +50,7 @@ fn a2_a12_dead_sandboxes_lose_their_addresses_and_a_live_one_never_does() {
 }
 
 #[test]
-fn a_vanished_link_is_proof_and_a_lost_address_or_pod_is_not() {
+fn a_deleted_link_frees_the_address_and_a_lost_address_or_pod_does_not() {
     for topology in [Topology::Routed, Topology::Bridged] {
         let fixture = require!(Fixture::with_topology(topology, &[dynamic_container(1, [5])]))
             .flag("--ipam-grace", "1s");
@@ -58,7 +60,7 @@ fn a_vanished_link_is_proof_and_a_lost_address_or_pod_is_not() {
         wait_until("its link to be known", TIMEOUT, || {
             fixture.read("state/ipam.json")["state"]["owners"][0]["links"] != json!([])
         });
-        // As gVisor does.
+        // gVisor also removes the address from the pod's link.
         sandbox.netns().run("ip addr flush dev eth0");
         fixture.netns().run(&format!("ip route flush exact {}/32", ip(5)));
         fixture.write_manifests([]);
@@ -99,7 +101,7 @@ fn a_reboot_frees_a_full_pool_though_the_pods_still_show_their_addresses() {
 }
 
 #[test]
-fn a8_an_async_delete_frees_its_address_whenever_it_was_written() {
+fn an_async_delete_frees_its_address_whenever_it_was_written() {
     for is_managed in [false, true] {
         let fixture =
             require!(Fixture::new(5..=8)).with_cns_config(json!({"ManageEndpointState": is_managed}));

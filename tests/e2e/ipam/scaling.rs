@@ -27,9 +27,9 @@ impl Cluster {
             definition("clustersubnetstates")?,
         ];
         let api = ApiServer::start(fixture.netns())?;
-        definitions
-            .iter()
-            .for_each(|path| _ = api.apply_yaml(&fs::read_to_string(path).unwrap()));
+        for path in &definitions {
+            api.apply_yaml(&fs::read_to_string(path).unwrap());
+        }
         api.create_namespace("shop", &[]);
         let kubeconfig = api.kubeconfig_for("fairlead", json!([
             {"apiGroups": [""], "resources": ["nodes", "pods"], "verbs": ["list", "watch"]},
@@ -64,7 +64,7 @@ impl Cluster {
         agent
     }
 
-    /// The count, and the hosts that are listed as not in use.
+    /// Returns the requested count, and the hosts that are listed as not in use.
     fn spec(&self) -> (u64, BTreeSet<u8>) {
         let spec = &self.api.get(&self.fixture.config).unwrap()["spec"];
         let host = |name: &Value| name.as_str().unwrap()["ip-".len()..].parse().unwrap();
@@ -107,11 +107,12 @@ fn bare_node() -> Value {
 }
 
 #[test]
-fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
+fn the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
     let cluster = require!(Cluster::new(
         require!(Fixture::new([])).with_cns_config(json!({"EnableSubnetScarcity": true}))
     ));
-    let (api, fixture) = (&cluster.api, &cluster.fixture);
+    let api = &cluster.api;
+    let fixture = &cluster.fixture;
     cluster.give(0, []);
     let agent = fixture.spec.start();
     cluster.wait_spec(16, 0);
@@ -129,7 +130,7 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
         (&json!("azure-cns"), &json!("Apply"))
     );
 
-    // Before any of them asks for an address.
+    // The pool grows before any of the pods requests an address.
     let jobs = cluster.create_pods("drain", 40);
     cluster.wait_spec(48, 0);
     cluster.give(1, 1..=48);
@@ -137,13 +138,15 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
     for index in 0..40 {
         fixture.request(&format!("c{index}"), &format!("drain-{index}"));
     }
-    (1..40).for_each(|index| fixture.release(&format!("c{index}")));
+    for index in 1..40 {
+        fixture.release(&format!("c{index}"));
+    }
     holds_for("the request stays", Duration::from_secs(1), || {
         cluster.spec() == (48, [].into())
     });
-    jobs[1..]
-        .iter()
-        .for_each(|job| _ = api.patch_status(job, &json!({"phase": "Succeeded"})));
+    for job in &jobs[1..] {
+        api.patch_status(job, &json!({"phase": "Succeeded"}));
+    }
     let listed = cluster.wait_spec(16, 32);
     assert!(!listed.contains(&1));
 
@@ -156,7 +159,9 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
     assert_eq!(cluster.wait_spec(32, 32), listed);
     let kept: Vec<_> = (1..=48).filter(|host| !listed.contains(host)).collect();
     assert_eq!(fixture.drain(), ips(kept.clone()));
-    (0..16).for_each(|index| fixture.release(&format!("drain{index}")));
+    for index in 0..16 {
+        fixture.release(&format!("drain{index}"));
+    }
     cluster.give(2, kept.into_iter().chain(49..=64));
     cluster.wait_spec(32, 0);
 
@@ -177,11 +182,13 @@ fn a7_a11_the_pool_follows_demand_and_never_hands_out_what_it_gave_back() {
 }
 
 #[test]
-fn a5_addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
+fn addresses_follow_the_nodes_own_config_and_an_outage_stops_none() {
     let fixture = require!(Fixture::new([]));
     let wireserver = Wireserver::start(fixture.netns());
     let cluster = require!(Cluster::new(fixture.flag("--wireserver", &wireserver.address())));
-    let (api, fixture, block) = (&cluster.api, &cluster.fixture, "198.18.0.8/30");
+    let api = &cluster.api;
+    let fixture = &cluster.fixture;
+    let block = "198.18.0.8/30";
     _ = ["first", "second", "third"].map(|id| wireserver.program(id, 0));
     let foreign = cluster.publish(&"predecessor".into(), overlay_container("first", block));
     let agent = fixture.spec.start();

@@ -57,7 +57,7 @@ fn azure_vnets_owners_keep_their_addresses_and_can_release_them() {
 }
 
 #[test]
-fn a1_an_address_with_two_owners_in_the_file_is_withheld_until_both_are_gone() {
+fn an_address_with_two_owners_in_the_file_is_withheld_until_both_are_gone() {
     let fixture = require!(Fixture::new(5..=6)).managing_endpoints();
     fs::write(fixture.path(ENDPOINTS), endpoints(&[("a", 5), ("b", 5)])).unwrap();
     let agent = fixture.start();
@@ -72,7 +72,7 @@ fn a1_an_address_with_two_owners_in_the_file_is_withheld_until_both_are_gone() {
 }
 
 #[test]
-fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
+fn whatever_became_of_the_state_no_address_in_use_is_handed_out() {
     let fixture = require!(Fixture::with_topology(
         Topology::Bridged,
         &[dynamic_container(1, 5..=9)]
@@ -101,12 +101,12 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
     ] {
         for (index, name) in [STATE, ENDPOINTS].into_iter().enumerate() {
             fs::remove_file(fixture.path(name)).unwrap();
-            contents
-                .iter()
-                .for_each(|contents| fs::write(fixture.path(name), &contents[index]).unwrap());
+            if let Some(contents) = &contents {
+                fs::write(fixture.path(name), &contents[index]).unwrap();
+            }
         }
         let agent = fixture.launch();
-        // At once, as soon as the port is open.
+        // The requests start as soon as the port is open.
         wait_for("an address", TIMEOUT, || {
             fixture.try_request("drain0", "drain-0")?.ok()
         });
@@ -121,7 +121,7 @@ fn a4_a6_whatever_became_of_the_state_no_address_in_use_is_handed_out() {
 }
 
 #[test]
-fn a6_a_damaged_file_of_azure_vnets_is_reported_and_left() {
+fn a_damaged_file_of_azure_vnets_is_reported_and_left() {
     let fixture = require!(Fixture::new(5..=6));
     fs::write(fixture.path(VNET), [0; 64]).unwrap();
     fixture.write_manifests([pod("web", &[&ip(5)])]);
@@ -135,7 +135,8 @@ fn a6_a_damaged_file_of_azure_vnets_is_reported_and_left() {
 
 #[test]
 fn with_a_newer_versions_state_nothing_is_handed_out_or_written() {
-    let (fixture, newer) = (require!(Fixture::new([5])), r#"{"version":2,"state":{}}"#);
+    let fixture = require!(Fixture::new([5]));
+    let newer = r#"{"version":2,"state":{}}"#;
     fs::create_dir(fixture.spec.state_dir())
         .and_then(|()| fs::write(fixture.path(STATE), newer))
         .unwrap();
@@ -213,7 +214,8 @@ fn the_file_for_cns_never_omits_an_address_in_use_nor_names_one_twice() {
     agent.kill();
     fs::remove_file(fixture.path(ENDPOINTS)).unwrap();
     fs::write(fixture.path(VNET), vnet_state("3f813b02aa", 5)).unwrap();
-    let (usable, pods) = (fixture.config["status"].take(), [pod("old", &[&ip(5)])]);
+    let usable = fixture.config["status"].take();
+    let pods = [pod("old", &[&ip(5)])];
     fixture.write_manifests(pods.clone());
     let agent = fixture.launch();
     agent.wait_for_log(&["handing out this node's addresses"]);

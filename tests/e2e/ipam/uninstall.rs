@@ -10,10 +10,11 @@ use super::fixture::*;
 #[test]
 fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
     let fixture = require!(Fixture::new([5]));
-    let (folder, generated) = (fixture.path("net.d"), fixture.path("net.d/15-azure.conflist"));
-    fs::create_dir(&folder).unwrap();
+    let dir = fixture.path("net.d");
+    let generated = fixture.path("net.d/15-azure.conflist");
+    fs::create_dir(&dir).unwrap();
     let fixture = fixture
-        .flag("--cni-conf-dir", folder.to_str().unwrap())
+        .flag("--cni-conf-dir", dir.to_str().unwrap())
         .with_cns_config(json!({
             "ManageEndpointState": true, "EnableCNIConflistGeneration": true,
             "CNIConflistScenario": "overlay", "CNIConflistFilepath": generated,
@@ -27,7 +28,8 @@ fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
     let azures = || {
         [&generated, &pending, &fixture.path("azure/azure-endpoints.json")].map(|it| fs::read(it).unwrap())
     };
-    let (before, leases) = (azures(), fixture.spec.state_dir().join("ipam.json"));
+    let before = azures();
+    let leases = fixture.spec.state_dir().join("ipam.json");
     let uninstall = |code| {
         let mut command = fixture.netns().command(FAIRLEAD);
         let output = command
@@ -39,7 +41,7 @@ fn the_leases_go_once_no_conflist_needs_us_and_azures_files_stay() {
         serde_json::from_slice::<Value>(&output.stdout).unwrap()
     };
 
-    let leased = folder.join("10-leased.conflist");
+    let leased = dir.join("10-leased.conflist");
     fs::write(
         &leased,
         json!({"plugins": [{"type": "ptp", "ipam": {"type": "fairlead"}}]}).to_string(),

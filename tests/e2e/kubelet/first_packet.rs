@@ -17,26 +17,26 @@ const FORBIDDEN: u16 = 7001;
 const ALLOWED: u16 = 7002;
 
 pub fn no_forbidden_first_packet_arrives(fixture: &mut Fixture) {
-    let range = Range::new(fixture, "burst");
+    let target = Sink::new(fixture, "burst");
     let senders: Vec<_> = (0..SENDERS)
         .map(|index| {
             fixture
                 .node
                 .api()
-                .apply(&range.sender(&format!("sender-{index}"), "sender"))
+                .apply(&target.sender(&format!("sender-{index}"), "sender"))
         })
         .collect();
-    range.expect_only_allowed_datagrams_of(&senders);
+    target.expect_only_allowed_datagrams_of(&senders);
 }
 
 pub fn a_static_pod_is_isolated_from_its_first_packet(fixture: &mut Fixture) {
-    let range = Range::new(fixture, "static");
-    let mirror = fixture.node.add_static_pod(&range.sender("sender", "sender"));
-    range.expect_only_allowed_datagrams_of(&[mirror]);
+    let target = Sink::new(fixture, "static");
+    let mirror = fixture.node.add_static_pod(&target.sender("sender", "sender"));
+    target.expect_only_allowed_datagrams_of(&[mirror]);
 }
 
 /// A namespace with a sink, and with policies for pods that are yet to come.
-struct Range<'a> {
+struct Sink<'a> {
     fixture: &'a Fixture,
     namespace: &'a str,
     sink: IpAddr,
@@ -44,7 +44,7 @@ struct Range<'a> {
     allowed: UdpSocket,
 }
 
-impl<'a> Range<'a> {
+impl<'a> Sink<'a> {
     fn new(fixture: &'a Fixture, namespace: &'a str) -> Self {
         fixture.node.create_namespace(namespace);
         let udp = |port| json!([{"protocol": "UDP", "port": port}]);
@@ -57,7 +57,7 @@ impl<'a> Range<'a> {
         ] {
             fixture.apply_policy(&format!("{namespace}/{app}"), Some(app), rules);
         }
-        // A witness on the node, ahead of any filter, notes who sent the forbidden datagram.
+        // A rule on the node, ahead of any filter, records who sent the forbidden datagram.
         fixture.node.netns().run(&format!(
             "nft 'table ip witness_{namespace} {{
                 set sent {{ type ipv4_addr; flags dynamic; }}
@@ -71,7 +71,7 @@ impl<'a> Range<'a> {
             socket.set_nonblocking(true).unwrap();
             socket
         });
-        let range = Self {
+        let target = Self {
             fixture,
             namespace,
             sink: sink.address,
@@ -82,14 +82,14 @@ impl<'a> Range<'a> {
         // The same script, under a policy that allows the other port. Its outcome also shows that the
         // agent has the last of the policies above, and so all of them.
         let control =
-            range.addresses_once_finished(&[fixture.node.api().apply(&range.sender("control", "control"))]);
+            target.addresses_once_finished(&[fixture.node.api().apply(&target.sender("control", "control"))]);
         assert_eq!(
-            arrivals(&range.forbidden),
+            arrivals(&target.forbidden),
             control,
             "the datagram must arrive where it is allowed"
         );
-        assert_eq!(arrivals(&range.allowed), BTreeSet::new());
-        range
+        assert_eq!(arrivals(&target.allowed), BTreeSet::new());
+        target
     }
 
     /// nslookup is busybox's way to send a single datagram. Nothing answers it.
@@ -110,7 +110,7 @@ impl<'a> Range<'a> {
     fn expect_only_allowed_datagrams_of(&self, senders: &[Value]) {
         let addresses = self.addresses_once_finished(senders);
         assert_eq!(addresses.len(), senders.len());
-        let silent: Vec<_> = addresses.difference(&self.witnessed()).copied().collect();
+        let silent: Vec<_> = addresses.difference(&self.recorded_senders()).copied().collect();
         assert!(
             silent.is_empty(),
             "these pods never sent the forbidden datagram: {silent:?}"
@@ -142,7 +142,7 @@ impl<'a> Range<'a> {
         pods.iter().map(address).collect()
     }
 
-    fn witnessed(&self) -> BTreeSet<IpAddr> {
+    fn recorded_senders(&self) -> BTreeSet<IpAddr> {
         let listing = self
             .fixture
             .node

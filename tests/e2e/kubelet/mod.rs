@@ -22,7 +22,7 @@ struct Fixture {
     node: RealNode,
 }
 
-/// One test, since starting the node costs more than most of its scenarios.
+/// The scenarios share one test, since starting the node costs more than most of them.
 #[test]
 fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));

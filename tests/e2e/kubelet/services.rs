@@ -14,7 +14,7 @@ const WEB_PORT: u16 = 8080;
 const SERVICE_PORT: u16 = 80;
 const PAGE: &str = "served by web";
 const COMMITS: &str = r#"fairlead_nft_commits_total{result="ok"}"#;
-/// Longer than the agent may take to notice a change to the ruleset.
+/// This is longer than the agent may take to notice a change to the ruleset.
 const QUIET: Duration = Duration::from_secs(2);
 
 pub fn pods_services_and_probes_work_under_default_deny(fixture: &mut Fixture) {
@@ -43,7 +43,7 @@ pub fn pods_services_and_probes_work_under_default_deny(fixture: &mut Fixture) {
     wait_until("web to reach itself through its Service", TIMEOUT, || {
         fetches(&web, service)
     });
-    // Born isolated, so it can be ready only if kubelet's probe gets through.
+    // The pod starts isolated, so it can be ready only if kubelet's probe gets through.
     let late = fixture
         .node
         .wait_ready(&fixture.node.api().apply(&web_pod("shop/late", "late")));

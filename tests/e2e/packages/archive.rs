@@ -13,7 +13,7 @@ pub const VERSION: &str = env!("CARGO_PKG_VERSION");
 /// An archive whose sizes and digests were all found right, with its layers unpacked.
 pub struct Image {
     pub name: String,
-    /// As `linux/amd64`.
+    /// The platform, such as `linux/amd64`.
     pub platform: String,
     pub config: Value,
     pub compressed_size: u64,
@@ -25,7 +25,8 @@ pub struct Image {
 impl Image {
     pub fn open(archive: &Path) -> Self {
         let dir = TempDir::new().unwrap();
-        let (layout, root) = (dir.path().join("layout"), dir.path().join("root"));
+        let layout = dir.path().join("layout");
+        let root = dir.path().join("root");
         unpack(archive, &layout);
         assert_eq!(
             read_json(&layout.join("oci-layout"))["imageLayoutVersion"],

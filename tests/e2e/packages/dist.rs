@@ -39,10 +39,8 @@ fn a_release_has_named_images_notices_and_checksums() {
     } else {
         "amd64"
     };
-    let (binary, linux_image) = (
-        format!("fairlead-linux-{arch}"),
-        format!("fairlead-image-linux-{arch}.tar"),
-    );
+    let binary = format!("fairlead-linux-{arch}");
+    let linux_image = format!("fairlead-image-linux-{arch}.tar");
     require!(small_program("cc", &dist.path().join(&binary)));
     require!(small_program(
         "x86_64-w64-mingw32-gcc",
@@ -117,7 +115,7 @@ fn the_packaged_chart_installs_the_released_images() {
 }
 
 #[test]
-fn a_mistake_stops_it_before_any_step() {
+fn a_bad_argument_stops_dist_before_any_step() {
     let dist = TempDir::new().unwrap();
     for (repository, step, cause) in [
         (REPOSITORY, "sign", "no step is called 'sign'"),

@@ -11,7 +11,7 @@ use tempfile::TempDir;
 use super::archive::{Image, VERSION, assert_refuses, build, linux_binary, script, small_program};
 use super::names;
 
-/// Of the kinds that kube-proxy, Azure CNI and ip-masq-agent leave beside our jump.
+/// Rules like those that kube-proxy, Azure CNI and ip-masq-agent leave beside our jump.
 const OTHERS: [&str; 4] = [
     "-m comment --comment \"kubernetes postrouting rules\" -m mark --mark 0x4000/0x4000 -j MARK --set-mark 0",
     "-m addrtype ! --dst-type LOCAL -m conntrack --ctstate NEW -j MASQUERADE --random-fully",

@@ -61,7 +61,8 @@ fn answer_a_query(resolver: &UdpSocket) {
     reply[2..4].copy_from_slice(&[0x81, 0x80]);
     if reply.ends_with(&TYPE_A_CLASS_IN) {
         reply[7] = 1;
-        let (name_in_question, lifetime_and_length) = ([0xc0, 12], [0, 0, 0, 1, 0, 4]);
+        let name_in_question = [0xc0, 12];
+        let lifetime_and_length = [0, 0, 0, 1, 0, 4];
         reply.extend(
             [
                 &name_in_question[..],

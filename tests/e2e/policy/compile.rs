@@ -50,7 +50,7 @@ fn pod(name: &str, app: &str, node: &str, status: &str) -> String {
     )
 }
 
-fn founding_acls(node: &str) -> Value {
+fn allow_cidr_acls(node: &str) -> Value {
     json!([
         {"Type": "ACL", "Settings": {"Id": "azure-acl.fairlead-in-node-1", "Action": "Allow", "Direction": "In",
             "RemoteAddresses": node, "RuleType": "Switch", "Priority": 2900}},
@@ -72,7 +72,7 @@ fn every_live_pod_of_the_node_is_listed_with_its_acls() {
     let outcome = compile(&format!("{ALLOW_CIDR}{}", pods.concat()), &["--node", "n1"]);
     let expected = json!({"node": "n1", "endpoints": [
         {"pod": "production/db-0", "addresses": ["198.18.1.7"], "policies": []},
-        {"pod": "production/web-0", "addresses": ["198.18.1.6"], "policies": founding_acls("192.0.2.4/32")},
+        {"pod": "production/web-0", "addresses": ["198.18.1.6"], "policies": allow_cidr_acls("192.0.2.4/32")},
     ]});
     assert_eq!(
         (outcome.code, outcome.result, &*outcome.messages),
@@ -86,7 +86,7 @@ fn with_no_pods_each_policy_is_shown_alone() {
         spec: {policyTypes: [Egress]}}";
     let outcome = compile(&format!("{ALLOW_CIDR}{deny}"), &["--node-ip", "192.0.2.4"]);
     let endpoints = outcome.result["endpoints"].as_array().unwrap();
-    let first = json!({"selectedBy": "production/allow-cidr", "addresses": [], "policies": founding_acls("192.0.2.4/32")});
+    let first = json!({"selectedBy": "production/allow-cidr", "addresses": [], "policies": allow_cidr_acls("192.0.2.4/32")});
     assert_eq!(endpoints[0], first);
     assert_eq!(
         (
@@ -102,18 +102,16 @@ fn an_unknown_node_address_never_becomes_an_allow_for_anyone() {
     let outcome = compile(ALLOW_CIDR, &[]);
     assert_eq!(
         outcome.result["endpoints"][0]["policies"].as_array().unwrap()[..],
-        founding_acls("").as_array().unwrap()[1..]
+        allow_cidr_acls("").as_array().unwrap()[1..]
     );
     assert!(outcome.messages.contains("--node-ip"), "{}", outcome.messages);
 }
 
 #[test]
 fn the_node_is_chosen_only_where_there_is_no_doubt() {
-    let (here, there, nowhere) = (
-        pod("a", "web", "n1", ""),
-        pod("b", "web", "n2", ""),
-        pod("c", "web", "", ""),
-    );
+    let here = pod("a", "web", "n1", "");
+    let there = pod("b", "web", "n2", "");
+    let nowhere = pod("c", "web", "", "");
     assert_eq!(
         compile(&format!("{here}{nowhere}"), &[]).result["endpoints"]
             .as_array()
@@ -161,5 +159,8 @@ fn a_cluster_compiles_as_its_manifests_do() {
         .args(["compile", "--target", "hns", "-o", "json"])
         .env("KUBECONFIG", api.kubeconfig());
     let result: Value = serde_json::from_slice(&command.output().unwrap().stdout).unwrap();
-    assert_eq!(result["endpoints"][0]["policies"], founding_acls("192.0.2.4/32"));
+    assert_eq!(
+        result["endpoints"][0]["policies"],
+        allow_cidr_acls("192.0.2.4/32")
+    );
 }

@@ -3,4 +3,4 @@
 mod compile;
 mod cyclonus;
 mod published;
-mod wild;
+mod third_party;

@@ -25,7 +25,9 @@ fn the_evaluator_agrees_with_all_40_published_results() {
         .map(|entry| entry.unwrap().path())
         .collect();
     assert_eq!(cases.len(), 40);
-    cases.iter().for_each(|case| check(case));
+    for case in &cases {
+        check(case);
+    }
 }
 
 type Span = RangeInclusive<u32>;
@@ -176,8 +178,8 @@ fn edges(
 }
 
 /// One pod for each of the analyser's peers, by the name that it prints.
-fn workloads(folder: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
-    let texts = fs::read_dir(folder)
+fn workloads(dir: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
+    let texts = fs::read_dir(dir)
         .unwrap()
         .map(|entry| fs::read_to_string(entry.unwrap().path()).unwrap());
     let parse = |text: String| {
@@ -190,15 +192,15 @@ fn workloads(folder: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
         .flat_map(|doc: Value| doc["items"].as_array().cloned().unwrap_or(vec![doc]));
     let mut workloads = BTreeMap::new();
     for object in objects {
-        let (metadata, text) = (&object["metadata"], |value: &Value| {
-            value.as_str().unwrap_or_default().to_owned()
-        });
+        let metadata = &object["metadata"];
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let namespace = metadata["namespace"].as_str().unwrap_or("default");
         let (name, kind, pod) = if object["kind"] == "Deployment" {
             let mut pod = object["spec"]["template"].clone();
-            (pod["apiVersion"], pod["kind"]) = (json!("v1"), json!("Pod"));
-            (pod["metadata"]["name"], pod["metadata"]["namespace"]) =
-                (metadata["name"].clone(), json!(namespace));
+            pod["apiVersion"] = json!("v1");
+            pod["kind"] = json!("Pod");
+            pod["metadata"]["name"] = metadata["name"].clone();
+            pod["metadata"]["namespace"] = json!(namespace);
             let mut reader = Reader::default();
             reader.read_text("template", &pod.to_string());
             (
@@ -241,7 +243,8 @@ fn expected(text: &str) -> Expected {
     let mut expected = Expected::default();
     for line in text.lines().take_while(|line| !line.is_empty()) {
         let (pair, connections) = line.split_once(" : ").unwrap();
-        let ((from, to), ports) = (pair.split_once(" => ").unwrap(), ports(connections));
+        let (from, to) = pair.split_once(" => ").unwrap();
+        let ports = ports(connections);
         match (range(from), range(to)) {
             (Some(range), _) => expected
                 .outside
@@ -263,15 +266,16 @@ fn ports(text: &str) -> Ports {
     if text == "All Connections" {
         return Ports::Any;
     }
-    let (mut ports, mut protocol) = (Ports::NONE, Protocol::Tcp);
+    let mut ports = Ports::NONE;
+    let mut protocol = Protocol::Tcp;
     for mut item in text.split(',') {
         if let Some((name, range)) = item.split_once(' ') {
-            (protocol, item) = (name.parse().unwrap(), range);
+            protocol = name.parse().unwrap();
+            item = range;
         }
-        item.parse::<PortSet>()
-            .unwrap()
-            .ranges()
-            .for_each(|range| ports.insert(protocol, range));
+        for range in item.parse::<PortSet>().unwrap().ranges() {
+            ports.insert(protocol, range);
+        }
     }
     ports
 }

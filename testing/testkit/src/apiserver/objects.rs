@@ -21,7 +21,7 @@ impl ApiServer {
     /// A `status` in it is written too, since no controller is here to do that.
     #[track_caller]
     pub fn apply(&self, object: &Value) -> Value {
-        let path = format!("{}?fieldManager=lab&force=true", self.path_of(object));
+        let path = format!("{}?fieldManager=testkit&force=true", self.path_of(object));
         let stored = self.call("PATCH", &path, "application/apply-patch+yaml", object);
         match object.get("status") {
             Some(status) => self.patch_status(object, status),
@@ -36,13 +36,13 @@ impl ApiServer {
         objects.iter().map(|object| self.apply(object)).collect()
     }
 
-    /// The object as it is stored now.
+    /// Returns the object as it is stored now.
     #[track_caller]
     pub fn get(&self, object: &Value) -> Option<Value> {
         self.read(&self.path_of(object))
     }
 
-    /// The objects at a path such as `/api/v1/namespaces/shop/events`.
+    /// Lists the objects at a path such as `/api/v1/namespaces/shop/events`.
     #[track_caller]
     pub fn list(&self, path: &str) -> Vec<Value> {
         let mut list = self.call("GET", path, "application/json", &Value::Null);

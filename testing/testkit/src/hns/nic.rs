@@ -1,4 +1,4 @@
-//! One endpoint of the stand-in: changing it, and judging it now and through its history.
+//! One endpoint of the stand-in. A test can change it, and check its verdicts now and through its history.
 
 use std::cell::RefCell;
 use std::thread;
@@ -32,7 +32,7 @@ impl Nic {
         self.hns.inspect(|node, _| node.endpoints.contains_key(&self.id))
     }
 
-    /// The first.
+    /// Returns the endpoint's first IP address.
     pub fn address(&self) -> String {
         self.endpoint().addresses[0].to_string()
     }
@@ -41,7 +41,7 @@ impl Nic {
         self.endpoint().policies
     }
 
-    /// Changes the endpoint behind the agent's back.
+    /// Changes the endpoint as another program would.
     pub fn edit(&self, change: impl FnOnce(&mut Endpoint)) {
         self.hns.transact(|node, _| {
             let mut endpoint = node.endpoints[&self.id].clone();
@@ -54,13 +54,13 @@ impl Nic {
         self.hns.append(vec![Entry::EndpointGone(self.id.clone())]);
     }
 
-    /// Every modify call that has returned, whatever came of it.
+    /// Returns every modify call that has finished, whether or not it succeeded.
     pub fn writes(&self) -> Vec<Finished> {
         self.hns
             .calls_since(Mark::START, |finished| finished.call.is(Verb::Modify, &self.id))
     }
 
-    /// How many calls a delay or a hang has held up, including any that it still holds.
+    /// Counts the calls that a delay or a hang has blocked, including any that are still blocked.
     pub fn stalled(&self, verb: Verb) -> usize {
         let is_ours = |entry: &&Entry| matches!(entry, Entry::Stalled(call) if call.is(verb, &self.id));
         self.hns
@@ -102,7 +102,7 @@ impl Nic {
                 (endpoint, mark) = self
                     .hns
                     .inspect(|node, all| (node.endpoints[&self.id].clone(), Mark(all.len())));
-                last.0.replace(check(&endpoint, expectations).err());
+                last.0.replace(find_mismatch(&endpoint, expectations));
                 last.0.borrow().is_none()
             },
         );
@@ -114,7 +114,7 @@ impl Nic {
         self.assert_ever_since(self.hns.mark(), expectations);
     }
 
-    /// The expectations held at `mark` and after each change since, so there was no gap, however short.
+    /// Asserts that the expectations held at `mark` and after each change since, so that there was no gap.
     #[track_caller]
     pub fn assert_ever_since(&self, mark: Mark, expectations: &[impl AsRef<str>]) {
         let states = self.hns.inspect(|_, history| {
@@ -132,14 +132,14 @@ impl Nic {
                 .collect::<Vec<_>>()
         });
         for (changes, endpoint) in states.iter().enumerate() {
-            if let Err(mismatch) = check(endpoint, expectations) {
+            if let Some(mismatch) = find_mismatch(endpoint, expectations) {
                 panic!("after {changes} changes: {mismatch}");
             }
         }
     }
 }
 
-/// Says, when a wait times out, what was still wrong.
+/// Prints the last mismatch when a wait times out.
 #[derive(Default)]
 struct LastMismatch(RefCell<Option<String>>);
 
@@ -151,7 +151,8 @@ impl Drop for LastMismatch {
     }
 }
 
-fn check(endpoint: &Endpoint, expectations: &[impl AsRef<str>]) -> Result<(), String> {
+/// Describes the first expectation that does not hold.
+fn find_mismatch(endpoint: &Endpoint, expectations: &[impl AsRef<str>]) -> Option<String> {
     for line in expectations.iter().map(AsRef::as_ref) {
         let (expected, packet) = match line.split_once(' ') {
             Some(("allow", packet)) => (Verdict::Allowed, packet),
@@ -166,13 +167,13 @@ fn check(endpoint: &Endpoint, expectations: &[impl AsRef<str>]) -> Result<(), St
                 .take(40)
                 .map(|policy| serde_json::json!(policy).to_string());
             let policies: Vec<_> = policies.map(|policy| format!("  {policy:.400}")).collect();
-            return Err(format!(
+            return Some(format!(
                 "expected {line:?}, got {verdict:?} from\n{}",
                 policies.join("\n")
             ));
         }
     }
-    Ok(())
+    None
 }
 
 #[cfg(test)]
@@ -182,8 +183,8 @@ mod tests {
     #[test]
     #[should_panic(expected = "after 1 changes")]
     fn a_gap_that_has_closed_again_is_still_found() {
-        let folder = tempfile::tempdir().unwrap();
-        let nic = Hns::new(folder.path()).attach(&["198.18.1.6"], presets::default_deny());
+        let dir = tempfile::tempdir().unwrap();
+        let nic = Hns::new(dir.path()).attach(&["198.18.1.6"], presets::default_deny());
         let mark = nic.hns.mark();
         nic.edit(|endpoint| endpoint.policies = presets::aks());
         nic.edit(|endpoint| endpoint.policies = presets::default_deny());

@@ -15,7 +15,7 @@ pub fn acl(action: &str, direction: &str, priority: u16, mut fields: Value) -> P
     Policy::new("ACL", fields)
 }
 
-/// As a stock conflist leaves it: NAT and a route, and no ACL.
+/// The policies of a stock conflist: NAT and a route, and no ACL.
 pub fn bare() -> Vec<Policy> {
     vec![
         Policy::new("OutBoundNAT", json!({"Exceptions": ["198.18.0.0/15"]})),
@@ -26,18 +26,18 @@ pub fn bare() -> Vec<Policy> {
     ]
 }
 
-/// As AKS leaves it: two of the wireserver's ports blocked, and all else allowed.
+/// The policies on AKS: two of the wireserver's ports are blocked, and all else is allowed.
 pub fn aks() -> Vec<Policy> {
     let blocks = ["80", "32526"].map(|port| wireserver_block(port, json!({})));
     [bare(), blocks.into(), both_ways("Allow", 65500)].concat()
 }
 
-/// AKS, with the default deny that CNS adds on request.
+/// The policies on AKS, with the default deny that CNS adds on request.
 pub fn default_deny() -> Vec<Policy> {
     [aks(), both_ways("Block", 10000)].concat()
 }
 
-/// As Calico's CNI plugin leaves it, until a policy agent replaces its Block.
+/// The policies of Calico's CNI plugin, until a policy agent replaces its Block.
 pub fn calico() -> Vec<Policy> {
     [bare(), vec![acl("Block", "In", 65500, json!({}))]].concat()
 }

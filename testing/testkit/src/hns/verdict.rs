@@ -4,11 +4,11 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::str::FromStr;
 
-use computenetwork::acl::{Acl, Action, Address, Direction, Layer, SCTP, TCP, UDP};
+use computenetwork::acl::{Acl, AclError, Action, Address, Direction, Layer, SCTP, TCP, UDP};
 
 use super::Endpoint;
 
-/// Outside every port range that a test allows, so a rule on the wrong end's port does not match.
+/// This port is outside every range that a test allows, so a rule on the wrong end's port does not match.
 const SOURCE_PORT: u16 = 999;
 
 /// Written as `in 192.0.2.1 80/tcp` or `out 2001:db8::1 icmp`: the peer, then the destination port.
@@ -28,19 +28,36 @@ pub enum Verdict {
     Unmatched,
 }
 
+/// Why a packet has no certain verdict.
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+pub enum VerdictError {
+    #[error(transparent)]
+    Acl(#[from] AclError),
+    #[error("the endpoint has no address in the packet's family")]
+    NoAddressInFamily,
+    #[error("an Allow and a Block tie at priority {0}")]
+    Tie(u64),
+    #[error("the rule at priority {0} names a set")]
+    DependsOnSet(u64),
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a packet such as \"in 192.0.2.1 80/tcp\"")]
+pub struct MalformedPacket(String);
+
 /// Fails where the verdict would rest on something undocumented, or on the members of a set.
-pub fn evaluate(endpoint: &Endpoint, packet: &Packet) -> Result<Verdict, String> {
+pub fn evaluate(endpoint: &Endpoint, packet: &Packet) -> Result<Verdict, VerdictError> {
     ParsedEndpoint::new(endpoint)?.evaluate(packet)
 }
 
-/// An endpoint whose ACLs are parsed once, for judging many packets.
+/// An endpoint whose ACLs are parsed once, for evaluating many packets.
 pub struct ParsedEndpoint {
     addresses: Vec<IpAddr>,
     acls: Vec<Acl>,
 }
 
 impl ParsedEndpoint {
-    pub fn new(endpoint: &Endpoint) -> Result<Self, String> {
+    pub fn new(endpoint: &Endpoint) -> Result<Self, AclError> {
         let acls = endpoint
             .policies
             .iter()
@@ -52,8 +69,8 @@ impl ParsedEndpoint {
         })
     }
 
-    /// As [`evaluate`].
-    pub fn evaluate(&self, packet: &Packet) -> Result<Verdict, String> {
+    /// Does the same as [`evaluate`].
+    pub fn evaluate(&self, packet: &Packet) -> Result<Verdict, VerdictError> {
         if self.acls.is_empty() {
             return Ok(Verdict::Allowed);
         }
@@ -61,7 +78,7 @@ impl ParsedEndpoint {
             .addresses
             .iter()
             .find(|own| own.is_ipv4() == packet.peer.is_ipv4());
-        let own = *own.ok_or("the endpoint has no address in the packet's family")?;
+        let own = *own.ok_or(VerdictError::NoAddressInFamily)?;
 
         let mut matching = Vec::new();
         for acl in self.acls.iter().filter(|acl| matches(acl, packet, own)) {
@@ -76,13 +93,13 @@ impl ParsedEndpoint {
         };
         matching.retain(|(other, _)| *other == priority);
         if matching.iter().any(|(_, acl)| acl.action != winner.action) {
-            return Err(format!("an Allow and a Block tie at priority {priority}"));
+            return Err(VerdictError::Tie(priority));
         }
         if matching
             .iter()
             .all(|(_, acl)| acl.addresses().any(|address| address.cidr().is_none()))
         {
-            return Err(format!("the rule at priority {priority} names a set"));
+            return Err(VerdictError::DependsOnSet(priority));
         }
         Ok(match winner.action {
             Action::Allow => Verdict::Allowed,
@@ -116,10 +133,10 @@ fn matches(acl: &Acl, packet: &Packet, own: IpAddr) -> bool {
 }
 
 impl FromStr for Packet {
-    type Err = String;
+    type Err = MalformedPacket;
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let malformed = || format!("{text:?} is not a packet such as \"in 192.0.2.1 80/tcp\"");
+    fn from_str(text: &str) -> Result<Self, MalformedPacket> {
+        let malformed = || MalformedPacket(text.to_owned());
         let (direction, peer, service) = match text.split(' ').collect::<Vec<_>>()[..] {
             ["in", peer, service] => (Direction::In, peer, service),
             ["out", peer, service] => (Direction::Out, peer, service),
@@ -152,10 +169,10 @@ mod tests {
     use crate::hns::presets::{self, acl};
     use crate::hns::{Policy, pod_endpoint};
 
-    fn verdict(policies: &[Policy], packet: &str) -> Result<Verdict, String> {
+    fn verdict(policies: &[Policy], packet: &str) -> Result<Verdict, VerdictError> {
         evaluate(
             &pod_endpoint(&["198.18.1.6", "2001:db8:1::6"], policies.to_vec()),
-            &packet.parse()?,
+            &packet.parse().expect("a packet"),
         )
     }
 
@@ -169,10 +186,8 @@ mod tests {
 
     #[test]
     fn the_lowest_priority_wins_in_any_order_and_a_tie_is_an_error() {
-        let (allow, block) = (
-            acl("Allow", "In", 222, json!({})),
-            acl("Block", "In", 3000, json!({})),
-        );
+        let allow = acl("Allow", "In", 222, json!({}));
+        let block = acl("Block", "In", 3000, json!({}));
         assert_eq!(
             verdict(&[block.clone(), allow.clone()], "in 192.0.2.1 icmp"),
             Ok(Allowed)

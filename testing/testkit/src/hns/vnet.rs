@@ -6,8 +6,8 @@ use super::{AZURE_NETWORK, Endpoint, Hns, Nic, Policy, pod_endpoint, presets};
 use crate::Netns;
 use crate::cns::Plugin;
 
-/// All that hcsshim's type for an ACL holds, beside `Priority`.
-const SURVIVING_TEXTS: [&str; 8] = [
+/// The fields of hcsshim's type for an ACL, apart from `Priority`.
+const ACL_TEXT_FIELDS: [&str; 8] = [
     "Protocols",
     "Action",
     "Direction",
@@ -20,18 +20,19 @@ const SURVIVING_TEXTS: [&str; 8] = [
 
 pub struct AzureVnet {
     pub api: Plugin,
-    /// What its configuration adds to every endpoint.
+    /// The policies that the plugin's configuration adds to every endpoint.
     pub configured: Vec<Policy>,
-    /// As before v1.6.20.
+    /// The plugin ignores the reply's ACLs, as versions before v1.6.20 do.
     pub ignores_acls: bool,
-    /// It leaves its record of each endpoint with the API.
+    /// The plugin stores its record of each endpoint through the API.
     pub is_stateless: bool,
     hns: Hns,
 }
 
 impl AzureVnet {
     pub fn new(netns: &Netns, hns: &Hns) -> Self {
-        let (api, configured) = (Plugin::new(netns), presets::aks());
+        let api = Plugin::new(netns);
+        let configured = presets::aks();
         Self {
             api,
             configured,
@@ -41,7 +42,7 @@ impl AzureVnet {
         }
     }
 
-    /// An ADD for the pod `shop/NAME`, which must succeed.
+    /// Runs an ADD for the pod `shop/NAME`, which must succeed.
     #[track_caller]
     pub fn add(&self, container: &str, pod: &str) -> Nic {
         let reply = self.api.raw_request(container, pod).expect("an answer");
@@ -67,7 +68,7 @@ impl AzureVnet {
         nic
     }
 
-    /// The PATCH that ends a stateless ADD.
+    /// Sends the PATCH that ends a stateless ADD.
     #[track_caller]
     pub fn record(&self, container: &str, endpoint: &str) {
         let body = json!({"eth0": {"NICType": "InfraNIC", "HnsEndpointID": endpoint, "HnsNetworkID": AZURE_NETWORK}});
@@ -81,7 +82,7 @@ impl AzureVnet {
 /// The ACLs that one entry of a reply leads to. It panics where the plugin would fail the ADD.
 pub fn acls_in(entry: &Value) -> Vec<Policy> {
     let survives = |key: &String, value: &mut Value| {
-        let is_text = SURVIVING_TEXTS.contains(&key.as_str());
+        let is_text = ACL_TEXT_FIELDS.contains(&key.as_str());
         let is_priority = key == "Priority";
         assert!(!is_text || value.is_string(), "{key} is {value}");
         assert!(!is_priority || value.as_u64().is_some_and(|number| u16::try_from(number).is_ok()));

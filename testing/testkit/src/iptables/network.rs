@@ -66,7 +66,8 @@ impl SnatNetwork {
 
     /// Gives an existing namespace a pod and an uplink. None of the three has a default route.
     pub fn around(node: &Netns) -> Result<Self, MissingPrerequisite> {
-        let (pod, host) = (Netns::new("pod")?, Netns::new("host")?);
+        let pod = Netns::new("pod")?;
+        let host = Netns::new("host")?;
         node.link(("pod0", "198.18.0.1/16"), &pod, ("eth0", &format!("{POD_IP}/16")));
         node.link(
             ("eth0", &format!("{NODE_IP}/24")),

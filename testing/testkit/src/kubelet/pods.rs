@@ -1,4 +1,4 @@
-//! Pods that really run.
+//! Pods that run on the real node.
 
 use std::fs::{self, File};
 use std::net::{IpAddr, UdpSocket};
@@ -40,7 +40,7 @@ impl RunningPod {
         })
     }
 
-    /// For [probes](crate::pods). The pod's processes are killed when the last clone is dropped.
+    /// Converts the pod for [probes](crate::pods). Its processes are killed when the last clone is dropped.
     pub fn into_host(self) -> Host {
         Host::new(&Netns::adopt("pod", self.network), [self.address])
     }
@@ -75,11 +75,9 @@ impl RealNode {
     /// Hands a pod to kubelet as a file, and returns the name of its mirror in the form of a manifest.
     pub fn add_static_pod(&self, pod: &Value) -> Value {
         let name = pod["metadata"]["name"].as_str().expect("a pod has a name");
-        // kubelet reads every file here, drafts included, unless its name starts with a dot.
-        let (draft, file) = (
-            self.dir.join(format!("{name}.json")),
-            self.dir.join("static-pods").join(name),
-        );
+        // kubelet reads every file here, temporary ones included, unless its name starts with a dot.
+        let draft = self.dir.join(format!("{name}.json"));
+        let file = self.dir.join("static-pods").join(name);
         fs::write(&draft, pod.to_string())
             .and_then(|()| fs::rename(&draft, file))
             .expect("write a static pod");
@@ -96,7 +94,8 @@ impl RealNode {
                 .as_str()
                 .expect("a pod has a namespace and a name")
         };
-        let (namespace, name) = (field("namespace"), field("name"));
+        let namespace = field("namespace");
+        let name = field("name");
         let path = format!(
             "/api/v1/namespaces/{namespace}/events?fieldSelector=involvedObject.name={name},reason={reason}"
         );
@@ -108,7 +107,7 @@ impl RealNode {
     }
 }
 
-/// Of a Pod or a Node.
+/// Returns whether a Pod or a Node has the condition Ready.
 pub fn is_ready(object: &Value) -> bool {
     let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
     conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True")

@@ -12,9 +12,9 @@ const KUBE_PROXY_HOLD: &str = "hold-kube-proxy";
 
 #[derive(Debug, Default)]
 pub struct Boot<'a> {
-    /// As `KEY:EFFECT`. kubelet gives it only to a Node that it has to create.
+    /// A taint, as `KEY:EFFECT`. kubelet gives it only to a Node that it has to create.
     pub taint: Option<&'a str>,
-    /// Until [`RealNode::start_kube_proxy`].
+    /// kube-proxy does not run until [`RealNode::start_kube_proxy`].
     pub without_kube_proxy: bool,
 }
 
@@ -69,7 +69,8 @@ impl RealNode {
         );
     }
 
-    /// While the power is off: a new disk and new CNI directories, and no Node. Its Pods stay bound to it.
+    /// Gives a powered-off node a new disk and CNI directories, and deletes the Node. Its Pods stay
+    /// bound to it.
     pub fn wipe(&mut self) {
         self.disk = Disk::blank(&self.netns, &self.dir);
         fs::remove_dir_all(self.dir.join("cni")).expect("remove the node's CNI directories");
@@ -77,7 +78,7 @@ impl RealNode {
             .delete(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}}));
     }
 
-    /// It does not wait, and the API server shows the old statuses until kubelet replaces them.
+    /// Boots without waiting. The API server shows the old statuses until kubelet replaces them.
     pub fn power_on(&mut self, boot: &Boot<'_>) {
         self.script = self.disk.boot(&self.netns, &self.api, &self.dir, boot);
     }

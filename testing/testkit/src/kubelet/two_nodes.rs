@@ -76,7 +76,7 @@ impl TwoNodes {
             .kubeconfig(self.api.kubeconfig())
     }
 
-    /// The API server admits no pod to a namespace without it, and no controller is here to make it.
+    /// Creates the default service account, which pods need and which no controller is here to create.
     pub fn create_default_account(&self, namespace: &str) {
         self.api.apply(&json!({
             "apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"namespace": namespace, "name": "default"},

@@ -1,15 +1,15 @@
-//! Allowed and denied traffic that never stops, with every packet accounted for.
+//! Continuous allowed and denied probes, with every packet accounted for.
 
 use std::fmt;
 use std::time::{Duration, Instant};
 use std::{panic, thread};
 
+use super::pinned_thread::PinnedThread;
 use super::probe::round;
-use super::wire::Wire;
 use super::{Outcome, Probe};
 
 const PAUSE: Duration = Duration::from_millis(2);
-const LONGEST: Duration = Duration::from_secs(600);
+const MAX_DURATION: Duration = Duration::from_secs(600);
 
 /// Counts of new flows. Nothing is sent twice, so one dropped packet is one lost flow.
 #[derive(Clone, Debug, Default)]
@@ -47,10 +47,10 @@ impl fmt::Display for TrafficStats {
             lost.len(),
             leaked.len()
         )?;
-        lost.iter()
-            .take(5)
-            .chain(leaked.iter().take(5))
-            .try_for_each(|line| write!(f, "\n  {line}"))
+        for line in lost.iter().take(5).chain(leaked.iter().take(5)) {
+            write!(f, "\n  {line}")?;
+        }
+        Ok(())
     }
 }
 
@@ -59,8 +59,8 @@ pub fn probe_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + S
     let probes = [allowed, denied].concat();
     let start = Instant::now();
     let mut stats = TrafficStats::default();
-    let mut count = |wire: &Wire| {
-        for (index, (probe, outcome)) in probes.iter().zip(round(wire, &probes)).enumerate() {
+    let mut count = |pinned: &PinnedThread| {
+        for (index, (probe, outcome)) in probes.iter().zip(round(pinned, &probes)).enumerate() {
             let describe = || format!("after {:?}, {probe}: {outcome:?}", start.elapsed());
             match (index < allowed.len(), outcome) {
                 (true, Outcome::Answered) => stats.answered += 1,
@@ -71,17 +71,17 @@ pub fn probe_during(allowed: &[Probe], denied: &[Probe], work: impl FnOnce() + S
         }
     };
     let netns = probes.first().expect("at least one probe").client.netns();
-    Wire::with(netns, &mut count);
+    PinnedThread::with(netns, &mut count);
     thread::scope(|scope| {
-        // Started from here, so that it and its children inherit neither the wire's CPU nor its namespace.
+        // The work starts here, so that it inherits neither the sending thread's CPU nor its namespace.
         let work = scope.spawn(work);
-        Wire::with(netns, |wire| {
+        PinnedThread::with(netns, |pinned| {
             while !work.is_finished() {
-                assert!(start.elapsed() < LONGEST, "the work outlasted the traffic");
-                count(wire);
+                assert!(start.elapsed() < MAX_DURATION, "the work outlasted the traffic");
+                count(pinned);
                 thread::sleep(PAUSE);
             }
-            count(wire);
+            count(pinned);
         });
         work.join()
             .unwrap_or_else(|payload| panic::resume_unwind(payload));

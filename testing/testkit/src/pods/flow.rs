@@ -7,8 +7,8 @@ use std::net::{SocketAddr, UdpSocket};
 
 use socket2::Socket;
 
+use super::pinned_thread::PinnedThread;
 use super::probe::Attempt;
-use super::wire::Wire;
 use super::{Probe, Traffic};
 
 /// Use one server port from one thread at a time: its probes and flows share a socket.
@@ -28,7 +28,7 @@ impl Flow {
         Self::open_on(probe, None)
     }
 
-    /// As [`Self::open`], from a chosen port of the client.
+    /// Like [`Self::open`], from a chosen port of the client.
     #[track_caller]
     pub fn open_from(probe: &Probe, port: u16) -> Self {
         Self::open_on(probe, Some(port))
@@ -36,12 +36,12 @@ impl Flow {
 
     #[track_caller]
     fn open_on(probe: &Probe, port: Option<u16>) -> Self {
-        let flow = Wire::with(probe.client.netns(), |wire| {
+        let flow = PinnedThread::with(probe.client.netns(), |pinned| {
             let Attempt {
                 port, client, server, ..
-            } = Attempt::start(wire, probe, port, &mut BTreeSet::new());
+            } = Attempt::start(pinned, probe, port, &mut BTreeSet::new());
             let listener = server.expect("a flow is TCP or UDP");
-            wire.settle();
+            pinned.wait_for_delivery();
             let (server, client_address) = match probe.traffic {
                 Traffic::Tcp(_) => accept(&listener, port, &client)?,
                 _ => first_datagram(&listener, port)?,
@@ -63,24 +63,24 @@ impl Flow {
         self.client_address
     }
 
-    /// The client speaks. Does the server hear it?
+    /// Sends from the client, and returns whether the server receives it.
     pub fn reaches_server(&self) -> bool {
         self.carries(&self.server, || self.client.send(&[1]))
     }
 
-    /// The server speaks. Does the client hear it?
+    /// Sends from the server, and returns whether the client receives it.
     pub fn reaches_client(&self) -> bool {
         self.carries(&self.client, || {
             self.server.send_to(&[1], &self.client_address.into())
         })
     }
 
-    fn carries(&self, mut listener: &Socket, speak: impl FnOnce() -> std::io::Result<usize> + Send) -> bool {
-        Wire::with(self.probe.client.netns(), |wire| {
+    fn carries(&self, mut listener: &Socket, send: impl FnOnce() -> std::io::Result<usize> + Send) -> bool {
+        PinnedThread::with(self.probe.client.netns(), |pinned| {
             while listener.read(&mut [0; 64]).is_ok_and(|length| length > 0) {}
             // A connection that has been reset carries nothing, which is the answer.
-            let _ = speak();
-            wire.settle();
+            let _ = send();
+            pinned.wait_for_delivery();
             listener.read(&mut [0; 64]).is_ok_and(|length| length > 0)
         })
     }

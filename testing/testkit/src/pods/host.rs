@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 
 use socket2::Socket;
 
-use super::wire::Wire;
+use super::pinned_thread::PinnedThread;
 use super::{Probe, Traffic};
 use crate::Netns;
 
@@ -18,7 +18,7 @@ pub struct Host(Arc<Inner>);
 struct Inner {
     netns: Netns,
     addresses: Vec<IpAddr>,
-    /// Bound once: a closed socket holds its port while any thread's child is between fork and exec.
+    /// Each is bound once, since a closed socket holds its port while any child is between fork and exec.
     servers: Mutex<BTreeMap<(IpAddr, Traffic), Arc<Socket>>>,
 }
 
@@ -61,9 +61,9 @@ impl Host {
     }
 
     /// The non-blocking socket that serves a UDP port on our first address.
-    pub(crate) fn udp_server(&self, port: u16) -> UdpSocket {
-        let server = Wire::with(self.netns(), |wire| {
-            self.serve(wire, self.addresses()[0], Traffic::Udp(port))
+    pub fn udp_server(&self, port: u16) -> UdpSocket {
+        let server = PinnedThread::with(self.netns(), |pinned| {
+            self.serve(pinned, self.addresses()[0], Traffic::Udp(port))
         });
         server
             .and_then(|server| server.try_clone().ok())
@@ -72,13 +72,18 @@ impl Host {
     }
 
     /// The socket that serves `traffic`, if that is TCP or UDP.
-    pub(super) fn serve(&self, wire: &Wire, address: IpAddr, traffic: Traffic) -> Option<Arc<Socket>> {
+    pub(super) fn serve(
+        &self,
+        pinned: &PinnedThread,
+        address: IpAddr,
+        traffic: Traffic,
+    ) -> Option<Arc<Socket>> {
         let (Traffic::Tcp(port) | Traffic::Udp(port)) = traffic else {
             return None;
         };
         let mut servers = self.0.servers.lock().expect("no earlier server has failed");
         let server = servers.entry((address, traffic)).or_insert_with(|| {
-            let socket = wire.socket(self.netns(), address, traffic);
+            let socket = pinned.socket(self.netns(), address, traffic);
             let address = SocketAddr::new(address, port);
             socket
                 .bind(&address.into())

@@ -13,13 +13,13 @@ const ECHO_TYPES: [[u8; 2]; 2] = [[8, 0], [128, 129]];
 
 /// What a tap saw. An echo request goes from its identifier to port 0, and the reply comes back.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Seen {
+pub(super) struct CapturedPacket {
     pub from: SocketAddr,
     pub to_port: u16,
 }
 
 /// Empties a tap of the protocol of `traffic`.
-pub(super) fn drain(tap: &UdpSocket, traffic: Traffic) -> Vec<Seen> {
+pub(super) fn drain(tap: &UdpSocket, traffic: Traffic) -> Vec<CapturedPacket> {
     let mut seen = Vec::new();
     let mut buffer = [0; 128];
     while let Ok((_, from)) = tap.recv_from(&mut buffer) {
@@ -37,7 +37,7 @@ pub(super) fn drain(tap: &UdpSocket, traffic: Traffic) -> Vec<Seen> {
             Traffic::Ping => continue,
             _ => (word(0), word(2)),
         };
-        seen.push(Seen {
+        seen.push(CapturedPacket {
             from: SocketAddr::new(from.ip(), from_port),
             to_port,
         });
@@ -65,7 +65,9 @@ pub(super) fn sctp_init_ack(from_port: u16, to_port: u16) -> Vec<u8> {
 /// Conntrack checks the tags and the checksum, and does not track a packet that has them wrong.
 fn sctp(from_port: u16, to_port: u16, verification_tag: [u8; 4], chunk_type: u8) -> Vec<u8> {
     let ports = [from_port, to_port].map(u16::to_be_bytes).concat();
-    let (window, streams, sequence) = ([0, 1, 0, 0], [0, 1, 0, 1], [0, 0, 0, 1]);
+    let window = [0, 1, 0, 0];
+    let streams = [0, 1, 0, 1];
+    let sequence = [0, 0, 0, 1];
     let chunk = [[chunk_type, 0, 0, 20], SCTP_TAG, window, streams, sequence].concat();
     let mut packet = [&ports[..], &verification_tag, &[0; 4], &chunk].concat();
     let checksum = SCTP_CHECKSUM.checksum(&packet);

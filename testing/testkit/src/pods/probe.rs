@@ -11,11 +11,11 @@ use fairlead_model::ports::Protocol;
 use socket2::Socket;
 
 use super::Host;
-use super::packet::{self, Seen};
-use super::wire::{Wire, fresh_port};
+use super::packet::{self, CapturedPacket};
+use super::pinned_thread::{PinnedThread, fresh_port};
 
-/// Few enough that no queue or socket buffer overflows.
-const AT_ONCE: usize = 32;
+/// This many probes at once overflow no queue or socket buffer.
+const MAX_CONCURRENT_PROBES: usize = 32;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Traffic {
@@ -37,7 +37,7 @@ impl Traffic {
         }
     }
 
-    /// 0 for a ping.
+    /// Returns the destination port, or 0 for a ping.
     pub fn port(self) -> u16 {
         match self {
             Self::Tcp(port) | Self::Udp(port) | Self::Sctp(port) => port,
@@ -90,7 +90,7 @@ impl fmt::Display for Probe {
 pub enum Outcome {
     /// The first packet never reached the server.
     Dropped,
-    /// It did, and the answer never reached the client. No policy asks for that.
+    /// The first packet arrived, and the answer never reached the client. No policy asks for that.
     Unanswered,
     Answered,
 }
@@ -98,10 +98,10 @@ pub enum Outcome {
 /// Opens a new flow for each probe, and closes it again. It never waits for a timeout.
 pub fn send(probes: &[Probe]) -> Vec<Outcome> {
     let first = probes.first().expect("at least one probe");
-    Wire::with(first.client.netns(), |wire| {
+    PinnedThread::with(first.client.netns(), |pinned| {
         probes
-            .chunks(AT_ONCE)
-            .flat_map(|some| round(wire, some))
+            .chunks(MAX_CONCURRENT_PROBES)
+            .flat_map(|some| round(pinned, some))
             .collect()
     })
 }
@@ -132,19 +132,19 @@ fn assert_all(probes: &[Probe], expected: Outcome) {
     );
 }
 
-pub(super) fn round(wire: &Wire, probes: &[Probe]) -> Vec<Outcome> {
+pub(super) fn round(pinned: &PinnedThread, probes: &[Probe]) -> Vec<Outcome> {
     let mut taps = Taps::default();
     let mut ports = BTreeSet::new();
     let attempts: Vec<_> = (probes.iter())
         .map(|probe| {
-            taps.open(wire, &probe.server, probe.destination, probe.traffic);
-            Attempt::start(wire, probe, None, &mut ports)
+            taps.open(pinned, &probe.server, probe.destination, probe.traffic);
+            Attempt::start(pinned, probe, None, &mut ports)
         })
         .collect();
-    wire.settle();
+    pinned.wait_for_delivery();
     taps.read();
     let callers: Vec<_> = attempts.iter().map(|attempt| attempt.answer(&taps)).collect();
-    wire.settle();
+    pinned.wait_for_delivery();
 
     let outcome = |(attempt, caller): (&Attempt<'_>, Option<_>)| match caller {
         None => Outcome::Dropped,
@@ -164,14 +164,14 @@ pub(super) fn round(wire: &Wire, probes: &[Probe]) -> Vec<Outcome> {
 
 /// One tap for each server address and protocol, with what it has seen.
 #[derive(Default)]
-struct Taps(BTreeMap<(IpAddr, u8), (UdpSocket, Traffic, Vec<Seen>)>);
+struct Taps(BTreeMap<(IpAddr, u8), (UdpSocket, Traffic, Vec<CapturedPacket>)>);
 
 impl Taps {
-    fn open(&mut self, wire: &Wire, host: &Host, address: IpAddr, traffic: Traffic) {
+    fn open(&mut self, pinned: &PinnedThread, host: &Host, address: IpAddr, traffic: Traffic) {
         let key = (address, traffic.protocol_number(address));
         self.0
             .entry(key)
-            .or_insert_with(|| (wire.tap(host.netns(), address, traffic), traffic, Vec::new()));
+            .or_insert_with(|| (pinned.tap(host.netns(), address, traffic), traffic, Vec::new()));
     }
 
     fn read(&mut self) {
@@ -180,7 +180,7 @@ impl Taps {
         }
     }
 
-    fn of(&self, probe: &Probe) -> (&UdpSocket, &[Seen]) {
+    fn of(&self, probe: &Probe) -> (&UdpSocket, &[CapturedPacket]) {
         let (tap, _, seen) = &self.0[&(
             probe.destination,
             probe.traffic.protocol_number(probe.destination),
@@ -199,9 +199,14 @@ pub(super) struct Attempt<'a> {
 }
 
 impl<'a> Attempt<'a> {
-    pub(super) fn start(wire: &Wire, probe: &'a Probe, port: Option<u16>, taken: &mut BTreeSet<u16>) -> Self {
-        let server = probe.server.serve(wire, probe.destination, probe.traffic);
-        let client = wire.socket(probe.client.netns(), probe.source, probe.traffic);
+    pub(super) fn start(
+        pinned: &PinnedThread,
+        probe: &'a Probe,
+        port: Option<u16>,
+        taken: &mut BTreeSet<u16>,
+    ) -> Self {
+        let server = probe.server.serve(pinned, probe.destination, probe.traffic);
+        let client = pinned.socket(probe.client.netns(), probe.source, probe.traffic);
         let mut free = (0..1000)
             .map(|_| port.unwrap_or_else(|| fresh_port(probe.source)))
             .filter(|port| taken.insert(*port));
@@ -250,7 +255,7 @@ impl<'a> Attempt<'a> {
             source, traffic, via, ..
         } = *self.probe;
         let (tap, seen) = taps.of(self.probe);
-        let is_ours = |seen: &&Seen| {
+        let is_ours = |seen: &&CapturedPacket| {
             (seen.from.port(), seen.to_port) == (self.port, traffic.port())
                 && (via.is_some() || seen.from.ip() == source)
         };

@@ -21,7 +21,9 @@ fn probes_tell_a_dropped_request_from_a_dropped_answer() {
     require!(crate::tool("nft"));
     for topology in [Topology::Routed, Topology::Bridged] {
         let network = require!(PodNetwork::new(topology));
-        let (a, b, far) = (network.pod(1), network.pod(2), network.outside(9));
+        let a = network.pod(1);
+        let b = network.pod(2);
+        let far = network.outside(9);
         let pairs = [(&a, &b), (&b, &far), (&far, &a)];
         let probes: Vec<_> = pairs
             .iter()
@@ -46,8 +48,10 @@ fn probes_tell_a_dropped_request_from_a_dropped_answer() {
 fn flows_and_continuous_probes_notice_a_change_of_rules() {
     require!(crate::tool("nft"));
     let network = require!(PodNetwork::new(Topology::Routed));
-    let (a, b) = (network.pod(1), network.pod(2));
-    let (tcp, udp) = (a.probes(&b, Traffic::Tcp(80)), a.probes(&b, Traffic::Udp(80)));
+    let a = network.pod(1);
+    let b = network.pod(2);
+    let tcp = a.probes(&b, Traffic::Tcp(80));
+    let udp = a.probes(&b, Traffic::Udp(80));
     let flows: Vec<_> = tcp.iter().chain(&udp).map(Flow::open).collect();
     filter(&network, "th dport 80 drop");
     for flow in &flows {

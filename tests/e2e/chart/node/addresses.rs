@@ -16,13 +16,13 @@ use super::workloads::{NAMESPACE, REPLICAS, Workloads, sandboxes};
 use super::{Fixture, names_in};
 use crate::chart::{FAIRLEAD, items};
 
-/// Room for five pods, so that an address that leaks is soon missed.
+/// The pool holds five pods, so that a leaked address is soon missed.
 const POOL: &str = "198.18.0.0/29";
 const CONFLIST: &str = "05-leased.conflist";
 const AGENT_LABEL: &str = "example.com/agent";
 
-/// By pod.
-type Leases = BTreeMap<String, Ipv4Addr>;
+/// Each pod's IP address, by the pod's name.
+type PodIps = BTreeMap<String, Ipv4Addr>;
 
 #[test]
 fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
@@ -72,7 +72,7 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
     // One address is free, so the replicas start only if those of the old sandboxes come back.
     fixture.node.power_off();
     fixture.node.api().delete(&heir);
-    workloads.forget();
+    workloads.reset_received();
     fixture.node.power_on(&Boot::default());
     workloads.expect_no_leak_during(&fixture, || {});
     leases(&fixture, REPLICAS);
@@ -141,7 +141,7 @@ fn delete_pod(fixture: &Fixture, name: &str) {
 
 /// Waits until the Pods, the node's routes and the agent agree on so many addresses, each with one owner.
 #[track_caller]
-fn leases(fixture: &Fixture, count: usize) -> Leases {
+fn leases(fixture: &Fixture, count: usize) -> PodIps {
     let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     wait_for("the Pods, the node and the agent to agree", TIMEOUT, || {
         let shown = |pod: &Value| {
@@ -152,7 +152,7 @@ fn leases(fixture: &Fixture, count: usize) -> Leases {
             );
             Some((name, text(&pod["status"]["podIP"]).parse().ok()?))
         };
-        let shown: Leases = [NAMESPACE, "default"]
+        let shown: PodIps = [NAMESPACE, "default"]
             .map(|it| fixture.pods(it))
             .concat()
             .iter()

@@ -17,7 +17,7 @@ pub fn a_blank_node_takes_no_workload_before_the_agent(fixture: &mut Fixture, wo
     );
     fixture.node.power_off();
     fixture.node.wipe();
-    workloads.forget();
+    workloads.reset_received();
     fixture.node.power_on(&Boot {
         taint: Some(&format!("{TAINT}:NoExecute")),
         without_kube_proxy: true,
@@ -60,7 +60,7 @@ pub fn a_blank_node_takes_no_workload_before_the_agent(fixture: &mut Fixture, wo
 pub fn after_a_reboot_the_plugin_holds_the_workloads(fixture: &mut Fixture, workloads: &Workloads) {
     fixture.node.power_off();
     removal::add_others_rules(fixture);
-    workloads.forget();
+    workloads.reset_received();
     fixture.node.power_on(&Boot {
         taint: None,
         without_kube_proxy: true,

@@ -24,7 +24,7 @@ struct Fixture {
 }
 
 #[test]
-fn the_chart_installs_upgrades_rolls_back_boots_and_leaves() {
+fn the_chart_installs_upgrades_rolls_back_reboots_and_uninstalls() {
     let mut fixture = require!(Fixture::start());
     let start = Instant::now();
     let passed = |step: &str| println!("{step}: passed after {:.0?}", start.elapsed());
@@ -96,7 +96,7 @@ impl Fixture {
         self.node.netns().dir().join(format!("{tag}.tar"))
     }
 
-    /// With the policy and snat roles, and the plugin. Returns the notes, once the agent is ready.
+    /// Installs the policy and snat roles and the plugin. Returns the notes, once the agent is ready.
     fn install(&self, tag: &str) -> String {
         let values = json!({
             "image": {"tag": tag, "pullPolicy": "Never"},
@@ -121,7 +121,7 @@ impl Fixture {
         ))
     }
 
-    /// In the agent's pod.
+    /// Runs a command in the agent's pod.
     fn assert_doctor_passes(&self, options: &str, checks: &[&str]) {
         let report: Value = serde_json::from_str(&self.exec(&format!("doctor {options} -o json"))).unwrap();
         for name in checks {
@@ -153,8 +153,8 @@ impl Drop for Fixture {
     }
 }
 
-fn names_in(folder: &Path) -> Vec<String> {
-    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+fn names_in(dir: &Path) -> Vec<String> {
+    let entries = fs::read_dir(dir).into_iter().flatten().flatten();
     let mut names: Vec<_> = entries
         .map(|entry| entry.file_name().to_string_lossy().into_owned())
         .collect();

@@ -11,7 +11,7 @@ use super::{Fixture, names_in};
 const KINDS: &str = "daemonsets,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,\
                      validatingadmissionpolicies,validatingadmissionpolicybindings,secrets";
 
-/// In each place where the agent writes or removes rules.
+/// Adds another program's rules in each place where the agent writes or removes rules.
 pub fn add_others_rules(fixture: &Fixture) {
     fixture.node.netns().run(
         "nft 'table inet other { chain guard { type filter hook forward priority 0; ip saddr 203.0.113.1 drop; }; }'
@@ -37,15 +37,11 @@ pub fn snapshot(fixture: &Fixture) -> BTreeSet<String> {
     );
     let mut found: BTreeSet<_> = rules.lines().map(String::from).collect();
     let ours = ["/var/lib/fairlead", "/run/fairlead"].map(|path| fixture.node.path(path));
-    for folder in ours
+    for dir in ours
         .into_iter()
         .chain([fixture.node.cni_bin_dir(), fixture.node.cni_conf_dir()])
     {
-        found.extend(
-            names_in(&folder)
-                .into_iter()
-                .map(|name| format!("the file {name}")),
-        );
+        found.extend(names_in(&dir).into_iter().map(|name| format!("the file {name}")));
     }
     found
 }

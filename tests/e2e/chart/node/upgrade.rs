@@ -15,7 +15,8 @@ const PORT: u16 = 80;
 pub fn no_packet_is_leaked_or_lost(fixture: &Fixture) {
     // Bytes after the end of a program change nothing but its identity.
     let plugin = || fs::read(fixture.node.cni_bin_dir().join("fairlead")).unwrap();
-    let (first, second) = (plugin(), [plugin(), b"second".into()].concat());
+    let first = plugin();
+    let second = [plugin(), b"second".into()].concat();
     let binary = fixture.node.netns().dir().join("second");
     fs::write(&binary, &second).unwrap();
     fixture.import("second", &binary);
@@ -50,7 +51,7 @@ pub fn no_packet_is_leaked_or_lost(fixture: &Fixture) {
     let allowed = [Traffic::Tcp(PORT), Traffic::Udp(PORT)]
         .map(|it| client.probes(&server, it))
         .concat();
-    // One that only the server's ingress stops, and one that only the client's egress does.
+    // Only the server's ingress rules stop one probe, and only the client's egress rules stop the other.
     let denied = [
         stranger.probes(&server, Traffic::Tcp(PORT)),
         client.probes(&stranger, Traffic::Udp(PORT)),
@@ -79,5 +80,7 @@ pub fn no_packet_is_leaked_or_lost(fixture: &Fixture) {
     });
     println!("{stats}");
     stats.assert_clean();
-    pods.iter().for_each(|pod| fixture.node.api().delete(pod));
+    for pod in &pods {
+        fixture.node.api().delete(pod);
+    }
 }

@@ -1,4 +1,4 @@
-//! Pods that talk from their first moment, and a host outside the node that notes all that it hears of them.
+//! Pods that send from their first moment, and a host outside the node that records all their traffic.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -12,7 +12,7 @@ use serde_json::json;
 
 use super::Fixture;
 
-/// It also stands in for Azure's DNS.
+/// The outside host also stands in for Azure's DNS.
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 53);
 pub const NAMESPACE: &str = "shop";
 pub const REPLICAS: usize = 3;
@@ -20,7 +20,7 @@ pub const REPLICAS: usize = 3;
 const ALLOWED: u16 = 8080;
 const DENIED: u16 = 8081;
 const DNS: u16 = 53;
-const LONGEST: Duration = Duration::from_secs(600);
+const MAX_DURATION: Duration = Duration::from_secs(600);
 
 pub struct Workloads {
     outside: Netns,
@@ -28,7 +28,7 @@ pub struct Workloads {
 }
 
 /// A source address, `in` for a connection that it accepted or `out` for a datagram that it sent, and the port.
-type Heard = BTreeSet<(Ipv4Addr, &'static str, u16)>;
+type Received = BTreeSet<(Ipv4Addr, &'static str, u16)>;
 
 impl Workloads {
     pub fn start(fixture: &Fixture) -> Result<Self, MissingPrerequisite> {
@@ -93,15 +93,15 @@ impl Workloads {
         }
     }
 
-    /// This also shows that the witness would notice a leak.
+    /// This also shows that the outside host would notice a leak.
     pub fn expect_open(&self, fixture: &Fixture) {
-        self.forget();
+        self.reset_received();
         wait_until(
             "every pod to be open, and its DNS untranslated",
             2 * TIMEOUT,
             || {
-                self.knock(fixture);
-                let heard = self.heard();
+                self.probe_sandboxes(fixture);
+                let received = self.received();
                 let all = [
                     ("in", ALLOWED),
                     ("in", DENIED),
@@ -110,17 +110,18 @@ impl Workloads {
                     ("out", DNS),
                 ];
                 all.into_iter()
-                    .all(|(direction, port)| count(&heard, direction, port) >= REPLICAS)
+                    .all(|(direction, port)| count(&received, direction, port) >= REPLICAS)
             },
         );
     }
 
     pub fn expect_enforced(&self, fixture: &Fixture) {
-        self.forget();
+        self.reset_received();
         self.expect_no_leak_during(fixture, || {});
     }
 
-    /// From the last [`Self::forget`], through `work`, until every pod has been heard and any SNAT works.
+    /// Checks the time from the last [`Self::reset_received`], through `work`, until every pod has sent and
+    /// any SNAT works.
     pub fn expect_no_leak_during(&self, fixture: &Fixture, work: impl FnOnce() + Send) {
         let start = Instant::now();
         thread::scope(|scope| {
@@ -130,34 +131,34 @@ impl Workloads {
                     "every pod's allowed traffic, and DNS from the node's address",
                     3 * TIMEOUT,
                     || {
-                        let heard = self.heard();
+                        let received = self.received();
                         ["in", "out"]
                             .into_iter()
-                            .all(|direction| count(&heard, direction, ALLOWED) >= REPLICAS)
-                            && (!self.expects_snat || heard.contains(&(NODE_IP, "out", DNS)))
+                            .all(|direction| count(&received, direction, ALLOWED) >= REPLICAS)
+                            && (!self.expects_snat || received.contains(&(NODE_IP, "out", DNS)))
                     },
                 );
             });
-            while !work.is_finished() && start.elapsed() < LONGEST {
-                self.knock(fixture);
+            while !work.is_finished() && start.elapsed() < MAX_DURATION {
+                self.probe_sandboxes(fixture);
                 thread::sleep(Duration::from_millis(10));
             }
         });
-        let leaks: Heard = self
-            .heard()
+        let leaks: Received = self
+            .received()
             .into_iter()
             .filter(|(_, _, port)| *port == DENIED)
             .collect();
-        assert_eq!(leaks, Heard::new());
+        assert_eq!(leaks, Received::new());
     }
 
-    pub fn forget(&self) {
+    pub fn reset_received(&self) {
         self.outside
             .run("nft 'flush set ip witness in; flush set ip witness out'");
     }
 
     /// Sends a SYN to both ports of every sandbox, from the moment that the node has a route to it.
-    fn knock(&self, fixture: &Fixture) {
+    fn probe_sandboxes(&self, fixture: &Fixture) {
         let addresses = sandboxes(fixture);
         self.outside.enter(|| {
             for target in addresses
@@ -169,8 +170,8 @@ impl Workloads {
         });
     }
 
-    fn heard(&self) -> Heard {
-        let mut heard = Heard::new();
+    fn received(&self) -> Received {
+        let mut received = Received::new();
         for direction in ["in", "out"] {
             let listing = self
                 .outside
@@ -179,11 +180,11 @@ impl Workloads {
             let pairs = listing
                 .split([' ', ',', '\t', '\n'])
                 .filter_map(|word| word.split_once(':'));
-            heard.extend(
+            received.extend(
                 pairs.filter_map(|(ip, port)| Some((ip.parse().ok()?, direction, port.parse().ok()?))),
             );
         }
-        heard
+        received
     }
 }
 
@@ -206,8 +207,8 @@ pub fn sandboxes(fixture: &Fixture) -> Vec<Ipv4Addr> {
     destinations.collect()
 }
 
-fn count(heard: &Heard, direction: &str, port: u16) -> usize {
-    heard
+fn count(received: &Received, direction: &str, port: u16) -> usize {
+    received
         .iter()
         .filter(|entry| (entry.1, entry.2) == (direction, port))
         .count()

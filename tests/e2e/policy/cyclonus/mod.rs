@@ -18,24 +18,24 @@ use self::cases::{FILES, Flow, Step, Suite, Verdicts};
 #[test]
 fn the_evaluator_agrees_with_every_step_of_all_230_cases() {
     for file in FILES {
-        replay(&require!(Suite::load(file)), judge_by_evaluator);
+        replay(&require!(Suite::load(file)), verdicts_by_evaluator);
     }
 }
 
 #[test]
 fn the_compiled_acls_agree_with_every_step_of_all_230_cases() {
     for file in FILES {
-        replay(&require!(Suite::load(file)), judge_by_acls);
+        replay(&require!(Suite::load(file)), verdicts_by_acls);
     }
 }
 
-fn replay(suite: &Suite, judge: fn(Snapshot, &[Flow<'_>]) -> Vec<Verdicts>) {
+fn replay(suite: &Suite, verdicts_of: fn(Snapshot, &[Flow<'_>]) -> Vec<Verdicts>) {
     let mut steps = 0;
     let mut compared = 0;
     for (number, case) in suite.cases.iter().enumerate() {
         for (index, step) in case.steps.iter().enumerate() {
             let flows = suite.flows(step);
-            for (flow, verdicts) in flows.iter().zip(judge(snapshot(suite, step), &flows)) {
+            for (flow, verdicts) in flows.iter().zip(verdicts_of(snapshot(suite, step), &flows)) {
                 assert_eq!(
                     verdicts, flow.expected,
                     "case {number} ({}), step {index}: {flow}",
@@ -56,11 +56,11 @@ fn snapshot(suite: &Suite, step: &Step) -> Snapshot {
     reader.finish().unwrap()
 }
 
-fn judge_by_evaluator(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
+fn verdicts_by_evaluator(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
     let cluster = Cluster::new(&snapshot.namespaces, &snapshot.policies);
     let pods: BTreeMap<_, _> = snapshot.pods.iter().map(|pod| (pod.addresses[0], pod)).collect();
     let party = |ip| TrafficPeer::Pod(pods[&ip], Some(ip));
-    let judge = |flow: &Flow<'_>| {
+    let verdicts_of = |flow: &Flow<'_>| {
         let Flow {
             from,
             to,
@@ -83,12 +83,12 @@ fn judge_by_evaluator(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
             allowed: verdict.allowed(),
         }
     };
-    flows.iter().map(judge).collect()
+    flows.iter().map(verdicts_of).collect()
 }
 
-fn judge_by_acls(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
+fn verdicts_by_acls(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
     let endpoints = endpoints(&snapshot);
-    let judge = |flow: &Flow<'_>| {
+    let verdicts_of = |flow: &Flow<'_>| {
         let allows = |own: IpAddr, direction: &str, peer: IpAddr| {
             let packet = format!(
                 "{direction} {peer} {}/{}",
@@ -107,7 +107,7 @@ fn judge_by_acls(snapshot: Snapshot, flows: &[Flow<'_>]) -> Vec<Verdicts> {
             allowed: egress && ingress,
         }
     };
-    flows.iter().map(judge).collect()
+    flows.iter().map(verdicts_of).collect()
 }
 
 /// Each pod's endpoint, with the ACLs of AKS and those that its own node compiles.

@@ -12,7 +12,7 @@ use serde_json::Value;
 use super::cases::{FILES, Flow, Step, Suite};
 
 const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
-/// Its policy selects a pod of the second node.
+/// This case's policy selects a pod of the second node.
 const SECOND_NODE_CASE: usize = 1;
 /// Pods of both nodes are isolated, or of the second alone.
 const ACROSS_NODES: [usize; 4] = [3, 199, 200, 218];
@@ -129,7 +129,7 @@ impl Fixture {
         self.policies = step.policies.len();
     }
 
-    /// Two sweeps in a row must match, since one could span a change of the rules.
+    /// Two rounds of probes in a row must match, since one could span a change of the rules.
     fn wait_for_verdicts(&self, flows: &[Flow<'_>], expectation: Expectation, label: &str) {
         for agent in &self.agents {
             wait_until("an agent to have the step's policies", TIMEOUT, || {

@@ -1,0 +1,86 @@
+//! One module for each kind of measure.
+
+mod address;
+mod commands;
+pub(super) mod cpu;
+pub(super) mod flows;
+mod hns;
+pub(super) mod latency;
+pub(super) mod memory;
+mod snat;
+mod start;
+
+use clap::ValueEnum;
+use fairlead_testkit::MissingPrerequisite;
+use serde::{Deserialize, Serialize};
+
+use crate::Context;
+use crate::report::Figure;
+
+type Figures = Result<Vec<Figure>, MissingPrerequisite>;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Deserialize, Serialize, ValueEnum)]
+#[serde(rename_all = "lowercase")]
+pub enum Row {
+    Memory,
+    Start,
+    Flows,
+    Latency,
+    Events,
+    Idle,
+    Address,
+    Commands,
+    Snat,
+    Hns,
+}
+
+impl Row {
+    pub(super) fn measure(self, context: &Context<'_>) -> Figures {
+        match self {
+            Self::Memory => memory::measure(context),
+            Self::Start => start::measure(context),
+            Self::Flows => flows::measure(context),
+            Self::Latency => latency::measure(context),
+            Self::Events => cpu::per_event(context),
+            Self::Idle => cpu::idle(context),
+            Self::Address => address::measure(context),
+            Self::Commands => commands::measure(context),
+            Self::Snat => snat::measure(context),
+            Self::Hns => hns::measure(context),
+        }
+    }
+
+    pub(super) fn title(self) -> &'static str {
+        match self {
+            Self::Memory => "Memory",
+            Self::Start => "Start to enforced",
+            Self::Flows => "Cost of a new flow",
+            Self::Latency => "Change to first changed packet",
+            Self::Events => "CPU per pod event",
+            Self::Idle => "Idle CPU",
+            Self::Address => "Address request with policy wait",
+            Self::Commands => "Commands at ten times the input",
+            Self::Snat => "SNAT beside other rules",
+            Self::Hns => "HNS writes, in the stand-in",
+        }
+    }
+
+    pub(super) fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    pub(super) fn can_use_real_server(self) -> bool {
+        matches!(
+            self,
+            Self::Memory | Self::Start | Self::Latency | Self::Idle | Self::Address
+        )
+    }
+
+    pub(super) fn server(self, is_real: bool) -> &'static str {
+        match self {
+            Self::Commands | Self::Snat => "none",
+            _ if is_real => "kube-apiserver",
+            _ => "generator",
+        }
+    }
+}
