@@ -218,7 +218,7 @@ proptest! {
                     Ok(Verdict::Blocked) => held.allowed == Some(false),
                     Ok(Verdict::Unmatched) => held.allowed != Some(true) && !held.by.starts_with("ACL"),
                     // The lab gives up at a set, even where its members make no difference.
-                    Err(reason) if reason.contains("names a set") => {
+                    Err(lab::VerdictError::DependsOnSet(_)) => {
                         held.allowed.is_none() || [peer, "203.0.113.200"].into_iter().all(|member| {
                             let filled = json!(stored.policies).to_string().replace("azure-npm-1", member);
                             let filled = lab::pod_endpoint(&[POD], serde_json::from_str(&filled).unwrap());

@@ -7,7 +7,7 @@ use fairlead_model::ObjectName;
 use fairlead_model::plan::{DefaultAction, Endpoint, Filter, Profile};
 use fairlead_model::ports::Protocol;
 use fairlead_testkit::pods::{
-    Flow, Host, Outcome, PodNetwork, Traffic, Wiring, assert_answered, assert_dropped, send,
+    Flow, Host, Outcome, PodNetwork, Topology, Traffic, assert_answered, assert_dropped, send,
 };
 use fairlead_testkit::{TIMEOUT, wait_until};
 
@@ -67,7 +67,7 @@ fn deny_all() -> Filter {
 /// A bridge stands in for kube-proxy's dummy link, and a non-local bind for a transparent proxy.
 #[test]
 fn an_ipvs_service_address_is_exempt_only_from_the_nodes_own_sockets() {
-    let network = require!(tool("nft").and_then(|_| PodNetwork::new(Wiring::Routed)));
+    let network = require!(tool("nft").and_then(|_| PodNetwork::new(Topology::Routed)));
     let node = network.node.netns();
     let web = network.pod(1);
     let stranger = network.outside(1);
@@ -117,7 +117,7 @@ fn no_deadline_is_left_in_the_past_when_a_node_address_changes_before_the_first_
 
 #[test]
 fn a_connection_is_remembered_for_days_only_once_its_handshake_ends() {
-    let network = require!(tool("nft").and_then(|_| PodNetwork::new(Wiring::Routed)));
+    let network = require!(tool("nft").and_then(|_| PodNetwork::new(Topology::Routed)));
     let web = network.pod(1);
     let client = network.pod(2);
     let _enforcer = enforce(&network, &NodePlan::default());
@@ -157,7 +157,7 @@ fn a_connection_is_remembered_for_days_only_once_its_handshake_ends() {
 
 #[test]
 fn flows_from_a_prefix_that_the_node_has_lost_are_terminated() {
-    let network = require!(PodNetwork::new(Wiring::Routed));
+    let network = require!(PodNetwork::new(Topology::Routed));
     let node = network.node.netns();
     let web = network.pod(1);
     let next_owner = network.remote_at(&["192.0.2.70", "2001:db8:7::70"]);
