@@ -1,11 +1,11 @@
-//! A sign of life during a long read.
+//! Shows a spinner during slow work.
 
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::time::Duration;
 
 use indicatif::{ProgressBar, ProgressStyle};
 
-const QUIET_FOR: Duration = Duration::from_secs(1);
+const SHOW_AFTER: Duration = Duration::from_secs(1);
 const TICK: Duration = Duration::from_millis(120);
 
 /// Shows `message` on standard error while `work` runs, if that is a terminal and the work is slow.
@@ -13,7 +13,7 @@ pub fn during<T>(message: String, work: impl FnOnce() -> T) -> T {
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
-            if ended.recv_timeout(QUIET_FOR) != Err(RecvTimeoutError::Timeout) {
+            if ended.recv_timeout(SHOW_AFTER) != Err(RecvTimeoutError::Timeout) {
                 return;
             }
             let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})")
@@ -21,7 +21,7 @@ pub fn during<T>(message: String, work: impl FnOnce() -> T) -> T {
             let line = ProgressBar::new_spinner()
                 .with_style(style)
                 .with_message(message)
-                .with_elapsed(QUIET_FOR);
+                .with_elapsed(SHOW_AFTER);
             while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
                 line.tick();
             }

@@ -1,4 +1,4 @@
-//! Words for people. Names and labels come from the input, and stay plain text wherever they go.
+//! Colours and escapes text for output. Names and labels come from the input, and must stay plain text.
 
 use std::fmt::Display;
 
@@ -13,7 +13,7 @@ pub fn paint(style: Style, text: impl Display) -> String {
     format!("{style}{text}{style:#}")
 }
 
-/// Spells out what would move a terminal's cursor or reorder its text.
+/// Escapes characters that would move a terminal's cursor or reorder its text.
 pub fn plain(text: impl Display) -> String {
     let is_active = |c: char| {
         c.is_control()
@@ -28,7 +28,7 @@ pub fn markdown(text: impl Display) -> String {
     })
 }
 
-/// For a quoted label.
+/// Escapes text for a quoted Mermaid label.
 pub fn mermaid(text: impl Display) -> String {
     escape(plain(text), |c| {
         (!is_inert(c)).then(|| format!("#{};", u32::from(c)))

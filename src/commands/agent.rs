@@ -171,7 +171,9 @@ impl Args {
         let mut roles: BTreeSet<_> = self.roles.into_iter().map(role).collect();
         let ipam = self.ipam.into_config(roles.contains(&Role::Ipam), &self.cni)?;
         // CNS on Windows ignores the setting too.
-        roles.extend((ipam.cns.program_snat && !cfg!(windows)).then_some(Role::Snat));
+        if ipam.cns.program_snat && !cfg!(windows) {
+            roles.insert(Role::Snat);
+        }
         Ok(Config {
             node: self.node,
             source: if self.manifests.is_empty() {

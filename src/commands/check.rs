@@ -4,7 +4,6 @@ use std::fmt;
 
 use anyhow::ensure;
 use fairlead_manifests::{Diagnostic, DiagnosticKind, LoadError, Location, Purpose};
-
 use fairlead_policy_analysis::lint;
 use serde::Serialize;
 

@@ -1,4 +1,4 @@
-//! Connections as `matrix` and `diff` print them.
+//! Formats connections for `matrix` and `diff`.
 
 use std::collections::BTreeMap;
 
@@ -56,7 +56,7 @@ pub fn label(end: MatrixPeer<'_>) -> String {
     }
 }
 
-/// From, to and ports.
+/// Returns the columns FROM, TO and PORTS.
 pub fn cells(connection: &AllowedConnection<'_>) -> [String; 3] {
     let to = if connection.from == connection.to {
         "its own replicas".into()

@@ -7,7 +7,6 @@ use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
-
 use fairlead_policy_analysis::{AllowedConnection, Diff, DiffSide};
 use serde::Serialize;
 

@@ -1,4 +1,4 @@
-//! Where a one-shot command reads its objects: files, the cluster, or the cluster with files laid over it.
+//! Where a one-shot command reads its objects: files, the cluster, or the cluster with files applied over it.
 
 use std::path::PathBuf;
 
@@ -39,11 +39,11 @@ pub struct Sources {
     pub files: Vec<PathBuf>,
 }
 
-/// What was read, before its problems are judged.
+/// Holds the objects that were read, before their diagnostics are checked.
 #[derive(Default)]
 pub struct Input {
     pub reader: Reader,
-    /// For a name that has none: that of `-n`, else the kubeconfig's, else `default`.
+    /// The default namespace is that of `-n`, else the kubeconfig's, else `default`.
     pub namespace: String,
 }
 
@@ -132,7 +132,9 @@ pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
         .warnings
         .iter()
         .filter(|warning| warning.kind != DiagnosticKind::UnsupportedPolicy);
-    warnings.for_each(output::warning);
+    for warning in warnings {
+        output::warning(warning);
+    }
     Ok(snapshot)
 }
 

@@ -13,9 +13,9 @@ use fairlead_cns::{api, state, wireserver};
 use super::agent::duration;
 use super::cni::CniArgs;
 
-const AZURES_WIRESERVER: &str = "168.63.129.16";
+const AZURE_WIRESERVER: &str = "168.63.129.16";
 const OFF: &str = "off";
-const SHORTEST_GRACE: Duration = Duration::from_secs(1);
+const MIN_GRACE: Duration = Duration::from_secs(1);
 
 #[derive(clap::Args)]
 pub struct IpamArgs {
@@ -36,7 +36,7 @@ pub struct IpamArgs {
     async_delete_dir: Option<PathBuf>,
 }
 
-// Those that `doctor` takes too.
+// `doctor` takes these options too.
 #[derive(clap::Args)]
 pub struct PoolArgs {
     /// Where the pod addresses come from
@@ -72,16 +72,13 @@ impl IpamArgs {
     pub fn into_config(self, has_ipam_role: bool, cni: &CniArgs) -> anyhow::Result<IpamConfig> {
         let pool = self.pool;
         pool.check(has_ipam_role)?;
-        ensure!(
-            self.ipam_grace >= SHORTEST_GRACE,
-            "--ipam-grace must be at least 1s"
-        );
+        ensure!(self.ipam_grace >= MIN_GRACE, "--ipam-grace must be at least 1s");
         let mut cns = pool.read_cns_config()?;
         cns.async_delete_path = self.async_delete_dir.unwrap_or(cns.async_delete_path);
         let wireserver = self
             .wireserver
             .or(cns.wireserver.clone())
-            .unwrap_or_else(|| AZURES_WIRESERVER.into());
+            .unwrap_or_else(|| AZURE_WIRESERVER.into());
         Ok(IpamConfig {
             pool: pool.pool(),
             listen: pool.listen(),

@@ -1,4 +1,4 @@
-//! One file to a subcommand, and the options that several share.
+//! Each subcommand has a module, which parses its arguments and prints its result. The rest are shared.
 
 pub mod agent;
 pub mod check;

@@ -101,7 +101,8 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
 }
 
 fn converge(args: ActionArgs, mode: Mode) -> anyhow::Result<Answer> {
-    let (config, node) = (args.options.into_config(), args.node.as_deref());
+    let config = args.options.into_config();
+    let node = args.node.as_deref();
     let reconciler = Reconciler::new(config.backend)?;
     let snapshot = args.input.network_objects(node)?;
     let rules = config.services.rules(&pod_subnets(&snapshot, node)?);
@@ -120,7 +121,7 @@ fn pod_subnets(snapshot: &Snapshot, node: Option<&str>) -> anyhow::Result<BTreeS
             "the input has NodeNetworkConfigs for {count} nodes, such as {first} and {second}; choose with --node"
         );
     }
-    // As in the agent, a namesake in another namespace gives way to the real one.
+    // As in the agent, the one in kube-system wins over one of the same name elsewhere.
     let Some(config) = configs.max_by_key(|config| config.namespace == "kube-system") else {
         bail!(
             "the input has no NodeNetworkConfig{}",
@@ -141,7 +142,9 @@ fn finish(report: Report, mode: Mode, output: &OutputArgs) -> anyhow::Result<Ans
         failure,
         cleanup_failure,
     } = report;
-    shadows.iter().for_each(output::warning);
+    for shadow in &shadows {
+        output::warning(shadow);
+    }
     let errors: Vec<String> = [failure, cleanup_failure]
         .iter()
         .flatten()
@@ -191,7 +194,9 @@ impl fmt::Display for Outcome {
         };
         for Transaction { backend, plan } in &self.transactions {
             writeln!(f, "{verb} to the {backend} {TABLE} table:")?;
-            plan.lines().iter().try_for_each(|line| writeln!(f, "  {line}"))?;
+            for line in plan.lines() {
+                writeln!(f, "  {line}")?;
+            }
         }
         if self.changed {
             Ok(())

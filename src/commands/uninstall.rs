@@ -78,11 +78,12 @@ pub fn run(args: Args) -> anyhow::Result<Answer> {
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Outcome { removed, left, error } = &self.0;
-        removed
-            .iter()
-            .try_for_each(|thing| writeln!(f, "Removed {}", plain(thing)))?;
-        left.iter()
-            .try_for_each(|thing| writeln!(f, "Left {}", plain(thing)))?;
+        for item in removed {
+            writeln!(f, "Removed {}", plain(item))?;
+        }
+        for item in left {
+            writeln!(f, "Left {}", plain(item))?;
+        }
         if removed.is_empty() && error.is_none() {
             writeln!(f, "Nothing to remove.")
         } else {

@@ -1,4 +1,4 @@
-//! How the commands name the policies that fairlead does not enforce.
+//! Prints the policies that fairlead does not enforce.
 
 use std::fmt;
 
@@ -88,7 +88,7 @@ impl<'a> Unsupported<'a> {
     }
 }
 
-/// The first few, and how many more there are.
+/// Lists the first few items, and says how many more there are.
 pub fn first_lines(items: impl ExactSizeIterator<Item = impl fmt::Display>) -> Vec<String> {
     let more = items.len().saturating_sub(MAX_SHOWN);
     let mut lines: Vec<_> = items.take(MAX_SHOWN).map(|item| item.to_string()).collect();

@@ -1,4 +1,4 @@
-//! What is wrong with the input, and where.
+//! Diagnostics say what is wrong with the input, and where.
 
 use std::fmt;
 use std::sync::Arc;
@@ -16,7 +16,10 @@ pub struct Location {
 impl fmt::Display for Location {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.file.as_deref().unwrap_or("cluster"))?;
-        self.line.iter().try_for_each(|line| write!(f, ":{line}"))
+        match self.line {
+            Some(line) => write!(f, ":{line}"),
+            None => Ok(()),
+        }
     }
 }
 
@@ -27,7 +30,7 @@ pub enum DiagnosticKind {
     Unreadable,
     /// The policy isolates its pods, but the faulty entry allows nothing.
     InvalidPolicy,
-    /// It can be read, but the API server would not take it.
+    /// The object can be read, but the API server would reject it.
     Rejected,
     LegacyCidr,
     UnknownField,
@@ -66,7 +69,7 @@ impl DiagnosticKind {
 pub struct Diagnostic {
     pub kind: DiagnosticKind,
     pub location: Location,
-    /// Its kind and name.
+    /// The object's kind and name.
     pub object: Option<String>,
     pub namespace: Option<Arc<str>>,
     pub message: String,
@@ -92,19 +95,22 @@ impl Diagnostic {
         }
     }
 
-    /// A cluster enforces a faulty policy as far as it can be read, so there it is only news.
+    /// An invalid policy fails a file, but not a cluster, where the agent enforces as much of it as it can read.
     pub(super) fn is_fatal(&self) -> bool {
-        self.kind < DiagnosticKind::InvalidPolicy
-            || (self.kind == DiagnosticKind::InvalidPolicy && self.location.file.is_some())
+        match self.kind {
+            DiagnosticKind::Inaccessible | DiagnosticKind::Unreadable => true,
+            DiagnosticKind::InvalidPolicy => self.location.file.is_some(),
+            _ => false,
+        }
     }
 }
 
 impl fmt::Display for Diagnostic {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}: ", self.location)?;
-        self.object
-            .iter()
-            .try_for_each(|object| write!(f, "{object}: "))?;
+        if let Some(object) = &self.object {
+            write!(f, "{object}: ")?;
+        }
         f.write_str(&self.message)
     }
 }
@@ -112,7 +118,7 @@ impl fmt::Display for Diagnostic {
 #[derive(Debug)]
 pub struct LoadError {
     pub diagnostics: Vec<Diagnostic>,
-    /// All that could be read.
+    /// This holds every object that could be read.
     pub partial: Box<Snapshot>,
 }
 
@@ -124,15 +130,15 @@ impl LoadError {
 
 impl fmt::Display for LoadError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        const SHOWN: usize = 20;
+        const MAX_SHOWN: usize = 20;
         let mut lines: Vec<_> = self
             .diagnostics
             .iter()
-            .take(SHOWN)
+            .take(MAX_SHOWN)
             .map(Diagnostic::to_string)
             .collect();
-        if self.diagnostics.len() > SHOWN {
-            lines.push(format!("and {} more", self.diagnostics.len() - SHOWN));
+        if self.diagnostics.len() > MAX_SHOWN {
+            lines.push(format!("and {} more", self.diagnostics.len() - MAX_SHOWN));
         }
         f.write_str(&lines.join("\n"))
     }

@@ -1,4 +1,4 @@
-//! Finding manifest files and reading their text.
+//! Finds manifest files, and decodes their bytes to text.
 
 use std::fs::File;
 use std::io::{self, Read};
@@ -14,7 +14,7 @@ const MAX_FILE_GIB: u64 = 4;
 
 pub(super) const STANDARD_INPUT: &str = "-";
 
-/// The files that `path` stands for, in a fixed order.
+/// Returns the files that `path` stands for, in a fixed order.
 pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
@@ -60,7 +60,7 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
 }
 
 fn is_manifest(path: &Path) -> bool {
-    // It may have no kind, which in any other file is an error.
+    // A kustomization file may have no kind, which in any other file is an error.
     path.file_stem().is_some_and(|stem| stem != "kustomization")
         && path.extension().is_some_and(|found| {
             ["yaml", "yml", "json"]
@@ -77,7 +77,7 @@ pub(super) fn label(path: &Path) -> String {
     }
 }
 
-/// Lends the text, since a copy of a large dump would double the memory.
+/// Passes the text by reference, since a copy of a large dump would double the memory.
 pub(super) fn read<T>(path: &Path, use_text: impl FnOnce(&str) -> T) -> Result<T, Diagnostic> {
     let diagnostic = |kind, message: String| Diagnostic::in_file(kind, label(path), None, message);
     let bytes =

@@ -1,4 +1,4 @@
-//! Mutation fuzzing of the reader: whatever the text, it gives a snapshot or a problem with a place.
+//! Mutation fuzzing of the reader: whatever the text, it gives a snapshot or a diagnostic with a location.
 //! Raise `PROPTEST_CASES` and set `PROPTEST_RNG_SEED` for a longer search.
 
 use fairlead_model::address::{parse_address, parse_cidr};
@@ -55,9 +55,15 @@ proptest! {
     #[test]
     fn addresses_and_ports_are_refused_or_read_back_as_printed(fragments in vec(select(&FRAGMENTS[..]), 0..6)) {
         for text in ["", "1.2.3.4/", "::ffff:1.2.3.4/", "80"].map(|start| format!("{start}{}", fragments.concat())) {
-            parse_address(&text).iter().for_each(|ip| assert_eq!(ip.to_string().parse(), Ok(ip.to_canonical())));
-            parse_cidr(&text).iter().for_each(|net| assert_eq!(parse_cidr(&net.to_string()).ok(), Some(net.trunc())));
-            text.parse::<PortSet>().iter().for_each(|set| assert_eq!(set.to_string().parse().ok().as_ref(), Some(set)));
+            if let Ok(ip) = parse_address(&text) {
+                assert_eq!(ip.to_string().parse(), Ok(ip.to_canonical()));
+            }
+            if let Ok(net) = parse_cidr(&text) {
+                assert_eq!(parse_cidr(&net.to_string()).ok(), Some(net.trunc()));
+            }
+            if let Ok(set) = text.parse::<PortSet>() {
+                assert_eq!(set.to_string().parse().ok(), Some(set));
+            }
             _ = text.parse::<Ports>();
         }
     }
@@ -76,7 +82,8 @@ proptest! {
             let piece = position.get_mut(&mut pieces);
             *piece = format!("{splice}{}", piece.trim_start_matches(is_in_word));
         }
-        let (text, mut reader) = (pieces.concat(), Reader::new(purpose, Some("other".into())));
+        let text = pieces.concat();
+        let mut reader = Reader::new(purpose, Some("other".into()));
         reader.read_text("f", &text);
         let read = reader.finish();
         for config in read.iter().flat_map(|snapshot| &snapshot.network_configs) {

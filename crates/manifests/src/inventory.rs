@@ -1,5 +1,7 @@
-//! Workloads, Services and webhooks, and the parts of other objects that only questions need.
+//! Decodes workloads, Services and webhooks, and the parts of other objects that only analysis needs.
 
+use fairlead_k8s::decode::field::Field;
+use fairlead_k8s::decode::policy::port_number;
 use fairlead_model::address::parse_address;
 use fairlead_model::inventory::{PortRef, Service, ServicePort, Webhook, Workload, WorkloadName};
 use fairlead_model::labels::Requirement;
@@ -7,9 +9,6 @@ use fairlead_model::pod::Pod;
 use fairlead_model::ports::Protocol;
 use fairlead_model::{FieldError, ObjectName, Uid};
 use serde_json::Value;
-
-use fairlead_k8s::decode::field::Field;
-use fairlead_k8s::decode::policy::port_number;
 
 const OS_LABEL: &str = "kubernetes.io/os";
 const WEBHOOK_PORT: u16 = 443;
@@ -28,7 +27,8 @@ pub(crate) fn template<'a>(workload: &'a Value, kind: &str) -> Result<Field<'a>,
 
 pub(crate) fn workload(value: &Value, kind: &str) -> Result<Workload, FieldError> {
     let object = Field::root(value);
-    let (name, spec) = (fairlead_k8s::decode::name_of(&object)?, object.get("spec")?);
+    let name = fairlead_k8s::decode::name_of(&object)?;
+    let spec = object.get("spec")?;
     let template = template(value, kind)?;
     if template.is_absent() {
         return Err(template.error("is missing"));
@@ -128,11 +128,9 @@ pub(crate) fn service(object: &Value) -> Result<Service, FieldError> {
 }
 
 fn service_port(entry: &Field<'_>) -> Result<ServicePort, FieldError> {
-    let (port, protocol, target) = (
-        entry.get("port")?,
-        entry.get("protocol")?,
-        entry.get("targetPort")?,
-    );
+    let port = entry.get("port")?;
+    let protocol = entry.get("protocol")?;
+    let target = entry.get("targetPort")?;
     let number = port_number(&port)?.ok_or_else(|| port.error("is missing"))?;
     Ok(ServicePort {
         name: entry.get("name")?.text()?.map(Into::into),

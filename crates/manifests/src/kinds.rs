@@ -1,11 +1,11 @@
 //! The kinds of object that are read.
 
-/// A fault in a kind that the purpose does not need is none of our business.
+/// Decides which kinds are read. An error in an object of any other kind is ignored.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Purpose {
     #[default]
     Enforcement,
-    /// Workloads, Services and webhooks too.
+    /// Analysis also reads workloads, Services and webhooks.
     Analysis,
 }
 
@@ -74,8 +74,8 @@ pub(crate) const KINDS: [Kind; 16] = [
 
 impl Kind {
     /// A misspelt kind is found too, since it would otherwise be skipped as some other kind.
-    pub fn resembling(written: &str, purpose: Purpose) -> Option<Self> {
-        let resembles = |kind: &Self| {
+    pub fn find_similar(written: &str, purpose: Purpose) -> Option<Self> {
+        let is_similar = |kind: &Self| {
             // A policy that is skipped leaves its pods open.
             (kind.category == Category::Policy && strsim::damerau_levenshtein(kind.name, written) <= 2)
                 || [kind.name, &kind.plural()]
@@ -84,11 +84,11 @@ impl Kind {
         };
         KINDS
             .into_iter()
-            .filter(|kind| kind.serves(purpose))
-            .find(resembles)
+            .filter(|kind| kind.is_needed_for(purpose))
+            .find(is_similar)
     }
 
-    pub fn serves(self, purpose: Purpose) -> bool {
+    pub fn is_needed_for(self, purpose: Purpose) -> bool {
         match self.category {
             Category::Namespace | Category::Policy | Category::Node | Category::Pod => true,
             Category::NetworkConfig | Category::SubnetState => purpose == Purpose::Enforcement,
@@ -96,8 +96,8 @@ impl Kind {
         }
     }
 
-    /// Without it, every verdict could be wrong.
-    pub fn decides_verdicts(self) -> bool {
+    /// Without the objects of such a kind, any verdict could be wrong.
+    pub fn affects_verdicts(self) -> bool {
         matches!(
             self.category,
             Category::Namespace | Category::Policy | Category::Pod
@@ -118,7 +118,7 @@ impl Kind {
     }
 
     /// Other projects have kinds of the same names. A Kubernetes group that is wrong is a mistake.
-    pub fn is_namesake_in(self, api_version: &str) -> bool {
+    pub fn is_other_api_group(self, api_version: &str) -> bool {
         let group = |api_version| str::split(api_version, '/').next().unwrap_or_default();
         let found = group(api_version);
         found != group(self.api_version) && found.contains('.') && !found.ends_with(".k8s.io")

@@ -1,4 +1,4 @@
-//! A cluster's objects, read as those of files are.
+//! Lists a cluster's objects, and reads them as it would a file's.
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
 
@@ -12,7 +12,7 @@ pub async fn read_policy_objects(
     purpose: Purpose,
     reader: &mut Reader,
 ) -> Result<(), ClusterError> {
-    let is_about_policy = |kind: &&Kind| kind.serves(purpose) && kind.serves(Purpose::Analysis);
+    let is_about_policy = |kind: &&Kind| kind.is_needed_for(purpose) && kind.is_needed_for(Purpose::Analysis);
     let mut forbidden = Vec::new();
     for kind in KINDS.iter().filter(is_about_policy) {
         let read = |DepthLimited(object)| reader.read_live(*kind, object);
@@ -21,12 +21,12 @@ pub async fn read_policy_objects(
             .await
         {
             Ok(()) => {}
-            Err(ListError::Forbidden(_)) if !kind.decides_verdicts() => forbidden.push(kind.plural()),
+            Err(ListError::Forbidden(_)) if !kind.affects_verdicts() => forbidden.push(kind.plural()),
             Err(ListError::Forbidden(error) | ListError::Failed(error)) => return Err(error),
         }
     }
     if !forbidden.is_empty() {
-        reader.skip_live(format!(
+        reader.warn_live_skipped(format!(
             "you may not list {}, so they are left out",
             forbidden.join(", ")
         ));
@@ -34,7 +34,7 @@ pub async fn read_policy_objects(
     Ok(())
 }
 
-/// The Node and NodeNetworkConfig of one node, or of all.
+/// Fetches the Node and NodeNetworkConfig of one node, or of all.
 pub async fn network_snapshot(cluster: &Cluster, node: Option<&str>) -> Result<Snapshot, ClusterError> {
     Ok(Snapshot {
         network_configs: cluster.network_configs(node).await?,

@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use fairlead_k8s::decode;
+use fairlead_k8s::decode::field::Field;
 use fairlead_model::inventory::{Inventory, Service, Webhook, Workload, WorkloadName};
 use fairlead_model::labels::Labels;
 use fairlead_model::network::{NetworkConfig, SubnetState};
@@ -14,28 +16,26 @@ use super::kinds::{Category, Kind};
 use super::{DiagnosticKind, Location, Snapshot, overlay};
 use crate::inventory;
 use crate::warnings::{self, Warning};
-use fairlead_k8s::decode;
-use fairlead_k8s::decode::field::Field;
 
-/// By name and kind, each with its place.
-type Found<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
+/// Objects are keyed by name and kind, and stored with their location.
+type ByName<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
 
 #[derive(Default)]
 pub(super) struct Objects {
-    namespaces: Found<Namespace>,
-    /// With whether it has an `except`.
-    policies: Found<(NetworkPolicy, bool)>,
-    /// With whether it runs Windows.
-    nodes: Found<(Node, bool)>,
-    network_configs: Found<NetworkConfig>,
-    subnet_states: Found<SubnetState>,
-    /// With its controller, and whether it asks for Windows.
-    pods: Found<(Pod, Option<WorkloadName>, bool)>,
-    workloads: Found<Workload>,
-    services: Found<Service>,
-    webhooks: Found<Vec<Webhook>>,
-    /// For the cluster's namespaces and pods, the labels that stay when a file is laid over them.
-    lasting_labels: BTreeMap<(ObjectName, &'static str), Labels>,
+    namespaces: ByName<Namespace>,
+    /// The flag says whether the policy has an `except`.
+    policies: ByName<(NetworkPolicy, bool)>,
+    /// The flag says whether the node runs Windows.
+    nodes: ByName<(Node, bool)>,
+    network_configs: ByName<NetworkConfig>,
+    subnet_states: ByName<SubnetState>,
+    /// Each pod has its controller, and a flag for whether it asks for Windows.
+    pods: ByName<(Pod, Option<WorkloadName>, bool)>,
+    workloads: ByName<Workload>,
+    services: ByName<Service>,
+    webhooks: ByName<Vec<Webhook>>,
+    /// These labels of the cluster's namespaces and pods stay when a file is applied over them.
+    retained_labels: BTreeMap<(ObjectName, &'static str), Labels>,
 }
 
 impl Objects {
@@ -46,10 +46,8 @@ impl Objects {
         value: &Value,
         location: &Location,
     ) -> Result<Vec<Warning>, FieldError> {
-        let (key, mut warnings) = (
-            (name.clone(), kind.name),
-            warnings::on_metadata(&Field::root(value)),
-        );
+        let key = (name.clone(), kind.name);
+        let mut warnings = warnings::on_metadata(&Field::root(value));
         let replaced = match kind.category {
             Category::Namespace => {
                 let mut namespace = decode::node::decode_namespace(value)?;
@@ -129,7 +127,7 @@ impl Objects {
                 )
             }
         };
-        // To lay a file over a cluster is to mean to replace its objects.
+        // A file is meant to replace the cluster's object, so only replacing another file's gets a warning.
         if let Some(file) = replaced.and_then(|earlier| earlier.file) {
             warnings.push((
                 DiagnosticKind::Replaced,
@@ -142,7 +140,7 @@ impl Objects {
         Ok(warnings)
     }
 
-    /// Returns whether this is a file's object, laid over one of the cluster's.
+    /// Returns whether this is a file's object, applied over one of the cluster's.
     fn merge_labels(
         &mut self,
         key: &(ObjectName, &'static str),
@@ -151,14 +149,14 @@ impl Objects {
         location: &Location,
     ) -> bool {
         if location.file.is_none() {
-            self.lasting_labels
+            self.retained_labels
                 .insert(key.clone(), overlay::unapplied_labels(value, labels));
             return false;
         }
-        let Some(lasting) = self.lasting_labels.get(key) else {
+        let Some(retained) = self.retained_labels.get(key) else {
             return false;
         };
-        *labels = lasting.iter().chain(labels.iter()).collect();
+        *labels = retained.iter().chain(labels.iter()).collect();
         true
     }
 
@@ -175,15 +173,15 @@ impl Objects {
             ..Snapshot::default()
         };
         for (node, runs_windows) in all(self.nodes) {
-            inventory
-                .windows_nodes
-                .extend(runs_windows.then(|| node.name.clone()));
+            if runs_windows {
+                inventory.windows_nodes.insert(node.name.clone());
+            }
             snapshot.nodes.push(node);
         }
         for (policy, has_except) in all(self.policies) {
-            inventory
-                .policies_with_except
-                .extend(has_except.then(|| policy.name.clone()));
+            if has_except {
+                inventory.policies_with_except.insert(policy.name.clone());
+            }
             snapshot.policies.push(policy);
         }
         let mut uids = BTreeSet::new();
@@ -192,16 +190,16 @@ impl Objects {
             if !uids.insert(pod.uid.clone()) {
                 pod.uid = decode::uid_or_name(None, &pod.name);
             }
-            inventory
-                .controllers
-                .extend(controller.map(|controller| (pod.name.clone(), controller)));
-            inventory
-                .windows_pods
-                .extend(asks_for_windows.then(|| pod.name.clone()));
+            if let Some(controller) = controller {
+                inventory.controllers.insert(pod.name.clone(), controller);
+            }
+            if asks_for_windows {
+                inventory.windows_pods.insert(pod.name.clone());
+            }
             snapshot.pods.push(pod);
         }
 
-        overlay::lend_addresses(&mut inventory, &snapshot.pods);
+        overlay::copy_addresses_to_templates(&mut inventory, &snapshot.pods);
 
         snapshot.namespaces = all(self.namespaces).collect();
         let names = snapshot
@@ -211,10 +209,9 @@ impl Objects {
             .chain(snapshot.policies.iter().map(|policy| &policy.name));
         let names = names.chain(inventory.workloads.iter().map(|workload| &workload.name.name));
         let mut undeclared: BTreeSet<_> = names.map(|name| name.namespace.clone()).collect();
-        snapshot
-            .namespaces
-            .iter()
-            .for_each(|namespace| _ = undeclared.remove(&namespace.name));
+        for namespace in &snapshot.namespaces {
+            undeclared.remove(&namespace.name);
+        }
         snapshot.namespaces.extend(
             undeclared
                 .iter()
@@ -227,9 +224,9 @@ impl Objects {
     }
 }
 
-/// Returns the place of an earlier object that differs.
+/// Returns the location of an earlier object that differs.
 fn put<T: PartialEq>(
-    found: &mut Found<T>,
+    found: &mut ByName<T>,
     key: (ObjectName, &'static str),
     object: T,
     location: &Location,
@@ -241,6 +238,6 @@ fn put<T: PartialEq>(
         .map(|(_, location)| location)
 }
 
-fn all<T>(found: Found<T>) -> impl Iterator<Item = T> {
+fn all<T>(found: ByName<T>) -> impl Iterator<Item = T> {
     found.into_values().map(|(object, _)| object)
 }

@@ -1,4 +1,4 @@
-//! What `kubectl apply` keeps of an object that the cluster already has.
+//! Works out what `kubectl apply` keeps of an object that the cluster already has.
 
 use std::collections::BTreeMap;
 
@@ -11,7 +11,7 @@ use crate::parse::DepthLimited;
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// The labels that no earlier `kubectl apply` set, and that the next one therefore leaves alone.
+/// Returns the labels that no earlier `kubectl apply` set, and that the next one therefore leaves alone.
 pub(super) fn unapplied_labels(live: &Value, labels: &Labels) -> Labels {
     let applied = live["metadata"]["annotations"][LAST_APPLIED].as_str();
     let Some(DepthLimited(applied)) = applied.and_then(|text| serde_json::from_str(text).ok()) else {
@@ -24,7 +24,7 @@ pub(super) fn unapplied_labels(live: &Value, labels: &Labels) -> Labels {
 }
 
 /// A workload's next pods will get addresses much like those of its present ones.
-pub(super) fn lend_addresses(inventory: &mut Inventory, pods: &[Pod]) {
+pub(super) fn copy_addresses_to_templates(inventory: &mut Inventory, pods: &[Pod]) {
     let Inventory {
         workloads,
         controllers,
@@ -33,9 +33,9 @@ pub(super) fn lend_addresses(inventory: &mut Inventory, pods: &[Pod]) {
     if !workloads.iter().any(|workload| workload.replaces_its_pods) {
         return;
     }
-    let above: BTreeMap<_, _> = workloads
+    let parents: BTreeMap<_, _> = workloads
         .iter()
-        .filter_map(|lower| Some((lower.name.clone(), lower.controller.clone()?)))
+        .filter_map(|workload| Some((workload.name.clone(), workload.controller.clone()?)))
         .collect();
     let mut addresses = BTreeMap::new();
     for pod in pods
@@ -43,16 +43,15 @@ pub(super) fn lend_addresses(inventory: &mut Inventory, pods: &[Pod]) {
         .filter(|pod| pod.is_on_pod_network() && !pod.addresses.is_empty())
     {
         if let Some(controller) = controllers.get(&pod.name) {
-            addresses.insert(above.get(controller).unwrap_or(controller), &pod.addresses);
+            addresses.insert(parents.get(controller).unwrap_or(controller), &pod.addresses);
         }
     }
     for workload in workloads.iter_mut().filter(|workload| workload.replaces_its_pods) {
         let Some(addresses) = addresses.get(&workload.name) else {
             continue;
         };
-        workload
-            .templates
-            .iter_mut()
-            .for_each(|template| template.addresses.clone_from(addresses));
+        for template in &mut workload.templates {
+            template.addresses.clone_from(addresses);
+        }
     }
 }

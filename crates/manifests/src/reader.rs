@@ -1,7 +1,6 @@
-//! Documents to a [`Snapshot`], noting every problem on the way.
+//! Turns documents into a [`Snapshot`], and collects a diagnostic for everything that is wrong.
 
 use std::collections::BTreeMap;
-
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -16,7 +15,7 @@ use crate::objects::Objects;
 use crate::parse::{FieldPath, Item, Lines, Source};
 use crate::{Diagnostic, DiagnosticKind, LoadError, Location, PolicyLocations, Snapshot, files, unsupported};
 
-const NO_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
+const NOT_AN_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
 
 #[derive(Default)]
 pub struct Reader {
@@ -35,15 +34,15 @@ struct Cursor {
     field_path: FieldPath,
     object: Option<String>,
     namespace: Option<Arc<str>>,
-    /// What the items of a typed list, such as a `PodList`, are when they do not say.
+    /// The items of a typed list, such as a `PodList`, may omit this `apiVersion` and `kind`.
     implied: Option<(Option<String>, String)>,
 }
 
-/// What one text has yielded, until the lines are looked up.
+/// Holds what one file has produced, until the line numbers are looked up.
 #[derive(Default)]
 struct Pending {
     diagnostics: Vec<(Diagnostic, FieldPath)>,
-    /// With its spot, and those of its rules.
+    /// Each policy has its own path and those of its rules.
     policies: Vec<(ObjectName, FieldPath, ByDirection<Vec<FieldPath>>)>,
 }
 
@@ -108,7 +107,8 @@ impl Reader {
         cursor.location.file = Some(file.into());
         for document in documents {
             if !document.value.is_object() {
-                self.diagnostics.push(source.unreadable(document.line, NO_OBJECT));
+                self.diagnostics
+                    .push(source.unreadable(document.line, NOT_AN_OBJECT));
                 continue;
             }
             self.read_object(document.value, document.items, cursor.clone(), &mut pending);
@@ -120,7 +120,7 @@ impl Reader {
         source.add_template_hints(&mut self.diagnostics[first_new..]);
     }
 
-    /// One item of a list from the API server.
+    /// Reads one item of a list from the API server.
     pub(crate) fn read_live(&mut self, kind: Kind, object: Value) {
         let cursor = Cursor {
             implied: Some((Some(kind.api_version.into()), kind.name.into())),
@@ -131,7 +131,7 @@ impl Reader {
         self.record(pending, &Location::default(), &Lines::default());
     }
 
-    pub(crate) fn skip_live(&mut self, message: String) {
+    pub(crate) fn warn_live_skipped(&mut self, message: String) {
         self.diagnostics.push(Diagnostic {
             kind: DiagnosticKind::Skipped,
             location: Location::default(),
@@ -210,7 +210,7 @@ impl Reader {
     /// `items` are those of a document, which the parser keeps apart from `value`.
     fn read_object(&mut self, mut value: Value, items: Vec<Item>, mut cursor: Cursor, pending: &mut Pending) {
         if !value.is_object() {
-            return pending.note(&cursor, DiagnosticKind::Unreadable, "", NO_OBJECT);
+            return pending.note(&cursor, DiagnosticKind::Unreadable, "", NOT_AN_OBJECT);
         }
         if let Err(error) = self.try_object(&mut value, items, &mut cursor, pending) {
             pending.note(&cursor, DiagnosticKind::Unreadable, &error.field, &error);
@@ -246,7 +246,7 @@ impl Reader {
         let unsupported_kind = |name: &str| PolicyKind::find(api_version.as_deref()?, name);
         let is_read = |name: &&str| {
             name.is_empty()
-                || Kind::resembling(name, self.purpose).is_some()
+                || Kind::find_similar(name, self.purpose).is_some()
                 || unsupported_kind(name).is_some()
         };
         if let Some(item_kind) = written.strip_suffix("List").filter(is_read) {
@@ -286,7 +286,7 @@ impl Reader {
             self.unsupported.found.insert(policy, unsupported::digest(value));
             return Ok(());
         }
-        let Some(kind) = Kind::resembling(&written, self.purpose) else {
+        let Some(kind) = Kind::find_similar(&written, self.purpose) else {
             // No API has such a kind, and it may be a garbled policy, which must not be skipped.
             if api_version.is_some() && !written.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
                 let cause =
@@ -299,7 +299,7 @@ impl Reader {
         let served = kind.api_version;
         if api_version
             .as_ref()
-            .is_some_and(|found| kind.is_namesake_in(found))
+            .is_some_and(|found| kind.is_other_api_group(found))
         {
             let message = format!("skipped: only {served} is read, and this is of another API");
             pending.note(cursor, DiagnosticKind::Skipped, "apiVersion", message);
@@ -323,7 +323,7 @@ impl Reader {
             let found = api_version.map_or("is missing".into(), |found| format!("{found:?} is not served"));
             let error = FieldError::new("apiVersion", format!("{found}; use {served}"));
             // Old workloads have the same shape, and change no policy's meaning.
-            if kind.serves(Purpose::Enforcement) {
+            if kind.is_needed_for(Purpose::Enforcement) {
                 return Err(error);
             }
             pending.note(cursor, DiagnosticKind::Rejected, &error.field, &error);

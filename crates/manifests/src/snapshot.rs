@@ -21,7 +21,7 @@ pub struct Snapshot {
     pub network_configs: Vec<NetworkConfig>,
     pub subnet_states: Vec<SubnetState>,
     pub inventory: Inventory,
-    /// Each is among the `warnings` too, with its place.
+    /// Each is among the `warnings` too, with its location.
     pub unsupported: UnsupportedPolicies,
     pub locations: BTreeMap<ObjectName, PolicyLocations>,
     pub warnings: Vec<Diagnostic>,
@@ -38,7 +38,7 @@ impl Snapshot {
         self.namespaces.iter().any(|namespace| *namespace.name == *name)
     }
 
-    /// Where a policy is written or, with `rule`, one of its rules.
+    /// Returns where a policy is written or, with `rule`, one of its rules.
     pub fn location(&self, policy: &ObjectName, rule: Option<(Direction, usize)>) -> Location {
         let Some(locations) = self.locations.get(policy) else {
             return Location::default();
@@ -48,11 +48,13 @@ impl Snapshot {
             .clone()
     }
 
-    /// Complete lists of everything, as `node` sees them. The node exists, declared or not.
+    /// Returns complete lists of every kind, as `node` sees them. The node exists, declared or not.
     pub fn into_changes(mut self, node: &str) -> Vec<Change> {
         // Manifests written by hand seldom name a node. Where none does, all pods share one.
         if self.pods.iter().all(|pod| pod.node.is_none()) {
-            self.pods.iter_mut().for_each(|pod| pod.node = Some(node.into()));
+            for pod in &mut self.pods {
+                pod.node = Some(node.into());
+            }
         }
         let (local, remote): (Vec<_>, Vec<_>) = self
             .pods

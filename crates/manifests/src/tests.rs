@@ -2,6 +2,7 @@
 
 use std::fs;
 
+use fairlead_k8s::decode;
 use fairlead_model::labels::Selector;
 use fairlead_model::network::SubnetState;
 use fairlead_model::pod::{Lifecycle, SWIFT_V2_LABEL};
@@ -11,7 +12,6 @@ use fairlead_model::{Change, Delta};
 use serde_json::{Value, json};
 
 use crate::{LoadError, Reader, Snapshot, load};
-use fairlead_k8s::decode;
 
 const DENY: &str =
     "apiVersion: networking.k8s.io/v1\nkind: NetworkPolicy\nmetadata:\n  name: deny\nspec: {}\n";
@@ -355,26 +355,26 @@ fn encodings_and_containers_give_the_plain_files_result() {
     };
     let item = json!({"metadata": {"name": "deny"}, "spec": {}});
     let list = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicyList", "items": [item]});
-    let folder = tempfile::tempdir().unwrap();
-    fs::create_dir(folder.path().join("inner")).unwrap();
-    fs::write(folder.path().join(".half-written.yaml"), "{").unwrap();
-    fs::write(folder.path().join("README.md"), "{").unwrap();
-    fs::write(folder.path().join("kustomization.yaml"), "resources: [inner]").unwrap();
+    let dir = tempfile::tempdir().unwrap();
+    fs::create_dir(dir.path().join("inner")).unwrap();
+    fs::write(dir.path().join(".half-written.yaml"), "{").unwrap();
+    fs::write(dir.path().join("README.md"), "{").unwrap();
+    fs::write(dir.path().join("kustomization.yaml"), "resources: [inner]").unwrap();
     for bytes in [
         format!("\u{feff}{}", DENY.replace('\n', "\r\n")).into_bytes(),
         utf16(DENY),
         utf16(&list.to_string()),
         format!("---\n---\n{{kind: AllowList, items: [a]}}\n---\n{DENY}...\n").into_bytes(),
     ] {
-        fs::write(folder.path().join("inner/policy.YML"), bytes).unwrap();
+        fs::write(dir.path().join("inner/policy.YML"), bytes).unwrap();
         assert_eq!(
-            load(&[folder.path().into()]).unwrap().policies,
+            load(&[dir.path().into()]).unwrap().policies,
             read(DENY).unwrap().policies
         );
     }
-    fs::write(folder.path().join("inner/policy.YML"), format!("{DENY}\0\0\0")).unwrap();
+    fs::write(dir.path().join("inner/policy.YML"), format!("{DENY}\0\0\0")).unwrap();
     assert!(
-        load(&[folder.path().into()])
+        load(&[dir.path().into()])
             .unwrap_err()
             .to_string()
             .contains("NUL")

@@ -1,13 +1,13 @@
-//! What is worth saying about an object that can be read all the same.
+//! Finds what is wrong with an object that can still be read, such as a misspelled field.
 
+use fairlead_k8s::decode::field::Field;
+use fairlead_k8s::decode::selector::{is_dns_subdomain, is_label_value, label_value};
 use fairlead_model::FieldError;
 use fairlead_model::address::parse_cidr;
 use fairlead_model::policy::NetworkPolicy;
 use serde_json::Value;
 
 use crate::DiagnosticKind;
-use fairlead_k8s::decode::field::Field;
-use fairlead_k8s::decode::selector::{is_dns_subdomain, is_label_value, label_value};
 
 pub(crate) type Warning = (DiagnosticKind, FieldError);
 
@@ -16,16 +16,16 @@ pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Warning> {
     let Ok(metadata) = object.get("metadata") else {
         return Vec::new();
     };
-    let refused = refused_entries(&metadata)
+    let rejected = rejected_entries(&metadata)
         .into_iter()
         .map(|error| (DiagnosticKind::Rejected, error));
     unknown_fields(&metadata, "metadata")
         .into_iter()
-        .chain(refused)
+        .chain(rejected)
         .collect()
 }
 
-fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
+fn rejected_entries(metadata: &Field<'_>) -> Vec<FieldError> {
     let entries = |key| {
         metadata
             .get(key)
@@ -41,8 +41,8 @@ fn refused_entries(metadata: &Field<'_>) -> Vec<FieldError> {
 
 pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Warning> {
     let metadata = Field::root(object).get("metadata");
-    let refused = metadata.iter().flat_map(refused_entries);
-    let mut warnings: Vec<_> = refused.map(|error| (DiagnosticKind::Rejected, error)).collect();
+    let rejected = metadata.iter().flat_map(rejected_entries);
+    let mut warnings: Vec<_> = rejected.map(|error| (DiagnosticKind::Rejected, error)).collect();
     if !is_dns_subdomain(&policy.name.name) {
         let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
         warnings.push((DiagnosticKind::Rejected, FieldError::new("metadata.name", cause)));
@@ -65,7 +65,7 @@ pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Warning> 
     }
     walk(&Field::root(object), "", &mut |field, name| {
         warnings.extend(unknown_fields(field, name));
-        warnings.extend(odd_value(field, name));
+        warnings.extend(legacy_value(field, name));
     });
     warnings
 }
@@ -78,34 +78,35 @@ pub(crate) fn has_except(policy: &Value) -> bool {
     found
 }
 
-/// Visits each known field with its key; a list, item by item.
+/// Visits each known field with its key. A list is visited item by item.
 fn walk(field: &Field<'_>, name: &str, visit: &mut impl FnMut(&Field<'_>, &str)) {
     if field.value().is_array() {
-        return field
-            .items()
-            .into_iter()
-            .flatten()
-            .for_each(|item| walk(&item, name, visit));
+        for item in field.items().unwrap_or_default() {
+            walk(&item, name, visit);
+        }
+        return;
     }
     visit(field, name);
-    let Some(known) = known_in(name) else { return };
+    let Some(known) = known_fields(name) else { return };
     let children = field
         .entries()
         .into_iter()
         .flatten()
-        .filter(|(key, _)| is_among(known, key));
-    children.for_each(|(key, child)| walk(&child, key, visit));
+        .filter(|(key, _)| contains_word(known, key));
+    for (key, child) in children {
+        walk(&child, key, visit);
+    }
 }
 
 fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Warning> {
-    let Some(known) = known_in(name) else {
+    let Some(known) = known_fields(name) else {
         return Vec::new();
     };
     let unknown = field
         .entries()
         .into_iter()
         .flatten()
-        .filter(|(key, _)| !is_among(known, key));
+        .filter(|(key, _)| !contains_word(known, key));
     let warning = |(key, child): (&str, Field<'_>)| {
         // JSON documents that `---` separates are read as YAML, where a comment joins the next key.
         // Ignoring that key could take a rule's `from` away.
@@ -131,8 +132,8 @@ fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Warning> {
     unknown.map(warning).collect()
 }
 
-/// A value that only an older API server would have stored.
-fn odd_value(field: &Field<'_>, name: &str) -> Option<Warning> {
+/// Reports a value that only an older API server would have stored.
+fn legacy_value(field: &Field<'_>, name: &str) -> Option<Warning> {
     let text = field.value().as_str()?;
     match name {
         "cidr" | "except" => {
@@ -150,11 +151,11 @@ fn odd_value(field: &Field<'_>, name: &str) -> Option<Warning> {
     }
 }
 
-fn is_among(words: &str, word: &str) -> bool {
+fn contains_word(words: &str, word: &str) -> bool {
     words.split(' ').any(|candidate| candidate == word)
 }
 
-fn known_in(parent: &str) -> Option<&'static str> {
+fn known_fields(parent: &str) -> Option<&'static str> {
     Some(match parent {
         "" => "apiVersion kind metadata spec status",
         "metadata" => {

@@ -4,14 +4,14 @@
 use std::path::PathBuf;
 use std::time::{Duration, SystemTime};
 
+use fairlead_k8s::Report;
 use tokio::sync::mpsc;
 
 use super::{Diagnostic, DiagnosticKind, LoadError, files, load};
-use fairlead_k8s::Report;
 
 const RESOURCE: &str = "manifests";
 /// Files must look the same on two polls in a row, and again after they are read.
-const POLL: Duration = Duration::from_millis(400);
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
 /// A failure may pass with no change to the files, as when the process runs out of descriptors.
 const POLLS_PER_RETRY: u32 = 25;
 
@@ -26,18 +26,19 @@ pub enum FirstLoad {
 
 /// Blocks until `reports` is closed.
 pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: &mpsc::Sender<Report>) {
-    let (mut loaded, mut retry_in) = (None, None);
-    let mut previous = look(paths);
+    let mut loaded = None;
+    let mut retry_in = None;
+    let mut previous = fingerprint(paths);
     while !reports.is_closed() {
-        std::thread::sleep(POLL);
+        std::thread::sleep(POLL_INTERVAL);
         retry_in = retry_in.map(|polls: u32| polls.saturating_sub(1));
-        let current = look(paths);
-        let settled = current == std::mem::replace(&mut previous, current.clone());
-        if !settled || (loaded.as_ref() == Some(&current) && retry_in != Some(0)) {
+        let current = fingerprint(paths);
+        let is_stable = current == std::mem::replace(&mut previous, current.clone());
+        if !is_stable || (loaded.as_ref() == Some(&current) && retry_in != Some(0)) {
             continue;
         }
         let result = load(paths);
-        if look(paths) != current {
+        if fingerprint(paths) != current {
             continue;
         }
         loaded = Some(current);
@@ -54,10 +55,9 @@ pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: 
         };
         if let Some(snapshot) = snapshot {
             first_load = FirstLoad::MustBeFaultless;
-            snapshot
-                .warnings
-                .iter()
-                .for_each(|warning| tracing::warn!("{warning}"));
+            for warning in &snapshot.warnings {
+                tracing::warn!("{warning}");
+            }
             tracing::info!(
                 policies = snapshot.policies.len(),
                 pods = snapshot.pods.len(),
@@ -79,26 +79,26 @@ pub fn watch(paths: &[PathBuf], node: &str, mut first_load: FirstLoad, reports: 
 }
 
 #[derive(Clone, PartialEq)]
-struct Stamp {
+struct FileStat {
     length: u64,
     modified: Option<SystemTime>,
-    /// Tells a replacement apart that kept its predecessor's length and time.
+    /// This reveals a replaced file that has the same length and modification time.
     created: Option<SystemTime>,
 }
 
-type Look = Vec<Result<Vec<(PathBuf, Option<Stamp>)>, Diagnostic>>;
+type Fingerprint = Vec<Result<Vec<(PathBuf, Option<FileStat>)>, Diagnostic>>;
 
-fn look(paths: &[PathBuf]) -> Look {
-    let stamped = |file: PathBuf| {
-        let stamp = file.metadata().ok().map(|metadata| Stamp {
+fn fingerprint(paths: &[PathBuf]) -> Fingerprint {
+    let with_stat = |file: PathBuf| {
+        let stat = file.metadata().ok().map(|metadata| FileStat {
             length: metadata.len(),
             modified: metadata.modified().ok(),
             created: metadata.created().ok(),
         });
-        (file, stamp)
+        (file, stat)
     };
     paths
         .iter()
-        .map(|path| Ok(files::find(path)?.into_iter().map(stamped).collect()))
+        .map(|path| Ok(files::find(path)?.into_iter().map(with_stat).collect()))
         .collect()
 }

@@ -1,4 +1,4 @@
-//! What questions about policy need, and enforcing it does not.
+//! Workloads, Services and webhooks. Policy analysis needs them, and enforcement does not.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -44,10 +44,10 @@ impl fmt::Display for WorkloadName {
 pub struct Workload {
     pub name: WorkloadName,
     pub controller: Option<WorkloadName>,
-    /// The pods that it would make, without addresses. A StatefulSet's differ from each other.
+    /// These are the pods that it would create, without IP addresses. A StatefulSet's differ from each other.
     pub templates: Vec<Pod>,
     pub on_windows: bool,
-    /// A file changes the template that the cluster has, so the live pods are on their way out.
+    /// A file changes the template that the cluster has, so the running pods will be replaced.
     pub replaces_its_pods: bool,
 }
 

@@ -86,7 +86,8 @@ impl fmt::Display for CompiledEndpoint {
         for Policy { settings: acl, .. } in &self.policies {
             let priority = acl.priority.map(|priority| priority.to_string());
             let any = |field: &Option<String>| field.clone().unwrap_or_else(|| "any".into());
-            let (action, direction) = (acl.action.to_owned(), acl.direction.to_owned());
+            let action = acl.action.to_owned();
+            let direction = acl.direction.to_owned();
             let matches = [
                 &acl.protocols,
                 &acl.local_ports,

@@ -99,7 +99,8 @@ impl Planned {
         node: Option<&str>,
         more_addresses: &BTreeSet<IpAddr>,
     ) -> anyhow::Result<Self> {
-        let (node, is_preview) = (choose_node(&snapshot, node)?, snapshot.pods.is_empty());
+        let node = choose_node(&snapshot, node)?;
+        let is_preview = snapshot.pods.is_empty();
         let plan = if is_preview {
             for NetworkPolicy { name, .. } in snapshot.policies.iter().filter(|policy| needs_pods(policy)) {
                 output::warning(format!(

@@ -79,10 +79,9 @@ impl Display for Printable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self(report) = self;
         heading(f, report)?;
-        report
-            .questions
-            .iter()
-            .try_for_each(|answer| question(f, answer))?;
+        for answer in &report.questions {
+            question(f, answer)?;
+        }
         writeln!(f)?;
         if let Some(reason) = &report.stopped {
             writeln!(f, "The experiments stopped early: {}", plain(reason))?;
@@ -130,16 +129,16 @@ fn heading(
         };
         line("registry", Some(&format!("{key}: {values}")))?;
     }
-    let whose = if scratch.own_network {
+    let network = if scratch.own_network {
         "a network of its own"
     } else {
         "one of the node's networks"
     };
-    let site = format!(
-        "unattached, on {whose}: the answers about writes hold for the type {}",
+    let summary = format!(
+        "unattached, on {network}: the answers about writes hold for the type {}",
         scratch.network_type
     );
-    line("scratch", Some(&site))?;
+    line("scratch", Some(&summary))?;
     if scratch.leftovers_removed > 0 {
         line(
             "",
@@ -149,11 +148,11 @@ fn heading(
             )),
         )?;
     }
-    let fate = scratch
+    let cleanup = scratch
         .not_removed
         .as_ref()
         .map(|reason| format!("may be left: {reason}"));
-    line("", Some(fate.as_deref().unwrap_or("nothing is left of it")))
+    line("", Some(cleanup.as_deref().unwrap_or("nothing is left of it")))
 }
 
 fn question(f: &mut fmt::Formatter<'_>, answer: &hns_probe::Answer) -> fmt::Result {

@@ -1,4 +1,4 @@
-//! A verdict with its reasons, as JSON and as words.
+//! Prints a verdict with its reasons, as JSON or as text.
 
 use std::fmt;
 
@@ -15,9 +15,9 @@ use crate::text::{BAD, GOOD, paint, plain};
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Explanation {
-    /// For every pair of pods, in every address family.
+    /// This is true only if every pair of pods is allowed, in every IP family.
     pub allowed: bool,
-    /// Some of them are allowed, and the one shown is not.
+    /// Some pairs are allowed, and the one shown is not.
     partly_allowed: bool,
     from: String,
     to: String,

@@ -27,11 +27,11 @@ pub struct Args {
     input: InputArgs,
 
     /// The client: NAMESPACE/POD, NAMESPACE/KIND/NAME (as in shop/deploy/web) or an address
-    #[arg(long, value_name = "WHO")]
+    #[arg(long, value_name = "CLIENT")]
     from: String,
 
     /// The server: the same, or a Service (shop/svc/web)
-    #[arg(long, value_name = "WHOM")]
+    #[arg(long, value_name = "SERVER")]
     to: String,
 
     /// A number or a name, with /tcp (the default), /udp or /sctp [default: a Service's only port]

@@ -1,4 +1,4 @@
-//! The same questions, put to a real API server.
+//! The same commands, run against a real API server.
 
 use std::fs;
 

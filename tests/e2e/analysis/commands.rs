@@ -68,10 +68,8 @@ fn matrix() {
         ""
     ));
     let matrix = run("matrix -f shop -o json").json();
-    let (web, db) = (
-        json!({"workload": "shop/web", "kind": "Deployment"}),
-        json!({"workload": "shop/db", "kind": "StatefulSet"}),
-    );
+    let web = json!({"workload": "shop/web", "kind": "Deployment"});
+    let db = json!({"workload": "shop/db", "kind": "StatefulSet"});
     let connections = matrix["connections"].as_array().unwrap();
     assert!(connections.contains(&json!({"from": web, "to": db, "ports": {"TCP": ["5432"]}})));
     assert!(
@@ -136,7 +134,7 @@ fn check() {
 }
 
 #[test]
-fn check_is_quiet_once_a_mistake_is_mended() {
+fn check_is_quiet_once_a_mistake_is_fixed() {
     let codes = |flags: &str, input: &str| {
         let findings = run_on(&format!("check -f - -o json{flags}"), input).json()["findings"].take();
         findings
@@ -252,7 +250,8 @@ fn a_closed_pipe_is_no_error() {
 
 #[test]
 fn every_command_has_an_example_and_a_completion() {
-    let (help, completions) = (run("--help").out, run("completions zsh").out);
+    let help = run("--help").out;
+    let completions = run("completions zsh").out;
     let listed = help
         .lines()
         .skip_while(|line| *line != "Commands:")

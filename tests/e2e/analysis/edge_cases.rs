@@ -53,11 +53,9 @@ fn diff_sees_a_change_for_one_more_of_a_workloads_pods() {
 
 #[test]
 fn replicas_are_not_exempt_from_each_other_as_a_pod_is_from_itself() {
-    let (web, db, deny) = (
-        workload("Deployment", "web"),
-        workload("StatefulSet", "db"),
-        policy(json!({})),
-    );
+    let web = workload("Deployment", "web");
+    let db = workload("StatefulSet", "db");
+    let deny = policy(json!({}));
     let service = object(
         "v1",
         "Service",
@@ -104,7 +102,8 @@ fn a_service_is_reached_only_in_its_own_address_families() {
             "status": {"podIPs": [{"ip": format!("198.18.0.{host}")}, {"ip": format!("2001:db8::{host}")}]}})
     };
     let ipv4_only = policy(json!({"ingress": [{"from": [{"ipBlock": {"cidr": "198.18.0.0/16"}}]}]}));
-    let (single, dual) = (json!(["198.19.0.1"]), json!(["198.19.0.1", "2001:db8:1::1"]));
+    let single = json!(["198.19.0.1"]);
+    let dual = json!(["198.19.0.1", "2001:db8:1::1"]);
     for (addresses, to, code) in [
         (&single, "svc/db", 0),
         (&dual, "198.19.0.1", 0),
@@ -154,8 +153,9 @@ fn a_rule_for_all_ports_gives_dns_only_if_its_peers_could_serve_it() {
 }
 
 #[test]
-fn check_reads_labels_annotations_templates_and_near_misses_of_the_kind() {
-    let (web, deny) = (workload("Deployment", "web"), policy(json!({})));
+fn check_reads_labels_annotations_templates_and_misspellings_of_the_kind() {
+    let web = workload("Deployment", "web");
+    let deny = policy(json!({}));
     assert_eq!(findings(&[&web, &deny]), [""; 0]);
     for (original, pointer, key, value, expected) in [
         (

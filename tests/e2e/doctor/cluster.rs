@@ -24,7 +24,7 @@ pub fn host_pod(name: &str, node: &str, (key, value): (&str, &str)) -> Value {
 }
 
 #[test]
-fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
+fn rights_the_node_and_its_pods_are_checked_against_a_real_api_server() {
     let netns = require!(Netns::new("doctor"));
     let api = require!(ApiServer::start(&netns));
     require!(Iptables::new(&netns, "nft")).add_kubelet_hint();
@@ -48,7 +48,7 @@ fn rights_the_node_and_its_pods_are_judged_by_a_real_api_server() {
         doctor(BOTH).text().ends_with("[exit 0]")
     });
 
-    // Neither is a rival here: one is on another node, and the other only bears the label.
+    // Neither is a conflicting agent here: one is on another node, and the other only bears the label.
     api.apply(&host_pod("calico-elsewhere", "n2", ("k8s-app", "calico-node")));
     api.create_pod(
         "default/web",

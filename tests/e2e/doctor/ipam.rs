@@ -29,7 +29,7 @@ fn cns_config(netns: &Netns, config: &Value) -> String {
 }
 
 #[test]
-fn the_pool_the_rights_and_azure_cns_are_judged_by_a_real_api_server() {
+fn the_pool_the_rights_and_azure_cns_are_checked_against_a_real_api_server() {
     let netns = require!(Netns::new("doctor"));
     let api = require!(ApiServer::start(&netns));
     let node = api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}}));
@@ -130,7 +130,8 @@ fn the_node_is_examined_and_left_as_it_was() {
         &netns,
         &json!({"ChannelMode": "CRD", "ManageEndpointState": true, "WireserverIP": address}),
     );
-    let (endpoints, vnet) = (netns.dir().join("cns.json"), netns.dir().join("vnet.json"));
+    let endpoints = netns.dir().join("cns.json");
+    let vnet = netns.dir().join("vnet.json");
     fs::write(&endpoints, "{")
         .and_then(|()| fs::create_dir(&vnet))
         .unwrap();

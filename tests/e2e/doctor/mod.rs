@@ -1,5 +1,5 @@
 //! `fairlead doctor`, as a user runs it. Links, sockets, chains and pods of the right names stand in
-//! for Cilium, a DNS cache and the rival agents.
+//! for Cilium, a DNS cache and the conflicting agents.
 
 mod agent;
 mod cluster;
@@ -40,10 +40,8 @@ impl Doctor {
 
     fn text(mut self) -> String {
         let output = self.0.output().unwrap();
-        let (out, err) = (
-            String::from_utf8_lossy(&output.stdout),
-            String::from_utf8_lossy(&output.stderr),
-        );
+        let out = String::from_utf8_lossy(&output.stdout);
+        let err = String::from_utf8_lossy(&output.stderr);
         format!("{err}{out}[exit {}]", output.status.code().unwrap())
     }
 
@@ -69,7 +67,7 @@ impl Doctor {
 struct Report(Vec<Value>);
 
 impl Report {
-    /// `words` are in what it found, or in how to mend it.
+    /// `words` are in what it found, or in how to fix it.
     #[track_caller]
     fn has(&self, name: &str, status: &str, words: &str) -> &Self {
         assert!(

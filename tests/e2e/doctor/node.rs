@@ -107,7 +107,7 @@ fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
 }
 
 #[test]
-fn rivals_are_known_by_their_rules_in_either_back_end() {
+fn conflicting_agents_are_known_by_their_rules_in_either_back_end() {
     let netns = require!(Netns::new("doctor"));
     require!(tool("nft"));
     Doctor::on(&netns, "")

@@ -1,4 +1,4 @@
-//! What an inquiry found. It is meant for a public bug report, so it holds no name, address or GUID of
+//! The report of the HNS probe. It is meant for a public bug report, so it holds no name, address or GUID of
 //! the node's.
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,14 +13,14 @@ pub struct Report {
     pub fairlead: &'static str,
     #[serde(flatten)]
     pub system: System,
-    pub scratch: ScratchFate,
+    pub scratch: ScratchSummary,
     /// Why the experiments did not reach their end.
     pub stopped: Option<String>,
     pub contradictions: usize,
     pub questions: Vec<Answer>,
 }
 
-/// `None` is what cannot be read.
+/// A field is `None` if it cannot be read.
 #[derive(Debug, Serialize)]
 pub struct System {
     pub windows: Option<String>,
@@ -30,7 +30,7 @@ pub struct System {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct ScratchFate {
+pub struct ScratchSummary {
     /// The answers about writes hold for this type of network.
     pub network_type: String,
     pub own_network: bool,
@@ -45,10 +45,10 @@ pub struct Answer {
     pub number: usize,
     pub question: &'static str,
     pub settled: Settled,
-    /// The gravest of the evidence's.
+    /// This is the most severe verdict in the evidence.
     pub verdict: Option<Verdict>,
     pub evidence: Vec<Observation>,
-    pub open: Option<Open>,
+    pub open: Option<Unresolved>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -61,7 +61,7 @@ pub enum Settled {
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Open {
+pub struct Unresolved {
     pub why: &'static str,
     pub by_hand: &'static str,
 }
@@ -128,7 +128,7 @@ impl Evidence {
         self.observations.entry(question).or_default().push(observation);
     }
 
-    pub fn lacks(&mut self, question: Question) {
+    pub fn mark_incomplete(&mut self, question: Question) {
         self.gaps.insert(question);
     }
 }
@@ -136,15 +136,13 @@ impl Evidence {
 impl Report {
     pub(super) fn new(
         system: System,
-        scratch: ScratchFate,
+        scratch: ScratchSummary,
         mut evidence: Evidence,
         stopped: Option<String>,
     ) -> Self {
         let answer = |(number, question): (usize, Question)| {
-            let (text, found) = (
-                question.text(),
-                evidence.observations.remove(&question).unwrap_or_default(),
-            );
+            let text = question.text();
+            let found = evidence.observations.remove(&question).unwrap_or_default();
             let is_cut_short = stopped.is_some() && text.at_best > Settled::No;
             let reached = match (
                 found.is_empty(),
@@ -166,7 +164,7 @@ impl Report {
                 settled,
                 verdict: found.iter().map(|observation| observation.verdict).max(),
                 evidence: found,
-                open: (settled != Settled::Yes).then_some(Open {
+                open: (settled != Settled::Yes).then_some(Unresolved {
                     why,
                     by_hand: text.by_hand,
                 }),

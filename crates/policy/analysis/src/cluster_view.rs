@@ -1,4 +1,4 @@
-//! A cluster by workload.
+//! Groups a cluster's pods by workload, and into classes that no policy can tell apart.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -8,10 +8,9 @@ use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, Worklo
 use fairlead_model::pod::{Lifecycle, Namespace, Pod};
 use fairlead_model::policy::{NetworkPolicy, Peer};
 use fairlead_model::ports::{PortName, Ports};
-
 use fairlead_policy_engine::Cluster;
 
-/// Real chains are two long; one in the input could be a loop.
+/// A real chain of owners has two controllers, but one in the input could be a loop.
 const MAX_CONTROLLERS: usize = 8;
 
 pub struct ClusterView<'a> {
@@ -21,9 +20,9 @@ pub struct ClusterView<'a> {
     /// Every Pod in the input, including those that have finished.
     pub input_pods: &'a [Pod],
     pub inventory: &'a Inventory,
-    /// By topmost controller.
+    /// Pods are grouped by their top-level controller.
     pub groups: BTreeMap<WorkloadName, WorkloadPods<'a>>,
-    /// What each lower controller, such as a Deployment's ReplicaSet, belongs to.
+    /// This maps an owned controller, such as a ReplicaSet, to its owner.
     controllers: BTreeMap<&'a WorkloadName, &'a WorkloadName>,
     label_keys: BTreeSet<&'a str>,
     blocks: BTreeSet<&'a AddressSet>,
@@ -31,7 +30,7 @@ pub struct ClusterView<'a> {
 
 #[derive(Debug, Default)]
 pub struct WorkloadPods<'a> {
-    /// Its live pods or, with none in the input, those that it would make.
+    /// These are its live pods or, if the input has none, those that it would create.
     pub pods: Vec<&'a Pod>,
     pub on_windows: bool,
 }
@@ -59,7 +58,9 @@ impl<'a> ClusterView<'a> {
             label_keys: BTreeSet::new(),
             blocks: BTreeSet::new(),
         };
-        policies.iter().for_each(|policy| view.note_distinctions(policy));
+        for policy in policies {
+            view.index_policy(policy);
+        }
 
         for pod in pods.iter().filter(|pod| pod.lifecycle != Lifecycle::Finished) {
             let alone = || WorkloadName {
@@ -114,14 +115,15 @@ impl<'a> ClusterView<'a> {
         self.groups.values().flat_map(|group| group.pods.iter().copied())
     }
 
-    /// One pod for each set of pods that no policy can tell apart.
+    /// Returns one pod of each equivalence class.
     pub fn distinct(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<&'a Pod> {
         self.classes(pods).iter().map(|class| class[0]).collect()
     }
 
-    /// Those sets, none of them empty.
+    /// Splits pods into equivalence classes, whose members no policy can tell apart. No class is empty.
     pub(super) fn classes(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<Vec<&'a Pod>> {
-        let (mut positions, mut classes) = (BTreeMap::new(), Vec::<Vec<_>>::new());
+        let mut positions = BTreeMap::new();
+        let mut classes = Vec::<Vec<_>>::new();
         for pod in pods {
             let labels: Vec<_> = pod
                 .labels
@@ -149,7 +151,7 @@ impl<'a> ClusterView<'a> {
         classes
     }
 
-    /// The pods behind a port of a Service, each with the port that it is reached on.
+    /// Returns the pods behind a port of a Service, each with the port that it is reached on.
     pub fn backends(&self, service: &Service, port: &ServicePort) -> Vec<(&'a Pod, u16)> {
         let is_selected = |pod: &&Pod| {
             pod.name.namespace == service.name.namespace
@@ -170,7 +172,8 @@ impl<'a> ClusterView<'a> {
             .collect()
     }
 
-    fn note_distinctions(&mut self, policy: &'a NetworkPolicy) {
+    /// Records the label keys and IP blocks by which a policy can tell pods apart.
+    fn index_policy(&mut self, policy: &'a NetworkPolicy) {
         let mut selectors = vec![&policy.pod_selector];
         for peer in policy
             .all_rules()
@@ -190,7 +193,7 @@ impl<'a> ClusterView<'a> {
     }
 }
 
-/// The two ends' addresses, for each family that they share. An end with no address suits any family.
+/// Pairs two peers' IP addresses in each family that they share. A peer with no address suits any family.
 pub(crate) fn address_pairs(from: &[IpAddr], to: &[IpAddr]) -> Vec<(Option<IpAddr>, Option<IpAddr>)> {
     let of_family =
         |addresses: &[IpAddr], family| match addresses.iter().find(|ip| Family::of(**ip) == family) {

@@ -1,4 +1,4 @@
-//! Policies that are valid, and probably not what was meant.
+//! Finds policies that are valid, but probably not what was meant.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -9,10 +9,10 @@ use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
-
-use crate::{ClusterView, text};
 use fairlead_policy_engine::has_port;
 use fairlead_policy_engine::{Connection, Reason, TrafficPeer, evaluate};
+
+use crate::{ClusterView, text};
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
 const DNS_PORT: u16 = 53;
@@ -24,7 +24,7 @@ const KONNECTIVITY_LABELS: [(&str, &str); 2] =
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
     pub policy: ObjectName,
-    /// With its position in its list.
+    /// The rule's direction and its index in that list.
     pub rule: Option<(Direction, usize)>,
     pub lint: Lint,
 }
@@ -33,14 +33,14 @@ pub struct Finding {
 pub enum Lint {
     SelectsNoPod(Selector),
     PeerMatchesNoPod(PodQuery),
-    /// With the workloads that it leaves without DNS, if the input has any in its namespace.
+    /// The policy leaves these workloads without DNS. The list is empty if the namespace has none.
     NoDns(Vec<WorkloadName>),
     WebhookCutOff {
         webhook: String,
         service: ObjectName,
         port: u16,
     },
-    /// With the features for which Azure NPM on Windows dropped the whole policy.
+    /// Azure NPM on Windows ignored the policy, or part of it, because of these features.
     IgnoredByNpm(Vec<&'static str>),
     ChurnsAcls,
 }
@@ -133,7 +133,7 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
         let mut found = if pods.is_empty() {
             Vec::new()
         } else {
-            idle_selectors(view, policy, &pods)
+            unmatched_selectors(view, policy, &pods)
         };
         if all_windows || windows_pods.iter().any(|pod| policy.selects(pod)) {
             found.extend(on_windows(view, policy));
@@ -148,17 +148,17 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
         view.inventory
             .webhooks
             .iter()
-            .filter_map(|webhook| cut_off(view, webhook)),
+            .filter_map(|webhook| blocked_webhook(view, webhook)),
     );
     findings.sort();
     findings.dedup();
     findings
 }
 
-type Found = Vec<(Option<(Direction, usize)>, Lint)>;
+type PolicyLints = Vec<(Option<(Direction, usize)>, Lint)>;
 
-fn idle_selectors(view: &ClusterView<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> Found {
-    let mut found = Found::new();
+fn unmatched_selectors(view: &ClusterView<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> PolicyLints {
+    let mut found = PolicyLints::new();
     // A default deny in a namespace that is still empty is as it should be.
     if policy.pod_selector != Selector::default() && !pods.iter().any(|pod| policy.selects(pod)) {
         found.push((None, Lint::SelectsNoPod(policy.pod_selector.clone())));
@@ -221,7 +221,7 @@ fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
         return Vec::new();
     }
     let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| allows_dns(view, rule));
-    let mut starved = BTreeMap::<&ObjectName, BTreeSet<&WorkloadName>>::new();
+    let mut blocked = BTreeMap::<&ObjectName, BTreeSet<&WorkloadName>>::new();
     for (name, group) in &view.groups {
         for pod in view.distinct(group.pods.iter().copied()) {
             let isolating: Vec<_> = view.cluster.isolating(pod, Direction::Egress).collect();
@@ -229,7 +229,7 @@ fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
                 .first()
                 .filter(|_| !isolating.iter().any(|(_, rules)| has_dns(rules)))
             {
-                starved.entry(&first.name).or_default().insert(name);
+                blocked.entry(&first.name).or_default().insert(name);
             }
         }
     }
@@ -246,7 +246,7 @@ fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
         .filter(|policy| policy.rules.egress.is_some())
     {
         if provided.insert(&policy.name.namespace) {
-            starved.entry(&policy.name).or_default();
+            blocked.entry(&policy.name).or_default();
         }
     }
     let finding = |(policy, workloads): (&ObjectName, BTreeSet<&WorkloadName>)| Finding {
@@ -254,11 +254,11 @@ fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
         rule: None,
         lint: Lint::NoDns(workloads.into_iter().cloned().collect()),
     };
-    starved.into_iter().map(finding).collect()
+    blocked.into_iter().map(finding).collect()
 }
 
 /// On AKS and GKE, the API server reaches a webhook through konnectivity's pods.
-fn cut_off(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
+fn blocked_webhook(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
     let service = view
         .inventory
         .services
@@ -280,7 +280,9 @@ fn cut_off(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
         Labels::from_iter(KONNECTIVITY_LABELS),
     );
     let mut agents = view.distinct(view.pods().filter(is_agent));
-    agents.extend(agents.is_empty().then_some(&assumed));
+    if agents.is_empty() {
+        agents.push(&assumed);
+    }
 
     let backends = view.backends(service, port);
     let mut pairs = backends
@@ -324,7 +326,7 @@ fn cut_off(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
     })
 }
 
-fn on_windows(view: &ClusterView<'_>, policy: &NetworkPolicy) -> Found {
+fn on_windows(view: &ClusterView<'_>, policy: &NetworkPolicy) -> PolicyLints {
     let any_rule = |test: &dyn Fn(&PolicyRule) -> bool| policy.all_rules().any(|(_, rule)| test(rule));
     let is_negative = |selector: &Selector| {
         selector
@@ -361,15 +363,17 @@ fn on_windows(view: &ClusterView<'_>, policy: &NetworkPolicy) -> Found {
         .into_iter()
         .filter_map(|(feature, is_used)| is_used.then_some(feature))
         .collect();
-    let churning = policy
+    let mut found = PolicyLints::new();
+    if !used.is_empty() {
+        found.push((None, Lint::IgnoredByNpm(used)));
+    }
+    if let Some((direction, rule)) = policy
         .all_rules()
-        .find(|(_, rule)| queries(rule).next().is_some());
-    let churn = churning.map(|(direction, rule)| (Some((direction, rule.index)), Lint::ChurnsAcls));
-    (!used.is_empty())
-        .then_some((None, Lint::IgnoredByNpm(used)))
-        .into_iter()
-        .chain(churn)
-        .collect()
+        .find(|(_, rule)| queries(rule).next().is_some())
+    {
+        found.push((Some((direction, rule.index)), Lint::ChurnsAcls));
+    }
+    found
 }
 
 fn queries(rule: &PolicyRule) -> impl Iterator<Item = &PodQuery> {

@@ -1,4 +1,4 @@
-//! Who can reach whom, on which ports.
+//! The connectivity matrix says which workloads and outside addresses can connect, and on which ports.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -7,11 +7,11 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, PolicyRule};
+use fairlead_policy_engine::TrafficPeer;
+use fairlead_policy_engine::{blocks_of, has_peer};
 
 use crate::cluster_view::address_pairs;
 use crate::{ClusterView, PortTable};
-use fairlead_policy_engine::TrafficPeer;
-use fairlead_policy_engine::{blocks_of, has_peer};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MatrixPeer<'a> {
@@ -65,7 +65,7 @@ struct Member<'a> {
 }
 
 impl Matrix {
-    /// With a `namespace`, only what starts or ends in it.
+    /// With a `namespace`, only connections that start or end in it are included.
     pub fn of(view: &ClusterView<'_>, namespace: Option<&str>) -> Self {
         let mut matrix = Self::default();
         let mut groups = Vec::new();
@@ -79,11 +79,11 @@ impl Matrix {
             let pods = pods.flat_map(|(class, pods)| pods.iter().map(move |pod| (pod.name.clone(), class)));
             matrix.classes.insert(name.clone(), pods.collect());
         }
-        let is_asked =
+        let in_scope =
             |name: &WorkloadName| namespace.is_none_or(|namespace| *namespace == *name.name.namespace);
         for (from, sources) in &groups {
-            for (to, destinations) in groups.iter().filter(|(to, _)| is_asked(from) || is_asked(to)) {
-                // A controller's pods are judged as two replicas; a lone pod has no other.
+            for (to, destinations) in groups.iter().filter(|(to, _)| in_scope(from) || in_scope(to)) {
+                // A controller's pods are evaluated as two replicas; a lone pod has no other.
                 if from == to && from.kind == WorkloadName::POD {
                     continue;
                 }
@@ -92,16 +92,16 @@ impl Matrix {
                     for (j, destination) in destinations.iter().enumerate() {
                         let part = source.ports_to(destination, view);
                         ports.whole.add(&part);
-                        ports
-                            .parts
-                            .extend((sources.len() * destinations.len() > 1).then_some(((i, j), part)));
+                        if sources.len() * destinations.len() > 1 {
+                            ports.parts.insert((i, j), part);
+                        }
                     }
                 }
                 if !ports.whole.is_empty() {
                     matrix.between.insert(((*from).clone(), (*to).clone()), ports);
                 }
             }
-            for direction in Direction::BOTH.into_iter().filter(|_| is_asked(from)) {
+            for direction in Direction::BOTH.into_iter().filter(|_| in_scope(from)) {
                 let mut outside = Union::of(Outside::default());
                 for (class, member) in sources.iter().enumerate() {
                     member.add_outside(direction, &mut outside.whole);
@@ -113,7 +113,7 @@ impl Matrix {
         matrix
     }
 
-    /// What this one allows and `other` does not. A pod that both have is compared with itself, and any
+    /// Returns what this allows and `other` does not. A pod that both have is compared with itself, and any
     /// other with its whole workload.
     pub fn without(&self, other: &Self) -> Self {
         let counterparts = |(name, pods): (_, &BTreeMap<ObjectName, Class>)| {
@@ -129,32 +129,34 @@ impl Matrix {
         let mut rest = Self::default();
         let no_ports = Union::of(PortTable::default());
         for (pair @ (from, to), ours) in &self.between {
-            let (theirs, mut ports) = (other.between.get(pair).unwrap_or(&no_ports), PortTable::default());
+            let theirs = other.between.get(pair).unwrap_or(&no_ports);
+            let mut ports = PortTable::default();
             for (source, their_source) in classes(from) {
                 for (destination, their_destination) in classes(to) {
                     let before = theirs.part(their_source.zip(their_destination));
                     ports.add(&ours.part(Some((source, destination))).difference(before));
                 }
             }
-            rest.between
-                .extend((!ports.is_empty()).then(|| (pair.clone(), Union::of(ports))));
+            if !ports.is_empty() {
+                rest.between.insert(pair.clone(), Union::of(ports));
+            }
         }
         let nowhere = Union::of(Outside::default());
         for (key @ (name, _), ours) in &self.outside {
-            let (theirs, mut outside) = (other.outside.get(key).unwrap_or(&nowhere), Outside::default());
+            let theirs = other.outside.get(key).unwrap_or(&nowhere);
+            let mut outside = Outside::default();
             for (class, their_class) in classes(name) {
                 let gained = ours.part(Some(class)).without(theirs.part(their_class));
-                gained
-                    .0
-                    .iter()
-                    .for_each(|(ports, addresses)| outside.add(addresses, ports));
+                for (ports, addresses) in &gained.0 {
+                    outside.add(addresses, ports);
+                }
             }
             rest.outside.insert(key.clone(), Union::of(outside));
         }
         rest
     }
 
-    /// In order of source, then destination.
+    /// Returns the allowed connections, sorted by source and then by destination.
     pub fn connections(&self) -> Vec<AllowedConnection<'_>> {
         let between = self.between.iter().map(|((from, to), ports)| AllowedConnection {
             from: MatrixPeer::Workload(from),
@@ -205,7 +207,9 @@ impl<'a> Member<'a> {
             };
             let mut ports = PortTable::default();
             let matching = rules.iter().filter(|rule| has_peer(&view.cluster, rule, peer));
-            matching.for_each(|rule| ports.add(&PortTable::of(rule, destination)));
+            for rule in matching {
+                ports.add(&PortTable::of(rule, destination));
+            }
             ports
         };
         let mut ports = PortTable::default();
@@ -249,10 +253,9 @@ impl Outside {
 
     fn without(&self, other: &Self) -> Self {
         let mut rest = self.clone();
-        other
-            .0
-            .iter()
-            .for_each(|(ports, addresses)| rest.change(addresses, |before| before.difference(ports)));
+        for (ports, addresses) in &other.0 {
+            rest.change(addresses, |before| before.difference(ports));
+        }
         rest
     }
 
@@ -262,14 +265,15 @@ impl Outside {
         for (ports, group) in &mut self.0 {
             let shared = group.intersection(addresses);
             if !shared.is_empty() {
-                (*group, ungrouped) = (group.difference(&shared), ungrouped.difference(&shared));
+                *group = group.difference(&shared);
+                ungrouped = ungrouped.difference(&shared);
                 parts.push((change(ports), shared));
             }
         }
         parts.push((change(&PortTable::default()), ungrouped));
-        parts
-            .into_iter()
-            .for_each(|(ports, part)| self.0.entry(ports).or_default().insert_all(&part));
+        for (ports, part) in parts {
+            self.0.entry(ports).or_default().insert_all(&part);
+        }
         self.0
             .retain(|ports, group| !ports.is_empty() && !group.is_empty());
     }

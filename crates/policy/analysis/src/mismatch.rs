@@ -1,4 +1,4 @@
-//! The rule that came closest to allowing a connection.
+//! Finds the rule that came closest to allowing a denied connection, and says why it did not match.
 
 use std::fmt;
 use std::sync::Arc;
@@ -7,40 +7,40 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::labels::{Labels, Requirement, Selector};
 use fairlead_model::policy::{Direction, Origin, Peer};
 use fairlead_model::ports::PortName;
-
-use crate::{PortTable, text};
 use fairlead_policy_engine::{Cluster, Connection, TrafficPeer};
 use fairlead_policy_engine::{has_peer, has_port};
 
-/// The nearest comes first.
+use crate::{PortTable, text};
+
+/// A closer mismatch sorts first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Mismatch {
-    /// The right peer, but only on these ports, and on names that the destination does not declare.
+    /// The peer matches, but the rule opens only these ports, and names that the destination lacks.
     Port {
         open: PortTable,
         undeclared: Vec<PortName>,
     },
-    /// The right port, but not this peer.
+    /// The port matches, but the peer does not.
     Peer(PeerMismatch),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeerMismatch {
-    /// The requirements that the pod, and its namespace, fail; with their number.
+    /// The pod or its namespace fails these requirements. Fewer failures sort first.
     Labels {
         failures: usize,
         namespace: Vec<Requirement>,
         pod: Vec<Requirement>,
     },
-    /// It has no address yet, so it lies in no block.
+    /// The pod has no IP address yet, so it lies in no block.
     NoAddress(AddressSet),
     OutsideBlock(AddressSet),
     /// A selector matches only pods on the pod network.
     NotSelectable,
 }
 
-/// For the end of a refused connection that judges `direction`. A rule with both the wrong peer and
-/// the wrong port is no near miss.
+/// Searches the rules that apply in `direction`. A rule with both the wrong peer and the wrong port
+/// does not count.
 pub fn closest_rule(
     cluster: &Cluster<'_>,
     connection: &Connection<'_>,

@@ -1,4 +1,4 @@
-//! Ports by protocol, always spelled out.
+//! A set of ports for each protocol. Unlike `Ports`, it has no wildcard, so it supports set operations.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -16,7 +16,7 @@ impl PortTable {
         Self(Protocol::ALL.map(|protocol| (protocol, PortSet::all())).into())
     }
 
-    /// What `rule` opens on a destination, whose pod gives the named ports their numbers.
+    /// Returns what `rule` opens on a destination, whose pod gives the named ports their numbers.
     pub(crate) fn of(rule: &PolicyRule, destination: Option<&Pod>) -> Self {
         let Ports::Only(listed) = &rule.ports else {
             return Self::all();
@@ -47,9 +47,9 @@ impl PortTable {
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
-        other
-            .iter()
-            .for_each(|(protocol, ports)| self.0.entry(protocol).or_default().extend(ports.ranges()));
+        for (protocol, ports) in other.iter() {
+            self.0.entry(protocol).or_default().extend(ports.ranges());
+        }
     }
 
     pub(crate) fn intersection(&self, other: &Self) -> Self {

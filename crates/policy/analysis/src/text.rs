@@ -7,7 +7,7 @@ use fairlead_model::labels::{Operator, Requirement};
 
 const MAX_LISTED: usize = 4;
 
-/// The first few, and how many more there are.
+/// Lists the first few items, and says how many more there are.
 pub fn some_of<T: Display>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
     let shown = items
@@ -26,7 +26,7 @@ pub fn count(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }
 
-/// By what it leaves out, where that is shorter.
+/// Describes the set by what it leaves out, if that is shorter.
 pub fn addresses(set: &AddressSet) -> String {
     let everything = AddressSet::all();
     let families: AddressSet = everything
@@ -46,7 +46,7 @@ pub fn addresses(set: &AddressSet) -> String {
     }
 }
 
-/// As `kubectl -l` writes them.
+/// Formats label requirements as `kubectl -l` takes them.
 pub fn requirements<'a>(requirements: impl IntoIterator<Item = &'a Requirement>) -> String {
     let words = |Requirement { key, operator }: &Requirement| {
         let list = |values: &[String]| values.join(",");

@@ -14,10 +14,10 @@ use super::*;
 
 #[test]
 fn the_report_describes_the_system_and_names_nothing_on_the_node() {
-    let site = require!(Site::new());
+    let fixture = require!(Fixture::new());
     let mut registry = File::options()
         .append(true)
-        .open(site.netns.dir().join("wine/system.reg"))
+        .open(fixture.netns.dir().join("wine/system.reg"))
         .unwrap();
     let values = "\"HnsAclUpdateChange\"=dword:00000001\n\"Token\"=\"hunter2\"";
     writeln!(
@@ -25,7 +25,7 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
         "\n[System\\\\CurrentControlSet\\\\Services\\\\hns\\\\State] 1\n{values}"
     )
     .unwrap();
-    let node = site.node(Behaviour::default());
+    let node = fixture.node(Behaviour::default());
 
     let run = node.run("");
     run.exits(0, "")
@@ -83,7 +83,7 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
         0
     );
 
-    let dlls = site.netns.dir().join("dlls");
+    let dlls = fixture.netns.dir().join("dlls");
     let folder = |variable| std::env::var(variable).unwrap();
     fs::create_dir(&dlls).unwrap();
     symlink(
@@ -124,8 +124,8 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
 
 #[test]
 fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour {
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour {
         rejection_clears_acls: true,
         update_replaces_all_types: true,
         update_without_acl: EmptyUpdate::ClearsAcls,
@@ -175,7 +175,7 @@ fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
         update_without_acl: EmptyUpdate::Ignored,
         ..Behaviour::default()
     };
-    let node = site.node(lenient);
+    let node = fixture.node(lenient);
     node.remote.remove();
     let run = node.run("");
     run.exits(0, "")
@@ -189,7 +189,7 @@ fn what_the_agent_copes_with_is_reported_and_is_no_failure() {
 
 #[test]
 fn what_enforcement_relies_on_is_exit_1_if_it_is_contradicted() {
-    let site = require!(Site::new());
+    let fixture = require!(Fixture::new());
     let usual = || Behaviour {
         rejects: vec![Feature::MoreAclsThan(40)],
         ..Behaviour::default()
@@ -228,7 +228,7 @@ fn what_enforcement_relies_on_is_exit_1_if_it_is_contradicted() {
             "misses: 1",
         ),
     ] {
-        let run = site.node(behaviour).run("");
+        let run = fixture.node(behaviour).run("");
         run.exits(1, "").has(number, "contradicts", words);
         assert_eq!(run.question(number)["verdict"], "contradicts");
     }
@@ -236,8 +236,8 @@ fn what_enforcement_relies_on_is_exit_1_if_it_is_contradicted() {
 
 #[test]
 fn an_endpoint_that_takes_no_acl_settles_nothing_and_contradicts_nothing() {
-    let site = require!(Site::new());
-    let run = site
+    let fixture = require!(Fixture::new());
+    let run = fixture
         .node(Behaviour {
             unattached_takes_no_write: true,
             ..Behaviour::default()
@@ -253,8 +253,8 @@ fn an_endpoint_that_takes_no_acl_settles_nothing_and_contradicts_nothing() {
 
 #[test]
 fn a_slow_hns_is_spared_the_large_writes() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour::default());
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour::default());
     node.hns.set_faults([Fault::on_all(
         Verb::Modify,
         Effect::Delay(Duration::from_millis(260)),

@@ -20,7 +20,7 @@ use crate::windows::objects::WEB;
 const SCRATCH: &str = "fairlead-doctor-scratch";
 const REMOTE: &str = "198.18.7.7";
 
-struct Site {
+struct Fixture {
     wine: Wine,
     netns: Netns,
     nodes: Cell<u32>,
@@ -28,7 +28,7 @@ struct Site {
 
 /// A node with one pod, and one of kube-proxy's remote endpoints.
 struct Node<'a> {
-    site: &'a Site,
+    fixture: &'a Fixture,
     hns: Hns,
     pod: Nic,
     remote: Nic,
@@ -40,7 +40,7 @@ struct Run {
     errors: String,
 }
 
-impl Site {
+impl Fixture {
     fn new() -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("inquiry")?;
         Ok(Self {
@@ -65,7 +65,7 @@ impl Site {
             ..pod_endpoint(&[REMOTE], vec![])
         };
         Node {
-            site: self,
+            fixture: self,
             pod: hns.attach(&[WEB], presets::aks()),
             remote: hns.add(remote),
             hns,
@@ -75,7 +75,7 @@ impl Site {
 
 impl Node<'_> {
     fn fairlead(&self) -> Command {
-        let mut command = self.site.wine.fairlead();
+        let mut command = self.fixture.wine.fairlead();
         command.env(DIR_VARIABLE, self.hns.dir());
         command
     }

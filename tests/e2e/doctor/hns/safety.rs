@@ -13,7 +13,7 @@ const ON_AZURE: &str = "--hns-network azure --hns-address 198.18.9.9";
 
 impl Node<'_> {
     /// A run that has got as far as a call that `effect` holds up.
-    fn held_up(&self, verb: Verb, effect: Effect, arguments: &str) -> Process {
+    fn stalled(&self, verb: Verb, effect: Effect, arguments: &str) -> Process {
         self.hns.set_faults([Fault::on_all(verb, effect)]);
         let process = Process::spawn(
             "doctor",
@@ -32,7 +32,7 @@ impl Node<'_> {
 
 #[test]
 fn failed_and_hung_calls_leave_nothing() {
-    let site = require!(Site::new());
+    let fixture = require!(Fixture::new());
     for (fault, words) in [
         (
             Fault::on_all(Verb::Create, Effect::Fail(error::DEGRADED)),
@@ -52,7 +52,7 @@ fn failed_and_hung_calls_leave_nothing() {
             "did not answer within 4s",
         ),
     ] {
-        let node = site.node(Behaviour::default());
+        let node = fixture.node(Behaviour::default());
         node.hns.set_faults([fault]);
         let run = Run::of(node.command("--hns-timeout 4s"));
         run.exits(2, words);
@@ -60,7 +60,7 @@ fn failed_and_hung_calls_leave_nothing() {
         node.assert_as_found();
     }
 
-    let node = site.node(Behaviour::default());
+    let node = fixture.node(Behaviour::default());
     node.hns.set_faults([Fault::on(
         Verb::Create,
         AZURE_NETWORK,
@@ -71,13 +71,13 @@ fn failed_and_hung_calls_leave_nothing() {
 
 #[test]
 fn ctrl_c_leaves_nothing_even_in_the_middle_of_a_creation() {
-    let site = require!(Site::new());
+    let fixture = require!(Fixture::new());
     for (verb, effect, arguments, deletions) in [
         (Verb::Modify, Effect::Hang, "", 2),
         (Verb::Create, Effect::Delay(Duration::from_secs(3)), ON_AZURE, 1),
     ] {
-        let node = site.node(Behaviour::default());
-        let mut doctor = node.held_up(verb, effect, arguments);
+        let node = fixture.node(Behaviour::default());
+        let mut doctor = node.stalled(verb, effect, arguments);
         doctor.signal(Signal::SIGINT);
         assert_eq!(doctor.wait(TIMEOUT).code(), Some(2));
         assert!(doctor.output().contains("stopped early: interrupted"));
@@ -88,9 +88,9 @@ fn ctrl_c_leaves_nothing_even_in_the_middle_of_a_creation() {
 
 #[test]
 fn the_agent_and_a_second_run_leave_the_scratch_alone_and_a_later_run_removes_it() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour::default());
-    let mut doctor = node.held_up(Verb::Modify, Effect::Hang, "");
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour::default());
+    let mut doctor = node.stalled(Verb::Modify, Effect::Hang, "");
     Run::of(node.command("")).exits(2, "is running on this node");
     let (endpoints, networks) = node.scratch();
     assert_eq!((endpoints.len(), networks), (1, 1));
@@ -106,12 +106,10 @@ fn the_agent_and_a_second_run_leave_the_scratch_alone_and_a_later_run_removes_it
         policies: vec![block],
         ..endpoints[0].clone()
     });
-    let manifests = site.netns.dir().join("node.json");
+    let manifests = fixture.netns.dir().join("node.json");
     write_then_rename(&manifests, objects::node("n1", &[objects::NODE_IP]).to_string());
-    let (mark, spec) = (
-        node.hns.mark(),
-        AgentSpec::from_command(&site.netns, &node.fairlead()),
-    );
+    let mark = node.hns.mark();
+    let spec = AgentSpec::from_command(&fixture.netns, &node.fairlead());
     let agent = spec
         .manifests(manifests)
         .flag("--mode", "off")
@@ -134,8 +132,8 @@ fn the_agent_and_a_second_run_leave_the_scratch_alone_and_a_later_run_removes_it
 
 #[test]
 fn what_cannot_be_deleted_is_reported_and_goes_with_the_next_run() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour {
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour {
         unattached_takes_no_write: true,
         ..Behaviour::default()
     });
@@ -174,8 +172,8 @@ fn what_cannot_be_deleted_is_reported_and_goes_with_the_next_run() {
 
 #[test]
 fn an_hns_that_ignores_filters_loses_no_pod() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour {
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour {
         filters: Filters::Ignored,
         ..Behaviour::default()
     });
@@ -187,8 +185,8 @@ fn an_hns_that_ignores_filters_loses_no_pod() {
 
 #[test]
 fn on_the_nodes_network_it_takes_only_a_free_address_that_it_was_given() {
-    let site = require!(Site::new());
-    let node = site.node(Behaviour::default());
+    let fixture = require!(Fixture::new());
+    let node = fixture.node(Behaviour::default());
     for (network, address, words) in [
         ("azure", WEB, "already has the address"),
         ("azure", REMOTE, "already has the address"),
@@ -213,7 +211,7 @@ fn on_the_nodes_network_it_takes_only_a_free_address_that_it_was_given() {
         matches!(&creations[..], [only] if only.call.object == Object::Endpoint && only.call.input.contains("198.18.9.9"))
     );
 
-    let node = site.node(Behaviour {
+    let node = fixture.node(Behaviour {
         picks_addresses: true,
         ..Behaviour::default()
     });

@@ -1,4 +1,4 @@
-//! Writes to the scratch endpoint, each followed by a read. What the agent would write is spelled, and
+//! Writes to the scratch endpoint, each followed by a read. What the agent would write is serialised, and
 //! read back, by the agent's own code.
 
 mod payloads;
@@ -6,22 +6,22 @@ mod updates;
 
 use std::time::{Duration, Instant};
 
+use fairlead_hns::endpoint::Endpoint;
+use fairlead_hns::hcn::{ErrorKind, HcnError};
 use serde_json::{Value, json};
 
-use super::Stop;
+use super::ProbeError;
 use super::questions::Question;
 use super::report::{Evidence, Observation};
 use super::scratch::Scratch;
-use fairlead_hns::endpoint::Endpoint;
-use fairlead_hns::hcn::{ErrorKind, HcnError};
 
-/// Of a reply, in the evidence.
+/// The evidence quotes at most this many characters of a reply.
 const MAX_QUOTED: usize = 400;
 
-struct Bench<'a> {
+struct Experiments<'a> {
     scratch: &'a Scratch<'a>,
     evidence: &'a mut Evidence,
-    /// The policies that are no ACLs, as first read. Every write resends them, as the agent's do.
+    /// These are the policies other than ACLs, as first read. Every write resends them, as the agent's do.
     other_policies: Vec<Value>,
 }
 
@@ -31,37 +31,37 @@ struct Outcome {
     after: Endpoint,
 }
 
-pub(super) fn run(scratch: &Scratch, timeout: Duration, evidence: &mut Evidence) -> Result<(), Stop> {
+pub(super) fn run(scratch: &Scratch, timeout: Duration, evidence: &mut Evidence) -> Result<(), ProbeError> {
     let other_policies = Endpoint::parse(&scratch.read()?).other_policies;
-    let mut bench = Bench {
+    let mut experiments = Experiments {
         scratch,
         evidence,
         other_policies,
     };
-    updates::control(&mut bench)?;
-    updates::replacement(&mut bench)?;
-    updates::resending(&mut bench)?;
-    updates::rejection(&mut bench)?;
-    payloads::spelling(&mut bench)?;
-    payloads::features(&mut bench)?;
-    payloads::defaults(&mut bench)?;
-    payloads::curiosities(&mut bench)?;
+    updates::control(&mut experiments)?;
+    updates::replacement(&mut experiments)?;
+    updates::resending(&mut experiments)?;
+    updates::rejection(&mut experiments)?;
+    payloads::round_trip(&mut experiments)?;
+    payloads::features(&mut experiments)?;
+    payloads::defaults(&mut experiments)?;
+    payloads::edge_cases(&mut experiments)?;
     // No step of the sizes is over five times the last, so none should come near the timeout.
-    payloads::sizes(&mut bench, timeout / 20)?;
-    updates::omissions(&mut bench)
+    payloads::sizes(&mut experiments, timeout / 20)?;
+    updates::omissions(&mut experiments)
 }
 
-impl Bench<'_> {
+impl Experiments<'_> {
     fn record(&mut self, question: Question, observation: Observation) {
         self.evidence.add(question, observation);
     }
 
     /// A failure that is not plainly the payload's must come twice to count as a refusal.
-    fn send(&self, request: &str) -> Result<Outcome, Stop> {
+    fn send(&self, request: &str) -> Result<Outcome, ProbeError> {
         let attempt = || {
             let start = Instant::now();
             match self.scratch.modify(request.into()) {
-                Err(Stop::Failed(_, error)) => Ok((Err(error), start.elapsed())),
+                Err(ProbeError::Failed(_, error)) => Ok((Err(error), start.elapsed())),
                 result => result.map(|()| (Ok(()), start.elapsed())),
             }
         };
@@ -77,11 +77,11 @@ impl Bench<'_> {
     }
 
     /// An HNS that is stopping says nothing about the payload, and so ends the experiments.
-    fn judge(&self, request: &str) -> Result<Outcome, Stop> {
+    fn send_or_stop(&self, request: &str) -> Result<Outcome, ProbeError> {
         match self.send(request)? {
             Outcome {
                 result: Err(error), ..
-            } if error.means_going_away() => Err(Stop::Failed("write to the scratch endpoint", error)),
+            } if error.means_going_away() => Err(ProbeError::Failed("write to the scratch endpoint", error)),
             outcome => Ok(outcome),
         }
     }
@@ -90,16 +90,16 @@ impl Bench<'_> {
         update(&[&self.other_policies, acls].concat())
     }
 
-    fn write(&self, acls: &[Value]) -> Result<Outcome, Stop> {
-        self.judge(&self.request(acls))
+    fn write(&self, acls: &[Value]) -> Result<Outcome, ProbeError> {
+        self.send_or_stop(&self.request(acls))
     }
 
-    /// Back to the two ACLs of the control, which HNS has been seen to take.
-    fn reset(&self) -> Result<Endpoint, Stop> {
+    /// Restores the two ACLs of the control experiment, which HNS has accepted before.
+    fn reset(&self) -> Result<Endpoint, ProbeError> {
         let outcome = self.write(&allow_all())?;
         outcome
             .result
-            .map_err(|error| Stop::Failed("reset the scratch endpoint", error))?;
+            .map_err(|error| ProbeError::Failed("reset the scratch endpoint", error))?;
         Ok(outcome.after)
     }
 }
@@ -108,16 +108,16 @@ fn update(policies: &[Value]) -> String {
     json!({"ResourceType": "Policy", "RequestType": "Update", "Settings": {"Policies": policies}}).to_string()
 }
 
-/// An Allow In from a documentation range, with `fields` laid over it.
+/// Returns an inbound Allow from a documentation range, with `fields` overridden.
 fn allow(fields: &[(&str, Value)]) -> Value {
     let mut settings = json!({"Action": "Allow", "Direction": "In", "RemoteAddresses": "203.0.113.0/24", "RuleType": "Switch", "Priority": 1000});
-    fields
-        .iter()
-        .for_each(|(key, value)| settings[key] = value.clone());
+    for (key, value) in fields {
+        settings[key] = value.clone();
+    }
     json!({"Type": "ACL", "Settings": settings})
 }
 
-/// As AKS puts them on every pod, with no `Id` and no `RuleType`.
+/// AKS puts these two ACLs on every pod, with no `Id` and no `RuleType`.
 fn allow_all() -> [Value; 2] {
     ["In", "Out"].map(
         |way| json!({"Type": "ACL", "Settings": {"Action": "Allow", "Direction": way, "Priority": 65500}}),

@@ -4,35 +4,35 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
 
+use fairlead_hns::acl::{self, Acl, Acls, Purpose, Traffic};
+use fairlead_hns::endpoint::RawAcl;
+use fairlead_hns::{json, merge};
 use fairlead_model::address::{AddressSet, parse_cidr};
 use fairlead_model::digest::Digest;
 use fairlead_model::policy::Direction::{self, Egress, Ingress};
 use fairlead_model::ports::{PortSet, Protocol};
 use serde_json::{Value, json};
 
-use super::{Bench, Outcome, allow, quote};
-use crate::hns_probe::Stop;
+use super::{Experiments, Outcome, allow, quote};
+use crate::hns_probe::ProbeError;
 use crate::hns_probe::questions::Question;
 use crate::hns_probe::report::Observation;
-use fairlead_hns::acl::{self, Acl, Acls, Purpose, Traffic};
-use fairlead_hns::endpoint::RawAcl;
-use fairlead_hns::{json, merge};
 
 const SAME_MEANING: &str = "an ACL is read back with the meaning with which it was written";
 const PEER: &str = "203.0.113.0/24";
-/// The agent's longest list.
+/// This is the length of the agent's longest list.
 const ENTRIES: u16 = 4000;
 
-/// What follows from a refusal.
+/// Says how serious it is if HNS rejects an ACL.
 #[derive(Clone, Copy)]
-enum Need {
+enum Importance {
     /// The agent cannot isolate a pod without it.
     Essential,
-    Negotiable,
+    Optional,
 }
 
 /// One ACL of each purpose and form that an ordinary policy gives.
-pub(super) fn spelling(bench: &mut Bench) -> Result<(), Stop> {
+pub(super) fn round_trip(experiments: &mut Experiments) -> Result<(), ProbeError> {
     let mut acls = Acls::new();
     for direction in Direction::BOTH {
         let pods = Purpose::Pods(Some(Digest::of("scratch").to_string()));
@@ -50,17 +50,18 @@ pub(super) fn spelling(bench: &mut Bench) -> Result<(), Stop> {
             Acl::for_all_traffic(direction, Purpose::Fallback),
         ]);
     }
-    let outcome = offer(
-        bench,
+    let outcome = try_acls(
+        experiments,
         Question::Replies,
         "the ACLs of an ordinary policy",
         &acls,
-        Need::Essential,
+        Importance::Essential,
     )?;
     if outcome.result.is_err() {
         return Ok(());
     }
-    let (sent, held) = (spell(&acls), &outcome.after.acls);
+    let sent = to_policies(&acls);
+    let held = &outcome.after.acls;
     let id = |policy: &Value| RawAcl(policy.clone()).id().to_owned();
     let kept = sent
         .iter()
@@ -75,7 +76,7 @@ pub(super) fn spelling(bench: &mut Bench) -> Result<(), Stop> {
         "{kept} of {} Ids, of up to {longest} characters, are read back",
         sent.len()
     );
-    bench.record(
+    experiments.record(
         Question::Limits,
         Observation::relied_on("the agent's Ids are kept", kept == sent.len(), found),
     );
@@ -85,11 +86,11 @@ pub(super) fn spelling(bench: &mut Bench) -> Result<(), Stop> {
         Some(acl) => format!("ACLs are respelled, as in {}", quote([acl.settings()])),
         None => "no ACL is respelled".into(),
     };
-    bench.record(Question::Replies, Observation::noted(found));
+    experiments.record(Question::Replies, Observation::noted(found));
     Ok(())
 }
 
-pub(super) fn features(bench: &mut Bench) -> Result<(), Stop> {
+pub(super) fn features(experiments: &mut Experiments) -> Result<(), ProbeError> {
     let from = |peer| rule(Ingress, Purpose::Cidrs, None, &[], &[peer]);
     let sctp = |ports| rule(Ingress, Purpose::Cidrs, Some(Protocol::Sctp), ports, &[PEER]);
     for (question, what, acl) in [
@@ -104,22 +105,22 @@ pub(super) fn features(bench: &mut Bench) -> Result<(), Stop> {
         (Question::Sctp, "SCTP", sctp(&[])),
         (Question::Sctp, "SCTP with a port", sctp(&[3868])),
     ] {
-        offer(bench, question, what, &[acl].into(), Need::Negotiable)?;
+        try_acls(experiments, question, what, &[acl].into(), Importance::Optional)?;
     }
     // The agent's have no peer. These are the node's firewall's, so they admit no address that is in use.
     let on_host = Direction::BOTH.map(|direction| rule(direction, Purpose::HostFallback, None, &[], &[PEER]));
-    offer(
-        bench,
+    try_acls(
+        experiments,
         Question::HostRules,
         "Host allow rules with no priority",
         &on_host.into(),
-        Need::Essential,
+        Importance::Essential,
     )
     .map(drop)
 }
 
-pub(super) fn defaults(bench: &mut Bench) -> Result<(), Stop> {
-    let held = bench.reset()?.acls;
+pub(super) fn defaults(experiments: &mut Experiments) -> Result<(), ProbeError> {
+    let held = experiments.reset()?.acls;
     let rule_types: BTreeSet<_> = held
         .iter()
         .map(|acl| json::text(acl.settings(), "RuleType"))
@@ -134,19 +135,19 @@ pub(super) fn defaults(bench: &mut Bench) -> Result<(), Stop> {
             found,
         )
     };
-    bench.record(Question::Defaults, observation);
-    offer(
-        bench,
+    experiments.record(Question::Defaults, observation);
+    try_acls(
+        experiments,
         Question::Defaults,
         "two Allows of one priority",
         &many(2),
-        Need::Essential,
+        Importance::Essential,
     )
     .map(drop)
 }
 
-/// Values that the agent never writes.
-pub(super) fn curiosities(bench: &mut Bench) -> Result<(), Stop> {
+/// Tries values that the agent never writes.
+pub(super) fn edge_cases(experiments: &mut Experiments) -> Result<(), ProbeError> {
     let id = |what: &str, id: String| (Question::Limits, format!("an Id {what}"), "Id", json!(id));
     let priority = |number: u16| {
         (
@@ -170,7 +171,7 @@ pub(super) fn curiosities(bench: &mut Bench) -> Result<(), Stop> {
         priority(100),
         priority(65535),
     ] {
-        let outcome = bench.write(&[allow(&[(key, value.clone())])])?;
+        let outcome = experiments.write(&[allow(&[(key, value.clone())])])?;
         let held: Vec<_> = outcome
             .after
             .acls
@@ -182,13 +183,13 @@ pub(super) fn curiosities(bench: &mut Bench) -> Result<(), Stop> {
             Ok(()) if held == [&value] => "accepted".into(),
             Ok(()) => format!("accepted, and read back as {}", quote(held)),
         };
-        bench.record(question, Observation::noted(format!("{what}: {fate}")));
+        experiments.record(question, Observation::noted(format!("{what}: {fate}")));
     }
     Ok(())
 }
 
 /// Each series grows until HNS refuses, or takes longer than `slow`: pods may be waiting behind the write.
-pub(super) fn sizes(bench: &mut Bench, slow: Duration) -> Result<(), Stop> {
+pub(super) fn sizes(experiments: &mut Experiments, slow: Duration) -> Result<(), ProbeError> {
     let lists = [(1, 250), (1, 1000), (1, ENTRIES), (4, ENTRIES)];
     let series: [Vec<(String, Acls)>; 3] = [
         [10, 50, 250, 1000]
@@ -208,13 +209,13 @@ pub(super) fn sizes(bench: &mut Bench, slow: Duration) -> Result<(), Stop> {
     ];
     for steps in series {
         for (index, (what, acls)) in steps.iter().enumerate() {
-            let outcome = offer(bench, Question::Limits, what, acls, Need::Negotiable)?;
+            let outcome = try_acls(experiments, Question::Limits, what, acls, Importance::Optional)?;
             if outcome.result.is_err() {
                 break;
             }
             if let Some((next, _)) = steps.get(index + 1).filter(|_| outcome.took > slow) {
                 let found = format!("{next}: not tried, since the last write took over {slow:?}");
-                bench.record(Question::Limits, Observation::noted(found));
+                experiments.record(Question::Limits, Observation::noted(found));
                 break;
             }
         }
@@ -223,26 +224,27 @@ pub(super) fn sizes(bench: &mut Bench, slow: Duration) -> Result<(), Stop> {
 }
 
 /// Writes `acls`, and records whether the agent would then find them in force.
-fn offer(
-    bench: &mut Bench,
+fn try_acls(
+    experiments: &mut Experiments,
     question: Question,
     what: &str,
     acls: &Acls,
-    need: Need,
-) -> Result<Outcome, Stop> {
-    let sent = spell(acls);
-    let request = bench.request(&sent);
-    let outcome = bench.judge(&request)?;
-    let observation = match (&outcome.result, need) {
-        (Err(error), Need::Essential) => {
+    importance: Importance,
+) -> Result<Outcome, ProbeError> {
+    let sent = to_policies(acls);
+    let request = experiments.request(&sent);
+    let outcome = experiments.send_or_stop(&request)?;
+    let observation = match (&outcome.result, importance) {
+        (Err(error), Importance::Essential) => {
             Observation::relied_on("HNS takes it", false, format!("{what}: refused: {error}"))
         }
-        (Err(error), Need::Negotiable) => {
+        (Err(error), Importance::Optional) => {
             let assumed = "HNS takes it; otherwise the agent reports it, and that traffic stays blocked";
             Observation::expected(assumed, false, format!("{what}: refused: {error}"))
         }
         (Ok(()), _) if merge::is_in_force(acls, &outcome.after) => {
-            let (bytes, millis) = (request.len(), outcome.took.as_millis());
+            let bytes = request.len();
+            let millis = outcome.took.as_millis();
             Observation::relied_on(
                 SAME_MEANING,
                 true,
@@ -256,7 +258,8 @@ fn offer(
                 .iter()
                 .filter(|acl| !sent.contains(&acl.0))
                 .map(RawAcl::settings);
-            let (held, count) = (outcome.after.acls.len(), sent.len());
+            let held = outcome.after.acls.len();
+            let count = sent.len();
             let found = format!(
                 "{what}: accepted, but {count} ACLs are read back as {held}, with {}",
                 quote(changed)
@@ -264,11 +267,11 @@ fn offer(
             Observation::relied_on(SAME_MEANING, false, found)
         }
     };
-    bench.record(question, observation);
+    experiments.record(question, observation);
     Ok(outcome)
 }
 
-fn spell(acls: &Acls) -> Vec<Value> {
+fn to_policies(acls: &Acls) -> Vec<Value> {
     acl::policies(acls).iter().map(|policy| json!(policy)).collect()
 }
 

@@ -2,9 +2,9 @@
 //!
 //! It is never attached. The agent lists only attached endpoints, and so does not see it.
 
-mod calls;
-mod site;
-mod sweep;
+mod cleanup;
+mod client;
+mod config;
 #[cfg(test)]
 mod tests;
 
@@ -15,29 +15,29 @@ use std::sync::atomic::AtomicBool;
 use std::thread;
 use std::time::{Duration, Instant};
 
-use serde_json::Value;
-use uuid::Uuid;
-
-pub(super) use self::calls::Reader;
-use self::calls::{POLL, guid, parse, schema};
-use self::site::Network;
-pub(super) use self::site::Site;
-use super::Stop;
 use fairlead_hns::endpoint::Endpoint;
 use fairlead_hns::hcn::{HcnError, Lifecycle, ObjectKind};
 use fairlead_hns::json;
+use serde_json::Value;
+use uuid::Uuid;
 
-/// Of the endpoint, and of its network if that is made for it.
+pub(super) use self::client::Client;
+use self::client::{POLL_INTERVAL, guid, parse, schema};
+use self::config::Network;
+pub(super) use self::config::ScratchConfig;
+use super::ProbeError;
+
+/// The scratch endpoint has this name, and so does a network that is created for it.
 pub const NAME: &str = fairlead_hns::endpoint::PROBE_ENDPOINT_NAME;
 const PRIVATE: &str = "Private";
 
 pub(super) struct Session {
-    reader: Reader,
+    client: Client,
 }
 
-/// The only way to write. Its GUID comes from the call that created it, and from nowhere else.
+/// This handle is the only way to write. Its GUID comes from the call that created it, and from nowhere else.
 pub(super) struct Scratch<'a> {
-    reader: &'a Reader,
+    client: &'a Client,
     id: Uuid,
     network: Uuid,
 }
@@ -52,80 +52,81 @@ struct Created {
 impl Session {
     pub fn new(hcn: Arc<dyn Lifecycle>, timeout: Duration, interrupted: &'static AtomicBool) -> Self {
         Self {
-            reader: Reader::new(hcn, timeout, interrupted),
+            client: Client::new(hcn, timeout, interrupted),
         }
     }
 
-    pub fn reader(&self) -> &Reader {
-        &self.reader
+    pub fn client(&self) -> &Client {
+        &self.client
     }
 
-    pub fn remove_leftovers(&self) -> Result<usize, Stop> {
-        sweep::sweep(&self.reader)
+    pub fn remove_leftovers(&self) -> Result<usize, ProbeError> {
+        cleanup::delete_all(&self.client)
     }
 
     /// Returns how the work ended, and how the removal did, which follows whatever happens.
     pub fn with_scratch(
         &self,
-        site: &Site,
-        work: impl FnOnce(&Scratch) -> Result<(), Stop>,
-    ) -> (Result<(), Stop>, Result<(), Stop>) {
+        config: &ScratchConfig,
+        work: impl FnOnce(&Scratch) -> Result<(), ProbeError>,
+    ) -> (Result<(), ProbeError>, Result<(), ProbeError>) {
         let mut created = Created::default();
-        let ran = catch_unwind(AssertUnwindSafe(|| work(&self.set_up(site, &mut created)?)));
+        let ran = catch_unwind(AssertUnwindSafe(|| work(&self.set_up(config, &mut created)?)));
         (
-            ran.unwrap_or(Err(Stop::Panicked)),
-            remove(&self.reader.for_removal(), &created),
+            ran.unwrap_or(Err(ProbeError::Panicked)),
+            remove(&self.client.for_cleanup(), &created),
         )
     }
 
-    fn set_up(&self, site: &Site, created: &mut Created) -> Result<Scratch<'_>, Stop> {
-        let network = match &site.network {
+    fn set_up(&self, config: &ScratchConfig, created: &mut Created) -> Result<Scratch<'_>, ProbeError> {
+        let network = match &config.network {
             Network::Existing(id) => *id,
             Network::New(settings) => self.create(created, None, settings)?.0,
         };
-        let mut create =
-            |with_nat| self.create(created, Some(network), &site.endpoint_settings(network, with_nat));
+        let mut create = |with_nat| {
+            self.create(
+                created,
+                Some(network),
+                &config.endpoint_settings(network, with_nat),
+            )
+        };
         let (id, reply) = match create(true) {
             // Not every type of network takes the policy.
-            Err(Stop::Failed(..)) => create(false)?,
+            Err(ProbeError::Failed(..)) => create(false)?,
             result => result?,
         };
-        let is_as_asked = Endpoint::parse(&reply).identity.addresses == [IpAddr::V4(site.address.addr())];
-        if matches!(site.network, Network::Existing(_)) && !is_as_asked {
-            return Err(Stop::Unfit(
-                "HNS did not give the scratch endpoint the address that it asked for".into(),
-            ));
+        let is_as_asked = Endpoint::parse(&reply).identity.addresses == [IpAddr::V4(config.address.addr())];
+        if matches!(config.network, Network::Existing(_)) && !is_as_asked {
+            return Err(ProbeError::WrongAddress);
         }
         Ok(Scratch {
-            reader: &self.reader,
+            client: &self.client,
             id,
             network,
         })
     }
 
-    /// An endpoint `on` a network, or else a network.
+    /// Creates an endpoint `on` a network or, with `None`, a network.
     fn create(
         &self,
         created: &mut Created,
         on: Option<Uuid>,
         settings: &Value,
-    ) -> Result<(Uuid, Value), Stop> {
+    ) -> Result<(Uuid, Value), ProbeError> {
         let (kind, what) = match on {
             Some(_) => (ObjectKind::Endpoint, "create the scratch endpoint"),
             None => (ObjectKind::Network, "create the scratch network"),
         };
-        let (settings, query, in_flight) = (
-            settings.to_string(),
-            schema().to_string(),
-            created.in_flight.clone(),
-        );
-        let (id, reply) = self.reader.call(what, move |hcn| {
+        let settings = settings.to_string();
+        let query = schema().to_string();
+        let in_flight = created.in_flight.clone();
+        let (id, reply) = self.client.call(what, move |hcn| {
             let _in_flight = in_flight;
             let reply = parse(&match on {
                 Some(network) => hcn.create_endpoint(network, &settings, &query)?,
                 None => hcn.create_network(&settings, &query)?,
             })?;
-            if !sweep::is_scratch(&reply) {
+            if !cleanup::is_scratch(&reply) {
                 return Err(HcnError::unreadable_reply("it describes another object"));
             }
             Ok((guid(json::get(&reply, "ID"))?, reply))
@@ -135,21 +136,20 @@ impl Session {
     }
 }
 
-fn remove(reader: &Reader, created: &Created) -> Result<(), Stop> {
-    let (start, is_creating) = (Instant::now(), || Arc::strong_count(&created.in_flight) > 1);
-    while is_creating() && start.elapsed() < reader.timeout {
-        thread::sleep(POLL);
+fn remove(client: &Client, created: &Created) -> Result<(), ProbeError> {
+    let start = Instant::now();
+    let is_creating = || Arc::strong_count(&created.in_flight) > 1;
+    while is_creating() && start.elapsed() < client.timeout {
+        thread::sleep(POLL_INTERVAL);
     }
     let may_yet_appear = is_creating();
-    // By GUID first, which works even if reading does not. The sweep tries again, and has the last word.
+    // Deleting by GUID works even if reading does not. The search by name then confirms it.
     for (kind, id) in created.objects.iter().rev() {
-        _ = sweep::delete(reader, *kind, *id);
+        _ = cleanup::delete(client, *kind, *id);
     }
-    sweep::sweep(reader)?;
+    cleanup::delete_all(client)?;
     if may_yet_appear {
-        return Err(Stop::Unfit(
-            "HNS has not answered a creation, and may still carry it out".into(),
-        ));
+        return Err(ProbeError::CreationPending);
     }
     Ok(())
 }
@@ -163,14 +163,14 @@ impl Scratch<'_> {
         self.network
     }
 
-    pub fn read(&self) -> Result<Value, Stop> {
-        let reply = self.reader.read(ObjectKind::Endpoint, self.id)?;
-        reply.ok_or_else(|| Stop::Unfit("the scratch endpoint has vanished".into()))
+    pub fn read(&self) -> Result<Value, ProbeError> {
+        let reply = self.client.read(ObjectKind::Endpoint, self.id)?;
+        reply.ok_or(ProbeError::EndpointGone)
     }
 
-    pub fn modify(&self, request: String) -> Result<(), Stop> {
+    pub fn modify(&self, request: String) -> Result<(), ProbeError> {
         let id = self.id;
-        self.reader.call("write to the scratch endpoint", move |hcn| {
+        self.client.call("write to the scratch endpoint", move |hcn| {
             hcn.modify(ObjectKind::Endpoint, id, &request)
         })
     }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Mutex;
 
+use fairlead_hns::hcn::Hcn;
 use serde_json::json;
 
 use super::*;
-use fairlead_hns::hcn::Hcn;
 
 const POD: Uuid = Uuid::from_u128(100);
 
@@ -33,19 +33,18 @@ impl Store {
     }
 
     fn add(&self, kind: ObjectKind, settings: &str) -> Uuid {
-        let (id, mut object) = (
-            Uuid::from_u128(self.ids().len() as u128),
-            parse(settings).unwrap(),
-        );
+        let id = Uuid::from_u128(self.ids().len() as u128);
+        let mut object = parse(settings).unwrap();
         object["ID"] = id.to_string().into();
         self.objects.lock().unwrap().insert(id, (kind, object));
         id
     }
 
-    fn run(self: &Arc<Self>, work: impl FnOnce(&Scratch) -> Result<(), Stop>) -> Stop {
+    fn run(self: &Arc<Self>, work: impl FnOnce(&Scratch) -> Result<(), ProbeError>) -> ProbeError {
         static NEVER: AtomicBool = AtomicBool::new(false);
         let session = Session::new(self.clone(), fairlead_testkit::TIMEOUT, &NEVER);
-        let (ran, removed) = session.with_scratch(&Site::choose(session.reader(), None).unwrap(), work);
+        let (ran, removed) =
+            session.with_scratch(&ScratchConfig::choose(session.client(), None).unwrap(), work);
         removed.unwrap();
         assert_eq!(self.ids(), [POD]);
         ran.unwrap_err()
@@ -97,17 +96,18 @@ impl Lifecycle for Store {
 
 #[test]
 fn a_panic_leaves_nothing_behind() {
-    let (store, mut held) = (Store::with_a_pod(false), 0);
-    let stop = store.run(|_| {
+    let store = Store::with_a_pod(false);
+    let mut held = 0;
+    let error = store.run(|_| {
         held = store.ids().len();
         panic!("a fault in an experiment");
     });
-    assert!(matches!(stop, Stop::Panicked), "{stop}");
+    assert!(matches!(error, ProbeError::Panicked), "{error}");
     assert_eq!(held, 3);
 }
 
 #[test]
 fn a_creation_that_describes_a_pod_gives_no_handle_to_it() {
-    let stop = Store::with_a_pod(true).run(|_| Ok(()));
-    assert!(stop.to_string().contains("another object"), "{stop}");
+    let error = Store::with_a_pod(true).run(|_| Ok(()));
+    assert!(error.to_string().contains("another object"), "{error}");
 }

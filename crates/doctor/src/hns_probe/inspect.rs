@@ -1,34 +1,37 @@
-//! What reading alone shows. Of the node's endpoints, only counts and the names of fields are reported.
+//! Inspects HNS without writing. Of the node's endpoints, only counts and the names of fields are reported.
 
 use std::collections::BTreeSet;
 
-use serde_json::{Value, json};
-use uuid::Uuid;
-
-use super::Stop;
-use super::questions::Question;
-use super::report::{Evidence, Observation};
-use super::scratch::{NAME, Reader, Scratch};
 use fairlead_hns::endpoint::{Endpoint, Identity, LIVE_STATES};
 use fairlead_hns::hcn::ObjectKind;
 use fairlead_hns::json;
+use serde_json::{Value, json};
+use uuid::Uuid;
 
-/// Of those that the agent's listing has, and again of those that it lacks.
+use super::ProbeError;
+use super::questions::Question;
+use super::report::{Evidence, Observation};
+use super::scratch::{Client, NAME, Scratch};
+
+/// At most this many endpoints are read inside the agent's filter, and as many outside it.
 const MAX_READ: usize = 250;
 
-struct Seen {
+struct Sample {
     id: Uuid,
     reply: Value,
     endpoint: Endpoint,
 }
 
-pub(super) fn node(reader: &Reader, evidence: &mut Evidence) -> Result<(), Stop> {
-    let (all, live) = (reader.list(ObjectKind::Endpoint, None)?, reader.live_endpoints()?);
-    let (listed, unlisted) = (sample(reader, &live)?, sample(reader, &(&all - &live))?);
+pub(super) fn node(client: &Client, evidence: &mut Evidence) -> Result<(), ProbeError> {
+    let all = client.list(ObjectKind::Endpoint, None)?;
+    let live = client.live_endpoints()?;
+    let listed = sample(client, &live)?;
+    let unlisted = sample(client, &(&all - &live))?;
     replies(&listed, evidence);
 
-    let remote = |seen: &[Seen]| seen.iter().filter(|seen| is_remote(&seen.reply)).count();
-    let (inside, outside) = (remote(&listed), remote(&unlisted));
+    let remote = |seen: &[Sample]| seen.iter().filter(|seen| is_remote(&seen.reply)).count();
+    let inside = remote(&listed);
+    let outside = remote(&unlisted);
     let found = format!(
         "the filter lists {} of {} endpoints; remote are {inside} of {} read inside it, and {outside} of {} outside",
         live.len(),
@@ -37,7 +40,7 @@ pub(super) fn node(reader: &Reader, evidence: &mut Evidence) -> Result<(), Stop>
         unlisted.len()
     );
     if inside == 0 && (outside == 0 || live.len() > MAX_READ) {
-        evidence.lacks(Question::Filters);
+        evidence.mark_incomplete(Question::Filters);
         evidence.add(Question::Filters, Observation::noted(found));
     } else {
         let assumed = "the filter leaves out remote endpoints; otherwise the agent reads each once";
@@ -53,8 +56,8 @@ pub(super) fn node(reader: &Reader, evidence: &mut Evidence) -> Result<(), Stop>
         .filter(|seen| is_attached_pod(seen))
         .map(|seen| seen.id)
         .collect();
-    missed = &missed - &reader.live_endpoints()?;
-    let missed = sample(reader, &missed)?
+    missed = &missed - &client.live_endpoints()?;
+    let missed = sample(client, &missed)?
         .iter()
         .filter(|seen| is_attached_pod(seen))
         .count();
@@ -69,18 +72,18 @@ pub(super) fn node(reader: &Reader, evidence: &mut Evidence) -> Result<(), Stop>
     Ok(())
 }
 
-/// One that cannot be read is left out.
-fn sample(reader: &Reader, ids: &BTreeSet<Uuid>) -> Result<Vec<Seen>, Stop> {
+/// An endpoint that cannot be read is left out.
+fn sample(client: &Client, ids: &BTreeSet<Uuid>) -> Result<Vec<Sample>, ProbeError> {
     let mut seen = Vec::new();
     for &id in ids.iter().take(MAX_READ) {
-        match reader.read(ObjectKind::Endpoint, id) {
-            Ok(Some(reply)) => seen.push(Seen {
+        match client.read(ObjectKind::Endpoint, id) {
+            Ok(Some(reply)) => seen.push(Sample {
                 id,
                 endpoint: Endpoint::parse(&reply),
                 reply,
             }),
-            Ok(None) | Err(Stop::Failed(..)) => {}
-            Err(stop) => return Err(stop),
+            Ok(None) | Err(ProbeError::Failed(..)) => {}
+            Err(error) => return Err(error),
         }
     }
     Ok(seen)
@@ -90,12 +93,12 @@ fn is_remote(reply: &Value) -> bool {
     Endpoint::parse(&json!({"Flags": json::get(reply, "Flags")})).never_a_local_pod
 }
 
-fn is_attached_pod(seen: &Seen) -> bool {
+fn is_attached_pod(seen: &Sample) -> bool {
     !seen.endpoint.never_a_local_pod
         && json::number(&seen.reply, "State").is_some_and(|state| LIVE_STATES.contains(&state))
 }
 
-fn replies(listed: &[Seen], evidence: &mut Evidence) {
+fn replies(listed: &[Sample], evidence: &mut Evidence) {
     let local: Vec<_> = listed
         .iter()
         .filter(|seen| !seen.endpoint.never_a_local_pod)
@@ -105,7 +108,7 @@ fn replies(listed: &[Seen], evidence: &mut Evidence) {
         .iter()
         .all(|seen| seen.endpoint.identity == Identity::default())
     {
-        return evidence.lacks(Question::Replies);
+        return evidence.mark_incomplete(Question::Replies);
     }
     let shape = shape(local.iter().map(|seen| &seen.reply));
     evidence.add(
@@ -125,18 +128,16 @@ fn replies(listed: &[Seen], evidence: &mut Evidence) {
         Observation::relied_on("a reply gives the pod's address", usable > 0, found),
     );
 
-    let (with_ours, mangled) = (
-        count(Endpoint::has_ours),
-        count(|endpoint| endpoint.has_malformed),
-    );
+    let with_ours = count(Endpoint::has_ours);
+    let malformed = count(|endpoint| endpoint.has_malformed);
     if with_ours > 0 {
         let found = format!(
-            "of {with_ours} endpoints with the agent's ACLs, {mangled} have one that it does not recognise"
+            "of {with_ours} endpoints with the agent's ACLs, {malformed} have one that it does not recognise"
         );
         let assumed = "the agent recognises its ACLs on pods; another program may have changed them";
         evidence.add(
             Question::Replies,
-            Observation::expected(assumed, mangled == 0, found),
+            Observation::expected(assumed, malformed == 0, found),
         );
     }
 
@@ -146,7 +147,7 @@ fn replies(listed: &[Seen], evidence: &mut Evidence) {
     evidence.add(Question::HostRules, Observation::noted(found));
 }
 
-/// The keys of the replies, and the forms of two fields whose form is in doubt.
+/// Describes the keys of the replies, and the values of two fields whose type is undocumented.
 fn shape<'a>(replies: impl Iterator<Item = &'a Value> + Clone) -> String {
     let join = |words: BTreeSet<String>, between| Vec::from_iter(words).join(between);
     let keys = replies
@@ -169,14 +170,14 @@ fn shape<'a>(replies: impl Iterator<Item = &'a Value> + Clone) -> String {
 }
 
 /// Tries filters on the one endpoint whose name, network and state are known.
-pub(super) fn filters(reader: &Reader, scratch: &Scratch, evidence: &mut Evidence) -> Result<(), Stop> {
+pub(super) fn filters(client: &Client, scratch: &Scratch, evidence: &mut Evidence) -> Result<(), ProbeError> {
     let shape = shape([scratch.read()?].iter());
     evidence.add(
         Question::Replies,
         Observation::noted(format!("the scratch endpoint: {shape}")),
     );
 
-    let is_listed = reader.live_endpoints()?.contains(&scratch.id());
+    let is_listed = client.live_endpoints()?.contains(&scratch.id());
     let found = format!(
         "the filter {} the unattached scratch endpoint",
         if is_listed { "lists" } else { "leaves out" }
@@ -189,7 +190,7 @@ pub(super) fn filters(reader: &Reader, scratch: &Scratch, evidence: &mut Evidenc
 
     let finds = |name: &str, network: Uuid| {
         let filter = json!({"Name": name, "VirtualNetwork": network.to_string()});
-        reader
+        client
             .list(ObjectKind::Endpoint, Some(filter))
             .map(|ids| ids.contains(&scratch.id()))
     };
@@ -206,8 +207,8 @@ pub(super) fn filters(reader: &Reader, scratch: &Scratch, evidence: &mut Evidenc
         Ok([true, false, true]) => "only VirtualNetwork counts".into(),
         Ok([true, true, true]) => "one match is enough, or the filter is ignored".into(),
         Ok([false, ..]) => "it misses an endpoint that matches both".into(),
-        Err(Stop::Failed(_, error)) if !error.means_going_away() => format!("refused: {error}"),
-        Err(stop) => return Err(stop),
+        Err(ProbeError::Failed(_, error)) if !error.means_going_away() => format!("refused: {error}"),
+        Err(error) => return Err(error),
     };
     evidence.add(
         Question::Filters,

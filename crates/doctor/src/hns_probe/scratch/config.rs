@@ -1,25 +1,25 @@
-//! Where the scratch endpoint goes. It is always given an address, since HNS would pick one that the
-//! node's IPAM knows nothing of, and may hand to a pod.
+//! Chooses the scratch endpoint's network and IP address. HNS must not pick the address, because the
+//! node's IPAM would know nothing of it, and could assign it to a pod.
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use fairlead_hns::endpoint::Endpoint;
+use fairlead_hns::hcn::ObjectKind;
+use fairlead_hns::json;
 use ipnet::Ipv4Net;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use super::calls::{Reader, schema};
+use super::client::{Client, schema};
 use super::{NAME, PRIVATE};
-use crate::hns_probe::{Placement, Stop};
-use fairlead_hns::endpoint::Endpoint;
-use fairlead_hns::hcn::ObjectKind;
-use fairlead_hns::json;
+use crate::hns_probe::{Placement, ProbeError};
 
 /// The ranges that are reserved for documentation.
 const SPARE_PREFIXES: [[u8; 3]; 3] = [[192, 0, 2], [198, 51, 100], [203, 0, 113]];
 /// A flag of networks: HNS does not bring it back after a reboot.
 const NON_PERSISTENT: u32 = 8;
 
-pub struct Site {
+pub struct ScratchConfig {
     pub network_type: String,
     pub(super) network: Network,
     /// The endpoint's address, with the prefix length of its subnet.
@@ -28,44 +28,39 @@ pub struct Site {
 
 pub(super) enum Network {
     Existing(Uuid),
-    /// With its settings.
+    /// A network is to be created with these settings.
     New(Value),
 }
 
-impl Site {
-    pub fn choose(reader: &Reader, placement: Option<&Placement>) -> Result<Self, Stop> {
-        let networks = reader.read_all(ObjectKind::Network, None)?;
+impl ScratchConfig {
+    pub fn choose(client: &Client, placement: Option<&Placement>) -> Result<Self, ProbeError> {
+        let networks = client.read_all(ObjectKind::Network, None)?;
         let Some(placement) = placement else {
             return Self::private(&networks);
         };
-        let site = Self::given(&networks, placement).map_err(Stop::Unfit)?;
-        // On any network, since the agent matches endpoints to pods by address alone.
+        let config = Self::given(&networks, placement)?;
+        // Every network is searched, since the agent matches endpoints to pods by address alone.
         let address = IpAddr::V4(placement.address);
         let has_it =
             |(_, reply): &(Uuid, Value)| Endpoint::parse(reply).identity.addresses.contains(&address);
-        if reader.read_all(ObjectKind::Endpoint, None)?.iter().any(has_it) {
-            return Err(Stop::Unfit(format!(
-                "an endpoint already has the address {address}"
-            )));
+        if client.read_all(ObjectKind::Endpoint, None)?.iter().any(has_it) {
+            return Err(ProbeError::AddressInUse(placement.address));
         }
-        Ok(site)
+        Ok(config)
     }
 
     /// A private network is a switch with no adapter, so nothing on it can reach or be reached.
-    fn private(networks: &[(Uuid, Value)]) -> Result<Self, Stop> {
+    fn private(networks: &[(Uuid, Value)]) -> Result<Self, ProbeError> {
         let host = |[a, b, c]: [u8; 3], d| Ipv4Net::new_assert(Ipv4Addr::new(a, b, c, d), 24);
         let is_unused = |prefix: &[u8; 3]| {
-            let (spare, mut used) = (
-                host(*prefix, 0),
-                networks.iter().flat_map(|(_, reply)| subnets(reply)),
-            );
+            let spare = host(*prefix, 0);
+            let mut used = networks.iter().flat_map(|(_, reply)| subnets(reply));
             !used.any(|used| used.contains(&spare) || spare.contains(&used))
         };
-        let prefix = SPARE_PREFIXES.into_iter().find(is_unused).ok_or_else(|| {
-            Stop::Unfit(
-                "the node's networks use every documentation range: give a network and an address".into(),
-            )
-        })?;
+        let prefix = SPARE_PREFIXES
+            .into_iter()
+            .find(is_unused)
+            .ok_or(ProbeError::NoFreeRange)?;
         let routes = json!([{"NextHop": host(prefix, 1).addr(), "DestinationPrefix": "0.0.0.0/0"}]);
         let mut settings = schema();
         settings["Name"] = NAME.into();
@@ -80,24 +75,34 @@ impl Site {
         })
     }
 
-    fn given(networks: &[(Uuid, Value)], Placement { network, address }: &Placement) -> Result<Self, String> {
+    fn given(
+        networks: &[(Uuid, Value)],
+        Placement { network, address }: &Placement,
+    ) -> Result<Self, ProbeError> {
         let (id, reply) = networks
             .iter()
             .find(|(_, reply)| json::is(reply, "Name", network))
             .ok_or_else(|| {
-                let names: Vec<_> = networks
+                let known = networks
                     .iter()
-                    .map(|(_, reply)| json::text(reply, "Name"))
+                    .map(|(_, reply)| json::text(reply, "Name").to_owned())
                     .collect();
-                format!("HNS has no network {network:?}, only {names:?}")
+                ProbeError::NoSuchNetwork {
+                    name: network.clone(),
+                    known,
+                }
             })?;
         let subnet = subnets(reply)
             .find(|subnet| subnet.network() < *address && *address < subnet.broadcast())
-            .ok_or_else(|| format!("{address} is no host address of a subnet of the network {network:?}"))?;
+            .ok_or_else(|| ProbeError::AddressOutsideNetwork {
+                address: *address,
+                network: network.clone(),
+            })?;
         if reply.to_string().contains(&format!("\"{address}\"")) {
-            return Err(format!(
-                "the network {network:?} itself uses {address}, as its gateway or for the node"
-            ));
+            return Err(ProbeError::AddressOfNetwork {
+                address: *address,
+                network: network.clone(),
+            });
         }
         Ok(Self {
             network_type: json::get(reply, "Type").to_string().trim_matches('"').into(),
@@ -139,8 +144,8 @@ mod tests {
                 .iter()
                 .map(|prefix| json!({"IpAddressPrefix": prefix}))
                 .collect();
-            let site = Site::private(&[(Uuid::nil(), json!({"Ipams": [{"Subnets": subnets}]}))]);
-            site.ok().map(|site| site.address.to_string())
+            let config = ScratchConfig::private(&[(Uuid::nil(), json!({"Ipams": [{"Subnets": subnets}]}))]);
+            config.ok().map(|config| config.address.to_string())
         };
         assert_eq!(
             address(&["198.18.0.0/15", "2001:db8::/64"]).unwrap(),

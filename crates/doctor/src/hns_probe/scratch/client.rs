@@ -1,4 +1,4 @@
-//! Calls with a bounded wait.
+//! Calls HNS with a timeout, and stops at Ctrl-C.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,42 +7,42 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};
 
+use fairlead_hns::hcn::{ErrorKind, HcnError, Lifecycle, Machine, ObjectKind};
+use fairlead_hns::job::live_endpoints;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::hns_probe::Stop;
-use fairlead_hns::hcn::{ErrorKind, HcnError, Lifecycle, Machine, ObjectKind};
-use fairlead_hns::job::live_endpoints;
+use crate::hns_probe::ProbeError;
 
-/// For the experiments, and again for the removal.
-const TIME_ALLOWED: Duration = Duration::from_secs(300);
+/// The experiments get this long in all, and so does the cleanup.
+const TOTAL_TIMEOUT: Duration = Duration::from_secs(300);
 const NETWORK_NOT_FOUND: u32 = 0x803B_0001;
-pub(super) const POLL: Duration = Duration::from_millis(50);
+pub(super) const POLL_INTERVAL: Duration = Duration::from_millis(50);
 
 /// Outside `scratch`, it can only read.
-pub struct Reader {
+pub struct Client {
     hcn: Arc<dyn Lifecycle>,
     pub(super) timeout: Duration,
-    began: Instant,
+    started: Instant,
     interrupted: Option<&'static AtomicBool>,
 }
 
-impl Reader {
+impl Client {
     pub(super) fn new(hcn: Arc<dyn Lifecycle>, timeout: Duration, interrupted: &'static AtomicBool) -> Self {
         Self {
             hcn,
             timeout,
-            began: Instant::now(),
+            started: Instant::now(),
             interrupted: Some(interrupted),
         }
     }
 
-    /// With time of its own, and deaf to Ctrl-C.
-    pub(super) fn for_removal(&self) -> Self {
+    /// Returns a client for the cleanup, which has its own deadline and ignores Ctrl-C.
+    pub(super) fn for_cleanup(&self) -> Self {
         Self {
             hcn: self.hcn.clone(),
             timeout: self.timeout,
-            began: Instant::now(),
+            started: Instant::now(),
             interrupted: None,
         }
     }
@@ -52,26 +52,30 @@ impl Reader {
         &self,
         what: &'static str,
         call: impl FnOnce(&dyn Lifecycle) -> Result<T, HcnError> + Send + 'static,
-    ) -> Result<T, Stop> {
-        self.may_go_on()?;
-        let (hcn, (sender, answer), start) = (self.hcn.clone(), mpsc::channel(), Instant::now());
+    ) -> Result<T, ProbeError> {
+        self.check_deadline()?;
+        let hcn = self.hcn.clone();
+        let (sender, answer) = mpsc::channel();
+        let start = Instant::now();
         thread::spawn(move || _ = sender.send(call(&*hcn)));
         loop {
-            match answer.recv_timeout(POLL) {
-                Ok(result) => return result.map_err(|error| Stop::Failed(what, error)),
-                Err(RecvTimeoutError::Disconnected) => return Err(Stop::Panicked),
-                Err(_) if start.elapsed() >= self.timeout => return Err(Stop::Hung(what, self.timeout)),
-                Err(_) => self.may_go_on()?,
+            match answer.recv_timeout(POLL_INTERVAL) {
+                Ok(result) => return result.map_err(|error| ProbeError::Failed(what, error)),
+                Err(RecvTimeoutError::Disconnected) => return Err(ProbeError::Panicked),
+                Err(_) if start.elapsed() >= self.timeout => {
+                    return Err(ProbeError::Hung(what, self.timeout));
+                }
+                Err(_) => self.check_deadline()?,
             }
         }
     }
 
-    fn may_go_on(&self) -> Result<(), Stop> {
+    fn check_deadline(&self) -> Result<(), ProbeError> {
         if self.interrupted.is_some_and(|flag| flag.load(Ordering::Relaxed)) {
-            return Err(Stop::Interrupted);
+            return Err(ProbeError::Interrupted);
         }
-        if self.began.elapsed() > TIME_ALLOWED {
-            Err(Stop::OutOfTime(TIME_ALLOWED))
+        if self.started.elapsed() > TOTAL_TIMEOUT {
+            Err(ProbeError::OutOfTime(TOTAL_TIMEOUT))
         } else {
             Ok(())
         }
@@ -83,12 +87,12 @@ impl Reader {
             .flatten()
     }
 
-    /// As the agent lists them.
-    pub fn live_endpoints(&self) -> Result<BTreeSet<Uuid>, Stop> {
+    /// Lists the endpoints with the filter that the agent uses.
+    pub fn live_endpoints(&self) -> Result<BTreeSet<Uuid>, ProbeError> {
         self.call("list the live endpoints", |hcn| live_endpoints(hcn))
     }
 
-    pub fn list(&self, kind: ObjectKind, filter: Option<Value>) -> Result<BTreeSet<Uuid>, Stop> {
+    pub fn list(&self, kind: ObjectKind, filter: Option<Value>) -> Result<BTreeSet<Uuid>, ProbeError> {
         let mut query = schema();
         if let Some(filter) = filter {
             query["Filter"] = filter.to_string().into();
@@ -99,8 +103,8 @@ impl Reader {
         })
     }
 
-    /// `None` if it is gone.
-    pub fn read(&self, kind: ObjectKind, id: Uuid) -> Result<Option<Value>, Stop> {
+    /// Returns `None` if the object is gone.
+    pub fn read(&self, kind: ObjectKind, id: Uuid) -> Result<Option<Value>, ProbeError> {
         self.call("read what HNS holds", move |hcn| {
             unless_gone(hcn.query(kind, id, &schema().to_string()))?
                 .as_deref()
@@ -109,12 +113,12 @@ impl Reader {
         })
     }
 
-    /// All that are listed and still there. The caller checks each, since HNS may ignore the filter.
+    /// Reads every listed object that still exists. The caller checks each, since HNS may ignore the filter.
     pub(super) fn read_all(
         &self,
         kind: ObjectKind,
         filter: Option<Value>,
-    ) -> Result<Vec<(Uuid, Value)>, Stop> {
+    ) -> Result<Vec<(Uuid, Value)>, ProbeError> {
         let read = |id| Ok(self.read(kind, id)?.map(|reply| (id, reply)));
         self.list(kind, filter)?
             .into_iter()
