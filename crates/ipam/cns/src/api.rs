@@ -1,7 +1,7 @@
 //! CNS's REST API, as `azure-vnet`, `azure-ipam` and CNS's own debug client call it.
 //!
-//! A refusal is HTTP 200 with a code in the body. The plugins take a 404 as a sign to fall back to
-//! the singular routes, so only an unknown path gets one.
+//! An error is HTTP 200 with a code in the body. The plugins take a 404 as a sign to fall back to the
+//! singular routes, so only an unknown path gets one.
 
 mod addresses;
 mod debug;
@@ -27,11 +27,11 @@ use addresses::Form;
 pub use reply::{ApiError, Code};
 use reply::{Rejection, Reply};
 
-/// Where the plugins call, whatever their conflist says.
+/// The plugins call this port, whatever their conflist says.
 pub const DEFAULT_PORT: u16 = 10090;
 /// A real request has well under 1 KiB.
 pub const MAX_REQUEST_BYTES: usize = 64 << 10;
-/// By then the plugins have given up.
+/// The plugins have given up by this time.
 const BODY_TIMEOUT: Duration = Duration::from_secs(15);
 const ENDPOINTS: &str = "/network/endpoints/";
 
@@ -51,10 +51,10 @@ pub trait Backend: Send + Sync + 'static {
     /// `ifname` is the name under which the endpoint record gets the addresses; `azure-vnet` gives none.
     fn request(
         &self,
-        claim: IpRequest,
+        ip_request: IpRequest,
         ifname: String,
     ) -> impl Future<Output = Result<Assignment, ApiError>> + Send;
-    /// An unknown sandbox is a success.
+    /// Releasing an unknown sandbox succeeds.
     fn release(&self, sandbox: Sandbox) -> impl Future<Output = Result<(), ApiError>> + Send;
     fn endpoint(&self, id: String) -> impl Future<Output = Option<Endpoint>> + Send;
     fn update_endpoint(
@@ -62,11 +62,11 @@ pub trait Backend: Send + Sync + 'static {
         id: String,
         update: Update,
     ) -> impl Future<Output = Result<(), ApiError>> + Send;
-    /// Whether there was a record. It frees no address.
+    /// Returns whether there was a record. It frees no address.
     fn delete_endpoint(&self, id: String) -> impl Future<Output = Result<bool, ApiError>> + Send;
     fn address_statuses(&self) -> impl Future<Output = Vec<AddressStatus>> + Send;
     fn pool_summary(&self) -> impl Future<Output = PoolSummary> + Send;
-    /// Once for each reply. The labels come from short fixed lists, never from the request.
+    /// This is called once for each reply. The labels come from short fixed lists, never from the request.
     fn observe(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration);
 }
 
@@ -79,11 +79,11 @@ pub struct Options {
 pub struct Assignment {
     pub leases: Vec<Lease>,
     pub host: HostInterface,
-    /// The settings of each HNS ACL with which the endpoint is to be born, as a flat object.
+    /// The endpoint's initial HNS ACLs, each as a flat object of settings.
     pub acls: Vec<Value>,
 }
 
-/// What the pool is made of.
+/// How many network containers and IP families the pool has.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct PoolSummary {
     pub containers: usize,
@@ -123,7 +123,8 @@ async fn serve(
     route: Route,
     request: Request,
 ) -> Response {
-    let (started, verb) = (Instant::now(), verb(request.method()));
+    let started = Instant::now();
+    let verb = verb(request.method());
     let answer = answer(backend, options, route, request).await;
     let code = answer
         .as_ref()

@@ -1,25 +1,29 @@
-//! CNS's own configuration file, so that one ConfigMap serves either program.
+//! Reads CNS's own configuration file, so that one ConfigMap serves either program.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::net::{Ipv4Addr, SocketAddr};
 use std::path::{Path, PathBuf};
+use std::str::FromStr;
 use std::time::Duration;
 use std::{env, fs, io};
 
 use fairlead_model::FieldError;
 use serde_json::Value;
+use serde_saphyr::DuplicateKeyPolicy;
 
 use crate::conflist::Conflist;
 use crate::go::{self, Fields};
 use crate::{deletes, wireserver};
 
-/// Set to any value, this stands for `EnableCNIConflistGeneration`.
+/// This environment variable, with any value, turns on `EnableCNIConflistGeneration`.
 const CONFLIST_VARIABLE: &str = "CNS_ENABLE_CNI_CONFLIST_GENERATION";
 const CONFIG_MAP_KEY: &str = "cns_config.json";
 const MAX_SYNC_INTERVAL_MS: i64 = 3_600_000;
 
-/// `EnableK8sDevicePlugin` is absent: it does nothing without SwiftV2, and Azure sets it without.
-const LACKING_SWITCHES: [(&str, &str); 6] = [
+/// `EnableK8sDevicePlugin` is not listed: it does nothing without SwiftV2, and Azure sets it on other nodes
+/// too.
+const UNSUPPORTED_FEATURES: [(&str, &str); 6] = [
     ("EnableSwiftV2", "SwiftV2"),
     (
         "EnableSwiftV2PrefixAllocation",
@@ -59,15 +63,18 @@ pub struct ConfigError {
 pub enum Problem {
     #[error("cannot be read: {0}")]
     Unreadable(io::Error),
-    #[error("{0}")]
-    Malformed(String),
+    #[error("not JSON or YAML: {0}")]
+    Syntax(Box<serde_saphyr::Error>),
+    #[error("neither CNS's JSON object nor a ConfigMap")]
+    UnknownFormat,
     #[error(transparent)]
     Invalid(#[from] FieldError),
     #[error("{setting} asks for {mode}, which fairlead lacks; keep Azure CNS on this node")]
     Unsupported { setting: String, mode: &'static str },
 }
 
-/// For an agent that is given no file. A file's own defaults are CNS's, with async delete off.
+/// These defaults are for an agent that is given no file. A file has the defaults of CNS, with async delete
+/// off.
 impl Default for Config {
     fn default() -> Self {
         Self {
@@ -99,7 +106,7 @@ impl Config {
     }
 
     fn from_settings(mut file: Fields, conflist_forced: bool) -> Result<Self, Problem> {
-        refuse_lacking_modes(&mut file)?;
+        reject_unsupported_modes(&mut file)?;
         let default = Self::default();
         let generate = file.take::<bool>("EnableCNIConflistGeneration")? || conflist_forced;
         Ok(Self {
@@ -107,9 +114,13 @@ impl Config {
             program_snat: file.take("ProgramSNATIPTables")?,
             subnet_scarcity: file.take("EnableSubnetScarcity")?,
             async_delete: file.take("EnableAsyncPodDelete")?,
-            async_delete_path: text(&mut file, "AsyncPodDeletePath", |path| Ok(path.into()))?
+            async_delete_path: text(&mut file, "AsyncPodDeletePath", PathBuf::from_str)?
                 .unwrap_or(default.async_delete_path),
-            conflist: generate.then(|| conflist(&mut file)).transpose()?,
+            conflist: if generate {
+                Some(conflist(&mut file)?)
+            } else {
+                None
+            },
             metrics_address: text(&mut file, "MetricsBindAddress", bind_address)?,
             wireserver: text(&mut file, "WireserverIP", wireserver::check_address)?,
             sync_interval: number(&mut file, "SyncHostNCVersionIntervalMs", 1, MAX_SYNC_INTERVAL_MS)?
@@ -120,33 +131,31 @@ impl Config {
     }
 }
 
+/// YAML includes JSON, so one parser reads both forms of the file.
 fn settings(text: &str) -> Result<Fields, Problem> {
-    let text = text.trim_start_matches('\u{feff}');
-    let is_json = text.trim_start().starts_with('{');
-    let document = if is_json {
-        go::parse(text.as_bytes()).map_err(|error| error.to_string())
-    } else {
-        let value = serde_saphyr::from_str::<Value>(text);
-        let value = value.map_err(|error| format!("neither a JSON object nor a ConfigMap: {error}"));
-        value.map(|value| go::decode(value).unwrap_or_default())
-    };
-    let mut document: Fields = document.map_err(Problem::Malformed)?;
+    // As in Go, the last of two equal keys counts.
+    let options =
+        serde_saphyr::options! { duplicate_keys: DuplicateKeyPolicy::LastWins, with_snippet: false };
+    let document: Value =
+        serde_saphyr::from_str_with_options(text, options).map_err(|error| Problem::Syntax(error.into()))?;
+    if !document.is_object() {
+        return Err(Problem::UnknownFormat);
+    }
+    let mut document: Fields = go::decode(document)?;
     match document.take::<String>("kind")?.as_str() {
-        "" if is_json => Ok(document),
+        "" => Ok(document),
         "ConfigMap" => {
             let data: BTreeMap<String, String> = document.take("data")?;
             let json = data.get(CONFIG_MAP_KEY);
             let json = json.ok_or_else(|| FieldError::new("data", format!("has no {CONFIG_MAP_KEY}")))?;
             Ok(go::parse(json.as_bytes()).map_err(|error| FieldError::new(CONFIG_MAP_KEY, error))?)
         }
-        _ => Err(Problem::Malformed(
-            "neither CNS's JSON object nor a ConfigMap".into(),
-        )),
+        _ => Err(Problem::UnknownFormat),
     }
 }
 
-fn refuse_lacking_modes(file: &mut Fields) -> Result<(), Problem> {
-    let lacking = |setting: &str, mode| {
+fn reject_unsupported_modes(file: &mut Fields) -> Result<(), Problem> {
+    let unsupported = |setting: &str, mode| {
         Err(Problem::Unsupported {
             setting: setting.into(),
             mode,
@@ -155,27 +164,27 @@ fn refuse_lacking_modes(file: &mut Fields) -> Result<(), Problem> {
     let pushed = "network containers that are pushed over REST";
     match file.take::<String>("ChannelMode")?.as_str() {
         "CRD" => {}
-        "" => return lacking("ChannelMode Direct, the default in place of CRD,", pushed),
-        "Direct" => return lacking("ChannelMode Direct", pushed),
-        "Managed" => return lacking("ChannelMode Managed", "polling a private endpoint"),
-        "MultiTenantCRD" => return lacking("ChannelMode MultiTenantCRD", "multitenancy"),
-        "AzureHost" => return lacking("ChannelMode AzureHost", "pod addresses from the node subnet"),
+        "" => return unsupported("ChannelMode Direct, the default in place of CRD,", pushed),
+        "Direct" => return unsupported("ChannelMode Direct", pushed),
+        "Managed" => return unsupported("ChannelMode Managed", "polling a private endpoint"),
+        "MultiTenantCRD" => return unsupported("ChannelMode MultiTenantCRD", "multitenancy"),
+        "AzureHost" => return unsupported("ChannelMode AzureHost", "pod addresses from the node subnet"),
         other => return Err(FieldError::new("ChannelMode", format!("expected CRD, found {other:?}")).into()),
     }
-    for (switch, mode) in LACKING_SWITCHES {
+    for (switch, mode) in UNSUPPORTED_FEATURES {
         if file.take(switch)? {
-            return lacking(switch, mode);
+            return unsupported(switch, mode);
         }
     }
     Ok(())
 }
 
 fn conflist(file: &mut Fields) -> Result<Conflist, Problem> {
-    fn required<T>(file: &mut Fields, key: &str, parse: Parser<T>) -> Result<T, FieldError> {
+    fn required<T, E: Display>(file: &mut Fields, key: &str, parse: Parser<T, E>) -> Result<T, FieldError> {
         text(file, key, parse)?.ok_or_else(|| FieldError::new(key, "is needed to generate a conflist"))
     }
     if cfg!(windows) {
-        // Nor does CNS make one there; a Linux conflist would break every new pod.
+        // CNS generates none on Windows either, and a Linux conflist would break every new pod.
         let setting = "EnableCNIConflistGeneration".into();
         return Err(Problem::Unsupported {
             setting,
@@ -184,18 +193,20 @@ fn conflist(file: &mut Fields) -> Result<Conflist, Problem> {
     }
     Ok(Conflist {
         scenario: required(file, "CNIConflistScenario", str::parse)?,
-        path: required(file, "CNIConflistFilepath", |path| Ok(path.into()))?,
+        path: required(file, "CNIConflistFilepath", PathBuf::from_str)?,
     })
 }
 
-type Parser<T> = fn(&str) -> Result<T, String>;
+type Parser<T, E> = fn(&str) -> Result<T, E>;
 
 /// To Go, an empty string is one that is not set.
-fn text<T>(file: &mut Fields, key: &str, parse: Parser<T>) -> Result<Option<T>, FieldError> {
+fn text<T, E: Display>(file: &mut Fields, key: &str, parse: Parser<T, E>) -> Result<Option<T>, FieldError> {
     let text: String = file.take(key)?;
-    (!text.is_empty())
-        .then(|| parse(&text))
-        .transpose()
+    if text.is_empty() {
+        return Ok(None);
+    }
+    parse(&text)
+        .map(Some)
         .map_err(|cause| FieldError::new(key, cause))
 }
 
@@ -216,12 +227,16 @@ fn number<T: TryFrom<i64>>(
     }
 }
 
-fn bind_address(text: &str) -> Result<SocketAddr, String> {
+#[derive(Debug, thiserror::Error)]
+#[error("expected :PORT or ADDRESS:PORT, found {0:?}")]
+struct InvalidBindAddress(String);
+
+fn bind_address(text: &str) -> Result<SocketAddr, InvalidBindAddress> {
     let on = |address: Ipv4Addr, port: &str| port.parse().ok().map(|port: u16| (address, port).into());
     match text.rsplit_once(':') {
         Some(("", port)) => on(Ipv4Addr::UNSPECIFIED, port),
         Some(("localhost", port)) => on(Ipv4Addr::LOCALHOST, port),
         _ => text.parse().ok(),
     }
-    .ok_or_else(|| format!("expected :PORT or ADDRESS:PORT, found {text:?}"))
+    .ok_or_else(|| InvalidBindAddress(text.into()))
 }

@@ -36,20 +36,19 @@ pub enum Scenario {
     ChainedCilium,
 }
 
-impl FromStr for Scenario {
-    type Err = String;
+#[derive(Debug, thiserror::Error)]
+#[error("expected one of {}, found {:?}", SCENARIOS.map(|(name, _)| name).join(", "), .0)]
+pub struct UnknownScenario(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
-        let known = SCENARIOS
+impl FromStr for Scenario {
+    type Err = UnknownScenario;
+
+    fn from_str(text: &str) -> Result<Self, UnknownScenario> {
+        SCENARIOS
             .iter()
             .find(|(name, _)| *name == text)
-            .map(|(_, scenario)| *scenario);
-        known.ok_or_else(|| {
-            format!(
-                "expected one of {}, found {text:?}",
-                SCENARIOS.map(|(name, _)| name).join(", ")
-            )
-        })
+            .map(|(_, scenario)| *scenario)
+            .ok_or_else(|| UnknownScenario(text.into()))
     }
 }
 

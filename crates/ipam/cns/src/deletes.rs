@@ -1,5 +1,5 @@
-//! Releases that could not reach the API, which Azure's plugins leave as files: the name is the
-//! container's ID, and the content is the interface's.
+//! Async deletes. When Azure's plugins cannot reach the API, they leave each release as a file: its name is
+//! the container's ID, and its content is the interface's ID.
 
 use std::fs::{self, File};
 use std::io::{self, ErrorKind, Read};
@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use fairlead_model::lease::Sandbox;
 
-use crate::{MAX_ID, is_id};
+use crate::{MAX_ID_LEN, is_id};
 
-/// Fixed in the plugins, on Windows too.
+/// The plugins hard-code this path, on Windows too.
 pub const DEFAULT_PATH: &str = "/var/run/azure-vnet/deleteIDs";
 
 #[derive(Clone, Debug)]
@@ -32,7 +32,7 @@ impl AsyncDeletes {
         fs::create_dir_all(&self.0)
     }
 
-    /// In order of name. A directory that has gone is made again.
+    /// Lists the pending deletes in order of name. A missing directory is created again.
     pub fn list(&self) -> io::Result<Vec<PendingDelete>> {
         self.create()?;
         let mut all = Vec::new();
@@ -44,7 +44,7 @@ impl AsyncDeletes {
             if container.starts_with('.') || !entry.file_type().is_ok_and(|kind| kind.is_file()) {
                 continue;
             }
-            // One that cannot be read now waits for the next listing, and holds up no other.
+            // An unreadable file waits for the next listing, and does not delay the others.
             if let Ok(interface) = interface_in(&entry.path()) {
                 all.push(PendingDelete {
                     sandbox: Sandbox { container, interface },
@@ -73,11 +73,12 @@ impl AsyncDeletes {
     }
 }
 
-/// Empty if the content is no ID, as when a power cut has filled it with NUL bytes.
+/// Returns an empty string if the content is not an ID, as when a power cut has filled the file with NUL
+/// bytes.
 fn interface_in(path: &Path) -> io::Result<String> {
     let mut bytes = Vec::new();
     File::open(path)?
-        .take(2 * MAX_ID as u64)
+        .take(2 * MAX_ID_LEN as u64)
         .read_to_end(&mut bytes)?;
     Ok(str::from_utf8(bytes.trim_ascii())
         .ok()

@@ -1,5 +1,6 @@
-//! JSON as Go reads it: a field's key in any case, unknown keys ignored, and `null` or nothing for
-//! any zero value. Serde's derive has no word for the first, and Azure has changed the case of keys.
+//! Decodes a JSON value into types as Go's `encoding/json` does: a field's key matches in any case, unknown
+//! keys are ignored, and `null` or a missing key is the zero value. Azure has changed the case of keys
+//! between releases, and serde's derive cannot match keys without regard to case.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -18,6 +19,10 @@ pub enum JsonError {
     #[error("{}", if .0.field.is_empty() { .0.cause.clone() } else { .0.to_string() })]
     Field(#[from] FieldError),
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not an IP address")]
+pub struct InvalidIp(String);
 
 pub fn parse<T: Decode>(bytes: &[u8]) -> Result<T, JsonError> {
     Ok(decode(serde_json::from_slice(bytes)?)?)
@@ -168,7 +173,8 @@ struct Network(Option<IpNet>);
 
 impl Struct for Network {
     fn read(mut fields: Fields) -> Result<Self, FieldError> {
-        let (address, mask): (String, String) = (fields.take("IP")?, fields.take("Mask")?);
+        let address: String = fields.take("IP")?;
+        let mask: String = fields.take("Mask")?;
         if address.is_empty() {
             return Ok(Self(None));
         }
@@ -184,16 +190,15 @@ impl Struct for Network {
     }
 }
 
-/// A length that is too great for the family stands for the address alone.
+/// Returns the address with this prefix length, or the address alone if the length is too great for its
+/// family.
 pub fn network(address: IpAddr, length: u8) -> IpNet {
     IpNet::new(address, length).unwrap_or_else(|_| address.into())
 }
 
 /// To Go, `::ffff:192.0.2.1` is an IPv4 address.
-pub fn parse_address(text: &str) -> Result<IpAddr, String> {
-    let address: IpAddr = text
-        .parse()
-        .map_err(|_| format!("{text:?} is not an IP address"))?;
+pub fn parse_address(text: &str) -> Result<IpAddr, InvalidIp> {
+    let address: IpAddr = text.parse().map_err(|_| InvalidIp(text.into()))?;
     Ok(address.to_canonical())
 }
 

@@ -18,13 +18,13 @@ pub mod wireserver;
 use fairlead_model::ObjectName;
 
 /// The longest container or interface ID that is accepted. A runtime's have 64 characters.
-const MAX_ID: usize = 256;
+const MAX_ID_LEN: usize = 256;
 
 fn is_id(text: &str) -> bool {
-    text.len() <= MAX_ID && text.bytes().all(|byte| byte.is_ascii_graphic())
+    text.len() <= MAX_ID_LEN && text.bytes().all(|byte| byte.is_ascii_graphic())
 }
 
-/// Azure's formats spell "no pod" as an empty name.
+/// Azure's formats use an empty name for a sandbox with no pod.
 fn pod(namespace: &str, name: &str) -> Option<ObjectName> {
     (!name.is_empty()).then(|| ObjectName::new(namespace, name))
 }

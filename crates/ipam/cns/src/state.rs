@@ -10,7 +10,7 @@ mod vnet;
 use std::path::{Path, PathBuf};
 use std::{env, fs, io};
 
-pub use endpoint::{Endpoint, Interface, Update};
+pub use endpoint::{Endpoint, Interface, Update, UpdateError};
 pub use endpoints::Endpoints;
 pub use vnet::vnet_owners;
 
@@ -30,9 +30,8 @@ pub const VNET_PATH: &str = if cfg!(windows) {
 
 /// Where CNS keeps its file: in the directory `$CNSStoreFilePath`, or else in [`ENDPOINTS_DIR`].
 pub fn endpoints_path() -> PathBuf {
-    let folder = env::var_os("CNSStoreFilePath").filter(|folder| !folder.is_empty());
-    folder
-        .map_or_else(|| PathBuf::from(ENDPOINTS_DIR), PathBuf::from)
+    let dir = env::var_os("CNSStoreFilePath").filter(|dir| !dir.is_empty());
+    dir.map_or_else(|| PathBuf::from(ENDPOINTS_DIR), PathBuf::from)
         .join(ENDPOINTS_FILE)
 }
 
@@ -43,7 +42,19 @@ pub enum StateError {
     #[error("{} cannot be written: {error}", path.display())]
     Unwritable { path: PathBuf, error: io::Error },
     #[error("{} is damaged: {cause}", path.display())]
-    Damaged { path: PathBuf, cause: String },
+    Damaged { path: PathBuf, cause: Damage },
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum Damage {
+    #[error("it is empty")]
+    Empty,
+    #[error("it holds NUL bytes")]
+    NulBytes,
+    #[error("it is cut short")]
+    Truncated,
+    #[error(transparent)]
+    Json(go::JsonError),
 }
 
 impl StateError {
@@ -67,10 +78,10 @@ fn read_if_present(path: &Path) -> Result<Option<Vec<u8>>, StateError> {
 fn parse<T: Decode>(path: &Path, bytes: &[u8]) -> Result<T, StateError> {
     go::parse(bytes).map_err(|error| {
         let cause = match error {
-            _ if bytes.trim_ascii().is_empty() => "it is empty".into(),
-            _ if bytes.contains(&0) => "it holds NUL bytes".into(),
-            go::JsonError::Syntax(error) if error.is_eof() => "it is cut short".into(),
-            other => other.to_string(),
+            _ if bytes.trim_ascii().is_empty() => Damage::Empty,
+            _ if bytes.contains(&0) => Damage::NulBytes,
+            go::JsonError::Syntax(error) if error.is_eof() => Damage::Truncated,
+            other => Damage::Json(other),
         };
         StateError::Damaged {
             path: path.into(),
@@ -79,7 +90,7 @@ fn parse<T: Decode>(path: &Path, bytes: &[u8]) -> Result<T, StateError> {
     })
 }
 
-/// Only such an interface has its addresses from the node's pool.
+/// Only an infra interface has its addresses from the node's pool.
 fn is_infra(nic_type: &str) -> bool {
     matches!(nic_type, "" | "InfraNIC")
 }

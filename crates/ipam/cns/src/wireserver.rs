@@ -1,29 +1,29 @@
-//! The two questions that we ask Azure's host: the node's interface, and which version of each
-//! network container it has programmed. One connection a question, with no proxy and no redirect.
+//! The client of the wireserver, on Azure's host. It reads the node's primary interface, and the version of each
+//! network container that the host has programmed. It uses no proxy and follows no redirect.
 
 use std::collections::BTreeMap;
 use std::error::Error;
-use std::io;
+use std::iter;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use fairlead_model::FieldError;
 use http_body_util::{BodyExt, Empty, LengthLimitError, Limited};
+use hyper::StatusCode;
 use hyper::body::Bytes;
-use hyper::client::conn::http1;
 use hyper::http::uri::Authority;
-use hyper::{Request, StatusCode, header};
-use hyper_util::rt::TokioIo;
+use hyper_util::client::legacy::{self, Client};
+use hyper_util::rt::TokioExecutor;
 use ipnet::IpNet;
-use quick_xml::events::{BytesStart, Event};
-use tokio::net::TcpStream;
+use serde::Deserialize;
 
-use crate::go::{self, Fields, Struct};
+use crate::go::{self, Fields, JsonError, Struct};
 
-const INTERFACES: &str = "/machine/plugins?comp=nmagent&type=getinterfaceinfov1";
-const VERSIONS: &str = "/machine/plugins?comp=nmagent&type=NetworkManagement%2Finterfaces%2Fapi-version%2F2";
+const INTERFACES_PATH: &str = "/machine/plugins?comp=nmagent&type=getinterfaceinfov1";
+const VERSIONS_PATH: &str =
+    "/machine/plugins?comp=nmagent&type=NetworkManagement%2Finterfaces%2Fapi-version%2F2";
 const TIMEOUT: Duration = Duration::from_secs(5);
-const LARGEST_REPLY: usize = 1 << 20;
+const MAX_REPLY_BYTES: usize = 1 << 20;
 
 #[derive(Clone, Debug)]
 pub struct Wireserver {
@@ -48,23 +48,70 @@ pub struct WireserverError {
 
 #[derive(Debug, thiserror::Error)]
 pub enum Failure {
-    #[error("cannot be reached: {0}")]
-    Unreachable(io::Error),
+    #[error("cannot be reached: {}", root_cause(&**.0))]
+    Unreachable(Box<dyn Error + Send + Sync>),
     #[error("gave no answer within {0:?}")]
     TimedOut(Duration),
-    #[error("broke off its answer: {0}")]
-    BrokeOff(Box<dyn Error + Send + Sync>),
+    #[error("broke off its answer: {}", root_cause(&**.0))]
+    Interrupted(Box<dyn Error + Send + Sync>),
     #[error("answered with status {0}")]
     Status(String),
-    #[error("answered with more than {LARGEST_REPLY} bytes")]
+    #[error("answered with more than {MAX_REPLY_BYTES} bytes")]
     TooLarge,
     #[error("gave an answer that cannot be read: {0}")]
-    Unreadable(String),
+    InvalidReply(#[from] ReplyError),
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum ReplyError {
+    #[error(transparent)]
+    Json(#[from] JsonError),
+    #[error("httpStatusCode is missing")]
+    NoStatusCode,
+    #[error("not XML: {0}")]
+    Xml(#[from] quick_xml::DeError),
+    #[error("it names no primary interface with a primary address")]
+    NoPrimaryAddress,
+    #[error(transparent)]
+    Address(#[from] go::InvalidIp),
+    #[error("{0:?} is not a subnet")]
+    Subnet(String),
+    #[error("{0} has no room for a gateway")]
+    NoGateway(IpNet),
+}
+
+impl From<legacy::Error> for Failure {
+    fn from(error: legacy::Error) -> Self {
+        if error.is_connect() {
+            Self::Unreachable(error.into())
+        } else {
+            Self::Interrupted(error.into())
+        }
+    }
+}
+
+/// hyper's own messages name only the stage that failed, such as "client error (Connect)".
+fn root_cause<'a>(error: &'a (dyn Error + 'static)) -> &'a dyn Error {
+    iter::successors(Some(error), |&error| error.source())
+        .last()
+        .unwrap_or(error)
+}
+
+#[derive(Debug, PartialEq, Eq, thiserror::Error)]
+#[error("expected HOST or HOST:PORT, found {0:?}")]
+pub struct InvalidAddress(String);
+
 /// Returns `text` if it is `host[:port]`, so that a mistake shows at start.
-pub fn check_address(text: &str) -> Result<String, String> {
-    host_and_port(text).map(|_| text.to_owned())
+pub fn check_address(text: &str) -> Result<String, InvalidAddress> {
+    let is_valid = |authority: Authority| {
+        let has_valid_port = authority.port_u16().is_some_and(|port| port != 0);
+        !authority.host().is_empty() && !text.contains('@') && (has_valid_port || authority.host() == text)
+    };
+    if text.parse().is_ok_and(is_valid) {
+        Ok(text.into())
+    } else {
+        Err(InvalidAddress(text.into()))
+    }
 }
 
 impl Wireserver {
@@ -76,24 +123,26 @@ impl Wireserver {
         }
     }
 
-    /// For a whole question, from connecting to the last byte.
+    /// The timeout covers a whole request, from connecting to the last byte.
     pub fn with_timeout(self, timeout: Duration) -> Self {
         Self { timeout, ..self }
     }
 
     pub async fn host_interface(&self) -> Result<HostInterface, WireserverError> {
-        self.ask(INTERFACES, |reply| {
-            primary_interface(reply).map_err(Failure::Unreadable)
-        })
-        .await
+        self.query(INTERFACES_PATH, |reply| Ok(primary_interface(reply)?))
+            .await
     }
 
-    /// By the container's ID in lower case.
+    /// Returns the programmed version of each network container, by its ID in lower case.
     pub async fn versions(&self) -> Result<BTreeMap<String, i64>, WireserverError> {
-        self.ask(VERSIONS, programmed_versions).await
+        self.query(VERSIONS_PATH, programmed_versions).await
     }
 
-    async fn ask<T>(&self, path: &str, read: fn(&[u8]) -> Result<T, Failure>) -> Result<T, WireserverError> {
+    async fn query<T>(
+        &self,
+        path: &str,
+        read: fn(&[u8]) -> Result<T, Failure>,
+    ) -> Result<T, WireserverError> {
         tokio::time::timeout(self.timeout, self.get(path))
             .await
             .unwrap_or(Err(Failure::TimedOut(self.timeout)))
@@ -104,54 +153,23 @@ impl Wireserver {
             })
     }
 
+    /// Requests are rare, so each has a client and a connection of its own.
     async fn get(&self, path: &str) -> Result<Bytes, Failure> {
-        let target = host_and_port(&self.address)
-            .map_err(io::Error::other)
-            .map_err(Failure::Unreachable)?;
-        let request = Request::get(path)
-            .header(header::HOST, &self.address)
-            .body(Empty::<Bytes>::new());
-        let request = request.map_err(io::Error::other).map_err(Failure::Unreachable)?;
-        let stream = TcpStream::connect(target).await.map_err(Failure::Unreachable)?;
-        let broke_off = |error: hyper::Error| Failure::BrokeOff(error.into());
-        let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await.map_err(broke_off)?;
-        let exchange = async move {
-            let reply = sender.send_request(request).await.map_err(broke_off)?;
-            if reply.status() != StatusCode::OK {
-                return Err(Failure::Status(reply.status().to_string()));
-            }
-            match Limited::new(reply.into_body(), LARGEST_REPLY).collect().await {
-                Ok(body) => Ok(body.to_bytes()),
-                Err(error) if error.is::<LengthLimitError>() => Err(Failure::TooLarge),
-                Err(error) => Err(Failure::BrokeOff(error)),
-            }
-        };
-        // Driven here and not in a task, so that the socket closes when we stop waiting. The
-        // exchange learns of the connection's errors.
-        let drive = async {
-            _ = connection.await;
-            std::future::pending().await
-        };
-        tokio::select! { reply = exchange => reply, never = drive => never }
+        let uri = hyper::Uri::try_from(format!("http://{}{path}", self.address))
+            .map_err(|error| Failure::Unreachable(error.into()))?;
+        let client = Client::builder(TokioExecutor::new())
+            .pool_max_idle_per_host(0)
+            .build_http::<Empty<Bytes>>();
+        let reply = client.get(uri).await?;
+        if reply.status() != StatusCode::OK {
+            return Err(Failure::Status(reply.status().to_string()));
+        }
+        match Limited::new(reply.into_body(), MAX_REPLY_BYTES).collect().await {
+            Ok(body) => Ok(body.to_bytes()),
+            Err(error) if error.is::<LengthLimitError>() => Err(Failure::TooLarge),
+            Err(error) => Err(Failure::Interrupted(error)),
+        }
     }
-}
-
-fn host_and_port(text: &str) -> Result<(String, u16), String> {
-    let split = |authority: Authority| {
-        let port = match text
-            .strip_prefix(authority.host())
-            .filter(|_| !text.contains('@'))?
-        {
-            "" => 80,
-            rest => rest.strip_prefix(':')?.parse().ok().filter(|port| *port != 0)?,
-        };
-        let host = authority.host().trim_matches(['[', ']']);
-        (!host.is_empty()).then(|| (host.to_owned(), port))
-    };
-    text.parse()
-        .ok()
-        .and_then(split)
-        .ok_or_else(|| format!("expected HOST or HOST:PORT, found {text:?}"))
 }
 
 #[derive(Default)]
@@ -170,13 +188,13 @@ impl Struct for Versions {
 }
 
 fn programmed_versions(reply: &[u8]) -> Result<BTreeMap<String, i64>, Failure> {
-    let reply: Versions = go::parse(reply).map_err(|error| Failure::Unreadable(error.to_string()))?;
+    let reply: Versions = go::parse(reply).map_err(ReplyError::Json)?;
     match reply.status.as_str() {
         "200" => {}
-        "" => return Err(Failure::Unreadable("httpStatusCode is missing".into())),
+        "" => return Err(ReplyError::NoStatusCode.into()),
         _ => return Err(Failure::Status(reply.status)),
     }
-    // A container whose entry makes no sense is not programmed, and holds up no other.
+    // A container with an invalid entry counts as not programmed, and does not affect the others.
     let entry = |mut container: Fields| {
         let id: String = container.take("networkContainerId").ok()?;
         Some((
@@ -187,48 +205,62 @@ fn programmed_versions(reply: &[u8]) -> Result<BTreeMap<String, i64>, Failure> {
     Ok(reply.containers.into_iter().filter_map(entry).collect())
 }
 
-/// The primary address in the first subnet of the primary interface.
-fn primary_interface(reply: &[u8]) -> Result<HostInterface, String> {
-    let mut reader = quick_xml::Reader::from_reader(reply);
-    let (mut in_primary, mut subnet) = (false, None);
-    loop {
-        let element = match reader.read_event().map_err(|error| format!("not XML: {error}"))? {
-            Event::Start(element) | Event::Empty(element) => element,
-            Event::Eof => break,
-            _ => continue,
-        };
-        let is_primary = attribute(&element, "IsPrimary").eq_ignore_ascii_case("true");
-        match (element.local_name().as_ref(), subnet) {
-            ("Interface" | "IPSubnet", Some(_)) => break,
-            ("Interface", None) => in_primary = is_primary,
-            ("IPSubnet", None) if in_primary => {
-                let prefix = attribute(&element, "Prefix");
-                subnet = Some(
-                    prefix
-                        .parse::<IpNet>()
-                        .map_err(|_| format!("{prefix:?} is not a subnet"))?,
-                );
-            }
-            ("IPAddress", Some(subnet)) if is_primary => {
-                let address = go::parse_address(&attribute(&element, "Address"))?;
-                return HostInterface::in_subnet(address, subnet)
-                    .ok_or_else(|| format!("{subnet} has no room for a gateway"));
-            }
-            _ => {}
-        }
-    }
-    Err("it names no primary interface with a primary address".into())
+#[derive(Deserialize)]
+struct XmlInterfaces {
+    #[serde(rename = "Interface", default)]
+    interfaces: Vec<XmlInterface>,
 }
 
-fn attribute(element: &BytesStart, name: &str) -> String {
-    let found = element.try_get_attribute(name).ok().flatten();
-    found
-        .map(|attribute| attribute.value.trim().to_owned())
-        .unwrap_or_default()
+#[derive(Deserialize)]
+struct XmlInterface {
+    #[serde(rename = "@IsPrimary", default)]
+    is_primary: String,
+    #[serde(rename = "IPSubnet", default)]
+    subnets: Vec<XmlSubnet>,
+}
+
+#[derive(Deserialize)]
+struct XmlSubnet {
+    #[serde(rename = "@Prefix", default)]
+    prefix: String,
+    #[serde(rename = "IPAddress", default)]
+    addresses: Vec<XmlAddress>,
+}
+
+#[derive(Deserialize)]
+struct XmlAddress {
+    #[serde(rename = "@Address", default)]
+    address: String,
+    #[serde(rename = "@IsPrimary", default)]
+    is_primary: String,
+}
+
+/// Finds the primary address in the first subnet of the primary interface.
+fn primary_interface(reply: &[u8]) -> Result<HostInterface, ReplyError> {
+    // Go also reads `True` as a boolean, which XML Schema does not.
+    let is_true = |flag: &str| flag.trim().eq_ignore_ascii_case("true");
+    let reply: XmlInterfaces = quick_xml::de::from_reader(reply)?;
+    let XmlSubnet { prefix, addresses } = reply
+        .interfaces
+        .iter()
+        .filter(|interface| is_true(&interface.is_primary))
+        .find_map(|interface| interface.subnets.first())
+        .ok_or(ReplyError::NoPrimaryAddress)?;
+    let subnet = prefix
+        .trim()
+        .parse()
+        .map_err(|_| ReplyError::Subnet(prefix.clone()))?;
+    let primary = addresses
+        .iter()
+        .find(|address| is_true(&address.is_primary))
+        .ok_or(ReplyError::NoPrimaryAddress)?;
+    let address = go::parse_address(primary.address.trim())?;
+    HostInterface::in_subnet(address, subnet).ok_or(ReplyError::NoGateway(subnet))
 }
 
 impl HostInterface {
-    /// With the gateway where Azure puts it, one after the subnet's own address, if there is room.
+    /// Azure's gateway is the first address after the subnet's own. Returns `None` if there is no room for
+    /// it.
     pub fn in_subnet(address: IpAddr, subnet: IpNet) -> Option<Self> {
         let gateway = match subnet.network() {
             IpAddr::V4(first) => IpAddr::V4((first.to_bits() | 1).into()),

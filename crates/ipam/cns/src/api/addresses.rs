@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::reply::{Rejection, Reply};
 use super::{ApiError, Assignment, Backend, Code, Options};
 use crate::go::{self, Fields, Struct};
-use crate::{MAX_ID, is_id};
+use crate::{MAX_ID_LEN, is_id};
 
 /// The singular routes are older, and have room for one address.
 #[derive(Clone, Copy, PartialEq)]
@@ -25,29 +25,33 @@ pub(super) async fn request(
     form: Form,
     body: &[u8],
 ) -> Result<Reply, Rejection> {
-    let (address_statuses, refusal) = match grant(backend, options, form, go::parse(body)?).await {
-        Ok(grant) => (
-            grant.leases.iter().map(|lease| entry(lease, &grant)).collect(),
+    let (pod_ip_infos, error) = match assign(backend, options, form, go::parse(body)?).await {
+        Ok(assignment) => (
+            assignment
+                .leases
+                .iter()
+                .map(|lease| pod_ip_info(lease, &assignment))
+                .collect(),
             None,
         ),
-        Err(refusal) => (Value::Null, Some(refusal)),
+        Err(error) => (Value::Null, Some(error)),
     };
-    Ok(Reply::new(refusal, |status| match form {
-        Form::Plural => json!({"podIPInfo": address_statuses, "response": status}),
-        Form::Singular => json!({"PodIpInfo": address_statuses[0], "Response": status}),
+    Ok(Reply::new(error, |status| match form {
+        Form::Plural => json!({"podIPInfo": pod_ip_infos, "response": status}),
+        Form::Singular => json!({"PodIpInfo": pod_ip_infos[0], "Response": status}),
     }))
 }
 
-/// The context is not looked at: an address must not leak for want of a pod's name.
+/// A release ignores the orchestrator context, so that an address does not leak for lack of a pod's name.
 pub(super) async fn release(
     backend: &impl Backend,
     options: Options,
     form: Form,
     body: &[u8],
 ) -> Result<Reply, Rejection> {
-    let asked: Asked = go::parse(body)?;
+    let parsed: RequestBody = go::parse(body)?;
     let outcome = async {
-        let sandbox = asked.sandbox(options)?;
+        let sandbox = parsed.sandbox(options)?;
         if form == Form::Singular {
             require_one_container(backend.pool_summary().await.containers)?;
         }
@@ -61,23 +65,24 @@ pub(super) async fn release(
     }))
 }
 
-async fn grant(
+async fn assign(
     backend: &impl Backend,
     options: Options,
     form: Form,
-    asked: Asked,
+    parsed: RequestBody,
 ) -> Result<Assignment, ApiError> {
-    let claim = IpRequest {
-        pod: asked.pod()?,
-        sandbox: asked.sandbox(options)?,
-        desired: asked.desired(form)?,
+    let ip_request = IpRequest {
+        pod: parsed.pod()?,
+        sandbox: parsed.sandbox(options)?,
+        desired: parsed.desired(form)?,
     };
-    if ![&asked.container, &asked.interface, &asked.ifname]
+    if ![&parsed.container, &parsed.interface, &parsed.ifname]
         .into_iter()
         .all(|id| is_id(id))
     {
-        let message =
-            format!("an ID or interface name has over {MAX_ID} characters, or one that is not visible ASCII");
+        let message = format!(
+            "an ID or interface name has over {MAX_ID_LEN} characters, or one that is not visible ASCII"
+        );
         return Err(ApiError::new(Code::InvalidRequest, message));
     }
     let too_many = || {
@@ -89,18 +94,18 @@ async fn grant(
     if form == Form::Singular {
         let pool_summary = backend.pool_summary().await;
         require_one_container(pool_summary.containers)?;
-        if pool_summary.families > 1 && claim.desired.is_empty() {
+        if pool_summary.families > 1 && ip_request.desired.is_empty() {
             return Err(too_many());
         }
     }
-    let grant = backend.request(claim, asked.ifname).await?;
-    match grant.leases.len() {
+    let assignment = backend.request(ip_request, parsed.ifname).await?;
+    match assignment.leases.len() {
         0 => Err(ApiError::new(
             Code::AllocationFailed,
             "not enough IPs available: the pool has no addresses",
         )),
         2.. if form == Form::Singular => Err(too_many()),
-        _ => Ok(grant),
+        _ => Ok(assignment),
     }
 }
 
@@ -114,7 +119,7 @@ fn require_one_container(count: usize) -> Result<(), ApiError> {
 
 /// The body of all four routes.
 #[derive(Default)]
-struct Asked {
+struct RequestBody {
     container: String,
     interface: String,
     ifname: String,
@@ -124,21 +129,25 @@ struct Asked {
     desired_one: String,
 }
 
-impl Struct for Asked {
+impl Struct for RequestBody {
     fn read(mut fields: Fields) -> Result<Self, FieldError> {
         const CONTEXT: &str = "orchestratorContext";
         Ok(Self {
             container: fields.take("infraContainerID")?,
             interface: fields.take("podInterfaceID")?,
             ifname: fields.take("ifname")?,
-            context: fields.has(CONTEXT).then(|| fields.take(CONTEXT)).transpose()?,
+            context: if fields.has(CONTEXT) {
+                Some(fields.take(CONTEXT)?)
+            } else {
+                None
+            },
             desired_list: fields.take("desiredIPAddresses")?,
             desired_one: fields.take("DesiredIPAddress")?,
         })
     }
 }
 
-impl Asked {
+impl RequestBody {
     fn sandbox(&self, options: Options) -> Result<Sandbox, ApiError> {
         let container = self.container.clone();
         if options.manage_endpoint_state && !container.is_empty() {
@@ -193,7 +202,7 @@ impl Asked {
 
 /// `IPSubnet` and `GatewayIPAddress` are of the address's own family even in a dual-stack container:
 /// `azure-ipam` reads no other prefix length, and `azure-vnet` would fall back to the IPv4 gateway.
-fn entry(Lease { address, container }: &Lease, grant: &Assignment) -> Value {
+fn pod_ip_info(Lease { address, container }: &Lease, assignment: &Assignment) -> Value {
     let own = container.subnet_of(*address);
     let subnet = |subnet: Option<Subnet>| match subnet {
         Some(Subnet { address, .. }) => {
@@ -203,7 +212,7 @@ fn entry(Lease { address, container }: &Lease, grant: &Assignment) -> Value {
     };
     let gateway = |subnet: Option<Subnet>| subnet.and_then(|it| it.gateway).map_or(json!(""), |it| json!(it));
     // `azure-vnet` keeps only the last entry's list, so each has it all.
-    let policies: Vec<_> = grant.acls.iter().map(endpoint_policy).collect();
+    let policies: Vec<_> = assignment.acls.iter().map(endpoint_policy).collect();
     json!({
         "PodIPConfig": {"IPAddress": address, "PrefixLength": own.address.prefix_len()},
         "NetworkContainerPrimaryIPConfig": {
@@ -214,9 +223,9 @@ fn entry(Lease { address, container }: &Lease, grant: &Assignment) -> Value {
             "GatewayIPv6Address": gateway(container.primary_v6),
         },
         "HostPrimaryIPInfo": {
-            "Gateway": grant.host.gateway,
-            "PrimaryIP": grant.host.address,
-            "Subnet": grant.host.subnet.trunc(),
+            "Gateway": assignment.host.gateway,
+            "PrimaryIP": assignment.host.address,
+            "Subnet": assignment.host.subnet.trunc(),
         },
         "NICType": "InfraNIC",
         "MacAddress": container.mac_address,

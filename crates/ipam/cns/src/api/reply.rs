@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::go::JsonError;
 
-/// The plugins show the message alone.
+/// An error reply. The plugins show only its message.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message}")]
 pub struct ApiError {
@@ -35,7 +35,7 @@ pub enum Code {
 }
 
 impl Code {
-    /// As CNS spells it in a header and in a metric's label.
+    /// Returns the name that CNS uses in a header and in a metric label.
     pub fn name(self) -> &'static str {
         match self {
             Self::NotFound => "NotFound",
@@ -49,33 +49,31 @@ impl Code {
     }
 }
 
-/// Always HTTP 200.
+/// A reply with status 200, whether or not it carries an error.
 pub(super) struct Reply {
-    refusal: Option<ApiError>,
+    error: Option<ApiError>,
     body: Value,
 }
 
 impl Reply {
     /// `place` is handed `{"ReturnCode", "Message"}`, which each route has in a different place.
-    pub fn new(refusal: Option<ApiError>, place: impl FnOnce(Value) -> Value) -> Self {
-        let (code, message) = refusal
+    pub fn new(error: Option<ApiError>, place: impl FnOnce(Value) -> Value) -> Self {
+        let (code, message) = error
             .as_ref()
             .map_or((0, ""), |it| (it.code as u8, it.message.as_str()));
         Self {
             body: place(json!({"ReturnCode": code, "Message": message})),
-            refusal,
+            error,
         }
     }
 
-    /// With the code at the top level, and nothing else.
+    /// Builds a reply with the code at the top level, and nothing else.
     pub fn bare(outcome: Result<(), ApiError>) -> Self {
         Self::new(outcome.err(), |status| status)
     }
 
     pub fn code_name(&self) -> &'static str {
-        self.refusal
-            .as_ref()
-            .map_or("Success", |refusal| refusal.code.name())
+        self.error.as_ref().map_or("Success", |error| error.code.name())
     }
 }
 

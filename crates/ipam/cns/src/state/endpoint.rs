@@ -1,4 +1,4 @@
-//! One sandbox's record, as the file and the endpoint routes both spell it.
+//! One sandbox's endpoint record. The state file and the endpoint routes share this format.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
@@ -9,7 +9,7 @@ use ipnet::IpNet;
 use serde::Serialize;
 
 use super::is_infra;
-use crate::go::{self, Fields, Networks, Struct};
+use crate::go::{self, Fields, JsonError, Networks, Struct};
 
 /// `azure-vnet` asks for addresses under an empty name, and later calls the interface this.
 pub(super) const FIRST_INTERFACE: &str = "eth0";
@@ -48,17 +48,27 @@ pub struct Interface {
     unknown: Fields,
 }
 
-/// What the stateless plugin says of a sandbox's interfaces once it has made them.
+/// What the stateless plugin reports about a sandbox's interfaces once it has created them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Update(BTreeMap<String, Interface>);
 
+#[derive(Debug, thiserror::Error)]
+pub enum UpdateError {
+    #[error(transparent)]
+    Json(#[from] JsonError),
+    #[error("an interface has no name")]
+    NoName,
+    #[error("{0:?} needs a NICType, HostVethName, HnsEndpointID or MacAddress")]
+    NoDetails(String),
+}
+
 impl Update {
-    /// From the body of a PATCH.
-    pub fn parse(body: &[u8]) -> Result<Self, String> {
-        let interfaces: BTreeMap<String, Interface> = go::parse(body).map_err(|error| error.to_string())?;
+    /// Parses the body of a PATCH.
+    pub fn parse(body: &[u8]) -> Result<Self, UpdateError> {
+        let interfaces: BTreeMap<String, Interface> = go::parse(body)?;
         for (name, it) in &interfaces {
             if name.is_empty() {
-                return Err("an interface has no name".into());
+                return Err(UpdateError::NoName);
             }
             if [
                 &it.nic_type,
@@ -67,9 +77,7 @@ impl Update {
                 &it.mac_address,
             ] == [""; 4]
             {
-                return Err(format!(
-                    "{name:?} needs a NICType, HostVethName, HnsEndpointID or MacAddress"
-                ));
+                return Err(UpdateError::NoDetails(name.clone()));
             }
         }
         Ok(Self(interfaces))
@@ -85,7 +93,7 @@ impl Endpoint {
         crate::pod(&self.pod_namespace, &self.pod_name)
     }
 
-    /// Those from the node's pool.
+    /// Returns the addresses that come from the node's pool.
     pub fn addresses(&self) -> BTreeSet<IpAddr> {
         let infra = self.interfaces.values().filter(|interface| interface.is_infra());
         infra
@@ -94,14 +102,15 @@ impl Endpoint {
             .collect()
     }
 
-    pub(super) fn name_pod(&mut self, pod: Option<&ObjectName>) {
+    pub(super) fn set_pod_if_unknown(&mut self, pod: Option<&ObjectName>) {
         if self.pod_name.is_empty() {
             let (namespace, name) = crate::namespace_and_name(pod);
-            (self.pod_namespace, self.pod_name) = (namespace.into(), name.into());
+            self.pod_namespace = namespace.into();
+            self.pod_name = name.into();
         }
     }
 
-    /// The two names of the first interface lead to the same one.
+    /// The empty name and `eth0` mean the same interface.
     pub(super) fn add(&mut self, name: &str, network: IpNet) {
         let other_name = match name {
             "" => FIRST_INTERFACE,
@@ -113,7 +122,7 @@ impl Endpoint {
             .find(|name| self.interfaces.contains_key(*name));
         let interface = self.interfaces.entry(known.unwrap_or(name).into()).or_default();
         if !interface.is_infra() {
-            // Else the address would have no owner after a restart.
+            // Otherwise the address would have no owner after a restart.
             *interface = Interface::default();
         }
         interface.family(network).push(network);
@@ -131,8 +140,8 @@ impl Endpoint {
         }
     }
 
-    /// Fields that are not empty overwrite, but a plugin's word never takes an address from its owner:
-    /// an assigned one stays, and one that is `taken` by another record is not added.
+    /// Fields that are not empty overwrite the old ones. An update never takes an address from its owner: an
+    /// assigned address stays, and one that is `taken` by another record is not added.
     pub(super) fn apply(&mut self, update: Update, taken: &BTreeSet<IpAddr>) {
         for (name, mut new) in update.0 {
             // CNS does not start from a record with two addresses of a family, or with one twice.
@@ -142,7 +151,7 @@ impl Endpoint {
                 // That would move its addresses into or out of the pool.
                 new.nic_type.clear();
             }
-            interface.describe(&mut new);
+            interface.merge_details(&mut new);
             if interface.is_infra() {
                 for network in new.networks() {
                     if !taken.contains(&network.addr()) && families.insert(network.addr().is_ipv4()) {
@@ -160,7 +169,8 @@ impl Endpoint {
         }
     }
 
-    /// The unnamed interface is the one meant by the usual name, or by any that comes with its address.
+    /// The interface with the empty name is renamed by an update for `eth0`, or by any update that lists its
+    /// address.
     fn take_interface(&mut self, name: &str, new: &Interface) -> Interface {
         let is_meant = |unnamed: &Interface| {
             name == FIRST_INTERFACE
@@ -192,7 +202,7 @@ impl Interface {
         }
     }
 
-    fn describe(&mut self, new: &mut Self) {
+    fn merge_details(&mut self, new: &mut Self) {
         for (old, new) in [
             (&mut self.hns_endpoint_id, &mut new.hns_endpoint_id),
             (&mut self.hns_network_id, &mut new.hns_network_id),

@@ -15,7 +15,7 @@ use crate::files;
 use crate::go::{self, Fields, Struct};
 
 /// `azure-vnet` names an endpoint by this much of the container's ID, a dash and the interface.
-const SHORT_ID: usize = 8;
+const SHORT_ID_LEN: usize = 8;
 
 /// Fields that we do not know are kept, for the CNS that wrote them.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
@@ -36,7 +36,7 @@ impl Struct for Endpoints {
 }
 
 impl Endpoints {
-    /// `None` if there is no file.
+    /// Returns `None` if there is no file.
     pub fn read(path: impl AsRef<Path>) -> Result<Option<Self>, StateError> {
         let path = path.as_ref();
         read_if_present(path)?
@@ -56,7 +56,7 @@ impl Endpoints {
             })
     }
 
-    /// One for each record that holds addresses of the pool. Two may claim the same address.
+    /// Returns an owner for each record that holds addresses of the pool. Two may list the same address.
     pub fn owners(&self) -> Vec<Owner> {
         let owner = |(key, record): (&String, &Endpoint)| Owner {
             sandbox: sandbox_of(key),
@@ -71,11 +71,11 @@ impl Endpoints {
     }
 
     /// Makes `leases` the sandbox's addresses. Repeating it changes nothing.
-    pub fn assign(&mut self, claim: &IpRequest, ifname: &str, leases: &[Lease]) {
-        let Some(record) = self.record_of(&claim.sandbox) else {
+    pub fn assign(&mut self, ip_request: &IpRequest, ifname: &str, leases: &[Lease]) {
+        let Some(record) = self.record_of(&ip_request.sandbox) else {
             return;
         };
-        record.name_pod(claim.pod.as_ref());
+        record.set_pod_if_unknown(ip_request.pod.as_ref());
         record.remove(|old| leases.iter().all(|lease| lease.address != old));
         let held = record.addresses();
         let mut fresh = BTreeSet::new();
@@ -89,7 +89,7 @@ impl Endpoints {
         }
         // The pool had these free, so another record that names one is stale, as after a PATCH that
         // came later than its release. CNS would not start from a file with both.
-        let own = self.key_of(&claim.sandbox);
+        let own = self.key_of(&ip_request.sandbox);
         self.records.retain(|key, other| {
             if own.as_ref() == Some(key) || other.addresses().is_disjoint(&fresh) {
                 return true;
@@ -107,7 +107,7 @@ impl Endpoints {
         let Some(record) = self.record_of(&owner.sandbox) else {
             return;
         };
-        record.name_pod(owner.pod.as_ref());
+        record.set_pod_if_unknown(owner.pod.as_ref());
         let ifname = interface_name(&owner.sandbox.interface).unwrap_or(FIRST_INTERFACE);
         for &address in owner.addresses.difference(&record.addresses()) {
             record.add(ifname, go::network(address, prefix_len(address)));
@@ -121,7 +121,7 @@ impl Endpoints {
         self.records.len() < before
     }
 
-    /// By the container's ID, or else by the short name that old plugins left in its place.
+    /// Finds a record by the container's ID, or else by the short name that old plugins used instead.
     pub fn get(&self, id: &str) -> Option<Endpoint> {
         self.records.get(&self.resolve(id)).cloned()
     }
@@ -145,7 +145,7 @@ impl Endpoints {
     fn resolve(&self, id: &str) -> String {
         let short = format!(
             "{}-{FIRST_INTERFACE}",
-            id.chars().take(SHORT_ID).collect::<String>()
+            id.chars().take(SHORT_ID_LEN).collect::<String>()
         );
         if !self.records.contains_key(id) && self.records.contains_key(&short) {
             short
@@ -155,7 +155,7 @@ impl Endpoints {
     }
 
     fn key_of(&self, sandbox: &Sandbox) -> Option<String> {
-        let own = best_key(sandbox)?;
+        let own = preferred_key(sandbox)?;
         let other = || self.records.keys().find(|key| belongs(key, sandbox));
         Some(
             if self.records.contains_key(own) {
@@ -180,14 +180,14 @@ impl Endpoints {
     }
 }
 
-fn best_key(sandbox: &Sandbox) -> Option<&String> {
+fn preferred_key(sandbox: &Sandbox) -> Option<&String> {
     [&sandbox.container, &sandbox.interface]
         .into_iter()
         .find(|id| !id.is_empty())
 }
 
 fn belongs(key: &str, sandbox: &Sandbox) -> bool {
-    best_key(sandbox).is_some_and(|own| key == own || sandbox_of(key).is(sandbox))
+    preferred_key(sandbox).is_some_and(|own| key == own || sandbox_of(key).is(sandbox))
 }
 
 fn sandbox_of(key: &str) -> Sandbox {
@@ -203,8 +203,8 @@ fn sandbox_of(key: &str) -> Sandbox {
     }
 }
 
-/// The `eth0` of a short name such as `3f813b02-eth0`.
+/// Returns the `eth0` of a short name such as `3f813b02-eth0`.
 fn interface_name(id: &str) -> Option<&str> {
     let (container, name) = id.rsplit_once('-')?;
-    (container.len() <= SHORT_ID && name.strip_prefix("eth")?.parse::<u8>().is_ok()).then_some(name)
+    (container.len() <= SHORT_ID_LEN && name.strip_prefix("eth")?.parse::<u8>().is_ok()).then_some(name)
 }

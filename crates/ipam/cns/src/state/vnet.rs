@@ -9,7 +9,8 @@ use fairlead_model::lease::{Owner, Sandbox};
 use super::{StateError, is_infra, parse, read_if_present};
 use crate::go::{Fields, Networks, Struct};
 
-/// A file that is missing or empty has none: CNS's manifest creates an empty one in order to mount it.
+/// Reads the owners in the file. One that is missing or empty has none: CNS's manifest creates an empty one
+/// in order to mount it.
 ///
 /// CNS looks only at the network named `azure`, but an address in any other is just as much in use.
 pub fn vnet_owners(path: impl AsRef<Path>) -> Result<Vec<Owner>, StateError> {
@@ -27,7 +28,7 @@ pub fn vnet_owners(path: impl AsRef<Path>) -> Result<Vec<Owner>, StateError> {
         .collect())
 }
 
-/// A struct of which one field matters.
+/// Defines a Go struct of which only one field is read.
 macro_rules! level {
     ($name:ident, $key:literal, $inner:ty) => {
         #[derive(Default)]

@@ -3,7 +3,7 @@ use fairlead_model::lease::{AddressState, AddressStatus, Owner};
 use fairlead_model::pool_config::PoolConfig;
 use serde_json::{Value, json};
 
-use crate::fake::{Api, ID, SHORT, claim, lease, sandbox};
+use crate::fake::{Api, ID, SHORT, ip_request, lease, sandbox};
 
 const REQUEST: &str = "/network/requestipconfigs";
 const RELEASE: &str = "/network/releaseipconfigs";
@@ -11,13 +11,13 @@ const REQUEST_ONE: &str = "/network/requestipconfig";
 const RELEASE_ONE: &str = "/network/releaseipconfig";
 
 /// As `azure-vnet` sends it.
-pub fn asking() -> Value {
+pub fn request_body() -> Value {
     json!({"desiredIPAddresses": null, "podInterfaceID": SHORT, "infraContainerID": ID, "ifname": "",
            "orchestratorContext": {"podName": "web-0", "podNamespace": "shop"}, "secondaryInterfacesExist": false})
 }
 
 fn with(key: &str, value: Value) -> Value {
-    let mut body = asking();
+    let mut body = request_body();
     body[key] = value;
     body
 }
@@ -33,8 +33,8 @@ fn a_request_is_answered_in_azures_shape() {
             "DNSServers": null, "GatewayIPAddress": "198.18.0.1", "GatewayIPv6Address": ""},
         "HostPrimaryIPInfo": {"Gateway": "192.0.2.1", "PrimaryIP": "192.0.2.4", "Subnet": "192.0.2.0/24"},
         "NICType": "InfraNIC", "MacAddress": "", "SkipDefaultRoutes": false, "Routes": null, "EndpointPolicies": null}]});
-    assert_eq!(api.call("POST", REQUEST, &asking()), expected);
-    assert_eq!(api.state().requests, [(claim(ID, SHORT), String::new())]);
+    assert_eq!(api.call("POST", REQUEST, &request_body()), expected);
+    assert_eq!(api.state().requests, [(ip_request(ID, SHORT), String::new())]);
     assert_eq!(api.state().observed, [[REQUEST, "POST", "Success"]]);
 }
 
@@ -45,11 +45,11 @@ fn keys_match_in_any_case_and_managed_state_is_keyed_by_container() {
         "OrchestratorContext": {"PodName": "web-0", "PodNamespace": "shop"}, "DesiredIPAddresses": ["::ffff:198.18.0.17"]});
     api.call("POST", REQUEST, &body);
     api.call("POST", REQUEST, &with("infraContainerID", Value::Null));
-    let mut first = claim(ID, "");
+    let mut first = ip_request(ID, "");
     first.desired = vec![[198, 18, 0, 17].into()];
     assert_eq!(
         api.state().requests,
-        [(first, "eth0".into()), (claim("", SHORT), String::new())]
+        [(first, "eth0".into()), (ip_request("", SHORT), String::new())]
     );
 }
 
@@ -61,7 +61,7 @@ fn each_entry_has_its_own_familys_subnet_and_every_acl() {
     from_pod_cidr.container = supply.containers[0].clone();
     api.state().leases = vec![lease("198.18.0.17"), lease("2001:db8::17"), from_pod_cidr];
     api.state().acls = vec![json!({"Action": "Block", "Priority": 2999})];
-    let reply = api.call("POST", REQUEST, &asking());
+    let reply = api.call("POST", REQUEST, &request_body());
     let policies =
         json!([{"Type": "EndpointPolicy", "Data": {"Type": "ACL", "Action": "Block", "Priority": 2999}}]);
     for (index, (length, gateway)) in [(16, "198.18.0.1"), (64, ""), (80, "2001:db8:1::1")]
@@ -142,16 +142,19 @@ fn a_bad_request_gets_its_code_and_never_reaches_the_pool() {
 }
 
 #[test]
-fn a_refusal_is_http_200_with_a_code_and_so_is_an_empty_grant() {
+fn an_error_or_an_empty_assignment_is_http_200_with_a_code() {
     let api = Api::new(false);
     api.state().leases.clear();
-    assert_eq!(api.call("POST", REQUEST, &asking())["response"]["ReturnCode"], 32);
-    api.state().refusal = Some(ApiError::new(Code::AllocationFailed, "full"));
     assert_eq!(
-        api.call("POST", REQUEST, &asking())["response"],
+        api.call("POST", REQUEST, &request_body())["response"]["ReturnCode"],
+        32
+    );
+    api.state().error = Some(ApiError::new(Code::AllocationFailed, "full"));
+    assert_eq!(
+        api.call("POST", REQUEST, &request_body())["response"],
         json!({"ReturnCode": 32, "Message": "full"})
     );
-    let answer = api.send("BREW", REQUEST, asking().to_string());
+    let answer = api.send("BREW", REQUEST, request_body().to_string());
     assert_eq!(answer.headers["cns_return_code"], "FailedToAllocateIpConfig");
     assert_eq!(
         api.state().observed.last(),
@@ -176,8 +179,11 @@ fn a_release_needs_no_context_and_has_its_code_in_both_places() {
         shaped(34, "podInterfaceID is missing")
     );
     assert_eq!(api.state().releases, [sandbox(ID, SHORT), sandbox("", SHORT)]);
-    api.state().refusal = Some(ApiError::new(Code::Unexpected, "disk full"));
-    assert_eq!(api.call("POST", RELEASE, &asking()), shaped(99, "disk full"));
+    api.state().error = Some(ApiError::new(Code::Unexpected, "disk full"));
+    assert_eq!(
+        api.call("POST", RELEASE, &request_body()),
+        shaped(99, "disk full")
+    );
 }
 
 #[test]
@@ -186,11 +192,11 @@ fn the_singular_routes_refuse_before_anything_is_assigned() {
     for (containers, families, code) in [(0, 0, 23), (2, 2, 23), (1, 2, 99)] {
         api.state().pool_summary = PoolSummary { containers, families };
         assert_eq!(
-            api.call("POST", REQUEST_ONE, &asking())["Response"]["ReturnCode"],
+            api.call("POST", REQUEST_ONE, &request_body())["Response"]["ReturnCode"],
             code
         );
         assert_eq!(
-            api.call("POST", RELEASE_ONE, &asking())["ReturnCode"],
+            api.call("POST", RELEASE_ONE, &request_body())["ReturnCode"],
             if containers == 1 { 0 } else { 23 }
         );
     }
@@ -216,7 +222,7 @@ fn the_stateless_plugin_keeps_its_endpoint_with_us() {
             14
         );
     }
-    api.call("POST", REQUEST, &asking());
+    api.call("POST", REQUEST, &request_body());
     let patch = json!({"eth0": {"NICType": "InfraNIC", "HostVethName": "azv1", "IPv4": null}});
     assert_eq!(code("PATCH", path, patch.clone()), 0);
     assert_eq!(code("PATCH", "/network/endpoints/", patch), 23);
@@ -253,7 +259,7 @@ fn the_debug_routes_show_the_pool() {
     let address = lease("198.18.0.17").address;
     let owner = Owner {
         sandbox: sandbox(ID, SHORT),
-        pod: claim(ID, SHORT).pod,
+        pod: ip_request(ID, SHORT).pod,
         addresses: [address].into(),
     };
     let entry = |id: &str, state, owner| AddressStatus {

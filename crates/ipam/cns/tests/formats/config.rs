@@ -15,7 +15,7 @@ fn read(text: &str) -> Result<Config, String> {
 #[test]
 #[cfg_attr(windows, ignore = "the samples for Linux generate a conflist")]
 fn every_sample_is_read_or_refused_by_name() {
-    let folder = require!(upstream_data("cns/config"));
+    let dir = require!(upstream_data("cns/config"));
     let describe = |config: Config| {
         let switches = [
             (config.manage_endpoint_state, "manage "),
@@ -50,9 +50,9 @@ fn every_sample_is_read_or_refused_by_name() {
         ("swiftlinuxconfigmap.yaml", "async None"),
         ("swiftwindowsconfigmap.yaml", "async None"),
     ];
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), samples.len());
+    assert_eq!(fs::read_dir(&dir).unwrap().count(), samples.len());
     for (name, expected) in samples {
-        let found = Config::read(folder.join(name)).map_or_else(|error| error.problem.to_string(), describe);
+        let found = Config::read(dir.join(name)).map_or_else(|error| error.problem.to_string(), describe);
         assert!(found.starts_with(expected), "{name}: {found}");
     }
 }
@@ -83,6 +83,12 @@ fn a_file_is_read_as_go_reads_it() {
         read(&json!({"kind": "ConfigMap", "data": {"cns_config.json": json}}).to_string()),
         Ok(expected)
     );
+}
+
+#[test]
+fn tabs_escapes_and_repeated_keys_are_read_as_json() {
+    let text = "{\r\n\t\"ChannelMode\":\t\"Direct\",\r\n\t\"ChannelMode\":\"CRD\",\r\n\t\"AsyncPodDeletePath\": \"C:\\\\k\\/\\u0064 #1\"\r\n}\r\n";
+    assert_eq!(read(text).unwrap().async_delete_path.to_str(), Some(r"C:\k/d #1"));
 }
 
 #[test]
@@ -132,7 +138,7 @@ fn a_mistake_or_a_mode_that_we_lack_is_named() {
 
 #[test]
 fn each_scenario_equals_what_cns_generates() {
-    let folder = require!(upstream_data("cns/conflist"));
+    let dir = require!(upstream_data("cns/conflist"));
     for (scenario, sample) in [
         ("swift", "azure-linux-swift"),
         ("v4overlay", "azure-linux-swift-v4overlay"),
@@ -143,7 +149,7 @@ fn each_scenario_equals_what_cns_generates() {
     ] {
         let conflist = Conflist {
             scenario: scenario.parse().unwrap(),
-            path: folder.join(format!("{sample}.conflist")),
+            path: dir.join(format!("{sample}.conflist")),
         };
         let [ours, theirs] = [conflist.content(), fs::read_to_string(&conflist.path).unwrap()]
             .map(|text| serde_json::from_str::<Value>(&text).unwrap());
@@ -153,10 +159,10 @@ fn each_scenario_equals_what_cns_generates() {
 
 #[test]
 fn a_conflist_is_written_only_if_it_differs() {
-    let folder = tempfile::tempdir().unwrap();
+    let dir = tempfile::tempdir().unwrap();
     let conflist = Conflist {
         scenario: Scenario::Overlay,
-        path: folder.path().join("net.d/15.conflist"),
+        path: dir.path().join("net.d/15.conflist"),
     };
     assert!(conflist.write().unwrap());
     let compact = conflist.content().replace(['\n', ' '], "");

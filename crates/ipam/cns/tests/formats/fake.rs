@@ -32,7 +32,7 @@ pub fn sandbox(container: &str, interface: &str) -> Sandbox {
     }
 }
 
-pub fn claim(container: &str, interface: &str) -> IpRequest {
+pub fn ip_request(container: &str, interface: &str) -> IpRequest {
     IpRequest {
         sandbox: sandbox(container, interface),
         pod: Some(ObjectName::new("shop", "web-0")),
@@ -71,7 +71,7 @@ pub fn lease(address: &str) -> Lease {
 pub struct State {
     pub leases: Vec<Lease>,
     pub acls: Vec<Value>,
-    pub refusal: Option<ApiError>,
+    pub error: Option<ApiError>,
     pub pool_summary: PoolSummary,
     pub address_statuses: Vec<AddressStatus>,
     pub endpoints: Endpoints,
@@ -85,16 +85,16 @@ struct Fake(Mutex<State>);
 impl Fake {
     fn unless_refusing(&self) -> Result<MutexGuard<'_, State>, ApiError> {
         let state = self.0.lock().unwrap();
-        state.refusal.clone().map_or(Ok(state), Err)
+        state.error.clone().map_or(Ok(state), Err)
     }
 }
 
 impl Backend for Fake {
-    async fn request(&self, claim: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
+    async fn request(&self, ip_request: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
         let mut state = self.unless_refusing()?;
         let leases = state.leases.clone();
-        state.endpoints.assign(&claim, &ifname, &leases);
-        state.requests.push((claim, ifname));
+        state.endpoints.assign(&ip_request, &ifname, &leases);
+        state.requests.push((ip_request, ifname));
         let host = HostInterface::in_subnet([192, 0, 2, 4].into(), "192.0.2.0/24".parse().unwrap()).unwrap();
         Ok(Assignment {
             leases,

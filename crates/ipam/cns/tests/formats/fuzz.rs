@@ -11,10 +11,10 @@ use proptest::prelude::*;
 use proptest::sample::{Index, select};
 use serde_json::{Value, json};
 
-use crate::fake::{Api, claim, http_ok, lease, runtime, sandbox, wireserver};
+use crate::fake::{Api, http_ok, ip_request, lease, runtime, sandbox, wireserver};
 use crate::state::{of_cns, read, update, v4};
 
-const SCRAPS: [&str; 14] = [
+const FRAGMENTS: [&str; 14] = [
     "",
     "null",
     "[]",
@@ -35,7 +35,7 @@ const SCRAPS: [&str; 14] = [
 fn damaged(good: impl ToString) -> impl Strategy<Value = Vec<u8>> {
     let good = good.to_string();
     let edits = (
-        vec((any::<Index>(), select(&SCRAPS[..])), 0..3),
+        vec((any::<Index>(), select(&FRAGMENTS[..])), 0..3),
         proptest::option::weighted(0.2, any::<(Index, u8)>()),
     );
     edits.prop_map(move |(scraps, byte)| {
@@ -55,7 +55,7 @@ fn damaged(good: impl ToString) -> impl Strategy<Value = Vec<u8>> {
 
 fn any_body() -> impl Strategy<Value = Vec<u8>> {
     prop_oneof![
-        damaged(crate::api::asking()),
+        damaged(crate::api::request_body()),
         damaged(of_cns()["Endpoints"]["77777777bb"]["IfnameToIPMap"].take()),
         damaged(json!({"IPConfigStateFilter": ["Assigned", "Available"]})),
     ]
@@ -122,7 +122,7 @@ proptest! {
             let (id, address) = (format!("sandbox{container}"), format!("198.18.0.{host}"));
             match action {
                 0 if pool.contains_key(&id) || pool.values().all(|held| *held != address) => {
-                    endpoints.assign(&claim(&id, ""), name, &[lease(pool.entry(id.clone()).or_insert(address))]);
+                    endpoints.assign(&ip_request(&id, ""), name, &[lease(pool.entry(id.clone()).or_insert(address))]);
                 }
                 1 if !name.is_empty() => endpoints.update(&id, update(&json!({name: {"NICType": nic_type, "IPv4": v4(&address)}}))),
                 _ => {

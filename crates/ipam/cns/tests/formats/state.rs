@@ -5,7 +5,7 @@ use fairlead_model::lease::Owner;
 use fairlead_testkit::{require, upstream_data};
 use serde_json::{Value, json};
 
-use crate::fake::{ID, SHORT, claim, lease, sandbox};
+use crate::fake::{ID, SHORT, ip_request, lease, sandbox};
 
 pub fn read(bytes: impl AsRef<[u8]>) -> Result<Endpoints, StateError> {
     let file = tempfile::NamedTempFile::new().unwrap();
@@ -48,7 +48,7 @@ fn cnss_file_gives_its_owners_and_is_written_back_whole() {
             "77777777bb| {198.18.0.5, 2001:db8::5}"
         ]
     );
-    assert_eq!(endpoints.owners()[0].pod, claim(ID, "").pod);
+    assert_eq!(endpoints.owners()[0].pod, ip_request(ID, "").pod);
     let root = tempfile::tempdir().unwrap();
     let path = root.path().join("new/azure-endpoints.json");
     assert_eq!(Endpoints::read(&path).unwrap(), None);
@@ -80,7 +80,7 @@ fn a_file_is_read_as_go_reads_it() {
 }
 
 #[test]
-fn a6_damage_is_told_from_a_failure_to_read() {
+fn damage_is_told_from_a_failure_to_read() {
     let whole = of_cns().to_string();
     for (bytes, cause) in [
         ("", "it is empty"),
@@ -94,10 +94,10 @@ fn a6_damage_is_told_from_a_failure_to_read() {
         let error = read(bytes).unwrap_err();
         assert!(error.is_damage() && error.to_string().ends_with(cause), "{error}");
     }
-    let folder = tempfile::tempdir().unwrap();
-    assert!(!Endpoints::read(&folder).unwrap_err().is_damage());
-    assert!(!vnet_owners(&folder).unwrap_err().is_damage());
-    let path = folder.path().join("azure-vnet.json");
+    let dir = tempfile::tempdir().unwrap();
+    assert!(!Endpoints::read(&dir).unwrap_err().is_damage());
+    assert!(!vnet_owners(&dir).unwrap_err().is_damage());
+    let path = dir.path().join("azure-vnet.json");
     assert_eq!(vnet_owners(&path).unwrap(), []);
     for (bytes, damaged) in [
         ("", false),
@@ -119,10 +119,10 @@ fn an_assignment_can_be_repeated_before_and_after_the_rename() {
         Endpoints::default(),
         [lease("198.18.0.17"), lease("2001:db8::17")],
     );
-    endpoints.assign(&claim(ID, ""), "", &leases);
+    endpoints.assign(&ip_request(ID, ""), "", &leases);
     for name in ["", "eth0"] {
         let before = endpoints.clone();
-        endpoints.assign(&claim(ID, ""), "", &leases);
+        endpoints.assign(&ip_request(ID, ""), "", &leases);
         assert_eq!(endpoints, before);
         assert_eq!(
             endpoints
@@ -154,7 +154,7 @@ fn a_record_under_a_short_name_is_found_by_the_containers_id() {
     assert!(endpoints.clone().release(&sandbox(ID, "")) && endpoints.clone().delete(ID));
     endpoints.update(ID, update(&json!({"eth0": {"HostVethName": "azv1"}})));
     assert_eq!(endpoints.get(ID).unwrap().pod_name, "web-0");
-    endpoints.assign(&claim(ID, ""), "", &[lease("198.18.0.6")]);
+    endpoints.assign(&ip_request(ID, ""), "", &[lease("198.18.0.6")]);
     assert_eq!(endpoints.get(SHORT), None);
     assert_eq!(
         endpoints.get(ID).unwrap().interfaces["eth0"].host_veth_name,
@@ -168,14 +168,14 @@ fn a_patch_that_comes_after_its_release_does_not_outlive_the_next_assignment() {
     let late = update(&json!({"eth0": {"NICType": "InfraNIC", "IPv4": v4("198.18.0.17")}}));
     endpoints.update("old", late.clone());
     assert_eq!(describe(&endpoints.owners()), ["old| {198.18.0.17}"]);
-    endpoints.assign(&claim("new", ""), "", &[lease("198.18.0.17")]);
+    endpoints.assign(&ip_request("new", ""), "", &[lease("198.18.0.17")]);
     assert_eq!(endpoints.get("old"), None);
     endpoints.update("old", late);
     assert_eq!(describe(&endpoints.owners()), ["new| {198.18.0.17}"]);
 }
 
 #[test]
-fn a1_two_owners_of_one_address_both_stay() {
+fn two_owners_of_one_address_both_stay() {
     let mut endpoints = Endpoints::default();
     for container in ["one", "two", "one"] {
         let addresses = [lease("198.18.0.17").address].into();
@@ -188,7 +188,7 @@ fn a1_two_owners_of_one_address_both_stay() {
             |_| 16,
         );
     }
-    endpoints.assign(&claim("one", ""), "", &[lease("198.18.0.17")]);
+    endpoints.assign(&ip_request("one", ""), "", &[lease("198.18.0.17")]);
     assert_eq!(
         describe(&endpoints.owners()),
         ["one| {198.18.0.17}", "two| {198.18.0.17}"]

@@ -1,6 +1,6 @@
 use std::time::Duration;
 
-use fairlead_cns::wireserver::check_address;
+use fairlead_cns::wireserver::{Wireserver, check_address};
 
 use crate::fake::{http_ok, wireserver};
 
@@ -13,7 +13,7 @@ pub const VERSIONS: &str = r#"{"httpStatusCode": "200", "NetworkContainers": [
   {"networkContainerId": "AB-1", "version": "3"}, {"networkContainerId": "cd", "version": "soon"}, null]}"#;
 
 #[tokio::test]
-async fn both_questions_are_asked_as_cns_asks_them() {
+async fn both_requests_match_those_of_cns() {
     let (client, server) = wireserver(http_ok(INTERFACES.as_bytes())).await;
     let host = client.host_interface().await.unwrap();
     assert_eq!(
@@ -61,7 +61,8 @@ async fn a_bad_answer_is_an_error_that_names_its_cause() {
         (INTERFACES.replace("/25", "/32"), "no room for a gateway"),
         (INTERFACES.replace("/25", ""), "is not a subnet"),
         (INTERFACES.replace("true", "false"), "no primary interface"),
-        ("<a>".repeat(50_000), "no primary interface"),
+        ("<a>".repeat(50_000), "not XML"),
+        ("<html/>".into(), "no primary interface"),
     ] {
         let error = wireserver(http_ok(reply.as_bytes()))
             .await
@@ -72,6 +73,33 @@ async fn a_bad_answer_is_an_error_that_names_its_cause() {
             .to_string();
         assert!(error.contains(cause), "{error}");
     }
+}
+
+#[tokio::test]
+async fn a_byte_order_mark_capitals_and_unknown_elements_are_accepted() {
+    let reply = INTERFACES
+        .replace("true", "True")
+        .replace("</IPSubnet>", "<Note/></IPSubnet>")
+        .replace("</Interface>", "</Interface><Note/>")
+        .replace("<IPAddress ", "<Note/><IPAddress ");
+    let (client, _server) = wireserver(http_ok(format!("\u{feff}{reply}").as_bytes())).await;
+    assert_eq!(
+        client.host_interface().await.unwrap().address.to_string(),
+        "192.0.2.132"
+    );
+}
+
+#[tokio::test]
+async fn a_refused_connection_is_named() {
+    // The port is ours, and nothing listens on it.
+    let socket = tokio::net::TcpSocket::new_v4().unwrap();
+    socket.bind(([127, 0, 0, 1], 0).into()).unwrap();
+    let client = Wireserver::new(socket.local_addr().unwrap().to_string());
+    let error = client.versions().await.unwrap_err().to_string();
+    assert!(
+        error.contains("cannot be reached") && error.contains("refused"),
+        "{error}"
+    );
 }
 
 #[tokio::test]
