@@ -12,8 +12,9 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 #[test]
-fn the_roles_rights_suffice_to_write_spec_and_watch() {
-    let (definitions, node) = (require!(upstream_data("cns/crd")), require!(Netns::new("node")));
+fn the_ipam_roles_rbac_rules_suffice_to_write_the_nnc_spec_and_to_watch() {
+    let definitions = require!(upstream_data("cns/crd"));
+    let node = require!(Netns::new("node"));
     let api = require!(ApiServer::start(&node));
     for plural in ["nodenetworkconfigs", "clustersubnetstates"] {
         api.apply_yaml(
@@ -55,9 +56,8 @@ fn the_roles_rights_suffice_to_write_spec_and_watch() {
             "metadata": {"name": "n1", "namespace": "kube-system"},
             "spec": {"requestedIPCount": 1, "availabilityZone": 2}});
         let stored = api.apply(&config);
-        let (uid, spec) = (stored["metadata"]["uid"].as_str(), || {
-            api.get(&config).unwrap()["spec"].take()
-        });
+        let uid = stored["metadata"]["uid"].as_str();
+        let spec = || api.get(&config).unwrap()["spec"].take();
 
         apply(&cluster, 16, &["b", "a"], uid).unwrap();
         assert_eq!(
@@ -86,7 +86,8 @@ fn the_roles_rights_suffice_to_write_spec_and_watch() {
             "metadata": {"name": "pods", "namespace": "kube-system"}}),
         );
         let (reports, mut received) = mpsc::channel(8);
-        let (watcher, sender) = (cluster.clone(), reports.clone());
+        let watcher = cluster.clone();
+        let sender = reports.clone();
         runtime.spawn(async move { watcher.watch_subnet_states(&sender).await });
         let mut next = || loop {
             match runtime.block_on(async { tokio::time::timeout(TIMEOUT, received.recv()).await }) {

@@ -1,4 +1,4 @@
-//! Who asks for pod addresses, and who holds them.
+//! Requests for pod IP addresses, and the sandboxes that own them.
 
 use std::collections::BTreeSet;
 use std::fmt;
@@ -8,17 +8,17 @@ use std::sync::Arc;
 use crate::ObjectName;
 use crate::pool_config::Container;
 
-/// What holds addresses. It is never a pod, whose next sandbox is a new owner.
+/// The owner of IP addresses is a sandbox and never a pod: a pod's next sandbox is a new owner.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Sandbox {
-    /// The runtime's ID. Old state files of Azure's lack it.
+    /// The container runtime's ID. Azure's old state files lack it.
     pub container: String,
     /// The caller's name for one interface, such as `3f813b02-eth0`. Empty stands for them all.
     pub interface: String,
 }
 
 impl Sandbox {
-    /// The same for each of its interfaces.
+    /// Returns an ID that is the same for each of the sandbox's interfaces.
     pub fn id(&self) -> &str {
         if self.container.is_empty() {
             &self.interface
@@ -48,7 +48,7 @@ impl Sandbox {
     }
 }
 
-/// As CNS keys it.
+/// Prints the key under which CNS records the sandbox.
 impl fmt::Display for Sandbox {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(if self.interface.is_empty() {
@@ -63,7 +63,7 @@ impl fmt::Display for Sandbox {
 pub struct IpRequest {
     pub sandbox: Sandbox,
     pub pod: Option<ObjectName>,
-    /// If there are any, these and no others.
+    /// If this is not empty, exactly these addresses are requested.
     pub desired: Vec<IpAddr>,
 }
 
@@ -84,7 +84,7 @@ pub struct Lease {
 pub enum AddressState {
     PendingProgramming,
     Available,
-    /// Also an address that is withheld, since a Pod or the node shows it in use.
+    /// This includes an address with no known owner that a Pod or the node shows in use.
     Assigned,
     PendingRelease,
 }

@@ -1,4 +1,4 @@
-//! The addresses that a NodeNetworkConfig or a Node offers, and how they become a [`PoolConfig`].
+//! Turns the status of a NodeNetworkConfig (NNC), or the pod CIDRs of a Node, into a [`PoolConfig`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -20,7 +20,7 @@ pub struct NncStatus {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NncContainer {
-    /// All but its blocks, which depend on the system and on the other containers.
+    /// Its blocks are still empty, because they depend on the operating system and on the other containers.
     pub container: Container,
     /// A static container's `primaryIP`.
     pub primary_block: Option<AssignedCidr>,
@@ -31,7 +31,7 @@ pub struct NncContainer {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct AssignedCidr {
-    /// Where it is written.
+    /// The field path, for error messages.
     pub field: String,
     pub name: Option<String>,
     pub cidr: IpNet,
@@ -39,11 +39,15 @@ pub struct AssignedCidr {
 
 impl NncStatus {
     pub(crate) fn pool_config(&self, rules: PoolConfigRules) -> Result<PoolConfig, FieldError> {
-        let mut offered = self.containers.clone();
-        offered.iter_mut().for_each(|one| one.follow(rules));
-        let is_dynamic = offered.iter().any(|one| one.container.kind == Kind::Dynamic);
+        let mut nnc_containers = self.containers.clone();
+        for nnc in &mut nnc_containers {
+            nnc.apply_rules(rules);
+        }
+        let is_dynamic = nnc_containers
+            .iter()
+            .any(|nnc| nnc.container.kind == Kind::Dynamic);
         Ok(PoolConfig {
-            containers: lay_out(offered)?,
+            containers: lay_out(nnc_containers)?,
             scaling: is_dynamic.then(|| self.scaling.clone()),
         })
     }
@@ -55,12 +59,12 @@ impl PoolConfig {
         if cidrs.is_empty() {
             return Err(FieldError::new("spec.podCIDRs", "the Node has none"));
         }
-        let offered = cidrs
+        let nnc_containers = cidrs
             .iter()
             .enumerate()
             .map(|(index, cidr)| of_pod_cidr(index, cidr.trunc()));
         Ok(Self {
-            containers: lay_out(offered.collect::<Result<_, _>>()?)?,
+            containers: lay_out(nnc_containers.collect::<Result<_, _>>()?)?,
             scaling: None,
         })
     }
@@ -68,7 +72,7 @@ impl PoolConfig {
 
 fn of_pod_cidr(index: usize, cidr: IpNet) -> Result<NncContainer, FieldError> {
     let field = format!("spec.podCIDRs[{index}]");
-    let gateway = second(cidr)
+    let gateway = first_host(cidr)
         .filter(|_| cidr.prefix_len() + 2 <= cidr.max_prefix_len())
         .ok_or_else(|| FieldError::new(&field, format!("{cidr} has no room for a gateway and a pod")))?;
     let broadcast = Some(cidr.broadcast()).filter(IpAddr::is_ipv4);
@@ -100,14 +104,14 @@ fn of_pod_cidr(index: usize, cidr: IpNet) -> Result<NncContainer, FieldError> {
 }
 
 impl NncContainer {
-    fn follow(&mut self, rules: PoolConfigRules) {
-        for grant in self
+    fn apply_rules(&mut self, rules: PoolConfigRules) {
+        for assigned in self
             .assignments
             .iter_mut()
-            .filter(|grant| grant.cidr.addr().is_ipv6())
+            .filter(|assigned| assigned.cidr.addr().is_ipv6())
         {
-            let length = grant.cidr.prefix_len().max(rules.ipv6_prefix_clamp.min(128));
-            grant.cidr = IpNet::new(grant.cidr.addr(), length).unwrap_or(grant.cidr);
+            let length = assigned.cidr.prefix_len().max(rules.ipv6_prefix_clamp.min(128));
+            assigned.cidr = IpNet::new(assigned.cidr.addr(), length).unwrap_or(assigned.cidr);
         }
         let Some(primary) = self.primary_block.as_ref().filter(|_| rules.windows) else {
             return;
@@ -118,45 +122,50 @@ impl NncContainer {
         self.container.mac_address.clear();
         let gateway = &mut self.container.primary.gateway;
         if self.container.kind == Kind::Overlay && gateway.is_none() {
-            *gateway = second(primary.cidr);
+            *gateway = first_host(primary.cidr);
             self.reserved.extend(*gateway);
         }
     }
 }
 
-fn lay_out(offered: Vec<NncContainer>) -> Result<Vec<Arc<Container>>, FieldError> {
-    let reserved: BTreeSet<_> = offered.iter().flat_map(|one| &one.reserved).copied().collect();
-    let mut containers: Vec<_> = offered.iter().map(|one| one.container.clone()).collect();
-    for (index, grant) in disjoint_grants(&offered)? {
-        let blocks = without(grant.cidr, &reserved).into_iter();
+fn lay_out(nnc_containers: Vec<NncContainer>) -> Result<Vec<Arc<Container>>, FieldError> {
+    let reserved: BTreeSet<_> = nnc_containers
+        .iter()
+        .flat_map(|nnc| &nnc.reserved)
+        .copied()
+        .collect();
+    let mut containers: Vec<_> = nnc_containers.iter().map(|nnc| nnc.container.clone()).collect();
+    for (index, assigned) in disjoint_cidrs(&nnc_containers)? {
+        let blocks = without(assigned.cidr, &reserved).into_iter();
         containers[index].blocks.extend(blocks.map(|addresses| Block {
-            name: grant.name.clone(),
+            name: assigned.name.clone(),
             addresses,
         }));
     }
     Ok(containers.into_iter().map(Arc::new).collect())
 }
 
-/// In the order of their addresses, each with its container's position.
-fn disjoint_grants(offered: &[NncContainer]) -> Result<Vec<(usize, &AssignedCidr)>, FieldError> {
+/// Returns the CIDRs in the order of their addresses, each with the index of its container.
+fn disjoint_cidrs(nnc_containers: &[NncContainer]) -> Result<Vec<(usize, &AssignedCidr)>, FieldError> {
     let mut by_cidr: BTreeMap<IpNet, Vec<_>> = BTreeMap::new();
-    for (index, one) in offered.iter().enumerate() {
-        for grant in one.primary_block.iter().chain(&one.assignments) {
-            by_cidr.entry(grant.cidr).or_default().push((index, grant));
+    for (index, nnc) in nnc_containers.iter().enumerate() {
+        for assigned in nnc.primary_block.iter().chain(&nnc.assignments) {
+            by_cidr.entry(assigned.cidr).or_default().push((index, assigned));
         }
     }
     // CIDRs overlap only by nesting, and an outer one sorts first.
     let mut disjoint: Vec<(usize, &AssignedCidr)> = Vec::new();
-    for (index, grant) in by_cidr.into_values().flatten() {
-        let (cidr, refuse) = (grant.cidr, |cause| Err(FieldError::new(&grant.field, cause)));
+    for (index, assigned) in by_cidr.into_values().flatten() {
+        let cidr = assigned.cidr;
+        let refuse = |cause| Err(FieldError::new(&assigned.field, cause));
         let first = cidr.network();
         if first.is_unspecified() || first.is_loopback() || first.is_multicast() {
             return refuse(format!("{cidr} has addresses that no pod can use"));
         }
         match disjoint.last().filter(|(_, outer)| outer.cidr.contains(&cidr)) {
-            None => disjoint.push((index, grant)),
-            // Said twice, but still of one container, and under no second name.
-            Some((owner, _)) if *owner == index && grant.name.is_none() => {}
+            None => disjoint.push((index, assigned)),
+            // A repeat within one container is harmless, unless it gives the address a second name.
+            Some((owner, _)) if *owner == index && assigned.name.is_none() => {}
             Some((_, outer)) => return refuse(format!("{cidr} overlaps {} in {}", outer.cidr, outer.field)),
         }
     }
@@ -164,7 +173,9 @@ fn disjoint_grants(offered: &[NncContainer]) -> Result<Vec<(usize, &AssignedCidr
 }
 
 fn without(cidr: IpNet, reserved: &BTreeSet<IpAddr>) -> Vec<RangeInclusive<IpAddr>> {
-    let (mut ranges, mut start, end) = (Vec::new(), Some(cidr.network()), cidr.broadcast());
+    let mut ranges = Vec::new();
+    let mut start = Some(cidr.network());
+    let end = cidr.broadcast();
     for &hole in reserved.range(cidr.network()..=end) {
         ranges.extend(start.zip(step(hole, -1)));
         start = step(hole, 1);
@@ -177,7 +188,7 @@ fn without(cidr: IpNet, reserved: &BTreeSet<IpAddr>) -> Vec<RangeInclusive<IpAdd
         .collect()
 }
 
-fn second(cidr: IpNet) -> Option<IpAddr> {
+fn first_host(cidr: IpNet) -> Option<IpAddr> {
     step(cidr.network(), 1).filter(|address| cidr.contains(address))
 }
 
@@ -199,7 +210,7 @@ mod tests {
 
     #[test]
     fn pod_cidrs_are_laid_out_as_by_host_local() {
-        let supply = pool_config(&["2001:db8:0:1::/64", "198.18.1.7/24", "192.0.2.4/30"]).unwrap();
+        let config = pool_config(&["2001:db8:0:1::/64", "198.18.1.7/24", "192.0.2.4/30"]).unwrap();
         let describe = |container: &Arc<Container>| {
             assert_eq!(container.kind, Kind::PodCidr);
             let [
@@ -220,14 +231,14 @@ mod tests {
             )
         };
         assert_eq!(
-            supply.containers.iter().map(describe).collect::<Vec<_>>(),
+            config.containers.iter().map(describe).collect::<Vec<_>>(),
             [
                 "2001:db8:0:1::/64 2001:db8:0:1::2..=2001:db8:0:1:ffff:ffff:ffff:ffff/64 via 2001:db8:0:1::1",
                 "198.18.1.0/24 198.18.1.2..=198.18.1.254/24 via 198.18.1.1",
                 "192.0.2.4/30 192.0.2.6..=192.0.2.6/30 via 192.0.2.5",
             ]
         );
-        assert_eq!(supply.scaling, None);
+        assert_eq!(config.scaling, None);
     }
 
     #[test]

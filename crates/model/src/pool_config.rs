@@ -10,7 +10,7 @@ use ipnet::IpNet;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PoolConfig {
     pub containers: Vec<Arc<Container>>,
-    /// Present if a container is dynamic.
+    /// This is present if a container is dynamic.
     pub scaling: Option<Scaling>,
 }
 
@@ -22,14 +22,14 @@ pub struct Container {
     /// Azure's host must have programmed this version before a block that is new in it can be used.
     /// Always 0 for an overlay.
     pub version: i64,
-    /// No address is in two blocks of a supply, and none is a node's own or a gateway's.
+    /// No address is in two blocks of a pool, and none is a node's own or a gateway's.
     pub blocks: Vec<Block>,
-    /// IPv6 in a container that has no IPv4.
+    /// This is IPv6 only in a container that has no IPv4.
     pub primary: Subnet,
-    /// In a container that has both families.
+    /// This is present in a container that has both families.
     pub primary_v6: Option<Subnet>,
     pub node_ip: Option<IpAddr>,
-    /// The rest is only passed on, and empty if unknown.
+    /// The remaining fields are only passed on, and are empty if unknown.
     pub mac_address: String,
     pub status: String,
     pub subnet_name: String,
@@ -48,7 +48,7 @@ pub enum Kind {
 pub struct Block {
     /// In a dynamic container a block is one address, which Azure knows by this name.
     pub name: Option<String>,
-    /// Not empty, and of one family. It may be far too large to list.
+    /// The range is not empty, and is of one family. It may be far too large to list.
     pub addresses: RangeInclusive<IpAddr>,
 }
 
@@ -73,12 +73,12 @@ pub struct Scaling {
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Spec {
     pub requested: i64,
-    /// Names of blocks.
+    /// The names of the blocks that Azure may take back.
     pub not_in_use: BTreeSet<String>,
 }
 
 impl Container {
-    /// The one from which `address` takes its prefix length and gateway.
+    /// Returns the subnet from which `address` takes its prefix length and gateway.
     pub fn subnet_of(&self, address: IpAddr) -> Subnet {
         self.primary_v6
             .filter(|_| address.is_ipv6())

@@ -1,4 +1,4 @@
-//! Who holds which address. A change to it counts only once it is on disk.
+//! The saved part of the pool: which sandbox has which IP address. A change counts only once it is on disk.
 
 use std::collections::{BTreeSet, VecDeque};
 use std::net::IpAddr;
@@ -11,13 +11,14 @@ const MAX_RELEASE_HISTORY: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Allocations {
-    /// Oldest first. Two hold the same address only if another program's file said so.
+    /// The oldest comes first. Two share an address only if another program's file said so.
     pub active: Vec<Allocation>,
-    /// Oldest first.
+    /// The released addresses in the order of reuse, the oldest first.
     pub released: VecDeque<Released>,
     /// The names of the addresses that Azure is told it may take back.
     pub pending_release: BTreeSet<String>,
-    /// Owners that went without a release, oldest first. Another program's file may still list them.
+    /// The sandboxes that ended without a release, the oldest first. Another program's file may still list
+    /// them.
     pub reclaimed: VecDeque<Sandbox>,
 }
 
@@ -63,7 +64,7 @@ impl Allocations {
         self.end(|allocation| sandboxes.contains(&allocation.owner.sandbox))
     }
 
-    /// The owners that a caller means by `sandbox`. A short name counts only if no full ID matches.
+    /// Finds the owners that match `sandbox`. A short name counts only if no full ID matches.
     pub(crate) fn find<'a>(&'a self, sandbox: &'a Sandbox) -> impl Iterator<Item = &'a Owner> {
         let matches = || self.owners().filter(|owner| owner.sandbox.is(sandbox));
         let is_exact = |owner: &Owner| owner.sandbox.container == sandbox.container;
@@ -78,10 +79,9 @@ impl Allocations {
             .map(|allocation| allocation.owner)
             .collect();
         for owner in &ended {
-            owner
-                .addresses
-                .iter()
-                .for_each(|address| self.queue_for_reuse(*address, owner.pod.clone()));
+            for address in &owner.addresses {
+                self.queue_for_reuse(*address, owner.pod.clone());
+            }
         }
         ended
     }

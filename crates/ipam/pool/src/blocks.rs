@@ -1,4 +1,4 @@
-//! Which addresses exist, and which of them Azure's host has programmed.
+//! The pool's address blocks, and which of them Azure's host has programmed.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -7,21 +7,21 @@ use std::sync::Arc;
 use fairlead_model::address::Family;
 use fairlead_model::pool_config::{Block, Container, Kind, PoolConfig};
 
-/// What is known of one container's versions. It is saved, so that a restart needs no wireserver.
+/// The versions of one network container (NC). They are saved, so that a restart needs no wireserver.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NcVersions {
     pub host_version: Option<i64>,
-    /// For each block, by its name or else its first address: the version in which it was first seen.
+    /// The version in which each block first appeared. The key is its name, or else its first address.
     pub block_versions: BTreeMap<String, i64>,
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Blocks {
     pub config: Option<PoolConfig>,
-    /// By container ID in lower case, as the wireserver gives it.
+    /// The key is the container ID in lower case, as the wireserver gives it.
     pub nc_versions: BTreeMap<String, NcVersions>,
     waits_for_programming: bool,
-    /// By first address.
+    /// The key is the block's first address.
     entries: BTreeMap<IpAddr, PoolBlock>,
 }
 
@@ -148,7 +148,7 @@ impl PoolBlock {
         std::iter::successors(Some(*self.block.addresses.start()), next)
     }
 
-    /// At most `u32::MAX`, which is as good as endless and can be added up.
+    /// The size is capped at `u32::MAX`, which no node exhausts, so that sizes can be added up.
     pub fn size(&self) -> u64 {
         let number = |address: &IpAddr| match address {
             IpAddr::V4(address) => u128::from(address.to_bits()),

@@ -1,7 +1,8 @@
-//! The address pool and its scaler, as state machines that are handed the time. Nothing here does I/O.
+//! The IP address pool and its scaler. They do no I/O, and the caller passes in the time.
 //!
-//! An address is handed out only if three independent records agree that it is free: our [`Allocations`], the
-//! node's Pods, and a survey of the node's own network. So the loss of any one gives no address twice.
+//! An address is allocated only if three independent records agree that it is free: our [`Allocations`], the
+//! status of the node's Pods, and a scan of the node's network. So losing any one of them gives no address
+//! twice.
 
 mod allocations;
 mod blocks;

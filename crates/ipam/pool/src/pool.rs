@@ -1,4 +1,4 @@
-//! Handing addresses out, and taking them back.
+//! Allocates and releases IP addresses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -27,12 +27,12 @@ pub struct Pool {
     pub(crate) blocks: Arc<Blocks>,
     pub(crate) pod_ips: Option<Arc<PodIps>>,
     pub(crate) ips_in_use: Option<Arc<IpsInUse>>,
-    /// Since when the node has shown nothing of each owner.
+    /// The time since which the scans have shown nothing of each sandbox.
     pub(crate) absent: BTreeMap<Sandbox, Instant>,
 }
 
 impl Pool {
-    /// If `is_gated`, a new address waits until the host has programmed it.
+    /// With `waits_for_programming`, a new address is not allocated until the host has programmed it.
     pub fn new(
         allocations: Allocations,
         nc_versions: BTreeMap<String, NcVersions>,
@@ -69,12 +69,12 @@ impl Pool {
         self.blocks.families()
     }
 
-    /// An owner keeps an address that leaves the supply, so that it is not free if it returns.
+    /// An owner keeps an address that leaves the pool, so that the address is not free if it returns.
     pub fn set_pool_config(&mut self, config: PoolConfig) {
         Arc::make_mut(&mut self.blocks).set_pool_config(config);
     }
 
-    /// By container ID in lower case.
+    /// The keys of `versions` are container IDs in lower case.
     pub fn set_host_versions(&mut self, versions: &BTreeMap<String, i64>) {
         Arc::make_mut(&mut self.blocks).set_host_versions(versions);
     }
@@ -88,7 +88,7 @@ impl Pool {
         self.blocks.entries().any(|entry| entry.is_programmed)
     }
 
-    /// All of this node's pods.
+    /// `pods` must be all of this node's pods.
     pub fn set_pods<'a>(&mut self, pods: impl IntoIterator<Item = &'a Pod>) {
         let pod_ips = pod_ips_of(pods);
         self.update_ips_in_use(|pool| {
@@ -102,7 +102,7 @@ impl Pool {
         });
     }
 
-    /// An address that was in use with no known owner is reused last as well.
+    /// Applies `change`. An address that it frees is reused last, like a released one.
     pub(crate) fn update_ips_in_use(&mut self, change: impl FnOnce(&mut Self)) {
         let before = self.in_use();
         change(self);
@@ -121,7 +121,7 @@ impl Pool {
         }
     }
 
-    /// What must be known before any address is handed out. It completes the words "waiting for".
+    /// Returns what is still missing before any address can be allocated. The text follows "waiting for".
     pub fn waiting_for(&self) -> Option<&'static str> {
         match self {
             Self { pod_ips: None, .. } => Some("this node's pods"),
@@ -131,14 +131,15 @@ impl Pool {
         }
     }
 
-    /// Takes in all the owners in another program's file, and returns how many were news. They displace nobody: an
-    /// address that then has two owners is free once both are gone.
+    /// Imports all the owners in another program's file, and returns how many were new. They displace nobody:
+    /// an address that then has two owners is free once both are gone.
     pub fn adopt(&mut self, owners: Vec<Owner>) -> usize {
         let allocations = &mut self.allocations;
         allocations
             .reclaimed
             .retain(|sandbox| owners.iter().any(|owner| owner.sandbox.is(sandbox)));
-        let (known_before, mut adopted) = (allocations.active.len(), 0);
+        let known_before = allocations.active.len();
+        let mut adopted = 0;
         for owner in owners {
             let known = allocations
                 .find(&owner.sandbox)
@@ -160,12 +161,12 @@ impl Pool {
                 None => allocations.add(owner),
             }
         }
-        // Their age is unknown, and none may pass for its pod's newest.
+        // Imported allocations go first, because their age is unknown and none may count as its pod's newest.
         allocations.active.rotate_left(known_before);
         adopted
     }
 
-    /// The owner that a repeat of this claim means.
+    /// Returns the existing owner, if this request is a repeat.
     pub fn owner_for<'a>(&'a self, ip_request: &'a IpRequest) -> Option<&'a Owner> {
         // Two IDs can share their first 8 characters.
         self.allocations.find(&ip_request.sandbox).find(|owner| {
@@ -175,10 +176,12 @@ impl Pool {
         })
     }
 
-    /// One address of each family, or none at all. A repeat gets the same, whatever it asks for.
+    /// Allocates one address of each family, or none at all. A repeat gets the same addresses, whatever it
+    /// asks for.
     pub fn request(&mut self, ip_request: &IpRequest) -> Result<Vec<Lease>, AllocationError> {
-        self.waiting_for()
-            .map_or(Ok(()), |what| Err(AllocationError::NotReady(what)))?;
+        if let Some(what) = self.waiting_for() {
+            return Err(AllocationError::NotReady(what));
+        }
         self.absent.remove(&ip_request.sandbox);
         if let Some(owner) = self.owner_for(ip_request) {
             return self.leases_of(owner);
@@ -234,7 +237,7 @@ impl Pool {
         owner.addresses.iter().map(lease).collect()
     }
 
-    /// `None` outside the supply.
+    /// Returns `None` for an address outside the pool.
     pub fn lease_of(&self, address: IpAddr) -> Option<Lease> {
         Some(Lease {
             address,
@@ -242,7 +245,7 @@ impl Pool {
         })
     }
 
-    /// Held by an owner, shown by a Pod, or seen on the node.
+    /// Returns the addresses that are allocated, listed by a Pod, or found on the node.
     pub(crate) fn in_use(&self) -> BTreeSet<IpAddr> {
         let outdated: BTreeSet<_> = (self.allocations.released.iter())
             .filter_map(|released| Some((released.reported_by.as_ref()?, released.address)))
@@ -258,7 +261,8 @@ impl Pool {
             .collect()
     }
 
-    /// In the order of use: those never used, then the released, the oldest first.
+    /// Returns the free addresses in the order of allocation: the never used, then the released, the oldest
+    /// first.
     pub(crate) fn free(&self, family: Family, in_use: &BTreeSet<IpAddr>) -> impl Iterator<Item = IpAddr> {
         let is_usable = move |entry: &PoolBlock| {
             entry.family() == family && entry.is_programmed && !self.is_pending_release(entry)
@@ -317,12 +321,11 @@ impl Pool {
             |entry: &PoolBlock| entry.size() - in_use.range(entry.block.addresses.clone()).count() as u64;
         let pending = || kept().filter(|entry| !entry.is_programmed && unused(entry) > 0);
         if let Some(PoolBlock { container, .. }) = pending().next() {
-            let (pending, version) = (pending().map(unused).sum(), container.version);
             return AllocationError::NotProgrammed {
                 family,
-                pending,
+                pending: pending().map(unused).sum(),
                 container: container.id.clone(),
-                version,
+                version: container.version,
             };
         }
         let size = kept().map(PoolBlock::size).sum();

@@ -1,4 +1,4 @@
-//! How many addresses to ask of Azure, and which to give back.
+//! Decides how many addresses to request from Azure, and which to release.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -14,12 +14,12 @@ const MAX_ADDRESSES: u64 = 250;
 /// A rollout frees addresses just before it needs them again.
 const SCALE_DOWN_DELAY: Duration = Duration::from_secs(5);
 
-/// Azure's settings, made sane.
+/// Azure's scaler settings, clamped to usable values.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Limits {
     pub batch: u64,
     pub max: u64,
-    /// In percent of a batch: how many addresses are kept free at least, and at most.
+    /// The least and the most addresses to keep free, in percent of a batch.
     min_free_percent: u64,
     max_free_percent: u64,
 }
@@ -47,13 +47,13 @@ impl Limits {
         }
     }
 
-    /// The fewest whole batches that leave enough free.
+    /// Returns the size in whole batches that leaves enough addresses free.
     pub(crate) fn target(&self, demand: u64) -> u64 {
         let batches = (100 * demand + self.min_free_percent * self.batch).div_ceil(100 * self.batch);
         (batches * self.batch).min(self.max)
     }
 
-    /// Strictly more than the most, so that one pod at a boundary moves no batch.
+    /// The comparison is strict, so that one pod at a boundary does not make the pool flap.
     fn is_surplus(&self, requested: u64, demand: u64) -> bool {
         requested > self.max || 100 * requested.saturating_sub(demand) > self.max_free_percent * self.batch
     }
@@ -61,27 +61,34 @@ impl Limits {
 
 #[derive(Clone, Debug, Default)]
 pub struct Scaler {
-    /// Read from the spec once: the watch may show one that is older than our last write.
+    /// This is read from the spec only once, because the watch may show a spec that is older than our last
+    /// write.
     requested: Option<u64>,
     surplus_since: Option<Instant>,
 }
 
 impl Scaler {
-    /// The spec that the node should have; `None` if there is nothing to scale, or demand is not yet known.
-    /// It marks addresses as given back, so the ledger must be on disk before the spec is sent.
+    /// Returns the spec that the node should have, or `None` if there is nothing to scale or demand is not
+    /// yet known. It marks addresses as pending release, so the allocations must be on disk before the spec
+    /// is sent.
     pub fn plan(&mut self, pool: &mut Pool, is_exhausted: bool, now: Instant) -> Option<Spec> {
         let scaling = pool
             .pool_config()?
             .scaling
             .as_ref()
             .filter(|_| pool.waiting_for().is_none())?;
-        let (limits, demand) = (Limits::of(scaling, is_exhausted), pool.demand());
+        let limits = Limits::of(scaling, is_exhausted);
+        let demand = pool.demand();
         let before = self
             .requested
             .unwrap_or(scaling.spec.requested.max(0).unsigned_abs());
         let target = limits.target(demand);
         let has_surplus = target < before && limits.is_surplus(before, demand);
-        self.surplus_since = has_surplus.then(|| self.surplus_since.unwrap_or(now));
+        if has_surplus {
+            self.surplus_since.get_or_insert(now);
+        } else {
+            self.surplus_since = None;
+        }
         let shrinks = self
             .surplus_since
             .take_if(|since| now >= *since + SCALE_DOWN_DELAY)
@@ -94,14 +101,14 @@ impl Scaler {
         })
     }
 
-    /// When the plan may change by itself.
+    /// Returns when the plan may change with no new input.
     pub fn deadline(&self) -> Option<Instant> {
         self.surplus_since.map(|since| since + SCALE_DOWN_DELAY)
     }
 }
 
 impl Pool {
-    /// The addresses in use, leaked ones too, and one for each pod that has none yet.
+    /// Counts the addresses in use, leaked ones too, and one for each pod that has none yet.
     fn demand(&self) -> u64 {
         let in_use = self.in_use();
         let of_family = |family| {
@@ -120,8 +127,8 @@ impl Pool {
         (self.families().into_iter().map(of_family).max().unwrap_or(0) + waiting.count()) as u64
     }
 
-    /// Returns all that Azure may take. A mark lasts until its address leaves the supply. An address that is in
-    /// use is never listed, whoever marked it.
+    /// Marks the surplus as pending release, and returns the names that Azure may take. A mark lasts until
+    /// its address leaves the pool. An address that is in use is never listed, whoever marked it.
     fn keep_at_most(&mut self, most: u64) -> BTreeSet<String> {
         let in_use = self.in_use();
         let is_unused = |entry: &&PoolBlock| !in_use.contains(entry.block.addresses.start());

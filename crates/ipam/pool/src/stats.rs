@@ -1,4 +1,4 @@
-//! The pool in numbers, and address by address.
+//! The pool's counts for metrics, and each address's status for the debug routes.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -8,19 +8,19 @@ use fairlead_model::lease::{AddressState, AddressStatus};
 use crate::Pool;
 use crate::blocks::PoolBlock;
 
-/// Of a larger block, the rest are listed only while in use.
+/// Beyond this many, a block's addresses are listed only while they are in use.
 const MAX_LISTED_PER_BLOCK: usize = 1024;
 
-/// The first four add up to the pool.
+/// The first four fields add up to the pool's size.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stats {
     pub assigned: u64,
     pub available: u64,
     pub pending_programming: u64,
     pub pending_release: u64,
-    /// Of the assigned: in use with no known owner.
+    /// The assigned addresses that are in use with no known owner.
     pub unowned: u64,
-    /// Of the assigned: to be reclaimed unless a sign of life comes.
+    /// The assigned addresses that will be reclaimed unless their sandboxes reappear.
     pub leaked: u64,
     /// Addresses with more than one owner.
     pub conflicting: u64,
@@ -36,8 +36,10 @@ impl Stats {
 
 impl Pool {
     pub fn stats(&self) -> Stats {
-        let (in_use, mut stats) = (self.in_use(), Stats::default());
-        let (mut held, mut conflicting) = (BTreeSet::new(), BTreeSet::new());
+        let in_use = self.in_use();
+        let mut stats = Stats::default();
+        let mut held = BTreeSet::new();
+        let mut conflicting = BTreeSet::new();
         for address in self.allocations.owners().flat_map(|owner| &owner.addresses) {
             if !held.insert(*address) {
                 conflicting.insert(*address);

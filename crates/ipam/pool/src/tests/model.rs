@@ -34,7 +34,8 @@ enum Step {
 }
 
 fn step() -> impl Strategy<Value = Step> {
-    let (pod, index) = (0..12u8, any::<usize>);
+    let pod = 0..12u8;
+    let index = any::<usize>;
     prop_oneof![
         8 => (pod.clone(), prop::bool::weighted(0.9)).prop_map(|(pod, lives)| Step::Start(pod, lives)),
         1 => index().prop_map(Step::Repeat),
@@ -56,7 +57,7 @@ struct Running {
     link: u32,
     pod: String,
     address: IpAddr,
-    /// The ledger has not been lost since it started.
+    /// The saved state has not been lost since it started.
     is_recorded: bool,
 }
 
@@ -91,9 +92,9 @@ impl World {
             spec: Default::default(),
         };
         world.publish_pool_config();
-        [Step::Scale(false), Step::AzureActs, Step::HostCatchesUp]
-            .into_iter()
-            .for_each(|step| world.take(step));
+        for step in [Step::Scale(false), Step::AzureActs, Step::HostCatchesUp] {
+            world.take(step);
+        }
         world
     }
 
@@ -165,10 +166,11 @@ impl World {
             Step::Restart { loses_state } => {
                 let saved = (self.pool.allocations().clone(), self.pool.nc_versions().clone());
                 let (allocations, nc_versions) = if loses_state { Default::default() } else { saved };
-                self.running
-                    .iter_mut()
-                    .for_each(|sandbox| sandbox.is_recorded &= !loses_state);
-                (self.pool, self.scaler) = (Pool::new(allocations, nc_versions, true), Scaler::default());
+                for sandbox in &mut self.running {
+                    sandbox.is_recorded &= !loses_state;
+                }
+                self.pool = Pool::new(allocations, nc_versions, true);
+                self.scaler = Scaler::default();
                 self.publish_pool_config();
                 self.pool.set_pods(&self.pod_list());
                 self.scan(Duration::ZERO);
@@ -257,7 +259,9 @@ impl World {
     fn publish_pool_config(&mut self) {
         let mut config = dynamic(self.version, self.azure.keys().copied());
         let scaling = config.scaling.as_mut().unwrap();
-        (scaling.batch_size, scaling.max_count, scaling.spec) = (BATCH, 16, self.spec.clone());
+        scaling.batch_size = BATCH;
+        scaling.max_count = 16;
+        scaling.spec = self.spec.clone();
         self.pool.set_pool_config(config);
     }
 }
@@ -268,7 +272,9 @@ proptest! {
     #[test]
     fn no_address_has_two_users_and_none_leaks(steps in prop::collection::vec(step(), 1..120)) {
         let mut world = World::new();
-        steps.into_iter().for_each(|step| world.take(step));
+        for step in steps {
+            world.take(step);
+        }
 
         world.running.clear();
         world.pods.clear();

@@ -49,7 +49,8 @@ fn nothing_is_planned_before_demand_is_known() {
 
 #[test]
 fn one_pod_at_a_boundary_moves_no_batch() {
-    let (mut pool, mut scaler) = (ready(dynamic(0, []), false), Scaler::default());
+    let mut pool = ready(dynamic(0, []), false);
+    let mut scaler = Scaler::default();
     let requests = [8, 9, 8, 9, 7, 8].map(|count| {
         pool.set_pods(&pods(count));
         settle(&mut scaler, &mut pool, false).requested
@@ -59,11 +60,9 @@ fn one_pod_at_a_boundary_moves_no_batch() {
 
 #[test]
 fn a_brief_surplus_gives_nothing_back() {
-    let (mut pool, mut scaler, now) = (
-        ready(dynamic(0, 1..=48), false),
-        Scaler::default(),
-        Instant::now(),
-    );
+    let mut pool = ready(dynamic(0, 1..=48), false);
+    let mut scaler = Scaler::default();
+    let now = Instant::now();
     for (seconds, count) in [(0, 40), (1, 0), (4, 0), (5, 40), (7, 0), (9, 0)] {
         pool.set_pods(&pods(count));
         let spec = scaler
@@ -82,14 +81,17 @@ fn a_brief_surplus_gives_nothing_back() {
 #[test]
 fn leaked_addresses_count_as_demand() {
     let mut pool = ready(dynamic(0, 1..=16), false);
-    (0..16).for_each(|index| _ = take(&mut pool, &format!("c{index}"), "web-0").unwrap());
+    for index in 0..16 {
+        take(&mut pool, &format!("c{index}"), "web-0").unwrap();
+    }
     pool.set_pods(&pods(1));
     assert_eq!(settle(&mut Scaler::default(), &mut pool, false).requested, 32);
 }
 
 #[test]
-fn marks_are_made_once_and_last_until_azure_takes_the_addresses() {
-    let (mut pool, mut scaler) = (ready(dynamic(1, 1..=30), true), Scaler::default());
+fn addresses_stay_pending_release_until_azure_takes_them() {
+    let mut pool = ready(dynamic(1, 1..=30), true);
+    let mut scaler = Scaler::default();
     pool.set_host_versions(&[("nc".into(), 1)].into());
     pool.set_pool_config(dynamic(2, 1..=32));
     take(&mut pool, "c1", "web-0").unwrap();
@@ -137,7 +139,8 @@ fn what_the_spec_lists_is_not_handed_out_and_what_is_in_use_is_not_listed() {
 
 #[test]
 fn an_exhausted_subnet_leaves_one_address_spare() {
-    let (mut pool, mut scaler) = (ready(dynamic(0, 1..=16), false), Scaler::default());
+    let mut pool = ready(dynamic(0, 1..=16), false);
+    let mut scaler = Scaler::default();
     pool.set_pods(&pods(3));
     assert_eq!(settle(&mut scaler, &mut pool, false).requested, 16);
     let scarce = settle(&mut scaler, &mut pool, true);

@@ -166,7 +166,8 @@ fn a_named_address_is_given_only_if_it_is_free() {
 
 #[test]
 fn a_vanished_link_is_proof_and_a_vanished_address_is_not() {
-    let (mut pool, now) = (small(), Instant::now());
+    let mut pool = small();
+    let now = Instant::now();
     take(&mut pool, "c1", "web").unwrap();
     pool.observe([(ip(1), [7].into())].into(), &Links(&[7]), now);
     for later in [now, now + GRACE] {
@@ -178,8 +179,9 @@ fn a_vanished_link_is_proof_and_a_vanished_address_is_not() {
 }
 
 #[test]
-fn a_sandbox_never_seen_goes_after_the_grace_unless_its_pod_speaks_for_it() {
-    let (mut pool, now) = (small(), Instant::now());
+fn a_sandbox_never_seen_is_reclaimed_after_the_grace_period_unless_it_belongs_to_a_pod() {
+    let mut pool = small();
+    let now = Instant::now();
     for id in ["c1", "c2", "c3"] {
         take(&mut pool, id, "web").unwrap();
     }
@@ -204,8 +206,9 @@ fn a_sandbox_never_seen_goes_after_the_grace_unless_its_pod_speaks_for_it() {
 }
 
 #[test]
-fn a_file_brings_back_no_reclaimed_owner_and_none_that_passes_for_the_newest() {
-    let (mut pool, now) = (small(), Instant::now());
+fn an_import_restores_no_reclaimed_owner_and_never_counts_as_a_pods_newest_sandbox() {
+    let mut pool = small();
+    let now = Instant::now();
     let owner = |id, host| Owner {
         sandbox: sandbox(id),
         pod: ip_request(id, "web").pod,
