@@ -11,7 +11,7 @@ use fairlead_iptables::Backend;
 use fairlead_manifests::Snapshot;
 use fairlead_model::Uid;
 use fairlead_model::network::PodSubnet;
-use fairlead_snat::{Choice, Mode, Reconciler, Report, Services, Shadow, TABLE, Transaction};
+use fairlead_snat::{BackendChoice, Mode, Reconciler, Report, Services, ShadowingRule, TABLE, Transaction};
 use serde::Serialize;
 
 use super::input::InputArgs;
@@ -174,17 +174,17 @@ fn finish(report: Report, mode: Mode, output: &OutputArgs) -> anyhow::Result<Ans
 #[derive(Serialize)]
 struct Outcome {
     #[serde(flatten)]
-    choice: Option<Choice>,
+    choice: Option<BackendChoice>,
     changed: bool,
     transactions: Vec<Transaction>,
-    shadows: Vec<Shadow>,
+    shadows: Vec<ShadowingRule>,
     #[serde(skip)]
     mode: Mode,
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if let Some(Choice { backend, reason }) = self.choice {
+        if let Some(BackendChoice { backend, reason }) = self.choice {
             writeln!(f, "Back end: {backend} ({reason})")?;
         }
         let verb = if self.mode == Mode::DryRun {

@@ -17,8 +17,8 @@ pub enum Error {
     Read { path: &'static str, cause: io::Error },
     #[error("cannot run `{command}`: {cause}")]
     Spawn { command: String, cause: io::Error },
-    #[error("`{command}` did not finish within {} s and was killed", .limit.as_secs())]
-    Hung { command: String, limit: Duration },
+    #[error("`{command}` did not finish within {} s and was killed", .timeout.as_secs())]
+    Hung { command: String, timeout: Duration },
     #[error("`{command}` failed: {message}")]
     Failed {
         command: String,

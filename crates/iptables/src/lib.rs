@@ -1,13 +1,11 @@
 //! Runs iptables, on its nft and legacy back ends. Every call blocks.
 
+mod backend;
 mod error;
-pub mod listings;
-pub mod monitor;
-pub mod nftables;
-pub mod process;
+mod monitor;
+mod process;
 pub mod rule;
-pub mod shortcut;
-pub mod tool;
 
+pub use backend::{Backend, InstalledBackends, Runner, legacy_chains};
 pub use error::Error;
-pub use tool::{Backend, legacy_chains};
+pub use monitor::Monitor;

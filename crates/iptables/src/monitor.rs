@@ -1,18 +1,27 @@
-//! The kernel's announcements of nftables changes, which cover iptables-nft but not iptables-legacy.
+//! Follows the kernel's notifications of nftables changes, which cover iptables-nft but not iptables-legacy.
 
 use std::io;
 
 use fairlead_netlink::{Message, NETFILTER_HEADER, NFTABLES_GROUP, Subscription};
 
-use crate::nftables::{NFTA_CHAIN_NAME, NFTA_RULE_CHAIN, NFTA_TABLE};
-
-const NFNL_SUBSYS_NFTABLES: u8 = 10;
+// From linux/netfilter.h, linux/netfilter/nfnetlink.h and linux/netfilter/nf_tables.h.
 const NFPROTO_IPV4: u8 = 2;
+const NFNL_SUBSYS_NFTABLES: u8 = 10;
+const NFT_MSG_NEWTABLE: u8 = 0;
+const NFT_MSG_DELTABLE: u8 = 2;
+const NFT_MSG_NEWCHAIN: u8 = 3;
+const NFT_MSG_DELCHAIN: u8 = 5;
+const NFT_MSG_NEWRULE: u8 = 6;
+const NFT_MSG_DELRULE: u8 = 8;
+/// `NFTA_TABLE_NAME`, `NFTA_CHAIN_TABLE` and `NFTA_RULE_TABLE` all have this value.
+const NFTA_TABLE: u16 = 1;
+const NFTA_CHAIN_NAME: u16 = 3;
+const NFTA_RULE_CHAIN: u16 = 2;
 
 /// Listens for changes to some chains of one IPv4 table.
 pub struct Monitor {
     subscription: Subscription,
-    interest: Interest,
+    filter: Filter,
 }
 
 impl Monitor {
@@ -20,29 +29,40 @@ impl Monitor {
     pub fn open(table: &'static str, chains: &'static [&'static str]) -> io::Result<Self> {
         Ok(Self {
             subscription: Subscription::open(NFTABLES_GROUP)?,
-            interest: Interest { table, chains },
+            filter: Filter { table, chains },
         })
     }
 
-    /// Blocks until one of the chains may have changed.
-    pub fn wait(&mut self) -> io::Result<()> {
-        self.subscription
-            .wait_for(|message| self.interest.touched_by(message))
+    /// Blocks until one of the chains may have changed. Meanwhile it calls `on_change` for each change to any IPv4
+    /// table, chain or rule.
+    pub fn wait(&mut self, on_change: impl Fn()) -> io::Result<()> {
+        self.subscription.wait_for(|message| {
+            if is_ipv4_change(message) {
+                on_change();
+            }
+            self.filter.matches(message)
+        })
     }
 }
 
-struct Interest {
+fn is_ipv4_change(message: Message<'_>) -> bool {
+    let [subsystem, command] = message.kind.to_be_bytes();
+    subsystem == NFNL_SUBSYS_NFTABLES
+        && (NFT_MSG_NEWTABLE..=NFT_MSG_DELRULE).contains(&command)
+        && message.payload.first() == Some(&NFPROTO_IPV4)
+}
+
+struct Filter {
     table: &'static str,
     chains: &'static [&'static str],
 }
 
-impl Interest {
-    fn touched_by(&self, message: Message<'_>) -> bool {
-        // The NEW and DEL messages of each object, from `enum nf_tables_msg_types`.
+impl Filter {
+    fn matches(&self, message: Message<'_>) -> bool {
         let chain_attribute = match message.kind.to_be_bytes() {
-            [NFNL_SUBSYS_NFTABLES, 0 | 2] => None,
-            [NFNL_SUBSYS_NFTABLES, 3 | 5] => Some(NFTA_CHAIN_NAME),
-            [NFNL_SUBSYS_NFTABLES, 6 | 8] => Some(NFTA_RULE_CHAIN),
+            [NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWTABLE | NFT_MSG_DELTABLE] => None,
+            [NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWCHAIN | NFT_MSG_DELCHAIN] => Some(NFTA_CHAIN_NAME),
+            [NFNL_SUBSYS_NFTABLES, NFT_MSG_NEWRULE | NFT_MSG_DELRULE] => Some(NFTA_RULE_CHAIN),
             _ => return false,
         };
         let attributes = message.attributes(NETFILTER_HEADER);
@@ -51,7 +71,7 @@ impl Interest {
                 .text(attribute)
                 .is_some_and(|name| self.chains.contains(&name))
         };
-        message.payload.first() == Some(&NFPROTO_IPV4)
+        is_ipv4_change(message)
             && attributes.text(NFTA_TABLE) == Some(self.table)
             && chain_attribute.is_none_or(is_our_chain)
     }
@@ -63,30 +83,37 @@ mod tests {
 
     use super::*;
 
-    const NEW_CHAIN: u16 = 3;
-    const DELETE_TABLE: u16 = 2;
-    const DELETE_RULE: u16 = 8;
-    const NAT: Interest = Interest {
+    const NFPROTO_IPV6: u8 = 10;
+    const NAT: Filter = Filter {
         table: "nat",
         chains: &["POSTROUTING"],
     };
 
-    fn is_heard(kind: u16, family: u8, names: &[(u16, &str)]) -> bool {
-        let request = Request::one(0x0a00 | kind, 0, &[family, 0, 0, 0], |attributes| {
-            names
-                .iter()
-                .for_each(|(attribute, name)| _ = attributes.text(*attribute, name));
+    fn matches(kind: u8, family: u8, table: &str, chain: Option<(u16, &str)>) -> bool {
+        let kind = u16::from_be_bytes([NFNL_SUBSYS_NFTABLES, kind]);
+        let request = Request::one(kind, 0, &[family, 0, 0, 0], |attributes| {
+            attributes.text(NFTA_TABLE, table);
+            if let Some((attribute, name)) = chain {
+                attributes.text(attribute, name);
+            }
         });
-        messages(&request.numbered_from(0).unwrap()).any(|message| NAT.touched_by(message))
+        messages(&request.numbered_from(0).unwrap()).any(|message| NAT.matches(message))
     }
 
     #[test]
-    fn hears_only_of_its_own_table_and_chains() {
-        assert!(is_heard(DELETE_RULE, 2, &[(1, "nat"), (2, "POSTROUTING")]));
-        assert!(is_heard(NEW_CHAIN, 2, &[(1, "nat"), (3, "POSTROUTING")]));
-        assert!(is_heard(DELETE_TABLE, 2, &[(1, "nat")]));
-        assert!(!is_heard(DELETE_RULE, 2, &[(1, "nat"), (2, "KUBE-POSTROUTING")]));
-        assert!(!is_heard(DELETE_RULE, 2, &[(1, "mangle"), (2, "POSTROUTING")]));
-        assert!(!is_heard(DELETE_RULE, 10, &[(1, "nat"), (2, "POSTROUTING")]));
+    fn only_the_given_table_and_chains_match() {
+        let deleted_rule =
+            |family, table, chain| matches(NFT_MSG_DELRULE, family, table, Some((NFTA_RULE_CHAIN, chain)));
+        assert!(deleted_rule(NFPROTO_IPV4, "nat", "POSTROUTING"));
+        assert!(matches(
+            NFT_MSG_NEWCHAIN,
+            NFPROTO_IPV4,
+            "nat",
+            Some((NFTA_CHAIN_NAME, "POSTROUTING"))
+        ));
+        assert!(matches(NFT_MSG_DELTABLE, NFPROTO_IPV4, "nat", None));
+        assert!(!deleted_rule(NFPROTO_IPV4, "nat", "KUBE-POSTROUTING"));
+        assert!(!deleted_rule(NFPROTO_IPV4, "mangle", "POSTROUTING"));
+        assert!(!deleted_rule(NFPROTO_IPV6, "nat", "POSTROUTING"));
     }
 }

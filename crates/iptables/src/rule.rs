@@ -1,11 +1,11 @@
-//! Rules as `iptables -S` prints them.
+//! Parses rules as `iptables -S` prints them.
 
 /// One rule of a chain.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
-    /// All that follows `-A CHAIN`, as printed, which is also the form that deletes the rule.
+    /// The text after `-A CHAIN`, as printed. The same text deletes the rule.
     pub spec: String,
-    /// The words ahead of the target, less any comments. Empty for a rule that every packet matches.
+    /// The match arguments, without comments. The list is empty for a rule that matches every packet.
     pub conditions: Vec<String>,
     pub target: Option<Target>,
 }
@@ -13,7 +13,7 @@ pub struct Rule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Target {
     pub name: String,
-    /// `-g`: packets do not come back to the calling chain.
+    /// The rule uses `-g`, so packets do not return to the calling chain.
     pub goto: bool,
     pub has_options: bool,
 }
@@ -21,7 +21,7 @@ pub struct Target {
 #[derive(Debug, Default, PartialEq, Eq)]
 pub struct Table {
     pub user_chains: Vec<String>,
-    /// Each with the name of its chain.
+    /// Each rule is paired with the name of its chain.
     pub rules: Vec<(String, Rule)>,
 }
 
@@ -39,7 +39,8 @@ impl Rule {
                 // The comment `-j` is printed without quotes.
                 "--comment" => drop(words.next()),
                 "-j" | "-g" => {
-                    let (name, goto) = (words.next(), word == "-g");
+                    let name = words.next();
+                    let goto = word == "-g";
                     let has_options = words.peek().is_some();
                     target = name.map(|name| Target {
                         name: name.into(),
@@ -62,14 +63,14 @@ impl Rule {
         self.target.as_ref().is_some_and(|target| target.name == chain)
     }
 
-    /// Whether `iptables-restore` can name this rule. It reads lines, and we hand it UTF-8.
-    pub fn can_be_named(&self) -> bool {
+    /// Whether `iptables-restore` can delete this rule by its text, which must be one line of valid UTF-8.
+    pub fn can_be_deleted(&self) -> bool {
         !self.spec.contains(['\n', char::REPLACEMENT_CHARACTER])
     }
 }
 
 /// Reads the output of `iptables -S CHAIN`. The error is the part that does not belong there.
-pub fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
+pub(crate) fn parse_listing<'a>(chain: &str, listing: &'a str) -> Result<Vec<Rule>, &'a str> {
     let mut lines = lines_of(listing)?;
     let about_chain = |line: &'a str, verb: &str| {
         let rest = line.strip_prefix(verb)?.strip_prefix(chain)?;
@@ -122,7 +123,8 @@ fn lines_of(listing: &str) -> Result<impl Iterator<Item = &str>, &str> {
 
 /// Splits outside double quotes, inside which a comment may hold spaces and even line breaks.
 fn split_unquoted(text: &str, separator: char) -> Vec<&str> {
-    let (mut quoted, mut escaped) = (false, false);
+    let mut quoted = false;
+    let mut escaped = false;
     text.split(|character| {
         match character {
             _ if escaped => escaped = false,
@@ -209,7 +211,7 @@ mod tests {
         let rules = parse_listing("POSTROUTING", listing).unwrap();
         assert_eq!(rules.len(), 2);
         assert_eq!(rules[0].target, None);
-        assert!(rules[1].leads_to("OTHER") && !rules[1].can_be_named());
+        assert!(rules[1].leads_to("OTHER") && !rules[1].can_be_deleted());
     }
 
     #[test]

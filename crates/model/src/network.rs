@@ -5,7 +5,6 @@ use std::net::Ipv4Addr;
 use std::sync::Arc;
 
 use ipnet::Ipv4Net;
-use serde::{Deserialize, Serialize};
 
 use crate::FieldError;
 use crate::nnc_status::NncStatus;
@@ -23,7 +22,7 @@ pub struct NetworkConfig {
     pub deleting: bool,
     /// `None` until the control plane has filled in the status, which differs from having no containers.
     pub containers: Option<Vec<NetworkContainer>>,
-    /// A fault here is no concern of SNAT's.
+    /// Only IPAM reads this, so an error here does not stop SNAT.
     pub status: Result<Arc<NncStatus>, FieldError>,
 }
 
@@ -35,11 +34,10 @@ pub struct NetworkContainer {
 }
 
 /// An IPv4 pod subnet, with the address under which its pods reach Azure's host services.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PodSubnet {
     pub cidr: Ipv4Net,
-    #[serde(rename = "nodeIP")]
+
     pub node_ip: Ipv4Addr,
 }
 

@@ -1,52 +1,60 @@
-//! Keeps the policy role told of NPM's rules on Linux, while they could matter.
+//! The NPM detector. On Linux, it polls NPM's rules while NPM has a pod here or the policy role stands by.
 
 use std::time::Duration;
 
-use crate::leftovers::{Observer, Rules};
 use fairlead_model::pod::Pod;
+use tokio::sync::watch;
 use tokio::time::{Instant, sleep_until};
 
 use crate::Inputs;
-use crate::standby::Evidence;
-use tokio::sync::watch;
+use crate::error::Error;
+use crate::rules::{RuleReader, RuleState, Rules};
 
-pub(super) async fn run(mut inputs: Inputs, evidence: watch::Sender<Evidence>, period: Duration) {
-    let (mut last, mut due, mut last_error) = (Vec::new(), Instant::now(), None);
-    let mut observer = Observer::default();
+pub(crate) async fn run(mut inputs: Inputs, rule_state: watch::Sender<RuleState>, interval: Duration) {
+    let mut reader = RuleReader::default();
+    let mut last_pods = Vec::new();
+    let mut last_error = None;
+    let mut due = Instant::now();
     loop {
-        let pods: Vec<Pod> = (inputs
-            .local_pods
-            .borrow_and_update()
-            .as_deref()
-            .unwrap_or_default()
-            .iter())
-        .filter(|pod| pod.is_azure_npm())
-        .cloned()
-        .collect();
-        let matters = inputs.policy.borrow_and_update().is_standing_by || !pods.is_empty();
-        if !matters {
-            evidence.send_if_modified(|last| std::mem::take(last) != Evidence::Awaited);
-        } else if pods != last || due <= Instant::now() {
-            let seen;
-            (seen, observer) = look(observer).await;
-            let error = seen.as_ref().err().cloned();
+        let pods = npm_pods(
+            inputs
+                .local_pods
+                .borrow_and_update()
+                .as_deref()
+                .unwrap_or_default(),
+        );
+        let is_needed = inputs.policy.borrow_and_update().is_standing_by || !pods.is_empty();
+        if !is_needed {
+            rule_state.send_if_modified(|state| std::mem::take(state) != RuleState::NotReadYet);
+        } else if pods != last_pods || due <= Instant::now() {
+            let rules = read_on_own_thread(&mut reader).await;
+            let error = rules.as_ref().err().map(Error::to_string);
             if error.is_some() && error != last_error {
                 tracing::warn!(error, "cannot tell whether Azure NPM enforces");
             }
-            evidence.send_replace(seen.map_or(Evidence::Unreadable, Evidence::Seen));
-            (due, last_error) = (Instant::now() + period, error);
+            rule_state.send_replace(rules.map_or(RuleState::Unreadable, RuleState::Known));
+            due = Instant::now() + interval;
+            last_error = error;
         }
-        last = pods;
+        last_pods = pods;
         tokio::select! {
             changed = inputs.local_pods.changed() => if changed.is_err() { return },
             changed = inputs.policy.changed() => if changed.is_err() { return },
-            () = sleep_until(due), if matters => {}
+            () = sleep_until(due), if is_needed => {}
         }
     }
 }
 
-async fn look(mut observer: Observer) -> (Result<Rules, String>, Observer) {
-    let work = move || (observer.rules().map_err(|error| error.to_string()), observer);
-    let done = fairlead_runtime::on_own_thread("npm", work).await;
-    done.unwrap_or_else(|| (Err("its thread failed".into()), Observer::default()))
+fn npm_pods(pods: &[Pod]) -> Vec<Pod> {
+    pods.iter().filter(|pod| pod.is_azure_npm()).cloned().collect()
+}
+
+async fn read_on_own_thread(reader: &mut RuleReader) -> Result<Rules, Error> {
+    let mut moved = std::mem::take(reader);
+    let work = move || (moved.read(), moved);
+    let (rules, returned) = fairlead_runtime::on_own_thread("npm", work)
+        .await
+        .ok_or(Error::ThreadFailed)?;
+    *reader = returned;
+    rules
 }

@@ -1,113 +1,29 @@
-//! The chain `SWIFT-POSTROUTING` and its jump, which let pods reach Azure's DNS and instance
-//! metadata service under the node's address.
+//! The iptables chain `SWIFT-POSTROUTING` and its jump. Azure's DNS and instance metadata service (IMDS) answer
+//! only the node's address, so these rules translate the pods' flows to it.
+//!
+//! ```text
+//! pod subnets ─► rules ─► plan ─► reconcile ─► iptables
+//! ```
+//!
+//! A [`Reconciler`] makes one pass. It uses `backend_choice` to pick nft or legacy, and `shadowing` to report
+//! other programs' rules that match first. [`controller`] is the agent's loop around it.
 
-mod choose;
+mod backend_choice;
 pub mod controller;
 mod plan;
 mod reconcile;
-mod shadow;
+mod rules;
+mod shadowing;
 
-use std::collections::BTreeSet;
-use std::fmt;
-use std::net::Ipv4Addr;
-
-use fairlead_model::network::PodSubnet;
-
-pub use choose::{Choice, Reason};
-pub use plan::{Plan, Step};
+pub use backend_choice::{BackendChoice, ChoiceReason};
+pub use plan::Plan;
 pub use reconcile::{Mode, Reconciler, Report, Transaction};
-pub use shadow::Shadow;
+pub use rules::{Services, SnatRule};
+pub use shadowing::ShadowingRule;
 
 pub const TABLE: &str = "nat";
-pub const POSTROUTING: &str = "POSTROUTING";
-/// Ours, under the name that Azure CNS uses, so that either can take over from the other.
-pub const CHAIN: &str = "SWIFT-POSTROUTING";
-/// Written by `azure-vnet`, which puts it back if it goes. We outrank it and never change it.
+const POSTROUTING: &str = "POSTROUTING";
+/// Our chain has the name that Azure CNS uses, so that either program can take over from the other.
+const CHAIN: &str = "SWIFT-POSTROUTING";
+/// `azure-vnet` writes this chain, and restores it if it is deleted. We jump ahead of it and never change it.
 const CNI_CHAIN: &str = "SWIFT";
-
-/// The host services that accept only the node's address.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Services {
-    pub dns: Ipv4Addr,
-    pub imds: Ipv4Addr,
-}
-
-impl Services {
-    pub const AZURE: Self = Self {
-        dns: Ipv4Addr::new(168, 63, 129, 16),
-        imds: Ipv4Addr::new(169, 254, 169, 254),
-    };
-
-    /// Three rules for each subnet.
-    pub fn rules(self, subnets: &BTreeSet<PodSubnet>) -> Vec<SnatRule> {
-        let services = [
-            (self.dns, Protocol::Udp, 53),
-            (self.dns, Protocol::Tcp, 53),
-            (self.imds, Protocol::Tcp, 80),
-        ];
-        let rules_of = |&subnet| {
-            services.map(|(destination, protocol, port)| SnatRule {
-                subnet,
-                destination,
-                protocol,
-                port,
-            })
-        };
-        subnets.iter().flat_map(rules_of).collect()
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct SnatRule {
-    subnet: PodSubnet,
-    destination: Ipv4Addr,
-    protocol: Protocol,
-    port: u16,
-}
-
-/// The one form in which both back ends print the rule, so that listings compare as text.
-impl fmt::Display for SnatRule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self {
-            subnet: PodSubnet { cidr, node_ip },
-            destination,
-            protocol,
-            port,
-        } = self;
-        let (cidr, protocol) = (cidr.trunc(), protocol.name());
-        write!(
-            f,
-            "-s {cidr} -d {destination}/32 -p {protocol} -m addrtype ! --dst-type LOCAL "
-        )?;
-        write!(f, "-m {protocol} --dport {port} -j SNAT --to-source {node_ip}")
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Protocol {
-    Udp,
-    Tcp,
-}
-
-impl Protocol {
-    fn name(self) -> &'static str {
-        match self {
-            Self::Udp => "udp",
-            Self::Tcp => "tcp",
-        }
-    }
-}
-
-/// The rules for 198.18.0.0/16, with DNS at 192.0.2.53 and IMDS at 192.0.2.80.
-#[cfg(test)]
-fn sample_rules() -> Vec<SnatRule> {
-    let subnet = PodSubnet {
-        cidr: "198.18.0.0/16".parse().unwrap(),
-        node_ip: [198, 51, 100, 4].into(),
-    };
-    Services {
-        dns: [192, 0, 2, 53].into(),
-        imds: [192, 0, 2, 80].into(),
-    }
-    .rules(&[subnet].into())
-}

@@ -1,16 +1,26 @@
-//! What must change in one back end's nat table. Pure: listings in, steps out.
+//! Computes what must change in one back end's nat table. It does no I/O.
+//!
+//! The chain is left alone if it holds exactly the desired rules, in any order, so that its counters keep
+//! running. Otherwise it is replaced whole, in the same transaction as any change to the jump, so no flow
+//! meets a partial chain.
+//!
+//! POSTROUTING ends up with one plain jump to our chain, ahead of any jump to `SWIFT`:
+//!
+//! - If it has neither jump, ours is appended.
+//! - If `SWIFT` comes first, ours takes its position.
+//! - Duplicates of ours are deleted, and so is one with a condition or `-g`.
 
 use std::fmt;
 
+use fairlead_iptables::rule::Rule;
 use serde::{Serialize, Serializer};
 
-use super::{CHAIN, CNI_CHAIN, POSTROUTING, SnatRule};
-use fairlead_iptables::rule::Rule;
+use crate::{CHAIN, CNI_CHAIN, POSTROUTING, SnatRule};
 
 /// The parts of a nat table that concern us.
 pub(super) struct Observed {
     pub postrouting: Vec<Rule>,
-    /// `None` if our chain is missing, or holds something that iptables cannot print.
+    /// This is `None` if our chain is missing, or holds something that iptables cannot print.
     pub chain: Option<Vec<Rule>>,
 }
 
@@ -19,11 +29,11 @@ pub(super) struct Observed {
 pub struct Plan(Vec<Step>);
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Step {
+enum Step {
     /// Creates our chain, or empties it.
     ResetChain,
     AddRule(SnatRule),
-    /// Deletes the first rule that reads so. An index could by now be someone else's rule.
+    /// Deletes the first rule with this text. An index could by now point at another program's rule.
     DeleteJump {
         spec: String,
     },
@@ -37,23 +47,23 @@ pub enum Step {
 }
 
 impl Plan {
-    /// Leaves exactly the wanted rules in our chain, and one jump to it, ahead of any to `SWIFT`.
-    pub(super) fn converge(observed: &Observed, wanted: &[SnatRule]) -> Self {
+    /// Leaves exactly the desired rules in our chain, and one jump to it, ahead of any to `SWIFT`.
+    pub(super) fn converge(observed: &Observed, desired: &[SnatRule]) -> Self {
         let mut steps = Vec::new();
         if !observed
             .chain
             .as_ref()
-            .is_some_and(|rules| same_in_any_order(rules, wanted))
+            .is_some_and(|rules| same_in_any_order(rules, desired))
         {
             steps.push(Step::ResetChain);
-            steps.extend(wanted.iter().copied().map(Step::AddRule));
+            steps.extend(desired.iter().copied().map(Step::AddRule));
         }
         steps.extend(place_jump(&observed.postrouting));
         Self(steps)
     }
 
     /// Removes every jump to our chain.
-    pub(super) fn disconnect(postrouting: &[Rule]) -> Self {
+    pub(super) fn remove_jumps(postrouting: &[Rule]) -> Self {
         Self(
             postrouting
                 .iter()
@@ -65,7 +75,7 @@ impl Plan {
 
     /// Removes our chain with its jumps.
     pub(super) fn remove(observed: &Observed) -> Self {
-        let Self(jumps) = Self::disconnect(&observed.postrouting);
+        let Self(jumps) = Self::remove_jumps(&observed.postrouting);
         if observed.chain.is_none() && jumps.is_empty() {
             return Self::default();
         }
@@ -100,33 +110,33 @@ impl Serialize for Step {
     }
 }
 
-/// The rules that packets meet ahead of our jump, once it is in place.
+/// Returns the rules that packets meet ahead of our jump, once it is in place.
 pub(super) fn ahead_of_jump(postrouting: &[Rule]) -> &[Rule] {
-    let end = live_jump(postrouting).or_else(|| first_related(postrouting));
+    let end = effective_jump(postrouting).or_else(|| insertion_point(postrouting));
     &postrouting[..end.unwrap_or(postrouting.len())]
 }
 
-/// The index of the jump that does the work: our first sound one, if no jump to `SWIFT` precedes it.
-fn live_jump(postrouting: &[Rule]) -> Option<usize> {
+/// Returns the index of our first plain jump, unless a jump to `SWIFT` precedes it.
+fn effective_jump(postrouting: &[Rule]) -> Option<usize> {
     postrouting
         .iter()
         .take_while(|rule| !rule.leads_to(CNI_CHAIN))
-        .position(is_sound_jump)
+        .position(is_plain_jump)
 }
 
-/// The index of the first rule that leads to `SWIFT` or to our chain: the place for a new jump.
-fn first_related(postrouting: &[Rule]) -> Option<usize> {
+/// Returns the position for a new jump: that of the first rule that leads to `SWIFT` or to our chain.
+fn insertion_point(postrouting: &[Rule]) -> Option<usize> {
     postrouting
         .iter()
         .position(|rule| is_ours(rule) || rule.leads_to(CNI_CHAIN))
 }
 
 fn place_jump(postrouting: &[Rule]) -> Vec<Step> {
-    let live = live_jump(postrouting);
+    let effective = effective_jump(postrouting);
     let ours = || postrouting.iter().enumerate().filter(|(_, rule)| is_ours(rule));
     let surplus = || {
         ours()
-            .filter(|&(index, _)| Some(index) != live)
+            .filter(|&(index, _)| Some(index) != effective)
             .map(|(_, rule)| rule)
     };
     let mut steps: Vec<Step> = surplus().map(delete).collect();
@@ -137,13 +147,14 @@ fn place_jump(postrouting: &[Rule]) -> Vec<Step> {
             spec,
         }
     };
-    match live.map(|index| (index, &postrouting[index])) {
-        // Deleting a twin takes the live jump, which comes first. So both go, and one is put back.
+    match effective.map(|index| (index, &postrouting[index])) {
+        // Deleting a duplicate by its text removes the effective jump, which comes first. So both are
+        // deleted, and one is put back.
         Some((index, jump)) if surplus().any(|rule| rule == jump) => {
             steps.extend([delete(jump), insert_at(index, jump.spec.clone())]);
         }
         Some(_) => {}
-        None => steps.push(match first_related(postrouting) {
+        None => steps.push(match insertion_point(postrouting) {
             Some(index) => insert_at(index, format!("-j {CHAIN}")),
             None => Step::AppendJump,
         }),
@@ -152,11 +163,11 @@ fn place_jump(postrouting: &[Rule]) -> Vec<Step> {
 }
 
 fn is_ours(rule: &Rule) -> bool {
-    rule.leads_to(CHAIN) && rule.can_be_named()
+    rule.leads_to(CHAIN) && rule.can_be_deleted()
 }
 
 /// A jump with a condition misses some pods, and a goto hides the rest of POSTROUTING from all.
-fn is_sound_jump(rule: &Rule) -> bool {
+fn is_plain_jump(rule: &Rule) -> bool {
     is_ours(rule) && rule.conditions.is_empty() && rule.target.as_ref().is_some_and(|target| !target.goto)
 }
 
@@ -166,12 +177,12 @@ fn delete(rule: &Rule) -> Step {
     }
 }
 
-fn same_in_any_order(rules: &[Rule], wanted: &[SnatRule]) -> bool {
+fn same_in_any_order(rules: &[Rule], desired: &[SnatRule]) -> bool {
     let mut present: Vec<&str> = rules.iter().map(|rule| rule.spec.as_str()).collect();
-    let mut wanted: Vec<String> = wanted.iter().map(SnatRule::to_string).collect();
+    let mut desired: Vec<String> = desired.iter().map(SnatRule::to_string).collect();
     present.sort_unstable();
-    wanted.sort_unstable();
-    present == wanted
+    desired.sort_unstable();
+    present == desired
 }
 
 #[cfg(test)]

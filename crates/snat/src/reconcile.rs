@@ -1,14 +1,11 @@
-//! Read, plan, commit, and read again.
+//! One reconciliation pass: it reads the nat table, plans, commits, and reads again to verify.
 
-use std::{panic, thread};
-
+use fairlead_iptables::{Backend, Error, InstalledBackends, Runner};
 use serde::Serialize;
 
-use super::choose::{self, Choice, Reason};
-use super::plan::{self, Observed, Plan};
-use super::{CHAIN, POSTROUTING, Shadow, SnatRule, TABLE, shadow};
-use fairlead_iptables::tool::{Installed, Tool};
-use fairlead_iptables::{Backend, Error};
+use crate::backend_choice::{self, BackendChoice, ChoiceReason};
+use crate::plan::{self, Observed, Plan};
+use crate::{CHAIN, POSTROUTING, ShadowingRule, SnatRule, TABLE, shadowing};
 
 /// Another writer can spoil a plan between our read and our commit, so one try is not enough.
 const MAX_WRITES: usize = 3;
@@ -23,9 +20,9 @@ pub enum Mode {
 #[derive(Debug, Default)]
 pub struct Report {
     /// The active back end, if the pass got as far as choosing one.
-    pub choice: Option<Choice>,
+    pub choice: Option<BackendChoice>,
     pub transactions: Vec<Transaction>,
-    pub shadows: Vec<Shadow>,
+    pub shadows: Vec<ShadowingRule>,
     /// Why the pass did not reach its goal.
     pub failure: Option<Error>,
     /// Why one back end could not be cleaned, when the goal was reached in the other.
@@ -40,24 +37,26 @@ pub struct Transaction {
 }
 
 pub struct Reconciler {
-    installed: Installed,
+    installed: InstalledBackends,
     requested: Option<Backend>,
 }
 
 impl Reconciler {
     /// Finds the iptables programs. With no back end requested, each pass follows the node's own.
     pub fn new(requested: Option<Backend>) -> Result<Self, Error> {
-        let installed = Installed::find()?;
-        requested.map(|backend| installed.get(backend)).transpose()?;
+        let installed = InstalledBackends::find()?;
+        if let Some(backend) = requested {
+            installed.get(backend)?;
+        }
         Ok(Self { installed, requested })
     }
 
-    /// Puts the wanted rules in force in the active back end, and only then disconnects the other.
-    /// `last` is the back end of the pass before, which counts while the node gives no better sign.
-    pub fn converge(&self, wanted: &[SnatRule], last: Option<Backend>, mode: Mode) -> Report {
+    /// Programs the desired rules in the active back end, and only then removes our jumps from the other.
+    /// `last` is the previous pass's back end, which is kept while the node has no Kubernetes chains.
+    pub fn converge(&self, desired: &[SnatRule], last: Option<Backend>, mode: Mode) -> Report {
         let mut report = Report::default();
-        match self.converge_active(wanted, last, mode, &mut report) {
-            Ok(active) => report.cleanup_failure = self.disconnect(active.other(), mode, &mut report).err(),
+        match self.converge_active(desired, last, mode, &mut report) {
+            Ok(active) => report.cleanup_failure = self.remove_jumps(active.other(), mode, &mut report).err(),
             Err(error) => report.failure = Some(error),
         }
         report
@@ -66,74 +65,83 @@ impl Reconciler {
     /// Removes our chain and its jumps from every back end, carrying on after a failure.
     pub fn remove(&self) -> Report {
         let mut report = Report::default();
-        for tool in self.installed.all() {
-            let outcome = settle(tool, Mode::Write, &mut report, || {
-                Ok((Plan::remove(&observe(tool)?), ()))
+        for runner in self.installed.all() {
+            let outcome = commit_until_converged(runner, Mode::Write, &mut report, || {
+                Ok((Plan::remove(&observe(runner)?), ()))
             });
-            let slot = if report.failure.is_none() {
-                &mut report.failure
+            if report.failure.is_none() {
+                report.failure = outcome.err();
             } else {
-                &mut report.cleanup_failure
-            };
-            *slot = outcome.err();
+                report.cleanup_failure = outcome.err();
+            }
         }
         report
     }
 
-    /// Whether any back end is seen to hold a jump to our chain, as none does after a boot.
-    pub fn is_connected(&self) -> bool {
+    /// Whether any back end holds a jump to our chain. None does after a reboot.
+    pub fn has_jump(&self) -> bool {
         self.installed
             .all()
             .iter()
-            .any(|tool| has_our_jump(&tool.impatient()).unwrap_or(false))
+            .any(|runner| has_our_jump(&runner.with_short_lock_wait()).unwrap_or(false))
+    }
+
+    /// Whether a legacy table could affect a pass. The kernel sends no notification of changes to one.
+    pub(crate) fn depends_on_legacy_tables(&self) -> bool {
+        let Ok(legacy) = self.installed.get(Backend::Legacy) else {
+            return false;
+        };
+        [TABLE, backend_choice::HINT_TABLE]
+            .iter()
+            .any(|table| legacy.may_have_table(table).unwrap_or(true))
     }
 
     fn converge_active(
         &self,
-        wanted: &[SnatRule],
+        desired: &[SnatRule],
         last: Option<Backend>,
         mode: Mode,
         report: &mut Report,
     ) -> Result<Backend, Error> {
         let backend = report.choice.insert(self.choose(last)?).backend;
-        let tool = self.installed.get(backend)?;
-        let postrouting = settle(tool, mode, report, || {
-            let observed = observe(tool)?;
-            Ok((Plan::converge(&observed, wanted), observed.postrouting))
+        let runner = self.installed.get(backend)?;
+        let postrouting = commit_until_converged(runner, mode, report, || {
+            let observed = observe(runner)?;
+            Ok((Plan::converge(&observed, desired), observed.postrouting))
         })?;
-        // Advice only: a chain that cannot be listed is passed over.
-        let list = |chain: &str| tool.chain(TABLE, chain).ok().flatten();
-        report.shadows = shadow::find(plan::ahead_of_jump(&postrouting), wanted, list);
+        // The search only produces warnings, so it skips a chain that cannot be listed.
+        let list = |chain: &str| runner.chain(TABLE, chain).ok().flatten();
+        report.shadows = shadowing::find(plan::ahead_of_jump(&postrouting), desired, list);
         Ok(backend)
     }
 
-    fn disconnect(&self, backend: Backend, mode: Mode, report: &mut Report) -> Result<(), Error> {
-        let Ok(tool) = self.installed.get(backend).map(Tool::impatient) else {
+    fn remove_jumps(&self, backend: Backend, mode: Mode, report: &mut Report) -> Result<(), Error> {
+        let Ok(runner) = self.installed.get(backend).map(Runner::with_short_lock_wait) else {
             return Ok(());
         };
-        settle(&tool, mode, report, || {
-            Ok((Plan::disconnect(&tool.builtin_chain(TABLE, POSTROUTING)?), ()))
+        commit_until_converged(&runner, mode, report, || {
+            Ok((Plan::remove_jumps(&runner.builtin_chain(TABLE, POSTROUTING)?), ()))
         })
     }
 
-    fn choose(&self, last: Option<Backend>) -> Result<Choice, Error> {
+    fn choose(&self, last: Option<Backend>) -> Result<BackendChoice, Error> {
         match (self.requested, self.installed.all()) {
-            (Some(backend), _) => Ok(Choice {
+            (Some(backend), _) => Ok(BackendChoice {
                 backend,
-                reason: Reason::Requested,
+                reason: ChoiceReason::Requested,
             }),
-            (None, [only]) => Ok(Choice {
+            (None, [only]) => Ok(BackendChoice {
                 backend: only.backend,
-                reason: Reason::OnlyOneInstalled,
+                reason: ChoiceReason::OnlyOneInstalled,
             }),
-            (None, _) => choose::choose(&self.installed, last),
+            (None, _) => backend_choice::choose(&self.installed, last),
         }
     }
 }
 
-impl choose::Node for Installed {
+impl backend_choice::Node for InstalledBackends {
     fn has_chain(&self, backend: Backend, table: &str, chain: &str) -> Result<bool, Error> {
-        self.get(backend)?.has_chain(table, chain)
+        Ok(self.get(backend)?.chain(table, chain)?.is_some())
     }
 
     fn has_our_jump(&self, backend: Backend) -> Result<bool, Error> {
@@ -141,21 +149,21 @@ impl choose::Node for Installed {
     }
 }
 
-fn has_our_jump(tool: &Tool) -> Result<bool, Error> {
-    Ok(tool
+fn has_our_jump(runner: &Runner) -> Result<bool, Error> {
+    Ok(runner
         .builtin_chain(TABLE, POSTROUTING)?
         .iter()
         .any(|rule| rule.leads_to(CHAIN)))
 }
 
 /// Commits plans until a fresh read needs none, and returns what came with that read.
-fn settle<T>(
-    tool: &Tool,
+fn commit_until_converged<T>(
+    runner: &Runner,
     mode: Mode,
     report: &mut Report,
     read_and_plan: impl Fn() -> Result<(Plan, T), Error>,
 ) -> Result<T, Error> {
-    let backend = tool.backend;
+    let backend = runner.backend;
     let mut refused: Option<(Plan, Error)> = None;
     let mut writes = 0;
     loop {
@@ -168,35 +176,25 @@ fn settle<T>(
             return Ok(seen);
         }
         match refused.take() {
-            // The table has not moved under us, so the same plan would fail in the same way.
+            // The table has not changed, so the same plan would fail in the same way.
             Some((same, error)) if same == plan || writes == MAX_WRITES => return Err(error),
             _ if writes == MAX_WRITES => return Err(Error::Contended { backend, writes }),
             _ => writes += 1,
         }
-        match tool.commit(TABLE, &plan.lines()) {
+        match runner.commit(TABLE, &plan.lines()) {
             Ok(()) => report.transactions.push(Transaction { backend, plan }),
             Err(error) => refused = Some((plan, error)),
         }
     }
 }
 
-fn observe(tool: &Tool) -> Result<Observed, Error> {
-    let (postrouting, mut chain) = thread::scope(|scope| {
-        let read_chain = || tool.chain(TABLE, CHAIN);
-        // Legacy's programs would only wait for each other's lock.
-        let beside = (tool.backend == Backend::Nft)
-            .then(|| thread::Builder::new().spawn_scoped(scope, read_chain).ok())
-            .flatten();
-        // POSTROUTING always exists, so reading it shows that iptables works at all.
-        let postrouting = tool.builtin_chain(TABLE, POSTROUTING)?;
-        let chain = beside.map_or_else(read_chain, |reader| {
-            reader.join().unwrap_or_else(|cause| panic::resume_unwind(cause))
-        });
-        Ok::<_, Error>((postrouting, chain?))
-    })?;
+fn observe(runner: &Runner) -> Result<Observed, Error> {
+    // POSTROUTING always exists, so reading it shows that iptables works at all.
+    let postrouting = runner.builtin_chain(TABLE, POSTROUTING)?;
+    let mut chain = runner.chain(TABLE, CHAIN)?;
     if chain.is_none() && postrouting.iter().any(|rule| rule.leads_to(CHAIN)) {
         // A chain with a jump exists. Only if it fails to list again is it one that needs rewriting.
-        chain = tool.chain(TABLE, CHAIN)?;
+        chain = runner.chain(TABLE, CHAIN)?;
     }
     Ok(Observed { postrouting, chain })
 }

@@ -1,6 +1,6 @@
 //! The removal of Azure NPM's leftovers, from real iptables and ipsets. NPM itself is a stand-in.
 
-mod lookout;
+mod detector;
 pub mod stand_in;
 
 use std::fs::{self, File};
@@ -14,8 +14,8 @@ use serde_json::json;
 
 use self::stand_in::{CHAINS, JUMPS, Node, PODS, SETS, npm_pod};
 
-/// Many times what a removal takes.
-const A_WHILE: Duration = Duration::from_secs(2);
+/// This is many times longer than a removal takes.
+const QUIET_PERIOD: Duration = Duration::from_secs(2);
 
 #[test]
 fn leftovers_go_only_once_we_enforce_and_npm_is_gone() {
@@ -24,7 +24,7 @@ fn leftovers_go_only_once_we_enforce_and_npm_is_gone() {
     let others = node.snapshot();
     node.write_npm_rules();
     let with_npm = node.snapshot();
-    let untouched = |why| holds_for(why, A_WHILE, || node.snapshot() == with_npm);
+    let untouched = |why| holds_for(why, QUIET_PERIOD, || node.snapshot() == with_npm);
     api.apply(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n1"}}));
     // None of these is NPM on this node.
     api.apply(&npm_pod("elsewhere", "n2"));
@@ -103,8 +103,8 @@ fn a_set_that_another_rule_uses_stays_whole_until_it_is_free() {
     let node = require!(Node::new(&["nft"]));
     let others = node.snapshot();
     node.write_npm_rules();
-    let borrower = format!("INPUT -m set --match-set {PODS} src -j ACCEPT");
-    node.commit(&[&format!("-A {borrower}")]);
+    let foreign_rule = format!("INPUT -m set --match-set {PODS} src -j ACCEPT");
+    node.commit(&[&format!("-A {foreign_rule}")]);
 
     let agent = offline(&node.netns).start();
     agent.wait_for_log(&["cannot remove", PODS]);
@@ -118,7 +118,7 @@ fn a_set_that_another_rule_uses_stays_whole_until_it_is_free() {
         "{sets}"
     );
 
-    node.commit(&[&format!("-D {borrower}")]);
+    node.commit(&[&format!("-D {foreign_rule}")]);
     wait_for_metric(&agent, "fairlead_npm_clean", 1);
     assert_eq!(node.snapshot(), others);
 }
@@ -194,7 +194,7 @@ fn neither_audit_nor_off_touches_npms_rules() {
     for mode in ["audit", "off"] {
         let agent = offline(&node.netns).flag("--mode", mode).start();
         agent.wait_ready();
-        holds_for(mode, A_WHILE, || node.snapshot() == with_npm);
+        holds_for(mode, QUIET_PERIOD, || node.snapshot() == with_npm);
     }
     wait_for_metric(&offline(&node.netns).start(), "fairlead_npm_clean", 1);
 }

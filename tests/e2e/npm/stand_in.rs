@@ -49,9 +49,9 @@ impl Node {
             "-A FORWARD -m comment --comment \"in place of -j AZURE-NPM\" -j NOT-AZURE-NPM",
             "-A NOT-AZURE-NPM -m set --match-set site src -j DROP",
         ]);
-        node.backends
-            .iter()
-            .for_each(|iptables| iptables.commit("nat", &[":AZURE-NPM-ELSEWHERE - [0:0]"]));
+        for iptables in &node.backends {
+            iptables.commit("nat", &[":AZURE-NPM-ELSEWHERE - [0:0]"]);
+        }
         Ok(node)
     }
 
@@ -90,9 +90,9 @@ impl Node {
     }
 
     pub fn commit(&self, lines: &[&str]) {
-        self.backends
-            .iter()
-            .for_each(|iptables| iptables.commit("filter", lines));
+        for iptables in &self.backends {
+            iptables.commit("filter", lines);
+        }
     }
 
     /// Every rule of the filter and nat tables, and every set with its members.

@@ -10,10 +10,11 @@ use serde_json::Value;
 use super::fixture::{CHAIN, JUMP, Node, chain_of, container, container_in, network_config, wanted};
 
 const SECOND_SUBNET: &str = "198.19.0.0/24";
-/// Sooner than any poll could come, so only an announcement from the kernel can meet it.
+/// This is shorter than the poll interval, so only a notification from the kernel can meet it.
 const BEFORE_A_POLL: Duration = Duration::from_secs(3);
-/// Long enough for a check that was going to happen to have begun.
+/// This is long enough for a pending check to begin.
 const QUIET: Duration = Duration::from_millis(700);
+const LONGER_THAN_A_POLL: Duration = Duration::from_secs(6);
 
 fn second_container() -> Value {
     container_in(SECOND_SUBNET, "198.19.0.7")
@@ -48,14 +49,13 @@ fn idle_agent(node: &Node) -> Agent {
 }
 
 #[test]
-fn s7_drift_on_nft_is_repaired_as_the_kernel_announces_it() {
+fn drift_on_nft_is_repaired_as_the_kernel_announces_it() {
     require!(fairlead_testkit::tool("nft"));
     let node = require!(Node::new("nft"));
     let agent = node.ready_agent();
     let drifts = [
         format!("iptables-nft -t nat -F {CHAIN}"),
         format!("iptables-nft -t nat -A {CHAIN} -j RETURN"),
-        // It keeps the rule's handle.
         format!("iptables-nft -t nat -R {CHAIN} 1 -j RETURN"),
         "iptables-nft -t nat -F POSTROUTING".into(),
         "printf '*nat\n:SWIFT - [0:0]\n-I POSTROUTING -j SWIFT\nCOMMIT\n' | iptables-nft-restore -n".into(),
@@ -78,7 +78,7 @@ fn s7_drift_on_nft_is_repaired_as_the_kernel_announces_it() {
 }
 
 #[test]
-fn s7_drift_on_legacy_is_repaired_by_polling() {
+fn drift_on_legacy_is_repaired_by_polling() {
     let node = require!(Node::new("legacy"));
     let _agent = node.ready_agent();
     node.active.nat("-F");
@@ -86,23 +86,21 @@ fn s7_drift_on_legacy_is_repaired_by_polling() {
 }
 
 #[test]
-fn packets_and_writes_to_other_chains_and_tables_start_no_process() {
+fn an_nft_node_whose_rules_do_not_change_starts_no_process() {
     let node = require!(Node::new("nft"));
     let network = require!(SnatNetwork::around(&node.netns));
-    let agent = idle_agent(&node);
-    let (calls, checks) = (node.calls(), agent.metric("fairlead_snat_checks_total"));
+    let _agent = idle_agent(&node);
+    let calls = node.calls();
     assert_eq!(network.source_seen_by(Service::DnsUdp), NODE_IP);
+    holds_for("no further call", LONGER_THAN_A_POLL, || node.calls() == calls);
+
     node.active
         .commit("nat", &chain_of("KUBE-SERVICES", &["-j RETURN"; 50]));
-    node.active.commit("mangle", &["-A POSTROUTING -j RETURN"]);
-    wait_until("a poll", TIMEOUT, || {
-        agent.metric("fairlead_snat_checks_total") > checks
-    });
-    assert_eq!(node.calls(), calls);
+    wait_until("a check at the next poll", TIMEOUT, || node.calls() != calls);
 }
 
 #[test]
-fn s7_a_jump_that_came_and_went_during_a_listing_is_not_believed_for_long() {
+fn a_jump_that_exists_only_during_a_listing_is_still_repaired() {
     let node = require!(Node::new("nft"));
     let _agent = idle_agent(&node);
     node.interfere(&format!(
@@ -128,10 +126,10 @@ fn drift_is_repaired_when_its_announcement_is_lost_in_a_flood() {
     };
     agent.signal(Signal::SIGSTOP);
     wait_until("the agent's queue to overflow", TIMEOUT, || {
-        (0..10).for_each(|_| {
+        for _ in 0..10 {
             node.active
-                .commit("filter", &chain_of("NOISE", &["-j RETURN"; 400]))
-        });
+                .commit("filter", &chain_of("NOISE", &["-j RETURN"; 400]));
+        }
         dropped() > 0
     });
     node.active.nat("-F");
@@ -175,7 +173,7 @@ fn rules_newer_than_the_saved_state_are_not_rolled_back_at_start() {
 }
 
 #[test]
-fn s9_a_container_that_goes_loses_its_rules() {
+fn a_container_that_goes_loses_its_rules() {
     let node = require!(Node::new("nft"));
     node.describe(&[container(), second_container()]);
     let agent = node.ready_agent();
@@ -215,7 +213,7 @@ fn with_no_saved_state_and_no_status_the_rules_of_others_are_left() {
 }
 
 #[test]
-fn s14_a_held_xtables_lock_stalls_only_the_rules() {
+fn a_held_xtables_lock_stalls_only_the_rules() {
     let node = require!(Node::new("legacy"));
     let lock = File::open(node.netns.xtables_lock()).unwrap();
     lock.lock().unwrap();
@@ -236,7 +234,7 @@ fn s14_a_held_xtables_lock_stalls_only_the_rules() {
 }
 
 #[test]
-fn s14_a_hung_iptables_delays_neither_health_nor_the_exit() {
+fn a_hung_iptables_delays_neither_health_nor_the_exit() {
     let node = require!(Node::new("nft"));
     node.interfere("exec sleep 60");
     let agent = node.agent().manifests(node.manifest()).start();
@@ -251,7 +249,7 @@ fn s14_a_hung_iptables_delays_neither_health_nor_the_exit() {
 }
 
 #[test]
-fn s15_a_failed_write_is_reported_and_retried_and_the_update_is_kept() {
+fn a_failed_write_is_reported_and_retried_and_the_update_is_kept() {
     let node = require!(Node::new("nft"));
     let agent = node.ready_agent();
     node.interfere("case $program in *-restore) echo 'out of memory' >&2; exit 2;; esac");
@@ -274,7 +272,7 @@ fn s15_a_failed_write_is_reported_and_retried_and_the_update_is_kept() {
 }
 
 #[test]
-fn s12_the_agent_reports_a_shadowing_rule_while_it_is_there() {
+fn the_agent_reports_a_shadowing_rule_while_it_is_there() {
     let node = require!(Node::new("nft"));
     let agent = node.ready_agent();
     node.active.nat("-I POSTROUTING -j MASQUERADE");
@@ -286,7 +284,7 @@ fn s12_the_agent_reports_a_shadowing_rule_while_it_is_there() {
 }
 
 #[test]
-fn s12_a_shadowing_rule_in_a_called_chain_is_found_by_polling() {
+fn a_shadowing_rule_in_a_called_chain_is_found_by_polling() {
     let node = require!(Node::new("nft"));
     node.active.commit(
         "nat",

@@ -10,7 +10,7 @@ use super::fixture::{CHAIN, JUMP, Node, is_programmed, seed};
 const COMMENTED: &str = "-m comment --comment old -j SWIFT-POSTROUTING";
 
 #[test]
-fn s11_auto_follows_the_chains_of_kubelet_and_kube_proxy() {
+fn auto_follows_the_chains_of_kubelet_and_kube_proxy() {
     for backend in Iptables::BACKENDS {
         for (table, chain) in [
             ("mangle", "KUBE-IPTABLES-HINT"),
@@ -30,7 +30,7 @@ fn s11_auto_follows_the_chains_of_kubelet_and_kube_proxy() {
 }
 
 #[test]
-fn s10_an_nft_host_gains_no_legacy_table() {
+fn an_nft_host_gains_no_legacy_table() {
     let node = require!(Node::before_kubelet("nft"));
     node.apply();
     node.active.add_kubelet_hint();
@@ -41,7 +41,7 @@ fn s10_an_nft_host_gains_no_legacy_table() {
 }
 
 #[test]
-fn s10_a_legacy_host_keeps_its_live_jump_and_gains_no_nft_table() {
+fn a_legacy_host_keeps_its_live_jump_and_gains_no_nft_table() {
     require!(fairlead_testkit::tool("nft"));
     let node = require!(Node::new("legacy"));
     node.apply();
@@ -52,7 +52,7 @@ fn s10_a_legacy_host_keeps_its_live_jump_and_gains_no_nft_table() {
 }
 
 #[test]
-fn a10_stale_jumps_leave_the_other_back_end_once_the_active_one_is_programmed() {
+fn stale_jumps_leave_the_other_back_end_once_the_active_one_is_programmed() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(backend));
         let stale = [JUMP, "-j SWIFT", COMMENTED, JUMP];
@@ -89,7 +89,7 @@ fn a_locked_legacy_table_does_not_keep_the_rules_out_of_nft() {
 }
 
 #[test]
-fn a10_a_host_with_one_back_ends_programs_uses_those() {
+fn a_host_with_one_back_ends_programs_uses_those() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::before_kubelet(backend));
         seed(&node.active, &[JUMP, JUMP]);
@@ -117,7 +117,7 @@ fn a_plain_iptables_is_asked_which_back_end_it_is() {
 }
 
 #[test]
-fn a_guess_made_before_kubelet_is_corrected() {
+fn a_back_end_chosen_before_kubelet_starts_is_corrected() {
     let node = require!(Node::before_kubelet("legacy"));
     let agent = node.ready_agent();
     assert!(is_programmed(&node.other));
@@ -145,22 +145,17 @@ fn a_guess_made_before_kubelet_is_corrected() {
 }
 
 #[test]
-fn on_nft_only_our_two_chains_are_listed_and_again_only_if_written() {
-    // With no sign of the back end, every one is looked for.
-    let node = require!(Node::before_kubelet("nft"));
+fn a_check_lists_single_chains_and_never_the_whole_table() {
+    let node = require!(Node::new("nft"));
     node.apply();
-    let calls_of_apply = || {
-        let earlier = node.calls().len();
-        node.apply();
-        let mut calls = node.calls().split_off(earlier);
-        calls.sort();
-        calls
-    };
-    let [postrouting, chain] = ["POSTROUTING", CHAIN].map(|chain| format!("iptables-nft -t nat -S {chain}"));
-    assert_eq!(calls_of_apply(), [&*postrouting, &chain]);
-    node.active.nat(&format!("-A {CHAIN} -j RETURN"));
+    let earlier = node.calls().len();
+    node.apply();
     assert_eq!(
-        calls_of_apply(),
-        [&*postrouting, &chain, &chain, "iptables-nft-restore --noflush"]
+        node.calls()[earlier..],
+        [
+            "iptables-nft -t mangle -S KUBE-IPTABLES-HINT",
+            "iptables-nft -t nat -S POSTROUTING",
+            "iptables-nft -t nat -S SWIFT-POSTROUTING"
+        ]
     );
 }

@@ -25,7 +25,7 @@ fn owned_by(uid: &Value, containers: &[Value]) -> Value {
 }
 
 #[test]
-fn a5_the_agent_follows_only_a_valid_live_config_of_its_own_node() {
+fn the_agent_follows_only_a_valid_live_config_of_its_own_node() {
     let node = require!(Node::new("nft"));
     let (api, this_node) = require!(start_cluster(&node));
     let elsewhere = container_in("198.19.1.0/24", "198.19.1.7");
@@ -102,7 +102,7 @@ fn a5_the_agent_follows_only_a_valid_live_config_of_its_own_node() {
 }
 
 #[test]
-fn s8_rules_return_at_boot_without_the_api_server() {
+fn rules_return_at_boot_without_the_api_server() {
     let node = require!(Node::new("legacy"));
     let network = require!(SnatNetwork::around(&node.netns));
     let (api, this_node) = require!(start_cluster(&node));
@@ -133,7 +133,7 @@ fn s8_rules_return_at_boot_without_the_api_server() {
 }
 
 #[test]
-fn s8_rules_return_at_boot_before_there_is_a_kubeconfig() {
+fn rules_return_at_boot_before_there_is_a_kubeconfig() {
     let node = require!(Node::new("nft"));
     let (api, this_node) = require!(start_cluster(&node));
     api.apply(&owned_by(&this_node["metadata"]["uid"], &[container()]));

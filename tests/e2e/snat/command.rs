@@ -37,7 +37,7 @@ fn plan_shows_what_apply_then_commits() {
 }
 
 #[test]
-fn s9_remove_cleans_both_back_ends_and_leaves_swift() {
+fn remove_cleans_both_back_ends_and_leaves_swift() {
     let node = require!(Node::new("nft"));
     for iptables in [&node.active, &node.other] {
         seed(iptables, &[JUMP, "-j SWIFT", JUMP, "-j MASQUERADE"]);
@@ -74,7 +74,7 @@ fn remove_reports_a_chain_that_is_still_in_use_and_carries_on() {
 }
 
 #[test]
-fn s13_a_bad_address_is_named_and_changes_nothing() {
+fn a_bad_address_is_named_and_changes_nothing() {
     let node = require!(Node::new("nft"));
     node.apply();
     for (field, value, cause) in [

@@ -1,4 +1,4 @@
-//! SNAT on real iptables. A name that starts with `s1_` to `s15_` is that row of docs/snat.md.
+//! SNAT on real iptables, on both back ends.
 
 mod agent;
 mod backends;

@@ -83,9 +83,9 @@ fn check_no_escape(drift: &str, stepwise_repair: &[String]) {
         );
 
         let control = flows_during_repairs(&|| {
-            stepwise_repair
-                .iter()
-                .for_each(|step| drop(node.active.nat(step)))
+            for step in stepwise_repair {
+                node.active.nat(step);
+            }
         });
         assert!(
             control.escaped > 0,
@@ -96,13 +96,13 @@ fn check_no_escape(drift: &str, stepwise_repair: &[String]) {
 }
 
 #[test]
-fn s2_no_flow_escapes_while_the_chain_is_rewritten() {
+fn no_flow_escapes_while_the_chain_is_rewritten() {
     let flush_and_refill = [vec![format!("-F {CHAIN}")], appended(CHAIN, &wanted())].concat();
     check_no_escape(&format!("-A {CHAIN} -p icmp -j RETURN"), &flush_and_refill);
 }
 
 #[test]
-fn s3_no_flow_escapes_while_the_jump_is_replaced() {
+fn no_flow_escapes_while_the_jump_is_replaced() {
     let delete_and_insert = ["-D", "-D", "-I"].map(|verb| format!("{verb} POSTROUTING {JUMP}"));
     check_no_escape(&format!("-A POSTROUTING {JUMP}"), &delete_and_insert);
 }

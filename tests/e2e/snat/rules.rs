@@ -45,7 +45,7 @@ fn the_jump_takes_the_place_of_swift_or_stays_or_is_appended() {
 }
 
 #[test]
-fn s4_jumps_with_comments_conditions_or_goto_are_understood() {
+fn jumps_with_comments_conditions_or_goto_are_understood() {
     let (labelled, conditional) = ("-m comment --comment -j -j SWIFT", "-p udp -g SWIFT");
     let lookalike = r#"-m comment --comment "-j SWIFT" -j MARK --set-xmark 0x1/0x1"#;
     check_jumps(&[
@@ -60,7 +60,7 @@ fn s4_jumps_with_comments_conditions_or_goto_are_understood() {
 }
 
 #[test]
-fn s5_every_further_copy_of_the_jump_goes() {
+fn every_further_copy_of_the_jump_goes() {
     check_jumps(&[
         (&[JUMP, JUMP], &[JUMP]),
         (&[FOREIGN, JUMP, JUMP], &[FOREIGN, JUMP]),
@@ -74,7 +74,7 @@ fn s5_every_further_copy_of_the_jump_goes() {
 }
 
 #[test]
-fn s6_a_writer_between_the_read_and_the_commit_loses_nothing() {
+fn a_writer_between_the_read_and_the_commit_loses_nothing() {
     for backend in Iptables::BACKENDS {
         for (interference, after) in [
             // Our position now falls behind SWIFT.
@@ -111,7 +111,7 @@ fn a_writer_that_undoes_every_commit_is_reported() {
 }
 
 #[test]
-fn s1_every_container_keeps_its_rules() {
+fn every_container_keeps_its_rules() {
     for backend in Iptables::BACKENDS {
         let node = require!(Node::new(backend));
         let same_subnet = container_in("198.18.0.0/16", "198.18.9.9");
@@ -131,7 +131,7 @@ fn s1_every_container_keeps_its_rules() {
 }
 
 #[test]
-fn a9_vnetblock_subnets_go_to_the_node_address_and_ipv6_is_passed_over() {
+fn vnetblock_subnets_go_to_the_node_address_and_ipv6_is_skipped() {
     let block = json!({
         "assignmentMode": "static", "type": "vnetblock", "nodeIP": NODE_IP, "primaryIP": "198.18.0.16/28",
         "subnetAddressSpace": "198.18.0.0/16", "ipAssignments": [{"name": "more", "ip": "198.18.0.32/28"}],
@@ -202,7 +202,7 @@ fn a_failed_read_is_not_an_empty_chain() {
 }
 
 #[test]
-fn s12_an_earlier_masquerade_is_reported_but_kube_proxys_is_not() {
+fn an_earlier_masquerade_is_reported_but_kube_proxys_is_not() {
     let kube_proxy = [
         "-m mark ! --mark 0x4000/0x4000 -j RETURN",
         "-j MARK --xor-mark 0x4000",

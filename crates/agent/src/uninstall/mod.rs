@@ -49,7 +49,7 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
         outcome.left.push(FOR_CNS.into());
     }
     remove_state(&options.state_dir, outcome)?;
-    for name in [policy::BEHIND_FILE, snat::BEHIND_FILE] {
+    for name in [policy::BEHIND_FILE, snat::STALE_MARKER_FILE] {
         StaleMarker::new(name, &options.state_dir, &options.cni_socket).clear();
     }
     // While we hold it, or an agent could lock a file that is about to lose its name.

@@ -6,7 +6,7 @@ use fairlead_model::address::Family;
 use fairlead_nft::Error;
 use fairlead_nft::probe::{Bypass, Interfaces};
 use fairlead_policy_analysis::text::count;
-use fairlead_snat::Choice;
+use fairlead_snat::BackendChoice;
 
 use crate::options::Roles;
 use crate::{Finding, TIMEOUT};
@@ -57,9 +57,9 @@ fn kernel_failure(error: Error) -> Finding {
     }
 }
 
-pub fn iptables(choice: Result<Option<Choice>, IptablesError>, roles: Roles) -> Finding {
+pub fn iptables(choice: Result<Option<BackendChoice>, IptablesError>, roles: Roles) -> Finding {
     let error = match choice {
-        Ok(Some(Choice { backend, reason })) => {
+        Ok(Some(BackendChoice { backend, reason })) => {
             return Finding::ok(format!("--iptables auto picks {backend}: {reason}"));
         }
         Ok(None) => return Finding::skipped("no back end was chosen"),

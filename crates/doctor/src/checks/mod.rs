@@ -15,7 +15,7 @@ use fairlead_iptables::Error as IptablesError;
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
 use fairlead_nft::probe::{self, ChainName};
-use fairlead_snat::{Choice, Mode, Reconciler};
+use fairlead_snat::{BackendChoice, Mode, Reconciler};
 
 use crate::options::Roles;
 use crate::{ClusterState, Finding, IS_LINUX, Options, Report, TIMEOUT};
@@ -174,7 +174,7 @@ fn skip_or(skip_reason: Option<&str>, check: impl FnOnce() -> Finding) -> Findin
 }
 
 /// A dry run makes the choice, and also shows that the chosen back end can be read.
-fn choose_backend() -> Result<Option<Choice>, fairlead_iptables::Error> {
+fn choose_backend() -> Result<Option<BackendChoice>, fairlead_iptables::Error> {
     let report = Reconciler::new(None)?.converge(&[], None, Mode::DryRun);
     report.failure.map_or(Ok(report.choice), Err)
 }

@@ -1,19 +1,19 @@
 use fairlead_model::{ObjectName, Uid};
 
 use super::Platform::{Linux, Windows};
-use super::Presence::{Absent, Settled, Terminating, Young};
+use super::PodState::{Absent, JustStarted, Running, Terminating};
 use super::*;
 
-const ACTIVE: Evidence = Evidence::Seen(Rules::Active);
-const IDLE: Evidence = Evidence::Seen(Rules::Idle);
-const MISSING: Evidence = Evidence::Seen(Rules::Missing);
+const ACTIVE: RuleState = RuleState::Known(Rules::Active);
+const EMPTY: RuleState = RuleState::Known(Rules::Empty);
+const MISSING: RuleState = RuleState::Known(Rules::Missing);
 const GRACE: Duration = Duration::from_secs(30);
 const RESYNC: Duration = Duration::from_secs(5);
 
-fn sight(presence: Presence, evidence: Evidence) -> Sight {
-    Sight {
-        presence,
-        evidence,
+fn observation(pod_state: PodState, rule_state: RuleState) -> Observation {
+    Observation {
+        pod_state,
+        rule_state,
         has_isolated_pods: true,
         isolation_changed: false,
     }
@@ -21,11 +21,11 @@ fn sight(presence: Presence, evidence: Evidence) -> Sight {
 
 /// Each step is a second, what is seen then, and what must follow.
 #[track_caller]
-fn replay(platform: Platform, stood_by: Option<bool>, steps: &[(u64, Sight, Npm)]) {
+fn replay(platform: Platform, stood_by: Option<bool>, steps: &[(u64, Observation, Npm)]) {
     let (mut standby, start) = (Standby::new(platform, GRACE, RESYNC, stood_by), Instant::now());
-    for (second, sight, expected) in steps {
+    for (second, observation, expected) in steps {
         assert_eq!(
-            standby.step(*sight, start + Duration::from_secs(*second)),
+            standby.step(*observation, start + Duration::from_secs(*second)),
             *expected,
             "at {second} s"
         );
@@ -33,71 +33,97 @@ fn replay(platform: Platform, stood_by: Option<bool>, steps: &[(u64, Sight, Npm)
 }
 
 #[test]
-fn with_no_history_only_a_settled_npm_gets_the_node() {
+fn with_no_saved_state_we_stand_by_only_for_an_npm_that_has_finished_starting() {
     for platform in [Linux, Windows] {
-        for (presence, expected) in [
+        for (pod_state, expected) in [
             (Absent, Npm::Away),
             (Terminating, Npm::Starting),
-            (Young, Npm::Starting),
-            (Settled, Npm::Enforcing),
+            (JustStarted, Npm::Starting),
+            (Running, Npm::Enforcing),
         ] {
-            replay(platform, None, &[(0, sight(presence, ACTIVE), expected)]);
+            replay(platform, None, &[(0, observation(pod_state, ACTIVE), expected)]);
         }
     }
 }
 
 #[test]
-fn we_step_back_only_for_rules_that_are_seen_for_a_minute() {
+fn we_stand_by_only_after_rules_are_active_for_a_minute() {
     for platform in [Linux, Windows] {
-        for evidence in [IDLE, MISSING, Evidence::Awaited, Evidence::Unreadable] {
+        for rule_state in [EMPTY, MISSING, RuleState::NotReadYet, RuleState::Unreadable] {
             let steps = [
-                (0, sight(Settled, ACTIVE), Npm::Starting),
-                (99, sight(Settled, evidence), Npm::Starting),
-                (100, sight(Settled, ACTIVE), Npm::Starting),
-                (159, sight(Settled, ACTIVE), Npm::Starting),
-                (160, sight(Settled, ACTIVE), Npm::Enforcing),
+                (0, observation(Running, ACTIVE), Npm::Starting),
+                (99, observation(Running, rule_state), Npm::Starting),
+                (100, observation(Running, ACTIVE), Npm::Starting),
+                (159, observation(Running, ACTIVE), Npm::Starting),
+                (160, observation(Running, ACTIVE), Npm::Enforcing),
             ];
             replay(platform, Some(false), &steps);
         }
-        let nothing_to_protect = Sight {
+        let nothing_to_protect = Observation {
             has_isolated_pods: false,
-            ..sight(Settled, IDLE)
+            ..observation(Running, EMPTY)
         };
         replay(platform, Some(false), &[(0, nothing_to_protect, Npm::Enforcing)]);
     }
-    replay(Linux, None, &[(0, sight(Settled, IDLE), Npm::Starting)]);
-    replay(Windows, None, &[(0, sight(Settled, IDLE), Npm::Enforcing)]);
+    replay(Linux, None, &[(0, observation(Running, EMPTY), Npm::Starting)]);
+    replay(Windows, None, &[(0, observation(Running, EMPTY), Npm::Enforcing)]);
 }
 
 #[test]
-fn a_rolling_update_is_sat_out_on_linux_and_covered_on_windows() {
+fn a_rolling_update_causes_a_takeover_on_windows_but_not_on_linux() {
     let update = [
         (0, Terminating, ACTIVE),
         (5, Absent, ACTIVE),
-        (28, Young, IDLE),
-        (29, Young, ACTIVE),
+        (28, JustStarted, EMPTY),
+        (29, JustStarted, ACTIVE),
     ];
-    let steps = |young| {
-        let expected = |presence| if presence == Young { young } else { Npm::Enforcing };
+    let steps = |just_started| {
+        let expected = |pod_state| {
+            if pod_state == JustStarted {
+                just_started
+            } else {
+                Npm::Enforcing
+            }
+        };
         let steps = update
             .into_iter()
-            .chain([(89, Settled, ACTIVE), (500, Absent, ACTIVE)]);
-        Vec::from_iter(steps.map(|(second, pod, rules)| (second, sight(pod, rules), expected(pod))))
+            .chain([(89, Running, ACTIVE), (500, Absent, ACTIVE)]);
+        Vec::from_iter(steps.map(|(second, pod, rules)| (second, observation(pod, rules), expected(pod))))
     };
     replay(Linux, Some(true), &steps(Npm::Enforcing));
     replay(Windows, Some(true), &steps(Npm::Starting));
 }
 
 #[test]
-fn no_doubt_lasts() {
+fn every_grace_period_ends_in_a_takeover() {
     for (first, last, limit, then) in [
-        (sight(Absent, ACTIVE), sight(Absent, ACTIVE), 30, Npm::Away),
-        (sight(Absent, ACTIVE), sight(Young, ACTIVE), 90, Npm::Starting),
-        (sight(Young, IDLE), sight(Young, IDLE), 30, Npm::Starting),
-        (sight(Young, ACTIVE), sight(Absent, ACTIVE), 30, Npm::Away),
         (
-            sight(Settled, IDLE),
-            sight(Settled, Evidence::Unreadable),
+            observation(Absent, ACTIVE),
+            observation(Absent, ACTIVE),
+            30,
+            Npm::Away,
+        ),
+        (
+            observation(Absent, ACTIVE),
+            observation(JustStarted, ACTIVE),
+            90,
+            Npm::Starting,
+        ),
+        (
+            observation(JustStarted, EMPTY),
+            observation(JustStarted, EMPTY),
+            30,
+            Npm::Starting,
+        ),
+        (
+            observation(JustStarted, ACTIVE),
+            observation(Absent, ACTIVE),
+            30,
+            Npm::Away,
+        ),
+        (
+            observation(Running, EMPTY),
+            observation(Running, RuleState::Unreadable),
             30,
             Npm::Starting,
         ),
@@ -116,7 +142,7 @@ fn no_doubt_lasts() {
 
 #[test]
 fn on_windows_the_loss_of_every_acl_ends_the_stand_by() {
-    let (with, without) = (sight(Settled, ACTIVE), sight(Settled, IDLE));
+    let (with, without) = (observation(Running, ACTIVE), observation(Running, EMPTY));
     let lost = [
         (1, without, Npm::Enforcing),
         (30, without, Npm::Enforcing),
@@ -129,7 +155,7 @@ fn on_windows_the_loss_of_every_acl_ends_the_stand_by() {
     );
 
     // They went with their pod, and NPM drops the policy of the next.
-    let no_pod = Sight {
+    let no_pod = Observation {
         has_isolated_pods: false,
         ..without
     };
@@ -137,24 +163,24 @@ fn on_windows_the_loss_of_every_acl_ends_the_stand_by() {
     replay(
         Windows,
         Some(true),
-        &steps.map(|(second, sight)| (second, sight, Npm::Enforcing)),
+        &steps.map(|(second, observation)| (second, observation, Npm::Enforcing)),
     );
 }
 
 #[test]
 fn an_open_pod_gets_no_grace() {
-    let changed = |presence| Sight {
+    let changed = |pod_state| Observation {
         isolation_changed: true,
-        ..sight(presence, ACTIVE)
+        ..observation(pod_state, ACTIVE)
     };
-    for (sight, expected) in [
+    for (observation, expected) in [
         (changed(Absent), Npm::Away),
         (changed(Terminating), Npm::Starting),
-        (changed(Young), Npm::Enforcing),
-        (sight(Absent, IDLE), Npm::Away),
-        (sight(Settled, MISSING), Npm::Starting),
+        (changed(JustStarted), Npm::Enforcing),
+        (observation(Absent, EMPTY), Npm::Away),
+        (observation(Running, MISSING), Npm::Starting),
     ] {
-        replay(Linux, Some(true), &[(0, sight, expected)]);
+        replay(Linux, Some(true), &[(0, observation, expected)]);
     }
 }
 
@@ -173,21 +199,21 @@ fn assert_only_npm_is_present(app: &str) {
         running_since: Some(940),
         ..planned
     };
-    let young = Pod {
+    let just_started = Pod {
         running_since: Some(941),
         ..npm.clone()
     };
-    let presence = |platform, pods: &[&Pod]| {
+    let pod_state = |platform, pods: &[&Pod]| {
         Standby::new(platform, GRACE, RESYNC, None)
-            .presence(pods.iter().copied(), UNIX_EPOCH + Duration::from_secs(1000))
+            .pod_state(pods.iter().copied(), UNIX_EPOCH + Duration::from_secs(1000))
     };
     assert_eq!(
-        [presence(Linux, &[&npm]), presence(Windows, &[&npm])],
-        [Settled, Young]
+        [pod_state(Linux, &[&npm]), pod_state(Windows, &[&npm])],
+        [Running, JustStarted]
     );
-    assert_eq!(presence(Linux, &[&young, &npm]), Young);
+    assert_eq!(pod_state(Linux, &[&just_started, &npm]), JustStarted);
     assert_eq!(
-        presence(
+        pod_state(
             Linux,
             &[&Pod {
                 lifecycle: Lifecycle::Terminating,
@@ -218,6 +244,6 @@ fn assert_only_npm_is_present(app: &str) {
             ..npm.clone()
         },
     ] {
-        assert_eq!(presence(Linux, &[&other]), Absent, "{other:?}");
+        assert_eq!(pod_state(Linux, &[&other]), Absent, "{other:?}");
     }
 }

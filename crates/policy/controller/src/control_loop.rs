@@ -107,7 +107,7 @@ impl ControlLoop {
                     _ => self.apply_changes(batches.drain(..).flatten()),
                 },
                 Ok(()) = self.dataplane_status.changed() => {}
-                Ok(()) = self.handover.evidence.changed() => {}
+                Ok(()) = self.handover.rule_state.changed() => {}
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
                     Event::StartedUnprotected { uid, pod, endpoint } => {

@@ -3,12 +3,12 @@
 use std::time::{Instant, SystemTime};
 
 use fairlead_model::plan::{Endpoint, PlanUpdate};
-use fairlead_npm_migration::leftovers::Rules;
+use fairlead_npm_migration::{RuleState, Rules};
 use fairlead_policy_engine::Index;
 use tokio::sync::watch;
 
 use super::PolicyConfig;
-use fairlead_npm_migration::standby::{Evidence, Platform, Sight, Standby};
+use fairlead_npm_migration::standby::{Observation, Platform, Standby};
 
 const PLATFORM: Platform = if cfg!(windows) {
     Platform::Windows
@@ -19,17 +19,21 @@ const PLATFORM: Platform = if cfg!(windows) {
 pub(super) struct Handover {
     /// `None` if NPM is to be ignored.
     standby: Option<Standby>,
-    pub evidence: watch::Receiver<Evidence>,
+    pub rule_state: watch::Receiver<RuleState>,
     has_plan: bool,
 }
 
 impl Handover {
-    pub fn new(config: &PolicyConfig, stood_by: Option<bool>, evidence: watch::Receiver<Evidence>) -> Self {
+    pub fn new(
+        config: &PolicyConfig,
+        stood_by: Option<bool>,
+        rule_state: watch::Receiver<RuleState>,
+    ) -> Self {
         Self {
             standby: config
                 .npm_grace
                 .map(|grace| Standby::new(PLATFORM, grace, config.resync, stood_by)),
-            evidence,
+            rule_state,
             has_plan: false,
         }
     }
@@ -39,20 +43,20 @@ impl Handover {
         let Some(standby) = &mut self.standby else {
             return index.flush();
         };
-        let evidence = match PLATFORM {
-            Platform::Linux => *self.evidence.borrow_and_update(),
-            Platform::Windows => Evidence::Seen(if npm_isolates { Rules::Active } else { Rules::Idle }),
+        let rule_state = match PLATFORM {
+            Platform::Linux => *self.rule_state.borrow_and_update(),
+            Platform::Windows => RuleState::Known(if npm_isolates { Rules::Active } else { Rules::Empty }),
         };
-        let presence = standby.presence(index.local_pods()?, SystemTime::now());
-        if standby.must_wait(presence, evidence) {
+        let pod_state = standby.pod_state(index.local_pods()?, SystemTime::now());
+        if standby.must_wait(pod_state, rule_state) {
             return None;
         }
         let update = index.flush();
         self.has_plan |= update.is_some();
         let is_isolated = |pod: &Endpoint| pod.profile.is_isolated() && !pod.addresses.is_empty();
-        let sight = Sight {
-            presence,
-            evidence,
+        let observation = Observation {
+            pod_state,
+            rule_state,
             has_isolated_pods: index.endpoints().any(is_isolated),
             // The first plan has every pod, so an NPM that went while no agent ran gets no grace.
             isolation_changed: update
@@ -60,7 +64,7 @@ impl Handover {
                 .flat_map(|update| update.endpoints.values().flatten())
                 .any(is_isolated),
         };
-        if !self.has_plan || !index.set_npm(standby.step(sight, now)) {
+        if !self.has_plan || !index.set_npm(standby.step(observation, now)) {
             return update;
         }
         let PlanUpdate { revision, modes, .. } = index.flush()?;
@@ -73,7 +77,7 @@ impl Handover {
 
     /// For the status, while we stand by.
     pub fn reason(&self) -> &'static str {
-        if self.standby.as_ref().is_some_and(Standby::is_in_doubt) {
+        if self.standby.as_ref().is_some_and(Standby::is_in_grace_period) {
             "Azure NPM has stopped or is restarting, and its rules stay in force for now"
         } else {
             "Azure NPM enforces policy on this node"

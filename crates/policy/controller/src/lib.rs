@@ -21,7 +21,7 @@ use fairlead_model::Change;
 use fairlead_model::mode::{Mode, Modes, PolicyState};
 use fairlead_model::plan::NodePlan;
 use fairlead_model::ports::Ports;
-use fairlead_npm_migration::standby::Evidence;
+use fairlead_npm_migration::RuleState;
 use fairlead_policy_engine::{Index, Pending};
 use fairlead_runtime::RoleContext;
 use fairlead_sandbox::feed::Feed;
@@ -54,7 +54,7 @@ pub struct Inputs {
     pub remote_pods_wanted: watch::Sender<bool>,
     pub cluster: Option<LateCluster>,
     pub sandboxes: Feed,
-    pub npm_evidence: watch::Receiver<Evidence>,
+    pub npm_evidence: watch::Receiver<RuleState>,
 }
 
 /// The controller with its checkpoint read, before it runs.

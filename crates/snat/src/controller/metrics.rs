@@ -1,11 +1,11 @@
 //! The `fairlead_snat_*` metrics.
 
-use crate::Report;
 use fairlead_iptables::Backend;
+use fairlead_runtime::metrics::{Labelled, Metrics};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 
-use fairlead_runtime::metrics::{Labelled, Metrics};
+use crate::Report;
 
 pub(super) struct SnatMetrics {
     checks: Counter,
@@ -46,7 +46,7 @@ impl SnatMetrics {
         this
     }
 
-    pub fn record(&self, report: &Report, wanted_rules: usize) {
+    pub fn record(&self, report: &Report, desired_rules: usize) {
         self.checks.inc();
         self.count_work(report);
         let Some(choice) = report.choice.filter(|_| report.failure.is_none()) else {
@@ -57,7 +57,7 @@ impl SnatMetrics {
                 .get_or_create(&[("backend", backend.name())])
                 .set(i64::from(backend == choice.backend));
         }
-        self.rules.set(wanted_rules as i64);
+        self.rules.set(desired_rules as i64);
         self.shadowing_rules.set(report.shadows.len() as i64);
     }
 

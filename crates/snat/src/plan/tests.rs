@@ -2,14 +2,14 @@ use proptest::prelude::*;
 use proptest::test_runner::RngSeed;
 
 use super::*;
-use crate::sample_rules;
+use crate::rules::sample_rules;
 
 const OURS: &str = "-j SWIFT-POSTROUTING";
-const SOUND: [&str; 2] = [
+const PLAIN: [&str; 2] = [
     OURS,
     r#"-m comment --comment "not -j SWIFT" -j SWIFT-POSTROUTING"#,
 ];
-const UNSOUND: [&str; 2] = ["-g SWIFT-POSTROUTING", "-o eth0 -j SWIFT-POSTROUTING"];
+const CONDITIONAL_OR_GOTO: [&str; 2] = ["-g SWIFT-POSTROUTING", "-o eth0 -j SWIFT-POSTROUTING"];
 const SWIFT: [&str; 4] = [
     "-j SWIFT",
     "-g SWIFT",
@@ -27,7 +27,7 @@ fn rules(specs: &[impl AsRef<str>]) -> Vec<Rule> {
     specs.iter().map(|spec| Rule::parse(spec.as_ref())).collect()
 }
 
-fn wanted_specs() -> Vec<String> {
+fn desired_specs() -> Vec<String> {
     sample_rules().iter().map(SnatRule::to_string).collect()
 }
 
@@ -47,7 +47,7 @@ fn execute(before: &[&str], steps: &[Step]) -> Option<Vec<String>> {
 }
 
 fn is_listed_as_ours(spec: &str) -> bool {
-    SOUND.contains(&spec) || UNSOUND.contains(&spec)
+    PLAIN.contains(&spec) || CONDITIONAL_OR_GOTO.contains(&spec)
 }
 
 fn others(chain: &[impl AsRef<str>]) -> Vec<&str> {
@@ -60,7 +60,7 @@ fn others(chain: &[impl AsRef<str>]) -> Vec<&str> {
 
 fn any_postrouting() -> impl Strategy<Value = Vec<&'static str>> {
     prop::collection::vec(
-        prop::sample::select([&SOUND[..], &UNSOUND, &SWIFT, &FOREIGN].concat()),
+        prop::sample::select([&PLAIN[..], &CONDITIONAL_OR_GOTO, &SWIFT, &FOREIGN].concat()),
         0..9,
     )
 }
@@ -74,20 +74,20 @@ proptest! {
     })]
 
     #[test]
-    fn one_sound_jump_ends_up_ahead_of_swift_and_nothing_else_moves(before in any_postrouting()) {
+    fn one_plain_jump_ends_up_ahead_of_swift_and_nothing_else_moves(before in any_postrouting()) {
         let steps = place_jump(&rules(&before));
         let after = execute(&before, &steps).unwrap();
 
         prop_assert_eq!(others(&after), others(&before));
         prop_assert_eq!(after.len(), others(&after).len() + 1);
-        let jump = after.iter().position(|spec| SOUND.contains(&spec.as_str())).unwrap();
+        let jump = after.iter().position(|spec| PLAIN.contains(&spec.as_str())).unwrap();
         prop_assert!(!after[..jump].iter().any(|spec| SWIFT.contains(&spec.as_str())));
         prop_assert_eq!(place_jump(&rules(&after)), vec![]);
         prop_assert_eq!(steps.is_empty(), after == before);
 
         match before.iter().position(|spec| !FOREIGN.contains(spec)) {
             None => prop_assert_eq!(jump, before.len()),
-            Some(first) if SOUND.contains(&before[first]) => prop_assert_eq!(&after[..=jump], &before[..=first]),
+            Some(first) if PLAIN.contains(&before[first]) => prop_assert_eq!(&after[..=jump], &before[..=first]),
             Some(first) if SWIFT.contains(&before[first]) => prop_assert_eq!(jump, first),
             Some(first) => prop_assert!(jump >= first),
         }
@@ -101,8 +101,8 @@ proptest! {
     }
 
     #[test]
-    fn disconnecting_removes_all_of_ours_and_only_ours(before in any_postrouting()) {
-        let after = execute(&before, &Plan::disconnect(&rules(&before)).0).unwrap();
+    fn remove_jumps_deletes_all_of_ours_and_only_ours(before in any_postrouting()) {
+        let after = execute(&before, &Plan::remove_jumps(&rules(&before)).0).unwrap();
         prop_assert_eq!(after, others(&before));
     }
 }
@@ -133,8 +133,8 @@ fn an_empty_table_gets_a_filled_chain_and_then_the_jump() {
 }
 
 #[test]
-fn the_chain_is_rewritten_unless_it_holds_exactly_the_wanted_rules() {
-    let [a, b, c] = <[String; 3]>::try_from(wanted_specs()).unwrap();
+fn the_chain_is_rewritten_unless_it_holds_exactly_the_desired_rules() {
+    let [a, b, c] = <[String; 3]>::try_from(desired_specs()).unwrap();
     let later = "-p icmp -j SNAT --to-source 198.51.100.4".to_string();
     for (chain, rewritten) in [
         (vec![&c, &a, &b], false),
@@ -159,7 +159,7 @@ fn the_chain_is_rewritten_unless_it_holds_exactly_the_wanted_rules() {
 fn moving_the_jump_leaves_the_chain_alone() {
     let observed = Observed {
         postrouting: rules(&["-j SWIFT", OURS]),
-        chain: Some(rules(&wanted_specs())),
+        chain: Some(rules(&desired_specs())),
     };
     assert_eq!(
         Plan::converge(&observed, &sample_rules()).lines(),
@@ -171,7 +171,7 @@ fn moving_the_jump_leaves_the_chain_alone() {
 }
 
 #[test]
-fn a_jump_that_restore_cannot_name_does_not_fail_the_transaction() {
+fn a_jump_that_restore_cannot_delete_does_not_fail_the_transaction() {
     let postrouting = rules(&[
         "-j SWIFT",
         "-m comment --comment \"two\nlines\" -j SWIFT-POSTROUTING",

@@ -1,15 +1,21 @@
-//! Which back end the node uses, judged by the chains that others have made.
+//! Chooses between iptables-nft and iptables-legacy, again at every check. The first rule that applies wins,
+//! and nft wins a tie:
+//!
+//! - the back end with a chain of kubelet, then of kube-proxy, then of `azure-vnet`;
+//! - the only one with our jump;
+//! - the one that was used last;
+//! - nft.
 
 use std::fmt;
 
+use fairlead_iptables::{Backend, Error};
 use serde::{Serialize, Serializer};
 
-use super::{CHAIN, CNI_CHAIN, TABLE};
-use fairlead_iptables::{Backend, Error};
+use crate::{CHAIN, CNI_CHAIN, TABLE};
 
-const HINT_TABLE: &str = "mangle";
-/// Tables and chains that give a node's back end away, the most telling first.
-const SIGNS: [(&str, &str); 6] = [
+pub(crate) const HINT_TABLE: &str = "mangle";
+/// The tables and chains that show which back end a node uses, the most reliable first.
+const MARKER_CHAINS: [(&str, &str); 6] = [
     (HINT_TABLE, "KUBE-IPTABLES-HINT"),
     (HINT_TABLE, "KUBE-KUBELET-CANARY"),
     (HINT_TABLE, "KUBE-PROXY-CANARY"),
@@ -19,13 +25,13 @@ const SIGNS: [(&str, &str); 6] = [
 ];
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-pub struct Choice {
+pub struct BackendChoice {
     pub backend: Backend,
-    pub reason: Reason,
+    pub reason: ChoiceReason,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Reason {
+pub enum ChoiceReason {
     Requested,
     OnlyOneInstalled,
     HoldsChain(&'static str),
@@ -40,61 +46,67 @@ pub(super) trait Node {
     fn has_our_jump(&self, backend: Backend) -> Result<bool, Error>;
 }
 
-/// At boot there may be no sign yet. Rules work in either back end, so we guess rather than wait.
-pub(super) fn choose(node: &impl Node, last: Option<Backend>) -> Result<Choice, Error> {
-    let mut survey = Survey::default();
-    for (table, chain) in SIGNS {
-        let holds_sign = |&backend: &Backend| survey.ask(backend, || node.has_chain(backend, table, chain));
-        if let Some(backend) = Backend::ALL.into_iter().find(holds_sign) {
-            return Ok(Choice {
+/// At boot there may be no marker chain yet. The rules work in either back end, so we guess and do not wait.
+pub(super) fn choose(node: &impl Node, last: Option<Backend>) -> Result<BackendChoice, Error> {
+    let mut prober = Prober::default();
+    for (table, chain) in MARKER_CHAINS {
+        let has_marker = |&backend: &Backend| prober.probe(backend, || node.has_chain(backend, table, chain));
+        if let Some(backend) = Backend::ALL.into_iter().find(has_marker) {
+            return Ok(BackendChoice {
                 backend,
-                reason: Reason::HoldsChain(chain),
+                reason: ChoiceReason::HoldsChain(chain),
             });
         }
-        // A kernel may lack nft for good. Legacy is unreadable only while its lock is held, and is
-        // then not to be left for a weaker sign.
-        if !survey.can_read(Backend::Legacy) {
+        // A kernel may lack nftables permanently. Legacy is unreadable only while its lock is held, so a less
+        // reliable marker in nft must not win meanwhile.
+        if !prober.can_read(Backend::Legacy) {
             break;
         }
     }
-    let holds_jump = |&backend: &Backend| survey.ask(backend, || node.has_our_jump(backend));
+    let holds_jump = |&backend: &Backend| prober.probe(backend, || node.has_our_jump(backend));
     let with_jump: Vec<Backend> = Backend::ALL.into_iter().filter(holds_jump).collect();
-    let last = last.filter(|&backend| survey.can_read(backend));
-    match (survey.failures.into_iter().next(), with_jump.as_slice(), last) {
-        (None, &[backend], _) => Ok(Choice {
+    let last = last.filter(|&backend| prober.can_read(backend));
+    match (prober.failures.into_iter().next(), with_jump.as_slice(), last) {
+        (None, &[backend], _) => Ok(BackendChoice {
             backend,
-            reason: Reason::HoldsOurJump,
+            reason: ChoiceReason::HoldsOurJump,
         }),
-        (_, _, Some(backend)) => Ok(Choice {
+        (_, _, Some(backend)) => Ok(BackendChoice {
             backend,
-            reason: Reason::UsedLast,
+            reason: ChoiceReason::UsedLast,
         }),
-        // The signs may all be in the back end that we could not read.
+        // The marker chains may all be in the back end that we could not read.
         (Some((_, error)), ..) => Err(error),
-        (None, ..) => Ok(Choice {
+        (None, ..) => Ok(BackendChoice {
             backend: Backend::Nft,
-            reason: Reason::Default,
+            reason: ChoiceReason::Default,
         }),
     }
 }
 
 /// Stops asking a back end after its first failure, since each may cost a wait for the lock.
 #[derive(Default)]
-struct Survey {
+struct Prober {
     failures: Vec<(Backend, Error)>,
 }
 
-impl Survey {
+impl Prober {
     fn can_read(&self, backend: Backend) -> bool {
         self.failures.iter().all(|(failed, _)| *failed != backend)
     }
 
-    fn ask(&mut self, backend: Backend, question: impl FnOnce() -> Result<bool, Error>) -> bool {
-        self.can_read(backend) && question().map_err(|error| self.failures.push((backend, error))) == Ok(true)
+    fn probe(&mut self, backend: Backend, query: impl FnOnce() -> Result<bool, Error>) -> bool {
+        if !self.can_read(backend) {
+            return false;
+        }
+        query().unwrap_or_else(|error| {
+            self.failures.push((backend, error));
+            false
+        })
     }
 }
 
-impl fmt::Display for Reason {
+impl fmt::Display for ChoiceReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Requested => write!(f, "set by --iptables"),
@@ -107,7 +119,7 @@ impl fmt::Display for Reason {
     }
 }
 
-impl Serialize for Reason {
+impl Serialize for ChoiceReason {
     fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
         serializer.collect_str(self)
     }
@@ -124,9 +136,9 @@ mod tests {
     const UNREADABLE: &str = "unreadable";
 
     /// What the nft and the legacy back end hold.
-    struct Holding<'a>(&'a [&'a str], &'a [&'a str]);
+    struct FakeNode<'a>(&'a [&'a str], &'a [&'a str]);
 
-    impl Node for Holding<'_> {
+    impl Node for FakeNode<'_> {
         fn has_chain(&self, backend: Backend, _: &str, chain: &str) -> Result<bool, Error> {
             let held = if backend == Nft { self.0 } else { self.1 };
             if held == [UNREADABLE] {
@@ -142,13 +154,13 @@ mod tests {
     }
 
     fn chosen(nft: &[&str], legacy: &[&str], last: Option<Backend>) -> Option<Backend> {
-        choose(&Holding(nft, legacy), last)
+        choose(&FakeNode(nft, legacy), last)
             .ok()
             .map(|choice| choice.backend)
     }
 
     #[test]
-    fn the_most_telling_sign_wins() {
+    fn the_most_reliable_marker_chain_wins() {
         assert_eq!(chosen(&["KUBE-SERVICES", JUMP], &[HINT], Some(Nft)), Some(Legacy));
         assert_eq!(
             chosen(&["KUBE-PROXY-CANARY"], &["SWIFT", JUMP], Some(Legacy)),
@@ -159,7 +171,7 @@ mod tests {
     }
 
     #[test]
-    fn with_no_sign_the_rules_stay_where_they_are_or_were() {
+    fn with_no_marker_chain_the_rules_stay_where_they_are_or_were() {
         assert_eq!(chosen(&[], &[JUMP], Some(Nft)), Some(Legacy));
         assert_eq!(chosen(&[JUMP], &[JUMP], Some(Legacy)), Some(Legacy));
         assert_eq!(chosen(&[], &[], Some(Legacy)), Some(Legacy));

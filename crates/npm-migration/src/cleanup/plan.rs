@@ -1,9 +1,11 @@
-//! What is NPM's, and the order in which it can go. Pure.
+//! Decides which chains, jumps and ipsets are NPM's, and in which order they can be deleted. It does no I/O.
 
-use super::Error;
 use fairlead_iptables::rule::Table;
 
-/// Its chains' names vary by version, and most end in a hash.
+use crate::error::Error;
+use crate::netlink::Ipset;
+
+/// The names of NPM's chains vary by version, and most end in a hash.
 const CHAIN_PREFIX: &str = "AZURE-NPM";
 const SET_PREFIX: &str = "azure-npm-";
 
@@ -20,7 +22,7 @@ fn owns_set(name: &str) -> bool {
 /// One transaction on one back end.
 #[derive(Debug, Default)]
 pub(super) struct Plan {
-    /// Each is someone else's chain and a rule in it.
+    /// Each entry is another program's chain, followed by a rule in it that jumps to a chain of NPM's.
     jumps: Vec<String>,
     chains: Vec<String>,
 }
@@ -34,13 +36,13 @@ impl Plan {
                     .as_ref()
                     .is_some_and(|target| owns_chain(&target.name))
         });
-        // By its text, never its position: kube-proxy may shift the rules before we commit.
+        // A jump is deleted by its text, because kube-proxy may shift the rules' positions before we commit.
         let jumps = jumps.map(|(chain, rule)| {
             let jump = format!("{chain} {}", rule.spec);
-            if rule.can_be_named() {
+            if rule.can_be_deleted() {
                 Ok(jump)
             } else {
-                Err(Error::UnnameableJump(jump))
+                Err(Error::UndeletableJump(jump))
             }
         });
         Ok(Self {
@@ -62,7 +64,7 @@ impl Plan {
         self.chains.len()
     }
 
-    /// Its chains jump to one another, so all are emptied before any is deleted.
+    /// NPM's chains jump to one another, so all are flushed before any is deleted.
     pub fn lines(&self) -> Vec<String> {
         let steps = [("-D", &self.jumps), ("-F", &self.chains), ("-X", &self.chains)];
         steps
@@ -72,13 +74,7 @@ impl Plan {
     }
 }
 
-pub(super) struct Ipset {
-    pub name: String,
-    /// A set of sets, which holds on to its members.
-    pub is_list: bool,
-}
-
-/// The names of NPM's sets, lists first.
+/// Returns the names of NPM's sets. Lists come first, because their members cannot be destroyed before them.
 pub(super) fn sets_to_destroy(mut sets: Vec<Ipset>) -> Vec<String> {
     sets.sort_by_key(|set| !set.is_list);
     sets.into_iter()
@@ -89,8 +85,9 @@ pub(super) fn sets_to_destroy(mut sets: Vec<Ipset>) -> Vec<String> {
 
 #[cfg(test)]
 mod tests {
-    use super::*;
     use fairlead_iptables::rule::parse_table;
+
+    use super::*;
 
     fn plan(listing: &str) -> Result<Vec<String>, Error> {
         Plan::for_table(&parse_table(&format!("-P FORWARD ACCEPT\n{listing}")).unwrap())
@@ -114,7 +111,7 @@ mod tests {
     }
 
     #[test]
-    fn a_mention_of_npm_makes_nothing_its_own() {
+    fn a_similar_name_or_a_comment_is_not_taken_for_npms() {
         let listing = "-N NOT-AZURE-NPM\n-N azure-npm\n-A FORWARD -j NOT-AZURE-NPM\n\
                        -A FORWARD -m comment --comment \"was -j AZURE-NPM\n-N AZURE-NPM\" -j ACCEPT\n";
         assert_eq!(plan(listing).unwrap(), [""; 0]);
@@ -123,11 +120,11 @@ mod tests {
     #[test]
     fn a_jump_that_would_span_two_lines_is_refused() {
         let listing = "-N AZURE-NPM\n-A FORWARD -m comment --comment \"a\n-F INPUT\" -j AZURE-NPM\n";
-        assert!(matches!(plan(listing), Err(Error::UnnameableJump(_))));
+        assert!(matches!(plan(listing), Err(Error::UndeletableJump(_))));
     }
 
     #[test]
-    fn only_its_sets_go_and_lists_lead() {
+    fn only_npms_sets_are_destroyed_and_lists_first() {
         let sets = [
             ("azure-npm-123", false),
             ("azure-npm-", false),

@@ -1,4 +1,4 @@
-//! What the source has said so far, and whether that is enough to act on.
+//! The latest Node and NodeNetworkConfig from the source, and whether they are enough to act on.
 
 use std::collections::BTreeSet;
 
@@ -6,13 +6,13 @@ use fairlead_model::network::{NetworkConfig, NotInEffect, PodSubnet};
 use fairlead_model::pod::Node;
 use fairlead_model::{Change, FieldError, Uid};
 
-/// Why the source gives no subnets now. Whatever was wanted before is still wanted.
+/// Why the source gives no subnets now. The rules then stay as they were.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-pub(super) enum Lack {
+pub(super) enum NoConfig {
     #[error("not received yet")]
-    Unheard,
+    NotReceived,
     #[error("its Node is not received yet")]
-    NodeUnheard,
+    NodeNotReceived,
     #[error("there is none")]
     Absent,
     #[error("it has an owner, but there is no Node of this name")]
@@ -23,36 +23,36 @@ pub(super) enum Lack {
     NotInEffect(NotInEffect),
 }
 
-pub(super) struct View {
-    node: Result<Node, Lack>,
-    config: Result<NetworkConfig, Lack>,
+pub(super) struct SourceState {
+    node: Result<Node, NoConfig>,
+    config: Result<NetworkConfig, NoConfig>,
 }
 
-impl View {
+impl SourceState {
     pub fn new() -> Self {
         Self {
-            node: Err(Lack::NodeUnheard),
-            config: Err(Lack::Unheard),
+            node: Err(NoConfig::NodeNotReceived),
+            config: Err(NoConfig::NotReceived),
         }
     }
 
     pub fn apply(&mut self, change: Change) {
         match change {
-            Change::Node(node) => self.node = node.ok_or(Lack::NoNode),
-            Change::NetworkConfig(None) => self.config = Err(Lack::Absent),
-            Change::NetworkConfig(Some(config)) => self.config = config.map_err(Lack::Invalid),
+            Change::Node(node) => self.node = node.ok_or(NoConfig::NoNode),
+            Change::NetworkConfig(None) => self.config = Err(NoConfig::Absent),
+            Change::NetworkConfig(Some(config)) => self.config = config.map_err(NoConfig::Invalid),
             _ => {}
         }
     }
 
-    pub fn subnets(&self) -> Result<BTreeSet<PodSubnet>, Lack> {
-        let config = self.config.as_ref().map_err(Lack::clone)?;
+    pub fn subnets(&self) -> Result<BTreeSet<PodSubnet>, NoConfig> {
+        let config = self.config.as_ref().map_err(NoConfig::clone)?;
         let node_uid = match &self.node {
             Ok(node) => node.uid.as_ref().map(Uid::as_str),
             Err(_) if config.owner_uid.is_none() => None,
-            Err(lack) => return Err(lack.clone()),
+            Err(no_config) => return Err(no_config.clone()),
         };
-        config.pod_subnets(node_uid).map_err(Lack::NotInEffect)
+        config.pod_subnets(node_uid).map_err(NoConfig::NotInEffect)
     }
 }
 
@@ -82,26 +82,26 @@ mod tests {
 
     #[test]
     fn an_owned_config_counts_only_while_its_node_is_known() {
-        let mut view = View::new();
+        let mut source = SourceState::new();
         let mut after = |change| {
-            view.apply(change);
-            view.subnets().err()
+            source.apply(change);
+            source.subnets().err()
         };
-        assert_eq!(after(config(Some("a"))), Some(Lack::NodeUnheard));
+        assert_eq!(after(config(Some("a"))), Some(NoConfig::NodeNotReceived));
         assert_eq!(after(node("a")), None);
-        assert_eq!(after(Change::Node(None)), Some(Lack::NoNode));
+        assert_eq!(after(Change::Node(None)), Some(NoConfig::NoNode));
         assert!(matches!(
             after(node("b")),
-            Some(Lack::NotInEffect(NotInEffect::OtherOwner { .. }))
+            Some(NoConfig::NotInEffect(NotInEffect::OtherOwner { .. }))
         ));
         assert_eq!(after(config(Some("b"))), None);
-        assert_eq!(after(Change::NetworkConfig(None)), Some(Lack::Absent));
+        assert_eq!(after(Change::NetworkConfig(None)), Some(NoConfig::Absent));
     }
 
     #[test]
     fn a_config_with_no_owner_needs_no_node() {
-        let mut view = View::new();
-        view.apply(config(None));
-        assert_eq!(view.subnets(), Ok(BTreeSet::new()));
+        let mut source = SourceState::new();
+        source.apply(config(None));
+        assert_eq!(source.subnets(), Ok(BTreeSet::new()));
     }
 }

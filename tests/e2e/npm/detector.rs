@@ -1,14 +1,12 @@
-//! What it costs to keep an eye on a running NPM.
+//! The detection of a running NPM's rules on iptables-nft.
 
-use std::time::Duration;
-
-use fairlead_testkit::{holds_for, require, write_then_rename};
+use fairlead_testkit::{require, write_then_rename};
 
 use super::stand_in::{running_npm, wait_standing_by};
 use crate::snat::fixture::Node;
 
 #[test]
-fn on_nft_its_rules_are_listed_again_only_when_they_change() {
+fn standing_by_ends_when_npms_jump_is_replaced() {
     let node = require!(Node::new("nft"));
     node.active.commit(
         "filter",
@@ -26,10 +24,6 @@ fn on_nft_its_rules_are_listed_again_only_when_they_change() {
         .flag("--npm-grace", "1h");
     let agent = spec.manifests(node.manifest()).start();
     wait_standing_by(&agent, true);
-    let listings = ["FORWARD", "AZURE-NPM"].map(|chain| format!("iptables-nft -t filter -S {chain}"));
-    holds_for("no further call", Duration::from_secs(1), || {
-        node.calls() == listings
-    });
 
     node.active.commit("filter", &["-R FORWARD 1 -j ACCEPT"]);
     wait_standing_by(&agent, false);

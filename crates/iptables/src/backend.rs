@@ -1,24 +1,25 @@
-//! The `iptables` programs of each back end: finding them, listing a chain, committing a transaction.
+//! The `iptables` programs of each back end: finding them, listing a chain and committing a transaction.
 
 use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::sync::Arc;
+
 use std::time::Duration;
 use std::{env, fmt, fs, io};
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::rule::{Rule, Table, parse_listing, parse_table};
-use crate::shortcut::Shortcut;
+
 use crate::{Error, process};
 
 /// How long a legacy program waits for the xtables lock. The nft programs take no lock.
 const LOCK_WAIT: Duration = Duration::from_secs(5);
-/// How long a program may run beyond that.
-const RUN_LIMIT: Duration = Duration::from_secs(10);
+const SHORT_LOCK_WAIT: Duration = Duration::from_secs(1);
+/// How long a program may run after that wait.
+const RUN_TIMEOUT: Duration = Duration::from_secs(10);
 const LEGACY_TABLES: &str = "/proc/thread-self/net/ip_tables_names";
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Backend {
     Nft,
@@ -26,7 +27,7 @@ pub enum Backend {
 }
 
 impl Backend {
-    /// In order of preference.
+    /// Both back ends, in order of preference.
     pub const ALL: [Self; 2] = [Self::Nft, Self::Legacy];
 
     pub fn other(self) -> Self {
@@ -50,81 +51,83 @@ impl fmt::Display for Backend {
     }
 }
 
-/// The chains that programs have added to a legacy table. Netlink shows only those of nft.
+/// Lists the user-defined chains of a legacy table, which netlink does not show.
 pub fn legacy_chains(table: &str) -> Result<Vec<String>, Error> {
-    Ok(Installed::find()?
+    Ok(InstalledBackends::find()?
         .get(Backend::Legacy)?
-        .impatient()
+        .with_short_lock_wait()
         .table(table)?
         .user_chains)
 }
 
-/// The back ends whose programs are on PATH: at least one.
-pub struct Installed(Vec<Tool>);
+/// The back ends whose programs are on PATH. There is at least one.
+pub struct InstalledBackends(Vec<Runner>);
 
-impl Installed {
+impl InstalledBackends {
     pub fn find() -> Result<Self, Error> {
         if !cfg!(target_os = "linux") {
             return Err(Error::NotLinux);
         }
-        let named = |backend| Tool::on_path(&format!("iptables-{backend}"), backend);
-        let mut tools: Vec<Tool> = Backend::ALL.into_iter().filter_map(named).collect();
-        if tools.len() < Backend::ALL.len() {
+        let named = |backend| Runner::on_path(&format!("iptables-{backend}"), backend);
+        let mut runners: Vec<Runner> = Backend::ALL.into_iter().filter_map(named).collect();
+        if runners.len() < Backend::ALL.len() {
             // Distributions with one back end may ship it under the plain name alone.
-            let plain = Tool::plain().filter(|plain| tools.iter().all(|tool| tool.backend != plain.backend));
-            tools.extend(plain);
+            let plain =
+                Runner::plain().filter(|plain| runners.iter().all(|runner| runner.backend != plain.backend));
+            runners.extend(plain);
         }
-        if tools.is_empty() {
+        if runners.is_empty() {
             Err(Error::NotInstalled)
         } else {
-            Ok(Self(tools))
+            Ok(Self(runners))
         }
     }
 
-    pub fn all(&self) -> &[Tool] {
+    pub fn all(&self) -> &[Runner] {
         &self.0
     }
 
-    pub fn get(&self, backend: Backend) -> Result<&Tool, Error> {
+    pub fn get(&self, backend: Backend) -> Result<&Runner, Error> {
         self.0
             .iter()
-            .find(|tool| tool.backend == backend)
+            .find(|runner| runner.backend == backend)
             .ok_or(Error::BackendNotInstalled(backend))
     }
 }
 
+/// Runs `iptables` and `iptables-restore` of one back end.
 #[derive(Clone)]
-pub struct Tool {
+pub struct Runner {
     pub backend: Backend,
     iptables: PathBuf,
     restore: PathBuf,
     lock_wait: Duration,
-    /// Only nft has one.
-    shortcut: Option<Arc<Shortcut>>,
 }
 
-impl Tool {
-    /// The same programs, for work that must not hold up something more urgent.
-    pub fn impatient(&self) -> Self {
+impl Runner {
+    /// Returns a runner that gives up on the xtables lock sooner, for work that must not delay more urgent
+    /// work.
+    pub fn with_short_lock_wait(&self) -> Self {
         Self {
-            lock_wait: Duration::from_secs(1),
+            lock_wait: SHORT_LOCK_WAIT,
             ..self.clone()
         }
     }
 
-    /// The rules of a built-in chain.
+    /// Lists the rules of a built-in chain.
     pub fn builtin_chain(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
-        if self.may_hold(table)? {
+        if self.may_have_table(table)? {
             self.list(table, chain)
         } else {
             Ok(Vec::new())
         }
     }
 
-    /// The rules of a chain, or `None` if iptables will not show it. iptables-nft answers alike for a
-    /// missing chain and for one with rules that it cannot print. Any other failure is an error.
+    /// Lists the rules of a chain, or returns `None` if iptables will not show it. iptables-nft gives the
+    /// same answer for a missing chain and for one with rules that it cannot print. Any other failure is an
+    /// error.
     pub fn chain(&self, table: &str, chain: &str) -> Result<Option<Vec<Rule>>, Error> {
-        if !self.may_hold(table)? || matches!(self.kernel_has_chain(table, chain), Some(Ok(false))) {
+        if !self.may_have_table(table)? {
             return Ok(None);
         }
         match self.list(table, chain) {
@@ -133,21 +136,9 @@ impl Tool {
         }
     }
 
-    pub fn has_chain(&self, table: &str, chain: &str) -> Result<bool, Error> {
-        match self.kernel_has_chain(table, chain) {
-            Some(Ok(has_chain)) => Ok(has_chain),
-            None | Some(Err(_)) => Ok(self.chain(table, chain)?.is_some()),
-        }
-    }
-
-    /// `None` for legacy, whose chains netlink does not show.
-    pub fn kernel_has_chain(&self, table: &str, chain: &str) -> Option<io::Result<bool>> {
-        Some(self.shortcut.as_ref()?.has_chain(table, chain))
-    }
-
-    /// Every chain and rule of a table.
+    /// Lists every chain and rule of a table.
     pub fn table(&self, table: &str) -> Result<Table, Error> {
-        if self.may_hold(table)? {
+        if self.may_have_table(table)? {
             self.read(&["-t", table, "-S"], parse_table)
         } else {
             Ok(Table::default())
@@ -162,7 +153,7 @@ impl Tool {
     }
 
     /// Merely listing a legacy table loads its modules and creates it, so the kernel is asked first.
-    pub fn may_hold(&self, table: &str) -> Result<bool, Error> {
+    pub fn may_have_table(&self, table: &str) -> Result<bool, Error> {
         if self.backend == Backend::Nft {
             return Ok(true);
         }
@@ -177,15 +168,9 @@ impl Tool {
     }
 
     fn list(&self, table: &str, chain: &str) -> Result<Vec<Rule>, Error> {
-        let list = || {
-            self.read(&["-t", table, "-S", chain], |listing| {
-                parse_listing(chain, listing)
-            })
-        };
-        match &self.shortcut {
-            Some(shortcut) => shortcut.rules(table, chain, list),
-            None => list(),
-        }
+        self.read(&["-t", table, "-S", chain], |listing| {
+            parse_listing(chain, listing)
+        })
     }
 
     fn read<T>(&self, args: &[&str], parse: impl FnOnce(&str) -> Result<T, &str>) -> Result<T, Error> {
@@ -206,32 +191,27 @@ impl Tool {
     }
 
     fn run(&self, command: &mut Command, input: String) -> Result<String, Error> {
-        process::run(command, input, self.lock_wait + RUN_LIMIT)
+        process::run(command, input, self.lock_wait + RUN_TIMEOUT)
     }
 
     fn on_path(name: &str, backend: Backend) -> Option<Self> {
-        let (iptables, restore) = (find_program(name)?, find_program(&format!("{name}-restore"))?);
-        let shortcut = (backend == Backend::Nft).then(Arc::default);
         Some(Self {
             backend,
-            iptables,
-            restore,
+            iptables: find_program(name)?,
+            restore: find_program(&format!("{name}-restore"))?,
             lock_wait: LOCK_WAIT,
-            shortcut,
         })
     }
 
     fn plain() -> Option<Self> {
         let mut command = Command::new(find_program("iptables")?);
-        let version = process::run(command.arg("--version"), String::new(), RUN_LIMIT).ok()?;
-        Self::on_path(
-            "iptables",
-            if version.contains("nf_tables") {
-                Backend::Nft
-            } else {
-                Backend::Legacy
-            },
-        )
+        let version = process::run(command.arg("--version"), String::new(), RUN_TIMEOUT).ok()?;
+        let backend = if version.contains("nf_tables") {
+            Backend::Nft
+        } else {
+            Backend::Legacy
+        };
+        Self::on_path("iptables", backend)
     }
 }
 

@@ -1,30 +1,31 @@
-//! Finds rules ahead of our jump that take pods' flows before we see them.
+//! Finds shadowing rules: other programs' rules that match the pods' DNS or IMDS flows ahead of our jump.
 //!
-//! Each wanted rule's flow, new and unmarked, is walked through those rules. A rule with a match that
-//! we cannot judge is never blamed: an alarm that is usually false would be ignored.
+//! Each desired rule's flow, new and unmarked, is traced through those rules and the chains that they call.
+//! The search evaluates addresses, protocols, ports, marks and the output interface. A rule with any other
+//! match is never reported, because a warning that is usually false would be ignored.
 
 use std::collections::BTreeMap;
 use std::fmt;
 use std::net::Ipv4Addr;
 
+use fairlead_iptables::rule::Rule;
 use ipnet::Ipv4Net;
 use serde::Serialize;
 
-use super::{CHAIN, POSTROUTING, SnatRule};
-use fairlead_iptables::rule::Rule;
+use crate::{CHAIN, POSTROUTING, SnatRule};
 
 /// Bounds the listings that one search asks for.
 const MAX_CHAINS: usize = 16;
-const DECIDING_TARGETS: [&str; 4] = ["MASQUERADE", "SNAT", "NETMAP", "ACCEPT"];
+const TERMINATING_TARGETS: [&str; 4] = ["MASQUERADE", "SNAT", "NETMAP", "ACCEPT"];
 
-/// Someone else's rule that decides some of our flows first.
+/// Another program's rule that decides some of our flows first.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct Shadow {
+pub struct ShadowingRule {
     pub chain: String,
     pub rule: String,
 }
 
-impl fmt::Display for Shadow {
+impl fmt::Display for ShadowingRule {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(
             f,
@@ -37,14 +38,14 @@ impl fmt::Display for Shadow {
 /// `earlier` is POSTROUTING up to our jump; `list` gives the rules of another chain, if it is one.
 pub(super) fn find(
     earlier: &[Rule],
-    wanted: &[SnatRule],
+    desired: &[SnatRule],
     list: impl FnMut(&str) -> Option<Vec<Rule>>,
-) -> Vec<Shadow> {
+) -> Vec<ShadowingRule> {
     let mut search = Search {
         list,
         chains: BTreeMap::new(),
     };
-    let mut shadows: Vec<Shadow> = wanted
+    let mut shadows: Vec<ShadowingRule> = desired
         .iter()
         .filter_map(|flow| search.walk(POSTROUTING, earlier, flow, &mut Vec::new()))
         .collect();
@@ -65,28 +66,29 @@ impl<List: FnMut(&str) -> Option<Vec<Rule>>> Search<List> {
         rules: &[Rule],
         flow: &SnatRule,
         seen: &mut Vec<String>,
-    ) -> Option<Shadow> {
+    ) -> Option<ShadowingRule> {
         for rule in rules {
             let Some(target) = &rule.target else { continue };
-            let takes = rule_takes(rule, flow);
-            let is_taken = takes >= Takes::Part;
+            let coverage = rule_coverage(rule, flow);
+            let matches = coverage >= Coverage::Part;
             let leaves_chain = target.goto || target.name == "RETURN";
-            if is_taken
-                && (DECIDING_TARGETS.contains(&target.name.as_str()) || leaves_chain && chain == POSTROUTING)
+            if matches
+                && (TERMINATING_TARGETS.contains(&target.name.as_str())
+                    || leaves_chain && chain == POSTROUTING)
             {
-                return Some(Shadow {
+                return Some(ShadowingRule {
                     chain: chain.into(),
                     rule: rule.spec.clone(),
                 });
             }
-            if is_taken && !target.has_options && target.name != "RETURN" && !seen.contains(&target.name) {
+            if matches && !target.has_options && target.name != "RETURN" && !seen.contains(&target.name) {
                 seen.push(target.name.clone());
                 let called = self.rules_of(&target.name);
                 if let Some(shadow) = self.walk(&target.name, &called, flow, seen) {
                     return Some(shadow);
                 }
             }
-            if leaves_chain && matches!(takes, Takes::All | Takes::Unknown) {
+            if leaves_chain && matches!(coverage, Coverage::All | Coverage::Unknown) {
                 break;
             }
         }
@@ -102,16 +104,16 @@ impl<List: FnMut(&str) -> Option<Vec<Rule>>> Search<List> {
     }
 }
 
-/// How much of a flow a match takes. Several matches take the least of what each does.
+/// How much of a flow a match covers. A rule covers the least of what its matches do.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Takes {
+enum Coverage {
     Nothing,
     Unknown,
     Part,
     All,
 }
 
-impl Takes {
+impl Coverage {
     fn all_if(matches: bool) -> Self {
         if matches { Self::All } else { Self::Nothing }
     }
@@ -125,46 +127,48 @@ impl Takes {
     }
 }
 
-fn rule_takes(rule: &Rule, flow: &SnatRule) -> Takes {
+fn rule_coverage(rule: &Rule, flow: &SnatRule) -> Coverage {
     let mut words = rule.conditions.iter().map(String::as_str).peekable();
-    let mut takes = Takes::All;
+    let mut coverage = Coverage::All;
     while words.peek().is_some() {
         let negated = words.next_if_eq(&"!").is_some();
         let option = words.next().unwrap_or_default();
         let value = words
             .next_if(|word| *word != "!" && !word.starts_with('-'))
             .unwrap_or_default();
-        let this = option_takes(option, value, flow).unwrap_or(Takes::Unknown);
-        takes = takes.min(if negated { this.negated() } else { this });
+        let this = option_coverage(option, value, flow).unwrap_or(Coverage::Unknown);
+        coverage = coverage.min(if negated { this.negated() } else { this });
     }
-    takes
+    coverage
 }
 
-fn option_takes(option: &str, value: &str, flow: &SnatRule) -> Option<Takes> {
+fn option_coverage(option: &str, value: &str, flow: &SnatRule) -> Option<Coverage> {
     Some(match option {
-        "-m" => Takes::All,
+        "-m" => Coverage::All,
         "-s" => {
             let source: Ipv4Net = value.parse().ok()?;
             match (
                 source.contains(&flow.subnet.cidr),
                 flow.subnet.cidr.contains(&source),
             ) {
-                (false, true) => Takes::Part,
-                (covers, _) => Takes::all_if(covers),
+                (false, true) => Coverage::Part,
+                (covers, _) => Coverage::all_if(covers),
             }
         }
-        "-d" => Takes::all_if(value.parse::<Ipv4Net>().ok()?.contains(&flow.destination)),
+        "-d" => Coverage::all_if(value.parse::<Ipv4Net>().ok()?.contains(&flow.destination)),
         "--dst-range" => {
             let (first, last) = value.split_once('-')?;
-            Takes::all_if((first.parse::<Ipv4Addr>().ok()?..=last.parse().ok()?).contains(&flow.destination))
+            Coverage::all_if(
+                (first.parse::<Ipv4Addr>().ok()?..=last.parse().ok()?).contains(&flow.destination),
+            )
         }
-        "-p" => Takes::all_if(value == flow.protocol.name()),
+        "-p" => Coverage::all_if(value == flow.protocol.name()),
         "--dport" | "--dports" => {
             let holds_port = |range: &str| {
                 let (first, last) = range.split_once(':').unwrap_or((range, range));
                 Some((first.parse().ok()?..=last.parse().ok()?).contains(&flow.port))
             };
-            Takes::all_if(
+            Coverage::all_if(
                 value
                     .split(',')
                     .map(holds_port)
@@ -172,10 +176,10 @@ fn option_takes(option: &str, value: &str, flow: &SnatRule) -> Option<Takes> {
                     .contains(&true),
             )
         }
-        "--dst-type" | "--src-type" if value == "LOCAL" => Takes::Nothing,
-        "--mark" => Takes::all_if(value.split('/').next() == Some("0x0")),
+        "--dst-type" | "--src-type" if value == "LOCAL" => Coverage::Nothing,
+        "--mark" => Coverage::all_if(value.split('/').next() == Some("0x0")),
         // The flow leaves by the node's uplink, whose name we can only guess.
-        "-o" => Takes::all_if(
+        "-o" => Coverage::all_if(
             ["eth", "en", "bond", "azure"]
                 .iter()
                 .any(|uplink| value.starts_with(uplink)),
@@ -187,9 +191,9 @@ fn option_takes(option: &str, value: &str, flow: &SnatRule) -> Option<Takes> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::sample_rules;
+    use crate::rules::sample_rules;
 
-    fn blamed(earlier: &[&str], other: &[&str]) -> Vec<String> {
+    fn reported(earlier: &[&str], other: &[&str]) -> Vec<String> {
         let parse = |specs: &[&str]| specs.iter().copied().map(Rule::parse).collect::<Vec<_>>();
         let shadows = find(&parse(earlier), &sample_rules(), |chain| {
             (chain == "OTHER").then(|| parse(other))
@@ -198,7 +202,7 @@ mod tests {
     }
 
     #[test]
-    fn blames_a_rule_that_takes_any_of_our_flows() {
+    fn a_rule_that_matches_any_of_our_flows_is_reported() {
         for rule in [
             "-j MASQUERADE",
             "-o eth0 -j MASQUERADE",
@@ -206,18 +210,18 @@ mod tests {
             "-p udp -m multiport --dports 20:25,53 -j ACCEPT",
             "-m iprange ! --dst-range 192.0.2.53-192.0.2.53 -m addrtype ! --dst-type LOCAL -j MASQUERADE",
         ] {
-            assert_eq!(blamed(&[rule], &[]), [rule]);
+            assert_eq!(reported(&[rule], &[]), [rule]);
             assert_eq!(
-                blamed(&["-j OTHER"], &["-d 203.0.113.0/24 -j RETURN", rule]),
+                reported(&["-j OTHER"], &["-d 203.0.113.0/24 -j RETURN", rule]),
                 [rule]
             );
         }
-        assert_eq!(blamed(&["-j RETURN"], &[]), ["-j RETURN"]);
-        assert_eq!(blamed(&["-g OTHER"], &[]), ["-g OTHER"]);
+        assert_eq!(reported(&["-j RETURN"], &[]), ["-j RETURN"]);
+        assert_eq!(reported(&["-g OTHER"], &[]), ["-g OTHER"]);
     }
 
     #[test]
-    fn spares_a_rule_about_other_traffic() {
+    fn a_rule_about_other_traffic_is_not_reported() {
         for rule in [
             "-s 203.0.113.0/24 ! -o docker0 -j MASQUERADE",
             "! -s 198.18.0.0/15 -j MASQUERADE",
@@ -228,14 +232,14 @@ mod tests {
             "-m set --match-set KUBE-LOOP-BACK dst,dst,src -j MASQUERADE",
             "-j LOG",
         ] {
-            assert_eq!(blamed(&[rule], &[]), [""; 0], "{rule}");
+            assert_eq!(reported(&[rule], &[]), [""; 0], "{rule}");
         }
     }
 
     #[test]
-    fn a_return_protects_the_flows_that_it_takes_in_full() {
+    fn a_return_protects_the_flows_that_it_matches_in_full() {
         let masquerade = "-j MASQUERADE --random-fully";
-        for (guard, blamed_rules) in [
+        for (guard, reported_rules) in [
             ("-m mark ! --mark 0x4000/0x4000 -j RETURN", 0),
             ("-d 192.0.2.0/24 -j RETURN", 0),
             ("-m set --match-set no-masq dst -j RETURN", 0),
@@ -243,8 +247,8 @@ mod tests {
             ("-s 198.18.7.0/24 -j RETURN", 1),
         ] {
             assert_eq!(
-                blamed(&["-j OTHER"], &[guard, masquerade]).len(),
-                blamed_rules,
+                reported(&["-j OTHER"], &[guard, masquerade]).len(),
+                reported_rules,
                 "{guard}"
             );
         }
@@ -253,7 +257,7 @@ mod tests {
     #[test]
     fn ends_even_if_chains_listed_at_different_times_form_a_loop() {
         assert_eq!(
-            blamed(&["-j OTHER"], &["-j OTHER", "-j MASQUERADE"]),
+            reported(&["-j OTHER"], &["-j OTHER", "-j MASQUERADE"]),
             ["-j MASQUERADE"]
         );
     }

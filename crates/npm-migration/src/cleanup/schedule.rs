@@ -1,15 +1,17 @@
-//! When to look for NPM's leftovers. Pure: it is handed the time.
+//! Decides when to run the next cleanup pass. The caller passes in the time.
 
 use std::time::{Duration, Instant};
 
-const FIRST_RETRY: Duration = Duration::from_secs(1);
-const MAX_RETRY: Duration = Duration::from_secs(300);
-/// A pod deleted by force leaves the API before its process ends, and may write until then.
-const SECOND_LOOK: Duration = Duration::from_secs(60);
+use fairlead_runtime::backoff::Backoff;
+
+const MIN_RETRY_DELAY: Duration = Duration::from_secs(1);
+const MAX_RETRY_DELAY: Duration = Duration::from_secs(300);
+/// A force-deleted pod leaves the API before its process ends, and may write rules until then.
+const RECHECK_DELAY: Duration = Duration::from_secs(60);
 
 pub(super) struct Schedule {
     due: Option<Instant>,
-    retry: Duration,
+    backoff: Backoff,
     was_clean: bool,
 }
 
@@ -17,23 +19,26 @@ impl Schedule {
     pub fn new(now: Instant) -> Self {
         Self {
             due: Some(now),
-            retry: FIRST_RETRY,
+            backoff: Backoff::new(MIN_RETRY_DELAY, MAX_RETRY_DELAY),
             was_clean: false,
         }
     }
 
-    /// `None` once there is nothing more to do.
+    /// Returns `None` once there is nothing more to do.
     pub fn due(&self) -> Option<Instant> {
         self.due
     }
 
-    pub fn passed(&mut self, now: Instant, clean: bool) {
+    pub fn record_pass(&mut self, now: Instant, clean: bool) {
         if clean {
-            self.due = (!self.was_clean).then(|| now + SECOND_LOOK);
+            self.due = if self.was_clean {
+                None
+            } else {
+                Some(now + RECHECK_DELAY)
+            };
             self.was_clean = true;
         } else {
-            self.due = Some(now + self.retry);
-            self.retry = (self.retry * 2).min(MAX_RETRY);
+            self.due = Some(now + self.backoff.next_delay());
         }
     }
 }
@@ -42,26 +47,26 @@ impl Schedule {
 mod tests {
     use super::*;
 
-    /// The seconds at which passes with these outcomes happen.
+    /// Returns the seconds at which passes with these outcomes happen.
     fn passes(outcomes: &[bool]) -> Vec<u64> {
         let start = Instant::now();
         let mut schedule = Schedule::new(start);
         let pass = |&clean| {
             let now = schedule.due()?;
-            schedule.passed(now, clean);
+            schedule.record_pass(now, clean);
             Some((now - start).as_secs())
         };
         outcomes.iter().map_while(pass).collect()
     }
 
     #[test]
-    fn a_clean_node_gets_a_second_look_and_no_third() {
+    fn a_clean_node_is_checked_exactly_once_more() {
         assert_eq!(passes(&[true; 5]), [0, 60]);
         assert_eq!(passes(&[false, true, false, true, true]), [0, 1, 61, 63]);
     }
 
     #[test]
-    fn failures_are_retried_for_ever_and_ever_more_slowly() {
+    fn failures_are_retried_with_backoff_and_without_limit() {
         assert_eq!(
             passes(&[false; 12]),
             [0, 1, 3, 7, 15, 31, 63, 127, 255, 511, 811, 1111]
