@@ -23,6 +23,7 @@ const REGISTER: u32 = 1;
 pub(crate) const DROP: i32 = 0;
 pub(crate) const ACCEPT: i32 = 1;
 pub(crate) const JUMP: i32 = -3;
+pub(crate) const GOTO: i32 = -4;
 pub(crate) const RETURN: i32 = -5;
 const EQUAL: u32 = 0;
 const NOT_EQUAL: u32 = 1;
@@ -238,6 +239,7 @@ fn rule(rule: &Rule) -> PackedRule {
             ],
         )],
         Statement::Return => verdict(RETURN, None),
+        Statement::Goto(chain) => verdict(GOTO, Some(chain)),
         Statement::Jump(chain) => verdict(JUMP, Some(chain)),
         Statement::UpdateConnection(client, family, set, timeout) => {
             let timeout = Value::Plain((timeout.as_millis() as u64).to_be_bytes().into());

@@ -15,8 +15,9 @@ mod kernel;
 mod live;
 mod node_addresses;
 mod packed;
+mod peer_sets;
 pub mod probe;
-mod retained;
+
 mod ruleset;
 mod state;
 

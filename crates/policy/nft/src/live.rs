@@ -8,12 +8,11 @@ use fairlead_model::report::InstalledVerdict;
 
 use crate::Error;
 use crate::datapath::Datapath;
-use crate::encode::{self, ACCEPT, DROP, JUMP, RETURN};
+use crate::encode::{self, ACCEPT, DROP, GOTO, JUMP, RETURN};
 use crate::kernel::{Kernel, Nftables};
 use crate::ruleset::TO_POD_CHAIN;
 use crate::state::{Element, Expression, SetDefinition, TableState, Value, Verdict, octets};
 
-const GOTO: i32 = -4;
 const CLIENT_PORT: u16 = 40_000;
 /// The kernel's own limit.
 const MAX_JUMPS: usize = 16;

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
+use fairlead_dataplane::RetainedPeers;
 use fairlead_model::address::AddressSet;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{
@@ -19,7 +20,6 @@ use crate::datapath::Datapath;
 pub use crate::datapath::{Bypass, Interfaces};
 use crate::denials::DenialCounter;
 use crate::kernel::Kernel;
-use crate::retained::Retained;
 use crate::ruleset::LEGACY_TERMINATED_MARK;
 use crate::state::TableState;
 use crate::{Error, Ruleset, diff};
@@ -71,7 +71,7 @@ fn try_sample(
     load(TableState::from(&Ruleset::build(
         &plan,
         allow_to_node,
-        &Retained::default(),
+        &RetainedPeers::default(),
         &counters,
     )))?;
     Ok(Some(logging_error))

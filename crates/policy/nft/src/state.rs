@@ -3,7 +3,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
-use std::ops::Deref;
+
 use std::sync::Arc;
 
 use fairlead_model::address::AddressSet;
@@ -106,7 +106,7 @@ impl SetDefinition {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Element {
-    pub key: Key,
+    pub key: Box<[u8]>,
     pub flags: u32,
     pub verdict: Option<Box<Verdict>>,
 }
@@ -127,32 +127,6 @@ impl Element {
         let v4 = <[u8; 4]>::try_from(&*self.key).map(IpAddr::from);
         v4.or_else(|_| <[u8; 16]>::try_from(&*self.key).map(IpAddr::from))
             .ok()
-    }
-}
-
-/// Most are IPv4 addresses, which need no allocation. The keys of one set are of one length, and sort by their bytes.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Key {
-    Four([u8; 4]),
-    Other(Box<[u8]>),
-}
-
-impl From<&[u8]> for Key {
-    fn from(bytes: &[u8]) -> Self {
-        bytes
-            .try_into()
-            .map_or_else(|_| Self::Other(bytes.into()), Self::Four)
-    }
-}
-
-impl Deref for Key {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        match self {
-            Self::Four(bytes) => bytes,
-            Self::Other(bytes) => bytes,
-        }
     }
 }
 

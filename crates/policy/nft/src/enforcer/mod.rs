@@ -9,13 +9,15 @@ use std::time::{Duration, Instant};
 
 use fairlead_dataplane::RestoredPlan;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{DefaultAction, NodePlan, PlanUpdate};
+use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_model::{ObjectName, Uid};
 
 use self::flows::Flows;
 pub(crate) use self::table::Table;
+#[cfg(all(test, target_os = "linux"))]
+pub(crate) use self::table::may_leave_out;
 use crate::datapath::Datapath;
 use crate::denials::{CounterReader, DenialCounter};
 use crate::kernel::{Kernel, Monitor};
@@ -123,9 +125,7 @@ impl Enforcer {
         if std::mem::replace(&mut self.plan_source, PlanSource::Live) != PlanSource::Live {
             (self.table.plan, self.should_match_saved) = (NodePlan::default(), false);
         }
-        // Their pods went, or only changed labels, while no agent ran. Nothing tells which.
-        self.flows
-            .revalidate(&self.table.apply(update).into_iter().collect());
+        self.flows.revalidate(&self.table.apply(update));
         self.flows.follow(&self.table.plan, update);
     }
 
@@ -289,10 +289,7 @@ impl Enforcer {
             .enforced()
             .filter(|(_, pod)| !pod.addresses.is_empty());
         let reports = isolated.filter_map(|(uid, pod)| {
-            let mut denied = pod
-                .profile
-                .iter()
-                .filter(|(_, filter)| filter.otherwise == DefaultAction::Deny);
+            let mut denied = pod.profile.iter().filter(|(_, filter)| filter.can_deny());
             let mut is_open = || {
                 denied.any(|(direction, _)| {
                     pod.addresses

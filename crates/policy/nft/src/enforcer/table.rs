@@ -4,9 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use fairlead_dataplane::RetainedPeers;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate};
+use fairlead_model::plan::{Action, NodePlan, PeerPort, PeerSetName, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::{Uid, policy::Direction};
 
@@ -14,15 +15,13 @@ use super::Stats;
 use crate::denials::DenialCounter;
 use crate::diff::{self, Operation};
 use crate::kernel::{Nftables, Rejection};
-use crate::retained::{Retained, pod_set};
+use crate::peer_sets::{installed_members, peer_set_name};
 use crate::ruleset::{RefCounts, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses};
 
 /// Each costs a commit. Past this, the fault is hardly in one policy.
 const MAX_REFUSALS: usize = 32;
-/// Only a pod's own allows may be left out, never the frame that isolates it.
-const OPTIONAL: [&str; 5] = ["pods", "cidrs", "ports_", "in_", "out_"];
 
 /// The elements to add to a set (`true`) or to delete from it.
 type MemberEdits = BTreeMap<(String, bool), Vec<Element>>;
@@ -32,7 +31,9 @@ pub(crate) struct Table<K> {
     pub plan: NodePlan,
     pub allow_to_node: Ports,
     pub node: NodeAddresses,
-    retained: Retained,
+    retained: RetainedPeers,
+    /// The peer sets that a Deny or a Pass rule names.
+    restricting_sets: BTreeSet<PeerSetName>,
     /// As last read or written.
     installed: TableState,
     /// `None` unless `installed` was built from the plan alone.
@@ -50,10 +51,14 @@ pub(crate) struct Table<K> {
 
 impl<K: Nftables> Table<K> {
     pub fn open(mut kernel: K, mut plan: NodePlan, allow_to_node: Ports) -> Result<Self, Error> {
-        let (installed, mut retained) = (kernel.read()?, Retained::take_from(&mut plan));
-        retained.adopt(&installed);
+        let installed = kernel.read()?;
+        let mut retained = RetainedPeers::take_from(&mut plan);
+        for (digest, members) in installed_members(&installed) {
+            retained.adopt(digest, members);
+        }
         Ok(Self {
             kernel,
+            restricting_sets: restricting_sets(&plan),
             plan,
             allow_to_node,
             node: NodeAddresses::default(),
@@ -129,15 +134,19 @@ impl<K: Nftables> Table<K> {
         Ok(())
     }
 
-    /// Returns the peers from before the start that turn out to be peers no longer.
-    pub fn apply(&mut self, update: &PlanUpdate) -> BTreeSet<IpAddr> {
+    /// Takes in an update, for the next write. Returns the peers whose open flows must be revalidated.
+    pub fn apply(&mut self, update: &PlanUpdate) -> AddressSet {
         let is_installed = |name| {
             Family::ALL
                 .into_iter()
-                .any(|family| self.installed.sets.contains_key(&pod_set(name, family)))
+                .any(|family| self.installed.sets.contains_key(&peer_set_name(name, family)))
         };
         let mut is_only_of_members = update.endpoints.is_empty();
         for (name, change) in &update.peer_sets {
+            // A Deny or a Pass fails closed while its set is unsynced, so its rules change with that.
+            if let (Some(change), Some(set)) = (change, self.plan.peer_sets.get(name)) {
+                self.must_rebuild |= change.synced != set.synced && self.restricting_sets.contains(name);
+            }
             match (change, self.plan.peer_sets.get(name)) {
                 // A set that becomes synced also loses the members that were retained.
                 (Some(change), Some(set)) if change.synced == set.synced || self.ref_counts.is_some() => {
@@ -150,15 +159,47 @@ impl<K: Nftables> Table<K> {
             }
         }
         self.changed_pods.extend(update.endpoints.keys().cloned());
+        let revoked = self.retained.apply(&mut self.plan, update);
+        if !update.endpoints.is_empty() {
+            self.restricting_sets = restricting_sets(&self.plan);
+        }
         self.must_rebuild |= update.modes.is_some()
+            || (revoked.affects_unsynced_sets && !self.retained.is_empty())
             || update.node_addresses.is_some()
             || (self.ref_counts.is_none() && !is_only_of_members);
         if self.must_rebuild {
             // They would pile up while writes fail.
             (self.changed_pods, self.changed_members) = Default::default();
         }
-        self.plan.apply(update);
-        self.retained.yield_to(&self.plan, update)
+        // A stale member's pod went, or only changed its labels, while no agent ran. Nothing tells which.
+        let stale = revoked.stale_members.into_iter();
+        stale.chain(self.newly_restricted_peers(update)).collect()
+    }
+
+    /// A new pod escapes a Deny or a Pass until its address is in that rule's set. The first members of a
+    /// new set do not count, because open connections outlive a change of policy. Those of a named port's
+    /// set do, because a new pod can bring a new port number.
+    fn newly_restricted_peers(&self, update: &PlanUpdate) -> Vec<IpAddr> {
+        let mut joined = Vec::new();
+        for (name, change) in &update.peer_sets {
+            let Some(change) = change.as_ref().filter(|_| self.restricting_sets.contains(name)) else {
+                continue;
+            };
+            for family in Family::ALL {
+                let installed = self.installed.sets.get(&peer_set_name(name, family));
+                let is_new = |address: &IpAddr| match installed {
+                    Some(set) => !set.elements.contains(&Element::new(octets(*address))),
+                    None => matches!(name.port, PeerPort::Number(_)),
+                };
+                let added = change.added.iter().copied();
+                joined.extend(
+                    added
+                        .filter(|address| Family::of(*address) == family)
+                        .filter(is_new),
+                );
+            }
+        }
+        joined
     }
 
     pub fn retry_refused(&mut self) {
@@ -209,10 +250,10 @@ impl<K: Nftables> Table<K> {
                 self.refused.insert(counter);
                 continue;
             }
-            let is_optional = |name: &String| OPTIONAL.iter().any(|prefix| name.starts_with(prefix));
+
             let may_go_on = matches!(error, Error::Other { .. }) && self.refused.len() < MAX_REFUSALS;
             if !object
-                .filter(is_optional)
+                .filter(|name| may_leave_out(name))
                 .is_some_and(|name| may_go_on && self.refused.insert(name))
             {
                 self.refused.clear();
@@ -231,14 +272,13 @@ impl<K: Nftables> Table<K> {
         (self.changed_pods, self.changed_members) = Default::default();
         let is_off = self.plan.modes.of_node() == Mode::Off;
         let ruleset = self.ruleset();
-        let (pods, incomplete) = (ruleset.pods.clone(), ruleset.incomplete.clone());
         let wants_no_table = is_off && self.plan.modes.stands_by();
         let wanted = if wants_no_table {
             TableState::default()
         } else {
             TableState::from(&ruleset)
         };
-        drop(ruleset);
+
         let operations = match (wants_no_table, replace_table) {
             (true, _) => self
                 .exists()
@@ -250,10 +290,11 @@ impl<K: Nftables> Table<K> {
         };
         commit(&mut self.kernel, &operations, stats)?;
         (self.installed, self.must_rebuild, self.counters_changed) = (wanted, false, true);
-        self.ref_counts =
-            (!is_off && self.retained.is_empty() && self.refused.is_empty()).then(|| pods.into());
-        let reason = self.degraded.take().filter(|_| !incomplete.is_empty());
-        self.degraded = reason.map(|(_, reason)| (incomplete, reason));
+        if !is_off && self.retained.is_empty() && self.refused.is_empty() {
+            self.ref_counts = Some(ruleset.pods.into());
+        }
+        let reason = self.degraded.take().filter(|_| !ruleset.incomplete.is_empty());
+        self.degraded = reason.map(|(_, reason)| (ruleset.incomplete, reason));
         Ok(())
     }
 
@@ -285,7 +326,7 @@ impl<K: Nftables> Table<K> {
             addresses.sort_unstable();
             addresses.dedup();
             for addresses in addresses.chunk_by(|a, b| Family::of(*a) == Family::of(*b)) {
-                let set = pod_set(&name, Family::of(addresses[0]));
+                let set = peer_set_name(&name, Family::of(addresses[0]));
                 let Some(installed) = self.installed.sets.get(&set) else {
                     continue;
                 };
@@ -307,20 +348,33 @@ impl<K: Nftables> Table<K> {
                 continue;
             };
             let installed = Arc::make_mut(&mut set.elements);
-            if adds && installed.is_empty() {
-                // PodChain in one go, the tree is half the size.
-                *installed = elements.into_iter().collect();
-                continue;
-            }
+
             for element in elements {
-                _ = if adds {
-                    installed.insert(element)
+                if adds {
+                    installed.insert(element);
                 } else {
-                    installed.remove(&element)
-                };
+                    installed.remove(&element);
+                }
             }
         }
     }
+}
+
+/// Only the sets and chains of a pod's own rules may be left out, never the base chains that isolate it.
+pub(crate) fn may_leave_out(name: &str) -> bool {
+    ["pods", "cidrs", "ports_", "in_", "out_"]
+        .iter()
+        .any(|prefix| name.starts_with(prefix))
+}
+
+fn restricting_sets(plan: &NodePlan) -> BTreeSet<PeerSetName> {
+    let filters = plan.endpoints.values().flat_map(|pod| pod.profile.iter());
+    filters
+        .flat_map(|(_, filter)| filter.rules())
+        .filter(|rule| rule.action != Action::Accept)
+        .flat_map(|rule| rule.peers.sets())
+        .cloned()
+        .collect()
 }
 
 fn counters(state: &TableState) -> BTreeSet<DenialCounter> {

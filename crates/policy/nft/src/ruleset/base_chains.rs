@@ -6,7 +6,7 @@ use std::net::IpAddr;
 use fairlead_model::address::Family;
 use fairlead_model::policy::{ByDirection, Direction};
 
-use super::build::as_tcp_reply;
+use super::reply_check::{as_tcp_reply, reply_name};
 use super::{
     Chain, End, Hook, Match, PodEntries, Rule, Ruleset, Set, Statement, direction_prefix, ip_version,
     reply_check,
@@ -28,11 +28,6 @@ pub(crate) fn isolated_set(direction: Direction, family: Family) -> String {
 
 pub(super) fn dispatch_map(direction: Direction, family: Family) -> String {
     format!("{}{}", direction_prefix(direction), ip_version(family))
-}
-
-/// The twin of a chain or map that reads a packet as a reply.
-pub(super) fn reply(name: &str) -> String {
-    format!("{name}_reply")
 }
 
 fn hairpin_set(family: Family) -> String {
@@ -90,7 +85,7 @@ impl PodEntries {
                     )
                 };
                 let map = dispatch_map(direction, family);
-                sets.insert(reply(&map), jumps(reply));
+                sets.insert(reply_name(&map), jumps(reply_name));
                 sets.insert(map, jumps(str::to_owned));
                 let enforced = isolated(direction)
                     .filter(|(_, pod, _)| !pod.is_audited)
@@ -155,8 +150,8 @@ impl Ruleset {
         exempt.extend(from_node().map(|source| Rule::new([source], Statement::Accept)));
         let mut dispatch = ByDirection::<Vec<Rule>>::default();
         let mut replies = Vec::new();
-        for Rule { matches, statement } in to_node.iter().filter_map(as_tcp_reply) {
-            let from = |source| Rule::new([vec![source], matches.clone()].concat(), statement.clone());
+        for Rule { matches, .. } in to_node.iter().filter_map(as_tcp_reply) {
+            let from = |source| Rule::new([vec![source], matches.clone()].concat(), Statement::Return);
             replies.extend(from_node().map(from));
         }
         for family in Family::ALL {
@@ -169,7 +164,7 @@ impl Ruleset {
                 let pod = End::of_pod(direction);
                 replies.push(Rule::new(
                     [],
-                    Statement::Dispatch(pod.other(), family, reply(&map)),
+                    Statement::Dispatch(pod.other(), family, reply_name(&map)),
                 ));
                 dispatch[direction].push(Rule::new([], Statement::Dispatch(pod, family, map)));
                 // A pod's chain always decides, but one that is being committed can briefly read as empty.
@@ -216,13 +211,7 @@ impl Ruleset {
                 },
             );
         }
-        self.chains.insert(
-            "exempt".into(),
-            Chain {
-                hook: None,
-                rules: exempt,
-            },
-        );
+        self.add_chain("exempt", exempt);
         self.add_reply_check(replies);
     }
 }

@@ -1,73 +1,65 @@
-//! A plan as a ruleset. Chains and fixed sets are named by their content, so pods with the same rules
-//! share a chain, and a restart arrives at the same names.
+//! Turns a plan into a ruleset: the sets that its rules need, and the matches that use them.
+//!
+//! Chains and fixed sets are named by their content, so pods with the same rules share a chain, and a
+//! restart arrives at the same names.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules, services};
 use fairlead_model::Uid;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSetName, Peers};
+use fairlead_model::plan::{Action, Endpoint, Filter, NodePlan, PeerSetName};
 use fairlead_model::policy::ByDirection;
-use fairlead_model::ports::{PortSet, Ports, Protocol};
+use fairlead_model::ports::Ports;
 
-use super::base_chains::reply;
+use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
 use super::pod_chains::{PodChain, PodEntry};
-use super::{Chain, End, Match, Rule, Ruleset, Set, Statement, direction_prefix, ip_version, parent_chain};
+use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
-use crate::retained::{Retained, pod_set};
+use crate::peer_sets::peer_set_name;
 use crate::state::TableState;
-
-/// `None` is every protocol.
-type Service = Option<(Protocol, PortSet)>;
-
-/// One direction's allows, merged so that neither the number of policies nor their order shows.
-#[derive(Default)]
-struct Allows {
-    anyone: BTreeSet<Service>,
-    cidrs: BTreeMap<Service, AddressSet>,
-    pods: BTreeSet<(PeerSetName, Service)>,
-}
 
 impl Ruleset {
     pub fn of(plan: &NodePlan, allow_to_node: &Ports) -> Self {
-        Self::build(plan, allow_to_node, &Retained::default(), &BTreeSet::new())
+        Self::build(plan, allow_to_node, &RetainedPeers::default(), &BTreeSet::new())
     }
 
-    /// Leaves out the allows that need a `refused` set or chain.
+    /// Builds a ruleset without the sets and chains that the kernel has `refused`. It allows nothing that
+    /// the full ruleset denies.
     pub(crate) fn build(
         plan: &NodePlan,
         allow_to_node: &Ports,
-        retained: &Retained,
+        retained: &RetainedPeers,
         refused: &BTreeSet<String>,
     ) -> Self {
-        Builder {
+        let builder = Builder {
             ruleset: Self::default(),
             plan,
             retained,
             refused,
             installed: &TableState::default(),
-        }
-        .finish(plan.endpoints.iter(), allow_to_node)
+        };
+        builder.finish(plan.endpoints.iter(), allow_to_node)
     }
 
-    /// As if the node had only these `pods`, and without the sets of peers that are `installed`.
+    /// Builds the ruleset of a node that has only these `pods`, without the peer sets that are `installed`.
     pub(crate) fn of_pods(
         pods: &BTreeSet<Uid>,
         plan: &NodePlan,
         allow_to_node: &Ports,
         installed: &TableState,
     ) -> Self {
-        let (retained, refused) = (&Retained::default(), &BTreeSet::new());
-        Builder {
+        let builder = Builder {
             ruleset: Self::default(),
             plan,
-            retained,
-            refused,
+            retained: &RetainedPeers::default(),
+            refused: &BTreeSet::new(),
             installed,
-        }
-        .finish(
+        };
+        builder.finish(
             pods.iter().filter_map(|uid| plan.endpoints.get_key_value(uid)),
             allow_to_node,
         )
@@ -77,7 +69,7 @@ impl Ruleset {
 struct Builder<'a> {
     ruleset: Ruleset,
     plan: &'a NodePlan,
-    retained: &'a Retained,
+    retained: &'a RetainedPeers,
     refused: &'a BTreeSet<String>,
     installed: &'a TableState,
 }
@@ -88,7 +80,7 @@ impl<'a> Builder<'a> {
         pods: impl Iterator<Item = (&'a Uid, &'a Endpoint)>,
         allow_to_node: &Ports,
     ) -> Ruleset {
-        // The emergency switch leaves not even a hook.
+        // The mode `off` is the emergency switch, so it leaves not even a hook.
         if self.plan.modes.of_node() == Mode::Off {
             return self.ruleset;
         }
@@ -96,24 +88,26 @@ impl<'a> Builder<'a> {
         for (uid, pod) in pods {
             let mode = self.plan.mode_of(pod);
             let chains = ByDirection::from_fn(|direction| {
-                let filter =
-                    Some(&pod.profile[direction]).filter(|filter| filter.otherwise == DefaultAction::Deny)?;
+                let filter = &pod.profile[direction];
+                if !filter.can_deny() {
+                    return None;
+                }
                 let counter = DenialCounter {
                     namespace: pod.pod.namespace.to_string(),
                     direction,
                     mode,
                 };
-                let chain: &Arc<PodChain> = (built.entry((counter, filter)))
+                let chain: &Arc<PodChain> = built
+                    .entry((counter, filter))
                     .or_insert_with_key(|(counter, _)| Arc::new(self.pod_chain(counter, filter)));
-                self.note(&chain.name, pod.pod.to_string());
-                self.ruleset
-                    .incomplete
-                    .extend((!chain.is_complete).then(|| uid.clone()));
+                self.comment(&chain.name, pod.pod.to_string());
+                if !chain.is_complete {
+                    self.ruleset.incomplete.insert(uid.clone());
+                }
                 Some(chain.clone())
             });
-            let addresses = pod.addresses.iter().copied().collect();
             let entry = PodEntry {
-                addresses,
+                addresses: pod.addresses.iter().copied().collect(),
                 is_audited: mode == Mode::Audit,
                 chains,
             };
@@ -121,22 +115,71 @@ impl<'a> Builder<'a> {
         }
         let to_node = services(allow_to_node)
             .iter()
-            .filter_map(|service| self.allow(None, service))
+            .filter_map(|service| self.matches(None, service))
+            .map(|matches| Rule::new(matches, Statement::Accept))
             .collect();
         self.ruleset.add_base_chains(to_node);
         self.ruleset
     }
 
     fn pod_chain(&mut self, counter: &DenialCounter, filter: &Filter) -> PodChain {
-        let direction = counter.direction;
-        let (allows, peer) = (self.merge(filter), End::of_pod(direction).other());
-        let mut rules: Vec<_> = allows
-            .anyone
+        // The kernel refuses sets, which merged rules share, so refusals are dealt with after merging.
+        let filter = self.retained.degrade(self.plan, filter, |_| false);
+        let peer = End::of_pod(counter.direction).other();
+        let mut rules = FilterRules::new(filter.otherwise);
+        let mut is_complete = true;
+        for tier in merge_rules(&filter) {
+            let mut groups = Vec::new();
+            for group in tier {
+                let entries = self.group_matches(&group, peer);
+                let lacks_a_set = entries.contains(&None);
+                is_complete &= !lacks_a_set;
+                // Leaving out an Accept only closes traffic, but leaving out a Deny or a Pass can open it.
+                groups.push(if lacks_a_set && group.action != Action::Accept {
+                    MatchGroup::deny_all()
+                } else {
+                    MatchGroup {
+                        action: group.action,
+                        entries: entries.into_iter().flatten().collect(),
+                    }
+                });
+            }
+            rules.push_tier(groups);
+        }
+
+        let name = rules.chain_name(counter);
+        if self.refused.iter().any(|refused| parent_chain(refused) == name) {
+            rules = FilterRules::deny_all();
+            is_complete = false;
+        }
+        // Enforcement goes on if the kernel cannot count or log.
+        let can_count = !self
+            .refused
             .iter()
-            .map(|service| self.allow(None, service))
+            .any(|name| DenialCounter::of_chain(name).is_some());
+        let chains = rules.add_chains(&mut self.ruleset, &name, counter, can_count);
+        let needs = chains.into_iter().chain(rules.sets()).map(Into::into).collect();
+        PodChain {
+            name,
+            is_complete,
+            needs,
+        }
+    }
+
+    /// Returns the matches of each nftables rule. An entry is `None` if the kernel refused a set that it needs.
+    fn group_matches(&mut self, group: &RuleGroup, peer: End) -> Vec<Option<Vec<Match>>> {
+        let mut entries: Vec<_> = group
+            .any_peer
+            .iter()
+            .map(|service| self.matches(None, service))
             .collect();
         for family in Family::ALL {
-            for (service, addresses) in &allows.cidrs {
+            let mut push = |builder: &mut Self, set: Option<String>, service: &Service| {
+                entries.push(
+                    set.and_then(|set| builder.matches(Some(Match::Address(peer, family, set)), service)),
+                );
+            };
+            for (service, addresses) in &group.cidrs {
                 let addresses: AddressSet = addresses
                     .cidrs()
                     .filter(|cidr| Family::of(cidr.addr()) == family)
@@ -148,135 +191,19 @@ impl<'a> Builder<'a> {
                         Digest::of(&addresses.to_string())
                     );
                     let set = self.set(name, |_| Set::Cidrs(family, addresses));
-                    rules.push(
-                        set.and_then(|set| self.allow(Some(Match::Address(peer, family, set)), service)),
-                    );
+                    push(self, set, service);
                 }
             }
-            for (name, service) in &allows.pods {
-                let set = self.pod_set(name, family);
-                rules.push(set.and_then(|set| self.allow(Some(Match::Address(peer, family, set)), service)));
+            for (name, service) in &group.peer_sets {
+                let set = self.peer_set(name, family);
+                push(self, set, service);
             }
         }
-
-        let lacks_a_set = rules.contains(&None);
-        let mut rules: Vec<_> = rules.into_iter().flatten().collect();
-        let text: String = rules.iter().map(|rule| format!("{rule};")).collect();
-        let name = format!(
-            "{}_{}",
-            direction_prefix(direction),
-            Digest::of(&(text + &counter.chain()))
-        );
-        let is_refused = self.refused.iter().any(|refused| parent_chain(refused) == name)
-            || self.refused.contains(&reply(&name));
-        if is_refused {
-            rules.clear();
-        }
-        let mut replies: Vec<_> = rules.iter().filter_map(as_tcp_reply).collect();
-        let is_audit = counter.mode == Mode::Audit;
-        replies.push(Rule::new(
-            [],
-            if is_audit {
-                Statement::Return
-            } else {
-                Statement::Drop
-            },
-        ));
-        let sets: BTreeSet<_> = rules
-            .iter()
-            .flat_map(|rule| &rule.matches)
-            .filter_map(set_of)
-            .cloned()
-            .collect();
-        let (mut rules, mut chains) = self.ruleset.divide(&name, rules);
-        chains.extend([name.clone(), reply(&name), counter.chain()]);
-        rules.extend(self.record(counter));
-        rules.push(Rule::new(
-            [],
-            if is_audit {
-                Statement::Accept
-            } else {
-                Statement::Drop
-            },
-        ));
-        self.ruleset.chains.insert(
-            reply(&name),
-            Chain {
-                hook: None,
-                rules: replies,
-            },
-        );
-        self.ruleset
-            .chains
-            .insert(name.clone(), Chain { hook: None, rules });
-        let needs = chains.into_iter().chain(sets).map(Into::into).collect();
-        PodChain {
-            name,
-            is_complete: !is_refused && !lacks_a_set,
-            needs,
-        }
+        entries
     }
 
-    /// A jump to the chain that counts and logs. Enforcement goes on if the kernel cannot do those.
-    fn record(&mut self, counter: &DenialCounter) -> Option<Rule> {
-        if self
-            .refused
-            .iter()
-            .any(|name| DenialCounter::of_chain(name).is_some())
-        {
-            return None;
-        }
-        let name = counter.chain();
-        let rules = vec![
-            Rule::new([Match::Counter], Statement::Continue),
-            Rule::new([Match::LogLimit], Statement::Log(name.clone())),
-        ];
-        self.ruleset
-            .chains
-            .insert(name.clone(), Chain { hook: None, rules });
-        Some(Rule::new([], Statement::Jump(name)))
-    }
-
-    fn merge(&self, filter: &Filter) -> Allows {
-        let mut allows = Allows::default();
-        for rule in filter.rules() {
-            // Merging across rules is sound only while they all allow.
-            assert_eq!(
-                rule.action,
-                Action::Accept,
-                "no policy kind has other actions yet"
-            );
-            for service in services(&rule.ports) {
-                let Peers::Only { cidrs, sets } = &rule.peers else {
-                    allows.anyone.insert(service);
-                    continue;
-                };
-                allows
-                    .pods
-                    .extend(sets.iter().flat_map(|name| self.resolve(name, &service)));
-                allows.cidrs.entry(service).or_default().insert_all(cidrs);
-            }
-        }
-        allows
-    }
-
-    /// The set that stands for port numbers not yet known becomes those that were installed.
-    fn resolve(&self, name: &PeerSetName, service: &Service) -> Vec<(PeerSetName, Service)> {
-        let (PeerPort::Unknown, Some((protocol, _))) = (name.port, service) else {
-            return vec![(name.clone(), service.clone())];
-        };
-        let numbered = |number| {
-            let name = PeerSetName {
-                port: PeerPort::Number(number),
-                ..name.clone()
-            };
-            (name, Some((*protocol, PortSet::from_iter([number..=number]))))
-        };
-        self.retained.port_numbers(name).map(numbered).collect()
-    }
-
-    fn pod_set(&mut self, name: &PeerSetName, family: Family) -> Option<String> {
-        let set = pod_set(name, family);
+    fn peer_set(&mut self, name: &PeerSetName, family: Family) -> Option<String> {
+        let set = peer_set_name(name, family);
         if self.installed.sets.contains_key(&set) {
             return Some(set);
         }
@@ -287,12 +214,12 @@ impl<'a> Builder<'a> {
                 members.filter(|address| Family::of(*address) == family).collect(),
             )
         })?;
-        self.note(&set, name.selector.to_string());
+        self.comment(&set, name.selector.to_string());
         Some(set)
     }
 
-    /// `None` if it needs a set that the kernel refused.
-    fn allow(&mut self, peers: Option<Match>, service: &Service) -> Option<Rule> {
+    /// Returns `None` if the kernel refused the set of these ports.
+    fn matches(&mut self, peers: Option<Match>, service: &Service) -> Option<Vec<Match>> {
         let mut matches = Vec::from_iter(peers);
         if let Some((protocol, ports)) = service {
             matches.push(Match::Protocol(*protocol));
@@ -301,16 +228,15 @@ impl<'a> Builder<'a> {
                 [range] => matches.push(Match::PortRange(End::Destination, range.clone())),
                 _ => {
                     let name = format!("ports_{}", Digest::of(&ports.to_string()));
-                    matches.push(Match::PortSet(
-                        End::Destination,
-                        self.set(name, |_| Set::Ports(ports.clone()))?,
-                    ));
+                    let set = self.set(name, |_| Set::Ports(ports.clone()))?;
+                    matches.push(Match::PortSet(End::Destination, set));
                 }
             }
         }
-        Some(Rule::new(matches, Statement::Accept))
+        Some(matches)
     }
 
+    /// Adds the set if it is new, and returns its name unless the kernel refused it.
     fn set(&mut self, name: String, content: impl FnOnce(&Self) -> Set) -> Option<String> {
         if self.refused.contains(&name) {
             return None;
@@ -322,38 +248,11 @@ impl<'a> Builder<'a> {
         Some(name)
     }
 
-    fn note(&mut self, object: &str, note: String) {
-        self.ruleset.notes.entry(object.into()).or_default().insert(note);
+    fn comment(&mut self, object: &str, comment: String) {
+        self.ruleset
+            .comments
+            .entry(object.into())
+            .or_default()
+            .insert(comment);
     }
-}
-
-fn set_of(condition: &Match) -> Option<&String> {
-    match condition {
-        Match::Address(.., set) | Match::PortSet(_, set) => Some(set),
-        _ => None,
-    }
-}
-
-fn services(ports: &Ports) -> Vec<Service> {
-    match ports {
-        Ports::Any => vec![None],
-        Ports::Only(protocols) => protocols
-            .iter()
-            .map(|(protocol, ports)| Some((*protocol, ports.clone())))
-            .collect(),
-    }
-}
-
-/// It only spares a packet the drop: the packet must still pass as what it seems to be.
-pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
-    let turned = rule.matches.iter().map(|matched| match matched.clone() {
-        Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
-        Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
-        Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
-        other => (other == Match::Protocol(Protocol::Tcp)).then_some(other),
-    });
-    Some(Rule {
-        matches: turned.collect::<Option<_>>()?,
-        statement: Statement::Return,
-    })
 }

@@ -42,7 +42,8 @@ impl Ruleset {
         matching.find_map(|rule| match &rule.statement {
             Statement::Accept => Some(true),
             Statement::Drop => Some(false),
-            Statement::Jump(next) => self.accepts(next, flow),
+            // The target of a `goto` always gives a verdict.
+            Statement::Jump(next) | Statement::Goto(next) => self.accepts(next, flow),
             _ => None,
         })
     }

@@ -3,6 +3,7 @@
 mod base_chains;
 mod build;
 mod evaluate;
+mod filter_chains;
 mod pod_chains;
 mod port_tree;
 mod reply_check;
@@ -19,8 +20,8 @@ use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Protocol};
 
 pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolated_set};
+pub(crate) use self::filter_chains::parent_chain;
 pub(crate) use self::pod_chains::{PodEntries, RefCounts};
-pub(crate) use self::port_tree::parent_chain;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {
@@ -30,13 +31,17 @@ pub struct Ruleset {
     /// The pods that lack allows, because the kernel refused them.
     pub(crate) incomplete: BTreeSet<Uid>,
     /// For a reader of the text: what a set selects, and whose a chain is.
-    notes: BTreeMap<String, BTreeSet<String>>,
+    comments: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Ruleset {
     /// The chain that evaluates a pod, if it is isolated in that direction.
     pub fn chain_of(&self, pod: &Uid, direction: Direction) -> Option<&str> {
         Some(&self.pods.0.get(pod)?.chains[direction].as_ref()?.name)
+    }
+
+    fn add_chain(&mut self, name: &str, rules: Vec<Rule>) {
+        self.chains.insert(name.into(), Chain { hook: None, rules });
     }
 }
 
@@ -121,6 +126,7 @@ pub(crate) enum Statement {
     /// With this prefix; the chain goes on.
     Log(String),
     Jump(String),
+    Goto(String),
     /// Jumps to the chain that a map has for the address, if it has one.
     Dispatch(End, Family, String),
     /// Adds the connection, whose client is at this end, to a set, or renews it; the chain goes on.

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 
 use fairlead_model::ports::Protocol;
 
-use super::{Chain, End, Match, Rule, Ruleset, Set, Statement};
+use super::{End, Match, Rule, Ruleset, Set, Statement};
 
 /// The allows of one protocol that a chain holds before it is divided.
 const MAX_RULES: usize = 32;
@@ -17,30 +17,28 @@ const PART: &str = "_part";
 /// With the lowest and the highest port that it can match.
 type RuleWithPortSpan = (u16, u16, Rule);
 
-/// The pod's chain of which this is a part; otherwise, the name itself.
-pub(crate) fn parent_chain(name: &str) -> &str {
-    let is_a_pods = name.starts_with("in_") || name.starts_with("out_");
-    name.split_once(PART)
-        .filter(|_| is_a_pods)
-        .map_or(name, |(whole, _)| whole)
-}
-
 impl Ruleset {
-    /// Returns the rules that stay in the chain `name`, and the names of its parts.
-    pub(super) fn divide(&mut self, name: &str, mut allows: Vec<Rule>) -> (Vec<Rule>, Vec<String>) {
-        let mut parts = Vec::new();
+    /// Divides `rules`, which must share a verdict. Returns those that stay in the chain `name`, and adds
+    /// the names of the new chains to `parts`.
+    pub(super) fn divide_by_port(
+        &mut self,
+        name: &str,
+        mut rules: Vec<Rule>,
+        parts: &mut Vec<String>,
+    ) -> Vec<Rule> {
         for protocol in Protocol::ALL {
             let span = |rule: &Rule| self.span(rule, protocol);
-            if allows.iter().filter_map(span).count() <= MAX_RULES {
+            if rules.iter().filter_map(span).count() <= MAX_RULES {
                 continue;
             }
-            let mut spanned: Vec<RuleWithPortSpan> = (allows.extract_if(.., |rule| span(rule).is_some()))
+            let mut spanned: Vec<RuleWithPortSpan> = rules
+                .extract_if(.., |rule| span(rule).is_some())
                 .filter_map(|rule| span(&rule).map(|ports| (*ports.start(), *ports.end(), rule)))
                 .collect();
             spanned.sort_by_key(|(low, high, _)| (*low, *high));
-            allows.extend(self.branch(name, protocol, &spanned, &mut parts));
+            rules.extend(self.branch(name, protocol, &spanned, parts));
         }
-        (allows, parts)
+        rules
     }
 
     fn branch(
@@ -60,7 +58,7 @@ impl Ruleset {
             let ports = group[0].0..=group.iter().fold(0, |highest, (_, high, _)| highest.max(*high));
             let rules = self.branch(name, protocol, group, parts);
             let part = format!("{name}{PART}{}", parts.len());
-            self.chains.insert(part.clone(), Chain { hook: None, rules });
+            self.add_chain(&part, rules);
             parts.push(part.clone());
             Rule::new(
                 [

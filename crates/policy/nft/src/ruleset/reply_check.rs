@@ -12,7 +12,7 @@ use std::time::Duration;
 use fairlead_model::address::Family;
 use fairlead_model::ports::Protocol;
 
-use super::{Chain, End, Match, Rule, Ruleset, Set, Statement, ip_version};
+use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 
 const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
 const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
@@ -46,7 +46,26 @@ fn jump(first: &[Match], server_port: End, chain: &str) -> Rule {
     )
 }
 
-/// For the postrouting hook.
+/// Returns the name of the twin of a chain or map, which reads a packet as a reply.
+pub(super) fn reply_name(name: &str) -> String {
+    format!("{name}_reply")
+}
+
+/// Swaps a rule's source and destination. Returns `None` if the rule cannot match TCP.
+pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
+    let swapped = rule.matches.iter().map(|condition| match condition.clone() {
+        Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
+        Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
+        Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
+        other => (other == TCP).then_some(other),
+    });
+    Some(Rule {
+        matches: swapped.collect::<Option<_>>()?,
+        statement: rule.statement.clone(),
+    })
+}
+
+/// Returns the rules for the postrouting hook.
 pub(super) fn postrouting_rules() -> Vec<Rule> {
     vec![
         jump(
@@ -85,8 +104,7 @@ impl Ruleset {
             )
         });
         let rules = known.into_iter().chain(replies).collect();
-        self.chains
-            .insert(CHECK_CHAIN.into(), Chain { hook: None, rules });
+        self.add_chain(CHECK_CHAIN, rules);
 
         let mut from_client = Vec::new();
         let mut from_server = Vec::new();
@@ -113,8 +131,7 @@ impl Ruleset {
                 delete_on_close(End::Source),
             ]);
         }
-        for (name, rules) in [(CLIENT_CHAIN, from_client), (SERVER_CHAIN, from_server)] {
-            self.chains.insert(name.into(), Chain { hook: None, rules });
-        }
+        self.add_chain(CLIENT_CHAIN, from_client);
+        self.add_chain(SERVER_CHAIN, from_server);
     }
 }

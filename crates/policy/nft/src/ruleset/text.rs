@@ -23,7 +23,7 @@ impl Display for Ruleset {
         )?;
         for (name, set) in &self.sets {
             let (keyword, definition, elements) = parts(set);
-            self.write_notes(f, name)?;
+            self.write_comments(f, name)?;
             writeln!(f, "\t{keyword} {name} {{\n\t\ttype {definition}")?;
             if !elements.is_empty() {
                 writeln!(f, "\t\telements = {{ {} }}", elements.join(", "))?;
@@ -31,7 +31,7 @@ impl Display for Ruleset {
             writeln!(f, "\t}}")?;
         }
         for (name, chain) in &self.chains {
-            self.write_notes(f, name)?;
+            self.write_comments(f, name)?;
             writeln!(f, "\tchain {name} {{")?;
             if let Some((hook, priority)) = chain.hook {
                 let hook = match hook {
@@ -55,9 +55,10 @@ impl Display for Ruleset {
 
 impl Ruleset {
     /// Names come from the input, and a line break in one would end the comment.
-    fn write_notes(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
-        let mut notes = self.notes.get(object).into_iter().flatten();
-        notes.try_for_each(|note| writeln!(f, "\t# {}", note.replace(|c| !matches!(c, ' '..='~'), "?")))
+    fn write_comments(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
+        let mut comments = self.comments.get(object).into_iter().flatten();
+        comments
+            .try_for_each(|comment| writeln!(f, "\t# {}", comment.replace(|c| !matches!(c, ' '..='~'), "?")))
     }
 }
 
@@ -110,6 +111,7 @@ impl Display for Rule {
             Statement::Continue => f.write_str("continue"),
             Statement::Log(prefix) => write!(f, "log prefix \"{prefix}\" group {LOG_GROUP}"),
             Statement::Return => f.write_str("return"),
+            Statement::Goto(chain) => write!(f, "goto {chain}"),
             Statement::Jump(chain) => write!(f, "jump {chain}"),
             Statement::UpdateConnection(client, family, set, timeout) => {
                 let key = connection(*client, *family);

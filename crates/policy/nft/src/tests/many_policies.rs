@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use fairlead_dataplane::RetainedPeers;
 use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::plan::{
@@ -12,8 +13,7 @@ use fairlead_model::ports::Protocol;
 use proptest::sample::select;
 
 use super::*;
-use crate::retained::Retained;
-use crate::ruleset::{Match, RefCounts, Statement, parent_chain};
+use crate::ruleset::{Match, RefCounts, Statement};
 
 /// One pod, with a policy for each entry: a peer of its own, on those ports.
 fn plan_with_policies(ports: &[Ports]) -> NodePlan {
@@ -100,7 +100,7 @@ fn a_divided_chain_loads_and_allows_just_what_the_plan_does() {
     );
     proptest!(arbitrary::seeded(3), |(policies in vec(ports, 80..400), flows in flows)| {
         let ruleset = Ruleset::of(&plan_with_policies(&policies), &Ports::NONE);
-        assert!(ruleset.chains.keys().any(|name| parent_chain(name) != name));
+        assert!(ruleset.chains.keys().any(|name| name.contains("_part")));
         let state = TableState::from(&ruleset);
         assert!(kernel(&netns).commit(&diff::replacement(&state)).is_ok());
         assert_eq!(diff::difference(&kernel(&netns).read().unwrap(), &state), []);
@@ -153,11 +153,11 @@ fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
     let refused = whole
         .chains
         .keys()
-        .filter(|name| parent_chain(name) != *name)
+        .filter(|name| name.contains("_part"))
         .take(1)
         .cloned()
         .collect();
-    let ruleset = Ruleset::build(&plan, &Ports::NONE, &Retained::default(), &refused);
+    let ruleset = Ruleset::build(&plan, &Ports::NONE, &RetainedPeers::default(), &refused);
     let ends = FlowTuple {
         client: peer(0),
         server: SERVER,
@@ -165,7 +165,7 @@ fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
         port: 1,
     };
     assert!(whole.allows(&ends) && !ruleset.allows(&ends) && ruleset.incomplete.contains(&web));
-    assert!(ruleset.chains.keys().all(|name| parent_chain(name) == name));
+    assert!(ruleset.chains.keys().all(|name| !name.contains("_part")));
 }
 
 #[test]

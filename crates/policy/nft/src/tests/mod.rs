@@ -2,6 +2,7 @@
 
 mod flows;
 mod many_policies;
+mod ordered;
 mod packets;
 
 use std::cell::Cell;
