@@ -12,10 +12,17 @@ mod sys;
 mod write;
 
 pub use read::{Attributes, Message, messages};
-pub use socket::{Bus, Refusal, Socket, Subscription};
+pub use socket::{Bus, RequestError, Socket, Subscription};
 pub use write::{AttributeWriter, Request, flags};
 
+/// These are the offsets of the fields in `struct nlmsghdr`, which starts with the message's length.
+const MESSAGE_TYPE_OFFSET: usize = 4;
+const MESSAGE_FLAGS_OFFSET: usize = 6;
+const MESSAGE_SEQUENCE_OFFSET: usize = 8;
+const MESSAGE_PORT_OFFSET: usize = 12;
 const MESSAGE_HEADER: usize = 16;
+/// `struct nlattr` also starts with a length.
+const ATTRIBUTE_TYPE_OFFSET: usize = 2;
 const ATTRIBUTE_HEADER: usize = 4;
 const ALIGNMENT: usize = 4;
 

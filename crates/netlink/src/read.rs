@@ -1,24 +1,27 @@
-//! Reading messages and attributes. Whatever is cut short reads as absent.
+//! Parses netlink messages and attributes. Whatever is truncated reads as absent.
 
 use std::net::IpAddr;
 
-use crate::{ALIGNMENT, ATTRIBUTE_HEADER, MESSAGE_HEADER};
+use crate::{
+    ALIGNMENT, ATTRIBUTE_HEADER, ATTRIBUTE_TYPE_OFFSET, MESSAGE_FLAGS_OFFSET, MESSAGE_HEADER,
+    MESSAGE_PORT_OFFSET, MESSAGE_SEQUENCE_OFFSET, MESSAGE_TYPE_OFFSET,
+};
 
 /// The upper two bits of an attribute's kind are flags.
-const KIND_MASK: u16 = 0x3fff;
+const NLA_TYPE_MASK: u16 = 0x3fff;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Message<'a> {
     pub kind: u16,
     pub flags: u16,
     pub sequence: u32,
-    /// In an announcement, the socket whose request caused it.
+    /// In a notification, this is the socket whose request caused it.
     pub port: u32,
     pub payload: &'a [u8],
 }
 
 impl<'a> Message<'a> {
-    /// Those after a fixed header of this length.
+    /// Returns the attributes that follow a fixed header of this length.
     pub fn attributes(&self, header: usize) -> Attributes<'a> {
         Attributes(self.payload.get(header..).unwrap_or_default())
     }
@@ -28,10 +31,10 @@ pub fn messages(datagram: &[u8]) -> impl Iterator<Item = Message<'_>> {
     let length = |record: &[u8]| usize::try_from(u32::from_ne_bytes(at(record, 0)?)).ok();
     records(datagram, MESSAGE_HEADER, length).filter_map(|record| {
         Some(Message {
-            kind: u16::from_ne_bytes(at(record, 4)?),
-            flags: u16::from_ne_bytes(at(record, 6)?),
-            sequence: u32::from_ne_bytes(at(record, 8)?),
-            port: u32::from_ne_bytes(at(record, 12)?),
+            kind: u16::from_ne_bytes(at(record, MESSAGE_TYPE_OFFSET)?),
+            flags: u16::from_ne_bytes(at(record, MESSAGE_FLAGS_OFFSET)?),
+            sequence: u32::from_ne_bytes(at(record, MESSAGE_SEQUENCE_OFFSET)?),
+            port: u32::from_ne_bytes(at(record, MESSAGE_PORT_OFFSET)?),
             payload: record.get(MESSAGE_HEADER..)?,
         })
     })
@@ -45,13 +48,13 @@ impl<'a> Attributes<'a> {
         let length = |record: &[u8]| Some(u16::from_ne_bytes(at(record, 0)?).into());
         records(self.0, ATTRIBUTE_HEADER, length).filter_map(|record| {
             Some((
-                u16::from_ne_bytes(at(record, 2)?) & KIND_MASK,
+                u16::from_ne_bytes(at(record, ATTRIBUTE_TYPE_OFFSET)?) & NLA_TYPE_MASK,
                 record.get(ATTRIBUTE_HEADER..)?,
             ))
         })
     }
 
-    /// The values of a list's entries, each a nest of its own.
+    /// Returns the entries of a list, each of which holds nested attributes.
     pub fn entries(self) -> impl Iterator<Item = Self> {
         self.iter().map(|(_, value)| Self(value))
     }
@@ -62,7 +65,7 @@ impl<'a> Attributes<'a> {
             .map(|(_, value)| value)
     }
 
-    /// Empty if absent.
+    /// Returns the attributes nested in this one, or none if it is absent.
     pub fn nested(self, kind: u16) -> Self {
         Self(self.get(kind).unwrap_or_default())
     }
@@ -86,7 +89,7 @@ impl<'a> Attributes<'a> {
     }
 }
 
-/// The framing of messages and attributes alike: a length that counts its header, padded.
+/// Splits messages or attributes. Each starts with a length that counts its header, and is padded.
 fn records(
     mut bytes: &[u8],
     header: usize,
@@ -113,7 +116,7 @@ mod tests {
 
     use super::*;
 
-    /// The bytes that these attributes account for, at every depth.
+    /// Returns the bytes that these attributes account for, at every depth.
     fn read_deep(attributes: Attributes<'_>) -> usize {
         let read = |(kind, value): (u16, &[u8])| {
             _ = (
@@ -130,7 +133,7 @@ mod tests {
     proptest! {
         #![proptest_config(arbitrary::seeded(3000))]
 
-        /// Small words, so that many of them pass for lengths.
+        /// The words are small, so that many of them pass for lengths.
         #[test]
         fn no_bytes_are_read_twice_or_past_the_end(words in vec(0..80_u32, 0..40), cut in 0..4_usize) {
             let mut datagram: Vec<_> = words.into_iter().flat_map(u32::to_ne_bytes).collect();

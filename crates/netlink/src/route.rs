@@ -16,11 +16,14 @@ pub const DELETE_ROUTE: u16 = 25;
 const PAIRED_KINDS: [&str; 2] = ["veth", "netkit"];
 
 const ENODEV: i32 = 19;
+/// The headers of links and of addresses both have the interface index here.
+const INDEX_OFFSET: usize = 4;
 
 const RTM_NEWLINK: u16 = 16;
 const RTM_DELLINK: u16 = 17;
 const RTM_GETLINK: u16 = 18;
-const LINK_HEADER: usize = 16;
+/// This is the size of `struct ifinfomsg`.
+pub const LINK_HEADER: usize = 16;
 const IFLA_IFNAME: u16 = 3;
 const IFLA_LINK: u16 = 5;
 const IFLA_LINKINFO: u16 = 18;
@@ -30,6 +33,7 @@ const IFLA_INFO_KIND: u16 = 1;
 const RTEXT_FILTER_SKIP_STATS: u32 = 8;
 
 const RTM_GETADDR: u16 = 22;
+/// This is the size of `struct ifaddrmsg`.
 const ADDRESS_HEADER: usize = 8;
 const IFA_ADDRESS: u16 = 1;
 const IFA_LOCAL: u16 = 2;
@@ -37,7 +41,8 @@ const IFA_TARGET_NETNSID: u16 = 10;
 
 const RTM_NEWROUTE: u16 = 24;
 const RTM_GETROUTE: u16 = 26;
-const ROUTE_HEADER: usize = 12;
+/// This is the size of `struct rtmsg`.
+pub const ROUTE_HEADER: usize = 12;
 const RTM_F_FIB_MATCH: u32 = 0x2000;
 const RTA_DST: u16 = 1;
 const RTA_OIF: u16 = 4;
@@ -47,7 +52,80 @@ const RT_TABLE_LOCAL: u8 = 255;
 const RTPROT_KERNEL: u8 = 2;
 
 const RTM_GETNSID: u16 = 90;
+/// This is the size of `struct rtgenmsg`, with its padding.
+const NSID_HEADER: usize = 4;
 const NETNSA_NSID: u16 = 1;
+
+/// The fields of `struct rtmsg` that we use. The others are zero in a request.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RouteHeader {
+    pub family: u8,
+    pub prefix_length: u8,
+    pub table: u8,
+    pub protocol: u8,
+    pub kind: u8,
+    pub flags: u32,
+}
+
+impl RouteHeader {
+    /// Returns the header with which to look up the route to one address.
+    pub fn to_host(address: IpAddr) -> Self {
+        let family = if address.is_ipv4() { IPV4 } else { IPV6 };
+        Self {
+            family,
+            prefix_length: address_bits(family),
+            ..Self::default()
+        }
+    }
+
+    pub fn of(message: Message<'_>) -> Option<Self> {
+        let &[
+            family,
+            prefix_length,
+            _source_length,
+            _tos,
+            table,
+            protocol,
+            _scope,
+            kind,
+            ref flags @ ..,
+        ] = message.payload.first_chunk::<ROUTE_HEADER>()?;
+        Some(Self {
+            family,
+            prefix_length,
+            table,
+            protocol,
+            kind,
+            flags: u32::from_ne_bytes(*flags),
+        })
+    }
+
+    pub fn to_bytes(self) -> Vec<u8> {
+        let fields = [
+            self.family,
+            self.prefix_length,
+            0,
+            0,
+            self.table,
+            self.protocol,
+            0,
+            self.kind,
+        ];
+        [&fields[..], &self.flags.to_ne_bytes()].concat()
+    }
+
+    fn is_local(self) -> bool {
+        self.table == RT_TABLE_LOCAL && self.kind == RTN_LOCAL
+    }
+}
+
+fn address_bits(family: u8) -> u8 {
+    (if family == IPV4 {
+        Ipv4Addr::BITS
+    } else {
+        Ipv6Addr::BITS
+    }) as u8
+}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PairedLink {
@@ -74,14 +152,14 @@ pub struct LocalRoute {
     pub link: u32,
 }
 
-/// `None` if no link has that name.
+/// Returns `None` if no link has that name.
 pub fn link_index(socket: &mut Socket, name: &str) -> io::Result<Option<u32>> {
     let request = Request::one(RTM_GETLINK, flags::ACK, &[0; LINK_HEADER], |out| {
         out.text(IFLA_IFNAME, name);
     });
     let mut index = None;
-    match socket.request(request, |link| index = interface(link)) {
-        Err(refusal) if refusal.error.raw_os_error() != Some(ENODEV) => Err(refusal.error),
+    match socket.request(request, |link| index = interface_index(link)) {
+        Err(failure) if failure.error.raw_os_error() != Some(ENODEV) => Err(failure.error),
         _ => Ok(index),
     }
 }
@@ -91,18 +169,25 @@ pub fn is_link_change(message: Message<'_>) -> bool {
 }
 
 pub fn is_local_route_change(message: Message<'_>) -> bool {
-    matches!(message.kind, RTM_NEWROUTE | DELETE_ROUTE) && is_local_route(message)
+    matches!(message.kind, RTM_NEWROUTE | DELETE_ROUTE)
+        && RouteHeader::of(message).is_some_and(RouteHeader::is_local)
 }
 
 /// On a socket that [checks strictly](Socket::check_strictly), the kernel sends no other routes.
 pub fn local_routes(socket: &mut Socket, family: u8) -> io::Result<Vec<LocalRoute>> {
-    let header = [family, 0, 0, 0, RT_TABLE_LOCAL, 0, 0, RTN_LOCAL, 0, 0, 0, 0];
+    let header = RouteHeader {
+        family,
+        table: RT_TABLE_LOCAL,
+        kind: RTN_LOCAL,
+        ..RouteHeader::default()
+    }
+    .to_bytes();
     let routes = socket.dump(
         &Request::one(RTM_GETROUTE, flags::DUMP, &header, |_| {}),
         |message| {
-            let &[found, prefix_length] = message.payload.first_chunk()?;
+            let found = RouteHeader::of(message)?;
             // A kernel that lacks the family answers with all the others.
-            if found != family || !is_local_route(message) {
+            if found.family != family || !found.is_local() {
                 return None;
             }
             let route = message.attributes(ROUTE_HEADER);
@@ -114,7 +199,7 @@ pub fn local_routes(socket: &mut Socket, family: u8) -> io::Result<Vec<LocalRout
             let link = u32::from_ne_bytes(route.array(RTA_OIF)?);
             Some(LocalRoute {
                 address: route.address(RTA_DST).unwrap_or(any),
-                prefix_length,
+                prefix_length: found.prefix_length,
                 link,
             })
         },
@@ -124,10 +209,6 @@ pub fn local_routes(socket: &mut Socket, family: u8) -> io::Result<Vec<LocalRout
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(Vec::new()),
         routes => routes,
     }
-}
-
-fn is_local_route(message: Message<'_>) -> bool {
-    matches!(message.payload, [_, _, _, _, RT_TABLE_LOCAL, _, _, RTN_LOCAL, ..])
 }
 
 pub fn paired_links(socket: &mut Socket) -> io::Result<Vec<PairedLink>> {
@@ -140,7 +221,7 @@ pub fn paired_links(socket: &mut Socket) -> io::Result<Vec<PairedLink>> {
             .text(IFLA_INFO_KIND)
             .filter(|kind| PAIRED_KINDS.contains(kind))?;
         Some(PairedLink {
-            index: interface(message)?,
+            index: interface_index(message)?,
             peer: link.array(IFLA_LINK).map(u32::from_ne_bytes),
             peer_namespace: link
                 .array(IFLA_LINK_NETNSID)
@@ -150,54 +231,57 @@ pub fn paired_links(socket: &mut Socket) -> io::Result<Vec<PairedLink>> {
     })
 }
 
-/// A dump of all tables.
+/// Returns a request that dumps the unicast routes of all tables.
 pub fn unicast_routes(family: u8) -> Request {
     Request::one(
         RTM_GETROUTE,
         flags::DUMP,
-        &[family, 0, 0, 0, 0, 0, 0, RTN_UNICAST, 0, 0, 0, 0],
+        &RouteHeader {
+            family,
+            kind: RTN_UNICAST,
+            ..RouteHeader::default()
+        }
+        .to_bytes(),
         |_| {},
     )
 }
 
-/// The address and link of a route to one address. Those that the kernel makes are to the node's own.
+/// Parses a route to one address, and returns that with its link. Those that the kernel makes are to the node's own.
 pub fn host_route(message: Message<'_>, family: u8) -> Option<(IpAddr, u32)> {
-    let &[found, bits, _, _, _, protocol, _, kind] = message.payload.first_chunk()?;
-    let all_bits = if family == IPV4 { 32 } else { 128 };
-    if (found, bits, kind) != (family, all_bits, RTN_UNICAST) || protocol == RTPROT_KERNEL {
+    let found = RouteHeader::of(message)?;
+    let is_to_one_address = found.family == family && found.prefix_length == address_bits(family);
+    if !is_to_one_address || found.kind != RTN_UNICAST || found.protocol == RTPROT_KERNEL {
         return None;
     }
     let route = message.attributes(ROUTE_HEADER);
     Some((route.address(RTA_DST)?, u32::from_ne_bytes(route.array(RTA_OIF)?)))
 }
 
-/// The link of a route to this address alone.
+/// Returns the link of a route to this address alone.
 pub fn link_of_host_route(socket: &mut Socket, address: IpAddr) -> Option<u32> {
-    let (family, bits, octets) = match address {
-        IpAddr::V4(address) => (IPV4, 32, address.octets().to_vec()),
-        IpAddr::V6(address) => (IPV6, 128, address.octets().to_vec()),
+    let octets = match address {
+        IpAddr::V4(address) => address.octets().to_vec(),
+        IpAddr::V6(address) => address.octets().to_vec(),
     };
-    let header = [
-        &[family, bits, 0, 0, 0, 0, 0, 0][..],
-        &RTM_F_FIB_MATCH.to_ne_bytes(),
-    ]
-    .concat();
-    let request = Request::one(RTM_GETROUTE, flags::ACK, &header, |out| {
+    let header = RouteHeader {
+        flags: RTM_F_FIB_MATCH,
+        ..RouteHeader::to_host(address)
+    };
+    let request = Request::one(RTM_GETROUTE, flags::ACK, &header.to_bytes(), |out| {
         _ = out.bytes(RTA_DST, &octets)
     });
     let mut link = None;
     let answered = socket.request(request, |route| {
-        link = route
-            .attributes(ROUTE_HEADER)
-            .array(RTA_OIF)
-            .filter(|_| route.payload.get(1) == Some(&bits));
+        link = route.attributes(ROUTE_HEADER).array(RTA_OIF).filter(|_| {
+            RouteHeader::of(route).is_some_and(|found| found.prefix_length == header.prefix_length)
+        });
     });
     answered.ok().and(link).map(u32::from_ne_bytes)
 }
 
 pub fn is_paired(socket: &mut Socket, index: u32) -> bool {
     let mut header = [0; LINK_HEADER];
-    header[4..8].copy_from_slice(&index.to_ne_bytes());
+    header[INDEX_OFFSET..][..size_of::<u32>()].copy_from_slice(&index.to_ne_bytes());
     let mut paired = false;
     _ = socket.request(Request::one(RTM_GETLINK, flags::ACK, &header, |_| {}), |link| {
         let kind = link
@@ -209,9 +293,12 @@ pub fn is_paired(socket: &mut Socket, index: u32) -> bool {
     paired
 }
 
-/// A dump of another namespace's, on a socket that [checks strictly](Socket::check_strictly).
+/// Returns a request that dumps another namespace's addresses. It needs a socket that
+/// [checks strictly](Socket::check_strictly).
 pub fn addresses_in(namespace: i32, family: u8) -> Request {
-    Request::one(RTM_GETADDR, flags::DUMP, &[family, 0, 0, 0, 0, 0, 0, 0], |out| {
+    let mut header = [0; ADDRESS_HEADER];
+    header[0] = family;
+    Request::one(RTM_GETADDR, flags::DUMP, &header, |out| {
         out.bytes(IFA_TARGET_NETNSID, &namespace.to_ne_bytes());
     })
 }
@@ -225,28 +312,28 @@ pub fn address(message: Message<'_>, family: u8) -> Option<Address> {
         address: attributes
             .address(IFA_LOCAL)
             .or_else(|| attributes.address(IFA_ADDRESS))?,
-        interface: interface(message)?,
+        interface: interface_index(message)?,
         namespace: attributes.array(IFA_TARGET_NETNSID).map(i32::from_ne_bytes),
     })
 }
 
-/// Whether a living namespace has this ID in ours.
+/// Returns whether a live namespace has this ID in ours.
 pub fn has_namespace(socket: &mut Socket, id: i32) -> io::Result<bool> {
-    let request = Request::one(RTM_GETNSID, flags::ACK, &[0; 4], |out| {
+    let request = Request::one(RTM_GETNSID, flags::ACK, &[0; NSID_HEADER], |out| {
         _ = out.bytes(NETNSA_NSID, &id.to_ne_bytes())
     });
     match socket.request(request, |_| {}) {
         Ok(()) => Ok(true),
-        Err(refusal) if refusal.error.kind() == io::ErrorKind::NotFound => Ok(false),
-        Err(refusal) => Err(refusal.error),
+        Err(failure) if failure.error.kind() == io::ErrorKind::NotFound => Ok(false),
+        Err(failure) => Err(failure.error),
     }
 }
 
-/// The headers of links and of addresses have it in the same place.
-fn interface(message: Message<'_>) -> Option<u32> {
+/// Returns the interface index in a message about a link or an address.
+pub fn interface_index(message: Message<'_>) -> Option<u32> {
     message
         .payload
-        .get(4..)?
+        .get(INDEX_OFFSET..)?
         .first_chunk()
         .copied()
         .map(u32::from_ne_bytes)

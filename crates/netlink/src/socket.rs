@@ -1,19 +1,20 @@
-//! Requests, dumps and announcements.
+//! Blocking sockets for requests, dumps and multicast notifications.
 
 use std::io;
 
 use crate::sys::{Fd, Wait};
 use crate::{Message, Request, messages};
 
-const ERROR: u16 = 2;
-const DONE: u16 = 3;
-const DUMP_INTERRUPTED: u16 = 0x10;
+const NLMSG_ERROR: u16 = 2;
+const NLMSG_DONE: u16 = 3;
+const NLM_F_DUMP_INTR: u16 = 0x10;
 /// An error quotes the message that caused it, and ours stay under 64 KiB.
-const DATAGRAM_LIMIT: usize = 128 * 1024;
-const DUMP_ATTEMPTS: u32 = 10;
-/// Room for a kube-proxy sync. An overflow costs only one needless check.
-const ANNOUNCEMENT_QUEUE: usize = 2 << 20;
+const MAX_DATAGRAM_BYTES: usize = 128 * 1024;
+const MAX_DUMP_ATTEMPTS: u32 = 10;
+/// The queue has room for a kube-proxy sync. An overflow costs only one needless check.
+const NOTIFICATION_QUEUE_BYTES: usize = 2 << 20;
 
+/// A netlink protocol: `NETLINK_NETFILTER` or `NETLINK_ROUTE`.
 #[derive(Clone, Copy, Debug)]
 pub enum Bus {
     Netfilter,
@@ -21,13 +22,13 @@ pub enum Bus {
 }
 
 #[derive(Debug)]
-pub struct Refusal {
+pub struct RequestError {
     pub error: io::Error,
     /// The position of the message at fault, if the kernel named one.
     pub message: Option<usize>,
 }
 
-impl From<io::Error> for Refusal {
+impl From<io::Error> for RequestError {
     fn from(error: io::Error) -> Self {
         Self { error, message: None }
     }
@@ -44,7 +45,7 @@ impl Socket {
         Ok(Self {
             fd: Fd::open(bus, &[])?,
             next_sequence: 1,
-            buffer: vec![0; DATAGRAM_LIMIT],
+            buffer: vec![0; MAX_DATAGRAM_BYTES],
         })
     }
 
@@ -53,17 +54,21 @@ impl Socket {
         self.fd.check_strictly()
     }
 
-    /// What announcements of this socket's changes carry as [`Message::port`].
+    /// Returns the port ID that notifications of this socket's changes carry as [`Message::port`].
     pub fn port(&self) -> io::Result<u32> {
         self.fd.port()
     }
 
     /// Sends messages of which at least one asks for an acknowledgement, and passes on any replies.
     /// The kernel works during the send, so all that it has to say is queued when that returns.
-    pub fn request(&mut self, request: Request, mut reply: impl FnMut(Message<'_>)) -> Result<(), Refusal> {
+    pub fn request(
+        &mut self,
+        request: Request,
+        mut reply: impl FnMut(Message<'_>),
+    ) -> Result<(), RequestError> {
         let count = request.message_count();
         let first = self.send(request)?;
-        let (mut refusal, mut acknowledged, mut overflowed) = (None, false, false);
+        let (mut failure, mut acknowledged, mut overflowed) = (None, false, false);
         loop {
             let datagram = match self.fd.receive(&mut self.buffer, Wait::No) {
                 Ok(Some(datagram)) => datagram,
@@ -78,9 +83,9 @@ impl Socket {
                 let position = message.sequence.wrapping_sub(first) as usize;
                 match (message.kind, outcome(&message)) {
                     _ if position >= count => {}
-                    (ERROR, Ok(())) => acknowledged = true,
-                    (ERROR, Err(error)) => {
-                        _ = refusal.get_or_insert(Refusal {
+                    (NLMSG_ERROR, Ok(())) => acknowledged = true,
+                    (NLMSG_ERROR, Err(error)) => {
+                        _ = failure.get_or_insert(RequestError {
                             error,
                             message: Some(position),
                         })
@@ -89,29 +94,29 @@ impl Socket {
                 }
             }
         }
-        match refusal {
-            Some(refusal) => Err(refusal),
+        match failure {
+            Some(failure) => Err(failure),
             None if acknowledged && !overflowed => Ok(()),
             None => Err(io::Error::other("the kernel's answer was lost").into()),
         }
     }
 
-    /// What `parse` makes of each reply. A dump that a change interrupts may have gaps, so it is redone.
+    /// Returns what `parse` makes of each reply. A dump that a change interrupts may have gaps, so it is redone.
     pub fn dump<T>(
         &mut self,
         request: &Request,
         mut parse: impl FnMut(Message<'_>) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        for _ in 0..DUMP_ATTEMPTS {
+        for _ in 0..MAX_DUMP_ATTEMPTS {
             let sequence = self.send(request.clone())?;
             let (mut found, mut interrupted, mut end) = (Vec::new(), false, None);
             while end.is_none() {
                 let datagram = self.fd.receive(&mut self.buffer, Wait::Yes)?;
                 let datagram = datagram.ok_or_else(|| io::Error::other("part of a netlink dump was lost"))?;
                 for message in messages(datagram).filter(|message| message.sequence == sequence) {
-                    interrupted |= message.flags & DUMP_INTERRUPTED != 0;
+                    interrupted |= message.flags & NLM_F_DUMP_INTR != 0;
                     match message.kind {
-                        ERROR | DONE => end = Some(outcome(&message)),
+                        NLMSG_ERROR | NLMSG_DONE => end = Some(outcome(&message)),
                         _ => found.extend(parse(message)),
                     }
                 }
@@ -142,7 +147,7 @@ impl Socket {
     }
 }
 
-/// Of an `ERROR` or `DONE` message.
+/// Reads the result in an `NLMSG_ERROR` or `NLMSG_DONE` message.
 fn outcome(message: &Message<'_>) -> io::Result<()> {
     match message
         .payload
@@ -154,14 +159,14 @@ fn outcome(message: &Message<'_>) -> io::Result<()> {
     }
 }
 
-/// A multicast group. Announcements queue from the moment that it is opened.
+/// A multicast group. Notifications queue from the moment that it is opened.
 pub struct Subscription {
     fd: Fd,
     buffer: Vec<u8>,
 }
 
 impl Subscription {
-    /// To one of netfilter's.
+    /// Subscribes to one of netfilter's groups.
     pub fn open(group: u32) -> io::Result<Self> {
         Self::open_on(Bus::Netfilter, group)
     }
@@ -172,14 +177,14 @@ impl Subscription {
 
     pub fn open_all(bus: Bus, groups: &[u32]) -> io::Result<Self> {
         let fd = Fd::open(bus, groups)?;
-        fd.enlarge_queue(ANNOUNCEMENT_QUEUE)?;
+        fd.enlarge_queue(NOTIFICATION_QUEUE_BYTES)?;
         Ok(Self {
             fd,
-            buffer: vec![0; DATAGRAM_LIMIT],
+            buffer: vec![0; MAX_DATAGRAM_BYTES],
         })
     }
 
-    /// Whether an announcement so far is of interest, or some were lost that may have been.
+    /// Returns whether a notification so far is of interest, or some were lost that may have been.
     pub fn has_heard(mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<bool> {
         loop {
             match self.fd.receive(&mut self.buffer, Wait::No) {
@@ -191,14 +196,14 @@ impl Subscription {
         }
     }
 
-    /// Blocks until an announcement is of interest, or some were lost that may have been.
+    /// Blocks until a notification is of interest, or some were lost that may have been.
     pub fn wait_for(&mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<()> {
         while let Some(datagram) = self.fd.receive(&mut self.buffer, Wait::Yes)? {
             if messages(datagram).any(&of_interest) {
                 return Ok(());
             }
         }
-        // After an overflow the kernel drops announcements, without another error, until the queue is
+        // After an overflow the kernel drops notifications, without another error, until the queue is
         // empty. Emptying it before the caller reads the rules leaves no change unseen.
         while self.fd.receive(&mut self.buffer, Wait::No).is_ok() {}
         Ok(())

@@ -1,9 +1,13 @@
-//! Building requests.
+//! Builds netlink requests.
 
 use std::io;
 
-use crate::{ALIGNMENT, ATTRIBUTE_HEADER, MESSAGE_HEADER};
+use crate::{
+    ALIGNMENT, ATTRIBUTE_HEADER, ATTRIBUTE_TYPE_OFFSET, MESSAGE_FLAGS_OFFSET, MESSAGE_HEADER,
+    MESSAGE_SEQUENCE_OFFSET, MESSAGE_TYPE_OFFSET,
+};
 
+/// These are the `NLM_F_*` flags of `linux/netlink.h`.
 pub mod flags {
     pub const ACK: u16 = 0x4;
     pub const DUMP: u16 = 0x300;
@@ -12,8 +16,8 @@ pub mod flags {
     pub const APPEND: u16 = 0x800;
 }
 
-const REQUEST: u16 = 0x1;
-const NESTED: u16 = 0x8000;
+const NLM_F_REQUEST: u16 = 0x1;
+const NLA_F_NESTED: u16 = 0x8000;
 
 /// Messages that go to the kernel in one datagram.
 #[derive(Clone, Debug, Default)]
@@ -45,8 +49,11 @@ impl Request {
         let start = self.bytes.len();
         self.starts.push(start);
         self.bytes.resize(start + MESSAGE_HEADER, 0);
-        self.patch(start + 4, &kind.to_ne_bytes());
-        self.patch(start + 6, &(flags | REQUEST).to_ne_bytes());
+        self.patch(start + MESSAGE_TYPE_OFFSET, &kind.to_ne_bytes());
+        self.patch(
+            start + MESSAGE_FLAGS_OFFSET,
+            &(flags | NLM_F_REQUEST).to_ne_bytes(),
+        );
         self.bytes.extend(header);
         attributes(&mut AttributeWriter(self));
         let length = u32::try_from(self.bytes.len() - start);
@@ -58,7 +65,7 @@ impl Request {
         self.starts.len()
     }
 
-    /// The bytes to send, with sequence numbers that count up from `first`.
+    /// Returns the bytes to send, with sequence numbers that count up from `first`.
     pub fn numbered_from(mut self, first: u32) -> io::Result<Vec<u8>> {
         if self.overflowed {
             return Err(io::Error::new(
@@ -67,7 +74,10 @@ impl Request {
             ));
         }
         for (index, start) in (0..).zip(std::mem::take(&mut self.starts)) {
-            self.patch(start + 8, &first.wrapping_add(index).to_ne_bytes());
+            self.patch(
+                start + MESSAGE_SEQUENCE_OFFSET,
+                &first.wrapping_add(index).to_ne_bytes(),
+            );
         }
         Ok(self.bytes)
     }
@@ -93,12 +103,12 @@ impl AttributeWriter<'_> {
     }
 
     pub fn nested(&mut self, kind: u16, inner: impl FnOnce(&mut Self)) -> &mut Self {
-        self.attribute(kind | NESTED, inner)
+        self.attribute(kind | NLA_F_NESTED, inner)
     }
 
-    /// A nest whose attributes are already encoded, as in an earlier reply.
+    /// Writes nested attributes that are already encoded, as in an earlier reply.
     pub fn nested_bytes(&mut self, kind: u16, encoded: &[u8]) -> &mut Self {
-        self.bytes(kind | NESTED, encoded)
+        self.bytes(kind | NLA_F_NESTED, encoded)
     }
 
     fn attribute(&mut self, kind: u16, value: impl FnOnce(&mut Self)) -> &mut Self {
@@ -109,7 +119,7 @@ impl AttributeWriter<'_> {
         let length = u16::try_from(request.bytes.len() - start);
         request.overflowed |= length.is_err();
         request.patch(start, &length.unwrap_or_default().to_ne_bytes());
-        request.patch(start + 2, &kind.to_ne_bytes());
+        request.patch(start + ATTRIBUTE_TYPE_OFFSET, &kind.to_ne_bytes());
         request
             .bytes
             .resize(request.bytes.len().next_multiple_of(ALIGNMENT), 0);

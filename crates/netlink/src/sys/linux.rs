@@ -1,4 +1,4 @@
-//! The system calls.
+//! The system calls behind a netlink socket.
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
@@ -18,7 +18,11 @@ pub(crate) struct Fd(OwnedFd);
 
 impl Fd {
     pub fn open(bus: Bus, groups: &[u32]) -> io::Result<Self> {
-        let protocol = matches!(bus, Bus::Netfilter).then_some(NETFILTER);
+        let protocol = match bus {
+            Bus::Netfilter => Some(NETFILTER),
+            // `NETLINK_ROUTE` is protocol zero, the default.
+            Bus::Route => None,
+        };
         let fd = net::socket_with(
             AddressFamily::NETLINK,
             SocketType::RAW,
@@ -36,7 +40,8 @@ impl Fd {
 
     #[allow(unsafe_code, reason = "rustix has no call for this option")]
     pub fn check_strictly(&self) -> io::Result<()> {
-        let (fd, on): (_, libc::c_int) = (self.0.as_raw_fd(), 1);
+        let fd = self.0.as_raw_fd();
+        let on: libc::c_int = 1;
         let (value, length) = ((&raw const on).cast(), size_of_val(&on) as libc::socklen_t);
         // SAFETY: the descriptor is open, and the kernel reads `length` bytes of `on` during the call.
         let result =
@@ -67,7 +72,7 @@ impl Fd {
         Ok(send().map(drop)?)
     }
 
-    /// The next datagram, or `None` if one was lost.
+    /// Returns the next datagram, or `None` if one was lost.
     pub fn receive<'a>(&self, buffer: &'a mut [u8], wait: Wait) -> io::Result<Option<&'a [u8]>> {
         let flags = match wait {
             Wait::Yes => RecvFlags::TRUNC,

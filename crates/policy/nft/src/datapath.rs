@@ -4,18 +4,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use fairlead_model::address::Family;
+use fairlead_netlink::route::{self, LINK_HEADER, ROUTE_HEADER, RouteHeader};
 use fairlead_netlink::{Bus, Message, Request, Socket, flags};
 
 use crate::Error;
 use crate::state::octets;
+use crate::uapi::*;
 
-const GET_LINK: u16 = 18;
-const GET_ROUTE: u16 = 26;
-const LINK_HEADER: usize = 16;
-const ROUTE_HEADER: usize = 12;
-const RTN_LOCAL: u8 = 2;
 /// The sysctl for each family, and the same switch as an attribute of one bridge.
-const BRIDGE_SWITCHES: [(&str, u16); 2] = [("bridge-nf-call-iptables", 36), ("bridge-nf-call-ip6tables", 37)];
+const BRIDGE_SWITCHES: [(&str, u16); 2] = [
+    ("bridge-nf-call-iptables", IFLA_BR_NF_CALL_IPTABLES),
+    ("bridge-nf-call-ip6tables", IFLA_BR_NF_CALL_IP6TABLES),
+];
 const CILIUM_LINK: &str = "cilium_host";
 
 /// A way for pods' traffic to avoid our hooks.
@@ -129,7 +129,7 @@ impl Datapath {
 
     fn links(&mut self) -> Result<Links, Error> {
         let links = self.0.dump(
-            &Request::one(GET_LINK, flags::DUMP, &[0; LINK_HEADER], |_| {}),
+            &Request::one(RTM_GETLINK, flags::DUMP, &[0; LINK_HEADER], |_| {}),
             link,
         );
         let links = links.map_err(|cause| Error::new("list the network interfaces", &cause, None))?;
@@ -160,20 +160,19 @@ impl Datapath {
 
     /// `None` if there is no route.
     fn route(&mut self, address: IpAddr) -> Option<Route> {
-        let mut header = [0; ROUTE_HEADER];
-        (header[0], header[1]) = if address.is_ipv4() { (2, 32) } else { (10, 128) };
-        let request = Request::one(GET_ROUTE, flags::ACK, &header, |route| {
-            _ = route.bytes(1, &octets(address))
+        let header = RouteHeader::to_host(address).to_bytes();
+        let request = Request::one(RTM_GETROUTE, flags::ACK, &header, |route| {
+            _ = route.bytes(RTA_DST, &octets(address))
         });
         let mut found = None;
         let read = |message: Message<'_>| {
             let route = message.attributes(ROUTE_HEADER);
             let on_link = route
-                .array(4)
+                .array(RTA_OIF)
                 .map(u32::from_ne_bytes)
-                .filter(|_| route.get(5).is_none());
+                .filter(|_| route.get(RTA_GATEWAY).is_none());
             found = Some(Route {
-                is_local: message.payload.get(7) == Some(&RTN_LOCAL),
+                is_local: RouteHeader::of(message).is_some_and(|header| header.kind == RTN_LOCAL),
                 on_link,
             });
         };
@@ -182,19 +181,23 @@ impl Datapath {
 }
 
 fn link(message: Message<'_>) -> Option<(u32, Link)> {
-    let index = u32::from_ne_bytes(*message.payload.get(4..)?.first_chunk()?);
+    let index = route::interface_index(message)?;
     let link = message.attributes(LINK_HEADER);
-    let info = link.nested(18);
-    let own_switches = || BRIDGE_SWITCHES.map(|(_, attribute)| info.nested(2).array(attribute) == Some([1]));
-    let bridge = (info.text(1) == Some("bridge")).then(own_switches);
+    let info = link.nested(IFLA_LINKINFO);
+    let bridge = match info.text(IFLA_INFO_KIND) {
+        Some("bridge") => Some(
+            BRIDGE_SWITCHES.map(|(_, attribute)| info.nested(IFLA_INFO_DATA).array(attribute) == Some([1])),
+        ),
+        _ => None,
+    };
     let veth_of = link
-        .array(10)
+        .array(IFLA_MASTER)
         .map(u32::from_ne_bytes)
-        .filter(|_| info.text(1) == Some("veth"));
+        .filter(|_| info.text(IFLA_INFO_KIND) == Some("veth"));
     Some((
         index,
         Link {
-            name: link.text(3)?.into(),
+            name: link.text(IFLA_IFNAME)?.into(),
             bridge,
             veth_of,
         },

@@ -13,6 +13,7 @@ use fairlead_netlink::{Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
 
 use crate::Error;
 use crate::ruleset::direction_prefix;
+use crate::uapi::*;
 
 pub(crate) const LOG_GROUP: u16 = 0xfa1e;
 /// For each namespace and direction, so that a noisy one hides no other.
@@ -20,10 +21,6 @@ pub(crate) const LOGS_PER_SECOND: u64 = 10;
 pub(crate) const LOG_BURST: u32 = 20;
 /// For a node on which the log does not work.
 const ALL_READ_INTERVAL: Duration = Duration::from_secs(60);
-/// From `linux/netfilter/nfnetlink_log.h`.
-const CONFIGURE: u16 = 0x401;
-const PAYLOAD: u16 = 9;
-const PREFIX: u16 = 10;
 /// Enough for the ports behind a few IPv6 extension headers.
 const BYTES_COPIED: u32 = 256;
 
@@ -130,14 +127,15 @@ impl DenialLog {
             )
         };
         let mut socket = Socket::open(Bus::Netfilter).map_err(failed)?;
-        let [high, low] = LOG_GROUP.to_be_bytes();
-        let (bind, copy_packets, one_at_a_time) =
-            ([1], [&BYTES_COPIED.to_be_bytes()[..], &[2, 0]].concat(), 1);
-        let request = Request::one(CONFIGURE, flags::ACK, &[0, 0, high, low], |settings| {
+        let configure = netfilter_message(NFNL_SUBSYS_ULOG, NFULNL_MSG_CONFIG);
+        let header = netfilter_header(NFPROTO_UNSPEC, LOG_GROUP);
+        // This is `struct nfulnl_msg_config_mode`, which ends in a byte of padding.
+        let mode = [&BYTES_COPIED.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
+        let request = Request::one(configure, flags::ACK, &header, |settings| {
             settings
-                .bytes(1, &bind)
-                .bytes(2, &copy_packets)
-                .be32(5, one_at_a_time);
+                .bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND])
+                .bytes(NFULA_CFG_MODE, &mode)
+                .be32(NFULA_CFG_QTHRESH, 1);
         });
         socket
             .request(request, |_| {})
@@ -153,7 +151,7 @@ impl DenialLog {
 
 fn denial(message: Message<'_>) -> Option<Denial> {
     let attributes = message.attributes(NETFILTER_HEADER);
-    let (packet, _) = LaxIpSlice::from_slice(attributes.get(PAYLOAD)?).ok()?;
+    let (packet, _) = LaxIpSlice::from_slice(attributes.get(NFULA_PAYLOAD)?).ok()?;
     let (number, transport) = (packet.payload().ip_number, packet.payload().payload);
     let protocol = Protocol::ALL
         .into_iter()
@@ -167,7 +165,7 @@ fn denial(message: Message<'_>) -> Option<Denial> {
             .map_or_else(|| number.0.to_string(), Into::into),
     };
     Some(Denial {
-        counter: DenialCounter::of_chain(attributes.text(PREFIX)?)?,
+        counter: DenialCounter::of_chain(attributes.text(NFULA_PREFIX)?)?,
         source: packet.source_addr(),
         destination: packet.destination_addr(),
         service: service.to_lowercase(),

@@ -1,4 +1,4 @@
-//! Typed rules to the kernel's expressions. The numbers are those of `linux/netfilter/nf_tables.h`.
+//! Encodes a typed ruleset as the kernel's sets and expressions, exactly as the `nft` program would.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -7,78 +7,55 @@ use std::sync::Arc;
 
 use fairlead_model::address::Family;
 
-use crate::conntrack::TERMINATED_LABEL;
+use crate::conntrack::{NO_LABELS, TERMINATED_LABEL};
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 use crate::packed::PackedRule;
 use crate::ruleset::{End, Hook, Match, Rule, Ruleset, Set, Statement};
 use crate::state::{
     BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict, octets,
 };
+use crate::uapi::*;
 
-pub(crate) const INPUT: u32 = 1;
-pub(crate) const POSTROUTING: u32 = 4;
-const CONTINUE: i32 = -1;
-const VERDICT_REGISTER: u32 = 0;
-const REGISTER: u32 = 1;
-pub(crate) const DROP: i32 = 0;
-pub(crate) const ACCEPT: i32 = 1;
-pub(crate) const JUMP: i32 = -3;
-pub(crate) const GOTO: i32 = -4;
-pub(crate) const RETURN: i32 = -5;
-const EQUAL: u32 = 0;
-const NOT_EQUAL: u32 = 1;
-const AT_MOST: u32 = 3;
-const AT_LEAST: u32 = 5;
-pub(crate) const NETWORK_HEADER: u32 = 1;
-pub(crate) const TRANSPORT_HEADER: u32 = 2;
 /// No socket has this owner. Comparing with it tests only that the packet has a socket.
 pub(crate) const INVALID_UID: u32 = u32::MAX;
-pub(crate) const META_SKUID: u32 = 10;
-pub(crate) const META_NFPROTO: u32 = 15;
-pub(crate) const META_L4PROTO: u32 = 16;
-pub(crate) const CT_STATE: u32 = 0;
-pub(crate) const CT_DIRECTION: u32 = 1;
-pub(crate) const CT_MARK: u32 = 3;
-pub(crate) const CT_LABELS: u32 = 13;
-const DYNSET_UPDATE: u32 = 1;
-const DYNSET_DELETE: u32 = 2;
-const ESTABLISHED_OR_RELATED: u32 = 0x2 | 0x4;
-pub(crate) const NEW: u32 = 0x8;
-const ICMPV6: u8 = 58;
-pub(crate) const TCP_SYN: u8 = 0x2;
-/// The kernel only stores a key's type, for `nft` to print by.
-const TYPE_PORT: u32 = 13;
-const TYPE_BITS: u32 = 6;
 
-/// Where a family's addresses are, and how they are typed.
+/// These are the `nft` program's numbers for data types. The kernel only stores them, for `nft` to print by.
+const TYPE_IPV4_ADDRESS: u32 = 7;
+const TYPE_IPV6_ADDRESS: u32 = 8;
+const TYPE_PORT: u32 = 13;
+/// The type of a concatenation has this many bits for each field.
+const TYPE_BITS: u32 = 6;
+const PORT_LENGTH: u32 = 2;
+
+/// Says where a family's addresses are in a packet and in the registers.
 struct Layout {
     nfproto: u8,
     source_offset: u32,
     length: u32,
     key_type: u32,
-    /// The register that follows one address.
+    /// This register follows one address.
     next_register: u32,
-    /// The two that follow a pair of addresses.
+    /// These two registers follow a pair of addresses.
     port_registers: [u32; 2],
 }
 
 fn layout(family: Family) -> Layout {
     match family {
         Family::V4 => Layout {
-            nfproto: 2,
-            source_offset: 12,
+            nfproto: NFPROTO_IPV4,
+            source_offset: IPV4_SOURCE_OFFSET,
             length: 4,
-            key_type: 7,
-            next_register: 9,
-            port_registers: [10, 11],
+            key_type: TYPE_IPV4_ADDRESS,
+            next_register: NFT_REG32_01,
+            port_registers: [NFT_REG32_02, NFT_REG32_03],
         },
         Family::V6 => Layout {
-            nfproto: 10,
-            source_offset: 8,
+            nfproto: NFPROTO_IPV6,
+            source_offset: IPV6_SOURCE_OFFSET,
             length: 16,
-            key_type: 8,
-            next_register: 2,
-            port_registers: [3, 17],
+            key_type: TYPE_IPV6_ADDRESS,
+            next_register: NFT_REG_2,
+            port_registers: [NFT_REG_3, NFT_REG32_09],
         },
     }
 }
@@ -88,14 +65,14 @@ impl From<&Ruleset> for TableState {
         let chains = ruleset.chains.iter().map(|(name, chain)| {
             let base = chain.hook.map(|(hook, priority)| {
                 let hook = match hook {
-                    Hook::Input => INPUT,
-                    Hook::Postrouting => POSTROUTING,
+                    Hook::Input => NF_INET_LOCAL_IN,
+                    Hook::Postrouting => NF_INET_POST_ROUTING,
                 };
                 BaseChain {
                     kind: "filter".into(),
                     hook,
                     priority,
-                    policy: ACCEPT.cast_unsigned(),
+                    policy: NF_ACCEPT.cast_unsigned(),
                 }
             });
             (
@@ -151,7 +128,7 @@ fn set(set: &Set) -> SetState {
         Set::Jumps(family, jumps) => {
             let element = |(address, chain): (&IpAddr, &String)| Element {
                 verdict: Some(Box::new(Verdict {
-                    code: JUMP,
+                    code: NFT_JUMP,
                     chain: Some(chain.clone()),
                 })),
                 ..Element::new(octets(*address))
@@ -173,8 +150,8 @@ fn set(set: &Set) -> SetState {
             let definition = SetDefinition {
                 flags: SetDefinition::DYNAMIC | SetDefinition::TIMEOUT,
                 key_type: fields.into_iter().fold(0, |all, field| all << TYPE_BITS | field),
-                // Each port fills a register of four bytes.
-                key_length: 2 * length + 8,
+                // Each port fills a whole register.
+                key_length: 2 * (length + NFT_REG32_SIZE),
             };
             (definition, BTreeSet::new())
         }
@@ -189,7 +166,7 @@ fn set(set: &Set) -> SetState {
                 SetDefinition {
                     flags: SetDefinition::INTERVAL,
                     key_type: TYPE_PORT,
-                    key_length: 2,
+                    key_length: PORT_LENGTH,
                 },
                 intervals(spans),
             )
@@ -201,7 +178,7 @@ fn set(set: &Set) -> SetState {
     }
 }
 
-/// From each span's first and last key. A span that reaches the highest key has no end.
+/// Makes interval elements from each span's first and last key. A span that reaches the highest key has no end.
 fn intervals(spans: impl Iterator<Item = (Vec<u8>, Vec<u8>)>) -> BTreeSet<Element> {
     let mut elements = BTreeSet::new();
     for (first, mut last) in spans {
@@ -224,29 +201,36 @@ fn rule(rule: &Rule) -> PackedRule {
             code,
             chain: chain.cloned(),
         });
-        vec![expression("immediate", [(1, VERDICT_REGISTER)], [(2, verdict)])]
+        vec![expression(
+            "immediate",
+            [(NFTA_IMMEDIATE_DREG, NFT_REG_VERDICT)],
+            [(NFTA_IMMEDIATE_DATA, verdict)],
+        )]
     };
     let ending = match &rule.statement {
-        Statement::Accept => verdict(ACCEPT, None),
-        Statement::Drop => verdict(DROP, None),
-        Statement::Continue => verdict(CONTINUE, None),
+        Statement::Accept => verdict(NF_ACCEPT, None),
+        Statement::Drop => verdict(NF_DROP, None),
+        Statement::Continue => verdict(NFT_CONTINUE, None),
         Statement::Log(prefix) => vec![expression(
             "log",
             [],
             [
-                (1, Value::Plain(LOG_GROUP.to_be_bytes().into())),
-                (2, text(prefix)),
+                (NFTA_LOG_GROUP, Value::Plain(LOG_GROUP.to_be_bytes().into())),
+                (NFTA_LOG_PREFIX, text(prefix)),
             ],
         )],
-        Statement::Return => verdict(RETURN, None),
-        Statement::Goto(chain) => verdict(GOTO, Some(chain)),
-        Statement::Jump(chain) => verdict(JUMP, Some(chain)),
+        Statement::Return => verdict(NFT_RETURN, None),
+        Statement::Goto(chain) => verdict(NFT_GOTO, Some(chain)),
+        Statement::Jump(chain) => verdict(NFT_JUMP, Some(chain)),
         Statement::UpdateConnection(client, family, set, timeout) => {
             let timeout = Value::Plain((timeout.as_millis() as u64).to_be_bytes().into());
             let update = expression(
                 "dynset",
-                [(3, DYNSET_UPDATE), (4, REGISTER)],
-                [(1, text(set)), (6, timeout)],
+                [
+                    (NFTA_DYNSET_OP, NFT_DYNSET_OP_UPDATE),
+                    (NFTA_DYNSET_SREG_KEY, NFT_REG_1),
+                ],
+                [(NFTA_DYNSET_SET_NAME, text(set)), (NFTA_DYNSET_TIMEOUT, timeout)],
             );
             // As `nft` does, a rule tests the address family only once.
             if rule
@@ -260,15 +244,24 @@ fn rule(rule: &Rule) -> PackedRule {
             }
         }
         Statement::DeleteConnection(client, family, set) => {
-            let delete = expression("dynset", [(3, DYNSET_DELETE), (4, REGISTER)], [(1, text(set))]);
+            let delete = expression(
+                "dynset",
+                [
+                    (NFTA_DYNSET_OP, NFT_DYNSET_OP_DELETE),
+                    (NFTA_DYNSET_SREG_KEY, NFT_REG_1),
+                ],
+                [(NFTA_DYNSET_SET_NAME, text(set))],
+            );
             [connection(*client, *family), vec![delete]].concat()
         }
         Statement::Dispatch(end, family, map) => {
             let mut dispatch = lookup(map);
-            dispatch.attributes.insert(3, Value::number(VERDICT_REGISTER));
+            dispatch
+                .attributes
+                .insert(NFTA_LOOKUP_DREG, Value::number(NFT_REG_VERDICT));
             [
                 is_family(*family),
-                vec![address(*end, *family, REGISTER), dispatch],
+                vec![address(*end, *family, NFT_REG_1), dispatch],
             ]
             .concat()
         }
@@ -277,101 +270,114 @@ fn rule(rule: &Rule) -> PackedRule {
 }
 
 fn condition(condition: &Match) -> Vec<Expression> {
-    let conntrack = |key| expression("ct", [(1, REGISTER), (2, key)], []);
+    let conntrack = |key| expression("ct", [(NFTA_CT_DREG, NFT_REG_1), (NFTA_CT_KEY, key)], []);
     let has_state = |states: u32| {
         vec![
-            conntrack(CT_STATE),
+            conntrack(NFT_CT_STATE),
             mask(&states.to_ne_bytes()),
-            compare(NOT_EQUAL, &[0; 4]),
+            compare(NFT_CMP_NEQ, &0_u32.to_ne_bytes()),
         ]
     };
     match condition {
         Match::Address(end, family, set) => [
             is_family(*family),
-            vec![address(*end, *family, REGISTER), lookup(set)],
+            vec![address(*end, *family, NFT_REG_1), lookup(set)],
         ]
         .concat(),
         Match::Hairpin(family, set) => {
             let second = address(End::Destination, *family, layout(*family).next_register);
             [
                 is_family(*family),
-                vec![address(End::Source, *family, REGISTER), second, lookup(set)],
+                vec![address(End::Source, *family, NFT_REG_1), second, lookup(set)],
             ]
             .concat()
         }
-        Match::Protocol(protocol) => meta(META_L4PROTO, protocol.number()),
+        Match::Protocol(protocol) => meta(NFT_META_L4PROTO, protocol.number()),
         Match::PortRange(end, range) => [
-            vec![port(*end, REGISTER)],
+            vec![port(*end, NFT_REG_1)],
             within(range, |port| port.to_be_bytes().into()),
         ]
         .concat(),
-        Match::PortSet(end, set) => vec![port(*end, REGISTER), lookup(set)],
-        Match::ConnectionMark(mark) => vec![conntrack(CT_MARK), compare(EQUAL, &mark.to_ne_bytes())],
+        Match::PortSet(end, set) => vec![port(*end, NFT_REG_1), lookup(set)],
+        Match::ConnectionMark(mark) => vec![conntrack(NFT_CT_MARK), compare(NFT_CMP_EQ, &mark.to_ne_bytes())],
         Match::Terminated => {
             vec![
-                conntrack(CT_LABELS),
+                conntrack(NFT_CT_LABELS),
                 mask(&TERMINATED_LABEL),
-                compare(NOT_EQUAL, &[0; 16]),
+                compare(NFT_CMP_NEQ, &NO_LABELS),
             ]
         }
         Match::SetTerminated => vec![
             expression(
                 "immediate",
-                [(1, REGISTER)],
-                [(2, Value::Data(TERMINATED_LABEL.into()))],
+                [(NFTA_IMMEDIATE_DREG, NFT_REG_1)],
+                [(NFTA_IMMEDIATE_DATA, Value::Data(TERMINATED_LABEL.into()))],
             ),
-            expression("ct", [(2, CT_LABELS), (4, REGISTER)], []),
+            expression(
+                "ct",
+                [(NFTA_CT_KEY, NFT_CT_LABELS), (NFTA_CT_SREG, NFT_REG_1)],
+                [],
+            ),
         ],
         Match::SentByClient(is_original) => {
-            vec![conntrack(CT_DIRECTION), compare(EQUAL, &[u8::from(!is_original)])]
+            let direction = if *is_original {
+                IP_CT_DIR_ORIGINAL
+            } else {
+                IP_CT_DIR_REPLY
+            };
+            vec![conntrack(NFT_CT_DIRECTION), compare(NFT_CMP_EQ, &[direction])]
         }
         Match::Connection(family, set) => [connection(End::Source, *family), vec![lookup(set)]].concat(),
         Match::AnyTcpFlag(flags) => {
             vec![
-                payload(TRANSPORT_HEADER, 13, 1, REGISTER),
+                payload(NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1, NFT_REG_1),
                 mask(&[*flags]),
-                compare(NOT_EQUAL, &[0]),
+                compare(NFT_CMP_NEQ, &[0]),
             ]
         }
         Match::LocalSocket => vec![
-            expression("meta", [(1, REGISTER), (2, META_SKUID)], []),
-            compare(NOT_EQUAL, &INVALID_UID.to_ne_bytes()),
+            load_meta(NFT_META_SKUID),
+            compare(NFT_CMP_NEQ, &INVALID_UID.to_ne_bytes()),
         ],
-        Match::EstablishedOrRelated => has_state(ESTABLISHED_OR_RELATED),
-        Match::NewConnection => has_state(NEW),
+        Match::EstablishedOrRelated => has_state(CT_STATE_ESTABLISHED | CT_STATE_RELATED),
+        Match::NewConnection => has_state(CT_STATE_NEW),
         Match::NoSyn => {
             vec![
-                payload(TRANSPORT_HEADER, 13, 1, REGISTER),
+                payload(NFT_PAYLOAD_TRANSPORT_HEADER, TCP_FLAGS_OFFSET, 1, NFT_REG_1),
                 mask(&[TCP_SYN]),
-                compare(EQUAL, &[0]),
+                compare(NFT_CMP_EQ, &[0]),
             ]
         }
         Match::NeighbourDiscovery => {
-            let never_routed = vec![payload(NETWORK_HEADER, 7, 1, REGISTER), compare(EQUAL, &[255])];
-            let (icmp, kind) = (
-                meta(META_L4PROTO, ICMPV6),
-                vec![payload(TRANSPORT_HEADER, 0, 1, REGISTER)],
-            );
+            let never_routed = vec![
+                payload(NFT_PAYLOAD_NETWORK_HEADER, IPV6_HOP_LIMIT_OFFSET, 1, NFT_REG_1),
+                compare(NFT_CMP_EQ, &[u8::MAX]),
+            ];
             [
                 is_family(Family::V6),
                 never_routed,
-                icmp,
-                kind,
-                within(&(133..=136), |kind| vec![kind]),
+                meta(NFT_META_L4PROTO, IPPROTO_ICMPV6),
+                vec![payload(
+                    NFT_PAYLOAD_TRANSPORT_HEADER,
+                    ICMP_TYPE_OFFSET,
+                    1,
+                    NFT_REG_1,
+                )],
+                within(&(ND_ROUTER_SOLICIT..=ND_NEIGHBOR_ADVERT), |kind| vec![kind]),
             ]
             .concat()
         }
         Match::Counter => vec![expression("counter", [], [])],
         Match::LogLimit => {
-            let rate = [(1, LOGS_PER_SECOND), (2, 1)]
+            let rate = [(NFTA_LIMIT_RATE, LOGS_PER_SECOND), (NFTA_LIMIT_UNIT, 1)]
                 .map(|(attribute, n)| (attribute, Value::Plain(n.to_be_bytes().into())));
-            vec![expression("limit", [(3, LOG_BURST)], rate)]
+            vec![expression("limit", [(NFTA_LIMIT_BURST, LOG_BURST)], rate)]
         }
     }
 }
 
 fn is_family(family: Family) -> Vec<Expression> {
-    meta(META_NFPROTO, layout(family).nfproto)
+    meta(NFT_META_NFPROTO, layout(family).nfproto)
 }
 
 fn address(end: End, family: Family, register: u32) -> Expression {
@@ -381,7 +387,7 @@ fn address(end: End, family: Family, register: u32) -> Expression {
         ..
     } = layout(family);
     payload(
-        NETWORK_HEADER,
+        NFT_PAYLOAD_NETWORK_HEADER,
         if end == End::Source {
             source_offset
         } else {
@@ -394,9 +400,9 @@ fn address(end: End, family: Family, register: u32) -> Expression {
 
 fn port(end: End, register: u32) -> Expression {
     payload(
-        TRANSPORT_HEADER,
-        if end == End::Source { 0 } else { 2 },
-        2,
+        NFT_PAYLOAD_TRANSPORT_HEADER,
+        if end == End::Source { 0 } else { PORT_LENGTH },
+        PORT_LENGTH,
         register,
     )
 }
@@ -413,7 +419,7 @@ fn connection_key(client: End, family: Family) -> Vec<Expression> {
         ..
     } = layout(family);
     vec![
-        address(client, family, REGISTER),
+        address(client, family, NFT_REG_1),
         address(client.other(), family, next_register),
         port(client, port_registers[0]),
         port(client.other(), port_registers[1]),
@@ -421,52 +427,66 @@ fn connection_key(client: End, family: Family) -> Vec<Expression> {
 }
 
 fn meta(key: u32, value: u8) -> Vec<Expression> {
-    vec![
-        expression("meta", [(1, REGISTER), (2, key)], []),
-        compare(EQUAL, &[value]),
-    ]
+    vec![load_meta(key), compare(NFT_CMP_EQ, &[value])]
+}
+
+fn load_meta(key: u32) -> Expression {
+    expression("meta", [(NFTA_META_DREG, NFT_REG_1), (NFTA_META_KEY, key)], [])
 }
 
 fn payload(header: u32, offset: u32, length: u32, register: u32) -> Expression {
     expression(
         "payload",
-        [(1, register), (2, header), (3, offset), (4, length)],
+        [
+            (NFTA_PAYLOAD_DREG, register),
+            (NFTA_PAYLOAD_BASE, header),
+            (NFTA_PAYLOAD_OFFSET, offset),
+            (NFTA_PAYLOAD_LEN, length),
+        ],
         [],
     )
 }
 
 fn within<T: Copy + Eq>(range: &RangeInclusive<T>, bytes: impl Fn(T) -> Vec<u8>) -> Vec<Expression> {
     if range.start() == range.end() {
-        return vec![compare(EQUAL, &bytes(*range.start()))];
+        return vec![compare(NFT_CMP_EQ, &bytes(*range.start()))];
     }
     vec![
-        compare(AT_LEAST, &bytes(*range.start())),
-        compare(AT_MOST, &bytes(*range.end())),
+        compare(NFT_CMP_GTE, &bytes(*range.start())),
+        compare(NFT_CMP_LTE, &bytes(*range.end())),
     ]
 }
 
 fn compare(operator: u32, value: &[u8]) -> Expression {
     expression(
         "cmp",
-        [(1, REGISTER), (2, operator)],
-        [(3, Value::Data(value.into()))],
+        [(NFTA_CMP_SREG, NFT_REG_1), (NFTA_CMP_OP, operator)],
+        [(NFTA_CMP_DATA, Value::Data(value.into()))],
     )
 }
 
 fn mask(bits: &[u8]) -> Expression {
     let operands = [
-        (4, Value::Data(bits.into())),
-        (5, Value::Data(vec![0; bits.len()])),
+        (NFTA_BITWISE_MASK, Value::Data(bits.into())),
+        (NFTA_BITWISE_XOR, Value::Data(vec![0; bits.len()])),
     ];
     expression(
         "bitwise",
-        [(1, REGISTER), (2, REGISTER), (3, bits.len() as u32)],
+        [
+            (NFTA_BITWISE_SREG, NFT_REG_1),
+            (NFTA_BITWISE_DREG, NFT_REG_1),
+            (NFTA_BITWISE_LEN, bits.len() as u32),
+        ],
         operands,
     )
 }
 
 fn lookup(set: &str) -> Expression {
-    expression("lookup", [(2, REGISTER)], [(1, text(set))])
+    expression(
+        "lookup",
+        [(NFTA_LOOKUP_SREG, NFT_REG_1)],
+        [(NFTA_LOOKUP_SET, text(set))],
+    )
 }
 
 fn text(text: &str) -> Value {

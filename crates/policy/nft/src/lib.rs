@@ -20,6 +20,7 @@ pub mod probe;
 
 mod ruleset;
 mod state;
+mod uapi;
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]

@@ -1,4 +1,6 @@
-//! What the table in the kernel would do to a connection's first packet, whoever wrote its rules.
+//! Works out what the table in the kernel would do to a connection's first packet, for `explain --live`.
+//!
+//! It interprets the kernel's own expressions, so it also follows rules that another program has added.
 
 use std::net::IpAddr;
 
@@ -7,17 +9,20 @@ use fairlead_model::ports::Protocol;
 use fairlead_model::report::InstalledVerdict;
 
 use crate::Error;
+use crate::conntrack::NO_LABELS;
 use crate::datapath::Datapath;
-use crate::encode::{self, ACCEPT, DROP, GOTO, JUMP, RETURN};
+use crate::uapi::*;
+
 use crate::kernel::{Kernel, Nftables};
 use crate::ruleset::TO_POD_CHAIN;
-use crate::state::{Element, Expression, SetDefinition, TableState, Value, Verdict, octets};
+use crate::state::{Element, Expression, SetDefinition, SetState, TableState, Value, Verdict, octets};
 
 const CLIENT_PORT: u16 = 40_000;
-/// The kernel's own limit.
+/// This is the kernel's own limit.
 const MAX_JUMPS: usize = 16;
+const TCP_HEADER_LENGTH: usize = 20;
 
-/// `None` for an end to which no rule applies, as when its pod is not isolated or is on another node.
+/// Returns `None` for an end to which no rule applies, as when its pod is not isolated or is on another node.
 pub fn evaluate(
     client: IpAddr,
     server: IpAddr,
@@ -46,16 +51,16 @@ enum Outcome {
 
 impl Packet {
     pub fn new(client: IpAddr, server: IpAddr, protocol: Protocol, port: u16) -> Self {
-        let (nfproto, mut network) = if client.is_ipv4() {
-            (2, vec![0; 12])
-        } else {
-            (10, vec![0; 8])
+        let (nfproto, protocol_offset, source_offset) = match client {
+            IpAddr::V4(_) => (NFPROTO_IPV4, IPV4_PROTOCOL_OFFSET, IPV4_SOURCE_OFFSET),
+            IpAddr::V6(_) => (NFPROTO_IPV6, IPV6_NEXT_HEADER_OFFSET, IPV6_SOURCE_OFFSET),
         };
-        network[if client.is_ipv4() { 9 } else { 6 }] = protocol.number();
+        let mut network = vec![0; source_offset as usize];
+        network[protocol_offset as usize] = protocol.number();
         network.extend([client, server].into_iter().flat_map(octets));
         let mut transport = [CLIENT_PORT.to_be_bytes(), port.to_be_bytes()].concat();
-        transport.resize(20, 0);
-        transport[13] = encode::TCP_SYN;
+        transport.resize(TCP_HEADER_LENGTH, 0);
+        transport[TCP_FLAGS_OFFSET as usize] = TCP_SYN;
         Self {
             nfproto,
             protocol: protocol.number(),
@@ -67,9 +72,9 @@ impl Packet {
 
     pub fn walk(&self, state: &TableState, to_node: bool) -> ByDirection<Option<InstalledVerdict>> {
         let hook = if to_node {
-            encode::INPUT
+            NF_INET_LOCAL_IN
         } else {
-            encode::POSTROUTING
+            NF_INET_POST_ROUTING
         };
         let mut sides = ByDirection::<Option<InstalledVerdict>>::default();
         for (name, chain) in state
@@ -81,7 +86,7 @@ impl Packet {
                 continue;
             };
             let by_policy = || {
-                (base.policy == DROP.cast_unsigned()).then(|| InstalledVerdict {
+                (base.policy == NF_DROP.cast_unsigned()).then(|| InstalledVerdict {
                     allowed: Some(false),
                     by: format!("the policy of the chain {name}"),
                 })
@@ -117,15 +122,15 @@ impl Packet {
                 Outcome::Unknown(what) => {
                     return verdict(None, &format!(", whose {what} expression is none of ours"));
                 }
-                Outcome::Verdict(Verdict { code: ACCEPT, .. }) => return verdict(Some(true), ""),
-                Outcome::Verdict(Verdict { code: DROP, .. }) => return verdict(Some(false), ""),
-                Outcome::Verdict(Verdict { code: RETURN, .. }) => return None,
+                Outcome::Verdict(Verdict { code: NF_ACCEPT, .. }) => return verdict(Some(true), ""),
+                Outcome::Verdict(Verdict { code: NF_DROP, .. }) => return verdict(Some(false), ""),
+                Outcome::Verdict(Verdict { code: NFT_RETURN, .. }) => return None,
                 Outcome::Verdict(Verdict {
-                    code: code @ (JUMP | GOTO),
+                    code: code @ (NFT_JUMP | NFT_GOTO),
                     chain: Some(chain),
                 }) => {
                     let decided = self.run_chain(state, &chain, depth + 1);
-                    if decided.is_some() || code == GOTO {
+                    if decided.is_some() || code == NFT_GOTO {
                         return decided;
                     }
                 }
@@ -136,7 +141,7 @@ impl Packet {
     }
 
     fn run_rule(&self, state: &TableState, rule: &[Expression]) -> Outcome {
-        let mut registers = Registers([0; 80]);
+        let mut registers = Registers([0; Registers::SIZE]);
         for expression in rule {
             match self.run_expression(state, expression, &mut registers) {
                 Some(None) => {}
@@ -147,7 +152,7 @@ impl Packet {
         Outcome::Next
     }
 
-    /// `None` if it cannot be run, and `Some(None)` if the rule goes on.
+    /// Returns `None` if the expression is unknown, and `Some(None)` if the rule goes on.
     fn run_expression(
         &self,
         state: &TableState,
@@ -159,91 +164,107 @@ impl Packet {
             Value::Verdict(_) => None,
         };
         let number = |attribute| Some(u32::from_be_bytes(bytes(attribute)?.try_into().ok()?));
-        let goes_on_if = |holds: bool| Some((!holds).then_some(Outcome::Next));
-        let loaded: Vec<u8> = match (&*expression.name, number(2)) {
-            ("counter" | "limit" | "log", _) => return Some(None),
-            ("meta", Some(encode::META_NFPROTO)) => vec![self.nfproto],
-            ("meta", Some(encode::META_L4PROTO)) => vec![self.protocol],
-            ("meta", Some(encode::META_SKUID)) if self.has_local_socket => vec![0; 4],
-            ("meta", Some(encode::META_SKUID)) => return goes_on_if(false),
-            ("ct", Some(encode::CT_STATE)) => encode::NEW.to_ne_bytes().into(),
-            ("ct", Some(encode::CT_DIRECTION | encode::CT_MARK)) => vec![0; 4],
-            ("ct", Some(encode::CT_LABELS)) => vec![0; 16],
-            ("payload", Some(header @ (encode::NETWORK_HEADER | encode::TRANSPORT_HEADER))) => {
-                let header = if header == encode::NETWORK_HEADER {
-                    &self.network
-                } else {
-                    &self.transport
+        let goes_on_if = |holds: bool| Some(if holds { None } else { Some(Outcome::Next) });
+        let (destination, loaded): (u16, Vec<u8>) = match &*expression.name {
+            "counter" | "limit" | "log" => return Some(None),
+            "meta" => {
+                let value = match number(NFTA_META_KEY)? {
+                    NFT_META_NFPROTO => vec![self.nfproto],
+                    NFT_META_L4PROTO => vec![self.protocol],
+                    NFT_META_SKUID if self.has_local_socket => 0_u32.to_ne_bytes().into(),
+                    NFT_META_SKUID => return goes_on_if(false),
+                    _ => return None,
                 };
-                header
-                    .get(number(3)? as usize..)?
-                    .get(..number(4)? as usize)?
-                    .into()
+                (NFTA_META_DREG, value)
             }
-            ("bitwise", Some(destination)) if number(6).unwrap_or(0) == 0 => {
-                let (mask, flip) = (bytes(4)?, bytes(5)?);
-                let result = registers
-                    .get(number(1)?, mask.len())?
-                    .iter()
-                    .zip(mask)
-                    .zip(flip)
-                    .map(|((v, m), f)| v & m ^ f);
-                return registers
-                    .set(destination, &result.collect::<Vec<_>>())
-                    .map(|()| None);
-            }
-            ("cmp", Some(operator)) => {
-                let order = registers.get(number(1)?, bytes(3)?.len())?.cmp(bytes(3)?);
-                let holds = [
-                    order.is_eq(),
-                    order.is_ne(),
-                    order.is_lt(),
-                    order.is_le(),
-                    order.is_gt(),
-                    order.is_ge(),
-                ];
-                return goes_on_if(*holds.get(operator as usize)?);
-            }
-            ("lookup", Some(source)) => {
-                let set = state
-                    .sets
-                    .get(str::from_utf8(bytes(1)?.strip_suffix(&[0])?).ok()?)?;
-                let key = registers.get(source, set.definition.key_length as usize)?;
-                let found = if set.definition.flags & SetDefinition::INTERVAL == 0 {
-                    set.elements.iter().find(|element| *element.key == *key)
-                } else {
-                    // Where one interval ends and the next begins, the beginning counts.
-                    let before = set.elements.iter().filter(|element| *element.key <= *key);
-                    let nearest =
-                        before.max_by_key(|element| (&element.key, element.flags != Element::INTERVAL_END));
-                    nearest.filter(|element| element.flags != Element::INTERVAL_END)
+            "ct" => {
+                let value = match number(NFTA_CT_KEY)? {
+                    NFT_CT_STATE => CT_STATE_NEW.to_ne_bytes().into(),
+                    NFT_CT_DIRECTION => vec![IP_CT_DIR_ORIGINAL],
+                    NFT_CT_MARK => 0_u32.to_ne_bytes().into(),
+                    NFT_CT_LABELS => NO_LABELS.into(),
+                    _ => return None,
                 };
+                (NFTA_CT_DREG, value)
+            }
+            "payload" => {
+                let header = match number(NFTA_PAYLOAD_BASE)? {
+                    NFT_PAYLOAD_NETWORK_HEADER => &self.network,
+                    NFT_PAYLOAD_TRANSPORT_HEADER => &self.transport,
+                    _ => return None,
+                };
+                let rest = header.get(number(NFTA_PAYLOAD_OFFSET)? as usize..)?;
+                (
+                    NFTA_PAYLOAD_DREG,
+                    rest.get(..number(NFTA_PAYLOAD_LEN)? as usize)?.into(),
+                )
+            }
+            // The default operation is a mask and then an exclusive or.
+            "bitwise" if number(NFTA_BITWISE_OP).unwrap_or(0) == 0 => {
+                let mask = bytes(NFTA_BITWISE_MASK)?;
+                let source = registers.get(number(NFTA_BITWISE_SREG)?, mask.len())?;
+                let operands = source.iter().zip(mask).zip(bytes(NFTA_BITWISE_XOR)?);
+                (
+                    NFTA_BITWISE_DREG,
+                    operands.map(|((value, mask), xor)| value & mask ^ xor).collect(),
+                )
+            }
+            "cmp" => {
+                let operand = bytes(NFTA_CMP_DATA)?;
+                let order = registers.get(number(NFTA_CMP_SREG)?, operand.len())?.cmp(operand);
+                return goes_on_if(match number(NFTA_CMP_OP)? {
+                    NFT_CMP_EQ => order.is_eq(),
+                    NFT_CMP_NEQ => order.is_ne(),
+                    NFT_CMP_LT => order.is_lt(),
+                    NFT_CMP_LTE => order.is_le(),
+                    NFT_CMP_GT => order.is_gt(),
+                    NFT_CMP_GTE => order.is_ge(),
+                    _ => return None,
+                });
+            }
+            "lookup" => {
+                let name = str::from_utf8(bytes(NFTA_LOOKUP_SET)?.strip_suffix(&[0])?).ok()?;
+                let set = state.sets.get(name)?;
+                let key = registers.get(number(NFTA_LOOKUP_SREG)?, set.definition.key_length as usize)?;
+                let found = look_up(set, key);
+                let is_inverted = number(NFTA_LOOKUP_FLAGS).unwrap_or(0) & NFT_LOOKUP_F_INV != 0;
                 return match found.and_then(|element| element.verdict.clone()) {
                     Some(verdict) => Some(Some(Outcome::Verdict(*verdict))),
-                    None => goes_on_if(found.is_some() == (number(5).unwrap_or(0) == 0)),
+                    None => goes_on_if(found.is_some() != is_inverted),
                 };
             }
-            ("immediate", _) => {
-                let Value::Verdict(verdict) = expression.attributes.get(&2)? else {
+            "immediate" => {
+                let Value::Verdict(verdict) = expression.attributes.get(&NFTA_IMMEDIATE_DATA)? else {
                     return None;
                 };
                 return Some(Some(Outcome::Verdict(verdict.clone())));
             }
             _ => return None,
         };
-        registers.set(number(1)?, &loaded).map(|()| None)
+        registers.set(number(destination)?, &loaded).map(|()| None)
     }
 }
 
-/// Numbers 1 to 4 are 16 bytes each; from 8 on, the same bytes go by fours.
-struct Registers([u8; 80]);
+fn look_up<'a>(set: &'a SetState, key: &[u8]) -> Option<&'a Element> {
+    if set.definition.flags & SetDefinition::INTERVAL == 0 {
+        return set.elements.iter().find(|element| *element.key == *key);
+    }
+    // Where one interval ends and the next begins, the beginning counts.
+    let before = set.elements.iter().filter(|element| *element.key <= *key);
+    let nearest = before.max_by_key(|element| (&element.key, element.flags != Element::INTERVAL_END));
+    nearest.filter(|element| element.flags != Element::INTERVAL_END)
+}
+
+/// The verdict register and four data registers of 16 bytes each. The 32-bit registers alias the latter.
+struct Registers([u8; Registers::SIZE]);
 
 impl Registers {
+    const SIZE: usize = 5 * NFT_REG_SIZE as usize;
+
     fn span(register: u32, length: usize) -> std::ops::Range<usize> {
-        let start = if register < 8 {
-            register * 16
-        } else {
-            register.saturating_sub(4).saturating_mul(4)
+        let start = match register.checked_sub(NFT_REG32_00) {
+            Some(index) => index.saturating_mul(NFT_REG32_SIZE).saturating_add(NFT_REG_SIZE),
+            None => register * NFT_REG_SIZE,
         } as usize;
         start..start.saturating_add(length)
     }
@@ -254,7 +275,10 @@ impl Registers {
 
     fn set(&mut self, register: u32, value: &[u8]) -> Option<()> {
         self.0
-            .get_mut(Self::span(register, value.len().next_multiple_of(4)))?
+            .get_mut(Self::span(
+                register,
+                value.len().next_multiple_of(NFT_REG32_SIZE as usize),
+            ))?
             .fill(0);
         self.0
             .get_mut(Self::span(register, value.len()))

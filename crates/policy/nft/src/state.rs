@@ -10,6 +10,7 @@ use fairlead_model::address::AddressSet;
 use ipnet::{IpSub, Ipv4Subnets, Ipv6Subnets};
 
 use crate::packed::PackedRule;
+use crate::uapi::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TableState {
@@ -21,7 +22,7 @@ pub(crate) struct TableState {
 
 impl TableState {
     /// The flag of a table whose chains see no packets.
-    pub const DORMANT: u32 = 0x1;
+    pub const DORMANT: u32 = NFT_TABLE_F_DORMANT;
 
     /// Changes a part of it from what it `had` to what is `wanted`. The sets of a part may lack others' elements.
     pub fn apply_edit(&mut self, had: Self, mut wanted: Self) {
@@ -97,11 +98,11 @@ pub(crate) struct SetDefinition {
 }
 
 impl SetDefinition {
-    pub const ANONYMOUS: u32 = 0x1;
-    pub const INTERVAL: u32 = 0x4;
-    pub const MAP: u32 = 0x8;
-    pub const TIMEOUT: u32 = 0x10;
-    pub const DYNAMIC: u32 = 0x20;
+    pub const ANONYMOUS: u32 = NFT_SET_ANONYMOUS;
+    pub const INTERVAL: u32 = NFT_SET_INTERVAL;
+    pub const MAP: u32 = NFT_SET_MAP;
+    pub const TIMEOUT: u32 = NFT_SET_TIMEOUT;
+    pub const DYNAMIC: u32 = NFT_SET_EVAL;
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -113,7 +114,7 @@ pub(crate) struct Element {
 
 impl Element {
     /// The key is the first that lies past an interval.
-    pub const INTERVAL_END: u32 = 0x1;
+    pub const INTERVAL_END: u32 = NFT_SET_ELEM_INTERVAL_END;
 
     pub fn new(key: impl AsRef<[u8]>) -> Self {
         Self {

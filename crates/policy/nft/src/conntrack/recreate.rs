@@ -1,4 +1,4 @@
-//! Replacing a conntrack entry with a copy that has a label.
+//! Replaces a conntrack entry with a copy that has a label.
 //!
 //! The kernel makes room for labels only when it creates an entry, and only while some rule sets one. So
 //! an entry that is older than our table has none.
@@ -7,30 +7,16 @@ use std::io;
 
 use fairlead_netlink::{AttributeWriter, Attributes, Request, flags};
 
-use super::{Conntrack, DELETE, Flow, LABELS, MARK, ORIGINAL, REPLY, STATUS, TERMINATED_LABEL, UPDATE, ZONE};
+use super::{Conntrack, DELETE, Flow, TERMINATED_LABEL, UPDATE};
+use crate::uapi::*;
 
-const PROTOCOL_INFO: u16 = 4;
-const SOURCE_NAT: u16 = 6;
-const TIMEOUT: u16 = 7;
-const DESTINATION_NAT: u16 = 13;
-const TUPLE_ADDRESSES: u16 = 1;
-const TUPLE_PROTOCOL: u16 = 2;
-const SOURCE_PORT: u16 = 2;
-const DESTINATION_PORT: u16 = 3;
-/// For IPv4, and for IPv6.
-const SOURCE_ADDRESS: [u16; 2] = [1, 3];
-const DESTINATION_ADDRESS: [u16; 2] = [2, 4];
-const NAT_FIRST_ADDRESS: [u16; 2] = [1, 4];
-const NAT_PORTS: u16 = 3;
-const NAT_FIRST_PORT: u16 = 1;
-const TCP_INFO: u16 = 1;
-const TCP_STATE: u16 = 1;
-const TCP_FLAGS: [u16; 2] = [4, 5];
-const TCP_BE_LIBERAL: u8 = 0x08;
-/// Seen a reply, assured and confirmed. The kernel sets the other bits itself.
-const STATUS_COPIED: u32 = 0x2 | 0x4 | 0x8;
-const STATUS_SOURCE_NAT: u32 = 0x10;
-const STATUS_DESTINATION_NAT: u32 = 0x20;
+/// Each of these has the attribute for IPv4, and then that for IPv6.
+const SOURCE_ADDRESS: [u16; 2] = [CTA_IP_V4_SRC, CTA_IP_V6_SRC];
+const DESTINATION_ADDRESS: [u16; 2] = [CTA_IP_V4_DST, CTA_IP_V6_DST];
+const NAT_FIRST_ADDRESS: [u16; 2] = [CTA_NAT_V4_MINIP, CTA_NAT_V6_MINIP];
+const TCP_FLAGS: [u16; 2] = [CTA_PROTOINFO_TCP_FLAGS_ORIGINAL, CTA_PROTOINFO_TCP_FLAGS_REPLY];
+/// The kernel sets the other bits itself.
+const STATUS_COPIED: u32 = IPS_SEEN_REPLY | IPS_ASSURED | IPS_CONFIRMED;
 const MAX_ATTEMPTS: usize = 8;
 
 /// One end of the reply tuple that NAT has changed.
@@ -55,8 +41,8 @@ impl Conntrack {
         );
         for _ in 0..MAX_ATTEMPTS {
             // A packet from either end may make a new entry between the deletion and the copy.
-            self.change(DELETE, flow, ORIGINAL, |_| {})?;
-            self.change(DELETE, flow, REPLY, |_| {})?;
+            self.change(DELETE, flow, CTA_TUPLE_ORIG, |_| {})?;
+            self.change(DELETE, flow, CTA_TUPLE_REPLY, |_| {})?;
             match self.0.request(copy.clone(), |_| {}) {
                 Err(refusal) if refusal.error.kind() == io::ErrorKind::AlreadyExists => {}
                 result => return result.map_err(|refusal| refusal.error),
@@ -68,56 +54,58 @@ impl Conntrack {
 
 fn write_copy(entry: &mut AttributeWriter<'_>, flow: &Flow) {
     let old = flow.attributes();
-    let (original, reply) = (old.nested(ORIGINAL), old.nested(REPLY));
+    let (original, reply) = (old.nested(CTA_TUPLE_ORIG), old.nested(CTA_TUPLE_REPLY));
     let family = usize::from(flow.tuple.client.is_ipv6());
-    let status = old.be32(STATUS).unwrap_or_default();
+    let status = old.be32(CTA_STATUS).unwrap_or_default();
     let translations = translations(status, family);
 
-    entry.nested_bytes(ORIGINAL, original.0);
+    entry.nested_bytes(CTA_TUPLE_ORIG, original.0);
     // The kernel translates packets only if it changes the reply tuple itself.
-    entry.nested(REPLY, |tuple| {
+    entry.nested(CTA_TUPLE_REPLY, |tuple| {
         write_reply_before_nat(tuple, original, reply, &translations)
     });
     for translation in &translations {
         entry.nested(translation.attribute, |range| {
-            let address = reply.nested(TUPLE_ADDRESSES).get(translation.address);
+            let address = reply.nested(CTA_TUPLE_IP).get(translation.address);
             range.bytes(NAT_FIRST_ADDRESS[family], address.unwrap_or_default());
-            if let Some(port) = reply.nested(TUPLE_PROTOCOL).get(translation.port) {
-                range.nested(NAT_PORTS, |ports| _ = ports.bytes(NAT_FIRST_PORT, port));
+            if let Some(port) = reply.nested(CTA_TUPLE_PROTO).get(translation.port) {
+                range.nested(CTA_NAT_PROTO, |ports| {
+                    _ = ports.bytes(CTA_PROTONAT_PORT_MIN, port)
+                });
             }
         });
     }
     for (attribute, value) in old
         .iter()
-        .filter(|(attribute, _)| [TIMEOUT, MARK, ZONE].contains(attribute))
+        .filter(|(attribute, _)| [CTA_TIMEOUT, CTA_MARK, CTA_ZONE].contains(attribute))
     {
         entry.bytes(attribute, value);
     }
-    entry.be32(STATUS, status & STATUS_COPIED);
-    entry.nested(PROTOCOL_INFO, |info| {
-        write_protocol_info(info, old.nested(PROTOCOL_INFO))
+    entry.be32(CTA_STATUS, status & STATUS_COPIED);
+    entry.nested(CTA_PROTOINFO, |info| {
+        write_protocol_info(info, old.nested(CTA_PROTOINFO))
     });
-    entry.bytes(LABELS, &TERMINATED_LABEL);
+    entry.bytes(CTA_LABELS, &TERMINATED_LABEL);
 }
 
 fn translations(status: u32, family: usize) -> Vec<Translation> {
     let mut translations = Vec::new();
-    if status & STATUS_DESTINATION_NAT != 0 {
+    if status & IPS_DST_NAT != 0 {
         translations.push(Translation {
-            attribute: DESTINATION_NAT,
+            attribute: CTA_NAT_DST,
             address: SOURCE_ADDRESS[family],
-            port: SOURCE_PORT,
+            port: CTA_PROTO_SRC_PORT,
             original_address: DESTINATION_ADDRESS[family],
-            original_port: DESTINATION_PORT,
+            original_port: CTA_PROTO_DST_PORT,
         });
     }
-    if status & STATUS_SOURCE_NAT != 0 {
+    if status & IPS_SRC_NAT != 0 {
         translations.push(Translation {
-            attribute: SOURCE_NAT,
+            attribute: CTA_NAT_SRC,
             address: DESTINATION_ADDRESS[family],
-            port: DESTINATION_PORT,
+            port: CTA_PROTO_DST_PORT,
             original_address: SOURCE_ADDRESS[family],
-            original_port: SOURCE_PORT,
+            original_port: CTA_PROTO_SRC_PORT,
         });
     }
     translations
@@ -132,12 +120,12 @@ fn write_reply_before_nat(
     for (part, value) in reply.iter() {
         let in_original = |field| {
             translations.iter().find_map(|translation| match part {
-                TUPLE_ADDRESSES if field == translation.address => Some(translation.original_address),
-                TUPLE_PROTOCOL if field == translation.port => Some(translation.original_port),
+                CTA_TUPLE_IP if field == translation.address => Some(translation.original_address),
+                CTA_TUPLE_PROTO if field == translation.port => Some(translation.original_port),
                 _ => None,
             })
         };
-        if ![TUPLE_ADDRESSES, TUPLE_PROTOCOL].contains(&part) {
+        if ![CTA_TUPLE_IP, CTA_TUPLE_PROTO].contains(&part) {
             tuple.bytes(part, value);
             continue;
         }
@@ -152,12 +140,15 @@ fn write_reply_before_nat(
 
 fn write_protocol_info(info: &mut AttributeWriter<'_>, old: Attributes<'_>) {
     for (protocol, fields) in old.iter() {
-        match Attributes(fields).get(TCP_STATE).filter(|_| protocol == TCP_INFO) {
+        match Attributes(fields)
+            .get(CTA_PROTOINFO_TCP_STATE)
+            .filter(|_| protocol == CTA_PROTOINFO_TCP)
+        {
             // The windows cannot be copied, and a segment outside them would lose its entry and so its label.
-            Some(state) => info.nested(TCP_INFO, |tcp| {
-                tcp.bytes(TCP_STATE, state);
+            Some(state) => info.nested(CTA_PROTOINFO_TCP, |tcp| {
+                tcp.bytes(CTA_PROTOINFO_TCP_STATE, state);
                 for direction in TCP_FLAGS {
-                    tcp.bytes(direction, &[TCP_BE_LIBERAL; 2]);
+                    tcp.bytes(direction, &[IP_CT_TCP_FLAG_BE_LIBERAL; 2]);
                 }
             }),
             None => info.nested_bytes(protocol, fields),

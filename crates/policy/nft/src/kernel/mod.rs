@@ -1,4 +1,4 @@
-//! nftables over netlink. The numbers are those of `linux/netfilter/nf_tables.h`.
+//! Reads, writes and monitors the nftables table over netlink.
 
 mod read;
 mod write;
@@ -8,37 +8,16 @@ use fairlead_netlink::{Bus, NETFILTER_HEADER, NFTABLES_GROUP, Socket, Subscripti
 pub(crate) use self::write::Rejection;
 use crate::diff::Operation;
 use crate::state::TableState;
+use crate::uapi::*;
 use crate::{Error, TABLE};
 
-const SUBSYSTEM: u16 = 10;
-const INET: u8 = 1;
-const HEADER: [u8; NETFILTER_HEADER] = [INET, 0, 0, 0];
+const HEADER: [u8; NETFILTER_HEADER] = netfilter_header(NFPROTO_INET, 0);
 const FEATURE: &str = "nf_tables with the inet family (CONFIG_NF_TABLES_INET)";
-/// The first attribute of every object.
-const IN_TABLE: u16 = 1;
+/// Chains, rules, sets and elements all name their table in the attribute that holds a table's own name.
+const IN_TABLE: u16 = NFTA_TABLE_NAME;
 
-/// Each has three messages in a row: new, get and delete.
-#[derive(Clone, Copy)]
-enum Object {
-    Table = 0,
-    Chain = 3,
-    Rule = 6,
-    Set = 9,
-    Elements = 12,
-}
-
-impl Object {
-    fn add(self) -> u16 {
-        SUBSYSTEM << 8 | self as u16
-    }
-
-    fn get(self) -> u16 {
-        self.add() + 1
-    }
-
-    fn delete(self) -> u16 {
-        self.add() + 2
-    }
+fn message_type(message: u16) -> u16 {
+    netfilter_message(NFNL_SUBSYS_NFTABLES, message)
 }
 
 /// All that is done to the table, so that a test can stand between.
@@ -104,7 +83,7 @@ impl Monitor {
     pub fn wait(&mut self) -> std::io::Result<()> {
         self.subscription.wait_for(|message| {
             message.port != self.own_port
-                && message.payload.first() == Some(&INET)
+                && message.payload.first() == Some(&NFPROTO_INET)
                 && message.attributes(NETFILTER_HEADER).text(IN_TABLE) == Some(TABLE)
         })
     }

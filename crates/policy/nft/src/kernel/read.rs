@@ -1,21 +1,22 @@
-//! Reading the table back.
+//! Reads the table back from the kernel.
 
 use std::io;
 use std::sync::Arc;
 
 use fairlead_netlink::{Attributes, NETFILTER_HEADER, Request, flags};
 
-use super::{FEATURE, HEADER, IN_TABLE, Kernel, Object};
+use super::{FEATURE, HEADER, IN_TABLE, Kernel, message_type};
 use crate::probe::ChainName;
 use crate::state::{
     BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict,
 };
+use crate::uapi::*;
 use crate::{Error, TABLE};
 
 impl Kernel {
     pub(super) fn read_table(&mut self) -> Result<TableState, Error> {
-        let tables = self.list(Object::Table, None, |table| {
-            Some(table.be32(2).unwrap_or_default())
+        let tables = self.list(NFT_MSG_GETTABLE, None, |table| {
+            Some(table.be32(NFTA_TABLE_FLAGS).unwrap_or_default())
         });
         let tables = tables.map_err(|cause| Error::new("list the nftables tables", &cause, Some(FEATURE)))?;
         let Some(&flags) = tables.first() else {
@@ -25,35 +26,43 @@ impl Kernel {
             .map_err(|cause| Error::new("read the nftables table", &cause, None))
     }
 
-    /// The packets that the counters of one chain have seen.
+    /// Returns the number of packets that the counters of one chain have seen.
     pub fn packets(&mut self, chain: &str) -> io::Result<u64> {
-        let counts = self.list(Object::Rule, Some(chain), |rule| {
+        let counts = self.list(NFT_MSG_GETRULE, Some((NFTA_RULE_CHAIN, chain)), |rule| {
             let counter = rule
-                .nested(4)
+                .nested(NFTA_RULE_EXPRESSIONS)
                 .entries()
-                .find(|expression| expression.text(1) == Some("counter"))?;
-            counter.nested(2).array(2).map(u64::from_be_bytes)
+                .find(|expression| expression.text(NFTA_EXPR_NAME) == Some("counter"))?;
+            counter
+                .nested(NFTA_EXPR_DATA)
+                .array(NFTA_COUNTER_PACKETS)
+                .map(u64::from_be_bytes)
         })?;
         Ok(counts.into_iter().sum())
     }
 
-    /// Those of every table, in every family.
+    /// Lists the chains of every table, in every family.
     pub fn all_chains(&mut self) -> Result<Vec<ChainName>, Error> {
-        let request = Request::one(Object::Chain.get(), flags::DUMP, &[0; NETFILTER_HEADER], |_| {});
+        let request = Request::one(
+            message_type(NFT_MSG_GETCHAIN),
+            flags::DUMP,
+            &netfilter_header(NFPROTO_UNSPEC, 0),
+            |_| {},
+        );
         let chains = self.socket.dump(&request, |message| {
             let chain = message.attributes(NETFILTER_HEADER);
             Some(ChainName {
                 table: chain.text(IN_TABLE)?.into(),
-                chain: chain.text(3)?.into(),
+                chain: chain.text(NFTA_CHAIN_NAME)?.into(),
             })
         });
         chains.map_err(|cause| Error::new("list the nftables chains", &cause, Some(FEATURE)))
     }
 
     fn contents(&mut self, flags: u32) -> io::Result<TableState> {
-        let chains = self.list(Object::Chain, None, |chain| {
+        let chains = self.list(NFT_MSG_GETCHAIN, None, |chain| {
             Some((
-                chain.text(3)?.to_owned(),
+                chain.text(NFTA_CHAIN_NAME)?.to_owned(),
                 ChainState {
                     base: base(chain),
                     rules: Arc::default(),
@@ -65,28 +74,33 @@ impl Kernel {
             chains: chains.into_iter().collect(),
             ..TableState::default()
         };
-        let rules = self.list(Object::Rule, None, |rule| {
+        let rules = self.list(NFT_MSG_GETRULE, None, |rule| {
             Some((
-                rule.text(2)?.to_owned(),
-                rule.nested(4).entries().map(expression).collect(),
+                rule.text(NFTA_RULE_CHAIN)?.to_owned(),
+                rule.nested(NFTA_RULE_EXPRESSIONS)
+                    .entries()
+                    .map(expression)
+                    .collect(),
             ))
         })?;
         for (chain, rule) in rules {
             Arc::make_mut(&mut state.chains.entry(chain).or_default().rules).push(rule);
         }
-        let sets = self.list(Object::Set, None, |set| {
+        let sets = self.list(NFT_MSG_GETSET, None, |set| {
             let number = |attribute| set.be32(attribute).unwrap_or_default();
             let definition = SetDefinition {
-                flags: number(3),
-                key_type: number(4),
-                key_length: number(5),
+                flags: number(NFTA_SET_FLAGS),
+                key_type: number(NFTA_SET_KEY_TYPE),
+                key_length: number(NFTA_SET_KEY_LEN),
             };
-            // Such a set is part of its rule, and goes with it.
-            (definition.flags & SetDefinition::ANONYMOUS == 0)
-                .then_some((set.text(2)?.to_owned(), definition))
+            // An anonymous set is part of its rule, and goes with it.
+            if definition.flags & SetDefinition::ANONYMOUS != 0 {
+                return None;
+            }
+            Some((set.text(NFTA_SET_NAME)?.to_owned(), definition))
         })?;
         for (name, definition) in sets {
-            // Packets fill such a set, so its elements are no part of the rules.
+            // Packets fill a dynamic set, so its elements are no part of the rules.
             if definition.flags & SetDefinition::DYNAMIC != 0 {
                 state.sets.insert(
                     name,
@@ -97,9 +111,18 @@ impl Kernel {
                 );
                 continue;
             }
-            let lists = self.list(Object::Elements, Some(&name), |list| {
-                Some(list.nested(3).entries().filter_map(element).collect::<Vec<_>>())
-            })?;
+            let lists = self.list(
+                NFT_MSG_GETSETELEM,
+                Some((NFTA_SET_ELEM_LIST_SET, &name)),
+                |list| {
+                    Some(
+                        list.nested(NFTA_SET_ELEM_LIST_ELEMENTS)
+                            .entries()
+                            .filter_map(element)
+                            .collect::<Vec<_>>(),
+                    )
+                },
+            )?;
             state.sets.insert(
                 name,
                 SetState {
@@ -113,41 +136,46 @@ impl Kernel {
 
     fn list<T>(
         &mut self,
-        object: Object,
-        within: Option<&str>,
+        message: u16,
+        filter: Option<(u16, &str)>,
         parse: impl Fn(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        let request = Request::one(object.get(), flags::DUMP, &HEADER, |attributes| {
+        let request = Request::one(message_type(message), flags::DUMP, &HEADER, |attributes| {
             attributes.text(IN_TABLE, TABLE);
-            within
-                .into_iter()
-                .for_each(|set_or_chain| _ = attributes.text(2, set_or_chain));
+            if let Some((attribute, name)) = filter {
+                attributes.text(attribute, name);
+            }
         });
         // Dumps of tables and chains ignore the filter.
         self.socket.dump(&request, |message| {
             let attributes = message.attributes(NETFILTER_HEADER);
-            (attributes.text(IN_TABLE) == Some(TABLE)).then(|| parse(attributes))?
+            if attributes.text(IN_TABLE) != Some(TABLE) {
+                return None;
+            }
+            parse(attributes)
         })
     }
 }
 
 fn base(chain: Attributes<'_>) -> Option<BaseChain> {
-    let hook = chain.nested(4);
+    let hook = chain.nested(NFTA_CHAIN_HOOK);
     Some(BaseChain {
-        kind: chain.text(7)?.into(),
-        hook: hook.be32(1)?,
-        priority: hook.be32(2)?.cast_signed(),
-        policy: chain.be32(5)?,
+        kind: chain.text(NFTA_CHAIN_TYPE)?.into(),
+        hook: hook.be32(NFTA_HOOK_HOOKNUM)?,
+        priority: hook.be32(NFTA_HOOK_PRIORITY)?.cast_signed(),
+        policy: chain.be32(NFTA_CHAIN_POLICY)?,
     })
 }
 
 fn expression(expression: Attributes<'_>) -> Expression {
-    let name = expression.text(1).unwrap_or_default();
+    let name = expression.text(NFTA_EXPR_NAME).unwrap_or_default();
     let value = |attribute, bytes: &[u8]| match (name, attribute) {
-        ("immediate", 2) | ("cmp", 3) | ("bitwise", 4 | 5) => {
+        ("immediate", NFTA_IMMEDIATE_DATA)
+        | ("cmp", NFTA_CMP_DATA)
+        | ("bitwise", NFTA_BITWISE_MASK | NFTA_BITWISE_XOR) => {
             let data = Attributes(bytes);
             verdict(data).map_or_else(
-                || Value::Data(data.get(1).unwrap_or_default().into()),
+                || Value::Data(data.get(NFTA_DATA_VALUE).unwrap_or_default().into()),
                 Value::Verdict,
             )
         }
@@ -155,7 +183,7 @@ fn expression(expression: Attributes<'_>) -> Expression {
     };
     // What a counter has counted is no part of the rule.
     let attributes = expression
-        .nested(2)
+        .nested(NFTA_EXPR_DATA)
         .iter()
         .filter(|_| name != "counter")
         .map(|(attribute, bytes)| (attribute, value(attribute, bytes)));
@@ -166,23 +194,29 @@ fn expression(expression: Attributes<'_>) -> Expression {
 }
 
 fn verdict(data: Attributes<'_>) -> Option<Verdict> {
-    let verdict = data.nested(2);
+    let verdict = data.nested(NFTA_DATA_VERDICT);
     Some(Verdict {
-        code: verdict.be32(1)?.cast_signed(),
-        chain: verdict.text(2).map(Into::into),
+        code: verdict.be32(NFTA_VERDICT_CODE)?.cast_signed(),
+        chain: verdict.text(NFTA_VERDICT_CHAIN).map(Into::into),
     })
 }
 
 fn element(element: Attributes<'_>) -> Option<Element> {
     let (key, flags) = (
-        element.nested(1).get(1).unwrap_or_default(),
-        element.be32(3).unwrap_or_default(),
+        element
+            .nested(NFTA_SET_ELEM_KEY)
+            .get(NFTA_DATA_VALUE)
+            .unwrap_or_default(),
+        element.be32(NFTA_SET_ELEM_FLAGS).unwrap_or_default(),
     );
     // `nft` starts an interval set with an end at zero, which means nothing.
     let is_padding = flags == Element::INTERVAL_END && key.iter().all(|byte| *byte == 0);
-    (!is_padding).then(|| Element {
+    if is_padding {
+        return None;
+    }
+    Some(Element {
         key: key.into(),
         flags,
-        verdict: verdict(element.nested(2)).map(Box::new),
+        verdict: verdict(element.nested(NFTA_SET_ELEM_DATA)).map(Box::new),
     })
 }

@@ -1,16 +1,14 @@
-//! Committing operations as one batch, which the kernel applies whole or not at all.
+//! Commits operations as one batch, which the kernel applies whole or not at all.
 
 use fairlead_netlink::{AttributeWriter, Request, flags};
 
-use super::{FEATURE, HEADER, IN_TABLE, Kernel, Object, SUBSYSTEM};
+use super::{FEATURE, HEADER, IN_TABLE, Kernel, message_type};
 use crate::diff::Operation;
 use crate::ruleset::parent_chain;
 use crate::state::{Element, Expression, SetDefinition, Value, Verdict};
+use crate::uapi::*;
 use crate::{Error, TABLE};
 
-const BATCH_BEGIN: u16 = 16;
-const BATCH_END: u16 = 17;
-const VERDICT_TYPE: u32 = 0xffff_ff00;
 /// A list of elements must stay under 64 KiB, and the largest takes about 90 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 512;
 
@@ -39,8 +37,8 @@ impl Kernel {
     }
 
     fn send(&mut self, table: &str, operations: &[Operation<'_>], ending: Ending) -> Result<(), Rejection> {
-        let [high, low] = SUBSYSTEM.to_be_bytes();
-        let mut batch = Request::one(BATCH_BEGIN, 0, &[0, 0, high, low], |_| {});
+        let header = netfilter_header(NFPROTO_UNSPEC, NFNL_SUBSYS_NFTABLES);
+        let mut batch = Request::one(NFNL_MSG_BATCH_BEGIN, 0, &header, |_| {});
         let mut ends = Vec::new();
         for (position, operation) in operations.iter().enumerate() {
             // An acknowledgement for each message would overflow the socket.
@@ -57,7 +55,7 @@ impl Kernel {
             ends.push(batch.message_count());
         }
         if ending == Ending::Commit {
-            batch.message(BATCH_END, 0, &[0, 0, high, low], |_| {});
+            batch.message(NFNL_MSG_BATCH_END, 0, &header, |_| {});
         }
 
         self.socket.request(batch, |_| {}).map_err(|refusal| {
@@ -113,56 +111,72 @@ fn feature(operation: &Operation<'_>) -> Option<&'static str> {
 fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) {
     let set_id = batch.message_count() as u32;
     let mut message = |kind, flags, attributes: &dyn Fn(&mut AttributeWriter<'_>)| {
-        batch.message(kind, flags | ack, &HEADER, |writer| {
+        batch.message(message_type(kind), flags | ack, &HEADER, |writer| {
             attributes(writer.text(IN_TABLE, table))
         });
     };
     match operation {
-        Operation::AddTable => message(Object::Table.add(), flags::CREATE, &|_| {}),
-        Operation::DeleteTable => message(Object::Table.delete(), 0, &|_| {}),
-        Operation::AddChain(name, base) => message(Object::Chain.add(), flags::CREATE, &|chain| {
-            chain.text(3, name);
+        Operation::AddTable => message(NFT_MSG_NEWTABLE, flags::CREATE, &|_| {}),
+        Operation::DeleteTable => message(NFT_MSG_DELTABLE, 0, &|_| {}),
+        Operation::AddChain(name, base) => message(NFT_MSG_NEWCHAIN, flags::CREATE, &|chain| {
+            chain.text(NFTA_CHAIN_NAME, name);
             if let Some(base) = base {
-                chain.nested(4, |hook| {
-                    _ = hook.be32(1, base.hook).be32(2, base.priority.cast_unsigned())
+                chain.nested(NFTA_CHAIN_HOOK, |hook| {
+                    _ = hook
+                        .be32(NFTA_HOOK_HOOKNUM, base.hook)
+                        .be32(NFTA_HOOK_PRIORITY, base.priority.cast_unsigned())
                 });
-                chain.be32(5, base.policy).text(7, &base.kind);
+                chain
+                    .be32(NFTA_CHAIN_POLICY, base.policy)
+                    .text(NFTA_CHAIN_TYPE, &base.kind);
             }
         }),
-        Operation::FlushChain(name) => message(Object::Rule.delete(), 0, &|rules| _ = rules.text(2, name)),
-        Operation::DeleteChain(name) => message(Object::Chain.delete(), 0, &|chain| _ = chain.text(3, name)),
+        Operation::FlushChain(name) => {
+            message(NFT_MSG_DELRULE, 0, &|rules| _ = rules.text(NFTA_RULE_CHAIN, name))
+        }
+        Operation::DeleteChain(name) => message(NFT_MSG_DELCHAIN, 0, &|chain| {
+            _ = chain.text(NFTA_CHAIN_NAME, name)
+        }),
         Operation::AddRule(chain, rule) => {
             let expressions = rule.expressions();
-            message(Object::Rule.add(), flags::CREATE | flags::APPEND, &|rule| {
-                rule.text(2, chain).nested(4, |list| {
-                    expressions.iter().for_each(|each| write_expression(list, each))
-                });
+            message(NFT_MSG_NEWRULE, flags::CREATE | flags::APPEND, &|rule| {
+                rule.text(NFTA_RULE_CHAIN, chain)
+                    .nested(NFTA_RULE_EXPRESSIONS, |list| {
+                        for expression in &expressions {
+                            write_expression(list, expression);
+                        }
+                    });
             })
         }
-        Operation::AddSet(name, definition) => message(Object::Set.add(), flags::CREATE, &|set| {
-            set.text(2, name)
-                .be32(3, definition.flags)
-                .be32(4, definition.key_type)
-                .be32(5, definition.key_length)
-                .be32(10, set_id);
+        Operation::AddSet(name, definition) => message(NFT_MSG_NEWSET, flags::CREATE, &|set| {
+            set.text(NFTA_SET_NAME, name)
+                .be32(NFTA_SET_FLAGS, definition.flags)
+                .be32(NFTA_SET_KEY_TYPE, definition.key_type)
+                .be32(NFTA_SET_KEY_LEN, definition.key_length)
+                .be32(NFTA_SET_ID, set_id);
             if definition.flags & SetDefinition::MAP != 0 {
-                set.be32(6, VERDICT_TYPE);
+                set.be32(NFTA_SET_DATA_TYPE, NFT_DATA_VERDICT);
             }
         }),
-        Operation::FlushSet(name) => message(Object::Elements.delete(), 0, &|list| _ = list.text(2, name)),
-        Operation::DeleteSet(name) => message(Object::Set.delete(), 0, &|set| _ = set.text(2, name)),
+        Operation::FlushSet(name) => message(NFT_MSG_DELSETELEM, 0, &|list| {
+            _ = list.text(NFTA_SET_ELEM_LIST_SET, name)
+        }),
+        Operation::DeleteSet(name) => message(NFT_MSG_DELSET, 0, &|set| _ = set.text(NFTA_SET_NAME, name)),
         Operation::AddElements(name, elements) | Operation::DeleteElements(name, elements) => {
             let adds = matches!(operation, Operation::AddElements(..));
             let (kind, flags) = if adds {
-                (Object::Elements.add(), flags::CREATE)
+                (NFT_MSG_NEWSETELEM, flags::CREATE)
             } else {
-                (Object::Elements.delete(), 0)
+                (NFT_MSG_DELSETELEM, 0)
             };
             for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
                 message(kind, flags, &|list| {
-                    list.text(2, name).nested(3, |list| {
-                        chunk.iter().for_each(|each| write_element(list, each, adds))
-                    });
+                    list.text(NFTA_SET_ELEM_LIST_SET, name)
+                        .nested(NFTA_SET_ELEM_LIST_ELEMENTS, |list| {
+                            for element in chunk {
+                                write_element(list, element, adds);
+                            }
+                        });
                 });
             }
         }
@@ -170,39 +184,47 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) 
 }
 
 fn write_element(list: &mut AttributeWriter<'_>, element: &Element, with_verdict: bool) {
-    list.nested(1, |entry| {
-        // Somebody's catch-all element has no key.
+    list.nested(NFTA_LIST_ELEM, |entry| {
+        // A catch-all element, which only another program would add, has no key.
         if !element.key.is_empty() {
-            entry.nested(1, |key| _ = key.bytes(1, &element.key));
+            entry.nested(NFTA_SET_ELEM_KEY, |key| {
+                _ = key.bytes(NFTA_DATA_VALUE, &element.key)
+            });
         }
         if element.flags != 0 {
-            entry.be32(3, element.flags);
+            entry.be32(NFTA_SET_ELEM_FLAGS, element.flags);
         }
         if let Some(verdict) = element.verdict.as_ref().filter(|_| with_verdict) {
-            entry.nested(2, |data| write_verdict(data, verdict));
+            entry.nested(NFTA_SET_ELEM_DATA, |data| write_verdict(data, verdict));
         }
     });
 }
 
 fn write_expression(list: &mut AttributeWriter<'_>, expression: &Expression) {
-    list.nested(1, |entry| {
-        entry.text(1, &expression.name).nested(2, |attributes| {
-            for (&attribute, value) in &expression.attributes {
-                match value {
-                    Value::Plain(bytes) => attributes.bytes(attribute, bytes),
-                    Value::Data(bytes) => attributes.nested(attribute, |data| _ = data.bytes(1, bytes)),
-                    Value::Verdict(verdict) => {
-                        attributes.nested(attribute, |data| write_verdict(data, verdict))
-                    }
-                };
-            }
-        });
+    list.nested(NFTA_LIST_ELEM, |entry| {
+        entry
+            .text(NFTA_EXPR_NAME, &expression.name)
+            .nested(NFTA_EXPR_DATA, |attributes| {
+                for (&attribute, value) in &expression.attributes {
+                    match value {
+                        Value::Plain(bytes) => attributes.bytes(attribute, bytes),
+                        Value::Data(bytes) => {
+                            attributes.nested(attribute, |data| _ = data.bytes(NFTA_DATA_VALUE, bytes))
+                        }
+                        Value::Verdict(verdict) => {
+                            attributes.nested(attribute, |data| write_verdict(data, verdict))
+                        }
+                    };
+                }
+            });
     });
 }
 
 fn write_verdict(data: &mut AttributeWriter<'_>, verdict: &Verdict) {
-    data.nested(2, |fields| {
-        fields.be32(1, verdict.code.cast_unsigned());
-        verdict.chain.iter().for_each(|chain| _ = fields.text(2, chain));
+    data.nested(NFTA_DATA_VERDICT, |fields| {
+        fields.be32(NFTA_VERDICT_CODE, verdict.code.cast_unsigned());
+        if let Some(chain) = &verdict.chain {
+            fields.text(NFTA_VERDICT_CHAIN, chain);
+        }
     });
 }

@@ -13,16 +13,13 @@ use fairlead_model::address::Family;
 use fairlead_model::ports::Protocol;
 
 use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
+use crate::uapi::{TCP_FIN, TCP_PSH, TCP_RST, TCP_SYN};
 
 const SERVER_PORTS: RangeInclusive<u16> = 1..=32767;
 const CLIENT_PORTS: RangeInclusive<u16> = 32768..=65535;
 /// These two are conntrack's own defaults. Unfinished handshakes must not fill the set, which all pods share.
 const HALF_OPEN_TIMEOUT: Duration = Duration::from_secs(60);
 const ESTABLISHED_TIMEOUT: Duration = Duration::from_secs(5 * 24 * 60 * 60);
-const FIN: u8 = 0x1;
-const SYN: u8 = 0x2;
-const RST: u8 = 0x4;
-const PSH: u8 = 0x8;
 const TCP: Match = Match::Protocol(Protocol::Tcp);
 const CHECK_CHAIN: &str = "adopted";
 const CLIENT_CHAIN: &str = "from_client";
@@ -113,12 +110,12 @@ impl Ruleset {
             let update = |client, timeout| Statement::UpdateConnection(client, family, set.clone(), timeout);
             let delete_on_close = |client| {
                 let delete = Statement::DeleteConnection(client, family, set.clone());
-                Rule::new([TCP, Match::AnyTcpFlag(FIN | RST)], delete)
+                Rule::new([TCP, Match::AnyTcpFlag(TCP_FIN | TCP_RST)], delete)
             };
             // The server's SYN shows that the client's was allowed.
             from_server.extend([
                 Rule::new(
-                    [TCP, Match::AnyTcpFlag(SYN)],
+                    [TCP, Match::AnyTcpFlag(TCP_SYN)],
                     update(End::Destination, HALF_OPEN_TIMEOUT),
                 ),
                 delete_on_close(End::Destination),
@@ -127,7 +124,7 @@ impl Ruleset {
             let renew = update(End::Source, ESTABLISHED_TIMEOUT);
             from_client.extend([
                 Rule::new([TCP, Match::Connection(family, set.clone())], renew.clone()),
-                Rule::new([TCP, Match::AnyTcpFlag(PSH)], renew),
+                Rule::new([TCP, Match::AnyTcpFlag(TCP_PSH)], renew),
                 delete_on_close(End::Source),
             ]);
         }
