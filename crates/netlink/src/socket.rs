@@ -68,7 +68,9 @@ impl Socket {
     ) -> Result<(), RequestError> {
         let count = request.message_count();
         let first = self.send(request)?;
-        let (mut failure, mut acknowledged, mut overflowed) = (None, false, false);
+        let mut failure = None;
+        let mut acknowledged = false;
+        let mut overflowed = false;
         loop {
             let datagram = match self.fd.receive(&mut self.buffer, Wait::No) {
                 Ok(Some(datagram)) => datagram,
@@ -109,7 +111,9 @@ impl Socket {
     ) -> io::Result<Vec<T>> {
         for _ in 0..MAX_DUMP_ATTEMPTS {
             let sequence = self.send(request.clone())?;
-            let (mut found, mut interrupted, mut end) = (Vec::new(), false, None);
+            let mut found = Vec::new();
+            let mut interrupted = false;
+            let mut end = None;
             while end.is_none() {
                 let datagram = self.fd.receive(&mut self.buffer, Wait::Yes)?;
                 let datagram = datagram.ok_or_else(|| io::Error::other("part of a netlink dump was lost"))?;

@@ -1,4 +1,4 @@
-//! Pods that come and go, addresses that change hands, and the flows that are open meanwhile.
+//! Pods that come and go, addresses that are reassigned, and the flows that are open meanwhile.
 
 use fairlead_testkit::pods::{Flow, Host, Probe, assert_answered, assert_dropped};
 use fairlead_testkit::{TIMEOUT, require, wait_until};
@@ -52,7 +52,9 @@ fn wait_until_refused(flows: &[Flow]) {
 #[test]
 fn a_finished_pod_owns_no_address() {
     let mut fixture = require!(Fixture::routed());
-    let (successor, db, stranger) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+    let successor = fixture.pod(1);
+    let db = fixture.pod(2);
+    let stranger = fixture.outside(1);
     let job = local("job", &successor);
     fixture.stage([job.clone(), local("db", &db), ingress("job", "job", json!([]))]);
     fixture.apply([allow("db", "db", pods("job"), 80)]);
@@ -72,18 +74,23 @@ fn a_finished_pod_owns_no_address() {
 #[test]
 fn of_two_pods_that_report_one_address_either_can_go() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     let twins = |suffix| {
-        let (server, caller) = (format!("web-{suffix}"), format!("client-{suffix}"));
+        let server = format!("web-{suffix}");
+        let caller = format!("client-{suffix}");
         [
             labelled(local(&server, &web), "web"),
             labelled(remote(&caller, &client), "client"),
         ]
     };
     fixture.stage([allow("web", "web", pods("client"), 80)]);
-    for leaver in ["a", "b"] {
+    for old_pod in ["a", "b"] {
         fixture.apply([twins("a"), twins("b")].concat());
-        twins(leaver).iter().for_each(|pod| fixture.unstage(pod));
+        for pod in twins(old_pod).iter() {
+            fixture.unstage(pod);
+        }
         fixture.apply([]);
         assert_answered(&tcp(&client, &web, 80));
         assert_dropped(&tcp(&stranger, &web, 80));
@@ -93,7 +100,8 @@ fn of_two_pods_that_report_one_address_either_can_go() {
 #[test]
 fn pods_with_no_address_freeze_no_set() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
     let pending = |pod| with(pod, "status", json!({"phase": "Pending", "podIP": ""}));
     fixture.apply([
         local("web", &web),
@@ -124,7 +132,8 @@ fn pods_with_no_address_freeze_no_set() {
 #[test]
 fn replies_pass_on_flows_from_before_the_first_policy() {
     let mut fixture = require!(Fixture::routed());
-    let (client, server) = (fixture.pod(1), fixture.outside(1));
+    let client = fixture.pod(1);
+    let server = fixture.outside(1);
     let untracked = open(&tcp(&client, &server, 443));
     fixture.stage([local("client", &client)]);
     fixture.launch();
@@ -140,15 +149,15 @@ fn replies_pass_on_flows_from_before_the_first_policy() {
 #[test]
 fn flows_from_before_a_pods_address_was_known_are_evaluated_once_it_is() {
     let mut fixture = require!(Fixture::routed());
-    let (client, db, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let client = fixture.pod(1);
+    let db = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     fixture.stage(link("client", "db", 80));
     fixture.apply([remote("db", &db), deny_all()]);
     let calls = |from, to| open(&[tcp(from, to, 80), udp(from, to, 80)].concat());
-    let (allowed, outbound, inbound) = (
-        calls(&client, &db),
-        calls(&client, &stranger),
-        calls(&stranger, &client),
-    );
+    let allowed = calls(&client, &db);
+    let outbound = calls(&client, &stranger);
+    let inbound = calls(&stranger, &client);
 
     fixture.apply([local("client", &client)]);
     for forbidden in [outbound, inbound] {
@@ -161,7 +170,9 @@ fn flows_from_before_a_pods_address_was_known_are_evaluated_once_it_is() {
 #[test]
 fn a_recreated_pod_changes_both_families_together() {
     let mut fixture = require!(Fixture::routed());
-    let (web, old, new) = (fixture.pod(1), fixture.pod(2), fixture.pod(3));
+    let web = fixture.pod(1);
+    let old = fixture.pod(2);
+    let new = fixture.pod(3);
     let client = |uid, host| with(local("client", host), "metadata/uid", uid);
     fixture.stage(link("client", "web", 80));
     fixture.apply([local("web", &web), client("old", &old)]);
@@ -176,7 +187,9 @@ fn a_recreated_pod_changes_both_families_together() {
 #[test]
 fn open_connections_outlive_a_change_of_policy_or_labels() {
     let mut fixture = require!(Fixture::routed());
-    let (web, near, far) = (fixture.pod(1), fixture.pod(2), fixture.remote_pod(1));
+    let web = fixture.pod(1);
+    let near = fixture.pod(2);
+    let far = fixture.remote_pod(1);
     let [out, into] = link("client", "web", 80);
     fixture.stage([
         local("web", &web),
@@ -205,7 +218,7 @@ fn open_connections_outlive_a_change_of_policy_or_labels() {
 /// The sockets stay, and stand for the successor's: a leftover entry is all that would let their packets pass.
 struct AddressReuse {
     fixture: Fixture,
-    leavers: [Value; 2],
+    old_pods: [Value; 2],
     heirs: [Value; 2],
     inherited: Vec<Flow>,
     unrelated: Vec<Flow>,
@@ -213,14 +226,12 @@ struct AddressReuse {
 
 impl AddressReuse {
     fn new(mut fixture: Fixture) -> Self {
-        let (web, db, far, stayer) = (
-            fixture.pod(1),
-            fixture.pod(2),
-            fixture.remote_pod(1),
-            fixture.remote_pod(2),
-        );
+        let web = fixture.pod(1);
+        let db = fixture.pod(2);
+        let far = fixture.remote_pod(1);
+        let unchanged_pod = fixture.remote_pod(2);
         let client = |name, host: &Host| labelled(remote(name, host), "client");
-        let leavers = [local("web", &web), client("far", &far)];
+        let old_pods = [local("web", &web), client("far", &far)];
         fixture.stage(
             [
                 link("client", "web", 53),
@@ -229,21 +240,25 @@ impl AddressReuse {
             ]
             .concat(),
         );
-        fixture.stage([deny_all(), local("db", &db), client("stayer", &stayer)]);
-        fixture.apply(leavers.clone());
+        fixture.stage([
+            deny_all(),
+            local("db", &db),
+            client("unchanged_pod", &unchanged_pod),
+        ]);
+        fixture.apply(old_pods.clone());
         add_service(&fixture, &web, 53);
-        let to_web = udp(&stayer, &web, 53);
+        let to_web = udp(&unchanged_pod, &web, 53);
         let inherited = [
             via_service(to_web.clone()),
             to_web,
-            udp(&web, &stayer, 53),
+            udp(&web, &unchanged_pod, 53),
             udp(&far, &db, 53),
         ];
         Self {
-            leavers,
+            old_pods,
             heirs: [local("successor", &web), remote("far-successor", &far)],
             inherited: open(&inherited.concat()),
-            unrelated: open(&[tcp(&stayer, &db, 53), udp(&stayer, &db, 53)].concat()),
+            unrelated: open(&[tcp(&unchanged_pod, &db, 53), udp(&unchanged_pod, &db, 53)].concat()),
             fixture,
         }
     }
@@ -262,7 +277,9 @@ impl AddressReuse {
     }
 
     fn remove_old_pods(&mut self) {
-        self.leavers.iter().for_each(|pod| self.fixture.unstage(pod));
+        for pod in &self.old_pods {
+            self.fixture.unstage(pod);
+        }
     }
 }
 

@@ -27,12 +27,10 @@ struct Cluster {
 
 impl Cluster {
     fn new(fixture: Fixture, api: ApiServer) -> Self {
-        let (web, near, far, stranger) = (
-            fixture.pod(1),
-            fixture.pod(2),
-            fixture.remote_pod(1),
-            fixture.remote_pod(2),
-        );
+        let web = fixture.pod(1);
+        let near = fixture.pod(2);
+        let far = fixture.remote_pod(1);
+        let stranger = fixture.remote_pod(2);
         let clients = [local("near", &near), remote("far", &far)].map(|pod| labelled(pod, "client"));
         // Server-side apply cannot take two addresses of one type.
         api.patch_status(&api.apply(&with(node(), "status", json!({}))), &node()["status"]);
@@ -126,7 +124,7 @@ fn restart_without_remote_pods(cluster: &Cluster) {
         .spec
         .clone()
         .kubeconfig(kubeconfig_of_the_node(&cluster.api));
-    let start_blind = || {
+    let start_without_remote_pods = || {
         let agent = blind.start();
         wait_until("remote pods alone to be missing", TIMEOUT, || {
             agent.metric(SOURCE_ERRORS) > Some(0.0) && agent.metric("fairlead_pods_isolated") == Some(3.0)
@@ -134,14 +132,15 @@ fn restart_without_remote_pods(cluster: &Cluster) {
         agent
     };
     let writes = writes_during(cluster.fixture.netns(), || {
-        assert!(start_blind().terminate().success());
+        assert!(start_without_remote_pods().terminate().success());
         fs::remove_file(cluster.spec.state_dir().join("policy.json")).unwrap();
-        assert!(start_blind().terminate().success());
+        assert!(start_without_remote_pods().terminate().success());
     });
     assert_eq!(writes, [""; 0]);
 
     // Isolation does not wait for them, and the peers already installed outlast the change.
-    let (agent, newcomer) = (start_blind(), cluster.fixture.pod(3));
+    let agent = start_without_remote_pods();
+    let newcomer = cluster.fixture.pod(3);
     let probes = tcp(&cluster.fixture.outside(1), &newcomer, 80);
     assert_answered(&probes);
     cluster.api.apply(&labelled(local("newcomer", &newcomer), "web"));
@@ -182,13 +181,16 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
     let fixture = require!(Fixture::routed());
     let api = require!(ApiServer::start(fixture.netns()));
     let cluster = Cluster::new(fixture, api);
-    let (api, leaver) = (&cluster.api, cluster.fixture.remote_pod(3));
-    let doomed: [Value; 2] = [
-        labelled(remote("leaver", &leaver), "client"),
+    let api = &cluster.api;
+    let old_pod = cluster.fixture.remote_pod(3);
+    let to_delete: [Value; 2] = [
+        labelled(remote("old_pod", &old_pod), "client"),
         ingress("ssh", "web", json!([{"ports": [{"port": 22}]}])),
     ];
-    doomed.iter().for_each(|object| drop(api.apply(object)));
-    let by_doomed = [tcp(&leaver, &cluster.web, 80), tcp(&leaver, &cluster.web, 22)].concat();
+    for object in &to_delete {
+        api.apply(object);
+    }
+    let by_doomed = [tcp(&old_pod, &cluster.web, 80), tcp(&old_pod, &cluster.web, 22)].concat();
     let agent = cluster.start();
 
     cluster.assert_undisturbed_by("an outage and a relist", || {
@@ -202,7 +204,9 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
 
         suspend(&agent);
         api.restart();
-        doomed.iter().for_each(|object| api.delete(object));
+        for object in &to_delete {
+            api.delete(object);
+        }
         agent.signal(Signal::SIGCONT);
         wait_for_all(&by_doomed, Outcome::Dropped);
     });

@@ -41,7 +41,9 @@ fn calls(client: &Host, server: &Host) -> Vec<Probe> {
 #[test]
 fn a_connection_whose_entry_is_deleted_resumes_when_the_client_sends_whatever_the_ports() {
     let mut fixture = require!(fixture());
-    let (server, near, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+    let server = fixture.pod(1);
+    let near = fixture.pod(2);
+    let far = fixture.outside(1);
     fixture.stage([local("server", &server), local("near", &near), deny_all()]);
     fixture.apply([
         ingress("in", "server", json!([{}])),
@@ -82,7 +84,8 @@ fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
         format!("add table {TABLE} {{ flags dormant; }}"),
     ] {
         let mut fixture = require!(fixture());
-        let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+        let web = fixture.pod(1);
+        let stranger = fixture.outside(1);
         add_service(&fixture, &web, 80);
         set_marks(&fixture, "ct state new ct mark set 7");
         fixture.apply([local("web", &web), ingress("closed", "web", json!([]))]);
@@ -128,9 +131,12 @@ fn a_terminated_connection_stays_so_whatever_its_mark_and_keeps_that_mark() {
 #[test]
 fn a_connection_that_the_first_release_terminated_by_mark_stays_so_until_it_is_allowed() {
     let mut fixture = require!(fixture());
-    let (web, stranger, friend) = (fixture.pod(1), fixture.outside(1), fixture.outside(2));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
+    let friend = fixture.outside(2);
     add_service(&fixture, &web, 80);
-    let (forbidden, allowed) = (open(&calls(&stranger, &web)), open(&calls(&friend, &web)));
+    let forbidden = open(&calls(&stranger, &web));
+    let allowed = open(&calls(&friend, &web));
     set_marks(&fixture, "meta l4proto { tcp, udp } ct mark set 0xfa1edead");
     assert_alive(&forbidden);
     assert_alive(&allowed);

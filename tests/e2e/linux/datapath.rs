@@ -20,7 +20,8 @@ fn everything(client: &Host, server: &Host) -> Vec<Probe> {
 fn default_deny_stops_all_but_the_pods_own_node() {
     for topology in WIRINGS {
         let mut fixture = require!(Fixture::new(topology));
-        let (web, node) = (fixture.pod(1), fixture.node.clone());
+        let web = fixture.pod(1);
+        let node = fixture.node.clone();
         let others = [fixture.pod(2), fixture.remote_pod(1), fixture.outside(1)];
         let mut probes = everything(&web, &node);
         probes.extend(
@@ -46,7 +47,8 @@ fn default_deny_stops_all_but_the_pods_own_node() {
 fn isolated_pods_find_their_neighbours() {
     for topology in WIRINGS {
         let mut fixture = require!(Fixture::new(topology));
-        let (client, web) = (fixture.pod(1), fixture.pod(2));
+        let client = fixture.pod(1);
+        let web = fixture.pod(2);
         fixture.stage(link("client", "web", 80));
         fixture.apply([local("client", &client), local("web", &web), deny_all()]);
         for probes in [on_port(&client, &web, 80), on_port(&fixture.node, &web, 80)] {
@@ -64,7 +66,9 @@ fn icmp_errors_about_allowed_flows_pass() {
     const CLOSED_PORT: u16 = 81;
     for topology in WIRINGS {
         let mut fixture = require!(Fixture::new(topology));
-        let (client, web, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+        let client = fixture.pod(1);
+        let web = fixture.pod(2);
+        let far = fixture.outside(1);
         fixture.stage(link("client", "web", CLOSED_PORT));
         fixture.stage([egress("udp", "client", json!([{"ports": [{"protocol": "UDP"}]}]))]);
         fixture.apply([local("client", &client), local("web", &web), deny_all()]);
@@ -94,7 +98,8 @@ fn icmp_errors_about_allowed_flows_pass() {
 fn a_fragmented_datagram_is_evaluated_whole() {
     for topology in WIRINGS {
         let mut fixture = require!(Fixture::new(topology));
-        let (client, web) = (fixture.pod(1), fixture.pod(2));
+        let client = fixture.pod(1);
+        let web = fixture.pod(2);
         fixture.stage(link("client", "web", 80));
         fixture.apply([local("client", &client), local("web", &web)]);
         for probe in udp(&client, &web, 80) {
@@ -102,7 +107,8 @@ fn a_fragmented_datagram_is_evaluated_whole() {
                 web.netns()
                     .enter(|| UdpSocket::bind((probe.destination, port)).unwrap())
             };
-            let (forbidden, allowed) = (bind(81), bind(80));
+            let forbidden = bind(81);
+            let allowed = bind(80);
             let socket = client
                 .netns()
                 .enter(|| UdpSocket::bind((probe.source, 0)).unwrap());

@@ -1,5 +1,5 @@
 //! Someone else changes our table. The agent is held with SIGSTOP meanwhile, so that flows can be opened
-//! through the gap. Its resync is an hour away: only the kernel's announcement can bring the repair.
+//! through the gap. Its resync is an hour away: only the kernel's notification can bring the repair.
 
 use fairlead_testkit::pods::{Flow, Probe, Topology, Traffic, assert_answered, assert_dropped};
 use fairlead_testkit::{Signal, TIMEOUT, require, wait_until};
@@ -20,12 +20,10 @@ struct Scenario {
 
 impl Scenario {
     fn new(mut fixture: Fixture) -> Self {
-        let (web, client, far, stranger) = (
-            fixture.pod(1),
-            fixture.pod(2),
-            fixture.remote_pod(1),
-            fixture.outside(1),
-        );
+        let web = fixture.pod(1);
+        let client = fixture.pod(2);
+        let far = fixture.remote_pod(1);
+        let stranger = fixture.outside(1);
         fixture.stage(link("client", "web", 80));
         fixture.stage([
             local("web", &web),
@@ -58,7 +56,8 @@ impl Scenario {
     /// Does the damage, calls `meanwhile`, and returns once the table is as it was.
     #[track_caller]
     fn tamper<T>(&self, damage: &str, meanwhile: impl FnOnce() -> T) -> T {
-        let (netns, repairs) = (self.fixture.netns(), self.fixture.count(REPAIRS));
+        let netns = self.fixture.netns();
+        let repairs = self.fixture.count(REPAIRS);
         let intact = ruleset::contents(netns);
         suspend(self.fixture.agent());
         nft(netns, damage);
@@ -75,13 +74,14 @@ impl Scenario {
     /// For damage that opens every pod. Returns the forbidden flows.
     #[track_caller]
     fn tamper_and_open_flows(&self, damage: &str) -> Vec<Flow> {
-        let (older, cuts) = (open(&self.allowed), self.fixture.count(TERMINATED));
+        let older = open(&self.allowed);
+        let terminated_before = self.fixture.count(TERMINATED);
         let (newer, forbidden) = self.tamper(damage, || {
             assert_alive(&older);
             (open(&self.allowed), open(&self.forbidden))
         });
-        wait_until("the cuts to be counted", TIMEOUT, || {
-            self.fixture.count(TERMINATED) >= cuts + forbidden.len() as u64
+        wait_until("the terminated flows to be counted", TIMEOUT, || {
+            self.fixture.count(TERMINATED) >= terminated_before + forbidden.len() as u64
         });
         assert_terminated(&forbidden);
         assert_alive(&older);
@@ -97,7 +97,7 @@ impl Scenario {
         self
     }
 
-    fn for_each(&self, kind: &str, command: impl Fn(&str, &Value) -> Option<String>) -> String {
+    fn commands_for(&self, kind: &str, command: impl Fn(&str, &Value) -> Option<String>) -> String {
         let objects = ruleset::all(self.fixture.netns(), kind);
         let lines: Vec<_> = objects
             .iter()
@@ -107,8 +107,8 @@ impl Scenario {
         lines.join("\n")
     }
 
-    fn for_each_base_chain(&self, command: impl Fn(&str) -> String) -> String {
-        self.for_each("chain", |name, chain| chain.get("hook").map(|_| command(name)))
+    fn commands_for_base_chains(&self, command: impl Fn(&str) -> String) -> String {
+        self.commands_for("chain", |name, chain| chain.get("hook").map(|_| command(name)))
     }
 }
 
@@ -129,23 +129,25 @@ fn a_flushed_ruleset_returns_though_conntrack_went_with_it() {
         .iter()
         .cloned()
         .partition(|probe| matches!(probe.traffic, Traffic::Tcp(_)));
-    let (between_pods, from_afar) = (&scenario.allowed[..2], &scenario.allowed[4..6]);
+    let between_pods = &scenario.allowed[..2];
+    let from_outside = &scenario.allowed[4..6];
     let older = open(&scenario.allowed);
-    let (between_pods, from_afar, tcp, udp) = scenario.tamper("flush ruleset", || {
+    let (between_pods, from_outside, tcp, udp) = scenario.tamper("flush ruleset", || {
         assert_alive(&older);
-        (open(between_pods), open(from_afar), open(&tcp), open(&udp))
+        (open(between_pods), open(from_outside), open(&tcp), open(&udp))
     });
     assert_terminated(&tcp);
     assert!(udp.iter().all(|flow| !flow.reaches_server()));
     assert_alive(&older);
     assert_resume_with_the_client(&between_pods);
-    assert_resume_with_the_client(&from_afar);
+    assert_resume_with_the_client(&from_outside);
 }
 
 #[test]
 fn an_untracked_connection_to_an_allowed_port_of_the_node_is_kept() {
     let mut fixture = require!(Fixture::routed());
-    let (client, node) = (fixture.pod(1), fixture.node.clone());
+    let client = fixture.pod(1);
+    let node = fixture.node.clone();
     let [exempt, by_policy, forbidden] = [53, 80, 81].map(|port| open(&tcp(&client, &node, port)));
     fixture.spec = fixture.spec.clone().flag("--allow-to-node", "53/tcp");
     fixture.apply([
@@ -170,7 +172,7 @@ fn an_inserted_accept_goes_and_forbidden_flows_are_terminated_until_a_policy_all
     for topology in [Topology::Routed, Topology::Bridged] {
         let mut scenario = Scenario::new(require!(Fixture::new(topology))).with_service();
         let cut = scenario.tamper_and_open_flows(
-            &scenario.for_each_base_chain(|name| format!("insert rule {TABLE} {name} accept")),
+            &scenario.commands_for_base_chains(|name| format!("insert rule {TABLE} {name} accept")),
         );
 
         scenario.fixture.apply([
@@ -194,25 +196,25 @@ fn deleted_and_added_elements_are_repaired() {
         let keys = keys.collect::<Option<Vec<_>>>()?.join(", ");
         Some(format!("delete element {TABLE} {name} {{ {keys} }}"))
     };
-    let lose_jumps = scenario.for_each("map", delete_all);
+    let lose_jumps = scenario.commands_for("map", delete_all);
     // A second set lists the isolated pods, so that losing one element closes a pod and does not open it.
     scenario.tamper(&lose_jumps, || {
         assert_dropped(&[&scenario.forbidden, &scenario.allowed[..8]].concat())
     });
-    let lose_isolation = scenario.for_each("set", |name, set| {
+    let lose_isolation = scenario.commands_for("set", |name, set| {
         delete_all(name, set).filter(|_| name.starts_with("isolated"))
     });
     scenario.tamper_and_open_flows(&format!("{lose_jumps}\n{lose_isolation}"));
 
     let older = open(&scenario.allowed);
-    let lose_peers = scenario.for_each("set", |name, set| {
+    let lose_peers = scenario.commands_for("set", |name, set| {
         delete_all(name, set).filter(|_| name.starts_with("pods"))
     });
     scenario.tamper(&lose_peers, || assert_dropped(&scenario.allowed[..8]));
     assert_alive(&older);
 
     let intruder = &scenario.forbidden[..8];
-    let add_peer = scenario.for_each("set", |name, _| {
+    let add_peer = scenario.commands_for("set", |name, _| {
         let family = ["pods4", "pods6"]
             .iter()
             .position(|prefix| name.starts_with(prefix))?;
@@ -221,10 +223,10 @@ fn deleted_and_added_elements_are_repaired() {
             intruder[family].source
         ))
     });
-    let cuts = scenario.fixture.count(TERMINATED);
+    let terminated_before = scenario.fixture.count(TERMINATED);
     let flows = scenario.tamper(&add_peer, || open(intruder));
-    wait_until("the cuts to be counted", TIMEOUT, || {
-        scenario.fixture.count(TERMINATED) >= cuts + flows.len() as u64
+    wait_until("the terminated flows to be counted", TIMEOUT, || {
+        scenario.fixture.count(TERMINATED) >= terminated_before + flows.len() as u64
     });
     assert_terminated(&flows);
 }
@@ -232,11 +234,13 @@ fn deleted_and_added_elements_are_repaired() {
 #[test]
 fn a_changed_chain_policy_and_a_foreign_chain_in_our_table_are_repaired() {
     let scenario = Scenario::new(require!(Fixture::routed()));
-    let (older, between_pods) = (open(&scenario.allowed), &scenario.allowed[..4]);
-    let (bystander, far) = (scenario.fixture.pod(3), scenario.fixture.outside(2));
+    let older = open(&scenario.allowed);
+    let between_pods = &scenario.allowed[..4];
+    let bystander = scenario.fixture.pod(3);
+    let far = scenario.fixture.outside(2);
     let unisolated = tcp(&bystander, &far, 80);
     let drop_by_default =
-        scenario.for_each_base_chain(|name| format!("add chain {TABLE} {name} {{ policy drop; }}"));
+        scenario.commands_for_base_chains(|name| format!("add chain {TABLE} {name} {{ policy drop; }}"));
     scenario.tamper(&drop_by_default, || assert_dropped(&unisolated));
     assert_answered(&unisolated);
 

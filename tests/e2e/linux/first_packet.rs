@@ -45,9 +45,11 @@ pub fn cni_add(spec: &AgentSpec, agent: &Agent, pod: &Value, host: &Host) {
 #[test]
 fn a_new_pod_is_isolated_and_admitted_by_the_time_its_add_returns() {
     let mut fixture = require!(Fixture::routed());
-    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     let newcomers = [2, 3, 4, 5].map(|number| {
-        let (host, name) = (fixture.pod(number), format!("client-{number}"));
+        let host = fixture.pod(number);
+        let name = format!("client-{number}");
         let pod = with(labelled(local(&name, &host), "client"), "metadata/uid", name);
         (with(pod, "status", json!({"phase": "Pending"})), host)
     });

@@ -1,4 +1,4 @@
-//! The policy role on Linux, evaluated by packets between namespaces.
+//! The policy role on Linux, tested with packets between namespaces.
 //!
 //! Many of these tests replay faults that other agents have shipped. Every denial has a
 //! positive control: the same path or server, where policy allows it.

@@ -29,7 +29,8 @@ fn restore(fixture: &Fixture, family: usize, table: &str, lines: &str) {
 /// A Service with one endpoint. Callers are masqueraded if they are that endpoint, or no pod.
 pub fn add_service(fixture: &Fixture, endpoint: &Host, port: u16) {
     for (family, address) in endpoint.addresses().iter().enumerate() {
-        let (service, target) = (SERVICE[family], SocketAddr::new(*address, port));
+        let service = SERVICE[family];
+        let target = SocketAddr::new(*address, port);
         let pod_range = ["198.18.0.0/16", "2001:db8::/47"][family];
         let mut lines = format!(
             ":KUBE-SERVICES - [0:0]
@@ -60,7 +61,8 @@ pub fn via_service(mut probes: Vec<Probe>) -> Vec<Probe> {
 fn a_service_is_evaluated_by_its_endpoint_and_the_real_caller(topology: Topology) {
     let mut fixture = require!(Fixture::new(topology));
     let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| fixture.pod(number));
-    let (friend, stranger) = (fixture.outside(1), fixture.outside(2));
+    let friend = fixture.outside(1);
+    let stranger = fixture.outside(2);
     add_service(&fixture, &web, 80);
     if topology == Topology::Bridged {
         fixture
@@ -142,8 +144,11 @@ fn add_node_local_dns(fixture: &Fixture) -> Host {
 fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
     for topology in [Topology::Routed, Topology::Bridged] {
         let mut fixture = require!(Fixture::new(topology));
-        let (web, permitted, far) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
-        let (node, dns) = (fixture.node.clone(), add_node_local_dns(&fixture));
+        let web = fixture.pod(1);
+        let permitted = fixture.pod(2);
+        let far = fixture.outside(1);
+        let node = fixture.node.clone();
+        let dns = add_node_local_dns(&fixture);
         let queries = |pod| [udp(pod, &dns, 53), tcp(pod, &dns, 53)].concat();
         let anywhere = json!([{"to": [cidr("0.0.0.0/0"), cidr("::/0")], "ports": in_every_protocol(53)}]);
         fixture.stage([local("web", &web), local("permitted", &permitted), deny_all()]);
@@ -176,11 +181,9 @@ fn a_pod_reaches_its_node_by_egress_policy_or_by_allow_to_node() {
 fn both_roles_run_together_and_a_held_xtables_lock_delays_no_policy() {
     let mut fixture = require!(Fixture::routed());
     require!(Iptables::new(fixture.netns(), "legacy")).add_kubelet_hint();
-    let (web, confined, dns) = (
-        fixture.pod(1),
-        fixture.pod(2),
-        fixture.remote_at(&[&DNS_IP.to_string()]),
-    );
+    let web = fixture.pod(1);
+    let confined = fixture.pod(2);
+    let dns = fixture.remote_at(&[&DNS_IP.to_string()]);
     let config = std::fs::read_to_string(repo_root().join("examples/node-network-config.yaml")).unwrap();
     fixture.stage([serde_saphyr::from_str::<Value>(&config).unwrap(), deny_all()]);
     fixture.stage([local("web", &web), local("confined", &confined)]);

@@ -116,7 +116,8 @@ fn ipvs_service_addresses_cannot_be_forged_whether_the_link_or_the_address_comes
 #[test]
 fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_no_drift() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.outside(1);
     fixture.apply([local("web", &web)]);
     let older = open(&tcp(&client, &web, 80));
     fixture.apply([deny_all()]);
@@ -143,11 +144,11 @@ fn a_change_of_address_while_no_agent_runs_is_followed_from_saved_state_and_is_n
 }
 
 #[test]
-fn an_address_whose_announcement_was_lost_is_found() {
+fn an_address_whose_notification_was_lost_is_found() {
     let mut fixture = require!(Fixture::routed());
     fixture.apply([local("web", &fixture.pod(1)), deny_all()]);
     suspend(fixture.agent());
-    // These announcements are of no interest, and overflow the agent's socket.
+    // These notifications are of no interest, and overflow the agent's socket.
     fixture.netns().run(
         "seq 0 9999 | while read -r n; do
            echo route add blackhole 198.19.$((n / 250 + 100)).$((n % 250))

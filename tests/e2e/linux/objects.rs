@@ -44,7 +44,8 @@ pub fn in_every_protocol(port: u16) -> Value {
 
 /// Both halves of what lets `client` call `server` on one port. It isolates them in those directions.
 pub fn link(client: &str, server: &str, port: u16) -> [Value; 2] {
-    let (name, ports) = (format!("{client}-{server}-{port}"), in_every_protocol(port));
+    let name = format!("{client}-{server}-{port}");
+    let ports = in_every_protocol(port);
     [
         egress(
             &format!("{name}-out"),

@@ -20,7 +20,8 @@ struct Shop {
 
 impl Shop {
     fn new(mut fixture: Fixture) -> Self {
-        let (web, client) = (fixture.pod(1), fixture.pod(2));
+        let web = fixture.pod(1);
+        let client = fixture.pod(2);
         fixture.spec = fixture.spec.clone().flag("--resync", "200ms");
         fixture.stage([local("web", &web), local("client", &client)]);
         fixture.apply([ingress(
@@ -112,13 +113,16 @@ fn denials_are_all_counted_and_logged_by_name_at_a_bounded_rate() {
         shop.denied("enforce") >= 2
     });
 
-    let (before, started) = (shop.denied("enforce"), std::time::Instant::now());
+    let before = shop.denied("enforce");
+    let started = std::time::Instant::now();
     let socket = shop
         .client
         .netns()
         .enter(|| std::net::UdpSocket::bind("0.0.0.0:0"))
         .unwrap();
-    (1000..2000).for_each(|port| _ = socket.send_to(b"x", (shop.web.addresses()[0], port)).unwrap());
+    for port in 1000..2000 {
+        socket.send_to(b"x", (shop.web.addresses()[0], port)).unwrap();
+    }
     wait_until("the flood to be counted", TIMEOUT, || {
         shop.denied("enforce") >= before + 1000
     });
@@ -177,7 +181,9 @@ fn the_nodes_label_switches_the_mode_and_outlasts_a_reboot() {
 #[test]
 fn an_audit_can_be_limited_to_some_namespaces() {
     let mut fixture = require!(Fixture::routed());
-    let (tried, kept, stranger) = (fixture.pod(1), fixture.pod(2), fixture.outside(1));
+    let tried = fixture.pod(1);
+    let kept = fixture.pod(2);
+    let stranger = fixture.outside(1);
     fixture.spec = fixture
         .spec
         .clone()

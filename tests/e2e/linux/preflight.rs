@@ -1,4 +1,4 @@
-//! A node on which our rules cannot be written, or would be bypassed, is named and not ready.
+//! A node on which our rules cannot be written, or would be bypassed, is reported and not ready.
 
 use std::process::Command;
 
@@ -42,7 +42,8 @@ fn a_missing_capability_is_reported() {
 #[test]
 fn a_bridge_without_bridge_nf_is_reported_until_it_is_turned_on() {
     let mut fixture = with_resync(require!(Fixture::new(Topology::Bridged)));
-    let (web, client) = (fixture.pod(1), fixture.pod(2));
+    let web = fixture.pod(1);
+    let client = fixture.pod(2);
     fixture.apply([local("web", &web), deny_all()]);
     let probes = tcp(&client, &web, 80);
 
@@ -66,7 +67,8 @@ fn a_bridge_without_bridge_nf_is_reported_until_it_is_turned_on() {
 #[test]
 fn a_bridge_that_holds_no_pod_needs_no_bridge_nf() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.pod(2));
+    let web = fixture.pod(1);
+    let client = fixture.pod(2);
     fixture.netns().run(
         "ip link add docker0 up type bridge; ip addr add 192.0.2.1/24 dev docker0
          for sysctl in /proc/sys/net/bridge/bridge-nf-call-*; do [ ! -e $sysctl ] || echo 0 >$sysctl; done",

@@ -49,7 +49,9 @@ fn check(fixture: Fixture, share: usize) {
             [history(), history()].new_tree(&mut runner).unwrap().current()[share].clone();
         comparison.compare(&world);
         for changes in edits {
-            changes.into_iter().for_each(|change| world.apply(change));
+            for change in changes {
+                world.apply(change);
+            }
             comparison.compare(&world);
         }
     }
@@ -84,7 +86,9 @@ fn history() -> impl Strategy<Value = (World, Vec<Vec<Change>>)> {
     };
     let one = move || arbitrary::change().prop_filter("a change of one object", of_one_object);
     let world = (arbitrary::world(), vec(one(), 30)).prop_map(|(mut world, more)| {
-        more.into_iter().for_each(|change| world.apply(change));
+        for change in more {
+            world.apply(change);
+        }
         world
     });
     let edit = (
@@ -173,9 +177,9 @@ impl Comparison {
                 .cloned()
                 .unwrap_or_else(|| undeclared(name))
         });
-        self.applied
-            .drain(..)
-            .for_each(|object| self.fixture.unstage(&object));
+        for object in self.applied.drain(..) {
+            self.fixture.unstage(&object);
+        }
         self.applied.extend(namespaces.iter().map(manifests::namespace));
         self.applied.extend(pods.iter().map(manifests::pod));
         self.applied
@@ -192,7 +196,7 @@ impl Comparison {
 
     fn compare_verdicts(&mut self, cluster: &Cluster<'_>, pods: &[Pod]) {
         let endpoints = self.hns_endpoints();
-        let party = |address: IpAddr| match pods.iter().find(|pod| pod.addresses.contains(&address)) {
+        let traffic_peer = |address: IpAddr| match pods.iter().find(|pod| pod.addresses.contains(&address)) {
             Some(pod) => TrafficPeer::Pod(pod, Some(address)),
             None if self.fixture.node.addresses().contains(&address) => TrafficPeer::Node(NODE, address),
             None => TrafficPeer::Outside(address),
@@ -206,7 +210,8 @@ impl Comparison {
         let (probes, protocols): (Vec<_>, Vec<_>) = self.probes.iter().step_by(STRIDE).cloned().unzip();
         self.sent += probes.len();
         for ((probe, protocol), outcome) in probes.iter().zip(protocols).zip(send(&probes)) {
-            let (from, to) = (party(probe.source), party(probe.destination));
+            let from = traffic_peer(probe.source);
+            let to = traffic_peer(probe.destination);
             let verdict = evaluate(
                 cluster,
                 &Connection {

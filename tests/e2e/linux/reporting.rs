@@ -19,7 +19,8 @@ const DEGRADED: &str = "fairlead_pods_degraded";
 #[test]
 fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail() {
     let mut fixture = require!(Fixture::routed());
-    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     // The kernel refuses every write to a table that another process owns, until that one exits.
     let mut nft = fixture.netns().command("nft");
     let mut owner = nft
@@ -54,7 +55,8 @@ fn a_table_that_only_lists_a_pod_as_isolated_does_not_count_while_commits_fail()
 #[test]
 fn a_dormant_table_is_woken_even_without_a_current_plan() {
     let mut fixture = require!(Fixture::routed());
-    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     fixture.apply([local("web", &web), deny_all()]);
     fixture.stop();
     fs::write(fixture.spec.state_dir().join("policy.behind"), "").unwrap();
@@ -109,10 +111,8 @@ fn a_link_that_bypasses_the_table_is_reported_as_it_appears() {
 fn a_back_end_that_is_stuck_is_not_ready() {
     let mut fixture = require!(Fixture::routed());
     let sysctls = fixture.netns().dir().join("sysctls");
-    let (sysctl, pipe) = (
-        sysctls.join("bridge/bridge-nf-call-iptables"),
-        sysctls.join("pipe"),
-    );
+    let sysctl = sysctls.join("bridge/bridge-nf-call-iptables");
+    let pipe = sysctls.join("pipe");
     fs::create_dir_all(sysctls.join("bridge")).unwrap();
     let mut command = Command::new(require!(tool("unshare")));
     command.args([

@@ -43,7 +43,8 @@ pub fn contents(netns: &Netns) -> BTreeMap<String, Vec<Value>> {
 
 #[track_caller]
 pub fn assert_same_contents(left: &Netns, right: &Netns) {
-    let (ours, theirs) = (contents(left), contents(right));
+    let ours = contents(left);
+    let theirs = contents(right);
     assert!(!ours.is_empty(), "there is no table");
     // Only an agent knows the addresses that the Node does not list.
     for key in ours

@@ -33,7 +33,9 @@ fn probes_both_ways(pod: &Host, other: &Host) -> Vec<fairlead_testkit::pods::Pro
 #[test]
 fn an_except_narrows_only_its_own_block_whichever_policy_came_first() {
     let mut fixture = require!(Fixture::routed());
-    let (web, db, [readmitted, excepted, _]) = (fixture.pod(1), fixture.pod(2), excepted_hosts(&fixture));
+    let web = fixture.pod(1);
+    let db = fixture.pod(2);
+    let [readmitted, excepted, _] = excepted_hosts(&fixture);
     let narrow = json!([cidr("203.0.113.0/28"), cidr("2001:db8:e::/124")]);
     fixture.stage([local("web", &web), local("db", &db)]);
     fixture.apply(
@@ -55,7 +57,8 @@ fn an_except_narrows_only_its_own_block_whichever_policy_came_first() {
 #[test]
 fn an_except_is_subtracted() {
     let mut fixture = require!(Fixture::routed());
-    let (web, [_, excepted, admitted]) = (fixture.pod(1), excepted_hosts(&fixture));
+    let web = fixture.pod(1);
+    let [_, excepted, admitted] = excepted_hosts(&fixture);
     fixture.stage([local("web", &web)]);
     fixture.apply(both_ways("a", "web", wide_blocks()));
     assert_answered(&probes_both_ways(&web, &admitted));
@@ -65,7 +68,9 @@ fn an_except_is_subtracted() {
 #[test]
 fn a_selector_that_matches_nothing_allows_nothing() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     fixture.stage([local("web", &web), remote("shop/client", &client)]);
     fixture.apply(both_ways(
         "a",
@@ -82,7 +87,8 @@ fn a_selector_that_matches_nothing_allows_nothing() {
 #[test]
 fn blocks_that_differ_in_host_bits_keep_both_their_ports() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.remote_at(&["203.0.113.1"]));
+    let web = fixture.pod(1);
+    let client = fixture.remote_at(&["203.0.113.1"]);
     fixture.apply([
         local("web", &web),
         allow("a", "web", cidr("203.0.113.0/24"), 80),
@@ -95,11 +101,9 @@ fn blocks_that_differ_in_host_bits_keep_both_their_ports() {
 #[test]
 fn any_prefix_of_length_zero_is_its_whole_family() {
     let mut fixture = require!(Fixture::routed());
-    let (web, v4, v6) = (
-        fixture.pod(1),
-        fixture.remote_at(&["203.0.113.1"]),
-        fixture.remote_at(&["2001:db8:e::1"]),
-    );
+    let web = fixture.pod(1);
+    let v4 = fixture.remote_at(&["203.0.113.1"]);
+    let v6 = fixture.remote_at(&["2001:db8:e::1"]);
     fixture.apply([
         local("web", &web),
         allow("a", "web", cidr("198.18.0.0/0"), 4),
@@ -112,7 +116,8 @@ fn any_prefix_of_length_zero_is_its_whole_family() {
 #[test]
 fn a_policy_that_cannot_be_read_isolates_and_holds_up_no_other() {
     let mut fixture = require!(Fixture::routed());
-    let (web, db) = (fixture.pod(1), fixture.pod(2));
+    let web = fixture.pod(1);
+    let db = fixture.pod(2);
     fixture.stage([local("web", &web), local("db", &db)]);
     fixture.apply([
         allow("bad", "web", cidr("198.18.0.0/33"), 80),
@@ -129,12 +134,10 @@ fn container(name: &str, port: u16) -> Value {
 #[test]
 fn an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
     let mut fixture = require!(Fixture::routed());
-    let (client, near, far, stranger) = (
-        fixture.pod(1),
-        fixture.pod(2),
-        fixture.remote_pod(1),
-        fixture.outside(1),
-    );
+    let client = fixture.pod(1);
+    let near = fixture.pod(2);
+    let far = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     fixture.apply([
         local("client", &client),
         with(local("near", &near), "spec/containers", [container("http", 80)]),
@@ -160,7 +163,8 @@ fn an_egress_named_port_is_resolved_on_each_pod_of_any_namespace() {
 #[test]
 fn a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.outside(1);
     let sidecar = with(container("proxy", 15001), "restartPolicy", "Always");
     fixture.apply([
         with(
@@ -181,7 +185,8 @@ fn a_sidecars_port_has_its_name_and_a_plain_init_containers_does_not() {
 #[test]
 fn end_port_is_inclusive() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.outside(1);
     let ports = ["TCP", "UDP", "SCTP"].map(|name| json!({"protocol": name, "port": 250, "endPort": 1030}));
     fixture.apply([
         local("web", &web),
@@ -202,7 +207,8 @@ fn end_port_is_inclusive() {
 #[test]
 fn an_empty_port_entry_is_all_of_tcp() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.outside(1);
     fixture.apply([
         local("web", &web),
         ingress("tcp", "web", json!([{"ports": [{}, {"port": 80}]}])),
@@ -239,7 +245,9 @@ fn not_in_means_neither_value() {
 #[test]
 fn not_in_matches_a_missing_label_but_only_on_pods() {
     let mut fixture = require!(Fixture::routed());
-    let (web, unlabelled, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let unlabelled = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     fixture.stage([local("web", &web), remote("shop/client", &unlabelled)]);
     fixture.apply(both_ways("a", "web", team_is_not(&["a"])));
     assert_answered(&probes_both_ways(&web, &unlabelled));
@@ -279,7 +287,9 @@ fn rules_of_a_direction_that_is_not_listed_have_no_effect() {
 #[test]
 fn a_host_network_pod_is_neither_subject_nor_peer() {
     let mut fixture = require!(Fixture::routed());
-    let (web, peer, other_node) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let peer = fixture.remote_pod(1);
+    let other_node = fixture.outside(1);
     let on_host = |pod| with(pod, "spec/hostNetwork", true);
     fixture.stage([
         on_host(local("proxy", &fixture.node)),

@@ -36,7 +36,8 @@ struct Shop {
 
 impl Shop {
     fn new(fixture: Fixture, iptables: Iptables) -> Self {
-        let (web, client) = (fixture.pod(1), fixture.outside(1));
+        let web = fixture.pod(1);
+        let client = fixture.outside(1);
         iptables.commit("filter", &NPM_RULES);
         let policy = for_all(ingress("only-80", "", json!([{"ports": in_every_protocol(80)}])));
         Self {
@@ -91,10 +92,8 @@ impl Shop {
 #[test]
 fn the_node_passes_from_npm_to_us_and_back_with_no_packet_leaked_or_lost() {
     let fixture = require!(Fixture::routed());
-    let (iptables, api) = (
-        require!(Iptables::new(fixture.netns(), "nft")),
-        require!(ApiServer::start(fixture.netns())),
-    );
+    let iptables = require!(Iptables::new(fixture.netns(), "nft"));
+    let api = require!(ApiServer::start(fixture.netns()));
     let mut shop = Shop::new(fixture, iptables);
     shop.spec = shop.spec.clone().kubeconfig(api.kubeconfig());
     let cns = with(

@@ -18,10 +18,12 @@ const NOTHING: [&str; 0] = [];
 #[test]
 fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
     fixture.stage(link("client", "web", 80));
     fixture.apply([local("web", &web)]);
-    let (netns, peer) = (fixture.netns().clone(), remote("client", &client));
+    let netns = fixture.netns().clone();
+    let peer = remote("client", &client);
 
     for (verb, outcome) in [("add", Outcome::Answered), ("delete", Outcome::Dropped)] {
         let commits = fixture.count(COMMITS);
@@ -50,7 +52,8 @@ fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
 #[test]
 fn others_writes_cause_no_rewrite_and_their_rules_stay() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.pod(2));
+    let web = fixture.pod(1);
+    let client = fixture.pod(2);
     // The same name in another family is another table.
     nft(
         fixture.netns(),
@@ -94,7 +97,8 @@ fn others_writes_cause_no_rewrite_and_their_rules_stay() {
 #[test]
 fn a_restart_writes_nothing_with_or_without_saved_state() {
     let mut fixture = require!(Fixture::routed());
-    let (web, client) = (fixture.pod(1), fixture.remote_pod(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
     let blocks = json!([except("203.0.113.0/24", &["203.0.113.8/29"]), cidr("::/0")]);
     let ports = json!([{"port": 1, "endPort": 9}, {"port": 80}, {"protocol": "SCTP"}]);
     fixture.stage(link("client", "web", 80));
@@ -121,11 +125,9 @@ fn a_restart_writes_nothing_with_or_without_saved_state() {
 #[test]
 fn after_failed_updates_the_latest_policy_is_enforced() {
     let mut fixture = require!(Fixture::routed());
-    let (web, first, second) = (
-        fixture.pod(1),
-        fixture.remote_at(&["203.0.113.1"]),
-        fixture.remote_at(&["203.0.113.2"]),
-    );
+    let web = fixture.pod(1);
+    let first = fixture.remote_at(&["203.0.113.1"]);
+    let second = fixture.remote_at(&["203.0.113.2"]);
     let all_but = |address| allow("web", "web", except("203.0.113.0/24", &[address]), 80);
     fixture.apply([local("web", &web), all_but("203.0.113.1/32")]);
     assert_dropped(&tcp(&first, &web, 80));

@@ -42,7 +42,8 @@ impl Fd {
     pub fn check_strictly(&self) -> io::Result<()> {
         let fd = self.0.as_raw_fd();
         let on: libc::c_int = 1;
-        let (value, length) = ((&raw const on).cast(), size_of_val(&on) as libc::socklen_t);
+        let value = (&raw const on).cast();
+        let length = size_of_val(&on) as libc::socklen_t;
         // SAFETY: the descriptor is open, and the kernel reads `length` bytes of `on` during the call.
         let result =
             unsafe { libc::setsockopt(fd, libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, value, length) };

@@ -165,7 +165,8 @@ fn parse(message: Message<'_>) -> Option<Flow> {
             .address(CTA_IP_V4_SRC)
             .or_else(|| addresses.address(CTA_IP_V6_SRC))
     };
-    let (original, reply) = (entry.nested(CTA_TUPLE_ORIG), entry.nested(CTA_TUPLE_REPLY));
+    let original = entry.nested(CTA_TUPLE_ORIG);
+    let reply = entry.nested(CTA_TUPLE_REPLY);
     let [protocol] = reply.nested(CTA_TUPLE_PROTO).array(CTA_PROTO_NUM)?;
     let port = reply
         .nested(CTA_TUPLE_PROTO)

@@ -1,4 +1,4 @@
-//! How the node reaches an address, and whether that way passes our hooks at all.
+//! Detects datapaths on which pods' traffic bypasses our hooks, and looks up routes.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -11,7 +11,7 @@ use crate::Error;
 use crate::state::octets;
 use crate::uapi::*;
 
-/// The sysctl for each family, and the same switch as an attribute of one bridge.
+/// Each family has a sysctl, and the same setting as an attribute of one bridge.
 const BRIDGE_SWITCHES: [(&str, u16); 2] = [
     ("bridge-nf-call-iptables", IFLA_BR_NF_CALL_IPTABLES),
     ("bridge-nf-call-ip6tables", IFLA_BR_NF_CALL_IP6TABLES),
@@ -51,9 +51,9 @@ impl Bypass {
 #[derive(Clone, Debug)]
 pub struct Interfaces {
     pub names: Vec<String>,
-    /// What the agent would refuse, given these pods.
+    /// These are the bypasses that affect the given pods.
     pub of_pods: BTreeSet<Bypass>,
-    /// What it would refuse if every veth on a bridge led to a pod.
+    /// These would be bypasses if every veth on a bridge led to a pod.
     pub of_veth_ports: BTreeSet<Bypass>,
 }
 
@@ -65,11 +65,15 @@ struct Links {
 impl Links {
     /// Without br_netfilter there is no sysctl, and a bridge's own switch does nothing.
     fn bypass(&self, link: &Link, family: Family) -> Option<Bypass> {
-        let (own, switch) = (link.bridge?, usize::from(family == Family::V6));
+        let own = link.bridge?;
+        let switch = usize::from(family == Family::V6);
         let is_off = self.sysctls[switch]
             .as_ref()
             .is_none_or(|value| value.trim() == "0" && !own[switch]);
-        is_off.then(|| Bypass::Bridge {
+        if !is_off {
+            return None;
+        }
+        Some(Bypass::Bridge {
             name: link.name.clone(),
             family,
         })
@@ -78,15 +82,15 @@ impl Links {
 
 struct Link {
     name: String,
-    /// For a bridge, whether it passes each family to netfilter of its own accord.
+    /// For a bridge, this says whether its own setting passes each family to netfilter.
     bridge: Option<[bool; 2]>,
-    /// For a veth, the link of which it is a port.
+    /// For a veth, this is the link of which it is a port.
     veth_of: Option<u32>,
 }
 
 struct Route {
     is_local: bool,
-    /// `None` if it goes by a gateway.
+    /// The link is `None` if the route has a gateway.
     on_link: Option<u32>,
 }
 
@@ -148,8 +152,8 @@ impl Datapath {
         let cilium = links
             .by_index
             .values()
-            .any(|link| link.name == CILIUM_LINK)
-            .then_some(Bypass::Cilium);
+            .find(|link| link.name == CILIUM_LINK)
+            .map(|_| Bypass::Cilium);
         cilium.into_iter().chain(pods.filter_map(|pod| {
             let bypass = |link| links.bypass(link, Family::of(pod));
             // Most nodes have no such bridge, and are spared a route lookup for each pod.
@@ -158,7 +162,7 @@ impl Datapath {
         }))
     }
 
-    /// `None` if there is no route.
+    /// Returns `None` if there is no route.
     fn route(&mut self, address: IpAddr) -> Option<Route> {
         let header = RouteHeader::to_host(address).to_bytes();
         let request = Request::one(RTM_GETROUTE, flags::ACK, &header, |route| {

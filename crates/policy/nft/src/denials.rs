@@ -1,4 +1,4 @@
-//! The packets that the rules deny, or in an audit would: counted in the kernel, and logged at a bounded rate.
+//! Counts and logs the packets that the rules deny, or in an audit would deny.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -16,17 +16,17 @@ use crate::ruleset::direction_prefix;
 use crate::uapi::*;
 
 pub(crate) const LOG_GROUP: u16 = 0xfa1e;
-/// For each namespace and direction, so that a noisy one hides no other.
+/// The limit applies to each namespace and direction, so that a noisy one hides no other.
 pub(crate) const LOGS_PER_SECOND: u64 = 10;
 pub(crate) const LOG_BURST: u32 = 20;
-/// For a node on which the log does not work.
+/// Every counter is read this often, in case the log does not work on this node.
 const ALL_READ_INTERVAL: Duration = Duration::from_secs(60);
-/// Enough for the ports behind a few IPv6 extension headers.
+/// This is enough to reach the ports behind a few IPv6 extension headers.
 const BYTES_COPIED: u32 = 256;
 
-/// Whose denials one chain records.
+/// Identifies the chain that counts and logs one namespace's denials in one direction.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct DenialCounter {
+pub(crate) struct DenialCounter {
     pub namespace: String,
     pub direction: Direction,
     pub mode: Mode,
@@ -58,12 +58,12 @@ impl DenialCounter {
     }
 }
 
-/// Turns reader of the kernel's counters, which restart with their chains, into increases. Each reading is
-/// a request of its own, so a counter is read only if the log shows that it moves, and otherwise rarely.
+/// Turns the kernel's counters, which restart with their chains, into increases. Each read is a request of
+/// its own, so a counter is read only if the log shows activity, and otherwise rarely.
 #[derive(Debug, Default)]
 pub(crate) struct CounterReader {
     counts: BTreeMap<DenialCounter, u64>,
-    /// The log's limit may hide a burst's last packets, so these are read until they rest.
+    /// The log's rate limit may hide a burst's last packets, so these are read until they stop changing.
     active: BTreeSet<DenialCounter>,
     next_full_read: Option<Instant>,
 }
@@ -73,7 +73,8 @@ impl CounterReader {
         self.next_full_read = None;
     }
 
-    /// Of those `counters` that it reads, by `packets`. If one cannot be read, a later call has its increase.
+    /// Reads the `counters` that are due with `packets`, and returns their increases. If one cannot be read,
+    /// a later call returns its increase.
     pub fn increases(
         &mut self,
         counters: BTreeSet<DenialCounter>,
@@ -82,13 +83,12 @@ impl CounterReader {
         mut packets: impl FnMut(&DenialCounter) -> Option<u64>,
     ) -> Vec<(DenialCounter, u64)> {
         let reads_all = self.next_full_read.is_none_or(|due| due <= now);
-        self.next_full_read = if reads_all {
-            Some(now + ALL_READ_INTERVAL)
-        } else {
-            self.next_full_read
-        };
+        if reads_all {
+            self.next_full_read = Some(now + ALL_READ_INTERVAL);
+        }
         self.counts.retain(|counter, _| counters.contains(counter));
-        let (was_active, mut increases) = (std::mem::take(&mut self.active), Vec::new());
+        let was_active = std::mem::take(&mut self.active);
+        let mut increases = Vec::new();
         for counter in counters {
             let before = self.counts.get(&counter).copied();
             if !(reads_all || before.is_none() || logged.contains(&counter) || was_active.contains(&counter))
@@ -96,8 +96,9 @@ impl CounterReader {
                 continue;
             }
             let count = packets(&counter);
-            self.active
-                .extend((count != Some(before.unwrap_or(0))).then(|| counter.clone()));
+            if count != Some(before.unwrap_or(0)) {
+                self.active.insert(counter.clone());
+            }
             let Some(count) = count else { continue };
             self.counts.insert(counter.clone(), count);
             increases.push((counter, count.checked_sub(before.unwrap_or(0)).unwrap_or(count)));
@@ -107,15 +108,15 @@ impl CounterReader {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Denial {
+pub(crate) struct Denial {
     pub counter: DenialCounter,
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// As in `80/tcp`, or a protocol's name or number alone.
+    /// This is a port such as `80/tcp`, or a protocol's name or number alone.
     pub service: String,
 }
 
-pub struct DenialLog(Socket);
+pub(crate) struct DenialLog(Socket);
 
 impl DenialLog {
     pub fn open() -> Result<Self, Error> {
@@ -143,7 +144,7 @@ impl DenialLog {
         Ok(Self(socket))
     }
 
-    /// Blocks until some arrive.
+    /// Blocks until the kernel logs some packets.
     pub fn wait(&mut self) -> io::Result<Vec<Denial>> {
         Ok(self.0.receive()?.filter_map(denial).collect())
     }
@@ -152,7 +153,8 @@ impl DenialLog {
 fn denial(message: Message<'_>) -> Option<Denial> {
     let attributes = message.attributes(NETFILTER_HEADER);
     let (packet, _) = LaxIpSlice::from_slice(attributes.get(NFULA_PAYLOAD)?).ok()?;
-    let (number, transport) = (packet.payload().ip_number, packet.payload().payload);
+    let number = packet.payload().ip_number;
+    let transport = packet.payload().payload;
     let protocol = Protocol::ALL
         .into_iter()
         .find(|protocol| protocol.number() == number.0);
@@ -178,10 +180,8 @@ mod tests {
 
     #[test]
     fn a_counter_that_restarts_loses_nothing_since() {
-        let (counter, mut reader) = (
-            DenialCounter::of_chain("audit_out_my-shop").unwrap(),
-            CounterReader::default(),
-        );
+        let counter = DenialCounter::of_chain("audit_out_my-shop").unwrap();
+        let mut reader = CounterReader::default();
         assert_eq!(
             (&*counter.chain(), counter.mode, counter.direction),
             ("audit_out_my-shop", Mode::Audit, Direction::Egress)
@@ -194,7 +194,8 @@ mod tests {
     #[test]
     fn a_counter_is_read_when_new_when_logged_until_it_rests_and_once_a_minute() {
         let all = BTreeSet::from([DenialCounter::of_chain("denied_in_shop").unwrap()]);
-        let (mut reader, start) = (CounterReader::default(), Instant::now());
+        let mut reader = CounterReader::default();
+        let start = Instant::now();
         let mut read = |(second, is_logged, count)| {
             let logged = if is_logged { all.clone() } else { BTreeSet::new() };
             let now = start + Duration::from_secs(second);

@@ -1,4 +1,4 @@
-//! The operations that turn one state into another, in an order that the kernel accepts.
+//! Computes the operations that turn one table state into another, in an order that the kernel accepts.
 
 use std::fmt;
 
@@ -21,7 +21,7 @@ pub(crate) enum Operation<'a> {
 }
 
 impl<'a> Operation<'a> {
-    /// The chain or set that it adds to.
+    /// Returns the chain or set that the operation adds to.
     pub fn adds_to(&self) -> Option<&'a str> {
         match self {
             Self::AddChain(name, _)
@@ -49,7 +49,7 @@ impl fmt::Display for Operation<'_> {
     }
 }
 
-/// Only what differs, where that can be changed in place.
+/// Edits only what differs, unless the kernel cannot change that in place.
 pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<Operation<'a>> {
     let same_chains = want
         .chains
@@ -67,7 +67,7 @@ pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<
     }
 }
 
-/// A whole new table, whatever is there. Within one batch, no packet sees the gap.
+/// Replaces the table, whatever is there. It happens within one batch, so no packet sees the gap.
 pub(crate) fn replacement(want: &TableState) -> Vec<Operation<'_>> {
     [
         vec![Operation::AddTable, Operation::DeleteTable, Operation::AddTable],
@@ -76,9 +76,10 @@ pub(crate) fn replacement(want: &TableState) -> Vec<Operation<'_>> {
     .concat()
 }
 
-/// Sound only if no chain's hook and no set's definition differs.
+/// Returns the edits. The caller must know that no chain's hook and no set's definition differs.
 pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> Vec<Operation<'a>> {
-    let (old_chain, old_set) = (|name| have?.chains.get(name), |name| have?.sets.get(name));
+    let old_chain = |name| have?.chains.get(name);
+    let old_set = |name| have?.sets.get(name);
     let new_chains = want.chains.iter().filter(|(name, _)| old_chain(*name).is_none());
     let mut operations: Vec<_> = new_chains
         .map(|(name, chain)| Operation::AddChain(name, chain.base.as_ref()))
@@ -95,7 +96,7 @@ pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> V
         operations.extend(chain.rules.iter().map(|rule| Operation::AddRule(name, rule)));
     }
 
-    // Rules refer to sets, and maps to chains.
+    // Rules refer to sets, and maps refer to chains, which fixes the order of deletion.
     let stale_chains = || {
         have.into_iter()
             .flat_map(|have| have.chains.keys())
@@ -122,7 +123,9 @@ fn edit_set<'a>(
         // The two ends of an interval cannot be changed apart.
         Some(old) if set.definition.flags & SetDefinition::INTERVAL == 0 => {
             let removed: Vec<_> = old.elements.difference(&set.elements).collect();
-            operations.extend((!removed.is_empty()).then_some(Operation::DeleteElements(name, removed)));
+            if !removed.is_empty() {
+                operations.push(Operation::DeleteElements(name, removed));
+            }
             set.elements.difference(&old.elements).collect()
         }
         _ => {
@@ -137,5 +140,7 @@ fn edit_set<'a>(
             elements
         }
     };
-    operations.extend((!added.is_empty()).then_some(Operation::AddElements(name, added)));
+    if !added.is_empty() {
+        operations.push(Operation::AddElements(name, added));
+    }
 }

@@ -1,4 +1,4 @@
-//! Failures, in words that name what is missing.
+//! The back end's errors. Each names the missing capability or kernel feature, if that is the cause.
 
 use std::io;
 

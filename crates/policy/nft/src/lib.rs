@@ -1,7 +1,8 @@
-//! A node plan as the nftables table `inet fairlead`, and the netlink calls that install it.
+//! The Linux dataplane. It enforces a node's plan with the nftables table `inet fairlead`, over netlink.
 //!
-//! A plan becomes a typed [`Ruleset`], which prints as text or is lowered to an state of what the
-//! kernel holds. The [`Enforcer`] commits the difference between two images as one batch.
+//! A plan becomes a typed [`Ruleset`], which prints as `nft` text or is encoded as the table state that the
+//! kernel should hold. The enforcer commits the difference between two table states as one batch, and
+//! then updates conntrack. [`backend::run`] is the loop around it.
 
 pub mod backend;
 mod conntrack;
@@ -26,12 +27,14 @@ mod uapi;
 #[cfg(target_os = "linux")]
 mod tests;
 
-pub use denials::{Denial, DenialCounter, DenialLog};
-pub use enforcer::{Enforcer, Stats};
+use denials::{Denial, DenialCounter, DenialLog};
+use enforcer::Enforcer;
 pub use error::Error;
-pub use kernel::{Monitor, remove_table};
+use kernel::Monitor;
+pub use kernel::remove_table;
 pub use live::evaluate;
-pub use node_addresses::{AddressMonitor, NodeAddresses};
+use node_addresses::AddressMonitor;
+pub use node_addresses::NodeAddresses;
 pub use ruleset::Ruleset;
 
 const TABLE: &str = "fairlead";

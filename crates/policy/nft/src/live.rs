@@ -29,7 +29,8 @@ pub fn evaluate(
     protocol: Protocol,
     port: u16,
 ) -> Result<ByDirection<Option<InstalledVerdict>>, Error> {
-    let (state, mut datapath) = (Kernel::open()?.read()?, Datapath::open()?);
+    let state = Kernel::open()?.read()?;
+    let mut datapath = Datapath::open()?;
     let mut packet = Packet::new(client, server, protocol, port);
     packet.has_local_socket = datapath.is_local(client);
     Ok(packet.walk(&state, datapath.is_local(server)))
@@ -86,7 +87,10 @@ impl Packet {
                 continue;
             };
             let by_policy = || {
-                (base.policy == NF_DROP.cast_unsigned()).then(|| InstalledVerdict {
+                if base.policy != NF_DROP.cast_unsigned() {
+                    return None;
+                }
+                Some(InstalledVerdict {
                     allowed: Some(false),
                     by: format!("the policy of the chain {name}"),
                 })

@@ -19,7 +19,7 @@ const IPVS_LINK: &str = "kube-ipvs0";
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct NodeAddresses {
     pub(crate) hosts: BTreeSet<IpAddr>,
-    /// Such as 127.0.0.0/8.
+    /// These prefixes are local as a whole, as 127.0.0.0/8 is.
     pub(crate) prefixes: AddressSet,
     /// The addresses of IPVS Services. They count as the node's only in packets from its own sockets.
     pub(crate) ipvs_services: BTreeSet<IpAddr>,
@@ -81,8 +81,8 @@ impl AddressReader {
     }
 }
 
-/// Hears of changes to the node's links and IP addresses.
-pub struct AddressMonitor(Subscription);
+/// Listens for changes to the node's links and IP addresses.
+pub(crate) struct AddressMonitor(Subscription);
 
 impl AddressMonitor {
     pub fn open() -> Result<Self, Error> {

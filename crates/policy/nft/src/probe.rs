@@ -1,4 +1,4 @@
-//! Questions to the kernel about whether it could enforce policy. None of them leaves a change.
+//! Probes whether the kernel could enforce policy. No probe changes anything.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
@@ -24,7 +24,7 @@ use crate::ruleset::LEGACY_TERMINATED_MARK;
 use crate::state::TableState;
 use crate::{Error, Ruleset, diff};
 
-/// Not the agent's table, so that a fault in that one has no say.
+/// A dry run has a table of its own, so that a fault in the agent's table does not affect it.
 const SCRATCH_TABLE: &str = "fairlead_probe";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -33,8 +33,8 @@ pub struct ChainName {
     pub chain: String,
 }
 
-/// Has the kernel check, and then discard, a table such as the agent would write. Like the agent, it
-/// does without counting and logging if it must, and then returns the kernel's logging_error to those.
+/// Has the kernel check, and then discard, a table such as the agent would write. Like the agent, it does
+/// without counting and logging if it must, and then returns the kernel's error for those.
 pub fn rules(allow_to_node: &Ports) -> Result<Option<Error>, Error> {
     try_sample(allow_to_node, |state| dry_run(&state))
 }
@@ -45,7 +45,7 @@ pub fn conntrack() -> Result<(), Error> {
         .map(drop)
 }
 
-/// Everybody's, those of iptables-nft included.
+/// Lists the chains of every table, those of iptables-nft included.
 pub fn chains() -> Result<Vec<ChainName>, Error> {
     Kernel::open()?.all_chains()
 }
@@ -81,7 +81,8 @@ fn dry_run(state: &TableState) -> Result<(), Error> {
     Kernel::open()?.dry_run(SCRATCH_TABLE, &diff::replacement(state))
 }
 
-/// An enforced and an audited pod, with every kind of peer and port in both directions and families.
+/// Returns a plan with an enforced and an audited pod, and every kind of peer and port in both directions
+/// and families.
 fn sample_plan() -> NodePlan {
     let addresses = |host: u8| -> BTreeSet<IpAddr> {
         let v6 = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, host.into());
@@ -154,10 +155,9 @@ mod tests {
                 .flat_map(|chain| std::sync::Arc::make_mut(&mut chain.rules))
             {
                 let mut expressions = rule.expressions();
-                expressions
-                    .iter_mut()
-                    .filter(|each| each.name == lacking)
-                    .for_each(|each| each.name = "absent".into());
+                for each in expressions.iter_mut().filter(|each| each.name == lacking) {
+                    each.name = "absent".into();
+                }
                 *rule = expressions.into_iter().collect();
             }
             netns.enter(|| dry_run(&state))

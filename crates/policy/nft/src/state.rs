@@ -1,5 +1,7 @@
-//! The table as the kernel holds it. What is read and what is wanted both take this form, so that
-//! they are compared expression by expression, and no table_changes hides behind a name or a comment.
+//! The table as the kernel holds it.
+//!
+//! Both the installed and the wanted table take this form. They are compared expression by expression, so
+//! that no change can hide behind a name or a comment.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,19 +16,22 @@ use crate::uapi::*;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct TableState {
-    /// `None` if there is no table.
+    /// The flags are `None` if there is no table.
     pub flags: Option<u32>,
     pub sets: BTreeMap<String, SetState>,
     pub chains: BTreeMap<String, ChainState>,
 }
 
 impl TableState {
-    /// The flag of a table whose chains see no packets.
+    /// The chains of a table with this flag see no packets.
     pub const DORMANT: u32 = NFT_TABLE_F_DORMANT;
 
-    /// Changes a part of it from what it `had` to what is `wanted`. The sets of a part may lack others' elements.
+    /// Changes a part of the table from what it `had` to what is `wanted`. A set in that part may list only
+    /// some of its elements, and the rest stay.
     pub fn apply_edit(&mut self, had: Self, mut wanted: Self) {
-        had.chains.keys().for_each(|name| _ = self.chains.remove(name));
+        for name in had.chains.keys() {
+            self.chains.remove(name);
+        }
         self.chains.extend(wanted.chains);
         for (name, old) in had.sets {
             let (Some(new), Some(whole)) = (wanted.sets.remove(&name), self.sets.get_mut(&name)) else {
@@ -35,9 +40,9 @@ impl TableState {
             };
             if old.elements != new.elements {
                 let elements = Arc::make_mut(&mut whole.elements);
-                old.elements
-                    .iter()
-                    .for_each(|element| _ = elements.remove(element));
+                for element in old.elements.iter() {
+                    elements.remove(element);
+                }
                 elements.extend(new.elements.iter().cloned());
             }
         }
@@ -113,7 +118,7 @@ pub(crate) struct Element {
 }
 
 impl Element {
-    /// The key is the first that lies past an interval.
+    /// With this flag, the key is the first that lies past an interval.
     pub const INTERVAL_END: u32 = NFT_SET_ELEM_INTERVAL_END;
 
     pub fn new(key: impl AsRef<[u8]>) -> Self {
@@ -180,7 +185,7 @@ impl PartialEq for Expression {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Value {
     Plain(Vec<u8>),
-    /// Register contents, which netlink wraps in a nest.
+    /// This is a register's content, which netlink wraps in a nested attribute.
     Data(Vec<u8>),
     Verdict(Verdict),
 }

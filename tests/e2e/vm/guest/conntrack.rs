@@ -45,7 +45,9 @@ fn assert_terminated(flows: &[Flow]) {
 #[ignore = "runs in the virtual machine"]
 fn a_reused_address_loses_its_flows() {
     let mut fixture = routed_node();
-    let (web, db, client) = (fixture.pod(1), fixture.pod(2), fixture.remote_pod(1));
+    let web = fixture.pod(1);
+    let db = fixture.pod(2);
+    let client = fixture.remote_pod(1);
     Service::start_proxy(fixture.netns());
     let service = Service::cluster_ip(fixture.netns(), 80, &web);
     fixture.stage(
@@ -77,11 +79,9 @@ fn a_reused_address_loses_its_flows() {
 #[ignore = "runs in the virtual machine"]
 fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
     let mut fixture = routed_node();
-    let (web, db, client) = (
-        fixture.pod_at(&["198.18.0.1"]),
-        fixture.pod(2),
-        fixture.remote_pod(1),
-    );
+    let web = fixture.pod_at(&["198.18.0.1"]);
+    let db = fixture.pod(2);
+    let client = fixture.remote_pod(1);
     let pending = with(local("web", &web), "status", json!({"phase": "Pending"}));
     fixture.stage([
         with(pending, "metadata/uid", "web"),
@@ -111,7 +111,9 @@ fn a_new_sandbox_inherits_no_flow_once_its_add_returns() {
 #[ignore = "runs in the virtual machine"]
 fn a_terminated_flow_stays_terminated() {
     let mut fixture = routed_node();
-    let (web, client, stranger) = (fixture.pod(1), fixture.remote_pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let client = fixture.remote_pod(1);
+    let stranger = fixture.outside(1);
     Service::start_proxy(fixture.netns());
     let service = Service::cluster_ip(fixture.netns(), 80, &web);
     let flows_from = |client: &Host| {
@@ -122,7 +124,8 @@ fn a_terminated_flow_stays_terminated() {
     fixture.apply([remote("client", &client)]);
 
     // These start before the agent knows the pod's address.
-    let (mut allowed, mut denied) = (flows_from(&client), flows_from(&stranger));
+    let mut allowed = flows_from(&client);
+    let mut denied = flows_from(&stranger);
     fixture.apply([local("web", &web)]);
     wait_until_dropped(&denied);
     assert_terminated(&denied);

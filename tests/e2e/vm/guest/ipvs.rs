@@ -58,10 +58,8 @@ impl Service {
     fn add(node: &Netns, addresses: [IpAddr; 2], endpoint: &Host) -> Self {
         let mut rules = String::new();
         for (address, target) in addresses.iter().zip(endpoint.addresses()) {
-            let (service, target) = (
-                SocketAddr::new(*address, SERVICE_PORT),
-                SocketAddr::new(*target, TARGET_PORT),
-            );
+            let service = SocketAddr::new(*address, SERVICE_PORT);
+            let target = SocketAddr::new(*target, TARGET_PORT);
             for protocol in ["tcp", "udp", "sctp"] {
                 rules += &format!("-A --{protocol}-service {service} -s rr\n");
                 rules += &format!("-a --{protocol}-service {service} -r {target} -m\n");
@@ -104,7 +102,8 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
     let mut fixture = routed_node();
     let netns = fixture.netns().clone();
     let [web, client, unwanted, confined] = [1, 2, 3, 4].map(|number| fixture.pod(number));
-    let (friend, stranger) = (fixture.outside(1), fixture.outside(2));
+    let friend = fixture.outside(1);
+    let stranger = fixture.outside(2);
     Service::start_proxy(&netns);
     let services = [
         Service::cluster_ip(&netns, 80, &web),
@@ -121,7 +120,8 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
             .flat_map(|service| service.route(direct.clone()))
             .collect::<Vec<_>>()
     };
-    let (allowed, denied) = ([&client, &friend], [&unwanted, &confined, &stranger]);
+    let allowed = [&client, &friend];
+    let denied = [&unwanted, &confined, &stranger];
     let mut servers = Servers::default();
     assert_answered(&calls(&denied, tcp_and_udp));
     servers.assert_verdicts(&calls(&denied, sctp), &[]);
@@ -173,7 +173,8 @@ fn policy_applies_to_the_real_client_and_the_endpoint() {
 fn a_service_address_is_admitted_from_the_node_and_not_when_forged() {
     let mut fixture = routed_node();
     let netns = fixture.netns().clone();
-    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     // IPv4 refuses a packet that arrives from one of the node's own addresses, but IPv6 does not.
     let forged = |service: &Service| {
         let address = service.addresses[1];
@@ -190,7 +191,7 @@ fn a_service_address_is_admitted_from_the_node_and_not_when_forged() {
     fixture.apply([local("web", &web), deny_all()]);
     let late = Service::cluster_ip(&netns, 81, &web).masqueraded(&netns);
     let from_late = forged(&late);
-    // By the end of a reload, the agent has had the news of the new addresses.
+    // By the end of a reload, the agent has been notified of the new addresses.
     fixture.apply([]);
     assert_dropped(&[from_early, from_late].concat());
 

@@ -12,12 +12,10 @@ use crate::linux::objects::*;
 #[ignore = "runs in the virtual machine"]
 fn pods_are_isolated_in_tcp_udp_and_sctp() {
     let mut fixture = routed_node();
-    let (web, client, stranger, node) = (
-        fixture.pod(1),
-        fixture.pod(2),
-        fixture.outside(1),
-        fixture.node.clone(),
-    );
+    let web = fixture.pod(1);
+    let client = fixture.pod(2);
+    let stranger = fixture.outside(1);
+    let node = fixture.node.clone();
     let allowed = [(&client, &web, 80), (&node, &web, 81)];
     // Only the server's ingress policy denies the first two, and only the client's egress policy the rest.
     let denied = [
@@ -28,10 +26,8 @@ fn pods_are_isolated_in_tcp_udp_and_sctp() {
     ];
     let plain = |(from, to, port)| tcp_and_udp(from, to, port);
     let associations = |(from, to, port)| sctp(from, to, port);
-    let (allowed_sctp, denied_sctp) = (
-        allowed.map(associations).concat(),
-        denied.map(associations).concat(),
-    );
+    let allowed_sctp = allowed.map(associations).concat();
+    let denied_sctp = denied.map(associations).concat();
     let mut servers = Servers::default();
     assert_answered(&denied.map(plain).concat());
     servers.assert_verdicts(&denied_sctp, &[]);

@@ -73,7 +73,8 @@ impl Drop for HiddenModule {
 #[ignore = "runs in the virtual machine"]
 fn an_agent_that_stands_by_is_ready_only_if_it_could_take_over() {
     let mut fixture = routed_node();
-    let (web, stranger) = (fixture.pod(1), fixture.outside(1));
+    let web = fixture.pod(1);
+    let stranger = fixture.outside(1);
     let probes = tcp_and_udp(&stranger, &web, 80);
     let npm_rules = [
         ":AZURE-NPM - [0:0]",

@@ -9,11 +9,11 @@ use tokio::sync::mpsc;
 
 use crate::{Denial, DenialCounter, DenialLog};
 
-/// For the whole node, beside the kernel's limit for each namespace.
+/// This limit is for the whole node. The kernel has another for each namespace.
 const LINES_PER_SECOND: usize = 50;
 const REOPEN_INTERVAL: Duration = Duration::from_secs(10);
 
-/// The counters that the log has named, whose counters are therefore worth reading.
+/// The counters that the log has named, and that are therefore worth reading.
 #[derive(Clone, Default)]
 pub(super) struct LoggedCounters(Arc<Mutex<BTreeSet<DenialCounter>>>);
 
@@ -57,14 +57,16 @@ fn relay(
     sender: &mpsc::UnboundedSender<Event>,
     logged: &LoggedCounters,
 ) -> std::io::Error {
-    let (mut second, mut seen) = (Instant::now(), Vec::new());
+    let mut second = Instant::now();
+    let mut seen = Vec::new();
     loop {
         let denials = match log.wait() {
             Ok(denials) => denials,
             Err(error) => return error,
         };
         if second.elapsed() >= Duration::from_secs(1) {
-            (second, seen) = (Instant::now(), Vec::new());
+            second = Instant::now();
+            seen = Vec::new();
         }
         for denial in denials {
             logged.add(denial.counter.clone());

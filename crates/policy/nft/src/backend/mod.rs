@@ -1,13 +1,20 @@
-//! The Linux back end: whatever requests have gathered go into the kernel as one batch.
+//! The Linux back end's loop. It applies the requests that have gathered as one batch, and publishes the
+//! status.
+//!
+//! It also wakes when another program changes the table, when the node's addresses change, and at each
+//! resync.
 
 mod denials;
 mod watchdog;
 
 use std::time::{Duration, Instant};
 
-use crate::{AddressMonitor, DenialCounter, Enforcer, Error, Monitor};
+use fairlead_dataplane::{Channels, Config, Confirmation, Context, Request, RestoredPlan, Status};
 use fairlead_model::plan::NodePlan;
 use fairlead_model::report::{PodFault, PodReport};
+use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::status::RoleStatus;
+use fairlead_runtime::ticker;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use tokio::sync::mpsc;
@@ -16,14 +23,10 @@ use tokio::time::sleep_until;
 
 use self::denials::LoggedCounters;
 use self::watchdog::Watchdog;
-use fairlead_dataplane::{Channels, Confirmation, Request, Status};
-use fairlead_dataplane::{Config, Context, RestoredPlan};
-use fairlead_runtime::metrics::{Labelled, Metrics};
-use fairlead_runtime::status::RoleStatus;
-use fairlead_runtime::ticker;
+use crate::{AddressMonitor, DenialCounter, Enforcer, Error, Monitor};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
-/// A rival that undoes each repair must not have us spin.
+/// A conflicting agent that undoes each repair must not make the loop spin.
 const READ_INTERVAL: Duration = Duration::from_millis(200);
 /// Each pod that starts or stops changes links several times.
 const ADDRESS_READ_INTERVAL: Duration = Duration::from_millis(100);
@@ -71,7 +74,8 @@ struct Backend {
 }
 
 impl Backend {
-    /// Keeps trying, since a module can be loaded later. Meanwhile, updates add up to one plan.
+    /// Retries until the kernel answers, since a module can be loaded later. Meanwhile, updates add up to
+    /// one plan.
     async fn open(&mut self, saved: Option<RestoredPlan>) -> Option<(Enforcer, Monitors)> {
         let mut live: Option<NodePlan> = None;
         loop {
@@ -83,17 +87,16 @@ impl Backend {
             };
             let error = match blocking(open).await {
                 Ok((mut enforcer, monitors)) => {
-                    live.iter().for_each(|plan| enforcer.apply(&plan.as_update()));
+                    if let Some(plan) = &live {
+                        enforcer.apply(&plan.as_update());
+                    }
                     return Some((enforcer, monitors));
                 }
                 Err(error) => error,
             };
-            tokio::time::sleep(if self.error.is_some() {
-                RETRY_INTERVAL
-            } else {
-                Duration::ZERO
-            })
-            .await;
+            if self.error.is_some() {
+                tokio::time::sleep(RETRY_INTERVAL).await;
+            }
             for request in std::iter::from_fn(|| self.channels.requests.try_recv().ok()).flatten() {
                 let Request::Update(update) = request else {
                     continue;
@@ -129,8 +132,11 @@ impl Backend {
         };
         let mut next_address_read = Instant::now();
         let mut links_changed = false;
-        let (mut requests, mut datapath, mut next_check) = (Vec::new(), Ok(()), Instant::now());
-        let (mut next_read, mut pods_changed) = (Instant::now(), false);
+        let mut requests = Vec::new();
+        let mut datapath = Ok(());
+        let mut next_check = Instant::now();
+        let mut next_read = Instant::now();
+        let mut pods_changed = false;
         let watchdog = Watchdog::spawn(self.channels.status.clone());
         loop {
             watchdog.busy();
@@ -140,23 +146,21 @@ impl Backend {
             self.waiting
                 .retain(|confirmation| !confirmation.reply.is_closed());
             if converged.is_ok() {
-                self.waiting
-                    .drain(..)
-                    .for_each(|confirmation| _ = confirmation.reply.send(()));
+                for confirmation in self.waiting.drain(..) {
+                    _ = confirmation.reply.send(());
+                }
             }
             let is_routine = next_check <= now;
-            next_check = if is_routine {
-                ticker::after(now, self.config.resync)
-            } else {
-                next_check
-            };
+            if is_routine {
+                next_check = ticker::after(now, self.config.resync);
+            }
             if pods_changed || links_changed || is_routine {
                 pods_changed = false;
                 links_changed = false;
                 watchdog.set_enforced_pods(enforcer.enforced_pods());
                 datapath = blocking(|| enforcer.check_datapath()).await;
             }
-            // It holds up no pod's start, since Azure NPM enforces meanwhile.
+            // A failed dry run delays no pod's start, since Azure NPM enforces meanwhile.
             let takeover = blocking(|| enforcer.check_takeover(now)).await;
             // A counter must be seen at zero for its first increase to show.
             if is_routine || enforcer.counters_changed() {
@@ -204,11 +208,10 @@ impl Backend {
                     }
                     Request::Confirm(confirmation) => {
                         enforcer.delete_flows(&confirmation.fresh_addresses);
-                        // The table must be as we left it, and an announcement may be on its way.
-                        table_changes
-                            .try_recv()
-                            .into_iter()
-                            .for_each(|()| enforcer.schedule_table_read());
+                        // The table must be as we left it, so a pending notification is taken in first.
+                        if table_changes.try_recv().is_ok() {
+                            enforcer.schedule_table_read();
+                        }
                         // The sandbox may have an address that was the node's a moment ago.
                         if address_changes.try_recv().is_ok() {
                             links_changed = true;
@@ -249,7 +252,8 @@ async fn blocking<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// The channel closes if the monitor fails. It has a plain thread, since the runtime waits for its own at exit.
+/// Runs a monitor, and closes the channel if it fails. It has a plain thread, since the runtime waits for
+/// its own blocking threads at exit.
 fn listen(
     name: &'static str,
     mut wait: impl FnMut() -> std::io::Result<()> + Send + 'static,

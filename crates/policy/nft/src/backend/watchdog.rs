@@ -3,12 +3,11 @@
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
 use std::time::{Duration, Instant};
 
+use fairlead_dataplane::Status;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_model::{ObjectName, Uid};
-use tokio::sync::watch;
-
-use fairlead_dataplane::Status;
 use fairlead_runtime::ticker;
+use tokio::sync::watch;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
 const CHECK_INTERVAL: Duration = Duration::from_secs(1);
@@ -22,10 +21,10 @@ struct State {
 pub(super) struct Watchdog(Arc<Mutex<State>>);
 
 impl Watchdog {
-    /// Its report stands until the back end publishes its next condition.
-    pub fn spawn(condition: watch::Sender<Status>) -> Self {
+    /// The watchdog's report stands until the back end publishes its next status.
+    pub fn spawn(status: watch::Sender<Status>) -> Self {
         let state = Arc::default();
-        tokio::spawn(run(Arc::downgrade(&state), condition));
+        tokio::spawn(run(Arc::downgrade(&state), status));
         Self(state)
     }
 
@@ -42,29 +41,29 @@ impl Watchdog {
     }
 }
 
-async fn run(state: Weak<Mutex<State>>, condition: watch::Sender<Status>) {
+async fn run(state: Weak<Mutex<State>>, status: watch::Sender<Status>) {
     loop {
         ticker::wait(CHECK_INTERVAL).await;
         let Some(state) = state.upgrade() else { return };
-        // The lock is verdict while reporting, so that the back end's next condition comes after the report.
+        // The lock is held while reporting, so that the back end's next status comes after the report.
         let mut state = lock(&state);
         if state
             .busy_since
             .take_if(|since| since.elapsed() >= TIMEOUT)
             .is_some()
         {
-            condition.send_modify(|condition| report(condition, &state.enforced_pods));
+            status.send_modify(|status| report(status, &state.enforced_pods));
         }
     }
 }
 
-fn report(condition: &mut Status, pods: &[(Uid, ObjectName)]) {
+fn report(status: &mut Status, pods: &[(Uid, ObjectName)]) {
     let message = format!("a call to the kernel has taken over {} s", TIMEOUT.as_secs());
     tracing::error!("{message}; rules are neither updated nor repaired meanwhile");
-    condition.waiting_for = Some(format!("a working datapath: {message}"));
+    status.waiting_for = Some(format!("a working datapath: {message}"));
     for (uid, pod) in pods.iter().cloned() {
-        if condition.pod_reports.iter().all(|report| report.uid != uid) {
-            condition.pod_reports.push(PodReport {
+        if status.pod_reports.iter().all(|report| report.uid != uid) {
+            status.pod_reports.push(PodReport {
                 uid,
                 pod,
                 fault: PodFault::Stale,

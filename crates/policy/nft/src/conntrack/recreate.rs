@@ -54,7 +54,8 @@ impl Conntrack {
 
 fn write_copy(entry: &mut AttributeWriter<'_>, flow: &Flow) {
     let old = flow.attributes();
-    let (original, reply) = (old.nested(CTA_TUPLE_ORIG), old.nested(CTA_TUPLE_REPLY));
+    let original = old.nested(CTA_TUPLE_ORIG);
+    let reply = old.nested(CTA_TUPLE_REPLY);
     let family = usize::from(flow.tuple.client.is_ipv6());
     let status = old.be32(CTA_STATUS).unwrap_or_default();
     let translations = translations(status, family);

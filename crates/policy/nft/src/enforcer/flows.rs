@@ -1,4 +1,14 @@
-//! What must happen to open flows once new rules are in the kernel.
+//! Decides what happens to open flows once new rules are in the kernel.
+//!
+//! Flows outlive a change of policy or labels. Their conntrack entries are deleted when a pod gives up its
+//! address, or a new sandbox is given one.
+//!
+//! An address's flows are revalidated when they may have begun under the wrong rules: an isolated pod's
+//! address first becomes known, a peer joins the set of a Deny or a Pass, a peer has left a set while no
+//! agent ran, a crash has left the address's owner unknown, or the node loses the address. All flows are
+//! revalidated after the table is repaired.
+//!
+//! A forbidden flow is terminated, and is released again if the rules come to allow it.
 
 use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -18,29 +28,32 @@ use crate::ruleset::{LEGACY_TERMINATED_MARK, Ruleset};
 
 /// A sweep walks the whole conntrack table, and other nodes' pods come and go all the time.
 const LAZY_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
-/// The kernel walks its table twice for each, so more are better served by one sweep.
+/// The kernel walks its table twice for each address, so one sweep is faster for more than this.
 const MAX_SINGLE_DELETES: usize = 4;
 /// Terminated flows expire unseen, so they are listed again at a change of rules after this long.
 const TERMINATED_MAX_AGE: Duration = Duration::from_secs(600);
 
 pub(super) struct Flows {
     conntrack: Conntrack,
-    /// `None` until there is a plan. The first one only tells of pods that were already here.
+    /// The pod at each local address is `None` until there is a plan. The first plan only lists pods that
+    /// were already here.
     owners: Option<BTreeMap<IpAddr, Uid>>,
-    /// From a saved plan that may be out of date. It shows only which pods surely kept their addresses.
+    /// These come from a saved plan that may be out of date. They show only which pods surely kept their
+    /// addresses.
     earlier_owners: Option<BTreeMap<IpAddr, Uid>>,
-    /// An entry from an address's former owner would let a stranger past the new one's rules.
+    /// An entry from an address's former owner would let a stranger past the new owner's rules.
     delete_now: BTreeSet<IpAddr>,
     delete_soon: BTreeSet<IpAddr>,
-    /// As `delete_now`, and a new sandbox waits for it.
+    /// These are like `delete_now`, and a new sandbox waits for their deletion.
     fresh: BTreeSet<IpAddr>,
-    /// Their flows may have begun under another pod's rules, or under none. Allowed ones carry on.
+    /// These addresses' flows may have begun under another pod's rules, or under none.
     to_revalidate: AddressSet,
     /// The rules were not in force for a while, so any flow may be a forbidden one.
     must_revalidate_all: bool,
-    /// The rules have changed, and may now allow a flow that was cut.
+    /// The rules have changed, and may now allow a flow that was terminated.
     must_review_terminated: bool,
-    /// The terminated flows, and when they were listed. The kernel cannot list flows by label. `None` if unknown.
+    /// The kernel cannot list flows by label, so the terminated flows are cached, with the time of their
+    /// listing.
     terminated: Option<(Vec<FlowTuple>, Instant)>,
     next_lazy_sweep: Instant,
 }
@@ -64,7 +77,7 @@ impl Flows {
         })
     }
 
-    /// `update` is already applied to `plan`.
+    /// Notes the addresses that `update` has reassigned. It is already applied to `plan`.
     pub fn follow(&mut self, plan: &NodePlan, update: &PlanUpdate) {
         if !update.endpoints.is_empty() || update.node_addresses.is_some() || self.owners.is_none() {
             let after = plan.owners();
@@ -115,9 +128,11 @@ impl Flows {
     }
 
     pub fn due(&self) -> Option<Instant> {
-        let has_work =
-            self.must_review_terminated || !self.delete_soon.is_empty() || !self.to_revalidate.is_empty();
-        has_work.then_some(self.next_lazy_sweep)
+        if self.must_review_terminated || !self.delete_soon.is_empty() || !self.to_revalidate.is_empty() {
+            Some(self.next_lazy_sweep)
+        } else {
+            None
+        }
     }
 
     /// Does what is due. `rules` is called only if a flow must be evaluated.
@@ -134,12 +149,13 @@ impl Flows {
             return Ok(());
         }
         let swept = self.sweep_now(rules, allow_to_node, datapath, stats);
-        // From its end, so that sweeps of a large table leave time for repairs.
+        // The interval runs from the sweep's end, so that sweeps of a large table leave time for repairs.
         self.next_lazy_sweep = Instant::now() + LAZY_SWEEP_INTERVAL;
         swept
     }
 
-    /// Leaves to the sweep those that the kernel will not look for. Its filter is trusted with IPv4 only.
+    /// Has the kernel find and delete new sandboxes' flows, and leaves the rest to the sweep. The kernel's
+    /// filter is trusted with IPv4 only.
     fn delete_fresh(&mut self) {
         let fresh = std::mem::take(&mut self.fresh);
         let spares_a_sweep = self.delete_now.is_empty()
@@ -176,20 +192,20 @@ impl Flows {
             for address in self.delete_now.union(&self.delete_soon) {
                 self.to_revalidate.remove((*address).into());
             }
-            (self.delete_now, self.delete_soon) = Default::default();
+            self.delete_now.clear();
+            self.delete_soon.clear();
         }
         if self.must_revalidate_all || self.must_review_terminated || !self.to_revalidate.is_empty() {
             self.evaluate(rules, allow_to_node, datapath, stats)?;
-            (
-                self.must_revalidate_all,
-                self.must_review_terminated,
-                self.to_revalidate,
-            ) = Default::default();
+            self.must_revalidate_all = false;
+            self.must_review_terminated = false;
+            self.to_revalidate = AddressSet::default();
         }
         Ok(())
     }
 
-    /// A deleted entry would come back, the wrong way round, with the server's next packet. A label stays.
+    /// Terminates forbidden flows and releases allowed ones. A deleted entry would come back, the wrong way
+    /// round, with the server's next packet, whereas a label stays.
     fn evaluate(
         &mut self,
         rules: impl FnOnce() -> Ruleset,

@@ -1,4 +1,11 @@
-//! Holds a node to its plan: the table first, then the flows that the change affects. Every call blocks.
+//! Enforces a node's plan: first the table, and then the flows that the change affects. Every call blocks.
+//!
+//! The table stays when the agent exits. At start, a missing or changed table is restored from the saved
+//! plan without waiting for the API server. If that plan is missing or behind, the table is kept as it was
+//! found until the first live plan arrives, although a dormant table is woken.
+//!
+//! While a write fails, a pod is reported as unenforced. It is only degraded if this run has isolated it and
+//! the table has not changed since.
 
 mod flows;
 mod table;
@@ -28,9 +35,9 @@ const REFUSED_RETRY_INTERVAL: Duration = Duration::from_secs(60);
 const DRY_RUN_INTERVAL: Duration = Duration::from_secs(60);
 const DRY_RUN_RETRY: Duration = Duration::from_secs(2);
 
-/// What was done since it was last taken.
+/// Counts what the enforcer has done since the stats were last taken.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Stats {
+pub(crate) struct Stats {
     pub commits: u64,
     pub failed_commits: u64,
     pub repairs: u64,
@@ -41,13 +48,13 @@ pub struct Stats {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum PlanSource {
-    /// Whatever is in the kernel is kept as it is.
+    /// There is no plan yet, so whatever is in the kernel is kept as it is.
     None,
     Saved,
     Live,
 }
 
-pub struct Enforcer {
+pub(crate) struct Enforcer {
     table: Table<Kernel>,
     flows: Flows,
     datapath: Datapath,
@@ -64,7 +71,7 @@ pub struct Enforcer {
     table_error: Option<Error>,
     /// Connections that should have ended may still be open.
     sweep_error: Option<Error>,
-    /// While standing by: the last result, and when the next is due.
+    /// While the agent stands by, this holds the last dry run's result and when the next is due.
     dry_run: Option<(Result<(), Error>, Instant)>,
     bypass: Option<Error>,
     stats: Stats,
@@ -72,7 +79,7 @@ pub struct Enforcer {
 }
 
 impl Enforcer {
-    /// Reads the table, and changes nothing. The monitor hears of every change after that read.
+    /// Reads the table, and changes nothing. The monitor reports every change after that read.
     pub fn open(
         allow_to_node: Ports,
         saved: Option<RestoredPlan>,
@@ -114,7 +121,7 @@ impl Enforcer {
             stats: Stats::default(),
             denied: CounterReader::default(),
         };
-        // What was counted before is an earlier run's.
+        // What the counters hold already belongs to an earlier run.
         enforcer.take_denied_packets(BTreeSet::new(), now);
         enforcer.denied.read_all_next();
         Ok((enforcer, monitor))
@@ -123,13 +130,14 @@ impl Enforcer {
     /// The first update is a whole plan, and replaces the saved one.
     pub fn apply(&mut self, update: &PlanUpdate) {
         if std::mem::replace(&mut self.plan_source, PlanSource::Live) != PlanSource::Live {
-            (self.table.plan, self.should_match_saved) = (NodePlan::default(), false);
+            self.table.plan = NodePlan::default();
+            self.should_match_saved = false;
         }
         self.flows.revalidate(&self.table.apply(update));
         self.flows.follow(&self.table.plan, update);
     }
 
-    /// These addresses have just been given to a new sandbox, so none of their flows is its own.
+    /// Deletes the flows of addresses that have just gone to a new sandbox, since none of them is its own.
     pub fn delete_flows(&mut self, addresses: &[IpAddr]) {
         self.flows.delete(addresses);
     }
@@ -179,7 +187,7 @@ impl Enforcer {
             if restored? {
                 self.record_repair();
             }
-            // With no table to guard, the first plan must still look before it writes.
+            // If there is no table to restore, the first plan must still read before it writes.
             self.must_read &= !self.table.exists();
             return Ok(());
         }
@@ -187,7 +195,9 @@ impl Enforcer {
             self.table.retry_refused();
         }
         self.table_error = self.converge_table().err();
-        self.table_error.clone().map_or(Ok(()), Err)?;
+        if let Some(error) = &self.table_error {
+            return Err(error.clone());
+        }
         if self.table.degraded.is_some() {
             self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
@@ -203,7 +213,7 @@ impl Enforcer {
         swept
     }
 
-    /// When to call [`Self::converge`] again, if nothing happens before.
+    /// Returns when to call [`Self::converge`] again, if nothing happens before.
     pub fn deadline(&self) -> Option<Instant> {
         let dry_run = self.dry_run.as_ref().map(|(_, due)| *due);
         // Flows cannot be evaluated without a plan, so their sweep waits for the first one.
@@ -257,12 +267,12 @@ impl Enforcer {
         std::mem::take(&mut self.stats)
     }
 
-    /// Whether a counter has come or gone since the denied packets were last taken.
+    /// Returns whether a counter has come or gone since the denied packets were last taken.
     pub fn counters_changed(&self) -> bool {
         self.table.counters_changed
     }
 
-    /// Those denied since the last call. `logged` are the counters that the log has named meanwhile.
+    /// Returns the packets denied since the last call. The log has named the `logged` counters meanwhile.
     pub fn take_denied_packets(
         &mut self,
         logged: BTreeSet<DenialCounter>,

@@ -1,4 +1,8 @@
-//! Keeping the kernel's table equal to the plan.
+//! Keeps the kernel's table equal to the plan, with one batch for each change.
+//!
+//! A change to some pods or peers edits only their chains and set elements. Any other change rebuilds the
+//! ruleset and commits the difference. If the kernel refuses a set or a pod's chain, the table goes in
+//! without it and fails closed, and those pods are reported.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -20,7 +24,7 @@ use crate::ruleset::{RefCounts, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses};
 
-/// Each costs a commit. Past this, the fault is hardly in one policy.
+/// Each refusal costs a commit. Past this many, the fault is hardly in one policy.
 const MAX_REFUSALS: usize = 32;
 
 /// The elements to add to a set (`true`) or to delete from it.
@@ -34,18 +38,18 @@ pub(crate) struct Table<K> {
     retained: RetainedPeers,
     /// The peer sets that a Deny or a Pass rule names.
     restricting_sets: BTreeSet<PeerSetName>,
-    /// As last read or written.
+    /// This is the table as it was last read or written.
     installed: TableState,
-    /// `None` unless `installed` was built from the plan alone.
+    /// The counts are `None` unless `installed` was built from the plan alone.
     ref_counts: Option<RefCounts>,
     /// More has changed than the pods and members below.
     must_rebuild: bool,
     changed_pods: BTreeSet<Uid>,
     changed_members: BTreeMap<PeerSetName, Vec<IpAddr>>,
     refused: BTreeSet<String>,
-    /// Some may have come or gone since [`Self::counters`] was last called.
+    /// Some denial counters may have come or gone since [`Self::counters`] was last called.
     pub counters_changed: bool,
-    /// The pods that lack allows for what is refused, and the kernel's last reason.
+    /// These pods lack rules because of a refusal, for which this is the kernel's last reason.
     pub degraded: Option<(BTreeSet<Uid>, Error)>,
 }
 
@@ -168,8 +172,9 @@ impl<K: Nftables> Table<K> {
             || update.node_addresses.is_some()
             || (self.ref_counts.is_none() && !is_only_of_members);
         if self.must_rebuild {
-            // They would pile up while writes fail.
-            (self.changed_pods, self.changed_members) = Default::default();
+            // The lists of changes would otherwise grow while writes fail.
+            self.changed_pods.clear();
+            self.changed_members.clear();
         }
         // A stale member's pod went, or only changed its labels, while no agent ran. Nothing tells which.
         let stale = revoked.stale_members.into_iter();
@@ -206,17 +211,18 @@ impl<K: Nftables> Table<K> {
         self.must_rebuild |= !std::mem::take(&mut self.refused).is_empty();
     }
 
-    /// Returns whether the table is other than we left it.
+    /// Reads the table again, and returns whether it has drifted.
     pub fn reread(&mut self) -> Result<bool, Error> {
         let found = self.kernel.read()?;
         let drifted = found != self.installed;
         if drifted {
-            (self.installed, self.must_rebuild) = (found, true);
+            self.installed = found;
+            self.must_rebuild = true;
         }
         Ok(drifted)
     }
 
-    /// For when there is no plan to go by: puts back what was last there. Returns whether it had to.
+    /// Puts back the table that was last there, for when there is no plan. Returns whether it had drifted.
     pub fn restore(&mut self, stats: &mut Stats) -> Result<bool, Error> {
         let drifted = self.is_dormant() || (self.exists() && self.kernel.read()? != self.installed);
         if drifted {
@@ -227,7 +233,7 @@ impl<K: Nftables> Table<K> {
         Ok(drifted)
     }
 
-    /// One batch, or none. After a failure, the table must be read again.
+    /// Commits at most one batch. After a failure, the table must be read again.
     pub fn write(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let result = if self.must_rebuild {
             self.write_all(false, stats)
@@ -238,7 +244,8 @@ impl<K: Nftables> Table<K> {
         result.map_err(|rejection| rejection.error)
     }
 
-    /// For when edits fail: a whole new table, without the allows that the kernel will not take.
+    /// Replaces the whole table after edits have failed, without the sets and chains that the kernel
+    /// refuses.
     pub fn replace(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let mut reason = None;
         while let Err(Rejection { error, object }) = self.write_all(true, stats) {
@@ -268,8 +275,10 @@ impl<K: Nftables> Table<K> {
     }
 
     fn write_all(&mut self, replace_table: bool, stats: &mut Stats) -> Result<(), Rejection> {
-        (self.must_rebuild, self.ref_counts) = (true, None);
-        (self.changed_pods, self.changed_members) = Default::default();
+        self.must_rebuild = true;
+        self.ref_counts = None;
+        self.changed_pods.clear();
+        self.changed_members.clear();
         let is_off = self.plan.modes.of_node() == Mode::Off;
         let ruleset = self.ruleset();
         let wants_no_table = is_off && self.plan.modes.stands_by();
@@ -280,16 +289,15 @@ impl<K: Nftables> Table<K> {
         };
 
         let operations = match (wants_no_table, replace_table) {
-            (true, _) => self
-                .exists()
-                .then_some(Operation::DeleteTable)
-                .into_iter()
-                .collect(),
+            (true, _) if self.exists() => vec![Operation::DeleteTable],
+            (true, _) => Vec::new(),
             (false, true) => diff::replacement(&wanted),
             (false, false) => diff::difference(&self.installed, &wanted),
         };
         commit(&mut self.kernel, &operations, stats)?;
-        (self.installed, self.must_rebuild, self.counters_changed) = (wanted, false, true);
+        self.installed = wanted;
+        self.must_rebuild = false;
+        self.counters_changed = true;
         if !is_off && self.retained.is_empty() && self.refused.is_empty() {
             self.ref_counts = Some(ruleset.pods.into());
         }
@@ -298,7 +306,7 @@ impl<K: Nftables> Table<K> {
         Ok(())
     }
 
-    /// Its cost follows the size of the change, not that of the table.
+    /// Edits the changed pods and peers. The cost follows the size of the change, not that of the table.
     fn write_changes(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
         let pods = std::mem::take(&mut self.changed_pods);
         let [had, wanted] = self.ref_counts.as_mut().filter(|_| !pods.is_empty()).map_or_else(
@@ -309,7 +317,7 @@ impl<K: Nftables> Table<K> {
             },
         );
         let mut edits = self.take_member_edits();
-        // The only sets of peers in that part are those that go.
+        // The only peer sets in `had` are those that are being deleted.
         edits.retain(|(set, _), _| !had.sets.contains_key(set));
         let mut operations = diff::edits(Some(&had), &wanted);
         operations.extend(member_operations(&edits));
@@ -405,10 +413,9 @@ fn commit(
         return Ok(());
     }
     let result = kernel.commit(operations);
-    *(if result.is_ok() {
-        &mut stats.commits
-    } else {
-        &mut stats.failed_commits
-    }) += 1;
+    match result {
+        Ok(()) => stats.commits += 1,
+        Err(_) => stats.failed_commits += 1,
+    }
     result
 }

@@ -20,7 +20,7 @@ fn message_type(message: u16) -> u16 {
     netfilter_message(NFNL_SUBSYS_NFTABLES, message)
 }
 
-/// All that is done to the table, so that a test can stand between.
+/// The table's reads and writes. Tests implement it to inject failures.
 pub(crate) trait Nftables {
     /// If another program changes the table meanwhile, the monitor says so, and it is read again.
     fn read(&mut self) -> Result<TableState, Error>;
@@ -37,7 +37,8 @@ impl Nftables for Kernel {
     }
 }
 
-/// One socket for the life of the agent: closing one after a deletion waits for the kernel's RCU.
+/// One socket serves for the life of the agent, because closing one after a deletion waits for the kernel's
+/// RCU.
 pub(crate) struct Kernel {
     socket: Socket,
 }
@@ -60,7 +61,7 @@ impl Kernel {
     }
 }
 
-/// Returns whether there was one.
+/// Deletes the table, and returns whether there was one.
 pub fn remove_table() -> Result<bool, Error> {
     let mut kernel = Kernel::open()?;
     let is_there = kernel.read()?.flags.is_some();
@@ -72,8 +73,8 @@ pub fn remove_table() -> Result<bool, Error> {
     Ok(is_there)
 }
 
-/// Hears of others' changes to our table.
-pub struct Monitor {
+/// Listens for other programs' changes to our table.
+pub(crate) struct Monitor {
     subscription: Subscription,
     own_port: u32,
 }

@@ -202,13 +202,11 @@ fn verdict(data: Attributes<'_>) -> Option<Verdict> {
 }
 
 fn element(element: Attributes<'_>) -> Option<Element> {
-    let (key, flags) = (
-        element
-            .nested(NFTA_SET_ELEM_KEY)
-            .get(NFTA_DATA_VALUE)
-            .unwrap_or_default(),
-        element.be32(NFTA_SET_ELEM_FLAGS).unwrap_or_default(),
-    );
+    let key = element
+        .nested(NFTA_SET_ELEM_KEY)
+        .get(NFTA_DATA_VALUE)
+        .unwrap_or_default();
+    let flags = element.be32(NFTA_SET_ELEM_FLAGS).unwrap_or_default();
     // `nft` starts an interval set with an end at zero, which means nothing.
     let is_padding = flags == Element::INTERVAL_END && key.iter().all(|byte| *byte == 0);
     if is_padding {

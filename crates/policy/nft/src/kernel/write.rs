@@ -14,7 +14,7 @@ const ELEMENTS_PER_MESSAGE: usize = 512;
 
 pub(crate) struct Rejection {
     pub error: Error,
-    /// The chain or set that the kernel objected to or, if it named none, the largest.
+    /// This is the chain or set that the kernel rejected or, if it named none, the largest in the batch.
     pub object: Option<String>,
 }
 

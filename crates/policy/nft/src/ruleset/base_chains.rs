@@ -1,4 +1,11 @@
-//! The chains that every node has, and the maps by which they find a pod's own.
+//! The base chains that every node has, and the maps by which they find a pod's own chain.
+//!
+//! `from_pod` filters the source pod's egress and `to_pod` the destination pod's ingress. `pod_to_node`
+//! filters egress to the node itself, after the ports of `--allow-to-node`.
+//!
+//! Each first accepts open connections and their ICMP errors, IPv6 neighbour discovery, anything from the
+//! node, and a pod that reaches itself through a Service. These exemptions and `--allow-to-node` come before
+//! every rule of the plan, Deny rules included.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -13,12 +20,14 @@ use super::{
 };
 use crate::NodeAddresses;
 
-/// The conntrack mark by which the first release terminated a flow. It holds until a sweep puts the label in its place.
+/// The first release terminated a flow with this conntrack mark. It holds until a sweep puts the label in
+/// its place.
 pub(crate) const LEGACY_TERMINATED_MARK: u32 = 0xfa1e_dead;
-/// After DNAT and just ahead of SNAT (100), so that both real ends show; IPVS skips the forward hook.
+/// These run after DNAT and just ahead of SNAT (100), so that both real ends show. IPVS skips the forward
+/// hook.
 const FROM_POD: (Hook, i32) = (Hook::Postrouting, 94);
 const TO_POD: (Hook, i32) = (Hook::Postrouting, 95);
-/// After IPVS has taken the packets that are for its Services.
+/// This runs after IPVS has taken the packets that are for its Services.
 const POD_TO_NODE: (Hook, i32) = (Hook::Input, 101);
 pub(crate) const TO_POD_CHAIN: &str = "to_pod";
 
@@ -61,7 +70,7 @@ pub(super) fn from_node() -> impl Iterator<Item = Match> {
 }
 
 impl PodEntries {
-    /// The sets and maps that hold the addresses of these pods.
+    /// Returns the sets and maps that hold the addresses of these pods.
     pub(super) fn address_sets(&self) -> BTreeMap<String, Set> {
         let mut sets = BTreeMap::new();
         for family in Family::ALL {
@@ -110,7 +119,8 @@ impl Ruleset {
         self
     }
 
-    /// Those sets alone. Single addresses are in a hash, which can change one element at a time.
+    /// Returns only the sets of the node's addresses. Single addresses are in a hash set, which can change
+    /// one element at a time.
     pub(crate) fn of_node_addresses(node: &NodeAddresses) -> Self {
         let mut sets = BTreeMap::new();
         for family in Family::ALL {
@@ -160,7 +170,8 @@ impl Ruleset {
                 Statement::Accept,
             ));
             for direction in Direction::BOTH {
-                let (map, isolated) = (dispatch_map(direction, family), isolated_set(direction, family));
+                let map = dispatch_map(direction, family);
+                let isolated = isolated_set(direction, family);
                 let pod = End::of_pod(direction);
                 replies.push(Rule::new(
                     [],
@@ -182,7 +193,7 @@ impl Ruleset {
             .map(|source| Rule::new([source, Match::LocalSocket], Statement::Accept))
             .collect();
         for (name, hook, first, direction) in [
-            // Ahead of the exemptions, because the server may be the node.
+            // The reply check comes before the exemptions, because the server may be the node.
             (
                 "from_pod",
                 FROM_POD,

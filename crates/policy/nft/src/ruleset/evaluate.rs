@@ -1,4 +1,4 @@
-//! What the pods' chains would say to a flow that is already open.
+//! Evaluates an open flow against the pods' chains, in order to revalidate it.
 
 use std::net::IpAddr;
 
@@ -10,7 +10,7 @@ use super::{End, Match, Ruleset, Set, Statement};
 use crate::conntrack::FlowTuple;
 
 impl Ruleset {
-    /// Knows nothing of the node's own traffic, which never reaches these chains.
+    /// This ignores the exemption for the node's own traffic, which never reaches these chains.
     pub(crate) fn allows(&self, flow: &FlowTuple) -> bool {
         flow.client == flow.server
             || Direction::BOTH
@@ -35,7 +35,7 @@ impl Ruleset {
             .is_none_or(|chain| self.accepts(chain, flow) == Some(true))
     }
 
-    /// `None` if the chain returns.
+    /// Returns `None` if the chain gives no verdict.
     fn accepts(&self, chain: &str, flow: &FlowTuple) -> Option<bool> {
         let rules = self.chains.get(chain)?.rules.iter();
         let mut matching = rules.filter(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));

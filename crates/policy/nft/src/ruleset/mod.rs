@@ -1,4 +1,4 @@
-//! The table as typed rules.
+//! The table as typed sets, chains and rules, which can be printed, encoded for the kernel, or evaluated.
 
 mod base_chains;
 mod build;
@@ -28,14 +28,14 @@ pub struct Ruleset {
     pub(crate) sets: BTreeMap<String, Set>,
     pub(crate) chains: BTreeMap<String, Chain>,
     pub(crate) pods: PodEntries,
-    /// The pods that lack allows, because the kernel refused them.
+    /// These pods lack rules, because the kernel refused them.
     pub(crate) incomplete: BTreeSet<Uid>,
-    /// For a reader of the text: what a set selects, and whose a chain is.
+    /// These tell a reader of the text what a set selects, and whose a chain is.
     comments: BTreeMap<String, BTreeSet<String>>,
 }
 
 impl Ruleset {
-    /// The chain that evaluates a pod, if it is isolated in that direction.
+    /// Returns the chain that filters a pod's traffic, if it has one in that direction.
     pub fn chain_of(&self, pod: &Uid, direction: Direction) -> Option<&str> {
         Some(&self.pods.0.get(pod)?.chains[direction].as_ref()?.name)
     }
@@ -47,20 +47,21 @@ impl Ruleset {
 
 #[derive(Clone, Debug)]
 pub(crate) enum Set {
-    /// A hash, since pods come and go and an interval set is slow to change.
+    /// This is a hash set, since pods come and go and an interval set is slow to change.
     Addresses(Family, BTreeSet<IpAddr>),
-    /// Each address paired with itself.
+    /// Each address is paired with itself.
     Hairpins(Family, BTreeSet<IpAddr>),
     Jumps(Family, BTreeMap<IpAddr, String>),
     Cidrs(Family, AddressSet),
     Ports(PortSet),
-    /// TCP connections by their addresses and ports, the client first. Packets fill it, and the agent does not.
+    /// It holds TCP connections by their addresses and ports, the client first. Packets fill it, and the
+    /// agent does not.
     Connections(Family),
 }
 
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Chain {
-    /// With its priority.
+    /// A base chain has a hook and a priority.
     pub hook: Option<(Hook, i32)>,
     pub rules: Vec<Rule>,
 }
@@ -98,7 +99,7 @@ pub(crate) enum Match {
     Terminated,
     /// Matches every packet, and sets that label.
     SetTerminated,
-    /// Whether the packet goes in conntrack's original direction.
+    /// The packet goes in conntrack's original direction, or in its reply direction if this is `false`.
     SentByClient(bool),
     /// The set has this connection, with the source as its client.
     Connection(Family, String),
@@ -106,9 +107,9 @@ pub(crate) enum Match {
     LocalSocket,
     EstablishedOrRelated,
     NewConnection,
-    /// Follows a match on TCP.
+    /// This must follow a match on TCP.
     NoSyn,
-    /// Follows a match on TCP.
+    /// This must follow a match on TCP.
     AnyTcpFlag(u8),
     NeighbourDiscovery,
     /// Matches every packet, and counts it.
@@ -123,7 +124,7 @@ pub(crate) enum Statement {
     Drop,
     Return,
     Continue,
-    /// With this prefix; the chain goes on.
+    /// Logs the packet with this prefix, and the chain goes on.
     Log(String),
     Jump(String),
     Goto(String),
@@ -141,7 +142,7 @@ pub(crate) enum End {
 }
 
 impl End {
-    /// Where the pod is, in the first packet of a connection.
+    /// Returns where the pod is in the first packet of a connection.
     fn of_pod(direction: Direction) -> Self {
         match direction {
             Direction::Ingress => Self::Destination,

@@ -1,4 +1,5 @@
-//! Each pod's share of the table, so that a change to some pods builds and compares only theirs.
+//! Tracks which chains and sets each pod uses, so that a change to some pods builds and compares only
+//! theirs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,9 +15,9 @@ use crate::state::TableState;
 #[derive(Debug)]
 pub(super) struct PodChain {
     pub name: String,
-    /// It has all of the allows.
+    /// The kernel has refused nothing that the chain needs.
     pub is_complete: bool,
-    /// The names of chains and sets, its own among them. No chain is named like a set.
+    /// These are the names of chains and sets, its own among them. No chain is named like a set.
     pub needs: Box<[Arc<str>]>,
 }
 
@@ -24,7 +25,7 @@ pub(super) struct PodChain {
 pub(super) struct PodEntry {
     pub addresses: Box<[IpAddr]>,
     pub is_audited: bool,
-    /// For each direction in which it is isolated.
+    /// The pod has a chain for each direction in which it can be denied.
     pub chains: ByDirection<Option<Arc<PodChain>>>,
 }
 
@@ -42,11 +43,11 @@ impl PodEntries {
     }
 }
 
-/// The pods that make up an installed table.
+/// Counts the references from an installed table's pods to its chains and sets.
 #[derive(Debug, Default)]
 pub(crate) struct RefCounts {
     pods: PodEntries,
-    /// How many of them need each chain and set.
+    /// This counts the pods' chains that need each chain and set.
     users: BTreeMap<Arc<str>, usize>,
 }
 
@@ -59,8 +60,8 @@ impl From<PodEntries> for RefCounts {
 }
 
 impl RefCounts {
-    /// Gives the `changed` pods the pods that `ruleset`, built for them alone, has. Returns the part of the
-    /// table that this concerns: as it is `installed`, and as it should be.
+    /// Replaces the `changed` pods with those of `ruleset`, which was built for them alone. Returns the part
+    /// of the table that this concerns, first as it is `installed` and then as it should be.
     pub fn replace_pods(
         &mut self,
         changed: &BTreeSet<Uid>,
@@ -98,12 +99,13 @@ impl RefCounts {
     }
 
     fn add(&mut self, pods: PodEntries) {
-        pods.needs()
-            .for_each(|name| *self.users.entry(name.clone()).or_default() += 1);
+        for name in pods.needs() {
+            *self.users.entry(name.clone()).or_default() += 1;
+        }
         self.pods.0.extend(pods.0);
     }
 
-    /// Returns whether that was its last user.
+    /// Drops one reference, and returns whether it was the last.
     fn release(&mut self, name: &str) -> bool {
         let Some(users) = self.users.get_mut(name) else {
             return false;

@@ -1,7 +1,8 @@
-//! A long chain as a tree of short ones, so that a packet meets few allows for other ports than its own.
+//! Divides a long run of rules into a tree of short chains, so that a packet skips most rules for other
+//! ports.
 //!
-//! The rule that leads to a part matches whatever any rule in it could, and a part that accepts nothing
-//! returns. So the definition of the tree decides only the cost.
+//! The rules share one verdict, so their order does not matter. The jump to a part matches whatever any rule
+//! in it could, and a part in which nothing matches returns. So the shape of the tree decides only the cost.
 
 use std::ops::RangeInclusive;
 
@@ -9,12 +10,12 @@ use fairlead_model::ports::Protocol;
 
 use super::{End, Match, Rule, Ruleset, Set, Statement};
 
-/// The allows of one protocol that a chain holds before it is divided.
+/// A run is divided once it has more rules than this for one protocol.
 const MAX_RULES: usize = 32;
 const BRANCHES: usize = 8;
 const PART: &str = "_part";
 
-/// With the lowest and the highest port that it can match.
+/// A rule, after the lowest and the highest port that it can match.
 type RuleWithPortSpan = (u16, u16, Rule);
 
 impl Ruleset {
@@ -71,7 +72,7 @@ impl Ruleset {
         branches.collect()
     }
 
-    /// `None` unless the rule is for some ports of this protocol.
+    /// Returns `None` unless the rule is for some ports of this protocol.
     fn span(&self, rule: &Rule, protocol: Protocol) -> Option<RangeInclusive<u16>> {
         match &rule.matches[..] {
             [.., Match::Protocol(its), _] if *its != protocol => None,

@@ -4,7 +4,7 @@
 //! server, a forbidden client would get in. So a packet whose ports suggest a server must pass as a reply too.
 //!
 //! A real client can have such ports, and its conntrack entry can be deleted. The table therefore keeps those
-//! connections in a set of its own, which spares them the check.
+//! connections in a set of its own, which spares them the check. Each family's set holds 65,535.
 
 use std::ops::RangeInclusive;
 use std::time::Duration;
@@ -54,7 +54,8 @@ pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
         Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
         Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
         Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
-        other => (other == TCP).then_some(other),
+        Match::Protocol(Protocol::Tcp) => Some(TCP),
+        _ => None,
     });
     Some(Rule {
         matches: swapped.collect::<Option<_>>()?,
@@ -85,7 +86,7 @@ pub(super) fn postrouting_rules() -> Vec<Rule> {
     ]
 }
 
-/// For the input hook too, where the node is the client.
+/// Returns the rule that the input hook needs too, where the node is the client.
 pub(super) fn server_rule() -> Rule {
     jump(&[Match::SentByClient(false), TCP], End::Destination, SERVER_CHAIN)
 }

@@ -1,4 +1,4 @@
-//! The ruleset as text that `nft -f` loads.
+//! Prints the ruleset as text that `nft -f` loads.
 
 use std::fmt::{self, Display, Formatter};
 
@@ -43,10 +43,9 @@ impl Display for Ruleset {
                     "\t\ttype filter hook {hook} priority {priority}; policy accept;"
                 )?;
             }
-            chain
-                .rules
-                .iter()
-                .try_for_each(|rule| writeln!(f, "\t\t{rule}"))?;
+            for rule in &chain.rules {
+                writeln!(f, "\t\t{rule}")?;
+            }
             writeln!(f, "\t}}")?;
         }
         writeln!(f, "}}")
@@ -56,9 +55,10 @@ impl Display for Ruleset {
 impl Ruleset {
     /// Names come from the input, and a line break in one would end the comment.
     fn write_comments(&self, f: &mut Formatter<'_>, object: &str) -> fmt::Result {
-        let mut comments = self.comments.get(object).into_iter().flatten();
-        comments
-            .try_for_each(|comment| writeln!(f, "\t# {}", comment.replace(|c| !matches!(c, ' '..='~'), "?")))
+        for comment in self.comments.get(object).into_iter().flatten() {
+            writeln!(f, "\t# {}", comment.replace(|c| !matches!(c, ' '..='~'), "?"))?;
+        }
+        Ok(())
     }
 }
 
@@ -102,9 +102,9 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
 
 impl Display for Rule {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.matches
-            .iter()
-            .try_for_each(|condition| write!(f, "{condition} "))?;
+        for condition in &self.matches {
+            write!(f, "{condition} ")?;
+        }
         match &self.statement {
             Statement::Accept => f.write_str("accept"),
             Statement::Drop => f.write_str("drop"),

@@ -85,9 +85,9 @@ fn a_divided_chain_loads_and_allows_just_what_the_plan_does() {
         } else {
             Ports::NONE
         };
-        ranges
-            .into_iter()
-            .for_each(|(protocol, low, more)| ports.insert(protocol, low..=low + more));
+        for (protocol, low, more) in ranges {
+            ports.insert(protocol, low..=low + more);
+        }
         ports
     });
     let flows = vec(
@@ -148,7 +148,8 @@ fn a_packet_meets_few_rules_of_a_thousand_policies_on_distinct_ports() {
 
 #[test]
 fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
-    let (plan, web) = (plan_with_policies(&one_port_each(40)), Uid::new("web"));
+    let plan = plan_with_policies(&one_port_each(40));
+    let web = Uid::new("web");
     let whole = Ruleset::of(&plan, &Ports::NONE);
     let refused = whole
         .chains
@@ -172,8 +173,10 @@ fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
 fn a_second_pod_is_built_without_the_chains_and_sets_of_the_first() {
     let mut plan = plan_with_policies(&one_port_each(40));
     let first = Ruleset::of(&plan, &Ports::NONE);
-    let (mut installed, mut ref_counts) = (TableState::from(&first), RefCounts::from(first.pods.clone()));
-    let (pod, addresses) = (ObjectName::new("other", "web"), [peer(999)].into());
+    let mut installed = TableState::from(&first);
+    let mut ref_counts = RefCounts::from(first.pods.clone());
+    let pod = ObjectName::new("other", "web");
+    let addresses = [peer(999)].into();
     let second = Endpoint {
         pod,
         addresses,

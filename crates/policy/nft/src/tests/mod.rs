@@ -1,4 +1,4 @@
-//! The table against the real kernel, in a namespace of its own. Packets are the black-box tests' job.
+//! Tests of the table against the real kernel, each in a network namespace of its own.
 
 mod flows;
 mod many_policies;
@@ -23,12 +23,12 @@ use proptest::prelude::*;
 
 use crate::conntrack::FlowTuple;
 use crate::diff::{self, Operation};
-use crate::enforcer::Table;
+use crate::enforcer::{Stats, Table};
 use crate::kernel::{Kernel, Nftables, Rejection};
 use crate::live::Packet;
 use crate::ruleset::Set;
 use crate::state::TableState;
-use crate::{Error, NodeAddresses, Ruleset, Stats};
+use crate::{Error, NodeAddresses, Ruleset};
 
 fn plan_of(world: &World) -> NodePlan {
     fairlead_policy_engine::compile(world.changes(), &BTreeSet::new()).unwrap()
@@ -55,14 +55,18 @@ fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
     let netns = require!(Netns::new("edits"));
     proptest!(arbitrary::seeded(25), |(mut world in arbitrary::world(), history in vec(arbitrary::change(), 0..12))| {
         let mut index = Index::default();
-        world.changes().into_iter().for_each(|change| index.apply(change));
+        for change in world.changes() {
+            index.apply(change);
+        }
         let mut table = Table::open(kernel(&netns), NodePlan::default(), Ports::NONE).unwrap();
         table.apply(&index.flush().unwrap());
         for change in history {
             assert!(commits(&mut table) <= 1);
             world.apply(change.clone());
             index.apply(change);
-            index.flush().iter().for_each(|update| _ = table.apply(update));
+            if let Some(update) = index.flush() {
+                table.apply(&update);
+            }
         }
         commits(&mut table);
         assert_eq!(kernel(&netns).read(), Ok(TableState::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
@@ -76,7 +80,9 @@ fn every_write_leaves_a_fresh_table_however_many_updates_it_gathers_and_whatever
     let rounds = vec((vec(arbitrary::change(), 1..5), prop::bool::weighted(0.1)), 1..10);
     proptest!(arbitrary::seeded(40), |(world in arbitrary::world(), rounds in rounds)| {
         let mut index = Index::default();
-        world.changes().into_iter().for_each(|change| index.apply(change));
+        for change in world.changes() {
+            index.apply(change);
+        }
         let mut reader = kernel(&netns);
         _ = reader.commit(&[Operation::DeleteTable]);
         let mut table = Table::open(kernel(&netns), NodePlan::default(), Ports::NONE).unwrap();
@@ -85,7 +91,9 @@ fn every_write_leaves_a_fresh_table_however_many_updates_it_gathers_and_whatever
         for (changes, is_tampered_with) in rounds {
             for change in changes {
                 index.apply(change);
-                index.flush().iter().for_each(|update| _ = table.apply(update));
+                if let Some(update) = index.flush() {
+                    table.apply(&update);
+                }
             }
             if is_tampered_with {
                 let state = reader.read().unwrap();
@@ -113,26 +121,34 @@ fn a_restart_writes_nothing_before_or_after_remote_pods_and_namespaces_are_in() 
         partial.apply(Change::RemotePodsUnwatched);
         let mut index = Index::default();
         let lists = partial.changes().into_iter().filter(|change| !matches!(change, Change::Namespaces(_)));
-        lists.for_each(|change| index.apply(change));
+        for change in lists {
+            index.apply(change);
+        }
         restarted.plan = NodePlan::default();
         restarted.apply(&index.flush().unwrap());
         assert_eq!(commits(&mut restarted), 0, "from local pods alone");
-        world.changes().into_iter().for_each(|change| index.apply(change));
-        index.flush().iter().for_each(|update| _ = restarted.apply(update));
+        for change in world.changes() {
+            index.apply(change);
+        }
+        if let Some(update) = index.flush() {
+            restarted.apply(&update);
+        }
         assert_eq!(commits(&mut restarted), 0, "from all pods");
     });
 }
 
 #[test]
-fn a_kept_membership_does_not_pass_on_with_a_local_address() {
-    let netns = require!(Netns::new("heir"));
+fn a_retained_membership_does_not_pass_on_with_a_local_address() {
+    let netns = require!(Netns::new("successor"));
     proptest!(arbitrary::seeded(40), |(world in arbitrary::world())| {
         let saved = plan_of(&world);
         commits(&mut table(kernel(&netns), &saved));
         let mut restarted = Table::open(kernel(&netns), saved.clone(), Ports::NONE).unwrap();
         let mut live = saved.clone();
-        live.endpoints = live.endpoints.into_iter().map(|(uid, pod)| (Uid::new(&format!("heir of {uid}")), pod)).collect();
-        live.peer_sets.values_mut().for_each(|set| *set = PeerSet::default());
+        live.endpoints = live.endpoints.into_iter().map(|(uid, pod)| (Uid::new(&format!("successor of {uid}")), pod)).collect();
+        for set in live.peer_sets.values_mut() {
+            *set = PeerSet::default();
+        }
         restarted.plan = NodePlan::default();
         restarted.apply(&live.as_update());
         commits(&mut restarted);
@@ -168,7 +184,8 @@ fn the_text_loads_as_the_very_same_expressions() {
         let node: NodeAddresses = ["127.0.0.0/8", "192.0.2.1/32", "2001:db8::1/128"].map(|cidr| parse_cidr(cidr).unwrap()).into_iter().collect();
         let ruleset = Ruleset::of(&plan_of(&world), &"53/udp,80,443".parse().unwrap()).with_node_addresses(&node);
         run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
-        let (loaded, wanted) = (kernel(&netns).read().unwrap(), TableState::from(&ruleset));
+        let loaded = kernel(&netns).read().unwrap();
+        let wanted = TableState::from(&ruleset);
         assert_eq!(diff::difference(&loaded, &wanted), []);
     });
 }
@@ -185,7 +202,8 @@ fn large_sets_go_in_as_one_batch() {
             addresses.take(5000).collect(),
         ),
     );
-    let (wanted, mut kernel) = (TableState::from(&ruleset), kernel(&netns));
+    let wanted = TableState::from(&ruleset);
+    let mut kernel = kernel(&netns);
     assert!(kernel.commit(&diff::replacement(&wanted)).is_ok());
     assert_eq!(kernel.read(), Ok(wanted));
 }
@@ -225,7 +243,8 @@ fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set(
         let mut table = table(NoMemoryForSets(kernel(&netns)), &plan);
         table.replace(&mut Stats::default()).unwrap();
 
-        let (installed, whole) = (kernel(&netns).read().unwrap(), Ruleset::of(&plan, &Ports::NONE));
+        let installed = kernel(&netns).read().unwrap();
+        let whole = Ruleset::of(&plan, &Ports::NONE);
         assert!(installed.sets.keys().eq(whole.sets.keys().filter(|name| !name.starts_with("pods"))));
         let degraded = &table.degraded.as_ref().unwrap().0;
         for (uid, pod) in &plan.endpoints {
@@ -258,10 +277,13 @@ impl Nftables for Failing<'_> {
 
 #[test]
 fn a_replacement_that_fails_loses_no_change() {
-    let (netns, fails) = (require!(Netns::new("failing")), Cell::new(false));
+    let netns = require!(Netns::new("failing"));
+    let fails = Cell::new(false);
     proptest!(arbitrary::seeded(40), |(world in arbitrary::world(), history in vec(arbitrary::change(), 1..12))| {
         let mut index = Index::default();
-        world.changes().into_iter().for_each(|change| index.apply(change));
+        for change in world.changes() {
+            index.apply(change);
+        }
         let mut reader = kernel(&netns);
         _ = reader.commit(&[Operation::DeleteTable]);
         let mut table = Table::open(Failing(kernel(&netns), &fails), NodePlan::default(), Ports::NONE).unwrap();
@@ -269,7 +291,9 @@ fn a_replacement_that_fails_loses_no_change() {
         commits(&mut table);
         for change in history {
             index.apply(change);
-            index.flush().iter().for_each(|update| _ = table.apply(update));
+            if let Some(update) = index.flush() {
+                table.apply(&update);
+            }
             fails.set(true);
             assert!(table.replace(&mut Stats::default()).is_err());
             fails.set(false);
