@@ -189,7 +189,7 @@ impl Subscription {
     }
 
     /// Returns whether a notification so far is of interest, or some were lost that may have been.
-    pub fn has_heard(mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<bool> {
+    pub fn has_notification(mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<bool> {
         loop {
             match self.fd.receive(&mut self.buffer, Wait::No) {
                 Ok(Some(datagram)) if !messages(datagram).any(&of_interest) => {}

@@ -67,7 +67,7 @@ fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpA
     for _ in 0..ATTEMPTS {
         let changes = Subscription::open_on(Bus::Route, route::IPV6_ROUTES_GROUP)?;
         let v6 = dump(IPV6)?;
-        if !changes.has_heard(|message| message.kind == route::DELETE_ROUTE)? {
+        if !changes.has_notification(|message| message.kind == route::DELETE_ROUTE)? {
             return Ok([v4, v6].concat());
         }
     }
