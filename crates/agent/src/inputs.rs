@@ -1,47 +1,47 @@
-//! Starts the watches that the roles need, and hands each role its changes.
+//! Collects what the roles subscribe to, and then starts the source with the watches that they need.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use fairlead_ipam_controller::IpamInputs;
 use fairlead_k8s::Report;
 use fairlead_k8s::cluster::{Cluster, Connection, LateCluster};
 use fairlead_manifests::FirstLoad;
 use fairlead_model::Change;
-use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_sandbox::{LocalPodCache, LocalPods};
-use prometheus_client::metrics::counter::Counter;
-use tokio::sync::mpsc::{self, UnboundedReceiver, UnboundedSender};
+use fairlead_runtime::backoff::Backoff;
+use fairlead_runtime::metrics::Metrics;
+use fairlead_runtime::source_health::SourceHealth;
+use fairlead_runtime::status::Status;
+use fairlead_sandbox::LocalPods;
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
+use crate::dispatcher::Dispatcher;
 use crate::{Config, Error, IpamConfig, Source};
-use fairlead_runtime::metrics::{Labelled, Metrics};
-use fairlead_runtime::status::Status;
 
 const REPORTS_IN_FLIGHT: usize = 256;
-const CONNECT_RETRY: Duration = Duration::from_secs(2);
+const MIN_CONNECT_RETRY: Duration = Duration::from_millis(250);
+const MAX_CONNECT_RETRY: Duration = Duration::from_secs(2);
 
-/// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
+/// Starting the source consumes this, so no role can subscribe late and miss a change.
 pub(crate) struct Inputs {
     node: String,
     source: Source,
     cluster: LateCluster,
     first_load: FirstLoad,
-    local_pods: LocalPodCache,
-    snat: Option<UnboundedSender<Change>>,
-    policy: Option<(UnboundedSender<Vec<Change>>, watch::Receiver<bool>)>,
-    ipam: Option<UnboundedSender<Vec<Change>>>,
+    dispatcher: Dispatcher,
+    /// The policy role switches the watch of other nodes' pods with this.
+    remote_pods_wanted: Option<watch::Receiver<bool>>,
     wants_network_config: bool,
     wants_subnet_states: bool,
 }
 
 impl Inputs {
-    /// If `patient`, a kubeconfig that cannot be read is no error, and is tried again.
-    pub async fn open(config: &Config, patient: bool) -> Result<Self, Error> {
+    /// With `retry`, a kubeconfig that cannot be read is no error, and is tried again.
+    pub async fn open(config: &Config, retry: bool) -> Result<Self, Error> {
         let cluster = match &config.source {
-            Source::Cluster(connection) if !patient => Some(Cluster::connect(connection).await?),
+            Source::Cluster(connection) if !retry => Some(Cluster::connect(connection).await?),
             Source::Cluster(_) | Source::Manifests(_) => None,
         };
         Ok(Self {
@@ -49,19 +49,18 @@ impl Inputs {
             source: config.source.clone(),
             cluster: Arc::new(SetOnce::new_with(cluster)),
             first_load: FirstLoad::MayHaveFaultyPolicies,
-            local_pods: LocalPodCache::default(),
-            snat: None,
-            policy: None,
-            ipam: None,
+            dispatcher: Dispatcher::default(),
+            remote_pods_wanted: None,
             wants_network_config: false,
             wants_subnet_states: false,
         })
     }
 
-    /// [`Change::Node`] and [`Change::NetworkConfig`].
+    /// The receiver gets [`Change::Node`] and [`Change::NetworkConfig`].
     pub fn for_snat(&mut self) -> UnboundedReceiver<Change> {
         let (sender, receiver) = mpsc::unbounded_channel();
-        (self.snat, self.wants_network_config) = (Some(sender), true);
+        self.dispatcher.snat = Some(sender);
+        self.wants_network_config = true;
         receiver
     }
 
@@ -72,7 +71,8 @@ impl Inputs {
     ) -> (UnboundedReceiver<Vec<Change>>, watch::Sender<bool>) {
         let (sender, changes) = mpsc::unbounded_channel();
         let (remote_pods_wanted, wanted) = watch::channel(false);
-        self.policy = Some((sender, wanted));
+        self.dispatcher.policy = Some(sender);
+        self.remote_pods_wanted = Some(wanted);
         if has_checkpoint {
             self.first_load = FirstLoad::MustBeFaultless;
         }
@@ -81,7 +81,7 @@ impl Inputs {
 
     pub fn for_ipam(&mut self, config: &IpamConfig) -> IpamInputs {
         let (sender, changes) = mpsc::unbounded_channel();
-        self.ipam = Some(sender);
+        self.dispatcher.ipam = Some(sender);
         self.wants_network_config |= config.is_from_azure();
         self.wants_subnet_states = config.is_from_azure() && config.cns.subnet_scarcity;
         IpamInputs {
@@ -91,29 +91,27 @@ impl Inputs {
     }
 
     pub fn local_pods(&self) -> LocalPods {
-        self.local_pods.subscribe()
+        self.dispatcher.local_pods.subscribe()
     }
 
     pub fn late_cluster(&self) -> Option<LateCluster> {
         matches!(self.source, Source::Cluster(_)).then(|| self.cluster.clone())
     }
 
-    pub fn spawn(self, status: Status, metrics: &Metrics, tasks: &mut JoinSet<()>) {
+    pub fn start_source(self, status: Status, metrics: &Metrics, tasks: &mut JoinSet<()>) {
         let Self {
             node,
             source,
             cluster,
             first_load,
-            local_pods,
-            snat,
-            policy,
-            ipam,
+            dispatcher,
+            remote_pods_wanted,
             wants_network_config,
             wants_subnet_states,
         } = self;
-        let (policy, remote_pods_wanted) = policy.unzip();
+
         let (reports, received) = mpsc::channel(REPORTS_IN_FLIGHT);
-        let has_ipam = ipam.is_some();
+        let has_ipam = dispatcher.ipam.is_some();
         match source {
             Source::Manifests(paths) => {
                 tasks.spawn_blocking(move || fairlead_manifests::watch(&paths, &node, first_load, &reports))
@@ -145,21 +143,8 @@ impl Inputs {
                 );
             }),
         };
-        let errors = metrics.register(
-            "source_errors",
-            "Failures to read the API server or the manifests",
-        );
-        tasks.spawn(
-            Dispatcher {
-                local_pods,
-                snat,
-                policy,
-                ipam,
-                status,
-                errors,
-            }
-            .run(received),
-        );
+        let health = SourceHealth::new(status, metrics, dispatcher.policy.is_some());
+        tasks.spawn(dispatcher.run(received, health));
     }
 }
 
@@ -169,6 +154,7 @@ async fn connect<'a>(
     reports: &mpsc::Sender<Report>,
 ) -> &'a Cluster {
     let resource = "kubeconfig";
+    let mut backoff = Backoff::new(MIN_CONNECT_RETRY, MAX_CONNECT_RETRY);
     while !late.initialized() {
         match Cluster::connect(connection).await {
             Ok(cluster) => _ = late.set(cluster),
@@ -179,7 +165,7 @@ async fn connect<'a>(
                         message: error.to_string(),
                     })
                     .await;
-                tokio::time::sleep(CONNECT_RETRY).await;
+                tokio::time::sleep(backoff.next_delay()).await;
             }
         }
     }
@@ -190,106 +176,4 @@ async fn connect<'a>(
         })
         .await;
     late.wait().await
-}
-
-struct Dispatcher {
-    local_pods: LocalPodCache,
-    snat: Option<UnboundedSender<Change>>,
-    policy: Option<UnboundedSender<Vec<Change>>>,
-    ipam: Option<UnboundedSender<Vec<Change>>>,
-    status: Status,
-    errors: Labelled<Counter>,
-}
-
-impl Dispatcher {
-    async fn run(mut self, mut reports: mpsc::Receiver<Report>) {
-        while let Some(report) = reports.recv().await {
-            match report {
-                Report::Changes { resource, changes } => self.deliver(resource, changes),
-                Report::Stale { resource, since } => {
-                    self.status
-                        .edit_source(resource, |status| _ = status.stale_since.get_or_insert(since));
-                }
-                Report::Failure { resource, message } => self.failed(resource, &message),
-                Report::Unreadable { resource, objects } => self.show_unreadable(resource, &objects),
-                Report::Unsupported(policies) => self.show_unsupported(&policies),
-            }
-        }
-    }
-
-    fn failed(&self, resource: &'static str, message: &str) {
-        self.errors.get_or_create(&[("resource", resource)]).inc();
-        let before = self.status.edit_source(resource, |status| {
-            status.stale_since.get_or_insert_with(Instant::now);
-            status.failure = Some(message.into());
-        });
-        if before.failure.as_deref() != Some(message) {
-            tracing::error!(
-                resource,
-                error = message,
-                "cannot read the source in full; no rule is removed"
-            );
-        }
-    }
-
-    fn show_unreadable(&self, resource: &'static str, objects: &[String]) {
-        let before = self
-            .status
-            .edit_source(resource, |status| status.unreadable = objects.into());
-        let known: BTreeSet<_> = before.unreadable.iter().collect();
-        for object in objects.iter().filter(|object| !known.contains(object)) {
-            self.errors.get_or_create(&[("resource", resource)]).inc();
-            tracing::error!(resource, error = object, "cannot read an object; it fails closed");
-        }
-    }
-
-    fn show_unsupported(&self, policies: &UnsupportedPolicies) {
-        // Without the policy role, we promise nothing about any policy.
-        if self.policy.is_none() || !self.status.show_unsupported(policies) {
-            return;
-        }
-        for policy in policies.found.keys() {
-            tracing::warn!(%policy, "policies of this kind are not enforced");
-        }
-        for message in policies.unlisted_messages() {
-            tracing::info!("{message}");
-        }
-    }
-
-    fn deliver(&mut self, resource: &'static str, changes: Vec<Change>) {
-        // A counter must be seen at zero for its first increase to show.
-        _ = self.errors.get_or_create(&[("resource", resource)]);
-        let before = self.status.edit_source(resource, |status| {
-            status.stale_since = None;
-            status.failure = None;
-        });
-        if before.failure.is_some() {
-            tracing::info!(resource, "the source is readable again");
-        }
-        if changes.contains(&Change::Node(None)) {
-            tracing::warn!("the cluster has no Node of the name given with --node");
-        }
-        self.local_pods.apply(&changes);
-        if let Some(snat) = &self.snat {
-            let relevant = changes
-                .iter()
-                .filter(|change| matches!(change, Change::Node(_) | Change::NetworkConfig(_)));
-            relevant.for_each(|change| _ = snat.send(change.clone()));
-        }
-        if let Some(ipam) = &self.ipam {
-            use Change::{LocalPods, NetworkConfig, Node, SubnetStates};
-            let relevant = |change: &&Change| {
-                matches!(
-                    change,
-                    Node(_) | NetworkConfig(_) | SubnetStates(_) | LocalPods(_)
-                )
-            };
-            if changes.iter().any(|change| relevant(&change)) {
-                _ = ipam.send(changes.iter().filter(relevant).cloned().collect());
-            }
-        }
-        if let Some(policy) = &self.policy {
-            _ = policy.send(changes);
-        }
-    }
 }

@@ -3,7 +3,9 @@
 //! No role removes anything when the agent stops: rules outlive the process.
 
 mod config;
+mod dispatcher;
 mod inputs;
+mod roles;
 pub mod uninstall;
 
 use std::io;
@@ -13,14 +15,12 @@ use std::sync::Arc;
 pub use fairlead_cni::{CniConfig, CniInstall};
 pub use fairlead_ipam_controller::{IpamConfig, PoolSource};
 use fairlead_k8s::cluster::ClusterError;
-use fairlead_policy_controller::Controller;
 pub use fairlead_policy_controller::PolicyConfig;
 pub use fairlead_runtime::Role;
 use fairlead_runtime::metrics::Metrics;
 use fairlead_runtime::state::StateDir;
 use fairlead_runtime::status::Status;
-use fairlead_runtime::{RoleContext, http, http_server, lock, shutdown, status_file};
-use fairlead_sandbox::policy::PolicyClient;
+use fairlead_runtime::{http, http_server, lock, shutdown, status_file};
 pub use fairlead_snat::controller::SnatConfig;
 use tokio::task::JoinSet;
 
@@ -41,8 +41,10 @@ pub enum Error {
     Lock(#[from] fairlead_runtime::Error),
     #[error(transparent)]
     Cluster(#[from] ClusterError),
+    #[error("a task that should run for ever ended: it returned")]
+    TaskReturned,
     #[error("a task that should run for ever ended: {0}")]
-    TaskEnded(String),
+    TaskFailed(tokio::task::JoinError),
 }
 
 /// Runs until a signal asks it to stop.
@@ -63,13 +65,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
     );
     // At boot, the address to listen on or the kubeconfig may come later than we do, and saved rules
     // must not wait for them. With nothing saved, their absence is more likely a mistake.
-    let patient = state.has_saved_state();
-    let context = |role| RoleContext {
-        node: config.node.clone(),
-        state: state.clone(),
-        status: status.role(role),
-        metrics: metrics.clone(),
-    };
+    let retry = state.has_saved_state();
 
     let mut tasks = JoinSet::new();
     #[cfg(target_os = "linux")]
@@ -79,82 +75,15 @@ pub async fn run(config: Config) -> Result<(), Error> {
     }
     if let Some(address) = config.listen {
         let listener = match http_server::bind(address) {
-            Err(source) if !patient => return Err(Error::Listen { address, source }),
+            Err(source) if !retry => return Err(Error::Listen { address, source }),
             bound => bound,
         };
         tasks.spawn(http::serve(address, listener, status.clone(), metrics.clone()));
     }
-    let mut inputs = Inputs::open(&config, patient).await?;
-    if config.roles.contains(&Role::Snat) {
-        tasks.spawn(fairlead_snat::controller::run(
-            config.snat.clone(),
-            context(Role::Snat),
-            inputs.for_snat(),
-        ));
-    }
-    let (policy_client, policy) = (config.roles.contains(&Role::Policy))
-        .then(|| {
-            let controller = Controller::restore(&config.policy, context(Role::Policy));
-            let (client, feed) = PolicyClient::new(
-                inputs.local_pods(),
-                inputs.late_cluster(),
-                controller.state(),
-                status.role(Role::Policy),
-            );
-            (client, (controller, feed))
-        })
-        .unzip();
-    #[cfg_attr(
-        not(target_os = "linux"),
-        allow(unused_variables, reason = "the CNI plugin is for Linux")
-    )]
-    let ipam = config.roles.contains(&Role::Ipam).then(|| {
-        let inputs = inputs.for_ipam(&config.ipam);
-        fairlead_ipam_controller::spawn(
-            &config.ipam,
-            context(Role::Ipam),
-            inputs,
-            policy_client.clone(),
-            &mut tasks,
-        )
-    });
-    #[cfg(target_os = "linux")]
-    if let Some(role) = [Role::Policy, Role::Ipam]
-        .into_iter()
-        .find(|role| config.roles.contains(role))
-    {
-        fairlead_cni::server::spawn(
-            &config.cni,
-            context(role),
-            policy_client,
-            ipam.map(|ipam| ipam as _),
-            &mut tasks,
-        );
-    }
-    if let Some((controller, sandboxes)) = policy {
-        let npm = fairlead_npm_migration::Inputs {
-            local_pods: inputs.local_pods(),
-            policy: controller.state(),
-        };
-        let check_interval = config.policy.npm_grace.map(|_| config.policy.resync);
-        let npm_evidence = fairlead_npm_migration::spawn(npm, check_interval, &metrics, &mut tasks);
-        let (changes, remote_pods_wanted) = inputs.for_policy(controller.has_checkpoint());
-        let cluster = inputs.late_cluster();
-        let inputs = fairlead_policy_controller::Inputs {
-            changes,
-            remote_pods_wanted,
-            cluster,
-            sandboxes,
-            npm_evidence,
-        };
-        let dataplane = controller.spawn(inputs, &mut tasks);
-        match fairlead_hns::system() {
-            Some(hcn) => tasks.spawn(fairlead_hns::backend::run(hcn, dataplane)),
-            None => tasks.spawn(fairlead_nft::backend::run(dataplane)),
-        };
-    }
+    let mut inputs = Inputs::open(&config, retry).await?;
+    roles::start(&config, &state, &status, &metrics, &mut inputs, &mut tasks);
     tasks.spawn(status_file::publish(lock, config.node.clone(), status.clone()));
-    inputs.spawn(status, &metrics, &mut tasks);
+    inputs.start_source(status, &metrics, &mut tasks);
     let roles = config
         .roles
         .iter()
@@ -175,7 +104,7 @@ pub async fn run(config: Config) -> Result<(), Error> {
         }
         // Exiting gets us restarted; carrying on without a role would look healthy and do nothing.
         Some(ended) = tasks.join_next() => {
-            Err(Error::TaskEnded(ended.err().map_or_else(|| "it returned".into(), |error| error.to_string())))
+            Err(ended.err().map_or(Error::TaskReturned, Error::TaskFailed))
         }
     }
 }

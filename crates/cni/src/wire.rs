@@ -5,10 +5,11 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-use std::path::{Path, PathBuf};
+
 use std::time::Duration;
 
 use fairlead_model::{ObjectName, Uid};
+pub use fairlead_sandbox::{Attachment, NetnsFile};
 use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
@@ -47,13 +48,6 @@ pub enum Request {
     },
 }
 
-/// One interface of one sandbox.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Attachment {
-    pub container: String,
-    pub interface: String,
-}
-
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Add {
@@ -82,14 +76,6 @@ pub struct Allocate {
     /// The addresses that the runtime asks for, each once.
     #[serde(default)]
     pub desired: Vec<IpAddr>,
-}
-
-/// The file that holds a sandbox's network namespace.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct NetnsFile {
-    pub path: PathBuf,
-    /// The device and inode of its directory. A container can have another directory at the same path.
-    pub folder: (u64, u64),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -148,36 +134,6 @@ pub fn decode<T: serde::de::DeserializeOwned>(line: &[u8]) -> Result<T, WireErro
         Header { version } if version > VERSION => Err(WireError::Newer(version)),
         Header { .. } => Ok(serde_json::from_slice::<Versioned<T>>(line)?.message),
     }
-}
-
-impl std::fmt::Display for Attachment {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "{}:{}", self.container, self.interface)
-    }
-}
-
-impl NetnsFile {
-    /// As this process sees the path now; `None` if it does not see the directory.
-    pub fn at(path: &Path) -> Option<Self> {
-        Some(Self {
-            path: path.into(),
-            folder: identity(path.parent()?)?,
-        })
-    }
-}
-
-#[cfg(unix)]
-fn identity(folder: &Path) -> Option<(u64, u64)> {
-    use std::os::unix::fs::MetadataExt;
-    folder
-        .metadata()
-        .ok()
-        .map(|metadata| (metadata.dev(), metadata.ino()))
-}
-
-#[cfg(not(unix))]
-fn identity(_: &Path) -> Option<(u64, u64)> {
-    None
 }
 
 #[cfg(test)]

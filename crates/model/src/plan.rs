@@ -190,6 +190,8 @@ pub struct Endpoint {
     pub pod: ObjectName,
     /// Empty until known. No two endpoints share an address.
     pub addresses: BTreeSet<IpAddr>,
+    /// The interface indexes of the node's ends of the pod's veth or netkit pairs. Empty until known, and on Windows.
+    pub links: BTreeSet<u32>,
     pub profile: Arc<Profile>,
 }
 

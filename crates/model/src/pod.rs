@@ -99,7 +99,8 @@ impl Pod {
     }
 }
 
-/// The addresses that a sandbox was given, known before its Pod shows them.
+/// A local sandbox: its host links, and the addresses that it was given, which are known before its Pod reports
+/// them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Binding {
     pub sandbox: Arc<str>,
@@ -107,6 +108,20 @@ pub struct Binding {
     /// still be running.
     pub pod: Pod,
     pub addresses: Box<[IpAddr]>,
+    /// The interface indexes of the node's ends of its veth or netkit pairs.
+    pub links: BTreeSet<u32>,
+    /// The sandbox was only found by its link. It then binds no address and does not stand in for its Pod.
+    pub is_discovered: bool,
+}
+
+/// Whether a sandbox still exists, by evidence other than its IP addresses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Liveness {
+    /// The sandbox still has a link or a network namespace. Some runtimes take the address off the link.
+    Alive,
+    /// The sandbox had links or a network namespace, and they are gone.
+    Gone,
+    Unknown,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -9,6 +9,7 @@ pub mod metrics;
 pub mod overview;
 mod role;
 pub mod shutdown;
+pub mod source_health;
 mod source_status;
 pub mod stale_marker;
 pub mod state;

@@ -1,4 +1,4 @@
-//! What the policy controller is told of the sandboxes, and asked for them.
+//! The requests that the sandbox record sends to the policy controller.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,7 @@ pub type Feed = mpsc::UnboundedReceiver<Request>;
 pub enum Request {
     /// The reply comes once a live plan with these bindings is in the dataplane.
     Bind {
-        /// All of them. `None` leaves them as they are.
+        /// The complete list. `None` leaves the bindings as they are.
         bindings: Option<Vec<Binding>>,
         /// These have just gone to a new sandbox, so the connections of their last owner must be forgotten.
         fresh_addresses: Vec<IpAddr>,

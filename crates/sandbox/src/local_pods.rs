@@ -1,4 +1,4 @@
-//! This node's Pod objects, for every role that needs them.
+//! The one cache of this node's Pod objects, for every role that needs them.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use fairlead_model::pod::Pod;
 use fairlead_model::{Change, Delta, Uid};
 use tokio::sync::watch;
 
-/// `None` until they are listed. Pods on the host's network and finished ones are included.
+/// The value is `None` until the pods are listed. Pods on the host's network and finished ones are included.
 pub type LocalPods = watch::Receiver<Option<Arc<[Pod]>>>;
 
 #[derive(Default)]

@@ -1,93 +1,169 @@
-//! What the CNI server and the ipam role ask of the policy role.
+//! Identifies a new sandbox's pod and waits for its rules, for both the CNI server and IPAM.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::Arc;
+use std::time::Duration;
 
-use fairlead_k8s::cluster::LateCluster;
-use fairlead_model::Uid;
+use fairlead_k8s::cluster::{ClusterError, LateCluster};
 use fairlead_model::mode::{Mode, PolicyState};
-use fairlead_model::pod::Binding;
+use fairlead_model::pod::Pod;
+use fairlead_model::{ObjectName, Uid};
+use fairlead_runtime::RoleContext;
 use fairlead_runtime::status::RoleStatus;
 use serde_json::Value;
-use tokio::sync::{mpsc, oneshot, watch};
+use tokio::sync::{oneshot, watch};
+use tokio::time::{Instant, timeout_at};
 
-use crate::LocalPods;
-pub use crate::binders::Binder;
-use crate::binders::Binders;
-use crate::feed::{Feed, Request, RulesUnavailable};
+use crate::Sandboxes;
+use crate::feed::{Request, RulesUnavailable};
+use crate::pod::{find_pod, snapshot};
 
+/// The agent gives up before the CNI plugin does, so that its reason reaches the pod's Events.
+pub const AGENT_TIMEOUT: Duration = Duration::from_millis(4500);
+/// The kubelet can hear of a pod before the agent does. The rest of [`AGENT_TIMEOUT`] is for the rules.
+const POD_TIMEOUT: Duration = Duration::from_secs(3);
+
+/// Why a pod cannot be protected. The text reaches the pod's Events.
+#[derive(Debug, thiserror::Error)]
+pub enum PolicyError {
+    /// The explanation adds to the cause what the policy role is waiting for.
+    #[error("{explanation}")]
+    NotReady { cause: NotReady, explanation: String },
+    #[error("the API server has no pod {name} on {node}")]
+    NoSuchPod { name: ObjectName, node: String },
+    #[error("the runtime gave no UID for {name}, and the agent {error}")]
+    Lookup {
+        name: ObjectName,
+        error: Box<ClusterError>,
+    },
+    #[error("{0}")]
+    InitialRules(RulesUnavailable),
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum NotReady {
+    #[error("the API server did not say in time which pod is {0}")]
+    LookupTimeout(ObjectName),
+    #[error("the agent has not listed this node's pods yet")]
+    PodsNotListed,
+    #[error("the agent knows no pod {name} with the UID {uid} on {node}")]
+    UnknownUid {
+        name: ObjectName,
+        uid: Uid,
+        node: String,
+    },
+    #[error("the agent knows no pod {name} on {node}")]
+    UnknownPod { name: ObjectName, node: String },
+    #[error("the pod's rules are not in force")]
+    RulesFailed,
+    #[error("the pod's rules are not in force after {AGENT_TIMEOUT:?}")]
+    RulesTimeout,
+    #[error("its ACLs were not ready in time")]
+    InitialRulesTimeout,
+}
+
+/// It exists only while the policy role runs.
 #[derive(Clone)]
 pub struct PolicyClient {
-    pub local_pods: LocalPods,
-    pub cluster: Option<LateCluster>,
     pub state: watch::Receiver<PolicyState>,
+    sandboxes: Sandboxes,
+    node: String,
+    cluster: Option<LateCluster>,
     status: RoleStatus,
-    binders: Arc<Mutex<Binders>>,
-    requests: mpsc::UnboundedSender<Request>,
 }
 
 impl PolicyClient {
+    /// The context is the policy role's.
     pub fn new(
-        local_pods: LocalPods,
+        sandboxes: Sandboxes,
+        context: RoleContext,
         cluster: Option<LateCluster>,
         state: watch::Receiver<PolicyState>,
-        status: RoleStatus,
-    ) -> (Self, Feed) {
-        let (requests, feed) = mpsc::unbounded_channel();
-        (
-            Self {
-                local_pods,
-                cluster,
-                state,
-                status,
-                binders: Arc::default(),
-                requests,
-            },
-            feed,
-        )
+    ) -> Self {
+        Self {
+            state,
+            sandboxes,
+            node: context.node,
+            cluster,
+            status: context.status,
+        }
     }
 
-    /// If not, no pod there may fail to start for want of its rules.
+    /// In a namespace that is not enforced, no pod may fail to start for lack of its rules.
     pub fn enforces(&self, namespace: &str) -> bool {
         self.state.borrow().modes.of_namespace(namespace) == Mode::Enforce
     }
 
-    /// Adds to a failure what the role waits for, and why.
-    pub fn explain(&self, failure: &str) -> String {
-        self.status.explain(failure)
-    }
-
-    /// Replaces all of a binder's bindings. The first list is the saved one, so nothing in it is new.
-    pub fn set_bindings(&self, binder: Binder, all: Vec<Binding>) -> oneshot::Receiver<()> {
-        let (reply, in_force) = oneshot::channel();
-        // The lock is held while sending, so that an older list never follows a newer one.
-        let mut binders = self.binders.lock().unwrap_or_else(PoisonError::into_inner);
-        let fresh_addresses = binders.replace(binder, all);
-        _ = self.requests.send(Request::Bind {
-            bindings: Some(binders.merged()),
-            fresh_addresses,
-            reply,
-        });
-        in_force
-    }
-
-    /// The reply comes once the bindings, as they are, are in force.
-    pub fn confirm(&self) -> oneshot::Receiver<()> {
-        let (reply, in_force) = oneshot::channel();
-        _ = self.requests.send(Request::Bind {
-            bindings: None,
-            fresh_addresses: Vec::new(),
-            reply,
-        });
-        in_force
-    }
-
-    pub fn initial_rules(&self, pod: Uid) -> oneshot::Receiver<Result<Vec<Value>, RulesUnavailable>> {
-        let (reply, rules) = oneshot::channel();
-        if cfg!(windows) {
-            _ = self.requests.send(Request::InitialRules { pod, reply });
-        } else {
-            _ = reply.send(Ok(Vec::new()));
+    /// Returns a snapshot of the pod. Even a pod that the API server has returned must arrive through the
+    /// watch: while that lags, so may the watch of the policies that were created before the pod.
+    pub async fn identify(
+        &self,
+        name: &ObjectName,
+        uid: Option<&Uid>,
+        start: Instant,
+    ) -> Result<Arc<Pod>, PolicyError> {
+        let deadline = start + POD_TIMEOUT;
+        let uid = timeout_at(deadline, self.find_uid(name, uid)).await;
+        let uid = uid.map_err(|_| self.not_ready(NotReady::LookupTimeout(name.clone())))??;
+        let mut pods = self.sandboxes.local_pods();
+        let find = |pods: &Option<Arc<[Pod]>>| find_pod(pods.as_deref()?, name, uid.as_ref()).map(snapshot);
+        _ = timeout_at(deadline, pods.wait_for(|pods| find(pods).is_some())).await;
+        let pods = pods.borrow().clone();
+        if let Some(pod) = find(&pods) {
+            return Ok(Arc::new(pod));
         }
-        rules
+        let name = name.clone();
+        let node = self.node.clone();
+        Err(self.not_ready(match (pods, uid) {
+            (None, _) => NotReady::PodsNotListed,
+            (_, Some(uid)) => NotReady::UnknownUid { name, uid, node },
+            (_, None) => NotReady::UnknownPod { name, node },
+        }))
+    }
+
+    pub async fn wait_for_rules(
+        &self,
+        confirmation: oneshot::Receiver<()>,
+        start: Instant,
+    ) -> Result<(), PolicyError> {
+        match timeout_at(start + AGENT_TIMEOUT, confirmation).await {
+            Ok(Ok(())) => Ok(()),
+            Ok(Err(_)) => Err(self.not_ready(NotReady::RulesFailed)),
+            Err(_) => Err(self.not_ready(NotReady::RulesTimeout)),
+        }
+    }
+
+    /// Returns the ACLs with which a bound pod's endpoint is to be created. Only Windows has any.
+    pub async fn initial_rules(&self, pod: Uid, start: Instant) -> Result<Vec<Value>, PolicyError> {
+        if !cfg!(windows) {
+            return Ok(Vec::new());
+        }
+        let rules = self.sandboxes.send(|reply| Request::InitialRules { pod, reply });
+        match timeout_at(start + AGENT_TIMEOUT, rules).await {
+            Ok(Ok(rules)) => rules.map_err(PolicyError::InitialRules),
+            _ => Err(self.not_ready(NotReady::InitialRulesTimeout)),
+        }
+    }
+
+    /// The watch may still show an earlier pod of this name, so a name alone is enough only for manifests.
+    async fn find_uid(&self, name: &ObjectName, uid: Option<&Uid>) -> Result<Option<Uid>, PolicyError> {
+        let (None, Some(cluster)) = (uid, &self.cluster) else {
+            return Ok(uid.cloned());
+        };
+        match cluster.wait().await.local_pod(&self.node, name).await {
+            Ok(Some(pod)) => Ok(Some(pod.uid)),
+            Ok(None) => Err(PolicyError::NoSuchPod {
+                name: name.clone(),
+                node: self.node.clone(),
+            }),
+            Err(error) => Err(PolicyError::Lookup {
+                name: name.clone(),
+                error: error.into(),
+            }),
+        }
+    }
+
+    fn not_ready(&self, cause: NotReady) -> PolicyError {
+        let explanation = self.status.explain(&cause.to_string());
+        PolicyError::NotReady { cause, explanation }
     }
 }

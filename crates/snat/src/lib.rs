@@ -14,12 +14,14 @@ mod plan;
 mod reconcile;
 mod rules;
 mod shadowing;
+mod uninstall;
 
 pub use backend_choice::{BackendChoice, ChoiceReason};
 pub use plan::Plan;
 pub use reconcile::{Mode, Reconciler, Report, Transaction};
 pub use rules::{Services, SnatRule};
 pub use shadowing::ShadowingRule;
+pub use uninstall::uninstall;
 
 pub const TABLE: &str = "nat";
 const POSTROUTING: &str = "POSTROUTING";

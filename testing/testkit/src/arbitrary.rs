@@ -191,6 +191,8 @@ pub fn change() -> impl Strategy<Value = Change> {
                     ..pod
                 },
                 addresses,
+                links: Default::default(),
+                is_discovered: false,
             }
         });
     prop_oneof![

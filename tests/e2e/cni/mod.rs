@@ -3,6 +3,7 @@
 mod bindings;
 mod cluster;
 mod connections;
+mod discovery;
 pub mod fixture;
 mod install;
 mod ipam;

@@ -10,12 +10,12 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde_json::Value;
 use tokio::sync::watch;
 
-use super::folders::{self, Binary, Changes};
+use super::files::{self, Binary, Changes};
 use crate::CniInstall;
 use fairlead_runtime::failed;
 use fairlead_runtime::metrics::{Labelled, Metrics};
 use fairlead_runtime::status::PartStatus;
-use fairlead_sandbox::policy::PolicyClient;
+use fairlead_sandbox::PolicyClient;
 
 const RESYNC: Duration = Duration::from_secs(1);
 const UNTIL_INSTALLED: Duration = Duration::from_millis(200);
@@ -24,7 +24,7 @@ const GRACE: Duration = Duration::from_secs(5);
 /// Between two passes. It doubles while write follows write, so that a fight over a file stays cheap.
 const SHORTEST_PAUSE: Duration = Duration::from_millis(10);
 
-pub(super) struct Gates {
+pub(super) struct Preconditions {
     /// Nothing is written without it: the files are the business of the agent that has the socket.
     pub serving: watch::Receiver<bool>,
     /// Without it, only the binary is installed, for conflists that name it as their IPAM plugin.
@@ -35,7 +35,7 @@ pub(super) struct Installer {
     binary: Binary,
     conf_dir: PathBuf,
     settings: Settings,
-    gates: Gates,
+    preconditions: Preconditions,
     source_vanished: Option<Instant>,
     last_write: Option<Instant>,
     pause: Duration,
@@ -48,7 +48,7 @@ impl Installer {
     pub fn new(
         config: &CniInstall,
         socket: &Path,
-        gates: Gates,
+        preconditions: Preconditions,
         status: PartStatus,
         metrics: &Metrics,
     ) -> Self {
@@ -61,7 +61,7 @@ impl Installer {
                 socket: socket.to_string_lossy().into(),
                 exempt_namespaces: config.exempt_namespaces.clone(),
             },
-            gates,
+            preconditions,
             source_vanished: None,
             last_write: None,
             pause: SHORTEST_PAUSE,
@@ -99,7 +99,7 @@ impl Installer {
     }
 
     fn reconcile(&mut self) -> Result<(), String> {
-        if !*self.gates.serving.borrow() {
+        if !*self.preconditions.serving.borrow() {
             return Err("waiting for the socket".into());
         }
         let binary = self.binary.path.clone();
@@ -107,11 +107,11 @@ impl Installer {
             Ok(written) => Ok(written.then(|| self.wrote("binary", &binary, "wrote"))),
             Err(error) => Err(failed("install", &binary, error)),
         };
-        let Some(policy) = self.gates.policy.clone() else {
+        let Some(policy) = self.preconditions.policy.clone() else {
             return binary.map(drop);
         };
         let files =
-            folders::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, error))?;
+            files::read_configs(&self.conf_dir).map_err(|error| failed("read", &self.conf_dir, error))?;
         // A conflist that is already there follows the real one, whatever else is wrong.
         let is_first = !files.keys().any(|name| conflist::is_ours(name));
         if is_first {
@@ -139,7 +139,7 @@ impl Installer {
                 self.check_bin_dir(content)?;
             }
             let path = self.conf_dir.join(name);
-            folders::write_config(&path, content).map_err(|error| failed("write", &path, error))?;
+            files::write_config(&path, content).map_err(|error| failed("write", &path, error))?;
             self.wrote("conflist", &path, "wrote");
         }
         for name in &plan.remove {
@@ -169,9 +169,9 @@ impl Installer {
     }
 
     fn can_answer(&self) -> bool {
-        *self.gates.serving.borrow()
+        *self.preconditions.serving.borrow()
             && self
-                .gates
+                .preconditions
                 .policy
                 .as_ref()
                 .is_none_or(|policy| policy.state.borrow().is_in_force)

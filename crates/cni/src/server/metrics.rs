@@ -1,4 +1,4 @@
-//! The `fairlead_cni_*` metrics.
+//! The metrics of the CNI socket.
 
 use std::time::Duration;
 
@@ -7,24 +7,14 @@ use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 
-use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::metrics::Metrics;
 
 const ADD_SECONDS: [f64; 9] = [0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5];
-
-#[derive(Clone, Copy)]
-pub(super) enum Ending {
-    Del,
-    Gc,
-    Superseded,
-    Gone,
-    Reboot,
-}
 
 pub(super) struct CniMetrics {
     requests: Family<[(&'static str, &'static str); 2], Counter>,
     add_duration: Histogram,
-    ended: Labelled<Counter>,
-    pub bindings: Gauge,
+
     pub serving: Gauge,
 }
 
@@ -39,22 +29,13 @@ impl CniMetrics {
         let this = Self {
             requests: metrics.register("cni_requests", "Requests from the plugin"),
             add_duration,
-            ended: metrics.register("cni_bindings_ended", "Bindings that have ended"),
-            bindings: metrics.register("cni_bindings", "Interfaces of sandboxes that are bound to a pod"),
             serving: metrics.register("cni_serving", "Whether the agent listens for the plugin"),
         };
         // A counter must be seen at zero for its first increase to show.
         for command in ["add", "del", "check", "gc"] {
-            _ = [true, false].map(|done| this.requests(command, done));
-        }
-        for reason in [
-            Ending::Del,
-            Ending::Gc,
-            Ending::Superseded,
-            Ending::Gone,
-            Ending::Reboot,
-        ] {
-            this.ended(reason, 0);
+            for done in [true, false] {
+                _ = this.requests(command, done);
+            }
         }
         this
     }
@@ -66,20 +47,7 @@ impl CniMetrics {
             .clone()
     }
 
-    pub fn held(&self, duration: Duration) {
+    pub fn observe_add(&self, duration: Duration) {
         self.add_duration.observe(duration.as_secs_f64());
-    }
-
-    pub fn ended(&self, reason: Ending, count: usize) {
-        let reason = match reason {
-            Ending::Del => "del",
-            Ending::Gc => "gc",
-            Ending::Superseded => "superseded",
-            Ending::Gone => "gone",
-            Ending::Reboot => "reboot",
-        };
-        self.ended
-            .get_or_create(&[("reason", reason)])
-            .inc_by(count as u64);
     }
 }

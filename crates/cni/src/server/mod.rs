@@ -1,93 +1,67 @@
-//! The agent's side of the CNI plugin: it binds each new sandbox's addresses to its pod, and answers
-//! once the rules for them are in force.
+//! The agent's side of the CNI plugin. It reports each ADD and DEL to the sandbox record, and answers an ADD
+//! once the binding is in `bindings.json` and the pod's rules are in the dataplane.
 
-mod bindings;
-mod desk;
-mod folders;
+mod files;
 mod handler;
-mod host;
 mod install;
 mod metrics;
-mod saved;
+mod missed_dels;
+mod router;
 mod socket;
-mod store;
 mod uninstall;
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use crate::missed::MissedDels;
-use crate::wire::NetnsFile;
+use fairlead_runtime::RoleContext;
+use fairlead_runtime::status::PartStatus;
+use fairlead_sandbox::{PolicyClient, Sandboxes};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
-use self::desk::Desk;
-pub use self::desk::IpamHandler;
 use self::handler::Handler;
-use self::install::{Gates, Installer};
+use self::install::{Installer, Preconditions};
 use self::metrics::CniMetrics;
-pub use self::saved::FILE as STATE_FILE;
-use self::store::Store;
+use self::router::RequestRouter;
+pub use self::router::{IpamError, IpamHandler, IpamRequest};
 pub use self::uninstall::uninstall;
 use crate::CniConfig;
-use fairlead_runtime::RoleContext;
-use fairlead_runtime::status::PartStatus;
-use fairlead_sandbox::policy::PolicyClient;
+use crate::missed::MissedDels;
 
-/// Call it before the source starts, so that no plan is ever drawn without the saved bindings.
 pub fn spawn(
     config: &CniConfig,
     context: RoleContext,
+    sandboxes: Sandboxes,
     policy: Option<PolicyClient>,
     ipam: Option<Arc<dyn IpamHandler>>,
     tasks: &mut JoinSet<()>,
 ) {
-    let (metrics, serving) = (
-        Arc::new(CniMetrics::new(&context.metrics)),
-        watch::Sender::new(false),
-    );
+    let metrics = Arc::new(CniMetrics::new(&context.metrics));
+    let serving = watch::Sender::new(false);
     if let Some(install) = &config.install {
-        let gates = Gates {
+        let preconditions = Preconditions {
             serving: serving.subscribe(),
             policy: policy.clone(),
         };
         let status = PartStatus::new(&context.status, "cni install");
-        tasks.spawn(Installer::new(install, &config.socket, gates, status, &context.metrics).run());
+        tasks.spawn(Installer::new(install, &config.socket, preconditions, status, &context.metrics).run());
     }
-    let policy = policy.map(|policy| {
-        let missed = MissedDels::beside(&config.socket);
-        let store = Arc::new(Store::open(
-            &context.state,
-            policy.clone(),
-            missed,
-            metrics.clone(),
-        ));
-        tasks.spawn(store.clone().keep_saved());
-        tasks.spawn(store.clone().keep_pods_current());
-        tasks.spawn(store.clone().keep_swept(serving.subscribe()));
-        Handler {
-            node: context.node,
-            store,
-            policy,
-            metrics: metrics.clone(),
-        }
+    tasks.spawn(missed_dels::replay(
+        MissedDels::beside(&config.socket),
+        sandboxes.clone(),
+        serving.subscribe(),
+    ));
+    let handler = policy.map(|policy| Handler {
+        sandboxes,
+        policy,
+        metrics: metrics.clone(),
     });
-    // Otherwise nothing says that anyone calls.
+    // The socket counts for readiness only if a plugin is expected to call it.
     let is_called = config.install.is_some() || ipam.as_ref().is_some_and(|ipam| !ipam.is_from_azure());
     let status = is_called.then(|| PartStatus::new(&context.status, "cni socket"));
-    tasks.spawn(socket::serve(
-        config.socket.clone(),
-        Arc::new(Desk {
-            policy,
-            ipam,
-            metrics,
-        }),
-        serving,
-        status,
-    ));
-}
-
-/// Whether the node proves that the sandbox which had these is gone.
-pub fn is_gone(links: BTreeSet<u32>, netns: Option<NetnsFile>) -> bool {
-    bindings::Traces { links, netns }.prove_gone(&host::Host::new())
+    let router = Arc::new(RequestRouter {
+        policy: handler,
+        ipam,
+        metrics,
+    });
+    tasks.spawn(socket::serve(config.socket.clone(), router, serving, status));
 }

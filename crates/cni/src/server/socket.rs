@@ -15,7 +15,7 @@ use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::desk::Desk;
+use super::router::{RequestError, RequestRouter};
 use fairlead_runtime::connections::{Activity, Connections};
 use fairlead_runtime::status::PartStatus;
 
@@ -26,7 +26,7 @@ const RETRY: Duration = Duration::from_secs(1);
 /// Listens at `path` whenever it can. The socket stays on exit, which tells STATUS that an agent has run.
 pub(super) async fn serve(
     path: PathBuf,
-    desk: Arc<Desk>,
+    router: Arc<RequestRouter>,
     serving: watch::Sender<bool>,
     status: Option<PartStatus>,
 ) {
@@ -43,13 +43,15 @@ pub(super) async fn serve(
                 "cannot listen for the CNI plugin; enforcement goes on"
             );
         }
-        desk.metrics.serving.set(i64::from(problem.is_none()));
+        router.metrics.serving.set(i64::from(problem.is_none()));
         serving.send_replace(problem.is_none());
-        status.iter().for_each(|status| _ = status.set(problem.clone()));
+        if let Some(status) = &status {
+            status.set(problem.clone());
+        }
         last_problem = problem;
         match claimed {
             Ok(listener) => tokio::select! {
-                () = listener.accept(&desk) => {}
+                () = listener.accept(&router) => {}
                 () = listener.lost(&path) => tracing::warn!("the CNI socket was removed or replaced"),
             },
             Err(_) => sleep(RETRY).await,
@@ -108,13 +110,13 @@ impl Listener {
         }
     }
 
-    async fn accept(&self, desk: &Arc<Desk>) {
+    async fn accept(&self, router: &Arc<RequestRouter>) {
         let mut connections = Connections::new(MAX_CONNECTIONS, PLUGIN_TIMEOUT);
         loop {
             match self.socket.accept().await {
                 Ok((stream, _)) if self.admits(&stream) => {
                     connections
-                        .spawn(|activity| converse(stream, desk.clone(), activity))
+                        .spawn(|activity| handle_connection(stream, router.clone(), activity))
                         .await;
                 }
                 Ok(_) => tracing::debug!("hung up on a caller that is not root"),
@@ -133,7 +135,7 @@ impl Listener {
     }
 }
 
-async fn converse(mut stream: UnixStream, desk: Arc<Desk>, activity: Activity) {
+async fn handle_connection(mut stream: UnixStream, router: Arc<RequestRouter>, activity: Activity) {
     let (reader, mut writer) = stream.split();
     let mut reader = BufReader::new(reader.take(MAX_MESSAGE));
     let mut line = Vec::new();
@@ -142,15 +144,17 @@ async fn converse(mut stream: UnixStream, desk: Arc<Desk>, activity: Activity) {
     };
     activity.set_busy();
     let result = match wire::decode(&line) {
-        Ok(request) => desk.answer(request, hang_up(writer.as_ref())).await,
+        Ok(request) => router.answer(request, hang_up(writer.as_ref())).await,
         Err(error) => {
             tracing::warn!(%error, "cannot read a request from the CNI plugin");
-            desk.metrics.requests("unreadable", false).inc();
-            Err(format!("the agent cannot use the request: {error}"))
+            router.metrics.requests("unreadable", false).inc();
+            Err(RequestError::Unreadable(error))
         }
     };
     activity.set_idle();
-    let reply = result.unwrap_or_else(|reason| Reply::Refused { reason });
+    let reply = result.unwrap_or_else(|error| Reply::Refused {
+        reason: error.to_string(),
+    });
     if let Ok(line) = wire::encode(&reply) {
         _ = writer.write_all(&line).await;
     }

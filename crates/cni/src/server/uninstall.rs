@@ -1,34 +1,42 @@
-//! Taking the plugin out of the runtime's way.
+//! The plugin's share of `fairlead uninstall`: it removes our conflist, binary and socket.
 
 use std::fs::{self, File, TryLockError};
 use std::io;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::missed::MissedDels;
 use crate::{PLUGIN_TYPE, conflist};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use serde_json::Value;
 
-use super::folders::{self, Binary};
-use fairlead_runtime::failed;
-use fairlead_runtime::uninstall::{Options, Outcome};
+use super::files::{self, Binary};
 
-pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
-    let (socket, folder) = (&options.cni_socket, &options.cni_conf_dir);
+use fairlead_runtime::uninstall::{Error, Options, Outcome};
+
+/// Something that the administrator must fix before the plugin can go.
+#[derive(Debug, thiserror::Error)]
+enum InUse {
+    #[error("an agent is listening on {0}; stop it first")]
+    Socket(PathBuf),
+    #[error("new pods cannot start while {file} still uses {fix}, then run this again")]
+    Config { file: PathBuf, fix: &'static str },
+}
+
+pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
+    let socket = &options.cni_socket;
+    let folder = &options.cni_conf_dir;
     // An agent with another state directory would put everything back.
     let lock = socket.with_added_extension("lock");
     if let Ok(Err(TryLockError::WouldBlock)) = File::open(&lock).map(|file| file.try_lock_shared()) {
-        return Err(format!(
-            "an agent is listening on {}; stop it first",
-            socket.display()
-        ));
+        return Err(Error::role(InUse::Socket(socket.clone())));
     }
-    let configs = folders::read_configs(folder).map_err(|error| failed("read", folder, error))?;
+    let configs = files::read_configs(folder).map_err(|error| Error::file("read", folder, error))?;
     let (ours, others): (Vec<_>, Vec<_>) = configs.iter().partition(|(name, _)| conflist::is_ours(name));
-    ours.iter()
-        .try_for_each(|(name, _)| outcome.remove_file(&folder.join(name)))?;
+    for (name, _) in ours {
+        outcome.remove_file(&folder.join(name))?;
+    }
     for (name, content) in others {
-        let mend = match content {
+        let fix = match content {
             Ok(content) if conflist::takes_our_addresses(content) && !conflist::uses_ours(content) => {
                 "our plugin for addresses; drain the node, since no other IPAM plugin knows which are in use, name \
                  another there"
@@ -37,25 +45,23 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), String>
             Ok(content) if conflist::calls_our_plugin(content) => "our plugin; take that out of its chain",
             _ => continue,
         };
-        let file = folder.join(name);
-        return Err(format!(
-            "new pods cannot start while {} still uses {mend}, then run this again",
-            file.display()
-        ));
+        return Err(Error::role(InUse::Config {
+            file: folder.join(name),
+            fix,
+        }));
     }
 
     remove_binary(options, outcome)?;
-    let drafts = folders::drafts(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
+    let drafts = files::drafts(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
     for path in drafts
-        .chain(folders::drafts(folder, conflist::is_ours))
+        .chain(files::drafts(folder, conflist::is_ours))
         .chain([socket.clone(), lock])
     {
         outcome.remove_file(&path)?;
     }
-    [MissedDels::beside(socket), MissedDels::of_leases(socket)]
-        .iter()
-        .for_each(MissedDels::clear);
-    // Without its directory, the plugin keeps no more notes of DELs. It may be a mount point.
+    MissedDels::beside(socket).clear();
+    MissedDels::of_leases(socket).clear();
+    // Without its directory, the plugin records no more missed DELs. The directory may be a mount point.
     _ = socket
         .parent()
         .filter(|folder| folder.ends_with(PLUGIN_TYPE))
@@ -63,13 +69,14 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), String>
     Ok(())
 }
 
-fn remove_binary(options: &Options, outcome: &mut Outcome) -> Result<(), String> {
-    let (binary, cache) = (Binary::new(&options.cni_bin_dir).path, &options.cni_cache_dir);
+fn remove_binary(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
+    let binary = Binary::new(&options.cni_bin_dir).path;
+    let cache = &options.cni_cache_dir;
     let reason = match sandboxes_that_may_call(cache) {
         _ if options.remove_plugin || !binary.exists() => return outcome.remove_file(&binary),
         Ok(0) => return outcome.remove_file(&binary),
         Ok(count) => format!("sandboxes that may have started through it: {count}"),
-        Err(error) => failed("read", cache, error),
+        Err(error) => Error::file("read", cache, error).to_string(),
     };
     outcome.left.push(format!(
         "{}, which the runtime may call when a running pod stops ({reason}); on a drained node, pass --remove-plugin",
@@ -82,7 +89,7 @@ fn remove_binary(options: &Options, outcome: &mut Outcome) -> Result<(), String>
 /// bindings would not do: an exempt pod can start through the plugin without one.
 fn sandboxes_that_may_call(cache: &Path) -> io::Result<usize> {
     let config_in = |path: &Path| -> Option<Value> {
-        let entry = folders::read_json(path).ok()?;
+        let entry = files::read_json(path).ok()?;
         serde_json::from_slice(&BASE64_STANDARD.decode(entry["config"].as_str()?).ok()?).ok()
     };
     fs::read_dir(cache)?.try_fold(0, |count, entry| {

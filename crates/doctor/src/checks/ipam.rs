@@ -108,7 +108,7 @@ fn addresses_in_use() -> Finding {
         }
         false => "run in the node's network with CAP_NET_ADMIN, on Linux 4.20 or later",
     };
-    match with_timeout(preflight::survey) {
+    match with_timeout(preflight::scan) {
         Some(Ok(number)) => Finding::ok(format!("addresses that this node's sandboxes hold: {number}")),
         Some(Err(error)) => Finding::failure(error, fix),
         None => Finding::failure(

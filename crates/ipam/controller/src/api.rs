@@ -1,4 +1,4 @@
-//! CNS's API, for Azure's plugins.
+//! Serves CNS's API to Azure's plugins.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,16 +11,17 @@ use tokio::net::TcpListener;
 use tokio::time::timeout;
 
 use super::Service;
-use super::metrics::Ending;
-use super::service::{Denial, Granted, NotReleased, Request};
+use super::error::{ReleaseError, RequestError};
+use super::metrics::ReleaseReason;
+use super::service::{Allocated, Request};
 use fairlead_runtime::connections::Connections;
 use fairlead_runtime::http_server;
 
 /// The wireserver's answer, or the fallback for it, comes well within this.
 const HOST_TIMEOUT: Duration = Duration::from_secs(5);
-/// More than the pods that a node can hold.
+/// This is more than the pods that a node can hold.
 const MAX_CONNECTIONS: usize = 256;
-/// Longer than the routes wait for a body, so that a slow client is told why.
+/// This is longer than the routes wait for a body, so that a slow client is told why.
 const IDLE_TIMEOUT: Duration = Duration::from_secs(20);
 
 pub(super) async fn serve(service: Arc<Service>, listener: Option<TcpListener>) {
@@ -43,8 +44,8 @@ impl Api {
     ) -> Result<T, ApiError> {
         let changed = self
             .0
-            .keeper
-            .change(|books| books.endpoints.as_mut().map(Arc::make_mut).map(change))
+            .store
+            .change(|state| state.endpoints.as_mut().map(Arc::make_mut).map(change))
             .await;
         let changed =
             changed.map_err(|error| unexpected(format!("the endpoint cannot be saved: {error}")))?;
@@ -53,7 +54,7 @@ impl Api {
 }
 
 impl Backend for Api {
-    async fn request(&self, claim: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
+    async fn request(&self, ip_request: IpRequest, ifname: String) -> Result<Assignment, ApiError> {
         let mut host = self.0.host.subscribe();
         let host = timeout(HOST_TIMEOUT, host.wait_for(Option::is_some))
             .await
@@ -64,38 +65,39 @@ impl Backend for Api {
         match self
             .0
             .request(Request {
-                claim,
+                ip_request,
                 uid: None,
                 ifname,
-                plugin: None,
+                network: None,
+                netns: None,
             })
             .await
         {
-            Ok(Granted { mut leases, acls }) => {
-                // Outside an overlay, it draws the node's IPv4 route and rules from the last entry.
+            Ok(Allocated { mut leases, acls }) => {
+                // Outside an overlay, `azure-vnet` derives the node's IPv4 route and rules from the last entry.
                 if is_azure_vnet && leases.iter().all(|lease| lease.container.kind != Kind::Overlay) {
                     leases.sort_by_key(|lease| lease.address.is_ipv4());
                 }
                 Ok(Assignment { leases, host, acls })
             }
-            Err(denial @ (Denial::Pool(_) | Denial::NotReady(..))) => Err(ApiError {
+            Err(error @ (RequestError::Pool(_) | RequestError::NotReady(..))) => Err(ApiError {
                 code: Code::AllocationFailed,
-                message: denial.to_string(),
+                message: error.to_string(),
             }),
-            Err(denial) => Err(unexpected(denial.to_string())),
+            Err(error) => Err(unexpected(error.to_string())),
         }
     }
 
     async fn release(&self, sandbox: Sandbox) -> Result<(), ApiError> {
-        match self.0.release(sandbox, Ending::Release).await {
+        match self.0.release(sandbox, ReleaseReason::Release).await {
             // A failed DEL would keep the kubelet from freeing the disk. The owner stays until it is reclaimed.
-            Ok(()) | Err(NotReleased::NotSaved(_)) => Ok(()),
+            Ok(()) | Err(ReleaseError::NotSaved(_)) => Ok(()),
             Err(error) => Err(unexpected(error.to_string())),
         }
     }
 
     async fn endpoint(&self, id: String) -> Option<Endpoint> {
-        self.0.keeper.books().endpoints.as_ref()?.get(&id)
+        self.0.store.state().endpoints.as_ref()?.get(&id)
     }
 
     async fn update_endpoint(&self, id: String, update: Update) -> Result<(), ApiError> {
@@ -109,11 +111,11 @@ impl Backend for Api {
     }
 
     async fn address_statuses(&self) -> Vec<AddressStatus> {
-        self.0.keeper.books().pool.address_statuses()
+        self.0.store.state().pool.address_statuses()
     }
 
     async fn pool_summary(&self) -> PoolSummary {
-        let pool = &self.0.keeper.books().pool;
+        let pool = &self.0.store.state().pool;
         let containers = pool.pool_config().map_or(0, |supply| supply.containers.len());
         PoolSummary {
             containers,

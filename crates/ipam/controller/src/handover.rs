@@ -1,4 +1,4 @@
-//! The books as the node passes from CNS to us, and back.
+//! Changes IPAM's state as the node passes from CNS to us, and back.
 
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -9,51 +9,50 @@ use fairlead_model::lease::Owner;
 use fairlead_model::pod::Pod;
 use ipnet::IpNet;
 
-use super::books::Books;
+use super::state::IpamState;
 
-impl Books {
-    /// Returns how many of `owners` were news.
+impl IpamState {
+    /// Returns how many of `owners` were new.
     pub fn take_over(&mut self, owners: Vec<Owner>, mut endpoints: Option<Endpoints>) -> usize {
         if let Some(endpoints) = &mut endpoints {
-            self.pool
-                .allocations()
-                .reclaimed
-                .iter()
-                .for_each(|sandbox| _ = endpoints.release(sandbox));
+            for sandbox in &self.pool.allocations().reclaimed {
+                endpoints.release(sandbox);
+            }
         }
         let adopted = self.pool.adopt(owners);
         self.pool.forget_scan();
-        (self.endpoints, self.is_serving) = (endpoints.map(Arc::new), true);
-        self.scaler
-            .iter_mut()
-            .for_each(|scaler| *scaler = Scaler::default());
+        self.endpoints = endpoints.map(Arc::new);
+        self.is_serving = true;
+        if let Some(scaler) = &mut self.scaler {
+            *scaler = Scaler::default();
+        }
         self.record_endpoints(|_| true);
         self.drop_outdated_bindings();
         adopted
     }
 
-    pub fn step_back(&mut self) {
-        (self.endpoints, self.is_serving, self.wanted) = (None, false, None);
+    pub fn hand_back(&mut self) {
+        self.endpoints = None;
+        self.is_serving = false;
+        self.wanted = None;
     }
 
-    /// For when another program may have handed addresses out, since a binding would put its pod's rules on the
-    /// address's next user. One stays while nothing speaks against it, or its pod would be open.
+    /// Call this when another program may have allocated addresses, because a stale binding would put its pod's
+    /// rules on the address's next user. A binding stays unless a Pod or a conflict contradicts it, or its pod
+    /// would be open.
     pub fn drop_outdated_bindings(&mut self) {
         let live = || self.pods.iter().filter(|pod| pod.is_on_pod_network());
-        for owner in self.pool.allocations().owners() {
-            let is_outdated = |known: &mut Arc<Pod>| match live().find(|pod| pod.uid == known.uid) {
-                Some(own) => {
-                    !own.addresses.is_empty() && !shows(own, owner) && live().any(|pod| shows(pod, owner))
-                }
-                None => live().any(|pod| shows(pod, owner)) || self.pool.allocations().has_conflict(owner),
-            };
-            self.notes
-                .get_mut(&owner.sandbox)
-                .map(|note| note.pod.take_if(is_outdated));
-        }
+        let allocations = self.pool.allocations();
+        self.sandboxes.unbind_where(allocations.owners(), |owner, known| {
+            let is_reported = live().any(|pod| reports_address_of(pod, owner));
+            match live().find(|pod| pod.uid == known.uid) {
+                Some(own) => is_reported && !own.addresses.is_empty() && !reports_address_of(own, owner),
+                None => is_reported || allocations.has_conflict(owner),
+            }
+        });
     }
 
-    /// Whether every owner can be written with its subnet's mask.
+    /// Returns whether every owner can be written with its subnet's mask.
     pub fn can_record_endpoints(&self) -> bool {
         self.pool
             .pool_config()
@@ -61,8 +60,8 @@ impl Books {
     }
 
     /// CNS hands out what its file omits, and does not start if an address is there twice. So of two owners, the
-    /// file gets one: that whose Pod shows the address, or else the newer.
-    pub fn record_endpoints(&mut self, is_meant: impl Fn(&Owner) -> bool) {
+    /// file gets one: that whose Pod reports the address, or else the newer.
+    pub fn record_endpoints(&mut self, is_selected: impl Fn(&Owner) -> bool) {
         let can_record = self.can_record_endpoints();
         let Some(endpoints) = self.endpoints.as_mut().filter(|_| can_record) else {
             return;
@@ -71,12 +70,12 @@ impl Books {
             .pool
             .allocations()
             .owners()
-            .filter(|owner| is_meant(owner))
+            .filter(|owner| is_selected(owner))
             .collect();
         owners.sort_by_cached_key(|owner| {
             self.pods
                 .iter()
-                .any(|pod| owner.pod.as_ref() == Some(&pod.name) && shows(pod, owner))
+                .any(|pod| owner.pod.as_ref() == Some(&pod.name) && reports_address_of(pod, owner))
         });
         let prefix_len = |address: IpAddr| {
             let lease = self.pool.lease_of(address);
@@ -95,7 +94,7 @@ impl Books {
     }
 }
 
-fn shows(pod: &Pod, owner: &Owner) -> bool {
+fn reports_address_of(pod: &Pod, owner: &Owner) -> bool {
     pod.addresses
         .iter()
         .any(|address| owner.addresses.contains(address))

@@ -10,8 +10,8 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Service;
+use super::inputs::View;
 use super::metrics::Operation;
-use super::view::View;
 
 const INTERFACE_TIMEOUT: Duration = Duration::from_secs(2);
 const INTERFACE_RETRY: Duration = Duration::from_secs(10);
@@ -23,8 +23,8 @@ pub(super) async fn keep_versions(service: &Service) {
     };
     loop {
         service
-            .keeper
-            .wait_for(|books| books.pool.has_pending_programming())
+            .store
+            .wait_for(|state| state.pool.has_pending_programming())
             .await;
         let versions = wireserver.versions().await;
         service
@@ -32,8 +32,8 @@ pub(super) async fn keep_versions(service: &Service) {
             .outcome(Operation::Wireserver, versions.as_ref().map(drop));
         if let Ok(versions) = versions {
             service
-                .keeper
-                .tell(move |books| books.pool.set_host_versions(&versions));
+                .store
+                .submit(move |state| state.pool.set_host_versions(&versions));
         }
         sleep(service.config.cns.sync_interval).await;
     }
@@ -46,7 +46,7 @@ pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<Vie
         .wireserver
         .as_ref()
         .map(|at| Wireserver::new(at).with_timeout(INTERFACE_TIMEOUT));
-    let (mut view, mut books) = (view.clone(), service.keeper.watch());
+    let (mut view, mut state) = (view.clone(), service.store.watch());
     while service.config.listen.is_some() {
         if let Some(wireserver) = &wireserver {
             let interface = wireserver.host_interface().await;
@@ -58,8 +58,8 @@ pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<Vie
                 break;
             }
         }
-        let named = |books: &super::books::Books| -> Vec<_> {
-            books
+        let named = |state: &super::state::IpamState| -> Vec<_> {
+            state
                 .pool
                 .pool_config()
                 .iter()
@@ -67,7 +67,7 @@ pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<Vie
                 .filter_map(|it| it.node_ip)
                 .collect()
         };
-        let by_azure = named(&books.borrow_and_update());
+        let by_azure = named(&state.borrow_and_update());
         let addresses = [by_azure.clone(), view.borrow_and_update().node_addresses.clone()].concat();
         // Windows can be slow to list its adapters, and this task also accepts the API's connections.
         let known = *service.host.borrow();
@@ -77,7 +77,7 @@ pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<Vie
         tokio::select! {
             () = sleep(INTERFACE_RETRY) => {}
             Ok(()) = view.changed() => {}
-            true = async { books.wait_for(|books| named(books) != by_azure).await.is_ok() } => {}
+            true = async { state.wait_for(|state| named(state) != by_azure).await.is_ok() } => {}
         }
     }
     std::future::pending().await

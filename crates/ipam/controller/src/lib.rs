@@ -1,41 +1,49 @@
-//! The ipam role: pod addresses, for Azure's plugins over CNS's API and for ours over its socket.
+//! The ipam role. It allocates pod IP addresses, to Azure's plugins over CNS's API and to ours over its socket.
 //!
-//! Every change goes through the [`Keeper`], which has it on disk before anyone hears of it.
+//! Every change goes through the [`Store`], which has it on disk before anyone hears of it. If the write fails,
+//! a request is refused, while a release is acknowledged so that pods can end, and is reclaimed later.
+//! The role keeps only allocations. Each owner's pod, links and liveness are in the record of sandboxes.
 
 mod api;
-mod books;
+mod azure_state;
+mod checkpoint;
+mod error;
+mod gc;
 mod handover;
 mod host;
-mod keeper;
+mod inputs;
 mod metrics;
+mod missed_releases;
+mod nnc_spec;
 mod orphans;
 #[cfg(target_os = "linux")]
 mod plugin;
 pub mod preflight;
 mod role;
-mod saved;
 mod service;
-mod spec;
-mod sweeper;
-mod takeover;
-mod view;
+mod state;
+mod store;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
+use fairlead_ipam_pool::Pool;
+use fairlead_model::lease;
+use fairlead_runtime::RoleContext;
+use fairlead_runtime::state::{StateFile, boot_id, is_another_boot};
+use fairlead_runtime::uninstall::{Options, Outcome};
+use fairlead_sandbox::{PolicyClient, Sandbox, Sandboxes};
 use tokio::task::JoinSet;
 
-use self::books::Books;
-use self::keeper::Keeper;
-use self::metrics::{Ending, IpamMetrics};
-pub use self::saved::FILE as STATE_FILE;
-use self::saved::{SavedLeases, VERSION};
+pub use self::checkpoint::FILE as STATE_FILE;
+use self::checkpoint::{SavedAllocations, VERSION};
+use self::metrics::{IpamMetrics, ReleaseReason};
 pub use self::service::Service;
-use fairlead_runtime::RoleContext;
-use fairlead_sandbox::policy::PolicyClient;
+use self::state::IpamState;
+use self::store::Store;
 
 #[derive(Clone, Debug)]
 pub struct IpamConfig {
@@ -71,38 +79,92 @@ impl IpamConfig {
     }
 }
 
-/// Call it before the source starts, so that no plan is ever drawn without the saved owners.
-pub fn spawn(
-    config: &IpamConfig,
+/// The role with its checkpoint loaded, before it starts.
+pub struct Restored {
+    config: IpamConfig,
     context: RoleContext,
-    inputs: IpamInputs,
-    policy: Option<PolicyClient>,
-    tasks: &mut JoinSet<()>,
-) -> Arc<Service> {
-    let metrics = IpamMetrics::new(&context);
-    let (file, saved) = context.state.open::<SavedLeases>(STATE_FILE, VERSION);
-    let boot_id = fairlead_runtime::state::boot_id();
-    let rebooted = saved
-        .as_ref()
-        .is_some_and(|saved| fairlead_runtime::state::is_another_boot(&saved.boot_id, &boot_id));
-    let (allocations, nc_versions, notes) = saved.map(SavedLeases::into_parts).unwrap_or_default();
-    let pool = fairlead_ipam_pool::Pool::new(allocations, nc_versions, config.wireserver.is_some());
-    let mut books = Books::new(pool, notes, inputs.cluster.is_some());
-    metrics.ended(Ending::Reboot, &books.release_where(|_, _| rebooted));
+    metrics: IpamMetrics,
+    file: StateFile<SavedAllocations>,
+    pool: Pool,
+    sandboxes: BTreeMap<lease::Sandbox, Sandbox>,
+}
 
-    let disk = keeper::Disk::new(file, boot_id, config.endpoints_file.clone());
-    let keeper = Keeper::spawn(books, disk, policy.clone(), context.status.clone(), tasks);
-    metrics::publish_pool(&context.metrics, keeper.clone(), config.is_from_azure());
-    let view = view::spawn(config, inputs.changes, keeper.clone(), metrics.clone(), tasks);
-    let service = Arc::new(Service::new(
-        config.clone(),
-        context.node,
-        keeper,
-        inputs.cluster,
-        policy,
-        metrics,
-        context.status.clone(),
-    ));
-    tasks.spawn(role::run(service.clone(), view, context.status));
-    service
+impl Restored {
+    pub fn load(config: &IpamConfig, context: RoleContext) -> Self {
+        let metrics = IpamMetrics::new(&context);
+        let (file, saved) = context.state.open::<SavedAllocations>(STATE_FILE, VERSION);
+        let has_rebooted = saved
+            .as_ref()
+            .is_some_and(|saved| is_another_boot(&saved.boot_id, &boot_id()));
+        let (allocations, nc_versions, mut sandboxes) =
+            saved.map(SavedAllocations::into_parts).unwrap_or_default();
+        let mut pool = Pool::new(allocations, nc_versions, config.wireserver.is_some());
+        if has_rebooted {
+            metrics.ended(ReleaseReason::Reboot, &pool.release_where(|_| true));
+            sandboxes.clear();
+        }
+        Self {
+            config: config.clone(),
+            context,
+            metrics,
+            file,
+            pool,
+            sandboxes,
+        }
+    }
+
+    /// Returns the owners' sandboxes, from which the record of sandboxes is restored.
+    pub fn sandboxes(&self) -> BTreeMap<lease::Sandbox, Sandbox> {
+        self.sandboxes.clone()
+    }
+
+    pub fn spawn(
+        self,
+        inputs: IpamInputs,
+        sandboxes: Sandboxes,
+        policy: Option<PolicyClient>,
+        tasks: &mut JoinSet<()>,
+    ) -> Arc<Service> {
+        let Self {
+            config,
+            context,
+            metrics,
+            file,
+            pool,
+            ..
+        } = self;
+        let state = IpamState::new(pool, sandboxes.clone(), inputs.cluster.is_some());
+        let disk = store::Disk::new(file, boot_id(), config.endpoints_file.clone());
+        let store = Store::spawn(state, disk, context.status.clone(), tasks);
+        metrics::publish_pool(&context.metrics, store.clone(), config.is_from_azure());
+        let view = inputs::spawn(
+            &config,
+            inputs.changes,
+            sandboxes.local_pods(),
+            store.clone(),
+            metrics.clone(),
+            tasks,
+        );
+        let status = context.status;
+        let service = Arc::new(Service::new(
+            config,
+            context.node,
+            store,
+            inputs.cluster,
+            policy,
+            metrics,
+            status.clone(),
+        ));
+        tasks.spawn(role::run(service.clone(), view, status));
+        service
+    }
+}
+
+/// Reports what uninstalling leaves for Azure CNS, if this role has run on the node.
+pub fn uninstall(options: &Options, outcome: &mut Outcome) {
+    if options.state_dir.join(STATE_FILE).exists() {
+        let left = "any azure-endpoints.json, pending deletes and generated conflist, for Azure CNS; until it runs \
+                    here, Azure's plugins can start no new pod";
+        outcome.left.push(left.into());
+    }
 }

@@ -15,9 +15,9 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 
-use super::books::Books;
-use super::keeper::Keeper;
-use super::service::Denial;
+use super::error::RequestError;
+use super::state::IpamState;
+use super::store::Store;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::metrics::{Labelled, Metrics};
 use fairlead_runtime::status::RoleStatus;
@@ -27,7 +27,7 @@ type Histograms = Family<[(&'static str, &'static str); 3], Histogram, fn() -> H
 const CUSTOMER_METRIC: (&str, &str) = ("customer_metric", "customer metric");
 
 #[derive(Clone, Copy, PartialEq)]
-pub(super) enum Ending {
+pub(super) enum ReleaseReason {
     Release,
     Missed,
     #[cfg_attr(
@@ -40,13 +40,13 @@ pub(super) enum Ending {
     Reboot,
 }
 
-const ENDINGS: [&str; 6] = ["release", "missed-release", "gc", "gone", "abandoned", "reboot"];
+const RELEASE_REASONS: [&str; 6] = ["release", "missed-release", "gc", "gone", "abandoned", "reboot"];
 
 #[derive(Clone, Copy)]
 pub(super) enum Operation {
     PoolConfig,
     TakeOver,
-    Survey,
+    Scan,
     Reclaim,
     AsyncDelete,
     Wireserver,
@@ -109,21 +109,21 @@ impl IpamMetrics {
         let results = ["ok"]
             .into_iter()
             .chain(AllocationError::REASONS)
-            .chain(Denial::REASONS);
+            .chain(RequestError::REASONS);
         results.for_each(|result| _ = this.requests.get_or_create(&[("result", result)]));
-        _ = ENDINGS.map(|reason| drop(this.ended.get_or_create(&[("reason", reason)])));
+        _ = RELEASE_REASONS.map(|reason| drop(this.ended.get_or_create(&[("reason", reason)])));
         _ = OPERATIONS.map(|operation| drop(this.errors.get_or_create(&[("operation", operation)])));
         this
     }
 
-    pub fn answered(&self, denial: Option<&Denial>, elapsed: Duration) {
+    pub fn answered(&self, error: Option<&RequestError>, elapsed: Duration) {
         self.requests
-            .get_or_create(&[("result", denial.map_or("ok", Denial::reason))])
+            .get_or_create(&[("result", error.map_or("ok", RequestError::reason))])
             .inc();
         self.duration.observe(elapsed.as_secs_f64());
-        denial
+        error
             .iter()
-            .for_each(|denial| self.status.failed(denial.to_string()));
+            .for_each(|error| self.status.failed(error.to_string()));
     }
 
     pub fn served(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration) {
@@ -132,8 +132,8 @@ impl IpamMetrics {
             .observe(elapsed.as_secs_f64());
     }
 
-    pub fn ended(&self, ending: Ending, owners: &[Owner]) {
-        let reason = ENDINGS[ending as usize];
+    pub fn ended(&self, reason: ReleaseReason, owners: &[Owner]) {
+        let reason = RELEASE_REASONS[reason as usize];
         for Owner {
             sandbox,
             pod,
@@ -168,17 +168,17 @@ impl IpamMetrics {
 }
 
 /// The gauges are read from the pool at each scrape, so they cannot go stale.
-pub(super) fn publish_pool(metrics: &Metrics, keeper: Keeper, with_cns_names: bool) {
+pub(super) fn publish_pool(metrics: &Metrics, store: Store, with_cns_names: bool) {
     metrics.unprefixed(|registry| {
         registry.register_collector(Box::new(PoolGauges {
-            keeper,
+            store,
             with_cns_names,
         }))
     });
 }
 
 struct PoolGauges {
-    keeper: Keeper,
+    store: Store,
     with_cns_names: bool,
 }
 
@@ -190,11 +190,11 @@ impl fmt::Debug for PoolGauges {
 
 impl Collector for PoolGauges {
     fn encode(&self, mut out: DescriptorEncoder<'_>) -> fmt::Result {
-        let books = self.keeper.books();
-        if !books.is_serving {
+        let state = self.store.state();
+        if !state.is_serving {
             return Ok(());
         }
-        let stats = books.pool.stats();
+        let stats = state.pool.stats();
         let states = [
             ("assigned", stats.assigned),
             ("available", stats.available),
@@ -224,15 +224,15 @@ impl Collector for PoolGauges {
             }
         }
         if self.with_cns_names {
-            encode_as_cns(&mut out, &books, stats)
+            encode_as_cns(&mut out, &state, stats)
         } else {
             Ok(())
         }
     }
 }
 
-fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, stats: Stats) -> fmt::Result {
-    let Some(supply) = books.pool.pool_config() else {
+fn encode_as_cns(out: &mut DescriptorEncoder<'_>, state: &IpamState, stats: Stats) -> fmt::Result {
+    let Some(supply) = state.pool.pool_config() else {
         return Ok(());
     };
     let Some(first) = supply.containers.first() else {
@@ -241,8 +241,8 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, stats: Stats) -
     let limits = supply
         .scaling
         .as_ref()
-        .map(|scaling| Limits::of(scaling, books.is_exhausted));
-    let requested = books
+        .map(|scaling| Limits::of(scaling, state.is_exhausted));
+    let requested = state
         .wanted
         .as_ref()
         .or(supply.scaling.as_ref().map(|scaling| &scaling.spec));
@@ -284,7 +284,7 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, stats: Stats) -
         ("requested_ips", requested),
         ("secondary_ips", secondary),
         ("total_ips", secondary + primary),
-        ("subnet_exhaustion_state", books.is_exhausted.into()),
+        ("subnet_exhaustion_state", state.is_exhausted.into()),
     ] {
         gauge(format!("cx_ipam_{name}"), &labels, value)?;
     }
@@ -299,7 +299,7 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, books: &Books, stats: Stats) -
     }
     let name = "cx_ipam_subnet_exhaustion_state_count";
     let mut family = out.encode_descriptor(name, "Changes to this state", None, MetricType::Counter)?;
-    for (state, count) in ["false", "true"].into_iter().zip(books.exhaustion_changes) {
+    for (state, count) in ["false", "true"].into_iter().zip(state.exhaustion_changes) {
         let labels = [&subnet[..], &[("subnet_exhaustion_state", state)]].concat();
         family
             .encode_family(&labels)?

@@ -1,5 +1,6 @@
-//! The HNS endpoints of sandboxes that ended while the API was away. The stateless plugin could not look
-//! them up, and each would withhold its address for ever.
+//! Deletes the HNS endpoints of sandboxes that ended while the API was down. The stateless plugin could not look
+//! them up, and each would keep its address in use for ever. An endpoint is deleted only if it holds nothing but
+//! its sandbox's addresses.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,8 +10,10 @@ use fairlead_cns::deletes::PendingDelete;
 use fairlead_hns::DeleteOutcome;
 use tokio::task::{JoinHandle, spawn_blocking};
 
+use super::error::TaskError;
+
 /// After this, a deletion is reported. It is still waited for, since no call can be cancelled.
-const OVERDUE: Duration = Duration::from_secs(30);
+const DELETE_TIMEOUT: Duration = Duration::from_secs(30);
 
 /// The deletions under way, by container. Each has a thread, so that none waits for another.
 #[derive(Default)]
@@ -18,13 +21,13 @@ pub(super) struct Orphans(BTreeMap<String, Deletion>);
 
 struct Deletion {
     since: Instant,
-    task: JoinHandle<Result<(), String>>,
+    task: JoinHandle<Result<(), TaskError>>,
 }
 
 impl Orphans {
-    /// Whether the endpoints in the container's record are dealt with. If not, that is begun, and is never
-    /// waited for here.
-    pub async fn clear(&mut self, container: &str, record: Option<Endpoint>) -> Result<bool, String> {
+    /// Returns whether the endpoints in the container's record are gone. If not, it starts their deletion and
+    /// does not wait for it.
+    pub async fn clear(&mut self, container: &str, record: Option<Endpoint>) -> Result<bool, TaskError> {
         let Some(record) = record.filter(|record| endpoint_ids(record).next().is_some()) else {
             return Ok(true);
         };
@@ -32,13 +35,13 @@ impl Orphans {
             None => Ok(false),
             Some(Deletion { task, .. }) if task.is_finished() => task
                 .await
-                .unwrap_or_else(|error| Err(error.to_string()))
+                .unwrap_or_else(|error| Err(error.into()))
                 .map(|()| true),
-            Some(Deletion { since, .. }) if since.elapsed() < OVERDUE => return Ok(false),
-            Some(_) => return Err(format!("HNS does not answer about the endpoint of {container}")),
+            Some(Deletion { since, .. }) if since.elapsed() < DELETE_TIMEOUT => return Ok(false),
+            Some(_) => return Err(TaskError::DeleteTimeout(container.into())),
         };
         self.0.remove(container);
-        if outcome != Ok(true) {
+        if !matches!(outcome, Ok(true)) {
             let sandbox = container.to_owned();
             let task = spawn_blocking(move || delete(&sandbox, &record));
             self.0.insert(
@@ -54,8 +57,11 @@ impl Orphans {
 
     /// Forgets the deletions that nobody will ask about again.
     pub fn keep_only(&mut self, pending: &[PendingDelete]) {
-        self.0
-            .retain(|container, _| pending.iter().any(|note| note.sandbox.container == *container));
+        self.0.retain(|container, _| {
+            pending
+                .iter()
+                .any(|delete| delete.sandbox.container == *container)
+        });
     }
 
     pub fn is_idle(&self) -> bool {
@@ -71,7 +77,7 @@ fn endpoint_ids(record: &Endpoint) -> impl Iterator<Item = &str> {
         .filter(|id| !id.is_empty())
 }
 
-fn delete(sandbox: &str, record: &Endpoint) -> Result<(), String> {
+fn delete(sandbox: &str, record: &Endpoint) -> Result<(), TaskError> {
     for endpoint in endpoint_ids(record) {
         match fairlead_hns::delete_orphan(endpoint, &record.addresses()) {
             Ok(DeleteOutcome::Deleted) => {
@@ -86,9 +92,11 @@ fn delete(sandbox: &str, record: &Endpoint) -> Result<(), String> {
                 );
             }
             Err(error) => {
-                return Err(format!(
-                    "cannot delete the endpoint {endpoint} of {sandbox}: {error}"
-                ));
+                return Err(TaskError::DeleteEndpoint {
+                    endpoint: endpoint.into(),
+                    sandbox: sandbox.into(),
+                    error: error.into(),
+                });
             }
         }
     }

@@ -1,104 +1,86 @@
-//! The requests of our own plugin, as `"ipam": {"type": "fairlead"}`.
+//! Answers our own plugin when it is called as `"ipam": {"type": "fairlead"}`.
 
 use std::collections::BTreeSet;
 
-use fairlead_cni::server::IpamHandler;
-use fairlead_cni::wire::{self, Allocate, Attachment, Leased, Reply};
+use fairlead_cni::server::{IpamError, IpamHandler, IpamRequest};
+use fairlead_cni::wire::{Allocate, Attachment, Leased, Reply};
 use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use futures::future::BoxFuture;
 
 use super::Service;
-use super::books::{Note, PluginNote};
-use super::metrics::Ending;
+use super::metrics::ReleaseReason;
 use super::service::Request;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0} holds no address")]
+struct NotAllocated(Attachment);
 
 impl IpamHandler for Service {
     fn is_from_azure(&self) -> bool {
         self.config.is_from_azure()
     }
 
-    fn answer(&self, request: wire::Request) -> BoxFuture<'_, Result<Reply, String>> {
+    fn answer(&self, request: IpamRequest) -> BoxFuture<'_, Result<Reply, IpamError>> {
         Box::pin(async move {
             match request {
-                wire::Request::Allocate(allocate) => self.allocate(allocate).await,
-                wire::Request::Release { attachment } => self.release_attachment(&attachment).await,
-                wire::Request::CheckLease { attachment } => self.check(&attachment),
-                wire::Request::GcLeases { network, valid } => self.collect_garbage(network, &valid).await,
-                _ => Err("that is no request for the ipam role".into()),
+                IpamRequest::Allocate(allocate) => self.allocate(allocate).await,
+                IpamRequest::Release(attachment) => {
+                    self.release(sandbox_of(&attachment), ReleaseReason::Release)
+                        .await?;
+                    Ok(Reply::Done)
+                }
+                IpamRequest::Check(attachment) => self.check(attachment),
+                IpamRequest::Gc { network, valid } => self.collect_garbage(network, &valid).await,
             }
         })
     }
 }
 
 impl Service {
-    pub async fn allocate(&self, allocate: Allocate) -> Result<Reply, String> {
-        let Allocate {
-            attachment,
-            network,
-            pod,
-            uid,
-            netns,
-            desired,
-        } = allocate;
-        let plugin = Some(PluginNote { network, netns });
-        let claim = IpRequest {
-            sandbox: sandbox_of(&attachment),
-            pod,
-            desired,
-        };
-        let granted = self
-            .request(Request {
-                claim,
-                uid,
-                ifname: attachment.interface,
-                plugin,
-            })
-            .await;
-        granted
-            .map(|granted| leased(&granted.leases))
-            .map_err(|denial| denial.to_string())
-    }
-
-    pub async fn release_attachment(&self, attachment: &Attachment) -> Result<Reply, String> {
-        self.release(sandbox_of(attachment), Ending::Release).await?;
-        Ok(Reply::Done)
-    }
-
-    pub fn check(&self, attachment: &Attachment) -> Result<Reply, String> {
-        let (books, claim) = (
-            self.keeper.books(),
-            IpRequest {
-                sandbox: sandbox_of(attachment),
-                pod: None,
-                desired: Vec::new(),
+    async fn allocate(&self, allocate: Allocate) -> Result<Reply, IpamError> {
+        let request = Request {
+            ip_request: IpRequest {
+                sandbox: sandbox_of(&allocate.attachment),
+                pod: allocate.pod,
+                desired: allocate.desired,
             },
-        );
-        let owner = books
-            .pool
-            .owner_for(&claim)
-            .ok_or_else(|| format!("{attachment} holds no address"))?;
-        books
-            .pool
-            .leases_of(owner)
-            .map(|leases| leased(&leases))
-            .map_err(|refusal| refusal.to_string())
+            uid: allocate.uid,
+            ifname: allocate.attachment.interface,
+            network: Some(allocate.network),
+            netns: allocate.netns,
+        };
+        Ok(leased(&self.request(request).await?.leases))
     }
 
-    pub async fn collect_garbage(
+    fn check(&self, attachment: Attachment) -> Result<Reply, IpamError> {
+        let state = self.store.state();
+        let ip_request = IpRequest {
+            sandbox: sandbox_of(&attachment),
+            pod: None,
+            desired: Vec::new(),
+        };
+        let owner = state
+            .pool
+            .owner_for(&ip_request)
+            .ok_or(NotAllocated(attachment))?;
+        Ok(leased(&state.pool.leases_of(owner)?))
+    }
+
+    async fn collect_garbage(
         &self,
         network: String,
         valid: &BTreeSet<Attachment>,
-    ) -> Result<Reply, String> {
+    ) -> Result<Reply, IpamError> {
         let valid: BTreeSet<_> = valid.iter().map(sandbox_of).collect();
-        let is_on_network = move |note: &Note| {
-            note.plugin
-                .as_ref()
-                .is_some_and(|plugin| plugin.network == network)
-        };
-        let ended = self.keeper.change(move |books| {
-            books.release_where(|owner, note| is_on_network(note) && !valid.contains(&owner.sandbox))
+        let ended = self.store.change(move |state| {
+            let is_on_network =
+                |id: &Sandbox| state.sandboxes.allocated(id).network.as_ref() == Some(&network);
+            let ended = state
+                .pool
+                .release_where(|owner| is_on_network(&owner.sandbox) && !valid.contains(&owner.sandbox));
+            state.clean_up(ended)
         });
-        self.metrics.ended(Ending::Gc, &ended.await?);
+        self.metrics.ended(ReleaseReason::Gc, &ended.await?);
         Ok(Reply::Done)
     }
 }

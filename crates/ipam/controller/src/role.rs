@@ -1,4 +1,4 @@
-//! Who serves the node: Azure CNS while it has a pod here, and otherwise we.
+//! The role's main loop. It stands by while Azure CNS has a pod on the node, and serves the node otherwise.
 
 use std::io::ErrorKind;
 use std::sync::Arc;
@@ -10,34 +10,37 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::books::Books;
+use super::error::TaskError;
+use super::inputs::View;
 use super::metrics::Operation;
-use super::view::View;
-use super::{Service, api, host, spec, sweeper, takeover};
+use super::state::IpamState;
+use super::{Service, api, azure_state, gc, host, missed_releases, nnc_spec};
 use fairlead_runtime::http_server;
 use fairlead_runtime::overview::{IpamOverview, OwnerOverview};
 use fairlead_runtime::status::RoleStatus;
 
 const RETRY: Duration = Duration::from_secs(1);
 const CONFLIST_RESYNC: Duration = Duration::from_secs(5);
-/// Between two refreshes of the status, which no request should pay for.
-const STATUS_PAUSE: Duration = Duration::from_millis(50);
+/// The status is refreshed in the background, so that no request pays for it.
+const STATUS_INTERVAL: Duration = Duration::from_millis(50);
 
 pub(super) async fn run(service: Arc<Service>, view: watch::Receiver<View>, status: RoleStatus) {
     tokio::select! {
-        () = sweeper::keep_swept(&service) => {}
-        () = alternate(service.clone(), view, status) => {}
+        () = gc::run(&service) => {}
+        () = serve_unless_cns_does(service.clone(), view, status) => {}
     }
 }
 
-async fn alternate(service: Arc<Service>, mut view: watch::Receiver<View>, status: RoleStatus) {
+async fn serve_unless_cns_does(service: Arc<Service>, mut view: watch::Receiver<View>, status: RoleStatus) {
     let config = &service.config;
-    // At once: until the API answers, the plugins leave their releases there.
+    // The directory is created first, because the plugins leave their releases there until the API answers.
     let deletes = (config.is_from_azure() && config.cns.async_delete)
         .then(|| AsyncDeletes::new(&config.cns.async_delete_path));
-    deletes.iter().for_each(|deletes| _ = deletes.create());
-    if let Some(obstacle) = &service.keeper.obstacle {
-        status.waiting_for(obstacle);
+    if let Some(deletes) = &deletes {
+        _ = deletes.create();
+    }
+    if let Some(unusable_checkpoint) = &service.store.unusable_checkpoint {
+        status.waiting_for(unusable_checkpoint);
         return std::future::pending().await;
     }
     status.waiting_for("this node's pods");
@@ -47,24 +50,25 @@ async fn alternate(service: Arc<Service>, mut view: watch::Receiver<View>, statu
             _ = tokio::time::timeout(RETRY, view.changed()).await;
             continue;
         };
-        let (mut rivals, duties) = (view.clone(), async {
+        let mut cns_watch = view.clone();
+        let serving = async {
             tokio::select! {
                 () = api::serve(service.clone(), listener) => {}
-                () = sweeper::keep_releasing(&service, deletes.as_ref()) => {}
+                () = missed_releases::replay(&service, deletes.as_ref()) => {}
                 () = host::keep_versions(&service) => {}
                 () = host::keep_interface(&service, &view) => {}
-                () = spec::keep_written(&service, view.clone()) => {}
+                () = nnc_spec::keep_written(&service, view.clone()) => {}
                 () = keep_status(&service, view.clone(), &status) => {}
                 () = keep_conflist(&service) => {}
             }
-        });
+        };
         // The port is let go last, so that CNS never serves while we still write its file.
         let until_cns_returns = async {
-            _ = rivals.wait_for(|view| view.cns_pod.is_some()).await;
-            _ = service.keeper.change(Books::step_back).await;
+            _ = cns_watch.wait_for(|view| view.cns_pod.is_some()).await;
+            _ = service.store.change(IpamState::hand_back).await;
         };
         tokio::select! {
-            () = duties => return,
+            () = serving => return,
             () = until_cns_returns => {}
         }
     }
@@ -110,37 +114,34 @@ async fn take_over(
     Some(listener)
 }
 
-async fn adopt_owners(service: &Service) -> Result<usize, String> {
+async fn adopt_owners(service: &Service) -> Result<usize, TaskError> {
     let config = service.config.clone();
-    let records = tokio::task::spawn_blocking(move || takeover::read(&config)).await;
-    let records = records
-        .map_err(|error| error.to_string())?
-        .map_err(|error| error.to_string());
+    let records = tokio::task::spawn_blocking(move || azure_state::read(&config)).await?;
     service
         .metrics
         .outcome(Operation::TakeOver, records.as_ref().map(drop));
-    let takeover::Records {
+    let azure_state::Records {
         owners,
         endpoints,
         damage,
     } = records?;
-    damage
-        .iter()
-        .for_each(|damage| service.metrics.outcome(Operation::TakeOver, Err(damage)));
-    service
-        .keeper
-        .change(|books| books.take_over(owners, endpoints))
-        .await
+    for damage in &damage {
+        service.metrics.outcome(Operation::TakeOver, Err(damage));
+    }
+    Ok(service
+        .store
+        .change(|state| state.take_over(owners, endpoints))
+        .await?)
 }
 
-/// It completes the words "waiting for".
-fn waiting_for(books: &Books) -> Option<&'static str> {
-    books
+/// The answer completes the words "waiting for".
+fn waiting_for(state: &IpamState) -> Option<&'static str> {
+    state
         .pool
         .waiting_for()
-        .or(match books.pool.has_programmed_addresses() {
+        .or(match state.pool.has_programmed_addresses() {
             true => None,
-            false if books.pool.has_pending_programming() => {
+            false if state.pool.has_pending_programming() => {
                 Some("the wireserver to confirm that the addresses are programmed")
             }
             false => Some("Azure to give the node addresses"),
@@ -149,19 +150,18 @@ fn waiting_for(books: &Books) -> Option<&'static str> {
 
 /// Once ready, a full pool or a faulty object is a matter for the metrics.
 async fn keep_status(service: &Service, mut view: watch::Receiver<View>, status: &RoleStatus) {
-    let (mut watched, mut was_ready) = (service.keeper.watch(), false);
+    let mut watched = service.store.watch();
+    let mut was_ready = false;
     loop {
-        let (books, lack) = (
-            watched.borrow_and_update().clone(),
-            view.borrow_and_update().waiting_for.clone(),
-        );
-        was_ready = books.pool.waiting_for().is_none() && (was_ready || waiting_for(&books).is_none());
-        match waiting_for(&books).filter(|_| !was_ready) {
-            Some(what) => status.waiting_for(lack.unwrap_or_else(|| what.into())),
+        let state = watched.borrow_and_update().clone();
+        let missing_input = view.borrow_and_update().waiting_for.clone();
+        was_ready = state.pool.waiting_for().is_none() && (was_ready || waiting_for(&state).is_none());
+        match waiting_for(&state).filter(|_| !was_ready) {
+            Some(what) => status.waiting_for(missing_input.unwrap_or_else(|| what.into())),
             None => status.ready(),
         }
-        status.show_ipam(Some(overview(&books)));
-        sleep(STATUS_PAUSE).await;
+        status.show_ipam(Some(overview(&state)));
+        sleep(STATUS_INTERVAL).await;
         tokio::select! {
             changed = watched.changed() => if changed.is_err() { return },
             Ok(()) = view.changed() => {}
@@ -169,14 +169,14 @@ async fn keep_status(service: &Service, mut view: watch::Receiver<View>, status:
     }
 }
 
-fn overview(books: &Books) -> IpamOverview {
-    let stats = books.pool.stats();
+fn overview(state: &IpamState) -> IpamOverview {
+    let stats = state.pool.stats();
     let owner = |owner: &Owner| OwnerOverview {
         pod: owner.pod.as_ref().map(ToString::to_string),
         sandbox: owner.sandbox.id().into(),
         addresses: owner.addresses.iter().copied().collect(),
     };
-    let mut owners: Vec<_> = books.pool.allocations().owners().map(owner).collect();
+    let mut owners: Vec<_> = state.pool.allocations().owners().map(owner).collect();
     owners.sort_by(|a, b| a.pod.cmp(&b.pod));
     IpamOverview {
         assigned: stats.assigned,
@@ -186,7 +186,7 @@ fn overview(books: &Books) -> IpamOverview {
         withheld: stats.unowned,
         leaked: stats.leaked,
         contested: stats.conflicting,
-        requested: books.wanted.as_ref().map(|spec| spec.requested),
+        requested: state.wanted.as_ref().map(|spec| spec.requested),
         owners,
     }
 }
@@ -196,12 +196,10 @@ async fn keep_conflist(service: &Service) {
     let Some(conflist) = &service.config.cns.conflist else {
         return std::future::pending().await;
     };
-    service
-        .keeper
-        .wait_for(|books| waiting_for(books).is_none())
-        .await;
+    service.store.wait_for(|state| waiting_for(state).is_none()).await;
     loop {
-        let (path, copy) = (conflist.path.display(), conflist.clone());
+        let path = conflist.path.display();
+        let copy = conflist.clone();
         let Ok(written) = tokio::task::spawn_blocking(move || copy.write()).await else {
             return;
         };

@@ -1,4 +1,4 @@
-//! A request or a release, from whichever plugin.
+//! Serves a request or a release, from whichever plugin.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -9,19 +9,17 @@ use fairlead_ipam_pool::AllocationError;
 use fairlead_model::Uid;
 use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use fairlead_model::pod::Pod;
-use fairlead_sandbox::pod::AGENT_TIMEOUT;
+use fairlead_sandbox::{NetnsFile, PolicyClient, PolicyError};
 use serde_json::Value;
 use tokio::sync::{Mutex, broadcast, watch};
 use tokio::time::{Instant, timeout_at};
 
-use super::books::{Note, PluginNote};
-use super::keeper::Keeper;
-use super::metrics::{Ending, IpamMetrics};
-use super::{IpamConfig, sweeper};
+use super::error::{ReleaseError, RequestError};
+use super::metrics::{IpamMetrics, ReleaseReason};
+use super::store::Store;
+use super::{IpamConfig, gc};
 use fairlead_k8s::cluster::LateCluster;
 use fairlead_runtime::status::RoleStatus;
-use fairlead_sandbox::pod as sandbox_pod;
-use fairlead_sandbox::policy::PolicyClient;
 
 /// A request that comes just after a start need not fail.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -30,206 +28,188 @@ const RELEASES_IN_FLIGHT: usize = 1024;
 pub struct Service {
     pub(super) config: IpamConfig,
     pub(super) node: String,
-    pub(super) keeper: Keeper,
+    pub(super) store: Store,
     pub(super) cluster: Option<LateCluster>,
     pub(super) metrics: IpamMetrics,
     pub(super) host: watch::Sender<Option<HostInterface>>,
-    /// Held during a survey, so that an older one never follows a newer.
-    pub(super) surveying: Mutex<()>,
-    /// Since when the node has owed us a survey.
-    pub(super) surveying_since: watch::Sender<Option<std::time::Instant>>,
+    /// This is held during a scan, so that an older scan never follows a newer.
+    pub(super) scanning: Mutex<()>,
+    /// This is when the oldest unfinished scan began.
+    pub(super) scanning_since: watch::Sender<Option<std::time::Instant>>,
     policy: Option<PolicyClient>,
     status: RoleStatus,
     releases: broadcast::Sender<Sandbox>,
     requests: AtomicU64,
 }
 
+#[derive(Clone)]
 pub(super) struct Request {
-    pub claim: IpRequest,
+    pub ip_request: IpRequest,
     pub uid: Option<Uid>,
+    /// This names the interface in a new endpoint record.
     pub ifname: String,
-    pub plugin: Option<PluginNote>,
+    /// Only our own plugin gives the CNI network and the namespace file.
+    pub network: Option<String>,
+    pub netns: Option<NetnsFile>,
 }
 
-pub(super) struct Granted {
+pub(super) struct Allocated {
     pub leases: Vec<Lease>,
-    /// On Windows, those with which the endpoint is to be born.
+    /// On Windows, the endpoint is to be created with these ACLs.
     pub acls: Vec<Value>,
-}
-
-/// The text reaches the pod's events.
-#[derive(Debug, thiserror::Error)]
-pub(super) enum Denial {
-    #[error(transparent)]
-    Pool(AllocationError),
-    /// The text adds to the refusal what the role waits for.
-    #[error("{1}")]
-    NotReady(AllocationError, String),
-    #[error("the assignment cannot be saved: {0}")]
-    NotSaved(String),
-    #[error("the pod cannot be protected, so it gets no address: {0}")]
-    NotProtected(String),
-    #[error("the sandbox was released while its request waited")]
-    Released,
-}
-
-#[derive(Debug, thiserror::Error)]
-pub(super) enum NotReleased {
-    #[error("the release cannot be saved: {0}")]
-    NotSaved(String),
-    #[error("the agent is not handing out this node's addresses")]
-    NotServing,
-}
-
-impl From<NotReleased> for String {
-    fn from(error: NotReleased) -> Self {
-        error.to_string()
-    }
-}
-
-impl Denial {
-    pub const REASONS: [&str; 3] = ["not-saved", "not-protected", "released"];
-
-    pub fn reason(&self) -> &'static str {
-        let [not_saved, not_protected, released] = Self::REASONS;
-        match self {
-            Self::Pool(refusal) | Self::NotReady(refusal, _) => refusal.reason(),
-            Self::NotSaved(_) => not_saved,
-            Self::NotProtected(_) => not_protected,
-            Self::Released => released,
-        }
-    }
 }
 
 impl Service {
     pub(super) fn new(
         config: IpamConfig,
         node: String,
-        keeper: Keeper,
+        store: Store,
         cluster: Option<LateCluster>,
         policy: Option<PolicyClient>,
         metrics: IpamMetrics,
         status: RoleStatus,
     ) -> Self {
-        let (host, surveying, surveying_since, requests) = Default::default();
         let releases = broadcast::Sender::new(RELEASES_IN_FLIGHT);
         Self {
             config,
             node,
-            keeper,
+            store,
             cluster,
             metrics,
-            host,
-            surveying,
-            surveying_since,
+            host: watch::Sender::default(),
+            scanning: Mutex::default(),
+            scanning_since: watch::Sender::default(),
             policy,
             status,
             releases,
-            requests,
+            requests: AtomicU64::default(),
         }
     }
 
     /// If it fails or is dropped, the sandbox is left with no address that it did not have before.
-    pub(super) async fn request(&self, request: Request) -> Result<Granted, Denial> {
-        let (start, claim) = (Instant::now(), &request.claim);
+    pub(super) async fn request(&self, request: Request) -> Result<Allocated, RequestError> {
+        let start = Instant::now();
+        let ip_request = &request.ip_request;
         let number = self.requests.fetch_add(1, Ordering::Relaxed);
         let mut undo = Undo {
-            keeper: &self.keeper,
+            store: &self.store,
             number: Some(number),
         };
         let result = tokio::select! {
             biased;
-            () = released(self.releases.subscribe(), &claim.sandbox) => Err(Denial::Released),
-            result = self.grant(&request, number, start) => result,
+            () = released(self.releases.subscribe(), &ip_request.sandbox) => Err(RequestError::Released),
+            result = self.allocate_and_protect(&request, number, start) => result,
         };
         self.metrics.answered(result.as_ref().err(), start.elapsed());
-        let (pod, sandbox) = (claim.pod.as_ref().map(ToString::to_string), claim.sandbox.id());
+        let pod = ip_request.pod.as_ref().map(ToString::to_string);
+        let sandbox = ip_request.sandbox.id();
         match &result {
-            Ok(granted) => {
+            Ok(allocated) => {
                 undo.number = None;
-                let addresses: Vec<_> = granted.leases.iter().map(|lease| lease.address).collect();
+                let addresses: Vec<_> = allocated.leases.iter().map(|lease| lease.address).collect();
                 tracing::info!(pod, sandbox, ?addresses, "assigned");
             }
-            Err(denial) => tracing::warn!(pod, sandbox, reason = %denial, "refused an address"),
+            Err(error) => tracing::warn!(pod, sandbox, reason = %error, "refused an address"),
         }
         result
     }
 
-    pub(super) async fn release(&self, sandbox: Sandbox, ending: Ending) -> Result<(), NotReleased> {
+    pub(super) async fn release(&self, sandbox: Sandbox, reason: ReleaseReason) -> Result<(), ReleaseError> {
         _ = self.releases.send(sandbox.clone());
         let ended = self
-            .keeper
-            .change(move |books| books.is_serving.then(|| books.release(&sandbox)))
+            .store
+            .change(move |state| state.is_serving.then(|| state.release(&sandbox)))
             .await;
         self.metrics.ended(
-            ending,
+            reason,
             &ended
-                .map_err(NotReleased::NotSaved)?
-                .ok_or(NotReleased::NotServing)?,
+                .map_err(ReleaseError::NotSaved)?
+                .ok_or(ReleaseError::NotServing)?,
         );
         Ok(())
     }
 
-    async fn grant(&self, request: &Request, number: u64, start: Instant) -> Result<Granted, Denial> {
+    async fn allocate_and_protect(
+        &self,
+        request: &Request,
+        number: u64,
+        start: Instant,
+    ) -> Result<Allocated, RequestError> {
         let ready = self
-            .keeper
-            .wait_for(|books| books.is_serving && books.pool.waiting_for().is_none());
+            .store
+            .wait_for(|state| state.is_serving && state.pool.waiting_for().is_none());
         _ = timeout_at(start + START_TIMEOUT, ready).await;
-        let pod = self.unless_exempt(&request.claim, self.identify(request, start).await)?;
-        let note = Note {
-            pod: pod.clone(),
-            plugin: request.plugin.clone(),
-        };
-        let mut leases = self.assign(request, note.clone(), number).await;
-        // What the last survey withholds may be gone by now.
-        if matches!(leases, Err(Denial::Pool(_))) && self.keeper.books().pool.stats().unowned > 0 {
-            sweeper::survey_if_quick(self).await;
-            leases = self.assign(request, note, number).await;
+        let pod = self.unless_exempt(&request.ip_request, self.identify(request, start).await)?;
+        let mut leases = self.assign(request, pod.clone(), number).await;
+        // An address that the last scan showed in use may be free by now.
+        if matches!(leases, Err(RequestError::Pool(_))) && self.store.state().pool.stats().unowned > 0 {
+            gc::scan_if_quick(self).await;
+            leases = self.assign(request, pod.clone(), number).await;
         }
         let leases = leases?;
         let acls = match self.policy.as_ref().zip(pod) {
-            Some((policy, pod)) => self.unless_exempt(&request.claim, protect(policy, &pod, start).await)?,
+            Some((policy, pod)) => {
+                self.unless_exempt(&request.ip_request, self.protect(policy, &pod, start).await)?
+            }
             None => Vec::new(),
         };
-        Ok(Granted { leases, acls })
+        Ok(Allocated { leases, acls })
     }
 
-    async fn assign(&self, request: &Request, note: Note, number: u64) -> Result<Vec<Lease>, Denial> {
-        let (claim, ifname) = (request.claim.clone(), request.ifname.clone());
+    async fn assign(
+        &self,
+        request: &Request,
+        pod: Option<Arc<Pod>>,
+        number: u64,
+    ) -> Result<Vec<Lease>, RequestError> {
+        let request = request.clone();
         let assigned = self
-            .keeper
-            .change(move |books| books.request(&claim, &ifname, note, number))
+            .store
+            .change(move |state| state.request(&request, pod, number))
             .await;
         assigned
-            .map_err(Denial::NotSaved)?
-            .map_err(|refusal| match refusal {
+            .map_err(RequestError::NotSaved)?
+            .map_err(|error| match error {
                 AllocationError::NotReady(_) => {
-                    let message = self.status.explain(&refusal.to_string());
-                    Denial::NotReady(refusal, message)
+                    let message = self.status.explain(&error.to_string());
+                    RequestError::NotReady(error, message)
                 }
-                refusal => Denial::Pool(refusal),
+                error => RequestError::Pool(error),
             })
     }
 
-    /// `None` if no policy can apply. It comes before the assignment, so that one write saves both.
-    async fn identify(&self, request: &Request, start: Instant) -> Result<Option<Arc<Pod>>, String> {
-        let (Some(policy), Some(name)) = (&self.policy, &request.claim.pod) else {
+    /// Returns `None` if no policy can apply. This comes before the assignment, so that one write saves both.
+    async fn identify(&self, request: &Request, start: Instant) -> Result<Option<Arc<Pod>>, PolicyError> {
+        let (Some(policy), Some(name)) = (&self.policy, &request.ip_request.pod) else {
             return Ok(None);
         };
-        let books = self.keeper.books();
-        let owner = books.pool.owner_for(&request.claim);
-        if let Some(known) = owner.and_then(|owner| books.notes.get(&owner.sandbox)?.pod.clone()) {
+        let state = self.store.state();
+        let owner = state.pool.owner_for(&request.ip_request);
+        if let Some(known) = owner.and_then(|owner| state.sandboxes.allocated(&owner.sandbox).pod) {
             return Ok(Some(known));
         }
-        let pod = sandbox_pod::identify(policy, &self.node, name, request.uid.as_ref(), start).await?;
-        Ok(Some(Arc::new(pod)))
+        policy.identify(name, request.uid.as_ref(), start).await.map(Some)
     }
 
-    fn unless_exempt<T: Default>(&self, claim: &IpRequest, result: Result<T, String>) -> Result<T, Denial> {
-        let (exempt, namespace) = (
-            &self.config.exempt_namespaces,
-            claim.pod.as_ref().map_or("", |pod| &pod.namespace),
-        );
+    /// Waits for the pod's rules, and returns its initial ACLs. The store has reported the binding by now.
+    async fn protect(
+        &self,
+        policy: &PolicyClient,
+        pod: &Pod,
+        start: Instant,
+    ) -> Result<Vec<Value>, PolicyError> {
+        let confirmation = self.store.state().sandboxes.confirm();
+        policy.wait_for_rules(confirmation, start).await?;
+        policy.initial_rules(pod.uid.clone(), start).await
+    }
+
+    fn unless_exempt<T: Default>(
+        &self,
+        ip_request: &IpRequest,
+        result: Result<T, PolicyError>,
+    ) -> Result<T, RequestError> {
+        let exempt = &self.config.exempt_namespaces;
+        let namespace = ip_request.pod.as_ref().map_or("", |pod| &pod.namespace);
         let is_exempt = exempt.contains("*")
             || exempt.contains(namespace)
             || !self
@@ -238,22 +218,16 @@ impl Service {
                 .is_some_and(|policy| policy.enforces(namespace));
         match result {
             Err(reason) if is_exempt => {
-                let pod = claim.pod.as_ref().map(ToString::to_string);
-                tracing::warn!(pod, reason, "a pod starts without waiting for its rules");
+                let pod = ip_request.pod.as_ref().map(ToString::to_string);
+                tracing::warn!(
+                    pod,
+                    reason = reason.to_string(),
+                    "a pod starts without waiting for its rules"
+                );
                 Ok(T::default())
             }
-            result => result.map_err(Denial::NotProtected),
+            result => result.map_err(RequestError::NotProtected),
         }
-    }
-}
-
-/// The keeper has given the policy role the binding by now.
-async fn protect(policy: &PolicyClient, pod: &Pod, start: Instant) -> Result<Vec<Value>, String> {
-    sandbox_pod::enforced(policy, policy.confirm(), start).await?;
-    let acls = timeout_at(start + AGENT_TIMEOUT, policy.initial_rules(pod.uid.clone())).await;
-    match acls {
-        Ok(Ok(acls)) => acls.map_err(|error| error.to_string()),
-        _ => Err(policy.explain("its ACLs were not ready in time")),
     }
 }
 
@@ -261,22 +235,22 @@ async fn released(mut releases: broadcast::Receiver<Sandbox>, sandbox: &Sandbox)
     loop {
         match releases.recv().await {
             Ok(other) if !other.is(sandbox) => {}
-            // Its own may be among those that were missed.
+            // After a lag, this sandbox's release may be among those that were missed.
             Ok(_) | Err(_) => return,
         }
     }
 }
 
-/// For a request that fails, or whose caller hangs up.
+/// Frees the addresses of a request that fails, or whose caller hangs up.
 struct Undo<'a> {
-    keeper: &'a Keeper,
+    store: &'a Store,
     number: Option<u64>,
 }
 
 impl Drop for Undo<'_> {
     fn drop(&mut self) {
-        self.number
-            .into_iter()
-            .for_each(|number| self.keeper.tell(move |books| books.undo(number)));
+        if let Some(number) = self.number {
+            self.store.submit(move |state| state.undo(number));
+        }
     }
 }

@@ -12,7 +12,7 @@ const MAX_RELEASE_HISTORY: usize = 1024;
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Allocations {
     /// The oldest comes first. Two share an address only if another program's file said so.
-    pub active: Vec<Allocation>,
+    pub active: Vec<Owner>,
     /// The released addresses in the order of reuse, the oldest first.
     pub released: VecDeque<Released>,
     /// The names of the addresses that Azure is told it may take back.
@@ -20,13 +20,6 @@ pub struct Allocations {
     /// The sandboxes that ended without a release, the oldest first. Another program's file may still list
     /// them.
     pub reclaimed: VecDeque<Sandbox>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Allocation {
-    pub owner: Owner,
-    /// The node's links on which its addresses have been seen.
-    pub links: BTreeSet<u32>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,7 +31,7 @@ pub struct Released {
 
 impl Allocations {
     pub fn owners(&self) -> impl Iterator<Item = &Owner> {
-        self.active.iter().map(|allocation| &allocation.owner)
+        self.active.iter()
     }
 
     /// Whether another sandbox holds one of this owner's addresses too.
@@ -51,17 +44,14 @@ impl Allocations {
         self.released
             .retain(|released| !owner.addresses.contains(&released.address));
         self.reclaimed.retain(|sandbox| *sandbox != owner.sandbox);
-        self.active.push(Allocation {
-            owner,
-            links: BTreeSet::new(),
-        });
+        self.active.push(owner);
     }
 
     pub(crate) fn reclaim(&mut self, sandboxes: &BTreeSet<Sandbox>) -> Vec<Owner> {
         self.reclaimed.extend(sandboxes.iter().cloned());
         self.reclaimed
             .drain(..self.reclaimed.len().saturating_sub(MAX_RELEASE_HISTORY));
-        self.end(|allocation| sandboxes.contains(&allocation.owner.sandbox))
+        self.end(|owner| sandboxes.contains(&owner.sandbox))
     }
 
     /// Finds the owners that match `sandbox`. A short name counts only if no full ID matches.
@@ -72,12 +62,8 @@ impl Allocations {
         matches().filter(move |owner| !has_exact || is_exact(owner))
     }
 
-    pub(crate) fn end(&mut self, mut should_remove: impl FnMut(&Allocation) -> bool) -> Vec<Owner> {
-        let ended: Vec<_> = self
-            .active
-            .extract_if(.., |allocation| should_remove(allocation))
-            .map(|allocation| allocation.owner)
-            .collect();
+    pub(crate) fn end(&mut self, mut should_remove: impl FnMut(&Owner) -> bool) -> Vec<Owner> {
+        let ended: Vec<_> = self.active.extract_if(.., |owner| should_remove(owner)).collect();
         for owner in &ended {
             for address in &owner.addresses {
                 self.queue_for_reuse(*address, owner.pod.clone());

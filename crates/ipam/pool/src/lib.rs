@@ -15,10 +15,10 @@ mod stats;
 #[cfg(test)]
 mod tests;
 
-pub use self::allocations::{Allocation, Allocations, Released};
+pub use self::allocations::{Allocations, Released};
 pub use self::blocks::NcVersions;
 pub use self::error::{AllocationError, Usage};
 pub use self::pool::{IpsInUse, Pool};
-pub use self::reclaim::{Liveness, LivenessCheck};
+pub use self::reclaim::LivenessCheck;
 pub use self::scaler::{Limits, Scaler};
 pub use self::stats::Stats;

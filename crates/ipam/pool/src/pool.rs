@@ -155,9 +155,9 @@ impl Pool {
             match allocations
                 .active
                 .iter_mut()
-                .find(|allocation| allocation.owner.sandbox == owner.sandbox)
+                .find(|known| known.sandbox == owner.sandbox)
             {
-                Some(allocation) => allocation.owner.addresses.extend(owner.addresses),
+                Some(known) => known.addresses.extend(owner.addresses),
                 None => allocations.add(owner),
             }
         }
@@ -218,8 +218,7 @@ impl Pool {
     }
 
     pub fn release_where(&mut self, mut should_remove: impl FnMut(&Owner) -> bool) -> Vec<Owner> {
-        self.allocations
-            .end(|allocation| should_remove(&allocation.owner))
+        self.allocations.end(|owner| should_remove(owner))
     }
 
     pub fn leases_of(&self, owner: &Owner) -> Result<Vec<Lease>, AllocationError> {

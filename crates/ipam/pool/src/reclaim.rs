@@ -5,24 +5,17 @@ use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fairlead_model::lease::Owner;
-use fairlead_model::pod::Pod;
+use fairlead_model::lease::{Owner, Sandbox};
+use fairlead_model::pod::{Liveness, Pod};
 
 use crate::pool::{PodIps, pod_ips_of};
-use crate::{Allocation, IpsInUse, Pool};
+use crate::{IpsInUse, Pool};
 
-/// Whether a sandbox still exists, judged by something other than its IP addresses.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Liveness {
-    /// The sandbox still has a link or a network namespace. Some runtimes take the address off the link.
-    Alive,
-    /// The sandbox had links or a network namespace, and they are gone.
-    Gone,
-    Unknown,
-}
-
+/// The pool's questions to the record of sandboxes, which has already been told of the scan.
 pub trait LivenessCheck {
-    fn liveness(&self, allocation: &Allocation) -> Liveness;
+    fn liveness(&self, sandbox: &Sandbox) -> Liveness;
+    /// Returns the host links on which the sandbox's addresses have ever been seen.
+    fn links(&self, sandbox: &Sandbox) -> BTreeSet<u32>;
 }
 
 impl Pool {
@@ -35,30 +28,27 @@ impl Pool {
         now: Instant,
     ) -> Vec<Owner> {
         let (mut present, mut gone) = (BTreeSet::new(), BTreeSet::new());
-        for allocation in &mut self.allocations.active {
-            let seen: Vec<_> = allocation
-                .owner
+        for owner in self.allocations.owners() {
+            let is_seen = owner
                 .addresses
                 .iter()
-                .filter_map(|address| ips_in_use.get(address))
-                .collect();
-            allocation.links.extend(seen.iter().copied().flatten());
-            match if seen.is_empty() {
-                check.liveness(allocation)
-            } else {
+                .any(|address| ips_in_use.contains_key(address));
+            let liveness = if is_seen {
                 Liveness::Alive
-            } {
-                Liveness::Alive => _ = present.insert(allocation.owner.sandbox.id().to_owned()),
-                Liveness::Gone => _ = gone.insert(allocation.owner.sandbox.clone()),
+            } else {
+                check.liveness(&owner.sandbox)
+            };
+            match liveness {
+                Liveness::Alive => _ = present.insert(owner.sandbox.id().to_owned()),
+                Liveness::Gone => _ = gone.insert(owner.sandbox.clone()),
                 Liveness::Unknown => {}
             }
         }
         // A pod with NET_ADMIN can give itself any address, and must not empty the pool that way.
         let known: BTreeSet<_> = self
             .allocations
-            .active
-            .iter()
-            .flat_map(|allocation| &allocation.links)
+            .owners()
+            .flat_map(|owner| check.links(&owner.sandbox))
             .collect();
         let held: BTreeSet<_> = self
             .allocations

@@ -102,6 +102,7 @@ mod tests {
                 Endpoint {
                     pod: ObjectName::new("default", name),
                     addresses: [].into(),
+                    links: Default::default(),
                     profile,
                 },
             )

@@ -78,6 +78,7 @@ impl SavedPlan {
             Endpoint {
                 pod,
                 addresses,
+                links: _,
                 profile,
             },
         ) in plan.endpoints
@@ -128,6 +129,7 @@ impl SavedPlan {
                     Endpoint {
                         pod,
                         addresses,
+                        links: Default::default(),
                         profile: profile.clone(),
                     },
                 )

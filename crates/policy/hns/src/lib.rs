@@ -32,4 +32,4 @@ pub use hcn::{ErrorKind, Hcn, HcnError, ObjectKind, system};
 pub use job::{Job, JobResult};
 pub use orphan::{DeleteOutcome, delete_orphan};
 pub use reconciler::{Audited, BornUnprotected, Options, Reconciler, Report};
-pub use uninstall::{Removal, remove_acls};
+pub use uninstall::{Removal, remove_acls, uninstall};

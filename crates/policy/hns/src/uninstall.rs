@@ -1,5 +1,6 @@
 //! Taking our ACLs off every endpoint, once, with no agent.
 
+use fairlead_runtime::uninstall::{Error, Outcome};
 use uuid::Uuid;
 
 use crate::endpoint::Endpoint;
@@ -16,6 +17,32 @@ pub struct Removal {
     /// Endpoints that keep the fallback, since an update with no ACL has an unknown effect.
     pub with_fallback: usize,
     pub failures: Vec<(Uuid, HcnError)>,
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("cannot list the endpoints: {0}")]
+struct ListError(HcnError);
+
+/// This back end's share of `fairlead uninstall`.
+pub fn uninstall(hcn: &dyn Hcn, outcome: &mut Outcome) -> Result<(), Error> {
+    let Removal {
+        written,
+        with_fallback,
+        failures,
+    } = remove_acls(hcn).map_err(|error| Error::role(ListError(error)))?;
+    if written > 0 {
+        outcome.removed.push(format!("our ACLs (endpoints: {written})"));
+    }
+    if with_fallback > 0 {
+        outcome.left.push(format!(
+            "the allow-all fallback, which goes with its pod (endpoints: {with_fallback})"
+        ));
+    }
+    Error::unless_empty(
+        failures
+            .iter()
+            .map(|(id, error)| format!("endpoint {id}: {error}")),
+    )
 }
 
 /// One failing endpoint holds up no other. Azure NPM's ACLs stay.

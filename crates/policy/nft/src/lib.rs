@@ -22,6 +22,7 @@ pub mod probe;
 mod ruleset;
 mod state;
 mod uapi;
+mod uninstall;
 
 #[cfg(test)]
 #[cfg(target_os = "linux")]
@@ -36,5 +37,6 @@ pub use live::evaluate;
 use node_addresses::AddressMonitor;
 pub use node_addresses::NodeAddresses;
 pub use ruleset::Ruleset;
+pub use uninstall::uninstall;
 
 const TABLE: &str = "fairlead";

@@ -132,6 +132,7 @@ fn sample_plan() -> NodePlan {
         let endpoint = Endpoint {
             pod,
             addresses: addresses(host),
+            links: Default::default(),
             profile: profile.clone(),
         };
         plan.endpoints.insert(Uid::new(namespace), endpoint);

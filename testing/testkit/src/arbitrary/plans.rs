@@ -114,6 +114,7 @@ pub fn plan() -> impl Strategy<Value = NodePlan> {
             let endpoint = Endpoint {
                 pod: ObjectName::new("a", name),
                 addresses: addresses.map(address).into(),
+                links: Default::default(),
                 profile: Arc::new(profile),
             };
             plan.endpoints.insert(Uid::new(name), endpoint);

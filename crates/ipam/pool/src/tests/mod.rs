@@ -2,18 +2,18 @@ mod model;
 mod scaling;
 mod scenarios;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Instant;
 
-use fairlead_model::lease::{IpRequest, Sandbox};
-use fairlead_model::pod::Pod;
+use fairlead_model::lease::{IpRequest, Owner, Sandbox};
+use fairlead_model::pod::{Liveness, Pod};
 use fairlead_model::pool_config::{Block, Container, Kind, PoolConfig, Scaling, Subnet};
 use fairlead_model::{ObjectName, Uid};
 
-use crate::{Allocation, AllocationError, Allocations, IpsInUse, Liveness, LivenessCheck, Pool};
+use crate::{AllocationError, Allocations, IpsInUse, LivenessCheck, Pool};
 
 fn ip(host: u8) -> IpAddr {
     IpAddr::from([198, 18, 0, host])
@@ -91,7 +91,7 @@ fn ready(config: PoolConfig, waits_for_programming: bool) -> Pool {
     let mut pool = Pool::new(Allocations::default(), BTreeMap::new(), waits_for_programming);
     pool.set_pool_config(config);
     pool.set_pods([]);
-    pool.observe(IpsInUse::new(), &Links(&[]), Instant::now());
+    FakeRecord::default().scan(&mut pool, IpsInUse::new(), &[], Instant::now());
     pool
 }
 
@@ -122,15 +122,49 @@ fn pod(name: &str, addresses: &[IpAddr]) -> Pod {
     }
 }
 
-/// The links that exist.
-struct Links<'a>(&'a [u32]);
+/// A stand-in for the record of sandboxes.
+#[derive(Default)]
+struct FakeRecord {
+    seen_links: BTreeMap<Sandbox, BTreeSet<u32>>,
+    existing_links: Vec<u32>,
+}
 
-impl LivenessCheck for Links<'_> {
-    fn liveness(&self, allocation: &Allocation) -> Liveness {
-        match allocation.links.iter().any(|link| self.0.contains(link)) {
+impl FakeRecord {
+    fn scan(
+        &mut self,
+        pool: &mut Pool,
+        ips_in_use: IpsInUse,
+        existing_links: &[u32],
+        now: Instant,
+    ) -> Vec<Owner> {
+        self.existing_links = existing_links.into();
+        let mut before = std::mem::take(&mut self.seen_links);
+        for owner in pool.allocations().owners() {
+            let mut links = before.remove(&owner.sandbox).unwrap_or_default();
+            links.extend(
+                owner
+                    .addresses
+                    .iter()
+                    .filter_map(|address| ips_in_use.get(address))
+                    .flatten(),
+            );
+            self.seen_links.insert(owner.sandbox.clone(), links);
+        }
+        pool.observe(ips_in_use, self, now)
+    }
+}
+
+impl LivenessCheck for FakeRecord {
+    fn liveness(&self, sandbox: &Sandbox) -> Liveness {
+        let links = self.links(sandbox);
+        match links.iter().any(|link| self.existing_links.contains(link)) {
             true => Liveness::Alive,
-            false if allocation.links.is_empty() => Liveness::Unknown,
+            false if links.is_empty() => Liveness::Unknown,
             false => Liveness::Gone,
         }
+    }
+
+    fn links(&self, sandbox: &Sandbox) -> BTreeSet<u32> {
+        self.seen_links[sandbox].clone()
     }
 }

@@ -63,6 +63,7 @@ struct Running {
 
 struct World {
     pool: Pool,
+    record: FakeRecord,
     scaler: Scaler,
     now: Instant,
     sandboxes: u32,
@@ -80,6 +81,7 @@ impl World {
     fn new() -> Self {
         let mut world = Self {
             pool: ready(PoolConfig::default(), true),
+            record: FakeRecord::default(),
             scaler: Scaler::default(),
             now: Instant::now(),
             sandboxes: 0,
@@ -218,7 +220,7 @@ impl World {
             .iter()
             .map(|sandbox| (sandbox.address, [sandbox.link].into()))
             .collect();
-        self.pool.observe(ips_in_use, &Links(&links), self.now);
+        self.record.scan(&mut self.pool, ips_in_use, &links, self.now);
         self.pool.reclaim_abandoned(&self.pod_list(), GRACE, self.now);
     }
 

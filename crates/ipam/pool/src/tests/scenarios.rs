@@ -17,7 +17,7 @@ fn nothing_is_handed_out_before_all_three_records_are_known() {
     assert!(waiting_for(&mut pool).ends_with("this node's pods"));
     pool.set_pods(&[pod("db", &[ip(1)])]);
     assert!(waiting_for(&mut pool).contains("survey"));
-    pool.observe([(ip(2), [7].into())].into(), &Links(&[7]), Instant::now());
+    FakeRecord::default().scan(&mut pool, [(ip(2), [7].into())].into(), &[7], Instant::now());
     assert!(waiting_for(&mut pool).contains("addresses for pods"));
     pool.set_pool_config(fixed([overlay("a", ip(1)..=ip(3))]));
     assert_eq!(take(&mut pool, "c1", "web"), Ok(ip(3)));
@@ -166,16 +166,17 @@ fn a_named_address_is_given_only_if_it_is_free() {
 
 #[test]
 fn a_vanished_link_is_proof_and_a_vanished_address_is_not() {
+    let mut record = FakeRecord::default();
     let mut pool = small();
     let now = Instant::now();
     take(&mut pool, "c1", "web").unwrap();
-    pool.observe([(ip(1), [7].into())].into(), &Links(&[7]), now);
+    record.scan(&mut pool, [(ip(1), [7].into())].into(), &[7], now);
     for later in [now, now + GRACE] {
-        assert_eq!(pool.observe(IpsInUse::new(), &Links(&[7]), later), []);
+        assert_eq!(record.scan(&mut pool, IpsInUse::new(), &[7], later), []);
     }
     assert_eq!(pool.reclaim_abandoned(&[], GRACE, now + GRACE), []);
-    assert_eq!(pool.observe(IpsInUse::new(), &Links(&[]), now + GRACE), []);
-    assert_eq!(pool.observe(IpsInUse::new(), &Links(&[]), now + GRACE).len(), 1);
+    assert_eq!(record.scan(&mut pool, IpsInUse::new(), &[], now + GRACE), []);
+    assert_eq!(record.scan(&mut pool, IpsInUse::new(), &[], now + GRACE).len(), 1);
 }
 
 #[test]
@@ -187,7 +188,7 @@ fn a_sandbox_never_seen_is_reclaimed_after_the_grace_period_unless_it_belongs_to
     }
     let pods = [pod("web", &[ip(1)])];
     pool.set_pods(&pods);
-    pool.observe(IpsInUse::new(), &Links(&[]), now);
+    FakeRecord::default().scan(&mut pool, IpsInUse::new(), &[], now);
     assert!(
         take(&mut pool, "c4", "db")
             .unwrap_err()
@@ -217,7 +218,7 @@ fn an_import_restores_no_reclaimed_owner_and_never_counts_as_a_pods_newest_sandb
     let pods = [pod("web", &[])];
     take(&mut pool, "starting", "web").unwrap();
     assert_eq!(pool.adopt(vec![owner("dead", 2)]), 1);
-    pool.observe(IpsInUse::new(), &Links(&[]), now);
+    FakeRecord::default().scan(&mut pool, IpsInUse::new(), &[], now);
     assert_eq!(
         pool.reclaim_abandoned(&pods, GRACE, now + GRACE),
         [owner("dead", 2)]
@@ -235,7 +236,7 @@ fn a_pod_cannot_empty_the_pool_by_giving_itself_addresses() {
     let mut pool = small();
     take(&mut pool, "c1", "web").unwrap();
     let ips_in_use = [(1, 7), (2, 7), (3, 8)].map(|(host, link)| (ip(host), [link].into()));
-    pool.observe(ips_in_use.into(), &Links(&[7, 8]), Instant::now());
+    FakeRecord::default().scan(&mut pool, ips_in_use.into(), &[7, 8], Instant::now());
     assert_eq!(take(&mut pool, "c2", "db"), Ok(ip(2)));
     assert!(
         take(&mut pool, "c3", "api")

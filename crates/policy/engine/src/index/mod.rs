@@ -111,7 +111,13 @@ impl Index {
                 self.pods.remote.synced = false;
                 touched
             }
-            Change::Bindings(delta) => self.pods.apply_bindings(delta),
+            Change::Bindings(delta) => {
+                let touched = self.pods.apply_bindings(delta);
+                // A change of links alone is no transition of the pod.
+                self.dirty_endpoints
+                    .extend(touched.iter().map(|(uid, _)| uid.clone()));
+                touched
+            }
         };
         let notes_vacated = is_news && (self.wants_remote_pods() || !self.former_peers.is_empty());
         for pod in touched {
@@ -314,6 +320,7 @@ impl Index {
         let endpoint = Endpoint {
             pod: live.pod.name.clone(),
             addresses: owned.copied().collect(),
+            links: self.pods.links(&uid),
             profile: Arc::new(profile::build(&live.pod, &policies, &self.sets)),
         };
         if self.published_endpoints.get(&uid) == Some(&endpoint) {

@@ -90,6 +90,7 @@ impl Pods {
             .bindings
             .rows
             .values()
+            .filter(|binding| !binding.is_discovered)
             .map(|binding| binding.pod.uid.clone())
             .collect();
         let uids: BTreeSet<Uid> = (changed.iter())
@@ -97,6 +98,15 @@ impl Pods {
             .map(|binding| binding.pod.uid.clone())
             .collect();
         uids.into_iter().map(|uid| self.touched(uid)).collect()
+    }
+
+    pub fn links(&self, uid: &Uid) -> BTreeSet<u32> {
+        let bindings = self
+            .bindings
+            .rows
+            .values()
+            .filter(|binding| binding.pod.uid == *uid);
+        bindings.flat_map(|binding| &binding.links).copied().collect()
     }
 
     pub fn get_local(&self, uid: &Uid) -> Option<&LivePod> {
@@ -155,7 +165,7 @@ impl Pods {
             self.bindings
                 .rows
                 .values()
-                .filter(|binding| binding.pod.uid == *uid)
+                .filter(|binding| binding.pod.uid == *uid && !binding.is_discovered)
                 .collect()
         } else {
             Vec::new()

@@ -368,6 +368,25 @@ fn a_shared_address_goes_to_the_live_and_then_the_newest_pod() {
 }
 
 #[test]
+fn a_discovered_sandbox_adds_its_links_to_the_endpoint_and_changes_nothing_else() {
+    let mut bench = Bench::with(from_clients());
+    let mut expected = bench.plan.endpoints[&Uid::new("web")].clone();
+    assert!(!expected.addresses.is_empty());
+    bench.step(Change::Bindings(Delta::Put(Binding {
+        sandbox: "s".into(),
+        pod: pod("web", "web", "198.18.0.1"),
+        addresses: [].into(),
+        links: [7].into(),
+        is_discovered: true,
+    })));
+    expected.links.insert(7);
+    assert_eq!(bench.plan.endpoints[&Uid::new("web")], expected);
+
+    bench.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
+    assert!(bench.plan.endpoints.is_empty());
+}
+
+#[test]
 fn a_binding_outranks_every_status_and_outlives_its_pod() {
     let mut bench = Bench::with(from_clients());
     bench.step(Change::RemotePods(Delta::Replace(vec![pod(
@@ -379,6 +398,8 @@ fn a_binding_outranks_every_status_and_outlives_its_pod() {
         sandbox: "s".into(),
         pod: pod("web", "web", "198.18.0.1"),
         addresses: [address("198.18.0.9")].into(),
+        links: [].into(),
+        is_discovered: false,
     };
     bench.step(Change::Bindings(Delta::Put(binding)));
     bench.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));

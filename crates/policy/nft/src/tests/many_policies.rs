@@ -59,6 +59,7 @@ fn plan_with_policies(ports: &[Ports]) -> NodePlan {
     let pod = Endpoint {
         pod: ObjectName::new("shop", "web"),
         addresses: [SERVER].into(),
+        links: Default::default(),
         profile: profile.into(),
     };
     plan.endpoints.insert(Uid::new("web"), pod);

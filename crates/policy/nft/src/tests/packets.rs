@@ -38,6 +38,7 @@ pub(super) fn plan_with_ingress(pod: &Host, ingress: Filter) -> NodePlan {
     let endpoint = Endpoint {
         pod: ObjectName::new("shop", "web"),
         addresses: pod.addresses().iter().copied().collect(),
+        links: Default::default(),
         profile: Arc::new(Profile {
             ingress,
             ..Profile::default()

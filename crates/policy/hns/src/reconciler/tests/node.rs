@@ -121,6 +121,7 @@ impl Node {
         let pod = plan::Endpoint {
             pod: ObjectName::new(namespace, name),
             addresses: [ip(address)].into(),
+            links: Default::default(),
             profile: Arc::new(Profile {
                 ingress,
                 ..Profile::default()

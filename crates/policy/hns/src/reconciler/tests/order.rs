@@ -33,6 +33,7 @@ fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
             Some(plan::Endpoint {
                 pod,
                 addresses,
+                links: Default::default(),
                 profile: profile.clone(),
             }),
         )

@@ -1,4 +1,4 @@
-//! What the source says of this node, and the supply that follows from it.
+//! Follows the Node, its NodeNetworkConfig and its Pods, and derives the pool config from them.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -9,18 +9,19 @@ use fairlead_model::network::{NetworkConfig, PoolConfigRules, SubnetState};
 use fairlead_model::pod::{Node, Pod, SWIFT_V2_LABEL};
 use fairlead_model::pool_config::PoolConfig;
 use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid};
+use fairlead_sandbox::LocalPods;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
-use super::keeper::Keeper;
 use super::metrics::{IpamMetrics, Operation};
+use super::store::Store;
 use super::{IpamConfig, PoolSource};
 
-const CHANGES_AT_ONCE: usize = 1024;
+const MAX_BATCH: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub(super) struct View {
-    /// The keeper has been told of them by then.
+    /// The store has been told of them by then.
     pub knows_pods: bool,
     pub cns_pod: Option<ObjectName>,
     /// Why there is no supply, or no newer one. It completes the words "waiting for".
@@ -33,7 +34,8 @@ pub(super) struct View {
 pub(super) fn spawn(
     config: &IpamConfig,
     mut changes: mpsc::UnboundedReceiver<Vec<Change>>,
-    keeper: Keeper,
+    mut local_pods: LocalPods,
+    store: Store,
     metrics: IpamMetrics,
     tasks: &mut JoinSet<()>,
 ) -> watch::Receiver<View> {
@@ -41,28 +43,39 @@ pub(super) fn spawn(
     let mut facts = Facts::new(rules(config.pool, &config.cns), config.cns.subnet_scarcity);
     tasks.spawn(async move {
         let mut batch = Vec::new();
-        while changes.recv_many(&mut batch, CHANGES_AT_ONCE).await > 0 {
-            let pods_changed = batch
-                .iter()
-                .flatten()
-                .any(|change| matches!(change, Change::LocalPods(_)));
-            batch.drain(..).flatten().for_each(|change| facts.apply(change));
-            let (before, refreshed) = (facts.supply.clone(), facts.refresh_pool_config());
+        loop {
+            tokio::select! {
+            count = changes.recv_many(&mut batch, MAX_BATCH) => if count == 0 { return },
+            Ok(()) = local_pods.changed() => {}
+            }
+            for change in batch.drain(..).flatten() {
+                facts.apply(change);
+            }
+            let latest = local_pods.borrow_and_update().clone();
+            let pods = latest.clone().filter(|latest| {
+                facts
+                    .pods
+                    .as_ref()
+                    .is_none_or(|known| !Arc::ptr_eq(known, latest))
+            });
+            facts.pods = latest;
+            let before = facts.supply.clone();
+            let refreshed = facts.refresh_pool_config();
             metrics.outcome(Operation::PoolConfig, refreshed.clone().or_else(Lack::into_fault));
 
             let supply = facts
                 .supply
                 .clone()
                 .filter(|supply| Some(supply) != before.as_ref());
-            let pods = facts.pods.as_ref().filter(|_| pods_changed);
-            let pods: Option<Arc<[Pod]>> = pods.map(|pods| pods.values().cloned().collect());
             let is_exhausted = facts.is_exhausted();
-            keeper.tell(move |books| {
-                pods.into_iter().for_each(|pods| books.set_pods(pods));
-                books.set_exhausted(is_exhausted);
+            store.submit(move |state| {
+                if let Some(pods) = pods {
+                    state.set_pods(pods);
+                }
+                state.set_exhausted(is_exhausted);
                 if let Some(supply) = supply {
-                    books.pool.set_pool_config(supply);
-                    books.record_endpoints(|_| true);
+                    state.pool.set_pool_config(supply);
+                    state.record_endpoints(|_| true);
                 }
             });
             let view = facts.view(refreshed.err());
@@ -120,7 +133,7 @@ struct Facts {
     heeds_scarcity: bool,
     node: Option<Node>,
     config: Option<Result<NetworkConfig, FieldError>>,
-    pods: Option<BTreeMap<Uid, Pod>>,
+    pods: Option<Arc<[Pod]>>,
     subnets: BTreeMap<String, SubnetState>,
     /// The last good one, and the Node whose it is.
     supply: Option<PoolConfig>,
@@ -147,9 +160,6 @@ impl Facts {
             Change::Node(node) => self.node = node,
             Change::NetworkConfig(config) => self.config = config,
             Change::SubnetStates(delta) => fold(&mut self.subnets, delta, |state| state.name.clone()),
-            Change::LocalPods(delta) if self.pods.is_some() || matches!(delta, Delta::Replace(_)) => {
-                fold(self.pods.get_or_insert_default(), delta, |pod| pod.uid.clone());
-            }
             _ => {}
         }
     }
@@ -196,7 +206,7 @@ impl Facts {
     }
 
     fn view(&self, lack: Option<Lack>) -> View {
-        let mut pods = self.pods.iter().flat_map(BTreeMap::values);
+        let mut pods = self.pods.iter().flat_map(|pods| pods.iter());
         let config = self
             .config
             .as_ref()

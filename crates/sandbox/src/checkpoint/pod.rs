@@ -12,14 +12,24 @@ use serde::{Deserialize, Serialize};
 pub struct SavedPod {
     namespace: String,
     name: String,
-    uid: Uid,
-    mirror_of: Option<Uid>,
+    uid: String,
+    mirror_of: Option<String>,
     node: Option<String>,
     labels: BTreeMap<String, String>,
-    ports: Vec<(String, Protocol, u16)>,
+    ports: Vec<(String, SavedProtocol, u16)>,
     host_network: bool,
     lifecycle: SavedLifecycle,
     created: i64,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    unreadable: bool,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum SavedProtocol {
+    Tcp,
+    Udp,
+    Sctp,
 }
 
 #[derive(PartialEq, Serialize, Deserialize)]
@@ -32,12 +42,19 @@ enum SavedLifecycle {
 
 impl SavedPod {
     pub fn new(pod: &Pod) -> Self {
-        let port = |(port, number): &(PortName, u16)| (port.name.to_string(), port.protocol, *number);
+        let port = |(port, number): &(PortName, u16)| {
+            let protocol = match port.protocol {
+                Protocol::Tcp => SavedProtocol::Tcp,
+                Protocol::Udp => SavedProtocol::Udp,
+                Protocol::Sctp => SavedProtocol::Sctp,
+            };
+            (port.name.to_string(), protocol, *number)
+        };
         Self {
             namespace: pod.name.namespace.to_string(),
             name: pod.name.name.to_string(),
-            uid: pod.uid.clone(),
-            mirror_of: pod.mirror_of.clone(),
+            uid: pod.uid.to_string(),
+            mirror_of: pod.mirror_of.as_ref().map(ToString::to_string),
             node: pod.node.as_deref().map(Into::into),
             labels: pod
                 .labels
@@ -52,11 +69,17 @@ impl SavedPod {
                 Lifecycle::Finished => SavedLifecycle::Finished,
             },
             created: pod.created,
+            unreadable: pod.is_unreadable,
         }
     }
 
     pub fn into_pod(self) -> Pod {
         let port = |(name, protocol, number): (String, _, _)| {
+            let protocol = match protocol {
+                SavedProtocol::Tcp => Protocol::Tcp,
+                SavedProtocol::Udp => Protocol::Udp,
+                SavedProtocol::Sctp => Protocol::Sctp,
+            };
             (
                 PortName {
                     name: name.into(),
@@ -66,7 +89,7 @@ impl SavedPod {
             )
         };
         Pod {
-            uid: self.uid,
+            uid: Uid::new(&self.uid),
             name: ObjectName::new(&self.namespace, &self.name),
             labels: self.labels.into_iter().collect(),
             node: self.node.map(Into::into),
@@ -80,9 +103,9 @@ impl SavedPod {
                 SavedLifecycle::Finished => Lifecycle::Finished,
             },
             created: self.created,
-            mirror_of: self.mirror_of,
+            mirror_of: self.mirror_of.as_deref().map(Uid::new),
             running_since: None,
-            is_unreadable: false,
+            is_unreadable: self.unreadable,
         }
     }
 }

@@ -6,24 +6,29 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::task::{JoinSet, spawn_blocking};
 
-use super::{Options, Outcome, run};
-use crate::Error;
-use fairlead_runtime::{http, http_server, shutdown};
+use super::{Error, Options, Outcome};
+use crate::backoff::Backoff;
+use crate::{http, http_server, shutdown};
 
-const RETRY: Duration = Duration::from_secs(2);
+const MIN_RETRY: Duration = Duration::from_millis(500);
+const MAX_RETRY: Duration = Duration::from_secs(2);
 
-/// Tries until the node is clean, and then only waits for a signal: what a later agent writes is safe.
+type Uninstall = fn(&Options) -> Outcome;
+
+/// Tries until the node is clean, and then only waits for a signal, so that what a later agent writes is safe.
 /// Returns all that was removed, with the last attempt's error.
-pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcome, Error> {
+pub async fn stay(run: Uninstall, options: Options, listen: Option<SocketAddr>) -> Result<Outcome, Error> {
     let shutdown = shutdown::signal().map_err(Error::Signals)?;
     let unfinished = Outcome {
         error: Some("the first attempt has not ended".into()),
         ..Outcome::default()
     };
-    let (progress, mut tasks) = (watch::Sender::new(unfinished), JoinSet::new());
+    let progress = watch::Sender::new(unfinished);
+    let mut tasks = JoinSet::new();
     if let Some(address) = listen {
         // The agent that is being replaced may still have the port.
-        let (bound, progress) = (http_server::bind(address), progress.subscribe());
+        let bound = http_server::bind(address);
+        let progress = progress.subscribe();
         tasks.spawn(http::serve_routes(
             address,
             bound,
@@ -31,8 +36,9 @@ pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcom
         ));
     }
     let work = async {
-        while !attempt(options.clone(), &progress).await? {
-            tokio::time::sleep(RETRY).await;
+        let mut backoff = Backoff::new(MIN_RETRY, MAX_RETRY);
+        while !attempt(run, options.clone(), &progress).await? {
+            tokio::time::sleep(backoff.next_delay()).await;
         }
         tracing::info!("the node is clean; waiting to be stopped");
         std::future::pending::<Result<(), Error>>().await
@@ -45,20 +51,25 @@ pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcom
 }
 
 /// Returns whether the node is now clean.
-async fn attempt(options: Options, progress: &watch::Sender<Outcome>) -> Result<bool, Error> {
-    let Outcome { removed, left, error } = spawn_blocking(move || run(&options))
-        .await
-        .map_err(|error| Error::TaskEnded(error.to_string()))?;
-    removed.iter().for_each(|what| tracing::info!(what, "removed"));
+async fn attempt(run: Uninstall, options: Options, progress: &watch::Sender<Outcome>) -> Result<bool, Error> {
+    let Outcome { removed, left, error } = spawn_blocking(move || run(&options)).await?;
+    for what in &removed {
+        tracing::info!(what, "removed");
+    }
     match &error {
-        None => left.iter().for_each(|what| tracing::info!(what, "left")),
+        None => {
+            for what in &left {
+                tracing::info!(what, "left");
+            }
+        }
         Some(_) if error == progress.borrow().error => {}
         Some(error) => tracing::warn!(error, "cannot uninstall yet; will retry"),
     }
     let is_clean = error.is_none();
     progress.send_modify(|total| {
         total.removed.extend(removed);
-        (total.left, total.error) = (left, error);
+        total.left = left;
+        total.error = error;
     });
     Ok(is_clean)
 }

@@ -1,7 +1,7 @@
-//! The addresses that the node shows its sandboxes to hold.
+//! Scans the node for the IP addresses that its sandboxes hold, and for the host links that lead to them.
 //!
-//! What is missing here may be given to another pod, so every doubt is an error. It takes only
-//! `CAP_NET_ADMIN` in the node's network namespace: the kernel names the others by their IDs.
+//! An address that the scan misses may be given to another pod, so every doubt is an error. The scan needs only
+//! `CAP_NET_ADMIN` in the node's network namespace, because the kernel names the other namespaces by ID.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -11,13 +11,34 @@ use fairlead_netlink::route::{self, FAMILIES, IPV4, IPV6, PairedLink};
 use fairlead_netlink::{Bus, Socket, Subscription};
 use rustix::io::Errno;
 
+use crate::LinksByAddress;
+
 #[cfg(test)]
 mod tests;
 
 const ATTEMPTS: u32 = 10;
+const MAX_LINK_NAME: usize = 15;
 
-/// Each address, with the indexes of the node's veth and netkit links that lead to it. It blocks.
-pub fn addresses_in_use() -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
+/// Finds a new sandbox's host links: those that the CNI result names, and those of its host routes, because not
+/// every plugin names them. Only veth and netkit links count, and never a bridge. It blocks.
+pub fn host_links(names: &[String], addresses: &BTreeSet<IpAddr>) -> BTreeSet<u32> {
+    let Ok(mut socket) = Socket::open(Bus::Route) else {
+        return BTreeSet::new();
+    };
+    let mut links = BTreeSet::new();
+    // The kernel refuses a longer name, which must not reach the netlink encoder.
+    for name in names.iter().filter(|name| name.len() <= MAX_LINK_NAME) {
+        links.extend(route::link_index(&mut socket, name).ok().flatten());
+    }
+    for address in addresses {
+        links.extend(route::link_of_host_route(&mut socket, *address));
+    }
+    links.retain(|index| route::is_paired(&mut socket, *index));
+    links
+}
+
+/// Returns each address with the node's veth and netkit links that lead to it. It blocks.
+pub fn addresses_in_use() -> io::Result<LinksByAddress> {
     let mut socket = Socket::open(Bus::Route)?;
     socket
         .check_strictly()
@@ -27,14 +48,14 @@ pub fn addresses_in_use() -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
 
     let mut by_namespace: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for link in &links {
-        link.peer_namespace
-            .iter()
-            .for_each(|id| by_namespace.entry(*id).or_default().push(link));
+        if let Some(id) = link.peer_namespace {
+            by_namespace.entry(id).or_default().push(link);
+        }
     }
     for (id, links) in by_namespace {
         let held = addresses_in(&mut socket, id).map_err(failed("list a sandbox's addresses"))?;
         for (address, interface) in held {
-            // One on another interface of the sandbox can be reached over any of its links.
+            // An address on another interface of the sandbox can be reached over any of its links.
             let direct = links.iter().find(|link| link.peer == Some(interface));
             found.extend(
                 direct
@@ -45,13 +66,16 @@ pub fn addresses_in_use() -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
         }
     }
     let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for (address, link) in found.into_iter().filter(|(address, _)| could_be_a_pods(*address)) {
+    for (address, link) in found
+        .into_iter()
+        .filter(|(address, _)| could_be_pod_address(*address))
+    {
         in_use.entry(address).or_default().insert(link);
     }
     Ok(in_use)
 }
 
-/// One dump for each family: the kernel would walk all routes again for each link that it filtered by.
+/// It makes one dump for each family, because the kernel would walk all routes again for each link that it filtered by.
 fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpAddr, u32)>> {
     let indexes: BTreeSet<_> = links.iter().map(|link| link.index).collect();
     if indexes.is_empty() {
@@ -77,12 +101,12 @@ fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpA
     ))
 }
 
-/// Each with its interface's index there. None if the namespace has gone.
+/// Returns each address in a namespace with its interface's index, or nothing if the namespace is gone.
 fn addresses_in(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> {
     let mut attempt = 1;
     loop {
         match dump_addresses(socket, id) {
-            // The answer to an unknown ID, but also to a request that the kernel does not understand.
+            // The kernel answers this to an unknown ID, but also to a request that it does not understand.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                 if !route::has_namespace(socket, id)? {
                     return Ok(Vec::new());
@@ -113,7 +137,7 @@ fn dump_addresses(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>
     Ok(held)
 }
 
-fn could_be_a_pods(address: IpAddr) -> bool {
+fn could_be_pod_address(address: IpAddr) -> bool {
     let is_link_local = match address {
         IpAddr::V4(address) => address.is_link_local(),
         IpAddr::V6(address) => address.is_unicast_link_local(),

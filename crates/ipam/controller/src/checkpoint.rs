@@ -1,18 +1,19 @@
 //! The format of `ipam.json`. It has types of its own, so that no change elsewhere can alter it.
+//!
+//! Version 1 may gain only optional fields, so that an older agent can read the file after a rollback. Each
+//! owner's pod, links, network and namespace file are copied from the record of sandboxes. They are in the same
+//! write as the allocation, so no restart finds an address without the pod whose rules it needs.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use fairlead_cni::wire::NetnsFile;
-use fairlead_ipam_pool::{Allocation, Allocations, NcVersions, Released};
+use fairlead_ipam_pool::{Allocations, NcVersions, Pool, Released};
 use fairlead_model::ObjectName;
-use fairlead_model::lease::{Owner, Sandbox};
+use fairlead_model::lease::{self, Owner};
+use fairlead_sandbox::{HostResources, NetnsFile, Sandbox, SavedPod};
 use serde::{Deserialize, Serialize};
-
-use super::books::{Books, Note, PluginNote};
-use fairlead_sandbox::SavedPod;
 
 pub const FILE: &str = fairlead_runtime::state::IPAM_FILE;
 pub(super) const VERSION: u64 = 1;
@@ -22,7 +23,7 @@ type SavedName = (Arc<str>, Arc<str>);
 
 #[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub(super) struct SavedLeases {
+pub(super) struct SavedAllocations {
     pub boot_id: Option<String>,
     owners: Vec<SavedOwner>,
     released: Vec<(IpAddr, Option<SavedName>)>,
@@ -51,24 +52,29 @@ struct SavedContainer {
     appeared: BTreeMap<String, i64>,
 }
 
-impl SavedLeases {
-    pub fn new(books: &Books, boot_id: Option<String>) -> Self {
+impl SavedAllocations {
+    pub fn new(
+        pool: &Pool,
+        sandbox_of: impl Fn(&lease::Sandbox) -> Sandbox,
+        boot_id: Option<String>,
+    ) -> Self {
         let name = |pod: &Option<ObjectName>| {
             pod.clone()
                 .map(|ObjectName { namespace, name }| (namespace, name))
         };
-        let owner = |Allocation { owner, links }: &Allocation| {
-            let Note { pod, plugin } = books.notes.get(&owner.sandbox).cloned().unwrap_or_default();
-            let (network, netns) = plugin.map(|plugin| (plugin.network, plugin.netns)).unzip();
+        let owner = |owner: &Owner| {
+            let Sandbox {
+                pod, network, host, ..
+            } = sandbox_of(&owner.sandbox);
             SavedOwner {
                 container: owner.sandbox.container.clone(),
                 interface: owner.sandbox.interface.clone(),
                 name: name(&owner.pod),
                 addresses: owner.addresses.clone(),
-                links: links.clone(),
+                links: host.links,
                 pod: pod.as_deref().map(SavedPod::new),
                 network,
-                netns: netns.flatten().map(|NetnsFile { path, folder }| (path, folder)),
+                netns: host.netns.map(|NetnsFile { path, dir_id }| (path, dir_id)),
             }
         };
         let container = |(
@@ -91,7 +97,7 @@ impl SavedLeases {
             released,
             pending_release,
             reclaimed,
-        } = books.pool.allocations();
+        } = pool.allocations();
         Self {
             boot_id,
             owners: active.iter().map(owner).collect(),
@@ -104,42 +110,42 @@ impl SavedLeases {
                 .iter()
                 .map(|it| (it.container.clone(), it.interface.clone()))
                 .collect(),
-            containers: books
-                .pool
-                .nc_versions()
-                .clone()
-                .into_iter()
-                .map(container)
-                .collect(),
+            containers: pool.nc_versions().clone().into_iter().map(container).collect(),
         }
     }
 
-    pub fn into_parts(self) -> (Allocations, BTreeMap<String, NcVersions>, BTreeMap<Sandbox, Note>) {
+    pub fn into_parts(
+        self,
+    ) -> (
+        Allocations,
+        BTreeMap<String, NcVersions>,
+        BTreeMap<lease::Sandbox, Sandbox>,
+    ) {
         let name = |pod: Option<SavedName>| pod.map(|(namespace, name)| ObjectName { namespace, name });
-        let allocation = |saved: SavedOwner| {
-            let sandbox = Sandbox {
+        let mut active = Vec::new();
+        let mut sandboxes = BTreeMap::new();
+        for saved in self.owners {
+            let id = lease::Sandbox {
                 container: saved.container,
                 interface: saved.interface,
             };
-            let netns = saved.netns.map(|(path, folder)| NetnsFile { path, folder });
-            let note = Note {
+            let netns = saved.netns.map(|(path, dir_id)| NetnsFile { path, dir_id });
+            let sandbox = Sandbox {
                 pod: saved.pod.map(|pod| Arc::new(pod.into_pod())),
-                plugin: saved.network.map(|network| PluginNote { network, netns }),
+                addresses: saved.addresses.clone(),
+                network: saved.network,
+                host: HostResources {
+                    links: saved.links,
+                    netns,
+                },
             };
-            let owner = Owner {
-                sandbox: sandbox.clone(),
+            sandboxes.insert(id.clone(), sandbox);
+            active.push(Owner {
+                sandbox: id,
                 pod: name(saved.name),
                 addresses: saved.addresses,
-            };
-            (
-                Allocation {
-                    owner,
-                    links: saved.links,
-                },
-                (sandbox, note),
-            )
-        };
-        let (active, notes) = self.owners.into_iter().map(allocation).unzip();
+            });
+        }
         let released = self.released.into_iter().map(|(address, pod)| Released {
             address,
             reported_by: name(pod),
@@ -162,7 +168,7 @@ impl SavedLeases {
         let reclaimed = self
             .reclaimed
             .into_iter()
-            .map(|(container, interface)| Sandbox { container, interface });
+            .map(|(container, interface)| lease::Sandbox { container, interface });
         let allocations = Allocations {
             reclaimed: reclaimed.collect(),
             active,
@@ -172,31 +178,49 @@ impl SavedLeases {
         (
             allocations,
             self.containers.into_iter().map(container).collect(),
-            notes,
+            sandboxes,
         )
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use fairlead_ipam_pool::Pool;
-
     use super::*;
 
-    /// Never edit this file to fit the code: nodes hold such files.
+    /// Never edit these files to fit the code, because nodes hold files like them. This one was written by hand.
     const VERSION_1: &str = include_str!("testdata/ipam-v1.json");
+    /// The released agent of that commit wrote this one, for pods that the real `ptp` plugin wired.
+    const RELEASED: &str = include_str!("testdata/ipam-e00778a.json");
+
+    /// Returns the owners' sandboxes. It also checks that saving them again loses and adds nothing.
+    fn load(file: &str) -> Vec<Sandbox> {
+        let file: serde_json::Value = serde_json::from_str(file).unwrap();
+        let saved = SavedAllocations::deserialize(&file["state"]).unwrap();
+        let boot_id = saved.boot_id.clone();
+        let (allocations, nc_versions, sandboxes) = saved.into_parts();
+        let pool = Pool::new(allocations, nc_versions, true);
+        let saved = SavedAllocations::new(&pool, |id| sandboxes[id].clone(), boot_id);
+        assert_eq!(serde_json::to_value(saved).unwrap(), file["state"]);
+        pool.allocations()
+            .owners()
+            .map(|owner| sandboxes[&owner.sandbox].clone())
+            .collect()
+    }
 
     #[test]
-    fn version_1_opens_whole() {
-        let file: serde_json::Value = serde_json::from_str(VERSION_1).unwrap();
-        let saved: SavedLeases = serde_json::from_value(file["state"].clone()).unwrap();
-        let boot_id = saved.boot_id.clone();
-        let (allocations, nc_versions, notes) = saved.into_parts();
-        let books = Books::new(Pool::new(allocations, nc_versions, true), notes, true);
-        assert_eq!(books.bindings()[0].pod.labels.get("app"), Some("web"));
-        assert_eq!(
-            serde_json::to_value(SavedLeases::new(&books, boot_id)).unwrap(),
-            file["state"]
-        );
+    fn a_file_of_the_released_agent_loads_whole() {
+        let sandboxes = load(RELEASED);
+        assert_eq!(sandboxes.len(), 2);
+        assert_eq!(sandboxes[0].pod.as_ref().unwrap().labels.get("app"), Some("web"));
+        assert_eq!(sandboxes[0].addresses.len(), 2);
+        assert_eq!(sandboxes[0].host.links, [2].into());
+        assert!(sandboxes[0].host.netns.is_some());
+    }
+
+    #[test]
+    fn a_version_1_file_loads_whole() {
+        let sandboxes = load(VERSION_1);
+        assert_eq!(sandboxes[0].pod.as_ref().unwrap().labels.get("app"), Some("web"));
+        assert_eq!(sandboxes[1].pod, None);
     }
 }

@@ -1,29 +1,31 @@
-//! Asking Azure for more addresses or fewer, through the NodeNetworkConfig's `spec`.
+//! Asks Azure for more addresses or fewer, through the NodeNetworkConfig's `spec`.
 
 use std::time::Duration;
 
+use fairlead_runtime::backoff::Backoff;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
 use super::Service;
-use super::books::Books;
+use super::error::TaskError;
+use super::inputs::View;
 use super::metrics::Operation;
-use super::view::View;
+use super::state::IpamState;
 
 /// A burst of pods costs few writes.
 const WRITE_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_RETRY: Duration = Duration::from_secs(15);
 const API_TIMEOUT: Duration = Duration::from_secs(15);
 /// A write that the watch has not shown by then is made again.
-const ECHO_TIMEOUT: Duration = Duration::from_secs(10);
+const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
 
 pub(super) async fn keep_written(service: &Service, mut view: watch::Receiver<View>) {
     let Some(cluster) = &service.cluster else {
         return std::future::pending().await;
     };
-    let mut pause = WRITE_INTERVAL;
+    let mut backoff = Backoff::new(WRITE_INTERVAL * 2, MAX_RETRY);
     loop {
-        service.keeper.wait_for(is_behind).await;
+        service.store.wait_for(is_behind).await;
         let Ok(uid) = view
             .wait_for(|view| view.config_uid.is_some())
             .await
@@ -31,8 +33,8 @@ pub(super) async fn keep_written(service: &Service, mut view: watch::Receiver<Vi
         else {
             return;
         };
-        let books = service.keeper.books();
-        let Some(wanted) = books.wanted.as_ref().filter(|_| is_behind(&books)) else {
+        let state = service.store.state();
+        let Some(wanted) = state.wanted.as_ref().filter(|_| is_behind(&state)) else {
             sleep(WRITE_INTERVAL).await;
             continue;
         };
@@ -45,38 +47,36 @@ pub(super) async fn keep_written(service: &Service, mut view: watch::Receiver<Vi
         )
         .await
         {
-            Ok(written) => written.map_err(|error| error.to_string()),
-            Err(_) => Err("the API server did not take the NodeNetworkConfig's spec in time".into()),
+            Ok(written) => written.map_err(|error| TaskError::Cluster(error.into())),
+            Err(_) => Err(TaskError::SpecTimeout),
         };
         service
             .metrics
             .outcome(Operation::Spec, written.as_ref().map(drop));
-        pause = if written.is_ok() {
-            WRITE_INTERVAL
+        if written.is_err() {
+            sleep(backoff.next_delay()).await;
         } else {
-            (pause * 2).min(MAX_RETRY)
-        };
-        sleep(pause).await;
-        if written.is_ok() {
+            backoff.reset();
+            sleep(WRITE_INTERVAL).await;
             tracing::info!(
                 requested = wanted.requested,
                 giving_back = wanted.not_in_use.len(),
                 "asked Azure"
             );
-            let moved_on = |now: &Books| {
-                now.wanted != books.wanted || now.pool.pool_config() != books.pool.pool_config()
+            let moved_on = |now: &IpamState| {
+                now.wanted != state.wanted || now.pool.pool_config() != state.pool.pool_config()
             };
-            _ = timeout(ECHO_TIMEOUT, service.keeper.wait_for(moved_on)).await;
+            _ = timeout(WATCH_TIMEOUT, service.store.wait_for(moved_on)).await;
         }
     }
 }
 
-fn is_behind(books: &Books) -> bool {
-    let stored = books
+fn is_behind(state: &IpamState) -> bool {
+    let stored = state
         .pool
         .pool_config()
         .and_then(|supply| supply.scaling.as_ref());
-    books
+    state
         .wanted
         .as_ref()
         .zip(stored)

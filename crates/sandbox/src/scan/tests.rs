@@ -9,8 +9,8 @@ use rustix::thread::{CapabilitySet, CapabilitySets, set_capabilities};
 
 use super::*;
 
-/// On a thread that has these capabilities alone.
-fn survey_with(node: &Netns, kept: CapabilitySet) -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
+/// Scans on a thread that has these capabilities alone.
+fn scan_with(node: &Netns, kept: CapabilitySet) -> io::Result<BTreeMap<IpAddr, BTreeSet<u32>>> {
     node.enter(|| {
         let sets = CapabilitySets {
             effective: kept,
@@ -22,9 +22,9 @@ fn survey_with(node: &Netns, kept: CapabilitySet) -> io::Result<BTreeMap<IpAddr,
     })
 }
 
-/// Each address with the names of its links.
-fn survey(node: &Netns) -> Vec<String> {
-    let in_use = survey_with(node, CapabilitySet::NET_ADMIN).unwrap();
+/// Returns each address with the names of its links.
+fn scan(node: &Netns) -> Vec<String> {
+    let in_use = scan_with(node, CapabilitySet::NET_ADMIN).unwrap();
     let links: Vec<serde_json::Value> = serde_json::from_str(&node.run("ip -json link")).unwrap();
     let names = |indexes: &BTreeSet<u32>| {
         let links = links
@@ -50,7 +50,7 @@ fn batch(node: &Netns, lines: impl Iterator<Item = String>) {
 #[test]
 fn routed_and_bridged_sandboxes_show_until_they_are_gone() {
     let node = require!(Netns::new("node"));
-    assert_eq!(survey(&node), [""; 0]);
+    assert_eq!(scan(&node), [""; 0]);
     let [routed, bridged] = ["routed", "bridged"].map(|name| Netns::new(name).unwrap());
     node.link(("ptp0", "198.18.0.1/32"), &routed, ("eth0", "198.18.0.5/24"));
     node.link(("br0", "192.0.2.1/32"), &bridged, ("eth0", "198.18.1.5/24"));
@@ -73,14 +73,14 @@ fn routed_and_bridged_sandboxes_show_until_they_are_gone() {
         "2001:db8::6 ptp0",
         "2001:db8:1::5 br1",
     ];
-    assert_eq!(survey(&node), all);
+    assert_eq!(scan(&node), all);
 
-    let error = survey_with(&node, CapabilitySet::empty()).unwrap_err();
+    let error = scan_with(&node, CapabilitySet::empty()).unwrap_err();
     assert_eq!(error.kind(), io::ErrorKind::PermissionDenied, "{error}");
 
     drop(bridged);
     wait_until("the bridged sandbox to go", TIMEOUT, || {
-        survey(&node) == [all[0], all[1], all[5]]
+        scan(&node) == [all[0], all[1], all[5]]
     });
 }
 

@@ -1,0 +1,60 @@
+//! Hands each role its share of the source's changes.
+
+use fairlead_k8s::Report;
+use fairlead_model::Change;
+use fairlead_runtime::source_health::SourceHealth;
+use fairlead_sandbox::LocalPodCache;
+use tokio::sync::mpsc::{Receiver, UnboundedSender};
+
+/// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
+#[derive(Default)]
+pub(crate) struct Dispatcher {
+    pub local_pods: LocalPodCache,
+    pub snat: Option<UnboundedSender<Change>>,
+    pub policy: Option<UnboundedSender<Vec<Change>>>,
+    pub ipam: Option<UnboundedSender<Vec<Change>>>,
+}
+
+impl Dispatcher {
+    pub async fn run(mut self, mut reports: Receiver<Report>, health: SourceHealth) {
+        while let Some(report) = reports.recv().await {
+            match report {
+                Report::Changes { resource, changes } => {
+                    health.received(resource, &changes);
+                    self.deliver(changes);
+                }
+                Report::Stale { resource, since } => health.stale(resource, since),
+                Report::Failure { resource, message } => health.failed(resource, &message),
+                Report::Unreadable { resource, objects } => health.unreadable(resource, &objects),
+                Report::Unsupported(policies) => health.unsupported(&policies),
+            }
+        }
+    }
+
+    fn deliver(&mut self, changes: Vec<Change>) {
+        if let Some(snat) = &self.snat {
+            for change in &changes {
+                if matches!(change, Change::Node(_) | Change::NetworkConfig(_)) {
+                    _ = snat.send(change.clone());
+                }
+            }
+        }
+        // IPAM reads the cache after its changes, so it never sees a pool config that is newer than the pods.
+        self.local_pods.apply(&changes);
+        if let Some(ipam) = &self.ipam {
+            let is_for_ipam = |change: &&Change| {
+                matches!(
+                    change,
+                    Change::Node(_) | Change::NetworkConfig(_) | Change::SubnetStates(_)
+                )
+            };
+            let for_ipam: Vec<_> = changes.iter().filter(is_for_ipam).cloned().collect();
+            if !for_ipam.is_empty() {
+                _ = ipam.send(for_ipam);
+            }
+        }
+        if let Some(policy) = &self.policy {
+            _ = policy.send(changes);
+        }
+    }
+}

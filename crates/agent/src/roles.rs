@@ -1,0 +1,120 @@
+//! Restores and starts the roles. The types fix the order: the sandbox record is built from IPAM's checkpoint, and
+//! the policy controller needs the record's feed.
+
+use std::sync::Arc;
+
+use fairlead_cni::missed::MissedDels;
+use fairlead_policy_controller::Controller;
+use fairlead_runtime::metrics::Metrics;
+use fairlead_runtime::state::StateDir;
+use fairlead_runtime::status::Status;
+use fairlead_runtime::{Role, RoleContext};
+use fairlead_sandbox::feed::Feed;
+use fairlead_sandbox::{PolicyClient, Sandboxes};
+use tokio::task::JoinSet;
+
+use crate::Config;
+use crate::inputs::Inputs;
+
+pub(crate) fn start(
+    config: &Config,
+    state: &StateDir,
+    status: &Status,
+    metrics: &Arc<Metrics>,
+    inputs: &mut Inputs,
+    tasks: &mut JoinSet<()>,
+) {
+    let context = |role| {
+        config.roles.contains(&role).then(|| RoleContext {
+            node: config.node.clone(),
+            state: state.clone(),
+            status: status.role(role),
+            metrics: metrics.clone(),
+        })
+    };
+    if let Some(context) = context(Role::Snat) {
+        tasks.spawn(fairlead_snat::controller::run(
+            config.snat.clone(),
+            context,
+            inputs.for_snat(),
+        ));
+    }
+
+    let controller = context(Role::Policy).map(|context| Controller::restore(&config.policy, context));
+    let ipam =
+        context(Role::Ipam).map(|context| fairlead_ipam_controller::Restored::load(&config.ipam, context));
+    let sandbox_inputs = fairlead_sandbox::Inputs {
+        local_pods: inputs.local_pods(),
+        allocated: ipam.as_ref().map(|ipam| ipam.sandboxes()).unwrap_or_default(),
+        missed_dels: MissedDels::beside(&config.cni.socket).list(),
+    };
+    let (sandboxes, feed) = Sandboxes::restore(state, metrics, sandbox_inputs, tasks);
+
+    let policy = controller
+        .as_ref()
+        .zip(context(Role::Policy))
+        .map(|(controller, context)| {
+            PolicyClient::new(
+                sandboxes.clone(),
+                context,
+                inputs.late_cluster(),
+                controller.state(),
+            )
+        });
+    #[cfg_attr(
+        not(target_os = "linux"),
+        allow(unused_variables, reason = "the CNI plugin is for Linux")
+    )]
+    let ipam = ipam.map(|ipam| {
+        ipam.spawn(
+            inputs.for_ipam(&config.ipam),
+            sandboxes.clone(),
+            policy.clone(),
+            tasks,
+        )
+    });
+    #[cfg(target_os = "linux")]
+    if let Some(context) = context(Role::Policy).or_else(|| context(Role::Ipam)) {
+        fairlead_cni::server::spawn(
+            &config.cni,
+            context,
+            sandboxes,
+            policy,
+            ipam.map(|ipam| ipam as _),
+            tasks,
+        );
+    }
+    if let Some(controller) = controller {
+        start_policy(config, controller, feed, metrics, inputs, tasks);
+    }
+}
+
+fn start_policy(
+    config: &Config,
+    controller: Controller,
+    sandboxes: Feed,
+    metrics: &Metrics,
+    inputs: &mut Inputs,
+    tasks: &mut JoinSet<()>,
+) {
+    let npm = fairlead_npm_migration::Inputs {
+        local_pods: inputs.local_pods(),
+        policy: controller.state(),
+    };
+    let check_interval = config.policy.npm_grace.map(|_| config.policy.resync);
+    let npm_evidence = fairlead_npm_migration::spawn(npm, check_interval, metrics, tasks);
+    let (changes, remote_pods_wanted) = inputs.for_policy(controller.has_checkpoint());
+    let cluster = inputs.late_cluster();
+    let inputs = fairlead_policy_controller::Inputs {
+        changes,
+        remote_pods_wanted,
+        cluster,
+        sandboxes,
+        npm_evidence,
+    };
+    let dataplane = controller.spawn(inputs, tasks);
+    match fairlead_hns::system() {
+        Some(hcn) => tasks.spawn(fairlead_hns::backend::run(hcn, dataplane)),
+        None => tasks.spawn(fairlead_nft::backend::run(dataplane)),
+    };
+}

@@ -1,0 +1,261 @@
+//! The sandboxes, and the rules for which of them holds an IP address. Nothing here does I/O.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fairlead_model::Uid;
+use fairlead_model::lease;
+use fairlead_model::pod::{Binding, Pod};
+use serde::{Deserialize, Serialize};
+
+use crate::HostResources;
+use crate::pod::{refreshed, snapshot};
+
+#[cfg(test)]
+mod tests;
+
+/// The IP addresses in use on the node, each with the indexes of the host links that lead to it.
+pub type LinksByAddress = BTreeMap<IpAddr, BTreeSet<u32>>;
+
+/// One interface of one sandbox, as CNI names it. The CNI socket carries this type.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Attachment {
+    pub container: String,
+    pub interface: String,
+}
+
+impl fmt::Display for Attachment {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}:{}", self.container, self.interface)
+    }
+}
+
+/// What is known of one interface of a sandbox.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Sandbox {
+    /// The pod as last seen. IPAM does not identify the pod unless the policy role runs.
+    pub pod: Option<Arc<Pod>>,
+    pub addresses: BTreeSet<IpAddr>,
+    /// The name of the CNI network, which only our own plugin reports.
+    pub network: Option<String>,
+    pub host: HostResources,
+}
+
+/// Each source names sandboxes in its own way, so each has its own map. They can describe the same sandbox.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(crate) struct Record {
+    /// These are known from CNI ADD.
+    pub attached: BTreeMap<Attachment, Sandbox>,
+    /// These are known from an IPAM request. One has no addresses until IPAM reports its allocation.
+    pub allocated: BTreeMap<lease::Sandbox, Sandbox>,
+    /// These were found by the link that carries a Pod's reported address.
+    pub discovered: BTreeMap<Uid, Sandbox>,
+}
+
+impl Record {
+    /// Takes the addresses from other sandboxes, and returns how many attachments are left with none. An
+    /// attachment keeps its other addresses, because a clash is no proof that its sandbox is gone.
+    pub fn supersede(&mut self, claimant: &Attachment, addresses: &BTreeSet<IpAddr>) -> usize {
+        for (attachment, sandbox) in &mut self.attached {
+            if attachment != claimant {
+                sandbox.addresses.retain(|address| !addresses.contains(address));
+            }
+        }
+        self.discovered
+            .retain(|_, sandbox| sandbox.addresses.is_disjoint(addresses));
+        self.detach(|_, sandbox| sandbox.addresses.is_empty())
+    }
+
+    /// Returns how many attachments the new one supersedes.
+    pub fn attach(&mut self, attachment: Attachment, sandbox: Sandbox) -> usize {
+        let superseded = self.supersede(&attachment, &sandbox.addresses);
+        self.attached.insert(attachment, sandbox);
+        superseded
+    }
+
+    /// Returns how many attachments ended.
+    pub fn detach(&mut self, mut has_ended: impl FnMut(&Attachment, &Sandbox) -> bool) -> usize {
+        self.attached
+            .extract_if(.., |attachment, sandbox| has_ended(attachment, sandbox))
+            .count()
+    }
+
+    pub fn set_allocations<'a>(&mut self, owners: impl Iterator<Item = &'a lease::Owner>) {
+        let mut before = std::mem::take(&mut self.allocated);
+        for owner in owners {
+            let mut sandbox = before.remove(&owner.sandbox).unwrap_or_default();
+            sandbox.addresses.clone_from(&owner.addresses);
+            self.allocated.insert(owner.sandbox.clone(), sandbox);
+        }
+    }
+
+    /// A sandbox whose Pod is missing keeps its last snapshot.
+    pub fn refresh_pods(&mut self, pods: &[Pod]) {
+        let sandboxes = self
+            .attached
+            .values_mut()
+            .chain(self.allocated.values_mut())
+            .chain(self.discovered.values_mut());
+        for known in sandboxes.filter_map(|sandbox| sandbox.pod.as_mut()) {
+            if let Some(newer) = refreshed(known, pods).filter(|newer| *newer != **known) {
+                *known = Arc::new(newer);
+            }
+        }
+    }
+
+    /// Returns the addresses that Pods report and whose link is not known, each with the Pod that owns it.
+    pub fn addresses_without_link<'a>(&self, pods: &'a [Pod]) -> BTreeMap<IpAddr, &'a Pod> {
+        // Two Pods can report one address while the older one goes away. The last one inserted wins.
+        let mut claimants: Vec<_> = pods.iter().filter(|pod| pod.is_on_pod_network()).collect();
+        claimants.sort_by_key(|pod| (pod.lifecycle, pod.created, &pod.uid));
+        let mut owners = BTreeMap::new();
+        for pod in claimants {
+            owners.extend(pod.addresses.iter().map(|address| (*address, pod)));
+        }
+        // CNI and IPAM outrank a Pod's status, so nothing is discovered for an address that they gave to another.
+        for sandbox in self.attached.values().chain(self.allocated.values()) {
+            let Some(pod) = &sandbox.pod else { continue };
+            for address in &sandbox.addresses {
+                if !sandbox.host.links.is_empty()
+                    || owners.get(address).is_some_and(|owner| owner.uid != pod.uid)
+                {
+                    owners.remove(address);
+                }
+            }
+        }
+        for sandbox in self.discovered.values() {
+            for address in &sandbox.addresses {
+                if owners.get(address).is_some_and(|owner| sandbox.is_of(&owner.uid)) {
+                    owners.remove(address);
+                }
+            }
+        }
+        owners
+    }
+
+    /// Records a sandbox for each Pod whose address the scan shows on a link. A sandbox that was discovered
+    /// earlier at that address passes to this Pod.
+    pub fn discover(&mut self, pods: &[Pod], scan: &LinksByAddress) {
+        let wanted = self.addresses_without_link(pods);
+        self.discovered.retain(|_, sandbox| {
+            !sandbox
+                .addresses
+                .iter()
+                .any(|address| wanted.contains_key(address))
+        });
+        for (address, pod) in wanted {
+            // A pod with NET_ADMIN can give itself any address, so a link of another pod is never this one's.
+            let is_anothers = |link: &u32| {
+                self.all().any(|other| {
+                    other.pod.is_some() && !other.is_of(&pod.uid) && other.host.links.contains(link)
+                })
+            };
+            let links: Vec<_> = scan
+                .get(&address)
+                .into_iter()
+                .flatten()
+                .copied()
+                .filter(|link| !is_anothers(link))
+                .collect();
+            if links.is_empty() {
+                continue;
+            }
+            let sandbox = self.discovered.entry(pod.uid.clone()).or_default();
+            if !sandbox
+                .addresses
+                .iter()
+                .all(|known| pod.addresses.contains(known))
+            {
+                // The Pod has moved to a new sandbox.
+                *sandbox = Sandbox::default();
+            }
+            sandbox.pod = Some(Arc::new(snapshot(pod)));
+            sandbox.addresses.insert(address);
+            sandbox.host.links.extend(links);
+        }
+    }
+
+    /// Returns each bound address with its sandbox's name. A new pair means that the address has a new owner.
+    pub fn bound_addresses(&self) -> BTreeSet<(IpAddr, Arc<str>)> {
+        let mut bound = BTreeSet::new();
+        for binding in self.attached_bindings().chain(self.allocated_bindings()) {
+            bound.extend(
+                binding
+                    .addresses
+                    .iter()
+                    .map(|address| (*address, binding.sandbox.clone())),
+            );
+        }
+        bound
+    }
+
+    /// Returns the sandboxes as the policy controller sees them. An allocation outranks an attachment of
+    /// another pod, because IPAM knows best whose address it is.
+    pub fn bindings(&self) -> Vec<Binding> {
+        let allocated: Vec<_> = self.allocated_bindings().collect();
+        let mut owners = BTreeMap::new();
+        for binding in &allocated {
+            owners.extend(
+                binding
+                    .addresses
+                    .iter()
+                    .map(|address| (*address, &binding.pod.uid)),
+            );
+        }
+        let mut bindings: Vec<_> = self.attached_bindings().collect();
+        for binding in &mut bindings {
+            let is_its_own =
+                |address: &IpAddr| owners.get(address).is_none_or(|uid| **uid == binding.pod.uid);
+            binding.addresses = binding.addresses.iter().copied().filter(is_its_own).collect();
+        }
+        bindings.extend(allocated);
+        for (uid, sandbox) in &self.discovered {
+            if let Some(binding) = sandbox.binding(format!("discovered {uid}")) {
+                bindings.push(Binding {
+                    addresses: Box::default(),
+                    is_discovered: true,
+                    ..binding
+                });
+            }
+        }
+        bindings
+    }
+
+    fn attached_bindings(&self) -> impl Iterator<Item = Binding> {
+        self.attached
+            .iter()
+            .filter_map(|(attachment, sandbox)| sandbox.binding(attachment.to_string()))
+    }
+
+    fn allocated_bindings(&self) -> impl Iterator<Item = Binding> {
+        self.allocated
+            .iter()
+            .filter_map(|(id, sandbox)| sandbox.binding(format!("lease {} {}", id.container, id.interface)))
+    }
+
+    fn all(&self) -> impl Iterator<Item = &Sandbox> {
+        self.attached
+            .values()
+            .chain(self.allocated.values())
+            .chain(self.discovered.values())
+    }
+}
+
+impl Sandbox {
+    fn is_of(&self, uid: &Uid) -> bool {
+        self.pod.as_ref().is_some_and(|pod| pod.uid == *uid)
+    }
+
+    fn binding(&self, name: String) -> Option<Binding> {
+        let pod = self.pod.as_deref().filter(|_| !self.addresses.is_empty())?;
+        Some(Binding {
+            sandbox: name.into(),
+            pod: pod.clone(),
+            addresses: self.addresses.iter().copied().collect(),
+            links: self.host.links.clone(),
+            is_discovered: false,
+        })
+    }
+}
