@@ -39,6 +39,6 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
         fairlead_ipam_controller::STATE_FILE,
         fairlead_sandbox::STATE_FILE,
     ];
-    let stale_markers = [policy::BEHIND_FILE, snat::BEHIND_FILE];
+    let stale_markers = [policy::BEHIND_FILE, snat::STALE_MARKER_FILE];
     uninstall::remove_state(options, &files, &stale_markers, lock, outcome)
 }
