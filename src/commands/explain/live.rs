@@ -39,7 +39,7 @@ impl LiveExplanation {
     pub fn new(connections: &[Connection<'_>]) -> anyhow::Result<Self> {
         ensure!(
             connections.len() <= MAX_PAIRS,
-            "--live judges up to {MAX_PAIRS} pairs of addresses; name a pod"
+            "--live evaluates up to {MAX_PAIRS} pairs of addresses; name a pod"
         );
         let on_windows = fairlead_hns::system()
             .map(|hcn| fairlead_hns::Evaluator::read(&*hcn))
@@ -56,7 +56,7 @@ impl LiveExplanation {
                 continue;
             };
             let verdicts = match &on_windows {
-                Some(judge) => judge.connection(client, server, *protocol, *port),
+                Some(evaluator) => evaluator.connection(client, server, *protocol, *port),
                 None => fairlead_nft::evaluate(client, server, *protocol, *port)?,
             };
             outcomes.push(InstalledOutcome {
