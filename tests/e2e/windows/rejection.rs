@@ -1,4 +1,4 @@
-//! When HNS rejects a payload, the pod stays isolated and keeps the allows that HNS does accept.
+//! When HNS rejects a payload, the pod stays isolated. If a feature is the cause, it keeps its other Allows.
 
 use fairlead_testkit::hns::presets::WIRESERVER;
 use fairlead_testkit::hns::{Behaviour, Feature, Nic};
@@ -13,8 +13,8 @@ super::on_manifests!(
     without_sctp_the_other_protocols_stay_allowed,
     without_ipv6_the_pod_keeps_its_ipv4_rules,
     without_port_ranges_single_ports_stay_allowed,
-    one_bad_address_does_not_take_its_neighbours_along,
-    under_a_limit_on_rules_as_many_as_fit_are_kept,
+    a_rejected_address_leaves_the_pod_isolated_and_its_node_allowed,
+    over_a_limit_on_rules_the_pod_stays_isolated,
     a_working_allow_has_no_gap_while_a_new_one_is_rejected,
     a_removed_allow_goes_even_though_its_replacement_is_rejected,
     a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl,
@@ -45,25 +45,34 @@ fn without_port_ranges_single_ports_stay_allowed(mut fixture: Fixture) {
     web.assert(&["block in 192.0.2.1 8081/tcp"]);
 }
 
-fn one_bad_address_does_not_take_its_neighbours_along(mut fixture: Fixture) {
+fn a_rejected_address_leaves_the_pod_isolated_and_its_node_allowed(mut fixture: Fixture) {
     let peers: Vec<_> = (0..8).map(lone_peer).collect();
     let policy = ingress("many", "web", json!([{"from": peers, "ports": [{"port": 80}]}]));
-    let web = degrade(&mut fixture, Feature::Address([198, 19, 0, 6].into()), policy);
-    web.assert(&[
-        "allow in 198.19.0.4 80/tcp",
-        "block in 198.19.0.6 80/tcp",
-        "allow in 198.19.0.8 80/tcp",
-    ]);
+    reject(&fixture, Feature::Address([198, 19, 0, 6].into()));
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.apply([allow_http("web"), policy]);
+    fixture.start();
+    let mark = web.wait_for(&[NODE_GETS_IN, HTTP_ONLY[2]]);
+    settle(&fixture, &web);
+    web.assert_ever_since(
+        mark,
+        &[
+            NODE_GETS_IN,
+            HTTP_ONLY[1],
+            HTTP_ONLY[2],
+            "block in 198.19.0.6 80/tcp",
+            "allow out 192.0.2.1 80/tcp",
+        ],
+    );
 }
 
-fn under_a_limit_on_rules_as_many_as_fit_are_kept(mut fixture: Fixture) {
+fn over_a_limit_on_rules_the_pod_stays_isolated(mut fixture: Fixture) {
     reject(&fixture, Feature::MoreAclsThan(10));
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply((0..12).map(unmergeable));
     fixture.start();
     settle(&fixture, &web);
     web.assert(&[NODE_GETS_IN, "block in 198.19.0.0 2001/tcp"]);
-    assert_eq!(web.policies().iter().filter(|policy| policy.is_acl()).count(), 10);
 }
 
 fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut fixture: Fixture) {

@@ -1,4 +1,18 @@
-//! Our ACLs by their meaning, and the form in which HNS takes them.
+//! Our ACLs by their meaning, and the JSON form in which HNS takes them.
+//!
+//! | Priority | [`Purpose`] | ACL |
+//! |---|---|---|
+//! | 2900 | `Node` | Allow In from the node, and Allow Out for `--allow-to-node` |
+//! | 2905 | `Wireserver` | Block Out to the wireserver on TCP 80 |
+//! | 2907 | `Deny` | Block the exceptions to the Allows that follow |
+//! | 2910 | `Cidrs` | Allow for `ipBlock` peers, for rules with no peer, and for ordered filters |
+//! | 2920 | `Pods` | Allow for the pods of one selector |
+//! | 2999 | `Block` | Block whatever else policy denies |
+//! | 65499 | `Fallback` | Allow all |
+//!
+//! The lowest number wins. ACLs that share a priority share an action, because HNS's tie-break is
+//! undocumented. AKS's own Blocks (200) come ahead of ours, so `0.0.0.0/0` does not open the wireserver.
+//! CNS's default deny (10000) comes behind, so it still holds for a pod that no policy selects.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -11,32 +25,35 @@ use serde::Serialize;
 
 /// Azure NPM removes every ACL whose `Id` starts with `azure-acl`, so a rollback cleans up after us.
 pub const ID_PREFIX: &str = "azure-acl.fairlead-";
+/// An ACL with no `Id` and one of these priorities is ours too, because Azure CNI strips `Id`s.
 pub const BAND: RangeInclusive<u64> = 2900..=2999;
-/// The fallback's, where Azure CNI installs it. With no `Id` and the usual number, it could not be
-/// told from NPM's base rules, which outlast a take-over.
-pub const BIRTH_FALLBACK_PRIORITY: u64 = 65498;
+/// The fallback has this priority among initial ACLs. With no `Id` and the usual priority, it could not be
+/// told from NPM's base rules, which outlast a takeover.
+pub const INITIAL_FALLBACK_PRIORITY: u64 = 65498;
 
-/// Why an ACL exists. It fixes the action and the priority; the lowest number wins.
+/// Why an ACL exists. The purpose fixes the action and the priority.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Purpose {
     Node,
-    /// Keeps the wireserver closed where it is our fallback that opens the way out.
+    /// This keeps the wireserver closed where our fallback is what allows egress.
     Wireserver,
+    Deny,
     Cidrs,
-    /// The members of one peer set. The `Id` carries the set's tag, so that they can be found
-    /// again after a restart; Azure CNI strips it from the ACLs that it installs.
+    /// The `Id` carries the selector's digest as a tag, so that the members can be found again after a
+    /// restart. The tag is `None` once Azure CNI has stripped the `Id`.
     Pods(Option<String>),
     Block,
     /// Any ACL turns an endpoint to default deny. This reopens what no policy isolates.
     Fallback,
-    /// The same for the Windows firewall, which l2bridge networks need.
+    /// This does the same in the Windows firewall, which l2bridge networks need.
     HostFallback,
 }
 
 impl Purpose {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Node,
         Self::Wireserver,
+        Self::Deny,
         Self::Cidrs,
         Self::Pods(None),
         Self::Block,
@@ -48,6 +65,7 @@ impl Purpose {
         match self {
             Self::Node => Some(2900),
             Self::Wireserver => Some(2905),
+            Self::Deny => Some(2907),
             Self::Cidrs => Some(2910),
             Self::Pods(_) => Some(2920),
             Self::Block => Some(2999),
@@ -56,12 +74,20 @@ impl Purpose {
         }
     }
 
+    pub fn blocks(&self) -> bool {
+        self.is_policy_block() || *self == Self::Wireserver
+    }
+
+    pub fn is_policy_block(&self) -> bool {
+        matches!(self, Self::Deny | Self::Block)
+    }
+
+    pub fn is_policy_allow(&self) -> bool {
+        matches!(self, Self::Cidrs | Self::Pods(_))
+    }
+
     pub fn action(&self) -> &'static str {
-        if matches!(self, Self::Block | Self::Wireserver) {
-            "Block"
-        } else {
-            "Allow"
-        }
+        if self.blocks() { "Block" } else { "Allow" }
     }
 
     pub fn rule_type(&self) -> &'static str {
@@ -72,10 +98,11 @@ impl Purpose {
         }
     }
 
-    fn slug(&self) -> String {
+    fn id_part(&self) -> String {
         match self {
             Self::Node => "node".into(),
             Self::Wireserver => "wireserver".into(),
+            Self::Deny => "deny".into(),
             Self::Cidrs => "cidrs".into(),
             Self::Pods(None) => "pods".into(),
             Self::Pods(Some(tag)) => format!("pods.{tag}"),
@@ -94,9 +121,9 @@ impl Purpose {
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Traffic {
     pub protocol: Option<u8>,
-    /// Of the destination.
+    /// These are destination ports.
     pub ports: Option<PortSet>,
-    /// Of the peer.
+    /// These are the peer's addresses.
     pub addresses: Option<AddressSet>,
 }
 
@@ -123,6 +150,14 @@ impl Traffic {
         })
     }
 
+    pub fn for_any_peer(&self) -> Self {
+        Self {
+            protocol: self.protocol,
+            ports: self.ports.clone(),
+            addresses: None,
+        }
+    }
+
     pub fn covers(&self, other: &Self) -> bool {
         self.intersection(other).as_ref() == Some(other)
     }
@@ -137,6 +172,11 @@ pub struct Acl {
 }
 
 pub type Acls = BTreeSet<Acl>;
+
+pub(crate) fn has_policy_block(acls: &Acls, direction: Direction) -> bool {
+    acls.iter()
+        .any(|acl| acl.direction == direction && acl.purpose.is_policy_block())
+}
 
 impl Acl {
     pub fn for_all_traffic(direction: Direction, purpose: Purpose) -> Self {
@@ -161,7 +201,7 @@ impl Acl {
             && self.traffic.covers(&other.traffic)
     }
 
-    /// As it reads once it has lost its `Id`.
+    /// Returns the ACL as we would read it back without its `Id`.
     pub fn untagged(&self) -> Self {
         match self.purpose {
             Purpose::Pods(_) => Self {
@@ -174,7 +214,8 @@ impl Acl {
 
     pub fn settings(&self, id: String) -> Settings {
         let ports = self.traffic.ports.as_ref().map(ToString::to_string);
-        // With literal addresses, Local is always the pod and Remote is always the peer.
+        // With literal addresses, Local is always the pod and Remote is always the peer. Calico, CNS and
+        // AKS all write them so. NPM puts a source in `LocalAddresses` only when it names a SetPolicy.
         let (local_ports, remote_ports) = match self.direction {
             Direction::Ingress => (ports, None),
             Direction::Egress => (None, ports),
@@ -196,18 +237,16 @@ impl Acl {
 impl fmt::Display for Acl {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} {}", self.purpose.action(), direction_name(self.direction))?;
-        self.traffic
-            .protocol
-            .iter()
-            .try_for_each(|protocol| write!(f, " protocol {protocol}"))?;
-        self.traffic
-            .ports
-            .iter()
-            .try_for_each(|ports| write!(f, " ports {ports}"))?;
-        self.traffic
-            .addresses
-            .iter()
-            .try_for_each(|addresses| write!(f, " peers {addresses}"))
+        if let Some(protocol) = self.traffic.protocol {
+            write!(f, " protocol {protocol}")?;
+        }
+        if let Some(ports) = &self.traffic.ports {
+            write!(f, " ports {ports}")?;
+        }
+        if let Some(addresses) = &self.traffic.addresses {
+            write!(f, " peers {addresses}")?;
+        }
+        Ok(())
     }
 }
 
@@ -246,15 +285,15 @@ pub struct Settings {
     pub priority: Option<u64>,
 }
 
-/// The ACLs as HNS takes them, each with an `Id` of its own.
+/// Returns the ACLs as HNS takes them, each with an `Id` of its own.
 pub fn policies(acls: &BTreeSet<Acl>) -> Vec<Policy> {
     let mut counts = BTreeMap::new();
-    (acls.iter())
+    acls.iter()
         .map(|acl| {
             let stem = format!(
                 "{ID_PREFIX}{}-{}",
                 direction_name(acl.direction).to_lowercase(),
-                acl.purpose.slug()
+                acl.purpose.id_part()
             );
             let count = counts
                 .entry(stem.clone())

@@ -1,5 +1,5 @@
-//! The addresses that this node's endpoints hold. One that is missing from the answer may be given
-//! to another pod, so any doubt is an error.
+//! Finds the IP addresses that this node's endpoints have, for IPAM. An address that is missing from the
+//! answer may be given to another pod, so any doubt is an error.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
@@ -13,33 +13,35 @@ use crate::endpoint::is_remote;
 use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::{job, json};
 
-/// A detached or degraded endpoint can come back, and this one cannot.
+/// A detached or degraded endpoint can come back, but a destroyed one cannot.
 const DESTROYED: u64 = 6;
 const MAX_LISTINGS: usize = 4;
 
-/// No filter is known that parts kube-proxy's remote endpoints from local ones that are not yet
-/// attached. An endpoint never changes sides, so each remote one is read once in a process's life.
+/// No known filter separates kube-proxy's remote endpoints from local ones that are not yet attached. A
+/// remote endpoint never becomes local, so the process reads each only once.
 static REMOTE: Mutex<BTreeSet<Uuid>> = Mutex::new(BTreeSet::new());
 
-/// The addresses of every local endpoint, in any state but destroyed. It blocks.
+/// Returns the addresses of every local endpoint that is not destroyed. The call blocks.
 pub fn addresses_in_use(hcn: &dyn Hcn) -> Result<BTreeSet<IpAddr>, HcnError> {
-    // Not locked during the calls, which can hang.
+    // The lock is not held during the calls, which can hang.
     let known = || REMOTE.lock().unwrap_or_else(PoisonError::into_inner);
     let mut remote = known().clone();
-    let addresses = count(hcn, &mut remote);
+    let addresses = scan(hcn, &mut remote);
     *known() = remote;
     addresses
 }
 
-fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>, HcnError> {
-    let (mut addresses, mut counted, mut listings) = (BTreeSet::new(), BTreeSet::new(), 0);
+fn scan(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>, HcnError> {
+    let mut addresses = BTreeSet::new();
+    let mut scanned = BTreeSet::new();
+    let mut listings = 0;
     loop {
         let ids = list(hcn)?;
         listings += 1;
         remote.retain(|id| ids.contains(id));
         let unread: Vec<_> = ids
             .difference(remote)
-            .filter(|id| !counted.contains(*id))
+            .filter(|id| !scanned.contains(*id))
             .copied()
             .collect();
         let mut not_found = None;
@@ -48,7 +50,7 @@ fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>,
                 Ok(reply) if is_remote(&reply) => _ = remote.insert(id),
                 Ok(reply) => {
                     addresses.extend(addresses_of(id, &reply)?);
-                    counted.insert(id);
+                    scanned.insert(id);
                 }
                 Err(error) => match error.kind() {
                     ErrorKind::RemoteEndpoint => _ = remote.insert(id),
@@ -59,7 +61,7 @@ fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>,
                 },
             }
         }
-        // "Not found" is also said of endpoints that stay, or that come back under another id.
+        // HNS also says "not found" of endpoints that stay, or that come back under another id.
         match not_found {
             None => return Ok(addresses),
             Some(error) if listings == MAX_LISTINGS => return Err(error),
@@ -68,7 +70,7 @@ fn count(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>,
     }
 }
 
-/// With no filter, since an endpoint could change its state between two filtered listings.
+/// The listing has no filter, because an endpoint could change its state between two filtered listings.
 fn list(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
     job::parse_ids(&hcn.enumerate(ObjectKind::Endpoint, &job::query().to_string())?).map(BTreeSet::from_iter)
 }
@@ -103,7 +105,7 @@ mod tests {
     #[derive(Default)]
     struct Fake {
         endpoints: Vec<Result<Value, u32>>,
-        /// Given in turn, before the listings of all endpoints.
+        /// These are returned in turn, before the listings of all endpoints.
         listings: Mutex<Vec<String>>,
         reads: AtomicUsize,
     }
@@ -128,7 +130,7 @@ mod tests {
         }
 
         fn modify(&self, _: ObjectKind, _: Uuid, _: &str) -> Result<(), HcnError> {
-            panic!("a census writes nothing")
+            panic!("a scan writes nothing")
         }
     }
 
@@ -140,13 +142,16 @@ mod tests {
         json!({"State": state, "Flags": flags, "IpConfigurations": [{"IpAddress": address}]})
     }
 
-    fn census(endpoints: &[Result<Value, u32>], listings: &[String]) -> Result<Vec<String>, HcnError> {
+    fn addresses_found(
+        endpoints: &[Result<Value, u32>],
+        listings: &[String],
+    ) -> Result<Vec<String>, HcnError> {
         let fake = Fake {
             endpoints: endpoints.into(),
             listings: listings.to_vec().into(),
             ..Fake::default()
         };
-        Ok(count(&fake, &mut BTreeSet::new())?
+        Ok(scan(&fake, &mut BTreeSet::new())?
             .iter()
             .map(ToString::to_string)
             .collect())
@@ -171,22 +176,22 @@ mod tests {
     fn an_endpoint_is_gone_only_once_a_listing_says_so() {
         let endpoints = [Err(NOT_FOUND), Ok(endpoint(3, 0, "198.18.1.6"))];
         assert_eq!(
-            census(&endpoints, &[listing([0]), listing([1])]).unwrap(),
+            addresses_found(&endpoints, &[listing([0]), listing([1])]).unwrap(),
             ["198.18.1.6"]
         );
-        assert_eq!(census(&endpoints, &[]).unwrap_err().code, NOT_FOUND);
+        assert_eq!(addresses_found(&endpoints, &[]).unwrap_err().code, NOT_FOUND);
     }
 
     #[test]
     fn doubt_is_an_error() {
         for doubtful in [Err(0x803B_0020), Ok(endpoint(3, 0, "198.18.1"))] {
             assert!(
-                census(&[Ok(endpoint(3, 0, "198.18.1.6")), doubtful.clone()], &[]).is_err(),
+                addresses_found(&[Ok(endpoint(3, 0, "198.18.1.6")), doubtful.clone()], &[]).is_err(),
                 "{doubtful:?}"
             );
         }
-        assert!(census(&[], &[String::new()]).is_err());
-        assert_eq!(census(&[], &[]), Ok(Vec::new()));
-        assert_eq!(census(&[Ok(json!({"State": 3}))], &[]), Ok(Vec::new()));
+        assert!(addresses_found(&[], &[String::new()]).is_err());
+        assert_eq!(addresses_found(&[], &[]), Ok(Vec::new()));
+        assert_eq!(addresses_found(&[Ok(json!({"State": 3}))], &[]), Ok(Vec::new()));
     }
 }

@@ -1,17 +1,19 @@
-//! The Windows back end: the reconciler's calls run on threads of their own, so this loop never waits for HNS.
+//! The back end's loop. It passes requests and results to the reconciler, and publishes its status.
+//!
+//! Each call to HNS runs on a thread of its own, so the loop never waits for one.
 
 use std::sync::Arc;
 use std::time::Instant;
 
-use crate::{Audited, BornUnprotected, ErrorKind, Hcn, HcnError, JobResult, Options, Reconciler};
+use fairlead_dataplane::{Channels, Confirmation, Context, Event, InitialRulesRequest, Request, Status};
+use fairlead_runtime::metrics::{Labelled, Metrics, set};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::task::JoinSet;
 
-use fairlead_dataplane::{Channels, Confirmation, InitialRulesRequest, Request, Status};
-use fairlead_dataplane::{Context, Event};
-use fairlead_model::report::RulesUnavailable;
-use fairlead_runtime::metrics::{Labelled, Metrics, set};
+use crate::hcn::{ErrorKind, Hcn, HcnError};
+use crate::job::JobResult;
+use crate::reconciler::{AuditRecord, Options, Reconciler, UnprotectedStart};
 
 pub fn run(hcn: Arc<dyn Hcn>, context: Context) -> impl Future<Output = ()> {
     let Context {
@@ -26,11 +28,10 @@ pub fn run(hcn: Arc<dyn Hcn>, context: Context) -> impl Future<Output = ()> {
         peer_coalesce: config.peer_coalesce,
         resync: config.resync,
     };
-    let (mut reconciler, metrics) = (
-        Reconciler::new(options, saved, Instant::now()),
-        HnsMetrics::new(&role.metrics),
-    );
-    let (mut calls, mut requests) = (JoinSet::new(), Vec::new());
+    let mut reconciler = Reconciler::new(options, saved, Instant::now());
+    let metrics = HnsMetrics::new(&role.metrics);
+    let mut calls = JoinSet::new();
+    let mut requests = Vec::new();
     async move {
         loop {
             let now = Instant::now();
@@ -38,17 +39,17 @@ pub fn run(hcn: Arc<dyn Hcn>, context: Context) -> impl Future<Output = ()> {
                 let hcn = hcn.clone();
                 calls.spawn_blocking(move || job.run(&*hcn));
             }
-            for Audited {
+            for AuditRecord {
                 pod,
                 endpoint,
                 count,
                 acls,
-            } in reconciler.take_audited()
+            } in reconciler.take_audit_records()
             {
                 tracing::info!(%pod, %endpoint, count, acls, "audit: would write these ACLs");
             }
-            for BornUnprotected { uid, pod, endpoint } in reconciler.take_born_unprotected() {
-                metrics.born_unprotected.inc();
+            for UnprotectedStart { uid, pod, endpoint } in reconciler.take_unprotected_starts() {
+                metrics.unprotected_starts.inc();
                 _ = channels.events.send(Event::StartedUnprotected {
                     uid,
                     pod,
@@ -78,7 +79,9 @@ pub fn run(hcn: Arc<dyn Hcn>, context: Context) -> impl Future<Output = ()> {
                     if count == 0 {
                         return;
                     }
-                    requests.drain(..).flatten().for_each(|request| handle(request, &mut reconciler, Instant::now()));
+                    for request in requests.drain(..).flatten() {
+                        handle(request, &mut reconciler, Instant::now());
+                    }
                 }
             }
         }
@@ -96,7 +99,7 @@ fn handle(request: Request, reconciler: &mut Reconciler, now: Instant) {
             _ = reply.send(());
         }
         Request::InitialRules(InitialRulesRequest { pod, reply }) => {
-            _ = reply.send(reconciler.acls_at_birth(&pod, now).map_err(RulesUnavailable))
+            _ = reply.send(reconciler.initial_acls(&pod, now));
         }
     }
 }
@@ -106,7 +109,7 @@ struct HnsMetrics {
     errors: Labelled<Counter>,
     capped: Gauge,
     foreign_allows: Gauge,
-    born_unprotected: Counter,
+    unprotected_starts: Counter,
 }
 
 impl HnsMetrics {
@@ -115,9 +118,9 @@ impl HnsMetrics {
             "hns_writes",
             "Writes to HNS endpoints; each can reset a pod's connections",
         );
-        ["ok", "rejected", "error"]
-            .into_iter()
-            .for_each(|result| _ = writes.get_or_create(&[("result", result)]));
+        for result in ["ok", "rejected", "error"] {
+            _ = writes.get_or_create(&[("result", result)]);
+        }
         Self {
             writes,
             errors: metrics.register("hns_errors", "Failed calls to HNS"),
@@ -127,7 +130,7 @@ impl HnsMetrics {
             ),
             foreign_allows: metrics
                 .register("hns_foreign_allows", "Others' Allow ACLs that outrank our Blocks"),
-            born_unprotected: metrics.register(
+            unprotected_starts: metrics.register(
                 "hns_born_unprotected",
                 "Endpoints created without the ACLs that were handed out for them",
             ),

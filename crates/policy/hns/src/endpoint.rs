@@ -9,48 +9,48 @@ use fairlead_model::ports::PortSet;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::acl::{Acl, Acls, BAND, BIRTH_FALLBACK_PRIORITY, ID_PREFIX, Purpose, Traffic, direction_name};
+use crate::acl::{Acl, Acls, BAND, ID_PREFIX, INITIAL_FALLBACK_PRIORITY, Purpose, Traffic, direction_name};
 use crate::json;
 
-/// The name of the scratch objects that `doctor --hns` creates.
+/// `doctor --hns` gives its scratch objects this name.
 pub const PROBE_ENDPOINT_NAME: &str = "fairlead-doctor-scratch";
 
 const NPM_PREFIX: &str = "azure-acl";
 const NPM_BASE_PREFIX: &str = "azure-acl-base";
 const REMOTE_FLAG: u64 = 1;
 pub const ANY_PROTOCOL: u64 = 256;
-/// Attached, and attached with sharing.
+/// These states are "attached" and "attached with sharing".
 pub const LIVE_STATES: [u64; 2] = [2, 3];
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
     pub identity: Identity,
-    /// Another node's, the host's link to a network container, or that of `doctor --hns`.
+    /// The endpoint belongs to another node, to the host's link to a network container, or to `doctor --hns`.
     pub never_a_local_pod: bool,
     pub live: bool,
-    /// Policies that are no ACLs, as read.
+    /// These are the policies other than ACLs, as read.
     pub other_policies: Vec<Value>,
-    /// Every ACL, as read. The fields below sort them.
+    /// This is every ACL, as read. The fields below group them by their writer.
     pub acls: Vec<RawAcl>,
     pub foreign: Vec<RawAcl>,
     pub npm: Vec<RawAcl>,
-    /// NPM's ACLs count as anyone else's, since the pod is not enforced or NPM is running.
-    pub spares_npm: bool,
-    /// Others' ACLs that a failed write of ours took away, and that the next must put back.
+    /// Our writes keep NPM's ACLs, because the pod is not enforced or NPM is running.
+    pub keeps_npm: bool,
+    /// A failed write of ours removed these ACLs of other programs, and the next must put them back.
     pub lost: Vec<RawAcl>,
     pub ours: Acls,
-    /// The fallback among `ours` was handed out before the endpoint's other ACLs could be known.
-    pub has_birth_fallback: bool,
-    /// Some ACL is marked as ours, yet is nothing that we would write.
+    /// The fallback among `ours` is an initial ACL, made before the endpoint's other ACLs were known.
+    pub has_initial_fallback: bool,
+    /// Some ACL is marked as ours, but is not one that we would write.
     pub has_malformed: bool,
-    /// How long HNS took to report this.
+    /// HNS took this long to answer the read.
     pub read_took: Duration,
 }
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Identity {
     pub addresses: Vec<IpAddr>,
-    /// Shared by all the NICs of one pod.
+    /// All the NICs of one pod share this.
     pub sandbox: Option<Uuid>,
 }
 
@@ -75,45 +75,45 @@ impl Endpoint {
             live: json::number(reply, "State").is_none_or(|state| state == 0 || LIVE_STATES.contains(&state)),
             ..Self::default()
         };
-        json::list(reply, "Policies")
-            .iter()
-            .for_each(|policy| endpoint.add(policy));
-        endpoint.claim_birth_fallback();
+        for policy in json::list(reply, "Policies") {
+            endpoint.add(policy);
+        }
+        endpoint.claim_initial_fallback();
         endpoint
     }
 
-    /// Azure CNI strips its `Id`, so it is known by its priority and by our Block beside it. The
-    /// `Host` rules that came with it have no such mark, and stay as anyone else's would.
-    fn claim_birth_fallback(&mut self) {
-        let is_unnamed_block = |acl: &RawAcl| {
-            acl.id().is_empty() && acl.as_ours().is_some_and(|ours| ours.purpose == Purpose::Block)
+    /// Azure CNI strips the initial fallback's `Id`, so we know it by its priority and by our other initial
+    /// ACLs. The `Host` rules that came with it have no such mark, and stay as another program's would.
+    fn claim_initial_fallback(&mut self) {
+        let is_initial_acl = |acl: &RawAcl| {
+            acl.id().is_empty() && acl.is_on_switch() && acl.is_in_our_band() && acl.as_ours().is_some()
         };
-        if !self.acls.iter().any(is_unnamed_block) {
+        if !self.acls.iter().any(is_initial_acl) {
             return;
         }
         for direction in Direction::BOTH {
             let is_fallback = |acl: &RawAcl| {
                 acl.id().is_empty()
-                    && acl.priority() == Some(BIRTH_FALLBACK_PRIORITY)
+                    && acl.priority() == Some(INITIAL_FALLBACK_PRIORITY)
                     && acl.allows_all(direction)
             };
             if let Some(index) = self.foreign.iter().position(is_fallback) {
                 self.foreign.remove(index);
                 self.ours
                     .insert(Acl::for_all_traffic(direction, Purpose::Fallback));
-                self.has_birth_fallback = true;
+                self.has_initial_fallback = true;
             }
         }
     }
 
     fn add(&mut self, policy: &Value) {
         if !json::is(policy, "Type", "ACL") {
-            return self.other_policies.push(policy.clone());
+            self.other_policies.push(policy.clone());
+            return;
         }
         let acl = RawAcl(policy.clone());
         self.acls.push(acl.clone());
-        let in_our_band = acl.priority().is_some_and(|priority| BAND.contains(&priority));
-        if acl.id().starts_with(ID_PREFIX) || (acl.id().is_empty() && in_our_band) {
+        if acl.id().starts_with(ID_PREFIX) || (acl.id().is_empty() && acl.is_in_our_band()) {
             match acl.as_ours() {
                 Some(ours) => _ = self.ours.insert(ours),
                 None => self.has_malformed = true,
@@ -125,7 +125,7 @@ impl Endpoint {
         }
     }
 
-    /// The ACLs of others that our writes must carry.
+    /// Returns the ACLs of other programs that our writes must keep.
     pub fn surviving_acls(&self) -> Vec<RawAcl> {
         self.foreign
             .iter()
@@ -135,16 +135,16 @@ impl Endpoint {
             .collect()
     }
 
-    /// NPM's base rules are no policy: they are what the CNI configuration gives other networks, so
-    /// they outlast a take-over, without NPM's `Id`.
+    /// NPM's base rules come from no policy. They do what the CNI configuration does on other networks, so
+    /// they outlast a takeover, without NPM's `Id`.
     fn carried(&self, acl: &RawAcl) -> Option<RawAcl> {
-        if self.spares_npm || !acl.id().starts_with(NPM_PREFIX) {
+        if self.keeps_npm || !acl.id().starts_with(NPM_PREFIX) {
             return Some(acl.clone());
         }
         acl.id().starts_with(NPM_BASE_PREFIX).then(|| acl.without_id())
     }
 
-    /// Those of others' ACLs that the endpoint no longer has.
+    /// Returns those of `acls`, which are other programs', that the endpoint no longer has.
     pub fn missing(&self, acls: &[RawAcl]) -> Vec<RawAcl> {
         let mut acls: Vec<_> = acls.iter().filter_map(|acl| self.carried(acl)).collect();
         for held in self.surviving_acls().iter().map(RawAcl::without_id) {
@@ -156,7 +156,7 @@ impl Endpoint {
     }
 
     pub fn has_npm_to_remove(&self) -> bool {
-        !self.spares_npm && !self.npm.is_empty()
+        !self.keeps_npm && !self.npm.is_empty()
     }
 
     pub fn has_ours(&self) -> bool {
@@ -202,7 +202,11 @@ impl RawAcl {
         json::is(self.settings(), "Action", "Allow")
     }
 
-    /// Otherwise it is for the Windows firewall.
+    fn is_in_our_band(&self) -> bool {
+        self.priority().is_some_and(|priority| BAND.contains(&priority))
+    }
+
+    /// An ACL that is not on the switch is in the Windows firewall.
     pub fn is_on_switch(&self) -> bool {
         !json::is(self.settings(), "RuleType", "Host")
     }
@@ -241,9 +245,9 @@ impl RawAcl {
             .as_object_mut()
             .into_iter()
             .flat_map(|policy| policy.values_mut());
-        parts
-            .filter_map(Value::as_object_mut)
-            .for_each(|part| part.retain(|key, _| !key.eq_ignore_ascii_case("Id")));
+        for part in parts.filter_map(Value::as_object_mut) {
+            part.retain(|key, _| !key.eq_ignore_ascii_case("Id"));
+        }
         Self(policy)
     }
 
@@ -264,7 +268,7 @@ impl RawAcl {
         })
     }
 
-    /// `None` if it matches on something that [`Traffic`] cannot express.
+    /// Returns `None` if the ACL matches on something that [`Traffic`] cannot express.
     fn traffic(&self) -> Option<Traffic> {
         let field =
             |key| Some(json::text(self.settings(), key).replace(' ', "")).filter(|text| !text.is_empty());

@@ -1,4 +1,4 @@
-//! The blocking work that the reconciler asks for.
+//! The blocking calls to HNS that the reconciler asks for, and their results.
 
 use std::collections::BTreeSet;
 use std::time::Instant;
@@ -23,7 +23,7 @@ pub enum JobResult {
     Listed(Result<BTreeSet<Uuid>, HcnError>),
     Read(Uuid, Result<Box<Endpoint>, HcnError>),
     Written(Uuid, Result<(), HcnError>),
-    /// With the number removed.
+    /// It holds the number of SetPolicies that were removed.
     RemovedNpmSets(Result<usize, HcnError>),
 }
 
@@ -40,7 +40,8 @@ impl Job {
     }
 }
 
-/// On every network. The filter spares us kube-proxy's remote endpoints, of which there can be thousands.
+/// Lists the attached endpoints of every network. The filter leaves out kube-proxy's remote endpoints, of
+/// which there can be thousands.
 pub fn live_endpoints(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
     let mut ids = BTreeSet::new();
     for state in LIVE_STATES {
@@ -67,7 +68,8 @@ fn remove_npm_sets(hcn: &dyn Hcn) -> Result<usize, HcnError> {
             Err(error) if error.kind() == ErrorKind::NotFound => continue,
             result => result?,
         };
-        let (nested, plain): (Vec<_>, Vec<_>) = (json::list(&network, "Policies").iter())
+        let (nested, plain): (Vec<_>, Vec<_>) = json::list(&network, "Policies")
+            .iter()
             .filter(|policy| json::is(policy, "Type", "SetPolicy"))
             .filter(|policy| json::text(json::get(policy, "Settings"), "Id").starts_with("azure-npm-"))
             .partition(|policy| json::is(json::get(policy, "Settings"), "PolicyType", "NESTEDIPSET"));

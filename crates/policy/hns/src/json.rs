@@ -1,4 +1,4 @@
-//! Reading HNS replies, whose keys Microsoft spells in more than one case.
+//! Reads HNS replies, whose keys Microsoft spells in more than one case.
 
 use serde_json::Value;
 
@@ -9,7 +9,7 @@ pub fn get<'a>(object: &'a Value, key: &str) -> &'a Value {
         .map_or(&Value::Null, |(_, value)| value)
 }
 
-/// Empty if absent, which HNS takes to mean the same.
+/// An absent value reads as empty, because HNS treats the two alike.
 pub fn text<'a>(object: &'a Value, key: &str) -> &'a str {
     get(object, key).as_str().unwrap_or_default()
 }

@@ -1,4 +1,4 @@
-//! Deleting an endpoint that Azure's stateless plugin had to leave behind. Nothing else of a pod's is
+//! Deletes an endpoint that Azure's stateless CNI plugin had to leave behind. No other endpoint of a pod's is
 //! ever deleted.
 
 use std::collections::BTreeSet;
@@ -15,11 +15,11 @@ use crate::job;
 pub enum DeleteOutcome {
     Deleted,
     NotFound,
-    /// Nothing shows that it is the sandbox's.
+    /// The endpoint was left alone, because nothing shows that it is the sandbox's.
     NotOwned,
 }
 
-/// Deletes the endpoint `id` if it has some of the sandbox's `addresses`, and no other. It blocks.
+/// Deletes the endpoint `id` if it has some of the sandbox's `addresses`, and no other. The call blocks.
 pub fn delete_orphan(id: &str, addresses: &BTreeSet<IpAddr>) -> Result<DeleteOutcome, HcnError> {
     let Some((hcn, _)) = hcn::host() else {
         return Ok(DeleteOutcome::NotFound);

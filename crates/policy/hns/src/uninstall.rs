@@ -1,4 +1,4 @@
-//! Taking our ACLs off every endpoint, once, with no agent.
+//! Removes our ACLs from every endpoint in one pass, for `fairlead uninstall`.
 
 use fairlead_runtime::uninstall::{Error, Outcome};
 use uuid::Uuid;
@@ -8,13 +8,13 @@ use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::job::{live_endpoints, read_endpoint};
 use crate::merge;
 
-/// A failed write may take others' ACLs with it, so the same request is sent again.
+/// A failed write may remove other programs' ACLs, so the same request is sent again.
 const ATTEMPTS: usize = 3;
 
 #[derive(Debug, Default)]
 pub struct Removal {
     pub written: usize,
-    /// Endpoints that keep the fallback, since an update with no ACL has an unknown effect.
+    /// This counts the endpoints that keep the fallback, because an update with no ACL has an unknown effect.
     pub with_fallback: usize,
     pub failures: Vec<(Uuid, HcnError)>,
 }
@@ -23,7 +23,7 @@ pub struct Removal {
 #[error("cannot list the endpoints: {0}")]
 struct ListError(HcnError);
 
-/// This back end's share of `fairlead uninstall`.
+/// Runs this back end's part of `fairlead uninstall`.
 pub fn uninstall(hcn: &dyn Hcn, outcome: &mut Outcome) -> Result<(), Error> {
     let Removal {
         written,
@@ -45,7 +45,7 @@ pub fn uninstall(hcn: &dyn Hcn, outcome: &mut Outcome) -> Result<(), Error> {
     )
 }
 
-/// One failing endpoint holds up no other. Azure NPM's ACLs stay.
+/// A failure on one endpoint does not stop the others. Azure NPM's ACLs stay.
 pub fn remove_acls(hcn: &dyn Hcn) -> Result<Removal, HcnError> {
     let mut removal = Removal::default();
     for id in live_endpoints(hcn)? {
@@ -59,18 +59,19 @@ pub fn remove_acls(hcn: &dyn Hcn) -> Result<Removal, HcnError> {
 
 fn remove_from(hcn: &dyn Hcn, id: Uuid, removal: &mut Removal) -> Result<(), HcnError> {
     let endpoint = Endpoint {
-        spares_npm: true,
+        keeps_npm: true,
         ..*read_endpoint(hcn, id)?
     };
-    let Some(remnant) = merge::remnant(&endpoint).filter(|_| !endpoint.never_a_local_pod) else {
+    let Some(wanted) = merge::acls_when_not_enforced(&endpoint).filter(|_| !endpoint.never_a_local_pod)
+    else {
         return Ok(());
     };
-    if !merge::is_in_force(&remnant, &endpoint) {
-        let request = merge::update_request(&remnant, &endpoint);
+    if !merge::is_in_force(&wanted, &endpoint) {
+        let request = merge::update_request(&wanted, &endpoint);
         let write = || hcn.modify(ObjectKind::Endpoint, id, &request);
         (1..ATTEMPTS).fold(write(), |result, _| result.or_else(|_| write()))?;
         removal.written += 1;
     }
-    removal.with_fallback += usize::from(!remnant.is_empty());
+    removal.with_fallback += usize::from(!wanted.is_empty());
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Whether an ACL, as anyone may have written it, matches the first packet of a connection.
+//! Decides whether an ACL, whoever wrote it, matches the first packet of a connection.
 
 use std::net::IpAddr;
 
@@ -13,19 +13,19 @@ const UNREADABLE: Match = Match::Maybe("has a field that fairlead cannot read");
 
 pub(super) struct Packet {
     pub direction: Direction,
-    /// The endpoint's address.
+    /// This is the endpoint's address.
     pub own: IpAddr,
     pub peer: IpAddr,
     pub protocol: Protocol,
-    /// Of the destination.
+    /// This is the destination port.
     pub port: u16,
 }
 
-/// Ordered so that "and" is the minimum and "or" the maximum.
+/// The variants are ordered so that "and" is the minimum and "or" the maximum.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Match {
     No,
-    /// With words that follow "which".
+    /// The text completes a clause that starts with "which".
     Maybe(&'static str),
     Yes,
 }

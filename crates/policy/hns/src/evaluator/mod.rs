@@ -1,4 +1,6 @@
-//! What the ACLs that HNS holds, whoever wrote them, do to one connection.
+//! Evaluates one connection against the ACLs that HNS holds, whoever wrote them, for `explain --live`.
+//!
+//! The verdict is unknown where it rests on a tie of priorities, a source port or one of Azure NPM's sets.
 
 mod matching;
 #[cfg(test)]
@@ -18,14 +20,14 @@ use crate::hcn::{ErrorKind, Hcn, HcnError};
 use crate::job::{live_endpoints, read_endpoint};
 
 /// This node's endpoints, read once for any number of connections. Nothing is written.
-pub struct Evaluator(Vec<Endpoint>);
+pub struct Evaluator(pub(crate) Vec<Endpoint>);
 
 impl Evaluator {
     pub fn read(hcn: &dyn Hcn) -> Result<Self, HcnError> {
         local_endpoints(hcn).map(Self)
     }
 
-    /// Egress is judged at the client's endpoint and ingress at the server's. An end that is not on
+    /// Egress is evaluated at the client's endpoint and ingress at the server's. An end that is not on
     /// this node gets `None`.
     pub fn connection(
         &self,
@@ -106,11 +108,15 @@ fn verdict(endpoint: &Endpoint, packet: &Packet) -> InstalledVerdict {
         winner.is_none_or(|winner| rank(acl) <= rank(winner) && acl.allows() != winner.allows())
     };
     match (candidates.iter().find(|(acl, _)| could_overrule(acl)), winner) {
-        (Some((rival, Match::Maybe(reason))), _) => unknown(format!("{}, which {reason}", name(rival))),
-        (Some((rival, _)), Some(winner)) if rank(rival).is_some() => {
-            unknown(format!("a tie between {} and {}", name(rival), name(winner)))
+        (Some((conflicting, Match::Maybe(reason))), _) => {
+            unknown(format!("{}, which {reason}", name(conflicting)))
         }
-        (Some((rival, _)), _) => unknown(format!("{}, which has no priority", name(rival))),
+        (Some((conflicting, _)), Some(winner)) if rank(conflicting).is_some() => unknown(format!(
+            "a tie between {} and {}",
+            name(conflicting),
+            name(winner)
+        )),
+        (Some((conflicting, _)), _) => unknown(format!("{}, which has no priority", name(conflicting))),
         (None, Some(winner)) => InstalledVerdict {
             allowed: Some(winner.allows()),
             by: name(winner),
@@ -134,7 +140,7 @@ fn unmatched(endpoint: &Endpoint, direction: Direction) -> InstalledVerdict {
     unknown("an endpoint with ACLs but none for this direction, where HNS probably denies".into())
 }
 
-/// The lowest wins. A Block in the Windows firewall holds whatever the switch does.
+/// The lowest rank wins. A Block in the Windows firewall holds whatever the switch does.
 fn rank(acl: &RawAcl) -> Option<u64> {
     if acl.is_on_switch() {
         acl.priority()

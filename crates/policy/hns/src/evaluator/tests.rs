@@ -1,8 +1,9 @@
-//! Verdicts on endpoints in memory, compared with those of the lab, which shares no code with this crate.
+//! Verdicts on endpoints in memory, compared with those of testkit's model of HNS,
+//! which shares no code with this crate.
 
 use fairlead_testkit::arbitrary;
 use fairlead_testkit::hns::presets::{self, acl};
-use fairlead_testkit::hns::{self as lab, Policy, Verdict};
+use fairlead_testkit::hns::{self as model, Policy, Verdict};
 use proptest::collection::vec;
 use proptest::prelude::*;
 use proptest::sample::select;
@@ -206,29 +207,30 @@ proptest! {
     #![proptest_config(arbitrary::seeded(500))]
 
     #[test]
-    fn verdicts_agree_with_the_labs(policies in vec(any_acl(), 0..8), port in select(&[80, 81, 82][..])) {
+    fn verdicts_agree_with_the_model_of_hns(policies in vec(any_acl(), 0..8), port in select(&[80, 81, 82][..])) {
         let hcn = ReadOnly(vec![Ok(endpoint(POD, &policies))]);
-        let stored = lab::pod_endpoint(&[POD], policies);
+        let stored = model::pod_endpoint(&[POD], policies);
         for peer in [PEER, "198.51.100.1", "203.0.113.1"] {
-            let (inward, outward) = (ask(&hcn, peer, POD, port).unwrap(), ask(&hcn, POD, peer, port).unwrap());
-            for (way, held) in [("in", inward.ingress.unwrap()), ("out", outward.egress.unwrap())] {
-                let expected = lab::evaluate(&stored, &format!("{way} {peer} {port}/tcp").parse().unwrap());
+            let inward = ask(&hcn, peer, POD, port).unwrap();
+            let outward = ask(&hcn, POD, peer, port).unwrap();
+            for (direction, held) in [("in", inward.ingress.unwrap()), ("out", outward.egress.unwrap())] {
+                let expected = model::evaluate(&stored, &format!("{direction} {peer} {port}/tcp").parse().unwrap());
                 let agrees = match &expected {
                     Ok(Verdict::Allowed) => held.allowed == Some(true),
                     Ok(Verdict::Blocked) => held.allowed == Some(false),
                     Ok(Verdict::Unmatched) => held.allowed != Some(true) && !held.by.starts_with("ACL"),
-                    // The lab gives up at a set, even where its members make no difference.
-                    Err(lab::VerdictError::DependsOnSet(_)) => {
+                    // The model gives up at a set, even where its members make no difference.
+                    Err(model::VerdictError::DependsOnSet(_)) => {
                         held.allowed.is_none() || [peer, "203.0.113.200"].into_iter().all(|member| {
                             let filled = json!(stored.policies).to_string().replace("azure-npm-1", member);
-                            let filled = lab::pod_endpoint(&[POD], serde_json::from_str(&filled).unwrap());
-                            let verdict = lab::evaluate(&filled, &format!("{way} {peer} {port}/tcp").parse().unwrap());
+                            let filled = model::pod_endpoint(&[POD], serde_json::from_str(&filled).unwrap());
+                            let verdict = model::evaluate(&filled, &format!("{direction} {peer} {port}/tcp").parse().unwrap());
                             verdict.is_ok_and(|verdict| held.allowed == Some(verdict == Verdict::Allowed))
                         })
                     }
                     Err(_) => held.allowed.is_none(),
                 };
-                assert!(agrees, "{way} {peer}: {held:?}, but the lab says {expected:?}");
+                assert!(agrees, "{direction} {peer}: {held:?}, but the model says {expected:?}");
             }
         }
     }

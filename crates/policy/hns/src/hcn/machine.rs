@@ -1,4 +1,4 @@
-//! The registry, the console, and the one call that only HNS's older interface has.
+//! Calls to the registry and the console, and the one call that only HNS's older interface has.
 #![allow(unsafe_code, reason = "these are system calls")]
 
 use std::collections::BTreeMap;
@@ -17,7 +17,7 @@ use super::Machine;
 use super::windows::{Returned, wide};
 use crate::json;
 
-/// Method, path, body, reply.
+/// The arguments are the method, the path, the body and the reply.
 type HnsCall = unsafe extern "system" fn(PCWSTR, PCWSTR, PCWSTR, *mut PWSTR) -> HRESULT;
 
 static INTERRUPTED: AtomicBool = AtomicBool::new(false);
@@ -29,10 +29,8 @@ impl Machine for Windows {
         let key = LOCAL_MACHINE
             .open(r"SOFTWARE\Microsoft\Windows NT\CurrentVersion")
             .ok()?;
-        let (edition, build) = (
-            key.get_string("ProductName").ok()?,
-            key.get_string("CurrentBuildNumber").ok()?,
-        );
+        let edition = key.get_string("ProductName").ok()?;
+        let build = key.get_string("CurrentBuildNumber").ok()?;
         let revision = key
             .get_u32("UBR")
             .map(|revision| format!(".{revision}"))

@@ -12,6 +12,22 @@ use std::sync::atomic::AtomicBool;
 
 use uuid::Uuid;
 
+// These HRESULTs come from HCN, or from Windows if they start with 0x8007.
+const ENDPOINT_NOT_FOUND: u32 = 0x803B_0002;
+const PORT_NOT_FOUND: u32 = 0x803B_0007;
+const INVALID_POLICY: u32 = 0x803B_000D;
+const INVALID_POLICY_TYPE: u32 = 0x803B_000E;
+const INVALID_REMOTE_ENDPOINT_OPERATION: u32 = 0x803B_000F;
+const DEGRADED: u32 = 0x803B_0017;
+const INVALID_JSON: u32 = 0x803B_001B;
+const SERVICE_STOPPING: u32 = 0x803B_0020;
+const TORN_DOWN: u32 = 0x803B_0031;
+const ENDPOINT_NOT_ATTACHED: u32 = 0x803B_0034;
+const ENDPOINT_NOT_LOCAL: u32 = 0x803B_0035;
+const INVALID_PARAMETER: u32 = 0x8007_0057;
+const ELEMENT_NOT_FOUND: u32 = 0x8007_0490;
+const RPC_UNAVAILABLE: u32 = 0x8007_06BA;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ObjectKind {
     Endpoint,
@@ -25,7 +41,7 @@ pub trait Hcn: Send + Sync {
     fn modify(&self, kind: ObjectKind, id: Uuid, request: &str) -> Result<(), HcnError>;
 }
 
-/// This machine's HNS, if its operating system has one.
+/// Returns this machine's HNS, if its operating system has one.
 pub fn system() -> Option<Arc<dyn Hcn>> {
     cfg_select! {
         windows => Some(Arc::new(windows::ComputeNetwork)),
@@ -33,7 +49,7 @@ pub fn system() -> Option<Arc<dyn Hcn>> {
     }
 }
 
-/// Apart from [`Hcn`], so that the reconciler can neither create nor delete. HNS picks a new object's
+/// These calls are separate from [`Hcn`], so that the reconciler can neither create nor delete. HNS picks a new object's
 /// GUID, and the reply is that object.
 pub trait Lifecycle: Hcn {
     fn create_network(&self, settings: &str, query: &str) -> Result<String, HcnError>;
@@ -41,17 +57,17 @@ pub trait Lifecycle: Hcn {
     fn delete(&self, kind: ObjectKind, id: Uuid) -> Result<(), HcnError>;
 }
 
-/// What an inquiry needs of Windows, beside HCN.
+/// What `doctor --hns` needs from Windows, besides HCN.
 pub trait Machine: Sync {
-    /// The edition and the build.
+    /// Returns the edition and the build.
     fn windows(&self) -> Option<String>;
-    /// It asks HNS, and so can hang.
+    /// This call asks HNS, and so can hang.
     fn hns_version(&self) -> Option<String>;
-    /// The numbers directly under a key of `HKEY_LOCAL_MACHINE`.
+    /// Returns the numbers directly under a key of `HKEY_LOCAL_MACHINE`.
     fn registry_numbers(&self, key: &str) -> Option<BTreeMap<String, u32>>;
-    /// Holds `name` until this process ends, however it ends. False if another process has it.
+    /// Takes a named mutex until this process ends, however it ends. Returns false if another process has it.
     fn claim(&self, name: &str) -> io::Result<bool>;
-    /// From now on, Ctrl-C and its kin set this flag and do not end the process.
+    /// From now on, Ctrl-C and other console signals set this flag and do not end the process.
     fn catch_interrupts(&self) -> io::Result<&'static AtomicBool>;
 }
 
@@ -65,14 +81,15 @@ pub fn host() -> Option<(Arc<dyn Lifecycle>, &'static dyn Machine)> {
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{message} ({code:#010X})")]
 pub struct HcnError {
-    /// An HRESULT.
+    /// The code is an HRESULT.
     pub code: u32,
     pub message: String,
 }
 
+/// The classes of error that callers handle differently.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// The object is said to be gone.
+    /// HNS says that the object is gone.
     NotFound,
     /// The endpoint is another node's.
     RemoteEndpoint,
@@ -115,26 +132,29 @@ impl HcnError {
         }
     }
 
-    /// HNS or the endpoint is on its way out, so the payload is not to blame. "Element not found" is
+    /// Returns whether HNS or the endpoint is going away, so the payload is not to blame. "Element not found" is
     /// not among these, since it does not say which element.
     pub fn means_going_away(&self) -> bool {
-        const DEGRADED: u32 = 0x803B_0017;
-        const ELEMENT_NOT_FOUND: u32 = 0x8007_0490;
         matches!(
             self.kind(),
             ErrorKind::NotFound | ErrorKind::RemoteEndpoint | ErrorKind::Unavailable
         ) && !matches!(self.code, DEGRADED | ELEMENT_NOT_FOUND)
     }
 
-    /// By code alone: the text is localised.
+    /// Only the code is used, because the text is localised.
     pub fn kind(&self) -> ErrorKind {
         match self.code {
-            0x803B_0002 | 0x8007_0490 => ErrorKind::NotFound,
-            0x803B_000F | 0x803B_0035 => ErrorKind::RemoteEndpoint,
-            0x803B_000D | 0x803B_000E | 0x803B_001B | 0x8007_0057 => ErrorKind::InvalidPayload,
-            0x803B_0007 | 0x803B_0017 | 0x803B_0031 | 0x803B_0034 | 0x803B_0020 | 0x8007_06BA => {
-                ErrorKind::Unavailable
+            ENDPOINT_NOT_FOUND | ELEMENT_NOT_FOUND => ErrorKind::NotFound,
+            INVALID_REMOTE_ENDPOINT_OPERATION | ENDPOINT_NOT_LOCAL => ErrorKind::RemoteEndpoint,
+            INVALID_POLICY | INVALID_POLICY_TYPE | INVALID_JSON | INVALID_PARAMETER => {
+                ErrorKind::InvalidPayload
             }
+            PORT_NOT_FOUND
+            | DEGRADED
+            | TORN_DOWN
+            | ENDPOINT_NOT_ATTACHED
+            | SERVICE_STOPPING
+            | RPC_UNAVAILABLE => ErrorKind::Unavailable,
             _ => ErrorKind::Other,
         }
     }

@@ -1,4 +1,4 @@
-//! computenetwork.dll. The crate's unsafe code is here and in `machine`.
+//! Calls to `computenetwork.dll`. The crate's unsafe code is here and in `machine`.
 #![allow(unsafe_code, reason = "HCN is a C API")]
 
 use std::ffi::c_void;
@@ -11,7 +11,7 @@ use windows_sys::core::{GUID, HRESULT, PWSTR};
 
 use super::{Hcn, HcnError, Lifecycle, ObjectKind};
 
-/// In place of a new object's GUID, it leaves the choice to HNS.
+/// Given as a new object's GUID, this leaves the choice to HNS.
 const NIL: &GUID = &GUID::from_u128(0);
 
 pub(super) struct ComputeNetwork;
@@ -22,7 +22,8 @@ impl Hcn for ComputeNetwork {
             ObjectKind::Endpoint => api::HcnEnumerateEndpoints,
             ObjectKind::Network => api::HcnEnumerateNetworks,
         };
-        let (query, mut ids) = (wide(query), Returned::null());
+        let query = wide(query);
+        let mut ids = Returned::null();
         // SAFETY: the query is NUL-terminated, and both out-pointers are valid for the call.
         checked(|record| unsafe { enumerate(query.as_ptr(), &raw mut ids.0, record) })?;
         Ok(ids.text().unwrap_or_default())
@@ -37,7 +38,8 @@ impl Hcn for ComputeNetwork {
             ObjectKind::Endpoint => api::HcnModifyEndpoint,
             ObjectKind::Network => api::HcnModifyNetwork,
         };
-        let (handle, request) = (Handle::open(kind, id)?, wide(request));
+        let handle = Handle::open(kind, id)?;
+        let request = wide(request);
         // SAFETY: the handle is open and of this kind, and the request is NUL-terminated.
         checked(|record| unsafe { modify(handle.raw, request.as_ptr(), record) })
     }
@@ -52,7 +54,8 @@ impl Lifecycle for ComputeNetwork {
     }
 
     fn create_endpoint(&self, network: Uuid, settings: &str, query: &str) -> Result<String, HcnError> {
-        let (network, settings) = (Handle::open(ObjectKind::Network, network)?, wide(settings));
+        let network = Handle::open(ObjectKind::Network, network)?;
+        let settings = wide(settings);
         // SAFETY: the network's handle is open; the rest is as in `create_network`.
         let create =
             |raw, record| unsafe { api::HcnCreateEndpoint(network.raw, NIL, settings.as_ptr(), raw, record) };
@@ -107,7 +110,8 @@ impl Handle {
             ObjectKind::Endpoint => api::HcnQueryEndpointProperties,
             ObjectKind::Network => api::HcnQueryNetworkProperties,
         };
-        let (query, mut properties) = (wide(query), Returned::null());
+        let query = wide(query);
+        let mut properties = Returned::null();
         // SAFETY: the handle is open and of this kind; the rest is as in `enumerate`.
         checked(|record| unsafe { properties_of(self.raw, query.as_ptr(), &raw mut properties.0, record) })?;
         Ok(properties.text().unwrap_or_default())

@@ -7,16 +7,16 @@ use uuid::Uuid;
 
 use crate::acl::Acls;
 
-const ACLS_SHOWN: usize = 20;
-const MAX_ACL: usize = 300;
+const MAX_ACLS_SHOWN: usize = 20;
+const MAX_ACL_LENGTH: usize = 300;
 
-/// The ACLs that an audited pod would get, given once for each change.
+/// The ACLs that an audited pod would get. Each change gives one record.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Audited {
+pub struct AuditRecord {
     pub pod: ObjectName,
     pub endpoint: Uuid,
     pub count: usize,
-    /// Cut short, if there are many or they are long.
+    /// The text is truncated if the ACLs are many or long.
     pub acls: String,
 }
 
@@ -25,7 +25,7 @@ pub(super) struct Audit {
     pod: Option<ObjectName>,
     pub acls: Acls,
     pub last_change: Option<Instant>,
-    pub untold: Option<Audited>,
+    pub unreported: Option<AuditRecord>,
 }
 
 impl Audit {
@@ -37,8 +37,9 @@ impl Audit {
             };
         }
         if self.acls != *acls {
-            (self.acls, self.last_change) = (acls.clone(), Some(now));
-            self.untold = Some(Audited {
+            self.acls.clone_from(acls);
+            self.last_change = Some(now);
+            self.unreported = Some(AuditRecord {
                 pod: pod.clone(),
                 endpoint,
                 count: acls.len(),
@@ -50,17 +51,17 @@ impl Audit {
 
 fn summary(acls: &Acls) -> String {
     let shortened = |text: String| {
-        if text.len() > MAX_ACL {
-            format!("{text:.MAX_ACL$}...")
+        if text.len() > MAX_ACL_LENGTH {
+            format!("{text:.MAX_ACL_LENGTH$}...")
         } else {
             text
         }
     };
     let shown = acls
         .iter()
-        .take(ACLS_SHOWN)
+        .take(MAX_ACLS_SHOWN)
         .map(ToString::to_string)
         .map(shortened);
-    let rest = (acls.len() > ACLS_SHOWN).then(|| format!("and {} more", acls.len() - ACLS_SHOWN));
+    let rest = (acls.len() > MAX_ACLS_SHOWN).then(|| format!("and {} more", acls.len() - MAX_ACLS_SHOWN));
     shown.chain(rest).collect::<Vec<_>>().join("; ")
 }

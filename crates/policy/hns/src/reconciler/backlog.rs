@@ -2,9 +2,9 @@
 
 #[derive(Debug, Default)]
 pub(super) struct Backlog {
-    /// The oldest revision that waits to be compiled.
+    /// This is the oldest revision that waits to be compiled.
     queued: Option<u64>,
-    /// The oldest that is compiled, and not yet read back from HNS.
+    /// This is the oldest that is compiled, but not yet read back from HNS.
     compiled: Option<u64>,
 }
 

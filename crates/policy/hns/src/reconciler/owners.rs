@@ -1,4 +1,4 @@
-//! Which pod an endpoint belongs to. Nothing in an endpoint names its pod.
+//! Matches endpoints to pods. Nothing in an endpoint names its pod.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -9,10 +9,10 @@ use uuid::Uuid;
 
 use crate::endpoint::Identity;
 
-/// The pods that each endpoint may belong to: one, unless that cannot be told.
+/// Returns the pods that each endpoint may belong to. There is more than one only if we cannot tell.
 ///
-/// Addresses decide, and the NICs of one sandbox go together. Addresses are unique only within a
-/// network, so a further NIC can have another pod's.
+/// Endpoints are matched by IP address, and the NICs of one sandbox go together. Addresses are unique only
+/// within a network, so a secondary NIC can have the address of another pod.
 pub(super) fn assign(plan: &NodePlan, endpoints: &[(Uuid, &Identity)]) -> BTreeMap<Uuid, BTreeSet<Uid>> {
     let pods: BTreeMap<IpAddr, &Uid> = plan
         .endpoints
@@ -36,14 +36,14 @@ pub(super) fn assign(plan: &NodePlan, endpoints: &[(Uuid, &Identity)]) -> BTreeM
         sandboxes.entry(sandbox).or_default().insert(uid);
     }
     // A pod that has a sandbox to itself is not in another.
-    let housed: BTreeSet<_> = sandboxes
+    let matched: BTreeSet<_> = sandboxes
         .values()
         .filter(|uids| uids.len() == 1)
         .flatten()
         .copied()
         .collect();
-    for uids in sandboxes.values_mut().filter(|uids| !uids.is_subset(&housed)) {
-        uids.retain(|uid| !housed.contains(uid));
+    for uids in sandboxes.values_mut().filter(|uids| !uids.is_subset(&matched)) {
+        uids.retain(|uid| !matched.contains(uid));
     }
     let owners = |identity: &Identity| match identity.sandbox.and_then(|sandbox| sandboxes.get(&sandbox)) {
         Some(uids) => uids.iter().copied().cloned().collect(),

@@ -1,4 +1,8 @@
-//! How things stand, for readiness, metrics and Events.
+//! Reports the state of enforcement, for readiness, metrics and Events.
+//!
+//! A pod is unenforced if its endpoint is not found, lacks a Block, or may have lost its ACLs. It is degraded
+//! if it was isolated when last read, but a call fails or hangs, an ACL was rejected, or our Block is
+//! outranked. An endpoint that fails is reported, and does not hold up readiness.
 
 use std::collections::BTreeMap;
 use std::time::Instant;
@@ -8,23 +12,23 @@ use fairlead_model::plan::Endpoint;
 use fairlead_model::policy::Direction;
 use fairlead_model::report::{PodFault, PodReport};
 
-use super::slot::{Slot, isolated};
-use super::{Authority, Reconciler};
-use crate::merge;
+use super::endpoint_state::{EndpointState, is_protected};
+use super::{PlanSource, Reconciler};
+use crate::{acl, merge};
 
-const REFUSALS_SHOWN: usize = 3;
+const MAX_ACLS_SHOWN: usize = 3;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Report {
-    /// Up to this revision, each pod's rules are read back from HNS or the pod is among the troubled.
+    /// Up to this revision, each pod's rules are read back from HNS or the pod is in `pod_reports`.
     /// Changes of peers alone do not hold it back, since they are gathered on purpose.
     pub revision: u64,
-    /// Completes the words "waiting for".
+    /// It completes the words "waiting for".
     pub waiting_for: Option<String>,
-    pub isolated_pods: usize,
+
     pub pod_reports: Vec<PodReport>,
     pub capped_endpoints: usize,
-    /// Others' Allows that outrank one of our Blocks.
+    /// This counts other programs' Allows that outrank one of our Blocks.
     pub foreign_allows: usize,
     /// Some endpoint has a Block of Azure NPM's.
     pub npm_isolates: bool,
@@ -33,27 +37,29 @@ pub struct Report {
 impl Reconciler {
     pub fn report(&self, now: Instant) -> Report {
         let mut by_owner = BTreeMap::<_, Vec<_>>::new();
-        for (id, slot) in &self.slots {
-            let owners = slot
+        for (id, state) in &self.states {
+            let owners = state
                 .owners
                 .iter()
-                .filter(|owner| !self.births.is_predecessor(owner, *id));
-            owners.for_each(|owner| by_owner.entry(owner).or_default().push(slot));
+                .filter(|owner| !self.pending.is_predecessor(owner, *id));
+            for owner in owners {
+                by_owner.entry(owner).or_default().push(state);
+            }
         }
         let discovery_failure = self.discovery_failure(now);
         let pod_reports = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
             let mode = self.plan.mode_of(pod);
             let (fault, message) = match by_owner.get(uid) {
-                slots if mode != Mode::Enforce => {
-                    let reason = slots?.iter().find_map(|slot| why_not_withdrawn(slot, now))?;
+                states if mode != Mode::Enforce => {
+                    let reason = states?.iter().find_map(|state| removal_failure(state, now))?;
                     (
                         PodFault::Stale,
                         format!("its mode is {mode}, but our ACLs cannot be removed: {reason}"),
                     )
                 }
-                Some(slots) => slots
+                Some(states) => states
                     .iter()
-                    .filter_map(|slot| trouble(pod, slot, now))
+                    .filter_map(|state| pod_fault(pod, state, now))
                     .min()
                     .or_else(|| {
                         let cause = discovery_failure.as_ref().filter(|_| pod.profile.is_isolated())?;
@@ -68,7 +74,7 @@ impl Reconciler {
                         PodFault::Unenforced,
                         format!("its endpoint is not found: {cause}"),
                     ),
-                    None if self.births.is_awaited(uid) => return None,
+                    None if self.pending.contains(uid) => return None,
                     None => (
                         PodFault::Unenforced,
                         "HNS lists no attached endpoint with its address".into(),
@@ -82,45 +88,45 @@ impl Reconciler {
                 message,
             })
         });
-        let endpoints = self.slots.values().filter_map(|slot| slot.endpoint.as_ref());
+        let endpoints = self.states.values().filter_map(|state| state.endpoint.as_ref());
         Report {
             revision: self.written_revision,
             waiting_for: self.waiting_for(now),
-            isolated_pods: self.plan.enforced().count(),
+
             pod_reports: pod_reports.collect(),
-            capped_endpoints: self.slots.values().filter(|slot| slot.capped).count(),
+            capped_endpoints: self.states.values().filter(|state| state.capped).count(),
             npm_isolates: endpoints.clone().any(|endpoint| endpoint.is_isolated_by_npm()),
             foreign_allows: endpoints.flat_map(merge::outranking_allows).count(),
         }
     }
 
-    /// It never goes back, since readiness follows it.
+    /// The revision never goes back, because readiness follows it.
     pub(super) fn advance_revision(&mut self, now: Instant) {
         if !self.first_pass_done {
             return;
         }
-        let healthy = self.slots.values().filter(|slot| failure(slot, now).is_none());
-        let oldest = healthy.filter_map(|slot| slot.backlog.oldest()).min();
+        let healthy = self.states.values().filter(|state| failure(state, now).is_none());
+        let oldest = healthy.filter_map(|state| state.backlog.oldest()).min();
         let written = oldest.map_or(self.plan.revision, |revision| revision.saturating_sub(1));
         self.written_revision = self.written_revision.max(written);
     }
 
-    /// Why there may be an endpoint whose pod we cannot tell.
+    /// Returns why there may be an endpoint whose pod we cannot tell.
     fn discovery_failure(&self, now: Instant) -> Option<String> {
         if self.listing.calls.is_stuck(now) {
             return Some("the listing of HNS endpoints does not return".into());
         }
-        if let Some(Err(error)) = &self.listing.outcome {
+        if let Some(Err(error)) = &self.listing.last_result {
             return Some(format!("HNS cannot list its endpoints: {error}"));
         }
-        let mut never_read = self.slots.iter().filter(|(_, slot)| slot.endpoint.is_none());
-        let (id, _) = never_read.find(|(_, slot)| failure(slot, now).is_some())?;
+        let mut never_read = self.states.iter().filter(|(_, state)| state.endpoint.is_none());
+        let (id, _) = never_read.find(|(_, state)| failure(state, now).is_some())?;
         Some(format!("the HNS endpoint {id} cannot be read"))
     }
 
     fn waiting_for(&self, now: Instant) -> Option<String> {
-        match &self.listing.outcome {
-            _ if self.authority != Authority::Live => Some("a plan".into()),
+        match &self.listing.last_result {
+            _ if self.plan_source != PlanSource::Live => Some("a plan".into()),
             _ if self.listing.calls.is_stuck(now) => Some("HNS, which does not answer".into()),
             Some(Err(error)) => Some(format!("HNS, which cannot list its endpoints: {error}")),
             _ if !self.first_pass_done => Some("the first pass over the HNS endpoints".into()),
@@ -129,61 +135,68 @@ impl Reconciler {
     }
 }
 
-fn failure(slot: &Slot, now: Instant) -> Option<String> {
-    (slot
-        .calls
-        .is_stuck(now)
-        .then(|| "a call to HNS does not return".to_owned()))
-    .or_else(|| slot.error.clone())
-    .or_else(|| {
-        slot.capped
-            .then(|| "HNS does not keep its ACLs as written; rewrites are capped".into())
-    })
+/// Returns why the endpoint is not being kept up to date.
+fn failure(state: &EndpointState, now: Instant) -> Option<String> {
+    if state.calls.is_stuck(now) {
+        Some("a call to HNS does not return".into())
+    } else if let Some(error) = &state.error {
+        Some(error.to_string())
+    } else if state.capped {
+        Some("HNS does not keep its ACLs as written; rewrites are capped".into())
+    } else {
+        None
+    }
 }
 
-fn why_not_withdrawn(slot: &Slot, now: Instant) -> Option<String> {
-    let endpoint = slot.endpoint.as_ref()?;
-    let remnant = merge::remnant(endpoint)?;
-    if endpoint.ours.is_subset(&remnant) && !endpoint.has_malformed && endpoint.lost.is_empty() {
+fn removal_failure(state: &EndpointState, now: Instant) -> Option<String> {
+    let endpoint = state.endpoint.as_ref()?;
+    let wanted = merge::acls_when_not_enforced(endpoint)?;
+    if endpoint.ours.is_subset(&wanted) && !endpoint.has_malformed && endpoint.lost.is_empty() {
         return None;
     }
-    let is_shared = slot.owners.len() > 1 && slot.mode == Mode::Enforce && slot.settled;
-    failure(slot, now)
+    let is_shared = state.owners.len() > 1 && state.mode == Mode::Enforce && state.settled;
+    failure(state, now)
         .or_else(|| is_shared.then(|| "one sandbox has its address and an enforced pod's".into()))
 }
 
-fn trouble(pod: &Endpoint, slot: &Slot, now: Instant) -> Option<(PodFault, String)> {
-    let endpoint = slot.endpoint.as_ref()?;
-    let failure = failure(slot, now);
-    let may_be_open = |direction| slot.may_have_lost_acls(now) || !merge::is_blocked(endpoint, direction);
-    if isolated(&pod.profile).any(may_be_open) {
+fn pod_fault(pod: &Endpoint, state: &EndpointState, now: Instant) -> Option<(PodFault, String)> {
+    let endpoint = state.endpoint.as_ref()?;
+    let failure = failure(state, now);
+    let may_be_open =
+        |direction| state.may_have_lost_acls(now) || !is_protected(endpoint, &pod.profile, direction);
+    if state
+        .directions_to_block(&pod.profile)
+        .into_iter()
+        .any(may_be_open)
+    {
         return Some((
             PodFault::Unenforced,
             failure.unwrap_or_else(|| "its ACLs are not yet written".into()),
         ));
     }
-    if slot.owners.len() > 1
+    if state.owners.len() > 1
         && Direction::BOTH
             .into_iter()
-            .any(|way| endpoint.is_blocked_by_us(way))
+            .any(|direction| acl::has_policy_block(&endpoint.ours, direction))
     {
         let message = "one sandbox has its address and another pod's, so it gets neither pod's Allows";
         return Some((PodFault::Rejected, message.into()));
     }
-    let refused: Vec<_> = slot
-        .refusals
-        .negotiator
-        .refused()
-        .take(REFUSALS_SHOWN + 1)
-        .map(|acl| format!("{:.200}", acl.to_string()))
-        .collect();
-    if let Some(error) = slot.refusals.rejection.as_ref().filter(|_| !refused.is_empty()) {
-        let more = if refused.len() > REFUSALS_SHOWN {
+    let omitted = &state.rejections.omitted;
+    if let Some(error) = &state.rejections.error
+        && !omitted.is_empty()
+    {
+        let more = if omitted.len() > MAX_ACLS_SHOWN {
             "; and more"
         } else {
             ""
         };
-        let shown = refused[..refused.len().min(REFUSALS_SHOWN)].join("; ");
+        let shown: Vec<_> = omitted
+            .iter()
+            .take(MAX_ACLS_SHOWN)
+            .map(|acl| format!("{:.200}", acl.to_string()))
+            .collect();
+        let shown = shown.join("; ");
         return Some((
             PodFault::Rejected,
             format!("HNS answers \"{error}\" to: {shown}{more}"),

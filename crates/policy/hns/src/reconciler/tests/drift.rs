@@ -14,22 +14,25 @@ fn drop_priority(policies: &mut Vec<Value>, priority: u16) {
     policies.retain(|policy| policy["Settings"]["Priority"] != priority);
 }
 
-/// In a way that we cannot parse.
-fn respell(policies: &mut [Value]) {
+/// Rewrites the Allows in a form that we cannot parse.
+fn reformat(policies: &mut [Value]) {
     let allows = policies
         .iter_mut()
         .filter(|policy| policy["Settings"]["Priority"] == 2910);
-    allows.for_each(|allow| allow["Settings"]["RemoteAddresses"] = json!("192.0.2.0/255.255.255.0"));
+    for allow in allows {
+        allow["Settings"]["RemoteAddresses"] = json!("192.0.2.0/255.255.255.0");
+    }
 }
 
 #[test]
-fn what_a_rival_did_is_repaired_once_it_has_stopped() {
-    let rivals: [fn(&mut Vec<Value>); 2] = [|held| held.push(npm_allow()), |held| drop_priority(held, 2910)];
-    for rival in rivals {
+fn what_a_conflicting_agent_did_is_repaired_once_it_has_stopped() {
+    let conflicts: [fn(&mut Vec<Value>); 2] =
+        [|held| held.push(npm_allow()), |held| drop_priority(held, 2910)];
+    for conflict in conflicts {
         let (mut node, web) = Node::with_web(&[from_cidr("192.0.2.0/24", "80")]);
         for _ in 0..600 {
             node.run(1.0);
-            rival(node.policies(web));
+            conflict(node.policies(web));
         }
         assert!(
             node.writes.len() < 25,
@@ -43,7 +46,7 @@ fn what_a_rival_did_is_repaired_once_it_has_stopped() {
 }
 
 #[test]
-fn npms_allow_is_never_taken_for_a_respelling_even_on_a_read_back() {
+fn npms_allow_is_never_taken_for_a_reformatting_even_on_a_read_back() {
     let (mut node, web) = Node::with_web(&[]);
     node.after_success = Box::new(|held| held.push(npm_allow()));
     node.run(120.0);
@@ -53,7 +56,7 @@ fn npms_allow_is_never_taken_for_a_respelling_even_on_a_read_back() {
 }
 
 #[test]
-fn a_block_that_a_rival_keeps_removing_is_back_at_every_check() {
+fn a_block_that_a_conflicting_agent_keeps_removing_is_back_at_every_check() {
     let (mut node, web) = Node::with_web(&[]);
     for round in 0..30 {
         node.run(5.03);
@@ -63,9 +66,9 @@ fn a_block_that_a_rival_keeps_removing_is_back_at_every_check() {
 }
 
 #[test]
-fn a_respelled_payload_is_capped_for_good_but_drift_from_it_is_repaired() {
+fn a_reformatted_payload_is_capped_for_good_but_drift_from_it_is_repaired() {
     let (mut node, web) = Node::with_web(&[from_cidr("192.0.2.0/24", "80")]);
-    node.after_success = Box::new(|held| respell(held));
+    node.after_success = Box::new(|held| reformat(held));
     node.run(3600.0);
     assert_eq!(
         (

@@ -52,11 +52,11 @@ fn replacements_are_few_and_a_write_has_none() {
         (|job| matches!(job, Job::Read(_)), 4),
         (|job| matches!(job, Job::Write(..)), 1),
     ];
-    for (is_chosen, most) in kinds {
+    for (is_chosen, max_calls) in kinds {
         let (mut node, web) = Node::with_web(&[]);
         node.hangs = Box::new(move |job| is_chosen(job));
         node.run(600.0);
-        assert_eq!(node.hung.len(), most);
+        assert_eq!(node.hung.len(), max_calls);
         assert_eq!(node.fault("web").unwrap().0, PodFault::Unenforced);
 
         node.hangs = Box::new(|_| false);

@@ -1,12 +1,13 @@
 //! The reconciler on a simulated clock.
 
-mod births;
+mod deny_rules;
 mod drift;
 mod hangs;
+mod initial_acls;
 mod modes;
 mod node;
 mod order;
 mod ownership;
-mod refusals;
+mod rejections;
 mod report;
 mod unsynced;

@@ -131,7 +131,7 @@ fn npms_acls_that_a_failed_removal_took_away_are_put_back_unless_the_node_enforc
         let before = node.policies(web).clone();
         node.policies(web).push(acl("Block", "In", 2999));
         let mut codes = [UNSPECIFIED].into_iter();
-        node.refusal = Box::new(move |_| codes.next());
+        node.rejection = Box::new(move |_| codes.next());
         node.after_failure = Box::new(Vec::clear);
         node.run(0.02);
         assert!(node.policies(web).is_empty());
@@ -151,9 +151,9 @@ fn an_audit_of_one_namespace_leaves_other_pods_and_unclaimed_endpoints_enforced(
     let (mut node, web) = Node::with_web(&[]);
     node.pod("trial/db", DB, Some(&[]));
     let [db, unclaimed] = [DB, "198.18.1.8"].map(|address| node.attach(address, 0));
-    [db, unclaimed]
-        .into_iter()
-        .for_each(|id| node.policies(id).push(acl("Block", "In", 2999)));
+    for id in [db, unclaimed] {
+        node.policies(id).push(acl("Block", "In", 2999));
+    }
     audit_only(&mut node, "trial");
     node.run(30.0);
     assert_eq!(
@@ -211,7 +211,7 @@ fn a_pod_whose_acls_cannot_be_removed_is_stale() {
     for code in [INVALID_POLICY, UNSPECIFIED] {
         let (mut node, web) = Node::with_web(&[from_cidr("192.0.2.0/24", "80")]);
         node.run(1.0);
-        node.refusal = Box::new(move |_| Some(code));
+        node.rejection = Box::new(move |_| Some(code));
         label(&mut node, Mode::Off);
         node.run(60.0);
         let (fault, message) = node.fault("web").unwrap();
@@ -221,14 +221,14 @@ fn a_pod_whose_acls_cannot_be_removed_is_stale() {
         );
         assert!(node.failed_writes() < 30, "{}", node.failed_writes());
 
-        node.refusal = Box::new(|_| None);
+        node.rejection = Box::new(|_| None);
         node.run(9.0);
         assert_eq!((node.held(web).has_ours(), node.fault("web")), (false, None));
     }
 }
 
 #[test]
-fn an_audit_tells_each_change_once_at_the_pace_of_writes() {
+fn an_audit_logs_each_change_once_at_the_pace_of_writes() {
     let (mut node, _) = Node::with_web(&[from_pods("clients", "80")]);
     node.members("clients", &[]);
     node.pod("db", DB, None);
@@ -269,7 +269,7 @@ fn an_audit_tells_each_change_once_at_the_pace_of_writes() {
 }
 
 #[test]
-fn an_audit_of_a_large_policy_is_cut_short() {
+fn an_audit_of_a_large_policy_is_truncated() {
     let peer = |n: usize| format!("198.19.{}.{}", n / 128, n % 128 * 2);
     let own_acl = |n: usize| from_cidr(&format!("{}/32", peer(n)), &(2000 + n).to_string());
     let members: Vec<_> = (0..3000).map(peer).collect();

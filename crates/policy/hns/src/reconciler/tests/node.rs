@@ -17,9 +17,11 @@ use fairlead_model::{ObjectName, Uid};
 use serde_json::{Value, json};
 use uuid::Uuid;
 
-use crate::acl::{Acl, Acls, Purpose};
+use crate::acl::{Acl, Acls};
 use crate::endpoint::Endpoint;
-use crate::{Audited, HcnError, Job, JobResult, Options, Reconciler};
+use crate::hcn::HcnError;
+use crate::job::{Job, JobResult};
+use crate::reconciler::{AuditRecord, Options, Reconciler};
 
 pub const NODE: &str = "198.18.0.1";
 pub const WEB: &str = "198.18.1.6";
@@ -32,15 +34,15 @@ type Hook<T, Answer> = Box<dyn FnMut(&mut T) -> Answer>;
 pub struct Node {
     pub reconciler: Reconciler,
     pub now: Instant,
-    /// As HNS would report them.
+    /// These are in the form in which HNS would report them.
     pub endpoints: BTreeMap<Uuid, Value>,
     /// Our ACLs in each write, and whether it succeeded.
     pub writes: Vec<(Acls, bool)>,
-    pub audited: Vec<Audited>,
+    pub audited: Vec<AuditRecord>,
     pub npm_set_removals: usize,
     pub write_takes: Duration,
     /// The code, if any, with which a write of these ACLs fails.
-    pub refusal: Hook<Acls, Option<u32>>,
+    pub rejection: Hook<Acls, Option<u32>>,
     /// What becomes of an endpoint's policies after a write that succeeded, and after one that failed.
     pub after_success: Hook<Vec<Value>, ()>,
     pub after_failure: Hook<Vec<Value>, ()>,
@@ -64,7 +66,8 @@ impl Node {
     }
 
     pub fn restarted(saved: Option<NodePlan>) -> Self {
-        let (now, second) = (Instant::now(), Duration::from_secs(1));
+        let now = Instant::now();
+        let second = Duration::from_secs(1);
         let options = Options {
             allow_to_node: Ports::NONE,
             peer_coalesce: second,
@@ -78,7 +81,7 @@ impl Node {
             audited: Vec::new(),
             npm_set_removals: 0,
             write_takes: Duration::from_millis(10),
-            refusal: Box::new(|_| None),
+            rejection: Box::new(|_| None),
             after_success: Box::new(|_| ()),
             after_failure: Box::new(|_| ()),
             failure: Box::new(|_| None),
@@ -88,7 +91,7 @@ impl Node {
         }
     }
 
-    /// With one pod, `web`, isolated under `rules`.
+    /// The node has one pod, `web`, which is isolated under `rules`.
     pub fn with_web(rules: &[Rule]) -> (Self, Uuid) {
         let mut node = Self::new();
         node.pod("web", WEB, Some(rules));
@@ -96,7 +99,7 @@ impl Node {
         (node, id)
     }
 
-    /// As the next revision.
+    /// Applies `update` as the next revision.
     pub fn apply(&mut self, update: &PlanUpdate) {
         let revision = self.reconciler.plan().revision + 1;
         self.reconciler.apply(
@@ -108,15 +111,13 @@ impl Node {
         );
     }
 
-    /// Isolated for ingress if it has `rules`. `name` may start with `namespace/`.
+    /// The pod is isolated for ingress if it has `rules`. `name` may start with `namespace/`.
     pub fn pod(&mut self, name: &str, address: &str, rules: Option<&[Rule]>) {
-        let ingress = rules.map_or_else(Filter::default, |rules| Filter {
-            tiers: vec![Tier {
-                policies: Vec::new(),
-                rules: rules.iter().cloned().map(Arc::new).collect(),
-            }],
-            otherwise: DefaultAction::Deny,
-        });
+        let ingress = rules.map_or_else(Filter::default, |rules| filter(rules, DefaultAction::Deny));
+        self.pod_with_filter(name, address, ingress);
+    }
+
+    pub fn pod_with_filter(&mut self, name: &str, address: &str, ingress: Filter) {
         let (namespace, name) = name.split_once('/').unwrap_or(("default", name));
         let pod = plan::Endpoint {
             pod: ObjectName::new(namespace, name),
@@ -134,7 +135,8 @@ impl Node {
     }
 
     pub fn members(&mut self, selector: &str, members: &[&str]) {
-        let (name, added) = (set(selector), members.iter().copied().map(ip).collect::<Vec<_>>());
+        let name = set(selector);
+        let added: Vec<_> = members.iter().copied().map(ip).collect();
         let old = self
             .reconciler
             .plan()
@@ -154,7 +156,7 @@ impl Node {
         });
     }
 
-    /// Sandbox 0 is none.
+    /// Sandbox 0 means that the endpoint has none.
     pub fn attach(&mut self, address: &str, sandbox: u128) -> Uuid {
         let id = Uuid::from_u128(self.endpoints.len() as u128 + 1);
         let endpoint = json!({
@@ -183,7 +185,7 @@ impl Node {
                 };
                 self.running.push((self.now + takes, job));
             }
-            self.audited.extend(self.reconciler.take_audited());
+            self.audited.extend(self.reconciler.take_audit_records());
             if self.now == end {
                 return;
             }
@@ -231,7 +233,7 @@ impl Node {
     /// Whether one of our Allows names this peer and port.
     pub fn admits(&self, id: Uuid, peer: &str, port: u16) -> bool {
         self.held(id).ours.iter().any(|Acl { purpose, traffic, .. }| {
-            *purpose != Purpose::Block
+            !purpose.blocks()
                 && traffic
                     .addresses
                     .as_ref()
@@ -275,19 +277,19 @@ impl Node {
             Job::Write(id, request) => {
                 let mut settings = serde_json::from_str::<Value>(&request).unwrap()["Settings"].take();
                 let mut ours = Endpoint::parse(&settings).ours;
-                let refusal = (self.refusal)(&mut ours);
-                self.writes.push((ours, refusal.is_none()));
+                let rejection = (self.rejection)(&mut ours);
+                self.writes.push((ours, rejection.is_none()));
                 let policies = &mut self.endpoints.get_mut(&id).unwrap()["Policies"];
-                if refusal.is_none() {
+                if rejection.is_none() {
                     *policies = settings["Policies"].take();
                 }
-                let hook = if refusal.is_none() {
+                let hook = if rejection.is_none() {
                     &mut self.after_success
                 } else {
                     &mut self.after_failure
                 };
                 hook(policies.as_array_mut().unwrap());
-                JobResult::Written(id, refusal.map(error).map_or(Ok(()), Err))
+                JobResult::Written(id, rejection.map(error).map_or(Ok(()), Err))
             }
         }
     }
@@ -295,6 +297,17 @@ impl Node {
 
 pub fn acl(action: &str, direction: &str, priority: u16) -> Value {
     json!({"Type": "ACL", "Settings": {"Action": action, "Direction": direction, "Priority": priority}})
+}
+
+pub fn filter(rules: &[Rule], otherwise: DefaultAction) -> Filter {
+    let rules = rules.iter().cloned().map(Arc::new).collect();
+    Filter {
+        tiers: vec![Tier {
+            policies: Vec::new(),
+            rules,
+        }],
+        otherwise,
+    }
 }
 
 pub fn from_cidr(cidr: &str, ports: &str) -> Rule {

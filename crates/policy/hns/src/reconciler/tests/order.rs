@@ -24,10 +24,8 @@ fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
         ..Profile::default()
     });
     let pod = |n: u8| {
-        let (pod, addresses) = (
-            ObjectName::new("default", &format!("p{n}")),
-            [[198, 18, 1, n].into()].into(),
-        );
+        let pod = ObjectName::new("default", &format!("p{n}"));
+        let addresses = [[198, 18, 1, n].into()].into();
         (
             Uid::new(&format!("p{n}")),
             Some(plan::Endpoint {
@@ -69,7 +67,7 @@ fn reads(jobs: Vec<Job>) -> Vec<Uuid> {
 }
 
 #[test]
-fn thousands_of_remote_endpoints_take_few_slots_and_keep_no_new_one_waiting() {
+fn thousands_of_remote_endpoints_need_little_state_and_keep_no_new_one_waiting() {
     let now = Instant::now();
     let mut reconciler = listed(0, 4000, now);
     let remote = |id| JobResult::Read(id, Ok(Box::new(Endpoint::parse(&json!({"Flags": 1})))));
@@ -77,17 +75,21 @@ fn thousands_of_remote_endpoints_take_few_slots_and_keep_no_new_one_waiting() {
     reconciler.listing.run_by(now);
     assert!(matches!(reconciler.jobs(now)[..], [Job::List]));
     reconciler.finish(listing(4001), now);
-    first.iter().for_each(|id| reconciler.finish(remote(*id), now));
+    for id in &first {
+        reconciler.finish(remote(*id), now);
+    }
 
     let mut seen = first;
     loop {
         let batch = reads(reconciler.jobs(now));
-        assert!(reconciler.slots.len() <= MAX_CALLS);
+        assert!(reconciler.states.len() <= MAX_CALLS);
         assert_eq!(reconciler.report(now).waiting_for.is_none(), batch.is_empty());
         if batch.is_empty() {
             break;
         }
-        batch.iter().for_each(|id| reconciler.finish(remote(*id), now));
+        for id in &batch {
+            reconciler.finish(remote(*id), now);
+        }
         seen.extend(batch);
     }
     assert_eq!(seen.len(), 4001);
@@ -105,9 +107,9 @@ fn checks_for_drift_do_not_starve_a_new_endpoint() {
     // Reads are so slow that every known endpoint is always overdue.
     let mut round = |reconciler: &mut Reconciler| {
         let batch = reads(reconciler.jobs(now));
-        batch
-            .iter()
-            .for_each(|id| reconciler.finish(read(*id, &in_force), now));
+        for id in &batch {
+            reconciler.finish(read(*id, &in_force), now);
+        }
         now += Duration::from_secs(6);
         batch
     };
@@ -124,7 +126,8 @@ fn checks_for_drift_do_not_starve_a_new_endpoint() {
 
 #[test]
 fn others_acls_that_a_failed_write_took_away_are_put_back_once() {
-    let (now, id) = (Instant::now(), Uuid::from_u128(0));
+    let now = Instant::now();
+    let id = Uuid::from_u128(0);
     let theirs = json!({"Type": "ACL", "Settings": {"Action": "Block", "Direction": "Out", "Priority": 200}});
     let mut reconciler = listed(1, 1, now);
     let mut copies_sent = |held: Value, result: Result<(), HcnError>, seconds: u64| {

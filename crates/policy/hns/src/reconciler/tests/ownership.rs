@@ -3,7 +3,7 @@
 use super::node::*;
 
 #[test]
-fn a_saved_plan_gives_the_live_one_a_head_start() {
+fn a_saved_plan_waits_briefly_for_the_live_one() {
     let saved = Node::with_web(&[]).0.reconciler.plan().clone();
     for source_answers in [true, false] {
         let mut node = Node::restarted(Some(saved.clone()));
@@ -32,11 +32,11 @@ fn an_endpoint_that_has_gone_is_forgotten_with_the_next_listing() {
             .1
             .contains("lists no attached endpoint")
     );
-    assert!(node.reconciler.slots.is_empty());
+    assert!(node.reconciler.states.is_empty());
 }
 
 #[test]
-fn a_further_nic_with_another_pods_address_keeps_to_its_own_sandbox() {
+fn a_secondary_nic_with_another_pods_address_keeps_to_its_own_sandbox() {
     let mut node = Node::new();
     node.pod("web", WEB, Some(&[from_cidr("192.0.2.0/24", "80")]));
     node.pod("db", DB, None);

@@ -68,7 +68,7 @@ fn an_endpoint_that_is_reported_as_stale_does_not_hold_the_revision_back() {
     for hangs in [false, true] {
         let (mut node, _) = Node::with_web(&[from_cidr("192.0.2.0/24", "80")]);
         node.run(2.0);
-        node.refusal = Box::new(|_| Some(SERVICE_UNAVAILABLE));
+        node.rejection = Box::new(|_| Some(SERVICE_UNAVAILABLE));
         node.hangs = Box::new(move |job| hangs && matches!(job, Job::Write(..)));
         node.pod("web", WEB, Some(&[]));
         node.run(12.0);
@@ -102,7 +102,7 @@ fn a_pod_is_unenforced_while_what_a_failed_write_left_cannot_be_read() {
     for hangs in [false, true] {
         let (mut node, web) = Node::with_web(&[]);
         node.run(2.0);
-        node.refusal = Box::new(|_| Some(UNSPECIFIED));
+        node.rejection = Box::new(|_| Some(UNSPECIFIED));
         node.after_failure = Box::new(Vec::clear);
         node.pod("web", WEB, Some(&[from_cidr("192.0.2.0/24", "80")]));
         node.run(0.2);
@@ -115,7 +115,7 @@ fn a_pod_is_unenforced_while_what_a_failed_write_left_cannot_be_read() {
 }
 
 #[test]
-fn a_pod_is_stale_while_a_further_nic_could_go_unseen() {
+fn a_pod_is_stale_while_a_secondary_nic_could_go_unseen() {
     for (is_listing, hangs) in [(true, false), (true, true), (false, false), (false, true)] {
         let mut node = Node::new();
         node.pod("web", WEB, Some(&[]));
@@ -149,7 +149,7 @@ fn a_starting_pod_is_unenforced_while_its_endpoint_cannot_be_looked_for() {
     let mut node = Node::new();
     node.run(1.0);
     node.pod("web", WEB, Some(&[]));
-    node.reconciler.acls_at_birth(&Uid::new("web"), node.now).unwrap();
+    node.reconciler.initial_acls(&Uid::new("web"), node.now).unwrap();
     node.run(1.0);
     assert_eq!(fault(&node), None);
 
@@ -165,7 +165,7 @@ fn anothers_block_does_not_count_behind_an_allow_for_all() {
         let (mut node, web) = Node::with_web(&[]);
         node.policies(web)
             .extend([acl("Block", "In", 10000), acl("Allow", "In", priority)]);
-        node.refusal = Box::new(|_| Some(SERVICE_UNAVAILABLE));
+        node.rejection = Box::new(|_| Some(SERVICE_UNAVAILABLE));
         node.run(2.0);
         assert_eq!(fault(&node), Some(expected));
     }

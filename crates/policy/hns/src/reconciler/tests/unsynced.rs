@@ -125,7 +125,7 @@ fn assert_admitted(node: &mut Node, web: Uuid, form: Form, expected: &[&str]) {
     assert_eq!(admitted.collect::<Vec<_>>(), expected, "{form:?}");
     let writes = node.writes.len();
     node.run(60.0);
-    assert_eq!(node.writes.len(), writes, "{form:?}: it must come to rest");
+    assert_eq!(node.writes.len(), writes, "{form:?}: the writes must stop");
 }
 
 #[test]
@@ -145,7 +145,7 @@ fn installed_members_stay_with_no_write_until_the_set_is_synced() {
 
 /// It is no known member while its namespace is not yet listed.
 #[test]
-fn a_deleted_local_peer_is_shut_out_even_if_it_was_no_known_member() {
+fn a_deleted_local_peer_is_blocked_even_if_it_was_no_known_member() {
     for form in FORMS {
         let (mut node, web) = restart(form, &[], |_| ());
         delete_db(&mut node);
@@ -154,7 +154,7 @@ fn a_deleted_local_peer_is_shut_out_even_if_it_was_no_known_member() {
 }
 
 #[test]
-fn a_local_peer_that_leaves_the_set_is_shut_out() {
+fn a_local_peer_that_leaves_the_set_is_blocked() {
     for form in FORMS {
         let (mut node, web) = restart(form, &[DB], |_| ());
         // A port number's set goes with its last known member.
@@ -166,7 +166,7 @@ fn a_local_peer_that_leaves_the_set_is_shut_out() {
 }
 
 #[test]
-fn an_address_that_passed_to_another_pod_while_the_agent_was_down_is_shut_out() {
+fn an_address_that_passed_to_another_pod_while_the_agent_was_down_is_blocked() {
     for form in FORMS {
         let (mut node, web) = restart(form, &[], |node| {
             delete_db(node);

@@ -8,11 +8,11 @@ use serde_json::{Value, json};
 use uuid::Uuid;
 
 use super::node::*;
-use crate::birth::{MAX_ACLS, MAX_ENTRIES};
+use crate::initial_acls::{MAX_ACLS, MAX_ENTRIES};
 
 const CLIENT: &str = "198.18.2.7";
 
-/// One that has made its first pass.
+/// Returns a node that has made its first pass.
 fn running_node() -> Node {
     let mut node = Node::new();
     node.run(1.0);
@@ -24,17 +24,17 @@ fn request(node: &mut Node, pod: &str, address: &str, rules: Option<&[Rule]>) ->
     node.pod(pod, address, rules);
     node.reconciler
         .expect_endpoints(&[address.parse().unwrap()], node.now);
-    node.reconciler.acls_at_birth(&Uid::new(pod), node.now).unwrap()
+    node.reconciler.initial_acls(&Uid::new(pod), node.now).unwrap()
 }
 
 /// What Azure CNI does with the reply. With no `conflist`, the endpoint has AKS's ACLs.
-fn create(node: &mut Node, address: &str, conflist: Option<&[Value]>, handed: &[Value]) -> Uuid {
+fn create(node: &mut Node, address: &str, conflist: Option<&[Value]>, initial: &[Value]) -> Uuid {
     let id = node.attach(address, 0);
-    conflist
-        .into_iter()
-        .for_each(|acls| *node.policies(id) = acls.into());
+    if let Some(acls) = conflist {
+        *node.policies(id) = acls.into();
+    }
     node.policies(id).extend(
-        handed
+        initial
             .iter()
             .map(|settings| json!({"Type": "ACL", "Settings": settings})),
     );
@@ -43,7 +43,7 @@ fn create(node: &mut Node, address: &str, conflist: Option<&[Value]>, handed: &[
 
 fn unprotected(node: &mut Node) -> Vec<Uuid> {
     node.reconciler
-        .take_born_unprotected()
+        .take_unprotected_starts()
         .iter()
         .map(|pod| pod.endpoint)
         .collect()
@@ -62,8 +62,8 @@ fn held_priorities(node: &mut Node, id: Uuid) -> Vec<u64> {
     priorities(node.policies(id).iter().map(|policy| &policy["Settings"]))
 }
 
-fn mentions(handed: &[Value], text: &str) -> bool {
-    json!(handed).to_string().contains(text)
+fn mentions(initial: &[Value], text: &str) -> bool {
+    json!(initial).to_string().contains(text)
 }
 
 fn http() -> [Rule; 1] {
@@ -88,7 +88,7 @@ fn the_reply_has_only_the_fields_that_azure_cni_keeps() {
 }
 
 #[test]
-fn a_pod_that_is_not_enforced_is_promised_nothing() {
+fn a_pod_that_is_not_enforced_gets_no_initial_acls() {
     for (mode, rules) in [
         (Mode::Enforce, None),
         (Mode::Audit, Some(&[][..])),
@@ -115,21 +115,23 @@ fn neither_a_saved_plan_nor_an_unknown_pod_gets_an_answer() {
     let (mut node, _) = Node::with_web(&[]);
     assert!(
         node.reconciler
-            .acls_at_birth(&Uid::new("db"), node.now)
+            .initial_acls(&Uid::new("db"), node.now)
             .unwrap_err()
+            .to_string()
             .contains("knows no pod")
     );
     let mut node = Node::restarted(Some(node.reconciler.plan().clone()));
     assert!(
         node.reconciler
-            .acls_at_birth(&Uid::new("web"), node.now)
+            .initial_acls(&Uid::new("web"), node.now)
             .unwrap_err()
+            .to_string()
             .contains("not listed")
     );
 }
 
 #[test]
-fn an_endpoint_born_right_is_written_only_when_its_rules_change() {
+fn an_endpoint_with_its_initial_acls_is_written_only_when_its_rules_change() {
     let default_deny = [acl("Block", "In", 10000), acl("Block", "Out", 10000)];
     for (conflist, others) in [
         (None, &[200, 65500, 65500][..]),
@@ -144,8 +146,8 @@ fn an_endpoint_born_right_is_written_only_when_its_rules_change() {
             from_pods("clients", "443"),
             from_pods("twins", "443"),
         ];
-        let handed = request(&mut node, "web", WEB, Some(&rules));
-        let web = create(&mut node, WEB, conflist, &handed);
+        let initial = request(&mut node, "web", WEB, Some(&rules));
+        let web = create(&mut node, WEB, conflist, &initial);
         node.run(30.0);
         assert_eq!(
             (node.writes.len(), node.fault("web"), unprotected(&mut node)),
@@ -153,14 +155,14 @@ fn an_endpoint_born_right_is_written_only_when_its_rules_change() {
         );
 
         // After a restart: the saved plan, then a live one that lacks its peers, then the whole.
-        let (plan, endpoints) = (node.reconciler.plan().clone(), node.endpoints);
+        let plan = node.reconciler.plan().clone();
+        let endpoints = node.endpoints;
         let mut node = Node::restarted(Some(plan.clone()));
         node.endpoints = endpoints;
         let mut partial = plan.as_update();
-        partial
-            .peer_sets
-            .values_mut()
-            .for_each(|set| *set = Some(MemberChange::default()));
+        for set in partial.peer_sets.values_mut() {
+            *set = Some(MemberChange::default());
+        }
         for update in [partial, plan.as_update()] {
             node.run(10.0);
             node.apply(&update);
@@ -185,8 +187,8 @@ fn a_fallback_that_opens_what_the_conflist_closes_is_removed() {
     let behind_it = [acl("Block", "Out", 65499), acl("Allow", "Out", 65500)];
     for conflist in [&[acl("Allow", "In", 65500)][..], &behind_it] {
         let mut node = running_node();
-        let handed = request(&mut node, "web", WEB, Some(&[]));
-        let web = create(&mut node, WEB, Some(conflist), &handed);
+        let initial = request(&mut node, "web", WEB, Some(&[]));
+        let web = create(&mut node, WEB, Some(conflist), &initial);
         node.run(0.1);
         assert!(node.is_isolated(web) && !held_priorities(&mut node, web).contains(&65498));
         node.run(30.0);
@@ -213,7 +215,7 @@ fn a_pod_is_not_reported_until_its_endpoint_is_overdue() {
 }
 
 #[test]
-fn an_endpoint_without_its_acls_is_mended_at_once_and_reported_once() {
+fn an_endpoint_without_its_acls_is_fixed_at_once_and_reported_once() {
     let mut node = running_node();
     request(&mut node, "web", WEB, Some(&http()));
     node.run(1.05);
@@ -225,7 +227,7 @@ fn an_endpoint_without_its_acls_is_mended_at_once_and_reported_once() {
 }
 
 #[test]
-fn rules_that_change_before_the_first_look_are_no_fault() {
+fn rules_that_change_before_the_first_read_are_no_fault() {
     let http = http();
     for (before, after) in [
         (None, Some(&http[..])),
@@ -233,9 +235,9 @@ fn rules_that_change_before_the_first_look_are_no_fault() {
         (Some(&http[..]), None),
     ] {
         let mut node = running_node();
-        let handed = request(&mut node, "web", WEB, before);
+        let initial = request(&mut node, "web", WEB, before);
         node.pod("web", WEB, after);
-        let web = create(&mut node, WEB, None, &handed);
+        let web = create(&mut node, WEB, None, &initial);
         node.run(30.0);
         assert_eq!(
             (node.is_isolated(web), node.admits(web, "192.0.2.1", 80)),
@@ -253,12 +255,12 @@ fn an_old_endpoint_with_the_address_is_not_taken_for_the_new_one() {
         if was_listed {
             node.run(1.0);
         }
-        node.refusal = Box::new(|_| Some(0x803B_0031));
+        node.rejection = Box::new(|_| Some(0x803B_0031));
         request(&mut node, "web", WEB, Some(&[]));
         node.run(3.0);
         assert_eq!((node.fault("web"), unprotected(&mut node)), (None, vec![]));
 
-        node.refusal = Box::new(|_| None);
+        node.rejection = Box::new(|_| None);
         let web = create(&mut node, WEB, None, &[]);
         node.run(0.25);
         assert!(node.is_isolated(web));
@@ -267,44 +269,41 @@ fn an_old_endpoint_with_the_address_is_not_taken_for_the_new_one() {
 }
 
 #[test]
-fn what_hns_refused_on_an_endpoint_that_has_gone_is_left_out_for_an_hour() {
-    let rules = [
-        from_cidr("192.0.2.0/24", "80"),
-        from_cidr("198.51.100.0/24", "81"),
-    ];
-    let (mut node, web) = Node::with_web(&rules);
-    node.refusal = Box::new(|acls| {
-        let mut texts = acls.iter().map(ToString::to_string);
-        texts
-            .any(|text| text.contains("::") || text.contains("198.51.100."))
-            .then_some(INVALID_POLICY)
-    });
-    node.run(10.0);
-    node.endpoints.remove(&web);
-    let rules = [&rules[..], &[from_cidr("2001:db8:7::/48", "82")]].concat();
-    for (wait, is_left_out) in [(10.0, true), (3600.0, false)] {
-        node.run(wait);
-        let handed = request(&mut node, "db", DB, Some(&rules));
-        assert!(
-            ["Block", NODE, "192.0.2.0/24"]
-                .iter()
-                .all(|text| mentions(&handed, text))
-        );
-        assert!(
-            ["2001:db8:7::", "198.51.100."]
-                .iter()
-                .all(|text| mentions(&handed, text) != is_left_out)
-        );
+fn what_hns_rejected_on_an_endpoint_that_has_gone_is_left_out_for_an_hour() {
+    // A rejected feature is left out whatever its addresses. Any other cause leaves out the same ACLs.
+    for (rejected, cidr, later_cidr) in [
+        ("::", "2001:db8:6::/48", "2001:db8:7::/48"),
+        ("198.51.100.", "198.51.100.0/24", "198.51.100.0/24"),
+    ] {
+        let (mut node, web) = Node::with_web(&[from_cidr(cidr, "81")]);
+        node.rejection = Box::new(move |acls| {
+            acls.iter()
+                .any(|acl| acl.to_string().contains(rejected))
+                .then_some(INVALID_POLICY)
+        });
+        node.run(5.0);
+        node.endpoints.remove(&web);
+        let rules = [from_cidr("192.0.2.0/24", "80"), from_cidr(later_cidr, "81")];
+        for (wait, is_left_out) in [(10.0, true), (3600.0, false)] {
+            node.run(wait);
+            let initial = request(&mut node, "db", DB, Some(&rules));
+            assert!(
+                ["Block", NODE, "192.0.2.0/24"]
+                    .iter()
+                    .all(|text| mentions(&initial, text))
+            );
+            assert_eq!(mentions(&initial, later_cidr), !is_left_out);
+        }
     }
 }
 
 #[test]
-fn a_pod_whose_sandboxes_get_no_endpoint_is_born_with_only_its_block() {
+fn a_pod_whose_sandboxes_get_no_endpoint_starts_with_only_its_block() {
     let mut node = running_node();
     let whole = request(&mut node, "web", WEB, Some(&http()));
     for _ in 0..3 {
         assert_eq!(
-            node.reconciler.acls_at_birth(&Uid::new("web"), node.now).unwrap(),
+            node.reconciler.initial_acls(&Uid::new("web"), node.now).unwrap(),
             whole,
             "a repeat"
         );
@@ -312,10 +311,13 @@ fn a_pod_whose_sandboxes_get_no_endpoint_is_born_with_only_its_block() {
     node.pod("web", "198.18.1.8", Some(&http()));
     node.run(1.0);
     assert_eq!(request(&mut node, "web", DB, Some(&http())), whole);
-    let handed = request(&mut node, "web", WEB, Some(&http()));
-    assert_eq!((handed.len(), priorities(&handed)), (3, vec![2999, 65498, 65498]));
+    let initial = request(&mut node, "web", WEB, Some(&http()));
+    assert_eq!(
+        (initial.len(), priorities(&initial)),
+        (3, vec![2999, 65498, 65498])
+    );
 
-    let web = create(&mut node, WEB, None, &handed);
+    let web = create(&mut node, WEB, None, &initial);
     node.run(0.25);
     assert!(node.admits(web, "192.0.2.1", 80) && unprotected(&mut node).is_empty());
     assert_eq!(request(&mut node, "web", DB, Some(&http())), whole);
@@ -333,10 +335,10 @@ fn a_large_payload_is_cut_to_size_and_completed_by_one_write() {
     ] {
         let mut node = running_node();
         node.members("clients", &members.iter().map(String::as_str).collect::<Vec<_>>());
-        let handed = request(&mut node, "web", WEB, Some(&rules));
-        let entries = json!(handed).to_string().matches('/').count();
-        assert!(handed.len() <= MAX_ACLS && entries <= MAX_ENTRIES && mentions(&handed, NODE));
-        let web = create(&mut node, WEB, None, &handed);
+        let initial = request(&mut node, "web", WEB, Some(&rules));
+        let entries = json!(initial).to_string().matches('/').count();
+        assert!(initial.len() <= MAX_ACLS && entries <= MAX_ENTRIES && mentions(&initial, NODE));
+        let web = create(&mut node, WEB, None, &initial);
         assert!(node.is_isolated(web));
         node.run(6.0);
         assert!(node.admits(web, last_peer, port));
