@@ -1,5 +1,5 @@
-//! Against a real API server, as an account with the least rights. A server is slow to start, so each
-//! test runs several scenarios on one.
+//! These tests use a real API server, and an account with the least rights. A server is slow to start, so
+//! each test runs several scenarios on one.
 
 use std::fs;
 use std::time::{Duration, Instant};
@@ -28,15 +28,15 @@ macro_rules! on_one_server {
 #[test]
 fn policies_become_acls() {
     on_one_server!(
-        rules::the_founding_example_is_one_direct_cidr_allow,
-        rules::w1_except_narrows_only_its_own_block,
-        rules::w3_only_the_pods_own_node_passes_a_default_deny,
-        rules::w5_an_empty_selection_allows_nobody,
-        rules::w11_a_port_range_is_one_entry,
+        rules::an_ip_block_becomes_one_allow_with_a_literal_cidr,
+        rules::except_narrows_only_its_own_block,
+        rules::only_the_pods_own_node_passes_a_default_deny,
+        rules::an_empty_selection_allows_nobody,
+        rules::a_port_range_is_one_entry,
         rules::negative_selectors_choose_the_right_pods,
         rules::named_ports_resolve_on_the_destination,
         rules::ipv6_and_sctp_are_enforced,
-        foreign::w6_isolating_one_direction_leaves_the_other_as_it_was,
+        foreign::isolating_one_direction_leaves_the_other_as_it_was,
         foreign::npm_is_replaced_in_one_write_and_its_sets_go_last,
     );
 }
@@ -44,10 +44,10 @@ fn policies_become_acls() {
 #[test]
 fn endpoints_are_followed_and_trouble_is_reported() {
     on_one_server!(
-        writes::w2_nothing_is_written_when_nothing_has_changed,
-        endpoints::w4_a_reused_address_gets_the_live_pods_rules,
-        endpoints::w9_attached_and_late_endpoints_get_their_rules,
-        faults::w10_rules_return_after_hns_restarts,
+        writes::nothing_is_written_when_nothing_has_changed,
+        endpoints::a_reused_address_gets_the_live_pods_rules,
+        endpoints::attached_and_late_endpoints_get_their_rules,
+        faults::rules_return_after_hns_restarts,
         writes::peer_churn_is_coalesced_and_writes_are_counted,
         trouble_with_a_pod_is_an_event_on_it,
         an_unreadable_policy_isolates_and_is_an_event_on_it,
@@ -92,7 +92,8 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut fixture: Fixture) {
         fixture.netns().command("sh").args(["-ec", put, "put", key]),
         &broken.to_string(),
     );
-    let (web, db) = (fixture.run_pod("web", &[WEB]), fixture.run_pod("db", &[DB]));
+    let web = fixture.run_pod("web", &[WEB]);
+    let db = fixture.run_pod("db", &[DB]);
     fixture.apply([
         allow("sound", "web", cidr("203.0.113.0/24"), 443),
         allow_http("db"),
@@ -112,7 +113,7 @@ fn an_unreadable_policy_isolates_and_is_an_event_on_it(mut fixture: Fixture) {
 
     // It isolates by itself too, and for only as long as it exists.
     fixture.delete(&allow("sound", "web", json!({}), 443));
-    web.wait_for(&[NODE_GETS_IN, "block in 203.0.113.1 443/tcp"]);
+    web.wait_for(&[NODE_IS_ALLOWED, "block in 203.0.113.1 443/tcp"]);
     fixture.api().delete(&broken);
     web.wait_for(&["allow in 192.0.2.1 80/tcp"]);
     fixture.wait_for_metric("fairlead_policies_invalid", 0);
@@ -133,9 +134,10 @@ fn the_api_server_flag_replaces_the_url_in_a_kubeconfig(mut fixture: Fixture) {
     web.wait_for(&HTTP_ONLY);
 }
 
-/// Where containerd 1.6 puts the volumes of a HostProcess pod.
+/// containerd 1.6 puts the volumes of a HostProcess pod under that mount point.
 fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut fixture: Fixture) {
-    let (kubeconfig, root) = (fixture.kubeconfig(), fixture.netns().dir().join("sandbox"));
+    let kubeconfig = fixture.kubeconfig();
+    let root = fixture.netns().dir().join("sandbox");
     let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
     fs::create_dir_all(&folder).unwrap();
     fs::write(folder.join("token"), value_in(&kubeconfig, "token")).unwrap();
@@ -158,7 +160,7 @@ fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut fixture: Fixtu
     fixture.start();
     web.wait_for(&HTTP_ONLY);
 
-    // A node on which Services do not work yet.
+    // This simulates a node on which Services do not work yet.
     fixture.stop();
     fixture.spec = fixture
         .spec
@@ -240,7 +242,7 @@ fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut fixture: Fixture)
     fixture.apply([allow("backups", "db", pods("backup"), 5432)]);
     let writes = web.writes().len();
     fixture.start();
-    db.wait_for(&[NODE_GETS_IN, "block in 198.18.2.9 5432/tcp"]);
+    db.wait_for(&[NODE_IS_ALLOWED, "block in 198.18.2.9 5432/tcp"]);
     fixture.wait_for_some("fairlead_source_errors_total");
     web.wait_for_reads(3);
     assert_eq!(web.writes().len(), writes);
@@ -259,10 +261,8 @@ fn isolation_does_not_wait_for_peers_that_cannot_be_listed(mut fixture: Fixture)
 
 fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB]);
-    let (leaver, ssh) = (
-        remote_pod("leaver", "client", &["198.18.2.7"]),
-        allow("ssh", "web", cidr("0.0.0.0/0"), 22),
-    );
+    let leaver = remote_pod("leaver", "client", &["198.18.2.7"]);
+    let ssh = allow("ssh", "web", cidr("0.0.0.0/0"), 22);
     fixture.apply([
         leaver.clone(),
         ssh.clone(),
@@ -278,7 +278,7 @@ fn an_outage_changes_nothing_and_missed_deletions_are_caught_up(mut fixture: Fix
     .concat();
     web.wait_for(&before);
 
-    // A later revision than any that the agent has seen, so that it cannot resume its watches.
+    // This revision is later than any that the agent has seen, so that it cannot resume its watches.
     fixture.apply([json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "later"}})]);
     let writes = web.writes().len();
     fixture.api().stop();
@@ -313,7 +313,8 @@ fn value_in<'a>(kubeconfig: &'a str, key: &str) -> &'a str {
 }
 
 fn grant_to_node(fixture: &mut Fixture, core_resources: &[&str]) {
-    let (group, metadata) = ("rbac.authorization.k8s.io", json!({"name": "as-node"}));
+    let group = "rbac.authorization.k8s.io";
+    let metadata = json!({"name": "as-node"});
     let version = format!("{group}/v1");
     fixture.apply([
         json!({"apiVersion": version, "kind": "ClusterRole", "metadata": metadata, "rules": minimal_rbac_rules(core_resources)}),
@@ -325,7 +326,7 @@ fn grant_to_node(fixture: &mut Fixture, core_resources: &[&str]) {
     ]);
 }
 
-/// By the API server's own count.
+/// The count comes from the API server's own metrics.
 fn pod_watches(fixture: &Fixture) -> usize {
     let metrics = fixture
         .api()

@@ -14,16 +14,17 @@ use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
-    w4_a_reused_address_gets_the_live_pods_rules,
-    w8_remote_endpoints_that_the_filter_hides_are_never_opened,
-    w8_remote_endpoints_that_are_listed_are_opened_only_once,
-    w9_attached_and_late_endpoints_get_their_rules,
+    a_reused_address_gets_the_live_pods_rules,
+    remote_endpoints_that_the_filter_hides_are_never_opened,
+    remote_endpoints_that_are_listed_are_opened_only_once,
+    attached_and_late_endpoints_get_their_rules,
     every_nic_of_a_pod_is_policed_on_any_network,
     endpoints_that_no_live_pod_claims_are_left_alone,
 );
 
-pub fn w4_a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
-    let (mut old, mut new) = (pod("old", &[WEB]), pod("new", &[WEB]));
+pub fn a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
+    let mut old = pod("old", &[WEB]);
+    let mut new = pod("new", &[WEB]);
     old["metadata"]["creationTimestamp"] = "2026-01-01T00:00:00Z".into();
     old["metadata"]["deletionTimestamp"] = "2026-01-02T00:00:00Z".into();
     new["metadata"]["creationTimestamp"] = "2026-01-02T00:00:01Z".into();
@@ -40,7 +41,7 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
             ..pod_endpoint(&[WEB], presets::aks())
         });
         let live = fixture.hns.attach(&[WEB], presets::aks());
-        let witness = fixture.hns.attach(&[DB], presets::aks());
+        let control = fixture.hns.attach(&[DB], presets::aks());
         fixture.apply([allow("old", "old", cidr("192.0.2.0/24"), 22), allow_http("new")]);
         fixture.apply((0..3).map(|step| {
             allow(
@@ -59,11 +60,11 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
                 "+new" => fixture.apply([new.clone()]),
                 _ => fixture.delete(&old),
             }
-            // Pod events keep their order, so once the witness has moved on, this one has been seen.
-            let mut relabelled = pod("witness", &[DB]);
+            // Pod events keep their order, so once the control pod's ACLs change, this one has been seen.
+            let mut relabelled = pod("control", &[DB]);
             relabelled["metadata"]["labels"]["app"] = format!("w{step}").into();
             fixture.apply([relabelled]);
-            witness.wait_for(&[
+            control.wait_for(&[
                 &format!("allow in 192.0.2.1 {}/tcp", 9000 + step),
                 "block in 192.0.2.1 1/tcp",
             ]);
@@ -77,17 +78,18 @@ pub fn w4_a_reused_address_gets_the_live_pods_rules(mut fixture: Fixture) {
     }
 }
 
-fn w8_remote_endpoints_that_the_filter_hides_are_never_opened(fixture: Fixture) {
+fn remote_endpoints_that_the_filter_hides_are_never_opened(fixture: Fixture) {
     converge_among_remote_endpoints(fixture, CREATED, 0);
 }
 
-fn w8_remote_endpoints_that_are_listed_are_opened_only_once(fixture: Fixture) {
+fn remote_endpoints_that_are_listed_are_opened_only_once(fixture: Fixture) {
     converge_among_remote_endpoints(fixture, ATTACHED_SHARING, 4000);
 }
 
-/// 16 pods, one of whose endpoints vanishes, spread among 4,000 remote endpoints in `state`.
+/// Spreads 16 pods, one of whose endpoints vanishes, among 4,000 remote endpoints in `state`.
 fn converge_among_remote_endpoints(mut fixture: Fixture, state: u32, expected_opens: usize) {
-    let (mut local, mut remote) = (Vec::new(), BTreeSet::new());
+    let mut local = Vec::new();
+    let mut remote = BTreeSet::new();
     for n in 1..=16 {
         let own = format!("198.18.1.{n}");
         local.push(fixture.run_pod(&format!("p{n}"), &[&own]));
@@ -130,13 +132,15 @@ fn converge_among_remote_endpoints(mut fixture: Fixture, state: u32, expected_op
         });
     }
     fixture.agent().wait_ready();
-    local.iter().for_each(|nic| nic.assert(&HTTP_ONLY));
+    for nic in &local {
+        nic.assert(&HTTP_ONLY);
+    }
     fixture.wait_for_metric("fairlead_pods_unenforced", 1);
     local[0].wait_for_reads(3);
     assert_eq!((calls(Verb::Modify).len(), remote_opens()), (15, expected_opens));
 }
 
-pub fn w9_attached_and_late_endpoints_get_their_rules(mut fixture: Fixture) {
+pub fn attached_and_late_endpoints_get_their_rules(mut fixture: Fixture) {
     let attached = fixture.hns.add(Endpoint {
         state: ATTACHED,
         ..pod_endpoint(&[WEB], presets::aks())
@@ -206,13 +210,14 @@ fn endpoints_that_no_live_pod_claims_are_left_alone(mut fixture: Fixture) {
         },
     ]
     .map(|endpoint| fixture.hns.add(endpoint));
-    let (mut on_host, mut finished) = (pod("on-host", &[NODE_IP]), pod("finished", &[DB]));
+    let mut on_host = pod("on-host", &[NODE_IP]);
+    let mut finished = pod("finished", &[DB]);
     on_host["spec"]["hostNetwork"] = true.into();
     finished["status"]["phase"] = "Succeeded".into();
     fixture.apply([pod("web", &[WEB]), on_host, finished, deny_all()]);
     fixture.start();
 
-    web.wait_for(&[NODE_GETS_IN, "block in 192.0.2.1 80/tcp"]);
+    web.wait_for(&[NODE_IS_ALLOWED, "block in 192.0.2.1 80/tcp"]);
     web.wait_for_reads(3);
     for nic in others {
         assert_eq!(nic.writes(), [], "{:?}", nic.endpoint());

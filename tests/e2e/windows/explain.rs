@@ -7,11 +7,11 @@ use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
-    explain_live_judges_by_what_the_endpoints_hold,
+    explain_live_evaluates_what_the_endpoints_hold,
     explain_live_reads_hns_once_for_all_pairs
 );
 
-fn explain_live_judges_by_what_the_endpoints_hold(mut fixture: Fixture) {
+fn explain_live_evaluates_what_the_endpoints_hold(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply([allow_http("web")]);
     fixture.start();

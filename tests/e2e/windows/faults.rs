@@ -9,15 +9,15 @@ use super::fixture::Fixture;
 use super::objects::*;
 
 super::on_manifests!(
-    w7_slow_and_failing_writes_delay_nothing_else,
-    w10_rules_return_after_hns_restarts,
+    slow_and_failing_writes_delay_nothing_else,
+    rules_return_after_hns_restarts,
     hung_calls_delay_no_other_endpoint,
     an_error_record_beside_success_is_a_failure,
     a_write_that_took_effect_despite_its_error_is_not_repeated,
     a_failed_read_never_leads_to_a_write,
 );
 
-fn w7_slow_and_failing_writes_delay_nothing_else(mut fixture: Fixture) {
+fn slow_and_failing_writes_delay_nothing_else(mut fixture: Fixture) {
     let failing = fixture.run_pod("db", &[DB]);
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply((0..500).map(unmergeable).chain([allow_http("db")]));
@@ -60,7 +60,7 @@ fn w7_slow_and_failing_writes_delay_nothing_else(mut fixture: Fixture) {
     fixture.wait_for_metric("fairlead_pods_unenforced", 0);
 }
 
-pub fn w10_rules_return_after_hns_restarts(mut fixture: Fixture) {
+pub fn rules_return_after_hns_restarts(mut fixture: Fixture) {
     let [stripped, renamed, missing, intact] = [("a", 1), ("b", 2), ("c", 3), ("d", 4)].map(|(name, n)| {
         fixture.apply([allow_http(name)]);
         fixture.run_pod(name, &[&format!("198.18.1.{n}")])
@@ -186,7 +186,7 @@ fn a_write_that_took_effect_despite_its_error_is_not_repeated(mut fixture: Fixtu
     assert_eq!(web.writes().len(), 1);
 }
 
-/// A write made blind would drop the CNI plugin's ACLs, which the audit would also see.
+/// A write with no read before it would drop the CNI plugin's ACLs.
 fn a_failed_read_never_leads_to_a_write(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB]);
     let db = fixture.run_pod("db", &[DB]);

@@ -13,10 +13,10 @@ use fairlead_testkit::{
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-use super::audit;
+use super::invariants;
 use super::objects::{NODE_IP, node, pod};
 
-/// What is slow to make, and so serves several fixtures in turn.
+/// The parts that are slow to start. Several fixtures use them in turn.
 pub struct SharedSetup {
     wine: Wine,
     netns: Netns,
@@ -26,16 +26,16 @@ pub struct SharedSetup {
 pub struct Fixture {
     agent: Option<Agent>,
     pub hns: Hns,
-    /// The next agent to start.
+    /// The next agent is started from this.
     pub spec: AgentSpec,
-    /// By kind, namespace and name.
+    /// The key is the kind, the namespace and the name.
     objects: BTreeMap<String, Value>,
     dir: TempDir,
     setup: Rc<SharedSetup>,
 }
 
 impl SharedSetup {
-    /// A real API server, and an account with the least that the policy role should need.
+    /// Starts a real API server, with an account that has only the rights that the policy role needs.
     pub fn with_api_server() -> Result<Rc<Self>, MissingPrerequisite> {
         let mut setup = Self::new()?;
         let api = ApiServer::start(&setup.netns)?;
@@ -68,13 +68,13 @@ impl Fixture {
         Ok(Self::on(&Rc::new(SharedSetup::new()?)))
     }
 
-    /// An empty HNS, no saved state, and no object but the Node.
+    /// The fixture has an empty HNS, no saved state, and no object but the Node.
     pub fn on(setup: &Rc<SharedSetup>) -> Self {
         let dir = tempfile::tempdir_in(setup.netns.dir()).unwrap();
         let hns = Hns::new(&dir.path().join("hns"));
         let mut fixture = Self {
             agent: None,
-            spec: sourceless(setup, &hns, &dir),
+            spec: base_spec(setup, &hns, &dir),
             hns,
             objects: BTreeMap::new(),
             dir,
@@ -88,7 +88,7 @@ impl Fixture {
         fixture
     }
 
-    /// A second fixture in the same place, for the next round of a scenario.
+    /// Returns a fresh fixture on the same setup, for the next round of a scenario.
     pub fn renew(self) -> Self {
         let setup = self.setup.clone();
         drop(self);
@@ -115,15 +115,15 @@ impl Fixture {
     }
 
     pub fn spec_with_no_source(&self) -> AgentSpec {
-        sourceless(&self.setup, &self.hns, &self.dir)
+        base_spec(&self.setup, &self.hns, &self.dir)
     }
 
-    /// That of the account with the least rights.
+    /// Returns the kubeconfig of the account with the least rights.
     pub fn kubeconfig(&self) -> String {
         std::fs::read_to_string(&self.setup.api.as_ref().expect("a fixture with an API server").1).unwrap()
     }
 
-    /// For a command other than the agent, on this HNS.
+    /// Returns a `fairlead` command that uses this HNS.
     pub fn fairlead(&self) -> Command {
         let mut command = self.setup.wine.fairlead();
         command.env(DIR_VARIABLE, self.hns.dir());
@@ -162,7 +162,7 @@ impl Fixture {
         });
     }
 
-    /// A local pod, with an endpoint as AKS makes it.
+    /// Adds a local pod, with an endpoint as AKS makes it.
     pub fn run_pod(&mut self, name: &str, addresses: &[&str]) -> Nic {
         let nic = self.hns.attach(addresses, presets::aks());
         self.apply([pod(name, addresses)]);
@@ -201,27 +201,30 @@ impl Fixture {
 impl Drop for Fixture {
     fn drop(&mut self) {
         if thread::panicking() {
-            return audit::print_writes(&self.hns);
+            return invariants::print_writes(&self.hns);
         }
         if let Some(agent) = &self.agent {
             agent.assert_running();
-            audit::handles_are_closed(&self.hns);
+            invariants::check_handles_are_closed(&self.hns);
         }
-        audit::history(&self.hns);
+        invariants::check_history(&self.hns);
         self.stop();
         if let Some((api, _)) = &self.setup.api {
-            // With no controller, a namespace would never finish going.
+            // With no controller, a namespace would never finish terminating.
             let objects = self
                 .objects
                 .values()
                 .filter(|object| object["kind"] != "Namespace");
-            objects.for_each(|object| api.delete(object));
+            for object in objects {
+                api.delete(object);
+            }
         }
     }
 }
 
-/// Short periods, so that "nothing happens for several passes" takes little time.
-fn sourceless(setup: &SharedSetup, hns: &Hns, dir: &TempDir) -> AgentSpec {
+/// The spec has no source of objects. Its periods are short, so that "nothing happens for several passes"
+/// takes little time.
+fn base_spec(setup: &SharedSetup, hns: &Hns, dir: &TempDir) -> AgentSpec {
     AgentSpec::from_command(&setup.netns, &setup.wine.fairlead())
         .env(DIR_VARIABLE, hns.dir())
         .flag("--state-dir", dir.path().join("state"))

@@ -9,12 +9,12 @@ use fairlead_testkit::hns::{
 use fairlead_testkit::{TIMEOUT, require, upstream_data, wait_until};
 use serde_json::json;
 
-use super::audit::{foreign, ours};
 use super::fixture::Fixture;
+use super::invariants::{foreign, ours};
 use super::objects::*;
 
 super::on_manifests!(
-    w6_isolating_one_direction_leaves_the_other_as_it_was,
+    isolating_one_direction_leaves_the_other_as_it_was,
     others_policies_survive_under_either_reading_of_update,
     a_policy_that_allows_everything_opens_a_default_deny,
     a_foreign_allow_that_defeats_isolation_is_reported,
@@ -24,8 +24,8 @@ super::on_manifests!(
     npm_base_rules_keep_their_effect,
 );
 
-pub fn w6_isolating_one_direction_leaves_the_other_as_it_was(mut fixture: Fixture) {
-    // What each endpoint does unaided to ingress, to egress, and to egress to the wireserver.
+pub fn isolating_one_direction_leaves_the_other_as_it_was(mut fixture: Fixture) {
+    // These are the verdicts without our ACLs for ingress, egress, and egress to the wireserver.
     let cases = [
         (presets::bare(), ["allow", "allow", "allow"]),
         (presets::aks(), ["allow", "allow", "block"]),
@@ -79,7 +79,7 @@ fn others_policies_survive_under_either_reading_of_update(mut fixture: Fixture) 
             301,
             json!({"RemoteAddresses": "203.0.113.8", "Protocol": 256, "Scope": 0}),
         ),
-        // In our band, but under another's name.
+        // This ACL is in our band, but has another program's `Id`.
         acl(
             "Block",
             "Out",
@@ -237,10 +237,8 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut fixture: Fixture) {
         ..fixture.hns.network(AZURE_NETWORK)
     });
     let leftovers = [presets::aks(), presets::npm_rules(NODE_IP)].concat();
-    let (web, unselected) = (
-        fixture.hns.attach(&[WEB], leftovers.clone()),
-        fixture.hns.attach(&[DB], leftovers),
-    );
+    let web = fixture.hns.attach(&[WEB], leftovers.clone());
+    let unselected = fixture.hns.attach(&[DB], leftovers);
     web.assert(&["allow in 203.0.113.1 8080/tcp", "block in 192.0.2.1 80/tcp"]);
     fixture.apply([pod("web", &[WEB]), pod("db", &[DB]), allow_http("web")]);
     fixture
@@ -253,7 +251,7 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut fixture: Fixture) {
         "block in 203.0.113.1 8080/tcp",
         "block in 198.18.2.7 9090/tcp",
     ]);
-    web.assert_ever_since(Mark::START, &[NODE_GETS_IN, "block in 198.51.100.1 22/tcp"]);
+    web.assert_ever_since(Mark::START, &[NODE_IS_ALLOWED, "block in 198.51.100.1 22/tcp"]);
     web.wait_for_reads(3);
     let network_writes = || {
         fixture.hns.calls_since(Mark::START, |done| {
@@ -289,10 +287,8 @@ pub fn npm_is_replaced_in_one_write_and_its_sets_go_last(mut fixture: Fixture) {
 
 fn npm_base_rules_keep_their_effect(mut fixture: Fixture) {
     let leftovers = [presets::calico(), presets::npm_base_rules()].concat();
-    let (web, unselected) = (
-        fixture.hns.attach(&[WEB], leftovers.clone()),
-        fixture.hns.attach(&[DB], leftovers),
-    );
+    let web = fixture.hns.attach(&[WEB], leftovers.clone());
+    let unselected = fixture.hns.attach(&[DB], leftovers);
     let policies = [
         allow_http("web"),
         egress("out", "web", json!([{"to": [cidr("0.0.0.0/0")]}])),
@@ -304,7 +300,9 @@ fn npm_base_rules_keep_their_effect(mut fixture: Fixture) {
 
     // By now only the agent's own ACLs can tell it that the block is wanted.
     fixture.start();
-    policies.iter().for_each(|policy| fixture.delete(policy));
+    for policy in &policies {
+        fixture.delete(policy);
+    }
     web.wait_for(&["allow in 198.51.100.1 22/tcp"]);
     web.wait_for_reads(3);
     unselected.assert_ever_since(Mark::START, &["allow in 198.51.100.1 22/tcp"]);

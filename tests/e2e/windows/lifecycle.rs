@@ -11,7 +11,7 @@ use super::fixture::Fixture;
 use super::objects::*;
 
 const STATE_ERRORS: &str = "fairlead_state_errors_total";
-const CLIENT_GETS_IN: &str = "allow in 198.18.2.7 443/tcp";
+const CLIENT_IS_ALLOWED: &str = "allow in 198.18.2.7 443/tcp";
 
 super::on_manifests!(
     ctrl_c_is_a_clean_exit_even_while_a_call_hangs,
@@ -57,16 +57,17 @@ fn saved_state_is_enforced_with_no_api_server(mut fixture: Fixture) {
     start_with_no_api_server(&mut fixture);
     web.wait_for_reads(5);
     assert_eq!(web.writes().len(), 1, "a restart changes nothing");
-    web.assert(&[CLIENT_GETS_IN]);
+    web.assert(&[CLIENT_IS_ALLOWED]);
     web.edit(|endpoint| endpoint.policies = presets::aks());
     web.wait_for(&HTTP_ONLY);
 
     // A reboot makes every endpoint anew.
     fixture.stop();
-    [web, unselected].iter().for_each(Nic::remove);
+    web.remove();
+    unselected.remove();
     fixture.start();
     let [web, unselected] = [WEB, DB].map(|address| fixture.hns.attach(&[address], presets::aks()));
-    web.wait_for(&[&HTTP_ONLY[..], &[NODE_GETS_IN]].concat());
+    web.wait_for(&[&HTTP_ONLY[..], &[NODE_IS_ALLOWED]].concat());
     web.wait_for_reads(3);
     assert_eq!((web.writes().len(), unselected.writes().len()), (1, 0));
     assert_eq!(fixture.agent().get("/healthz").status, 200);
@@ -74,7 +75,8 @@ fn saved_state_is_enforced_with_no_api_server(mut fixture: Fixture) {
 
 fn damaged_state_is_set_aside_and_removes_no_rule(mut fixture: Fixture) {
     let web = converge(&mut fixture);
-    let (with_manifests, good) = (fixture.spec.clone(), fs::read(state_file(&fixture)).unwrap());
+    let with_manifests = fixture.spec.clone();
+    let good = fs::read(state_file(&fixture)).unwrap();
     for damaged in [vec![0; good.len()], good[..good.len() / 2].to_vec(), vec![]] {
         fixture.stop();
         fs::write(state_file(&fixture), &damaged).unwrap();
@@ -129,14 +131,14 @@ fn a_broken_manifest_leaves_the_rules_as_they_were(mut fixture: Fixture) {
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
 
-/// One isolated pod with a CIDR and a pod as peers, in force and saved.
+/// Isolates one pod, with a CIDR and a pod as peers, and waits until that is in force and saved.
 pub fn converge(fixture: &mut Fixture) -> Nic {
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply([allow_http("web"), allow("clients", "web", pods("client"), 443)]);
     fixture.apply([remote_pod("client", "client", &["198.18.2.7"])]);
     fixture.start();
     fixture.agent().wait_ready();
-    web.assert(&[&HTTP_ONLY[..], &[CLIENT_GETS_IN]].concat());
+    web.assert(&[&HTTP_ONLY[..], &[CLIENT_IS_ALLOWED]].concat());
     wait_until("the state to be saved", TIMEOUT, || has_saved(fixture, WEB));
     web
 }

@@ -1,11 +1,10 @@
 //! `fairlead.exe` under Wine, against the stand-in for `computenetwork.dll`.
 //!
-//! The tests judge the ACLs that the stand-in stores, by the verdicts that they give. No packet is
-//! sent and no real HNS is involved. Names that start `w1_` to `w11_` replay faults that other
-//! agents have shipped. Every test also ends with the checks in [`audit`].
+//! The tests evaluate the ACLs that the stand-in stores. No packet is sent, and no real HNS is involved.
+//! Every test also ends with the checks in [`invariants`].
 
-mod audit;
 mod fixture;
+mod invariants;
 pub mod objects;
 
 mod cluster;

@@ -1,4 +1,4 @@
-//! Kubernetes objects, briefly. Each pod is labelled `app` with its own name.
+//! Builders for Kubernetes objects. Each pod is labelled `app` with its own name.
 
 use serde_json::{Value, json};
 
@@ -7,8 +7,8 @@ pub const WEB: &str = "198.18.1.6";
 pub const DB: &str = "198.18.1.7";
 
 /// The positive control where a policy allows nothing.
-pub const NODE_GETS_IN: &str = "allow in 198.18.0.1 80/tcp";
-/// What [`allow_http`] leads to.
+pub const NODE_IS_ALLOWED: &str = "allow in 198.18.0.1 80/tcp";
+/// [`allow_http`] leads to these verdicts.
 pub const HTTP_ONLY: [&str; 3] = [
     "allow in 192.0.2.1 80/tcp",
     "block in 192.0.2.1 81/tcp",

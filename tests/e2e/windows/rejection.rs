@@ -52,12 +52,12 @@ fn a_rejected_address_leaves_the_pod_isolated_and_its_node_allowed(mut fixture: 
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply([allow_http("web"), policy]);
     fixture.start();
-    let mark = web.wait_for(&[NODE_GETS_IN, HTTP_ONLY[2]]);
+    let mark = web.wait_for(&[NODE_IS_ALLOWED, HTTP_ONLY[2]]);
     settle(&fixture, &web);
     web.assert_ever_since(
         mark,
         &[
-            NODE_GETS_IN,
+            NODE_IS_ALLOWED,
             HTTP_ONLY[1],
             HTTP_ONLY[2],
             "block in 198.19.0.6 80/tcp",
@@ -72,7 +72,7 @@ fn over_a_limit_on_rules_the_pod_stays_isolated(mut fixture: Fixture) {
     fixture.apply((0..12).map(unmergeable));
     fixture.start();
     settle(&fixture, &web);
-    web.assert(&[NODE_GETS_IN, "block in 198.19.0.0 2001/tcp"]);
+    web.assert(&[NODE_IS_ALLOWED, "block in 198.19.0.0 2001/tcp"]);
 }
 
 fn a_working_allow_has_no_gap_while_a_new_one_is_rejected(mut fixture: Fixture) {
@@ -106,7 +106,7 @@ fn a_removed_allow_goes_even_though_its_replacement_is_rejected(mut fixture: Fix
     fixture.start();
     web.wait_for(&HTTP_ONLY);
     fixture.apply([sctp_policy()]);
-    web.wait_for(&[NODE_GETS_IN, "block in 192.0.2.1 80/tcp"]);
+    web.wait_for(&[NODE_IS_ALLOWED, "block in 192.0.2.1 80/tcp"]);
 }
 
 fn a_rejection_that_wipes_the_endpoint_loses_no_foreign_acl(mut fixture: Fixture) {
@@ -140,13 +140,13 @@ pub fn degrade(fixture: &mut Fixture, feature: Feature, policy: Value) -> Nic {
     let web = fixture.run_pod("web", &[WEB, "2001:db8:1::6"]);
     fixture.apply([allow_http("web"), policy]);
     fixture.start();
-    let mark = web.wait_for(&[NODE_GETS_IN, HTTP_ONLY[2]]);
+    let mark = web.wait_for(&[NODE_IS_ALLOWED, HTTP_ONLY[2]]);
     settle(fixture, &web);
     web.assert(&HTTP_ONLY);
     web.assert_ever_since(
         mark,
         &[
-            NODE_GETS_IN,
+            NODE_IS_ALLOWED,
             HTTP_ONLY[1],
             HTTP_ONLY[2],
             "allow out 192.0.2.1 80/tcp",

@@ -3,16 +3,16 @@
 use fairlead_testkit::hns::{AZURE_NETWORK, Policy, presets};
 use serde_json::{Value, json};
 
-use super::audit::{ours, priority};
 use super::fixture::Fixture;
+use super::invariants::{ours, priority};
 use super::objects::*;
 
 super::on_manifests!(
-    the_founding_example_is_one_direct_cidr_allow,
-    w1_except_narrows_only_its_own_block,
-    w3_only_the_pods_own_node_passes_a_default_deny,
-    w5_an_empty_selection_allows_nobody,
-    w11_a_port_range_is_one_entry,
+    an_ip_block_becomes_one_allow_with_a_literal_cidr,
+    except_narrows_only_its_own_block,
+    only_the_pods_own_node_passes_a_default_deny,
+    an_empty_selection_allows_nobody,
+    a_port_range_is_one_entry,
     negative_selectors_choose_the_right_pods,
     named_ports_resolve_on_the_destination,
     ipv6_and_sctp_are_enforced,
@@ -21,7 +21,7 @@ super::on_manifests!(
     flags_name_the_node_and_open_the_way_to_it,
 );
 
-pub fn the_founding_example_is_one_direct_cidr_allow(mut fixture: Fixture) {
+pub fn an_ip_block_becomes_one_allow_with_a_literal_cidr(mut fixture: Fixture) {
     fixture.apply([namespace("production", json!({}))]);
     let web = fixture.run_pod("production/web", &[WEB]);
     let unselected = fixture.run_pod("production/db", &[DB]);
@@ -36,7 +36,7 @@ pub fn the_founding_example_is_one_direct_cidr_allow(mut fixture: Fixture) {
         "block in 192.168.3.4 80/udp",
         "block in 192.169.0.0 80/tcp",
         "allow out 192.0.2.1 443/tcp",
-        NODE_GETS_IN,
+        NODE_IS_ALLOWED,
     ]);
     let mut acls = ours(&web.policies());
     acls.sort_by_key(priority);
@@ -67,7 +67,7 @@ pub fn the_founding_example_is_one_direct_cidr_allow(mut fixture: Fixture) {
     fixture.wait_for_metric("fairlead_pods_unenforced", 0);
 }
 
-pub fn w1_except_narrows_only_its_own_block(mut fixture: Fixture) {
+pub fn except_narrows_only_its_own_block(mut fixture: Fixture) {
     let both_ways = |name: &str, peer: Value| {
         [
             ingress(&format!("{name}-in"), "web", json!([{"from": [peer]}])),
@@ -102,7 +102,7 @@ pub fn w1_except_narrows_only_its_own_block(mut fixture: Fixture) {
     web.assert_ever_since(mark, &expect(&edges));
 }
 
-pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut fixture: Fixture) {
+pub fn only_the_pods_own_node_passes_a_default_deny(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB, "2001:db8:1::6"]);
     fixture.apply([
         node("n1", &[NODE_IP, "198.18.0.9", "2001:db8::1"]),
@@ -116,7 +116,7 @@ pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut fixture: Fixture) {
         "block out 198.18.0.1 80/tcp",
     ];
     let mark = web.wait_for(&[
-        NODE_GETS_IN,
+        NODE_IS_ALLOWED,
         "allow in 198.18.0.9 icmp",
         "allow in 2001:db8::1 53/udp",
         others[0],
@@ -134,7 +134,7 @@ pub fn w3_only_the_pods_own_node_passes_a_default_deny(mut fixture: Fixture) {
     web.assert_ever_since(mark, &others);
 }
 
-pub fn w5_an_empty_selection_allows_nobody(mut fixture: Fixture) {
+pub fn an_empty_selection_allows_nobody(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB]);
     let client = remote_pod("client", "client", &["198.18.2.7"]);
     let no_such_port = json!([{"port": "absent"}]);
@@ -164,7 +164,7 @@ pub fn w5_an_empty_selection_allows_nobody(mut fixture: Fixture) {
 
     fixture.delete(&client);
     web.wait_for(&[
-        NODE_GETS_IN,
+        NODE_IS_ALLOWED,
         "block in 198.18.2.7 81/tcp",
         "block in 192.0.2.1 81/tcp",
     ]);
@@ -180,7 +180,7 @@ pub fn w5_an_empty_selection_allows_nobody(mut fixture: Fixture) {
     }
 }
 
-pub fn w11_a_port_range_is_one_entry(mut fixture: Fixture) {
+pub fn a_port_range_is_one_entry(mut fixture: Fixture) {
     let cases = [("web", WEB, 11000, 11999), ("db", DB, 1024, 65535)].map(|(app, address, first, last)| {
         fixture.apply([egress(
             app,

@@ -5,8 +5,8 @@ use std::fs;
 use fairlead_testkit::hns::{AZURE_NETWORK, Network, Nic, Policy, presets};
 use fairlead_testkit::{TIMEOUT, wait_until};
 
-use super::audit::ours;
 use super::fixture::Fixture;
+use super::invariants::ours;
 use super::lifecycle::{start_with_no_api_server, state_file};
 use super::objects::*;
 use crate::npm::stand_in::{crashed_npm, running_npm, wait_standing_by};
@@ -16,7 +16,7 @@ const A_DAY: u64 = 86400;
 super::on_manifests!(
     standing_by_writes_nothing_until_npm_is_gone,
     npms_windows_label_makes_us_stand_by,
-    we_cover_npms_start_and_step_back_only_once_its_acls_are_there,
+    the_agent_enforces_while_npm_starts_and_stands_by_once_its_acls_are_there,
     a_stand_by_that_may_be_out_of_date_removes_no_acl,
     a_restart_of_npm_that_the_cluster_does_not_show_is_covered,
 );
@@ -60,9 +60,8 @@ fn standing_by_writes_nothing_until_npm_is_gone(mut fixture: Fixture) {
     fixture
         .agent()
         .wait_for_log(&["taking over", "has not come back"]);
-    [&web, &db]
-        .into_iter()
-        .for_each(|nic| _ = nic.wait_for(&HTTP_ONLY));
+    web.wait_for(&HTTP_ONLY);
+    db.wait_for(&HTTP_ONLY);
     wait_until("NPM's sets to go", TIMEOUT, || {
         fixture.hns.network(AZURE_NETWORK).policies.is_empty()
     });
@@ -85,7 +84,7 @@ fn npms_windows_label_makes_us_stand_by(mut fixture: Fixture) {
     assert_eq!(fixture.hns.network(AZURE_NETWORK).policies, presets::npm_sets());
 }
 
-fn we_cover_npms_start_and_step_back_only_once_its_acls_are_there(mut fixture: Fixture) {
+fn the_agent_enforces_while_npm_starts_and_stands_by_once_its_acls_are_there(mut fixture: Fixture) {
     let web = beside_npm(&mut fixture);
     fixture.apply([running_npm(0)]);
     wait_standing_by(fixture.agent(), false);
@@ -94,7 +93,7 @@ fn we_cover_npms_start_and_step_back_only_once_its_acls_are_there(mut fixture: F
     web.edit(|endpoint| endpoint.policies = presets::aks());
     web.wait_for(&HTTP_ONLY);
 
-    // It is late with its ACLs. The new pod shows when the agent has seen that.
+    // NPM is late with its ACLs. The new pod shows when the agent has seen that.
     fixture.apply([running_npm(A_DAY)]);
     let db = fixture.run_pod("db", &[DB]);
     db.wait_for(&HTTP_ONLY);
@@ -129,7 +128,7 @@ fn a_stand_by_that_may_be_out_of_date_removes_no_acl(mut fixture: Fixture) {
     fixture.delete(&running_npm(0));
     web.wait_for(&HTTP_ONLY);
 
-    // As if it had been killed between taking over and saving that.
+    // This simulates an agent that was killed after taking over, but before saving its mode.
     fixture.stop();
     fs::write(state_file(&fixture), standing_by).unwrap();
     fs::write(fixture.spec.state_dir().join("policy.behind"), "").unwrap();

@@ -1,4 +1,4 @@
-//! `fairlead uninstall`
+//! `fairlead uninstall` removes our ACLs and no others.
 
 use fairlead_testkit::hns::{Effect, Fault, Verb, error, presets};
 
@@ -10,10 +10,8 @@ use super::objects::*;
 super::on_manifests!(uninstall_takes_only_our_acls_and_finishes_on_a_second_run);
 
 fn uninstall_takes_only_our_acls_and_finishes_on_a_second_run(mut fixture: Fixture) {
-    let (web, bare) = (
-        fixture.run_pod("web", &[WEB]),
-        fixture.hns.attach(&[DB], presets::bare()),
-    );
+    let web = fixture.run_pod("web", &[WEB]);
+    let bare = fixture.hns.attach(&[DB], presets::bare());
     fixture.apply([pod("db", &[DB]), for_all(allow_http("any"))]);
     fixture.start();
     fixture.agent().wait_ready();

@@ -5,20 +5,20 @@ use std::time::{Duration, Instant};
 use fairlead_testkit::hns::{Behaviour, Quirk, presets};
 use serde_json::json;
 
-use super::audit::{foreign, priority};
 use super::fixture::Fixture;
+use super::invariants::{foreign, priority};
 use super::objects::*;
 
 const GOOD_WRITES: &str = r#"fairlead_hns_writes_total{result="ok"}"#;
 
 super::on_manifests!(
-    w2_nothing_is_written_when_nothing_has_changed,
+    nothing_is_written_when_nothing_has_changed,
     rewrites_that_never_compare_equal_are_capped,
     drift_is_repaired_with_no_event,
     a_long_coalescing_period_delays_no_isolation,
 );
 
-pub fn w2_nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
+pub fn nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
     let replies = vec![
         Quirk::Reordered,
         Quirk::DefaultsFilled,
@@ -31,7 +31,7 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
     });
     // With no ACL of the CNI's, the fallback and the Host rules are compared too.
     let web = fixture.hns.attach(&[WEB, "2001:db8:1::6"], presets::bare());
-    let witness = fixture.hns.attach(&[DB], presets::aks());
+    let control = fixture.hns.attach(&[DB], presets::aks());
     let mut pods_of_test = [
         pod("web", &[WEB, "2001:db8:1::6"]),
         remote_pod("c", "client", &["198.18.2.7", "2001:db8:2::7"]),
@@ -56,7 +56,7 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
     fixture.apply(pods_of_test);
     let repeated = json!([{"from": [cidr("192.0.2.0/25"), pods("client")], "ports": ports}]);
     fixture.apply([ingress("adds-nothing", "web", repeated), pod("db", &[DB])]);
-    witness.wait_for(&HTTP_ONLY);
+    control.wait_for(&HTTP_ONLY);
     web.wait_for_reads(5);
     assert_eq!(
         web.writes().len(),
@@ -74,7 +74,7 @@ pub fn w2_nothing_is_written_when_nothing_has_changed(mut fixture: Fixture) {
         fixture.agent().wait_ready();
         web.wait_for_reads(5);
         assert_eq!(
-            (web.writes().len(), witness.writes().len()),
+            (web.writes().len(), control.writes().len()),
             (converged, 1),
             "state kept: {keeps_state}"
         );
@@ -104,7 +104,7 @@ fn rewrites_that_never_compare_equal_are_capped(mut fixture: Fixture) {
     web.wait_for(&["allow in 192.0.2.1 81/tcp", "block in 192.0.2.1 82/tcp"]);
 }
 
-/// Six rounds, so that repairs cannot be mistaken for rewrites and capped.
+/// The test runs six rounds, so that repairs cannot be mistaken for rewrites and capped.
 fn drift_is_repaired_with_no_event(mut fixture: Fixture) {
     let web = fixture.run_pod("web", &[WEB]);
     fixture.apply([allow_http("web")]);
@@ -120,7 +120,8 @@ fn drift_is_repaired_with_no_event(mut fixture: Fixture) {
                     .position(|acl| priority(acl) == Some(wanted))
                     .unwrap()
             };
-            let (allow, block) = (at(2910), at(2999));
+            let allow = at(2910);
+            let block = at(2999);
             match round {
                 0 => drop(policies.remove(block)),
                 1 => drop(policies.remove(allow)),
@@ -157,7 +158,7 @@ fn a_long_coalescing_period_delays_no_isolation(mut fixture: Fixture) {
     web.wait_for(&[&HTTP_ONLY[..], &["allow in 198.18.2.3 443/tcp"]].concat());
 }
 
-/// Needs an API server, which delivers each pod as an event of its own.
+/// This needs an API server, which delivers each pod as an event of its own.
 pub fn peer_churn_is_coalesced_and_writes_are_counted(mut fixture: Fixture) {
     const PERIOD: Duration = Duration::from_secs(2);
     fixture.flag("--peer-coalesce", "2s");
@@ -167,7 +168,8 @@ pub fn peer_churn_is_coalesced_and_writes_are_counted(mut fixture: Fixture) {
     fixture.start();
     web.wait_for(&["allow in 198.19.0.0 80/tcp", "block in 198.19.0.2 80/tcp"]);
 
-    let (before, start) = (web.writes().len(), Instant::now());
+    let before = web.writes().len();
+    let start = Instant::now();
     for n in 1..=30 {
         fixture.apply([client(n)]);
         fixture.delete(&client(n - 1));
@@ -178,10 +180,8 @@ pub fn peer_churn_is_coalesced_and_writes_are_counted(mut fixture: Fixture) {
         "block in 198.19.0.58 80/tcp",
         "block in 198.19.0.0 80/tcp",
     ]);
-    let (writes, periods) = (
-        web.writes().len() - before,
-        start.elapsed().div_duration_f64(PERIOD),
-    );
+    let writes = web.writes().len() - before;
+    let periods = start.elapsed().div_duration_f64(PERIOD);
     assert!(
         writes as f64 <= periods + 1.0,
         "{writes} writes in {periods:.1} periods"

@@ -1,4 +1,5 @@
-//! Releases that the plugin left as files, with the endpoints that the stateless one left too.
+//! The CNI plugin leaves a file for each release that it could not deliver. The stateless plugin also leaves
+//! the endpoint.
 
 use std::fs;
 
@@ -20,7 +21,7 @@ fn stateless(fixture: &mut Fixture, hosts: impl IntoIterator<Item = u8>) -> Azur
     vnet
 }
 
-fn leave_notes(fixture: &Fixture, containers: &[&str]) {
+fn write_release_files(fixture: &Fixture, containers: &[&str]) {
     for container in containers {
         fs::write(
             azure_file(fixture, "deleteIDs").join(container),
@@ -31,10 +32,10 @@ fn leave_notes(fixture: &Fixture, containers: &[&str]) {
 }
 
 #[track_caller]
-fn wait_for_notes(fixture: &Fixture, left: &[&str]) {
+fn wait_for_release_files(fixture: &Fixture, left: &[&str]) {
     wait_until(&format!("only {left:?} to be left"), TIMEOUT, || {
-        let notes = fs::read_dir(azure_file(fixture, "deleteIDs")).unwrap();
-        let mut names: Vec<_> = notes.map(|note| note.unwrap().file_name()).collect();
+        let files = fs::read_dir(azure_file(fixture, "deleteIDs")).unwrap();
+        let mut names: Vec<_> = files.map(|file| file.unwrap().file_name()).collect();
         names.sort();
         names == left
     });
@@ -55,9 +56,9 @@ fn only_the_endpoint_that_is_recorded_and_has_the_sandboxs_address_is_deleted(mu
     shared.edit(|endpoint| endpoint.addresses.push([198, 18, 9, 9].into()));
 
     fixture.stop();
-    leave_notes(&fixture, &[&ended[..], &["unrecorded", "unknown"]].concat());
+    write_release_files(&fixture, &[&ended[..], &["unrecorded", "unknown"]].concat());
     serve(&mut fixture);
-    wait_for_notes(&fixture, &[]);
+    wait_for_release_files(&fixture, &[]);
     let deletions = fixture
         .hns
         .calls_since(Mark::START, |finished| finished.call.verb == Verb::Delete);
@@ -92,9 +93,9 @@ fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut fixtu
         .zip(effects)
         .map(|(nic, effect)| Fault::on(Verb::Delete, &nic.id, effect));
     fixture.hns.set_faults(faults.collect::<Vec<_>>());
-    leave_notes(&fixture, &names);
+    write_release_files(&fixture, &names);
 
-    wait_for_notes(&fixture, &names[..2]);
+    wait_for_release_files(&fixture, &names[..2]);
     wait_until("a retry", TIMEOUT, || {
         fixture.agent().metric(&errors("async-delete")) >= Some(2.0)
     });
@@ -108,7 +109,7 @@ fn a_deletion_that_fails_or_hangs_keeps_its_file_and_holds_up_no_other(mut fixtu
     );
 
     fixture.hns.set_faults([]);
-    wait_for_notes(&fixture, &[]);
+    wait_for_release_files(&fixture, &[]);
     assert!(nics.iter().all(|nic| !nic.exists()));
     fixture.wait_for_metric(&doubtful("withheld"), 0);
     assert_eq!(vnet.api.drain(), ips(5..=8));

@@ -1,7 +1,7 @@
 //! The ipam role on Windows. `azure-vnet` is a stand-in too.
 
-mod births;
 mod deletes;
+mod initial_acls;
 mod pool;
 mod reclaim;
 
@@ -62,24 +62,24 @@ fn errors(operation: &str) -> String {
     format!(r#"fairlead_ipam_errors_total{{operation="{operation}"}}"#)
 }
 
-/// Only a survey lists with no filter.
-fn is_survey(call: &Call) -> bool {
+/// Only a scan for IP addresses in use lists endpoints with no filter.
+fn is_scan(call: &Call) -> bool {
     call.verb == Verb::Enumerate && !call.input.contains("Filter")
 }
 
-fn wait_for_surveys(fixture: &Fixture, count: usize) {
+fn wait_for_scans(fixture: &Fixture, count: usize) {
     let mark = fixture.hns.mark();
-    wait_until("more surveys", TIMEOUT, || {
+    wait_until("more scans", TIMEOUT, || {
         fixture
             .hns
-            .calls_since(mark, |finished| is_survey(&finished.call))
+            .calls_since(mark, |finished| is_scan(&finished.call))
             .len()
             >= count
     });
 }
 
-fn stalled_surveys(fixture: &Fixture) -> usize {
-    let is_one = |entry: &&Entry| matches!(entry, Entry::Stalled(call) if is_survey(call));
+fn stalled_scans(fixture: &Fixture) -> usize {
+    let is_one = |entry: &&Entry| matches!(entry, Entry::Stalled(call) if is_scan(call));
     fixture
         .hns
         .inspect(|_, history| history.iter().filter(is_one).count())

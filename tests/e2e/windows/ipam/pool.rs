@@ -1,4 +1,4 @@
-//! Which addresses are handed out, and that their owners last.
+//! Which IP addresses are allocated, and how allocations survive a takeover or a crash.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
@@ -15,15 +15,15 @@ use crate::ipam::fixture::{ip, ips};
 use crate::ipam::takeover::{endpoints, vnet_state};
 
 on_manifests!(
-    an_overlay_keeps_back_its_ends_and_its_gateway,
-    a_vnet_block_keeps_back_its_very_first_and_very_last_address,
+    an_overlay_reserves_its_ends_and_its_gateway,
+    a_vnet_block_reserves_its_very_first_and_very_last_address,
     with_no_wireserver_the_host_interface_is_the_nodes_own,
     the_owners_in_azure_vnets_file_are_taken_over,
     the_owners_in_cnss_file_are_taken_over_and_the_file_is_kept_up,
     kills_amid_requests_and_releases_lose_no_acknowledged_assignment,
 );
 
-fn an_overlay_keeps_back_its_ends_and_its_gateway(mut fixture: Fixture) {
+fn an_overlay_reserves_its_ends_and_its_gateway(mut fixture: Fixture) {
     let vnet = with_containers(&mut fixture, "ipam", &[overlay_container("a", "198.18.0.8/29")]);
     serve(&mut fixture);
     assert_eq!(vnet.api.drain(), ips(10..=14));
@@ -35,7 +35,7 @@ fn an_overlay_keeps_back_its_ends_and_its_gateway(mut fixture: Fixture) {
     );
 }
 
-fn a_vnet_block_keeps_back_its_very_first_and_very_last_address(mut fixture: Fixture) {
+fn a_vnet_block_reserves_its_very_first_and_very_last_address(mut fixture: Fixture) {
     let mut container = overlay_container("a", "198.18.0.8/30");
     container["type"] = "vnetblock".into();
     container["defaultGateway"] = "198.18.255.1".into();
@@ -61,12 +61,10 @@ fn with_no_wireserver_the_host_interface_is_the_nodes_own(mut fixture: Fixture) 
 }
 
 fn the_owners_in_azure_vnets_file_are_taken_over(mut fixture: Fixture) {
-    let (vnet, state) = (
-        with_pool(&mut fixture, "ipam", 5..=8),
-        vnet_state("3f813b02aa", 5),
-    );
+    let vnet = with_pool(&mut fixture, "ipam", 5..=8);
+    let state = vnet_state("3f813b02aa", 5);
     fs::write(azure_file(&fixture, "azure-vnet.json"), &state).unwrap();
-    // No file knows of this one.
+    // No state file records this endpoint.
     fixture.hns.attach(&[&ip(6)], presets::aks());
     serve(&mut fixture);
     assert_eq!(vnet.api.drain(), ips([7, 8]));
@@ -98,15 +96,17 @@ fn the_owners_in_cnss_file_are_taken_over_and_the_file_is_kept_up(mut fixture: F
 fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut fixture: Fixture) {
     let mut vnet = with_pool(&mut fixture, "ipam", 5..=250);
     go_stateless(&mut fixture, &mut vnet);
-    // Each acknowledged address, with its container. A client keeps its second, and releases the rest.
-    let (kept, answers) = (Mutex::new(BTreeMap::new()), AtomicU32::new(0));
+    // This maps each acknowledged address to its container. A client keeps its second, and releases the rest.
+    let kept = Mutex::new(BTreeMap::new());
+    let answers = AtomicU32::new(0);
     let client = |name: String| {
         for index in 0..1000 {
             let container = format!("{name}x{index}");
             let Some(answer) = vnet.api.try_request(&container, "web") else {
                 return;
             };
-            let (address, mut kept) = (answer.unwrap().remove(0), kept.lock().unwrap());
+            let address = answer.unwrap().remove(0);
+            let mut kept = kept.lock().unwrap();
             assert_eq!(kept.get(&address), None, "{address} was given to {container} too");
             answers.fetch_add(1, Relaxed);
             if index == 1 {
@@ -121,7 +121,9 @@ fn kills_amid_requests_and_releases_lose_no_acknowledged_assignment(mut fixture:
     for kill in 0..20 {
         let enough = answers.load(Relaxed) + 4 + kill % 5;
         thread::scope(|scope| {
-            (0..3).for_each(|number| _ = scope.spawn(move || client(format!("k{kill}c{number}"))));
+            for number in 0..3 {
+                scope.spawn(move || client(format!("k{kill}c{number}")));
+            }
             wait_until("some answers", TIMEOUT, || answers.load(Relaxed) >= enough);
             fixture.agent().kill();
         });

@@ -1,4 +1,4 @@
-//! What HNS says of addresses, and what happens while it says nothing.
+//! IPAM reclaims an IP address only when HNS shows that no endpoint has it.
 
 use std::time::{Duration, Instant};
 
@@ -13,16 +13,16 @@ const GRACE: Duration = Duration::from_secs(2);
 
 on_manifests!(
     an_address_is_withheld_while_its_endpoint_exists_and_reclaimed_once_that_is_gone,
-    an_outage_of_hns_reclaims_nothing_and_the_grace_starts_again,
-    nothing_is_handed_out_before_the_first_survey,
+    an_outage_of_hns_reclaims_nothing_and_the_grace_period_starts_again,
+    nothing_is_handed_out_before_the_first_scan,
     a_hung_hns_delays_no_request,
 );
 
 fn an_address_is_withheld_while_its_endpoint_exists_and_reclaimed_once_that_is_gone(mut fixture: Fixture) {
     let vnet = with_pool(&mut fixture, "ipam", 5..=8);
     fixture.flag("--ipam-grace", "2s");
-    let stranger = fixture.hns.attach(&[&ip(5)], presets::aks());
-    stranger.edit(|endpoint| endpoint.state = node::DETACHED);
+    let unowned = fixture.hns.attach(&[&ip(5)], presets::aks());
+    unowned.edit(|endpoint| endpoint.state = node::DETACHED);
     let pods = ["live", "dead", "released"].map(waiting_pod);
     fixture.apply(pods.clone());
     serve(&mut fixture);
@@ -31,11 +31,13 @@ fn an_address_is_withheld_while_its_endpoint_exists_and_reclaimed_once_that_is_g
         [&live, &dead, &lingering].map(|nic| nic.address()),
         [6, 7, 8].map(ip)
     );
-    wait_for_surveys(&fixture, 2);
+    wait_for_scans(&fixture, 2);
     vnet.api.release("released");
-    pods.iter().for_each(|pod| fixture.delete(pod));
-    // More than a grace.
-    wait_for_surveys(&fixture, 6);
+    for pod in &pods {
+        fixture.delete(pod);
+    }
+    // These scans take longer than the grace period.
+    wait_for_scans(&fixture, 6);
     assert_eq!((vnet.api.drain(), vnet.api.owners().len()), (ips([]), 2));
     fixture.wait_for_metric(&doubtful("withheld"), 2);
 
@@ -44,12 +46,13 @@ fn an_address_is_withheld_while_its_endpoint_exists_and_reclaimed_once_that_is_g
     fixture.wait_for_metric(&released("abandoned"), 1);
     assert!(since.elapsed() >= GRACE);
     assert_eq!(vnet.api.owners(), [(ip(6), "live".into())].into());
-    [stranger, lingering].iter().for_each(|nic| nic.remove());
+    unowned.remove();
+    lingering.remove();
     fixture.wait_for_metric(&doubtful("withheld"), 0);
     assert_eq!(vnet.api.drain(), ips([5, 7, 8]));
 }
 
-fn an_outage_of_hns_reclaims_nothing_and_the_grace_starts_again(mut fixture: Fixture) {
+fn an_outage_of_hns_reclaims_nothing_and_the_grace_period_starts_again(mut fixture: Fixture) {
     let vnet = with_pool(&mut fixture, "ipam", 5..=6);
     fixture.flag("--ipam-grace", "2s");
     fixture.apply([waiting_pod("live")]);
@@ -63,7 +66,7 @@ fn an_outage_of_hns_reclaims_nothing_and_the_grace_starts_again(mut fixture: Fix
         fixture.apply([waiting_pod("dead")]);
         fixture.wait_for_metric(&released("abandoned"), round);
         vnet.api.request("dead", "dead");
-        wait_for_surveys(&fixture, 2);
+        wait_for_scans(&fixture, 2);
         let before = fixture.agent().metric(&errors("survey"));
         fixture.hns.set_faults([Fault::everywhere(effect)]);
         wait_until("the outage to be reported", TIMEOUT, || {
@@ -82,12 +85,12 @@ fn an_outage_of_hns_reclaims_nothing_and_the_grace_starts_again(mut fixture: Fix
     }
 }
 
-fn nothing_is_handed_out_before_the_first_survey(mut fixture: Fixture) {
+fn nothing_is_handed_out_before_the_first_scan(mut fixture: Fixture) {
     let vnet = with_pool(&mut fixture, "ipam", 5..=6);
     fixture.hns.attach(&[&ip(5)], presets::aks());
     fixture.hns.set_faults([Fault::everywhere(Effect::Hang)]);
     fixture.start();
-    wait_until("the survey to hang", TIMEOUT, || stalled_surveys(&fixture) > 0);
+    wait_until("the scan to hang", TIMEOUT, || stalled_scans(&fixture) > 0);
     assert!(
         vnet.api
             .request_error("c1", "web")
@@ -100,7 +103,7 @@ fn nothing_is_handed_out_before_the_first_survey(mut fixture: Fixture) {
 }
 
 fn a_hung_hns_delays_no_request(mut fixture: Fixture) {
-    /// Less than any of the agent's own waits. The best of several tries is held to it.
+    /// This is shorter than any of the agent's timeouts. The fastest of several requests must beat it.
     const PROMPT: Duration = Duration::from_millis(900);
     let vnet = with_pool(&mut fixture, "policy,ipam", 5..=10);
     fixture.hns.attach(&[&ip(5)], presets::aks());
@@ -109,7 +112,7 @@ fn a_hung_hns_delays_no_request(mut fixture: Fixture) {
     fixture.apply([for_all(allow("shop/http", "any", cidr("192.0.2.0/24"), 80))]);
     serve(&mut fixture);
     fixture.hns.set_faults([Fault::everywhere(Effect::Hang)]);
-    wait_until("the survey to hang", TIMEOUT, || stalled_surveys(&fixture) > 0);
+    wait_until("the scan to hang", TIMEOUT, || stalled_scans(&fixture) > 0);
 
     let quickest = |work: &dyn Fn(&str)| {
         let time = |name| {
@@ -120,10 +123,10 @@ fn a_hung_hns_delays_no_request(mut fixture: Fixture) {
         names.into_iter().filter_map(time).min().unwrap()
     };
     assert!(quickest(&|name| vnet.add(name, name).assert(&HTTP_ONLY)) < PROMPT);
-    // The address that is withheld would be worth a new survey, if one could be had.
+    // The address that is withheld would be worth a new scan, if one could be had.
     assert!(
         quickest(&|name| assert!(vnet.api.request_error("late", name).contains("not enough IPs"))) < PROMPT
     );
     assert!(quickest(&|name| vnet.api.release(name)) < PROMPT);
-    assert_eq!(stalled_surveys(&fixture), 1, "hung calls must not pile up");
+    assert_eq!(stalled_scans(&fixture), 1, "hung calls must not pile up");
 }

@@ -49,8 +49,8 @@ pub fn system() -> Option<Arc<dyn Hcn>> {
     }
 }
 
-/// These calls are separate from [`Hcn`], so that the reconciler can neither create nor delete. HNS picks a new object's
-/// GUID, and the reply is that object.
+/// These calls are separate from [`Hcn`], so that the reconciler can neither create nor delete. HNS picks a
+/// new object's GUID, and the reply is that object.
 pub trait Lifecycle: Hcn {
     fn create_network(&self, settings: &str, query: &str) -> Result<String, HcnError>;
     fn create_endpoint(&self, network: Uuid, settings: &str, query: &str) -> Result<String, HcnError>;
@@ -132,8 +132,8 @@ impl HcnError {
         }
     }
 
-    /// Returns whether HNS or the endpoint is going away, so the payload is not to blame. "Element not found" is
-    /// not among these, since it does not say which element.
+    /// Returns whether HNS or the endpoint is going away, so the payload is not to blame. "Element not
+    /// found" is not among these, since it does not say which element.
     pub fn means_going_away(&self) -> bool {
         matches!(
             self.kind(),

@@ -118,7 +118,8 @@ proptest! {
         let mut partial = world.clone();
         partial.apply(Change::RemotePodsUnwatched);
         partial.apply(Change::Namespaces(Delta::Replace(Vec::new())));
-        let (whole, partial) = (plan_of(&world), plan_of(&partial));
+        let whole = plan_of(&world);
+        let partial = plan_of(&partial);
         for (uid, pod) in &whole.endpoints {
             let mut policies = write(&compile(&whole, &pod.profile, &Ports::NONE), &presets::aks());
             if ids_stripped {

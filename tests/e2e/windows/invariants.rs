@@ -8,7 +8,7 @@ use serde_json::Value;
 
 const OUR_PREFIX: &str = "azure-acl.fairlead-";
 /// The priority of the allow-all that is handed out with an address.
-const BIRTH_FALLBACK: u64 = 65498;
+const INITIAL_FALLBACK_PRIORITY: u64 = 65498;
 
 pub fn ours(policies: &[Policy]) -> Vec<Policy> {
     policies
@@ -21,7 +21,8 @@ pub fn ours(policies: &[Policy]) -> Vec<Policy> {
 /// The policies that are neither the agent's nor Azure NPM's, in a fixed order.
 pub fn foreign(policies: &[Policy]) -> Vec<Policy> {
     let is_claimed = |policy: &Policy| match policy.text("Id") {
-        "" => priority(policy).is_some_and(|priority| matches!(priority, 2900..=2999 | BIRTH_FALLBACK)),
+        "" => priority(policy)
+            .is_some_and(|priority| matches!(priority, 2900..=2999 | INITIAL_FALLBACK_PRIORITY)),
         id => id.starts_with("azure-acl"),
     };
     let mut foreign: Vec<_> = policies
@@ -38,7 +39,7 @@ pub fn priority(policy: &Policy) -> Option<u64> {
 }
 
 /// With nothing held up, a running agent is soon between calls, and then holds no handle.
-pub fn handles_are_closed(hns: &Hns) {
+pub fn check_handles_are_closed(hns: &Hns) {
     hns.set_faults([]);
     let mark = hns.mark();
     wait_until("the agent to have closed every handle", TIMEOUT, || {
@@ -50,7 +51,7 @@ pub fn handles_are_closed(hns: &Hns) {
     });
 }
 
-pub fn history(hns: &Hns) {
+pub fn check_history(hns: &Hns) {
     let misuse = hns.calls_since(Mark::START, |call| {
         call.failure.as_ref().is_some_and(|failure| failure.misuse)
     });
@@ -85,7 +86,7 @@ pub fn history(hns: &Hns) {
                 && finished.call.is(Verb::Modify, &after.id)
                 && finished.failure.is_none()
             {
-                write(before, after);
+                check_write(before, after);
             }
         }
     });
@@ -103,7 +104,7 @@ fn writes(hns: &Hns) -> Vec<Finished> {
     hns.calls_since(Mark::START, |finished| finished.call.verb == Verb::Modify)
 }
 
-fn write(before: &Endpoint, after: &Endpoint) {
+fn check_write(before: &Endpoint, after: &Endpoint) {
     let kept = foreign(&after.policies);
     for policy in foreign(&before.policies) {
         let copies = |policies: &[Policy]| policies.iter().filter(|other| **other == policy).count();

@@ -1,4 +1,4 @@
-//! With the policy role on: endpoints that are created with their ACLs.
+//! When the policy role runs too, each endpoint is created with its initial ACLs.
 
 use std::fs;
 
@@ -14,21 +14,21 @@ use crate::windows::fixture::{SharedSetup, minimal_rbac_rules};
 use crate::windows::objects::*;
 
 const ROLES: &str = "policy,ipam";
-const BORN_UNPROTECTED: &str = "fairlead_hns_born_unprotected_total";
+const UNPROTECTED_STARTS: &str = "fairlead_hns_born_unprotected_total";
 const A_DAY: u64 = 86400;
 
 on_manifests!(
-    an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes,
+    an_endpoint_is_created_with_its_acls_and_not_written_until_a_policy_changes,
     a_pod_that_is_not_isolated_gets_no_acl,
     beside_npm_no_acl_is_handed_out_until_it_stops,
-    acls_from_birth_go_when_npm_takes_the_node,
+    initial_acls_go_when_npm_takes_the_node,
 );
 
 fn http_only(app: &str) -> Value {
     allow(&format!("shop/{app}-http"), app, cidr("192.0.2.0/24"), 80)
 }
 
-fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut fixture: Fixture) {
+fn an_endpoint_is_created_with_its_acls_and_not_written_until_a_policy_changes(mut fixture: Fixture) {
     let containers = [
         overlay_container("a", "198.18.1.0/24"),
         overlay_container("b", "2001:db8:0:1::/120"),
@@ -53,7 +53,7 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
     let from_others = [
         "block in 198.18.2.8 443/tcp",
         "block in 2001:db8:0:2::8 443/tcp",
-        NODE_GETS_IN,
+        NODE_IS_ALLOWED,
     ];
     fixture.apply(cases.iter().map(|(name, ..)| waiting_pod(name)));
     fixture.apply([
@@ -63,7 +63,7 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
     ]);
     serve(&mut fixture);
 
-    let born = cases.map(|(name, configured, outbound)| {
+    let created = cases.map(|(name, configured, outbound)| {
         let reply = vnet.api.raw_request(name, name).unwrap();
         let lists: Vec<_> = reply["podIPInfo"]
             .as_array()
@@ -82,18 +82,18 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
         )
     });
     let assert_writes = |count| {
-        for (nic, verdicts) in &born {
+        for (nic, verdicts) in &created {
             nic.wait_for_reads(3);
             nic.assert_ever_since(Mark::START, verdicts);
             assert_eq!(nic.writes().len(), count, "{verdicts:?}");
         }
     };
     assert_writes(0);
-    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(UNPROTECTED_STARTS), Some(0.0));
     // No Pod shows an address yet, so only the saved owners say whose these endpoints are.
     serve(&mut fixture);
     assert_writes(0);
-    for ((nic, _), name) in born.iter().zip(["shop/aks", "shop/bare", "shop/denied"]) {
+    for ((nic, _), name) in created.iter().zip(["shop/aks", "shop/bare", "shop/denied"]) {
         fixture.apply([pod(
             name,
             &[&nic.address(), &nic.endpoint().addresses[1].to_string()],
@@ -103,8 +103,9 @@ fn an_endpoint_is_born_with_its_acls_and_not_written_until_a_policy_changes(mut 
     assert_writes(0);
 
     fixture.apply([for_all(allow("shop/ssh", "any", cidr("203.0.113.0/24"), 22))]);
-    born.iter()
-        .for_each(|(nic, _)| _ = nic.wait_for(&["allow in 203.0.113.1 22/tcp"]));
+    for (nic, _) in &created {
+        nic.wait_for(&["allow in 203.0.113.1 22/tcp"]);
+    }
     assert_writes(1);
 }
 
@@ -117,7 +118,7 @@ fn a_pod_that_is_not_isolated_gets_no_acl(mut fixture: Fixture) {
     assert_untouched(&db);
     fixture.apply([http_only("db")]);
     db.wait_for(&HTTP_ONLY);
-    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(UNPROTECTED_STARTS), Some(0.0));
 }
 
 fn beside_npm_no_acl_is_handed_out_until_it_stops(mut fixture: Fixture) {
@@ -132,7 +133,7 @@ fn beside_npm_no_acl_is_handed_out_until_it_stops(mut fixture: Fixture) {
     wait_standing_by(fixture.agent(), true);
     let web = vnet.add("web", "web");
     assert_untouched(&web);
-    // Its protection is NPM's affair, so not even a pod that we do not know is refused.
+    // NPM is responsible for protection, so even an unknown pod gets its address.
     assert_untouched(&vnet.add("unknown", "unknown"));
 
     npm_isolates(&fixture, &web);
@@ -144,10 +145,10 @@ fn beside_npm_no_acl_is_handed_out_until_it_stops(mut fixture: Fixture) {
     // Nobody else would protect this one, so the grace ends before the reply.
     vnet.add("db", "db").assert_ever_since(Mark::START, &HTTP_ONLY);
     web.wait_for(&HTTP_ONLY);
-    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(0.0));
+    assert_eq!(fixture.agent().metric(UNPROTECTED_STARTS), Some(0.0));
 }
 
-fn acls_from_birth_go_when_npm_takes_the_node(mut fixture: Fixture) {
+fn initial_acls_go_when_npm_takes_the_node(mut fixture: Fixture) {
     let vnet = with_pool(&mut fixture, ROLES, [5]);
     fixture.apply([waiting_pod("web"), http_only("web"), running_npm(0)]);
     serve(&mut fixture);
@@ -167,13 +168,11 @@ fn acls_from_birth_go_when_npm_takes_the_node(mut fixture: Fixture) {
 }
 
 #[test]
-fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
+fn an_endpoint_that_comes_without_its_acls_is_fixed_and_reported() {
     let definition = require!(upstream_data("cns/crd/acn.azure.com_nodenetworkconfigs.yaml"));
     let mut fixture = Fixture::on(&require!(SharedSetup::with_api_server()));
-    let (api, mut rights) = (
-        fixture.api(),
-        minimal_rbac_rules(&["pods", "namespaces", "nodes"]),
-    );
+    let api = fixture.api();
+    let mut rights = minimal_rbac_rules(&["pods", "namespaces", "nodes"]);
     rights.as_array_mut().unwrap().push(
         json!({"apiGroups": ["acn.azure.com"], "resources": ["nodenetworkconfigs"], "verbs": ["list", "watch"]}),
     );
@@ -206,7 +205,7 @@ fn an_endpoint_that_comes_without_its_acls_is_mended_and_reported() {
     sound.wait_for_reads(3);
     sound.assert_ever_since(Mark::START, &HTTP_ONLY);
     assert_eq!((sound.writes().len(), web.writes().len()), (0, 1));
-    assert_eq!(fixture.agent().metric(BORN_UNPROTECTED), Some(1.0));
+    assert_eq!(fixture.agent().metric(UNPROTECTED_STARTS), Some(1.0));
 }
 
 fn npm_isolates(fixture: &Fixture, nic: &Nic) {
