@@ -118,7 +118,9 @@ mod tests {
             assert_eq!(one.is(&other), other.is(&one));
             one.is(&other)
         };
-        let (short, first, second) = ("3f813b02-eth0", "3f813b02aa", "3f813b02bb");
+        let short = "3f813b02-eth0";
+        let first = "3f813b02aa";
+        let second = "3f813b02bb";
         assert!(!is((first, short), (second, short)));
         assert!(!is((first, short), (first, "3f813b02-eth1")));
         assert!(is((first, short), (first, "")));

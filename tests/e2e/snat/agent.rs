@@ -114,7 +114,7 @@ fn a_jump_that_exists_only_during_a_listing_is_still_repaired() {
 }
 
 #[test]
-fn drift_is_repaired_when_its_announcement_is_lost_in_a_flood() {
+fn drift_is_repaired_when_its_notification_is_lost_in_a_flood() {
     let node = require!(Node::new("nft"));
     let agent = idle_agent(&node);
     let dropped = || -> u64 {

@@ -137,7 +137,8 @@ fn rules_return_at_boot_before_there_is_a_kubeconfig() {
     let node = require!(Node::new("nft"));
     let (api, this_node) = require!(start_cluster(&node));
     api.apply(&owned_by(&this_node["metadata"]["uid"], &[container()]));
-    let (kubeconfig, contents) = (api.kubeconfig(), fs::read(api.kubeconfig()).unwrap());
+    let kubeconfig = api.kubeconfig();
+    let contents = fs::read(api.kubeconfig()).unwrap();
     let spec = node.agent().kubeconfig(&kubeconfig);
     let agent = spec.start();
     agent.wait_ready();

@@ -46,7 +46,8 @@ fn the_jump_takes_the_place_of_swift_or_stays_or_is_appended() {
 
 #[test]
 fn jumps_with_comments_conditions_or_goto_are_understood() {
-    let (labelled, conditional) = ("-m comment --comment -j -j SWIFT", "-p udp -g SWIFT");
+    let labelled = "-m comment --comment -j -j SWIFT";
+    let conditional = "-p udp -g SWIFT";
     let lookalike = r#"-m comment --comment "-j SWIFT" -j MARK --set-xmark 0x1/0x1"#;
     check_jumps(&[
         (&[labelled, JUMP], &[JUMP, labelled]),

@@ -22,7 +22,8 @@ fn observation(pod_state: PodState, rule_state: RuleState) -> Observation {
 /// Each step is a second, what is seen then, and what must follow.
 #[track_caller]
 fn replay(platform: Platform, stood_by: Option<bool>, steps: &[(u64, Observation, Npm)]) {
-    let (mut standby, start) = (Standby::new(platform, GRACE, RESYNC, stood_by), Instant::now());
+    let mut standby = Standby::new(platform, GRACE, RESYNC, stood_by);
+    let start = Instant::now();
     for (second, observation, expected) in steps {
         assert_eq!(
             standby.step(*observation, start + Duration::from_secs(*second)),
@@ -142,7 +143,8 @@ fn every_grace_period_ends_in_a_takeover() {
 
 #[test]
 fn on_windows_the_loss_of_every_acl_ends_the_stand_by() {
-    let (with, without) = (observation(Running, ACTIVE), observation(Running, EMPTY));
+    let with = observation(Running, ACTIVE);
+    let without = observation(Running, EMPTY);
     let lost = [
         (1, without, Npm::Enforcing),
         (30, without, Npm::Enforcing),

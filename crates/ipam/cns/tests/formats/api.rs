@@ -56,9 +56,9 @@ fn keys_match_in_any_case_and_managed_state_is_keyed_by_container() {
 #[test]
 fn each_entry_has_its_own_familys_subnet_and_every_acl() {
     let api = Api::new(false);
-    let supply = PoolConfig::of_pod_cidrs(&["2001:db8:1::/80".parse().unwrap()]).unwrap();
+    let config = PoolConfig::of_pod_cidrs(&["2001:db8:1::/80".parse().unwrap()]).unwrap();
     let mut from_pod_cidr = lease("2001:db8:1::2");
-    from_pod_cidr.container = supply.containers[0].clone();
+    from_pod_cidr.container = config.containers[0].clone();
     api.state().leases = vec![lease("198.18.0.17"), lease("2001:db8::17"), from_pod_cidr];
     api.state().acls = vec![json!({"Action": "Block", "Priority": 2999})];
     let reply = api.call("POST", REQUEST, &request_body());

@@ -117,9 +117,11 @@ proptest! {
     fn no_history_loses_an_assignment_or_keeps_cns_from_starting(
         steps in vec((0..3, 0..3, 1..4, select(&["", "eth0", "eth1"][..]), select(&["InfraNIC", "FrontendNIC"][..])), 1..25),
     ) {
-        let (mut endpoints, mut pool) = (Endpoints::default(), BTreeMap::new());
+        let mut endpoints = Endpoints::default();
+        let mut pool = BTreeMap::new();
         for (action, container, host, name, nic_type) in steps {
-            let (id, address) = (format!("sandbox{container}"), format!("198.18.0.{host}"));
+            let id = format!("sandbox{container}");
+            let address = format!("198.18.0.{host}");
             match action {
                 0 if pool.contains_key(&id) || pool.values().all(|held| *held != address) => {
                     endpoints.assign(&ip_request(&id, ""), name, &[lease(pool.entry(id.clone()).or_insert(address))]);

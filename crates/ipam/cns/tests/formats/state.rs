@@ -56,9 +56,9 @@ fn cnss_file_gives_its_owners_and_is_written_back_whole() {
     assert_eq!(fs::read_to_string(&path).unwrap(), r#"{"Endpoints":{}}"#);
     let [draft, other] =
         [".azure-endpoints.json.a1B2c3", "azure-endpoints.json.lock"].map(|name| path.with_file_name(name));
-    [&draft, &other]
-        .into_iter()
-        .for_each(|path| fs::write(path, "").unwrap());
+    for path in [&draft, &other] {
+        fs::write(path, "").unwrap();
+    }
     endpoints.write(&path).unwrap();
     assert_eq!(
         serde_json::from_slice::<Value>(&fs::read(&path).unwrap()).unwrap(),
@@ -115,10 +115,8 @@ fn damage_is_told_from_a_failure_to_read() {
 
 #[test]
 fn an_assignment_can_be_repeated_before_and_after_the_rename() {
-    let (mut endpoints, leases) = (
-        Endpoints::default(),
-        [lease("198.18.0.17"), lease("2001:db8::17")],
-    );
+    let mut endpoints = Endpoints::default();
+    let leases = [lease("198.18.0.17"), lease("2001:db8::17")];
     endpoints.assign(&ip_request(ID, ""), "", &leases);
     for name in ["", "eth0"] {
         let before = endpoints.clone();
@@ -201,7 +199,9 @@ fn the_plugins_own_file_migrates() {
     let interfaces: Vec<_> = owners.iter().map(|owner| &owner.sandbox.interface).collect();
     assert_eq!(interfaces, [SHORT, "6e688597-eth0"]);
     let mut endpoints = Endpoints::default();
-    owners.iter().for_each(|owner| endpoints.ensure(owner, |_| 16));
+    for owner in &owners {
+        endpoints.ensure(owner, |_| 16);
+    }
     assert_eq!(owners[0].sandbox.container.len(), 64);
     let expected = json!({"PodName": "metrics-server-77c8679d7d-6ksdh", "PodNamespace": "kube-system",
                           "IfnameToIPMap": {"eth0": {"IPv4": v4("10.241.0.17"), "NICType": ""}}});

@@ -48,10 +48,8 @@ fn a_pods_next_sandbox_can_start_in_a_full_pool_while_its_status_is_behind() {
 
 #[test]
 fn a_pod_gets_both_families_or_neither_and_a_huge_block_is_never_listed() {
-    let (first, last) = (
-        "2001:db8::2".parse().unwrap(),
-        "2001:db8::ffff:ffff:ffff:ffff".parse().unwrap(),
-    );
+    let first = "2001:db8::2".parse().unwrap();
+    let last = "2001:db8::ffff:ffff:ffff:ffff".parse().unwrap();
     let containers = [
         overlay("a", ip(1)..=ip(1)),
         overlay("b", ip(9)..=ip(9)),
