@@ -243,7 +243,7 @@ impl AddressReuse {
         fixture.stage([
             deny_all(),
             local("db", &db),
-            client("unchanged_pod", &unchanged_pod),
+            client("unchanged-pod", &unchanged_pod),
         ]);
         fixture.apply(old_pods.clone());
         add_service(&fixture, &web, 53);

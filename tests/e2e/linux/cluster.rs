@@ -184,7 +184,7 @@ fn an_outage_changes_nothing_and_the_relist_makes_up_for_missed_deletions() {
     let api = &cluster.api;
     let old_pod = cluster.fixture.remote_pod(3);
     let to_delete: [Value; 2] = [
-        labelled(remote("old_pod", &old_pod), "client"),
+        labelled(remote("old-pod", &old_pod), "client"),
         ingress("ssh", "web", json!([{"ports": [{"port": 22}]}])),
     ];
     for object in &to_delete {
