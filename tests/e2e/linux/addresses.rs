@@ -219,7 +219,7 @@ fn open_connections_outlive_a_change_of_policy_or_labels() {
 struct AddressReuse {
     fixture: Fixture,
     old_pods: [Value; 2],
-    heirs: [Value; 2],
+    successors: [Value; 2],
     inherited: Vec<Flow>,
     unrelated: Vec<Flow>,
 }
@@ -256,7 +256,7 @@ impl AddressReuse {
         ];
         Self {
             old_pods,
-            heirs: [local("successor", &web), remote("far-successor", &far)],
+            successors: [local("successor", &web), remote("far-successor", &far)],
             inherited: open(&inherited.concat()),
             unrelated: open(&[tcp(&unchanged_pod, &db, 53), udp(&unchanged_pod, &db, 53)].concat()),
             fixture,
@@ -268,7 +268,7 @@ impl AddressReuse {
     }
 
     fn finish_by(mut self, metric: &str) {
-        self.fixture.apply(self.heirs);
+        self.fixture.apply(self.successors);
         wait_until_refused(&self.inherited);
         assert_alive(&self.unrelated);
         wait_until("the flows to be counted", TIMEOUT, || {
