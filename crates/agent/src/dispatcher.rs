@@ -32,29 +32,35 @@ impl Dispatcher {
     }
 
     fn deliver(&mut self, changes: Vec<Change>) {
-        if let Some(snat) = &self.snat {
-            for change in &changes {
-                if matches!(change, Change::Node(_) | Change::NetworkConfig(_)) {
-                    _ = snat.send(change.clone());
-                }
-            }
-        }
-        // IPAM reads the cache after its changes, so it never sees a pool config that is newer than the pods.
-        self.local_pods.apply(&changes);
-        if let Some(ipam) = &self.ipam {
-            let is_for_ipam = |change: &&Change| {
-                matches!(
-                    change,
-                    Change::Node(_) | Change::NetworkConfig(_) | Change::SubnetStates(_)
-                )
-            };
-            let for_ipam: Vec<_> = changes.iter().filter(is_for_ipam).cloned().collect();
-            if !for_ipam.is_empty() {
-                _ = ipam.send(for_ipam);
-            }
-        }
+        let select = |is_wanted: fn(&Change) -> bool| -> Vec<_> {
+            changes
+                .iter()
+                .filter(|change| is_wanted(change))
+                .cloned()
+                .collect()
+        };
+        let for_snat = select(|change| matches!(change, Change::Node(_) | Change::NetworkConfig(_)));
+        let for_ipam = select(|change| {
+            matches!(
+                change,
+                Change::Node(_) | Change::NetworkConfig(_) | Change::SubnetStates(_)
+            )
+        });
+        let local_pods = select(|change| matches!(change, Change::LocalPods(_)));
+
+        // A pod can start once it is in the cache, so the policies that came with it must be queued first.
         if let Some(policy) = &self.policy {
             _ = policy.send(changes);
+        }
+        // IPAM reads the cache after its changes, so it never sees a pool config that is newer than the pods.
+        self.local_pods.apply(&local_pods);
+        if let Some(ipam) = self.ipam.as_ref().filter(|_| !for_ipam.is_empty()) {
+            _ = ipam.send(for_ipam);
+        }
+        if let Some(snat) = &self.snat {
+            for change in for_snat {
+                _ = snat.send(change);
+            }
         }
     }
 }
