@@ -48,7 +48,8 @@ fn resolves(from: &Page, link: &str) -> bool {
 }
 
 fn anchors(page: &Page) -> Vec<String> {
-    let (mut events, mut anchors) = (page.events(), Vec::new());
+    let mut events = page.events();
+    let mut anchors = Vec::new();
     while events.any(|event| matches!(event, Event::Start(Tag::Heading { .. }))) {
         let title = text_until_end(&mut events).to_lowercase().replace(' ', "-");
         anchors.push(title.replace(|letter| !is_in_word(letter), ""));

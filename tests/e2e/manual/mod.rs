@@ -38,7 +38,8 @@ impl Page {
 
     /// The language and the text of each block of code.
     fn blocks(&self) -> Vec<(String, String)> {
-        let (mut events, mut blocks) = (self.events(), Vec::new());
+        let mut events = self.events();
+        let mut blocks = Vec::new();
         while let Some(event) = events.next() {
             let language = match event {
                 Event::Start(Tag::CodeBlock(CodeBlockKind::Fenced(language))) => language.to_string(),
@@ -77,13 +78,13 @@ fn text_until_end(events: &mut Parser<'_>) -> String {
     texts.collect()
 }
 
-fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+fn files(dir: &Path, extension: &str) -> Vec<PathBuf> {
     let is_ours = |entry: &DirEntry| {
         ![".git", "target", "dist"]
             .iter()
             .any(|name| entry.file_name() == *name)
     };
-    let entries = WalkDir::new(folder)
+    let entries = WalkDir::new(dir)
         .sort_by_file_name()
         .into_iter()
         .filter_entry(is_ours);
@@ -91,7 +92,7 @@ fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     let found: Vec<_> = paths
         .filter(|path| path.extension().is_some_and(|found| found == extension))
         .collect();
-    assert!(!found.is_empty(), "{} has no .{extension} file", folder.display());
+    assert!(!found.is_empty(), "{} has no .{extension} file", dir.display());
     found
 }
 

@@ -14,9 +14,9 @@ const FAIRLEAD: &str = env!("CARGO_BIN_EXE_fairlead");
 
 /// Every example that no test here runs, and why.
 const NOT_RUN: [(&str, &str); 5] = [
+    ("cargo install --locked --path .", "it is a release build"),
     ("make demo", "it builds; tests/e2e/demo.rs runs what it builds"),
     ("make test", "it runs this test"),
-    ("cargo install --locked --path .", "it is a release build"),
     (
         "make dist",
         "it is a release build; tests/e2e/packages runs its later steps",
@@ -112,7 +112,7 @@ fn examples() -> Vec<Example> {
     examples
 }
 
-fn those_needing(needs: Needs) -> Vec<Example> {
+fn examples_needing(needs: Needs) -> Vec<Example> {
     let found: Vec<_> = examples()
         .into_iter()
         .filter(|example| example.needs().as_ref() == Some(&needs))
@@ -131,9 +131,9 @@ fn each_example_is_run_or_listed() {
 }
 
 #[test]
-fn those_on_files_print_what_is_shown() {
+fn examples_on_files_print_what_is_shown() {
     let netns = require!(Netns::new("readme"));
-    for example in those_needing(Needs::Files) {
+    for example in examples_needing(Needs::Files) {
         let printed = example.run(&netns, Path::new("/nonexistent"), Some(1));
         assert_eq!(
             printed.trim_end(),
@@ -145,14 +145,14 @@ fn those_on_files_print_what_is_shown() {
 }
 
 #[test]
-fn the_questions_are_answered_from_a_cluster_and_the_chart_installs() {
+fn the_analysis_commands_read_a_cluster_and_the_chart_installs() {
     require!(tool("helm"));
     let netns = require!(Netns::new("readme"));
     let api = require!(ApiServer::start(&netns));
     for file in ["cluster.yaml", "shop/app.yaml", "shop/policies.yaml"] {
         api.apply_yaml(&fs::read_to_string(repo_root().join("examples").join(file)).unwrap());
     }
-    for example in those_needing(Needs::ApiServer) {
+    for example in examples_needing(Needs::ApiServer) {
         let answer = example.run(&netns, &api.kubeconfig(), Some(1));
         assert!(
             answer.contains("shop/") || answer.contains("production/"),
@@ -162,7 +162,7 @@ fn the_questions_are_answered_from_a_cluster_and_the_chart_installs() {
     }
 
     // A machine that cannot host the real node still gets this far.
-    for example in those_needing(Needs::Node)
+    for example in examples_needing(Needs::Node)
         .iter()
         .filter(|example| example.line.starts_with("helm "))
     {
@@ -189,7 +189,7 @@ fn the_steps_for_a_cluster_end_in_a_ready_agent() {
     run(build.args(["linux", FAIRLEAD]).arg(&archive).arg(pushed_image()));
     node.import_image(&archive);
 
-    let steps = those_needing(Needs::Node);
+    let steps = examples_needing(Needs::Node);
     let printed = steps
         .iter()
         .map(|example| example.run(node.netns(), &node.api().kubeconfig(), None));
