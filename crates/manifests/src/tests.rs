@@ -421,7 +421,8 @@ fn a_json_list_gives_what_the_yaml_parser_makes_of_it_lines_included() {
 #[test]
 fn broken_json_is_refused_with_its_line_and_is_not_read_as_yaml() {
     for (value, message) in [
-        ("[1,]", "f.yaml:3: is not valid JSON: "),
+        ("[1,]", "f.yaml:3: this line has a trailing comma"),
+        ("[],\n\n", "f.yaml:3: this line has a trailing comma"),
         ("text", "if this is YAML, start it with a line of ---"),
         ("{{ .Values.x }}", "f.yaml:3: this is a template"),
         ("1e999", "f.yaml:3: is not valid JSON: number out of range"),

@@ -55,12 +55,25 @@ fn parse<'a, T: Deserialize<'a>>(source: &Source<'_>, raw: &'a RawValue) -> Resu
 /// `part` is the slice of the file that `error` counts its lines in.
 fn syntax_error(source: &Source<'_>, part: &str, error: &serde_json::Error) -> Diagnostic {
     let line = line_breaks(&source.text[..offset(source.text, part)]) + error.line() as u64;
-    let failed_line = part.lines().nth(error.line().saturating_sub(1));
-    let rest = failed_line.and_then(|line| line.get(error.column().saturating_sub(1)..));
-    if rest.is_some_and(starts_with_comment) {
+    let line_start: usize = part
+        .split_inclusive('\n')
+        .take(error.line().saturating_sub(1))
+        .map(str::len)
+        .sum();
+    let (before, rest) = part
+        .split_at_checked(line_start + error.column().saturating_sub(1))
+        .unwrap_or_default();
+    if starts_with_comment(rest) {
         return source.unreadable(
             Some(line),
             "this line has a comment, and JSON allows none; remove it",
+        );
+    }
+    if before.trim_end().ends_with(',') && rest.starts_with(['}', ']']) {
+        let comma_line = line.saturating_sub(line_breaks(&before[before.trim_end().len()..]));
+        return source.unreadable(
+            Some(comma_line),
+            "this line has a trailing comma, and JSON allows none; remove it",
         );
     }
     let advice = if error.is_eof() {
