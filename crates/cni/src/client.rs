@@ -8,15 +8,15 @@ use std::time::Duration;
 
 use crate::wire::{self, MAX_MESSAGE, Reply, Request};
 
-pub(crate) fn ask(socket: &Path, request: Request, patience: Duration) -> io::Result<Reply> {
-    // A thread gives one deadline to all of it: `connect` has none, and blocks while the backlog is full.
+pub(crate) fn ask(socket: &Path, request: Request, timeout: Duration) -> io::Result<Reply> {
+    // A thread puts the whole exchange under one deadline, because `connect` has none and blocks while the backlog is full.
     let (sender, receiver) = mpsc::channel();
     let socket = socket.to_owned();
     thread::Builder::new().spawn(move || _ = sender.send(exchange(&socket, &request)))?;
-    receiver.recv_timeout(patience).unwrap_or_else(|_| {
+    receiver.recv_timeout(timeout).unwrap_or_else(|_| {
         Err(io::Error::new(
             io::ErrorKind::TimedOut,
-            format!("no answer within {patience:?}"),
+            format!("no answer within {timeout:?}"),
         ))
     })
 }

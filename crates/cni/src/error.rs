@@ -9,20 +9,21 @@ pub(crate) enum Code {
     InvalidConfig = 7,
     TryAgainLater = 11,
     NotAvailable = 50,
-    /// Our own: the agent answered CHECK with a no.
+    /// This code is our own. The agent refused CHECK.
     NotProtected = 100,
-    /// Our own: the same, to the IPAM plugin.
+    /// This code is our own. The agent refused the IPAM plugin's CHECK.
     NotLeased = 101,
 }
 
-#[derive(Debug)]
+#[derive(Debug, thiserror::Error)]
+#[error("{message}")]
 pub(crate) struct Error {
     pub code: Code,
     pub message: String,
 }
 
 impl Code {
-    pub fn because(self, message: impl Into<String>) -> Error {
+    pub fn error(self, message: impl Into<String>) -> Error {
         Error {
             code: self,
             message: message.into(),

@@ -1,4 +1,4 @@
-//! What the runtime hands the plugin, as requests to the agent.
+//! Turns the runtime's environment and network configuration into requests to the agent.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -58,8 +58,9 @@ impl Invocation<'_> {
         if self.version().is_some_and(|version| usable.contains(&version)) {
             return Ok(());
         }
-        let (given, usable) = (&self.config["cniVersion"], usable.join(", "));
-        Err(Code::IncompatibleVersion.because(format!(
+        let given = &self.config["cniVersion"];
+        let usable = usable.join(", ");
+        Err(Code::IncompatibleVersion.error(format!(
             "cniVersion is {given}; this command needs one of {usable}"
         )))
     }
@@ -88,7 +89,7 @@ impl Invocation<'_> {
             .filter(|result| result.is_object())
             .ok_or_else(|| {
                 Code::InvalidConfig
-                    .because("there is no prevResult: chain this plugin after one that gives addresses")
+                    .error("there is no prevResult: chain this plugin after one that gives addresses")
             })
     }
 
@@ -104,7 +105,7 @@ impl Invocation<'_> {
     pub fn add(&self) -> Result<Add, Error> {
         let attachment = self.attachment()?;
         let netns = self.netns()?;
-        let (addresses, host_interfaces) = self.sides(&attachment)?;
+        let (addresses, host_interfaces) = self.addresses_and_host_interfaces(&attachment)?;
         Ok(Add {
             attachment,
             network: self.field("name")?,
@@ -135,12 +136,12 @@ impl Invocation<'_> {
     pub fn check(&self) -> Result<Request, Error> {
         let attachment = self.attachment()?;
         Ok(Request::Check {
-            addresses: self.sides(&attachment)?.0,
+            addresses: self.addresses_and_host_interfaces(&attachment)?.0,
             attachment,
         })
     }
 
-    /// `None` if the runtime gives no list of valid attachments, which differs from an empty one.
+    /// Returns `None` if the runtime gives no list of valid attachments, which differs from an empty one.
     pub fn gc(&self) -> Result<Option<Request>, Error> {
         #[derive(Deserialize)]
         struct Valid {
@@ -159,7 +160,8 @@ impl Invocation<'_> {
                 interface: ifname,
             },
         );
-        let (network, valid) = (self.field("name")?, valid.collect());
+        let network = self.field("name")?;
+        let valid = valid.collect();
         Ok(Some(if self.is_ipam() {
             Request::GcLeases { network, valid }
         } else {
@@ -183,14 +185,14 @@ impl Invocation<'_> {
         )?)))
     }
 
-    /// From all three places together, as `host-local` reads them. A prefix length is ignored.
+    /// Collects the requested addresses from all three places, as `host-local` reads them. A prefix length is ignored.
     fn desired(&self) -> Result<Vec<IpAddr>, Error> {
         let parse = |text: &str, place: &str, code: Code| {
             let address = match text.split_once('/') {
                 Some((address, _)) => parse_cidr(text).and_then(|_| parse_address(address)),
                 None => parse_address(text),
             };
-            address.map_err(|error| code.because(format!("{place}: {error}")))
+            address.map_err(|error| code.error(format!("{place}: {error}")))
         };
         let mut desired = BTreeSet::new();
         for key in ["runtimeConfig.ips", "args.cni.ips"] {
@@ -204,10 +206,13 @@ impl Invocation<'_> {
         Ok(desired.into_iter().collect())
     }
 
-    /// The sandbox's addresses, and the names of the node's interfaces.
-    pub fn sides(&self, attachment: &Attachment) -> Result<(BTreeSet<IpAddr>, Vec<String>), Error> {
+    /// Returns the sandbox's addresses, and the names of the node's interfaces.
+    pub fn addresses_and_host_interfaces(
+        &self,
+        attachment: &Attachment,
+    ) -> Result<(BTreeSet<IpAddr>, Vec<String>), Error> {
         let result = PreviousResult::deserialize(self.previous_result()?)
-            .map_err(|error| Code::Undecodable.because(format!("prevResult cannot be read: {error}")))?;
+            .map_err(|error| Code::Undecodable.error(format!("prevResult cannot be read: {error}")))?;
         let interfaces = result.interfaces.unwrap_or_default();
         // Some plugins list the sandbox's interface without saying that it is in the sandbox.
         let is_hosts = |interface: &&Interface| {
@@ -219,7 +224,7 @@ impl Invocation<'_> {
             .map(|ip| ip.address.addr().to_canonical())
             .collect();
         if addresses.is_empty() {
-            return Err(Code::InvalidConfig.because("prevResult gives the sandbox no address to protect"));
+            return Err(Code::InvalidConfig.error("prevResult gives the sandbox no address to protect"));
         }
         Ok((
             addresses,
@@ -235,7 +240,7 @@ impl Invocation<'_> {
     pub fn field<'a, T: Deserialize<'a>>(&'a self, key: &str) -> Result<T, Error> {
         let nested = || key.split('.').fold(&self.config, |value, key| &value[key]);
         T::deserialize(self.config.get(key).unwrap_or_else(nested))
-            .map_err(|error| Code::InvalidConfig.because(format!("{key}: {error}")))
+            .map_err(|error| Code::InvalidConfig.error(format!("{key}: {error}")))
     }
 
     fn variable(&self, name: &str) -> Option<&str> {
@@ -257,9 +262,9 @@ impl Invocation<'_> {
 }
 
 fn checked<'a>(name: &str, value: Option<&'a str>, allowed: fn(char) -> bool) -> Result<&'a str, Error> {
-    let value = value.ok_or_else(|| Code::InvalidEnvironment.because(format!("{name} is missing")))?;
+    let value = value.ok_or_else(|| Code::InvalidEnvironment.error(format!("{name} is missing")))?;
     match value.chars().find(|c| !allowed(*c)) {
-        Some(bad) => Err(Code::InvalidEnvironment.because(format!("{name} cannot contain {bad:?}"))),
+        Some(bad) => Err(Code::InvalidEnvironment.error(format!("{name} cannot contain {bad:?}"))),
         None => Ok(value),
     }
 }
@@ -274,7 +279,7 @@ mod tests {
 
     use super::*;
 
-    fn sides(result: Value) -> (Vec<String>, Vec<String>) {
+    fn addresses_and_host_interfaces(result: Value) -> (Vec<String>, Vec<String>) {
         let invocation = Invocation {
             environment: &BTreeMap::new(),
             config: json!({"prevResult": result}),
@@ -283,13 +288,13 @@ mod tests {
             container: "c1".into(),
             interface: "eth0".into(),
         };
-        let (addresses, interfaces) = invocation.sides(&attachment).unwrap();
+        let (addresses, interfaces) = invocation.addresses_and_host_interfaces(&attachment).unwrap();
         (addresses.iter().map(IpAddr::to_string).collect(), interfaces)
     }
 
     #[test]
     fn an_address_of_the_nodes_side_is_not_the_pods() {
-        let (addresses, interfaces) = sides(json!({
+        let (addresses, interfaces) = addresses_and_host_interfaces(json!({
             "interfaces": [{"name": "cni0"}, {"name": "veth1", "sandbox": ""},
                 {"name": "eth0", "sandbox": "/n"}],
             "ips": [
@@ -306,7 +311,7 @@ mod tests {
     fn an_address_is_the_pods_unless_it_is_plainly_the_nodes() {
         for index in [json!(null), json!(-1), json!(0), json!(7)] {
             let ips = [json!({"version": "4", "address": "198.18.0.5/16", "interface": index})];
-            let found = sides(json!({"interfaces": [{"name": "eth0"}], "ips": ips}));
+            let found = addresses_and_host_interfaces(json!({"interfaces": [{"name": "eth0"}], "ips": ips}));
             assert_eq!(found, (vec!["198.18.0.5".into()], vec![]), "{index}");
         }
     }

@@ -13,9 +13,9 @@ use crate::missed::MissedDels;
 use crate::plugin::{Outcome, answer, unexpected};
 use crate::wire::{Leased, PLUGIN_TIMEOUT, Reply, Request};
 
-/// Too old for a chain, and so for the chained plugin. The first is also that of a nameless version.
+/// These versions have no plugin chains. The first is also the default when `cniVersion` is missing.
 const UNCHAINED_VERSIONS: [&str; 2] = ["0.1.0", "0.2.0"];
-/// What a configuration may keep from its time with `host-local`.
+/// A configuration that was written for `host-local` may still have these keys.
 const IGNORED_KEYS: [&str; 6] = [
     "ranges",
     "subnet",
@@ -30,14 +30,16 @@ struct Route {
     dst: IpNet,
     #[serde(skip_serializing_if = "Option::is_none")]
     gw: Option<IpAddr>,
-    /// Such as `mtu` and `table`, which are the calling plugin's business.
+    /// Other keys, such as `mtu` and `table`, are passed on to the calling plugin.
     #[serde(flatten)]
     rest: Map<String, Value>,
 }
 
 pub(crate) fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
-    // All that can be wrong with the call is found before it takes an address.
-    let (version, socket, allocate) = (version(call)?, call.socket()?, call.allocate()?);
+    // The whole call is validated before it takes an address.
+    let version = version(call)?;
+    let socket = call.socket()?;
+    let allocate = call.allocate()?;
     let routes = call
         .field::<Option<Vec<Route>>>("ipam.routes")?
         .unwrap_or_default();
@@ -60,7 +62,7 @@ pub(crate) fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
         (!ignored.is_empty()).then(|| format!("ignoring these keys of ipam: {}", ignored.join(", ")));
     Ok(Outcome {
         warning,
-        ..Outcome::printing(result(version, &leased, &routes))
+        ..Outcome::with_output(result(version, &leased, &routes))
     })
 }
 
@@ -73,7 +75,7 @@ pub(crate) fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
     if let Reply::Leased { addresses } = answer(&call.socket()?, request, PLUGIN_TIMEOUT, Code::NotLeased)?
         && call.previous_result().is_ok()
     {
-        let (held, _) = call.sides(&attachment)?;
+        let (held, _) = call.addresses_and_host_interfaces(&attachment)?;
         if let Some(other) = addresses
             .iter()
             .find(|leased| !held.contains(&leased.address.addr()))
@@ -82,17 +84,15 @@ pub(crate) fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
                 "{attachment} has a lease of {}, which prevResult lacks",
                 other.address
             );
-            return Err(Code::NotLeased.because(message));
+            return Err(Code::NotLeased.error(message));
         }
     }
-    Ok(Outcome::despite(Ok(())))
+    Ok(Outcome::success_despite(Ok(())))
 }
 
 fn version(call: &Invocation<'_>) -> Result<&'static str, Error> {
-    let (given, known) = (
-        &call.config["cniVersion"],
-        [&UNCHAINED_VERSIONS[..], &VERSIONS].concat(),
-    );
+    let given = &call.config["cniVersion"];
+    let known = [&UNCHAINED_VERSIONS[..], &VERSIONS].concat();
     if given.is_null() || given == "" {
         return Ok(UNCHAINED_VERSIONS[0]);
     }
@@ -101,7 +101,7 @@ fn version(call: &Invocation<'_>) -> Result<&'static str, Error> {
         .copied()
         .find(|version| given == version)
         .ok_or_else(|| {
-            Code::IncompatibleVersion.because(format!(
+            Code::IncompatibleVersion.error(format!(
                 "cniVersion is {given}, and not one of {}",
                 known.join(", ")
             ))
@@ -121,9 +121,9 @@ fn result(version: &str, leased: &[Leased], routes: &[Route]) -> Value {
     };
     let entry = |key: &str, one: &Leased| {
         let mut entry = json!({key: one.address});
-        one.gateway
-            .iter()
-            .for_each(|gateway| entry["gateway"] = json!(gateway));
+        if let Some(gateway) = one.gateway {
+            entry["gateway"] = json!(gateway);
+        }
         entry
     };
     let mut result = json!({"cniVersion": version, "dns": {}});

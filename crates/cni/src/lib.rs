@@ -8,7 +8,8 @@
 
 mod client;
 mod config;
-pub mod conflist;
+#[cfg(target_os = "linux")]
+mod conflist;
 mod error;
 mod invocation;
 mod ipam;
@@ -29,5 +30,5 @@ pub const DEFAULT_SOCKET: &str = "/run/fairlead/agent.sock";
 pub const PLUGIN_TYPE: &str = "fairlead";
 
 const LATEST_VERSION: &str = "1.1.0";
-/// Oldest first. Before 0.3.0 there were no chains.
+/// The oldest comes first. Before 0.3.0 there were no chains.
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];

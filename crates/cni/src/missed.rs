@@ -6,8 +6,8 @@ use std::{fs, io};
 
 use crate::wire::Attachment;
 
-/// With the agent gone for good, every retry of every pod leaves one, and the directory is in memory.
-const MOST: usize = 4096;
+/// With the agent gone for good, every retry of every pod leaves a file, and the directory is in memory.
+const MAX_FILES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct MissedDels(PathBuf);
@@ -17,7 +17,7 @@ impl MissedDels {
         Self(socket.with_added_extension("missed"))
     }
 
-    /// The IPAM plugin's. The chained plugin's DEL comes first, while the address is still in use.
+    /// The IPAM plugin's DELs are kept apart, because the chained plugin's DEL comes first, while the address is still in use.
     pub fn of_leases(socket: &Path) -> Self {
         Self(socket.with_added_extension("missed-leases"))
     }
@@ -26,7 +26,9 @@ impl MissedDels {
     pub(crate) fn record(&self, attachment: &Attachment) -> io::Result<()> {
         match fs::create_dir(&self.0) {
             Err(error) if error.kind() != io::ErrorKind::AlreadyExists => Err(error),
-            _ if self.list().len() >= MOST => Err(io::Error::other(format!("{MOST} are waiting already"))),
+            _ if self.list().len() >= MAX_FILES => {
+                Err(io::Error::other(format!("{MAX_FILES} are waiting already")))
+            }
             _ => fs::write(self.path(attachment), ""),
         }
     }
@@ -53,7 +55,9 @@ impl MissedDels {
     }
 
     pub fn clear(&self) {
-        self.list().iter().for_each(|attachment| self.forget(attachment));
+        for attachment in self.list() {
+            self.forget(&attachment);
+        }
         _ = fs::remove_dir(&self.0);
     }
 

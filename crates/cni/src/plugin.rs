@@ -22,9 +22,9 @@ const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(2);
 #[derive(Debug, PartialEq)]
 pub struct Outcome {
     pub success: bool,
-    /// For standard output: the result or the error.
+    /// The result or the error goes to standard output.
     pub output: Option<Value>,
-    /// For standard error: a fault that was no reason to fail.
+    /// A fault that was no reason to fail goes to standard error.
     pub warning: Option<String>,
 }
 
@@ -44,22 +44,22 @@ pub fn run(environment: &BTreeMap<String, String>, input: impl Read) -> Outcome 
         "GC" => readable.and_then(|()| gc(&call)),
         "STATUS" => readable.and_then(|()| status(&call)),
         // A failure would keep the plugins before us from releasing the address.
-        "DEL" => Ok(Outcome::despite(readable.and_then(|()| del(&call)))),
-        "VERSION" => Ok(Outcome::printing(
+        "DEL" => Ok(Outcome::success_despite(readable.and_then(|()| del(&call)))),
+        "VERSION" => Ok(Outcome::with_output(
             json!({"cniVersion": version, "supportedVersions": VERSIONS}),
         )),
-        other => Err(Code::InvalidEnvironment.because(format!(
+        other => Err(Code::InvalidEnvironment.error(format!(
             "{COMMAND_VARIABLE} is {other:?}, and not ADD, DEL, CHECK, GC, STATUS or VERSION"
         ))),
     };
     result.unwrap_or_else(|Error { code, message }| Outcome {
         success: false,
-        ..Outcome::printing(json!({"cniVersion": version, "code": code as u32, "msg": message}))
+        ..Outcome::with_output(json!({"cniVersion": version, "code": code as u32, "msg": message}))
     })
 }
 
 impl Outcome {
-    pub(crate) fn printing(output: Value) -> Self {
+    pub(crate) fn with_output(output: Value) -> Self {
         Self {
             success: true,
             output: Some(output),
@@ -67,7 +67,7 @@ impl Outcome {
         }
     }
 
-    pub(crate) fn despite(result: Result<(), Error>) -> Self {
+    pub(crate) fn success_despite(result: Result<(), Error>) -> Self {
         Self {
             success: true,
             output: None,
@@ -78,7 +78,7 @@ impl Outcome {
     fn unless_exempt(call: &Invocation<'_>, result: Result<(), Error>) -> Result<Self, Error> {
         match result {
             Err(error) if !call.is_exempt()? => Err(error),
-            result => Ok(Self::despite(result)),
+            result => Ok(Self::success_despite(result)),
         }
     }
 }
@@ -86,17 +86,18 @@ impl Outcome {
 fn read_config(input: impl Read) -> Result<Value, Error> {
     let mut bytes = Vec::new();
     (input.take(MAX_CONFIG).read_to_end(&mut bytes))
-        .map_err(|error| Code::Io.because(format!("cannot read standard input: {error}")))?;
+        .map_err(|error| Code::Io.error(format!("cannot read standard input: {error}")))?;
     serde_json::from_slice(&bytes)
         .map(Value::Object)
         .map_err(|error| {
-            Code::Undecodable.because(format!("the network configuration is not a JSON object: {error}"))
+            Code::Undecodable.error(format!("the network configuration is not a JSON object: {error}"))
         })
 }
 
 fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("0.3.0")?;
-    let (result, socket) = (call.previous_result()?, call.socket()?);
+    let result = call.previous_result()?;
+    let socket = call.socket()?;
     let bound = call.add().and_then(|add| {
         // A runtime may use a container's ID again, and the earlier DEL must not end this binding.
         MissedDels::beside(&socket).forget(&add.attachment);
@@ -109,7 +110,8 @@ fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
 }
 
 fn del(call: &Invocation<'_>) -> Result<(), Error> {
-    let (attachment, socket) = (call.attachment()?, call.socket()?);
+    let attachment = call.attachment()?;
+    let socket = call.socket()?;
     let (request, missed) = if call.is_ipam() {
         (
             Request::Release {
@@ -127,7 +129,7 @@ fn del(call: &Invocation<'_>) -> Result<(), Error> {
     };
     ask(&socket, request, CLEAN_UP_TIMEOUT, Code::TryAgainLater).or_else(|Error { message, .. }| {
         (missed.record(&attachment))
-            .map_err(|error| Code::Io.because(format!("{message}; the DEL cannot be left for it: {error}")))
+            .map_err(|error| Code::Io.error(format!("{message}; the DEL cannot be left for it: {error}")))
     })
 }
 
@@ -145,7 +147,7 @@ fn gc(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("1.1.0")?;
     let socket = call.socket()?;
     let send = |request| ask(&socket, request, CLEAN_UP_TIMEOUT, Code::TryAgainLater);
-    Ok(Outcome::despite(call.gc()?.map_or(Ok(()), send)))
+    Ok(Outcome::success_despite(call.gc()?.map_or(Ok(()), send)))
 }
 
 /// A failure makes the node NotReady: exempt pods cannot start either, and running ones leave their
@@ -158,35 +160,35 @@ fn status(call: &Invocation<'_>) -> Result<Outcome, Error> {
             "the fairlead agent has not started yet: there is no {}",
             socket.display()
         );
-        return Err(Code::NotAvailable.because(message));
+        return Err(Code::NotAvailable.error(message));
     }
-    Ok(Outcome::despite(Ok(())))
+    Ok(Outcome::success_despite(Ok(())))
 }
 
-fn ask(socket: &Path, request: Request, patience: Duration, if_refused: Code) -> Result<(), Error> {
-    match answer(socket, request, patience, if_refused)? {
+fn ask(socket: &Path, request: Request, timeout: Duration, if_refused: Code) -> Result<(), Error> {
+    match answer(socket, request, timeout, if_refused)? {
         Reply::Done => Ok(()),
         other => Err(unexpected(&other)),
     }
 }
 
 pub(crate) fn unexpected(reply: &Reply) -> Error {
-    Code::TryAgainLater.because(format!(
+    Code::TryAgainLater.error(format!(
         "the fairlead agent's answer does not fit the request: {reply:?}"
     ))
 }
 
-/// Any reply but a refusal.
+/// Sends a request, and returns any reply but a refusal.
 pub(crate) fn answer(
     socket: &Path,
     request: Request,
-    patience: Duration,
+    timeout: Duration,
     if_refused: Code,
 ) -> Result<Reply, Error> {
-    match client::ask(socket, request, patience) {
-        Ok(Reply::Refused { reason }) => Err(if_refused.because(reason)),
+    match client::ask(socket, request, timeout) {
+        Ok(Reply::Refused { reason }) => Err(if_refused.error(reason)),
         Ok(reply) => Ok(reply),
-        Err(error) => Err(Code::TryAgainLater.because(format!(
+        Err(error) => Err(Code::TryAgainLater.error(format!(
             "cannot reach the fairlead agent at {}: {error}",
             socket.display()
         ))),

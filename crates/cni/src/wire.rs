@@ -5,7 +5,6 @@
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
-
 use std::time::Duration;
 
 use fairlead_model::{ObjectName, Uid};
@@ -14,7 +13,7 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 const VERSION: u64 = 1;
-/// Room for a GC that lists several thousand attachments.
+/// This leaves room for a GC that lists several thousand attachments.
 pub const MAX_MESSAGE: u64 = 1 << 20;
 /// The longest that a pod waits for its rules.
 pub const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
@@ -85,7 +84,7 @@ pub enum Reply {
     Refused {
         reason: String,
     },
-    /// To [`Request::Allocate`]. To [`Request::CheckLease`] too, if the plugin is to compare them.
+    /// This answers [`Request::Allocate`], and [`Request::CheckLease`] if the plugin is to compare the addresses.
     Leased {
         addresses: Vec<Leased>,
     },
@@ -93,7 +92,7 @@ pub enum Reply {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leased {
-    /// With the prefix length of its subnet.
+    /// The address has the prefix length of its subnet.
     pub address: IpNet,
     pub gateway: Option<IpAddr>,
 }

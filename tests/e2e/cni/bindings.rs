@@ -40,7 +40,9 @@ fn each_interface_is_bound_by_itself_and_gc_keeps_to_its_network() {
     let (second, net1) = fixture.sandbox("c1", "web-0", 2);
     let net1 = net1.env("CNI_IFNAME", "net1").with("name", json!("storage"));
     let (stale, stale_call) = fixture.sandbox("c2", "web-1", 3);
-    [&eth0, &net1, &stale_call].into_iter().for_each(Call::add);
+    for call in [&eth0, &net1, &stale_call] {
+        call.add();
+    }
     assert_dropped(
         &[&first, &second, &stale]
             .map(|pod| fixture.intrusion(pod))
@@ -67,11 +69,11 @@ fn each_interface_is_bound_by_itself_and_gc_keeps_to_its_network() {
 fn a_sandbox_outlives_its_pod_with_the_labels_last_seen() {
     let fixture = require!(Fixture::new(Topology::Routed));
     let agent = fixture.start(&[("pod", "other"), ("client-0", "client")]);
-    let ((pod, call), (client, client_call)) = (
-        fixture.sandbox("c1", "pod", 1),
-        fixture.sandbox("c2", "client-0", 2),
-    );
-    [&call, &client_call].into_iter().for_each(Call::add);
+    let (pod, call) = fixture.sandbox("c1", "pod", 1);
+    let (client, client_call) = fixture.sandbox("c2", "client-0", 2);
+    for call in [&call, &client_call] {
+        call.add();
+    }
     assert_answered(&fixture.intrusion(&pod));
     fixture.write_manifests(&[("pod", "web"), ("client-0", "client")]);
     let file = fixture.spec.state_dir().join("bindings.json");
@@ -90,15 +92,15 @@ fn a_sandbox_outlives_its_pod_with_the_labels_last_seen() {
 fn a_del_that_the_agent_missed_counts_when_it_returns() {
     let fixture = require!(Fixture::new(Topology::Routed));
     let agent = fixture.start(&PODS);
-    let ((gone, gone_call), (back, back_call)) = (
-        fixture.sandbox("c1", "web-0", 1),
-        fixture.sandbox("c2", "web-1", 2),
-    );
-    [&gone_call, &back_call].into_iter().for_each(Call::add);
+    let (gone, gone_call) = fixture.sandbox("c1", "web-0", 1);
+    let (back, back_call) = fixture.sandbox("c2", "web-1", 2);
+    for call in [&gone_call, &back_call] {
+        call.add();
+    }
     agent.kill();
-    [&gone_call, &back_call]
-        .into_iter()
-        .for_each(|call| call.succeeds("DEL"));
+    for call in [&gone_call, &back_call] {
+        call.succeeds("DEL");
+    }
     back_call.run("ADD").assert_error(TRY_AGAIN, "cannot reach");
 
     let agent = fixture.start(&PODS);
@@ -118,12 +120,12 @@ fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
         let agent = fixture.start(&PODS);
         let netns = fixture.dir().join("netns-c1");
         fs::write(&netns, "").unwrap();
-        let ((_alive, alive_call), (gone, gone_call)) = (
-            fixture.sandbox("c1", "web-0", 1),
-            fixture.sandbox("c2", "web-1", 2),
-        );
+        let (_alive, alive_call) = fixture.sandbox("c1", "web-0", 1);
+        let (gone, gone_call) = fixture.sandbox("c2", "web-1", 2);
         let alive_call = alive_call.env("CNI_NETNS", netns.to_str().unwrap());
-        [&alive_call, &gone_call].into_iter().for_each(Call::add);
+        for call in [&alive_call, &gone_call] {
+            call.add();
+        }
 
         fs::remove_file(netns).unwrap();
         fixture
@@ -139,7 +141,7 @@ fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
 }
 
 #[test]
-fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
+fn after_a_reboot_a_dead_pods_saved_rules_do_not_apply_to_the_next_owner_of_its_address() {
     let fixture = require!(Fixture::new(Topology::Routed));
     let agent = fixture.start(&PODS);
     let (pod, call) = fixture.sandbox("c1", "web-0", 1);
@@ -173,7 +175,7 @@ fn after_a_reboot_a_dead_pods_saved_rules_fall_on_no_heir_to_its_address() {
 }
 
 #[test]
-fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
+fn without_a_link_the_namespace_file_decides_and_a_reboot_ends_all() {
     let fixture = require!(Fixture::new(Topology::Routed));
     let agent = fixture.start(&PODS);
     let (pod, call) = fixture.sandbox("c1", "web-0", 1);
@@ -181,7 +183,9 @@ fn with_no_link_to_go_by_the_namespace_file_decides_and_a_reboot_ends_all() {
     fs::write(&netns, "").unwrap();
     let linkless =
         Call::new(&fixture.spec.cni_socket(), "c2", "web-1").env("CNI_NETNS", netns.to_str().unwrap());
-    [&call, &linkless].into_iter().for_each(Call::add);
+    for call in [&call, &linkless] {
+        call.add();
+    }
     agent.kill();
     fs::remove_file(netns).unwrap();
     let agent = fixture.start(&PODS);

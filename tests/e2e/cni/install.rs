@@ -1,4 +1,4 @@
-//! `--install-cni`
+//! What `--install-cni` puts on the node, and what `uninstall` takes away.
 
 use std::fs;
 use std::os::unix::fs::MetadataExt;
@@ -27,10 +27,11 @@ struct Install {
 impl Install {
     fn new() -> Result<Self, MissingPrerequisite> {
         let fixture = Fixture::new(Topology::Routed)?;
-        let (bin, conf) = (fixture.dir().join("bin"), fixture.dir().join("net.d"));
-        [&bin, &conf]
-            .into_iter()
-            .for_each(|folder| fs::create_dir(folder).unwrap());
+        let bin = fixture.dir().join("bin");
+        let conf = fixture.dir().join("net.d");
+        for dir in [&bin, &conf] {
+            fs::create_dir(dir).unwrap();
+        }
         let spec = (fixture
             .spec
             .clone()
@@ -137,9 +138,9 @@ fn our_conflist_follows_the_real_one_from_its_arrival_to_its_removal() {
         node.ours()["plugins"][1]["mirrorOf"] == "04-one.json"
     });
 
-    [REAL, "04-one.json"]
-        .into_iter()
-        .for_each(|name| fs::remove_file(node.conf.join(name)).unwrap());
+    for name in [REAL, "04-one.json"] {
+        fs::remove_file(node.conf.join(name)).unwrap();
+    }
     holds_for(
         "ours waits for the real one's return",
         Duration::from_millis(500),
@@ -264,7 +265,7 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
     );
     wait_for_all(&node.fixture.intrusion(&pod), Outcome::Answered);
     assert_eq!(netns.run("nft list tables").trim(), "table inet theirs");
-    let files = |folder: &Path| Vec::from_iter(folder.read_dir().unwrap().map(|entry| entry.unwrap().path()));
+    let files = |dir: &Path| Vec::from_iter(dir.read_dir().unwrap().map(|entry| entry.unwrap().path()));
     assert_eq!(
         (files(&node.spec.state_dir()), files(&node.conf)),
         (vec![notes], vec![node.conf.join(REAL)])
@@ -283,7 +284,7 @@ fn uninstall_removes_all_of_ours_and_nothing_else_once_the_agent_is_gone() {
 }
 
 #[test]
-fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
+fn uninstall_with_stay_retries_until_clean_and_then_leaves_a_later_agent_alone() {
     let node = require!(Install::new());
     node.write(REAL, "ptp");
     let agent = serving(node.spec.start());
@@ -295,11 +296,13 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
         json!({"plugins": [{"type": "ptp"}, {"type": "fairlead"}]}).to_string(),
     )
     .unwrap();
-    let drafts = [
+    let temp_files = [
         node.conf.join(format!(".{OURS}.aB3xYz")),
         node.binary.with_file_name(".fairlead.aB3xYz"),
     ];
-    drafts.iter().for_each(|draft| fs::write(draft, "").unwrap());
+    for temp_file in &temp_files {
+        fs::write(temp_file, "").unwrap();
+    }
 
     let uninstaller = node.spec.start_uninstaller();
     let wait_for_reason = |words: &str| {
@@ -319,7 +322,7 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
     fs::remove_file(by_hand).unwrap();
     uninstaller.wait_ready();
     wait_for_all(&node.fixture.intrusion(&pod), Outcome::Answered);
-    assert!(!node.spec.state_dir().exists() && !drafts.iter().any(|draft| draft.exists()));
+    assert!(!node.spec.state_dir().exists() && !temp_files.iter().any(|temp_file| temp_file.exists()));
 
     serving(node.spec.start()).kill();
     holds_for("a later agent's files", Duration::from_secs(3), || {
@@ -331,10 +334,8 @@ fn a_staying_uninstall_waits_out_each_obstacle_and_then_spares_a_later_agent() {
 #[test]
 fn uninstall_removes_the_binary_once_the_runtime_knows_no_sandbox_that_may_call_it() {
     let node = require!(Install::new());
-    let (netns, cache) = (
-        node.fixture.network.node.netns(),
-        node.fixture.dir().join("results"),
-    );
+    let netns = node.fixture.network.node.netns();
+    let cache = node.fixture.dir().join("results");
     fs::create_dir(&cache)
         .and_then(|()| fs::write(&node.binary, ""))
         .unwrap();
@@ -364,7 +365,7 @@ fn uninstall_removes_the_binary_once_the_runtime_knows_no_sandbox_that_may_call_
 }
 
 #[test]
-fn our_conflist_goes_even_if_the_state_folder_is_unusable() {
+fn our_conflist_goes_even_if_the_state_directory_is_unusable() {
     let node = require!(Install::new());
     node.write(OURS, "ptp");
     fs::write(node.spec.state_dir(), "no directory").unwrap();

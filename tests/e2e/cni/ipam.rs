@@ -24,7 +24,8 @@ fn real_plugin(name: &str) -> Result<PathBuf, MissingPrerequisite> {
 
 /// Grants this many requests, and is then gone.
 fn stand_in(socket: &Path, requests: usize) -> Receiver<Request> {
-    let (listener, (sender, heard)) = (UnixListener::bind(socket).unwrap(), mpsc::channel());
+    let listener = UnixListener::bind(socket).unwrap();
+    let (sender, received) = mpsc::channel();
     thread::spawn(move || {
         for mut stream in listener.incoming().take(requests).map(Result::unwrap) {
             let mut line = Vec::new();
@@ -44,14 +45,16 @@ fn stand_in(socket: &Path, requests: usize) -> Receiver<Request> {
             stream.write_all(&wire::encode(&reply).unwrap()).unwrap();
         }
     });
-    heard
+    received
 }
 
 fn wires_a_pod(plugin: &str, version: &str) {
     let binary = require!(real_plugin(plugin));
-    let (node, pod) = (require!(Netns::new("node")), require!(Netns::new("pod")));
-    let (socket, has_check) = (node.dir().join("agent.sock"), version >= "0.4.0");
-    let heard = stand_in(&socket, 2 + usize::from(has_check));
+    let node = require!(Netns::new("node"));
+    let pod = require!(Netns::new("pod"));
+    let socket = node.dir().join("agent.sock");
+    let has_check = version >= "0.4.0";
+    let received = stand_in(&socket, 2 + usize::from(has_check));
     symlink(BINARY, node.dir().join("fairlead")).unwrap();
     let handle = pod.enter(|| fs::File::open("/proc/thread-self/ns/net").unwrap());
     let netns = format!(
@@ -75,7 +78,7 @@ fn wires_a_pod(plugin: &str, version: &str) {
     let seen = pod.run("ip addr show dev eth0; ip route");
     assert!(LEASES.iter().all(|(address, _)| seen.contains(address)), "{seen}");
     assert!(seen.contains("203.0.113.0/24 via 198.18.0.1"), "{seen}");
-    let Ok(Request::Allocate(allocate)) = heard.try_recv() else {
+    let Ok(Request::Allocate(allocate)) = received.try_recv() else {
         panic!("no address was asked for")
     };
     assert_eq!(allocate.pod.unwrap().to_string(), "shop/web-0");
@@ -83,7 +86,7 @@ fn wires_a_pod(plugin: &str, version: &str) {
     if has_check {
         run(&call, "CHECK");
         assert_eq!(
-            heard.try_recv(),
+            received.try_recv(),
             Ok(Request::CheckLease {
                 attachment: attachment()
             })
@@ -93,7 +96,7 @@ fn wires_a_pod(plugin: &str, version: &str) {
     }
     run(&call, "DEL");
     assert_eq!(
-        heard.iter().collect::<Vec<_>>(),
+        received.iter().collect::<Vec<_>>(),
         [Request::Release {
             attachment: attachment()
         }]
@@ -105,9 +108,9 @@ fn wires_a_pod(plugin: &str, version: &str) {
 
 #[test]
 fn ptp_takes_our_addresses_in_each_shape_of_result() {
-    ["0.2.0", "0.3.1", "1.0.0"]
-        .into_iter()
-        .for_each(|version| wires_a_pod("ptp", version));
+    for version in ["0.2.0", "0.3.1", "1.0.0"] {
+        wires_a_pod("ptp", version);
+    }
 }
 
 #[test]

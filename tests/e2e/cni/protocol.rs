@@ -8,15 +8,15 @@ use tempfile::TempDir;
 
 use super::fixture::{BINARY, Call, EXEMPT, TRY_AGAIN};
 
-fn lone_call() -> (TempDir, Call) {
-    let folder = tempfile::tempdir().unwrap();
-    let call = Call::new(&folder.path().join("agent.sock"), "c1", "web-0");
-    (folder, call)
+fn call_without_agent() -> (TempDir, Call) {
+    let dir = tempfile::tempdir().unwrap();
+    let call = Call::new(&dir.path().join("agent.sock"), "c1", "web-0");
+    (dir, call)
 }
 
 #[test]
 fn version_lists_the_versions_that_add_takes() {
-    let (_folder, call) = lone_call();
+    let (_dir, call) = call_without_agent();
     let versions = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", "1.1.0"];
     for version in versions {
         let call = call.clone().with("cniVersion", json!(version));
@@ -32,7 +32,7 @@ fn version_lists_the_versions_that_add_takes() {
 
 #[test]
 fn bad_input_gets_the_specifications_code_and_names_its_cause() {
-    let (_folder, call) = lone_call();
+    let (_dir, call) = call_without_agent();
     let with = |key, value| call.clone().with(key, value);
     let env = |name, value| call.clone().env(name, value);
     let cases = [
@@ -74,7 +74,7 @@ fn bad_input_gets_the_specifications_code_and_names_its_cause() {
 
 #[test]
 fn del_always_succeeds() {
-    let (_folder, call) = lone_call();
+    let (_dir, call) = call_without_agent();
     call.succeeds("DEL");
     call.clone().env("CNI_CONTAINERID", "").succeeds("DEL");
     call.clone()
@@ -89,7 +89,7 @@ fn del_always_succeeds() {
 
 #[test]
 fn an_exempt_pod_starts_without_the_agent() {
-    let (_folder, call) = lone_call();
+    let (_dir, call) = call_without_agent();
     for call in [
         call.clone().pod(EXEMPT, "dns", "u1"),
         call.with("exemptNamespaces", json!(["*"])),
@@ -106,10 +106,10 @@ fn an_exempt_pod_starts_without_the_agent() {
 
 #[test]
 fn status_fails_only_if_no_pod_can_start_and_no_agent_has_run() {
-    let (folder, call) = lone_call();
+    let (dir, call) = call_without_agent();
     call.succeeds("STATUS");
     let call = call.with("exemptNamespaces", json!([]));
     call.run("STATUS").assert_error(50, "has not started");
-    drop(UnixListener::bind(folder.path().join("agent.sock")).unwrap());
+    drop(UnixListener::bind(dir.path().join("agent.sock")).unwrap());
     call.succeeds("STATUS");
 }

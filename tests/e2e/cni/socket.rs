@@ -25,7 +25,8 @@ fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
         (&endless, "longer than"),
     ];
     for (request, words) in cases {
-        let (mut stream, mut reply) = (UnixStream::connect(&socket).unwrap(), String::new());
+        let mut stream = UnixStream::connect(&socket).unwrap();
+        let mut reply = String::new();
         stream.write_all(request.as_bytes()).unwrap();
         BufReader::new(stream).read_line(&mut reply).unwrap();
         assert!(reply.contains("refused") && reply.contains(words), "{reply}");
@@ -37,10 +38,8 @@ fn it_is_private_survives_bad_requests_and_comes_back_if_removed() {
 
 #[test]
 fn a_second_agent_waits_for_it_and_is_unready_only_if_it_installs_the_plugin() {
-    let (fixture, other) = (
-        require!(Fixture::new(Topology::Routed)),
-        require!(Fixture::new(Topology::Routed)),
-    );
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let other = require!(Fixture::new(Topology::Routed));
     let first = fixture.start(&[("web-0", "web")]);
     let socket = fixture.spec.cni_socket();
     let spec = other
@@ -49,7 +48,8 @@ fn a_second_agent_waits_for_it_and_is_unready_only_if_it_installs_the_plugin() {
         .manifests(other.write_manifests(&[("web-0", "web")]))
         .flag("--cni-socket", &socket);
 
-    let (bin, conf) = (other.dir().join("bin"), other.dir().join("net.d"));
+    let bin = other.dir().join("bin");
+    let conf = other.dir().join("net.d");
     let installing = spec
         .clone()
         .switch("--install-cni")

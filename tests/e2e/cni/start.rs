@@ -50,9 +50,9 @@ fn many_pods_at_once_are_all_saved_before_their_replies() {
         .collect();
     assert_answered(&forbidden);
     thread::scope(|scope| {
-        sandboxes
-            .iter()
-            .for_each(|(_, call)| drop(scope.spawn(|| call.add())))
+        for (_, call) in &sandboxes {
+            scope.spawn(|| call.add());
+        }
     });
     agent.kill();
     assert_dropped(&forbidden);

@@ -1,4 +1,4 @@
-//! `status`, `/readyz` and the metrics never pass off old news as current.
+//! `status`, `/readyz` and the metrics never report stale state as current.
 
 use std::fs::File;
 use std::process::Command;

@@ -6,7 +6,7 @@ use serde_json::{Value, json};
 
 use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, VERSIONS};
 
-/// Names the real file. It also tells another tool's copy of our conflist from a chain made by hand.
+/// This key names the real file. It also tells another tool's copy of our conflist from a chain made by hand.
 pub(super) const SOURCE_KEY: &str = "mirrorOf";
 
 /// Our plugin's configuration.
@@ -16,14 +16,28 @@ pub struct Settings {
     pub exempt_namespaces: BTreeSet<String>,
 }
 
+#[derive(Debug, thiserror::Error)]
+pub(super) enum MirrorError {
+    #[error("it has no name")]
+    NoName,
+    #[error("a plugin has no type")]
+    NoType,
+    #[error("it has no plugin that could give addresses")]
+    NoPlugin,
+    #[error("its cniVersion is {0}, and the plugin speaks {versions}", versions = VERSIONS.join(", "))]
+    Version(Value),
+    #[error("no name of ours sorts just before it")]
+    NoFileName,
+}
+
 pub(super) fn build(
     file: &str,
     real: &Value,
     settings: &Settings,
     current: Option<&Value>,
-) -> Result<Value, String> {
+) -> Result<Value, MirrorError> {
     if real["name"].as_str().is_none_or(str::is_empty) {
-        return Err("it has no name".into());
+        return Err(MirrorError::NoName);
     }
     let mut list = if file.ends_with(".conflist") {
         real.clone()
@@ -37,32 +51,29 @@ pub(super) fn build(
         .cloned()
         .collect();
     if !chain.iter().all(has_type) {
-        return Err("a plugin has no type".into());
+        return Err(MirrorError::NoType);
     }
-    let main = chain
-        .first()
-        .ok_or("it has no plugin that could give addresses")?["type"]
-        .clone();
+    let main = chain.first().ok_or(MirrorError::NoPlugin)?["type"].clone();
     // Service meshes append themselves to the first conflist, and do it again if they are removed.
-    let guests: Vec<_> = (current
+    let appended: Vec<_> = (current
         .into_iter()
         .flat_map(plugins)
         .skip_while(|plugin| !is_our_plugin(plugin)))
     .filter(|plugin| has_type(plugin) && !is_our_plugin(plugin) && plugin["type"] != main)
     .collect();
-    chain.retain(|plugin| guests.iter().all(|guest| guest["type"] != plugin["type"]));
+    chain.retain(|plugin| appended.iter().all(|other| other["type"] != plugin["type"]));
     chain.push(json!({
         "type": PLUGIN_TYPE,
         "socket": settings.socket,
         "exemptNamespaces": settings.exempt_namespaces,
         SOURCE_KEY: file,
     }));
-    chain.extend(guests.into_iter().cloned());
+    chain.extend(appended.into_iter().cloned());
     list["plugins"] = chain.into();
     Ok(list)
 }
 
-/// Whether every address in a conflist of ours comes from this agent, and no guest has joined it.
+/// Whether every address in a conflist of ours comes from this agent, and no other plugin has appended itself.
 pub(super) fn adds_nothing(list: &Value, settings: &Settings) -> bool {
     let asks_this_agent = |plugin: &Value| {
         let ipam = &plugin["ipam"];
@@ -83,17 +94,14 @@ pub(super) fn is_our_plugin(plugin: &Value) -> bool {
 }
 
 /// The runtime takes the highest version offered, without asking the plugins.
-fn keep_our_versions(list: &mut Value) -> Result<(), String> {
-    let is_spoken = |version: &Value| VERSIONS.iter().any(|ours| version == ours);
+fn keep_our_versions(list: &mut Value) -> Result<(), MirrorError> {
+    let is_supported = |version: &Value| VERSIONS.iter().any(|ours| version == ours);
     if let Some(Value::Array(offered)) = list.get_mut("cniVersions") {
-        offered.retain(is_spoken);
+        offered.retain(is_supported);
     }
     match &list["cniVersion"] {
-        version if is_spoken(version) => Ok(()),
-        version => Err(format!(
-            "its cniVersion is {version}, and the plugin speaks {}",
-            VERSIONS.join(", ")
-        )),
+        version if is_supported(version) => Ok(()),
+        version => Err(MirrorError::Version(version.clone())),
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which conflist of ours the runtime's configuration directory should hold.
+//! Decides which conflist of ours the runtime's configuration directory should hold.
 //!
 //! A runtime takes the first `.conf`, `.conflist` or `.json` file by name. Ours goes ahead of the
 //! node's real one, and mirrors it. Other tools do the same to whatever they find first, and two that
@@ -9,24 +9,26 @@ mod mirror;
 mod tests;
 
 use std::collections::BTreeMap;
+use std::io;
+use std::sync::Arc;
 
 use serde_json::Value;
 
 pub use self::mirror::Settings;
-use self::mirror::{SOURCE_KEY, is_our_plugin};
+use self::mirror::{MirrorError, SOURCE_KEY, is_our_plugin};
 
-/// The mark of a file of ours.
+/// Every file with this suffix counts as ours.
 const SUFFIX: &str = ".fairlead.conflist";
-/// Just behind `00-multus.conf`, and ahead of the names that network plugins use.
+/// This sorts just behind `00-multus.conf`, and ahead of the names that network plugins use.
 const USUAL_STEM: &str = "00-policy";
 const EARLIER_STEMS: [&str; 3] = ["00-0", "0+", "!"];
 
 /// The files that a runtime would consider, by name, each with its content or why it has none.
-pub type Folder = BTreeMap<String, Result<Value, String>>;
+pub type ConfigDir = BTreeMap<String, Result<Value, Arc<io::Error>>>;
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Plan {
-    /// Comes before the removals, so that there is never none.
+    /// The write comes before the removals, so that the directory always has a conflist of ours.
     pub write: Option<(String, Value)>,
     pub remove: Vec<String>,
     /// Why new pods may still not go through an up-to-date conflist of ours.
@@ -55,18 +57,18 @@ pub fn is_ours(name: &str) -> bool {
     name.ends_with(SUFFIX)
 }
 
-pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
-    let ours: Vec<_> = folder.keys().filter(|name| is_ours(name)).cloned().collect();
+pub fn plan(dir: &ConfigDir, settings: &Settings) -> Plan {
+    let ours: Vec<_> = dir.keys().filter(|name| is_ours(name)).cloned().collect();
     let current = ours
         .first()
-        .and_then(|name| Some((name, folder[name].as_ref().ok()?)));
-    let mut others = folder.iter().filter(|(name, _)| !is_ours(name)).peekable();
+        .and_then(|name| Some((name, dir[name].as_ref().ok()?)));
+    let mut others = dir.iter().filter(|(name, _)| !is_ours(name)).peekable();
     let wrappers: Vec<_> =
         std::iter::from_fn(|| others.next_if(|(_, content)| content.as_ref().is_ok_and(is_wrapper)))
             .collect();
     let real = others.next();
     let source_vanished = current.is_some_and(|(name, content)| {
-        mirror::source(content).is_some_and(|source| !folder.contains_key(source))
+        mirror::source(content).is_some_and(|source| !dir.contains_key(source))
             && real.is_none_or(|(real, _)| name < real)
     });
     let give_up = |problem, remove| Plan {
@@ -79,20 +81,20 @@ pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
     let Some((file, content)) = real else {
         return give_up(Problem::NoNetwork, ours.clone());
     };
-    let unusable = |cause: &str| Problem::Unusable {
+    let unusable = |cause: &dyn ToString| Problem::Unusable {
         file: file.clone(),
-        cause: cause.into(),
+        cause: cause.to_string(),
     };
     let content = match content {
         Ok(content) => content,
-        // Most likely half written: the last good mirror stays.
+        // The file is most likely half written, so the last good mirror stays.
         Err(cause) => return give_up(unusable(cause), Vec::new()),
     };
     let wanted = match mirror::build(file, content, settings, current.map(|(_, content)| content)) {
         Ok(wanted) => wanted,
         Err(cause) => return give_up(unusable(&cause), Vec::new()),
     };
-    // The reply with the address waits for the rules already. Ours stays only for those who build on it.
+    // IPAM's reply already waits for the rules, so our conflist stays only for tools that build on it.
     if wrappers.is_empty() && mirror::adds_nothing(&wanted, settings) {
         return Plan {
             remove: ours.clone(),
@@ -101,12 +103,12 @@ pub fn plan(folder: &Folder, settings: &Settings) -> Plan {
         };
     }
     let Some(name) = name_between(wrappers.last().map(|(name, _)| name.as_str()), file, &ours) else {
-        return give_up(unusable("no name of ours sorts just before it"), Vec::new());
+        return give_up(unusable(&MirrorError::NoFileName), Vec::new());
     };
     let bypassing = wrappers
         .first()
         .filter(|(_, content)| !content.as_ref().is_ok_and(uses_ours));
-    let in_place = matches!(folder.get(&name), Some(Ok(found)) if *found == wanted);
+    let in_place = matches!(dir.get(&name), Some(Ok(found)) if *found == wanted);
     Plan {
         remove: ours.iter().filter(|other| **other != name).cloned().collect(),
         problem: bypassing.map(|(file, _)| Problem::Bypassed {

@@ -17,7 +17,7 @@ fn list(types: &[&str]) -> Value {
     json!({"cniVersion": "0.3.0", "name": "pods", "plugins": plugins})
 }
 
-fn folder<const N: usize>(files: [(&str, Value); N]) -> Folder {
+fn dir<const N: usize>(files: [(&str, Value); N]) -> ConfigDir {
     files
         .into_iter()
         .map(|(name, content)| (name.into(), Ok(content)))
@@ -25,28 +25,28 @@ fn folder<const N: usize>(files: [(&str, Value); N]) -> Folder {
 }
 
 /// Carries out one plan, and checks that it leaves nothing to do.
-fn settle(folder: &mut Folder) -> Option<Problem> {
+fn settle(dir: &mut ConfigDir) -> Option<Problem> {
     let Plan {
         write,
         remove,
         problem,
         ..
-    } = plan(folder, &settings());
+    } = plan(dir, &settings());
     assert!(
         remove
             .iter()
             .chain(write.iter().map(|(name, _)| name))
             .all(|name| is_ours(name))
     );
-    folder.extend(write.map(|(name, content)| (name, Ok(content))));
-    folder.retain(|name, _| !remove.contains(name));
-    let again = plan(folder, &settings());
+    dir.extend(write.map(|(name, content)| (name, Ok(content))));
+    dir.retain(|name, _| !remove.contains(name));
+    let again = plan(dir, &settings());
     assert_eq!((again.write, again.remove), (None, vec![]));
     problem
 }
 
-fn first(folder: &Folder) -> &Value {
-    folder.values().next().unwrap().as_ref().unwrap()
+fn first(dir: &ConfigDir) -> &Value {
+    dir.values().next().unwrap().as_ref().unwrap()
 }
 
 fn types(list: &Value) -> Vec<&str> {
@@ -63,18 +63,18 @@ fn the_first_file_is_mirrored_whole_but_for_versions_that_we_do_not_speak() {
     let main = json!({"type": "ptp", "ipam": {"type": "host-local"}});
     let real = json!({"cniVersion": "1.0.0", "cniVersions": ["1.1.0", "2.0.0"], "name": "pods",
         "disableGC": true, "plugins": [main]});
-    let mut files = folder([(REAL, real), ("99-other.conflist", list(&["loopback"]))]);
+    let mut files = dir([(REAL, real), ("99-other.conflist", list(&["loopback"]))]);
     assert_eq!(settle(&mut files), None);
     let ours = json!({"type": "fairlead", "socket": "/run/a.sock", "exemptNamespaces": ["kube-system"],
         "mirrorOf": REAL});
     let expected = json!({"cniVersion": "1.0.0", "cniVersions": ["1.1.0"], "name": "pods", "disableGC": true,
         "plugins": [main, ours]});
-    assert_eq!(files[USUAL], Ok(expected));
+    assert_eq!(*files[USUAL].as_ref().unwrap(), expected);
 }
 
 #[test]
 fn a_single_plugin_becomes_a_list_under_a_name_that_sorts_first() {
-    let mut files = Folder::new();
+    let mut files = ConfigDir::new();
     for name in ["10-a.conf", "00-bridge.json", "00-0.conf", "0-a.conf", "+.conf"] {
         files.insert(
             name.into(),
@@ -88,7 +88,7 @@ fn a_single_plugin_becomes_a_list_under_a_name_that_sorts_first() {
 
 #[test]
 fn a_chain_made_by_hand_is_a_real_file_and_runs_the_plugin_once() {
-    let mut files = folder([("10-fairlead.conflist", list(&["ptp", "fairlead", "portmap"]))]);
+    let mut files = dir([("10-fairlead.conflist", list(&["ptp", "fairlead", "portmap"]))]);
     assert_eq!(settle(&mut files), None);
     assert_eq!(types(first(&files)), ["ptp", "portmap", "fairlead"]);
 }
@@ -97,14 +97,14 @@ fn a_chain_made_by_hand_is_a_real_file_and_runs_the_plugin_once() {
 fn an_unusable_real_file_leaves_the_last_mirror_and_is_not_passed_over() {
     let old = json!({"cniVersion": "0.2.0", "name": "pods", "plugins": [{"type": "ptp"}]});
     let cases = [
-        (Err("cut short".into()), "cut short"),
+        (Err(Arc::new(io::Error::other("cut short"))), "cut short"),
         (Ok(old), "\"0.2.0\""),
         (Ok(list(&[])), "no plugin"),
         (Ok(list(&[""])), "no type"),
         (Ok(json!([1])), "no name"),
     ];
     for (content, cause) in cases {
-        let mut files = folder([(REAL, list(&["ptp"])), ("99-other.conflist", list(&["loopback"]))]);
+        let mut files = dir([(REAL, list(&["ptp"])), ("99-other.conflist", list(&["loopback"]))]);
         settle(&mut files);
         files.insert(REAL.into(), content);
         assert!(settle(&mut files).unwrap().to_string().contains(cause), "{cause}");
@@ -114,7 +114,7 @@ fn an_unusable_real_file_leaves_the_last_mirror_and_is_not_passed_over() {
 
 #[test]
 fn a_vanished_file_is_worth_a_wait_unless_another_has_got_ahead_of_ours() {
-    let mut files = folder([(REAL, list(&["ptp"]))]);
+    let mut files = dir([(REAL, list(&["ptp"]))]);
     settle(&mut files);
     assert!(!plan(&files, &settings()).source_vanished);
     files.remove(REAL);
@@ -131,7 +131,7 @@ fn a_vanished_file_is_worth_a_wait_unless_another_has_got_ahead_of_ours() {
 fn multus_is_left_to_wrap_ours() {
     let multus = "00-multus.conf";
     let by_path = |file| json!({"type": "multus-shim", "clusterNetwork": format!("/etc/cni/net.d/{file}")});
-    let mut files = folder([(multus, by_path(REAL)), (REAL, list(&["ptp"]))]);
+    let mut files = dir([(multus, by_path(REAL)), (REAL, list(&["ptp"]))]);
     assert_eq!(
         settle(&mut files),
         Some(Problem::Bypassed {
@@ -151,7 +151,7 @@ fn multus_is_left_to_wrap_ours() {
 #[test]
 fn a_tool_that_mirrors_the_first_file_ends_up_ahead_with_both_plugins() {
     let theirs = "01-gateway.conflist";
-    let mirror_first = |files: &mut Folder| {
+    let mirror_first = |files: &mut ConfigDir| {
         let mut copy = files
             .iter()
             .find(|(name, _)| *name != theirs)
@@ -164,7 +164,7 @@ fn a_tool_that_mirrors_the_first_file_ends_up_ahead_with_both_plugins() {
         plugins.insert(1, json!({"type": "gateway"}));
         files.insert(theirs.into(), Ok(copy));
     };
-    let mut files = Folder::new();
+    let mut files = ConfigDir::new();
     for main in ["ptp", "bridge"] {
         files.insert(REAL.into(), Ok(list(&[main])));
         for _ in 0..3 {
@@ -179,7 +179,7 @@ fn a_tool_that_mirrors_the_first_file_ends_up_ahead_with_both_plugins() {
 
 #[test]
 fn a_plugin_that_appends_itself_to_ours_stays_and_runs_once() {
-    let mut files = folder([(REAL, list(&["ptp", "mesh"]))]);
+    let mut files = dir([(REAL, list(&["ptp", "mesh"]))]);
     settle(&mut files);
     let plugins = files.get_mut(USUAL).unwrap().as_mut().unwrap()["plugins"]
         .as_array_mut()
@@ -200,17 +200,18 @@ fn a_network_that_gets_its_addresses_from_this_agent_needs_no_mirror() {
         real["plugins"][0]["ipam"] = json!({"type": "fairlead", "socket": socket});
         real
     };
-    let mut files = folder([(REAL, asking("/run/another.sock"))]);
+    let mut files = dir([(REAL, asking("/run/another.sock"))]);
     assert_eq!(
         (settle(&mut files), types(first(&files))),
         (None, vec!["ptp", "portmap", "fairlead"])
     );
 
     files.insert(REAL.into(), Ok(asking("/run/a.sock")));
-    let (mut with_guest, mut wrapped) = (files.clone(), files.clone());
+    let mut with_mesh = files.clone();
+    let mut wrapped = files.clone();
     assert_eq!((settle(&mut files), files.len()), (None, 1));
 
-    let ours = with_guest.get_mut(USUAL).unwrap().as_mut().unwrap();
+    let ours = with_mesh.get_mut(USUAL).unwrap().as_mut().unwrap();
     ours["plugins"]
         .as_array_mut()
         .unwrap()
@@ -219,7 +220,7 @@ fn a_network_that_gets_its_addresses_from_this_agent_needs_no_mirror() {
         "00-multus.conf".into(),
         Ok(json!({"type": "multus", "clusterNetwork": USUAL})),
     );
-    for mut files in [with_guest, wrapped] {
+    for mut files in [with_mesh, wrapped] {
         assert_eq!((settle(&mut files), files.contains_key(USUAL)), (None, true));
     }
 }

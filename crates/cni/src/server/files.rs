@@ -1,34 +1,36 @@
-//! The runtime's two folders: reading them, hearing of changes, and putting our files there.
+//! Reads, watches and writes the runtime's CNI binary and configuration directories.
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, BufRead, BufReader, Read};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::PLUGIN_TYPE;
-use crate::conflist::{self, Folder};
 use atomic_write_file::AtomicWriteFile;
 use rustix::event::{PollFd, PollFlags, poll};
 use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde_json::Value;
 
-/// Readable even after an upgrade has replaced the file that we were started from.
+use crate::PLUGIN_TYPE;
+use crate::conflist::{self, ConfigDir};
+
+/// This is readable even after an upgrade has replaced the file that we were started from.
 const OUR_BINARY: &str = "/proc/self/exe";
-/// containerd refuses a larger one.
+/// containerd refuses a larger configuration file.
 const MAX_CONFIG: u64 = 2 << 20;
 
 pub(super) struct Binary {
     pub path: PathBuf,
-    /// Of the file when it was last found right, so that it need not be read again.
+    /// The file's inode, size and ctime when it last matched our binary, so that it need not be read again.
     verified: Option<(u64, u64, i64, i64)>,
 }
 
 impl Binary {
-    pub fn new(folder: &Path) -> Self {
+    pub fn new(dir: &Path) -> Self {
         Self {
-            path: folder.join(PLUGIN_TYPE),
+            path: dir.join(PLUGIN_TYPE),
             verified: None,
         }
     }
@@ -50,12 +52,11 @@ impl Binary {
 }
 
 fn is_our_binary(path: &Path) -> io::Result<bool> {
-    let (mut ours, mut theirs) = (
-        BufReader::new(File::open(OUR_BINARY)?),
-        BufReader::new(File::open(path)?),
-    );
+    let mut ours = BufReader::new(File::open(OUR_BINARY)?);
+    let mut theirs = BufReader::new(File::open(path)?);
     loop {
-        let (left, right) = (ours.fill_buf()?, theirs.fill_buf()?);
+        let left = ours.fill_buf()?;
+        let right = theirs.fill_buf()?;
         let length = left.len().min(right.len());
         if length == 0 || left[..length] != right[..length] {
             return Ok(left == right);
@@ -65,9 +66,9 @@ fn is_our_binary(path: &Path) -> io::Result<bool> {
     }
 }
 
-pub(super) fn read_configs(folder: &Path) -> io::Result<Folder> {
-    let mut configs = Folder::new();
-    let entries = match fs::read_dir(folder) {
+pub(super) fn read_configs(dir: &Path) -> io::Result<ConfigDir> {
+    let mut configs = ConfigDir::new();
+    let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == io::ErrorKind::NotFound => return Ok(configs),
         entries => entries?,
     };
@@ -75,7 +76,7 @@ pub(super) fn read_configs(folder: &Path) -> io::Result<Folder> {
         let entry = entry?;
         let name = entry.file_name().to_string_lossy().into_owned();
         if conflist::is_candidate(&name) && !entry.path().is_dir() {
-            configs.insert(name, read_json(&entry.path()).map_err(|error| error.to_string()));
+            configs.insert(name, read_json(&entry.path()).map_err(Arc::new));
         }
     }
     Ok(configs)
@@ -95,53 +96,55 @@ pub(super) fn write_config(path: &Path, config: &Value) -> io::Result<()> {
     replace(path, 0o644, format!("{config:#}\n").as_bytes())
 }
 
-/// What cut-off writes have left of the files whose names are `wanted`. A draft is `.NAME.` and six
+/// Finds the temporary files that interrupted writes have left of the `wanted` files. Each is named `.NAME.` and six
 /// random characters, which no runtime takes for a configuration.
-pub(super) fn drafts(folder: &Path, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = PathBuf> {
-    let is_draft = move |found: &str| {
+pub(super) fn temp_files(dir: &Path, wanted: impl Fn(&str) -> bool) -> impl Iterator<Item = PathBuf> {
+    let is_temp_file = move |found: &str| {
         let parts = found.strip_prefix('.').and_then(|rest| rest.rsplit_once('.'));
         parts.is_some_and(|(name, random)| wanted(name) && random.len() == 6)
     };
-    (fs::read_dir(folder).into_iter().flatten().flatten())
-        .filter(move |entry| entry.file_name().to_str().is_some_and(&is_draft))
+    (fs::read_dir(dir).into_iter().flatten().flatten())
+        .filter(move |entry| entry.file_name().to_str().is_some_and(&is_temp_file))
         .map(|entry| entry.path())
 }
 
 fn replace(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()> {
-    let (folder, name) = path
+    let (dir, name) = path
         .parent()
         .zip(path.file_name())
         .ok_or(io::ErrorKind::InvalidInput)?;
-    fs::create_dir_all(folder)?;
-    drafts(folder, |found| name == found).for_each(|draft| _ = fs::remove_file(draft));
+    fs::create_dir_all(dir)?;
+    for temp_file in temp_files(dir, |found| name == found) {
+        _ = fs::remove_file(temp_file);
+    }
     let mut file = AtomicWriteFile::open(path)?;
     io::copy(&mut content, &mut file)?;
     file.set_permissions(Permissions::from_mode(mode))?;
     file.commit()
 }
 
-/// Without inotify, of which a node can run out, waiting is all that it does.
-pub(super) struct Changes(Option<OwnedFd>);
+/// A node can run out of inotify instances, and then this only sleeps.
+pub(super) struct DirWatcher(Option<OwnedFd>);
 
-impl Changes {
+impl DirWatcher {
     pub fn new() -> Self {
         Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok())
     }
 
-    /// Call it before each look at the directory, which may have been made or replaced since the last.
-    pub fn watch(&self, folder: &Path) {
+    /// Call this before each read of the directory, which may have been created or replaced since the last.
+    pub fn watch(&self, dir: &Path) {
         let Some(events) = &self.0 else { return };
         let changes = WatchFlags::CLOSE_WRITE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-        _ = inotify::add_watch(events, folder, changes);
+        _ = inotify::add_watch(events, dir, changes);
         while rustix::io::read(events, &mut [0; 4096]).is_ok() {}
     }
 
-    pub fn wait(&self, longest: Duration) {
-        match (&self.0, longest.try_into()) {
-            (Some(events), Ok(longest)) => {
-                _ = poll(&mut [PollFd::new(events, PollFlags::IN)], Some(&longest))
+    pub fn wait(&self, timeout: Duration) {
+        match (&self.0, timeout.try_into()) {
+            (Some(events), Ok(timeout)) => {
+                _ = poll(&mut [PollFd::new(events, PollFlags::IN)], Some(&timeout))
             }
-            _ => std::thread::sleep(longest),
+            _ => std::thread::sleep(timeout),
         }
     }
 }

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::wire::{self, MAX_MESSAGE, PLUGIN_TIMEOUT, Reply};
+use fairlead_runtime::backoff::Backoff;
+use fairlead_runtime::connections::{Activity, Connections};
+use fairlead_runtime::status::PartStatus;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
@@ -16,12 +18,12 @@ use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::router::{RequestError, RequestRouter};
-use fairlead_runtime::connections::{Activity, Connections};
-use fairlead_runtime::status::PartStatus;
+use crate::wire::{self, MAX_MESSAGE, PLUGIN_TIMEOUT, Reply};
 
-/// More than the pods that a node can hold. If all are busy, further callers wait in the kernel's backlog.
+/// This is more than the pods that a node can hold. If all are busy, further callers wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
-const RETRY: Duration = Duration::from_secs(1);
+const MIN_RETRY: Duration = Duration::from_millis(250);
+const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 /// Listens at `path` whenever it can. The socket stays on exit, which tells STATUS that an agent has run.
 pub(super) async fn serve(
@@ -31,9 +33,10 @@ pub(super) async fn serve(
     status: Option<PartStatus>,
 ) {
     let mut last_problem = None;
+    let mut backoff = Backoff::new(MIN_RETRY, CHECK_INTERVAL);
     loop {
-        let claimed = Listener::claim(&path).await;
-        let problem = claimed
+        let listener = Listener::bind(&path).await;
+        let problem = listener
             .as_ref()
             .err()
             .map(|error| format!("{}: {error}", path.display()));
@@ -49,12 +52,15 @@ pub(super) async fn serve(
             status.set(problem.clone());
         }
         last_problem = problem;
-        match claimed {
-            Ok(listener) => tokio::select! {
-                () = listener.accept(&router) => {}
-                () = listener.lost(&path) => tracing::warn!("the CNI socket was removed or replaced"),
-            },
-            Err(_) => sleep(RETRY).await,
+        match listener {
+            Ok(listener) => {
+                backoff.reset();
+                tokio::select! {
+                    () = listener.accept(&router) => {}
+                    () = listener.lost(&path) => tracing::warn!("the CNI socket was removed or replaced"),
+                }
+            }
+            Err(_) => sleep(backoff.next_delay()).await,
         }
     }
 }
@@ -67,9 +73,9 @@ struct Listener {
 }
 
 impl Listener {
-    async fn claim(path: &Path) -> io::Result<Self> {
-        if let Some(folder) = path.parent() {
-            DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    async fn bind(path: &Path) -> io::Result<Self> {
+        if let Some(dir) = path.parent() {
+            DirBuilder::new().recursive(true).mode(0o700).create(dir)?;
         }
         let lock = File::options()
             .create(true)
@@ -89,13 +95,13 @@ impl Listener {
         if UnixStream::connect(path).await.is_ok() {
             return Err(io::Error::other("another program is listening there"));
         }
-        // Renamed into place, so that the path is never missing and never open to others.
-        let draft = path.with_added_extension("new");
-        _ = fs::remove_file(&draft);
-        let socket = UnixListener::bind(&draft)?;
-        fs::set_permissions(&draft, Permissions::from_mode(0o600))?;
-        let metadata = draft.metadata()?;
-        fs::rename(&draft, path)?;
+        // The socket is renamed into place, so that the path is never missing and never open to others.
+        let temp_file = path.with_added_extension("new");
+        _ = fs::remove_file(&temp_file);
+        let socket = UnixListener::bind(&temp_file)?;
+        fs::set_permissions(&temp_file, Permissions::from_mode(0o600))?;
+        let metadata = temp_file.metadata()?;
+        fs::rename(&temp_file, path)?;
         Ok(Self {
             socket,
             inode: metadata.ino(),
@@ -106,7 +112,7 @@ impl Listener {
 
     async fn lost(&self, path: &Path) {
         while path.metadata().is_ok_and(|found| found.ino() == self.inode) {
-            fairlead_runtime::ticker::wait(RETRY).await;
+            fairlead_runtime::ticker::wait(CHECK_INTERVAL).await;
         }
     }
 
@@ -122,7 +128,7 @@ impl Listener {
                 Ok(_) => tracing::debug!("hung up on a caller that is not root"),
                 Err(error) => {
                     tracing::warn!(%error, "cannot accept a call from the CNI plugin");
-                    sleep(RETRY).await;
+                    sleep(CHECK_INTERVAL).await;
                 }
             }
         }
@@ -161,7 +167,7 @@ async fn handle_connection(mut stream: UnixStream, router: Arc<RequestRouter>, a
 }
 
 /// A plugin says nothing after its request, so anything to read is the end. The kernel is asked first,
-/// since tokio may not have heard yet of a caller that left while we were stalled.
+/// since tokio may not yet have noticed a caller that left while we were stalled.
 async fn hang_up(stream: &UnixStream) {
     if recv(stream, &mut [0], RecvFlags::DONTWAIT).err() == Some(Errno::AGAIN) {
         _ = stream

@@ -4,14 +4,13 @@ use std::fs::{self, File, TryLockError};
 use std::io;
 use std::path::{Path, PathBuf};
 
-use crate::missed::MissedDels;
-use crate::{PLUGIN_TYPE, conflist};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use fairlead_runtime::uninstall::{Error, Options, Outcome};
 use serde_json::Value;
 
 use super::files::{self, Binary};
-
-use fairlead_runtime::uninstall::{Error, Options, Outcome};
+use crate::missed::MissedDels;
+use crate::{PLUGIN_TYPE, conflist};
 
 /// Something that the administrator must fix before the plugin can go.
 #[derive(Debug, thiserror::Error)]
@@ -24,16 +23,16 @@ enum InUse {
 
 pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
     let socket = &options.cni_socket;
-    let folder = &options.cni_conf_dir;
+    let dir = &options.cni_conf_dir;
     // An agent with another state directory would put everything back.
     let lock = socket.with_added_extension("lock");
     if let Ok(Err(TryLockError::WouldBlock)) = File::open(&lock).map(|file| file.try_lock_shared()) {
         return Err(Error::role(InUse::Socket(socket.clone())));
     }
-    let configs = files::read_configs(folder).map_err(|error| Error::file("read", folder, error))?;
+    let configs = files::read_configs(dir).map_err(|error| Error::file("read", dir, error))?;
     let (ours, others): (Vec<_>, Vec<_>) = configs.iter().partition(|(name, _)| conflist::is_ours(name));
     for (name, _) in ours {
-        outcome.remove_file(&folder.join(name))?;
+        outcome.remove_file(&dir.join(name))?;
     }
     for (name, content) in others {
         let fix = match content {
@@ -46,15 +45,15 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> 
             _ => continue,
         };
         return Err(Error::role(InUse::Config {
-            file: folder.join(name),
+            file: dir.join(name),
             fix,
         }));
     }
 
     remove_binary(options, outcome)?;
-    let drafts = files::drafts(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
-    for path in drafts
-        .chain(files::drafts(folder, conflist::is_ours))
+    let temp_files = files::temp_files(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
+    for path in temp_files
+        .chain(files::temp_files(dir, conflist::is_ours))
         .chain([socket.clone(), lock])
     {
         outcome.remove_file(&path)?;
@@ -64,7 +63,7 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> 
     // Without its directory, the plugin records no more missed DELs. The directory may be a mount point.
     _ = socket
         .parent()
-        .filter(|folder| folder.ends_with(PLUGIN_TYPE))
+        .filter(|dir| dir.ends_with(PLUGIN_TYPE))
         .map(fs::remove_dir);
     Ok(())
 }

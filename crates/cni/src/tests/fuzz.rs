@@ -98,15 +98,16 @@ proptest! {
         let input = call.config.to_string().into_bytes();
         let outcome = call.run_on(command, &input[..cut.map_or(input.len(), |cut| cut.index(input.len()))]);
 
-        let (output, heard) = (outcome.output.unwrap_or_default(), agent.heard());
+        let output = outcome.output.unwrap_or_default();
+let received = agent.received();
         if outcome.success {
             assert_eq!(output.is_object(), matches!(command, "ADD" | "VERSION"), "{output}");
         } else {
             assert_ne!(command, "DEL");
             assert!(output["code"].is_u64() && output["msg"].is_string() && output["cniVersion"].is_string());
-            assert_eq!(heard, []);
+            assert_eq!(received, []);
         }
-        for request in heard {
+        for request in received {
             let attachment = match request {
                 Request::Del { attachment } | Request::Release { attachment } => attachment.to_string(),
                 _ => continue,

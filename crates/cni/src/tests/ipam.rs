@@ -78,7 +78,7 @@ fn the_agent_hears_the_pod_and_every_requested_address() {
         desired: desired.into(),
         ..plain.clone()
     };
-    assert_eq!(agent.heard(), [plain, picky].map(Request::Allocate));
+    assert_eq!(agent.received(), [plain, picky].map(Request::Allocate));
 }
 
 #[test]
@@ -103,7 +103,7 @@ fn bad_input_names_its_cause_and_takes_no_address() {
     ] {
         call.fails("ADD", code, words);
     }
-    assert_eq!(agent.heard(), []);
+    assert_eq!(agent.received(), []);
 }
 
 #[test]
@@ -141,7 +141,8 @@ fn each_role_of_one_conflist_sends_its_own_requests() {
         ipam.succeeds(command);
         chained.succeeds(command);
     }
-    let (network, valid) = (|| "pods".to_owned(), || [attachment()].into());
+    let network = || "pods".to_owned();
+    let valid = || [attachment()].into();
     let wanted = [
         Request::CheckLease {
             attachment: attachment(),
@@ -165,14 +166,15 @@ fn each_role_of_one_conflist_sends_its_own_requests() {
             attachment: attachment(),
         },
     ];
-    assert_eq!(agent.heard(), wanted);
+    assert_eq!(agent.received(), wanted);
 }
 
 #[test]
 fn with_the_agent_down_a_del_is_left_for_it_until_the_id_is_used_again() {
-    let folder = tempfile::tempdir().unwrap();
-    let socket = folder.path().join("agent.sock");
-    let (call, leases) = (Call::from_ptp(&socket), MissedDels::of_leases(&socket));
+    let dir = tempfile::tempdir().unwrap();
+    let socket = dir.path().join("agent.sock");
+    let call = Call::from_ptp(&socket);
+    let leases = MissedDels::of_leases(&socket);
     call.fails("STATUS", 50, "has not started");
     call.clone()
         .with("type", json!("fairlead"))

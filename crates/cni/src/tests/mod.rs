@@ -18,14 +18,15 @@ use crate::wire::{self, Attachment, Leased, Reply, Request};
 
 struct StandIn {
     socket: PathBuf,
-    heard: Receiver<Request>,
-    _folder: TempDir,
+    received: Receiver<Request>,
+    _dir: TempDir,
 }
 
 impl StandIn {
     fn answering(reply: impl Fn(&Request) -> Reply + Send + 'static) -> Self {
-        let folder = tempfile::tempdir().unwrap();
-        let (socket, (sender, heard)) = (folder.path().join("agent.sock"), mpsc::channel());
+        let dir = tempfile::tempdir().unwrap();
+        let socket = dir.path().join("agent.sock");
+        let (sender, received) = mpsc::channel();
         let listener = UnixListener::bind(&socket).unwrap();
         thread::spawn(move || {
             for mut stream in listener.incoming().map(Result::unwrap) {
@@ -41,8 +42,8 @@ impl StandIn {
         });
         Self {
             socket,
-            heard,
-            _folder: folder,
+            received,
+            _dir: dir,
         }
     }
 
@@ -54,8 +55,8 @@ impl StandIn {
         })
     }
 
-    fn heard(&self) -> Vec<Request> {
-        self.heard.try_iter().collect()
+    fn received(&self) -> Vec<Request> {
+        self.received.try_iter().collect()
     }
 }
 

@@ -7,6 +7,8 @@ use fairlead_cns::api::{self, ApiError, Assignment, Backend, Code, Endpoint, Poo
 use fairlead_cns::state::Endpoints;
 use fairlead_model::lease::{AddressStatus, IpRequest, Sandbox};
 use fairlead_model::pool_config::Kind;
+use fairlead_runtime::connections::Connections;
+use fairlead_runtime::http_server;
 use tokio::net::TcpListener;
 use tokio::time::timeout;
 
@@ -14,8 +16,6 @@ use super::Service;
 use super::error::{ReleaseError, RequestError};
 use super::metrics::ReleaseReason;
 use super::service::{Allocated, Request};
-use fairlead_runtime::connections::Connections;
-use fairlead_runtime::http_server;
 
 /// The wireserver's answer, or the fallback for it, comes well within this.
 const HOST_TIMEOUT: Duration = Duration::from_secs(5);
@@ -116,7 +116,9 @@ impl Backend for Api {
 
     async fn pool_summary(&self) -> PoolSummary {
         let pool = &self.0.store.state().pool;
-        let containers = pool.pool_config().map_or(0, |supply| supply.containers.len());
+        let containers = pool
+            .pool_config()
+            .map_or(0, |pool_config| pool_config.containers.len());
         PoolSummary {
             containers,
             families: pool.families().len(),
@@ -124,7 +126,7 @@ impl Backend for Api {
     }
 
     fn observe(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration) {
-        self.0.metrics.served(route, verb, code, elapsed);
+        self.0.metrics.observe_route(route, verb, code, elapsed);
     }
 }
 

@@ -1,4 +1,4 @@
-//! The owners that CNS and `azure-vnet` have on record.
+//! Reads the owners from the state files of CNS and `azure-vnet`, for the take-over.
 
 use std::path::Path;
 
@@ -8,22 +8,23 @@ use fairlead_model::lease::Owner;
 use super::IpamConfig;
 
 #[derive(Default)]
-pub(super) struct Records {
+pub(super) struct AzureState {
     pub owners: Vec<Owner>,
-    /// If they are ours to keep from now on.
+    /// This is `Some` if the role is to maintain the endpoint records from now on.
     pub endpoints: Option<Endpoints>,
-    /// The Pods and the node's own network make up for these.
+    /// Each describes a damaged file. The Pods and the scan of the node make up for what it held.
     pub damage: Vec<String>,
 }
 
-/// The file that the configuration keeps current is believed. The other may be years old, so it is read only
-/// for want of that one, as when a node changes its plugin.
-pub(super) fn read(config: &IpamConfig) -> Result<Records, StateError> {
-    let mut records = Records::default();
+/// The file that the configuration keeps current is trusted. The other may be years old, so it is read only
+/// if that one is missing, as when a node changes its plugin.
+pub(super) fn read(config: &IpamConfig) -> Result<AzureState, StateError> {
+    let mut records = AzureState::default();
     if !config.is_from_azure() {
         return Ok(records);
     }
-    let (path, is_managed) = (&config.endpoints_file, config.cns.manage_endpoint_state);
+    let path = &config.endpoints_file;
+    let is_managed = config.cns.manage_endpoint_state;
     if is_managed {
         let endpoints = records
             .unless_damaged(Endpoints::read(path), Some(path))?
@@ -46,7 +47,7 @@ pub(super) fn read(config: &IpamConfig) -> Result<Records, StateError> {
     Ok(records)
 }
 
-impl Records {
+impl AzureState {
     /// A damaged file is set aside only if it is `ours` to write.
     fn unless_damaged<T>(
         &mut self,

@@ -90,7 +90,7 @@ async fn scan(service: &Service) {
     });
     service
         .metrics
-        .ended(ReleaseReason::Gone, &ended.await.unwrap_or_default());
+        .released(ReleaseReason::Gone, &ended.await.unwrap_or_default());
 }
 
 async fn reclaim(service: &Service) -> Result<(), TaskError> {
@@ -114,7 +114,7 @@ async fn reclaim(service: &Service) -> Result<(), TaskError> {
         let ended = state.pool.reclaim_abandoned(&pods, grace, now);
         state.clean_up(ended)
     });
-    service.metrics.ended(ReleaseReason::Abandoned, &ended.await?);
+    service.metrics.released(ReleaseReason::Abandoned, &ended.await?);
     Ok(())
 }
 

@@ -56,7 +56,7 @@ impl IpamState {
     pub fn can_record_endpoints(&self) -> bool {
         self.pool
             .pool_config()
-            .is_some_and(|supply| !supply.containers.is_empty())
+            .is_some_and(|pool_config| !pool_config.containers.is_empty())
     }
 
     /// CNS hands out what its file omits, and does not start if an address is there twice. So of two owners, the

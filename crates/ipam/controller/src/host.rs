@@ -1,4 +1,4 @@
-//! What Azure's host says: which versions it has programmed, and which interface is the node's own.
+//! Asks Azure's wireserver which network container versions are programmed, and which interface is the node's.
 
 use std::net::{IpAddr, Ipv4Addr};
 use std::time::Duration;
@@ -10,7 +10,7 @@ use tokio::task::spawn_blocking;
 use tokio::time::sleep;
 
 use super::Service;
-use super::inputs::View;
+use super::inputs::NodeView;
 use super::metrics::Operation;
 
 const INTERFACE_TIMEOUT: Duration = Duration::from_secs(2);
@@ -40,13 +40,14 @@ pub(super) async fn keep_versions(service: &Service) {
 }
 
 /// The node's own interfaces stand in for the wireserver, so that its silence stops no pod.
-pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<View>) {
+pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<NodeView>) {
     let wireserver = service
         .config
         .wireserver
         .as_ref()
         .map(|at| Wireserver::new(at).with_timeout(INTERFACE_TIMEOUT));
-    let (mut view, mut state) = (view.clone(), service.store.watch());
+    let mut view = view.clone();
+    let mut state = service.store.watch();
     while service.config.listen.is_some() {
         if let Some(wireserver) = &wireserver {
             let interface = wireserver.host_interface().await;
@@ -63,7 +64,7 @@ pub(super) async fn keep_interface(service: &Service, view: &watch::Receiver<Vie
                 .pool
                 .pool_config()
                 .iter()
-                .flat_map(|supply| &supply.containers)
+                .flat_map(|pool_config| &pool_config.containers)
                 .filter_map(|it| it.node_ip)
                 .collect()
         };

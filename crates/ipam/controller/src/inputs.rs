@@ -20,13 +20,13 @@ use super::{IpamConfig, PoolSource};
 const MAX_BATCH: usize = 1024;
 
 #[derive(Clone, Debug, Default, PartialEq)]
-pub(super) struct View {
-    /// The store has been told of them by then.
+pub(super) struct NodeView {
+    /// When this becomes true, the pods are already queued for the store.
     pub knows_pods: bool,
     pub cns_pod: Option<ObjectName>,
-    /// Why there is no supply, or no newer one. It completes the words "waiting for".
+    /// This is the text of a [`PoolConfigError`]. It completes the words "waiting for".
     pub waiting_for: Option<String>,
-    /// The NodeNetworkConfig from which the supply came, while that is in effect. A manifest's may have no UID.
+    /// The NodeNetworkConfig from which the pool config came, while that is in effect. A manifest's may have no UID.
     pub config_uid: Option<String>,
     pub node_addresses: Vec<IpAddr>,
 }
@@ -38,70 +38,68 @@ pub(super) fn spawn(
     store: Store,
     metrics: IpamMetrics,
     tasks: &mut JoinSet<()>,
-) -> watch::Receiver<View> {
-    let (published, view) = watch::channel(View::default());
-    let mut facts = Facts::new(rules(config.pool, &config.cns), config.cns.subnet_scarcity);
+) -> watch::Receiver<NodeView> {
+    let (published, view) = watch::channel(NodeView::default());
+    let mut objects = Objects::new(rules(config.pool, &config.cns), config.cns.subnet_scarcity);
     tasks.spawn(async move {
         let mut batch = Vec::new();
         loop {
             tokio::select! {
-            count = changes.recv_many(&mut batch, MAX_BATCH) => if count == 0 { return },
-            Ok(()) = local_pods.changed() => {}
+                count = changes.recv_many(&mut batch, MAX_BATCH) => if count == 0 { return },
+                Ok(()) = local_pods.changed() => {}
             }
             for change in batch.drain(..).flatten() {
-                facts.apply(change);
+                objects.apply(change);
             }
             let latest = local_pods.borrow_and_update().clone();
             let pods = latest.clone().filter(|latest| {
-                facts
+                objects
                     .pods
                     .as_ref()
                     .is_none_or(|known| !Arc::ptr_eq(known, latest))
             });
-            facts.pods = latest;
-            let before = facts.supply.clone();
-            let refreshed = facts.refresh_pool_config();
-            metrics.outcome(Operation::PoolConfig, refreshed.clone().or_else(Lack::into_fault));
+            objects.pods = latest;
+            let before = objects.pool_config.clone();
+            let refreshed = objects.refresh_pool_config();
+            let failure = refreshed.as_ref().err().and_then(PoolConfigError::failure);
+            metrics.outcome(Operation::PoolConfig, failure.map_or(Ok(()), Err));
 
-            let supply = facts
-                .supply
+            let pool_config = objects
+                .pool_config
                 .clone()
-                .filter(|supply| Some(supply) != before.as_ref());
-            let is_exhausted = facts.is_exhausted();
+                .filter(|pool_config| Some(pool_config) != before.as_ref());
+            let is_exhausted = objects.is_exhausted();
             store.submit(move |state| {
                 if let Some(pods) = pods {
                     state.set_pods(pods);
                 }
                 state.set_exhausted(is_exhausted);
-                if let Some(supply) = supply {
-                    state.pool.set_pool_config(supply);
+                if let Some(pool_config) = pool_config {
+                    state.pool.set_pool_config(pool_config);
                     state.record_endpoints(|_| true);
                 }
             });
-            let view = facts.view(refreshed.err());
+            let view = objects.view(refreshed.err());
             published.send_if_modified(|last| std::mem::replace(last, view) != *last);
         }
     });
     view
 }
 
-/// The one with which a role would start. An error completes the words "waiting for".
+/// Returns the pool config with which the role would start.
 pub fn first_pool_config(
     pool: PoolSource,
     cns: &Config,
     node: Node,
     config: Option<NetworkConfig>,
-) -> Result<PoolConfig, String> {
-    let mut facts = Facts {
+) -> Result<PoolConfig, PoolConfigError> {
+    let mut objects = Objects {
         node: Some(node),
         config: config.map(Ok),
-        ..Facts::new(rules(pool, cns), false)
+        ..Objects::new(rules(pool, cns), false)
     };
-    let lack = facts.refresh_pool_config().err();
-    facts
-        .view(lack)
-        .waiting_for
-        .map_or(Ok(facts.supply.unwrap_or_default()), Err)
+    objects.refresh_pool_config()?;
+    Ok(objects.pool_config.unwrap_or_default())
 }
 
 fn rules(pool: PoolSource, cns: &Config) -> Option<PoolConfigRules> {
@@ -112,46 +110,51 @@ fn rules(pool: PoolSource, cns: &Config) -> Option<PoolConfigRules> {
     (pool == PoolSource::NetworkConfig).then_some(rules)
 }
 
-#[derive(Clone, Debug, PartialEq)]
-enum Lack {
+/// Why there is no pool config, or no newer one. The text completes the words "waiting for".
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+pub enum PoolConfigError {
+    #[error("{0}")]
     Missing(&'static str),
+    #[error("a usable {0}: {1}")]
     Unusable(&'static str, String),
 }
 
-impl Lack {
-    fn into_fault(self) -> Result<(), String> {
+impl PoolConfigError {
+    /// A missing object is no failure, because it may be yet to come.
+    fn failure(&self) -> Option<String> {
         match self {
-            Self::Missing(_) => Ok(()),
-            Self::Unusable(object, cause) => Err(format!("the {object} cannot be used: {cause}")),
+            Self::Missing(_) => None,
+            Self::Unusable(object, cause) => Some(format!("the {object} cannot be used: {cause}")),
         }
     }
 }
 
-struct Facts {
-    /// `None` for pod CIDRs.
+/// The objects from which the pool config is derived.
+struct Objects {
+    /// This is `None` if the pool comes from pod CIDRs.
     rules: Option<PoolConfigRules>,
-    heeds_scarcity: bool,
+    subnet_scarcity: bool,
     node: Option<Node>,
     config: Option<Result<NetworkConfig, FieldError>>,
     pods: Option<Arc<[Pod]>>,
     subnets: BTreeMap<String, SubnetState>,
-    /// The last good one, and the Node whose it is.
-    supply: Option<PoolConfig>,
-    supplied_to: Option<Uid>,
+    /// These are the last usable pool config and the Node that it belongs to.
+    pool_config: Option<PoolConfig>,
+    node_uid: Option<Uid>,
 }
 
-impl Facts {
-    fn new(rules: Option<PoolConfigRules>, heeds_scarcity: bool) -> Self {
+impl Objects {
+    fn new(rules: Option<PoolConfigRules>, subnet_scarcity: bool) -> Self {
         let subnets = BTreeMap::new();
         Self {
             rules,
-            heeds_scarcity,
+            subnet_scarcity,
             node: None,
             config: None,
             pods: None,
             subnets,
-            supply: None,
-            supplied_to: None,
+            pool_config: None,
+            node_uid: None,
         }
     }
 
@@ -159,69 +162,73 @@ impl Facts {
         match change {
             Change::Node(node) => self.node = node,
             Change::NetworkConfig(config) => self.config = config,
-            Change::SubnetStates(delta) => fold(&mut self.subnets, delta, |state| state.name.clone()),
+            Change::SubnetStates(delta) => apply_delta(&mut self.subnets, delta, |state| state.name.clone()),
             _ => {}
         }
     }
 
-    /// As with CNS, the last supply serves on. Only a new Node ends it: its addresses may be another node's by now.
-    fn refresh_pool_config(&mut self) -> Result<(), Lack> {
+    /// As with CNS, the last pool config stays in use. Only a new Node ends it, because its addresses may be another node's by now.
+    fn refresh_pool_config(&mut self) -> Result<(), PoolConfigError> {
         let node = self
             .node
             .as_ref()
-            .ok_or(Lack::Missing("the Node named by --node"))?;
-        if std::mem::replace(&mut self.supplied_to, node.uid.clone()) != node.uid {
-            self.supply = self.supply.take().map(|_| PoolConfig::default());
+            .ok_or(PoolConfigError::Missing("the Node named by --node"))?;
+        if std::mem::replace(&mut self.node_uid, node.uid.clone()) != node.uid {
+            self.pool_config = self.pool_config.take().map(|_| PoolConfig::default());
         }
-        self.supply = Some(match (self.rules, &self.config) {
-            (None, _) if node.pod_cidrs.is_empty() => return Err(Lack::Missing("the Node's spec.podCIDRs")),
+        self.pool_config = Some(match (self.rules, &self.config) {
+            (None, _) if node.pod_cidrs.is_empty() => {
+                return Err(PoolConfigError::Missing("the Node's spec.podCIDRs"));
+            }
             (None, _) => PoolConfig::of_pod_cidrs(&node.pod_cidrs)
-                .map_err(|error| Lack::Unusable("Node", error.to_string()))?,
+                .map_err(|error| PoolConfigError::Unusable("Node", error.to_string()))?,
             (Some(_), _) if node.swift_v2 => {
                 let cause =
                     format!("its label {SWIFT_V2_LABEL} turns on SwiftV2, which fairlead does not have");
-                return Err(Lack::Unusable("Node", cause));
+                return Err(PoolConfigError::Unusable("Node", cause));
             }
-            (Some(_), None) => return Err(Lack::Missing("this node's NodeNetworkConfig")),
+            (Some(_), None) => return Err(PoolConfigError::Missing("this node's NodeNetworkConfig")),
             (Some(rules), Some(config)) => (config.as_ref().map_err(ToString::to_string))
                 .and_then(|config| {
                     config
                         .pool_config(node.uid.as_ref().map(Uid::as_str), rules)
                         .map_err(|error| error.to_string())
                 })
-                .map_err(|cause| Lack::Unusable("NodeNetworkConfig", cause))?,
+                .map_err(|cause| PoolConfigError::Unusable("NodeNetworkConfig", cause))?,
         });
         Ok(())
     }
 
     fn is_exhausted(&self) -> bool {
-        let containers = || self.supply.iter().flat_map(|supply| &supply.containers);
-        let is_ours =
-            |state: &SubnetState| containers().any(|container| is_about(&state.name, &container.subnet_name));
-        self.heeds_scarcity
+        let containers = || {
+            self.pool_config
+                .iter()
+                .flat_map(|pool_config| &pool_config.containers)
+        };
+        let is_ours = |state: &SubnetState| {
+            containers().any(|container| is_state_of(&state.name, &container.subnet_name))
+        };
+        self.subnet_scarcity
             && self
                 .subnets
                 .values()
                 .any(|state| state.exhausted && is_ours(state))
     }
 
-    fn view(&self, lack: Option<Lack>) -> View {
+    fn view(&self, error: Option<PoolConfigError>) -> NodeView {
         let mut pods = self.pods.iter().flat_map(|pods| pods.iter());
         let config = self
             .config
             .as_ref()
             .and_then(|config| config.as_ref().ok())
-            .filter(|_| lack.is_none());
-        View {
+            .filter(|_| error.is_none());
+        NodeView {
             knows_pods: self.pods.is_some(),
             cns_pod: pods
                 .find(|pod| self.rules.is_some() && pod.is_azure_cns())
                 .map(|pod| pod.name.clone()),
             config_uid: config.and_then(|config| config.uid.clone()),
-            waiting_for: lack.map(|lack| match lack {
-                Lack::Missing(what) => what.into(),
-                Lack::Unusable(object, cause) => format!("a usable {object}: {cause}"),
-            }),
+            waiting_for: error.map(|error| error.to_string()),
             node_addresses: self
                 .node
                 .iter()
@@ -233,8 +240,8 @@ impl Facts {
 }
 
 /// A state names its subnet only through its own name, which may have more before it. An object's name can
-/// hold neither capitals nor `_`. A container that names no subnet heeds every state.
-fn is_about(state: &str, subnet: &str) -> bool {
+/// hold neither capitals nor `_`. A container that names no subnet matches every state.
+fn is_state_of(state: &str, subnet: &str) -> bool {
     let subnet = subnet.to_lowercase().replace('_', "-");
     subnet.is_empty()
         || state
@@ -242,7 +249,7 @@ fn is_about(state: &str, subnet: &str) -> bool {
             .is_some_and(|rest| rest.is_empty() || rest.ends_with(['-', '.']))
 }
 
-fn fold<K: Ord, T>(all: &mut BTreeMap<K, T>, delta: Delta<K, T>, key: impl Fn(&T) -> K) {
+fn apply_delta<K: Ord, T>(all: &mut BTreeMap<K, T>, delta: Delta<K, T>, key: impl Fn(&T) -> K) {
     match delta {
         Delta::Put(object) => _ = all.insert(key(&object), object),
         Delta::Delete(key) => _ = all.remove(&key),
@@ -255,7 +262,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_supply_outlives_its_node_but_does_not_pass_to_the_next() {
+    fn a_pool_config_outlives_its_node_but_does_not_pass_to_the_next() {
         let node = |uid, cidrs: &[&str]| {
             let pod_cidrs = cidrs.iter().map(|cidr| cidr.parse().unwrap()).collect();
             Some(Node {
@@ -264,11 +271,11 @@ mod tests {
                 ..Node::default()
             })
         };
-        let mut facts = Facts::new(None, false);
+        let mut objects = Objects::new(None, false);
         let containers = [node("a", &["198.18.0.0/24"]), None, node("b", &[])].map(|node| {
-            facts.apply(Change::Node(node));
-            _ = facts.refresh_pool_config();
-            facts.supply.as_ref().unwrap().containers.len()
+            objects.apply(Change::Node(node));
+            _ = objects.refresh_pool_config();
+            objects.pool_config.as_ref().unwrap().containers.len()
         });
         assert_eq!(containers, [1, 1, 0]);
     }
@@ -277,9 +284,9 @@ mod tests {
     fn only_our_own_subnets_state_counts() {
         let states = ["pod-net", "vnet1-pod-net", "mypod-net", "pod-net2"];
         assert_eq!(
-            states.map(|state| is_about(state, "Pod_Net")),
+            states.map(|state| is_state_of(state, "Pod_Net")),
             [true, true, false, false]
         );
-        assert!(is_about("other", ""));
+        assert!(is_state_of("other", ""));
     }
 }

@@ -48,16 +48,16 @@ use self::store::Store;
 #[derive(Clone, Debug)]
 pub struct IpamConfig {
     pub pool: PoolSource,
-    /// For CNS's API.
+    /// CNS's API listens here.
     pub listen: Option<SocketAddr>,
-    /// Without one, addresses are usable at once.
+    /// Without a wireserver, addresses are usable at once.
     pub wireserver: Option<String>,
     pub cns: fairlead_cns::config::Config,
     pub endpoints_file: PathBuf,
     pub vnet_file: PathBuf,
-    /// How long a sandbox must show no sign of life before it loses its addresses.
+    /// A sandbox must be missing from the scans for this long before it loses its addresses.
     pub grace: Duration,
-    /// Their pods get addresses even if they cannot be protected first.
+    /// Pods in these namespaces get addresses even if they cannot be protected first.
     pub exempt_namespaces: BTreeSet<String>,
     pub cni_socket: PathBuf,
 }
@@ -100,7 +100,7 @@ impl Restored {
             saved.map(SavedAllocations::into_parts).unwrap_or_default();
         let mut pool = Pool::new(allocations, nc_versions, config.wireserver.is_some());
         if has_rebooted {
-            metrics.ended(ReleaseReason::Reboot, &pool.release_where(|_| true));
+            metrics.released(ReleaseReason::Reboot, &pool.release_where(|_| true));
             sandboxes.clear();
         }
         Self {

@@ -8,6 +8,9 @@ use std::time::Duration;
 use fairlead_ipam_pool::{AllocationError, Limits, Stats};
 use fairlead_model::lease::Owner;
 use fairlead_model::pool_config::{Container, Kind};
+use fairlead_runtime::RoleContext;
+use fairlead_runtime::metrics::{Labelled, Metrics};
+use fairlead_runtime::status::RoleStatus;
 use prometheus_client::collector::Collector;
 use prometheus_client::encoding::DescriptorEncoder;
 use prometheus_client::metrics::MetricType;
@@ -18,9 +21,6 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use super::error::RequestError;
 use super::state::IpamState;
 use super::store::Store;
-use fairlead_runtime::RoleContext;
-use fairlead_runtime::metrics::{Labelled, Metrics};
-use fairlead_runtime::status::RoleStatus;
 
 type Histograms = Family<[(&'static str, &'static str); 3], Histogram, fn() -> Histogram>;
 
@@ -75,15 +75,14 @@ pub(super) struct IpamMetrics {
     errors: Labelled<Counter>,
     http: Histograms,
     status: RoleStatus,
-    /// So that a lasting fault is logged once.
+    /// The last error of each operation is kept, so that a lasting fault is logged once.
     faults: Arc<Mutex<BTreeMap<&'static str, String>>>,
 }
 
 impl IpamMetrics {
     pub fn new(context: &RoleContext) -> Self {
-        let (metrics, seconds) = (&context.metrics, || {
-            Histogram::new(exponential_buckets(0.001, 2.0, 15))
-        });
+        let metrics = &context.metrics;
+        let seconds = || Histogram::new(exponential_buckets(0.001, 2.0, 15));
         let this = Self {
             requests: metrics.register("ipam_requests", "Requests for addresses"),
             duration: seconds(),
@@ -110,29 +109,41 @@ impl IpamMetrics {
             .into_iter()
             .chain(AllocationError::REASONS)
             .chain(RequestError::REASONS);
-        results.for_each(|result| _ = this.requests.get_or_create(&[("result", result)]));
-        _ = RELEASE_REASONS.map(|reason| drop(this.ended.get_or_create(&[("reason", reason)])));
-        _ = OPERATIONS.map(|operation| drop(this.errors.get_or_create(&[("operation", operation)])));
+        for result in results {
+            _ = this.requests.get_or_create(&[("result", result)]);
+        }
+        for reason in RELEASE_REASONS {
+            _ = this.ended.get_or_create(&[("reason", reason)]);
+        }
+        for operation in OPERATIONS {
+            _ = this.errors.get_or_create(&[("operation", operation)]);
+        }
         this
     }
 
-    pub fn answered(&self, error: Option<&RequestError>, elapsed: Duration) {
+    pub fn observe_request(&self, error: Option<&RequestError>, elapsed: Duration) {
         self.requests
             .get_or_create(&[("result", error.map_or("ok", RequestError::reason))])
             .inc();
         self.duration.observe(elapsed.as_secs_f64());
-        error
-            .iter()
-            .for_each(|error| self.status.failed(error.to_string()));
+        if let Some(error) = error {
+            self.status.failed(error.to_string());
+        }
     }
 
-    pub fn served(&self, route: &'static str, verb: &'static str, code: &'static str, elapsed: Duration) {
+    pub fn observe_route(
+        &self,
+        route: &'static str,
+        verb: &'static str,
+        code: &'static str,
+        elapsed: Duration,
+    ) {
         self.http
             .get_or_create(&[("url", route), ("verb", verb), ("cns_return_code", code)])
             .observe(elapsed.as_secs_f64());
     }
 
-    pub fn ended(&self, reason: ReleaseReason, owners: &[Owner]) {
+    pub fn released(&self, reason: ReleaseReason, owners: &[Owner]) {
         let reason = RELEASE_REASONS[reason as usize];
         for Owner {
             sandbox,
@@ -149,15 +160,13 @@ impl IpamMetrics {
     }
 
     pub fn outcome(&self, operation: Operation, outcome: Result<(), impl Display>) {
-        let (operation, mut faults) = (
-            OPERATIONS[operation as usize],
-            self.faults.lock().unwrap_or_else(PoisonError::into_inner),
-        );
+        let operation = OPERATIONS[operation as usize];
+        let mut faults = self.faults.lock().unwrap_or_else(PoisonError::into_inner);
         let Err(error) = outcome.map_err(|error| error.to_string()) else {
-            return faults
-                .remove(operation)
-                .into_iter()
-                .for_each(|_| tracing::info!(operation, "it works again"));
+            if faults.remove(operation).is_some() {
+                tracing::info!(operation, "it works again");
+            }
+            return;
         };
         self.errors.get_or_create(&[("operation", operation)]).inc();
         if faults.insert(operation, error.clone()).as_ref() != Some(&error) {
@@ -201,7 +210,7 @@ impl Collector for PoolGauges {
             ("pending-programming", stats.pending_programming),
             ("pending-release", stats.pending_release),
         ];
-        let doubts = [
+        let discrepancies = [
             ("withheld", stats.unowned),
             ("leaked", stats.leaked),
             ("contested", stats.conflicting),
@@ -213,7 +222,7 @@ impl Collector for PoolGauges {
                 "fairlead_ipam_doubtful_addresses",
                 "Addresses on which the records disagree",
                 "kind",
-                doubts,
+                discrepancies,
             ),
         ] {
             let mut family = out.encode_descriptor(name, help, None, MetricType::Gauge)?;
@@ -232,20 +241,20 @@ impl Collector for PoolGauges {
 }
 
 fn encode_as_cns(out: &mut DescriptorEncoder<'_>, state: &IpamState, stats: Stats) -> fmt::Result {
-    let Some(supply) = state.pool.pool_config() else {
+    let Some(pool_config) = state.pool.pool_config() else {
         return Ok(());
     };
-    let Some(first) = supply.containers.first() else {
+    let Some(first) = pool_config.containers.first() else {
         return Ok(());
     };
-    let limits = supply
+    let limits = pool_config
         .scaling
         .as_ref()
         .map(|scaling| Limits::of(scaling, state.is_exhausted));
     let requested = state
         .wanted
         .as_ref()
-        .or(supply.scaling.as_ref().map(|scaling| &scaling.spec));
+        .or(pool_config.scaling.as_ref().map(|scaling| &scaling.spec));
     let [assigned, available, nc_versions, releasing, secondary] = [
         stats.assigned,
         stats.available,
@@ -256,15 +265,13 @@ fn encode_as_cns(out: &mut DescriptorEncoder<'_>, state: &IpamState, stats: Stat
     .map(signed);
     let requested = requested.map_or(secondary, |spec| spec.requested);
     let is_dynamic = |container: &&Arc<Container>| container.kind == Kind::Dynamic;
-    let primary = signed(supply.containers.iter().filter(is_dynamic).count() as u64);
+    let primary = signed(pool_config.containers.iter().filter(is_dynamic).count() as u64);
 
     // The encoder escapes nothing.
     let plain = |text: &str| text.replace(['"', '\\', '\n'], "_");
-    let (name, cidr, id) = (
-        plain(&first.subnet_name),
-        first.primary.address.trunc().to_string(),
-        plain(&first.subnet_arm_id),
-    );
+    let name = plain(&first.subnet_name);
+    let cidr = first.primary.address.trunc().to_string();
+    let id = plain(&first.subnet_arm_id);
     let subnet = [("subnet", &*name), ("subnet_cidr", &cidr), ("podnet_arm_id", &id)];
     let labels = [&subnet[..], &[CUSTOMER_METRIC]].concat();
     let mut gauge = |name: String, labels: &[(&str, &str)], value: i64| {

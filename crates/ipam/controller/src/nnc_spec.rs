@@ -8,7 +8,7 @@ use tokio::time::{sleep, timeout};
 
 use super::Service;
 use super::error::TaskError;
-use super::inputs::View;
+use super::inputs::NodeView;
 use super::metrics::Operation;
 use super::state::IpamState;
 
@@ -19,7 +19,7 @@ const API_TIMEOUT: Duration = Duration::from_secs(15);
 /// A write that the watch has not shown by then is made again.
 const WATCH_TIMEOUT: Duration = Duration::from_secs(10);
 
-pub(super) async fn keep_written(service: &Service, mut view: watch::Receiver<View>) {
+pub(super) async fn keep_written(service: &Service, mut view: watch::Receiver<NodeView>) {
     let Some(cluster) = &service.cluster else {
         return std::future::pending().await;
     };
@@ -75,7 +75,7 @@ fn is_behind(state: &IpamState) -> bool {
     let stored = state
         .pool
         .pool_config()
-        .and_then(|supply| supply.scaling.as_ref());
+        .and_then(|pool_config| pool_config.scaling.as_ref());
     state
         .wanted
         .as_ref()

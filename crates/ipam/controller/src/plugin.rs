@@ -80,7 +80,7 @@ impl Service {
                 .release_where(|owner| is_on_network(&owner.sandbox) && !valid.contains(&owner.sandbox));
             state.clean_up(ended)
         });
-        self.metrics.ended(ReleaseReason::Gc, &ended.await?);
+        self.metrics.released(ReleaseReason::Gc, &ended.await?);
         Ok(Reply::Done)
     }
 }

@@ -6,32 +6,36 @@ use std::time::Duration;
 
 use fairlead_cns::deletes::AsyncDeletes;
 use fairlead_model::lease::Owner;
+use fairlead_runtime::http_server;
+use fairlead_runtime::overview::{IpamOverview, OwnerOverview};
+use fairlead_runtime::status::RoleStatus;
 use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
 use super::error::TaskError;
-use super::inputs::View;
+use super::inputs::NodeView;
 use super::metrics::Operation;
 use super::state::IpamState;
 use super::{Service, api, azure_state, gc, host, missed_releases, nnc_spec};
-use fairlead_runtime::http_server;
-use fairlead_runtime::overview::{IpamOverview, OwnerOverview};
-use fairlead_runtime::status::RoleStatus;
 
 const RETRY: Duration = Duration::from_secs(1);
 const CONFLIST_RESYNC: Duration = Duration::from_secs(5);
 /// The status is refreshed in the background, so that no request pays for it.
 const STATUS_INTERVAL: Duration = Duration::from_millis(50);
 
-pub(super) async fn run(service: Arc<Service>, view: watch::Receiver<View>, status: RoleStatus) {
+pub(super) async fn run(service: Arc<Service>, view: watch::Receiver<NodeView>, status: RoleStatus) {
     tokio::select! {
         () = gc::run(&service) => {}
         () = serve_unless_cns_does(service.clone(), view, status) => {}
     }
 }
 
-async fn serve_unless_cns_does(service: Arc<Service>, mut view: watch::Receiver<View>, status: RoleStatus) {
+async fn serve_unless_cns_does(
+    service: Arc<Service>,
+    mut view: watch::Receiver<NodeView>,
+    status: RoleStatus,
+) {
     let config = &service.config;
     // The directory is created first, because the plugins leave their releases there until the API answers.
     let deletes = (config.is_from_azure() && config.cns.async_delete)
@@ -77,7 +81,7 @@ async fn serve_unless_cns_does(service: Arc<Service>, mut view: watch::Receiver<
 /// Returns the listener, if the node is now ours and has an API; otherwise the status says why not.
 async fn take_over(
     service: &Service,
-    view: &watch::Receiver<View>,
+    view: &watch::Receiver<NodeView>,
     status: &RoleStatus,
 ) -> Option<Option<TcpListener>> {
     let stand_by = |reason: String| {
@@ -120,7 +124,7 @@ async fn adopt_owners(service: &Service) -> Result<usize, TaskError> {
     service
         .metrics
         .outcome(Operation::TakeOver, records.as_ref().map(drop));
-    let azure_state::Records {
+    let azure_state::AzureState {
         owners,
         endpoints,
         damage,
@@ -149,7 +153,7 @@ fn waiting_for(state: &IpamState) -> Option<&'static str> {
 }
 
 /// Once ready, a full pool or a faulty object is a matter for the metrics.
-async fn keep_status(service: &Service, mut view: watch::Receiver<View>, status: &RoleStatus) {
+async fn keep_status(service: &Service, mut view: watch::Receiver<NodeView>, status: &RoleStatus) {
     let mut watched = service.store.watch();
     let mut was_ready = false;
     loop {

@@ -6,9 +6,11 @@ use std::time::Duration;
 
 use fairlead_cns::wireserver::HostInterface;
 use fairlead_ipam_pool::AllocationError;
+use fairlead_k8s::cluster::LateCluster;
 use fairlead_model::Uid;
 use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use fairlead_model::pod::Pod;
+use fairlead_runtime::status::RoleStatus;
 use fairlead_sandbox::{NetnsFile, PolicyClient, PolicyError};
 use serde_json::Value;
 use tokio::sync::{Mutex, broadcast, watch};
@@ -18,8 +20,6 @@ use super::error::{ReleaseError, RequestError};
 use super::metrics::{IpamMetrics, ReleaseReason};
 use super::store::Store;
 use super::{IpamConfig, gc};
-use fairlead_k8s::cluster::LateCluster;
-use fairlead_runtime::status::RoleStatus;
 
 /// A request that comes just after a start need not fail.
 const START_TIMEOUT: Duration = Duration::from_secs(2);
@@ -100,7 +100,8 @@ impl Service {
             () = released(self.releases.subscribe(), &ip_request.sandbox) => Err(RequestError::Released),
             result = self.allocate_and_protect(&request, number, start) => result,
         };
-        self.metrics.answered(result.as_ref().err(), start.elapsed());
+        self.metrics
+            .observe_request(result.as_ref().err(), start.elapsed());
         let pod = ip_request.pod.as_ref().map(ToString::to_string);
         let sandbox = ip_request.sandbox.id();
         match &result {
@@ -120,7 +121,7 @@ impl Service {
             .store
             .change(move |state| state.is_serving.then(|| state.release(&sandbox)))
             .await;
-        self.metrics.ended(
+        self.metrics.released(
             reason,
             &ended
                 .map_err(ReleaseError::NotSaved)?

@@ -86,7 +86,8 @@ fn routed_and_bridged_sandboxes_show_until_they_are_gone() {
 
 #[test]
 fn a_vanished_namespace_is_empty_but_an_ignored_id_is_an_error() {
-    let (node, pod) = (require!(Netns::new("node")), require!(Netns::new("pod")));
+    let node = require!(Netns::new("node"));
+    let pod = require!(Netns::new("pod"));
     node.link(("pod0", "198.18.0.1/24"), &pod, ("eth0", "198.18.0.5/24"));
     node.enter(|| {
         // Without strict checks, the kernel ignores the ID as an old one does.
@@ -110,7 +111,8 @@ fn a_vanished_namespace_is_empty_but_an_ignored_id_is_an_error() {
 #[test]
 fn no_answer_is_short_while_other_routes_are_deleted() {
     const ROUTES: usize = 3000;
-    let (node, pod) = (require!(Netns::new("node")), require!(Netns::new("pod")));
+    let node = require!(Netns::new("node"));
+    let pod = require!(Netns::new("pod"));
     node.link(("pod0", "198.18.0.1/24"), &pod, ("eth0", "198.18.0.5/24"));
     let other = |verb, group, n| format!("route {verb} 2001:db8:{group}:{n:x}::/64 dev pod0");
     let pods = (0..ROUTES).map(|n| format!("route add 2001:db8:2::{n:x} dev pod0"));
