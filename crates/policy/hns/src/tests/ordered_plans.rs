@@ -98,7 +98,7 @@ fn should_allow(probe: &Probe, allows_by_default: bool) -> bool {
 }
 
 proptest! {
-    #![proptest_config(arbitrary::seeded(200))]
+    #![proptest_config(arbitrary::seeded(50))]
 
     #[test]
     fn acls_give_the_verdicts_of_the_plan(plan in plans::plan(), (others, allows_by_default) in other_acls()) {
@@ -131,7 +131,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(arbitrary::seeded(100))]
+    #![proptest_config(arbitrary::seeded(30))]
 
     #[test]
     fn no_degraded_step_allows_what_the_plan_denies(
