@@ -1,11 +1,10 @@
-//! Addresses and CIDRs as Kubernetes stores them, and sets of addresses.
+//! IP addresses and CIDRs as Kubernetes stores them, and sets of IP addresses.
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 use rangemap::RangeInclusiveSet;
-use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 pub enum AddressError {
@@ -49,7 +48,7 @@ fn parse_as_written(text: &str) -> Option<IpAddr> {
         .or_else(|| without_leading_zeros(text).parse().ok())
 }
 
-/// The API server takes any number of them, in the groups of either family.
+/// The API server accepts any number of leading zeros, in the groups of either family.
 fn without_leading_zeros(text: &str) -> String {
     let trim = |mut group| {
         while let Some(rest) = str::strip_prefix(group, '0')
@@ -62,10 +61,12 @@ fn without_leading_zeros(text: &str) -> String {
     text.split_inclusive([':', '.']).map(trim).collect()
 }
 
+/// Unlike `str::parse`, this refuses a leading `+`.
 fn decimal(text: &str) -> Option<u8> {
-    text.bytes()
-        .all(|byte| byte.is_ascii_digit())
-        .then(|| text.parse().ok())?
+    if !text.bytes().all(|byte| byte.is_ascii_digit()) {
+        return None;
+    }
+    text.parse().ok()
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -83,8 +84,7 @@ impl Family {
 }
 
 /// A set of addresses of both families. Equal sets have one form, however they were built.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(from = "Vec<IpNet>", into = "Vec<IpNet>")]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct AddressSet {
     v4: RangeInclusiveSet<u32>,
     v6: RangeInclusiveSet<u128>,
@@ -130,8 +130,12 @@ impl AddressSet {
 
     pub fn difference(&self, other: &Self) -> Self {
         let mut rest = self.clone();
-        other.v4.iter().for_each(|range| rest.v4.remove(range.clone()));
-        other.v6.iter().for_each(|range| rest.v6.remove(range.clone()));
+        for range in other.v4.iter() {
+            rest.v4.remove(range.clone());
+        }
+        for range in other.v6.iter() {
+            rest.v6.remove(range.clone());
+        }
         rest
     }
 
@@ -159,20 +163,10 @@ impl AddressSet {
 impl<T: Into<IpNet>> FromIterator<T> for AddressSet {
     fn from_iter<I: IntoIterator<Item = T>>(nets: I) -> Self {
         let mut set = Self::default();
-        nets.into_iter().for_each(|net| set.insert(net.into()));
+        for net in nets {
+            set.insert(net.into());
+        }
         set
-    }
-}
-
-impl From<Vec<IpNet>> for AddressSet {
-    fn from(nets: Vec<IpNet>) -> Self {
-        nets.into_iter().collect()
-    }
-}
-
-impl From<AddressSet> for Vec<IpNet> {
-    fn from(set: AddressSet) -> Self {
-        set.cidrs().collect()
     }
 }
 
@@ -194,9 +188,9 @@ mod tests {
 
     fn set(cidrs: &[&str], except: &[&str]) -> AddressSet {
         let mut set: AddressSet = cidrs.iter().map(|cidr| parse_cidr(cidr).unwrap()).collect();
-        except
-            .iter()
-            .for_each(|cidr| set.remove(parse_cidr(cidr).unwrap()));
+        for cidr in except {
+            set.remove(parse_cidr(cidr).unwrap());
+        }
         set
     }
 

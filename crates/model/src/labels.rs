@@ -37,7 +37,7 @@ impl<S: Into<Arc<str>>> FromIterator<(S, S)> for Labels {
     }
 }
 
-/// A set, mostly of one value, for which a tree would take ten times the room.
+/// A sorted set of label values. Most have one value, for which a `BTreeSet` would take ten times the memory.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Values(Box<[String]>);
 
@@ -99,7 +99,7 @@ impl Requirement {
         }
     }
 
-    pub fn admits(&self, value: Option<&str>) -> bool {
+    pub fn matches(&self, value: Option<&str>) -> bool {
         match &self.operator {
             Operator::In(values) => value.is_some_and(|value| values.contains(value)),
             Operator::NotIn(values) => !value.is_some_and(|value| values.contains(value)),
@@ -122,7 +122,7 @@ impl fmt::Display for Requirement {
 }
 
 /// Requirements that must all hold; the default has none and matches everything. Order, repeats and
-/// the choice between `matchLabels` and `matchExpressions` leave no trace.
+/// the choice between `matchLabels` and `matchExpressions` make no difference to equality.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Selector(Arc<[Requirement]>);
 
@@ -130,7 +130,7 @@ impl Selector {
     pub fn matches(&self, labels: &Labels) -> bool {
         self.0
             .iter()
-            .all(|requirement| requirement.admits(labels.get(&requirement.key)))
+            .all(|requirement| requirement.matches(labels.get(&requirement.key)))
     }
 
     pub fn requirements(&self) -> impl Iterator<Item = &Requirement> {

@@ -1,13 +1,13 @@
 //! What a node must enforce, in terms that suit any platform: `except`, selectors and named ports
 //! are already resolved.
 //!
-//! The agent saves these types, so their serialised form is a state format.
+//! A plan has an [`Endpoint`] for each local pod, whose [`Profile`] has a [`Filter`] for each direction. A
+//! filter's rules name [`PeerSet`]s, so a change of peers changes no rule. [`Filter::evaluate`] defines what a
+//! filter means.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
 
 use crate::address::AddressSet;
 use crate::mode::{Mode, Modes};
@@ -26,7 +26,7 @@ pub struct NodePlan {
 }
 
 impl NodePlan {
-    /// The pod at each local address; never at the node's own, whatever a pod's status says.
+    /// Returns the pod at each local address. No pod owns a node address, whatever its status says.
     pub fn owners(&self) -> BTreeMap<IpAddr, Uid> {
         (self.endpoints.iter())
             .flat_map(|(uid, pod)| {
@@ -67,7 +67,7 @@ impl NodePlan {
         self.modes.of_namespace(&endpoint.pod.namespace)
     }
 
-    /// The pods that a policy isolates, and whose mode lets it.
+    /// Returns the isolated pods whose mode is `enforce`.
     pub fn enforced(&self) -> impl Iterator<Item = (&Uid, &Endpoint)> {
         self.endpoints
             .iter()
@@ -115,7 +115,7 @@ impl NodePlan {
             let set = self.peer_sets.entry(name.clone()).or_default();
             set.synced = change.synced;
             if set.members.is_empty() {
-                // Built in one go, the tree is half the size.
+                // A tree that is built in one step takes half the memory.
                 set.members = change.added.iter().copied().collect();
             } else {
                 set.members.extend(&change.added);
@@ -141,7 +141,7 @@ pub struct PlanUpdate {
     pub node_addresses: Option<BTreeSet<IpAddr>>,
     pub peer_sets: BTreeMap<PeerSetName, Option<MemberChange>>,
     pub endpoints: BTreeMap<Uid, Option<Endpoint>>,
-    /// Addresses that left a set because their pod no longer has them, not for a change of labels.
+    /// Peer addresses that their pod has given up. The next owner must not inherit their connections.
     pub departed: BTreeSet<IpAddr>,
 }
 
@@ -159,25 +159,25 @@ pub struct MemberChange {
 }
 
 /// Names a set by what it selects, never by its members or by the policy that uses it.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PeerSetName {
     /// The canonical selector; for an egress named port, with the port's name and protocol.
     pub selector: Arc<str>,
     pub port: PeerPort,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum PeerPort {
     /// The set does not depend on ports.
     Irrelevant,
     /// The pods on which the named port has this number.
     Number(u16),
-    /// An empty, unsynced set that stands for the numbers that pods not yet seen may bring.
+    /// An empty, unsynced set that stands for the numbers that pods not yet seen may bring. Its rule has no
+    /// other peer, and has every port of the named port's protocol.
     Unknown,
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PeerSet {
     /// While `false`, members are missing, and a back end keeps those that it has installed.
     pub synced: bool,
@@ -188,7 +188,7 @@ pub struct PeerSet {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Endpoint {
     pub pod: ObjectName,
-    /// Empty until known. No two endpoints share an address.
+    /// The set is empty until the addresses are known. No two endpoints share an address.
     pub addresses: BTreeSet<IpAddr>,
     /// The interface indexes of the node's ends of the pod's veth or netkit pairs. Empty until known, and on Windows.
     pub links: BTreeSet<u32>,
@@ -211,7 +211,7 @@ impl Profile {
 }
 
 /// One direction of a profile: ordered tiers of ordered rules, and then a default.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Filter {
     pub tiers: Vec<Tier>,
     pub otherwise: DefaultAction,
@@ -244,42 +244,39 @@ impl Filter {
     }
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DefaultAction {
+    /// The traffic passes, unless another program's rules block it.
     #[default]
     NoOpinion,
     Deny,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
     /// The policies that make up the tier, those that only isolate included.
     pub policies: Vec<Arc<ObjectName>>,
     pub rules: Vec<Arc<Rule>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Rule {
     pub action: Action,
     pub peers: Peers,
-    /// Never empty.
+    /// A rule always has at least one port.
     pub ports: Ports,
     pub origin: Origin,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Action {
-    #[serde(rename = "allow")]
     Accept,
     Deny,
-    /// Skips the rest of its tier.
+    /// A Pass skips the rest of its tier.
     Pass,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Peers {
     Any,
     /// Pod addresses churn and CIDRs do not, so they are kept apart.
@@ -299,6 +296,7 @@ impl Peers {
     }
 }
 
+/// The outcome of [`Filter::evaluate`], with the rule that decided it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Decision<'a> {
     Accept(&'a Rule),

@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Index, IndexMut};
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
+use serde::Serialize;
 
 use crate::address::AddressSet;
 use crate::labels::{Labels, NAMESPACE_NAME_LABEL, Requirement, Selector};
@@ -19,8 +19,8 @@ pub struct NetworkPolicy {
     pub pod_selector: Selector,
     /// `None` for a direction that the policy does not isolate.
     pub rules: ByDirection<Option<Vec<PolicyRule>>>,
-    /// What could not be read. The other fields then err towards denial: a faulty entry is left
-    /// out, and a faulty selector takes in the whole namespace and allows nothing.
+    /// The fields that could not be read. The policy then fails closed: an invalid entry is left out, and
+    /// an invalid `podSelector` selects the whole namespace and allows nothing.
     pub faults: Vec<FieldError>,
 }
 
@@ -85,7 +85,19 @@ impl PodQuery {
             None => self
                 .namespaces
                 .requirements()
-                .all(|r| r.key == NAMESPACE_NAME_LABEL && r.admits(Some(name))),
+                .all(|r| r.key == NAMESPACE_NAME_LABEL && r.matches(Some(name))),
+        }
+    }
+
+    /// As [`Self::matches_namespace`], but an unseen namespace matches unless its name rules it out. A rule
+    /// that denies needs this, because it must not miss a pod.
+    pub fn may_match_namespace(&self, name: &str, labels: Option<&Labels>) -> bool {
+        match labels {
+            Some(labels) => self.namespaces.matches(labels),
+            None => self
+                .namespaces
+                .requirements()
+                .all(|r| r.key != NAMESPACE_NAME_LABEL || r.matches(Some(name))),
         }
     }
 }
@@ -97,14 +109,14 @@ impl fmt::Display for PodQuery {
 }
 
 /// The policy rule that something came from.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
     pub policy: Arc<ObjectName>,
     /// Position in `spec.ingress` or `spec.egress`.
     pub rule: usize,
 }
 
-/// As seen from the pod.
+/// The direction of a connection, as seen from the pod.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Direction {
     Ingress,
@@ -122,7 +134,8 @@ impl Direction {
     }
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+/// The field names are keys in the output of `fairlead compile -o json`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 pub struct ByDirection<T> {
     pub ingress: T,
     pub egress: T,

@@ -64,8 +64,7 @@ impl fmt::Display for Protocol {
 }
 
 /// Port numbers of one protocol, written `80,8000-8080`.
-#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(try_from = "String", into = "String")]
+#[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct PortSet(RangeInclusiveSet<u16>);
 
 impl PortSet {
@@ -93,7 +92,9 @@ impl PortSet {
 
     pub fn difference(&self, other: &Self) -> Self {
         let mut rest = self.clone();
-        other.ranges().for_each(|range| rest.0.remove(range));
+        for range in other.ranges() {
+            rest.0.remove(range);
+        }
         rest
     }
 
@@ -123,26 +124,13 @@ impl FromStr for PortSet {
     fn from_str(text: &str) -> Result<Self, PortError> {
         let range = |item: &str| {
             let (first, last) = item.split_once('-').unwrap_or((item, item));
-            let (first, last) = (first.parse().ok()?, last.parse().ok()?);
+            let first = first.parse().ok()?;
+            let last = last.parse().ok()?;
             (0 < first && first <= last).then_some(first..=last)
         };
         text.split(',')
             .map(|item| range(item).ok_or_else(|| PortError::Range(item.into())))
             .collect()
-    }
-}
-
-impl TryFrom<String> for PortSet {
-    type Error = PortError;
-
-    fn try_from(text: String) -> Result<Self, PortError> {
-        text.parse()
-    }
-}
-
-impl From<PortSet> for String {
-    fn from(ports: PortSet) -> Self {
-        ports.to_string()
     }
 }
 
@@ -163,17 +151,16 @@ impl fmt::Debug for PortSet {
 }
 
 /// The protocols and destination ports that a rule covers.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase")]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Ports {
     /// Every protocol, those without ports included.
     Any,
     Only(ByProtocol),
 }
 
-/// A map in order of protocol. Each rule in the cluster has one, and a tree would take six times the room.
-#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(from = "BTreeMap<Protocol, PortSet>", into = "BTreeMap<Protocol, PortSet>")]
+/// The ports of each protocol, in order of protocol. Each rule in the cluster has one, and a `BTreeMap` would
+/// take six times the memory.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ByProtocol(Vec<(Protocol, PortSet)>);
 
 impl ByProtocol {
@@ -196,19 +183,13 @@ impl ByProtocol {
     }
 }
 
-impl From<BTreeMap<Protocol, PortSet>> for ByProtocol {
-    fn from(map: BTreeMap<Protocol, PortSet>) -> Self {
-        Self(map.into_iter().collect::<Box<[_]>>().into())
-    }
-}
-
 impl From<ByProtocol> for BTreeMap<Protocol, PortSet> {
     fn from(ports: ByProtocol) -> Self {
         ports.0.into_iter().collect()
     }
 }
 
-/// Saved state holds a digest of this text.
+/// The policy checkpoint holds a digest of this text, by which it detects changed settings.
 impl fmt::Debug for ByProtocol {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_map().entries(self.iter()).finish()
@@ -254,10 +235,9 @@ impl FromStr for Ports {
         for item in text.split(',') {
             let (range, protocol) = item.trim().split_once('/').unwrap_or((item.trim(), "tcp"));
             let protocol = protocol.to_uppercase().parse()?;
-            range
-                .parse::<PortSet>()?
-                .ranges()
-                .for_each(|range| ports.insert(protocol, range));
+            for range in range.parse::<PortSet>()?.ranges() {
+                ports.insert(protocol, range);
+            }
         }
         Ok(ports)
     }

@@ -30,11 +30,7 @@ pub fn compile(planned: &Planned, allow_to_node: &Ports) -> Compiled {
         endpoints,
         ..
     } = &planned.plan;
-    if node_addresses.is_empty()
-        && endpoints
-            .values()
-            .any(|pod| !pod.profile.ingress.tiers.is_empty())
-    {
+    if node_addresses.is_empty() && endpoints.values().any(|pod| pod.profile.ingress.can_deny()) {
         output::warning(
             "the node's Allow is left out, as its address is unknown; add its Node, or pass --node-ip",
         );

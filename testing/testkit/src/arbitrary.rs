@@ -34,7 +34,7 @@ pub const POD_ADDRESSES: [&str; 9] = [
     "2001:db8:1::1",
 ];
 pub const OUTSIDE_ADDRESSES: [&str; 4] = ["198.18.0.200", "203.0.113.9", "2001:db8::99", "2001:db8:e::9"];
-/// On, inside and beside the edges of every range that a rule can have.
+/// These ports lie on, inside and beside the edges of every range that a rule can have.
 pub const PORTS: [u16; 6] = [1, 79, 80, 81, 82, 65535];
 const NAMESPACES: [&str; 2] = ["a", "b"];
 const BLOCKS: [(&str, &[&str]); 6] = [
@@ -61,7 +61,7 @@ pub fn address(text: &str) -> IpAddr {
     parse_address(text).expect("an address")
 }
 
-/// What a history adds up to, kept in the plainest way.
+/// The state of the cluster after a history of changes. It is a simple model to test the index against.
 #[derive(Clone, Debug, Default)]
 pub struct World {
     pub node: Option<Node>,
@@ -96,7 +96,10 @@ impl World {
                 self.remote_pods_synced |= matches!(delta, Delta::Replace(_));
                 apply(&mut self.remote_pods, delta, |pod| pod.uid.clone());
             }
-            Change::RemotePodsUnwatched => (self.remote_pods, self.remote_pods_synced) = Default::default(),
+            Change::RemotePodsUnwatched => {
+                self.remote_pods.clear();
+                self.remote_pods_synced = false;
+            }
             Change::Bindings(delta) => apply(&mut self.bindings, delta, |binding| binding.sandbox.clone()),
         }
     }

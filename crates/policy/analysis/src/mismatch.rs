@@ -104,7 +104,7 @@ fn peer_mismatch(cluster: &Cluster<'_>, wanted: &Peer, peer: TrafficPeer<'_>) ->
 fn failures(selector: &Selector, labels: &Labels) -> Vec<Requirement> {
     selector
         .requirements()
-        .filter(|requirement| !requirement.admits(labels.get(&requirement.key)))
+        .filter(|requirement| !requirement.matches(labels.get(&requirement.key)))
         .cloned()
         .collect()
 }

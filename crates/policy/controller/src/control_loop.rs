@@ -16,12 +16,12 @@ use fairlead_runtime::ticker;
 use fairlead_sandbox::feed::{self, Feed};
 use tokio::sync::{mpsc, oneshot, watch};
 
+use crate::checkpoint::{Saver, Urgency};
 use crate::handover::Handover;
 use crate::initial_rules::InitialRulesQueue;
 use crate::overview::{self, OverviewInputs};
 use crate::peer_watch::PeerWatch;
 use crate::reporter::Reporter;
-use crate::saved::{Saver, Urgency};
 use crate::watchdog::Watchdog;
 use crate::{denials, list_name};
 

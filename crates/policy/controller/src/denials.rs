@@ -2,7 +2,7 @@
 
 use fairlead_dataplane::Denial;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::NodePlan;
+use fairlead_model::plan::{Decision, NodePlan};
 use fairlead_model::policy::Direction;
 use fairlead_policy_engine::Index;
 
@@ -16,21 +16,7 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         destination,
         port,
     } = denial;
-    let own = if *direction == Direction::Ingress {
-        destination
-    } else {
-        source
-    };
-    let pod = plan.endpoints.values().find(|pod| pod.addresses.contains(own));
-    let policies = pod
-        .into_iter()
-        .flat_map(|pod| &pod.profile[*direction].tiers)
-        .flat_map(|tier| &tier.policies);
-    let policies = policies
-        .take(MAX_POLICIES_LOGGED)
-        .map(ToString::to_string)
-        .collect::<Vec<_>>()
-        .join(",");
+    let policies = responsible_policies(denial, plan).join(",");
     let [source_pod, destination_pod] =
         [source, destination].map(|ip| index.pod_at(*ip).map(|pod| pod.name.to_string()));
     let message = if *mode == Mode::Audit {
@@ -48,4 +34,62 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         policies,
         "{message}"
     );
+}
+
+/// Names the policy whose Deny rule matches the packet, or else the policies that isolate the pod.
+fn responsible_policies(denial: &Denial, plan: &NodePlan) -> Vec<String> {
+    let (own, peer) = match denial.direction {
+        Direction::Ingress => (denial.destination, denial.source),
+        Direction::Egress => (denial.source, denial.destination),
+    };
+    let Some(pod) = plan.endpoints.values().find(|pod| pod.addresses.contains(&own)) else {
+        return Vec::new();
+    };
+    let filter = &pod.profile[denial.direction];
+    let port = denial
+        .port
+        .split_once('/')
+        .and_then(|(number, protocol)| Some((protocol.to_uppercase().parse().ok()?, number.parse().ok()?)));
+    if let Decision::Deny(rule) = plan.evaluate(filter, peer, port) {
+        return vec![rule.origin.policy.to_string()];
+    }
+    let policies = filter.tiers.iter().flat_map(|tier| &tier.policies);
+    policies
+        .take(MAX_POLICIES_LOGGED)
+        .map(ToString::to_string)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use fairlead_testkit::arbitrary::plans;
+
+    use super::*;
+
+    #[test]
+    fn a_packet_that_a_deny_rule_matches_is_logged_with_that_policy_alone() {
+        let mut by_rule = 0;
+        for plan in plans::sample_plans(10) {
+            for probe in plans::probes(&plan) {
+                let filter = &plan.endpoints[&probe.pod].profile[probe.direction];
+                let denial = Denial {
+                    direction: probe.direction,
+                    mode: Mode::Enforce,
+                    source: probe.source(),
+                    destination: probe.destination(),
+                    port: probe.port.map_or("icmp".into(), |(protocol, number)| {
+                        format!("{number}/{protocol}").to_lowercase()
+                    }),
+                };
+                let logged = responsible_policies(&denial, &plan);
+                if let Decision::Deny(rule) = plan.evaluate(filter, probe.peer, probe.port) {
+                    assert_eq!(logged, [rule.origin.policy.to_string()]);
+                    by_rule += usize::from(filter.tiers.len() > 1);
+                } else {
+                    assert_eq!(logged.len(), filter.tiers.len());
+                }
+            }
+        }
+        assert!(by_rule > 0);
+    }
 }

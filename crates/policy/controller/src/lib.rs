@@ -1,5 +1,6 @@
 //! The policy controller: changes go through the index, and the resulting plan to a dataplane back end.
 
+mod checkpoint;
 mod control_loop;
 mod denials;
 mod handover;
@@ -7,7 +8,6 @@ mod initial_rules;
 mod overview;
 mod peer_watch;
 mod reporter;
-mod saved;
 mod taint;
 mod watchdog;
 
@@ -28,12 +28,12 @@ use fairlead_sandbox::feed::Feed;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
 
+use self::checkpoint::Saver;
+pub use self::checkpoint::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::control_loop::ControlLoop;
 use self::handover::Handover;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
-use self::saved::Saver;
-pub use self::saved::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 
 #[derive(Clone, Debug)]
 pub struct PolicyConfig {
@@ -87,8 +87,9 @@ impl Controller {
                 )
             }
         };
-        let saved = saved
-            .filter(|saved| saved.is_latest || !saved::may_remove_rules(&saved.plan.modes, cfg!(windows)));
+        let saved = saved.filter(|saved| {
+            saved.is_latest || !checkpoint::may_remove_rules(&saved.plan.modes, cfg!(windows))
+        });
         let stood_by = saved.as_ref().map(|saved| saved.plan.modes.stands_by());
         let state = watch::Sender::new(PolicyState {
             modes: modes_for_add,

@@ -1,7 +1,7 @@
 //! The policy role's part of `fairlead status`.
 
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{DefaultAction, Endpoint, NodePlan};
+use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::report::{PodFault, PodReport};
 
 use fairlead_runtime::overview::{PodOverview, PodState, PolicyOverview};
@@ -44,10 +44,7 @@ pub(super) fn of(plan: &NodePlan, inputs: &OverviewInputs) -> PolicyOverview {
             _ if !inputs.is_complete && awaits_peers(pod) => PodState::Pending,
             (_, Mode::Enforce) => PodState::InForce,
         };
-        let isolated = pod
-            .profile
-            .iter()
-            .filter(|(_, filter)| filter.otherwise == DefaultAction::Deny);
+        let isolated = pod.profile.iter().filter(|(_, filter)| filter.can_deny());
         PodOverview {
             pod: pod.pod.to_string(),
             addresses: pod.addresses.iter().copied().collect(),

@@ -13,7 +13,7 @@ use fairlead_runtime::RoleContext;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
 
-/// All that a back end starts with. It runs until `channels.requests` is closed.
+/// Everything that a back end is started with. The back end runs until `channels.requests` is closed.
 pub struct Context {
     pub config: Config,
     pub restored: Option<RestoredPlan>,
@@ -35,21 +35,21 @@ pub struct RestoredPlan {
     pub plan: NodePlan,
     /// No later plan was ever written, so rules that differ from this one have drifted.
     pub is_latest: bool,
-    /// It was written by this version with these settings, which would otherwise explain a difference.
+    /// This version wrote the plan, with the same settings. Otherwise, rules may differ without any drift.
     pub is_written_alike: bool,
 }
 
 pub enum Request {
-    /// The first is a whole plan.
+    /// The first update is a whole plan.
     Update(PlanUpdate),
     Confirm(Confirmation),
     InitialRules(InitialRulesRequest),
 }
 
-/// It is answered once all earlier requests are in force, or dropped if that cannot be promised. Where a
+/// A confirmation is answered once all earlier requests are in force, or dropped if that cannot be promised. Where a
 /// pod has no endpoint yet, it is answered once the back end's plan holds them.
 pub struct Confirmation {
-    /// These have just gone to a new sandbox.
+    /// These IP addresses were just given to a new sandbox, which must not inherit their connections.
     pub fresh_addresses: Vec<IpAddr>,
     pub reply: oneshot::Sender<()>,
 }
@@ -62,9 +62,9 @@ pub struct InitialRulesRequest {
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Status {
-    /// That of the last update that the back end has acted on.
+    /// The revision of the last update that the back end has acted on.
     pub revision: u64,
-    /// It completes the words "waiting for".
+    /// Why the back end is not ready. The text completes the words "waiting for".
     pub waiting_for: Option<String>,
     pub pod_reports: Vec<PodReport>,
     /// Whether Azure NPM's rules isolate some pod, where only the back end can see that.
@@ -88,13 +88,13 @@ pub struct Denial {
     pub mode: Mode,
     pub source: IpAddr,
     pub destination: IpAddr,
-    /// Such as `80/tcp`.
+    /// The destination port and protocol, such as `80/tcp`.
     pub port: String,
 }
 
 /// The back end's ends of its channels to the controller.
 pub struct Channels {
-    /// Those that come together are to be acted on together.
+    /// The requests of one batch must be acted on together.
     pub requests: mpsc::UnboundedReceiver<Vec<Request>>,
     pub status: watch::Sender<Status>,
     /// The back end limits the rate of these.
@@ -102,7 +102,7 @@ pub struct Channels {
 }
 
 impl Channels {
-    /// It keeps a flood of requests from stopping a back end from acting on them.
+    /// This limit keeps a flood of requests from stopping a back end from acting on them.
     pub const MAX_BATCH: usize = 1024;
 
     pub fn publish(&self, status: Status) {

@@ -10,6 +10,8 @@
 mod contract;
 mod merge;
 mod retained;
+#[cfg(test)]
+mod tests;
 
 pub use fairlead_policy_engine::{Doubt, fail_closed};
 

@@ -11,7 +11,7 @@ use fairlead_model::{Change, Delta, Uid};
 
 use crate::Index;
 
-/// No real selector can name it.
+/// This is not a valid label key, so no real selector can name it.
 const PREVIEW_LABEL: &str = "previewed policy";
 
 /// The plan that `changes` add up to, or `None` if they leave out a list that it depends on.
@@ -20,7 +20,9 @@ pub fn compile(
     more_node_addresses: &BTreeSet<IpAddr>,
 ) -> Option<NodePlan> {
     let mut index = Index::new(more_node_addresses.clone());
-    changes.into_iter().for_each(|change| index.apply(change));
+    for change in changes {
+        index.apply(change);
+    }
     let mut plan = NodePlan::default();
     plan.apply(&index.flush()?);
     Some(plan)

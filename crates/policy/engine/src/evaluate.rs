@@ -1,4 +1,8 @@
-//! The plain evaluator: one connection, judged straight from the policies.
+//! The reference evaluator: it decides one connection straight from the policies, without the index.
+//!
+//! Where Kubernetes leaves the choice, `hostNetwork` pods are neither subjects nor selector peers, an `ipBlock`
+//! matches pods by their address, and a pod's own node can always reach it. Named ports are looked up on the
+//! destination pod.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -152,12 +156,12 @@ impl Reason {
 
 pub fn evaluate(cluster: &Cluster<'_>, connection: &Connection<'_>) -> Verdict {
     Verdict {
-        egress: judge(cluster, connection, Direction::Egress),
-        ingress: judge(cluster, connection, Direction::Ingress),
+        egress: evaluate_direction(cluster, connection, Direction::Egress),
+        ingress: evaluate_direction(cluster, connection, Direction::Ingress),
     }
 }
 
-fn judge(cluster: &Cluster<'_>, connection: &Connection<'_>, direction: Direction) -> Reason {
+fn evaluate_direction(cluster: &Cluster<'_>, connection: &Connection<'_>, direction: Direction) -> Reason {
     let (subject, peer) = match direction {
         Direction::Ingress => (connection.to, connection.from),
         Direction::Egress => (connection.from, connection.to),
@@ -196,16 +200,17 @@ fn judge(cluster: &Cluster<'_>, connection: &Connection<'_>, direction: Directio
     Reason::Allowed(matching)
 }
 
-pub fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, party: TrafficPeer<'_>) -> bool {
+/// Whether one of the rule's peers matches the other end of a connection.
+pub fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, other: TrafficPeer<'_>) -> bool {
     let Some(peers) = &rule.peers else {
         return true;
     };
-    if party.address().is_none() && blocks_of(rule) == AddressSet::all() {
+    if other.address().is_none() && blocks_of(rule) == AddressSet::all() {
         return true;
     }
     peers.iter().any(|peer| match peer {
-        Peer::Block(addresses) => party.address().is_some_and(|address| addresses.contains(address)),
-        Peer::Pods(query) => party
+        Peer::Block(addresses) => other.address().is_some_and(|address| addresses.contains(address)),
+        Peer::Pods(query) => other
             .selectable_pod()
             .is_some_and(|pod| cluster.is_selected(query, pod)),
     })
@@ -221,6 +226,7 @@ pub fn blocks_of(rule: &PolicyRule) -> AddressSet {
     addresses
 }
 
+/// Whether one of the rule's ports, numbered or named, matches the connection.
 pub fn has_port(rule: &PolicyRule, connection: &Connection<'_>) -> bool {
     let declares_it = |pod: &Pod| {
         (rule

@@ -1,6 +1,9 @@
-//! NetworkPolicy semantics, twice over: an incremental [`Index`] that feeds the back ends, and a
-//! plain [`evaluate`] that judges one connection and gives reasons. They share no logic beyond
-//! selector matching, so each is a check on the other.
+//! Policy semantics, with no I/O.
+//!
+//! The incremental [`Index`] turns changes to the cluster into changes to a node's plan. The reference
+//! evaluator, [`evaluate`], decides one connection straight from the policies, and gives its reasons. They
+//! share no logic beyond selector matching, so each is a check on the other. [`fail_closed`] makes a filter
+//! safe to install when some of its rules are in doubt.
 
 mod compile;
 mod evaluate;

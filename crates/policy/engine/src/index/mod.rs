@@ -1,12 +1,19 @@
 //! The incremental index: changes to the cluster go in, changes to this node's plan come out.
 //!
 //! [`Index::apply`] notes what a change touches, and [`Index::flush`] recomputes only that.
+//!
+//! There is no plan until the Node, the policies and the local pods have been listed. Pods are isolated from
+//! then on, and their peer sets are unsynced until the other nodes' pods and the namespaces are listed too. A
+//! pod that is unreadable, or whose namespace is unseen, matches no selector of an Accept that depends on the
+//! missing labels, and matches every such selector of a Deny.
 
-mod directory;
+mod by_address;
 mod peers;
 mod pods;
 mod profile;
-mod table;
+mod store;
+#[cfg(test)]
+mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -22,7 +29,7 @@ use fairlead_model::{Change, Delta, ObjectName, Uid};
 use self::peers::{PeerSets, Published};
 use self::pods::{LivePod, Pods, Transition};
 use self::profile::CompiledPolicy;
-use self::table::Table;
+use self::store::Store;
 
 /// A list that the index has yet to receive.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -43,19 +50,19 @@ pub struct Sizes {
 
 #[derive(Debug, Default)]
 pub struct Index {
-    /// The outer `None` is "not told yet", the inner one "no such object".
+    /// The outer `None` means that nothing was received yet, and the inner one that the Node does not exist.
     node: Option<Option<Node>>,
     more_node_addresses: BTreeSet<IpAddr>,
     modes: Modes,
-    namespaces: Table<Arc<str>, Namespace>,
-    policies: Table<ObjectName, CompiledPolicy>,
+    namespaces: Store<Arc<str>, Namespace>,
+    policies: Store<ObjectName, CompiledPolicy>,
     pods: Pods,
     sets: PeerSets,
     /// The selectors of the peer sets that each local pod uses.
     in_use: BTreeMap<Uid, BTreeSet<Arc<str>>>,
     dirty_endpoints: BTreeSet<Uid>,
     /// Addresses that a pod has given up since the last flush.
-    vacated: BTreeSet<IpAddr>,
+    released_addresses: BTreeSet<IpAddr>,
     /// Addresses that left a set while their pod kept them. Its connections carry on until it goes.
     former_peers: BTreeSet<IpAddr>,
     revision: u64,
@@ -73,33 +80,32 @@ impl Index {
         }
     }
 
-    /// Their label holds until a Node says otherwise.
+    /// Sets the initial modes. Their label holds until a Node is received.
     pub fn with_modes(self, modes: Modes) -> Self {
         Self { modes, ..self }
     }
 
-    /// Returns whether this is news.
+    /// Returns whether the value changed.
     pub fn set_npm(&mut self, npm: Npm) -> bool {
         std::mem::replace(&mut self.modes.npm, npm) != npm
     }
 
     pub fn apply(&mut self, change: Change) {
         let synced_before = (self.namespaces.synced, self.pods.remote.synced);
-        let is_news = change != Change::RemotePodsUnwatched;
+        let is_watched = change != Change::RemotePodsUnwatched;
         let touched = match change {
             Change::Node(node) => {
                 // Deleting a Node must not switch the mode of the pods that still run on it.
                 self.modes.label = node.as_ref().map_or(self.modes.label, |node| node.mode);
-                return self.node = Some(node);
+                self.node = Some(node);
+                return;
             }
             Change::NetworkConfig(_) | Change::SubnetStates(_) => return,
             Change::Policies(delta) => return self.apply_policies(delta),
             Change::Namespaces(delta) => {
                 for (name, old) in self.namespaces.apply(delta, |namespace| namespace.name.clone()) {
-                    let (old, new) = (
-                        old.as_ref().map(|old| &old.labels),
-                        labels(&self.namespaces, &name),
-                    );
+                    let old = old.as_ref().map(|old| &old.labels);
+                    let new = labels(&self.namespaces, &name);
                     self.sets.relabel_namespace(&name, old, new, &self.pods);
                 }
                 Vec::new()
@@ -119,20 +125,21 @@ impl Index {
                 touched
             }
         };
-        let notes_vacated = is_news && (self.wants_remote_pods() || !self.former_peers.is_empty());
+        let tracks_releases = is_watched && (self.wants_remote_pods() || !self.former_peers.is_empty());
         for pod in touched {
             let Some(transition) = self.pods.refresh(&pod) else {
                 continue;
             };
-            self.follow(&transition);
-            self.vacated
-                .extend(transition.vacated().filter(|_| notes_vacated));
+            self.apply_transition(&transition);
+            if tracks_releases {
+                self.released_addresses.extend(transition.released_addresses());
+            }
         }
-        if !is_news {
+        if !is_watched {
             self.former_peers.clear();
         }
         if synced_before != (self.namespaces.synced, self.pods.remote.synced) {
-            self.sets.reconsider_synced();
+            self.sets.mark_all_dirty();
         }
     }
 
@@ -143,20 +150,24 @@ impl Index {
             return None;
         }
         let mut dirty = std::mem::take(&mut self.dirty_endpoints);
-        dirty.iter().for_each(|uid| self.track_peer_sets(uid));
-        let (pods_synced, namespaces_synced) = (self.pods.remote.synced, self.namespaces.synced);
+        for uid in &dirty {
+            self.track_peer_sets(uid);
+        }
+        let pods_synced = self.pods.remote.synced;
+        let namespaces_synced = self.namespaces.synced;
         let Published {
             sets: peer_sets,
-            reshaped,
+            ports_changed,
             removed,
         } = self.sets.publish(
             |query| pods_synced && (namespaces_synced || !query.pods.reads_namespace_labels()),
             &self.pods,
         );
-        dirty.extend(reshaped);
-        self.former_peers
-            .extend(removed.into_iter().filter(|_| pods_synced));
-        let departed = std::mem::take(&mut self.vacated)
+        dirty.extend(ports_changed);
+        if pods_synced {
+            self.former_peers.extend(removed);
+        }
+        let departed = std::mem::take(&mut self.released_addresses)
             .into_iter()
             .filter(|address| self.former_peers.remove(address))
             .collect();
@@ -165,8 +176,8 @@ impl Index {
             .filter_map(|uid| self.publish_endpoint(uid))
             .collect();
 
-        let modes = if_new(self.modes.clone(), &mut self.published_modes);
-        let node_addresses = if_new(self.node_addresses(), &mut self.published_node_addresses);
+        let modes = if_changed(self.modes.clone(), &mut self.published_modes);
+        let node_addresses = if_changed(self.node_addresses(), &mut self.published_node_addresses);
         let update = PlanUpdate {
             revision: self.revision + 1,
             modes,
@@ -200,7 +211,7 @@ impl Index {
                 Pending::Node,
                 self.node
                     .as_ref()
-                    .is_none_or(|node| node.is_none() && self.pods.local.rows.is_empty()),
+                    .is_none_or(|node| node.is_none() && self.pods.local.objects.is_empty()),
             ),
             (Pending::Policies, !self.policies.synced),
             (Pending::LocalPods, !self.pods.local.synced),
@@ -221,7 +232,7 @@ impl Index {
         self.published_endpoints.values()
     }
 
-    /// Local pods that report an address, all of which go to other pods.
+    /// Returns the local pods whose reported addresses all belong to other pods.
     pub fn pods_without_their_address(&self) -> impl Iterator<Item = (&Uid, &Endpoint)> {
         let claims_one =
             |live: &LivePod| live.pod.lifecycle == Lifecycle::Active && !live.addresses().is_empty();
@@ -243,24 +254,24 @@ impl Index {
         self.pods
             .local
             .synced
-            .then(|| self.pods.local.rows.values().map(|pod| &**pod))
+            .then(|| self.pods.local.objects.values().map(|pod| &**pod))
     }
 
     pub fn policies(&self) -> impl Iterator<Item = &NetworkPolicy> {
-        self.policies.rows.values().map(|policy| &policy.source)
+        self.policies.objects.values().map(|policy| &policy.source)
     }
 
     pub fn sizes(&self) -> Sizes {
         Sizes {
-            policies: self.policies.rows.len(),
-            local_pods: self.pods.local.rows.len(),
-            remote_pods: self.pods.remote.rows.len(),
+            policies: self.policies.objects.len(),
+            local_pods: self.pods.local.objects.len(),
+            remote_pods: self.pods.remote.objects.len(),
         }
     }
 
     fn apply_policies(&mut self, delta: Delta<ObjectName, NetworkPolicy>) {
         for (name, old) in self.policies.apply(delta, |policy| policy.source.name.clone()) {
-            let versions = || old.iter().chain(self.policies.rows.get(&name));
+            let versions = || old.iter().chain(self.policies.objects.get(&name));
             // Pods that have no entry yet are dirty already.
             let local_pods = self.in_use.keys().filter_map(|uid| self.pods.get_local(uid));
             let selected =
@@ -270,7 +281,7 @@ impl Index {
         }
     }
 
-    fn follow(&mut self, transition: &Transition) {
+    fn apply_transition(&mut self, transition: &Transition) {
         for (live, step) in [(&transition.old, -1), (&transition.new, 1)] {
             let Some(live) = live else { continue };
             self.sets
@@ -283,10 +294,10 @@ impl Index {
                 self.dirty_endpoints.extend(
                     self.pods
                         .local_claimants(*address)
-                        .map(|rival| rival.pod.uid.clone()),
+                        .map(|claimant| claimant.pod.uid.clone()),
                 );
                 if live.is_bound() {
-                    self.sets.reconsider(*address);
+                    self.sets.mark_address_dirty(*address);
                 }
             }
         }
@@ -303,9 +314,9 @@ impl Index {
             }
             self.in_use.insert(uid.clone(), now.clone());
         }
-        before
-            .difference(&now)
-            .for_each(|selector| self.sets.release(selector, uid));
+        for selector in before.difference(&now) {
+            self.sets.release(selector, uid);
+        }
     }
 
     fn publish_endpoint(&mut self, uid: Uid) -> Option<(Uid, Option<Endpoint>)> {
@@ -341,7 +352,7 @@ impl Index {
             let running = self
                 .pods
                 .local
-                .rows
+                .objects
                 .values()
                 .filter(|pod| pod.lifecycle != Lifecycle::Finished);
             addresses.extend(running.flat_map(|pod| &pod.host_addresses));
@@ -354,23 +365,26 @@ impl Index {
     }
 }
 
-fn if_new<T: Clone + PartialEq>(value: T, published: &mut Option<T>) -> Option<T> {
-    (published.as_ref() != Some(&value)).then(|| published.insert(value).clone())
+fn if_changed<T: Clone + PartialEq>(value: T, published: &mut Option<T>) -> Option<T> {
+    if published.as_ref() == Some(&value) {
+        return None;
+    }
+    Some(published.insert(value).clone())
 }
 
-fn labels<'a>(namespaces: &'a Table<Arc<str>, Namespace>, name: &str) -> Option<&'a Labels> {
-    namespaces.rows.get(name).map(|namespace| &namespace.labels)
+fn labels<'a>(namespaces: &'a Store<Arc<str>, Namespace>, name: &str) -> Option<&'a Labels> {
+    namespaces.objects.get(name).map(|namespace| &namespace.labels)
 }
 
 fn selecting<'a>(
-    policies: &'a Table<ObjectName, CompiledPolicy>,
+    policies: &'a Store<ObjectName, CompiledPolicy>,
     pod: &'a Pod,
 ) -> impl Iterator<Item = &'a CompiledPolicy> {
     let first = ObjectName {
         namespace: pod.name.namespace.clone(),
         name: Arc::default(),
     };
-    (policies.rows.range(first..).map(|(_, policy)| policy))
+    (policies.objects.range(first..).map(|(_, policy)| policy))
         .take_while(|policy| policy.source.name.namespace == pod.name.namespace)
         .filter(|policy| policy.source.selects(pod))
 }

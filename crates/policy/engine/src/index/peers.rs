@@ -7,7 +7,8 @@ use std::sync::Arc;
 use fairlead_model::Uid;
 use fairlead_model::address::AddressSet;
 use fairlead_model::labels::Labels;
-use fairlead_model::plan::{MemberChange, PeerPort, PeerSetName};
+use fairlead_model::plan::{Action, MemberChange, PeerPort, PeerSetName};
+use fairlead_model::pod::Pod;
 use fairlead_model::policy::PodQuery;
 use fairlead_model::ports::PortName;
 
@@ -19,27 +20,54 @@ pub(super) struct SetQuery {
     pub selector: Arc<str>,
     pub pods: PodQuery,
     pub port: Option<PortName>,
-    /// An `ipBlock` beside a named port: only a pod can give the name a number.
+    /// An `ipBlock` with a named port selects the pods inside it, because only a pod can give the name a number.
     within: Option<AddressSet>,
+    /// The set is for a Deny rule, which must not miss a pod. It also has the pods that might match: those
+    /// that are unreadable, and those whose namespace has not been seen.
+    is_for_deny: bool,
 }
 
 impl SetQuery {
-    pub fn new(pods: PodQuery, port: Option<PortName>, within: Option<AddressSet>) -> Arc<Self> {
-        let port_text = port
-            .as_ref()
-            .map(|port| format!(" port({:?}/{})", port.name, port.protocol));
-        let within_text = within.as_ref().map(|addresses| format!(" within({addresses})"));
-        let selector = format!(
-            "{pods}{}{}",
-            port_text.unwrap_or_default(),
-            within_text.unwrap_or_default()
-        );
+    pub fn new(
+        pods: PodQuery,
+        port: Option<PortName>,
+        within: Option<AddressSet>,
+        action: Action,
+    ) -> Arc<Self> {
+        let is_for_deny = action == Action::Deny;
+        let mut selector = pods.to_string();
+        if let Some(port) = &port {
+            selector += &format!(" port({:?}/{})", port.name, port.protocol);
+        }
+        if let Some(addresses) = &within {
+            selector += &format!(" within({addresses})");
+        }
+        if is_for_deny {
+            selector += " or unknown";
+        }
         Arc::new(Self {
             selector: selector.into(),
             pods,
             port,
             within,
+            is_for_deny,
         })
+    }
+
+    fn matches_namespace(&self, name: &str, labels: Option<&Labels>) -> bool {
+        if self.is_for_deny {
+            self.pods.may_match_namespace(name, labels)
+        } else {
+            self.pods.matches_namespace(name, labels)
+        }
+    }
+
+    fn matches_pod(&self, pod: &Pod) -> bool {
+        if pod.is_unreadable {
+            self.is_for_deny
+        } else {
+            self.pods.pods.matches(&pod.labels)
+        }
     }
 
     pub fn set_name(&self, port: PeerPort) -> PeerSetName {
@@ -50,7 +78,7 @@ impl SetQuery {
     }
 }
 
-/// Counts, not flags: when two pods report one address, the first to go must not take it away.
+/// How many selected pods have an address. When two pods report it, the first to go must not remove it.
 #[derive(Debug, Default)]
 struct Claims {
     bound: i32,
@@ -103,16 +131,16 @@ impl Members {
 }
 
 #[derive(Debug)]
-struct Tracked {
+struct TrackedQuery {
     query: Arc<SetQuery>,
     users: BTreeSet<Uid>,
     sets: BTreeMap<PeerPort, Members>,
 }
 
-impl Tracked {
+impl TrackedQuery {
     /// Counts a pod of a matching namespace in (`1`) or out (`-1`). Returns whether it is selected.
     fn count(&mut self, live: &LivePod, step: i32) -> bool {
-        if live.pod.is_unreadable || !self.query.pods.pods.matches(&live.pod.labels) {
+        if !self.query.matches_pod(&live.pod) {
             return false;
         }
         let ports: Vec<_> = match &self.query.port {
@@ -128,11 +156,11 @@ impl Tracked {
         for port in ports {
             for address in live.addresses().iter().filter(within) {
                 let claims = self.sets.entry(port).or_default().touch(*address);
-                *(if live.is_bound() {
-                    &mut claims.bound
+                if live.is_bound() {
+                    claims.bound += step;
                 } else {
-                    &mut claims.reported
-                }) += step;
+                    claims.reported += step;
+                }
             }
         }
         true
@@ -147,13 +175,13 @@ impl Tracked {
         if let Some(port) = present_even_if_empty {
             self.sets.entry(port).or_default();
         }
-        let mut reshaped = false;
+        let mut ports_changed = false;
         self.sets.retain(|port, members| {
             let existed = members.published_synced.is_some();
             let change = members.publish(synced, pods);
-            published
-                .removed
-                .extend(change.iter().flat_map(|change| &change.removed));
+            if let Some(change) = &change {
+                published.removed.extend(&change.removed);
+            }
             let exists =
                 present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users.is_empty());
             if (exists && change.is_some()) || (existed && !exists) {
@@ -161,11 +189,11 @@ impl Tracked {
                     .sets
                     .insert(self.query.set_name(*port), change.filter(|_| exists));
             }
-            reshaped |= existed != exists;
+            ports_changed |= existed != exists;
             exists
         });
-        if reshaped {
-            published.reshaped.extend(self.users.iter().cloned());
+        if ports_changed {
+            published.ports_changed.extend(self.users.iter().cloned());
         }
     }
 }
@@ -174,17 +202,17 @@ impl Tracked {
 pub(super) struct Published {
     pub sets: BTreeMap<PeerSetName, Option<MemberChange>>,
     /// The endpoints whose named ports gained or lost a number, which changes their rules.
-    pub reshaped: BTreeSet<Uid>,
-    /// Addresses that left any set, one that is gone included.
+    pub ports_changed: BTreeSet<Uid>,
+    /// Addresses that left any set, including a set that is now removed.
     pub removed: BTreeSet<IpAddr>,
 }
 
 #[derive(Debug, Default)]
 pub(super) struct PeerSets {
-    tracked: BTreeMap<Arc<str>, Tracked>,
+    tracked: BTreeMap<Arc<str>, TrackedQuery>,
     dirty: BTreeSet<Arc<str>>,
-    /// The last pod's namespace, and the queries that take it in. A list comes namespace by namespace.
-    scope: Option<(Arc<str>, Vec<Arc<SetQuery>>)>,
+    /// A cache of the queries that match the last pod's namespace. It works because lists are sorted by namespace.
+    last_namespace: Option<(Arc<str>, Vec<Arc<SetQuery>>)>,
 }
 
 impl PeerSets {
@@ -208,18 +236,18 @@ impl PeerSets {
         labels_of: impl Fn(&str) -> Option<&'a Labels>,
     ) {
         let tracked = self.tracked.entry(query.selector.clone()).or_insert_with(|| {
-            let mut tracked = Tracked {
+            let mut tracked = TrackedQuery {
                 query: query.clone(),
                 users: BTreeSet::new(),
                 sets: BTreeMap::new(),
             };
             let namespaces = pods
                 .namespaces()
-                .filter(|name| query.pods.matches_namespace(name, labels_of(name)));
+                .filter(|name| query.matches_namespace(name, labels_of(name)));
             for live in namespaces.flat_map(|name| pods.in_namespace(name)) {
                 tracked.count(&live, 1);
             }
-            self.scope = None;
+            self.last_namespace = None;
             self.dirty.insert(query.selector.clone());
             tracked
         });
@@ -239,16 +267,13 @@ impl PeerSets {
     /// Counts a pod in (`1`) or out (`-1`).
     pub fn count(&mut self, live: &LivePod, namespace_labels: Option<&Labels>, step: i32) {
         let namespace = &live.pod.name.namespace;
-        self.scope.take_if(|(last, _)| last != namespace);
-        let (_, queries) = self.scope.get_or_insert_with(|| {
+        self.last_namespace.take_if(|(last, _)| last != namespace);
+        let (_, queries) = self.last_namespace.get_or_insert_with(|| {
             let all = self.tracked.values().map(|tracked| &tracked.query);
-            let in_scope = all.filter(|query| query.pods.matches_namespace(namespace, namespace_labels));
-            (namespace.clone(), in_scope.cloned().collect())
+            let matching = all.filter(|query| query.matches_namespace(namespace, namespace_labels));
+            (namespace.clone(), matching.cloned().collect())
         });
-        for query in queries
-            .iter()
-            .filter(|query| query.pods.pods.matches(&live.pod.labels))
-        {
+        for query in queries.iter().filter(|query| query.matches_pod(&live.pod)) {
             if self
                 .tracked
                 .get_mut(&query.selector)
@@ -260,20 +285,21 @@ impl PeerSets {
     }
 
     pub fn relabel_namespace(&mut self, name: &str, old: Option<&Labels>, new: Option<&Labels>, pods: &Pods) {
-        self.scope = None;
+        self.last_namespace = None;
         for (selector, tracked) in &mut self.tracked {
-            let matches = |labels| i32::from(tracked.query.pods.matches_namespace(name, labels));
+            let matches = |labels| i32::from(tracked.query.matches_namespace(name, labels));
             let step = matches(new) - matches(old);
             if step != 0 {
-                pods.in_namespace(name)
-                    .for_each(|live| _ = tracked.count(&live, step));
+                for live in pods.in_namespace(name) {
+                    tracked.count(&live, step);
+                }
                 self.dirty.insert(selector.clone());
             }
         }
     }
 
     /// A binding for `address` came or went, which hides or reveals other pods' claims to it.
-    pub fn reconsider(&mut self, address: IpAddr) {
+    pub fn mark_address_dirty(&mut self, address: IpAddr) {
         for (selector, tracked) in &mut self.tracked {
             for members in tracked
                 .sets
@@ -286,7 +312,7 @@ impl PeerSets {
         }
     }
 
-    pub fn reconsider_synced(&mut self) {
+    pub fn mark_all_dirty(&mut self) {
         self.dirty.extend(self.tracked.keys().cloned());
     }
 

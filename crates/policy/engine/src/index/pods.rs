@@ -7,37 +7,37 @@ use std::sync::Arc;
 use fairlead_model::pod::{Binding, Pod};
 use fairlead_model::{Delta, Uid};
 
-use super::directory::Directory;
-use super::table::Table;
+use super::by_address::PodsByAddress;
+use super::store::Store;
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) struct LivePod {
     pub pod: Arc<Pod>,
-    pub place: Place,
+    pub location: Location,
 }
 
 #[derive(Clone, Debug, PartialEq)]
-pub(super) enum Place {
+pub(super) enum Location {
     Remote,
     Local,
-    /// Local, with these addresses in place of those in its status.
+    /// The pod is local, and has these addresses in place of those in its status.
     Bound(Box<[IpAddr]>),
 }
 
 impl LivePod {
     pub fn addresses(&self) -> &[IpAddr] {
-        match &self.place {
-            Place::Bound(addresses) => addresses,
-            Place::Remote | Place::Local => &self.pod.addresses,
+        match &self.location {
+            Location::Bound(addresses) => addresses,
+            Location::Remote | Location::Local => &self.pod.addresses,
         }
     }
 
     pub fn is_local(&self) -> bool {
-        self.place != Place::Remote
+        self.location != Location::Remote
     }
 
     pub fn is_bound(&self) -> bool {
-        matches!(self.place, Place::Bound(_))
+        matches!(self.location, Location::Bound(_))
     }
 }
 
@@ -47,7 +47,7 @@ pub(super) struct Transition {
 }
 
 impl Transition {
-    pub fn vacated(&self) -> impl Iterator<Item = IpAddr> {
+    pub fn released_addresses(&self) -> impl Iterator<Item = IpAddr> {
         let kept = self.new.as_ref().map_or(&[][..], LivePod::addresses);
         self.old
             .iter()
@@ -57,44 +57,44 @@ impl Transition {
     }
 }
 
-/// A pod to [`Pods::refresh`], with the row that it had among the remote pods.
-pub(super) type Touched = (Uid, Option<Arc<Pod>>);
+/// A pod to [`Pods::refresh`], with the object that it had among the remote pods.
+pub(super) type ChangedPod = (Uid, Option<Arc<Pod>>);
 
 #[derive(Debug, Default)]
 pub(super) struct Pods {
-    pub local: Table<Uid, Arc<Pod>>,
-    pub remote: Table<Uid, Arc<Pod>>,
-    bindings: Table<Arc<str>, Binding>,
+    pub local: Store<Uid, Arc<Pod>>,
+    pub remote: Store<Uid, Arc<Pod>>,
+    bindings: Store<Arc<str>, Binding>,
     bound: BTreeSet<Uid>,
-    /// Remote pods are many, so they have no such entry: their row says it all.
-    live_here: BTreeMap<Uid, LivePod>,
+    /// The local pods, merged with their bindings. Remote pods are many, and need no merging.
+    live_local: BTreeMap<Uid, LivePod>,
     /// Every live pod, local or remote.
     by_namespace: BTreeMap<Arc<str>, BTreeSet<Uid>>,
     local_by_address: BTreeMap<IpAddr, BTreeSet<Uid>>,
-    pub remote_by_address: Directory,
+    pub remote_by_address: PodsByAddress,
 }
 
 impl Pods {
-    pub fn apply_local(&mut self, delta: Delta<Uid, Pod>) -> Vec<Touched> {
+    pub fn apply_local(&mut self, delta: Delta<Uid, Pod>) -> Vec<ChangedPod> {
         let changed = self.local.apply(delta, |pod| pod.uid.clone());
         changed.into_iter().map(|(uid, _)| self.touched(uid)).collect()
     }
 
-    pub fn apply_remote(&mut self, delta: Delta<Uid, Pod>) -> Vec<Touched> {
+    pub fn apply_remote(&mut self, delta: Delta<Uid, Pod>) -> Vec<ChangedPod> {
         self.remote.apply(delta, |pod| pod.uid.clone())
     }
 
-    pub fn apply_bindings(&mut self, delta: Delta<Arc<str>, Binding>) -> Vec<Touched> {
+    pub fn apply_bindings(&mut self, delta: Delta<Arc<str>, Binding>) -> Vec<ChangedPod> {
         let changed = self.bindings.apply(delta, |binding| binding.sandbox.clone());
         self.bound = self
             .bindings
-            .rows
+            .objects
             .values()
             .filter(|binding| !binding.is_discovered)
             .map(|binding| binding.pod.uid.clone())
             .collect();
         let uids: BTreeSet<Uid> = (changed.iter())
-            .flat_map(|(sandbox, old)| old.iter().chain(self.bindings.rows.get(sandbox)))
+            .flat_map(|(sandbox, old)| old.iter().chain(self.bindings.objects.get(sandbox)))
             .map(|binding| binding.pod.uid.clone())
             .collect();
         uids.into_iter().map(|uid| self.touched(uid)).collect()
@@ -103,14 +103,14 @@ impl Pods {
     pub fn links(&self, uid: &Uid) -> BTreeSet<u32> {
         let bindings = self
             .bindings
-            .rows
+            .objects
             .values()
             .filter(|binding| binding.pod.uid == *uid);
         bindings.flat_map(|binding| &binding.links).copied().collect()
     }
 
     pub fn get_local(&self, uid: &Uid) -> Option<&LivePod> {
-        self.live_here.get(uid)
+        self.live_local.get(uid)
     }
 
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
@@ -120,12 +120,12 @@ impl Pods {
     pub fn in_namespace(&self, namespace: &str) -> impl Iterator<Item = LivePod> {
         let remote = |uid| {
             Some(LivePod {
-                pod: self.remote.rows.get(uid)?.clone(),
-                place: Place::Remote,
+                pod: self.remote.objects.get(uid)?.clone(),
+                location: Location::Remote,
             })
         };
         let uids = self.by_namespace.get(namespace).into_iter().flatten();
-        uids.filter_map(move |uid| self.live_here.get(uid).cloned().or_else(|| remote(uid)))
+        uids.filter_map(move |uid| self.live_local.get(uid).cloned().or_else(|| remote(uid)))
     }
 
     pub fn local_claimants(&self, address: IpAddr) -> impl Iterator<Item = &LivePod> {
@@ -133,10 +133,11 @@ impl Pods {
             .get(&address)
             .into_iter()
             .flatten()
-            .filter_map(|uid| self.live_here.get(uid))
+            .filter_map(|uid| self.live_local.get(uid))
     }
 
-    /// Two pods can report one address while the older one goes away.
+    /// Two pods can report one address while the older one goes away. A binding wins, then the pod that is
+    /// not terminating, and then the newer pod.
     pub fn local_owner(&self, address: IpAddr) -> Option<&Uid> {
         (self.local_claimants(address))
             .max_by_key(|live| {
@@ -154,16 +155,16 @@ impl Pods {
         self.local_claimants(address).any(LivePod::is_bound)
     }
 
-    fn touched(&self, uid: Uid) -> Touched {
-        let remote = self.remote.rows.get(&uid).cloned();
+    fn touched(&self, uid: Uid) -> ChangedPod {
+        let remote = self.remote.objects.get(&uid).cloned();
         (uid, remote)
     }
 
     fn merge(&self, uid: &Uid) -> Option<LivePod> {
-        let local = self.local.rows.get(uid);
+        let local = self.local.objects.get(uid);
         let bindings: Vec<_> = if self.bound.contains(uid) {
             self.bindings
-                .rows
+                .objects
                 .values()
                 .filter(|binding| binding.pod.uid == *uid && !binding.is_discovered)
                 .collect()
@@ -179,50 +180,50 @@ impl Pods {
                 .collect();
             return (!pod.host_network).then_some(LivePod {
                 pod,
-                place: Place::Bound(addresses),
+                location: Location::Bound(addresses),
             });
         }
-        let (pod, place) = match local {
-            Some(pod) => (pod, Place::Local),
-            None => (self.remote.rows.get(uid)?, Place::Remote),
+        let (pod, location) = match local {
+            Some(pod) => (pod, Location::Local),
+            None => (self.remote.objects.get(uid)?, Location::Remote),
         };
         pod.is_on_pod_network().then(|| LivePod {
             pod: pod.clone(),
-            place,
+            location,
         })
     }
 
-    /// Must follow each `apply_*`, for all that it returned.
-    pub fn refresh(&mut self, (uid, was_remote): &Touched) -> Option<Transition> {
+    /// Updates the indexes. It must be called for every pod that an `apply_*` method returned.
+    pub fn refresh(&mut self, (uid, was_remote): &ChangedPod) -> Option<Transition> {
         let was_live = |pod: &&Arc<Pod>| {
             self.by_namespace
                 .get(&pod.name.namespace)
                 .is_some_and(|all| all.contains(uid))
         };
-        let old = self.live_here.get(uid).cloned().or_else(|| {
+        let old = self.live_local.get(uid).cloned().or_else(|| {
             Some(LivePod {
                 pod: was_remote.as_ref().filter(was_live)?.clone(),
-                place: Place::Remote,
+                location: Location::Remote,
             })
         });
         let new = self.merge(uid);
         if old == new {
             return None;
         }
-        self.live_here.remove(uid);
+        self.live_local.remove(uid);
         if let Some(old) = &old {
-            unlist(&mut self.by_namespace, &old.pod.name.namespace, uid);
-            old.addresses()
-                .iter()
-                .for_each(|address| unlist(&mut self.local_by_address, address, uid));
+            remove_from_index(&mut self.by_namespace, &old.pod.name.namespace, uid);
+            for address in old.addresses() {
+                remove_from_index(&mut self.local_by_address, address, uid);
+            }
+            if !old.is_local() {
+                self.remote_by_address.remove(&old.pod);
+            }
         }
-        old.iter()
-            .filter(|old| !old.is_local())
-            .for_each(|old| self.remote_by_address.remove(&old.pod));
-        new.iter()
-            .filter(|new| !new.is_local())
-            .for_each(|new| self.remote_by_address.add(&new.pod));
         if let Some(new) = &new {
+            if !new.is_local() {
+                self.remote_by_address.add(&new.pod);
+            }
             self.by_namespace
                 .entry(new.pod.name.namespace.clone())
                 .or_default()
@@ -235,13 +236,13 @@ impl Pods {
                     .or_default()
                     .insert(uid.clone());
             }
-            self.live_here.insert(uid.clone(), new.clone());
+            self.live_local.insert(uid.clone(), new.clone());
         }
         Some(Transition { old, new })
     }
 }
 
-fn unlist<K: Ord>(lists: &mut BTreeMap<K, BTreeSet<Uid>>, key: &K, uid: &Uid) {
+fn remove_from_index<K: Ord>(lists: &mut BTreeMap<K, BTreeSet<Uid>>, key: &K, uid: &Uid) {
     if lists
         .get_mut(key)
         .is_some_and(|list| list.remove(uid) && list.is_empty())

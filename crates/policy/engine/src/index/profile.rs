@@ -1,4 +1,4 @@
-//! Policies as plan rules: what is the same for every pod is built once and shared.
+//! Builds a pod's profile from the policies that select it. Rules that are the same for every pod are shared.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
@@ -11,12 +11,15 @@ use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Origin, Peer
 use fairlead_model::ports::{PortName, PortSet, Ports};
 
 use super::peers::{PeerSets, SetQuery};
+use crate::{Doubt, fail_closed};
 
 #[derive(Debug)]
 pub(super) struct CompiledPolicy {
     pub source: NetworkPolicy,
     name: Arc<ObjectName>,
-    /// Made on first use, since most policies select no pod of this node.
+    /// The action of each rule.
+    action: Action,
+    /// They are built on first use, since most policies select no pod of this node.
     templates: OnceLock<ByDirection<Option<Box<[Template]>>>>,
 }
 
@@ -28,15 +31,20 @@ impl PartialEq for CompiledPolicy {
 
 impl From<NetworkPolicy> for CompiledPolicy {
     fn from(source: NetworkPolicy) -> Self {
-        Self {
-            name: Arc::new(source.name.clone()),
-            source,
-            templates: OnceLock::new(),
-        }
+        Self::new(source, Action::Accept)
     }
 }
 
 impl CompiledPolicy {
+    pub fn new(source: NetworkPolicy, action: Action) -> Self {
+        Self {
+            name: Arc::new(source.name.clone()),
+            source,
+            action,
+            templates: OnceLock::new(),
+        }
+    }
+
     fn templates(&self) -> &ByDirection<Option<Box<[Template]>>> {
         self.templates.get_or_init(|| {
             ByDirection::from_fn(|direction| {
@@ -44,7 +52,7 @@ impl CompiledPolicy {
                 Some(
                     rules
                         .iter()
-                        .flat_map(|rule| templates(rule, direction, &self.name))
+                        .flat_map(|rule| templates(rule, self.action, direction, &self.name))
                         .collect(),
                 )
             })
@@ -73,13 +81,18 @@ enum Template {
     },
     /// Ingress named ports, which the pod itself resolves.
     OwnPorts {
+        action: Action,
         names: Vec<PortName>,
         peers: Peers,
         queries: Vec<Arc<SetQuery>>,
         origin: Origin,
     },
     /// An egress named port, which each peer resolves.
-    PeerPorts { query: Arc<SetQuery>, origin: Origin },
+    PeerPorts {
+        action: Action,
+        query: Arc<SetQuery>,
+        origin: Origin,
+    },
 }
 
 impl Template {
@@ -87,11 +100,19 @@ impl Template {
         match self {
             Self::Fixed { rule, .. } => vec![rule.clone()],
             Self::OwnPorts {
-                names, peers, origin, ..
-            } => allow(peers.clone(), own_ports(pod, names), origin)
+                action,
+                names,
+                peers,
+                origin,
+                ..
+            } => plan_rule(*action, peers.clone(), own_ports(pod, names), origin)
                 .into_iter()
                 .collect(),
-            Self::PeerPorts { query, origin } => (sets.ports(query))
+            Self::PeerPorts {
+                action,
+                query,
+                origin,
+            } => (sets.ports(query))
                 .filter_map(|port| {
                     let range = match port {
                         PeerPort::Number(number) => number..=number,
@@ -101,7 +122,12 @@ impl Template {
                         cidrs: AddressSet::default(),
                         sets: [query.set_name(port)].into(),
                     };
-                    allow(peers, Ports::one(query.port.as_ref()?.protocol, range), origin)
+                    plan_rule(
+                        *action,
+                        peers,
+                        Ports::one(query.port.as_ref()?.protocol, range),
+                        origin,
+                    )
                 })
                 .collect(),
         }
@@ -119,27 +145,50 @@ pub(super) fn build(pod: &Pod, selecting: &[&CompiledPolicy], sets: &PeerSets) -
                 continue;
             };
             tier.policies.push(policy.name.clone());
-            if !pod.is_unreadable {
-                tier.rules
-                    .extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
-            }
+            tier.rules
+                .extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
         }
         if tier.policies.is_empty() {
             return Filter::default();
         }
-        Filter {
+        let filter = Filter {
             tiers: vec![tier],
             otherwise: DefaultAction::Deny,
+        };
+        if pod.is_unreadable {
+            // Its labels are unknown, so any of these rules may or may not apply to it.
+            return fail_closed(&filter, |_| Some(Doubt::Unusable));
         }
+        filter
     })
 }
 
-fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) -> Vec<Template> {
+fn templates(
+    rule: &PolicyRule,
+    action: Action,
+    direction: Direction,
+    policy: &Arc<ObjectName>,
+) -> Vec<Template> {
+    let mut templates = templates_with_action(rule, action, direction, policy);
+    if action == Action::Pass {
+        // A pod that only might match can safely be neither passed nor ignored. Only such pods reach this Deny.
+        templates.extend(templates_with_action(rule, Action::Deny, direction, policy));
+    }
+    templates
+}
+
+fn templates_with_action(
+    rule: &PolicyRule,
+    action: Action,
+    direction: Direction,
+    policy: &Arc<ObjectName>,
+) -> Vec<Template> {
     let origin = Origin {
         policy: policy.clone(),
         rule: rule.index,
     };
-    let (mut cidrs, mut selections) = (AddressSet::default(), BTreeSet::new());
+    let mut cidrs = AddressSet::default();
+    let mut selections = BTreeSet::new();
     for peer in rule.peers.iter().flatten() {
         match peer {
             Peer::Block(addresses) => cidrs.insert_all(addresses),
@@ -148,7 +197,7 @@ fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) 
     }
     let queries: Vec<_> = selections
         .iter()
-        .map(|pods| SetQuery::new(pods.clone(), None, None))
+        .map(|pods| SetQuery::new(pods.clone(), None, None, action))
         .collect();
     let sets = queries
         .iter()
@@ -163,7 +212,7 @@ fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) 
         Peers::Any
     };
 
-    let fixed = allow(peers.clone(), rule.ports.clone(), &origin);
+    let fixed = plan_rule(action, peers.clone(), rule.ports.clone(), &origin);
     let mut templates = Vec::from_iter(fixed.map(|rule| Template::Fixed {
         rule,
         queries: queries.clone(),
@@ -173,6 +222,7 @@ fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) 
     }
     if direction == Direction::Ingress {
         templates.push(Template::OwnPorts {
+            action,
             names: rule.named_ports.clone(),
             peers,
             queries,
@@ -186,7 +236,8 @@ fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) 
     }
     for name in &rule.named_ports {
         templates.extend(destinations.iter().map(|(pods, within)| Template::PeerPorts {
-            query: SetQuery::new(pods.clone(), Some(name.clone()), within.clone()),
+            query: SetQuery::new(pods.clone(), Some(name.clone()), within.clone(), action),
+            action,
             origin: origin.clone(),
         }));
     }
@@ -196,16 +247,18 @@ fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) 
 fn own_ports(pod: &Pod, names: &[PortName]) -> Ports {
     let mut ports = Ports::NONE;
     for name in names {
-        pod.port_numbers(name)
-            .for_each(|number| ports.insert(name.protocol, number..=number));
+        for number in pod.port_numbers(name) {
+            ports.insert(name.protocol, number..=number);
+        }
     }
     ports
 }
 
-fn allow(peers: Peers, ports: Ports, origin: &Origin) -> Option<Arc<Rule>> {
+/// Returns `None` for a rule with no ports, which matches nothing.
+fn plan_rule(action: Action, peers: Peers, ports: Ports, origin: &Origin) -> Option<Arc<Rule>> {
     (!ports.is_empty()).then(|| {
         Arc::new(Rule {
-            action: Action::Accept,
+            action,
             peers,
             ports,
             origin: origin.clone(),

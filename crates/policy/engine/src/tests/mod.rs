@@ -1,2 +1,3 @@
+mod fail_closed;
 mod properties;
 mod scenarios;

@@ -1,13 +1,11 @@
-//! The index against a fresh compile, and both against the plain evaluator.
+//! The index against a fresh compile, and both against the reference evaluator.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 
 use fairlead_model::Change;
-use fairlead_model::plan::{DefaultAction, Filter, NodePlan, Peers, PlanUpdate};
+use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{Direction, Peer, PolicyRule};
-use fairlead_model::ports::Protocol;
 use fairlead_testkit::arbitrary::{self, NODE, OUTSIDE_ADDRESSES, POD_ADDRESSES, World, address};
 use proptest::collection::vec;
 use proptest::prelude::*;
@@ -37,7 +35,8 @@ proptest! {
         (mut world, lists) in arbitrary::world().prop_flat_map(|w| (Just(w.clone()), Just(w.changes()).prop_shuffle())),
         history in history(),
     ) {
-        let (mut index, mut plan) = (Index::default(), NodePlan::default());
+        let mut index = Index::default();
+        let mut plan = NodePlan::default();
         for list in lists {
             index.apply(list);
             flush(&mut index, &mut plan);
@@ -56,7 +55,9 @@ proptest! {
         assert_agrees_with_evaluator(&plan, &world);
         assert_eq!(index.wants_remote_pods(), needs_remote_pods(&world));
 
-        world.changes().into_iter().for_each(|list| index.apply(list));
+        for list in world.changes() {
+            index.apply(list);
+        }
         assert_eq!(index.flush(), None, "a relist that changes nothing must cause no update");
     }
 }
@@ -177,7 +178,7 @@ fn assert_agrees_with_evaluator(plan: &NodePlan, world: &World) {
         }
         // An address that two pods report passes if either of them would.
         let claimants = pods.iter().filter(|other| other.addresses.contains(&peer));
-        let parties: Vec<_> = claimants
+        let peers: Vec<_> = claimants
             .map(|other| TrafficPeer::Pod(other, Some(peer)))
             .chain([TrafficPeer::Outside(peer)])
             .collect();
@@ -185,7 +186,7 @@ fn assert_agrees_with_evaluator(plan: &NodePlan, world: &World) {
             arbitrary::services().flat_map(|s| Direction::BOTH.map(|d| (s, d)))
         {
             let own = TrafficPeer::Pod(pod, None);
-            let expected = parties.iter().any(|other| match direction {
+            let expected = peers.iter().any(|other| match direction {
                 Direction::Ingress => evaluate(
                     &cluster,
                     &Connection {
@@ -209,13 +210,8 @@ fn assert_agrees_with_evaluator(plan: &NodePlan, world: &World) {
                 .egress
                 .allows(),
             });
-            let planned = passes(
-                plan,
-                &plan.endpoints[&pod.uid].profile[direction],
-                peer,
-                protocol,
-                port,
-            );
+            let filter = &plan.endpoints[&pod.uid].profile[direction];
+            let planned = !plan.evaluate(filter, peer, Some((protocol, port))).is_denied();
             assert_eq!(
                 planned, expected,
                 "{} {direction:?} {peer} {port}/{protocol}",
@@ -223,17 +219,4 @@ fn assert_agrees_with_evaluator(plan: &NodePlan, world: &World) {
             );
         }
     }
-}
-
-fn passes(plan: &NodePlan, filter: &Filter, peer: IpAddr, protocol: Protocol, port: u16) -> bool {
-    let has_peer = |peers: &Peers| match peers {
-        Peers::Any => true,
-        Peers::Only { cidrs, sets } => {
-            cidrs.contains(peer) || sets.iter().any(|s| plan.peer_sets[s].members.contains(&peer))
-        }
-    };
-    filter.otherwise == DefaultAction::NoOpinion
-        || filter
-            .rules()
-            .any(|rule| rule.ports.contains(protocol, port) && has_peer(&rule.peers))
 }

@@ -1,4 +1,4 @@
-//! What the properties cannot show: behaviour before the lists are in, who wins an address, and reasons.
+//! What the properties cannot show: behaviour before the lists arrive, which pod owns an address, and reasons.
 
 use std::collections::BTreeSet;
 
@@ -53,10 +53,9 @@ fn rule(query: PodQuery) -> PolicyRule {
 }
 
 fn policy(name: &str, ingress: Option<Vec<PolicyRule>>, egress: Option<Vec<PolicyRule>>) -> NetworkPolicy {
-    let (name, uid) = (ObjectName::new("shop", name), Uid::new(name));
     NetworkPolicy {
-        name,
-        uid,
+        name: ObjectName::new("shop", name),
+        uid: Uid::new(name),
         pod_selector: app("web"),
         rules: ByDirection { ingress, egress },
         faults: Vec::new(),
@@ -72,23 +71,23 @@ fn from_clients() -> NetworkPolicy {
 }
 
 #[derive(Default)]
-struct Bench {
+struct Fixture {
     index: Index,
     plan: NodePlan,
 }
 
-impl Bench {
+impl Fixture {
     /// A node with the pod `web`, which knows nothing yet of namespaces or other pods.
     fn with(policy: NetworkPolicy) -> Self {
-        let mut bench = Self::default();
-        bench.step(Change::Node(None));
-        bench.step(Change::Policies(Delta::Replace(vec![policy])));
-        bench.step(Change::LocalPods(Delta::Replace(vec![pod(
+        let mut fixture = Self::default();
+        fixture.step(Change::Node(None));
+        fixture.step(Change::Policies(Delta::Replace(vec![policy])));
+        fixture.step(Change::LocalPods(Delta::Replace(vec![pod(
             "web",
             "web",
             "198.18.0.1",
         )])));
-        bench
+        fixture
     }
 
     fn step(&mut self, change: Change) -> Option<PlanUpdate> {
@@ -125,47 +124,47 @@ fn there_is_no_plan_from_a_partial_view() {
         ),
     ];
     for (missing, last) in &lists {
-        let mut bench = Bench::default();
+        let mut fixture = Fixture::default();
         assert_eq!(
-            bench.step(Change::LocalPods(Delta::Put(pod("web", "web", "198.18.0.1")))),
+            fixture.step(Change::LocalPods(Delta::Put(pod("web", "web", "198.18.0.1")))),
             None
         );
         for (_, list) in lists.iter().filter(|(list, _)| list != missing) {
-            assert_eq!(bench.step(list.clone()), None);
+            assert_eq!(fixture.step(list.clone()), None);
         }
-        assert_eq!(bench.index.pending(), [*missing]);
-        assert!(bench.step(last.clone()).is_some());
+        assert_eq!(fixture.index.pending(), [*missing]);
+        assert!(fixture.step(last.clone()).is_some());
     }
 }
 
 #[test]
 fn an_unreadable_pod_is_isolated_by_every_policy_of_its_namespace_and_admitted_by_none() {
-    let mut bench = Bench::with(policy("from-all", Some(vec![rule(PodQuery::default())]), None));
+    let mut fixture = Fixture::with(policy("from-all", Some(vec![rule(PodQuery::default())]), None));
     let unreadable = Pod {
         is_unreadable: true,
         ..pod("odd", "other", "198.18.0.2")
     };
-    bench.step(Change::LocalPods(Delta::Put(unreadable)));
-    let profile = &bench.plan.endpoints[&Uid::new("odd")].profile;
+    fixture.step(Change::LocalPods(Delta::Put(unreadable)));
+    let profile = &fixture.plan.endpoints[&Uid::new("odd")].profile;
     assert!(profile.is_isolated());
     assert!(profile.ingress.tiers.iter().all(|tier| tier.rules.is_empty()));
-    assert_eq!(bench.members(), ["198.18.0.1"]);
+    assert_eq!(fixture.members(), ["198.18.0.1"]);
 }
 
 #[test]
 fn a_node_that_has_neither_an_object_nor_pods_is_still_awaited() {
-    let mut bench = Bench::with(from_clients());
-    bench.step(Change::LocalPods(Delta::Replace(Vec::new())));
-    assert_eq!(bench.index.pending(), [Pending::Node]);
+    let mut fixture = Fixture::with(from_clients());
+    fixture.step(Change::LocalPods(Delta::Replace(Vec::new())));
+    assert_eq!(fixture.index.pending(), [Pending::Node]);
 }
 
 #[test]
 fn isolation_does_not_wait_for_remote_pods() {
-    let mut bench = Bench::with(from_clients());
-    assert!(bench.plan.endpoints[&Uid::new("web")].profile.is_isolated());
-    assert_eq!(bench.index.pending(), [Pending::RemotePods]);
+    let mut fixture = Fixture::with(from_clients());
+    assert!(fixture.plan.endpoints[&Uid::new("web")].profile.is_isolated());
+    assert_eq!(fixture.index.pending(), [Pending::RemotePods]);
     assert_eq!(
-        bench
+        fixture
             .plan
             .peer_sets
             .values()
@@ -174,10 +173,10 @@ fn isolation_does_not_wait_for_remote_pods() {
         [false]
     );
 
-    bench.step(Change::RemotePods(Delta::Replace(Vec::new())));
-    assert_eq!(bench.index.pending(), []);
+    fixture.step(Change::RemotePods(Delta::Replace(Vec::new())));
+    assert_eq!(fixture.index.pending(), []);
     assert_eq!(
-        bench
+        fixture
             .plan
             .peer_sets
             .values()
@@ -188,16 +187,16 @@ fn isolation_does_not_wait_for_remote_pods() {
 }
 
 #[test]
-fn a_peer_changes_members_only_and_a_stranger_changes_nothing() {
-    let mut bench = Bench::with(from_clients());
-    bench.step(Change::RemotePods(Delta::Replace(Vec::new())));
-    let update = bench
+fn a_new_peer_changes_only_members_and_an_unselected_pod_changes_nothing() {
+    let mut fixture = Fixture::with(from_clients());
+    fixture.step(Change::RemotePods(Delta::Replace(Vec::new())));
+    let update = fixture
         .step(Change::RemotePods(Delta::Put(pod("c", "client", "198.18.1.1"))))
         .unwrap();
     assert!(update.endpoints.is_empty());
-    assert_eq!(bench.members(), ["198.18.1.1"]);
+    assert_eq!(fixture.members(), ["198.18.1.1"]);
     assert_eq!(
-        bench.step(Change::RemotePods(Delta::Put(pod("d", "db", "198.18.1.2")))),
+        fixture.step(Change::RemotePods(Delta::Put(pod("d", "db", "198.18.1.2")))),
         None
     );
 }
@@ -220,10 +219,10 @@ fn only_a_peer_that_gives_up_its_address_has_departed() {
         ),
         (Change::RemotePodsUnwatched, false),
     ] {
-        let mut bench = Bench::with(from_clients());
-        bench.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
+        let mut fixture = Fixture::with(from_clients());
+        fixture.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
         assert_eq!(
-            bench
+            fixture
                 .step(change)
                 .unwrap()
                 .departed
@@ -235,14 +234,15 @@ fn only_a_peer_that_gives_up_its_address_has_departed() {
 
 #[test]
 fn a_peer_that_was_relabelled_still_departs() {
-    let (mut bench, client) = (Bench::with(from_clients()), pod("c", "client", "198.18.1.1"));
-    bench.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
-    bench.step(Change::RemotePods(Delta::Put(Pod {
+    let mut fixture = Fixture::with(from_clients());
+    let client = pod("c", "client", "198.18.1.1");
+    fixture.step(Change::RemotePods(Delta::Replace(vec![client.clone()])));
+    fixture.step(Change::RemotePods(Delta::Put(Pod {
         labels: Labels::default(),
         ..client.clone()
     })));
     assert_eq!(
-        bench
+        fixture
             .step(Change::RemotePods(Delta::Delete(client.uid)))
             .unwrap()
             .departed,
@@ -260,27 +260,27 @@ fn an_unseen_namespace_does_not_slip_through_a_negative_selector() {
         namespaces: Selector::from_iter([not_untrusted]),
         pods: app("client"),
     };
-    let mut bench = Bench::with(policy("p", Some(vec![rule(query)]), None));
-    bench.step(Change::RemotePods(Delta::Replace(vec![pod(
+    let mut fixture = Fixture::with(policy("p", Some(vec![rule(query)]), None));
+    fixture.step(Change::RemotePods(Delta::Replace(vec![pod(
         "c",
         "client",
         "198.18.1.1",
     )])));
     assert_eq!(
-        (bench.members().len(), bench.index.pending()),
+        (fixture.members().len(), fixture.index.pending()),
         (0, vec![Pending::Namespaces])
     );
-    assert!(bench.plan.peer_sets.values().all(|set| !set.synced));
+    assert!(fixture.plan.peer_sets.values().all(|set| !set.synced));
 
-    bench.step(Change::Namespaces(Delta::Replace(vec![Namespace::new(
+    fixture.step(Change::Namespaces(Delta::Replace(vec![Namespace::new(
         "shop",
         &Labels::default(),
     )])));
-    assert_eq!(bench.members(), ["198.18.1.1"]);
+    assert_eq!(fixture.members(), ["198.18.1.1"]);
 }
 
 #[test]
-fn an_egress_named_port_stands_for_unknown_numbers_until_the_pods_are_in() {
+fn an_egress_named_port_stands_for_unknown_numbers_until_remote_pods_are_listed() {
     let named_ports = vec![PortName {
         name: "http".into(),
         protocol: Protocol::Tcp,
@@ -291,23 +291,23 @@ fn an_egress_named_port_stands_for_unknown_numbers_until_the_pods_are_in() {
         ports: Ports::NONE,
         named_ports,
     };
-    let mut bench = Bench::with(policy("p", None, Some(vec![to_http])));
-    let ports = |bench: &Bench| {
-        bench
+    let mut fixture = Fixture::with(policy("p", None, Some(vec![to_http])));
+    let ports = |fixture: &Fixture| {
+        fixture
             .plan
             .peer_sets
             .keys()
             .map(|name| name.port)
             .collect::<Vec<_>>()
     };
-    assert_eq!(ports(&bench), [PeerPort::Number(8080), PeerPort::Unknown]);
-    bench.step(Change::RemotePods(Delta::Replace(Vec::new())));
-    assert_eq!(ports(&bench), [PeerPort::Number(8080)]);
+    assert_eq!(ports(&fixture), [PeerPort::Number(8080), PeerPort::Unknown]);
+    fixture.step(Change::RemotePods(Delta::Replace(Vec::new())));
+    assert_eq!(ports(&fixture), [PeerPort::Number(8080)]);
 }
 
 #[test]
 fn a_remote_pod_is_found_by_the_address_that_it_has_now() {
-    let mut bench = Bench::with(from_clients());
+    let mut fixture = Fixture::with(from_clients());
     let newer = Pod {
         created: 2,
         ..pod("newer", "db", "198.18.1.1")
@@ -331,48 +331,48 @@ fn a_remote_pod_is_found_by_the_address_that_it_has_now() {
         ),
         (Delta::Delete(Uid::new("older")), [None, None]),
     ] {
-        bench.step(Change::RemotePods(change));
+        fixture.step(Change::RemotePods(change));
         let found =
-            ["198.18.1.1", "2001:db8::1"].map(|ip| Some(bench.index.pod_at(address(ip))?.uid.as_str()));
+            ["198.18.1.1", "2001:db8::1"].map(|ip| Some(fixture.index.pod_at(address(ip))?.uid.as_str()));
         assert_eq!(found, expected);
     }
 }
 
 #[test]
 fn a_shared_address_goes_to_the_live_and_then_the_newest_pod() {
-    let mut bench = Bench::with(from_clients());
+    let mut fixture = Fixture::with(from_clients());
     let newer = Pod {
         created: 2,
         ..pod("newer", "db", "198.18.0.1")
     };
-    bench.step(Change::LocalPods(Delta::Put(newer.clone())));
+    fixture.step(Change::LocalPods(Delta::Put(newer.clone())));
     assert_eq!(
-        (bench.addresses("web").len(), bench.addresses("newer").len()),
+        (fixture.addresses("web").len(), fixture.addresses("newer").len()),
         (0, 1)
     );
     assert!(
-        bench
+        fixture
             .index
             .pods_without_their_address()
             .map(|(uid, _)| uid.as_str())
             .eq(["web"])
     );
-    bench.step(Change::LocalPods(Delta::Put(Pod {
+    fixture.step(Change::LocalPods(Delta::Put(Pod {
         lifecycle: Lifecycle::Terminating,
         ..newer
     })));
     assert_eq!(
-        (bench.addresses("web").len(), bench.addresses("newer").len()),
+        (fixture.addresses("web").len(), fixture.addresses("newer").len()),
         (1, 0)
     );
 }
 
 #[test]
 fn a_discovered_sandbox_adds_its_links_to_the_endpoint_and_changes_nothing_else() {
-    let mut bench = Bench::with(from_clients());
-    let mut expected = bench.plan.endpoints[&Uid::new("web")].clone();
+    let mut fixture = Fixture::with(from_clients());
+    let mut expected = fixture.plan.endpoints[&Uid::new("web")].clone();
     assert!(!expected.addresses.is_empty());
-    bench.step(Change::Bindings(Delta::Put(Binding {
+    fixture.step(Change::Bindings(Delta::Put(Binding {
         sandbox: "s".into(),
         pod: pod("web", "web", "198.18.0.1"),
         addresses: [].into(),
@@ -380,16 +380,16 @@ fn a_discovered_sandbox_adds_its_links_to_the_endpoint_and_changes_nothing_else(
         is_discovered: true,
     })));
     expected.links.insert(7);
-    assert_eq!(bench.plan.endpoints[&Uid::new("web")], expected);
+    assert_eq!(fixture.plan.endpoints[&Uid::new("web")], expected);
 
-    bench.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
-    assert!(bench.plan.endpoints.is_empty());
+    fixture.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
+    assert!(fixture.plan.endpoints.is_empty());
 }
 
 #[test]
 fn a_binding_outranks_every_status_and_outlives_its_pod() {
-    let mut bench = Bench::with(from_clients());
-    bench.step(Change::RemotePods(Delta::Replace(vec![pod(
+    let mut fixture = Fixture::with(from_clients());
+    fixture.step(Change::RemotePods(Delta::Replace(vec![pod(
         "c",
         "client",
         "198.18.0.9",
@@ -401,56 +401,59 @@ fn a_binding_outranks_every_status_and_outlives_its_pod() {
         links: [].into(),
         is_discovered: false,
     };
-    bench.step(Change::Bindings(Delta::Put(binding)));
-    bench.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
+    fixture.step(Change::Bindings(Delta::Put(binding)));
+    fixture.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
     assert_eq!(
-        (bench.addresses("web"), bench.members()),
+        (fixture.addresses("web"), fixture.members()),
         (vec!["198.18.0.9".into()], vec![])
     );
 
     // Its namesake has another UID, and inherits nothing.
-    bench.step(Change::LocalPods(Delta::Put(Pod {
+    fixture.step(Change::LocalPods(Delta::Put(Pod {
         labels: Labels::default(),
         ..pod("web-2", "web", "198.18.0.9")
     })));
     assert!(
-        bench.addresses("web-2").is_empty() && bench.plan.endpoints[&Uid::new("web")].profile.is_isolated()
+        fixture.addresses("web-2").is_empty()
+            && fixture.plan.endpoints[&Uid::new("web")].profile.is_isolated()
     );
-    bench.step(Change::Bindings(Delta::Delete("s".into())));
+    fixture.step(Change::Bindings(Delta::Delete("s".into())));
     assert_eq!(
-        (bench.plan.endpoints.len(), bench.addresses("web-2")),
+        (fixture.plan.endpoints.len(), fixture.addresses("web-2")),
         (1, vec!["198.18.0.9".into()])
     );
 }
 
 #[test]
 fn the_pods_give_the_nodes_address_only_when_the_node_does_not() {
-    let mut bench = Bench::with(from_clients());
-    assert_eq!(bench.plan.node_addresses, BTreeSet::from([address("192.0.2.1")]));
+    let mut fixture = Fixture::with(from_clients());
+    assert_eq!(
+        fixture.plan.node_addresses,
+        BTreeSet::from([address("192.0.2.1")])
+    );
     let addresses = BTreeSet::from([address("192.0.2.2")]);
-    bench.step(Change::Node(Some(Node {
+    fixture.step(Change::Node(Some(Node {
         name: "n1".into(),
         addresses: addresses.clone(),
         ..Node::default()
     })));
-    assert_eq!(bench.plan.node_addresses, addresses);
+    assert_eq!(fixture.plan.node_addresses, addresses);
 }
 
 #[test]
 fn the_evaluator_gives_its_reasons() {
     let policies = [from_clients(), policy("deny", Some(Vec::new()), Some(Vec::new()))];
     let cluster = Cluster::new([], &policies).allowing_to_node(Ports::one(Protocol::Tcp, 53..=53));
-    let (web, client) = (pod("web", "web", "198.18.0.1"), pod("c", "client", "198.18.0.2"));
+    let web = pod("web", "web", "198.18.0.1");
+    let client = pod("c", "client", "198.18.0.2");
     let on_host = Pod {
         host_network: true,
         node: Some("n2".into()),
         ..client.clone()
     };
-    let (web, client, on_host) = (
-        TrafficPeer::Pod(&web, None),
-        TrafficPeer::Pod(&client, None),
-        TrafficPeer::Pod(&on_host, None),
-    );
+    let web = TrafficPeer::Pod(&web, None);
+    let client = TrafficPeer::Pod(&client, None);
+    let on_host = TrafficPeer::Pod(&on_host, None);
     let own_node = TrafficPeer::Node("n1", address("192.0.2.1"));
     let denied =
         |names: &[&str]| Reason::Denied(names.iter().map(|name| ObjectName::new("shop", name)).collect());
@@ -505,13 +508,13 @@ fn a_mode_label_outlasts_its_node_and_ends_with_its_removal() {
             ..Node::default()
         })
     };
-    let mut bench = Bench::with(from_clients());
+    let mut fixture = Fixture::with(from_clients());
     for (node, expected) in [
         (node(Some(Mode::Off)), Mode::Off),
         (None, Mode::Off),
         (node(None), Mode::Enforce),
     ] {
-        bench.step(Change::Node(node));
-        assert_eq!(bench.plan.modes.of_node(), expected);
+        fixture.step(Change::Node(node));
+        assert_eq!(fixture.plan.modes.of_node(), expected);
     }
 }

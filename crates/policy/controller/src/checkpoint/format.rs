@@ -1,0 +1,483 @@
+//! Version 1 of `policy.json`.
+//!
+//! No type of the model is serialised here, so no change to the model can alter the format. Nodes hold files
+//! in this format and may be rolled back, so it can only gain optional keys.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use fairlead_model::mode::{Mode, Modes, Npm};
+use fairlead_model::plan::{
+    Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
+    Tier,
+};
+use fairlead_model::policy::Origin;
+use fairlead_model::ports::{PortSet, Ports, Protocol};
+use fairlead_model::{ObjectName, Uid};
+use ipnet::IpNet;
+use serde::{Deserialize, Serialize};
+
+pub(super) const VERSION: u64 = 1;
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SavedPlan {
+    /// The Node's mode label is saved, so that a reboot does not undo the emergency switch.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    mode: Option<SavedMode>,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub standing_by: bool,
+    /// A digest of the agent's version and of the settings that shape the rules.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub writer: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub bound: Option<SandboxAddresses>,
+    node_addresses: BTreeSet<IpAddr>,
+    peer_sets: Vec<(SavedSetName, SavedSet)>,
+    groups: Vec<SavedGroup>,
+}
+
+/// The IP addresses of the sandboxes that the agent was told of. No sandbox outlives its boot.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub(super) struct SandboxAddresses {
+    pub boot_id: String,
+    pub addresses: BTreeSet<IpAddr>,
+}
+
+#[derive(Clone, Copy, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedMode {
+    Enforce,
+    Audit,
+    Off,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedSetName {
+    selector: Arc<str>,
+    port: SavedSetPort,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedSetPort {
+    Irrelevant,
+    Number(u16),
+    Unknown,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedSet {
+    synced: bool,
+    members: BTreeSet<IpAddr>,
+}
+
+/// The pods that share a profile.
+#[derive(Serialize, Deserialize)]
+struct SavedGroup {
+    pods: Vec<SavedPod>,
+    profile: SavedProfile,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedPod {
+    uid: String,
+    pod: SavedName,
+    addresses: BTreeSet<IpAddr>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedName {
+    namespace: Arc<str>,
+    name: Arc<str>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedProfile {
+    ingress: SavedFilter,
+    egress: SavedFilter,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedFilter {
+    tiers: Vec<SavedTier>,
+    otherwise: SavedDefault,
+    /// A filter with a Deny or a Pass is saved here, and the two keys above then deny everything. Version 0.1
+    /// knows only Accept, and would discard the whole file, and so every pod's isolation, if it met another.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    ordered: Option<OrderedFilter>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct OrderedFilter {
+    tiers: Vec<SavedTier>,
+    otherwise: SavedDefault,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedDefault {
+    NoOpinion,
+    Deny,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedTier {
+    policies: Vec<SavedName>,
+    rules: Vec<SavedRule>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct SavedRule {
+    action: SavedAction,
+    peers: SavedPeers,
+    ports: SavedPorts,
+    origin: SavedOrigin,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedAction {
+    Allow,
+    Deny,
+    Pass,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedPeers {
+    Any,
+    Only {
+        cidrs: Vec<IpNet>,
+        sets: Vec<SavedSetName>,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedPorts {
+    Any,
+    Only(BTreeMap<SavedProtocol, SavedPortList>),
+}
+
+#[derive(PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "UPPERCASE")]
+enum SavedProtocol {
+    Tcp,
+    Udp,
+    Sctp,
+}
+
+/// The first and last port of each range, written as `80,8000-8080`.
+#[derive(Clone, Serialize, Deserialize)]
+#[serde(try_from = "String", into = "String")]
+struct SavedPortList(Vec<(u16, u16)>);
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} is not a port or a range of ports")]
+struct InvalidPortRange(String);
+
+#[derive(Serialize, Deserialize)]
+struct SavedOrigin {
+    policy: SavedName,
+    rule: usize,
+}
+
+impl SavedPlan {
+    pub fn new(plan: NodePlan) -> Self {
+        let mut groups = BTreeMap::<_, Vec<_>>::new();
+        for (uid, endpoint) in plan.endpoints {
+            groups.entry(endpoint.profile).or_default().push(SavedPod {
+                uid: uid.as_str().into(),
+                pod: SavedName::new(&endpoint.pod),
+                addresses: endpoint.addresses,
+            });
+        }
+        let groups = groups.into_iter().map(|(profile, pods)| SavedGroup {
+            pods,
+            profile: SavedProfile {
+                ingress: SavedFilter::new(&profile.ingress),
+                egress: SavedFilter::new(&profile.egress),
+            },
+        });
+        let peer_sets = plan
+            .peer_sets
+            .into_iter()
+            .map(|(name, PeerSet { synced, members })| {
+                (SavedSetName::new(&name), SavedSet { synced, members })
+            });
+        Self {
+            mode: plan.modes.label.map(|mode| match mode {
+                Mode::Enforce => SavedMode::Enforce,
+                Mode::Audit => SavedMode::Audit,
+                Mode::Off => SavedMode::Off,
+            }),
+            standing_by: plan.modes.stands_by(),
+            writer: None,
+            bound: None,
+            node_addresses: plan.node_addresses,
+            peer_sets: peer_sets.collect(),
+            groups: groups.collect(),
+        }
+    }
+
+    /// The modes that are not saved come from `flags`.
+    pub fn into_plan(self, flags: &Modes) -> NodePlan {
+        let mut endpoints = BTreeMap::new();
+        for group in self.groups {
+            let profile = Arc::new(Profile {
+                ingress: group.profile.ingress.into_model(),
+                egress: group.profile.egress.into_model(),
+            });
+            for pod in group.pods {
+                let endpoint = Endpoint {
+                    pod: pod.pod.into_model(),
+                    addresses: pod.addresses,
+                    // Interface indexes do not outlive a boot, so they are not saved.
+                    links: BTreeSet::new(),
+                    profile: profile.clone(),
+                };
+                endpoints.insert(Uid::new(&pod.uid), endpoint);
+            }
+        }
+        let peer_sets = self
+            .peer_sets
+            .into_iter()
+            .map(|(name, SavedSet { synced, members })| (name.into_model(), PeerSet { synced, members }));
+        NodePlan {
+            revision: 0,
+            modes: Modes {
+                label: self.mode.map(|mode| match mode {
+                    SavedMode::Enforce => Mode::Enforce,
+                    SavedMode::Audit => Mode::Audit,
+                    SavedMode::Off => Mode::Off,
+                }),
+                npm: if self.standing_by {
+                    Npm::Enforcing
+                } else {
+                    Npm::Away
+                },
+                ..flags.clone()
+            },
+            node_addresses: self.node_addresses,
+            peer_sets: peer_sets.collect(),
+            endpoints,
+        }
+    }
+
+    /// Removes these addresses from every pod and every peer set.
+    pub fn remove_addresses(&mut self, removed: &BTreeSet<IpAddr>) {
+        for pod in self.groups.iter_mut().flat_map(|group| &mut group.pods) {
+            pod.addresses.retain(|address| !removed.contains(address));
+        }
+        for (_, set) in &mut self.peer_sets {
+            set.members.retain(|address| !removed.contains(address));
+        }
+    }
+}
+
+impl SavedName {
+    fn new(name: &ObjectName) -> Self {
+        Self {
+            namespace: name.namespace.clone(),
+            name: name.name.clone(),
+        }
+    }
+
+    fn into_model(self) -> ObjectName {
+        ObjectName {
+            namespace: self.namespace,
+            name: self.name,
+        }
+    }
+}
+
+impl SavedSetName {
+    fn new(name: &PeerSetName) -> Self {
+        Self {
+            selector: name.selector.clone(),
+            port: match name.port {
+                PeerPort::Irrelevant => SavedSetPort::Irrelevant,
+                PeerPort::Number(number) => SavedSetPort::Number(number),
+                PeerPort::Unknown => SavedSetPort::Unknown,
+            },
+        }
+    }
+
+    fn into_model(self) -> PeerSetName {
+        PeerSetName {
+            selector: self.selector,
+            port: match self.port {
+                SavedSetPort::Irrelevant => PeerPort::Irrelevant,
+                SavedSetPort::Number(number) => PeerPort::Number(number),
+                SavedSetPort::Unknown => PeerPort::Unknown,
+            },
+        }
+    }
+}
+
+impl SavedFilter {
+    fn new(filter: &Filter) -> Self {
+        let tiers = filter.tiers.iter().map(|tier| SavedTier {
+            policies: tier.policies.iter().map(|name| SavedName::new(name)).collect(),
+            rules: tier.rules.iter().map(|rule| SavedRule::new(rule)).collect(),
+        });
+        let tiers = tiers.collect();
+        let otherwise = match filter.otherwise {
+            DefaultAction::NoOpinion => SavedDefault::NoOpinion,
+            DefaultAction::Deny => SavedDefault::Deny,
+        };
+        if filter.rules().all(|rule| rule.action == Action::Accept) {
+            return Self {
+                tiers,
+                otherwise,
+                ordered: None,
+            };
+        }
+        Self {
+            tiers: Vec::new(),
+            otherwise: SavedDefault::Deny,
+            ordered: Some(OrderedFilter { tiers, otherwise }),
+        }
+    }
+
+    fn into_model(self) -> Filter {
+        let OrderedFilter { tiers, otherwise } = self.ordered.unwrap_or(OrderedFilter {
+            tiers: self.tiers,
+            otherwise: self.otherwise,
+        });
+        let tiers = tiers.into_iter().map(|tier| Tier {
+            policies: tier
+                .policies
+                .into_iter()
+                .map(|name| Arc::new(name.into_model()))
+                .collect(),
+            rules: tier
+                .rules
+                .into_iter()
+                .map(|rule| Arc::new(rule.into_model()))
+                .collect(),
+        });
+        Filter {
+            tiers: tiers.collect(),
+            otherwise: match otherwise {
+                SavedDefault::NoOpinion => DefaultAction::NoOpinion,
+                SavedDefault::Deny => DefaultAction::Deny,
+            },
+        }
+    }
+}
+
+impl SavedRule {
+    fn new(rule: &Rule) -> Self {
+        Self {
+            action: match rule.action {
+                Action::Accept => SavedAction::Allow,
+                Action::Deny => SavedAction::Deny,
+                Action::Pass => SavedAction::Pass,
+            },
+            peers: match &rule.peers {
+                Peers::Any => SavedPeers::Any,
+                Peers::Only { cidrs, sets } => SavedPeers::Only {
+                    cidrs: cidrs.cidrs().collect(),
+                    sets: sets.iter().map(SavedSetName::new).collect(),
+                },
+            },
+            ports: SavedPorts::new(&rule.ports),
+            origin: SavedOrigin {
+                policy: SavedName::new(&rule.origin.policy),
+                rule: rule.origin.rule,
+            },
+        }
+    }
+
+    fn into_model(self) -> Rule {
+        Rule {
+            action: match self.action {
+                SavedAction::Allow => Action::Accept,
+                SavedAction::Deny => Action::Deny,
+                SavedAction::Pass => Action::Pass,
+            },
+            peers: match self.peers {
+                SavedPeers::Any => Peers::Any,
+                SavedPeers::Only { cidrs, sets } => Peers::Only {
+                    cidrs: cidrs.into_iter().collect(),
+                    sets: sets.into_iter().map(SavedSetName::into_model).collect(),
+                },
+            },
+            ports: self.ports.into_model(),
+            origin: Origin {
+                policy: Arc::new(self.origin.policy.into_model()),
+                rule: self.origin.rule,
+            },
+        }
+    }
+}
+
+impl SavedPorts {
+    fn new(ports: &Ports) -> Self {
+        let Ports::Only(protocols) = ports else {
+            return Self::Any;
+        };
+        let entry = |(protocol, ports): (&Protocol, &PortSet)| {
+            let protocol = match protocol {
+                Protocol::Tcp => SavedProtocol::Tcp,
+                Protocol::Udp => SavedProtocol::Udp,
+                Protocol::Sctp => SavedProtocol::Sctp,
+            };
+            (
+                protocol,
+                SavedPortList(ports.ranges().map(|range| range.into_inner()).collect()),
+            )
+        };
+        Self::Only(protocols.iter().map(entry).collect())
+    }
+
+    fn into_model(self) -> Ports {
+        let Self::Only(protocols) = self else {
+            return Ports::Any;
+        };
+        let mut ports = Ports::NONE;
+        for (protocol, SavedPortList(ranges)) in protocols {
+            let protocol = match protocol {
+                SavedProtocol::Tcp => Protocol::Tcp,
+                SavedProtocol::Udp => Protocol::Udp,
+                SavedProtocol::Sctp => Protocol::Sctp,
+            };
+            for (first, last) in ranges {
+                ports.insert(protocol, first..=last);
+            }
+        }
+        ports
+    }
+}
+
+impl From<SavedPortList> for String {
+    fn from(list: SavedPortList) -> Self {
+        let items = list.0.into_iter().map(|(first, last)| {
+            if first == last {
+                first.to_string()
+            } else {
+                format!("{first}-{last}")
+            }
+        });
+        items.collect::<Vec<_>>().join(",")
+    }
+}
+
+impl TryFrom<String> for SavedPortList {
+    type Error = InvalidPortRange;
+
+    fn try_from(text: String) -> Result<Self, InvalidPortRange> {
+        let range = |item: &str| {
+            let (first, last) = item.split_once('-').unwrap_or((item, item));
+            match (first.parse(), last.parse()) {
+                (Ok(first), Ok(last)) if 0 < first && first <= last => Ok((first, last)),
+                _ => Err(InvalidPortRange(item.into())),
+            }
+        };
+        text.split(',').map(range).collect::<Result<_, _>>().map(Self)
+    }
+}
