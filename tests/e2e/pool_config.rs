@@ -3,7 +3,7 @@
 use std::fs;
 
 use fairlead_k8s::Report;
-use fairlead_k8s::cluster::{Cluster, Connection, Right};
+use fairlead_k8s::cluster::{Cluster, Connection, Permission};
 use fairlead_model::network::SubnetState;
 use fairlead_model::pool_config::Spec;
 use fairlead_model::{Change, Delta};
@@ -21,8 +21,8 @@ fn the_ipam_roles_rbac_rules_suffice_to_write_the_nnc_spec_and_to_watch() {
             &fs::read_to_string(definitions.join(format!("acn.azure.com_{plural}.yaml"))).unwrap(),
         );
     }
-    let rights = Right::of_ipam_role(true, true);
-    let rule = |right: &Right| json!({"apiGroups": [right.group], "resources": [right.resource], "verbs": [right.verb]});
+    let rights = Permission::of_ipam_role(true, true);
+    let rule = |right: &Permission| json!({"apiGroups": [right.group], "resources": [right.resource], "verbs": [right.verb]});
     let least = api.kubeconfig_for("fairlead", rights.iter().map(rule).collect());
     let connect = async |path| {
         Cluster::connect(&Connection {
@@ -41,7 +41,7 @@ fn the_ipam_roles_rbac_rules_suffice_to_write_the_nnc_spec_and_to_watch() {
             runtime.block_on(async { (connect(least).await, connect(api.kubeconfig()).await) });
         fairlead_testkit::wait_until("the rights to take effect", TIMEOUT, || {
             runtime
-                .block_on(cluster.missing_rights(&rights, Some("n1")))
+                .block_on(cluster.missing_permissions(&rights, Some("n1")))
                 .unwrap()
                 .is_empty()
         });

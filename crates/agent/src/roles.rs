@@ -102,7 +102,7 @@ fn start_policy(
         policy: controller.state(),
     };
     let check_interval = config.policy.npm_grace.map(|_| config.policy.resync);
-    let npm_evidence = fairlead_npm_migration::spawn(npm, check_interval, metrics, tasks);
+    let npm_rule_state = fairlead_npm_migration::spawn(npm, check_interval, metrics, tasks);
     let (changes, remote_pods_wanted) = inputs.for_policy(controller.has_checkpoint());
     let cluster = inputs.late_cluster();
     let inputs = fairlead_policy_controller::Inputs {
@@ -110,7 +110,7 @@ fn start_policy(
         remote_pods_wanted,
         cluster,
         sandboxes,
-        npm_evidence,
+        npm_rule_state,
     };
     let dataplane = controller.spawn(inputs, tasks);
     match fairlead_hns::system() {

@@ -1,6 +1,6 @@
 //! Fetches what the checks need from the API server. Every request has a timeout.
 
-use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Right};
+use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Permission};
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::unsupported::{LIST_LIMIT, UnsupportedPolicies};
@@ -35,7 +35,7 @@ pub struct ClusterState(Result<Responses, ApiError>);
 
 pub(crate) struct Responses {
     pub needed_rights: usize,
-    pub missing_rights: Vec<Right>,
+    pub missing_permissions: Vec<Permission>,
     node: Option<NodeState>,
     /// `None` without the policy role.
     pub unsupported: Option<Result<UnsupportedPolicies, ApiError>>,
@@ -100,7 +100,8 @@ async fn fetch_all(cluster: &Cluster, options: &Options) -> Result<Responses, Ap
     let rights = options.rights();
     let mut responses = Responses {
         needed_rights: rights.len(),
-        missing_rights: with_timeout(cluster.missing_rights(&rights, options.node.as_deref())).await?,
+        missing_permissions: with_timeout(cluster.missing_permissions(&rights, options.node.as_deref()))
+            .await?,
         node: None,
         unsupported: None,
     };

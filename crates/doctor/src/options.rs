@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use fairlead_cns::config::{Config, ConfigError};
 use fairlead_ipam_controller::PoolSource;
-use fairlead_k8s::cluster::Right;
+use fairlead_k8s::cluster::Permission;
 use fairlead_model::ports::Ports;
 
 use crate::IS_LINUX;
@@ -54,23 +54,23 @@ impl Options {
     }
 
     /// Returns the RBAC permissions that the agent needs, sorted.
-    pub(crate) fn rights(&self) -> Vec<Right> {
+    pub(crate) fn rights(&self) -> Vec<Permission> {
         let roles = self.roles();
         let mut rights = Vec::new();
         if roles.policy {
-            rights.extend(Right::of_policy_role());
+            rights.extend(Permission::of_policy_role());
         }
         if roles.snat {
-            rights.extend(Right::of_snat_role());
+            rights.extend(Permission::of_snat_role());
         }
         if let Some(ipam) = &self.ipam {
-            rights.extend(Right::of_ipam_role(
+            rights.extend(Permission::of_ipam_role(
                 roles.replaces_cns,
                 ipam.cns().subnet_scarcity,
             ));
         }
         if self.removes_taint {
-            rights.push(Right::PATCH_NODE);
+            rights.push(Permission::PATCH_NODE);
         }
         rights.sort();
         rights.dedup();

@@ -209,7 +209,8 @@ fn a_node_has_all_its_pod_cidrs_or_none() {
     let node = |labels, spec| {
         decode::node::decode(&json!({"metadata": {"name": "n1", "labels": labels}, "spec": spec})).unwrap()
     };
-    let (v4, v6) = ("198.18.1.0/24", "2001:db8::/64");
+    let v4 = "198.18.1.0/24";
+    let v6 = "2001:db8::/64";
     for (spec, cidrs) in [
         (json!({"podCIDR": v4, "podCIDRs": [v4, v6]}), vec![v4, v6]),
         (json!({"podCIDR": v4}), vec![v4]),

@@ -31,14 +31,18 @@ impl Mode {
     }
 }
 
-impl FromStr for Mode {
-    type Err = String;
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("{0:?} is not enforce, audit or off")]
+pub struct UnknownMode(String);
 
-    fn from_str(text: &str) -> Result<Self, String> {
+impl FromStr for Mode {
+    type Err = UnknownMode;
+
+    fn from_str(text: &str) -> Result<Self, UnknownMode> {
         Self::ALL
             .into_iter()
             .find(|mode| mode.name() == text)
-            .ok_or_else(|| format!("{text:?} is not enforce, audit or off"))
+            .ok_or_else(|| UnknownMode(text.into()))
     }
 }
 
@@ -52,7 +56,7 @@ impl fmt::Display for Mode {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Npm {
     #[default]
-    Away,
+    Absent,
     /// NPM runs, but is not known to enforce. We enforce, and leave its rules alone.
     Starting,
     /// NPM enforces, and we stand by.

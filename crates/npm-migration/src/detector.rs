@@ -52,7 +52,7 @@ fn npm_pods(pods: &[Pod]) -> Vec<Pod> {
 async fn read_on_own_thread(reader: &mut RuleReader) -> Result<Rules, Error> {
     let mut moved = std::mem::take(reader);
     let work = move || (moved.read(), moved);
-    let (rules, returned) = fairlead_runtime::on_own_thread("npm", work)
+    let (rules, returned) = fairlead_runtime::run_on_thread("npm", work)
         .await
         .ok_or(Error::ThreadFailed)?;
     *reader = returned;

@@ -147,7 +147,7 @@ impl Standby {
         };
         match (self.state, observation.pod_state) {
             (State::StandingBy { .. }, _) => Npm::Enforcing,
-            (_, PodState::Absent) => Npm::Away,
+            (_, PodState::Absent) => Npm::Absent,
             _ => Npm::Starting,
         }
     }

@@ -21,7 +21,7 @@ pub mod ticker;
 pub mod uninstall;
 
 use std::io;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 pub use self::role::{Role, RoleContext};
 
@@ -33,12 +33,8 @@ pub enum Error {
     AlreadyRunning(PathBuf),
 }
 
-pub fn failed(verb: &str, path: &Path, error: io::Error) -> String {
-    format!("cannot {verb} {}: {error}", path.display())
-}
-
-/// Not `spawn_blocking`, for which the agent's exit would wait. `None` if the work could not be done.
-pub async fn on_own_thread<T: Send + 'static>(
+/// Unlike `spawn_blocking`, this does not delay the agent's exit. It returns `None` if the thread fails.
+pub async fn run_on_thread<T: Send + 'static>(
     name: &str,
     work: impl FnOnce() -> T + Send + 'static,
 ) -> Option<T> {

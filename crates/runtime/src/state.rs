@@ -141,6 +141,15 @@ impl StateDir {
     }
 }
 
+#[derive(Debug, thiserror::Error)]
+pub enum SaveError {
+    /// The file must not be overwritten. The text says why.
+    #[error("{0}")]
+    Refused(String),
+    #[error("cannot save {path}: {cause}")]
+    Write { path: PathBuf, cause: io::Error },
+}
+
 pub struct StateFile<T> {
     path: PathBuf,
     node: String,
@@ -161,17 +170,17 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
     }
 
     /// The same, with the cause.
-    pub fn try_save(&self, state: &T) -> Result<(), String> {
+    pub fn try_save(&self, state: &T) -> Result<(), SaveError> {
         let saved = match &self.refusal {
-            Some(refusal) => Err(refusal.clone()),
-            None => self
-                .write(state)
-                .map_err(|error| crate::failed("save", &self.path, error)),
+            Some(refusal) => Err(SaveError::Refused(refusal.clone())),
+            None => self.write(state).map_err(|cause| SaveError::Write {
+                path: self.path.clone(),
+                cause,
+            }),
         };
-        let has_changed = self
-            .status
-            .set_state_error(self.name, saved.as_ref().err().map(String::as_str));
-        if let Err(error) = &saved {
+        let error = saved.as_ref().err().map(ToString::to_string);
+        let has_changed = self.status.set_state_error(self.name, error.as_deref());
+        if let Some(error) = error {
             self.errors.inc();
             if has_changed {
                 tracing::error!(file = %self.path.display(), error, "saved state cannot be written");
@@ -245,7 +254,7 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
     }
 
     /// Logs and counts an error of another file that is written together with this one.
-    pub fn report_beside(&self, error: &impl ToString) -> String {
+    pub fn report_related_error(&self, error: &impl ToString) -> String {
         self.errors.inc();
         tracing::error!("{}", error.to_string());
         error.to_string()

@@ -27,7 +27,7 @@ enum Progress {
 struct State {
     progress: BTreeMap<Role, Progress>,
     /// The readiness checks that are not roles, each with its problem if it has one.
-    parts: BTreeMap<&'static str, Option<String>>,
+    checks: BTreeMap<&'static str, Option<String>>,
     source: SourceStatus,
     /// Why each file's last save failed. The rules are in force all the same, so only ipam waits for its file.
     state_errors: BTreeMap<&'static str, String>,
@@ -111,13 +111,13 @@ impl State {
             },
             last_error: self.last_errors.get(role).cloned(),
         });
-        let parts = self.parts.iter().map(|(name, problem)| RoleOverview {
+        let checks = self.checks.iter().map(|(name, problem)| RoleOverview {
             role: (*name).into(),
             problem: problem.clone(),
             standing_by: None,
             last_error: None,
         });
-        roles.chain(parts).collect()
+        roles.chain(checks).collect()
     }
 }
 
@@ -307,10 +307,10 @@ impl RoleStatus {
         let problem = state
             .problem(self.role)
             .map(|problem| format!("the {} role is {problem}", self.role));
-        let parts = std::iter::once(failure.to_owned())
+        let checks = std::iter::once(failure.to_owned())
             .chain(problem)
             .chain(state.source_errors());
-        parts.collect::<Vec<_>>().join("; ")
+        checks.collect::<Vec<_>>().join("; ")
     }
 
     pub fn failed(&self, message: String) {
@@ -321,8 +321,8 @@ impl RoleStatus {
     }
 
     /// A check that this agent does not have counts as passed.
-    pub fn part_is_met(&self, name: &str) -> bool {
-        self.status.state().parts.get(name).is_none_or(Option::is_none)
+    pub fn check_passes(&self, name: &str) -> bool {
+        self.status.state().checks.get(name).is_none_or(Option::is_none)
     }
 
     pub fn show_ipam(&self, overview: Option<IpamOverview>) {
@@ -343,24 +343,24 @@ impl RoleStatus {
 }
 
 /// A readiness check that is not a role, such as the CNI installer.
-pub struct PartStatus {
+pub struct ReadinessCheck {
     status: Status,
     name: &'static str,
 }
 
-impl PartStatus {
+impl ReadinessCheck {
     pub fn new(role: &RoleStatus, name: &'static str) -> Self {
-        let part = Self {
+        let check = Self {
             status: role.status.clone(),
             name,
         };
-        part.set(Some("starting".into()));
-        part
+        check.set(Some("starting".into()));
+        check
     }
 
     /// Returns whether anything changed.
     pub fn set(&self, problem: Option<String>) -> bool {
         self.status
-            .change(|state| state.parts.insert(self.name, problem.clone()) != Some(problem))
+            .change(|state| state.checks.insert(self.name, problem.clone()) != Some(problem))
     }
 }

@@ -46,7 +46,7 @@ impl Display for Printable<'_> {
             let status = paint(style, format_args!("{status:7}"));
             writeln!(f, "{status}  {name:width$}  {}", plain(&finding.found))?;
             if let Some(fix) = &finding.fix {
-                writeln!(f, "{:7}  {:width$}  to mend: {}", "", "", plain(fix))?;
+                writeln!(f, "{:7}  {:width$}  to fix: {}", "", "", plain(fix))?;
             }
         }
         let failures = count(self.report.failures, "failure");

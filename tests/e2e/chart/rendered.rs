@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use fairlead_k8s::cluster::Right;
+use fairlead_k8s::cluster::Permission;
 use fairlead_testkit::require;
 use serde_json::{Value, json};
 
@@ -175,11 +175,15 @@ fn a_mistake_in_the_values_is_refused_by_name() {
 #[test]
 fn each_account_has_just_the_permissions_that_doctor_asks_for() {
     let helm = require!(Helm::offline());
-    let policy = [Right::of_policy_role(), Right::of_unsupported_policies()].concat();
-    let snat = Right::of_snat_role();
-    let taint = vec![Right::PATCH_NODE];
+    let policy = [
+        Permission::of_policy_role(),
+        Permission::of_unsupported_policies(),
+    ]
+    .concat();
+    let snat = Permission::of_snat_role();
+    let taint = vec![Permission::PATCH_NODE];
     let [cidrs, azure, scarce] = [(false, false), (true, false), (true, true)]
-        .map(|(azure, scarce)| Right::of_ipam_role(azure, scarce));
+        .map(|(azure, scarce)| Permission::of_ipam_role(azure, scarce));
     let inline = |scarce| json!({"roles": ["ipam"], "cnsConfig": {"ChannelMode": "CRD", "EnableSubnetScarcity": scarce}});
     for (values, linux, windows) in [
         (

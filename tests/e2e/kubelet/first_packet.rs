@@ -59,7 +59,7 @@ impl<'a> Sink<'a> {
         }
         // A rule on the node, ahead of any filter, records who sent the forbidden datagram.
         fixture.node.netns().run(&format!(
-            "nft 'table ip witness_{namespace} {{
+            "nft 'table ip marker_{namespace} {{
                 set sent {{ type ipv4_addr; flags dynamic; }}
                 chain watch {{ type filter hook prerouting priority raw; udp dport {FORBIDDEN} add @sent {{ ip saddr }}; }}
             }}'"
@@ -147,7 +147,7 @@ impl<'a> Sink<'a> {
             .fixture
             .node
             .netns()
-            .run(&format!("nft list set ip witness_{} sent", self.namespace));
+            .run(&format!("nft list set ip marker_{} sent", self.namespace));
         listing
             .split([' ', ',', '\t', '\n'])
             .filter_map(|word| word.parse().ok())

@@ -119,8 +119,8 @@ impl Fixture {
         let address = format!("198.19.{}.{}", self.edits / 100, 100 + self.edits % 100);
         self.stage(objects);
         self.stage([
-            pod("witness/witness", &[&address]),
-            for_all(ingress("witness/witness", "", json!([]))),
+            pod("marker/marker", &[&address]),
+            for_all(ingress("marker/marker", "", json!([]))),
         ]);
         match self.agent {
             Some(_) => self.write(),

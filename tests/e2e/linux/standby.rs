@@ -293,14 +293,14 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
     let fixture = require!(Fixture::routed());
     let iptables = require!(Iptables::new(fixture.netns(), "nft"));
     let mut shop = Shop::new(fixture, iptables);
-    let folder = shop.fixture.netns().dir().join("cni");
+    let dir = shop.fixture.netns().dir().join("cni");
     let real = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]});
-    fs::create_dir(&folder)
-        .and_then(|()| fs::write(folder.join("ptp"), ""))
+    fs::create_dir(&dir)
+        .and_then(|()| fs::write(dir.join("ptp"), ""))
         .unwrap();
-    fs::write(folder.join("10-real.conflist"), real.to_string()).unwrap();
+    fs::write(dir.join("10-real.conflist"), real.to_string()).unwrap();
     let exempt = || {
-        let ours = fs::read(folder.join("00-policy.fairlead.conflist")).unwrap();
+        let ours = fs::read(dir.join("00-policy.fairlead.conflist")).unwrap();
         serde_json::from_slice::<Value>(&ours).unwrap()["plugins"][1]["exemptNamespaces"].take()
     };
     let newcomer = shop.fixture.pod(2);
@@ -318,8 +318,8 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
         .manifests(shop.fixture.manifest())
         .switch("--install-cni");
     let agent = spec
-        .flag("--cni-bin-dir", &folder)
-        .flag("--cni-conf-dir", &folder)
+        .flag("--cni-bin-dir", &dir)
+        .flag("--cni-conf-dir", &dir)
         .start();
     shop.wait_standing_by(&agent);
     assert_eq!(exempt(), json!(["*"]));

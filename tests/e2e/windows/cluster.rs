@@ -138,12 +138,12 @@ fn the_api_server_flag_replaces_the_url_in_a_kubeconfig(mut fixture: Fixture) {
 fn a_pods_credentials_are_found_under_its_sandbox_mount_point(mut fixture: Fixture) {
     let kubeconfig = fixture.kubeconfig();
     let root = fixture.netns().dir().join("sandbox");
-    let folder = root.join("var/run/secrets/kubernetes.io/serviceaccount");
-    fs::create_dir_all(&folder).unwrap();
-    fs::write(folder.join("token"), value_in(&kubeconfig, "token")).unwrap();
+    let dir = root.join("var/run/secrets/kubernetes.io/serviceaccount");
+    fs::create_dir_all(&dir).unwrap();
+    fs::write(dir.join("token"), value_in(&kubeconfig, "token")).unwrap();
     fs::copy(
         fixture.api().kubeconfig().with_file_name("ca.crt"),
-        folder.join("ca.crt"),
+        dir.join("ca.crt"),
     )
     .unwrap();
     let server = value_in(&kubeconfig, "server");

@@ -182,7 +182,7 @@ fn our_acls_are_known_without_their_ids(mut fixture: Fixture) {
 
 /// Azure's own addresses are only looked up in the stored rules here. Nothing is sent to them.
 fn real_conflists_keep_their_effect(mut fixture: Fixture) {
-    let folder = require!(upstream_data("hns"));
+    let dir = require!(upstream_data("hns"));
     let cases = [
         ("aks-swift", ["block", "block", "allow"]),
         ("aks-no-dsr", ["block", "block", "allow"]),
@@ -199,7 +199,7 @@ fn real_conflists_keep_their_effect(mut fixture: Fixture) {
     ];
     let mut nics = Vec::new();
     for (n, (name, verdicts)) in cases.into_iter().enumerate() {
-        let conflist = fs::read(folder.join(format!("{name}.conflist"))).unwrap();
+        let conflist = fs::read(dir.join(format!("{name}.conflist"))).unwrap();
         let policies = presets::from_conflist(&serde_json::from_slice(&conflist).unwrap());
         let address = format!("198.18.1.{}", n + 1);
         fixture.apply([pod(name, &[&address]), allow_http(name)]);

@@ -10,7 +10,7 @@ use std::{fs, io, thread};
 
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics};
-use fairlead_runtime::status::PartStatus;
+use fairlead_runtime::status::ReadinessCheck;
 use fairlead_sandbox::PolicyClient;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -74,7 +74,7 @@ pub(super) struct Installer {
     last_write: Option<Instant>,
     pause: Duration,
     backoff: Backoff,
-    status: PartStatus,
+    status: ReadinessCheck,
     installed: Gauge,
     writes: Labelled<Counter>,
 }
@@ -84,7 +84,7 @@ impl Installer {
         config: &CniInstall,
         socket: &Path,
         preconditions: Preconditions,
-        status: PartStatus,
+        status: ReadinessCheck,
         metrics: &Metrics,
     ) -> Self {
         let writes: Labelled<_> = metrics.register("cni_install_writes", "Files of ours written or removed");
@@ -111,7 +111,7 @@ impl Installer {
 
     /// This ends only if the thread does. The exit need not wait for it, since each write is atomic.
     pub async fn run(self) {
-        fairlead_runtime::on_own_thread("cni-install", move || self.keep_installed()).await;
+        fairlead_runtime::run_on_thread("cni-install", move || self.keep_installed()).await;
     }
 
     fn keep_installed(mut self) {

@@ -13,7 +13,7 @@ mod uninstall;
 use std::sync::Arc;
 
 use fairlead_runtime::RoleContext;
-use fairlead_runtime::status::PartStatus;
+use fairlead_runtime::status::ReadinessCheck;
 use fairlead_sandbox::{PolicyClient, Sandboxes};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
@@ -42,7 +42,7 @@ pub fn spawn(
             serving: serving.subscribe(),
             policy: policy.clone(),
         };
-        let status = PartStatus::new(&context.status, "cni install");
+        let status = ReadinessCheck::new(&context.status, "cni install");
         tasks.spawn(Installer::new(install, &config.socket, preconditions, status, &context.metrics).run());
     }
     tasks.spawn(missed_dels::replay(
@@ -57,7 +57,7 @@ pub fn spawn(
     });
     // The socket counts for readiness only if a plugin is expected to call it.
     let is_called = config.install.is_some() || ipam.as_ref().is_some_and(|ipam| !ipam.is_from_azure());
-    let status = is_called.then(|| PartStatus::new(&context.status, "cni socket"));
+    let status = is_called.then(|| ReadinessCheck::new(&context.status, "cni socket"));
     let router = Arc::new(RequestRouter {
         policy: handler,
         ipam,

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::connections::{Activity, Connections};
-use fairlead_runtime::status::PartStatus;
+use fairlead_runtime::status::ReadinessCheck;
 use rustix::io::Errno;
 use rustix::net::{RecvFlags, recv};
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader, Interest};
@@ -30,7 +30,7 @@ pub(super) async fn serve(
     path: PathBuf,
     router: Arc<RequestRouter>,
     serving: watch::Sender<bool>,
-    status: Option<PartStatus>,
+    status: Option<ReadinessCheck>,
 ) {
     let mut last_problem = None;
     let mut backoff = Backoff::new(MIN_RETRY, CHECK_INTERVAL);

@@ -2,7 +2,7 @@
 
 use std::net::{IpAddr, UdpSocket};
 
-use fairlead_k8s::cluster::Right;
+use fairlead_k8s::cluster::Permission;
 use fairlead_model::mode::{MODE_LABEL, Mode};
 use fairlead_policy_analysis::text::some_of;
 
@@ -27,7 +27,7 @@ pub fn rights(state: &ClusterState) -> Finding {
         Err(reason) => return Finding::skipped(reason),
     };
     let needed = responses.needed_rights;
-    let missing = &responses.missing_rights;
+    let missing = &responses.missing_permissions;
     if missing.is_empty() {
         return Finding::ok(format!(
             "these credentials have all {needed} rights that the agent needs"
@@ -38,15 +38,15 @@ pub fn rights(state: &ClusterState) -> Finding {
         .filter_map(describe)
         .collect();
     Finding::fault(
-        missing != &[Right::CREATE_EVENTS],
+        missing != &[Permission::CREATE_EVENTS],
         format!("these credentials may not {}", by_resource.join(", nor ")),
         "grant those verbs in the ClusterRole that is bound to the agent's service account",
     )
 }
 
 /// Lists the verbs on one resource, which is spelled as `kubectl auth can-i` takes it.
-fn describe(rights: &[Right]) -> Option<String> {
-    let Right {
+fn describe(rights: &[Permission]) -> Option<String> {
+    let Permission {
         group,
         resource,
         namespace,
@@ -74,10 +74,10 @@ pub fn node(state: &ClusterState, roles: Roles) -> Finding {
         )
     };
     let lacks_right_to_list = |resource| {
-        let is_list = |right: &Right| right.resource == resource && right.verb == "list";
+        let is_list = |right: &Permission| right.resource == resource && right.verb == "list";
         state
             .responses()
-            .is_ok_and(|responses| responses.missing_rights.iter().any(is_list))
+            .is_ok_and(|responses| responses.missing_permissions.iter().any(is_list))
     };
     let node = match found {
         // The `rbac` check has already failed for it.

@@ -119,13 +119,13 @@ pub fn check(
         return findings;
     }
     vec![match (pods, chains) {
-        (Ok(_), Some(_)) => Finding::ok("no rival agent has a pod or rules on this node"),
+        (Ok(_), Some(_)) => Finding::ok("no conflicting agent has a pod or rules on this node"),
         (Ok(_), None) if roles.policy && IS_LINUX => {
-            Finding::skipped("no rival agent has a pod on this node, but its rules were not read")
+            Finding::skipped("no conflicting agent has a pod on this node, but its rules were not read")
         }
-        (Ok(_), None) => Finding::ok("no rival agent has a pod on this node"),
+        (Ok(_), None) => Finding::ok("no conflicting agent has a pod on this node"),
         (Err(reason), Some(_)) if !roles.snat && !roles.replaces_cns => Finding::skipped(format!(
-            "no rival agent has rules on this node, but its pods were not read: {reason}"
+            "no conflicting agent has rules on this node, but its pods were not read: {reason}"
         )),
         (Err(reason), _) => Finding::skipped(format!("this node's pods were not read: {reason}")),
     }]

@@ -47,7 +47,7 @@ impl Store {
             published,
         };
         tasks.spawn(async {
-            _ = fairlead_runtime::on_own_thread("ipam", move || worker.run(&queue, &status)).await
+            _ = fairlead_runtime::run_on_thread("ipam", move || worker.run(&queue, &status)).await
         });
         Self {
             jobs,
@@ -210,7 +210,7 @@ impl Disk {
         if let Some(endpoints) = state.endpoints.as_ref().filter(|_| state.endpoints != written) {
             endpoints
                 .write(&self.endpoints_path)
-                .map_err(|error| StoreError::Write(self.file.report_beside(&error)))?;
+                .map_err(|error| StoreError::Write(self.file.report_related_error(&error)))?;
         }
         self.endpoints = state.endpoints.clone();
         Ok(())

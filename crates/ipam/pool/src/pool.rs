@@ -125,7 +125,7 @@ impl Pool {
     pub fn waiting_for(&self) -> Option<&'static str> {
         match self {
             Self { pod_ips: None, .. } => Some("this node's pods"),
-            Self { ips_in_use: None, .. } => Some("a survey of the addresses in use on the node"),
+            Self { ips_in_use: None, .. } => Some("a scan of the IP addresses in use on the node"),
             _ if self.blocks.containers().next().is_none() => Some("the node's addresses for pods"),
             _ => None,
         }

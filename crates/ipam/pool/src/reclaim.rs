@@ -27,7 +27,8 @@ impl Pool {
         check: &impl LivenessCheck,
         now: Instant,
     ) -> Vec<Owner> {
-        let (mut present, mut gone) = (BTreeSet::new(), BTreeSet::new());
+        let mut present = BTreeSet::new();
+        let mut gone = BTreeSet::new();
         for owner in self.allocations.owners() {
             let is_seen = owner
                 .addresses

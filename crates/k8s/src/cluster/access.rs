@@ -11,7 +11,7 @@ use kube::api::PostParams;
 use super::{Cluster, ClusterError, NETWORK_CONFIG_NAMESPACE, resources};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Right {
+pub struct Permission {
     pub group: &'static str,
     pub resource: &'static str,
     /// `None` is the whole cluster.
@@ -21,8 +21,8 @@ pub struct Right {
     of_own_node: bool,
 }
 
-impl Right {
-    /// The one right without which a role still does its job.
+impl Permission {
+    /// The one permission without which a role still does its job.
     pub const CREATE_EVENTS: Self = Self {
         verb: "create",
         ..Self::list("", "events")
@@ -118,18 +118,20 @@ impl Right {
 }
 
 impl Cluster {
-    /// Those of `rights` that our credentials lack. Anyone who is signed in may ask, and nothing is stored.
-    pub async fn missing_rights(
+    /// Those of `permissions` that our credentials lack. Anyone who is signed in may ask, and nothing is stored.
+    pub async fn missing_permissions(
         &self,
-        rights: &[Right],
+        permissions: &[Permission],
         node: Option<&str>,
-    ) -> Result<Vec<Right>, ClusterError> {
-        let answers = futures::future::try_join_all(rights.iter().map(|right| self.may(right, node))).await?;
-        Ok(rights
+    ) -> Result<Vec<Permission>, ClusterError> {
+        let answers =
+            futures::future::try_join_all(permissions.iter().map(|permission| self.may(permission, node)))
+                .await?;
+        Ok(permissions
             .iter()
             .zip(answers)
             .filter(|(_, allowed)| !allowed)
-            .map(|(right, _)| *right)
+            .map(|(permission, _)| *permission)
             .collect())
     }
 
@@ -141,13 +143,13 @@ impl Cluster {
         resources::local_pods(&self.client, node).fetch().await
     }
 
-    async fn may(&self, right: &Right, node: Option<&str>) -> Result<bool, ClusterError> {
+    async fn may(&self, permission: &Permission, node: Option<&str>) -> Result<bool, ClusterError> {
         let attributes = ResourceAttributes {
-            group: Some(right.group.into()),
-            resource: Some(right.resource.into()),
-            namespace: right.namespace.map(Into::into),
-            verb: Some(right.verb.into()),
-            name: node.filter(|_| right.of_own_node).map(Into::into),
+            group: Some(permission.group.into()),
+            resource: Some(permission.resource.into()),
+            namespace: permission.namespace.map(Into::into),
+            verb: Some(permission.verb.into()),
+            name: node.filter(|_| permission.of_own_node).map(Into::into),
             ..ResourceAttributes::default()
         };
         let review = SelfSubjectAccessReview {

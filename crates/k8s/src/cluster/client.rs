@@ -100,12 +100,12 @@ fn in_cluster_server(connection: &Connection) -> Option<String> {
 /// under a directory of its own. A token given as a file is read again as it rotates.
 async fn service_account(server: &str) -> Result<Config, ClusterError> {
     let root = std::env::var_os("CONTAINER_SANDBOX_MOUNT_POINT").unwrap_or_else(|| "/".into());
-    let folder: PathBuf = ["var", "run", "secrets", "kubernetes.io", "serviceaccount"]
+    let dir: PathBuf = ["var", "run", "secrets", "kubernetes.io", "serviceaccount"]
         .iter()
         .fold(root.into(), |path, part| Path::join(&path, part));
     let failed = |error: &dyn std::error::Error| {
         ClusterError::new(
-            format!("cannot use the service account in {}", folder.display()),
+            format!("cannot use the service account in {}", dir.display()),
             error,
         )
     };
@@ -114,13 +114,13 @@ async fn service_account(server: &str) -> Result<Config, ClusterError> {
         "contexts": [{"name": "pod", "context": {"cluster": "pod", "user": "pod"}}],
         "clusters": [{"name": "pod", "cluster": {
             "server": server,
-            "certificate-authority": folder.join("ca.crt").to_string_lossy(),
+            "certificate-authority": dir.join("ca.crt").to_string_lossy(),
         }}],
-        "users": [{"name": "pod", "user": {"tokenFile": folder.join("token").to_string_lossy()}}],
+        "users": [{"name": "pod", "user": {"tokenFile": dir.join("token").to_string_lossy()}}],
     }));
     let kubeconfig = kubeconfig.map_err(|error| failed(&error))?;
     let config = Config::from_custom_kubeconfig(kubeconfig, &KubeConfigOptions::default()).await;
     let mut config = config.map_err(|error| failed(&error))?;
-    config.root_cert_file = Some(folder.join("ca.crt"));
+    config.root_cert_file = Some(dir.join("ca.crt"));
     Ok(config)
 }

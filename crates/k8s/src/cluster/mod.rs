@@ -29,7 +29,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::watch::Receiver;
 use tokio::sync::{SetOnce, mpsc};
 
-pub use self::access::Right;
+pub use self::access::Permission;
 pub use self::client::Connection;
 pub use self::events::{Subject, Warning};
 use self::object::Object;

@@ -20,6 +20,7 @@ use super::transport::DEAD_CONNECTION_TIMEOUT;
 /// A watch can open, and only then say that the server is not able to serve it.
 const WATCH_SETTLE_TIME: Duration = Duration::from_secs(2);
 
+#[allow(clippy::large_enum_variant, reason = "nearly every update is an event")]
 pub(super) enum Update {
     Event(Event<Object>),
     /// Changes may have been missed from `since` on. A routine call for a relist has no `error`.

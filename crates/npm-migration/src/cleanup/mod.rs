@@ -48,7 +48,7 @@ pub(crate) async fn run(mut inputs: Inputs, reporter: Reporter) {
 }
 
 async fn remove_on_own_thread() -> Report {
-    let report = fairlead_runtime::on_own_thread("npm", remove_leftovers).await;
+    let report = fairlead_runtime::run_on_thread("npm", remove_leftovers).await;
     report.unwrap_or_else(|| Report {
         failures: vec![Error::ThreadFailed],
         ..Report::default()

@@ -37,7 +37,7 @@ fn replay(platform: Platform, stood_by: Option<bool>, steps: &[(u64, Observation
 fn with_no_saved_state_we_stand_by_only_for_an_npm_that_has_finished_starting() {
     for platform in [Linux, Windows] {
         for (pod_state, expected) in [
-            (Absent, Npm::Away),
+            (Absent, Npm::Absent),
             (Terminating, Npm::Starting),
             (JustStarted, Npm::Starting),
             (Running, Npm::Enforcing),
@@ -102,7 +102,7 @@ fn every_grace_period_ends_in_a_takeover() {
             observation(Absent, ACTIVE),
             observation(Absent, ACTIVE),
             30,
-            Npm::Away,
+            Npm::Absent,
         ),
         (
             observation(Absent, ACTIVE),
@@ -120,7 +120,7 @@ fn every_grace_period_ends_in_a_takeover() {
             observation(JustStarted, ACTIVE),
             observation(Absent, ACTIVE),
             30,
-            Npm::Away,
+            Npm::Absent,
         ),
         (
             observation(Running, EMPTY),
@@ -176,10 +176,10 @@ fn an_open_pod_gets_no_grace() {
         ..observation(pod_state, ACTIVE)
     };
     for (observation, expected) in [
-        (changed(Absent), Npm::Away),
+        (changed(Absent), Npm::Absent),
         (changed(Terminating), Npm::Starting),
         (changed(JustStarted), Npm::Enforcing),
-        (observation(Absent, EMPTY), Npm::Away),
+        (observation(Absent, EMPTY), Npm::Absent),
         (observation(Running, MISSING), Npm::Starting),
     ] {
         replay(Linux, Some(true), &[(0, observation, expected)]);

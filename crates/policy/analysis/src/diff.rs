@@ -14,7 +14,7 @@ pub struct DiffSide<'a> {
 
 /// Policies with no pods would compare as equal whatever they say, so such a side is refused.
 #[derive(Debug, thiserror::Error)]
-#[error("{side} has policies but no pods or workloads to judge them on; add those, or use cluster+PATH")]
+#[error("{side} has policies but no pods or workloads to evaluate them on; add those, or use cluster+PATH")]
 pub struct NoWorkloads {
     side: &'static str,
 }

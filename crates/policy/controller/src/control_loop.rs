@@ -17,11 +17,11 @@ use fairlead_sandbox::feed::{self, Feed};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::checkpoint::{Saver, Urgency};
-use crate::handover::Handover;
 use crate::initial_rules::InitialRulesQueue;
 use crate::overview::{self, OverviewInputs};
 use crate::peer_watch::PeerWatch;
 use crate::reporter::Reporter;
+use crate::standby::StandbyGate;
 use crate::watchdog::Watchdog;
 use crate::{denials, list_name};
 
@@ -34,7 +34,7 @@ const STATUS_DELAY: Duration = Duration::from_millis(250);
 
 pub(crate) struct ControlLoop {
     pub index: Index,
-    pub handover: Handover,
+    pub standby_gate: StandbyGate,
     pub plan: NodePlan,
     /// The first revision that was computed from complete lists. It is `None` while a list is missing.
     pub complete_since: Option<u64>,
@@ -107,7 +107,7 @@ impl ControlLoop {
                     _ => self.apply_changes(batches.drain(..).flatten()),
                 },
                 Ok(()) = self.dataplane_status.changed() => {}
-                Ok(()) = self.handover.rule_state.changed() => {}
+                Ok(()) = self.standby_gate.rule_state.changed() => {}
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
                     Event::StartedUnprotected { uid, pod, endpoint } => {
@@ -162,7 +162,7 @@ impl ControlLoop {
     fn update_plan(&mut self, now: Instant) {
         let npm_isolates = self.dataplane_status.borrow().npm_isolates;
         let next = self
-            .handover
+            .standby_gate
             .flush(&mut self.index, npm_isolates, now)
             .inspect(|next| self.apply_update(next));
         if self.plan.revision == 0 {
@@ -285,7 +285,7 @@ impl ControlLoop {
         });
         match (awaited.is_empty(), self.plan.modes.stands_by()) {
             (false, _) => self.status.waiting_for(awaited.join(", ")),
-            (true, true) => self.status.standing_by(self.handover.reason()),
+            (true, true) => self.status.standing_by(self.standby_gate.reason()),
             (true, false) => self.status.ready(),
         }
     }

@@ -3,11 +3,11 @@
 mod checkpoint;
 mod control_loop;
 mod denials;
-mod handover;
 mod initial_rules;
 mod overview;
 mod peer_watch;
 mod reporter;
+mod standby;
 mod taint;
 mod watchdog;
 
@@ -31,9 +31,9 @@ use tokio::task::JoinSet;
 use self::checkpoint::Saver;
 pub use self::checkpoint::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::control_loop::ControlLoop;
-use self::handover::Handover;
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
+use self::standby::StandbyGate;
 
 #[derive(Clone, Debug)]
 pub struct PolicyConfig {
@@ -54,7 +54,7 @@ pub struct Inputs {
     pub remote_pods_wanted: watch::Sender<bool>,
     pub cluster: Option<LateCluster>,
     pub sandboxes: Feed,
-    pub npm_evidence: watch::Receiver<RuleState>,
+    pub npm_rule_state: watch::Receiver<RuleState>,
 }
 
 /// The controller with its checkpoint read, before it runs.
@@ -139,7 +139,7 @@ impl Controller {
             first_mode: modes.chosen(),
             watchdog: Default::default(),
             index: Index::new(config.more_node_addresses.clone()).with_modes(modes),
-            handover: Handover::new(&config, stood_by, inputs.npm_evidence),
+            standby_gate: StandbyGate::new(&config, stood_by, inputs.npm_rule_state),
             plan: NodePlan::default(),
             complete_since: None,
             last_pod_revision: 0,

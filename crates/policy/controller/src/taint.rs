@@ -11,7 +11,7 @@ use fairlead_model::mode::PolicyState;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::Labelled;
-use fairlead_runtime::status::{PartStatus, RoleStatus};
+use fairlead_runtime::status::{ReadinessCheck, RoleStatus};
 use tokio::sync::watch;
 
 const GATE_POLL: Duration = Duration::from_millis(100);
@@ -32,14 +32,14 @@ pub(crate) fn run(
     for result in ["ok", "error"] {
         _ = removals.get_or_create(&[("result", result)]);
     }
-    let part = PartStatus::new(&context.status, "taint");
+    let check = ReadinessCheck::new(&context.status, "taint");
     // Only a taint that cannot be removed makes us unready; an API outage alone does not.
-    part.set(None);
+    check.set(None);
     let mut remover = TaintRemover {
         key,
         policy,
         role: context.status,
-        part,
+        check,
         removals,
         backoff: Backoff::new(PAUSE, MAX_PAUSE),
     };
@@ -54,7 +54,7 @@ struct TaintRemover {
     key: TaintKey,
     policy: watch::Receiver<PolicyState>,
     role: RoleStatus,
-    part: PartStatus,
+    check: ReadinessCheck,
     removals: Labelled<Counter>,
     backoff: Backoff,
 }
@@ -65,7 +65,7 @@ impl TaintRemover {
             if let Some(removal) = watch.next().await {
                 self.remove(&mut watch, &removal).await;
             } else {
-                self.part.set(None);
+                self.check.set(None);
                 self.backoff.reset();
             }
         }
@@ -75,7 +75,7 @@ impl TaintRemover {
     async fn remove(&mut self, watch: &mut TaintWatch, removal: &Removal) {
         loop {
             // Other roles' readiness is ignored, because they may be waiting for a pod that the taint keeps off the node.
-            while !(self.policy.borrow().is_in_force && self.role.part_is_met("cni install")) {
+            while !(self.policy.borrow().is_in_force && self.role.check_passes("cni install")) {
                 sleep(GATE_POLL).await;
             }
             match watch.remove(removal).await {
@@ -87,13 +87,13 @@ impl TaintRemover {
         }
         self.removals.get_or_create(&[("result", "ok")]).inc();
         tracing::info!(key = %self.key, "removed the taint");
-        self.part.set(None);
+        self.check.set(None);
         sleep(PAUSE).await;
     }
 
     fn failed(&self, error: &ClusterError) {
         self.removals.get_or_create(&[("result", "error")]).inc();
-        if self.part.set(Some(error.to_string())) {
+        if self.check.set(Some(error.to_string())) {
             tracing::error!(%error, "the taint stays; will retry");
         }
     }

@@ -42,7 +42,7 @@ pub async fn run(config: SnatConfig, context: RoleContext, mut changes: Unbounde
     let monitor = DriftMonitor::spawn(events.clone());
     // The agent's exit need not wait for this thread, because an interrupted transaction commits nothing.
     let work = move || Worker::new(config, context).run(&queue, &monitor);
-    let mut ended = pin!(fairlead_runtime::on_own_thread("snat", work));
+    let mut ended = pin!(fairlead_runtime::run_on_thread("snat", work));
     loop {
         tokio::select! {
             Some(change) = changes.recv() => drop(events.send(Event::Source(change.into()))),

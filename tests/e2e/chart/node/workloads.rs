@@ -40,7 +40,7 @@ impl Workloads {
         );
         outside.run(&format!(
             "ip route add {POD_CIDR} via 198.51.100.4
-             nft 'table ip witness {{
+             nft 'table ip marker {{
                  set in {{ type ipv4_addr . inet_service; flags dynamic; }}
                  set out {{ type ipv4_addr . inet_service; flags dynamic; }}
                  chain listen {{
@@ -154,7 +154,7 @@ impl Workloads {
 
     pub fn reset_received(&self) {
         self.outside
-            .run("nft 'flush set ip witness in; flush set ip witness out'");
+            .run("nft 'flush set ip marker in; flush set ip marker out'");
     }
 
     /// Sends a SYN to both ports of every sandbox, from the moment that the node has a route to it.
@@ -175,7 +175,7 @@ impl Workloads {
         for direction in ["in", "out"] {
             let listing = self
                 .outside
-                .run(&format!("nft -n list set ip witness {direction}"))
+                .run(&format!("nft -n list set ip marker {direction}"))
                 .replace(" . ", ":");
             let pairs = listing
                 .split([' ', ',', '\t', '\n'])

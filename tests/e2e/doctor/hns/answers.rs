@@ -84,17 +84,17 @@ fn the_report_describes_the_system_and_names_nothing_on_the_node() {
     );
 
     let dlls = fixture.netns.dir().join("dlls");
-    let folder = |variable| std::env::var(variable).unwrap();
+    let dir = |variable| std::env::var(variable).unwrap();
     fs::create_dir(&dlls).unwrap();
     symlink(
-        Path::new(&folder("FAIRLEAD_WINDOWS_DIR")).join("computenetwork.dll"),
+        Path::new(&dir("FAIRLEAD_WINDOWS_DIR")).join("computenetwork.dll"),
         dlls.join("vmcompute.dll"),
     )
     .unwrap();
     let mut command = node.fairlead();
     command.env(
         "WINEPATH",
-        format!("{};{}", folder("FAIRLEAD_WINE_DLLS"), dlls.display()),
+        format!("{};{}", dir("FAIRLEAD_WINE_DLLS"), dlls.display()),
     );
     let text = Doctor::through(command, "--hns").text();
     for words in [

@@ -42,7 +42,7 @@ struct Run {
 
 impl Fixture {
     fn new() -> Result<Self, MissingPrerequisite> {
-        let netns = Netns::new("inquiry")?;
+        let netns = Netns::new("hns-probe")?;
         Ok(Self {
             wine: Wine::new(&netns)?,
             netns,

@@ -37,9 +37,9 @@ fn go_stateless(fixture: &mut Fixture, vnet: &mut AzureVnet) {
 }
 
 fn azure_file(fixture: &Fixture, name: &str) -> PathBuf {
-    let folder = fixture.netns().dir().join("azure");
-    fs::create_dir_all(&folder).unwrap();
-    folder.join(name)
+    let dir = fixture.netns().dir().join("azure");
+    fs::create_dir_all(&dir).unwrap();
+    dir.join(name)
 }
 
 /// Being ready is not enough: the role stands by until Wine has freed the last agent's port.

@@ -91,11 +91,7 @@ fn nothing_is_handed_out_before_the_first_scan(mut fixture: Fixture) {
     fixture.hns.set_faults([Fault::everywhere(Effect::Hang)]);
     fixture.start();
     wait_until("the scan to hang", TIMEOUT, || stalled_scans(&fixture) > 0);
-    assert!(
-        vnet.api
-            .request_error("c1", "web")
-            .contains("waiting for a survey")
-    );
+    assert!(vnet.api.request_error("c1", "web").contains("waiting for a scan"));
     assert!(!fixture.agent().is_ready());
     fixture.hns.set_faults([]);
     fixture.agent().wait_ready();

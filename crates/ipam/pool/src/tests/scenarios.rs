@@ -16,7 +16,7 @@ fn nothing_is_handed_out_before_all_three_records_are_known() {
     let waiting_for = |pool: &mut Pool| take(pool, "c1", "web").unwrap_err().to_string();
     assert!(waiting_for(&mut pool).ends_with("this node's pods"));
     pool.set_pods(&[pod("db", &[ip(1)])]);
-    assert!(waiting_for(&mut pool).contains("survey"));
+    assert!(waiting_for(&mut pool).contains("scan"));
     FakeRecord::default().scan(&mut pool, [(ip(2), [7].into())].into(), &[7], Instant::now());
     assert!(waiting_for(&mut pool).contains("addresses for pods"));
     pool.set_pool_config(fixed([overlay("a", ip(1)..=ip(3))]));

@@ -257,7 +257,7 @@ impl SavedPlan {
                 npm: if self.standing_by {
                     Npm::Enforcing
                 } else {
-                    Npm::Away
+                    Npm::Absent
                 },
                 ..flags.clone()
             },

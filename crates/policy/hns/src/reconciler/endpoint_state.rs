@@ -190,7 +190,7 @@ impl EndpointState {
             self.compiled = None;
             self.audit = Audit::default();
         }
-        endpoint.keeps_npm = mode != Mode::Enforce || plan.modes.npm != Npm::Away;
+        endpoint.keeps_npm = mode != Mode::Enforce || plan.modes.npm != Npm::Absent;
         // `Update` is not promised to be atomic, and the CNI plugin writes its wireserver Block only once.
         self.at_risk = endpoint.missing(&self.at_risk);
         endpoint.lost.clone_from(&self.at_risk);

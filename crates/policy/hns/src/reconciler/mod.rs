@@ -439,7 +439,7 @@ impl Reconciler {
                     .is_some_and(|endpoint| endpoint.npm.is_empty() && !endpoint.keeps_npm)
         };
         self.plan.modes.of_node() == Mode::Enforce
-            && self.plan.modes.npm == Npm::Away
+            && self.plan.modes.npm == Npm::Absent
             && self.first_pass_done
             && self.unread.is_empty()
             && self.states.values().all(is_clean)

@@ -16,14 +16,14 @@ const PLATFORM: Platform = if cfg!(windows) {
     Platform::Linux
 };
 
-pub(super) struct Handover {
+pub(super) struct StandbyGate {
     /// `None` if NPM is to be ignored.
     standby: Option<Standby>,
     pub rule_state: watch::Receiver<RuleState>,
     has_plan: bool,
 }
 
-impl Handover {
+impl StandbyGate {
     pub fn new(
         config: &PolicyConfig,
         stood_by: Option<bool>,
