@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fairlead_ipam_controller::IpamInputs;
 use fairlead_k8s::Report;
-use fairlead_k8s::cluster::{Cluster, Connection, LateCluster};
+use fairlead_k8s::cluster::{Cluster, Connection, DeferredClient};
 use fairlead_manifests::FirstLoad;
 use fairlead_model::Change;
 use fairlead_runtime::backoff::Backoff;
@@ -28,7 +28,7 @@ const MAX_CONNECT_RETRY: Duration = Duration::from_secs(2);
 pub(crate) struct Inputs {
     node: String,
     source: Source,
-    cluster: LateCluster,
+    cluster: DeferredClient,
     first_load: FirstLoad,
     dispatcher: Dispatcher,
     /// The policy role switches the watch of other nodes' pods with this.
@@ -86,7 +86,7 @@ impl Inputs {
         self.wants_subnet_states = config.is_from_azure() && config.cns.subnet_scarcity;
         IpamInputs {
             changes,
-            cluster: self.late_cluster(),
+            cluster: self.deferred_client(),
         }
     }
 
@@ -94,7 +94,7 @@ impl Inputs {
         self.dispatcher.local_pods.subscribe()
     }
 
-    pub fn late_cluster(&self) -> Option<LateCluster> {
+    pub fn deferred_client(&self) -> Option<DeferredClient> {
         matches!(self.source, Source::Cluster(_)).then(|| self.cluster.clone())
     }
 
@@ -149,7 +149,7 @@ impl Inputs {
 }
 
 async fn connect<'a>(
-    late: &'a LateCluster,
+    late: &'a DeferredClient,
     connection: &Connection,
     reports: &mpsc::Sender<Report>,
 ) -> &'a Cluster {

@@ -172,8 +172,8 @@ pub enum PeerPort {
     Irrelevant,
     /// The pods on which the named port has this number.
     Number(u16),
-    /// An empty, unsynced set that stands for the numbers that pods not yet seen may bring. Its rule has no
-    /// other peer, and has every port of the named port's protocol.
+    /// An empty, unsynced set that stands for the numbers that a named port may have on pods not yet listed.
+    /// Its rule has no other peer, and has every port of the named port's protocol.
     Unknown,
 }
 

@@ -12,7 +12,7 @@ mod sys;
 mod write;
 
 pub use read::{Attributes, Message, messages};
-pub use socket::{Bus, RequestError, Socket, Subscription};
+pub use socket::{NetlinkFamily, RequestError, Socket, Subscription};
 pub use write::{AttributeWriter, Request, flags};
 
 /// These are the offsets of the fields in `struct nlmsghdr`, which starts with the message's length.

@@ -16,7 +16,7 @@ const NOTIFICATION_QUEUE_BYTES: usize = 2 << 20;
 
 /// A netlink protocol: `NETLINK_NETFILTER` or `NETLINK_ROUTE`.
 #[derive(Clone, Copy, Debug)]
-pub enum Bus {
+pub enum NetlinkFamily {
     Netfilter,
     Route,
 }
@@ -41,9 +41,9 @@ pub struct Socket {
 }
 
 impl Socket {
-    pub fn open(bus: Bus) -> io::Result<Self> {
+    pub fn open(family: NetlinkFamily) -> io::Result<Self> {
         Ok(Self {
-            fd: Fd::open(bus, &[])?,
+            fd: Fd::open(family, &[])?,
             next_sequence: 1,
             buffer: vec![0; MAX_DATAGRAM_BYTES],
         })
@@ -172,15 +172,15 @@ pub struct Subscription {
 impl Subscription {
     /// Subscribes to one of netfilter's groups.
     pub fn open(group: u32) -> io::Result<Self> {
-        Self::open_on(Bus::Netfilter, group)
+        Self::open_on(NetlinkFamily::Netfilter, group)
     }
 
-    pub fn open_on(bus: Bus, group: u32) -> io::Result<Self> {
-        Self::open_all(bus, &[group])
+    pub fn open_on(family: NetlinkFamily, group: u32) -> io::Result<Self> {
+        Self::open_all(family, &[group])
     }
 
-    pub fn open_all(bus: Bus, groups: &[u32]) -> io::Result<Self> {
-        let fd = Fd::open(bus, groups)?;
+    pub fn open_all(family: NetlinkFamily, groups: &[u32]) -> io::Result<Self> {
+        let fd = Fd::open(family, groups)?;
         fd.enlarge_queue(NOTIFICATION_QUEUE_BYTES)?;
         Ok(Self {
             fd,

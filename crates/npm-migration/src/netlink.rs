@@ -3,7 +3,9 @@
 
 use std::io::{self, ErrorKind};
 
-use fairlead_netlink::{AttributeWriter, Attributes, Bus, NETFILTER_HEADER, Request, Socket, flags};
+use fairlead_netlink::{
+    AttributeWriter, Attributes, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags,
+};
 
 use crate::error::Error;
 
@@ -61,7 +63,10 @@ impl ChainLookup {
 
     /// A socket that has failed may hold unread replies, so it is not used again.
     fn get_chain(&mut self, table: &str, chain: &str) -> io::Result<bool> {
-        let mut socket = self.0.take().map_or_else(|| Socket::open(Bus::Netfilter), Ok)?;
+        let mut socket = self
+            .0
+            .take()
+            .map_or_else(|| Socket::open(NetlinkFamily::Netfilter), Ok)?;
         let request = Request::one(NFT_MSG_GETCHAIN, flags::ACK, &IPV4_HEADER, |attributes| {
             attributes
                 .text(NFTA_CHAIN_TABLE, table)
@@ -90,7 +95,7 @@ pub(crate) fn list_chains(table: &str) -> Result<Vec<String>, Error> {
 
 /// Returns the sets that are still in use. It adds to `destroyed`, even if it then fails.
 pub(crate) fn destroy_unused_sets(names: Vec<String>, destroyed: &mut usize) -> Result<Vec<String>, Error> {
-    let mut socket = Socket::open(Bus::Netfilter).map_err(|cause| Error::List {
+    let mut socket = Socket::open(NetlinkFamily::Netfilter).map_err(|cause| Error::List {
         what: "ipsets",
         cause,
     })?;
@@ -134,7 +139,7 @@ fn list<T>(
     request: &Request,
     parse: impl Fn(Attributes<'_>) -> Option<T>,
 ) -> Result<Vec<T>, Error> {
-    let listed = Socket::open(Bus::Netfilter)
+    let listed = Socket::open(NetlinkFamily::Netfilter)
         .and_then(|mut socket| socket.dump(request, |message| parse(message.attributes(NETFILTER_HEADER))));
     match listed {
         Err(cause) if is_unsupported(&cause) => Ok(Vec::new()),

@@ -53,7 +53,7 @@ pub fn is_absent(error: &io::Error) -> bool {
 }
 
 /// Renames a damaged file, and says what became of it.
-pub fn set_aside(path: &Path) -> String {
+pub fn rename_damaged(path: &Path) -> String {
     let stamp = SystemTime::now()
         .duration_since(UNIX_EPOCH)
         .unwrap_or_default()
@@ -228,7 +228,8 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
                 )));
             }
         };
-        let Header { version } = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        let Header { version } =
+            serde_json::from_slice(&bytes).map_err(|error| self.rename_damaged(&error))?;
         if version > self.version {
             return Err(self.refuse(format!(
                 "is from a newer version (format {version}; this version reads up to {}); it is left untouched, \
@@ -236,7 +237,8 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
                 self.version
             )));
         }
-        let envelope: Envelope<T> = serde_json::from_slice(&bytes).map_err(|error| self.set_aside(&error))?;
+        let envelope: Envelope<T> =
+            serde_json::from_slice(&bytes).map_err(|error| self.rename_damaged(&error))?;
         // A disk cloned from another node would have us translate to that node's address.
         if envelope.node != self.node {
             return Err(format!("is of the node {:?}, and is ignored", envelope.node));
@@ -249,8 +251,8 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
         reason
     }
 
-    fn set_aside(&self, damage: &serde_json::Error) -> String {
-        format!("is damaged ({damage}); {}", set_aside(&self.path))
+    fn rename_damaged(&self, damage: &serde_json::Error) -> String {
+        format!("is damaged ({damage}); {}", rename_damaged(&self.path))
     }
 
     /// Logs and counts an error of another file that is written together with this one.

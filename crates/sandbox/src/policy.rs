@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use fairlead_k8s::cluster::{ClusterError, LateCluster};
+use fairlead_k8s::cluster::{ClusterError, DeferredClient};
 use fairlead_model::mode::{Mode, PolicyState};
 use fairlead_model::pod::Pod;
 use fairlead_model::{ObjectName, Uid};
@@ -67,7 +67,7 @@ pub struct PolicyClient {
     pub state: watch::Receiver<PolicyState>,
     sandboxes: Sandboxes,
     node: String,
-    cluster: Option<LateCluster>,
+    cluster: Option<DeferredClient>,
     status: RoleStatus,
 }
 
@@ -76,7 +76,7 @@ impl PolicyClient {
     pub fn new(
         sandboxes: Sandboxes,
         context: RoleContext,
-        cluster: Option<LateCluster>,
+        cluster: Option<DeferredClient>,
         state: watch::Receiver<PolicyState>,
     ) -> Self {
         Self {

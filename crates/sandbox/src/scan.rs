@@ -8,7 +8,7 @@ use std::io;
 use std::net::IpAddr;
 
 use fairlead_netlink::route::{self, FAMILIES, IPV4, IPV6, PairedLink};
-use fairlead_netlink::{Bus, Socket, Subscription};
+use fairlead_netlink::{NetlinkFamily, Socket, Subscription};
 use rustix::io::Errno;
 
 use crate::LinksByAddress;
@@ -22,7 +22,7 @@ const MAX_LINK_NAME: usize = 15;
 /// Finds a new sandbox's host links: those that the CNI result names, and those of its host routes, because not
 /// every plugin names them. Only veth and netkit links count, and never a bridge. It blocks.
 pub fn host_links(names: &[String], addresses: &BTreeSet<IpAddr>) -> BTreeSet<u32> {
-    let Ok(mut socket) = Socket::open(Bus::Route) else {
+    let Ok(mut socket) = Socket::open(NetlinkFamily::Route) else {
         return BTreeSet::new();
     };
     let mut links = BTreeSet::new();
@@ -39,7 +39,7 @@ pub fn host_links(names: &[String], addresses: &BTreeSet<IpAddr>) -> BTreeSet<u3
 
 /// Returns each address with the node's veth and netkit links that lead to it. It blocks.
 pub fn addresses_in_use() -> io::Result<LinksByAddress> {
-    let mut socket = Socket::open(Bus::Route)?;
+    let mut socket = Socket::open(NetlinkFamily::Route)?;
     socket
         .check_strictly()
         .map_err(failed("ask for strict netlink checks, which need Linux 4.20"))?;
@@ -89,7 +89,7 @@ fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpA
     let v4 = dump(IPV4)?;
     // After a change an IPv6 dump resumes by count, so a deletion can hide another route, with no flag set.
     for _ in 0..ATTEMPTS {
-        let changes = Subscription::open_on(Bus::Route, route::IPV6_ROUTES_GROUP)?;
+        let changes = Subscription::open_on(NetlinkFamily::Route, route::IPV6_ROUTES_GROUP)?;
         let v6 = dump(IPV6)?;
         if !changes.has_notification(|message| message.kind == route::DELETE_ROUTE)? {
             return Ok([v4, v6].concat());

@@ -86,8 +86,8 @@ fn damaged_state_is_set_aside_and_removes_no_rule(mut fixture: Fixture) {
         let files = fs::read_dir(fixture.spec.state_dir())
             .unwrap()
             .map(|entry| entry.unwrap().path());
-        let mut set_aside = files.filter(|path| path.to_string_lossy().contains("policy.json."));
-        assert!(set_aside.any(|path| fs::read(path).unwrap() == damaged));
+        let mut renamed = files.filter(|path| path.to_string_lossy().contains("policy.json."));
+        assert!(renamed.any(|path| fs::read(path).unwrap() == damaged));
         assert!(!fixture.agent().is_ready());
     }
 

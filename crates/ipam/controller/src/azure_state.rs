@@ -56,7 +56,10 @@ impl AzureState {
     ) -> Result<Option<T>, StateError> {
         match read {
             Err(error) if error.is_damage() => {
-                let fate = ours.map_or("it is left as it is".into(), fairlead_runtime::state::set_aside);
+                let fate = ours.map_or(
+                    "it is left as it is".into(),
+                    fairlead_runtime::state::rename_damaged,
+                );
                 self.damage.push(format!("{error}; {fate}"));
                 Ok(None)
             }

@@ -70,7 +70,7 @@ pub enum PoolSource {
 
 pub struct IpamInputs {
     pub changes: tokio::sync::mpsc::UnboundedReceiver<Vec<fairlead_model::Change>>,
-    pub cluster: Option<fairlead_k8s::cluster::LateCluster>,
+    pub cluster: Option<fairlead_k8s::cluster::DeferredClient>,
 }
 
 impl IpamConfig {

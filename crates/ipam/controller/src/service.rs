@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fairlead_cns::wireserver::HostInterface;
 use fairlead_ipam_pool::AllocationError;
-use fairlead_k8s::cluster::LateCluster;
+use fairlead_k8s::cluster::DeferredClient;
 use fairlead_model::Uid;
 use fairlead_model::lease::{IpRequest, Lease, Sandbox};
 use fairlead_model::pod::Pod;
@@ -29,7 +29,7 @@ pub struct Service {
     pub(super) config: IpamConfig,
     pub(super) node: String,
     pub(super) store: Store,
-    pub(super) cluster: Option<LateCluster>,
+    pub(super) cluster: Option<DeferredClient>,
     pub(super) metrics: IpamMetrics,
     pub(super) host: watch::Sender<Option<HostInterface>>,
     /// This is held during a scan, so that an older scan never follows a newer.
@@ -64,7 +64,7 @@ impl Service {
         config: IpamConfig,
         node: String,
         store: Store,
-        cluster: Option<LateCluster>,
+        cluster: Option<DeferredClient>,
         policy: Option<PolicyClient>,
         metrics: IpamMetrics,
         status: RoleStatus,

@@ -55,7 +55,7 @@ pub enum ListError {
 }
 
 /// The client, once its configuration could be read.
-pub type LateCluster = Arc<SetOnce<Cluster>>;
+pub type DeferredClient = Arc<SetOnce<Cluster>>;
 
 /// Each `watch_*` method runs until it is dropped or its channel is closed.
 #[derive(Clone)]

@@ -7,7 +7,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-use crate::Bus;
+use crate::NetlinkFamily;
 
 pub(crate) enum Wait {
     Yes,
@@ -17,11 +17,11 @@ pub(crate) enum Wait {
 pub(crate) struct Fd(OwnedFd);
 
 impl Fd {
-    pub fn open(bus: Bus, groups: &[u32]) -> io::Result<Self> {
-        let protocol = match bus {
-            Bus::Netfilter => Some(NETFILTER),
+    pub fn open(family: NetlinkFamily, groups: &[u32]) -> io::Result<Self> {
+        let protocol = match family {
+            NetlinkFamily::Netfilter => Some(NETFILTER),
             // `NETLINK_ROUTE` is protocol zero, the default.
-            Bus::Route => None,
+            NetlinkFamily::Route => None,
         };
         let fd = net::socket_with(
             AddressFamily::NETLINK,

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use crate::Bus;
+use crate::NetlinkFamily;
 
 pub(crate) enum Wait {
     Yes,
@@ -12,7 +12,7 @@ pub(crate) enum Wait {
 pub(crate) struct Fd(std::convert::Infallible);
 
 impl Fd {
-    pub fn open(_: Bus, _: &[u32]) -> io::Result<Self> {
+    pub fn open(_: NetlinkFamily, _: &[u32]) -> io::Result<Self> {
         Err(io::ErrorKind::Unsupported.into())
     }
 

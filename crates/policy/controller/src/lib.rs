@@ -16,7 +16,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fairlead_dataplane::{self as dataplane, RestoredPlan};
-use fairlead_k8s::cluster::{LateCluster, TaintKey};
+use fairlead_k8s::cluster::{DeferredClient, TaintKey};
 use fairlead_model::Change;
 use fairlead_model::mode::{Mode, Modes, PolicyState};
 use fairlead_model::plan::NodePlan;
@@ -52,7 +52,7 @@ pub struct PolicyConfig {
 pub struct Inputs {
     pub changes: mpsc::UnboundedReceiver<Vec<Change>>,
     pub remote_pods_wanted: watch::Sender<bool>,
-    pub cluster: Option<LateCluster>,
+    pub cluster: Option<DeferredClient>,
     pub sandboxes: Feed,
     pub npm_rule_state: watch::Receiver<RuleState>,
 }

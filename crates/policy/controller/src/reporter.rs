@@ -15,7 +15,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
-use fairlead_k8s::cluster::LateCluster;
+use fairlead_k8s::cluster::DeferredClient;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics, set};
@@ -40,7 +40,7 @@ pub(super) struct Reporter {
 }
 
 impl Reporter {
-    pub fn new(context: &RoleContext, cluster: Option<LateCluster>, tasks: &mut JoinSet<()>) -> Self {
+    pub fn new(context: &RoleContext, cluster: Option<DeferredClient>, tasks: &mut JoinSet<()>) -> Self {
         let events = cluster.map(|cluster| {
             let (sender, receiver) = mpsc::channel(MAX_QUEUED_EVENTS);
             tasks.spawn(record_events(cluster, context.node.clone(), receiver));
@@ -195,7 +195,7 @@ impl Reporter {
     }
 }
 
-async fn record_events(cluster: LateCluster, node: String, mut warnings: mpsc::Receiver<Warning>) {
+async fn record_events(cluster: DeferredClient, node: String, mut warnings: mpsc::Receiver<Warning>) {
     while let Some(warning) = warnings.recv().await {
         let mut backoff = Backoff::new(EVENT_RETRY, 2 * EVENT_RETRY);
         for attempt in 1..=EVENT_ATTEMPTS {

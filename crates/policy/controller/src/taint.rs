@@ -6,7 +6,7 @@ use fairlead_k8s::cluster::{ClusterError, Removal, TaintKey, TaintWatch};
 use prometheus_client::metrics::counter::Counter;
 use tokio::time::sleep;
 
-use fairlead_k8s::cluster::LateCluster;
+use fairlead_k8s::cluster::DeferredClient;
 use fairlead_model::mode::PolicyState;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::backoff::Backoff;
@@ -23,7 +23,7 @@ const MAX_PAUSE: Duration = Duration::from_secs(16);
 pub(crate) fn run(
     key: TaintKey,
     context: RoleContext,
-    cluster: LateCluster,
+    cluster: DeferredClient,
     policy: watch::Receiver<PolicyState>,
 ) -> impl Future<Output = ()> {
     let removals: Labelled<Counter> = context

@@ -24,7 +24,7 @@ pub struct Context {
 #[derive(Clone, Debug)]
 pub struct Config {
     pub allow_to_node: Ports,
-    /// How long a change of peers may wait for others, where each write has a cost.
+    /// A back end with costly writes batches peer updates for this long.
     pub peer_coalesce: Duration,
     pub resync: Duration,
 }

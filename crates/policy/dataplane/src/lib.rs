@@ -13,7 +13,7 @@ mod retained;
 #[cfg(test)]
 mod tests;
 
-pub use fairlead_policy_engine::{Doubt, fail_closed};
+pub use fairlead_policy_engine::{Unenforceable, fail_closed};
 
 pub use self::contract::{
     Channels, Config, Confirmation, Context, Denial, Event, InitialRulesRequest, Request, RestoredPlan,

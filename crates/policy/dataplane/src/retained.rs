@@ -14,7 +14,7 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::digest::Digest;
 use fairlead_model::plan::{Filter, NodePlan, PeerPort, PeerSetName, Peers, PlanUpdate, Rule, Tier};
 use fairlead_model::ports::Ports;
-use fairlead_policy_engine::{Doubt, fail_closed};
+use fairlead_policy_engine::{Unenforceable, fail_closed};
 
 /// The members of one selector's peer sets. A named port has a set for each of its numbers.
 pub type MembersByPort = BTreeMap<PeerPort, BTreeSet<IpAddr>>;
@@ -39,7 +39,7 @@ pub struct RetainedPeers {
     selectors: BTreeMap<String, RetainedSets>,
     /// The addresses that have left each selector's sets. The key is a [`selector_digest`].
     removed: BTreeMap<String, BTreeSet<IpAddr>>,
-    /// The local addresses whose pod has changed. A membership does not pass on with an address.
+    /// The local addresses whose pod has changed. An address's new pod does not inherit its set membership.
     reassigned: BTreeSet<IpAddr>,
     /// The pod at each local address, if that is known.
     owners: Option<BTreeMap<IpAddr, Uid>>,
@@ -81,10 +81,9 @@ impl RetainedPeers {
 
     /// Replaces a selector's saved members with those installed in the dataplane, which are never older.
     pub fn adopt(&mut self, selector_digest: String, installed: MembersByPort) {
-        let is_complete = match self.selectors.get(&selector_digest) {
-            Some(saved) => saved.is_complete,
-            None => installed.values().any(|members| !members.is_empty()),
-        };
+        // The dataplane does not say whether a set was synced when it was written. Only the checkpoint does.
+        let saved = self.selectors.get(&selector_digest);
+        let is_complete = saved.is_some_and(|saved| saved.is_complete);
         let sets = RetainedSets {
             members: installed,
             is_complete,
@@ -203,9 +202,9 @@ impl RetainedPeers {
     pub fn degrade(&self, plan: &NodePlan, filter: &Filter, is_refused: impl Fn(&Rule) -> bool) -> Filter {
         let closed = fail_closed(filter, |rule| {
             if is_refused(rule) {
-                Some(Doubt::Unusable)
+                Some(Unenforceable::Unusable)
             } else if rule.peers.sets().any(|name| self.is_in_doubt(plan, name)) {
-                Some(Doubt::MissingPeers)
+                Some(Unenforceable::MissingPeers)
             } else {
                 None
             }

@@ -211,7 +211,8 @@ fn an_unsynced_set_is_in_doubt_unless_an_earlier_run_had_its_members() {
         (saved(port, true, &[REMOTE]), false),
         (saved(port, true, &[]), false),
         (saved(port, false, &[LOCAL]), true),
-        (installed(RetainedPeers::default(), &[REMOTE]), false),
+        (installed(saved(port, true, &[]), &[REMOTE]), false),
+        (installed(RetainedPeers::default(), &[LOCAL]), true),
         (installed(RetainedPeers::default(), &[]), true),
         (installed(saved(port, false, &[LOCAL]), &[LOCAL]), true),
     ] {

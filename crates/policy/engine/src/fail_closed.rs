@@ -12,30 +12,32 @@ use fairlead_model::ports::Ports;
 
 /// Why a rule cannot be enforced as written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
+pub enum Unenforceable {
     /// The rule names a peer set that may lack members. Its ports and its known peers are right.
     MissingPeers,
     /// The rule could not be read, or the dataplane refused it. No part of it can be relied on.
     Unusable,
 }
 
-/// Returns a filter that allows nothing that `filter` would deny if no rule were in doubt.
+/// Returns a filter that allows nothing that `filter` would deny if every rule could be enforced.
 ///
-/// | Doubt | Accept | Deny or Pass |
+/// | Reason | Accept | Deny or Pass |
 /// |---|---|---|
-/// | [`Doubt::MissingPeers`] | Matches its known peers | Denies every peer on its ports |
-/// | [`Doubt::Unusable`] | Is removed | Denies everything that reaches it |
+/// | [`Unenforceable::MissingPeers`] | Matches its known peers | Denies every peer on its ports |
+/// | [`Unenforceable::Unusable`] | Is removed | Denies everything that reaches it |
 ///
 /// The rule for a named port's unknown numbers has every port of its protocol, so it denies them all.
 /// A replacement keeps the rule's origin, and needs no set of addresses.
-pub fn fail_closed(filter: &Filter, doubt: impl Fn(&Rule) -> Option<Doubt>) -> Filter {
-    let degrade = |rule: &Arc<Rule>| match (doubt(rule), rule.action) {
-        (None, _) | (Some(Doubt::MissingPeers), Action::Accept) => Some(rule.clone()),
-        (Some(Doubt::Unusable), Action::Accept) => None,
-        (Some(Doubt::MissingPeers), Action::Deny | Action::Pass) => {
+pub fn fail_closed(filter: &Filter, reason: impl Fn(&Rule) -> Option<Unenforceable>) -> Filter {
+    let degrade = |rule: &Arc<Rule>| match (reason(rule), rule.action) {
+        (None, _) | (Some(Unenforceable::MissingPeers), Action::Accept) => Some(rule.clone()),
+        (Some(Unenforceable::Unusable), Action::Accept) => None,
+        (Some(Unenforceable::MissingPeers), Action::Deny | Action::Pass) => {
             Some(deny_every_peer(rule, rule.ports.clone()))
         }
-        (Some(Doubt::Unusable), Action::Deny | Action::Pass) => Some(deny_every_peer(rule, Ports::Any)),
+        (Some(Unenforceable::Unusable), Action::Deny | Action::Pass) => {
+            Some(deny_every_peer(rule, Ports::Any))
+        }
     };
     let tiers = filter.tiers.iter().map(|tier| Tier {
         policies: tier.policies.clone(),

@@ -5,17 +5,17 @@
 //! share no logic beyond selector matching, so each is a check on the other. [`fail_closed`] makes a filter
 //! safe to install when some of its rules are in doubt.
 
-mod compile;
 mod evaluate;
 mod fail_closed;
 mod index;
+mod offline;
 
 #[cfg(test)]
 mod tests;
 
-pub use compile::{compile, preview};
 pub use evaluate::{
     Cluster, Connection, Reason, TrafficPeer, Verdict, blocks_of, evaluate, has_peer, has_port,
 };
-pub use fail_closed::{Doubt, fail_closed};
+pub use fail_closed::{Unenforceable, fail_closed};
 pub use index::{Index, Pending, Sizes};
+pub use offline::{compile, preview};

@@ -8,7 +8,9 @@ mod recreate;
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
 
-use fairlead_netlink::{AttributeWriter, Attributes, Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
+use fairlead_netlink::{
+    AttributeWriter, Attributes, Message, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags,
+};
 
 use crate::Error;
 use crate::uapi::*;
@@ -60,7 +62,7 @@ pub(crate) struct Conntrack(Socket);
 
 impl Conntrack {
     pub fn open() -> Result<Self, Error> {
-        Socket::open(Bus::Netfilter)
+        Socket::open(NetlinkFamily::Netfilter)
             .map(Self)
             .map_err(|cause| Error::new("open a conntrack socket", &cause, Some(FEATURE)))
     }

@@ -9,7 +9,7 @@ use etherparse::LaxIpSlice;
 use fairlead_model::mode::Mode;
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Protocol;
-use fairlead_netlink::{Bus, Message, NETFILTER_HEADER, Request, Socket, flags};
+use fairlead_netlink::{Message, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags};
 
 use crate::Error;
 use crate::ruleset::direction_prefix;
@@ -73,7 +73,7 @@ impl CounterReader {
         self.next_full_read = None;
     }
 
-    /// Reads the `counters` that are due with `packets`, and returns their increases. If one cannot be read,
+    /// Calls `packets` to read each counter that is due, and returns the increases. If one cannot be read,
     /// a later call returns its increase.
     pub fn increases(
         &mut self,
@@ -127,7 +127,7 @@ impl DenialLog {
                 Some("nfnetlink_log (CONFIG_NETFILTER_NETLINK_LOG)"),
             )
         };
-        let mut socket = Socket::open(Bus::Netfilter).map_err(failed)?;
+        let mut socket = Socket::open(NetlinkFamily::Netfilter).map_err(failed)?;
         let configure = netfilter_message(NFNL_SUBSYS_ULOG, NFULNL_MSG_CONFIG);
         let header = netfilter_header(NFPROTO_UNSPEC, LOG_GROUP);
         // This is `struct nfulnl_msg_config_mode`, which ends in a byte of padding.

@@ -6,7 +6,6 @@
 
 pub mod backend;
 mod conntrack;
-mod datapath;
 mod denials;
 mod diff;
 mod encode;
@@ -17,6 +16,7 @@ mod live;
 mod node_addresses;
 mod packed;
 mod peer_sets;
+mod pod_network;
 pub mod probe;
 
 mod ruleset;

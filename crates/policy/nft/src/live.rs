@@ -10,7 +10,7 @@ use fairlead_model::report::InstalledVerdict;
 
 use crate::Error;
 use crate::conntrack::NO_LABELS;
-use crate::datapath::Datapath;
+use crate::pod_network::PodNetwork;
 use crate::uapi::*;
 
 use crate::kernel::{Kernel, Nftables};
@@ -30,10 +30,10 @@ pub fn evaluate(
     port: u16,
 ) -> Result<ByDirection<Option<InstalledVerdict>>, Error> {
     let state = Kernel::open()?.read()?;
-    let mut datapath = Datapath::open()?;
+    let mut pod_network = PodNetwork::open()?;
     let mut packet = Packet::new(client, server, protocol, port);
-    packet.has_local_socket = datapath.is_local(client);
-    Ok(packet.walk(&state, datapath.is_local(server)))
+    packet.has_local_socket = pod_network.is_local(client);
+    Ok(packet.walk(&state, pod_network.is_local(server)))
 }
 
 pub(crate) struct Packet {

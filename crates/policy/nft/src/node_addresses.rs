@@ -8,7 +8,7 @@ use std::io;
 use std::net::IpAddr;
 
 use fairlead_model::address::AddressSet;
-use fairlead_netlink::{Bus, Socket, Subscription, route};
+use fairlead_netlink::{NetlinkFamily, Socket, Subscription, route};
 use ipnet::IpNet;
 
 use crate::Error;
@@ -47,7 +47,7 @@ pub(crate) struct AddressReader(Socket);
 impl AddressReader {
     pub fn open() -> Result<Self, Error> {
         let failed = |cause| Error::new("open a routing socket", &cause, None);
-        let socket = Socket::open(Bus::Route).map_err(failed)?;
+        let socket = Socket::open(NetlinkFamily::Route).map_err(failed)?;
         socket.check_strictly().map_err(failed)?;
         Ok(Self(socket))
     }
@@ -91,7 +91,7 @@ impl AddressMonitor {
             route::IPV4_ROUTES_GROUP,
             route::IPV6_ROUTES_GROUP,
         ];
-        Subscription::open_all(Bus::Route, &groups)
+        Subscription::open_all(NetlinkFamily::Route, &groups)
             .map(Self)
             .map_err(|cause| Error::new("listen for changes to the node's IP addresses", &cause, None))
     }

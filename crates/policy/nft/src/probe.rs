@@ -16,10 +16,10 @@ use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
 
 use crate::conntrack::Conntrack;
-use crate::datapath::Datapath;
-pub use crate::datapath::{Bypass, Interfaces};
 use crate::denials::DenialCounter;
 use crate::kernel::Kernel;
+use crate::pod_network::PodNetwork;
+pub use crate::pod_network::{Bypass, Interfaces};
 use crate::ruleset::LEGACY_TERMINATED_MARK;
 use crate::state::TableState;
 use crate::{Error, Ruleset, diff};
@@ -51,7 +51,7 @@ pub fn chains() -> Result<Vec<ChainName>, Error> {
 }
 
 pub fn interfaces(pods: &[IpAddr]) -> Result<Interfaces, Error> {
-    Datapath::open()?.scan(pods)
+    PodNetwork::open()?.scan(pods)
 }
 
 fn try_sample(

@@ -91,7 +91,7 @@ fn a_vanished_namespace_is_empty_but_an_ignored_id_is_an_error() {
     node.link(("pod0", "198.18.0.1/24"), &pod, ("eth0", "198.18.0.5/24"));
     node.enter(|| {
         // Without strict checks, the kernel ignores the ID as an old one does.
-        let mut socket = Socket::open(Bus::Route).unwrap();
+        let mut socket = Socket::open(NetlinkFamily::Route).unwrap();
         let id = route::paired_links(&mut socket).unwrap()[0]
             .peer_namespace
             .unwrap();

@@ -8,9 +8,9 @@
 //! missing labels, and matches every such selector of a Deny.
 
 mod by_address;
+mod compile;
 mod peers;
 mod pods;
-mod profile;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -26,9 +26,9 @@ use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, ObjectName, Uid};
 
+use self::compile::CompiledPolicy;
 use self::peers::{PeerSets, Published};
 use self::pods::{LivePod, Pods, Transition};
-use self::profile::CompiledPolicy;
 use self::store::Store;
 
 /// A list that the index has yet to receive.
@@ -332,7 +332,7 @@ impl Index {
             pod: live.pod.name.clone(),
             addresses: owned.copied().collect(),
             links: self.pods.links(&uid),
-            profile: Arc::new(profile::build(&live.pod, &policies, &self.sets)),
+            profile: Arc::new(compile::build(&live.pod, &policies, &self.sets)),
         };
         if self.published_endpoints.get(&uid) == Some(&endpoint) {
             return None;

@@ -80,7 +80,7 @@ impl SetQuery {
 
 /// How many selected pods have an address. When two pods report it, the first to go must not remove it.
 #[derive(Debug, Default)]
-struct Claims {
+struct AddressRefCounts {
     bound: i32,
     reported: i32,
     published: bool,
@@ -89,14 +89,14 @@ struct Claims {
 
 #[derive(Debug, Default)]
 struct Members {
-    claims: BTreeMap<IpAddr, Claims>,
+    claims: BTreeMap<IpAddr, AddressRefCounts>,
     touched: Vec<IpAddr>,
     /// `None` until the set is first published.
     published_synced: Option<bool>,
 }
 
 impl Members {
-    fn touch(&mut self, address: IpAddr) -> &mut Claims {
+    fn touch(&mut self, address: IpAddr) -> &mut AddressRefCounts {
         let claims = self.claims.entry(address).or_default();
         if !std::mem::replace(&mut claims.touched, true) {
             self.touched.push(address);

@@ -14,9 +14,9 @@ use proptest::prelude::*;
 use proptest::sample::subsequence;
 use proptest::test_runner::{TestError, TestRunner};
 
-use crate::{Doubt, fail_closed};
+use crate::{Unenforceable, fail_closed};
 
-type Degrade = fn(&Filter, &dyn Fn(&Rule) -> Option<Doubt>) -> Filter;
+type Degrade = fn(&Filter, &dyn Fn(&Rule) -> Option<Unenforceable>) -> Filter;
 
 /// A full plan, and what the agent does not know about it.
 #[derive(Clone, Debug)]
@@ -57,11 +57,11 @@ impl Case {
         self.unsynced_selectors.contains(&name.selector)
     }
 
-    fn doubt(&self, rule: &Rule) -> Option<Doubt> {
+    fn doubt(&self, rule: &Rule) -> Option<Unenforceable> {
         if self.unusable.contains(&rule.origin.rule) {
-            Some(Doubt::Unusable)
+            Some(Unenforceable::Unusable)
         } else if rule.peers.sets().any(|name| self.is_unsynced(name)) {
-            Some(Doubt::MissingPeers)
+            Some(Unenforceable::MissingPeers)
         } else {
             None
         }
@@ -177,7 +177,7 @@ fn leaving_a_doubtful_rule_out_opens_traffic() {
 fn taking_an_unsynced_set_as_complete_opens_traffic() {
     assert_opens_something(|filter, doubt| {
         fail_closed(filter, |rule| {
-            doubt(rule).filter(|doubt| *doubt == Doubt::Unusable)
+            doubt(rule).filter(|doubt| *doubt == Unenforceable::Unusable)
         })
     });
 }
@@ -212,7 +212,7 @@ fn missing_peers_close_only_the_ports_of_deny_and_pass_rules() {
                 .rules()
                 .any(|rule| rule.action != Action::Accept && has_port(rule))
             {
-                let degraded = fail_closed(filter, |_| Some(Doubt::MissingPeers));
+                let degraded = fail_closed(filter, |_| Some(Unenforceable::MissingPeers));
                 assert_eq!(
                     Verdict::from(plan.evaluate(&degraded, probe.peer, probe.port)),
                     probe.verdict
@@ -228,7 +228,7 @@ fn a_filter_that_denies_anything_once_degraded_counts_as_isolating() {
     for plan in plans::sample_plans(50) {
         for endpoint in plan.endpoints.values() {
             for (_, filter) in endpoint.profile.iter() {
-                let degraded = fail_closed(filter, |_| Some(Doubt::Unusable));
+                let degraded = fail_closed(filter, |_| Some(Unenforceable::Unusable));
                 let denies = degraded.evaluate(|_| true).is_denied();
                 assert_eq!(filter.can_deny(), denies);
                 assert!(!denies || endpoint.profile.is_isolated());

@@ -22,7 +22,7 @@ const MAX_DELAY: Duration = Duration::from_secs(60);
 #[derive(Debug)]
 pub(super) struct Rewrites {
     payload: Acls,
-    /// This counts the writes of `payload` since it was last seen to last.
+    /// This counts the writes of `payload` since a read last showed that it persisted.
     writes: u32,
     pub last_write: Option<Instant>,
     /// Once capped, the next write waits this long after the last.

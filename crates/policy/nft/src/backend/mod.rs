@@ -133,7 +133,7 @@ impl Backend {
         let mut next_address_read = Instant::now();
         let mut links_changed = false;
         let mut requests = Vec::new();
-        let mut datapath = Ok(());
+        let mut pod_network = Ok(());
         let mut next_check = Instant::now();
         let mut next_read = Instant::now();
         let mut pods_changed = false;
@@ -158,7 +158,7 @@ impl Backend {
                 pods_changed = false;
                 links_changed = false;
                 watchdog.set_enforced_pods(enforcer.enforced_pods());
-                datapath = blocking(|| enforcer.check_datapath()).await;
+                pod_network = blocking(|| enforcer.check_pod_network()).await;
             }
             // A failed dry run delays no pod's start, since Azure NPM enforces meanwhile.
             let takeover = blocking(|| enforcer.check_takeover(now)).await;
@@ -174,7 +174,7 @@ impl Backend {
             };
             watchdog.idle();
             self.publish(
-                converged.and(datapath.clone()).and(takeover).err(),
+                converged.and(pod_network.clone()).and(takeover).err(),
                 enforcer.pod_reports(),
             );
 

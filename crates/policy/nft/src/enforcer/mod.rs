@@ -7,7 +7,7 @@
 //! While a write fails, a pod is reported as unenforced. It is only degraded if this run has isolated it and
 //! the table has not changed since.
 
-mod flows;
+mod conntrack_cleanup;
 mod table;
 
 use std::collections::BTreeSet;
@@ -21,14 +21,14 @@ use fairlead_model::ports::Ports;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_model::{ObjectName, Uid};
 
-use self::flows::Flows;
+use self::conntrack_cleanup::ConntrackCleanup;
 pub(crate) use self::table::Table;
 #[cfg(all(test, target_os = "linux"))]
 pub(crate) use self::table::may_leave_out;
-use crate::datapath::Datapath;
 use crate::denials::{CounterReader, DenialCounter};
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
+use crate::pod_network::PodNetwork;
 use crate::{Error, probe};
 
 const REFUSED_RETRY_INTERVAL: Duration = Duration::from_secs(60);
@@ -56,8 +56,8 @@ enum PlanSource {
 
 pub(crate) struct Enforcer {
     table: Table<Kernel>,
-    flows: Flows,
-    datapath: Datapath,
+    flows: ConntrackCleanup,
+    pod_network: PodNetwork,
     addresses: AddressReader,
     must_read_addresses: bool,
     plan_source: PlanSource,
@@ -99,8 +99,8 @@ impl Enforcer {
         // Old rules are better than none, but must not replace newer ones.
         let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
         let mut enforcer = Self {
-            flows: Flows::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
-            datapath: Datapath::open()?,
+            flows: ConntrackCleanup::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
+            pod_network: PodNetwork::open()?,
             addresses,
             must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || !table.exists()),
@@ -134,7 +134,7 @@ impl Enforcer {
             self.should_match_saved = false;
         }
         self.flows.revalidate(&self.table.apply(update));
-        self.flows.follow(&self.table.plan, update);
+        self.flows.track_owners(&self.table.plan, update);
     }
 
     /// Deletes the flows of addresses that have just gone to a new sandbox, since none of them is its own.
@@ -205,7 +205,7 @@ impl Enforcer {
         let swept = self.flows.sweep(
             || table.ruleset(),
             &table.allow_to_node,
-            &mut self.datapath,
+            &mut self.pod_network,
             &mut self.stats,
             now,
         );
@@ -245,14 +245,14 @@ impl Enforcer {
     }
 
     /// Fails if pods' traffic can avoid the table.
-    pub fn check_datapath(&mut self) -> Result<(), Error> {
+    pub fn check_pod_network(&mut self) -> Result<(), Error> {
         let pods = self
             .table
             .plan
             .endpoints
             .values()
             .flat_map(|pod| pod.addresses.iter().copied());
-        self.datapath
+        self.pod_network
             .check(pods)
             .inspect(|()| self.bypass = None)
             .inspect_err(|error| {

@@ -3,7 +3,7 @@
 mod read;
 mod write;
 
-use fairlead_netlink::{Bus, NETFILTER_HEADER, NFTABLES_GROUP, Socket, Subscription};
+use fairlead_netlink::{NETFILTER_HEADER, NFTABLES_GROUP, NetlinkFamily, Socket, Subscription};
 
 pub(crate) use self::write::Rejection;
 use crate::diff::Operation;
@@ -47,7 +47,7 @@ impl Kernel {
     pub fn open() -> Result<Self, Error> {
         let failed = |cause| Error::new("open a netfilter socket", &cause, Some(FEATURE));
         Ok(Self {
-            socket: Socket::open(Bus::Netfilter).map_err(failed)?,
+            socket: Socket::open(NetlinkFamily::Netfilter).map_err(failed)?,
         })
     }
 

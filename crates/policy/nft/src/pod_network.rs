@@ -5,7 +5,7 @@ use std::net::IpAddr;
 
 use fairlead_model::address::Family;
 use fairlead_netlink::route::{self, LINK_HEADER, ROUTE_HEADER, RouteHeader};
-use fairlead_netlink::{Bus, Message, Request, Socket, flags};
+use fairlead_netlink::{Message, NetlinkFamily, Request, Socket, flags};
 
 use crate::Error;
 use crate::state::octets;
@@ -94,11 +94,11 @@ struct Route {
     on_link: Option<u32>,
 }
 
-pub(crate) struct Datapath(Socket);
+pub(crate) struct PodNetwork(Socket);
 
-impl Datapath {
+impl PodNetwork {
     pub fn open() -> Result<Self, Error> {
-        Socket::open(Bus::Route)
+        Socket::open(NetlinkFamily::Route)
             .map(Self)
             .map_err(|cause| Error::new("open a routing socket", &cause, None))
     }

@@ -11,13 +11,13 @@ use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Origin, Peer
 use fairlead_model::ports::{PortName, PortSet, Ports};
 
 use super::peers::{PeerSets, SetQuery};
-use crate::{Doubt, fail_closed};
+use crate::{Unenforceable, fail_closed};
 
 #[derive(Debug)]
 pub(super) struct CompiledPolicy {
     pub source: NetworkPolicy,
     name: Arc<ObjectName>,
-    /// The action of each rule.
+    /// All of this policy's rules share this action.
     action: Action,
     /// They are built on first use, since most policies select no pod of this node.
     templates: OnceLock<ByDirection<Option<Box<[Template]>>>>,
@@ -157,7 +157,7 @@ pub(super) fn build(pod: &Pod, selecting: &[&CompiledPolicy], sets: &PeerSets) -
         };
         if pod.is_unreadable {
             // Its labels are unknown, so any of these rules may or may not apply to it.
-            return fail_closed(&filter, |_| Some(Doubt::Unusable));
+            return fail_closed(&filter, |_| Some(Unenforceable::Unusable));
         }
         filter
     })
@@ -171,7 +171,7 @@ fn templates(
 ) -> Vec<Template> {
     let mut templates = templates_with_action(rule, action, direction, policy);
     if action == Action::Pass {
-        // A pod that only might match can safely be neither passed nor ignored. Only such pods reach this Deny.
+        // Passing or skipping a pod with unknown labels could allow too much, so it reaches this Deny.
         templates.extend(templates_with_action(rule, Action::Deny, direction, policy));
     }
     templates

@@ -23,20 +23,19 @@ use fairlead_model::ports::{Ports, Protocol};
 use super::Stats;
 use crate::Error;
 use crate::conntrack::{Conntrack, Flow, FlowTuple};
-use crate::datapath::Datapath;
+use crate::pod_network::PodNetwork;
 use crate::ruleset::{LEGACY_TERMINATED_MARK, Ruleset};
 
 /// A sweep walks the whole conntrack table, and other nodes' pods come and go all the time.
 const LAZY_SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 /// The kernel walks its table twice for each address, so one sweep is faster for more than this.
 const MAX_SINGLE_DELETES: usize = 4;
-/// Terminated flows expire unseen, so they are listed again at a change of rules after this long.
+/// Terminated flows expire with no notification, so a rule change reloads their list if it is older than this.
 const TERMINATED_MAX_AGE: Duration = Duration::from_secs(600);
 
-pub(super) struct Flows {
+pub(super) struct ConntrackCleanup {
     conntrack: Conntrack,
-    /// The pod at each local address is `None` until there is a plan. The first plan only lists pods that
-    /// were already here.
+    /// Maps local addresses to pods. It is `None` before the first plan, whose pods were all already here.
     owners: Option<BTreeMap<IpAddr, Uid>>,
     /// These come from a saved plan that may be out of date. They show only which pods surely kept their
     /// addresses.
@@ -58,7 +57,7 @@ pub(super) struct Flows {
     next_lazy_sweep: Instant,
 }
 
-impl Flows {
+impl ConntrackCleanup {
     /// If `saved` is current, it is the plan under which the present entries were made.
     pub fn open(saved: Option<&NodePlan>, is_current: bool, now: Instant) -> Result<Self, Error> {
         Ok(Self {
@@ -78,7 +77,7 @@ impl Flows {
     }
 
     /// Notes the addresses that `update` has reassigned. It is already applied to `plan`.
-    pub fn follow(&mut self, plan: &NodePlan, update: &PlanUpdate) {
+    pub fn track_owners(&mut self, plan: &NodePlan, update: &PlanUpdate) {
         if !update.endpoints.is_empty() || update.node_addresses.is_some() || self.owners.is_none() {
             let after = plan.owners();
             if let Some(before) = &self.owners {
@@ -98,7 +97,7 @@ impl Flows {
                 self.to_revalidate
                     .insert_all(&unsure.map(|(address, _)| *address).collect());
             }
-            // The flows of an address that is a local pod's again are that pod's own.
+            // If a local pod has the address again, its flows are kept.
             self.delete_soon.retain(|address| !after.contains_key(address));
             self.owners = Some(after);
         }
@@ -140,7 +139,7 @@ impl Flows {
         &mut self,
         rules: impl FnOnce() -> Ruleset,
         allow_to_node: &Ports,
-        datapath: &mut Datapath,
+        pod_network: &mut PodNetwork,
         stats: &mut Stats,
         now: Instant,
     ) -> Result<(), Error> {
@@ -148,7 +147,7 @@ impl Flows {
         if !self.must_revalidate_all && self.delete_now.is_empty() && self.due().is_none_or(|due| now < due) {
             return Ok(());
         }
-        let swept = self.sweep_now(rules, allow_to_node, datapath, stats);
+        let swept = self.sweep_now(rules, allow_to_node, pod_network, stats);
         // The interval runs from the sweep's end, so that sweeps of a large table leave time for repairs.
         self.next_lazy_sweep = Instant::now() + LAZY_SWEEP_INTERVAL;
         swept
@@ -177,7 +176,7 @@ impl Flows {
         &mut self,
         rules: impl FnOnce() -> Ruleset,
         allow_to_node: &Ports,
-        datapath: &mut Datapath,
+        pod_network: &mut PodNetwork,
         stats: &mut Stats,
     ) -> Result<(), Error> {
         if !self.delete_now.is_empty() || !self.delete_soon.is_empty() {
@@ -196,7 +195,7 @@ impl Flows {
             self.delete_soon.clear();
         }
         if self.must_revalidate_all || self.must_review_terminated || !self.to_revalidate.is_empty() {
-            self.evaluate(rules, allow_to_node, datapath, stats)?;
+            self.evaluate(rules, allow_to_node, pod_network, stats)?;
             self.must_revalidate_all = false;
             self.must_review_terminated = false;
             self.to_revalidate = AddressSet::default();
@@ -210,7 +209,7 @@ impl Flows {
         &mut self,
         rules: impl FnOnce() -> Ruleset,
         to_node: &Ports,
-        datapath: &mut Datapath,
+        pod_network: &mut PodNetwork,
         stats: &mut Stats,
     ) -> Result<(), Error> {
         let rules = LazyCell::new(rules);
@@ -222,7 +221,7 @@ impl Flows {
         let mut is_allowed = |tuple: &FlowTuple| {
             rules.allows(tuple)
                 || rules.is_from_node(tuple)
-                || (matches_ports(to_node, tuple) && datapath.is_local(tuple.server))
+                || (matches_ports(to_node, tuple) && pod_network.is_local(tuple.server))
         };
         if let Some((flows, listed_at)) = &self.terminated
             && !self.must_revalidate_all
