@@ -146,19 +146,7 @@ impl Record {
                 .any(|address| wanted.contains_key(address))
         });
         for (address, pod) in wanted {
-            // A pod with NET_ADMIN can give itself any address, so a link of another pod is never this one's.
-            let is_anothers = |link: &u32| {
-                self.all().any(|other| {
-                    other.pod.is_some() && !other.is_of(&pod.uid) && other.host.links.contains(link)
-                })
-            };
-            let links: Vec<_> = scan
-                .get(&address)
-                .into_iter()
-                .flatten()
-                .copied()
-                .filter(|link| !is_anothers(link))
-                .collect();
+            let links = self.links_to(address, Some(&pod.uid), scan);
             if links.is_empty() {
                 continue;
             }
@@ -175,6 +163,30 @@ impl Record {
             sandbox.addresses.insert(address);
             sandbox.host.links.extend(links);
         }
+    }
+
+    /// Adds the links on which a scan shows an owner's addresses.
+    pub fn record_links(&mut self, owner: &lease::Owner, scan: &LinksByAddress) {
+        let pod = self
+            .allocated
+            .get(&owner.sandbox)
+            .and_then(|sandbox| sandbox.pod.as_ref());
+        let addresses = owner.addresses.iter();
+        let links: Vec<_> = addresses
+            .flat_map(|address| self.links_to(*address, pod.map(|pod| &pod.uid), scan))
+            .collect();
+        let sandbox = self.allocated.entry(owner.sandbox.clone()).or_default();
+        sandbox.host.links.extend(links);
+    }
+
+    /// A pod with `NET_ADMIN` can give itself any address, so the links of other pods than `pod` are left out.
+    fn links_to(&self, address: IpAddr, pod: Option<&Uid>, scan: &LinksByAddress) -> Vec<u32> {
+        let is_anothers = |link: &u32| {
+            let mut holders = self.all().filter(|other| other.host.links.contains(link));
+            pod.is_some_and(|uid| holders.any(|other| other.pod.is_some() && !other.is_of(uid)))
+        };
+        let links = scan.get(&address).into_iter().flatten().copied();
+        links.filter(|link| !is_anothers(link)).collect()
     }
 
     /// Returns each bound address with its sandbox's name. A new pair means that the address has a new owner.

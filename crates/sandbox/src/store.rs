@@ -249,21 +249,18 @@ impl Sandboxes {
 
     /// Remembers the links on which a scan shows each owner's addresses.
     pub fn record_links<'a>(&self, owners: impl Iterator<Item = &'a Owner>, scan: &LinksByAddress) {
+        self.update(|record| owners.for_each(|owner| record.record_links(owner, scan)));
+    }
+
+    pub fn all_allocated(&self) -> BTreeMap<lease::Sandbox, Sandbox> {
+        self.lock().allocated.clone()
+    }
+
+    /// Undoes IPAM's changes since [`Self::all_allocated`] returned `earlier`. Pods keep their newest labels.
+    pub fn restore_allocated(&self, earlier: BTreeMap<lease::Sandbox, Sandbox>) {
         self.update(|record| {
-            for owner in owners {
-                let links = owner
-                    .addresses
-                    .iter()
-                    .filter_map(|address| scan.get(address))
-                    .flatten();
-                record
-                    .allocated
-                    .entry(owner.sandbox.clone())
-                    .or_default()
-                    .host
-                    .links
-                    .extend(links);
-            }
+            record.allocated = earlier;
+            record.refresh_pods(&self.pods());
         });
     }
 

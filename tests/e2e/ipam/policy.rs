@@ -1,6 +1,6 @@
 //! With the policy role on, on Linux.
 
-use std::thread;
+use std::{fs, thread};
 
 use fairlead_testkit::cns::dynamic_container;
 use fairlead_testkit::pods::{Outcome, Topology, Traffic, assert_answered, assert_dropped};
@@ -97,6 +97,27 @@ fn while_the_kernel_takes_no_rules_only_exempt_pods_get_addresses() {
     let agent = fixture.launch();
     wait_until("the ipam role", TIMEOUT, || ipam_is_ready(&agent));
     assert_eq!(fixture.request("c1", "web"), ip(5));
+}
+
+#[test]
+fn a_binding_that_cannot_be_saved_is_undone_and_fails_no_other_request() {
+    let fixture = require!(with_policy(5..=6)).flag("--roles", "ipam");
+    let agent = fixture.start();
+    // Without the policy role, the owner is saved without its pod.
+    fixture.request("web", "web");
+    agent.kill();
+
+    let fixture = fixture.flag("--roles", "policy,ipam");
+    let _agent = fixture.start();
+    let client = fixture.request("client", "client");
+    let checkpoint = fixture.spec.state_dir().join("ipam.json");
+    wait_until("a directory in the checkpoint's place", TIMEOUT, || {
+        _ = fs::remove_file(&checkpoint);
+        fs::create_dir(&checkpoint).is_ok()
+    });
+    let refusal = fixture.request_error("web", "web");
+    assert!(refusal.contains("cannot be saved"), "{refusal}");
+    assert_eq!(fixture.request("client", "client"), client);
 }
 
 #[test]

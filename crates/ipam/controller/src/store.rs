@@ -1,7 +1,7 @@
 //! The one thread that changes IPAM's state. Memory and disk change as one step, and one write serves every
 //! change that came while the last write was under way.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
@@ -42,6 +42,7 @@ impl Store {
             .map(|refusal| format!("a saved state that this version can use: {refusal}"));
         let worker = Worker {
             saved_bindings: bound_owners(&state),
+            published_sandboxes: state.sandboxes.all_allocated(),
             state,
             disk,
             published,
@@ -92,6 +93,8 @@ struct Worker {
     state: IpamState,
     disk: Disk,
     published: watch::Sender<Arc<IpamState>>,
+    /// The record is shared, so the published state holds no copy of it to roll back to.
+    published_sandboxes: BTreeMap<Sandbox, fairlead_sandbox::Sandbox>,
     /// These owners have their pod in the checkpoint.
     saved_bindings: BTreeSet<Sandbox>,
 }
@@ -131,6 +134,9 @@ impl Worker {
             return Ok(());
         }
         self.state.roll_back(&saved);
+        self.state
+            .sandboxes
+            .restore_allocated(self.published_sandboxes.clone());
         // One of the two files may have taken the change.
         _ = self.disk.save(&self.state);
         Err(error)
@@ -152,8 +158,9 @@ impl Worker {
         }
     }
 
-    fn publish(&self) {
+    fn publish(&mut self) {
         self.state.report_allocations();
+        self.published_sandboxes = self.state.sandboxes.all_allocated();
         self.published.send_replace(Arc::new(self.state.clone()));
     }
 }

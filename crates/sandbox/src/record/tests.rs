@@ -149,3 +149,22 @@ fn discovery_takes_neither_the_address_nor_the_link_of_another_pod() {
     record.discover(&[running("stale", 5, 1), running("web", 6, 1)], &scan);
     assert_eq!(discovered_links(&record), ["forger {9}", "web {8}"]);
 }
+
+#[test]
+fn an_allocation_does_not_take_the_link_of_another_pod() {
+    let mut record = Record::default();
+    record.discover(&[running("forger", 9, 1)], &[(ip(9), [9].into())].into());
+    let owner = lease::Owner {
+        sandbox: lease::Sandbox {
+            container: "c1".into(),
+            interface: "eth0".into(),
+        },
+        pod: None,
+        addresses: [ip(6)].into(),
+    };
+    record
+        .allocated
+        .insert(owner.sandbox.clone(), sandbox(pod("web", "a"), &[6]));
+    record.record_links(&owner, &[(ip(6), [8, 9].into())].into());
+    assert_eq!(record.allocated[&owner.sandbox].host.links, [8].into());
+}
