@@ -67,7 +67,7 @@ fn every_row_runs_and_reports_its_figures() {
         rows_on("generator"),
         "memory start flows latency events idle address hns"
     );
-    assert_eq!(rows_on("kube-apiserver"), "memory start latency idle address");
+    assert_eq!(rows_on("kube-apiserver"), "memory start api latency idle address");
     assert_eq!(rows_on("none"), "commands snat");
 
     for measurement in measurements {
@@ -144,7 +144,7 @@ fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
     let peer = stand_in(out.path(), "peer", &script);
     for rows in [
         "--rows memory,flows",
-        "--rows memory,latency,idle --real-api-server",
+        "--rows memory,api,latency,idle --real-api-server",
     ] {
         bench(out.path(), &format!("{rows} --peers kube-router={peer}")).unwrap();
     }
@@ -154,7 +154,7 @@ fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
     let rows: Vec<_> = peers.iter().map(|peer| peer["row"].as_str().unwrap()).collect();
     assert_eq!(
         rows.join(" "),
-        "memory memory memory flows flows latency latency idle"
+        "memory memory memory api flows flows latency latency idle"
     );
     for peer in peers {
         assert!(

@@ -29,6 +29,35 @@ pub struct Watch {
     arrivals: Receiver<Instant>,
 }
 
+/// Watches of pods whose events nobody reads, each on a connection of its own.
+pub struct Watchers(Vec<Child>);
+
+#[derive(Clone, Copy)]
+pub enum Encoding {
+    Json,
+    Protobuf,
+}
+
+impl Encoding {
+    fn header(self) -> [&'static str; 2] {
+        let accept = match self {
+            Self::Json => "Accept: application/json",
+            Self::Protobuf => "Accept: application/vnd.kubernetes.protobuf",
+        };
+        ["--header", accept]
+    }
+}
+
+/// The agent's field selector for its node's pods.
+pub fn local_pods() -> String {
+    format!("spec.nodeName%3D{NODE}")
+}
+
+/// The agent's field selector for other nodes' pods.
+pub fn remote_pods() -> String {
+    format!("spec.nodeName!%3D{NODE},status.phase!%3DSucceeded,status.phase!%3DFailed")
+}
+
 impl<'a> Lists<'a> {
     /// Walks them once, so that a timed fetch need not read a page to find the next.
     pub fn find(fixture: &'a Fixture) -> Self {
@@ -36,12 +65,8 @@ impl<'a> Lists<'a> {
             (Kind::Node, format!("metadata.name%3D{NODE}"), PAGE_SIZE),
             (Kind::Namespace, String::new(), PAGE_SIZE),
             (Kind::Policy, String::new(), PAGE_SIZE),
-            (Kind::Pod, format!("spec.nodeName%3D{NODE}"), PAGE_SIZE),
-            (
-                Kind::Pod,
-                format!("spec.nodeName!%3D{NODE},status.phase!%3DSucceeded,status.phase!%3DFailed"),
-                REMOTE_PODS_PAGE_SIZE,
-            ),
+            (Kind::Pod, local_pods(), PAGE_SIZE),
+            (Kind::Pod, remote_pods(), REMOTE_PODS_PAGE_SIZE),
         ];
         let pages = |(kind, fields, limit): (Kind, String, usize)| {
             let (root, plural) = kind.path();
@@ -84,17 +109,60 @@ impl<'a> Lists<'a> {
         }
         start.elapsed()
     }
+
+    /// Returns the bytes of all pages, as they were sent.
+    pub fn fetch_and_count(&self, encoding: Encoding) -> f64 {
+        let mut curl = curl(self.fixture);
+        curl.args(encoding.header())
+            .args(["--write-out", "%{size_download}\\n"]);
+        for url in self.urls.iter().flatten() {
+            curl.args(["--output", "/dev/null", url]);
+        }
+        run(&mut curl)
+            .lines()
+            .map(|size| size.parse::<f64>().expect("a size"))
+            .sum()
+    }
+}
+
+impl Watchers {
+    pub fn open(fixture: &Fixture, fields: &str, encoding: Encoding, count: usize) -> Self {
+        let url = format!("{}/api/v1/pods?fieldSelector={fields}", fixture.api.access().0);
+        let url = watch_url(fixture, &url);
+        let open = |_| {
+            let mut curl = curl(fixture);
+            curl.args(encoding.header())
+                .args(["--dump-header", "-", "--output", "/dev/null", &url]);
+            curl.stdout(Stdio::piped()).spawn().expect("start curl")
+        };
+        let mut watchers = Self((0..count).map(open).collect());
+        for curl in &mut watchers.0 {
+            let mut status = String::new();
+            let headers = curl.stdout.as_mut().expect("a pipe");
+            BufReader::new(headers)
+                .read_line(&mut status)
+                .expect("read curl's output");
+            assert!(status.contains(" 200"), "a watch did not open: {status}");
+        }
+        watchers
+    }
+
+    pub fn pids(&self) -> Vec<u32> {
+        self.0.iter().map(Child::id).collect()
+    }
+}
+
+impl Drop for Watchers {
+    fn drop(&mut self) {
+        self.0.iter_mut().for_each(stop);
+    }
 }
 
 impl Watch {
     pub fn open(fixture: &Fixture, object: &Object) -> Self {
         let url = fixture.api.access().0 + &object.collection();
         let url = format!("{url}?fieldSelector=metadata.name%3D{}", object.name);
-        let list: Value = serde_json::from_str(&run(curl(fixture).arg(&url))).expect("a list in JSON");
-        let version = list["metadata"]["resourceVersion"]
-            .as_str()
-            .expect("a list has a version");
-        let url = format!("{url}&watch=true&resourceVersion={version}");
+        let url = watch_url(fixture, &url);
         let mut curl = curl(fixture)
             .args(["--no-buffer", &url])
             .stdout(Stdio::piped())
@@ -125,9 +193,23 @@ impl Watch {
 
 impl Drop for Watch {
     fn drop(&mut self) {
-        let _ = self.curl.kill();
-        let _ = self.curl.wait();
+        stop(&mut self.curl);
     }
+}
+
+fn stop(curl: &mut Child) {
+    let _ = curl.kill();
+    let _ = curl.wait();
+}
+
+/// Returns the URL that watches a list from the present on.
+fn watch_url(fixture: &Fixture, list_url: &str) -> String {
+    let list = run(curl(fixture).arg(format!("{list_url}&limit=1")));
+    let list: Value = serde_json::from_str(&list).expect("a list in JSON");
+    let version = list["metadata"]["resourceVersion"]
+        .as_str()
+        .expect("a list has a version");
+    format!("{list_url}&watch=true&resourceVersion={version}")
 }
 
 fn curl(fixture: &Fixture) -> Command {

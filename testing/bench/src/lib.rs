@@ -170,9 +170,14 @@ pub fn run(options: &Options, out: &mut impl Write) -> anyhow::Result<()> {
 }
 
 fn chosen_rows(options: &Options) -> anyhow::Result<Vec<Row>> {
-    let can_run = |row: &Row| !options.real_api_server || row.can_use_real_server();
+    let can_run = |row: &Row| row.can_run_on(options.real_api_server);
     if let Some(row) = options.rows.iter().find(|row| !can_run(row)) {
-        anyhow::bail!("the row {} cannot use --real-api-server", row.name());
+        let verb = if options.real_api_server {
+            "cannot use"
+        } else {
+            "needs"
+        };
+        anyhow::bail!("the row {} {verb} --real-api-server", row.name());
     }
     let rows = if options.rows.is_empty() {
         Row::value_variants()

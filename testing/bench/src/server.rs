@@ -3,6 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Mutex;
 use std::sync::atomic::{AtomicUsize, Ordering};
+use std::time::Duration;
 use std::{fs, thread};
 
 use fairlead_testkit::{ApiServer, MissingPrerequisite, Netns};
@@ -10,6 +11,7 @@ use serde_json::{Value, json};
 
 use crate::generator::Generator;
 use crate::load::{Kind, Load, Object};
+use crate::usage;
 
 /// The HTTP client keeps this many connections open.
 const WRITERS: usize = 3;
@@ -181,6 +183,27 @@ impl Server {
                 let lists = r#"apiserver_request_total{code="200",resource="pods",verb="LIST"}"#;
                 fairlead_testkit::sum_samples(&metrics, lists).unwrap_or_default() as usize
             }
+        }
+    }
+
+    /// That of kube-apiserver and etcd. The generator counts none.
+    pub fn cpu_time(&self) -> Duration {
+        match self {
+            Self::Generated(_) => Duration::ZERO,
+            Self::Real(api) => api.pids().into_iter().map(usage::cpu_time).sum(),
+        }
+    }
+
+    /// Has kube-apiserver run its garbage collector.
+    pub fn collect_garbage(&self) {
+        if let Self::Real(api) = self {
+            let reply = api.request(
+                "GET",
+                "/debug/pprof/heap?gc=1&debug=1",
+                "text/plain",
+                &Value::Null,
+            );
+            assert_eq!(reply.status, 200, "{}", reply.body);
         }
     }
 }

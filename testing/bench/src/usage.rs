@@ -1,8 +1,9 @@
-//! What the kernel says of memory and CPU time.
+//! What the kernel says of memory, CPU time and traffic.
 
 use std::fs;
 use std::time::Duration;
 
+use fairlead_testkit::Netns;
 use nix::time::{clock_getcpuclockid, clock_gettime};
 use nix::unistd::Pid;
 
@@ -21,6 +22,20 @@ pub fn cpu_time(pid: u32) -> Duration {
         .take(2)
         .map(|field| field.parse::<u32>().expect("a number"));
     Duration::from(own.expect("read a process's clock")) + TICK * ticks.sum()
+}
+
+/// What these processes have received on their open connections to the real API server, TLS included.
+pub fn bytes_from_server(netns: &Netns, pids: &[u32]) -> f64 {
+    let sockets = netns.run("ss --no-header --oneline --tcp --numeric --info --processes 'dport = :6443'");
+    let received = |socket: &str| {
+        let mut fields = socket.split_whitespace();
+        fields.find_map(|field| field.strip_prefix("bytes_received:")?.parse::<f64>().ok())
+    };
+    sockets
+        .lines()
+        .filter(|socket| pids.iter().any(|pid| socket.contains(&format!(",pid={pid},"))))
+        .filter_map(received)
+        .sum()
 }
 
 /// The running processes that it has started.

@@ -57,14 +57,20 @@ impl ApiServer {
         &self.dir
     }
 
+    /// Returns the process IDs of kube-apiserver and etcd.
+    pub fn pids(&self) -> Vec<u32> {
+        let pids = fs::read_to_string(self.dir.join("pids")).expect("the API server is running");
+        pids.lines()
+            .map(|pid| pid.parse().expect("a process id"))
+            .collect()
+    }
+
     /// Begins an outage, by killing both servers.
     pub fn stop(&self) {
-        let file = self.dir.join("pids");
-        let pids = fs::read_to_string(&file).expect("the API server is running");
-        fs::remove_file(file).expect("remove the API server's list of processes");
-        for pid in pids.lines() {
-            let pid = Pid::from_raw(pid.parse().expect("a process id"));
-            kill(pid, Signal::SIGKILL).expect("kill the API server");
+        let pids = self.pids();
+        fs::remove_file(self.dir.join("pids")).expect("remove the API server's list of processes");
+        for pid in pids {
+            kill(Pid::from_raw(pid.cast_signed()), Signal::SIGKILL).expect("kill the API server");
         }
         wait_until("the API server's ports to close", TIMEOUT, || {
             self.netns

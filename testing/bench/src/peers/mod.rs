@@ -53,12 +53,12 @@ pub fn check(options: &Options, rows: &[Row]) -> anyhow::Result<()> {
     let peers = &options.peers;
     let takes_peers = |row: &Row| match row {
         Row::Memory | Row::Flows => true,
-        Row::Latency | Row::Idle => options.real_api_server,
+        Row::Api | Row::Latency | Row::Idle => options.real_api_server,
         _ => false,
     };
     if !peers.is_empty() && !rows.iter().any(takes_peers) {
         bail!(
-            "peers take part only in the rows memory and flows, and with --real-api-server in latency and idle"
+            "peers take part only in the rows memory and flows, and with --real-api-server in api, latency and idle"
         );
     }
     for (index, Peer { program, binary }) in peers.iter().enumerate() {

@@ -18,6 +18,7 @@ use super::program::Program;
 use crate::fixture::{Edit, Fixture, Hosts};
 use crate::load::OPEN_PORT;
 use crate::prober::is_answered;
+use crate::rows::api_load::{Meter, Reading};
 use crate::usage;
 
 /// Each poll also samples the memory of the peer's children.
@@ -37,6 +38,7 @@ pub struct Running {
     /// Keeps a peer that was started early suspended until the sender is dropped.
     suspender: RefCell<Option<(Sender<()>, JoinHandle<()>)>>,
     peak_with_children: Cell<f64>,
+    server_use_at_start: Cell<Option<Reading>>,
 }
 
 impl Running {
@@ -68,6 +70,7 @@ impl Running {
             startup_ends,
             suspender,
             peak_with_children: Cell::new(0.0),
+            server_use_at_start: Cell::new(None),
         })
     }
 
@@ -92,14 +95,21 @@ impl Running {
         self.peak_with_children.get()
     }
 
+    /// What the API server used until the verdicts were first right.
+    pub fn server_use_at_start(&self) -> Option<Reading> {
+        self.server_use_at_start.get()
+    }
+
     /// Returns once it gives the right verdicts, and has no more of the load to work through.
     pub fn enforce(&self) -> anyhow::Result<()> {
+        let meter = Meter::start(&self.fixture);
         self.resume();
         while Instant::now() < self.startup_ends {
             self.ensure_running()?;
             sleep(POLL_INTERVAL);
         }
         self.wait_for_verdicts()?;
+        self.server_use_at_start.set(Some(meter.read()));
         self.wait_until_idle()?;
         self.check_verdicts()
     }

@@ -9,7 +9,7 @@ use fairlead_testkit::{TIMEOUT, tool, wait_until};
 use super::{Peer, Running};
 use crate::fixture::{Edit, Fixture};
 use crate::report::{Conditions, Figure, Measurement, PeerMeasurement};
-use crate::rows::{cpu, flows, latency, memory};
+use crate::rows::{api_load, cpu, flows, latency, memory};
 use crate::{Context, Row};
 
 pub struct Trial<'a> {
@@ -21,6 +21,7 @@ pub struct Trial<'a> {
 }
 
 enum Measure {
+    Api,
     Idle,
     Memory(memory::Case),
     Latency(latency::Case),
@@ -64,7 +65,7 @@ fn measures_by_load(context: &Context<'_>, rows: &[Row]) -> Vec<Vec<Measure>> {
                 return vec![Measure::Memory(case)];
             }
             // The peak is read before the edits of the latency row can raise it.
-            [Measure::Idle, Measure::Memory(case)]
+            [Measure::Api, Measure::Idle, Measure::Memory(case)]
                 .into_iter()
                 .chain(latency::Case::ALL.map(Measure::Latency))
                 .collect()
@@ -135,7 +136,9 @@ impl Trial<'_> {
     fn begin(&mut self, context: &Context<'_>) -> anyhow::Result<Running> {
         let ready = |fixture: &Fixture| {
             match &self.measures[0] {
-                Measure::Idle | Measure::Latency(_) => fixture.set_load(context.standard_load()),
+                Measure::Api | Measure::Idle | Measure::Latency(_) => {
+                    fixture.set_load(context.standard_load())
+                }
                 Measure::Memory(case) => fixture.set_load(case.load),
                 Measure::Flows(case) => case.fill(context, fixture),
             }
@@ -178,6 +181,7 @@ fn restore(fixture: &Fixture) {
 impl Measure {
     fn row(&self) -> Row {
         match self {
+            Self::Api => Row::Api,
             Self::Idle => Row::Idle,
             Self::Memory(_) => Row::Memory,
             Self::Latency(_) => Row::Latency,
@@ -187,6 +191,7 @@ impl Measure {
 
     fn beside(&self) -> String {
         match self {
+            Self::Api => api_load::START_FIGURE.into(),
             Self::Idle => cpu::IDLE_FIGURE.into(),
             Self::Memory(case) => case.peak_name(),
             Self::Latency(case) => case.p99_name(),
@@ -197,6 +202,7 @@ impl Measure {
     /// They count only if the verdicts are still right afterwards.
     fn figures(&self, context: &Context<'_>, peer: &Running) -> anyhow::Result<Vec<Figure>> {
         let figures = match self {
+            Self::Api => api_load::of_peer(context, peer)?,
             Self::Idle => cpu::idle_of_peer(context, peer),
             Self::Memory(case) => memory::of_peer(context, peer, case)?,
             Self::Latency(case) => latency::of_peer(context, peer, *case)?,

@@ -4,7 +4,7 @@ use std::ops::Range;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use fairlead_testkit::{TIMEOUT, wait_until};
+use fairlead_testkit::{Agent, TIMEOUT, wait_until};
 
 use super::Figures;
 use crate::Context;
@@ -15,7 +15,7 @@ use crate::report::{Figure, Target, millis};
 use crate::usage::cpu_time;
 
 const EVENT_INTERVAL: Duration = Duration::from_millis(1);
-pub const IDLE_FIGURE: &str = "all three roles";
+pub const IDLE_FIGURE: &str = "the policy role";
 
 pub fn per_event(context: &Context<'_>) -> Figures {
     let small = Load {
@@ -87,10 +87,16 @@ fn flood(fixture: &Fixture, pods: Range<usize>, count: usize) -> [f64; 2] {
 
 pub fn idle(context: &Context<'_>) -> Figures {
     let fixture = context.standard_fixture()?;
-    let agent = fixture.start_with_all_roles();
-    let figure = idle_share(context, IDLE_FIGURE, agent.pid());
-    fixture.check_verdicts();
-    Ok(vec![figure.target(Target::AtMost(0.2))])
+    let measure = |name, agent: Agent| {
+        let figure = idle_share(context, name, agent.pid());
+        fixture.check_verdicts();
+        figure
+    };
+    Ok(vec![
+        // The target is what Azure NPM uses.
+        measure(IDLE_FIGURE, fixture.start()).target(Target::AtMost(0.06)),
+        measure("all three roles", fixture.start_with_all_roles()).target(Target::AtMost(0.2)),
+    ])
 }
 
 pub fn idle_of_peer(context: &Context<'_>, peer: &Running) -> Vec<Figure> {

@@ -1,6 +1,7 @@
 //! One module for each kind of measure.
 
 mod address;
+pub(super) mod api_load;
 mod commands;
 pub(super) mod cpu;
 pub(super) mod flows;
@@ -24,6 +25,7 @@ type Figures = Result<Vec<Figure>, MissingPrerequisite>;
 pub enum Row {
     Memory,
     Start,
+    Api,
     Flows,
     Latency,
     Events,
@@ -39,6 +41,7 @@ impl Row {
         match self {
             Self::Memory => memory::measure(context),
             Self::Start => start::measure(context),
+            Self::Api => api_load::measure(context),
             Self::Flows => flows::measure(context),
             Self::Latency => latency::measure(context),
             Self::Events => cpu::per_event(context),
@@ -54,6 +57,7 @@ impl Row {
         match self {
             Self::Memory => "Memory",
             Self::Start => "Start to enforced",
+            Self::Api => "Load on the API server",
             Self::Flows => "Cost of a new flow",
             Self::Latency => "Change to first changed packet",
             Self::Events => "CPU per pod event",
@@ -69,11 +73,12 @@ impl Row {
         format!("{self:?}").to_lowercase()
     }
 
-    pub(super) fn can_use_real_server(self) -> bool {
-        matches!(
-            self,
-            Self::Memory | Self::Start | Self::Latency | Self::Idle | Self::Address
-        )
+    pub(super) fn can_run_on(self, is_real_server: bool) -> bool {
+        match self {
+            Self::Memory | Self::Start | Self::Latency | Self::Idle | Self::Address => true,
+            Self::Api => is_real_server,
+            _ => !is_real_server,
+        }
     }
 
     pub(super) fn server(self, is_real: bool) -> &'static str {
