@@ -14,7 +14,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    agent, check, cni, compile, completions, diff, doctor, explain, matrix, snat, status, uninstall,
+    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status,
+    uninstall,
 };
 use crate::output::Answer;
 
@@ -41,6 +42,7 @@ enum Command {
     Compile(compile::Args),
     Snat(snat::Args),
     Uninstall(uninstall::Args),
+    PreDelete(pre_delete::Args),
     Completions(completions::Args),
 }
 
@@ -62,6 +64,7 @@ fn main() -> ExitCode {
         Command::Compile(args) => compile::run(&args),
         Command::Snat(args) => snat::run(args),
         Command::Uninstall(args) => uninstall::run(args),
+        Command::PreDelete(args) => pre_delete::run(&args),
     };
     match result {
         Ok(Answer::Yes) => ExitCode::SUCCESS,

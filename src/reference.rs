@@ -53,7 +53,8 @@ fn generate() -> String {
 
 fn leaves(command: &Command) -> Vec<&Command> {
     if command.has_subcommands() {
-        command.get_subcommands().flat_map(leaves).collect()
+        let shown = command.get_subcommands().filter(|command| !command.is_hide_set());
+        shown.flat_map(leaves).collect()
     } else {
         vec![command]
     }

@@ -13,6 +13,7 @@ mod input;
 mod ipam;
 pub mod matrix;
 mod node;
+pub mod pre_delete;
 pub mod snat;
 pub mod status;
 pub mod uninstall;
