@@ -13,7 +13,8 @@
 #         FAIRLEAD_NODE_RUNTIME  bin/ with containerd, its shim, ctr, runc and busybox; cni/ with the plugins
 #         TAINTS                 those with which kubelet registers a new Node, if any
 #         DIR/hold-kube-proxy    kube-proxy starts only once this file is gone
-# Writes  DIR/cni/bin, DIR/cni/net.d, DIR/static-pods, DIR/logs/PROGRAM.log
+# Writes  DIR/static-pods, DIR/logs/PROGRAM.log
+#         DIR/cni/bin and DIR/cni/net.d, which the node sees as /opt/cni/bin and /etc/cni/net.d
 set -euo pipefail
 
 NAMESPACES=(unshare --mount --pid --cgroup --uts --ipc --fork --kill-child --mount-proc)
@@ -45,7 +46,12 @@ make_read_only() { mount -n -o remount,bind,ro "$1"; }
 isolate() {
     local cgroups path options setting
     cgroups=$(awk '$3 == "cgroup" {sub(/^r[wo],/, "", $4); print $2, $4}' /proc/mounts)
-    # First, since it may be a link into /run.
+    # So that the node's /etc/cni is its own.
+    mkdir -p etc
+    mount -n -t tmpfs tmpfs etc
+    mkdir etc/upper etc/work
+    mount -n -t overlay -o lowerdir=/etc,upperdir=etc/upper,workdir=etc/work overlay /etc
+    # Before /run is hidden, since it may be a link into it.
     [ ! -e /etc/resolv.conf ] || mount -n --bind /dev/null /etc/resolv.conf
     for path in "${PRIVATE_DIRS[@]}"; do
         mount -n -t tmpfs -o mode=755 tmpfs "$path"
@@ -81,6 +87,9 @@ isolate() {
 configure() {
     local program
     mkdir -p bin cni/bin cni/net.d static-pods logs
+    mkdir -p /opt/cni/bin /etc/cni/net.d
+    mount -n --bind cni/bin /opt/cni/bin
+    mount -n --bind cni/net.d /etc/cni/net.d
     ln -sf "$FAIRLEAD_NODE_RUNTIME"/cni/* cni/bin/
     # Whatever this machine's default, kube-proxy shares nftables with us.
     for program in ip{,6}tables{,-save,-restore}; do
@@ -101,7 +110,6 @@ sandbox_image = "$IMAGE"
 disable_cgroup = true
 disable_apparmor = true
 restrict_oom_score_adj = true
-cni = { bin_dir = "$PWD/cni/bin", conf_dir = "$PWD/cni/net.d" }
 [plugins."io.containerd.grpc.v1.cri".containerd.runtimes.runc]
 runtime_type = "io.containerd.runc.v2"
 options = { BinaryName = "$PWD/bin/runc-without-cgroups" }

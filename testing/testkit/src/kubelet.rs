@@ -97,11 +97,12 @@ impl RealNode {
         &self.netns
     }
 
+    /// The node sees it as `/opt/cni/bin`.
     pub fn cni_bin_dir(&self) -> PathBuf {
         self.dir.join("cni/bin")
     }
 
-    /// The directory starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
+    /// The node's `/etc/cni/net.d`. It starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
     pub fn cni_conf_dir(&self) -> PathBuf {
         self.dir.join("cni/net.d")
     }
