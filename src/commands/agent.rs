@@ -80,7 +80,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     npm_grace: Duration,
 
-    /// Remove this taint from the Node once the policy role is ready and any --install-cni is done
+    /// Remove this taint from the Node once the policy role is ready and the CNI plugin is installed
     #[arg(long, value_name = "KEY", conflicts_with = "manifests")]
     remove_taint: Option<TaintKey>,
 
@@ -174,6 +174,9 @@ impl Args {
         if ipam.cns.program_snat && !cfg!(windows) {
             roles.insert(Role::Snat);
         }
+        // Manifests may not list every pod of the node, and the plugin would hold the others for ever.
+        let installs_by_default = roles.contains(&Role::Policy) && self.manifests.is_empty();
+        let cni = self.cni.into_config(installs_by_default, &self.state_dir)?;
         Ok(Config {
             node: self.node,
             source: if self.manifests.is_empty() {
@@ -204,7 +207,7 @@ impl Args {
             },
             snat: self.snat.into_config(),
             ipam,
-            cni: self.cni.into_config(),
+            cni,
         })
     }
 }

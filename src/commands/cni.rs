@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::env;
 use std::ffi::OsString;
 use std::io::{self, Write};
-use std::path::{self, PathBuf};
+use std::path::{self, Path, PathBuf};
 use std::process::ExitCode;
 
 use anyhow::ensure;
@@ -53,32 +53,37 @@ pub struct CniPaths {
 
 #[derive(clap::Args)]
 pub struct CniArgs {
-    /// Chain the plugin to the node's network, so that no pod starts before its rules are in force; without the
-    /// policy role, or if the network gets its addresses from us, only install its binary
-    #[arg(long)]
-    install_cni: bool,
+    /// Chain the plugin to the node's network, so that no pod starts before its rules are in force, and be unready
+    /// until that is done; without the policy role, or if the network gets its addresses from us, only install its
+    /// binary. false removes our conflist [default: chain it where possible, with a cluster and the policy role]
+    #[arg(long, env = "FAIRLEAD_INSTALL_CNI", value_name = "BOOL")]
+    #[arg(num_args = 0..=1, require_equals = true, default_missing_value = "true")]
+    install_cni: Option<bool>,
 
     #[command(flatten)]
     pub paths: CniPaths,
 
     /// Namespaces whose pods start even if the agent cannot protect them first; '*' is all
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace)]
+    #[arg(default_value = "kube-system")]
     cni_exempt_namespaces: Vec<String>,
+
+    /// Where the node sees --state-dir, if a container mounts it at another path; the plugin reads it while the
+    /// agent is down
+    #[arg(long, value_name = "DIR")]
+    host_state_dir: Option<PathBuf>,
 }
 
 impl CniArgs {
     pub fn check(&self, has_policy_role: bool, has_ipam_role: bool) -> anyhow::Result<()> {
+        let is_required = self.install_cni == Some(true);
         ensure!(
-            !self.install_cni || cfg!(target_os = "linux"),
+            !is_required || cfg!(target_os = "linux"),
             "--install-cni works only on Linux"
         );
         ensure!(
-            !self.install_cni || has_policy_role || has_ipam_role,
+            !is_required || has_policy_role || has_ipam_role,
             "--install-cni needs the policy role or the ipam role, without which no pod could start"
-        );
-        ensure!(
-            self.cni_exempt_namespaces.is_empty() || self.install_cni || has_ipam_role,
-            "--cni-exempt-namespaces needs --install-cni or the ipam role"
         );
         Ok(())
     }
@@ -91,16 +96,19 @@ impl CniArgs {
             .collect()
     }
 
-    pub fn into_config(self) -> CniConfig {
+    pub fn into_config(self, installs_by_default: bool, state_dir: &Path) -> io::Result<CniConfig> {
         let install = CniInstall {
+            is_required: self.install_cni == Some(true),
             exempt_namespaces: self.exempt_namespaces(),
             bin_dir: self.paths.cni_bin_dir,
-            conf_dir: self.paths.cni_conf_dir,
+            conf_dir: self.paths.cni_conf_dir.clone(),
+            state_dir: path::absolute(self.host_state_dir.as_deref().unwrap_or(state_dir))?,
         };
-        CniConfig {
+        Ok(CniConfig {
             socket: self.paths.cni_socket,
-            install: self.install_cni.then_some(install),
-        }
+            install: self.install_cni.unwrap_or(installs_by_default).then_some(install),
+            remove_from: (self.install_cni == Some(false)).then_some(self.paths.cni_conf_dir),
+        })
     }
 }
 

@@ -50,10 +50,8 @@ impl fmt::Display for Report {
         } = &self.0;
         writeln!(f, "fairlead {version} on {node}\n")?;
         for role in roles {
-            let state = paint(
-                if role.problem.is_none() { GOOD } else { BAD },
-                plain(role.summary()),
-            );
+            let is_well = role.problem.is_none() && role.warning.is_none();
+            let state = paint(if is_well { GOOD } else { BAD }, plain(role.summary()));
             writeln!(f, "{}: {state}", role.role)?;
             if let Some(LastError { time, message }) = &role.last_error {
                 writeln!(f, "  last error, at {time}: {}", plain(message))?;

@@ -36,7 +36,7 @@ pub fn warn(matches: &ArgMatches, config: &Config) {
     let has = |role| config.roles.contains(&role);
     let has_azure_pool = has(Role::Ipam) && matches!(config.ipam.pool, PoolSource::NetworkConfig);
     let audit = format!("--mode audit, or the Node's label {MODE_LABEL}=audit");
-    let requirements: [(&[&str], bool, &str); 9] = [
+    let requirements: [(&[&str], bool, &str); 10] = [
         (POLICY, has(Role::Policy), "the policy role"),
         (SNAT, has(Role::Snat), "the snat role"),
         (IPAM, has(Role::Ipam), "the ipam role"),
@@ -58,9 +58,14 @@ pub fn warn(matches: &ArgMatches, config: &Config) {
         ),
         (&["peer_coalesce"], cfg!(windows), "Windows"),
         (
-            &["cni_bin_dir", "cni_conf_dir"],
-            config.cni.install.is_some(),
+            &["cni_bin_dir", "cni_conf_dir", "host_state_dir"],
+            config.cni.install.is_some() || config.cni.remove_from.is_some(),
             "--install-cni",
+        ),
+        (
+            &["cni_exempt_namespaces"],
+            config.cni.install.is_some() || has(Role::Ipam),
+            "--install-cni or the ipam role",
         ),
     ];
     for (ids, _, requirement) in requirements.into_iter().filter(|(_, is_met, _)| !is_met) {

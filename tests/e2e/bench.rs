@@ -139,6 +139,7 @@ fn a_peer_that_enforces_is_measured_beside_each_of_our_figures() {
     let script = format!(
         r#"for last; do :; done; directory=$(dirname "$last")
         exec {FAIRLEAD} agent --node n1 --kubeconfig "$last" --state-dir "$directory/state" --listen 127.0.0.1:9000 \
+            --cni-bin-dir "$directory/cni/bin" --cni-conf-dir "$directory/cni/net.d" \
             --cni-socket "$directory/agent.sock" --wireserver off --dns-ip {DNS_IP} --imds-ip {IMDS_IP}"#
     );
     let peer = stand_in(out.path(), "peer", &script);

@@ -1,5 +1,5 @@
 //! Restores and starts the roles. The types fix the order: the sandbox record is built from IPAM's checkpoint, and
-//! the policy controller needs the record's feed.
+//! the policy controller needs the record's feed and the CNI installer's readiness check.
 
 use std::sync::Arc;
 
@@ -7,7 +7,7 @@ use fairlead_cni::missed::MissedDels;
 use fairlead_policy_controller::Controller;
 use fairlead_runtime::metrics::Metrics;
 use fairlead_runtime::state::StateDir;
-use fairlead_runtime::status::Status;
+use fairlead_runtime::status::{ReadinessCheck, Status};
 use fairlead_runtime::{Role, RoleContext};
 use fairlead_sandbox::feed::Feed;
 use fairlead_sandbox::{PolicyClient, Sandboxes};
@@ -47,6 +47,10 @@ pub(crate) fn start(
         local_pods: inputs.local_pods(),
         allocated: ipam.as_ref().map(|ipam| ipam.sandboxes()).unwrap_or_default(),
         missed_dels: MissedDels::beside(&config.cni.socket).list(),
+        last_bound: controller
+            .as_ref()
+            .map(Controller::bound_pods)
+            .unwrap_or_default(),
     };
     let (sandboxes, feed) = Sandboxes::restore(state, metrics, sandbox_inputs, tasks);
 
@@ -74,18 +78,23 @@ pub(crate) fn start(
         )
     });
     #[cfg(target_os = "linux")]
-    if let Some(context) = context(Role::Policy).or_else(|| context(Role::Ipam)) {
-        fairlead_cni::server::spawn(
-            &config.cni,
-            context,
-            sandboxes,
-            policy,
-            ipam.map(|ipam| ipam as _),
-            tasks,
-        );
+    if let Some(dir) = config.cni.remove_from.clone() {
+        tasks.spawn(fairlead_cni::server::remove_conflist(
+            dir,
+            status.role(Role::Policy),
+        ));
     }
+    #[cfg(target_os = "linux")]
+    let cni_install = context(Role::Policy)
+        .or_else(|| context(Role::Ipam))
+        .and_then(|context| {
+            let ipam = ipam.map(|ipam| ipam as _);
+            fairlead_cni::server::spawn(&config.cni, context, sandboxes, policy, ipam, tasks)
+        });
+    #[cfg(not(target_os = "linux"))]
+    let cni_install = None;
     if let Some(controller) = controller {
-        start_policy(config, controller, feed, metrics, inputs, tasks);
+        start_policy(config, controller, feed, cni_install, metrics, inputs, tasks);
     }
 }
 
@@ -93,6 +102,7 @@ fn start_policy(
     config: &Config,
     controller: Controller,
     sandboxes: Feed,
+    cni_install: Option<ReadinessCheck>,
     metrics: &Metrics,
     inputs: &mut Inputs,
     tasks: &mut JoinSet<()>,
@@ -111,6 +121,7 @@ fn start_policy(
         cluster,
         sandboxes,
         npm_rule_state,
+        cni_install,
     };
     let dataplane = controller.spawn(inputs, tasks);
     match fairlead_hns::system() {

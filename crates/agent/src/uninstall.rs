@@ -35,10 +35,16 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
     let files = [
         policy::STATE_FILE,
         policy::BEHIND_FILE,
+        policy::NAMESPACES_FILE,
+        policy::NAMESPACES_BEHIND_FILE,
         snat::STATE_FILE,
         fairlead_ipam_controller::STATE_FILE,
         fairlead_sandbox::STATE_FILE,
     ];
-    let stale_markers = [policy::BEHIND_FILE, snat::STALE_MARKER_FILE];
+    let stale_markers = [
+        policy::BEHIND_FILE,
+        policy::NAMESPACES_BEHIND_FILE,
+        snat::STALE_MARKER_FILE,
+    ];
     uninstall::remove_state(options, &files, &stale_markers, lock, outcome)
 }

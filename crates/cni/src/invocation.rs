@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use fairlead_model::address::{parse_address, parse_cidr};
 use fairlead_model::{ObjectName, Uid};
@@ -12,7 +13,10 @@ use serde_json::Value;
 
 use crate::error::{Code, Error};
 use crate::wire::{Add, Allocate, Attachment, NetnsFile, Request};
-use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, VERSIONS};
+use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, SOURCE_KEY, VERSIONS};
+
+/// This is longer than a restart of the agent takes.
+const DEFAULT_WAIT_SECONDS: u8 = 20;
 
 /// Each part is read only when a command needs it, so that a fault elsewhere cannot fail that command.
 pub(crate) struct Invocation<'a> {
@@ -72,6 +76,17 @@ impl Invocation<'_> {
             .unwrap_or_else(|| DEFAULT_SOCKET.into()))
     }
 
+    /// How long an ADD waits for an agent that is down.
+    pub fn wait(&self) -> Result<Duration, Error> {
+        let key = if self.is_ipam() {
+            "ipam.waitSeconds"
+        } else {
+            "waitSeconds"
+        };
+        let seconds = self.field::<Option<u8>>(key)?.unwrap_or(DEFAULT_WAIT_SECONDS);
+        Ok(Duration::from_secs(seconds.into()))
+    }
+
     pub fn exempt_namespaces(&self) -> Result<Vec<String>, Error> {
         Ok(self.field::<Option<_>>("exemptNamespaces")?.unwrap_or_default())
     }
@@ -115,6 +130,7 @@ impl Invocation<'_> {
             host_interfaces,
             netns,
             exempt: self.is_exempt().unwrap_or(false),
+            chained_by_hand: self.config[SOURCE_KEY].is_null(),
         })
     }
 

@@ -10,7 +10,7 @@ use crate::VERSIONS;
 use crate::error::{Code, Error};
 use crate::invocation::Invocation;
 use crate::missed::MissedDels;
-use crate::plugin::{Outcome, answer, unexpected};
+use crate::plugin::{Outcome, answer, unexpected, unless_refused, wait_for_agent};
 use crate::wire::{Leased, PLUGIN_TIMEOUT, Reply, Request};
 
 /// These versions have no plugin chains. The first is also the default when `cniVersion` is missing.
@@ -45,12 +45,8 @@ pub(crate) fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
         .unwrap_or_default();
     // A runtime may use a container's ID again, and the earlier DEL must not end this lease.
     MissedDels::of_leases(&socket).forget(&allocate.attachment);
-    let leased = match answer(
-        &socket,
-        Request::Allocate(allocate),
-        PLUGIN_TIMEOUT,
-        Code::TryAgainLater,
-    )? {
+    let reply = wait_for_agent(&socket, &Request::Allocate(allocate), call.wait()?)?;
+    let leased = match unless_refused(reply, Code::TryAgainLater)? {
         Reply::Leased { addresses } if !addresses.is_empty() => addresses,
         other => return Err(unexpected(&other)),
     };

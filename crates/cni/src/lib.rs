@@ -2,7 +2,7 @@
 //!
 //! ```text
 //! runtime ─ environment, JSON ─ plugin ─┬─ wire, over the socket ─┬─ agent
-//!    ▲                                  └─ missed DELs, as files ─┘    │
+//!    ▲                                  └─ missed calls, as files ┘    │
 //!    └──────────────────────────── conflist ───────────────────────────┘
 //! ```
 
@@ -14,6 +14,7 @@ mod error;
 mod invocation;
 mod ipam;
 pub mod missed;
+mod missed_adds;
 pub mod plugin;
 #[cfg(target_os = "linux")]
 pub mod server;
@@ -29,6 +30,9 @@ pub const DEFAULT_SOCKET: &str = "/run/fairlead/agent.sock";
 /// The plugin's `type`, and so the name of its binary.
 pub const PLUGIN_TYPE: &str = "fairlead";
 
+/// This key of the plugin's configuration names the file that our conflist mirrors. It also tells our conflist, and
+/// another tool's copy of it, from a chain made by hand.
+const SOURCE_KEY: &str = "mirrorOf";
 const LATEST_VERSION: &str = "1.1.0";
 /// The oldest comes first. Before 0.3.0 there were no chains.
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];

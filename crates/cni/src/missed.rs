@@ -7,7 +7,7 @@ use std::{fs, io};
 use crate::wire::Attachment;
 
 /// With the agent gone for good, every retry of every pod leaves a file, and the directory is in memory.
-const MAX_FILES: usize = 4096;
+pub(crate) const MAX_FILES: usize = 4096;
 
 #[derive(Clone, Debug)]
 pub struct MissedDels(PathBuf);

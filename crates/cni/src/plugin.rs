@@ -1,16 +1,19 @@
 //! The plugin's commands. ADD and CHECK of the IPAM plugin are in [`ipam`].
 
 use std::collections::BTreeMap;
-use std::io::Read;
-use std::path::Path;
-use std::time::Duration;
+use std::io::{self, Read};
+use std::path::{Path, PathBuf};
+use std::thread;
+use std::time::{Duration, Instant};
 
+use fairlead_policy_controller::fallback;
 use serde_json::{Value, json};
 
 use crate::error::{Code, Error};
 use crate::invocation::Invocation;
 use crate::missed::MissedDels;
-use crate::wire::{PLUGIN_TIMEOUT, Reply, Request};
+use crate::missed_adds::MissedAdds;
+use crate::wire::{Add, PLUGIN_TIMEOUT, Reply, Request};
 use crate::{LATEST_VERSION, VERSIONS, client, ipam};
 
 pub const COMMAND_VARIABLE: &str = "CNI_COMMAND";
@@ -18,6 +21,7 @@ pub const COMMAND_VARIABLE: &str = "CNI_COMMAND";
 const MAX_CONFIG: u64 = 16 << 20;
 /// A stalled agent must not hold up the removal of pods for long.
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(2);
+const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
 
 #[derive(Debug, PartialEq)]
 pub struct Outcome {
@@ -98,15 +102,45 @@ fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("0.3.0")?;
     let result = call.previous_result()?;
     let socket = call.socket()?;
-    let bound = call.add().and_then(|add| {
-        // A runtime may use a container's ID again, and the earlier DEL must not end this binding.
-        MissedDels::beside(&socket).forget(&add.attachment);
-        ask(&socket, Request::Add(add), PLUGIN_TIMEOUT, Code::TryAgainLater)
-    });
+    let outcome = match call.add() {
+        Ok(add) => bind(call, &socket, &add)?,
+        Err(error) => Outcome::unless_exempt(call, Err(error))?,
+    };
     Ok(Outcome {
         output: Some(result.clone()),
-        ..Outcome::unless_exempt(call, bound)?
+        ..outcome
     })
+}
+
+/// Succeeds if the pod may start, with a warning if the agent has not bound its addresses.
+fn bind(call: &Invocation<'_>, socket: &Path, add: &Add) -> Result<Outcome, Error> {
+    let is_exempt = call.is_exempt()?;
+    let wait = if is_exempt { Duration::ZERO } else { call.wait()? };
+    // A runtime may use a container's ID or an address again, and no earlier call may undo this one.
+    MissedDels::beside(socket).forget(&add.attachment);
+    let missed = MissedAdds::beside(socket);
+    missed.forget_owners(&add.addresses);
+
+    let reply = wait_for_agent(socket, &Request::Add(add.clone()), wait);
+    let is_agent_down = reply.is_err();
+    let Err(mut error) = reply.and_then(|reply| require_done(reply, Code::TryAgainLater)) else {
+        return Ok(Outcome::success_despite(Ok(())));
+    };
+    if !is_exempt {
+        // An agent that runs knows better than its saved state does.
+        let state_dir = call
+            .field::<Option<PathBuf>>("stateDir")?
+            .filter(|_| is_agent_down);
+        let Some(state_dir) = state_dir else {
+            return Err(error);
+        };
+        fallback::check(&state_dir, socket, &add.pod.namespace, &add.addresses)
+            .map_err(|reason| error.code.error(format!("{error}; {reason}")))?;
+    }
+    if let Err(cause) = missed.record(add) {
+        error.message = format!("{error}; the ADD cannot be left for it: {cause}");
+    }
+    Ok(Outcome::success_despite(Err(error)))
 }
 
 fn del(call: &Invocation<'_>) -> Result<(), Error> {
@@ -120,6 +154,7 @@ fn del(call: &Invocation<'_>) -> Result<(), Error> {
             MissedDels::of_leases(&socket),
         )
     } else {
+        MissedAdds::beside(&socket).forget(&attachment);
         (
             Request::Del {
                 attachment: attachment.clone(),
@@ -136,6 +171,13 @@ fn del(call: &Invocation<'_>) -> Result<(), Error> {
 fn check(call: &Invocation<'_>) -> Result<Outcome, Error> {
     call.require_version("0.4.0")?;
     let socket = call.socket()?;
+    // CRI-O checks each new sandbox, and would tear down one that was let through without the agent.
+    if call
+        .attachment()
+        .is_ok_and(|attachment| MissedAdds::beside(&socket).contains(&attachment))
+    {
+        return Ok(Outcome::success_despite(Ok(())));
+    }
     let bound = call
         .check()
         .and_then(|request| ask(&socket, request, PLUGIN_TIMEOUT, Code::NotProtected));
@@ -166,7 +208,11 @@ fn status(call: &Invocation<'_>) -> Result<Outcome, Error> {
 }
 
 fn ask(socket: &Path, request: Request, timeout: Duration, if_refused: Code) -> Result<(), Error> {
-    match answer(socket, request, timeout, if_refused)? {
+    require_done(answer(socket, request, timeout, if_refused)?, if_refused)
+}
+
+fn require_done(reply: Reply, if_refused: Code) -> Result<(), Error> {
+    match unless_refused(reply, if_refused)? {
         Reply::Done => Ok(()),
         other => Err(unexpected(&other)),
     }
@@ -185,12 +231,35 @@ pub(crate) fn answer(
     timeout: Duration,
     if_refused: Code,
 ) -> Result<Reply, Error> {
-    match client::ask(socket, request, timeout) {
-        Ok(Reply::Refused { reason }) => Err(if_refused.error(reason)),
-        Ok(reply) => Ok(reply),
-        Err(error) => Err(Code::TryAgainLater.error(format!(
-            "cannot reach the fairlead agent at {}: {error}",
-            socket.display()
-        ))),
+    let reply = client::ask(socket, request, timeout).map_err(|error| unreachable(socket, &error))?;
+    unless_refused(reply, if_refused)
+}
+
+/// Repeats a request until an agent replies, or `wait` is over.
+pub(crate) fn wait_for_agent(socket: &Path, request: &Request, wait: Duration) -> Result<Reply, Error> {
+    let deadline = Instant::now() + wait;
+    loop {
+        // An agent that returns at the last moment still gets its usual time to answer.
+        let timeout = deadline
+            .saturating_duration_since(Instant::now())
+            .max(PLUGIN_TIMEOUT);
+        match client::ask(socket, request.clone(), timeout) {
+            Err(_) if Instant::now() < deadline => thread::sleep(RECONNECT_INTERVAL),
+            reply => return reply.map_err(|error| unreachable(socket, &error)),
+        }
     }
+}
+
+pub(crate) fn unless_refused(reply: Reply, code: Code) -> Result<Reply, Error> {
+    match reply {
+        Reply::Refused { reason } => Err(code.error(reason)),
+        reply => Ok(reply),
+    }
+}
+
+fn unreachable(socket: &Path, error: &io::Error) -> Error {
+    Code::TryAgainLater.error(format!(
+        "cannot reach the fairlead agent at {}: {error}",
+        socket.display()
+    ))
 }

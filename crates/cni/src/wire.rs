@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 const VERSION: u64 = 1;
 /// This leaves room for a GC that lists several thousand attachments.
 pub const MAX_MESSAGE: u64 = 1 << 20;
-/// The longest that a pod waits for its rules.
+/// The longest that a running agent takes to answer.
 pub const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,6 +62,9 @@ pub struct Add {
     /// The plugin lets the pod start whatever the answer.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub exempt: bool,
+    /// The call does not come from our conflist, so the plugin holds new pods whatever the installer does.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub chained_by_hand: bool,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

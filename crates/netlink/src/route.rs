@@ -35,6 +35,7 @@ const RTEXT_FILTER_SKIP_STATS: u32 = 8;
 const RTM_GETADDR: u16 = 22;
 /// This is the size of `struct ifaddrmsg`.
 const ADDRESS_HEADER: usize = 8;
+const RT_SCOPE_UNIVERSE: u8 = 0;
 const IFA_ADDRESS: u16 = 1;
 const IFA_LOCAL: u16 = 2;
 const IFA_TARGET_NETNSID: u16 = 10;
@@ -314,6 +315,19 @@ pub fn address(message: Message<'_>, family: u8) -> Option<Address> {
             .or_else(|| attributes.address(IFA_ADDRESS))?,
         interface: interface_index(message)?,
         namespace: attributes.array(IFA_TARGET_NETNSID).map(i32::from_ne_bytes),
+    })
+}
+
+/// Returns our links that have an address in a subnet of more than two hosts. No pod's host link has one.
+pub fn links_with_subnet(socket: &mut Socket) -> io::Result<Vec<u32>> {
+    let request = Request::one(RTM_GETADDR, flags::DUMP, &[0; ADDRESS_HEADER], |_| {});
+    socket.dump(&request, |message| {
+        let has_subnet = match *message.payload {
+            [IPV4, prefix_length, _, RT_SCOPE_UNIVERSE, ..] => prefix_length < 30,
+            [IPV6, prefix_length, _, RT_SCOPE_UNIVERSE, ..] => prefix_length < 126,
+            _ => false,
+        };
+        interface_index(message).filter(|_| has_subnet)
     })
 }
 

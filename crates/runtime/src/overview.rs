@@ -46,16 +46,20 @@ pub struct RoleOverview {
     pub problem: Option<String>,
     /// Why it leaves its job to another program. It is ready all the same.
     pub standing_by: Option<String>,
+    /// A fault that leaves it ready.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub warning: Option<String>,
     /// The error stays here after its cause has passed.
     pub last_error: Option<LastError>,
 }
 
 impl RoleOverview {
     pub fn summary(&self) -> String {
-        match (&self.problem, &self.standing_by) {
-            (Some(problem), _) => problem.clone(),
-            (None, Some(reason)) => format!("standing by: {reason}"),
-            (None, None) => "ready".into(),
+        match (&self.problem, &self.standing_by, &self.warning) {
+            (Some(problem), ..) => problem.clone(),
+            (None, Some(reason), _) => format!("standing by: {reason}"),
+            (None, None, Some(warning)) => format!("warning: {warning}"),
+            (None, None, None) => "ready".into(),
         }
     }
 }

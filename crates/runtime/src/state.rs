@@ -52,6 +52,15 @@ pub fn is_absent(error: &io::Error) -> bool {
     )
 }
 
+/// Reads a checkpoint from outside the agent, and leaves the file as it is.
+pub fn read<T: DeserializeOwned>(path: &Path, version: u64) -> io::Result<T> {
+    let envelope: Envelope<T> = serde_json::from_slice(&std::fs::read(path)?)?;
+    if envelope.version > version {
+        return Err(io::Error::other("it is from a newer version"));
+    }
+    Ok(envelope.state)
+}
+
 /// Renames a damaged file, and says what became of it.
 pub fn rename_damaged(path: &Path) -> String {
     let stamp = SystemTime::now()
@@ -196,6 +205,19 @@ impl<T: Serialize + DeserializeOwned> StateFile<T> {
 
     pub fn exists(&self) -> bool {
         self.path.exists()
+    }
+
+    /// Blocks until the file is gone from the disk. A file that must not be overwritten stays.
+    pub fn remove(&self) -> io::Result<()> {
+        if let Some(refusal) = &self.refusal {
+            return Err(io::Error::other(refusal.clone()));
+        }
+        std::fs::remove_file(&self.path)?;
+        // Windows cannot open a directory as a file.
+        match self.path.parent().filter(|_| cfg!(unix)) {
+            Some(dir) => std::fs::File::open(dir)?.sync_all(),
+            None => Ok(()),
+        }
     }
 
     fn write(&self, state: &T) -> io::Result<()> {

@@ -23,11 +23,17 @@ enum Progress {
     Ready,
 }
 
+#[derive(Clone, PartialEq)]
+struct Check {
+    problem: Option<String>,
+    warning: Option<String>,
+}
+
 #[derive(Default)]
 struct State {
     progress: BTreeMap<Role, Progress>,
-    /// The readiness checks that are not roles, each with its problem if it has one.
-    checks: BTreeMap<&'static str, Option<String>>,
+    /// The readiness checks that are not roles.
+    checks: BTreeMap<&'static str, Check>,
     source: SourceStatus,
     /// Why each file's last save failed. The rules are in force all the same, so only ipam waits for its file.
     state_errors: BTreeMap<&'static str, String>,
@@ -109,12 +115,14 @@ impl State {
                 Progress::StandingBy(reason) => Some(reason.clone()),
                 Progress::Waiting(_) | Progress::Ready => None,
             },
+            warning: None,
             last_error: self.last_errors.get(role).cloned(),
         });
-        let checks = self.checks.iter().map(|(name, problem)| RoleOverview {
+        let checks = self.checks.iter().map(|(name, check)| RoleOverview {
             role: (*name).into(),
-            problem: problem.clone(),
+            problem: check.problem.clone(),
             standing_by: None,
+            warning: check.warning.clone(),
             last_error: None,
         });
         roles.chain(checks).collect()
@@ -320,9 +328,9 @@ impl RoleStatus {
             .change(|state| state.last_errors.insert(self.role, error.clone()) != Some(error));
     }
 
-    /// A check that this agent does not have counts as passed.
-    pub fn check_passes(&self, name: &str) -> bool {
-        self.status.state().checks.get(name).is_none_or(Option::is_none)
+    /// Whether the last save of some state file failed.
+    pub fn has_state_errors(&self) -> bool {
+        !self.status.state().state_errors.is_empty()
     }
 
     pub fn show_ipam(&self, overview: Option<IpamOverview>) {
@@ -343,6 +351,7 @@ impl RoleStatus {
 }
 
 /// A readiness check that is not a role, such as the CNI installer.
+#[derive(Clone)]
 pub struct ReadinessCheck {
     status: Status,
     name: &'static str,
@@ -360,7 +369,26 @@ impl ReadinessCheck {
 
     /// Returns whether anything changed.
     pub fn set(&self, problem: Option<String>) -> bool {
+        self.replace(Check {
+            problem,
+            warning: None,
+        })
+    }
+
+    /// Shows a fault, and lets the check pass all the same.
+    pub fn warn(&self, warning: String) {
+        self.replace(Check {
+            problem: None,
+            warning: Some(warning),
+        });
+    }
+
+    pub fn passes(&self) -> bool {
+        self.status.state().checks[self.name].problem.is_none()
+    }
+
+    fn replace(&self, check: Check) -> bool {
         self.status
-            .change(|state| state.checks.insert(self.name, problem.clone()) != Some(problem))
+            .change(|state| state.checks.insert(self.name, check.clone()) != Some(check))
     }
 }

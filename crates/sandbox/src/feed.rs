@@ -1,5 +1,6 @@
 //! The requests that the sandbox record sends to the policy controller.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use fairlead_model::Uid;
@@ -19,6 +20,8 @@ pub enum Request {
         fresh_addresses: Vec<IpAddr>,
         reply: oneshot::Sender<()>,
     },
+    /// The complete list of the pods that may be running at an address that nothing has reported.
+    Unidentified(BTreeSet<Uid>),
     /// Asks for the endpoint policies with which Azure CNI is to create a bound pod's endpoint. Only Windows
     /// has any, and only for a pod that is isolated and enforced.
     InitialRules {

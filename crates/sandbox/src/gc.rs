@@ -86,7 +86,7 @@ impl Discovery {
 }
 
 #[cfg(target_os = "linux")]
-fn scan() -> Option<LinksByAddress> {
+pub(crate) fn scan() -> Option<LinksByAddress> {
     crate::scan::addresses_in_use()
         .inspect_err(|error| tracing::warn!(%error, "cannot find the pods' links"))
         .ok()
@@ -94,6 +94,6 @@ fn scan() -> Option<LinksByAddress> {
 
 /// Only Linux pods have host links.
 #[cfg(not(target_os = "linux"))]
-fn scan() -> Option<LinksByAddress> {
+pub(crate) fn scan() -> Option<LinksByAddress> {
     None
 }

@@ -1,5 +1,9 @@
 //! The shared handle to the record. Every change is passed on to the policy controller and the checkpoint.
 
+mod missed_adds;
+mod recovery;
+mod unidentified;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
@@ -11,6 +15,8 @@ use fairlead_runtime::state::StateDir;
 use tokio::sync::{mpsc, oneshot};
 use tokio::task::JoinSet;
 
+pub use self::missed_adds::MissedAdd;
+use self::unidentified::PluginCoverage;
 use crate::checkpoint::{SaveError, Writer};
 use crate::feed::{Feed, Request};
 use crate::liveness::link_check;
@@ -25,6 +31,15 @@ pub struct Inputs {
     pub allocated: BTreeMap<lease::Sandbox, Sandbox>,
     /// The DELs that came while no agent ran.
     pub missed_dels: BTreeSet<Attachment>,
+    /// The pods that the saved plan shows as bound, each with its addresses. They stand in for a lost checkpoint.
+    pub last_bound: Vec<Pod>,
+}
+
+/// What becomes of the tracked connections of an address that a change gives to a sandbox.
+#[derive(Clone, Copy, PartialEq)]
+enum Flows {
+    Forget,
+    Keep,
 }
 
 #[derive(Clone)]
@@ -36,6 +51,7 @@ struct Shared {
     feed: mpsc::UnboundedSender<Request>,
     checkpoint: Arc<Writer>,
     metrics: SandboxMetrics,
+    plugin: Mutex<PluginCoverage>,
 }
 
 impl Sandboxes {
@@ -49,6 +65,8 @@ impl Sandboxes {
     ) -> (Self, Feed) {
         let metrics = SandboxMetrics::new(metrics);
         let (checkpoint, saved, has_rebooted) = Writer::open(state);
+        let is_lost = saved.is_none();
+        let saved = saved.unwrap_or_default();
         let mut record = Record {
             allocated: inputs.allocated,
             ..saved.clone()
@@ -62,6 +80,10 @@ impl Sandboxes {
             record.detach(|attachment, _| inputs.missed_dels.contains(attachment)),
         );
         metrics.ended(EndReason::Gone, gc::remove_gone(&mut record));
+        let plugin = PluginCoverage::new(!record.attached.is_empty());
+        if is_lost {
+            recovery::recover(&mut record, inputs.last_bound, gc::scan);
+        }
         metrics::set(&metrics.attached, record.attached.len());
         checkpoint.save_if_changed(&saved, &record);
 
@@ -73,6 +95,7 @@ impl Sandboxes {
             feed: sender,
             checkpoint: Arc::new(checkpoint),
             metrics,
+            plugin: Mutex::new(plugin),
         }));
         // No restored address has a new owner, so no flow is forgotten.
         sandboxes.send(|reply| Request::Bind {
@@ -83,6 +106,7 @@ impl Sandboxes {
         tasks.spawn(sandboxes.0.checkpoint.clone().run());
         tasks.spawn(sandboxes.clone().follow_pods());
         tasks.spawn(gc::run(sandboxes.clone()));
+        tasks.spawn(unidentified::run(sandboxes.clone()));
         (sandboxes, feed)
     }
 
@@ -113,14 +137,22 @@ impl Sandboxes {
         let mut pods = self.local_pods();
         loop {
             self.refresh_pods();
+            if let Some(listed) = &self.listed_pods() {
+                self.end(EndReason::Gone, |record| recovery::end_outdated(record, listed));
+            }
             if pods.changed().await.is_err() {
                 return;
             }
         }
     }
 
+    /// Returns `None` until the pods are listed.
+    pub fn listed_pods(&self) -> Option<Arc<[Pod]>> {
+        self.0.local_pods.borrow().clone()
+    }
+
     pub(crate) fn pods(&self) -> Arc<[Pod]> {
-        self.0.local_pods.borrow().clone().unwrap_or_default()
+        self.listed_pods().unwrap_or_default()
     }
 
     /// `change` returns how many attachments it ended.
@@ -128,9 +160,13 @@ impl Sandboxes {
         self.update(|record| self.0.metrics.ended(reason, change(record)));
     }
 
-    /// Returns the dataplane's confirmation, if the bindings changed. They are sent under the lock, so that an
-    /// older list never follows a newer one.
+    /// Returns the dataplane's confirmation, if the bindings changed.
     pub(crate) fn update(&self, change: impl FnOnce(&mut Record)) -> Option<oneshot::Receiver<()>> {
+        self.update_with(Flows::Forget, change)
+    }
+
+    /// The bindings are sent under the lock, so that an older list never follows a newer one.
+    fn update_with(&self, flows: Flows, change: impl FnOnce(&mut Record)) -> Option<oneshot::Receiver<()>> {
         let mut record = self.lock();
         let before = record.clone();
         change(&mut record);
@@ -143,6 +179,7 @@ impl Sandboxes {
         let bound = record.bound_addresses();
         let fresh_addresses: Vec<_> = bound
             .difference(&before.bound_addresses())
+            .filter(|_| flows == Flows::Forget)
             .map(|(address, _)| *address)
             .collect();
         if fresh_addresses.is_empty() && bindings == before.bindings() {

@@ -25,7 +25,7 @@ static NEXT_PORT: AtomicU16 = AtomicU16::new(19000);
 /// How to start an agent. Starting one spec twice is a restart, on the same state.
 ///
 /// The node is `n1`, `--listen` is a fresh loopback port, Azure's addresses are the stand-ins, there is no
-/// wireserver, and Azure's files are in the namespace's own directory.
+/// wireserver, and Azure's files and the CNI directories are in the namespace's own directory.
 #[derive(Clone, Debug)]
 pub struct AgentSpec {
     netns: Netns,
@@ -57,6 +57,8 @@ impl AgentSpec {
         };
         spec.flag("--node", "n1")
             .flag("--state-dir", netns.dir().join("state"))
+            .flag("--cni-bin-dir", netns.dir().join("cni/bin"))
+            .flag("--cni-conf-dir", netns.dir().join("cni/net.d"))
             .flag("--dns-ip", DNS_IP.to_string())
             .flag("--imds-ip", IMDS_IP.to_string())
             .flag("--wireserver", "off")
@@ -178,8 +180,14 @@ impl AgentSpec {
 
     fn command(&self) -> Command {
         let mut command = self.netns.command(&self.program);
-        // The developer's own cluster, proxy and log filter are no part of the test.
-        for name in ["KUBECONFIG", "HTTPS_PROXY", "https_proxy", "RUST_LOG"] {
+        // The developer's own cluster, proxy and settings are no part of the test.
+        for name in [
+            "KUBECONFIG",
+            "HTTPS_PROXY",
+            "https_proxy",
+            "RUST_LOG",
+            "FAIRLEAD_INSTALL_CNI",
+        ] {
             command.env_remove(name);
         }
         command.envs(&self.env).args(&self.leading_args);

@@ -80,14 +80,14 @@ fn the_agent_warns_of_each_flag_that_has_no_effect() {
         .flag("--beside-npm", "enforce")
         .flag("--npm-grace", "1s")
         .flag("--ipam-grace", "1m");
-    let agent = spec.flag("--cni-bin-dir", netns.dir()).start();
+    let agent = spec.start();
     agent.wait_ready();
     for words in [
         "--audit-namespaces: no effect without --mode audit",
         "--npm-grace: no effect without --beside-npm stand-by",
         "--dns-ip, --imds-ip: no effect without the snat role",
         "--ipam-grace: no effect without the ipam role",
-        "--cni-bin-dir: no effect without --install-cni",
+        "--cni-bin-dir, --cni-conf-dir: no effect without --install-cni",
     ] {
         agent.wait_for_log(&["WARN", words]);
     }

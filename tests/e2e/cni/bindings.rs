@@ -114,6 +114,27 @@ fn a_del_that_the_agent_missed_counts_when_it_returns() {
 }
 
 #[test]
+fn a_pod_known_only_from_the_plugin_keeps_its_rules_if_the_bindings_file_is_damaged() {
+    for topology in [Topology::Routed, Topology::Bridged] {
+        let fixture = require!(Fixture::new(topology));
+        let agent = fixture.start(&PODS);
+        let (web, web_call) = fixture.sandbox("c1", "web-0", 1);
+        let (client, client_call) = fixture.sandbox("c2", "client-0", 2);
+        for call in [&web_call, &client_call] {
+            call.add();
+        }
+        assert!(agent.terminate().success());
+        fs::write(fixture.spec.state_dir().join("bindings.json"), "{").unwrap();
+
+        let agent = fixture.start(&PODS);
+        assert_dropped(&fixture.intrusion(&web));
+        assert_answered(&http(&client, &web));
+        fixture.network.unplug(&client);
+        wait_metric(&agent, "bindings", 1);
+    }
+}
+
+#[test]
 fn a_vanished_link_ends_a_binding_and_a_vanished_route_or_file_does_not() {
     for topology in [Topology::Routed, Topology::Bridged] {
         let fixture = require!(Fixture::new(topology));

@@ -20,6 +20,11 @@ pub struct Fixture {
     topology: Topology,
 }
 
+pub struct CniDirs {
+    pub bin: PathBuf,
+    pub conf: PathBuf,
+}
+
 impl Fixture {
     pub fn new(topology: Topology) -> Result<Self, MissingPrerequisite> {
         let network = PodNetwork::new(topology)?;
@@ -38,18 +43,30 @@ impl Fixture {
 
     /// Each pod is `(name, app)`, in `shop`, with the UID `uid-NAME` and no address.
     pub fn write_manifests(&self, pods: &[(&str, &str)]) -> PathBuf {
-        let pods = pods.iter().map(|(name, app)| {
-            json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "n1"}, "metadata":
-                {"namespace": "shop", "name": name, "uid": format!("uid-{name}"), "labels": {"app": app}}})
-        });
+        self.write_objects(pods.iter().map(|(name, app)| pending_pod(name, app)))
+    }
+
+    /// Writes these objects, with the Node and the policy.
+    pub fn write_objects(&self, objects: impl IntoIterator<Item = Value>) -> PathBuf {
         let objects: Vec<_> = [node(), policy()]
             .into_iter()
-            .chain(pods)
+            .chain(objects)
             .map(|one| one.to_string())
             .collect();
         let path = self.dir().join("cluster.yaml");
         write_then_rename(&path, objects.join("\n---\n"));
         path
+    }
+
+    /// Creates the agent's CNI directories, with a network of this plugin but not its binary.
+    pub fn write_network(&self, plugin: &str) -> CniDirs {
+        let [bin, conf] = ["cni/bin", "cni/net.d"].map(|name| self.dir().join(name));
+        std::fs::create_dir_all(&bin)
+            .and_then(|()| std::fs::create_dir_all(&conf))
+            .unwrap();
+        let network = json!({"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": plugin}]});
+        write_then_rename(conf.join("10-real.conflist"), network.to_string());
+        CniDirs { bin, conf }
     }
 
     /// Starts an agent on these pods, and waits until it is ready and listens.
@@ -73,6 +90,7 @@ impl Fixture {
         }
         let ips = (host.addresses().iter())
             .map(|address| json!({"address": format!("{address}/24"), "interface": 0}));
+        call.config["stateDir"] = json!(self.spec.state_dir());
         call.config["prevResult"] = json!({"interfaces": interfaces, "ips": ips.collect::<Vec<_>>()});
         (host, call)
     }
@@ -111,6 +129,18 @@ impl Fixture {
         );
     }
 
+    /// Waits until the plugin could start a pod of this namespace without the agent.
+    #[track_caller]
+    pub fn wait_until_listed(&self, namespace: &str) {
+        let file = |name| self.spec.state_dir().join(name);
+        fairlead_testkit::wait_until("the state to be saved", fairlead_testkit::TIMEOUT, || {
+            let list = std::fs::read_to_string(file("namespaces.json")).unwrap_or_default();
+            list.contains(&format!("{namespace:?}"))
+                && file("policy.json").exists()
+                && !file("policy.behind").exists()
+        });
+    }
+
     pub fn intrusion(&self, pod: &Host) -> Vec<Probe> {
         http(&self.stranger, pod)
     }
@@ -145,6 +175,11 @@ pub fn node() -> Value {
         "status": {"addresses": [{"type": "InternalIP", "address": NODE_V4}]}})
 }
 
+pub fn pending_pod(name: &str, app: &str) -> Value {
+    json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "n1"}, "metadata":
+        {"namespace": "shop", "name": name, "uid": format!("uid-{name}"), "labels": {"app": app}}})
+}
+
 pub fn policy() -> Value {
     let app = |name| json!({"matchLabels": {"app": name}});
     json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
@@ -173,7 +208,7 @@ impl Call {
         let call = Self {
             environment: BTreeMap::new(),
             config: json!({"cniVersion": "1.1.0", "name": "pods", "type": "fairlead", "socket": socket,
-                "exemptNamespaces": [EXEMPT], "prevResult": result}),
+                "exemptNamespaces": [EXEMPT], "waitSeconds": 0, "prevResult": result}),
         };
         call.env("CNI_CONTAINERID", container)
             .env("CNI_IFNAME", "eth0")

@@ -89,6 +89,7 @@ fn what_is_installed_works_is_repaired_and_is_left_alone_by_a_restart() {
     let mut call = Call::new(&node.fixture.spec.cni_socket(), "c1", "web-0");
     let entry = node.ours()["plugins"][1].take();
     assert_eq!(entry["exemptNamespaces"], json!([EXEMPT]));
+    assert_eq!(entry["stateDir"], json!(node.spec.state_dir()));
     call.config["socket"] = entry["socket"].clone();
     assert!(call.run_on(&node.binary, "ADD", &call.config.to_string()).success);
 

@@ -3,13 +3,16 @@
 mod bindings;
 mod cluster;
 mod connections;
+mod directories;
 mod discovery;
 pub mod fixture;
 mod install;
 mod ipam;
+mod outage;
 mod protocol;
 mod refusals;
 mod socket;
 mod start;
 mod state;
 mod status;
+mod unenforced;

@@ -9,7 +9,7 @@ use fairlead_testkit::pods::{Host, Outcome, Topology, assert_answered, assert_dr
 use fairlead_testkit::{Agent, AgentSpec, TIMEOUT, holds_for, require, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
-use super::fixture::{Fixture, TRY_AGAIN, metric, node, policy, serving, wait_metric};
+use super::fixture::{Fixture, TRY_AGAIN, metric, node, pending_pod, policy, serving, wait_metric};
 use crate::ipam::fixture as ipam;
 use crate::linux::fixture::wait_for_all;
 use crate::linux::objects::with;
@@ -154,6 +154,48 @@ fn a_plan_left_behind_on_a_read_only_disk_opens_no_pod() {
     wait_for_all(&fixture.intrusion(&web), Outcome::Dropped);
     agent.kill();
     assert_stays_isolated_without_a_source(&fixture, &web);
+}
+
+#[test]
+fn a_list_of_namespaces_that_cannot_be_replaced_lets_no_pod_start() {
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let pod = with(pending_pod("web-0", "web"), "metadata/namespace", "open");
+    let spec = fixture
+        .spec
+        .clone()
+        .manifests(fixture.write_objects([pod.clone()]));
+    let agent = spec.start();
+    fixture.wait_until_listed("open");
+    agent.kill();
+    let call = fixture
+        .sandbox("c1", "web-0", 1)
+        .1
+        .pod("open", "web-0", "uid-web-0");
+    assert!(call.run("ADD").success);
+    call.succeeds("DEL");
+
+    fixture.write_objects([pod, with(policy(), "metadata/namespace", "open")]);
+    serving(on_disk(spec, READ_ONLY, &fixture.spec.state_dir()).start()).kill();
+    call.run("ADD").assert_error(TRY_AGAIN, "out of date");
+}
+
+#[test]
+fn no_conflist_is_installed_while_the_plugin_would_refuse_every_pod() {
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let dirs = fixture.write_network("ptp");
+    fs::write(dirs.bin.join("ptp"), "").unwrap();
+    // The agent finds this fault as it starts, and so before its rules are in force.
+    fs::create_dir(fixture.spec.state_dir())
+        .and_then(|()| fs::write(fixture.spec.state_dir().join("bindings.json"), NEWER))
+        .unwrap();
+    let spec = fixture
+        .spec
+        .clone()
+        .manifests(fixture.write_manifests(&[]))
+        .switch("--install-cni");
+    let agent = spec.start();
+    agent.wait_for_log(&["would refuse every pod"]);
+    assert!(!dirs.conf.join("00-policy.fairlead.conflist").exists());
 }
 
 #[test]

@@ -331,5 +331,7 @@ fn the_plugin_exempts_every_pod_only_while_we_stand_by() {
     assert_answered(&udp(&shop.client, &newcomer, 82));
     super::first_packet::cni_add(&shop.spec, &agent, &pod, &newcomer);
     assert_dropped(&udp(&shop.client, &newcomer, 82));
-    wait_until("the exemption to end", TIMEOUT, || exempt() == json!([]));
+    wait_until("the exemption to end", TIMEOUT, || {
+        exempt() == json!(["kube-system"])
+    });
 }

@@ -4,15 +4,13 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, VERSIONS};
-
-/// This key names the real file. It also tells another tool's copy of our conflist from a chain made by hand.
-pub(super) const SOURCE_KEY: &str = "mirrorOf";
+use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, SOURCE_KEY, VERSIONS};
 
 /// Our plugin's configuration.
 #[derive(Clone, Debug)]
 pub struct Settings {
     pub socket: String,
+    pub state_dir: String,
     pub exempt_namespaces: BTreeSet<String>,
 }
 
@@ -65,6 +63,7 @@ pub(super) fn build(
     chain.push(json!({
         "type": PLUGIN_TYPE,
         "socket": settings.socket,
+        "stateDir": settings.state_dir,
         "exemptNamespaces": settings.exempt_namespaces,
         SOURCE_KEY: file,
     }));

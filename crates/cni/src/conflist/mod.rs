@@ -15,7 +15,8 @@ use std::sync::Arc;
 use serde_json::Value;
 
 pub use self::mirror::Settings;
-use self::mirror::{MirrorError, SOURCE_KEY, is_our_plugin};
+use self::mirror::{MirrorError, is_our_plugin};
+use crate::SOURCE_KEY;
 
 /// Every file with this suffix counts as ours.
 const SUFFIX: &str = ".fairlead.conflist";

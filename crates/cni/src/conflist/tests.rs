@@ -8,6 +8,7 @@ const REAL: &str = "10-real.conflist";
 fn settings() -> Settings {
     Settings {
         socket: "/run/a.sock".into(),
+        state_dir: "/var/lib/a".into(),
         exempt_namespaces: ["kube-system".into()].into(),
     }
 }
@@ -66,7 +67,7 @@ fn the_first_file_is_mirrored_whole_but_for_versions_that_we_do_not_speak() {
     let mut files = dir([(REAL, real), ("99-other.conflist", list(&["loopback"]))]);
     assert_eq!(settle(&mut files), None);
     let ours = json!({"type": "fairlead", "socket": "/run/a.sock", "exemptNamespaces": ["kube-system"],
-        "mirrorOf": REAL});
+        "stateDir": "/var/lib/a", "mirrorOf": REAL});
     let expected = json!({"cniVersion": "1.0.0", "cniVersions": ["1.1.0"], "name": "pods", "disableGC": true,
         "plugins": [main, ours]});
     assert_eq!(*files[USUAL].as_ref().unwrap(), expected);

@@ -10,11 +10,13 @@ use tokio::time::{Instant, timeout_at};
 
 use super::metrics::CniMetrics;
 use super::router::RequestError;
+use crate::missed_adds::MissedAdds;
 use crate::wire::{Add, Attachment};
 
 pub(super) struct Handler {
     pub sandboxes: Sandboxes,
     pub policy: PolicyClient,
+    pub missed_adds: MissedAdds,
     pub metrics: Arc<CniMetrics>,
 }
 
@@ -22,6 +24,7 @@ impl Handler {
     /// `hang_up` completes if the plugin goes away.
     pub async fn add(&self, add: &Add, hang_up: impl Future) -> Result<(), RequestError> {
         let start = Instant::now();
+        self.sandboxes.plugin_called(add.chained_by_hand);
         let result = tokio::select! {
             // After a hang-up the runtime has moved on, and the address may already be another sandbox's.
             biased;
@@ -42,7 +45,14 @@ impl Handler {
             tracing::warn!(%pod, %attachment, reason, "a pod starts without waiting for its rules");
         }
         // The plugin lets an exempt pod start, and shows the reason as a warning.
-        if is_enforced { Err(error) } else { Ok(()) }
+        if is_enforced {
+            return Err(error);
+        }
+        // The mode may change to `enforce` before the pod's status shows its address.
+        if !matches!(error, RequestError::HungUp) {
+            _ = self.missed_adds.record(add);
+        }
+        Ok(())
     }
 
     pub async fn del(&self, attachment: Attachment) -> Result<(), RequestError> {

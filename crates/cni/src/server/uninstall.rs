@@ -10,6 +10,7 @@ use serde_json::Value;
 
 use super::files::{self, Binary};
 use crate::missed::MissedDels;
+use crate::missed_adds::MissedAdds;
 use crate::{PLUGIN_TYPE, conflist};
 
 /// Something that the administrator must fix before the plugin can go.
@@ -58,6 +59,7 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> 
     {
         outcome.remove_file(&path)?;
     }
+    MissedAdds::beside(socket).clear();
     MissedDels::beside(socket).clear();
     MissedDels::of_leases(socket).clear();
     // Without its directory, the plugin records no more missed DELs. The directory may be a mount point.

@@ -93,7 +93,7 @@ struct Call {
 impl Call {
     /// As `ptp` calls its IPAM plugin.
     fn from_ptp(socket: &Path) -> Self {
-        let ipam = json!({"type": "fairlead", "socket": socket});
+        let ipam = json!({"type": "fairlead", "socket": socket, "waitSeconds": 0});
         let config = json!({"cniVersion": "1.1.0", "name": "pods", "type": "ptp", "ipam": ipam});
         (Self {
             environment: BTreeMap::new(),

@@ -58,7 +58,7 @@ fn check_status(agent: &Overview, expected: &Expected<'_>, has_table: Option<boo
         ));
     }
     for role in &agent.roles {
-        if role.problem.is_some() || role.standing_by.is_some() {
+        if role.problem.is_some() || role.standing_by.is_some() || role.warning.is_some() {
             let found = format!("{}: {}", role.role, role.summary());
             findings.push(Finding::fault(role.problem.is_some(), found, SEE_STATUS));
         }

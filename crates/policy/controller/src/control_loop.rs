@@ -9,7 +9,7 @@ use fairlead_model::mode::{Mode, PolicyState};
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Binding;
 use fairlead_model::report::{PodFault, PodReport};
-use fairlead_model::{Change, Delta};
+use fairlead_model::{Change, Delta, Uid};
 use fairlead_policy_engine::Index;
 use fairlead_runtime::status::RoleStatus;
 use fairlead_runtime::ticker;
@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::checkpoint::{Saver, Urgency};
 use crate::initial_rules::InitialRulesQueue;
+use crate::namespace_list::NamespaceList;
 use crate::overview::{self, OverviewInputs};
 use crate::peer_watch::PeerWatch;
 use crate::reporter::Reporter;
@@ -32,6 +33,10 @@ const TICK: Duration = Duration::from_secs(1);
 /// Computing the status visits every pod, so it waits until the back end has done its work.
 const STATUS_DELAY: Duration = Duration::from_millis(250);
 
+const OUTRANKED: &str = "another pod has a stronger claim to its address, and that pod's rules apply to it";
+const UNIDENTIFIED: &str =
+    "it may be running, but its status has no address yet and the CNI plugin did not hold it";
+
 pub(crate) struct ControlLoop {
     pub index: Index,
     pub standby_gate: StandbyGate,
@@ -45,6 +50,9 @@ pub(crate) struct ControlLoop {
     pub show_at: Option<Instant>,
     /// These confirmations wait here until there is a plan.
     pub unconfirmed: Vec<Confirmation>,
+    /// The pods that may be running at an address that nothing has reported.
+    pub unidentified: BTreeSet<Uid>,
+    pub namespace_list: NamespaceList,
     pub requests: mpsc::UnboundedSender<Vec<Request>>,
     pub dataplane_status: watch::Receiver<Status>,
     pub peer_watch: PeerWatch,
@@ -71,7 +79,7 @@ impl ControlLoop {
         loop {
             let now = Instant::now();
             self.status.heartbeat();
-            self.update_plan(now);
+            self.update_plan(now).await;
             self.saver.save_if_due(&self.plan, now);
             self.publish(now);
             for request in initial_rules.take_ready(&self.plan, &self.index.pending(), now) {
@@ -95,6 +103,7 @@ impl ControlLoop {
                             feed::Request::Bind { bindings, fresh_addresses, reply } => {
                                 self.bind(bindings, fresh_addresses, reply);
                             }
+                            feed::Request::Unidentified(pods) => self.unidentified = pods,
                             feed::Request::InitialRules { pod, reply } => {
                                 initial_rules.push(InitialRulesRequest { pod, reply }, Instant::now());
                             }
@@ -152,6 +161,7 @@ impl ControlLoop {
         let mut policies_changed = false;
         for change in changes {
             policies_changed |= matches!(change, Change::Policies(_));
+            self.namespace_list.observe(&change);
             self.index.apply(change);
         }
         if policies_changed {
@@ -159,15 +169,19 @@ impl ControlLoop {
         }
     }
 
-    fn update_plan(&mut self, now: Instant) {
+    async fn update_plan(&mut self, now: Instant) {
         let npm_isolates = self.dataplane_status.borrow().npm_isolates;
         let next = self
             .standby_gate
             .flush(&mut self.index, npm_isolates, now)
             .inspect(|next| self.apply_update(next));
+        let modes = self.state.borrow().modes.clone();
+        // The back end must not hear of a namespace's first policy while the saved list has that namespace.
+        self.namespace_list.restrict(self.index.policies(), modes).await;
         if self.plan.revision == 0 {
             return;
         }
+        self.namespace_list.save_if_due(now);
         self.edit_state(|state| state.is_standing_by = self.plan.modes.stands_by());
         let is_complete = self.index.pending().is_empty();
         self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
@@ -233,17 +247,7 @@ impl ControlLoop {
             mut pod_reports,
             ..
         } = self.dataplane_condition(now);
-        let without_address = self
-            .index
-            .pods_without_their_address()
-            .filter(|(_, pod)| pod.profile.is_isolated() && self.plan.mode_of(pod) == Mode::Enforce);
-        pod_reports.extend(without_address.map(|(uid, pod)| PodReport {
-            uid: uid.clone(),
-            pod: pod.pod.clone(),
-            fault: PodFault::Unenforced,
-            message:
-                "another pod has a stronger claim to its address, and that pod's rules apply to it".into(),
-        }));
+        self.report_pods_without_address(&mut pod_reports);
         let mode = if self.plan.revision > 0 {
             self.plan.modes.chosen()
         } else {
@@ -287,6 +291,30 @@ impl ControlLoop {
             (false, _) => self.status.waiting_for(awaited.join(", ")),
             (true, true) => self.status.standing_by(self.standby_gate.reason()),
             (true, false) => self.status.ready(),
+        }
+    }
+
+    /// No back end can enforce policy for these pods, though they may be running.
+    fn report_pods_without_address(&self, reports: &mut Vec<PodReport>) {
+        let outranked = self
+            .index
+            .pods_without_their_address()
+            .map(|(uid, _)| (uid, OUTRANKED));
+        let unidentified = self.unidentified.iter().map(|uid| (uid, UNIDENTIFIED));
+        for (uid, message) in outranked.chain(unidentified) {
+            let Some(pod) = self.plan.endpoints.get(uid) else {
+                continue;
+            };
+            let is_open = pod.addresses.is_empty() && pod.profile.is_isolated();
+            let is_reported = |report: &PodReport| report.uid == *uid && report.fault == PodFault::Unenforced;
+            if is_open && self.plan.mode_of(pod) == Mode::Enforce && !reports.iter().any(is_reported) {
+                reports.push(PodReport {
+                    uid: uid.clone(),
+                    pod: pod.pod.clone(),
+                    fault: PodFault::Unenforced,
+                    message: message.into(),
+                });
+            }
         }
     }
 

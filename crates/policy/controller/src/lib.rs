@@ -3,7 +3,9 @@
 mod checkpoint;
 mod control_loop;
 mod denials;
+pub mod fallback;
 mod initial_rules;
+mod namespace_list;
 mod overview;
 mod peer_watch;
 mod reporter;
@@ -20,10 +22,12 @@ use fairlead_k8s::cluster::{DeferredClient, TaintKey};
 use fairlead_model::Change;
 use fairlead_model::mode::{Mode, Modes, PolicyState};
 use fairlead_model::plan::NodePlan;
+use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
 use fairlead_npm_migration::RuleState;
 use fairlead_policy_engine::{Index, Pending};
 use fairlead_runtime::RoleContext;
+use fairlead_runtime::status::ReadinessCheck;
 use fairlead_sandbox::feed::Feed;
 use tokio::sync::{mpsc, watch};
 use tokio::task::JoinSet;
@@ -31,6 +35,8 @@ use tokio::task::JoinSet;
 use self::checkpoint::Saver;
 pub use self::checkpoint::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::control_loop::ControlLoop;
+use self::namespace_list::NamespaceList;
+pub use self::namespace_list::{BEHIND as NAMESPACES_BEHIND_FILE, FILE as NAMESPACES_FILE};
 use self::peer_watch::PeerWatch;
 use self::reporter::Reporter;
 use self::standby::StandbyGate;
@@ -55,6 +61,8 @@ pub struct Inputs {
     pub cluster: Option<DeferredClient>,
     pub sandboxes: Feed,
     pub npm_rule_state: watch::Receiver<RuleState>,
+    /// If the agent installs the CNI plugin, the start-up taint stays until this passes.
+    pub cni_install: Option<ReadinessCheck>,
 }
 
 /// The controller with its checkpoint read, before it runs.
@@ -63,6 +71,7 @@ pub struct Controller {
     context: RoleContext,
     saver: Saver,
     has_checkpoint: bool,
+    bound_pods: Vec<Pod>,
     restored: Option<RestoredPlan>,
     modes: Modes,
     state: watch::Sender<PolicyState>,
@@ -72,6 +81,9 @@ impl Controller {
     pub fn restore(config: &PolicyConfig, context: RoleContext) -> Self {
         let (saver, saved) = Saver::open(&context, config);
         let has_checkpoint = saved.is_some();
+        let bound_pods = (saved.as_ref())
+            .map(|saved| checkpoint::pods_at(&saver.bound, &saved.plan))
+            .unwrap_or_default();
         let (modes, modes_for_add) = match &saved {
             None => (config.modes.clone(), config.modes.clone()),
             Some(saved) if saved.is_latest => (saved.plan.modes.clone(), saved.plan.modes.clone()),
@@ -101,6 +113,7 @@ impl Controller {
             context,
             saver,
             has_checkpoint,
+            bound_pods,
             restored: saved,
             modes,
             state,
@@ -109,6 +122,11 @@ impl Controller {
 
     pub fn has_checkpoint(&self) -> bool {
         self.has_checkpoint
+    }
+
+    /// The pods that had a binding in this boot when the checkpoint was saved, each with its bound addresses.
+    pub fn bound_pods(&self) -> Vec<Pod> {
+        self.bound_pods.clone()
     }
 
     pub fn state(&self) -> watch::Receiver<PolicyState> {
@@ -131,7 +149,13 @@ impl Controller {
         let (status_sender, dataplane_status) = watch::channel(dataplane::Status::default());
         let (event_sender, events) = mpsc::unbounded_channel();
         if let Some((key, cluster)) = config.remove_taint.clone().zip(inputs.cluster.clone()) {
-            tasks.spawn(taint::run(key, context.clone(), cluster, state.subscribe()));
+            tasks.spawn(taint::run(
+                key,
+                context.clone(),
+                cluster,
+                state.subscribe(),
+                inputs.cni_install,
+            ));
         }
         let stood_by = restored.as_ref().map(|restored| restored.plan.modes.stands_by());
         let control_loop = ControlLoop {
@@ -146,6 +170,8 @@ impl Controller {
             shown: None,
             show_at: None,
             unconfirmed: Vec::new(),
+            unidentified: BTreeSet::new(),
+            namespace_list: NamespaceList::open(&context.state),
             requests,
             dataplane_status,
             peer_watch: PeerWatch::new(config.peer_watch_linger),

@@ -11,7 +11,7 @@ use fairlead_model::mode::PolicyState;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::Labelled;
-use fairlead_runtime::status::{ReadinessCheck, RoleStatus};
+use fairlead_runtime::status::ReadinessCheck;
 use tokio::sync::watch;
 
 const GATE_POLL: Duration = Duration::from_millis(100);
@@ -19,12 +19,12 @@ const GATE_POLL: Duration = Duration::from_millis(100);
 const PAUSE: Duration = Duration::from_secs(1);
 const MAX_PAUSE: Duration = Duration::from_secs(16);
 
-/// Call it after the CNI installer has been started, whose condition it must see.
 pub(crate) fn run(
     key: TaintKey,
     context: RoleContext,
     cluster: DeferredClient,
     policy: watch::Receiver<PolicyState>,
+    cni_install: Option<ReadinessCheck>,
 ) -> impl Future<Output = ()> {
     let removals: Labelled<Counter> = context
         .metrics
@@ -38,7 +38,7 @@ pub(crate) fn run(
     let mut remover = TaintRemover {
         key,
         policy,
-        role: context.status,
+        cni_install,
         check,
         removals,
         backoff: Backoff::new(PAUSE, MAX_PAUSE),
@@ -53,7 +53,7 @@ pub(crate) fn run(
 struct TaintRemover {
     key: TaintKey,
     policy: watch::Receiver<PolicyState>,
-    role: RoleStatus,
+    cni_install: Option<ReadinessCheck>,
     check: ReadinessCheck,
     removals: Labelled<Counter>,
     backoff: Backoff,
@@ -75,7 +75,9 @@ impl TaintRemover {
     async fn remove(&mut self, watch: &mut TaintWatch, removal: &Removal) {
         loop {
             // Other roles' readiness is ignored, because they may be waiting for a pod that the taint keeps off the node.
-            while !(self.policy.borrow().is_in_force && self.role.check_passes("cni install")) {
+            while !(self.policy.borrow().is_in_force
+                && self.cni_install.as_ref().is_none_or(ReadinessCheck::passes))
+            {
                 sleep(GATE_POLL).await;
             }
             match watch.remove(removal).await {

@@ -3,6 +3,10 @@
 mod format;
 mod pod;
 
+use std::collections::BTreeSet;
+use std::io;
+use std::net::IpAddr;
+use std::path::Path;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -25,6 +29,19 @@ pub enum SaveError {
     Stopping,
 }
 
+/// Reads the addresses of the saved sandboxes, from outside the agent.
+pub fn saved_addresses(path: &Path) -> io::Result<BTreeSet<IpAddr>> {
+    let record = match state::read::<SavedBindings>(path, VERSION) {
+        Err(error) if state::is_absent(&error) => Record::default(),
+        saved => saved?.into_record(),
+    };
+    let sandboxes = record
+        .attached
+        .into_values()
+        .chain(record.discovered.into_values());
+    Ok(sandboxes.flat_map(|sandbox| sandbox.addresses).collect())
+}
+
 pub(crate) struct Writer {
     file: StateFile<SavedBindings>,
     boot_id: Option<String>,
@@ -45,7 +62,7 @@ struct Progress {
 
 impl Writer {
     /// Also returns what the file holds, and whether the node has rebooted since it was written.
-    pub fn open(dir: &StateDir) -> (Self, Record, bool) {
+    pub fn open(dir: &StateDir) -> (Self, Option<Record>, bool) {
         let (file, saved) = dir.open::<SavedBindings>(FILE, VERSION);
         let boot_id = state::boot_id();
         let has_rebooted = saved
@@ -57,11 +74,7 @@ impl Writer {
             progress: watch::Sender::default(),
             write_wanted: Notify::new(),
         };
-        (
-            writer,
-            saved.map(SavedBindings::into_record).unwrap_or_default(),
-            has_rebooted,
-        )
+        (writer, saved.map(SavedBindings::into_record), has_rebooted)
     }
 
     /// Queues a write. The caller holds the record's lock, so that older content never follows newer.

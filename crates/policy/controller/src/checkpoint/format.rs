@@ -33,6 +33,9 @@ pub(super) struct SavedPlan {
     pub writer: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub bound: Option<SandboxAddresses>,
+    /// The writer keeps `namespaces.json` up to date. Version 0.1 does not, and drops this key as it saves.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub lists_namespaces: bool,
     node_addresses: BTreeSet<IpAddr>,
     peer_sets: Vec<(SavedSetName, SavedSet)>,
     groups: Vec<SavedGroup>,
@@ -217,6 +220,7 @@ impl SavedPlan {
             standing_by: plan.modes.stands_by(),
             writer: None,
             bound: None,
+            lists_namespaces: false,
             node_addresses: plan.node_addresses,
             peer_sets: peer_sets.collect(),
             groups: groups.collect(),

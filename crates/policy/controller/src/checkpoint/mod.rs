@@ -9,7 +9,9 @@ mod format;
 mod tests;
 
 use std::collections::BTreeSet;
+use std::io;
 use std::net::IpAddr;
+use std::path::Path;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -18,9 +20,10 @@ use fairlead_model::Uid;
 use fairlead_model::digest::Digest;
 use fairlead_model::mode::{Mode, Modes};
 use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, NodePlan, PlanUpdate, Rule};
+use fairlead_model::pod::Pod;
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::stale_marker::StaleMarker;
-use fairlead_runtime::state::{StateFile, boot_id};
+use fairlead_runtime::state::{self, StateFile, boot_id};
 use tokio::task::JoinSet;
 
 use self::format::{SandboxAddresses, SavedPlan, VERSION};
@@ -94,6 +97,25 @@ fn forget_earlier_boot(saved: &mut SavedPlan, boot_id: &str) {
     saved.standing_by = false;
 }
 
+/// Reads the saved plan from outside the agent. It is `None` if its writer kept no list of namespaces.
+pub(super) fn read(path: &Path) -> io::Result<Option<NodePlan>> {
+    let mut saved: SavedPlan = state::read(path, VERSION)?;
+    if let Some(boot_id) = boot_id() {
+        forget_earlier_boot(&mut saved, &boot_id);
+    }
+    Ok(saved.lists_namespaces.then(|| saved.into_plan(&Modes::default())))
+}
+
+/// Returns the plan's pods that have any of these addresses. A plan holds no labels, so they fail closed.
+pub(super) fn pods_at(addresses: &BTreeSet<IpAddr>, plan: &NodePlan) -> Vec<Pod> {
+    let pods = plan.endpoints.iter().map(|(uid, endpoint)| Pod {
+        addresses: endpoint.addresses.intersection(addresses).copied().collect(),
+        is_unreadable: true,
+        ..Pod::planned(uid.clone(), endpoint.pod.clone(), Default::default())
+    });
+    pods.filter(|pod| !pod.addresses.is_empty()).collect()
+}
+
 /// Writes the newest plan in the background, one write at a time.
 pub(super) struct Saver {
     file: Arc<StateFile<SavedPlan>>,
@@ -114,7 +136,7 @@ impl Saver {
     pub fn open(context: &RoleContext, config: &PolicyConfig) -> (Self, Option<RestoredPlan>) {
         let (file, saved) = context.state.open::<SavedPlan>(FILE, VERSION);
         let settings = (env!("CARGO_PKG_VERSION"), &config.allow_to_node, &config.modes);
-        let saver = Self {
+        let mut saver = Self {
             file: Arc::new(file),
             stale_marker: context.state.stale_marker(BEHIND),
             writer: Digest::of(&format!("{settings:?}")).to_string(),
@@ -129,9 +151,14 @@ impl Saver {
         (saver, restored)
     }
 
-    fn restore(&self, mut saved: SavedPlan, config: &PolicyConfig) -> RestoredPlan {
+    fn restore(&mut self, mut saved: SavedPlan, config: &PolicyConfig) -> RestoredPlan {
         if let Some(boot_id) = &self.boot_id {
             forget_earlier_boot(&mut saved, boot_id);
+            self.bound = saved
+                .bound
+                .take()
+                .map(|bound| bound.addresses)
+                .unwrap_or_default();
         }
         saved.standing_by &= config.npm_grace.is_some();
         RestoredPlan {
@@ -196,6 +223,7 @@ impl Saver {
             let mut saved = SavedPlan::new(plan);
             saved.writer = Some(writer);
             saved.bound = bound;
+            saved.lists_namespaces = true;
             file.save(&saved)
         }
     }
