@@ -2,6 +2,7 @@
 
 use std::fmt;
 use std::net::{IpAddr, Ipv6Addr};
+use std::ops::RangeInclusive;
 
 use ipnet::{IpNet, Ipv4Subnets, Ipv6Subnets};
 use rangemap::RangeInclusiveSet;
@@ -144,6 +145,23 @@ impl AddressSet {
             v4: self.v4.intersection(&other.v4).collect(),
             v6: self.v6.intersection(&other.v6).collect(),
         }
+    }
+
+    pub fn of_family(&self, family: Family) -> Self {
+        let mut part = Self::default();
+        match family {
+            Family::V4 => part.v4.clone_from(&self.v4),
+            Family::V6 => part.v6.clone_from(&self.v6),
+        }
+        part
+    }
+
+    /// The fewest ranges that make up the set, in order, IPv4 first. One range can take over 200 CIDRs.
+    pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<IpAddr>> + '_ {
+        let v4 = self.v4.iter();
+        let v6 = self.v6.iter();
+        v4.map(|r| IpAddr::V4((*r.start()).into())..=IpAddr::V4((*r.end()).into()))
+            .chain(v6.map(|r| IpAddr::V6((*r.start()).into())..=IpAddr::V6((*r.end()).into())))
     }
 
     /// The fewest CIDRs that make up the set, in order, IPv4 first.

@@ -1,5 +1,6 @@
 //! The policy role and the CNI plugin on a real node: kubelet, containerd, runc and kube-proxy.
 
+mod churn;
 mod first_packet;
 mod nftables_proxy;
 mod outage;
@@ -27,12 +28,13 @@ struct Fixture {
 fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
     let mut fixture = Fixture::on(require!(RealNode::start(&[binary])), binary);
-    let scenarios: [(&str, Scenario); 5] = [
+    let scenarios: [(&str, Scenario); 6] = [
         (
             "services",
             services::pods_services_and_probes_work_under_default_deny,
         ),
         ("kube-proxy", services::syncs_of_kube_proxy_cause_no_write),
+        ("churn", churn::services_keep_updating_while_peers_change),
         ("first packet", first_packet::no_forbidden_first_packet_arrives),
         (
             "static pod",

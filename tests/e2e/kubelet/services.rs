@@ -9,11 +9,11 @@ use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::{Value, json};
 
 use super::{Fixture, peers};
+use crate::linux::fixture::COMMITS;
 
 const WEB_PORT: u16 = 8080;
 const SERVICE_PORT: u16 = 80;
 const PAGE: &str = "served by web";
-const COMMITS: &str = r#"fairlead_nft_commits_total{result="ok"}"#;
 /// This is longer than the agent may take to notice a change to the ruleset.
 const QUIET: Duration = Duration::from_secs(2);
 
@@ -78,14 +78,7 @@ pub fn syncs_of_kube_proxy_cause_no_write(fixture: &mut Fixture) {
     };
     let before = commits();
     for index in 0..3 {
-        let address = create_service(fixture, &format!("extra-{index}"));
-        wait_until("kube-proxy to write the Service's rules", TIMEOUT, || {
-            fixture
-                .node
-                .netns()
-                .run("iptables-nft -t nat -S KUBE-SERVICES")
-                .contains(&format!("{address}/32"))
-        });
+        wait_for_service_rules(fixture, create_service(fixture, &format!("extra-{index}")));
     }
     holds_for("the agent writes nothing", QUIET, || commits() == before);
 
@@ -109,12 +102,20 @@ fn web_pod(name: &str, app: &str) -> Value {
 }
 
 /// Returns the address of a new Service in front of web.
-fn create_service(fixture: &Fixture, name: &str) -> IpAddr {
+pub fn create_service(fixture: &Fixture, name: &str) -> IpAddr {
     let service = fixture.node.api().apply(&json!({
         "apiVersion": "v1", "kind": "Service", "metadata": {"namespace": "shop", "name": name},
         "spec": {"selector": {"app": "web"}, "ports": [{"port": SERVICE_PORT, "targetPort": WEB_PORT}]},
     }));
     service["spec"]["clusterIP"].as_str().unwrap().parse().unwrap()
+}
+
+#[track_caller]
+pub fn wait_for_service_rules(fixture: &Fixture, address: IpAddr) {
+    wait_until("kube-proxy to write the Service's rules", TIMEOUT, || {
+        let rules = fixture.node.netns().run("iptables-nft -t nat -S KUBE-SERVICES");
+        rules.contains(&format!("{address}/32"))
+    });
 }
 
 /// The kernel alone completes the handshake, so a short wait tells a drop from a busy machine.

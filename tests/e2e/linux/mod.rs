@@ -3,10 +3,11 @@
 //! Many of these tests replay faults that other agents have shipped. Every denial has a
 //! positive control: the same path or server, where policy allows it.
 
+pub mod churn;
 pub mod fixture;
 mod manifests;
 pub mod objects;
-mod ruleset;
+pub mod ruleset;
 
 mod addresses;
 mod cluster;

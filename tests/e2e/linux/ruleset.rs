@@ -27,7 +27,7 @@ pub fn all(netns: &Netns, kind: &str) -> Vec<Value> {
 }
 
 /// What the table does, whatever the order in which it was built: each chain's rules in order, and each
-/// set's elements sorted.
+/// set's elements sorted. It leaves out what serves only the agent's loopback messages.
 pub fn contents(netns: &Netns) -> BTreeMap<String, Vec<Value>> {
     let mut contents = BTreeMap::<_, Vec<_>>::new();
     for (kind, mut object) in entries(netns) {
@@ -35,7 +35,13 @@ pub fn contents(netns: &Netns) -> BTreeMap<String, Vec<Value>> {
         if let Some(elements) = object.get_mut("elem").and_then(Value::as_array_mut) {
             elements.sort_by_key(Value::to_string);
         }
+        // A set gets a size along with the rules that write it.
+        object.as_object_mut().unwrap().remove("size");
         let name = object.get("name").unwrap_or(&object["chain"]);
+        let text = name.as_str().unwrap_or_default();
+        if ["from_agent", "writable"].contains(&text) || text.starts_with("write_") {
+            continue;
+        }
         contents.entry(format!("{kind} {name}")).or_default().push(object);
     }
     contents

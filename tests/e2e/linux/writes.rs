@@ -16,40 +16,6 @@ use super::ruleset::{self, TABLE, nft, writes_during};
 const NOTHING: [&str; 0] = [];
 
 #[test]
-fn a_peer_that_comes_or_goes_changes_its_set_elements_only() {
-    let mut fixture = require!(Fixture::routed());
-    let web = fixture.pod(1);
-    let client = fixture.remote_pod(1);
-    fixture.stage(link("client", "web", 80));
-    fixture.apply([local("web", &web)]);
-    let netns = fixture.netns().clone();
-    let peer = remote("client", &client);
-
-    for (verb, outcome) in [("add", Outcome::Answered), ("delete", Outcome::Dropped)] {
-        let commits = fixture.count(COMMITS);
-        let writes = writes_during(&netns, || {
-            match verb {
-                "add" => fixture.stage([peer.clone()]),
-                _ => fixture.unstage(&peer),
-            }
-            fixture.write();
-            wait_for_all(&on_port(&client, &web, 80), outcome);
-        });
-        assert_eq!(writes.len(), 2, "{writes:#?}");
-        for address in client.addresses() {
-            let is_it = |line: &String| {
-                line.starts_with(&format!("{verb} element")) && line.contains(&format!("{{ {address} }}"))
-            };
-            assert!(writes.iter().any(is_it), "{writes:#?}");
-        }
-        wait_until("the commit to be counted", TIMEOUT, || {
-            fixture.count(COMMITS) > commits
-        });
-        assert_eq!(fixture.count(COMMITS), commits + 1);
-    }
-}
-
-#[test]
 fn others_writes_cause_no_rewrite_and_their_rules_stay() {
     let mut fixture = require!(Fixture::routed());
     let web = fixture.pod(1);

@@ -1,9 +1,10 @@
 //! Computes the operations that turn one table state into another, in an order that the kernel accepts.
 
 use std::fmt;
+use std::sync::Arc;
 
 use crate::packed::PackedRule;
-use crate::state::{BaseChain, Element, SetDefinition, SetState, TableState};
+use crate::state::{BaseChain, ChainState, Element, SetDefinition, SetState, TableState};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Operation<'a> {
@@ -11,6 +12,8 @@ pub(crate) enum Operation<'a> {
     DeleteTable,
     AddChain(&'a str, Option<&'a BaseChain>),
     FlushChain(&'a str),
+    /// A batch may have only one of these for a chain.
+    DeleteFirstRules(&'a str, usize),
     DeleteChain(&'a str),
     AddRule(&'a str, &'a PackedRule),
     AddSet(&'a str, SetDefinition),
@@ -31,6 +34,67 @@ impl<'a> Operation<'a> {
             _ => None,
         }
     }
+
+    /// Returns the chain or set that the operation changes.
+    pub fn object(&self) -> Option<&'a str> {
+        match self {
+            Self::FlushChain(name)
+            | Self::DeleteFirstRules(name, _)
+            | Self::DeleteChain(name)
+            | Self::FlushSet(name)
+            | Self::DeleteSet(name)
+            | Self::DeleteElements(name, _) => Some(name),
+            _ => self.adds_to(),
+        }
+    }
+
+    /// Returns the set, and the elements that the operation adds to it or deletes.
+    pub fn elements(&self) -> Option<(&'a str, &[&'a Element])> {
+        match self {
+            Self::AddElements(set, elements) | Self::DeleteElements(set, elements) => Some((set, elements)),
+            _ => None,
+        }
+    }
+
+    /// Does to `state` what the kernel does to its table.
+    pub fn apply_to(&self, state: &mut TableState) {
+        let name = self.object().unwrap_or_default();
+        match (self, state.chains.get_mut(name), state.sets.get_mut(name)) {
+            (Self::AddTable, ..) => _ = state.flags.get_or_insert(0),
+            (Self::DeleteTable, ..) => *state = TableState::default(),
+            (Self::AddChain(_, base), ..) => {
+                let chain = ChainState {
+                    base: base.cloned(),
+                    rules: Arc::default(),
+                };
+                state.chains.insert(name.into(), chain);
+            }
+            (Self::AddRule(_, rule), Some(chain), _) => Arc::make_mut(&mut chain.rules).push((*rule).clone()),
+            (Self::FlushChain(_), Some(chain), _) => chain.rules = Arc::default(),
+            (Self::DeleteFirstRules(_, count), Some(chain), _) => {
+                chain.rules = Arc::new(chain.rules.iter().skip(*count).cloned().collect());
+            }
+            (Self::DeleteChain(_), ..) => _ = state.chains.remove(name),
+            (Self::AddSet(_, definition), ..) => {
+                let set = SetState {
+                    definition: *definition,
+                    elements: Arc::default(),
+                };
+                state.sets.insert(name.into(), set);
+            }
+            (Self::AddElements(_, elements), _, Some(set)) => {
+                Arc::make_mut(&mut set.elements).extend(elements.iter().copied().cloned());
+            }
+            (Self::DeleteElements(_, elements), _, Some(set)) => {
+                for element in elements {
+                    Arc::make_mut(&mut set.elements).remove(*element);
+                }
+            }
+            (Self::FlushSet(_), _, Some(set)) => set.elements = Arc::default(),
+            (Self::DeleteSet(_), ..) => _ = state.sets.remove(name),
+            _ => {}
+        }
+    }
 }
 
 impl fmt::Display for Operation<'_> {
@@ -40,7 +104,9 @@ impl fmt::Display for Operation<'_> {
             Self::DeleteTable => f.write_str("replace the nftables table"),
             Self::AddChain(name, _) => write!(f, "add the nftables chain {name}"),
             Self::AddRule(name, _) => write!(f, "add a rule to the nftables chain {name}"),
-            Self::FlushChain(name) | Self::DeleteChain(name) => write!(f, "clear the nftables chain {name}"),
+            Self::FlushChain(name) | Self::DeleteFirstRules(name, _) | Self::DeleteChain(name) => {
+                write!(f, "clear the nftables chain {name}")
+            }
             Self::AddSet(name, _) | Self::AddElements(name, _) => write!(f, "fill the nftables set {name}"),
             Self::FlushSet(name) | Self::DeleteSet(name) | Self::DeleteElements(name, _) => {
                 write!(f, "remove from the nftables set {name}")
@@ -49,18 +115,29 @@ impl fmt::Display for Operation<'_> {
     }
 }
 
-/// Edits only what differs, unless the kernel cannot change that in place.
-pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<Operation<'a>> {
-    let same_chains = want
-        .chains
-        .iter()
-        .all(|(name, chain)| have.chains.get(name).is_none_or(|old| old.base == chain.base));
-    let same_sets = want.sets.iter().all(|(name, set)| {
+/// Returns whether the kernel can make the change in place.
+pub(crate) fn is_editable(have: &TableState, want: &TableState) -> bool {
+    have.flags == want.flags && redefined(have, want).next().is_none()
+}
+
+/// Returns the chains whose hook differs, and the sets whose definition does.
+pub(crate) fn redefined<'a>(have: &'a TableState, want: &'a TableState) -> impl Iterator<Item = &'a str> {
+    let chains = want.chains.iter();
+    let chains =
+        chains.filter(|(name, chain)| have.chains.get(*name).is_some_and(|old| old.base != chain.base));
+    let sets = want.sets.iter().filter(|(name, set)| {
         have.sets
-            .get(name)
-            .is_none_or(|old| old.definition == set.definition)
+            .get(*name)
+            .is_some_and(|old| old.definition != set.definition)
     });
-    if have.flags == want.flags && same_chains && same_sets {
+    let names = chains.map(|(name, _)| name).chain(sets.map(|(name, _)| name));
+    names.map(String::as_str)
+}
+
+/// Edits only what differs, unless the kernel cannot change that in place.
+#[cfg(all(test, target_os = "linux"))]
+pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<Operation<'a>> {
+    if is_editable(have, want) {
         edits(Some(have), want)
     } else {
         replacement(want)
@@ -76,7 +153,7 @@ pub(crate) fn replacement(want: &TableState) -> Vec<Operation<'_>> {
     .concat()
 }
 
-/// Returns the edits. The caller must know that no chain's hook and no set's definition differs.
+/// Returns the edits. The caller must know that the table [`is_editable`].
 pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> Vec<Operation<'a>> {
     let old_chain = |name| have?.chains.get(name);
     let old_set = |name| have?.sets.get(name);
@@ -102,12 +179,15 @@ pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> V
             .flat_map(|have| have.chains.keys())
             .filter(|name| !want.chains.contains_key(*name))
     };
-    let stale_sets = have
-        .into_iter()
-        .flat_map(|have| have.sets.keys())
-        .filter(|name| !want.sets.contains_key(*name));
+    let old_sets = have.into_iter().flat_map(|have| &have.sets);
     operations.extend(stale_chains().map(|name| Operation::FlushChain(name)));
-    operations.extend(stale_sets.map(|name| Operation::DeleteSet(name)));
+    for (name, set) in old_sets.filter(|(name, _)| !want.sets.contains_key(*name)) {
+        // Older kernels keep a deleted map's references to chains until after the batch.
+        if set.is_map() && !set.elements.is_empty() {
+            operations.push(Operation::DeleteElements(name, set.elements.iter().collect()));
+        }
+        operations.push(Operation::DeleteSet(name));
+    }
     operations.extend(stale_chains().map(|name| Operation::DeleteChain(name)));
     operations
 }

@@ -1,11 +1,13 @@
 //! The Linux dataplane. It enforces a node's plan with the nftables table `inet fairlead`, over netlink.
 //!
 //! A plan becomes a typed [`Ruleset`], which prints as `nft` text or is encoded as the table state that the
-//! kernel should hold. The enforcer commits the difference between two table states as one batch, and
-//! then updates conntrack. [`backend::run`] is the loop around it.
+//! kernel should hold. The enforcer writes the difference between two table states, and then
+//! updates conntrack. [`backend::run`] is the loop around it.
 
 pub mod backend;
+mod batches;
 mod conntrack;
+mod copies;
 mod denials;
 mod diff;
 mod encode;
@@ -13,6 +15,7 @@ mod enforcer;
 mod error;
 mod kernel;
 mod live;
+mod loopback;
 mod node_addresses;
 mod packed;
 mod peer_sets;
@@ -30,9 +33,9 @@ mod tests;
 
 use denials::{Denial, DenialCounter, DenialLog};
 use enforcer::Enforcer;
+pub use enforcer::remove_table;
 pub use error::Error;
 use kernel::Monitor;
-pub use kernel::remove_table;
 pub use live::evaluate;
 use node_addresses::AddressMonitor;
 pub use node_addresses::NodeAddresses;

@@ -4,26 +4,61 @@ use std::collections::BTreeMap;
 
 use fairlead_dataplane::{MembersByPort, selector_digest};
 use fairlead_model::address::Family;
-use fairlead_model::plan::{PeerPort, PeerSetName};
+use fairlead_model::plan::{Action, PeerPort, PeerSetName};
 
+use crate::loopback;
 use crate::ruleset::ip_version;
-use crate::state::{Element, TableState};
+use crate::state::{Element, SetDefinition, TableState};
 
 const PREFIX: &str = "pods";
+const DENY: &str = "_deny";
+const PASS: &str = "_pass";
 
 /// Returns `pods4_DIGEST` or `pods6_DIGEST`, followed by `_PORT` for a named port's number.
-pub(crate) fn peer_set_name(name: &PeerSetName, family: Family) -> String {
+///
+/// Deny and Pass rules have sets of their own, which end in `_deny` and `_pass`. A set's name thus tells
+/// whether a new member gains access or loses it.
+pub(crate) fn peer_set_name(name: &PeerSetName, family: Family, action: Action) -> String {
     let stem = format!("{PREFIX}{}_{}", ip_version(family), selector_digest(name));
+    let suffix = match action {
+        Action::Accept => "",
+        Action::Deny => DENY,
+        Action::Pass => PASS,
+    };
     match name.port {
-        PeerPort::Number(number) => format!("{stem}_{number}"),
-        PeerPort::Irrelevant | PeerPort::Unknown => stem,
+        PeerPort::Number(number) => format!("{stem}_{number}{suffix}"),
+        PeerPort::Irrelevant | PeerPort::Unknown => stem + suffix,
     }
 }
 
-/// Returns the members of the table's peer sets, by the digest of their selector.
+/// Returns every name that a peer set can have in one family.
+pub(crate) fn peer_set_names(name: &PeerSetName, family: Family) -> [String; 3] {
+    let plain = peer_set_name(name, family, Action::Accept);
+    [format!("{plain}{DENY}"), format!("{plain}{PASS}"), plain]
+}
+
+pub(crate) fn is_peer_set(name: &str) -> bool {
+    name.starts_with(PREFIX)
+}
+
+/// Returns the action of the rules that use a set, or `None` if it is no peer set.
+pub(crate) fn action_of(name: &str) -> Option<Action> {
+    match name {
+        _ if !is_peer_set(name) => None,
+        _ if name.contains(DENY) => Some(Action::Deny),
+        _ if name.contains(PASS) => Some(Action::Pass),
+        _ => Some(Action::Accept),
+    }
+}
+
+/// Returns the members of the table's peer sets, by the digest of their selector. A set that a crash has
+/// left half filled does not count. The first release's sets are not dynamic, and were filled in one batch.
 pub(crate) fn installed_members(table: &TableState) -> BTreeMap<String, MembersByPort> {
     let mut selectors = BTreeMap::<String, MembersByPort>::new();
-    for (name, set) in table.sets.iter().filter(|(name, _)| name.starts_with(PREFIX)) {
+    for (name, set) in table.sets.iter().filter(|(name, _)| is_peer_set(name)) {
+        if set.definition.flags & SetDefinition::DYNAMIC != 0 && !loopback::has_rules(table, name) {
+            continue;
+        }
         let mut fields = name.split('_').skip(1);
         let Some(digest) = fields.next() else { continue };
         let number = fields.next().and_then(|number| number.parse().ok());

@@ -18,6 +18,8 @@ use fairlead_model::{ObjectName, Uid};
 use crate::conntrack::Conntrack;
 use crate::denials::DenialCounter;
 use crate::kernel::Kernel;
+use crate::loopback::SetWriter;
+use crate::peer_sets::is_peer_set;
 use crate::pod_network::PodNetwork;
 pub use crate::pod_network::{Bypass, Interfaces};
 use crate::ruleset::LEGACY_TERMINATED_MARK;
@@ -60,7 +62,7 @@ fn try_sample(
 ) -> Result<Option<Error>, Error> {
     let plan = sample_plan();
     let whole = Ruleset::of(&plan, allow_to_node);
-    let Err(logging_error) = load(TableState::from(&whole)) else {
+    let Err(logging_error) = load(with_loopback_rules(&whole)?) else {
         return Ok(None);
     };
     let counters = whole
@@ -68,13 +70,18 @@ fn try_sample(
         .into_keys()
         .filter(|name| DenialCounter::of_chain(name).is_some())
         .collect();
-    load(TableState::from(&Ruleset::build(
-        &plan,
-        allow_to_node,
-        &RetainedPeers::default(),
-        &counters,
-    )))?;
+    let unlogged = Ruleset::build(&plan, allow_to_node, &RetainedPeers::default(), &counters);
+    load(with_loopback_rules(&unlogged)?)?;
     Ok(Some(logging_error))
+}
+
+fn with_loopback_rules(ruleset: &Ruleset) -> Result<TableState, Error> {
+    let mut state = TableState::from(ruleset);
+    let installed = TableState::default();
+    let mut writer = SetWriter::new(&installed)?;
+    writer.add_base_chain(&mut state);
+    writer.add_set_rules(&mut state, &installed, is_peer_set);
+    Ok(state)
 }
 
 fn dry_run(state: &TableState) -> Result<(), Error> {
@@ -168,7 +175,8 @@ mod tests {
     /// x86-64 Azure Linux 3 and Linux 5.14 have these. The former lacks `fib` and `socket`.
     #[test]
     fn the_table_uses_only_expressions_that_every_supported_kernel_has() {
-        let state = TableState::from(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap()));
+        let state =
+            with_loopback_rules(&Ruleset::of(&sample_plan(), &"53/udp,53/tcp".parse().unwrap())).unwrap();
         let rules = state.chains.values().flat_map(|chain| chain.rules.iter());
         let used: BTreeSet<_> = rules
             .flat_map(|rule| rule.expressions())

@@ -26,6 +26,15 @@ impl TableState {
     /// The chains of a table with this flag see no packets.
     pub const DORMANT: u32 = NFT_TABLE_F_DORMANT;
 
+    /// Returns the names of the sets and chains. No chain is named like a set.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.sets.keys().chain(self.chains.keys()).map(String::as_str)
+    }
+
+    pub fn is_base_chain(&self, name: &str) -> bool {
+        self.chains.get(name).is_some_and(|chain| chain.base.is_some())
+    }
+
     /// Changes a part of the table from what it `had` to what is `wanted`. A set in that part may list only
     /// some of its elements, and the rest stay.
     pub fn apply_edit(&mut self, had: Self, mut wanted: Self) {
@@ -57,6 +66,10 @@ pub(crate) struct SetState {
 }
 
 impl SetState {
+    pub fn is_map(&self) -> bool {
+        self.definition.flags & SetDefinition::MAP != 0
+    }
+
     /// Returns the IP addresses that the set matches, whether it holds them singly or as intervals.
     pub fn addresses(&self) -> AddressSet {
         if self.definition.flags & SetDefinition::INTERVAL == 0 {
@@ -100,6 +113,8 @@ pub(crate) struct SetDefinition {
     pub flags: u32,
     pub key_type: u32,
     pub key_length: u32,
+    /// The set holds at most this many elements. With zero, no size is declared.
+    pub size: u32,
 }
 
 impl SetDefinition {
@@ -126,6 +141,17 @@ impl Element {
             key: key.as_ref().into(),
             flags: 0,
             verdict: None,
+        }
+    }
+
+    pub fn jump(key: impl AsRef<[u8]>, chain: String) -> Self {
+        let verdict = Verdict {
+            code: NFT_JUMP,
+            chain: Some(chain),
+        };
+        Self {
+            verdict: Some(Box::new(verdict)),
+            ..Self::new(key)
         }
     }
 

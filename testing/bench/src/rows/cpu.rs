@@ -16,6 +16,7 @@ use crate::usage::cpu_time;
 
 const EVENT_INTERVAL: Duration = Duration::from_millis(1);
 pub const IDLE_FIGURE: &str = "the policy role";
+const MEMBER_WRITES: &str = r#"fairlead_nft_member_writes_total{result="ok"}"#;
 
 pub fn per_event(context: &Context<'_>) -> Figures {
     let small = Load {
@@ -68,6 +69,7 @@ fn flood(fixture: &Fixture, pods: Range<usize>, count: usize) -> [f64; 2] {
     };
 
     let batches_before = batches();
+    let writes_before = agent.metric(MEMBER_WRITES);
     let time_before = cpu_time(agent.pid());
     let mut due = Instant::now();
     for event in events {
@@ -76,7 +78,7 @@ fn flood(fixture: &Fixture, pods: Range<usize>, count: usize) -> [f64; 2] {
         due += EVENT_INTERVAL;
     }
     wait_until("the events to change a set", TIMEOUT, || {
-        batches() > batches_before
+        agent.metric(MEMBER_WRITES) > writes_before
     });
     fixture.catch_up(Edit::PeerLabel);
     let time = cpu_time(agent.pid()) - time_before;

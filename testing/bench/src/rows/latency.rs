@@ -61,15 +61,26 @@ pub fn measure(context: &Context<'_>) -> Figures {
     let _agent = fixture.start();
     let mut figures = Vec::new();
     for case in Case::ALL {
-        let mut samples = Samples::new(&fixture, case);
-        for _ in 0..max_samples(context) {
-            samples.take(2 * TIMEOUT).expect("the verdict changes");
-        }
-        let [p99, median, from_write] = samples.figures();
+        let [p99, median, from_write] = of_case(context, &fixture, case);
         figures.extend([p99.target(Target::AtMost(10.0)), median, from_write]);
         fixture.check_verdicts();
     }
     Ok(figures)
+}
+
+/// Returns the 99th percentile, on a fixture whose agent runs.
+pub(super) fn of_peer_change(context: &Context<'_>, fixture: &Fixture) -> Figure {
+    let [_, peer_change] = Case::ALL;
+    let [p99, ..] = of_case(context, fixture, peer_change);
+    p99
+}
+
+fn of_case(context: &Context<'_>, fixture: &Fixture, case: Case) -> [Figure; 3] {
+    let mut samples = Samples::new(fixture, case);
+    for _ in 0..max_samples(context) {
+        samples.take(2 * TIMEOUT).expect("the verdict changes");
+    }
+    samples.figures()
 }
 
 pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Result<Vec<Figure>> {

@@ -2,10 +2,13 @@
 
 mod address;
 pub(super) mod api_load;
+mod churn;
 mod commands;
 pub(super) mod cpu;
 pub(super) mod flows;
 mod hns;
+mod iptables;
+mod kernel;
 pub(super) mod latency;
 pub(super) mod memory;
 mod snat;
@@ -28,6 +31,9 @@ pub enum Row {
     Api,
     Flows,
     Latency,
+    Churn,
+    Iptables,
+    Kernel,
     Events,
     Idle,
     Address,
@@ -44,6 +50,9 @@ impl Row {
             Self::Api => api_load::measure(context),
             Self::Flows => flows::measure(context),
             Self::Latency => latency::measure(context),
+            Self::Churn => churn::measure(context),
+            Self::Iptables => iptables::measure(context),
+            Self::Kernel => kernel::measure(context),
             Self::Events => cpu::per_event(context),
             Self::Idle => cpu::idle(context),
             Self::Address => address::measure(context),
@@ -60,6 +69,9 @@ impl Row {
             Self::Api => "Load on the API server",
             Self::Flows => "Cost of a new flow",
             Self::Latency => "Change to first changed packet",
+            Self::Churn => "Change to first changed packet, under churn",
+            Self::Iptables => "iptables-nft under churn",
+            Self::Kernel => "Kernel memory during a change",
             Self::Events => "CPU per pod event",
             Self::Idle => "Idle CPU",
             Self::Address => "Address request with policy wait",

@@ -89,7 +89,7 @@ impl Node {
 }
 
 /// Small chains, as kube-proxy makes them.
-fn add_other_rules(iptables: &Iptables, count: usize) {
+pub(super) fn add_other_rules(iptables: &Iptables, count: usize) {
     let chain = |number| {
         let rule = move |port| {
             format!("-A OTHER-{number} -p tcp --dport {port} -j DNAT --to-destination 198.18.1.1")

@@ -6,6 +6,7 @@ mod conntrack;
 mod ipvs;
 mod isolation;
 mod modules;
+mod sets;
 
 use fairlead_testkit::pods::{Host, Probe, Traffic};
 use fairlead_testkit::vm::assert_in_guest;

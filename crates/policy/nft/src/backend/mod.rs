@@ -1,4 +1,4 @@
-//! The Linux back end's loop. It applies the requests that have gathered as one batch, and publishes the
+//! The Linux back end's loop. It applies the requests that have gathered as one change, and publishes the
 //! status.
 //!
 //! It also wakes when another program changes the table, when the node's addresses change, and at each
@@ -276,6 +276,7 @@ fn listen(
 
 struct NftMetrics {
     commits: Labelled<Counter>,
+    messages: Labelled<Counter>,
     repairs: Counter,
     flows: Labelled<Counter>,
     denied: Family<[(&'static str, String); 3], Counter>,
@@ -285,6 +286,10 @@ impl NftMetrics {
     fn new(metrics: &Metrics) -> Self {
         Self {
             commits: metrics.register("nft_commits", "Batches sent to nftables"),
+            messages: metrics.register(
+                "nft_member_writes",
+                "Members of peer sets that were added or deleted with no commit",
+            ),
             repairs: metrics.register(
                 "nft_drift_repairs",
                 "Times that the table was found missing or changed",
@@ -324,6 +329,9 @@ impl NftMetrics {
         self.repairs.inc_by(stats.repairs);
         for (result, count) in [("ok", stats.commits), ("error", stats.failed_commits)] {
             self.commits.get_or_create(&[("result", result)]).inc_by(count);
+        }
+        for (result, count) in [("ok", stats.messages), ("error", stats.failed_messages)] {
+            self.messages.get_or_create(&[("result", result)]).inc_by(count);
         }
         for (action, count) in [
             ("deleted", stats.flows_deleted),

@@ -1,16 +1,16 @@
 //! Encodes a typed ruleset as the kernel's chains and sets, exactly as the `nft` program would.
 
+pub(crate) mod loopback;
 mod rules;
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::address::Family;
 
 use self::rules::rule;
 use crate::ruleset::{Hook, Ruleset, Set};
-use crate::state::{BaseChain, ChainState, Element, SetDefinition, SetState, TableState, Verdict, octets};
+use crate::state::{BaseChain, ChainState, Element, SetDefinition, SetState, TableState, octets};
 use crate::uapi::*;
 
 /// No socket has this owner. Comparing with it tests only that the packet has a socket.
@@ -97,10 +97,15 @@ fn set(set: &Set) -> SetState {
         flags,
         key_type: layout(*family).key_type,
         key_length: layout(*family).length,
+        size: 0,
     };
     let (definition, elements) = match set {
         Set::Addresses(family, members) => (
             definition(family, 0),
+            members.iter().map(|ip| Element::new(octets(*ip))).collect(),
+        ),
+        Set::Peers(family, members) => (
+            definition(family, SetDefinition::DYNAMIC),
             members.iter().map(|ip| Element::new(octets(*ip))).collect(),
         ),
         Set::Hairpins(family, members) => {
@@ -108,11 +113,13 @@ fn set(set: &Set) -> SetState {
                 key_type,
                 key_length,
                 flags,
+                size,
             } = definition(family, 0);
             let pair = SetDefinition {
                 flags,
                 key_type: key_type << TYPE_BITS | key_type,
                 key_length: 2 * key_length,
+                size,
             };
             (
                 pair,
@@ -123,13 +130,7 @@ fn set(set: &Set) -> SetState {
             )
         }
         Set::Jumps(family, jumps) => {
-            let element = |(address, chain): (&IpAddr, &String)| Element {
-                verdict: Some(Box::new(Verdict {
-                    code: NFT_JUMP,
-                    chain: Some(chain.clone()),
-                })),
-                ..Element::new(octets(*address))
-            };
+            let element = |(address, chain): (&_, &String)| Element::jump(octets(*address), chain.clone());
             (
                 definition(family, SetDefinition::MAP),
                 jumps.iter().map(element).collect(),
@@ -137,8 +138,8 @@ fn set(set: &Set) -> SetState {
         }
         Set::Cidrs(family, cidrs) => {
             let spans = cidrs
-                .cidrs()
-                .map(|cidr| (octets(cidr.network()), octets(cidr.broadcast())));
+                .ranges()
+                .map(|range| (octets(*range.start()), octets(*range.end())));
             (definition(family, SetDefinition::INTERVAL), intervals(spans))
         }
         Set::Connections(family) => {
@@ -149,6 +150,7 @@ fn set(set: &Set) -> SetState {
                 key_type: fields.into_iter().fold(0, |all, field| all << TYPE_BITS | field),
                 // Each port fills a whole register.
                 key_length: 2 * (length + NFT_REG32_SIZE),
+                size: 0,
             };
             (definition, BTreeSet::new())
         }
@@ -164,6 +166,7 @@ fn set(set: &Set) -> SetState {
                     flags: SetDefinition::INTERVAL,
                     key_type: TYPE_PORT,
                     key_length: PORT_LENGTH,
+                    size: 0,
                 },
                 intervals(spans),
             )

@@ -251,7 +251,7 @@ fn load_meta(key: u32) -> Expression {
     expression("meta", [(NFTA_META_DREG, NFT_REG_1), (NFTA_META_KEY, key)], [])
 }
 
-fn payload(header: u32, offset: u32, length: u32, register: u32) -> Expression {
+pub(super) fn payload(header: u32, offset: u32, length: u32, register: u32) -> Expression {
     expression(
         "payload",
         [
@@ -274,7 +274,7 @@ fn within<T: Copy + Eq>(range: &RangeInclusive<T>, bytes: impl Fn(T) -> Vec<u8>)
     ]
 }
 
-fn compare(operator: u32, value: &[u8]) -> Expression {
+pub(super) fn compare(operator: u32, value: &[u8]) -> Expression {
     expression(
         "cmp",
         [(NFTA_CMP_SREG, NFT_REG_1), (NFTA_CMP_OP, operator)],
@@ -306,11 +306,11 @@ fn lookup(set: &str) -> Expression {
     )
 }
 
-fn text(text: &str) -> Value {
+pub(super) fn text(text: &str) -> Value {
     Value::Plain(text.bytes().chain([0]).collect())
 }
 
-fn expression<const N: usize, const M: usize>(
+pub(super) fn expression<const N: usize, const M: usize>(
     name: &str,
     numbers: [(u16, u32); N],
     others: [(u16, Value); M],

@@ -40,6 +40,9 @@ const DRY_RUN_RETRY: Duration = Duration::from_secs(2);
 pub(crate) struct Stats {
     pub commits: u64,
     pub failed_commits: u64,
+    /// These count the loopback messages that changed a peer set, and those that did not.
+    pub messages: u64,
+    pub failed_messages: u64,
     pub repairs: u64,
     pub flows_deleted: u64,
     pub flows_terminated: u64,
@@ -78,6 +81,11 @@ pub(crate) struct Enforcer {
     denied: CounterReader,
 }
 
+/// Deletes the table, and returns whether there was one.
+pub fn remove_table() -> Result<bool, Error> {
+    Table::open(Kernel::open()?, NodePlan::default(), Ports::NONE)?.remove()
+}
+
 impl Enforcer {
     /// Reads the table, and changes nothing. The monitor reports every change after that read.
     pub fn open(
@@ -97,13 +105,13 @@ impl Enforcer {
         let mut addresses = AddressReader::open()?;
         table.node = addresses.read()?;
         // Old rules are better than none, but must not replace newer ones.
-        let follows_saved = is_latest.is_some_and(|is_latest| is_latest || !table.exists());
+        let follows_saved = is_latest.is_some_and(|is_latest| is_latest || table.is_missing());
         let mut enforcer = Self {
             flows: ConntrackCleanup::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
             pod_network: PodNetwork::open()?,
             addresses,
             must_read_addresses: true,
-            should_match_saved: follows_saved && (is_written_alike || !table.exists()),
+            should_match_saved: follows_saved && (is_written_alike || table.is_missing()),
             must_read: table.is_dormant(),
             table,
             plan_source: if follows_saved {
@@ -327,14 +335,15 @@ impl Enforcer {
     }
 
     fn converge_table(&mut self) -> Result<(), Error> {
-        let commits_before = self.stats.commits;
+        let writes = |stats: &Stats| stats.commits + stats.messages;
+        let writes_before = writes(&self.stats);
         // An edit can fail on a change that the monitor has yet to report.
         self.edit()
             .or_else(|_| self.edit())
             .or_else(|_| self.table.replace(&mut self.stats))?;
         self.has_converged = true;
         let differed_from_saved =
-            std::mem::take(&mut self.should_match_saved) && self.stats.commits > commits_before;
+            std::mem::take(&mut self.should_match_saved) && writes(&self.stats) > writes_before;
         if std::mem::take(&mut self.drifted) || differed_from_saved {
             self.record_repair();
         }

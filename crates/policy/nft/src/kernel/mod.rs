@@ -1,12 +1,18 @@
 //! Reads, writes and monitors the nftables table over netlink.
 
+mod loopback;
 mod read;
 mod write;
 
+use std::io;
+use std::net::UdpSocket;
+
 use fairlead_netlink::{NETFILTER_HEADER, NFTABLES_GROUP, NetlinkFamily, Socket, Subscription};
 
+pub(crate) use self::loopback::MessageError;
 pub(crate) use self::write::Rejection;
 use crate::diff::Operation;
+use crate::loopback::Message;
 use crate::state::TableState;
 use crate::uapi::*;
 use crate::{Error, TABLE};
@@ -25,6 +31,8 @@ pub(crate) trait Nftables {
     /// If another program changes the table meanwhile, the monitor says so, and it is read again.
     fn read(&mut self) -> Result<TableState, Error>;
     fn commit(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection>;
+    /// Changes one set element with no commit.
+    fn send_message(&mut self, message: &Message<'_>) -> Result<(), MessageError>;
 }
 
 impl Nftables for Kernel {
@@ -35,12 +43,17 @@ impl Nftables for Kernel {
     fn commit(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection> {
         self.send_batch(operations)
     }
+
+    fn send_message(&mut self, message: &Message<'_>) -> Result<(), MessageError> {
+        self.send_and_check(message)
+    }
 }
 
 /// One socket serves for the life of the agent, because closing one after a deletion waits for the kernel's
 /// RCU.
 pub(crate) struct Kernel {
     socket: Socket,
+    loopback: io::Result<UdpSocket>,
 }
 
 impl Kernel {
@@ -48,6 +61,7 @@ impl Kernel {
         let failed = |cause| Error::new("open a netfilter socket", &cause, Some(FEATURE));
         Ok(Self {
             socket: Socket::open(NetlinkFamily::Netfilter).map_err(failed)?,
+            loopback: loopback::open_socket(),
         })
     }
 
@@ -61,18 +75,6 @@ impl Kernel {
     }
 }
 
-/// Deletes the table, and returns whether there was one.
-pub fn remove_table() -> Result<bool, Error> {
-    let mut kernel = Kernel::open()?;
-    let is_there = kernel.read()?.flags.is_some();
-    if is_there {
-        kernel
-            .commit(&[Operation::DeleteTable])
-            .map_err(|rejection| rejection.error)?;
-    }
-    Ok(is_there)
-}
-
 /// Listens for other programs' changes to our table.
 pub(crate) struct Monitor {
     subscription: Subscription,
@@ -81,7 +83,7 @@ pub(crate) struct Monitor {
 
 impl Monitor {
     /// Blocks until the table may have been changed.
-    pub fn wait(&mut self) -> std::io::Result<()> {
+    pub fn wait(&mut self) -> io::Result<()> {
         self.subscription.wait_for(|message| {
             message.port != self.own_port
                 && message.payload.first() == Some(&NFPROTO_INET)

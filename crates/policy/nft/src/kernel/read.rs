@@ -1,17 +1,22 @@
 //! Reads the table back from the kernel.
 
+use std::collections::BTreeSet;
 use std::io;
 use std::sync::Arc;
 
 use fairlead_netlink::{Attributes, NETFILTER_HEADER, Request, flags};
 
 use super::{FEATURE, HEADER, IN_TABLE, Kernel, message_type};
+use crate::loopback::DEFAULT_SIZE;
+use crate::peer_sets::is_peer_set;
 use crate::probe::ChainName;
 use crate::state::{
     BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict,
 };
 use crate::uapi::*;
 use crate::{Error, TABLE};
+
+const MAX_ELEMENT_DUMPS: usize = 6;
 
 impl Kernel {
     pub(super) fn read_table(&mut self) -> Result<TableState, Error> {
@@ -39,6 +44,12 @@ impl Kernel {
                 .map(u64::from_be_bytes)
         })?;
         Ok(counts.into_iter().sum())
+    }
+
+    pub(super) fn rule_handles(&mut self, chain: &str) -> io::Result<Vec<[u8; 8]>> {
+        self.list(NFT_MSG_GETRULE, Some((NFTA_RULE_CHAIN, chain)), |rule| {
+            rule.array(NFTA_RULE_HANDLE)
+        })
     }
 
     /// Lists the chains of every table, in every family.
@@ -88,10 +99,12 @@ impl Kernel {
         }
         let sets = self.list(NFT_MSG_GETSET, None, |set| {
             let number = |attribute| set.be32(attribute).unwrap_or_default();
+            let size = set.nested(NFTA_SET_DESC).be32(NFTA_SET_DESC_SIZE);
             let definition = SetDefinition {
                 flags: number(NFTA_SET_FLAGS),
                 key_type: number(NFTA_SET_KEY_TYPE),
                 key_length: number(NFTA_SET_KEY_LEN),
+                size: size.filter(|size| *size != DEFAULT_SIZE).unwrap_or_default(),
             };
             // An anonymous set is part of its rule, and goes with it.
             if definition.flags & SetDefinition::ANONYMOUS != 0 {
@@ -100,38 +113,34 @@ impl Kernel {
             Some((set.text(NFTA_SET_NAME)?.to_owned(), definition))
         })?;
         for (name, definition) in sets {
-            // Packets fill a dynamic set, so its elements are no part of the rules.
-            if definition.flags & SetDefinition::DYNAMIC != 0 {
-                state.sets.insert(
-                    name,
-                    SetState {
-                        definition,
-                        elements: Arc::default(),
-                    },
-                );
-                continue;
-            }
-            let lists = self.list(
-                NFT_MSG_GETSETELEM,
-                Some((NFTA_SET_ELEM_LIST_SET, &name)),
-                |list| {
-                    Some(
-                        list.nested(NFTA_SET_ELEM_LIST_ELEMENTS)
-                            .entries()
-                            .filter_map(element)
-                            .collect::<Vec<_>>(),
-                    )
-                },
-            )?;
-            state.sets.insert(
-                name,
-                SetState {
-                    definition,
-                    elements: Arc::new(lists.into_iter().flatten().collect()),
-                },
-            );
+            // Traffic fills the other dynamic sets, so their elements are no part of the rules.
+            let elements = if definition.flags & SetDefinition::DYNAMIC == 0 || is_peer_set(&name) {
+                Arc::new(self.elements(&name)?)
+            } else {
+                Arc::default()
+            };
+            state.sets.insert(name, SetState { definition, elements });
         }
         Ok(state)
+    }
+
+    /// A dump that takes several messages resumes by position. It skips elements, and does not say so, if the
+    /// kernel resizes the set or collects deleted elements meanwhile. So it counts once two dumps agree.
+    fn elements(&mut self, set: &str) -> io::Result<BTreeSet<Element>> {
+        let mut previous = None;
+        for _ in 0..MAX_ELEMENT_DUMPS {
+            let lists = self.list(NFT_MSG_GETSETELEM, Some((NFTA_SET_ELEM_LIST_SET, set)), |list| {
+                let entries = list.nested(NFTA_SET_ELEM_LIST_ELEMENTS).entries();
+                Some(entries.filter_map(element).collect::<Vec<_>>())
+            })?;
+            let is_one_message = lists.len() <= 1;
+            let elements: BTreeSet<_> = lists.into_iter().flatten().collect();
+            if is_one_message || previous.as_ref() == Some(&elements) {
+                return Ok(elements);
+            }
+            previous = Some(elements);
+        }
+        Err(io::Error::other(format!("the set {set} keeps changing")))
     }
 
     fn list<T>(
@@ -186,6 +195,8 @@ fn expression(expression: Attributes<'_>) -> Expression {
         .nested(NFTA_EXPR_DATA)
         .iter()
         .filter(|_| name != "counter")
+        // The kernel lists a timeout of zero for a set that has none, and would refuse it in a restored rule.
+        .filter(|attribute| name != "dynset" || *attribute != (NFTA_DYNSET_TIMEOUT, &[0_u8; 8][..]))
         .map(|(attribute, bytes)| (attribute, value(attribute, bytes)));
     Expression {
         name: name.into(),

@@ -41,11 +41,13 @@ impl Kernel {
         let mut batch = Request::one(NFNL_MSG_BATCH_BEGIN, 0, &header, |_| {});
         let mut ends = Vec::new();
         for (position, operation) in operations.iter().enumerate() {
+            let handles = self.handles_for(operation)?;
             // An acknowledgement for each message would overflow the socket.
             write(
                 &mut batch,
                 table,
                 operation,
+                &handles,
                 if position + 1 == operations.len() {
                     flags::ACK
                 } else {
@@ -71,6 +73,19 @@ impl Kernel {
                 },
             }
         })
+    }
+
+    /// Returns the handles of the rules that the operation deletes singly.
+    fn handles_for(&mut self, operation: &Operation<'_>) -> Result<Vec<[u8; 8]>, Rejection> {
+        let Operation::DeleteFirstRules(chain, count) = operation else {
+            return Ok(Vec::new());
+        };
+        let mut handles = self.rule_handles(chain).map_err(|cause| Rejection {
+            error: Error::new(operation.to_string(), &cause, None),
+            object: None,
+        })?;
+        handles.truncate(*count);
+        Ok(handles)
     }
 }
 
@@ -108,12 +123,16 @@ fn feature(operation: &Operation<'_>) -> Option<&'static str> {
     }
 }
 
-fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) {
+fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, handles: &[[u8; 8]], mut ack: u16) {
     let set_id = batch.message_count() as u32;
     let mut message = |kind, flags, attributes: &dyn Fn(&mut AttributeWriter<'_>)| {
-        batch.message(message_type(kind), flags | ack, &HEADER, |writer| {
-            attributes(writer.text(IN_TABLE, table))
-        });
+        // One acknowledgement is enough, since the kernel reports every message that fails.
+        batch.message(
+            message_type(kind),
+            flags | std::mem::take(&mut ack),
+            &HEADER,
+            |writer| attributes(writer.text(IN_TABLE, table)),
+        );
     };
     match operation {
         Operation::AddTable => message(NFT_MSG_NEWTABLE, flags::CREATE, &|_| {}),
@@ -133,6 +152,13 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) 
         }),
         Operation::FlushChain(name) => {
             message(NFT_MSG_DELRULE, 0, &|rules| _ = rules.text(NFTA_RULE_CHAIN, name))
+        }
+        Operation::DeleteFirstRules(chain, _) => {
+            for handle in handles {
+                message(NFT_MSG_DELRULE, 0, &|rule| {
+                    rule.text(NFTA_RULE_CHAIN, chain).bytes(NFTA_RULE_HANDLE, handle);
+                });
+            }
         }
         Operation::DeleteChain(name) => message(NFT_MSG_DELCHAIN, 0, &|chain| {
             _ = chain.text(NFTA_CHAIN_NAME, name)
@@ -157,6 +183,11 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) 
             if definition.flags & SetDefinition::MAP != 0 {
                 set.be32(NFTA_SET_DATA_TYPE, NFT_DATA_VERDICT);
             }
+            if definition.size != 0 {
+                set.nested(NFTA_SET_DESC, |description| {
+                    description.be32(NFTA_SET_DESC_SIZE, definition.size);
+                });
+            }
         }),
         Operation::FlushSet(name) => message(NFT_MSG_DELSETELEM, 0, &|list| {
             _ = list.text(NFTA_SET_ELEM_LIST_SET, name)
@@ -170,17 +201,25 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, ack: u16) 
                 (NFT_MSG_DELSETELEM, 0)
             };
             for chunk in elements.chunks(ELEMENTS_PER_MESSAGE) {
-                message(kind, flags, &|list| {
-                    list.text(NFTA_SET_ELEM_LIST_SET, name)
-                        .nested(NFTA_SET_ELEM_LIST_ELEMENTS, |list| {
-                            for element in chunk {
-                                write_element(list, element, adds);
-                            }
-                        });
-                });
+                message(kind, flags, &|list| write_elements(list, name, chunk, adds));
             }
         }
     }
+}
+
+pub(super) fn write_elements(
+    message: &mut AttributeWriter<'_>,
+    set: &str,
+    elements: &[&Element],
+    with_verdicts: bool,
+) {
+    message
+        .text(NFTA_SET_ELEM_LIST_SET, set)
+        .nested(NFTA_SET_ELEM_LIST_ELEMENTS, |list| {
+            for element in elements {
+                write_element(list, element, with_verdicts);
+            }
+        });
 }
 
 fn write_element(list: &mut AttributeWriter<'_>, element: &Element, with_verdict: bool) {

@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules, services};
 use fairlead_model::Uid;
-use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::address::Family;
 use fairlead_model::digest::Digest;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, Endpoint, Filter, NodePlan, PeerSetName};
@@ -17,6 +17,7 @@ use fairlead_model::ports::Ports;
 
 use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
 use super::pod_chains::{PodChain, PodEntry};
+use super::text::interval;
 use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
 use crate::peer_sets::peer_set_name;
@@ -180,36 +181,30 @@ impl<'a> Builder<'a> {
                 );
             };
             for (service, addresses) in &group.cidrs {
-                let addresses: AddressSet = addresses
-                    .cidrs()
-                    .filter(|cidr| Family::of(cidr.addr()) == family)
-                    .collect();
+                let addresses = addresses.of_family(family);
                 if !addresses.is_empty() {
-                    let name = format!(
-                        "cidrs{}_{}",
-                        ip_version(family),
-                        Digest::of(&addresses.to_string())
-                    );
+                    let intervals: Vec<_> = addresses.ranges().map(interval).collect();
+                    let name = format!("cidrs{}_{}", ip_version(family), Digest::of(&intervals.join(",")));
                     let set = self.set(name, |_| Set::Cidrs(family, addresses));
                     push(self, set, service);
                 }
             }
             for (name, service) in &group.peer_sets {
-                let set = self.peer_set(name, family);
+                let set = self.peer_set(name, family, group.action);
                 push(self, set, service);
             }
         }
         entries
     }
 
-    fn peer_set(&mut self, name: &PeerSetName, family: Family) -> Option<String> {
-        let set = peer_set_name(name, family);
+    fn peer_set(&mut self, name: &PeerSetName, family: Family, action: Action) -> Option<String> {
+        let set = peer_set_name(name, family, action);
         if self.installed.sets.contains_key(&set) {
             return Some(set);
         }
         let set = self.set(set, |builder| {
             let members = builder.retained.members(builder.plan, name);
-            Set::Addresses(
+            Set::Peers(
                 family,
                 members.filter(|address| Family::of(*address) == family).collect(),
             )

@@ -56,7 +56,9 @@ impl Ruleset {
                 matches!(self.sets.get(name), Some(Set::Ports(ports)) if ports.contains(flow.port))
             }
             Match::Address(end, _, name) => match self.sets.get(name) {
-                Some(Set::Addresses(_, members)) => members.contains(&address(*end, flow)),
+                Some(Set::Addresses(_, members) | Set::Peers(_, members)) => {
+                    members.contains(&address(*end, flow))
+                }
                 Some(Set::Cidrs(_, cidrs)) => cidrs.contains(address(*end, flow)),
                 _ => false,
             },

@@ -49,6 +49,8 @@ impl Ruleset {
 pub(crate) enum Set {
     /// This is a hash set, since pods come and go and an interval set is slow to change.
     Addresses(Family, BTreeSet<IpAddr>),
+    /// This hash set is dynamic, so that its members can change with no commit.
+    Peers(Family, BTreeSet<IpAddr>),
     /// Each address is paired with itself.
     Hairpins(Family, BTreeSet<IpAddr>),
     Jumps(Family, BTreeMap<IpAddr, String>),

@@ -1,9 +1,12 @@
 //! Prints the ruleset as text that `nft -f` loads.
 
 use std::fmt::{self, Display, Formatter};
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
 
 use fairlead_model::address::Family;
 use fairlead_model::ports::PortSet;
+use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
 use super::{End, Hook, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
@@ -69,6 +72,11 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
     let key = |family: &Family| format!("ipv{}_addr", super::ip_version(*family));
     match set {
         Set::Addresses(family, members) => ("set", key(family), texts(members, ToString::to_string)),
+        Set::Peers(family, members) => (
+            "set",
+            format!("{}; flags dynamic", key(family)),
+            texts(members, ToString::to_string),
+        ),
         Set::Hairpins(family, members) => (
             "set",
             format!("{0} . {0}", key(family)),
@@ -82,7 +90,7 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
         Set::Cidrs(family, cidrs) => (
             "set",
             format!("{}; flags interval", key(family)),
-            texts(cidrs.cidrs(), |cidr| cidr.to_string()),
+            texts(cidrs.ranges(), interval),
         ),
         Set::Connections(family) => (
             "set",
@@ -98,6 +106,18 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             vec![ports.to_string()],
         ),
     }
+}
+
+/// Prints a range as a CIDR if it is one.
+pub(super) fn interval(range: RangeInclusive<IpAddr>) -> String {
+    let (first, last) = range.into_inner();
+    let cidr = match (first, last) {
+        (IpAddr::V4(first), IpAddr::V4(last)) => IpSubnets::from(Ipv4Subnets::new(first, last, 0)).next(),
+        (IpAddr::V6(first), IpAddr::V6(last)) => IpSubnets::from(Ipv6Subnets::new(first, last, 0)).next(),
+        _ => None,
+    };
+    cidr.filter(|cidr| cidr.broadcast() == last)
+        .map_or_else(|| format!("{first}-{last}"), |cidr| cidr.to_string())
 }
 
 impl Display for Rule {

@@ -1,7 +1,9 @@
 //! Tests of the table against the real kernel, each in a network namespace of its own.
 
 mod flows;
+mod large;
 mod many_policies;
+mod members;
 mod ordered;
 mod packets;
 
@@ -11,7 +13,7 @@ use std::io;
 use std::sync::Arc;
 
 use fairlead_model::address::parse_cidr;
-use fairlead_model::plan::{NodePlan, PeerSet};
+use fairlead_model::plan::{NodePlan, PeerSet, PlanUpdate};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
 use fairlead_model::{Change, Uid};
@@ -24,8 +26,9 @@ use proptest::prelude::*;
 use crate::conntrack::FlowTuple;
 use crate::diff::{self, Operation};
 use crate::enforcer::{Stats, Table};
-use crate::kernel::{Kernel, Nftables, Rejection};
+use crate::kernel::{Kernel, MessageError, Nftables, Rejection};
 use crate::live::Packet;
+use crate::loopback::{self, Message};
 use crate::ruleset::Set;
 use crate::state::TableState;
 use crate::{Error, NodeAddresses, Ruleset};
@@ -50,6 +53,23 @@ fn commits(table: &mut Table<impl Nftables>) -> u64 {
     stats.commits
 }
 
+/// A [`Ruleset`] does not have these rules.
+fn without_loopback_rules(mut state: TableState) -> TableState {
+    state.sets.remove(loopback::DISPATCH_MAP);
+    state.chains.remove(loopback::BASE_CHAIN);
+    state
+        .chains
+        .retain(|name, _| !name.starts_with(loopback::CHAIN_PREFIX));
+    state
+}
+
+fn out_of_memory(object: Option<&str>) -> Rejection {
+    Rejection {
+        error: Error::new("write", &io::ErrorKind::OutOfMemory.into(), None),
+        object: object.map(Into::into),
+    }
+}
+
 #[test]
 fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
     let netns = require!(Netns::new("edits"));
@@ -69,7 +89,7 @@ fn edits_add_up_to_a_fresh_table_that_reads_back_as_written() {
             }
         }
         commits(&mut table);
-        assert_eq!(kernel(&netns).read(), Ok(TableState::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
+        assert_eq!(kernel(&netns).read().map(without_loopback_rules), Ok(TableState::from(&Ruleset::of(&plan_of(&world), &Ports::NONE))));
         assert_eq!(table.reread(), Ok(false));
     });
 }
@@ -102,7 +122,7 @@ fn every_write_leaves_a_fresh_table_however_many_updates_it_gathers_and_whatever
                 assert_eq!(table.reread(), Ok(!flushes.is_empty()));
             }
             assert!(commits(&mut table) <= 1);
-            assert_eq!(reader.read(), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
+            assert_eq!(reader.read().map(without_loopback_rules), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
             assert_eq!(table.reread(), Ok(false));
         }
     });
@@ -190,24 +210,6 @@ fn the_text_loads_as_the_very_same_expressions() {
     });
 }
 
-#[test]
-fn large_sets_go_in_as_one_batch() {
-    let netns = require!(Netns::new("large"));
-    let mut ruleset = Ruleset::of(&NodePlan::default(), &Ports::NONE);
-    let addresses = parse_cidr("198.18.0.0/16").unwrap().hosts();
-    ruleset.sets.insert(
-        "many".into(),
-        Set::Addresses(
-            fairlead_model::address::Family::V4,
-            addresses.take(5000).collect(),
-        ),
-    );
-    let wanted = TableState::from(&ruleset);
-    let mut kernel = kernel(&netns);
-    assert!(kernel.commit(&diff::replacement(&wanted)).is_ok());
-    assert_eq!(kernel.read(), Ok(wanted));
-}
-
 /// The real kernel, except that it has no memory for any set of pods.
 struct NoMemoryForSets(Kernel);
 
@@ -223,14 +225,12 @@ impl Nftables for NoMemoryForSets {
             .find(|name| name.starts_with("pods"))
         {
             None => self.0.commit(operations),
-            Some(name) => {
-                let error = Error::new("fill a set", &io::ErrorKind::OutOfMemory.into(), None);
-                Err(Rejection {
-                    error,
-                    object: Some(name.into()),
-                })
-            }
+            name => Err(out_of_memory(name)),
         }
+    }
+
+    fn send_message(&mut self, message: &Message<'_>) -> Result<(), MessageError> {
+        self.0.send_message(message)
     }
 }
 
@@ -243,7 +243,7 @@ fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set(
         let mut table = table(NoMemoryForSets(kernel(&netns)), &plan);
         table.replace(&mut Stats::default()).unwrap();
 
-        let installed = kernel(&netns).read().unwrap();
+        let installed = without_loopback_rules(kernel(&netns).read().unwrap());
         let whole = Ruleset::of(&plan, &Ports::NONE);
         assert!(installed.sets.keys().eq(whole.sets.keys().filter(|name| !name.starts_with("pods"))));
         let degraded = &table.degraded.as_ref().unwrap().0;
@@ -268,10 +268,11 @@ impl Nftables for Failing<'_> {
         if !self.1.get() {
             return self.0.commit(operations);
         }
-        Err(Rejection {
-            error: Error::new("write", &io::ErrorKind::OutOfMemory.into(), None),
-            object: None,
-        })
+        Err(out_of_memory(None))
+    }
+
+    fn send_message(&mut self, message: &Message<'_>) -> Result<(), MessageError> {
+        self.0.send_message(message)
     }
 }
 
@@ -298,7 +299,7 @@ fn a_replacement_that_fails_loses_no_change() {
             assert!(table.replace(&mut Stats::default()).is_err());
             fails.set(false);
             commits(&mut table);
-            assert_eq!(reader.read(), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
+            assert_eq!(reader.read().map(without_loopback_rules), Ok(TableState::from(&Ruleset::of(&table.plan, &Ports::NONE))));
         }
     });
 }

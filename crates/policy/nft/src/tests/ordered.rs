@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Instant;
 
-use fairlead_dataplane::RetainedPeers;
+use fairlead_dataplane::{RestoredPlan, RetainedPeers};
 use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::mode::Mode;
@@ -18,13 +18,13 @@ use fairlead_testkit::pods::{
     Flow, Host, Outcome, PodNetwork, Probe, Topology, Traffic, assert_answered, assert_dropped, send,
 };
 
-use super::packets::{converge, enforce, open_enforcer, open_flows, plan_with_ingress};
+use super::packets::{converge, enforce, open_flows, plan_with_ingress};
 use super::*;
-use crate::DenialLog;
+use crate::{DenialLog, Enforcer};
 
 const ICMP: u8 = 1;
 
-fn flow_of(probe: &plans::Probe) -> FlowTuple {
+pub(super) fn flow_of(probe: &plans::Probe) -> FlowTuple {
     FlowTuple {
         client: probe.source(),
         server: probe.destination(),
@@ -52,21 +52,21 @@ fn update_between(old: &NodePlan, new: &NodePlan) -> PlanUpdate {
     update
 }
 
-fn selector() -> PeerSetName {
+pub(super) fn selector() -> PeerSetName {
     PeerSetName {
         selector: "app=blocked".into(),
         port: PeerPort::Irrelevant,
     }
 }
 
-fn selected() -> Peers {
+pub(super) fn selected() -> Peers {
     Peers::Only {
         cidrs: AddressSet::default(),
         sets: [selector()].into(),
     }
 }
 
-fn tier(rules: impl IntoIterator<Item = (Action, Peers, Ports)>) -> Tier {
+pub(super) fn tier(rules: impl IntoIterator<Item = (Action, Peers, Ports)>) -> Tier {
     let policy = Arc::new(ObjectName::new("shop", "policy"));
     let rules = rules
         .into_iter()
@@ -167,7 +167,10 @@ fn real_packets_get_the_evaluators_verdicts_on_random_plans_with_all_three_actio
             *verdicts.entry(format!("{:?}", probe.verdict)).or_default() += 1;
         }
         let fresh = TableState::from(&Ruleset::of(&plan, &Ports::NONE));
-        assert_eq!(reader.read().unwrap().chains, fresh.chains);
+        assert_eq!(
+            without_loopback_rules(reader.read().unwrap()).chains,
+            fresh.chains
+        );
         // A later probe must not pass as part of an earlier plan's flow.
         enforcer.delete_flows(&Vec::from_iter(plan.owners().into_keys()));
         previous = plan;
@@ -344,7 +347,13 @@ fn an_unsynced_deny_set_denies_every_peer_unless_a_restart_finds_its_members() {
     assert_answered(&friend.probes(&web, Traffic::Tcp(80)));
     assert_dropped(&blocked.probes(&web, Traffic::Tcp(80)));
 
-    let mut restarted = open_enforcer(network.node.netns());
+    let saved = RestoredPlan {
+        plan: plan_that_denies(&web, blocked.addresses(), true),
+        is_latest: true,
+        is_written_alike: true,
+    };
+    let open = || Enforcer::open(Ports::NONE, Some(saved), Instant::now());
+    let (mut restarted, _) = network.node.netns().enter(open).unwrap();
     restarted.apply(&unsynced.as_update());
     converge(&mut restarted);
     assert_eq!(restarted.take_stats().commits, 0);

@@ -1,8 +1,10 @@
-//! Keeps the kernel's table equal to the plan, with one batch for each change.
+//! Keeps the kernel's table equal to the plan.
 //!
 //! A change to some pods or peers edits only their chains and set elements. Any other change rebuilds the
-//! ruleset and commits the difference. If the kernel refuses a set or a pod's chain, the table goes in
+//! ruleset and writes the difference. If the kernel refuses a set or a pod's chain, the table goes in
 //! without it and fails closed, and those pods are reported.
+
+mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,20 +17,19 @@ use fairlead_model::plan::{Action, NodePlan, PeerPort, PeerSetName, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::{Uid, policy::Direction};
 
+use self::write::Rewrite;
 use super::Stats;
+use crate::batches::{self, Change};
 use crate::denials::DenialCounter;
-use crate::diff::{self, Operation};
 use crate::kernel::{Nftables, Rejection};
-use crate::peer_sets::{installed_members, peer_set_name};
+use crate::loopback::{SetWriter, size_for};
+use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
 use crate::ruleset::{RefCounts, Ruleset, isolated_set};
-use crate::state::{Element, TableState, octets};
-use crate::{Error, NodeAddresses};
+use crate::state::{Element, SetState, TableState, octets};
+use crate::{Error, NodeAddresses, diff};
 
 /// Each refusal costs a commit. Past this many, the fault is hardly in one policy.
 const MAX_REFUSALS: usize = 32;
-
-/// The elements to add to a set (`true`) or to delete from it.
-type MemberEdits = BTreeMap<(String, bool), Vec<Element>>;
 
 pub(crate) struct Table<K> {
     pub kernel: K,
@@ -40,6 +41,8 @@ pub(crate) struct Table<K> {
     restricting_sets: BTreeSet<PeerSetName>,
     /// This is the table as it was last read or written.
     installed: TableState,
+    writer: SetWriter,
+    has_warned_of_messages: bool,
     /// The counts are `None` unless `installed` was built from the plan alone.
     ref_counts: Option<RefCounts>,
     /// More has changed than the pods and members below.
@@ -67,6 +70,8 @@ impl<K: Nftables> Table<K> {
             allow_to_node,
             node: NodeAddresses::default(),
             retained,
+            writer: SetWriter::new(&installed)?,
+            has_warned_of_messages: false,
             installed,
             ref_counts: None,
             must_rebuild: true,
@@ -80,6 +85,12 @@ impl<K: Nftables> Table<K> {
 
     pub fn exists(&self) -> bool {
         self.installed.flags.is_some()
+    }
+
+    /// A table that has sets and no base chain is one whose loading was interrupted.
+    pub fn is_missing(&self) -> bool {
+        let TableState { sets, chains, .. } = &self.installed;
+        !self.exists() || (!sets.is_empty() && chains.values().all(|chain| chain.base.is_none()))
     }
 
     pub fn is_dormant(&self) -> bool {
@@ -130,7 +141,8 @@ impl<K: Nftables> Table<K> {
                 _ => return Ok(()),
             }
         }
-        if let Err(rejection) = commit(&mut self.kernel, &diff::edits(Some(&had), &wanted), stats) {
+        let batches = batches::divide(diff::edits(Some(&had), &wanted), &had);
+        if let Err(rejection) = self.commit_batches(batches, Vec::new(), stats) {
             self.must_rebuild = true;
             return Err(rejection.error);
         }
@@ -141,9 +153,10 @@ impl<K: Nftables> Table<K> {
     /// Takes in an update, for the next write. Returns the peers whose open flows must be revalidated.
     pub fn apply(&mut self, update: &PlanUpdate) -> AddressSet {
         let is_installed = |name| {
-            Family::ALL
+            let mut sets = Family::ALL
                 .into_iter()
-                .any(|family| self.installed.sets.contains_key(&peer_set_name(name, family)))
+                .flat_map(|family| peer_set_names(name, family));
+            sets.any(|set| self.installed.sets.contains_key(&set))
         };
         let mut is_only_of_members = update.endpoints.is_empty();
         for (name, change) in &update.peer_sets {
@@ -191,7 +204,9 @@ impl<K: Nftables> Table<K> {
                 continue;
             };
             for family in Family::ALL {
-                let installed = self.installed.sets.get(&peer_set_name(name, family));
+                let installed = [Action::Deny, Action::Pass]
+                    .into_iter()
+                    .find_map(|action| self.installed.sets.get(&peer_set_name(name, family, action)));
                 let is_new = |address: &IpAddr| match installed {
                     Some(set) => !set.elements.contains(&Element::new(octets(*address))),
                     None => matches!(name.port, PeerPort::Number(_)),
@@ -224,19 +239,37 @@ impl<K: Nftables> Table<K> {
 
     /// Puts back the table that was last there, for when there is no plan. Returns whether it had drifted.
     pub fn restore(&mut self, stats: &mut Stats) -> Result<bool, Error> {
-        let drifted = self.is_dormant() || (self.exists() && self.kernel.read()? != self.installed);
-        if drifted {
-            commit(&mut self.kernel, &diff::replacement(&self.installed), stats)
-                .map_err(|rejection| rejection.error)?;
-            self.installed.flags = Some(0);
+        if !self.exists() {
+            return Ok(false);
         }
-        Ok(drifted)
+        let found = self.kernel.read()?;
+        if found == self.installed && !self.is_dormant() {
+            return Ok(false);
+        }
+        let last = std::mem::replace(&mut self.installed, found);
+        let wanted = TableState {
+            flags: Some(0),
+            ..last.clone()
+        };
+        if let Err(rejection) = self.write_table(wanted, Rewrite::Everything, stats) {
+            self.installed = last;
+            return Err(rejection.error);
+        }
+        Ok(true)
     }
 
-    /// Commits at most one batch. After a failure, the table must be read again.
+    /// Deletes the table, and returns whether there was one.
+    pub fn remove(mut self) -> Result<bool, Error> {
+        let existed = self.exists();
+        self.write_table(TableState::default(), Rewrite::WhatDiffers, &mut Stats::default())
+            .map_err(|rejection| rejection.error)?;
+        Ok(existed)
+    }
+
+    /// After a failure, the table must be read again.
     pub fn write(&mut self, stats: &mut Stats) -> Result<(), Error> {
-        let result = if self.must_rebuild {
-            self.write_all(false, stats)
+        let result = if self.must_rebuild || self.writer.has_new_secret(&self.installed) {
+            self.write_all(Rewrite::WhatDiffers, stats)
         } else {
             self.write_changes(stats)
         };
@@ -248,7 +281,7 @@ impl<K: Nftables> Table<K> {
     /// refuses.
     pub fn replace(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let mut reason = None;
-        while let Err(Rejection { error, object }) = self.write_all(true, stats) {
+        while let Err(Rejection { error, object }) = self.write_all(Rewrite::Everything, stats) {
             if let Some(counter) = object
                 .clone()
                 .filter(|name| DenialCounter::of_chain(name).is_some())
@@ -274,96 +307,108 @@ impl<K: Nftables> Table<K> {
         Ok(())
     }
 
-    fn write_all(&mut self, replace_table: bool, stats: &mut Stats) -> Result<(), Rejection> {
+    fn write_all(&mut self, rewrite: Rewrite, stats: &mut Stats) -> Result<(), Rejection> {
         self.must_rebuild = true;
         self.ref_counts = None;
         self.changed_pods.clear();
         self.changed_members.clear();
         let is_off = self.plan.modes.of_node() == Mode::Off;
         let ruleset = self.ruleset();
-        let wants_no_table = is_off && self.plan.modes.stands_by();
-        let wanted = if wants_no_table {
+        let mut wanted = if is_off && self.plan.modes.stands_by() {
             TableState::default()
         } else {
             TableState::from(&ruleset)
         };
-
-        let operations = match (wants_no_table, replace_table) {
-            (true, _) if self.exists() => vec![Operation::DeleteTable],
-            (true, _) => Vec::new(),
-            (false, true) => diff::replacement(&wanted),
-            (false, false) => diff::difference(&self.installed, &wanted),
-        };
-        commit(&mut self.kernel, &operations, stats)?;
-        self.installed = wanted;
+        let Ruleset { pods, incomplete, .. } = ruleset;
+        if !is_off {
+            self.declare_sizes(&mut wanted);
+            self.writer.add_base_chain(&mut wanted);
+            self.writer
+                .add_set_rules(&mut wanted, &self.installed, is_peer_set);
+        }
+        self.write_table(wanted, rewrite, stats)?;
         self.must_rebuild = false;
         self.counters_changed = true;
         if !is_off && self.retained.is_empty() && self.refused.is_empty() {
-            self.ref_counts = Some(ruleset.pods.into());
+            self.ref_counts = Some(pods.into());
         }
-        let reason = self.degraded.take().filter(|_| !ruleset.incomplete.is_empty());
-        self.degraded = reason.map(|(_, reason)| (ruleset.incomplete, reason));
+        let reason = self.degraded.take().filter(|_| !incomplete.is_empty());
+        self.degraded = reason.map(|(_, reason)| (incomplete, reason));
         Ok(())
     }
 
     /// Edits the changed pods and peers. The cost follows the size of the change, not that of the table.
     fn write_changes(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
-        let pods = std::mem::take(&mut self.changed_pods);
-        let [had, wanted] = self.ref_counts.as_mut().filter(|_| !pods.is_empty()).map_or_else(
-            Default::default,
-            |ref_counts| {
-                let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
-                ref_counts.replace_pods(&pods, ruleset.with_node_addresses(&self.node), &self.installed)
-            },
-        );
-        let mut edits = self.take_member_edits();
-        // The only peer sets in `had` are those that are being deleted.
-        edits.retain(|(set, _), _| !had.sets.contains_key(set));
-        let mut operations = diff::edits(Some(&had), &wanted);
-        operations.extend(member_operations(&edits));
-        commit(&mut self.kernel, &operations, stats)?;
+        let [mut had, mut wanted] = self.take_pod_changes();
+        let has_room = self.take_member_changes(&mut had, &mut wanted);
+        let change = Change::new(&had, &wanted);
+        if !has_room || !change.switch_fits() {
+            return self.write_all(Rewrite::WhatDiffers, stats);
+        }
+        self.send(change, stats)?;
         self.counters_changed |= counters(&had) != counters(&wanted);
         self.installed.apply_edit(had, wanted);
-        self.record_members(edits);
         Ok(())
     }
 
-    fn take_member_edits(&mut self) -> MemberEdits {
-        let mut edits = MemberEdits::new();
-        for (name, mut addresses) in std::mem::take(&mut self.changed_members) {
-            addresses.sort_unstable();
-            addresses.dedup();
-            for addresses in addresses.chunk_by(|a, b| Family::of(*a) == Family::of(*b)) {
-                let set = peer_set_name(&name, Family::of(addresses[0]));
-                let Some(installed) = self.installed.sets.get(&set) else {
-                    continue;
-                };
-                for address in addresses {
-                    let element = Element::new(octets(*address));
-                    let wanted = self.retained.is_member(&self.plan, &name, *address);
-                    if installed.elements.contains(&element) != wanted {
-                        edits.entry((set.clone(), wanted)).or_default().push(element);
+    /// Returns the part of the table that the changed pods concern, as it is and as it should be.
+    fn take_pod_changes(&mut self) -> [TableState; 2] {
+        let pods = std::mem::take(&mut self.changed_pods);
+        let Some(ref_counts) = self.ref_counts.as_mut().filter(|_| !pods.is_empty()) else {
+            return Default::default();
+        };
+        let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
+        let [mut had, mut wanted] =
+            ref_counts.replace_pods(&pods, ruleset.with_node_addresses(&self.node), &self.installed);
+        // The only peer sets here are those that are being deleted or added.
+        if had.names().chain(wanted.names()).any(is_peer_set) {
+            self.declare_sizes(&mut wanted);
+            for part in [&mut had, &mut wanted] {
+                self.writer.add_set_rules(part, &self.installed, is_peer_set);
+            }
+        }
+        [had, wanted]
+    }
+
+    /// Adds the members that leave a set to `had`, and those that join one to `wanted`. Returns whether every
+    /// set has room for them.
+    fn take_member_changes(&mut self, had: &mut TableState, wanted: &mut TableState) -> bool {
+        let mut has_room = true;
+        for (name, addresses) in std::mem::take(&mut self.changed_members) {
+            for family in Family::ALL {
+                for set in peer_set_names(&name, family) {
+                    let installed = self.installed.sets.get(&set);
+                    let Some(installed) = installed.filter(|_| !had.sets.contains_key(&set)) else {
+                        continue;
+                    };
+                    let mut left = BTreeSet::new();
+                    let mut joined = BTreeSet::new();
+                    for address in addresses.iter().filter(|ip| Family::of(**ip) == family) {
+                        let element = Element::new(octets(*address));
+                        let is_member = self.retained.is_member(&self.plan, &name, *address);
+                        match (installed.elements.contains(&element), is_member) {
+                            (true, false) => _ = left.insert(element),
+                            (false, true) => _ = joined.insert(element),
+                            _ => {}
+                        }
+                    }
+                    let definition = installed.definition;
+                    let members = installed.elements.len() + joined.len() - left.len();
+                    has_room &= size_for(members, definition.size) == definition.size;
+                    for (part, elements) in [(&mut *had, left), (&mut *wanted, joined)] {
+                        let elements = Arc::new(elements);
+                        part.sets.insert(set.clone(), SetState { definition, elements });
                     }
                 }
             }
         }
-        edits
+        has_room
     }
 
-    fn record_members(&mut self, edits: MemberEdits) {
-        for ((set, adds), elements) in edits {
-            let Some(set) = self.installed.sets.get_mut(&set) else {
-                continue;
-            };
-            let installed = Arc::make_mut(&mut set.elements);
-
-            for element in elements {
-                if adds {
-                    installed.insert(element);
-                } else {
-                    installed.remove(&element);
-                }
-            }
+    fn declare_sizes(&self, wanted: &mut TableState) {
+        for (name, set) in wanted.sets.iter_mut().filter(|(name, _)| is_peer_set(name)) {
+            let installed = self.installed.sets.get(name).map_or(0, |set| set.definition.size);
+            set.definition.size = size_for(set.elements.len(), installed);
         }
     }
 }
@@ -391,31 +436,4 @@ fn counters(state: &TableState) -> BTreeSet<DenialCounter> {
         .keys()
         .filter_map(|name| DenialCounter::of_chain(name))
         .collect()
-}
-
-fn member_operations(edits: &MemberEdits) -> impl Iterator<Item = Operation<'_>> {
-    edits.iter().map(|((set, adds), elements)| {
-        let operation = if *adds {
-            Operation::AddElements
-        } else {
-            Operation::DeleteElements
-        };
-        operation(set, elements.iter().collect())
-    })
-}
-
-fn commit(
-    kernel: &mut impl Nftables,
-    operations: &[Operation<'_>],
-    stats: &mut Stats,
-) -> Result<(), Rejection> {
-    if operations.is_empty() {
-        return Ok(());
-    }
-    let result = kernel.commit(operations);
-    match result {
-        Ok(()) => stats.commits += 1,
-        Err(_) => stats.failed_commits += 1,
-    }
-    result
 }
