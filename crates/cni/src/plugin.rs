@@ -22,6 +22,7 @@ const MAX_CONFIG: u64 = 16 << 20;
 /// A stalled agent must not hold up the removal of pods for long.
 const CLEAN_UP_TIMEOUT: Duration = Duration::from_secs(2);
 const RECONNECT_INTERVAL: Duration = Duration::from_millis(100);
+const REFUSAL_RETRY_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Debug, PartialEq)]
 pub struct Outcome {
@@ -238,13 +239,21 @@ pub(crate) fn answer(
 /// Repeats a request until an agent replies, or `wait` is over.
 pub(crate) fn wait_for_agent(socket: &Path, request: &Request, wait: Duration) -> Result<Reply, Error> {
     let deadline = Instant::now() + wait;
+    let mut was_down = false;
     loop {
         // An agent that returns at the last moment still gets its usual time to answer.
         let timeout = deadline
             .saturating_duration_since(Instant::now())
             .max(PLUGIN_TIMEOUT);
         match client::ask(socket, request.clone(), timeout) {
-            Err(_) if Instant::now() < deadline => thread::sleep(RECONNECT_INTERVAL),
+            Err(_) if Instant::now() < deadline => {
+                was_down = true;
+                thread::sleep(RECONNECT_INTERVAL);
+            }
+            // An agent listens before it has read the cluster, which can take longer than it holds a request.
+            Ok(Reply::Refused { .. }) if was_down && Instant::now() < deadline => {
+                thread::sleep(REFUSAL_RETRY_INTERVAL);
+            }
             reply => return reply.map_err(|error| unreachable(socket, &error)),
         }
     }

@@ -6,11 +6,12 @@
 //!
 //! Unless `--install-cni` asks for the plugin, a node on which it cannot be installed gets a warning and is ready.
 
+mod error;
+
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant, SystemTime};
-use std::{fs, io, thread};
+use std::{fs, thread};
 
-use fairlead_model::ObjectName;
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics};
 use fairlead_runtime::status::{ReadinessCheck, RoleStatus};
@@ -20,6 +21,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use serde_json::Value;
 use tokio::sync::watch;
 
+use self::error::{InstallError, failed};
 use super::files::{self, Binary, DirWatcher};
 use super::verification::{Verdict, Verification};
 use crate::CniInstall;
@@ -33,56 +35,6 @@ const GRACE: Duration = Duration::from_secs(5);
 const SOCKET_TIMEOUT: Duration = Duration::from_secs(5);
 /// The pause between passes doubles while write follows write, so that a conflict with another writer is cheap.
 const MIN_PAUSE: Duration = Duration::from_millis(10);
-
-/// Why new pods may not go through an up-to-date plugin.
-#[derive(Debug, thiserror::Error)]
-enum InstallError {
-    #[error("waiting for the socket")]
-    NoSocket,
-    #[error("waiting for the rules to be in force")]
-    NotEnforcing,
-    #[error("waiting for the agent's state to be saved, without which the plugin would refuse every pod")]
-    CannotSave,
-    #[error(
-        "there is no network configuration in {0}; if the runtime keeps its own elsewhere, set --cni-conf-dir \
-         (the chart's cni.confDir)"
-    )]
-    NoNetwork(PathBuf),
-    #[error(
-        "waiting for {0}: --cni-bin-dir (the chart's cni.binDir) must be the directory that holds the node's own \
-         plugin"
-    )]
-    WrongBinDir(PathBuf),
-    #[error(
-        "a new pod hung and the runtime never called {0}, so our conflist is removed; set --cni-bin-dir (the chart's \
-         cni.binDir) to the directory in which the runtime looks for plugins"
-    )]
-    NotFoundByRuntime(PathBuf),
-    #[error(
-        "{pod} started without the plugin, so the runtime may not read {dir}; check --cni-conf-dir (the chart's \
-         cni.confDir)"
-    )]
-    NotUsedByRuntime { pod: ObjectName, dir: PathBuf },
-    #[error("in {dir}, {problem}")]
-    Conflist {
-        dir: PathBuf,
-        problem: conflist::Problem,
-    },
-    #[error("cannot {verb} {path}: {error}")]
-    File {
-        verb: &'static str,
-        path: PathBuf,
-        error: io::Error,
-    },
-}
-
-fn failed(verb: &'static str, path: &Path, error: io::Error) -> InstallError {
-    InstallError::File {
-        verb,
-        path: path.into(),
-        error,
-    }
-}
 
 pub(super) struct Preconditions {
     /// Only the agent that has the socket writes the files.
@@ -104,8 +56,9 @@ pub(super) struct Installer {
     conflist: Option<PathBuf>,
     /// It exists from when our conflist is in place until the runtime first calls the plugin.
     verification: Option<Verification>,
-    /// The last fault that may have let a pod past the plugin, and when it was last seen.
-    last_fault: Option<(String, SystemTime)>,
+    /// When a fault may last have let a pod past the plugin.
+    last_fault: Option<SystemTime>,
+    logged_fault: Option<String>,
     source_vanished: Option<Instant>,
     last_write: Option<Instant>,
     pause: Duration,
@@ -143,6 +96,7 @@ impl Installer {
             conflist: None,
             verification: None,
             last_fault: None,
+            logged_fault: None,
             source_vanished: None,
             last_write: None,
             pause: MIN_PAUSE,
@@ -182,9 +136,9 @@ impl Installer {
                 .conflist
                 .as_ref()
                 .and_then(|path| path.metadata().ok()?.modified().ok());
-            let last_fault = self.last_fault.as_ref().map(|(_, time)| *time);
+            self.logged_fault = None;
             self.sandboxes
-                .set_plugin_installed(written.and(written.max(last_fault)));
+                .set_plugin_installed(written.and(written.max(self.last_fault)));
             return;
         };
         let reason = error.to_string();
@@ -207,8 +161,8 @@ impl Installer {
             return;
         }
         self.sandboxes.set_plugin_installed(None);
-        let last = self.last_fault.replace((reason.clone(), SystemTime::now()));
-        if last.is_none_or(|(last, _)| last != reason) {
+        self.last_fault = Some(SystemTime::now());
+        if self.logged_fault.replace(reason.clone()).as_ref() != Some(&reason) {
             tracing::warn!(reason, "the CNI plugin is not installed as it should be");
         }
     }
@@ -250,9 +204,10 @@ impl Installer {
             return binary;
         }
         self.source_vanished = None;
-        if plan.problem.is_some() {
+        let has_conflist = plan.write.is_some() || ours.is_some_and(|name| !plan.remove.contains(name));
+        if plan.problem.is_some() || !has_conflist {
             self.verification = None;
-        } else if self.verification.is_none() && (ours.is_some() || plan.write.is_some()) {
+        } else if self.verification.is_none() {
             self.verification = Verification::begin(&self.sandboxes);
         }
         if let Some((name, content)) = &plan.write {
@@ -286,7 +241,8 @@ impl Installer {
     fn prepare(&mut self, plan: &Plan, is_in_force: bool) -> Result<(), InstallError> {
         let bin_dir = (plan.write.as_ref()).map_or(Ok(()), |(_, content)| self.check_bin_dir(content));
         // Unless we are asked to, we leave nothing in a directory that is most likely not the runtime's.
-        if self.is_required || bin_dir.is_ok() {
+        let is_unusable = plan.write.is_none() && plan.problem.is_some();
+        if self.is_required || (bin_dir.is_ok() && !is_unusable) {
             self.install_binary()?;
         }
         if !is_in_force {

@@ -2,6 +2,7 @@
 
 mod fuzz;
 mod ipam;
+mod restart;
 
 use std::collections::BTreeMap;
 use std::io::{BufRead, BufReader, Write};
