@@ -80,7 +80,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "30s", value_parser = duration)]
     npm_grace: Duration,
 
-    /// Remove this taint from the Node once the policy role is ready and the CNI plugin is installed
+    /// Remove this taint from the Node once the policy role and any CNI installer are ready
     #[arg(long, value_name = "KEY", conflicts_with = "manifests")]
     remove_taint: Option<TaintKey>,
 
