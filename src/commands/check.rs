@@ -67,6 +67,12 @@ enum Severity {
     Warning,
 }
 
+impl Severity {
+    fn of(is_error: bool) -> Self {
+        if is_error { Self::Error } else { Self::Warning }
+    }
+}
+
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let namespace = args.namespace.as_deref();
     let (snapshot, errors) = match args.input.read(Purpose::Analysis, namespace)?.reader.finish() {
@@ -94,12 +100,12 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 "the input has no namespace {name}"
             );
         }
-        let view = input::cluster_view(&snapshot, args.to_node.ports());
+        let view = input::quiet_cluster_view(&snapshot, args.to_node.ports());
         for found in lint(&view, args.windows) {
             if in_scope(&found.policy.namespace) {
                 findings.push(Finding::new(
                     snapshot.location(&found.policy, found.rule),
-                    Severity::Warning,
+                    Severity::of(found.lint.is_error()),
                     found.lint.code(),
                     Some(format!("NetworkPolicy {}", found.policy)),
                     found.lint.to_string(),
@@ -153,14 +159,9 @@ impl Finding {
 
 impl From<&Diagnostic> for Finding {
     fn from(diagnostic: &Diagnostic) -> Self {
-        let severity = if diagnostic.kind.is_error() {
-            Severity::Error
-        } else {
-            Severity::Warning
-        };
         Self::new(
             diagnostic.location.clone(),
-            severity,
+            Severity::of(diagnostic.kind.is_error()),
             diagnostic.kind.code(),
             diagnostic.object.clone(),
             diagnostic.message.clone(),

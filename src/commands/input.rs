@@ -1,12 +1,15 @@
 //! Where a one-shot command reads its objects: files, the cluster, or the cluster with files applied over it.
 
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, Connection};
 use fairlead_manifests::{DiagnosticKind, Purpose, Reader, Snapshot};
+use fairlead_model::ObjectName;
 use fairlead_model::ports::Ports;
 use fairlead_model::unsupported::LIST_LIMIT;
-use fairlead_policy_analysis::ClusterView;
+use fairlead_policy_analysis::{ClusterView, Lint};
+use fairlead_policy_engine::Limit;
 
 use crate::{output, progress};
 
@@ -138,7 +141,20 @@ pub fn finish(reader: Reader) -> anyhow::Result<Snapshot> {
     Ok(snapshot)
 }
 
+/// Warns of the policies that nodes refuse, since the result depends on that.
 pub fn cluster_view(snapshot: &Snapshot, allow_to_node: Ports) -> ClusterView<'_> {
+    let view = quiet_cluster_view(snapshot, allow_to_node);
+    warn_of_refusals(view.cluster.refused());
+    view
+}
+
+pub fn warn_of_refusals(refused: &BTreeMap<ObjectName, Limit>) {
+    for (policy, limit) in refused {
+        output::warning(format!("NetworkPolicy {policy}: {}", Lint::OverLimit(*limit)));
+    }
+}
+
+pub fn quiet_cluster_view(snapshot: &Snapshot, allow_to_node: Ports) -> ClusterView<'_> {
     ClusterView::new(
         &snapshot.namespaces,
         &snapshot.policies,

@@ -1,5 +1,8 @@
 //! Fetches what the checks need from the API server. Every request has a timeout.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Permission};
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
@@ -89,6 +92,15 @@ impl ClusterState {
 
     pub(crate) fn pods(&self) -> Result<&[Pod], Unavailable<'_>> {
         self.node()?.pods.as_deref().map_err(Unavailable::RequestFailed)
+    }
+
+    /// Returns the addresses that the Node reports, if it could be read.
+    pub(crate) fn node_addresses(&self) -> BTreeSet<IpAddr> {
+        let node = self
+            .node()
+            .ok()
+            .and_then(|node| node.found.as_ref().ok()?.as_ref());
+        node.map(|node| node.addresses.clone()).unwrap_or_default()
     }
 
     pub(crate) fn unsupported(&self) -> Option<&Result<UnsupportedPolicies, ApiError>> {

@@ -7,7 +7,7 @@ use fairlead_model::network::{NetworkConfig, SubnetState};
 use fairlead_model::pod::{Namespace, Node, Pod};
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
 use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_model::{Change, Delta, ObjectName};
+use fairlead_model::{Change, Delta, ObjectName, dns};
 
 use super::{Diagnostic, Location};
 
@@ -56,6 +56,12 @@ impl Snapshot {
                 pod.node = Some(node.into());
             }
         }
+        let dns_pods = self
+            .pods
+            .iter()
+            .filter(|pod| dns::is_server(pod))
+            .cloned()
+            .collect();
         let (local, remote): (Vec<_>, Vec<_>) = self
             .pods
             .into_iter()
@@ -84,6 +90,7 @@ impl Snapshot {
             Change::SubnetStates(Delta::Replace(self.subnet_states)),
             Change::Namespaces(Delta::Replace(self.namespaces)),
             Change::Policies(Delta::Replace(self.policies)),
+            Change::DnsPods(Delta::Replace(dns_pods)),
             Change::LocalPods(Delta::Replace(local)),
             Change::RemotePods(Delta::Replace(remote)),
         ]

@@ -164,6 +164,40 @@ impl AddressSet {
             .chain(v6.map(|r| IpAddr::V6((*r.start()).into())..=IpAddr::V6((*r.end()).into())))
     }
 
+    /// A range that is empty, or whose ends differ in family, adds nothing.
+    pub fn insert_range(&mut self, range: RangeInclusive<IpAddr>) {
+        match range.into_inner() {
+            (IpAddr::V4(first), IpAddr::V4(last)) if first <= last => {
+                self.v4.insert(first.into()..=last.into())
+            }
+            (IpAddr::V6(first), IpAddr::V6(last)) if first <= last => {
+                self.v6.insert(first.into()..=last.into())
+            }
+            _ => {}
+        }
+    }
+
+    /// The number of [`Self::cidrs`], which can be a hundred times that of the ranges.
+    pub fn cidr_count(&self) -> usize {
+        let count = |(first, last): (u128, u128)| {
+            let Some(bit) = (first ^ last).checked_ilog2() else {
+                return 1;
+            };
+            // Each side of the roundest address in the range takes one CIDR for each bit of its size.
+            let middle = last >> bit << bit;
+            match [middle - first, last - middle + 1] {
+                sizes if sizes == [1 << bit; 2] => 1,
+                [below, above] => (below.count_ones() + above.count_ones()) as usize,
+            }
+        };
+        let v4 = self
+            .v4
+            .iter()
+            .map(|range| ((*range.start()).into(), (*range.end()).into()));
+        let v6 = self.v6.iter().map(|range| (*range.start(), *range.end()));
+        v4.chain(v6).map(count).sum()
+    }
+
     /// The fewest CIDRs that make up the set, in order, IPv4 first.
     pub fn cidrs(&self) -> impl Iterator<Item = IpNet> + '_ {
         let v4 = self
@@ -253,6 +287,18 @@ mod tests {
     }
 
     #[test]
+    fn counts_the_cidrs_of_any_range() {
+        assert_eq!(AddressSet::all().cidr_count(), 2);
+        for (first, last) in (0..34).flat_map(|first| (0..34).map(move |last| (first, last))) {
+            let range = IpAddr::from([192, 0, 2, first])..=IpAddr::from([192, 0, 2, last]);
+            let mut set = AddressSet::default();
+            set.insert_range(range.clone());
+            assert!(set.ranges().eq((first <= last).then_some(range)));
+            assert_eq!(set.cidr_count(), set.cidrs().count(), "{set}");
+        }
+    }
+
+    #[test]
     fn prints_the_fewest_cidrs_up_to_the_edges_of_each_family() {
         assert_eq!(
             set(&["0.0.0.0/1", "128.0.0.0/1", "::/0"], &[]).to_string(),
@@ -271,6 +317,7 @@ mod tests {
         ] {
             for part in [set(&[all], &[edge]), set(&[edge], &[])] {
                 assert_eq!(part.cidrs().collect::<AddressSet>(), part);
+                assert_eq!(part.cidr_count(), part.cidrs().count());
             }
             assert_eq!(set(&[all], &[edge]).cidrs().count(), count);
         }

@@ -23,6 +23,8 @@ pub enum Change {
     RemotePods(Delta<Uid, Pod>),
     /// The other pods are no longer watched, so what is known of them would go stale.
     RemotePodsUnwatched,
+    /// The cluster's DNS pods, on any node. They are known even while the other pods are not watched.
+    DnsPods(Delta<Uid, Pod>),
     /// Keyed by sandbox.
     Bindings(Delta<Arc<str>, Binding>),
 }
@@ -33,4 +35,14 @@ pub enum Delta<K, T> {
     Delete(K),
     /// A complete list. The first marks the kind as synced, and each makes up for missed deletions.
     Replace(Vec<T>),
+}
+
+impl<K, T> Delta<K, T> {
+    pub fn map<U>(self, mut convert: impl FnMut(T) -> U) -> Delta<K, U> {
+        match self {
+            Self::Put(object) => Delta::Put(convert(object)),
+            Self::Delete(key) => Delta::Delete(key),
+            Self::Replace(objects) => Delta::Replace(objects.into_iter().map(convert).collect()),
+        }
+    }
 }

@@ -6,6 +6,7 @@
 pub mod address;
 pub mod change;
 pub mod digest;
+pub mod dns;
 pub mod interner;
 pub mod inventory;
 pub mod labels;

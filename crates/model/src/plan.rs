@@ -5,6 +5,7 @@
 //! filter's rules name [`PeerSet`]s, so a change of peers changes no rule. [`Filter::evaluate`] defines what a
 //! filter means.
 
+use std::cmp::Ordering;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -161,7 +162,8 @@ pub struct MemberChange {
 /// Names a set by what it selects, never by its members or by the policy that uses it.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct PeerSetName {
-    /// The canonical selector; for an egress named port, with the port's name and protocol.
+    /// The canonical selector; for an egress named port, with the port's name and protocol. A rule with very
+    /// many selectors or names has one set for them all.
     pub selector: Arc<str>,
     pub port: PeerPort,
 }
@@ -193,6 +195,9 @@ pub struct Endpoint {
     /// The interface indexes of the node's ends of the pod's veth or netkit pairs. Empty until known, and on Windows.
     pub links: BTreeSet<u32>,
     pub profile: Arc<Profile>,
+    /// The ports of a node-local DNS cache that the pod may query where its egress filter has only its default
+    /// to apply. The cache is at the node's local addresses, other than the plan's `node_addresses`.
+    pub node_local_dns: Ports,
 }
 
 pub type Profile = ByDirection<Filter>;
@@ -211,10 +216,26 @@ impl Profile {
 }
 
 /// One direction of a profile: ordered tiers of ordered rules, and then a default.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
     pub tiers: Vec<Tier>,
     pub otherwise: DefaultAction,
+}
+
+/// Many pods share a filter, and `Arc` takes this short cut only for equality.
+impl Ord for Filter {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if std::ptr::eq(self, other) {
+            return Ordering::Equal;
+        }
+        (&self.tiers, self.otherwise).cmp(&(&other.tiers, other.otherwise))
+    }
+}
+
+impl PartialOrd for Filter {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 impl Filter {
@@ -254,18 +275,35 @@ pub enum DefaultAction {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
-    /// The policies that make up the tier, those that only isolate included.
+    /// The policies that make up the tier, those that only isolate included, and refused ones not.
     pub policies: Vec<Arc<ObjectName>>,
     pub rules: Vec<Arc<Rule>>,
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Rule {
     pub action: Action,
     pub peers: Peers,
     /// A rule always has at least one port.
     pub ports: Ports,
     pub origin: Origin,
+}
+
+/// Many filters share a rule, which can have thousands of CIDRs.
+impl Ord for Rule {
+    fn cmp(&self, other: &Self) -> Ordering {
+        if std::ptr::eq(self, other) {
+            return Ordering::Equal;
+        }
+        let ours = (self.action, &self.peers, &self.ports, &self.origin);
+        ours.cmp(&(other.action, &other.peers, &other.ports, &other.origin))
+    }
+}
+
+impl PartialOrd for Rule {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]

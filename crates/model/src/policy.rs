@@ -12,6 +12,9 @@ use crate::pod::Pod;
 use crate::ports::{PortName, Ports};
 use crate::{FieldError, ObjectName, Uid};
 
+/// The most rules, ports, address ranges and label values that one namespace's policies may have.
+pub const MAX_ENTRIES: usize = 50_000;
+
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct NetworkPolicy {
     pub name: ObjectName,
@@ -22,6 +25,8 @@ pub struct NetworkPolicy {
     /// The fields that could not be read. The policy then fails closed: an invalid entry is left out, and
     /// an invalid `podSelector` selects the whole namespace and allows nothing.
     pub faults: Vec<FieldError>,
+    /// The policy alone is past [`MAX_ENTRIES`], so its rules were not read.
+    pub is_oversized: bool,
 }
 
 impl NetworkPolicy {

@@ -14,6 +14,7 @@ use fairlead_model::Uid;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::policy::{NetworkPolicy, Peer};
 use fairlead_model::unsupported::UnsupportedPolicies;
+use fairlead_policy_engine::refused_policies;
 use serde::Serialize;
 
 use super::input::{self, InputArgs};
@@ -56,6 +57,11 @@ enum Target {
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let snapshot = input::finish(args.input.read(Purpose::Enforcement, None)?.reader)?;
     let unsupported = snapshot.unsupported.clone();
+    input::warn_of_refusals(&refused_policies(
+        &snapshot.namespaces,
+        &snapshot.policies,
+        snapshot.pods.iter(),
+    ));
     let planned = Planned::from(
         snapshot,
         args.node.as_deref(),

@@ -7,7 +7,7 @@ use fairlead_model::ObjectName;
 use fairlead_model::policy::{Direction, Origin};
 use fairlead_policy_analysis::explain::Outcome;
 use fairlead_policy_analysis::{ClusterView, Mismatch, closest_rule};
-use fairlead_policy_engine::{Connection, Reason, TrafficPeer};
+use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
 use serde::Serialize;
 
 use crate::text::{BAD, GOOD, paint, plain};
@@ -26,6 +26,9 @@ pub struct Explanation {
     ingress: Side,
     #[serde(skip)]
     heading: String,
+    /// The input cannot show whether the destination is a node-local DNS cache, and one would be allowed.
+    #[serde(skip)]
+    may_be_cache: bool,
 }
 
 #[derive(Serialize)]
@@ -47,6 +50,9 @@ struct PolicyRef {
     rule: Option<String>,
     file: Option<String>,
     line: Option<u64>,
+    /// Why the policy allows nothing, if nodes refuse it.
+    #[serde(rename = "overLimit", skip_serializing_if = "Option::is_none")]
+    over_limit: Option<String>,
 }
 
 #[derive(Serialize)]
@@ -71,7 +77,7 @@ impl Explanation {
             partly_allowed,
         } = outcome;
         let side = |direction, reason| {
-            Side::new(snapshot, direction, reason, || {
+            Side::new(snapshot, &view.cluster, direction, reason, || {
                 closest_rule(&view.cluster, connection, direction)
             })
         };
@@ -80,6 +86,7 @@ impl Explanation {
         Self {
             allowed: verdict.allowed(),
             partly_allowed: *partly_allowed,
+            may_be_cache: !verdict.allowed() && is_allowed_as_cache(&view.cluster, connection),
             heading: format!("{} to {} on {port_owner}port {port}", names[0], names[1]),
             from: describe(connection.from),
             to: describe(connection.to),
@@ -88,6 +95,15 @@ impl Explanation {
             ingress: side(Direction::Ingress, &verdict.ingress),
         }
     }
+}
+
+fn is_allowed_as_cache(cluster: &Cluster<'_>, connection: &Connection<'_>) -> bool {
+    let TrafficPeer::Outside(address) = connection.to else {
+        return false;
+    };
+    let to = TrafficPeer::NodeLocal(address);
+    let verdict = evaluate(cluster, &Connection { to, ..*connection });
+    matches!(verdict.egress, Reason::NodeLocalDns(_))
 }
 
 pub fn port_and_protocol(connection: &Connection<'_>) -> String {
@@ -103,6 +119,7 @@ pub fn describe(peer: TrafficPeer<'_>) -> String {
         TrafficPeer::Pod(pod, None) => pod.name.to_string(),
         TrafficPeer::Pod(pod, Some(address)) => format!("{} ({address})", pod.name),
         TrafficPeer::Node(name, address) => format!("node {name} ({address})"),
+        TrafficPeer::NodeLocal(address) => format!("the pod's own node ({address})"),
         TrafficPeer::Outside(address) => address.to_string(),
     }
 }
@@ -110,6 +127,7 @@ pub fn describe(peer: TrafficPeer<'_>) -> String {
 impl Side {
     fn new(
         snapshot: &Snapshot,
+        cluster: &Cluster<'_>,
         direction: Direction,
         reason: &Reason,
         mismatch: impl FnOnce() -> Option<(Mismatch, Origin)>,
@@ -122,6 +140,7 @@ impl Side {
                 rule,
                 file: file.as_deref().map(Into::into),
                 line,
+                over_limit: cluster.refused().get(policy).map(ToString::to_string),
             }
         };
         let (code, summary) = match reason {
@@ -133,6 +152,10 @@ impl Side {
             }
             Reason::OwnNode => ("own-node", "--allow-to-node covers this port of its own node"),
             Reason::Allowed(_) => ("rule", "a rule matches"),
+            Reason::NodeLocalDns(_) => (
+                "node-local-dns",
+                "a rule for the cluster's DNS pods covers the node's DNS cache",
+            ),
             Reason::Denied(_) => ("isolated", "it is isolated, and no rule matches"),
         };
 
@@ -144,7 +167,7 @@ impl Side {
             isolated_by: Vec::new(),
             nearest_miss: None,
         };
-        if let Reason::Allowed(origins) = reason {
+        if let Reason::Allowed(origins) | Reason::NodeLocalDns(origins) = reason {
             side.allowed_by = origins
                 .iter()
                 .map(|origin| source(&origin.policy, Some(origin.rule)))
@@ -198,6 +221,13 @@ impl fmt::Display for Explanation {
                 writeln!(f, "  nearest miss  {source}\n                {}", plain(message))?;
             }
         }
+        if self.may_be_cache {
+            writeln!(
+                f,
+                "\nIt is allowed if {0} is a Linux node's DNS cache; if so, pass --node-local-dns {0}.",
+                self.to
+            )?;
+        }
         Ok(())
     }
 }
@@ -214,6 +244,9 @@ impl fmt::Display for PolicyRef {
                 line: self.line,
             };
             write!(f, " ({})", plain(location))?;
+        }
+        if let Some(reason) = &self.over_limit {
+            write!(f, ", which allows nothing: {reason}")?;
         }
         Ok(())
     }

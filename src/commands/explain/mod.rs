@@ -3,6 +3,8 @@
 mod explanation;
 mod live;
 
+use std::net::IpAddr;
+
 use anyhow::{Context, bail, ensure};
 use fairlead_manifests::Purpose;
 use fairlead_model::address::parse_address;
@@ -46,6 +48,10 @@ pub struct Args {
     #[arg(long, conflicts_with = "allow_to_node")]
     live: bool,
 
+    /// An address of the nodes' DNS cache that is not in 169.254.0.0/16; may repeat
+    #[arg(long, value_name = "ADDRESS", value_delimiter = ',', value_parser = parse_address, conflicts_with = "live")]
+    node_local_dns: Vec<IpAddr>,
+
     #[command(flatten)]
     to_node: ToNodeArgs,
 
@@ -70,6 +76,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         view: &view,
         nodes: &snapshot.nodes,
         default_namespace: &input.namespace,
+        node_local_addresses: &args.node_local_dns,
     };
     let from = resolver.resolve(&args.from).context("--from")?;
     let to = resolver.resolve(&args.to).context("--to")?;

@@ -86,7 +86,7 @@ impl World {
         }
         match change {
             Change::Node(node) => self.node = node,
-            Change::NetworkConfig(_) | Change::SubnetStates(_) => {}
+            Change::NetworkConfig(_) | Change::SubnetStates(_) | Change::DnsPods(_) => {}
             Change::Namespaces(delta) => {
                 apply(&mut self.namespaces, delta, |namespace| namespace.name.clone())
             }
@@ -115,6 +115,7 @@ impl World {
             Change::Policies(all(&self.policies)),
             Change::LocalPods(all(&self.local_pods)),
             Change::Bindings(all(&self.bindings)),
+            Change::DnsPods(Delta::Replace(Vec::new())),
         ];
         if self.remote_pods_synced {
             changes.push(Change::RemotePods(all(&self.remote_pods)));
@@ -361,6 +362,7 @@ fn policy() -> impl Strategy<Value = NetworkPolicy> {
             pod_selector,
             rules: ByDirection { ingress, egress },
             faults: Vec::new(),
+            is_oversized: false,
         })
 }
 

@@ -161,6 +161,9 @@ fn other_nodes_pods_are_listed_from_the_watch_cache_once_it_is_known_to_be_curre
     let client = cluster.fixture.remote_pod(1);
     let agent = cluster.agent().start();
     agent.wait_ready();
+    wait_until("the first lists to end", TIMEOUT, || {
+        agent.metric(VIEW_AGE) == Some(0.0)
+    });
     cluster.api.apply(&remote("client", &client));
 
     let before = cluster.pod_lists_from_etcd();

@@ -105,7 +105,12 @@ fn rights_the_node_and_its_pods_are_checked_against_a_real_api_server() {
         "Azure NPM has the pod kube-system/azure-npm-win",
     );
     netns.run("ip addr add 192.0.2.7/32 dev lo");
-    doctor("--node w1").report().has("node", "ok", "");
+    let dns = netns.enter(|| UdpSocket::bind("192.0.2.7:53").unwrap());
+    doctor("--node w1")
+        .report()
+        .has("node", "ok", "")
+        .has("node-local-dns", "warning", "add 53/udp to");
+    drop(dns);
 
     add_bridge_without_bridge_nf(&netns);
     api.create_pod("default/routed", "n2", &[], &["198.18.1.5"]);

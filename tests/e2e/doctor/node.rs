@@ -82,7 +82,7 @@ fn a_bridge_with_ports_needs_bridge_nf() {
 }
 
 #[test]
-fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
+fn node_local_dns_is_a_warning_only_where_policies_would_cut_it_off() {
     let netns = require!(Netns::new("doctor"));
     let dns = |arguments, status, words| {
         Doctor::on(&netns, arguments)
@@ -95,15 +95,20 @@ fn node_local_dns_is_a_warning_until_its_ports_are_allowed() {
     dns("", "ok", "no DNS");
 
     let udp = bind("198.18.0.10:53");
-    dns("", "warning", "at 198.18.0.10");
-    dns("--allow-to-node 53/udp", "ok", "198.18.0.10");
     let tcp = netns.enter(|| TcpListener::bind("[2001:db8::10]:53").unwrap());
-    dns("--allow-to-node 53/udp", "warning", "add 53/tcp to");
-    dns("--allow-to-node all", "ok", "198.18.0.10, 2001:db8::10");
+    dns(
+        "",
+        "ok",
+        "2001:db8::10, and pods that may reach the cluster's DNS pods",
+    );
+    dns("--allow-to-node all", "ok", "lets every pod");
 
     drop((udp, tcp));
     netns.run("ip link add nodelocaldns type veth peer name unused");
-    dns("", "warning", "add 53/udp,53/tcp to");
+    dns("", "ok", "the interface nodelocaldns");
+    let _on_every_address = netns.enter(|| TcpListener::bind("0.0.0.0:53").unwrap());
+    dns("--allow-to-node 53/udp", "warning", "add 53/tcp to");
+    dns("--allow-to-node 53/tcp", "ok", "at 0.0.0.0");
 }
 
 #[test]

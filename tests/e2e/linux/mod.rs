@@ -15,6 +15,8 @@ mod conntrack;
 mod datapath;
 mod drift;
 mod first_packet;
+mod limits;
+mod local_dns;
 mod neighbours;
 mod node_addresses;
 mod operating;

@@ -123,7 +123,7 @@ fn services_and_hairpin_with_bridged_pods() {
 }
 
 /// Its addresses are on a device of the node, and the Node object does not list them.
-fn add_node_local_dns(fixture: &Fixture) -> Host {
+pub fn add_node_local_dns(fixture: &Fixture) -> Host {
     let addresses: [IpAddr; 2] = [DNS_IP.into(), "2001:db8:5::53".parse().unwrap()];
     for (family, address) in addresses.iter().enumerate() {
         fixture

@@ -185,13 +185,13 @@ fn other_nodes_pods_are_watched_only_while_needed(mut fixture: Fixture) {
     let idle = pod_watches(&fixture);
     fixture.start();
     web.wait_for(&HTTP_ONLY);
-    wait_until("the watch of the node's own pods", TIMEOUT, || {
-        pod_watches(&fixture) == idle + 1
+    wait_until("the watches of local and DNS pods", TIMEOUT, || {
+        pod_watches(&fixture) == idle + 2
     });
     web.wait_for_reads(3);
     assert_eq!(
         (fixture.agent().metric(PEER_WATCH), pod_watches(&fixture)),
-        (Some(0.0), idle + 1)
+        (Some(0.0), idle + 2)
     );
 
     let clients = allow("clients", "web", pods("client"), 443);
@@ -199,7 +199,7 @@ fn other_nodes_pods_are_watched_only_while_needed(mut fixture: Fixture) {
     web.wait_for(&["allow in 198.18.2.7 443/tcp", "block in 198.18.2.8 443/tcp"]);
     fixture.wait_for_metric(PEER_WATCH, 1);
     wait_until("the watch of other pods", TIMEOUT, || {
-        pod_watches(&fixture) == idle + 2
+        pod_watches(&fixture) == idle + 3
     });
 
     let unneeded = Instant::now();
@@ -207,7 +207,7 @@ fn other_nodes_pods_are_watched_only_while_needed(mut fixture: Fixture) {
     fixture.wait_for_metric(PEER_WATCH, 0);
     assert!(unneeded.elapsed() >= LINGER);
     wait_until("the watch of other pods to end", TIMEOUT, || {
-        pod_watches(&fixture) == idle + 1
+        pod_watches(&fixture) == idle + 2
     });
 
     // What was known before the pause must not be trusted after it.

@@ -1,16 +1,15 @@
-//! Checks for a node-local DNS cache, which egress policies would cut pods off from. No query is sent.
+//! Checks for a DNS server on the node that egress policies would cut pods off from. No query is sent.
 
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::{fs, io};
 
+use fairlead_model::dns::{PORT, PROTOCOLS};
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_policy_analysis::text::some_of;
 
 use crate::Finding;
 
-const PORT: u16 = 53;
-const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
 /// NodeLocal DNSCache and AKS's LocalDNS keep these interfaces even while they restart.
 const INTERFACES: [&str; 2] = ["nodelocaldns", "localdns"];
 
@@ -61,7 +60,13 @@ fn listener(line: &str) -> Option<IpAddr> {
         .map(|ip| ip.to_canonical())
 }
 
-pub fn check(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_node: &Ports) -> Finding {
+/// `reported` has the addresses that the agent takes from the Node, as far as they are known.
+pub fn check(
+    listeners: &[(Protocol, IpAddr)],
+    interfaces: &[String],
+    reported: &BTreeSet<IpAddr>,
+    allow_to_node: &Ports,
+) -> Finding {
     let listeners: Vec<_> = listeners
         .iter()
         .filter(|(_, address)| !address.is_loopback())
@@ -73,19 +78,32 @@ pub fn check(listeners: &[(Protocol, IpAddr)], interfaces: &[String], allow_to_n
         (true, Some(name)) => format!("this node has the interface {name} of a DNS cache"),
         (true, None) => return Finding::ok("this node serves no DNS to its pods"),
     };
-    let is_served = |protocol| interface.is_some() || listeners.iter().any(|(served, _)| *served == protocol);
-    let blocked: Vec<_> = (PROTOCOLS.into_iter())
-        .filter(|protocol| is_served(*protocol) && !allow_to_node.contains(*protocol, PORT))
-        .map(|protocol| format!("{PORT}/{}", protocol.name().to_lowercase()))
+    let closed: Vec<_> = listeners
+        .iter()
+        .filter(|(protocol, _)| !allow_to_node.contains(*protocol, PORT))
+        .filter(|(_, address)| address.is_unspecified() || reported.contains(address))
         .collect();
-    if blocked.is_empty() {
-        return Finding::ok(format!("{found}, and --allow-to-node lets every pod reach it"));
+    if !closed.is_empty() {
+        let port = |protocol: &Protocol| format!("{PORT}/{}", protocol.name().to_lowercase());
+        let is_closed = |protocol: &&Protocol| closed.iter().any(|(served, _)| served == *protocol);
+        let ports: Vec<_> = PROTOCOLS.iter().filter(is_closed).map(port).collect();
+        return Finding::warning(
+            format!("{found}, and egress policies cut pods off from the addresses that the Node reports"),
+            format!(
+                "if pods use it there, add {} to --allow-to-node, or allow that address in each egress policy",
+                ports.join(",")
+            ),
+        );
     }
-    Finding::warning(
-        format!("{found}, and egress policies will cut pods off from it"),
-        format!(
-            "add {} to --allow-to-node, or allow its address in each egress policy",
-            blocked.join(",")
-        ),
-    )
+    let clients = if PROTOCOLS
+        .iter()
+        .all(|protocol| allow_to_node.contains(*protocol, PORT))
+    {
+        "--allow-to-node lets every pod reach it"
+    } else if reported.is_empty() {
+        "pods that may reach the cluster's DNS pods reach it too, unless the Node reports its address"
+    } else {
+        "pods that may reach the cluster's DNS pods reach it too"
+    };
+    Finding::ok(format!("{found}, and {clients}"))
 }

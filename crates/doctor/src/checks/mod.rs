@@ -12,7 +12,6 @@ use std::sync::mpsc;
 
 use fairlead_hns::{Hcn, HcnError, Job, JobResult};
 use fairlead_iptables::Error as IptablesError;
-use fairlead_model::pod::Pod;
 use fairlead_model::ports::Ports;
 use fairlead_nft::probe::{self, ChainName};
 use fairlead_snat::{BackendChoice, Mode, Reconciler};
@@ -27,12 +26,7 @@ const INTERFACE_CHECKS: [&str; 3] = ["bridges", "cilium", "node-local-dns"];
 pub fn run_checks(options: &Options, state: &ClusterState) -> Report {
     let roles = options.roles();
     let mut report = Report::default();
-    let chains = check_host(
-        &mut report,
-        roles,
-        &options.allow_to_node,
-        state.pods().unwrap_or_default(),
-    );
+    let chains = check_host(&mut report, roles, &options.allow_to_node, state);
     report.add("api-server", [cluster::server(state)]);
     report.add("rbac", [cluster::rights(state)]);
     report.add("node", [cluster::node(state, roles)]);
@@ -65,7 +59,7 @@ fn check_host(
     report: &mut Report,
     roles: Roles,
     allow_to_node: &Ports,
-    pods: &[Pod],
+    state: &ClusterState,
 ) -> Option<Vec<ChainName>> {
     let not_linux = (!IS_LINUX).then_some("only for Linux");
     let not_policy = (!roles.policy).then_some("only for the policy role");
@@ -106,7 +100,7 @@ fn check_host(
                 report.add(name, [Finding::skipped(reason)]);
             }
         }
-        None => check_interfaces(report, allow_to_node, pods),
+        None => check_interfaces(report, allow_to_node, state),
     }
 
     let in_filter = |chain| ChainName {
@@ -137,8 +131,10 @@ fn check_host(
     )
 }
 
-fn check_interfaces(report: &mut Report, allow_to_node: &Ports, pods: &[Pod]) {
-    let addresses: Vec<IpAddr> = pods
+fn check_interfaces(report: &mut Report, allow_to_node: &Ports, state: &ClusterState) {
+    let addresses: Vec<IpAddr> = state
+        .pods()
+        .unwrap_or_default()
         .iter()
         .filter(|pod| pod.is_on_pod_network())
         .flat_map(|pod| pod.addresses.iter().copied())
@@ -155,7 +151,12 @@ fn check_interfaces(report: &mut Report, allow_to_node: &Ports, pods: &[Pod]) {
     report.add("bridges", host::bridges(&interfaces, !addresses.is_empty()));
     report.add("cilium", [host::cilium(&interfaces)]);
     let dns = match dns::listeners() {
-        Ok(listeners) => dns::check(&listeners, &interfaces.names, allow_to_node),
+        Ok(listeners) => dns::check(
+            &listeners,
+            &interfaces.names,
+            &state.node_addresses(),
+            allow_to_node,
+        ),
         Err(error) => unchecked(error),
     };
     report.add("node-local-dns", [dns]);

@@ -18,13 +18,14 @@ const MIN_RETRY_DELAY: Duration = Duration::from_millis(100);
 const MAX_RETRY_DELAY: Duration = Duration::from_secs(2);
 const MAX_RETRIES: u32 = 5;
 
-/// The objects of one kind that a field selector matches.
+/// The objects of one kind that a field selector and a label selector match.
 #[derive(Clone)]
 pub(super) struct Selection {
     pub client: Client,
     pub resource: ApiResource,
     pub namespace: Option<&'static str>,
     pub fields: String,
+    pub labels: Option<String>,
     pub page_size: u32,
 }
 
@@ -57,6 +58,7 @@ impl Selection {
         let api = self.api(&retrying(&self.client)?);
         let mut params = ListParams {
             field_selector: self.field_selector(),
+            label_selector: self.labels.clone(),
             ..Default::default()
         }
         .limit(self.page_size);

@@ -83,7 +83,8 @@ impl Cluster {
             .await;
     }
 
-    /// Watches policies, namespaces and the node's pods. Other pods are watched only while `remote_pods_wanted`.
+    /// Watches policies, namespaces, the node's pods and the DNS pods. Other pods are watched only while
+    /// `remote_pods_wanted`.
     pub async fn watch_policy_inputs(
         &self,
         node: &str,
@@ -94,12 +95,14 @@ impl Cluster {
         let policies = resources::policies(client);
         let namespaces = resources::namespaces(client);
         let local_pods = resources::local_pods(client, node);
-        // Both come from one watch cache, so the version of either tells whether that cache is recent enough.
+        let dns_pods = resources::dns_pods(client);
+        // All pods come from one watch cache, so the version of any list tells whether that cache is recent enough.
         let newest_pods = NewestVersion::default();
         tokio::join!(
             policies.follow(reports),
             namespaces.follow(reports),
             local_pods.follow_with(&newest_pods, identity, reports),
+            dns_pods.follow_with(&newest_pods, identity, reports),
             self.watch_remote_pods(node, &newest_pods, remote_pods_wanted, reports),
             self.poll_unsupported_policies(reports),
         );

@@ -234,6 +234,7 @@ impl Requests {
         } = &self.selection;
         let params = ListParams {
             field_selector: self.selection.field_selector(),
+            label_selector: self.selection.labels.clone(),
             ..params.clone()
         };
         let request = kube::core::Request::new(Object::url_path(resource, *namespace)).list(&params);

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use fairlead_model::network::{NetworkConfig, SubnetState};
 use fairlead_model::pod::{Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid};
+use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid, dns};
 use kube::api::{ApiResource, GroupVersionKind};
 use kube::{Client, ResourceExt};
 
@@ -163,6 +163,22 @@ pub(super) fn remote_pods(client: &Client, node: &str) -> List<Uid, Pod> {
     }
 }
 
+/// The server sends a watch of one namespace only that namespace's events, so this one costs it little.
+pub(super) fn dns_pods(client: &Client) -> List<Uid, Pod> {
+    List {
+        name: "dns-pods",
+        selection: Selection {
+            namespace: Some(dns::NAMESPACE),
+            labels: Some(dns::label_selector()),
+            ..pods_where(client, String::new())
+        },
+        decode: |object| object.parse::<TrimmedPod>()?.decode(),
+        fail_closed: |_, _| None,
+        key: Object::uid_or_name,
+        change: Change::DnsPods,
+    }
+}
+
 /// Every object of a kind.
 pub(super) fn all(client: &Client, api_version: &str, kind: &str, plural: &str) -> Selection {
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
@@ -175,6 +191,7 @@ fn all_namespaces(client: &Client, resource: &ApiResource) -> Selection {
         resource: resource.clone(),
         namespace: None,
         fields: String::new(),
+        labels: None,
         page_size: PAGE_SIZE,
     }
 }

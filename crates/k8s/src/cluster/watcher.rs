@@ -137,6 +137,7 @@ fn start(requests: &Arc<Requests>) -> BoxStream<'static, watcher::Result<Event<O
     let selection = &requests.selection;
     let config = watcher::Config {
         field_selector: selection.field_selector(),
+        label_selector: selection.labels.clone(),
         ..Default::default()
     };
     watcher(selection.api(&requests.client()), config).boxed()

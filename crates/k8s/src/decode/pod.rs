@@ -7,7 +7,7 @@ use fairlead_model::address::parse_address;
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Lifecycle, Pod};
 use fairlead_model::ports::{PortName, Protocol};
-use fairlead_model::{FieldError, ObjectName, Uid};
+use fairlead_model::{FieldError, ObjectName, Uid, dns};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
 use serde::Deserialize;
@@ -158,14 +158,17 @@ impl TrimmedPod {
         let name = super::object_name(metadata.namespace.as_deref(), metadata.name.as_deref())?;
         let sidecars = (spec.init_containers.iter().flatten())
             .filter(|container| container.restart_policy.as_deref() == Some("Always"));
+        let is_system = *name.namespace == *dns::NAMESPACE;
         let named_ports = (spec.containers.iter().flatten().chain(sidecars))
             .flat_map(|container| container.ports.iter().flatten())
             .filter(|port| port.container_port > 0)
             .filter_map(|port| {
                 let protocol = port.protocol.unwrap_or(Protocol::Tcp);
+                // A DNS pod's port must be known even if it has no name. No policy can give the empty one.
+                let may_be_dns = is_system && protocol == Protocol::Udp;
                 Some((
                     PortName {
-                        name: port.name.as_deref()?.into(),
+                        name: port.name.as_deref().or(may_be_dns.then_some(""))?.into(),
                         protocol,
                     },
                     port.container_port,

@@ -3,7 +3,9 @@
 
 use fairlead_model::address::{AddressSet, parse_cidr};
 use fairlead_model::labels::Selector;
-use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
+use fairlead_model::policy::{
+    ByDirection, Direction, MAX_ENTRIES, NetworkPolicy, Peer, PodQuery, PolicyRule,
+};
 use fairlead_model::ports::{PortName, PortSet, Ports, Protocol};
 use fairlead_model::{FieldError, ObjectName, Uid};
 use serde_json::Value;
@@ -27,7 +29,12 @@ pub fn decode(object: &Value) -> Result<NetworkPolicy, FieldError> {
         egress: true,
     });
     let pod_selector = reader.keep(spec.get("podSelector").and_then(|field| selector::decode(&field)));
+    // Every node reads every policy, so one that all would refuse is not worth its time and memory.
+    let is_oversized = count_values(spec.value()) > MAX_ENTRIES;
     let rules = ByDirection::from_fn(|direction| {
+        if is_oversized {
+            return isolates[direction].then(Vec::new);
+        }
         // Rules of an unlisted direction have no effect, but the API server checks them too.
         let rules = reader.rules(&spec, direction);
         isolates[direction].then(|| if pod_selector.is_some() { rules } else { Vec::new() })
@@ -40,7 +47,21 @@ pub fn decode(object: &Value) -> Result<NetworkPolicy, FieldError> {
         pod_selector: pod_selector.unwrap_or_default(),
         rules,
         faults,
+        is_oversized,
     })
+}
+
+/// Counts the items of the lists and the values of `matchLabels`, at any depth.
+fn count_values(value: &Value) -> usize {
+    let in_field = |(key, value): (&String, &Value)| match value {
+        Value::Object(labels) if key == "matchLabels" => labels.len(),
+        _ => count_values(value),
+    };
+    match value {
+        Value::Array(items) => items.iter().map(|item| count_values(item).max(1)).sum(),
+        Value::Object(fields) => fields.iter().map(in_field).sum(),
+        _ => 0,
+    }
 }
 
 /// What stands in for a policy of which only the name is known: it isolates its whole namespace.
@@ -52,6 +73,7 @@ pub fn unreadable(name: ObjectName, uid: Uid, fault: FieldError) -> NetworkPolic
         pod_selector: Selector::default(),
         rules,
         faults: vec![fault],
+        is_oversized: false,
     }
 }
 

@@ -8,7 +8,7 @@ use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, Worklo
 use fairlead_model::pod::{Lifecycle, Namespace, Pod};
 use fairlead_model::policy::{NetworkPolicy, Peer};
 use fairlead_model::ports::{PortName, Ports};
-use fairlead_policy_engine::Cluster;
+use fairlead_policy_engine::{Cluster, refused_policies};
 
 /// A real chain of owners has two controllers, but one in the input could be a loop.
 const MAX_CONTROLLERS: usize = 8;
@@ -58,10 +58,6 @@ impl<'a> ClusterView<'a> {
             label_keys: BTreeSet::new(),
             blocks: BTreeSet::new(),
         };
-        for policy in policies {
-            view.index_policy(policy);
-        }
-
         for pod in pods.iter().filter(|pod| pod.lifecycle != Lifecycle::Finished) {
             let alone = || WorkloadName {
                 name: pod.name.clone(),
@@ -103,7 +99,19 @@ impl<'a> ClusterView<'a> {
                     .or_insert_with(planned);
             }
         }
+        let live: Vec<_> = view.pods().collect();
+        let refused = refused_policies(namespaces, policies, live.iter().copied());
+        view.cluster = view.cluster.with_dns_pods(live).refusing(refused);
+        for policy in policies {
+            view.index_policy(policy);
+        }
         view
+    }
+
+    /// Whether the pod's workload runs on Windows.
+    pub fn is_on_windows(&self, pod: &Pod) -> bool {
+        let mut on_windows = self.groups.values().filter(|group| group.on_windows);
+        on_windows.any(|group| group.pods.iter().any(|other| other.uid == pod.uid))
     }
 
     pub fn top_level_controller<'b>(&'b self, name: &'b WorkloadName) -> &'b WorkloadName {
@@ -174,9 +182,11 @@ impl<'a> ClusterView<'a> {
 
     /// Records the label keys and IP blocks by which a policy can tell pods apart.
     fn index_policy(&mut self, policy: &'a NetworkPolicy) {
+        let is_refused = self.cluster.refused().contains_key(&policy.name);
         let mut selectors = vec![&policy.pod_selector];
         for peer in policy
             .all_rules()
+            .filter(|_| !is_refused)
             .flat_map(|(_, rule)| rule.peers.iter().flatten())
         {
             match peer {

@@ -9,6 +9,7 @@ pub mod explain;
 mod lints;
 mod matrix;
 mod mismatch;
+mod outside;
 mod port_table;
 #[cfg(test)]
 mod tests;

@@ -10,7 +10,7 @@ use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRul
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
 use fairlead_policy_engine::has_port;
-use fairlead_policy_engine::{Connection, Reason, TrafficPeer, evaluate};
+use fairlead_policy_engine::{Connection, Limit, Reason, TrafficPeer, evaluate};
 
 use crate::{ClusterView, text};
 
@@ -43,6 +43,8 @@ pub enum Lint {
     /// Azure NPM on Windows ignored the policy, or part of it, because of these features.
     IgnoredByNpm(Vec<&'static str>),
     ChurnsAcls,
+    /// Every node refuses the policy.
+    OverLimit(Limit),
 }
 
 impl Lint {
@@ -54,7 +56,13 @@ impl Lint {
             Self::WebhookCutOff { .. } => "webhook-cut-off",
             Self::IgnoredByNpm(_) => "ignored-by-npm",
             Self::ChurnsAcls => "acl-churn",
+            Self::OverLimit(_) => "over-limit",
         }
+    }
+
+    /// Whether `check` counts it as an error and not as a warning.
+    pub fn is_error(&self) -> bool {
+        matches!(self, Self::OverLimit(_))
     }
 }
 
@@ -102,6 +110,7 @@ impl fmt::Display for Lint {
                  it will now apply in full",
                 features.join(" and ")
             ),
+            Self::OverLimit(limit) => write!(f, "{limit}, so it isolates its pods and allows nothing"),
             Self::ChurnsAcls => f.write_str(
                 "on Windows, each selected peer that comes or goes rewrites the pod's ACLs, \
                  which can reset its connections; an ipBlock does not",
@@ -130,6 +139,14 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
     );
     let mut findings = without_dns(view);
     for policy in view.policies {
+        if let Some(limit) = view.cluster.refused().get(&policy.name) {
+            findings.push(Finding {
+                policy: policy.name.clone(),
+                rule: None,
+                lint: Lint::OverLimit(*limit),
+            });
+            continue;
+        }
         let mut found = if pods.is_empty() {
             Vec::new()
         } else {

@@ -11,6 +11,7 @@ use fairlead_policy_engine::TrafficPeer;
 use fairlead_policy_engine::{blocks_of, has_peer};
 
 use crate::cluster_view::address_pairs;
+use crate::outside::Outside;
 use crate::{ClusterView, PortTable};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -102,11 +103,11 @@ impl Matrix {
                 }
             }
             for direction in Direction::BOTH.into_iter().filter(|_| in_scope(from)) {
-                let mut outside = Union::of(Outside::default());
-                for (class, member) in sources.iter().enumerate() {
-                    member.add_outside(direction, &mut outside.whole);
-                    member.add_outside(direction, outside.parts.entry(class).or_default());
-                }
+                let parts = sources.iter().map(|member| member.outside(direction));
+                let parts: BTreeMap<_, _> = parts.enumerate().collect();
+                let groups = parts.values().flat_map(Outside::groups);
+                let whole = Outside::of(groups.map(|(ports, addresses)| (ports.clone(), addresses.clone())));
+                let outside = Union { whole, parts };
                 matrix.outside.insert(((*from).clone(), direction), outside);
             }
         }
@@ -144,14 +145,9 @@ impl Matrix {
         let nowhere = Union::of(Outside::default());
         for (key @ (name, _), ours) in &self.outside {
             let theirs = other.outside.get(key).unwrap_or(&nowhere);
-            let mut outside = Outside::default();
-            for (class, their_class) in classes(name) {
-                let gained = ours.part(Some(class)).without(theirs.part(their_class));
-                for (ports, addresses) in &gained.0 {
-                    outside.add(addresses, ports);
-                }
-            }
-            rest.outside.insert(key.clone(), Union::of(outside));
+            let gained = classes(name)
+                .flat_map(|(class, their_class)| ours.part(Some(class)).without(theirs.part(their_class)));
+            rest.outside.insert(key.clone(), Union::of(Outside::of(gained)));
         }
         rest
     }
@@ -166,8 +162,7 @@ impl Matrix {
         let outside = self.outside.iter().flat_map(|((name, direction), outside)| {
             outside
                 .whole
-                .0
-                .iter()
+                .groups()
                 .map(move |(ports, addresses)| match direction {
                     Direction::Ingress => AllowedConnection {
                         from: MatrixPeer::Outside(addresses),
@@ -220,61 +215,17 @@ impl<'a> Member<'a> {
         ports
     }
 
-    fn add_outside(&self, direction: Direction, outside: &mut Outside) {
+    fn outside(&self, direction: Direction) -> Outside {
         let Some(rules) = &self.rules[direction] else {
-            return outside.add(&AddressSet::all(), &PortTable::all());
+            return Outside::of([(PortTable::all(), AddressSet::all())]);
         };
-        for rule in rules {
-            let addresses = if rule.peers.is_none() {
-                AddressSet::all()
-            } else {
-                blocks_of(rule)
+        let destination = (direction == Direction::Ingress).then_some(self.pod);
+        Outside::of(rules.iter().map(|rule| {
+            let addresses = match rule.peers {
+                None => AddressSet::all(),
+                Some(_) => blocks_of(rule),
             };
-            outside.add(
-                &addresses,
-                &PortTable::of(rule, (direction == Direction::Ingress).then_some(self.pod)),
-            );
-        }
-    }
-}
-
-/// Outside addresses, grouped by the ports that are open for them. No address is in two groups.
-#[derive(Clone, Debug, Default)]
-struct Outside(BTreeMap<PortTable, AddressSet>);
-
-impl Outside {
-    fn add(&mut self, addresses: &AddressSet, ports: &PortTable) {
-        self.change(addresses, |before| {
-            let mut after = before.clone();
-            after.add(ports);
-            after
-        });
-    }
-
-    fn without(&self, other: &Self) -> Self {
-        let mut rest = self.clone();
-        for (ports, addresses) in &other.0 {
-            rest.change(addresses, |before| before.difference(ports));
-        }
-        rest
-    }
-
-    fn change(&mut self, addresses: &AddressSet, change: impl Fn(&PortTable) -> PortTable) {
-        let mut ungrouped = addresses.clone();
-        let mut parts = Vec::new();
-        for (ports, group) in &mut self.0 {
-            let shared = group.intersection(addresses);
-            if !shared.is_empty() {
-                *group = group.difference(&shared);
-                ungrouped = ungrouped.difference(&shared);
-                parts.push((change(ports), shared));
-            }
-        }
-        parts.push((change(&PortTable::default()), ungrouped));
-        for (ports, part) in parts {
-            self.0.entry(ports).or_default().insert_all(&part);
-        }
-        self.0
-            .retain(|ports, group| !ports.is_empty() && !group.is_empty());
+            (PortTable::of(rule, destination), addresses)
+        }))
     }
 }

@@ -1,6 +1,6 @@
 //! A set of ports for each protocol. Unlike `Ports`, it has no wildcard, so it supports set operations.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use fairlead_model::pod::Pod;
@@ -22,14 +22,11 @@ impl PortTable {
             return Self::all();
         };
         let mut table = Self::from_iter(BTreeMap::from(listed.clone()));
-        for (pod, name) in destination
-            .iter()
-            .flat_map(|pod| rule.named_ports.iter().map(move |name| (pod, name)))
-        {
-            table.add(&Self::from_iter([(
-                name.protocol,
-                pod.port_numbers(name).map(|port| port..=port).collect(),
-            )]));
+        if let Some(pod) = destination.filter(|_| !rule.named_ports.is_empty()) {
+            let names = BTreeSet::from_iter(&rule.named_ports);
+            for (name, port) in pod.named_ports.iter().filter(|(name, _)| names.contains(name)) {
+                table.0.entry(name.protocol).or_default().extend([*port..=*port]);
+            }
         }
         table
     }

@@ -24,7 +24,7 @@ use crate::peer_watch::PeerWatch;
 use crate::reporter::Reporter;
 use crate::standby::StandbyGate;
 use crate::watchdog::Watchdog;
-use crate::{denials, list_name};
+use crate::{denials, list_name, refusals};
 
 /// This limit keeps a flood of changes from delaying the plan.
 const MAX_CHANGES_PER_PLAN: usize = 1024;
@@ -248,6 +248,8 @@ impl ControlLoop {
             ..
         } = self.dataplane_condition(now);
         self.report_pods_without_address(&mut pod_reports);
+        pod_reports.extend(refusals::pod_reports(&self.index, &self.plan));
+        self.reporter.refusals(&self.index);
         let mode = if self.plan.revision > 0 {
             self.plan.modes.chosen()
         } else {

@@ -49,7 +49,7 @@ fn must_wait(request: &InitialRulesRequest, list: Pending, plan: &NodePlan) -> b
         Pending::Namespaces => (plan.enforced().filter(|(uid, _)| **uid == request.pod))
             .flat_map(|(_, pod)| pod.profile.peer_sets())
             .any(|name| plan.peer_sets.get(name).is_some_and(|set| !set.synced)),
-        Pending::RemotePods => false,
+        Pending::RemotePods | Pending::DnsPods => false,
     }
 }
 
@@ -103,6 +103,7 @@ mod tests {
                     pod: ObjectName::new("default", name),
                     addresses: [].into(),
                     links: Default::default(),
+                    node_local_dns: Ports::NONE,
                     profile,
                 },
             )

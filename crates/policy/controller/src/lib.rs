@@ -8,6 +8,7 @@ mod initial_rules;
 mod namespace_list;
 mod overview;
 mod peer_watch;
+mod refusals;
 mod reporter;
 mod standby;
 mod taint;
@@ -162,7 +163,9 @@ impl Controller {
             state,
             first_mode: modes.chosen(),
             watchdog: Default::default(),
-            index: Index::new(config.more_node_addresses.clone()).with_modes(modes),
+            index: Index::new(config.more_node_addresses.clone())
+                .with_modes(modes)
+                .with_saved_plan(restored.as_ref().map(|restored| &restored.plan)),
             standby_gate: StandbyGate::new(&config, stood_by, inputs.npm_rule_state),
             plan: NodePlan::default(),
             complete_since: None,
@@ -211,5 +214,6 @@ fn list_name(list: Pending) -> &'static str {
         Pending::LocalPods => "this node's pods",
         Pending::Namespaces => "the namespaces",
         Pending::RemotePods => "other nodes' pods",
+        Pending::DnsPods => "the cluster's DNS pods",
     }
 }

@@ -10,7 +10,7 @@ use fairlead_model::mode::Mode;
 use fairlead_model::plan::NodePlan;
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::report::{PodFault, PodReport};
-use fairlead_policy_engine::Sizes;
+use fairlead_policy_engine::{Index, Sizes};
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -20,6 +20,8 @@ use fairlead_runtime::RoleContext;
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics, set};
 use fairlead_runtime::status::RoleStatus;
+
+use crate::refusals::ReportedRefusals;
 
 /// A fault gets an Event only after this long, because every pod briefly lacks an endpoint as it starts and stops.
 const GRACE: Duration = Duration::from_secs(10);
@@ -35,6 +37,7 @@ pub(super) struct Reporter {
     status: RoleStatus,
     events: Option<mpsc::Sender<Warning>>,
     reported_policies: BTreeSet<(Uid, String)>,
+    refusals: ReportedRefusals,
     /// When each fault began. The time becomes `None` once the fault has had its Event.
     faults: BTreeMap<(Uid, PodFault), Option<Instant>>,
 }
@@ -54,6 +57,7 @@ impl Reporter {
             status: context.status.clone(),
             events,
             reported_policies: BTreeSet::new(),
+            refusals: ReportedRefusals::default(),
             faults: BTreeMap::new(),
         }
     }
@@ -84,6 +88,13 @@ impl Reporter {
             self.reported_policies.insert(key);
         }
         set(&self.metrics.policies_invalid, self.reported_policies.len());
+    }
+
+    pub fn refusals(&mut self, index: &Index) {
+        for warning in self.refusals.update(index) {
+            self.warn(warning);
+        }
+        set(&self.metrics.policies_over_limit, self.refusals.count());
     }
 
     pub fn node(
@@ -212,6 +223,7 @@ struct PolicyMetrics {
     mode: Labelled<Gauge>,
     policies: Gauge,
     policies_invalid: Gauge,
+    policies_over_limit: Gauge,
     pods_watched: Labelled<Gauge>,
     peer_watch: Gauge,
 }
@@ -223,6 +235,10 @@ impl PolicyMetrics {
             policies: metrics.register("policies", "NetworkPolicies in the cluster"),
             policies_invalid: metrics
                 .register("policies_invalid", "NetworkPolicies that cannot be read in full"),
+            policies_over_limit: metrics.register(
+                "policies_over_limit",
+                "NetworkPolicies that are past their namespace's limits",
+            ),
             pods_watched: metrics.register("pods_watched", "Pods held in memory"),
             peer_watch: metrics.register("peer_watch_active", "Whether other nodes' pods are watched"),
         }

@@ -91,6 +91,7 @@ fn local_pod() -> Endpoint {
         pod: ObjectName::new("shop", "client"),
         addresses: [address(LOCAL)].into(),
         links: BTreeSet::new(),
+        node_local_dns: Ports::NONE,
         profile: Arc::default(),
     }
 }

@@ -5,15 +5,17 @@
 //! destination pod.
 
 use std::collections::BTreeMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
 
-use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::policy::{Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
+use fairlead_model::{ObjectName, dns};
+
+use crate::{DnsServers, Limit};
 
 /// What a verdict depends on, apart from its two ends.
 #[derive(Clone, Debug)]
@@ -21,6 +23,8 @@ pub struct Cluster<'a> {
     namespaces: BTreeMap<&'a str, &'a Namespace>,
     policies: BTreeMap<&'a str, Vec<&'a NetworkPolicy>>,
     allow_to_node: Ports,
+    dns_servers: DnsServers,
+    refused: BTreeMap<ObjectName, Limit>,
 }
 
 impl<'a> Cluster<'a> {
@@ -43,6 +47,8 @@ impl<'a> Cluster<'a> {
             namespaces,
             policies: by_namespace,
             allow_to_node: Ports::NONE,
+            dns_servers: DnsServers::default(),
+            refused: BTreeMap::new(),
         }
     }
 
@@ -54,11 +60,26 @@ impl<'a> Cluster<'a> {
         }
     }
 
+    /// Takes the cluster's DNS pods from among these.
+    pub fn with_dns_pods<'p>(mut self, pods: impl IntoIterator<Item = &'p Pod>) -> Self {
+        self.dns_servers.update(pods);
+        self
+    }
+
+    /// These policies isolate their pods and allow nothing.
+    pub fn refusing(self, refused: BTreeMap<ObjectName, Limit>) -> Self {
+        Self { refused, ..self }
+    }
+
+    pub fn refused(&self) -> &BTreeMap<ObjectName, Limit> {
+        &self.refused
+    }
+
     pub fn allow_to_node(&self) -> &Ports {
         &self.allow_to_node
     }
 
-    /// The policies that isolate `pod` in `direction`, with their rules for it.
+    /// The policies that isolate `pod` in `direction`, with their rules for it. A refused policy has none.
     pub fn isolating(
         &self,
         pod: &Pod,
@@ -66,7 +87,11 @@ impl<'a> Cluster<'a> {
     ) -> impl Iterator<Item = (&'a NetworkPolicy, &'a [PolicyRule])> {
         (self.policies.get(&*pod.name.namespace).into_iter().flatten())
             .filter(move |policy| pod.is_on_pod_network() && policy.selects(pod))
-            .filter_map(move |policy| Some((*policy, policy.rules[direction].as_deref()?)))
+            .filter_map(move |policy| {
+                let rules = policy.rules[direction].as_deref()?;
+                let is_refused = self.refused.contains_key(&policy.name);
+                Some((*policy, if is_refused { &[] } else { rules }))
+            })
     }
 
     pub fn namespace_labels(&self, name: &str) -> Option<&'a Labels> {
@@ -86,6 +111,8 @@ pub enum TrafficPeer<'a> {
     /// A pod without an address, as in a manifest, lies only in blocks that leave no address out.
     Pod(&'a Pod, Option<IpAddr>),
     Node(&'a str, IpAddr),
+    /// A local address of the other end's node, which its Node object does not report.
+    NodeLocal(IpAddr),
     Outside(IpAddr),
 }
 
@@ -93,14 +120,14 @@ impl<'a> TrafficPeer<'a> {
     pub fn address(self) -> Option<IpAddr> {
         match self {
             Self::Pod(_, address) => address,
-            Self::Node(_, address) | Self::Outside(address) => Some(address),
+            Self::Node(_, address) | Self::NodeLocal(address) | Self::Outside(address) => Some(address),
         }
     }
 
     pub fn selectable_pod(self) -> Option<&'a Pod> {
         match self {
             Self::Pod(pod, _) => pod.is_on_pod_network().then_some(pod),
-            Self::Node(..) | Self::Outside(_) => None,
+            Self::Node(..) | Self::NodeLocal(_) | Self::Outside(_) => None,
         }
     }
 
@@ -108,6 +135,7 @@ impl<'a> TrafficPeer<'a> {
         let node = match self {
             Self::Pod(other, _) if other.host_network => other.node.as_deref(),
             Self::Node(name, _) => Some(name),
+            Self::NodeLocal(_) => return true,
             Self::Pod(..) | Self::Outside(_) => None,
         };
         node.is_some() && node == pod.node.as_deref()
@@ -144,6 +172,8 @@ pub enum Reason {
     OwnNode,
     /// Every rule that matches.
     Allowed(Vec<Origin>),
+    /// No rule matches this query to a node-local DNS cache, but these allow it to the cluster's DNS pods.
+    NodeLocalDns(Vec<Origin>),
     /// The policies that isolate the pod. None of their rules matches.
     Denied(Vec<ObjectName>),
 }
@@ -186,18 +216,28 @@ fn evaluate_direction(cluster: &Cluster<'_>, connection: &Connection<'_>, direct
     if exempt && peer.is_node_of(pod) {
         return Reason::OwnNode;
     }
-    let matching: Vec<_> = (isolating.iter())
-        .flat_map(|(policy, rules)| rules.iter().map(move |rule| (*policy, rule)))
-        .filter(|(_, rule)| has_port(rule, connection) && has_peer(cluster, rule, peer))
-        .map(|(policy, rule)| Origin {
-            policy: Arc::new(policy.clone()),
-            rule: rule.index,
-        })
-        .collect();
-    if matching.is_empty() {
-        return Reason::Denied(isolating.into_iter().map(|(policy, _)| policy.clone()).collect());
+    let rules_that = |matches: &dyn Fn(&PolicyRule) -> bool| -> Vec<_> {
+        (isolating.iter())
+            .flat_map(|(policy, rules)| rules.iter().map(move |rule| (*policy, rule)))
+            .filter(|(_, rule)| matches(rule))
+            .map(|(policy, rule)| Origin {
+                policy: Arc::new(policy.clone()),
+                rule: rule.index,
+            })
+            .collect()
+    };
+    let matching = rules_that(&|rule| has_port(rule, connection) && has_peer(cluster, rule, peer));
+    if !matching.is_empty() {
+        return Reason::Allowed(matching);
     }
-    Reason::Allowed(matching)
+    if matches!(connection.to, TrafficPeer::NodeLocal(_)) && connection.port == dns::PORT {
+        let servers = &cluster.dns_servers;
+        let to_dns = rules_that(&|rule| servers.are_allowed_by(rule, connection.protocol, cluster));
+        if !to_dns.is_empty() {
+            return Reason::NodeLocalDns(to_dns);
+        }
+    }
+    Reason::Denied(isolating.into_iter().map(|(policy, _)| policy.clone()).collect())
 }
 
 /// Whether one of the rule's peers matches the other end of a connection.
@@ -205,7 +245,16 @@ pub fn has_peer(cluster: &Cluster<'_>, rule: &PolicyRule, other: TrafficPeer<'_>
     let Some(peers) = &rule.peers else {
         return true;
     };
-    if other.address().is_none() && blocks_of(rule) == AddressSet::all() {
+    // Adding up the blocks is costly, and few rules have even the first address of both families.
+    let has_address = |address: IpAddr| {
+        let has_it = |peer: &Peer| matches!(peer, Peer::Block(block) if block.contains(address));
+        peers.iter().any(has_it)
+    };
+    if other.address().is_none()
+        && has_address(Ipv4Addr::UNSPECIFIED.into())
+        && has_address(Ipv6Addr::UNSPECIFIED.into())
+        && blocks_of(rule) == AddressSet::all()
+    {
         return true;
     }
     peers.iter().any(|peer| match peer {
@@ -229,11 +278,11 @@ pub fn blocks_of(rule: &PolicyRule) -> AddressSet {
 /// Whether one of the rule's ports, numbered or named, matches the connection.
 pub fn has_port(rule: &PolicyRule, connection: &Connection<'_>) -> bool {
     let declares_it = |pod: &Pod| {
-        (rule
-            .named_ports
-            .iter()
-            .filter(|name| name.protocol == connection.protocol))
-        .any(|name| pod.port_numbers(name).any(|number| number == connection.port))
+        pod.named_ports.iter().any(|(name, number)| {
+            *number == connection.port
+                && name.protocol == connection.protocol
+                && rule.named_ports.contains(name)
+        })
     };
     rule.ports.contains(connection.protocol, connection.port)
         || connection.to.selectable_pod().is_some_and(declares_it)

@@ -2,9 +2,10 @@
 //!
 //! The incremental [`Index`] turns changes to the cluster into changes to a node's plan. The reference
 //! evaluator, [`evaluate`], decides one connection straight from the policies, and gives its reasons. They
-//! share no logic beyond selector matching, so each is a check on the other. [`fail_closed`] makes a filter
+//! share no logic beyond selector matching and the rule for node-local DNS, so each is a check on the other. [`fail_closed`] makes a filter
 //! safe to install when some of its rules are in doubt.
 
+mod dns;
 mod evaluate;
 mod fail_closed;
 mod index;
@@ -13,9 +14,10 @@ mod offline;
 #[cfg(test)]
 mod tests;
 
+pub use dns::DnsServers;
 pub use evaluate::{
     Cluster, Connection, Reason, TrafficPeer, Verdict, blocks_of, evaluate, has_peer, has_port,
 };
 pub use fail_closed::{Unenforceable, fail_closed};
-pub use index::{Index, Pending, Sizes};
+pub use index::{Index, Limit, Pending, Refusal, Sizes, refused_policies};
 pub use offline::{compile, preview};

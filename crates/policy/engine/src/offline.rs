@@ -55,6 +55,7 @@ pub fn preview(
         Change::Policies(Delta::Replace(policies)),
         Change::LocalPods(Delta::Replace(pods)),
         Change::RemotePods(Delta::Replace(Vec::new())),
+        Change::DnsPods(Delta::Replace(Vec::new())),
     ];
     compile(changes, more_node_addresses)
 }

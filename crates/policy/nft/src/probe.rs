@@ -124,7 +124,10 @@ fn sample_plan() -> NodePlan {
         otherwise: DefaultAction::Deny,
     }));
 
-    let mut plan = NodePlan::default();
+    let mut plan = NodePlan {
+        node_addresses: addresses(4),
+        ..NodePlan::default()
+    };
     plan.modes.flag = Mode::Audit;
     plan.modes.audit_namespaces.insert("audited".into());
     plan.peer_sets.insert(
@@ -140,6 +143,7 @@ fn sample_plan() -> NodePlan {
             pod,
             addresses: addresses(host),
             links: Default::default(),
+            node_local_dns: Ports::one(Protocol::Udp, 53..=53),
             profile: profile.clone(),
         };
         plan.endpoints.insert(Uid::new(namespace), endpoint);

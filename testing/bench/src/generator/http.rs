@@ -24,7 +24,14 @@ pub fn serve(connection: &TcpStream, shared: &Shared) -> io::Result<()> {
         let kind = Kind::ALL
             .into_iter()
             .find(|kind| path.rsplit('/').next() == Some(kind.path().1));
-        let selection = kind.and_then(|kind| Selection::new(kind, &parameter("fieldSelector")));
+        // Label selectors are ignored, since the agent has one only for a namespace that no load has.
+        let namespace = path
+            .split_once("/namespaces/")
+            .and_then(|(_, rest)| rest.split_once('/'));
+        let in_namespace = namespace.filter(|_| kind == Some(Kind::Pod));
+        let fields = in_namespace.map(|(name, _)| format!("metadata.namespace={name},"));
+        let fields = fields.unwrap_or_default() + &parameter("fieldSelector");
+        let selection = kind.and_then(|kind| Selection::new(kind, &fields));
         match selection.filter(|_| path.starts_with("GET ")) {
             None => match single(path, shared) {
                 Some(body) => reply(connection, "200 OK", &body)?,

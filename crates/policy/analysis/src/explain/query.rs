@@ -101,8 +101,8 @@ impl<'a> Query<'a> {
                 for (from, to) in address_pairs(&client.addresses, &server.addresses) {
                     if from.or(to).is_none_or(|address| self.to.has_family_of(address)) {
                         connections.push(Connection {
-                            from: client.at(from),
-                            to: server.at(to),
+                            from: self.as_seen_by(&server, client.at(from)),
+                            to: self.as_seen_by(client, server.at(to)),
                             protocol,
                             port,
                         });
@@ -111,6 +111,16 @@ impl<'a> Query<'a> {
             }
         }
         Ok(connections)
+    }
+
+    /// On Windows, only the addresses that the Node reports count as the node's.
+    fn as_seen_by<'b>(&self, other_end: &Candidate<'_>, peer: TrafficPeer<'b>) -> TrafficPeer<'b> {
+        match (peer, other_end.pod()) {
+            (TrafficPeer::NodeLocal(address), Some(pod)) if self.view.is_on_windows(pod) => {
+                TrafficPeer::Outside(address)
+            }
+            _ => peer,
+        }
     }
 }
 
@@ -140,20 +150,15 @@ impl<'a> Candidate<'a> {
 }
 
 fn candidates<'a>(target: &Target<'a>) -> Vec<Candidate<'a>> {
+    let only = |peer: TrafficPeer<'a>| {
+        let addresses = Vec::from_iter(peer.address());
+        vec![Candidate { peer, addresses }]
+    };
     match *target {
         Target::Pods(ref pods, address) => pods.iter().map(|pod| Candidate::of(pod, address)).collect(),
-        Target::Node(name, address) => {
-            vec![Candidate {
-                peer: TrafficPeer::Node(name, address),
-                addresses: vec![address],
-            }]
-        }
-        Target::Outside(address) => {
-            vec![Candidate {
-                peer: TrafficPeer::Outside(address),
-                addresses: vec![address],
-            }]
-        }
+        Target::Node(name, address) => only(TrafficPeer::Node(name, address)),
+        Target::NodeLocal(address) => only(TrafficPeer::NodeLocal(address)),
+        Target::Outside(address) => only(TrafficPeer::Outside(address)),
         Target::Service(..) => Vec::new(),
     }
 }

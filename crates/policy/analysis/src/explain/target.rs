@@ -30,6 +30,8 @@ pub enum Target<'a> {
     Pods(Vec<&'a Pod>, Option<IpAddr>),
     Service(&'a Service, Option<IpAddr>),
     Node(&'a str, IpAddr),
+    /// A local address of the other end's node, such as that of its DNS cache.
+    NodeLocal(IpAddr),
     Outside(IpAddr),
 }
 
@@ -74,6 +76,8 @@ pub struct Resolver<'a> {
     pub view: &'a ClusterView<'a>,
     pub nodes: &'a [Node],
     pub default_namespace: &'a str,
+    /// The addresses that every node has, and that no Node object reports.
+    pub node_local_addresses: &'a [IpAddr],
 }
 
 impl<'a> Resolver<'a> {
@@ -123,6 +127,10 @@ impl<'a> Resolver<'a> {
             && let Some(node) = pod.node.as_deref()
         {
             return Target::Node(node, address);
+        }
+        // A DNS cache may have taken the address of the DNS Service.
+        if self.node_local_addresses.contains(&address) || is_usual_cache_address(address) {
+            return Target::NodeLocal(address);
         }
         let services = &self.view.inventory.services;
         match services
@@ -219,6 +227,12 @@ impl<'a> Resolver<'a> {
             .map(|(_, argument)| argument)
             .collect()
     }
+}
+
+/// NodeLocal DNSCache and AKS's LocalDNS have link-local addresses, which no other host can answer for a pod.
+/// The exception is 169.254.169.0/24, where clouds put their own metadata and DNS servers.
+fn is_usual_cache_address(address: IpAddr) -> bool {
+    matches!(address, IpAddr::V4(v4) if v4.is_link_local() && v4.octets()[2] != 169)
 }
 
 fn known_kind(word: &str) -> Option<&'static str> {

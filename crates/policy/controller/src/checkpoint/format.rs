@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use fairlead_model::address::AddressSet;
 use fairlead_model::mode::{Mode, Modes, Npm};
 use fairlead_model::plan::{
     Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
@@ -19,6 +20,8 @@ use ipnet::IpNet;
 use serde::{Deserialize, Serialize};
 
 pub(super) const VERSION: u64 = 1;
+/// A rule with more CIDRs than this is saved as ranges, if those are far fewer.
+const MAX_CIDRS: usize = 4096;
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -89,6 +92,8 @@ struct SavedPod {
     uid: String,
     pod: SavedName,
     addresses: BTreeSet<IpAddr>,
+    #[serde(rename = "nodeLocalDns", default, skip_serializing_if = "Option::is_none")]
+    node_local_dns: Option<SavedPorts>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -154,6 +159,9 @@ enum SavedPeers {
     Any,
     Only {
         cidrs: Vec<IpNet>,
+        /// The first and last address of each. Version 0.1 ignores them, and so allows less.
+        #[serde(default, skip_serializing_if = "Vec::is_empty")]
+        ranges: Vec<(IpAddr, IpAddr)>,
         sets: Vec<SavedSetName>,
     },
 }
@@ -196,6 +204,8 @@ impl SavedPlan {
                 uid: uid.as_str().into(),
                 pod: SavedName::new(&endpoint.pod),
                 addresses: endpoint.addresses,
+                node_local_dns: (!endpoint.node_local_dns.is_empty())
+                    .then(|| SavedPorts::new(&endpoint.node_local_dns)),
             });
         }
         let groups = groups.into_iter().map(|(profile, pods)| SavedGroup {
@@ -242,6 +252,7 @@ impl SavedPlan {
                     // Interface indexes do not outlive a boot, so they are not saved.
                     links: BTreeSet::new(),
                     profile: profile.clone(),
+                    node_local_dns: pod.node_local_dns.map_or(Ports::NONE, SavedPorts::into_model),
                 };
                 endpoints.insert(Uid::new(&pod.uid), endpoint);
             }
@@ -382,13 +393,7 @@ impl SavedRule {
                 Action::Deny => SavedAction::Deny,
                 Action::Pass => SavedAction::Pass,
             },
-            peers: match &rule.peers {
-                Peers::Any => SavedPeers::Any,
-                Peers::Only { cidrs, sets } => SavedPeers::Only {
-                    cidrs: cidrs.cidrs().collect(),
-                    sets: sets.iter().map(SavedSetName::new).collect(),
-                },
-            },
+            peers: SavedPeers::new(&rule.peers),
             ports: SavedPorts::new(&rule.ports),
             origin: SavedOrigin {
                 policy: SavedName::new(&rule.origin.policy),
@@ -404,18 +409,48 @@ impl SavedRule {
                 SavedAction::Deny => Action::Deny,
                 SavedAction::Pass => Action::Pass,
             },
-            peers: match self.peers {
-                SavedPeers::Any => Peers::Any,
-                SavedPeers::Only { cidrs, sets } => Peers::Only {
-                    cidrs: cidrs.into_iter().collect(),
-                    sets: sets.into_iter().map(SavedSetName::into_model).collect(),
-                },
-            },
+            peers: self.peers.into_model(),
             ports: self.ports.into_model(),
             origin: Origin {
                 policy: Arc::new(self.origin.policy.into_model()),
                 rule: self.origin.rule,
             },
+        }
+    }
+}
+
+impl SavedPeers {
+    fn new(peers: &Peers) -> Self {
+        let Peers::Only { cidrs, sets } = peers else {
+            return Self::Any;
+        };
+        // Each IPv6 `except` leaves one range, but about a hundred CIDRs.
+        let (cidrs, ranges) = if cidrs.cidr_count() > MAX_CIDRS.max(2 * cidrs.ranges().count()) {
+            (
+                Vec::new(),
+                cidrs.ranges().map(|range| range.into_inner()).collect(),
+            )
+        } else {
+            (cidrs.cidrs().collect(), Vec::new())
+        };
+        Self::Only {
+            cidrs,
+            ranges,
+            sets: sets.iter().map(SavedSetName::new).collect(),
+        }
+    }
+
+    fn into_model(self) -> Peers {
+        let Self::Only { cidrs, ranges, sets } = self else {
+            return Peers::Any;
+        };
+        let mut cidrs = AddressSet::from_iter(cidrs);
+        for (first, last) in ranges {
+            cidrs.insert_range(first..=last);
+        }
+        Peers::Only {
+            cidrs,
+            sets: sets.into_iter().map(SavedSetName::into_model).collect(),
         }
     }
 }

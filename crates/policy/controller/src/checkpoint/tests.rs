@@ -243,3 +243,24 @@ fn on_windows_a_stale_plan_is_used_only_to_enforce_or_under_the_off_flag() {
         assert!(!may_remove_rules(&modes, false));
     }
 }
+
+#[test]
+fn a_pod_keeps_its_dns_cache_and_ipv6_excepts_take_a_range_each() {
+    let mut cidrs = fairlead_model::address::AddressSet::from_iter(parse_cidr("2001:db8::/32"));
+    for number in 0..1000 {
+        cidrs.remove(parse_cidr(&format!("2001:db8:{number:x}::1/128")).unwrap());
+    }
+    let mut plan = load(&state_of(RELEASED));
+    let web = plan.endpoints.get_mut(&Uid::new("b")).unwrap();
+    assert_eq!(web.node_local_dns, Ports::NONE);
+    web.node_local_dns = Ports::one(Protocol::Udp, 53..=53);
+    let rule = Arc::make_mut(&mut Arc::make_mut(&mut web.profile).egress.tiers[0].rules[0]);
+    rule.peers = Peers::Only {
+        cidrs,
+        sets: BTreeSet::new(),
+    };
+    let saved = save(plan.clone());
+    assert_eq!(load(&saved), plan);
+    let bytes = saved.to_string().len();
+    assert!(bytes < 60_000, "{bytes} bytes");
+}

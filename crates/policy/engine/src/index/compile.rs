@@ -10,15 +10,22 @@ use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{PortName, PortSet, Ports};
 
-use super::peers::{PeerSets, SetQuery};
+use super::limits::{Selecting, Size};
+use super::peers::PeerSets;
+use super::set_query::SetQuery;
 use crate::{Unenforceable, fail_closed};
+
+/// A set for each selector, and for each named port of it, can be shared with other rules and outlasts an edit.
+/// Past this many, the rule has one set for them all, so that it costs their sum and not their product.
+pub(super) const MAX_SETS_PER_RULE: usize = 64;
 
 #[derive(Debug)]
 pub(super) struct CompiledPolicy {
     pub source: NetworkPolicy,
     name: Arc<ObjectName>,
     /// All of this policy's rules share this action.
-    action: Action,
+    pub action: Action,
+    pub size: Size,
     /// They are built on first use, since most policies select no pod of this node.
     templates: OnceLock<ByDirection<Option<Box<[Template]>>>>,
 }
@@ -39,6 +46,7 @@ impl CompiledPolicy {
     pub fn new(source: NetworkPolicy, action: Action) -> Self {
         Self {
             name: Arc::new(source.name.clone()),
+            size: Size::of(&source),
             source,
             action,
             templates: OnceLock::new(),
@@ -59,14 +67,16 @@ impl CompiledPolicy {
         })
     }
 
-    /// The queries behind the rules that `pod` gets from this policy.
-    pub fn queries(&self, pod: &Pod) -> impl Iterator<Item = &Arc<SetQuery>> {
+    /// The queries behind the rules that `pod` gets from this policy, or that any pod may get.
+    pub fn queries(&self, pod: Option<&Pod>) -> impl Iterator<Item = &Arc<SetQuery>> {
         let templates = self
             .templates()
             .iter()
             .flat_map(|(_, templates)| templates.iter().flatten());
-        templates.flat_map(|template| match template {
-            Template::OwnPorts { names, .. } if own_ports(pod, names).is_empty() => &[],
+        templates.flat_map(move |template| match template {
+            Template::OwnPorts { names, .. } if pod.is_some_and(|pod| own_ports(pod, names).is_empty()) => {
+                &[]
+            }
             Template::Fixed { queries, .. } | Template::OwnPorts { queries, .. } => queries.as_slice(),
             Template::PeerPorts { query, .. } => std::slice::from_ref(query),
         })
@@ -87,7 +97,7 @@ enum Template {
         queries: Vec<Arc<SetQuery>>,
         origin: Origin,
     },
-    /// An egress named port, which each peer resolves.
+    /// Egress named ports of one protocol, which each peer resolves.
     PeerPorts {
         action: Action,
         query: Arc<SetQuery>,
@@ -125,7 +135,7 @@ impl Template {
                     plan_rule(
                         *action,
                         peers,
-                        Ports::one(query.port.as_ref()?.protocol, range),
+                        Ports::one(query.ports.first()?.protocol, range),
                         origin,
                     )
                 })
@@ -134,22 +144,22 @@ impl Template {
     }
 }
 
-pub(super) fn build(pod: &Pod, selecting: &[&CompiledPolicy], sets: &PeerSets) -> Profile {
+pub(super) fn build(pod: &Pod, selecting: &Selecting, sets: &PeerSets) -> Profile {
     Profile::from_fn(|direction| {
+        if !selecting.is_isolated[direction] {
+            return Filter::default();
+        }
         let mut tier = Tier {
             policies: Vec::new(),
             rules: Vec::new(),
         };
-        for policy in selecting {
+        for policy in &selecting.admitted {
             let Some(templates) = &policy.templates()[direction] else {
                 continue;
             };
             tier.policies.push(policy.name.clone());
             tier.rules
                 .extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
-        }
-        if tier.policies.is_empty() {
-            return Filter::default();
         }
         let filter = Filter {
             tiers: vec![tier],
@@ -195,9 +205,9 @@ fn templates_with_action(
             Peer::Pods(query) => _ = selections.insert(query.clone()),
         }
     }
-    let queries: Vec<_> = selections
-        .iter()
-        .map(|pods| SetQuery::new(pods.clone(), None, None, action))
+    let selections = Vec::from_iter(selections);
+    let queries: Vec<_> = groups(&selections, selections.len() > MAX_SETS_PER_RULE)
+        .map(|pods| SetQuery::new(pods, &[], None, action))
         .collect();
     let sets = queries
         .iter()
@@ -220,23 +230,31 @@ fn templates_with_action(
     if rule.named_ports.is_empty() {
         return templates;
     }
+    let mut names = rule.named_ports.clone();
+    names.sort();
+    names.dedup();
     if direction == Direction::Ingress {
         templates.push(Template::OwnPorts {
             action,
-            names: rule.named_ports.clone(),
+            names,
             peers,
             queries,
             origin,
         });
         return templates;
     }
-    let mut destinations: Vec<_> = selections.into_iter().map(|pods| (pods, None)).collect();
-    if rule.peers.is_none() || !cidrs.is_empty() {
-        destinations.push((PodQuery::default(), rule.peers.is_some().then_some(cidrs)));
-    }
-    for name in &rule.named_ports {
+    let every_pod = [PodQuery::default()];
+    let in_blocks = (rule.peers.is_none() || !cidrs.is_empty())
+        .then(|| (&every_pod[..], rule.peers.is_some().then_some(&cidrs)));
+    let is_merged = selections.len().max(1) * names.len() > MAX_SETS_PER_RULE;
+    let selected = groups(&selections, is_merged).map(|pods| (pods, None));
+    let destinations: Vec<_> = selected.chain(in_blocks).collect();
+    // The sort is stable, so each protocol's names stay sorted.
+    names.sort_by_key(|name| name.protocol);
+    let by_protocol = names.chunk_by(|first, second| first.protocol == second.protocol);
+    for names in by_protocol.flat_map(|names| groups(names, is_merged)) {
         templates.extend(destinations.iter().map(|(pods, within)| Template::PeerPorts {
-            query: SetQuery::new(pods.clone(), Some(name.clone()), within.clone(), action),
+            query: SetQuery::new(pods, names, *within, action),
             action,
             origin: origin.clone(),
         }));
@@ -244,11 +262,17 @@ fn templates_with_action(
     templates
 }
 
+/// Returns the items all together, or one by one.
+fn groups<T>(items: &[T], is_merged: bool) -> impl Iterator<Item = &[T]> {
+    items.chunks(if is_merged { usize::MAX } else { 1 })
+}
+
+/// `names` must be sorted.
 fn own_ports(pod: &Pod, names: &[PortName]) -> Ports {
     let mut ports = Ports::NONE;
-    for name in names {
-        for number in pod.port_numbers(name) {
-            ports.insert(name.protocol, number..=number);
+    for (name, number) in pod.named_ports.iter() {
+        if names.binary_search(name).is_ok() {
+            ports.insert(name.protocol, *number..=*number);
         }
     }
     ports

@@ -9,8 +9,14 @@
 
 mod by_address;
 mod compile;
+mod label_index;
+mod limits;
+mod local_dns;
+mod namespaces;
 mod peers;
 mod pods;
+mod profiles;
+mod set_query;
 mod store;
 #[cfg(test)]
 mod tests;
@@ -19,16 +25,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fairlead_model::labels::Labels;
 use fairlead_model::mode::{Modes, Npm};
-use fairlead_model::plan::{Endpoint, PlanUpdate};
+use fairlead_model::plan::{Endpoint, NodePlan, PlanUpdate};
 use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::{Change, Delta, ObjectName, Uid};
+use fairlead_model::{Change, Delta, ObjectName, Uid, dns};
 
 use self::compile::CompiledPolicy;
+use self::limits::Admissions;
+pub use self::limits::{Limit, Refusal, refused_policies};
+use self::local_dns::LocalDns;
+use self::namespaces::{NamespaceLabels, Namespaces};
 use self::peers::{PeerSets, Published};
 use self::pods::{LivePod, Pods, Transition};
+use self::profiles::Profiles;
 use self::store::Store;
 
 /// A list that the index has yet to receive.
@@ -39,6 +49,7 @@ pub enum Pending {
     LocalPods,
     Namespaces,
     RemotePods,
+    DnsPods,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,12 +65,17 @@ pub struct Index {
     node: Option<Option<Node>>,
     more_node_addresses: BTreeSet<IpAddr>,
     modes: Modes,
-    namespaces: Store<Arc<str>, Namespace>,
-    policies: Store<ObjectName, CompiledPolicy>,
+    namespaces: Namespaces,
+    policies: Store<ObjectName, Arc<CompiledPolicy>>,
     pods: Pods,
+    admissions: Admissions,
+    profiles: Profiles,
     sets: PeerSets,
-    /// The selectors of the peer sets that each local pod uses.
-    in_use: BTreeMap<Uid, BTreeSet<Arc<str>>>,
+    local_dns: LocalDns,
+    /// The local pods that a refused policy selects.
+    refused_pods: BTreeMap<Uid, Refusal>,
+    /// The namespaces whose policies have changed since the last flush.
+    dirty_namespaces: BTreeSet<Arc<str>>,
     dirty_endpoints: BTreeSet<Uid>,
     /// Addresses that a pod has given up since the last flush.
     released_addresses: BTreeSet<IpAddr>,
@@ -85,6 +101,14 @@ impl Index {
         Self { modes, ..self }
     }
 
+    /// Takes from the plan of an earlier run what its pods keep until the lists have arrived.
+    pub fn with_saved_plan(mut self, plan: Option<&NodePlan>) -> Self {
+        if let Some(plan) = plan {
+            self.local_dns.restore(plan);
+        }
+        self
+    }
+
     /// Returns whether the value changed.
     pub fn set_npm(&mut self, npm: Npm) -> bool {
         std::mem::replace(&mut self.modes.npm, npm) != npm
@@ -102,12 +126,9 @@ impl Index {
             }
             Change::NetworkConfig(_) | Change::SubnetStates(_) => return,
             Change::Policies(delta) => return self.apply_policies(delta),
+            Change::DnsPods(delta) => return self.local_dns.apply(delta),
             Change::Namespaces(delta) => {
-                for (name, old) in self.namespaces.apply(delta, |namespace| namespace.name.clone()) {
-                    let old = old.as_ref().map(|old| &old.labels);
-                    let new = labels(&self.namespaces, &name);
-                    self.sets.relabel_namespace(&name, old, new, &self.pods);
-                }
+                self.apply_namespaces(delta);
                 Vec::new()
             }
             Change::LocalPods(delta) => self.pods.apply_local(delta),
@@ -149,22 +170,19 @@ impl Index {
         if self.node.is_none() || !self.policies.synced || !self.pods.local.synced {
             return None;
         }
-        let mut dirty = std::mem::take(&mut self.dirty_endpoints);
-        for uid in &dirty {
-            self.track_peer_sets(uid);
-        }
-        let pods_synced = self.pods.remote.synced;
-        let namespaces_synced = self.namespaces.synced;
+        let mut dirty = self.assign_profiles();
         let Published {
             sets: peer_sets,
             ports_changed,
             removed,
-        } = self.sets.publish(
-            |query| pods_synced && (namespaces_synced || !query.pods.reads_namespace_labels()),
-            &self.pods,
-        );
-        dirty.extend(ports_changed);
-        if pods_synced {
+        } = self.sets.publish(&self.pods, &self.namespaces);
+        dirty.extend((self.profiles).build(
+            &ports_changed,
+            &self.sets,
+            &mut self.local_dns,
+            &self.namespaces,
+        ));
+        if self.pods.remote.synced {
             self.former_peers.extend(removed);
         }
         let departed = std::mem::take(&mut self.released_addresses)
@@ -195,15 +213,15 @@ impl Index {
 
     /// Whether, as of the last flush, a local pod's rules depend on other nodes' pods.
     pub fn wants_remote_pods(&self) -> bool {
-        self.sets.queries().next().is_some()
+        self.sets.queries().next().is_some() || self.admissions.wants_remote_pods()
     }
 
     /// The lists that a complete plan still needs.
     pub fn pending(&self) -> Vec<Pending> {
-        let needs_namespaces = || {
-            self.sets
-                .queries()
-                .any(|query| query.pods.reads_namespace_labels())
+        let needs_namespaces = || self.sets.queries().any(|query| query.reads_namespace_labels);
+        let needs_dns_pods = || {
+            self.endpoints()
+                .any(|pod| pod.profile.egress.rules().next().is_some())
         };
         let lists = [
             // With neither a Node nor pods, the node's name is most likely wrong.
@@ -220,6 +238,7 @@ impl Index {
                 Pending::RemotePods,
                 !self.pods.remote.synced && self.wants_remote_pods(),
             ),
+            (Pending::DnsPods, !self.local_dns.is_synced() && needs_dns_pods()),
         ];
         lists
             .into_iter()
@@ -239,6 +258,23 @@ impl Index {
         (self.published_endpoints.iter()).filter(move |(uid, endpoint)| {
             endpoint.addresses.is_empty() && self.pods.get_local(uid).is_some_and(claims_one)
         })
+    }
+
+    /// Returns the local pods that a refused policy selects, each with the largest such policy.
+    pub fn pods_with_refused_policy(&self) -> impl Iterator<Item = (&Uid, &Endpoint, &Refusal)> {
+        (self.refused_pods.iter())
+            .filter_map(|(uid, refusal)| Some((uid, self.published_endpoints.get(uid)?, refusal)))
+    }
+
+    /// Returns the refused policies by namespace, the largest first. The limits that depend on pods are applied
+    /// only to namespaces that have a pod on this node.
+    pub fn refusals(&self) -> impl Iterator<Item = Refusal> {
+        self.admissions.refusals()
+    }
+
+    /// Rises whenever [`Self::refusals`] may have changed.
+    pub fn refusals_revision(&self) -> u64 {
+        self.admissions.revision
     }
 
     pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
@@ -270,22 +306,33 @@ impl Index {
     }
 
     fn apply_policies(&mut self, delta: Delta<ObjectName, NetworkPolicy>) {
-        for (name, old) in self.policies.apply(delta, |policy| policy.source.name.clone()) {
-            let versions = || old.iter().chain(self.policies.objects.get(&name));
-            // Pods that have no entry yet are dirty already.
-            let local_pods = self.in_use.keys().filter_map(|uid| self.pods.get_local(uid));
-            let selected =
-                local_pods.filter(|live| versions().any(|policy| policy.source.selects(&live.pod)));
-            self.dirty_endpoints
-                .extend(selected.map(|live| live.pod.uid.clone()));
+        let compiled = delta.map(|policy| Arc::new(CompiledPolicy::from(policy)));
+        let changed = self.policies.apply(compiled, |policy| policy.source.name.clone());
+        self.dirty_namespaces
+            .extend(changed.into_iter().map(|(name, _)| name.namespace));
+    }
+
+    fn apply_namespaces(&mut self, delta: Delta<Arc<str>, Namespace>) {
+        self.local_dns.is_dirty |= !self.namespaces.synced;
+        for (name, old) in self.namespaces.apply(delta, |namespace| namespace.name.clone()) {
+            self.local_dns.is_dirty |= *name == *dns::NAMESPACE;
+            let old = NamespaceLabels::new(&name, old.as_ref());
+            let new = self.namespaces.labels(&name);
+            for live in self.pods.in_namespace(&name) {
+                for (labels, step) in [(&old, -1), (&new, 1)] {
+                    self.admissions.count(&live.pod, labels, step as isize);
+                    self.sets.count(&live, labels, step);
+                }
+            }
         }
     }
 
     fn apply_transition(&mut self, transition: &Transition) {
         for (live, step) in [(&transition.old, -1), (&transition.new, 1)] {
             let Some(live) = live else { continue };
-            self.sets
-                .count(live, labels(&self.namespaces, &live.pod.name.namespace), step);
+            let labels = self.namespaces.labels(&live.pod.name.namespace);
+            self.admissions.count(&live.pod, &labels, step as isize);
+            self.sets.count(live, &labels, step);
             if !live.is_local() {
                 continue;
             }
@@ -303,27 +350,44 @@ impl Index {
         }
     }
 
-    fn track_peer_sets(&mut self, uid: &Uid) {
-        let before = self.in_use.remove(uid).unwrap_or_default();
-        let mut now = BTreeSet::new();
-        if let Some(live) = self.pods.get_local(uid) {
-            for query in selecting(&self.policies, &live.pod).flat_map(|policy| policy.queries(&live.pod)) {
-                self.sets
-                    .acquire(query, uid, &self.pods, |name| labels(&self.namespaces, name));
-                now.insert(query.selector.clone());
+    /// Applies the limits, and gives each pod that may have other policies now its profile. Returns those pods.
+    fn assign_profiles(&mut self) -> BTreeSet<Uid> {
+        let mut dirty = std::mem::take(&mut self.dirty_endpoints);
+        let mut namespaces = std::mem::take(&mut self.dirty_namespaces);
+        if !dirty.is_empty() || !namespaces.is_empty() {
+            let local = self
+                .pods
+                .all_local()
+                .map(|pod| pod.name.namespace.clone())
+                .collect();
+            self.admissions
+                .update(&namespaces, &local, |name| policies_of(&self.policies, name));
+        }
+        namespaces.extend(self.admissions.review(&self.pods, &self.namespaces));
+        if !namespaces.is_empty() {
+            let affected = (self.pods.all_local()).filter(|pod| namespaces.contains(&pod.name.namespace));
+            dirty.extend(affected.map(|pod| pod.uid.clone()));
+        }
+        for uid in &dirty {
+            self.refused_pods.remove(uid);
+            let Some(live) = self.pods.get_local(uid) else {
+                self.profiles.remove(uid, &mut self.sets);
+                continue;
+            };
+            let selecting = self.admissions.selecting(&live.pod);
+            if let Some(refusal) = &selecting.refusal {
+                self.refused_pods.insert(uid.clone(), refusal.clone());
             }
-            self.in_use.insert(uid.clone(), now.clone());
+            self.profiles.assign(&live.pod, selecting, &mut self.sets);
         }
-        for selector in before.difference(&now) {
-            self.sets.release(selector, uid);
-        }
+        dirty
     }
 
     fn publish_endpoint(&mut self, uid: Uid) -> Option<(Uid, Option<Endpoint>)> {
-        let Some(live) = self.pods.get_local(&uid) else {
+        let Some((live, shared)) = self.pods.get_local(&uid).zip(self.profiles.of(&uid)) else {
             return self.published_endpoints.remove(&uid).map(|_| (uid, None));
         };
-        let policies: Vec<_> = selecting(&self.policies, &live.pod).collect();
+        let retained_dns = self.local_dns.retained(&uid, &shared.profile, &self.namespaces);
         let owned = live
             .addresses()
             .iter()
@@ -332,7 +396,8 @@ impl Index {
             pod: live.pod.name.clone(),
             addresses: owned.copied().collect(),
             links: self.pods.links(&uid),
-            profile: Arc::new(compile::build(&live.pod, &policies, &self.sets)),
+            profile: shared.profile.clone(),
+            node_local_dns: retained_dns.unwrap_or(&shared.node_local_dns).clone(),
         };
         if self.published_endpoints.get(&uid) == Some(&endpoint) {
             return None;
@@ -372,19 +437,16 @@ fn if_changed<T: Clone + PartialEq>(value: T, published: &mut Option<T>) -> Opti
     Some(published.insert(value).clone())
 }
 
-fn labels<'a>(namespaces: &'a Store<Arc<str>, Namespace>, name: &str) -> Option<&'a Labels> {
-    namespaces.objects.get(name).map(|namespace| &namespace.labels)
-}
-
-fn selecting<'a>(
-    policies: &'a Store<ObjectName, CompiledPolicy>,
-    pod: &'a Pod,
-) -> impl Iterator<Item = &'a CompiledPolicy> {
+fn policies_of(
+    policies: &Store<ObjectName, Arc<CompiledPolicy>>,
+    namespace: &Arc<str>,
+) -> Vec<Arc<CompiledPolicy>> {
     let first = ObjectName {
-        namespace: pod.name.namespace.clone(),
+        namespace: namespace.clone(),
         name: Arc::default(),
     };
-    (policies.objects.range(first..).map(|(_, policy)| policy))
-        .take_while(|policy| policy.source.name.namespace == pod.name.namespace)
-        .filter(|policy| policy.source.selects(pod))
+    (policies.objects.range(first..))
+        .take_while(|(name, _)| name.namespace == *namespace)
+        .map(|(_, policy)| policy.clone())
+        .collect()
 }

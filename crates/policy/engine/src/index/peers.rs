@@ -4,79 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fairlead_model::Uid;
-use fairlead_model::address::AddressSet;
-use fairlead_model::labels::Labels;
-use fairlead_model::plan::{Action, MemberChange, PeerPort, PeerSetName};
-use fairlead_model::pod::Pod;
-use fairlead_model::policy::PodQuery;
-use fairlead_model::ports::PortName;
+use fairlead_model::plan::{MemberChange, PeerPort, PeerSetName};
 
+use super::label_index::QueryIndex;
+use super::namespaces::{NamespaceLabels, Namespaces};
 use super::pods::{LivePod, Pods};
+use super::set_query::SetQuery;
 
-/// Selects one peer set or, with a named port, one for each number that the name has.
-#[derive(Debug)]
-pub(super) struct SetQuery {
-    pub selector: Arc<str>,
-    pub pods: PodQuery,
-    pub port: Option<PortName>,
-    /// An `ipBlock` with a named port selects the pods inside it, because only a pod can give the name a number.
-    within: Option<AddressSet>,
-    /// The set is for a Deny rule, which must not miss a pod. It also has the pods that might match: those
-    /// that are unreadable, and those whose namespace has not been seen.
-    is_for_deny: bool,
-}
-
-impl SetQuery {
-    pub fn new(
-        pods: PodQuery,
-        port: Option<PortName>,
-        within: Option<AddressSet>,
-        action: Action,
-    ) -> Arc<Self> {
-        let is_for_deny = action == Action::Deny;
-        let mut selector = pods.to_string();
-        if let Some(port) = &port {
-            selector += &format!(" port({:?}/{})", port.name, port.protocol);
-        }
-        if let Some(addresses) = &within {
-            selector += &format!(" within({addresses})");
-        }
-        if is_for_deny {
-            selector += " or unknown";
-        }
-        Arc::new(Self {
-            selector: selector.into(),
-            pods,
-            port,
-            within,
-            is_for_deny,
-        })
-    }
-
-    fn matches_namespace(&self, name: &str, labels: Option<&Labels>) -> bool {
-        if self.is_for_deny {
-            self.pods.may_match_namespace(name, labels)
-        } else {
-            self.pods.matches_namespace(name, labels)
-        }
-    }
-
-    fn matches_pod(&self, pod: &Pod) -> bool {
-        if pod.is_unreadable {
-            self.is_for_deny
-        } else {
-            self.pods.pods.matches(&pod.labels)
-        }
-    }
-
-    pub fn set_name(&self, port: PeerPort) -> PeerSetName {
-        PeerSetName {
-            selector: self.selector.clone(),
-            port,
-        }
-    }
-}
+/// New pods can put a policy past its namespace's limits, which shows only at the next flush. So after this much
+/// work the sets stop following pods, and those that are still in use are counted afresh then.
+const MAX_WORK_PER_FLUSH: usize = if cfg!(test) { 8 } else { 250_000 };
 
 /// How many selected pods have an address. When two pods report it, the first to go must not remove it.
 #[derive(Debug, Default)]
@@ -102,6 +39,15 @@ impl Members {
             self.touched.push(address);
         }
         claims
+    }
+
+    /// Counts every pod out.
+    fn reset(&mut self) {
+        for address in Vec::from_iter(self.claims.keys().copied()) {
+            let claims = self.touch(address);
+            claims.bound = 0;
+            claims.reported = 0;
+        }
     }
 
     fn publish(&mut self, synced: bool, pods: &Pods) -> Option<MemberChange> {
@@ -133,28 +79,21 @@ impl Members {
 #[derive(Debug)]
 struct TrackedQuery {
     query: Arc<SetQuery>,
-    users: BTreeSet<Uid>,
+    users: usize,
     sets: BTreeMap<PeerPort, Members>,
 }
 
 impl TrackedQuery {
-    /// Counts a pod of a matching namespace in (`1`) or out (`-1`). Returns whether it is selected.
-    fn count(&mut self, live: &LivePod, step: i32) -> bool {
-        if !self.query.matches_pod(&live.pod) {
-            return false;
-        }
-        let ports: Vec<_> = match &self.query.port {
-            None => vec![PeerPort::Irrelevant],
-            Some(name) => live.pod.port_numbers(name).map(PeerPort::Number).collect(),
-        };
-        let within = |address: &&IpAddr| {
-            self.query
-                .within
-                .as_ref()
-                .is_none_or(|set| set.contains(**address))
-        };
-        for port in ports {
-            for address in live.addresses().iter().filter(within) {
+    /// Counts a matching pod in (`1`) or out (`-1`). Returns the number of sets that it is in.
+    fn count(&mut self, live: &LivePod, step: i32) -> usize {
+        let mut sets = 0;
+        for port in self.query.sets_of(&live.pod) {
+            sets += 1;
+            for address in live
+                .addresses()
+                .iter()
+                .filter(|address| self.query.may_hold(**address))
+            {
                 let claims = self.sets.entry(port).or_default().touch(*address);
                 if live.is_bound() {
                     claims.bound += step;
@@ -163,14 +102,14 @@ impl TrackedQuery {
                 }
             }
         }
-        true
+        sets
     }
 
     fn publish(&mut self, synced: bool, pods: &Pods, published: &mut Published) {
-        let present_even_if_empty = match self.query.port {
-            _ if self.users.is_empty() => None,
-            None => Some(PeerPort::Irrelevant),
-            Some(_) => (!synced).then_some(PeerPort::Unknown),
+        let present_even_if_empty = match self.query.ports[..] {
+            _ if self.users == 0 => None,
+            [] => Some(PeerPort::Irrelevant),
+            _ => (!synced).then_some(PeerPort::Unknown),
         };
         if let Some(port) = present_even_if_empty {
             self.sets.entry(port).or_default();
@@ -183,7 +122,7 @@ impl TrackedQuery {
                 published.removed.extend(&change.removed);
             }
             let exists =
-                present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users.is_empty());
+                present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users == 0);
             if (exists && change.is_some()) || (existed && !exists) {
                 published
                     .sets
@@ -192,8 +131,8 @@ impl TrackedQuery {
             ports_changed |= existed != exists;
             exists
         });
-        if ports_changed {
-            published.ports_changed.extend(self.users.iter().cloned());
+        if ports_changed && !self.query.ports.is_empty() {
+            published.ports_changed.insert(self.query.selector.clone());
         }
     }
 }
@@ -201,18 +140,33 @@ impl TrackedQuery {
 #[derive(Default)]
 pub(super) struct Published {
     pub sets: BTreeMap<PeerSetName, Option<MemberChange>>,
-    /// The endpoints whose named ports gained or lost a number, which changes their rules.
-    pub ports_changed: BTreeSet<Uid>,
+    /// The selectors whose named ports gained or lost a number, which changes their rules.
+    pub ports_changed: BTreeSet<Arc<str>>,
     /// Addresses that left any set, including a set that is now removed.
     pub removed: BTreeSet<IpAddr>,
+}
+
+/// Leads from a pod to its candidates: each is a query, and a position among that query's selectors.
+type SetIndex = QueryIndex<(Arc<SetQuery>, usize)>;
+
+fn index_of<'a>(queries: impl Iterator<Item = &'a Arc<SetQuery>>) -> SetIndex {
+    let entries = queries.flat_map(|query| {
+        query
+            .index_keys()
+            .zip((0..).map(|position| (query.clone(), position)))
+    });
+    QueryIndex::new(&Vec::from_iter(entries))
 }
 
 #[derive(Debug, Default)]
 pub(super) struct PeerSets {
     tracked: BTreeMap<Arc<str>, TrackedQuery>,
     dirty: BTreeSet<Arc<str>>,
-    /// A cache of the queries that match the last pod's namespace. It works because lists are sorted by namespace.
-    last_namespace: Option<(Arc<str>, Vec<Arc<SetQuery>>)>,
+    /// The queries whose members have yet to be found.
+    unfilled: Vec<Arc<SetQuery>>,
+    /// It is built again when a pod changes after a query has come or gone.
+    index: Option<SetIndex>,
+    work: usize,
 }
 
 impl PeerSets {
@@ -228,74 +182,79 @@ impl PeerSets {
             .flat_map(|tracked| tracked.sets.keys().copied())
     }
 
-    pub fn acquire<'a>(
-        &mut self,
-        query: &Arc<SetQuery>,
-        user: &Uid,
-        pods: &Pods,
-        labels_of: impl Fn(&str) -> Option<&'a Labels>,
-    ) {
+    /// It must be followed by [`Self::publish`] before any pod is counted.
+    pub fn acquire(&mut self, query: &Arc<SetQuery>) {
         let tracked = self.tracked.entry(query.selector.clone()).or_insert_with(|| {
-            let mut tracked = TrackedQuery {
-                query: query.clone(),
-                users: BTreeSet::new(),
-                sets: BTreeMap::new(),
-            };
-            let namespaces = pods
-                .namespaces()
-                .filter(|name| query.matches_namespace(name, labels_of(name)));
-            for live in namespaces.flat_map(|name| pods.in_namespace(name)) {
-                tracked.count(&live, 1);
-            }
-            self.last_namespace = None;
+            self.unfilled.push(query.clone());
             self.dirty.insert(query.selector.clone());
-            tracked
+            self.index = None;
+            TrackedQuery {
+                query: query.clone(),
+                users: 0,
+                sets: BTreeMap::new(),
+            }
         });
-        tracked.users.insert(user.clone());
+        tracked.users += 1;
     }
 
-    pub fn release(&mut self, selector: &Arc<str>, user: &Uid) {
-        if self
-            .tracked
-            .get_mut(selector)
-            .is_some_and(|tracked| tracked.users.remove(user))
-        {
-            self.dirty.insert(selector.clone());
-        }
-    }
-
-    /// Counts a pod in (`1`) or out (`-1`).
-    pub fn count(&mut self, live: &LivePod, namespace_labels: Option<&Labels>, step: i32) {
-        let namespace = &live.pod.name.namespace;
-        self.last_namespace.take_if(|(last, _)| last != namespace);
-        let (_, queries) = self.last_namespace.get_or_insert_with(|| {
-            let all = self.tracked.values().map(|tracked| &tracked.query);
-            let matching = all.filter(|query| query.matches_namespace(namespace, namespace_labels));
-            (namespace.clone(), matching.cloned().collect())
-        });
-        for query in queries.iter().filter(|query| query.matches_pod(&live.pod)) {
-            if self
-                .tracked
-                .get_mut(&query.selector)
-                .is_some_and(|tracked| tracked.count(live, step))
-            {
+    pub fn release(&mut self, query: &SetQuery) {
+        if let Some(tracked) = self.tracked.get_mut(&query.selector) {
+            tracked.users -= 1;
+            if tracked.users == 0 {
                 self.dirty.insert(query.selector.clone());
             }
         }
     }
 
-    pub fn relabel_namespace(&mut self, name: &str, old: Option<&Labels>, new: Option<&Labels>, pods: &Pods) {
-        self.last_namespace = None;
-        for (selector, tracked) in &mut self.tracked {
-            let matches = |labels| i32::from(tracked.query.matches_namespace(name, labels));
-            let step = matches(new) - matches(old);
-            if step != 0 {
-                for live in pods.in_namespace(name) {
-                    tracked.count(&live, step);
-                }
-                self.dirty.insert(selector.clone());
+    /// Counts a pod in (`1`) or out (`-1`).
+    pub fn count(&mut self, live: &LivePod, namespace: &NamespaceLabels, step: i32) {
+        if self.work > MAX_WORK_PER_FLUSH {
+            return;
+        }
+        let index = (self.index.take())
+            .unwrap_or_else(|| index_of(self.tracked.values().map(|tracked| &tracked.query)));
+        self.count_in(&index, live, namespace, step);
+        self.index = Some(index);
+    }
+
+    /// A pod counts once for each of a set's selectors that it matches.
+    fn count_in(&mut self, index: &SetIndex, live: &LivePod, namespace: &NamespaceLabels, step: i32) {
+        for (query, position) in index.candidates(&namespace.known, &live.pod.labels).flatten() {
+            self.work += 1;
+            if query.matches(*position, &live.pod, namespace)
+                && let Some(tracked) = self.tracked.get_mut(&query.selector)
+            {
+                self.work += tracked.count(live, step).saturating_sub(1);
+                self.dirty.insert(query.selector.clone());
             }
         }
+    }
+
+    /// Finds the members of all the new sets in one pass over the pods.
+    fn fill(&mut self, pods: &Pods, namespaces: &Namespaces) {
+        let mut unfilled = std::mem::take(&mut self.unfilled);
+        if self.work > MAX_WORK_PER_FLUSH {
+            unfilled.clear();
+            for tracked in self.tracked.values_mut().filter(|tracked| tracked.users > 0) {
+                for members in tracked.sets.values_mut() {
+                    members.reset();
+                }
+                unfilled.push(tracked.query.clone());
+            }
+            self.mark_all_dirty();
+        }
+        if !unfilled.is_empty() {
+            let index = index_of(unfilled.iter());
+            for name in pods.namespaces() {
+                let labels = namespaces.labels(name);
+                if index.covers(&labels.known) {
+                    for live in pods.in_namespace(name) {
+                        self.count_in(&index, &live, &labels, 1);
+                    }
+                }
+            }
+        }
+        self.work = 0;
     }
 
     /// A binding for `address` came or went, which hides or reveals other pods' claims to it.
@@ -316,15 +275,19 @@ impl PeerSets {
         self.dirty.extend(self.tracked.keys().cloned());
     }
 
-    pub fn publish(&mut self, is_synced: impl Fn(&SetQuery) -> bool, pods: &Pods) -> Published {
+    pub fn publish(&mut self, pods: &Pods, namespaces: &Namespaces) -> Published {
+        self.fill(pods, namespaces);
+        let is_synced =
+            |query: &SetQuery| pods.remote.synced && (namespaces.synced || !query.reads_namespace_labels);
         let mut published = Published::default();
         for selector in std::mem::take(&mut self.dirty) {
             let Some(tracked) = self.tracked.get_mut(&selector) else {
                 continue;
             };
             tracked.publish(is_synced(&tracked.query), pods, &mut published);
-            if tracked.users.is_empty() {
+            if tracked.users == 0 {
                 self.tracked.remove(&selector);
+                self.index = None;
             }
         }
         published

@@ -70,18 +70,19 @@ pub(super) struct Pods {
     live_local: BTreeMap<Uid, LivePod>,
     /// Every live pod, local or remote.
     by_namespace: BTreeMap<Arc<str>, BTreeSet<Uid>>,
+    live_count: usize,
     local_by_address: BTreeMap<IpAddr, BTreeSet<Uid>>,
     pub remote_by_address: PodsByAddress,
 }
 
 impl Pods {
     pub fn apply_local(&mut self, delta: Delta<Uid, Pod>) -> Vec<ChangedPod> {
-        let changed = self.local.apply(delta, |pod| pod.uid.clone());
+        let changed = self.local.apply(delta.map(Arc::new), |pod| pod.uid.clone());
         changed.into_iter().map(|(uid, _)| self.touched(uid)).collect()
     }
 
     pub fn apply_remote(&mut self, delta: Delta<Uid, Pod>) -> Vec<ChangedPod> {
-        self.remote.apply(delta, |pod| pod.uid.clone())
+        self.remote.apply(delta.map(Arc::new), |pod| pod.uid.clone())
     }
 
     pub fn apply_bindings(&mut self, delta: Delta<Arc<str>, Binding>) -> Vec<ChangedPod> {
@@ -111,6 +112,15 @@ impl Pods {
 
     pub fn get_local(&self, uid: &Uid) -> Option<&LivePod> {
         self.live_local.get(uid)
+    }
+
+    pub fn all_local(&self) -> impl Iterator<Item = &Pod> {
+        self.live_local.values().map(|live| &*live.pod)
+    }
+
+    /// The number of live pods, local or remote.
+    pub fn count(&self) -> usize {
+        self.live_count
     }
 
     pub fn namespaces(&self) -> impl Iterator<Item = &str> {
@@ -210,6 +220,7 @@ impl Pods {
         if old == new {
             return None;
         }
+        self.live_count = self.live_count + usize::from(new.is_some()) - usize::from(old.is_some());
         self.live_local.remove(uid);
         if let Some(old) = &old {
             remove_from_index(&mut self.by_namespace, &old.pod.name.namespace, uid);

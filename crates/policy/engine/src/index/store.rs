@@ -22,12 +22,9 @@ impl<K, T> Default for Store<K, T> {
 
 impl<K: Ord + Clone, T: PartialEq> Store<K, T> {
     /// Returns the keys whose objects changed, each once and with its former object. A list keeps its order.
-    pub fn apply<U: Into<T>>(&mut self, delta: Delta<K, U>, key_of: impl Fn(&T) -> K) -> Vec<(K, Option<T>)> {
+    pub fn apply(&mut self, delta: Delta<K, T>, key_of: impl Fn(&T) -> K) -> Vec<(K, Option<T>)> {
         match delta {
-            Delta::Put(object) => {
-                let object = object.into();
-                self.put(key_of(&object), object).into_iter().collect()
-            }
+            Delta::Put(object) => self.put(key_of(&object), object).into_iter().collect(),
             Delta::Delete(key) => self
                 .objects
                 .remove(&key)
@@ -36,7 +33,6 @@ impl<K: Ord + Clone, T: PartialEq> Store<K, T> {
                 .collect(),
             Delta::Replace(objects) => {
                 self.synced = true;
-                let objects: Vec<T> = objects.into_iter().map(U::into).collect();
                 // Of two objects with one key, the later counts.
                 let positions: BTreeMap<K, usize> = objects.iter().map(&key_of).zip(0..).collect();
                 let gone = self.objects.extract_if(.., |key, _| !positions.contains_key(key));

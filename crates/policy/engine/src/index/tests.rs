@@ -1,6 +1,6 @@
 //! What the index does for rules that deny or pass, whose peer sets must not miss a pod.
 
-use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
+use fairlead_model::labels::{Labels, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
 use fairlead_model::plan::{Action, Decision, NodePlan};
 use fairlead_model::policy::{ByDirection, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::Ports;
@@ -40,12 +40,13 @@ impl Fixture {
                 egress: None,
             },
             faults: Vec::new(),
+            is_oversized: false,
         };
         let mut fixture = Self {
             index: Index::default(),
             plan: NodePlan::default(),
         };
-        let policies = Delta::Replace(vec![CompiledPolicy::new(policy, action)]);
+        let policies = Delta::Replace(vec![Arc::new(CompiledPolicy::new(policy, action))]);
         fixture
             .index
             .policies

@@ -1,3 +1,6 @@
 mod fail_closed;
+mod limits;
+mod local_dns;
+mod objects;
 mod properties;
 mod scenarios;

@@ -59,6 +59,7 @@ fn policy(name: &str, ingress: Option<Vec<PolicyRule>>, egress: Option<Vec<Polic
         pod_selector: app("web"),
         rules: ByDirection { ingress, egress },
         faults: Vec::new(),
+        is_oversized: false,
     }
 }
 

@@ -101,6 +101,17 @@ fn condition(condition: &Match) -> Vec<Expression> {
             vec![address(*end, *family, NFT_REG_1), lookup(set)],
         ]
         .concat(),
+        Match::NotAddress(end, family, set) => {
+            let mut absent = lookup(set);
+            absent
+                .attributes
+                .insert(NFTA_LOOKUP_FLAGS, Value::number(NFT_LOOKUP_F_INV));
+            [
+                is_family(*family),
+                vec![address(*end, *family, NFT_REG_1), absent],
+            ]
+            .concat()
+        }
         Match::Hairpin(family, set) => {
             let second = address(End::Destination, *family, layout(*family).next_register);
             [

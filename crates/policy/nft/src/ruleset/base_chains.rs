@@ -43,7 +43,7 @@ fn hairpin_set(family: Family) -> String {
     format!("hairpin{}", ip_version(family))
 }
 
-fn node_set(family: Family) -> String {
+pub(super) fn node_set(family: Family) -> String {
     format!("node{}", ip_version(family))
 }
 

@@ -12,7 +12,7 @@ use fairlead_model::address::Family;
 use fairlead_model::digest::Digest;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, Endpoint, Filter, NodePlan, PeerSetName};
-use fairlead_model::policy::ByDirection;
+use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Ports;
 
 use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
@@ -98,9 +98,10 @@ impl<'a> Builder<'a> {
                     direction,
                     mode,
                 };
+                let dns = (direction == Direction::Egress).then_some(&pod.node_local_dns);
                 let chain: &Arc<PodChain> = built
-                    .entry((counter, filter))
-                    .or_insert_with_key(|(counter, _)| Arc::new(self.pod_chain(counter, filter)));
+                    .entry((counter, filter, dns))
+                    .or_insert_with_key(|(counter, ..)| Arc::new(self.pod_chain(counter, filter, dns)));
                 self.comment(&chain.name, pod.pod.to_string());
                 if !chain.is_complete {
                     self.ruleset.incomplete.insert(uid.clone());
@@ -123,7 +124,7 @@ impl<'a> Builder<'a> {
         self.ruleset
     }
 
-    fn pod_chain(&mut self, counter: &DenialCounter, filter: &Filter) -> PodChain {
+    fn pod_chain(&mut self, counter: &DenialCounter, filter: &Filter, dns: Option<&Ports>) -> PodChain {
         // The kernel refuses sets, which merged rules share, so refusals are dealt with after merging.
         let filter = self.retained.degrade(self.plan, filter, |_| false);
         let peer = End::of_pod(counter.direction).other();
@@ -147,6 +148,8 @@ impl<'a> Builder<'a> {
             }
             rules.push_tier(groups);
         }
+        let dns = dns.and_then(|ports| self.ruleset.node_local_dns(ports, &self.plan.node_addresses));
+        rules.push_tier(Vec::from_iter(dns));
 
         let name = rules.chain_name(counter);
         if self.refused.iter().any(|refused| parent_chain(refused) == name) {

@@ -55,6 +55,10 @@ impl Ruleset {
             Match::PortSet(End::Destination, name) => {
                 matches!(self.sets.get(name), Some(Set::Ports(ports)) if ports.contains(flow.port))
             }
+            Match::NotAddress(end, family, name) => {
+                Family::of(address(*end, flow)) == *family
+                    && !self.holds(&Match::Address(*end, *family, name.clone()), flow)
+            }
             Match::Address(end, _, name) => match self.sets.get(name) {
                 Some(Set::Addresses(_, members) | Set::Peers(_, members)) => {
                     members.contains(&address(*end, flow))

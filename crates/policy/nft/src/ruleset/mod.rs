@@ -4,6 +4,7 @@ mod base_chains;
 mod build;
 mod evaluate;
 mod filter_chains;
+mod node_local_dns;
 mod pod_chains;
 mod port_tree;
 mod reply_check;
@@ -92,6 +93,8 @@ impl Rule {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(crate) enum Match {
     Address(End, Family, String),
+    /// The address is of this family, and not in the set.
+    NotAddress(End, Family, String),
     Hairpin(Family, String),
     Protocol(Protocol),
     PortRange(End, RangeInclusive<u16>),

@@ -52,6 +52,7 @@ pub(super) fn reply_name(name: &str) -> String {
 pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
     let swapped = rule.matches.iter().map(|condition| match condition.clone() {
         Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
+        Match::NotAddress(end, family, set) => Some(Match::NotAddress(end.other(), family, set)),
         Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
         Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
         Match::Protocol(Protocol::Tcp) => Some(TCP),

@@ -149,6 +149,7 @@ impl Display for Match {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self {
             Self::Address(end, family, set) => write!(f, "{} @{set}", address(*end, *family)),
+            Self::NotAddress(end, family, set) => write!(f, "{} != @{set}", address(*end, *family)),
             Self::Hairpin(family, set) => {
                 write!(
                     f,

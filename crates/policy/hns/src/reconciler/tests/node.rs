@@ -123,6 +123,7 @@ impl Node {
             pod: ObjectName::new(namespace, name),
             addresses: [ip(address)].into(),
             links: Default::default(),
+            node_local_dns: Ports::NONE,
             profile: Arc::new(Profile {
                 ingress,
                 ..Profile::default()

@@ -1,0 +1,69 @@
+//! Decides which local pods may query a node-local DNS cache.
+
+use std::collections::BTreeMap;
+
+use fairlead_model::plan::{NodePlan, Profile};
+use fairlead_model::pod::Pod;
+use fairlead_model::policy::PolicyRule;
+use fairlead_model::ports::Ports;
+use fairlead_model::{Delta, Uid, dns};
+
+use super::namespaces::Namespaces;
+use super::store::Store;
+use crate::{Cluster, DnsServers};
+
+#[derive(Debug, Default)]
+pub(super) struct LocalDns {
+    pods: Store<Uid, Pod>,
+    servers: DnsServers,
+    /// What each pod had before a restart. It holds until the lists that decide it have arrived.
+    saved: BTreeMap<Uid, Ports>,
+    /// Any pod's answer may have changed.
+    pub is_dirty: bool,
+}
+
+impl LocalDns {
+    pub fn restore(&mut self, plan: &NodePlan) {
+        let pods = plan.endpoints.iter();
+        self.saved = pods
+            .map(|(uid, pod)| (uid.clone(), pod.node_local_dns.clone()))
+            .collect();
+    }
+
+    pub fn is_synced(&self) -> bool {
+        self.pods.synced
+    }
+
+    pub fn apply(&mut self, delta: Delta<Uid, Pod>) {
+        let was_synced = self.pods.synced;
+        let changed = self.pods.apply(delta, |pod| pod.uid.clone());
+        if !changed.is_empty() || was_synced != self.pods.synced {
+            self.servers.update(self.pods.objects.values());
+            self.is_dirty = true;
+        }
+    }
+
+    /// Returns the cache's ports that these egress rules open.
+    pub fn opened_by<'a>(
+        &self,
+        rules: impl Iterator<Item = &'a PolicyRule> + Clone,
+        namespaces: &Namespaces,
+    ) -> Ports {
+        let cluster = Cluster::new(namespaces.objects.get(dns::NAMESPACE), []);
+        let mut ports = Ports::NONE;
+        for protocol in dns::PROTOCOLS {
+            let allows = |rule| self.servers.are_allowed_by(rule, protocol, &cluster);
+            if rules.clone().any(allows) {
+                ports.insert(protocol, dns::PORT..=dns::PORT);
+            }
+        }
+        ports
+    }
+
+    /// Returns what a pod had before a restart, if the answer is not known yet and it still has egress rules.
+    pub fn retained(&self, pod: &Uid, profile: &Profile, namespaces: &Namespaces) -> Option<&Ports> {
+        let is_known = self.is_synced() && namespaces.synced;
+        let has_rules = profile.egress.rules().next().is_some();
+        self.saved.get(pod).filter(|_| !is_known && has_rules)
+    }
+}
