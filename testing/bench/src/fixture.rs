@@ -29,7 +29,7 @@ pub struct Hosts {
     pub client: Host,
     pub peer: Host,
     pub stranger: Host,
-    network: PodNetwork,
+    pub network: PodNetwork,
 }
 
 impl Hosts {

@@ -12,6 +12,7 @@ mod prober;
 mod report;
 mod rows;
 mod server;
+mod tenant;
 mod usage;
 
 use std::cell::OnceCell;

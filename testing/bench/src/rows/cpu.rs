@@ -116,7 +116,7 @@ fn idle_share(context: &Context<'_>, name: &str, pid: u32) -> Figure {
 }
 
 /// Lets the work of starting end. An agent that is never idle is measured as it is.
-fn wait_until_idle(pid: u32) {
+pub(super) fn wait_until_idle(pid: u32) {
     const POLL_INTERVAL: Duration = Duration::from_millis(300);
     for _ in 0..20 {
         let before = cpu_time(pid);

@@ -6,6 +6,7 @@ mod churn;
 mod commands;
 pub(super) mod cpu;
 pub(super) mod flows;
+mod growth;
 mod hns;
 mod iptables;
 mod kernel;
@@ -13,6 +14,7 @@ pub(super) mod latency;
 pub(super) mod memory;
 mod snat;
 mod start;
+mod tenants;
 
 use clap::ValueEnum;
 use fairlead_testkit::MissingPrerequisite;
@@ -37,6 +39,8 @@ pub enum Row {
     Events,
     Idle,
     Address,
+    Growth,
+    Tenants,
     Commands,
     Snat,
     Hns,
@@ -56,6 +60,8 @@ impl Row {
             Self::Events => cpu::per_event(context),
             Self::Idle => cpu::idle(context),
             Self::Address => address::measure(context),
+            Self::Growth => growth::measure(context),
+            Self::Tenants => tenants::measure(context),
             Self::Commands => commands::measure(context),
             Self::Snat => snat::measure(context),
             Self::Hns => hns::measure(context),
@@ -75,6 +81,8 @@ impl Row {
             Self::Events => "CPU per pod event",
             Self::Idle => "Idle CPU",
             Self::Address => "Address request with policy wait",
+            Self::Growth => "The agent at ten times one tenant's policies",
+            Self::Tenants => "Another namespace beside a large policy",
             Self::Commands => "Commands at ten times the input",
             Self::Snat => "SNAT beside other rules",
             Self::Hns => "HNS writes, in the stand-in",
