@@ -21,11 +21,14 @@ policy:
   # With mode audit: audit only these namespaces, and enforce the others.
   auditNamespaces: []
 
-# Linux only. No pod starts before its rules are in force, and so none while the agent is down.
+# The chained plugin holds each new pod until its rules are in force.
 cni:
-  enabled: false
-  binDir: /opt/cni/bin
-  confDir: /etc/cni/net.d
+  enabled: true
+  # Where the container runtime keeps its CNI files: standard, k3s, rke2 or gke. auto goes by the cluster's version.
+  platform: auto
+  # For Linux nodes. Empty is the platform's.
+  binDir: ""
+  confDir: ""
   exemptNamespaces: [kube-system]
 
 # For the snat role.
@@ -55,6 +58,8 @@ linux:
   enabled: true
   # policy, snat, ipam
   roles: [policy]
+  # Empty is policy.mode.
+  mode: ""
   # Azure CNS's configuration, for the ipam role: the name of a ConfigMap in the release's namespace, such as cns-config.
   cnsConfigMap: ""
   # Or its content, such as {ChannelMode: CRD, ManageEndpointState: true}.
@@ -89,6 +94,13 @@ windows:
   enabled: true
   # policy, ipam
   roles: [policy]
+  mode: ""
+  cni:
+    # Windows has the plugin only if both this and cni.enabled are true.
+    enabled: true
+    # Empty is the platform's.
+    binDir: ""
+    confDir: ""
   # Such as cns-win-config.
   cnsConfigMap: ""
   cnsConfig: {}
@@ -137,7 +149,7 @@ monitoring:
     labels:
       grafana_dashboard: "1"
 
-# Replaces the agents with pods that remove their rules and files. Every pod is then open.
+# Replaces the agents with pods that remove their rules and files, as `helm uninstall` does. Every pod is then open.
 uninstall:
   enabled: false
   keepSnat: false

@@ -6,15 +6,12 @@
 --listen={{ contains ":" $address | ternary (printf "[%s]" $address) $address }}:{{ $values.listen.port }}
 --log-level={{ $values.log.level }}
 --log-format={{ $values.log.format }}
-{{- if include "fairlead.usesCniFolders" . }}
---cni-bin-dir={{ $values.cni.binDir }}
---cni-conf-dir={{ $values.cni.confDir }}
+{{- with and (include "fairlead.usesCniBinDir" .) (include "fairlead.cniBinDir" .) }}
+--cni-bin-dir={{ . }}
 {{- end }}
-{{- end -}}
-
-{{/* An uninstall always looks there, since an earlier revision may have had the plugin. */}}
-{{- define "fairlead.usesCniFolders" -}}
-{{- if and (eq .os "linux") (or .root.Values.cni.enabled .root.Values.uninstall.enabled) }}yes{{ end -}}
+{{- with include "fairlead.cniConfDir" . }}
+--cni-conf-dir={{ . }}
+{{- end }}
 {{- end -}}
 
 {{- define "fairlead.agentArgs" -}}
@@ -29,7 +26,7 @@ agent
 --remove-taint={{ . }}
 {{- end }}
 {{- if has "policy" $system.roles }}
---mode={{ $values.policy.mode }}
+--mode={{ include "fairlead.mode" . }}
 {{- with $values.policy.auditNamespaces }}
 --audit-namespaces={{ join "," . }}
 {{- end }}
@@ -37,13 +34,18 @@ agent
 --allow-to-node={{ has "all" . | ternary "all" (join "," .) }}
 {{- end }}
 {{- end }}
-{{- if and (eq .os "linux") $values.cni.enabled }}
+{{- $hasPlugin := include "fairlead.hasPlugin" . }}
+{{- if not $hasPlugin }}
+--install-cni=false
+{{- else if and (has "ipam" $system.roles) (or (ne $values.ipam.pool "azure") (not (has "policy" $system.roles))) }}
+{{- /* Only where pods get no address without the plugin may a wrong directory keep the agent unready. */}}
 --install-cni
 {{- end }}
-{{- if or (and (eq .os "linux") $values.cni.enabled) (has "ipam" $system.roles) }}
-{{- with $values.cni.exemptNamespaces }}
---cni-exempt-namespaces={{ join "," . }}
+{{- if or $hasPlugin (has "ipam" $system.roles) }}
+--cni-exempt-namespaces={{ join "," $values.cni.exemptNamespaces }}
 {{- end }}
+{{- if and $hasPlugin (eq .os "linux") (ne $system.stateDir "/var/lib/fairlead") }}
+--host-state-dir={{ $system.stateDir }}
 {{- end }}
 {{- if has "ipam" $system.roles }}
 {{ include "fairlead.ipamArgs" . }}
@@ -69,7 +71,7 @@ uninstall
 {{- if and (eq .os "linux") .root.Values.uninstall.keepSnat }}
 --keep-snat
 {{- end }}
-{{- if and (eq .os "linux") .root.Values.uninstall.removePlugin }}
+{{- if .root.Values.uninstall.removePlugin }}
 --remove-plugin
 {{- end }}
 {{- end -}}

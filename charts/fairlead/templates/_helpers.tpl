@@ -32,6 +32,24 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{ $image.repository }}:{{ $tag }}
 {{- end -}}
 
+{{- define "fairlead.mode" -}}
+{{- (get .root.Values .os).mode | default .root.Values.policy.mode -}}
+{{- end -}}
+
+{{/* On AKS, this gives a pod the API server's own name in place of the Service's address. */}}
+{{- define "fairlead.apiServerAnnotation" -}}
+kubernetes.azure.com/set-kube-service-host-fqdn: "true"
+{{- end -}}
+
+{{- define "fairlead.pullSecrets" -}}
+{{- with .Values.image.pullSecrets -}}
+imagePullSecrets:
+  {{- range . }}
+  - name: {{ quote . }}
+  {{- end }}
+{{- end -}}
+{{- end -}}
+
 {{- define "fairlead.listenAddress" -}}
 {{- .Values.listen.address | default (ternary "0.0.0.0" "127.0.0.1" .Values.monitoring.podMonitor.enabled) -}}
 {{- end -}}
@@ -49,9 +67,6 @@ host: {{ quote . }}
 {{- if not (or .Values.linux.enabled .Values.windows.enabled) -}}
 {{- fail "linux.enabled and windows.enabled are both false; to remove the rules, set uninstall.enabled" -}}
 {{- end -}}
-{{- if and .Values.cni.enabled (not (and .Values.linux.enabled (without .Values.linux.roles "snat"))) -}}
-{{- fail "cni.enabled needs linux.enabled, and policy or ipam in linux.roles" -}}
-{{- end -}}
 {{- if and .Values.startupTaint.key .Values.linux.enabled (not (has "policy" .Values.linux.roles)) -}}
 {{- fail "startupTaint.key needs policy in linux.roles" -}}
 {{- end -}}
@@ -60,7 +75,9 @@ host: {{ quote . }}
 {{- if and .Values.startupTaint.key .Values.windows.enabled (not (has "policy" .Values.windows.roles)) -}}
 {{- fail "startupTaint.key needs policy in windows.roles" -}}
 {{- end -}}
-{{- if and .Values.policy.auditNamespaces (eq .Values.policy.mode "enforce") -}}
+{{- $modes := list -}}
+{{- range include "fairlead.systems" . | fromJsonArray }}{{ $modes = include "fairlead.mode" (dict "root" $ "os" .) | append $modes }}{{ end -}}
+{{- if and .Values.policy.auditNamespaces (not (without $modes "enforce")) -}}
 {{- fail "policy.auditNamespaces needs policy.mode=audit, which audits those namespaces and enforces the others; to enforce them all, empty the list" -}}
 {{- end -}}
 {{- range $os := include "fairlead.systems" . | fromJsonArray -}}

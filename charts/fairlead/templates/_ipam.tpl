@@ -1,5 +1,10 @@
 {{/* The ipam role. Each of these takes a system, and a condition renders as "yes" or as nothing. */}}
 
+{{/* Whether any system has the role. This one takes the root. */}}
+{{- define "fairlead.hasIpam" -}}
+{{- range include "fairlead.systems" . | fromJsonArray }}{{ if has "ipam" (get $.Values .).roles }}yes{{ end }}{{ end -}}
+{{- end -}}
+
 {{- define "fairlead.hasAzurePool" -}}
 {{- if and (has "ipam" (get .root.Values .os).roles) (eq .root.Values.ipam.pool "azure") }}yes{{ end -}}
 {{- end -}}
@@ -52,7 +57,7 @@
 {{- fail (printf "%s.cnsConfig needs ChannelMode: CRD, the only mode that fairlead has" .os) -}}
 {{- end -}}
 {{- if and (eq .os "linux") (include "fairlead.cnsSetting" (merge (dict "key" "enablecniconflistgeneration") .)) -}}
-{{- if ne (include "fairlead.cnsSetting" (merge (dict "key" "cniconflistfilepath") .) | dir) (clean $values.cni.confDir) -}}
+{{- if ne (include "fairlead.cnsSetting" (merge (dict "key" "cniconflistfilepath") .) | dir) (include "fairlead.cniConfDir" . | clean) -}}
 {{- fail "linux.cnsConfig needs a CNIConflistFilepath in cni.confDir" -}}
 {{- end -}}
 {{- end -}}

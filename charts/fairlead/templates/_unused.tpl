@@ -11,11 +11,17 @@
 {{- if and $system.allowToNode (not (has "policy" $system.roles)) }}
   {{ $os }}.allowToNode needs policy in {{ $os }}.roles
 {{- end -}}
+{{- $mode := include "fairlead.mode" (dict "root" $ "os" $os) -}}
+{{- if not (has "policy" $system.roles) -}}
+{{- if $system.mode }}
+  {{ $os }}.mode needs policy in {{ $os }}.roles
+{{- end -}}
+{{- else if and $values.policy.auditNamespaces (ne $mode "audit") }}
+  policy.auditNamespaces needs the mode audit, and {{ $os }} has {{ $mode }}
+{{- end -}}
 {{- end -}}
 {{- if and (not (has "policy" $roles)) (or (ne $values.policy.mode "enforce") $values.policy.auditNamespaces) }}
   policy.* needs the policy role
-{{- else if and $values.policy.auditNamespaces (eq $values.policy.mode "off") }}
-  policy.auditNamespaces needs policy.mode=audit
 {{- end -}}
 {{- if and (not $values.cni.enabled) (not (has "ipam" $roles)) (without $values.cni.exemptNamespaces "kube-system") }}
   cni.exemptNamespaces needs cni.enabled or the ipam role
@@ -52,7 +58,7 @@
   monitoring.dashboard.labels needs monitoring.dashboard.enabled
 {{- end -}}
 {{- end -}}
-{{- if or $values.uninstall.keepSnat $values.uninstall.removePlugin }}
-  uninstall.* needs uninstall.enabled
+{{- if $values.uninstall.keepSnat }}
+  uninstall.keepSnat needs uninstall.enabled
 {{- end -}}
 {{- end -}}

@@ -7,12 +7,10 @@
 # Even without cni.enabled: the plugin of an earlier revision must still find the agent.
 - {name: socket, {{ include "fairlead.hostFolder" "/run/fairlead" }}}
 - {name: xtables-lock, mountPath: /run/xtables.lock, hostPath: {path: /run/xtables.lock, type: FileOrCreate}}
-{{- if include "fairlead.usesCniFolders" . }}
-- {name: cni-bin, {{ include "fairlead.hostFolder" $values.cni.binDir }}}
-{{- end }}
-{{- $chains := and $values.cni.enabled (has "policy" $values.linux.roles) }}
-{{- if or (not $isAgent) $chains (include "fairlead.cnsMayEnable" (merge (dict "key" "enablecniconflistgeneration") .)) }}
-- {name: cni-conf, {{ include "fairlead.hostFolder" $values.cni.confDir }}}
+# Even without the plugin: the agent then removes the conflist of an earlier revision.
+- {name: cni-conf, {{ include "fairlead.hostFolder" (include "fairlead.cniConfDir" .) }}}
+{{- if include "fairlead.usesCniBinDir" . }}
+- {name: cni-bin, {{ include "fairlead.hostFolder" (include "fairlead.cniBinMount" .) }}}
 {{- end }}
 {{- if not $isAgent }}
 # It shows whether a running pod still needs the plugin's binary.

@@ -35,7 +35,7 @@ fn the_api_server_and_both_binaries_take_what_the_chart_renders() {
     // Helm applies on the server, which refuses unknown fields.
     let notes = helm.apply(&aks, &values);
     assert!(
-        notes.contains("The rules outlive `helm uninstall`") && notes.contains("keepSnat"),
+        notes.contains("It refuses while fairlead") && notes.contains("keepSnat"),
         "{notes}"
     );
     let chart = helm.render(&aks, &values);

@@ -7,7 +7,7 @@ use std::process::Command;
 use fairlead_testkit::{MissingPrerequisite, Netns, repo_root, run, run_with_input, tool};
 use serde_json::Value;
 
-use super::texts;
+use super::{items, texts};
 
 pub const CHART: &str = "charts/fairlead";
 
@@ -113,6 +113,14 @@ impl Rendered {
 
     pub fn container(&self, os: &str) -> &Value {
         &self.pod(os)["containers"][0]
+    }
+
+    /// Those of the Linux pod.
+    pub fn host_paths(&self) -> Vec<&str> {
+        let volumes = items(&self.pod("linux")["volumes"]).iter();
+        volumes
+            .filter_map(|volume| volume["hostPath"]["path"].as_str())
+            .collect()
     }
 
     pub fn args(&self, os: &str) -> Vec<&str> {

@@ -3,46 +3,30 @@
 use fairlead_testkit::require;
 use serde_json::{Value, json};
 
-use super::helm::{Helm, Rendered};
-use super::items;
-
-/// Returns the host paths beyond those that every agent has.
-fn host_paths(chart: &Rendered) -> Vec<&str> {
-    let volumes = items(&chart.pod("linux")["volumes"]).iter();
-    volumes
-        .filter_map(|volume| volume["hostPath"]["path"].as_str())
-        .skip(3)
-        .collect()
-}
+use super::helm::Helm;
 
 #[test]
 fn each_pool_mounts_only_what_it_needs() {
     let helm = require!(Helm::offline());
-    let [bin, conf] = ["/opt/cni/bin", "/etc/cni/net.d"];
     let [state, deletes] = ["/var/run/azure-cns", "/var/run/azure-vnet/deleteIDs"];
     let generating = json!({"channelMode": "CRD", "enableCNIConflistGeneration": true,
         "CNIConflistScenario": "overlay", "CNIConflistFilepath": "/etc/cni/net.d/15-azure.conflist"});
-    let cidrs =
-        |roles| json!({"linux": {"roles": roles}, "ipam": {"pool": "pod-cidrs"}, "cni": {"enabled": true}});
+    let cidrs = |roles| json!({"linux": {"roles": roles}, "ipam": {"pool": "pod-cidrs"}});
     let azure = |key: &str, value: Value| json!({"linux": {"roles": ["ipam"], key: value}});
     for (values, expected) in [
-        (
-            azure("cnsConfig", json!({"ChannelMode": "CRD"})),
-            vec![state, deletes],
-        ),
-        (azure("cnsConfig", generating), vec![conf, state, deletes]),
-        (
-            azure("cnsConfigMap", "cns-config".into()),
-            vec![conf, state, deletes],
-        ),
+        (azure("cnsConfig", generating), vec![state, deletes]),
+        (azure("cnsConfigMap", "cns-config".into()), vec![state, deletes]),
         (
             json!({"linux": {"roles": ["ipam"]}, "ipam": {"mountVarRun": true}}),
             vec![state, deletes, "/var/run"],
         ),
-        (cidrs(json!(["ipam"])), vec![bin]),
-        (cidrs(json!(["policy", "ipam"])), vec![bin, conf]),
+        (cidrs(json!(["ipam"])), vec![]),
+        (cidrs(json!(["policy", "ipam"])), vec![]),
     ] {
-        assert_eq!(host_paths(&helm.render("", &values)), expected, "{values}");
+        let chart = helm.render("", &values);
+        // Every agent has the first five.
+        assert_eq!(chart.host_paths()[5..], expected, "{values}");
+        assert!(chart.args("linux").contains(&"--install-cni"), "{values}");
     }
 }
 
@@ -66,7 +50,7 @@ fn values_with_which_no_pod_would_get_an_address_are_refused() {
     let elsewhere = json!({"ChannelMode": "CRD", "EnableCNIConflistGeneration": true, "CNIConflistFilepath": "/a/b.conflist"});
     for (values, words) in [
         (
-            json!({"linux": {"roles": ["ipam"]}, "ipam": cidrs}),
+            json!({"linux": {"roles": ["ipam"]}, "ipam": cidrs, "cni": {"enabled": false}}),
             "needs cni.enabled",
         ),
         (

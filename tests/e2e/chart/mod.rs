@@ -1,10 +1,12 @@
 //! The Helm chart: as it renders, against a real API server, and installed on a real node.
 
 mod cluster;
+mod cni;
 mod helm;
 mod ipam;
 mod monitoring;
 mod node;
+mod pre_delete;
 mod rendered;
 mod unused;
 

@@ -40,12 +40,15 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
             "capabilities": {"drop": ["ALL"], "add": ["NET_ADMIN", "NET_RAW"]},
         })
     );
-    let volumes = items(&chart.pod("linux")["volumes"])
-        .iter()
-        .map(|volume| &volume["hostPath"]["path"]);
     assert_eq!(
-        volumes.collect::<Vec<_>>(),
-        ["/var/lib/fairlead", "/run/fairlead", "/run/xtables.lock"]
+        chart.host_paths(),
+        [
+            "/var/lib/fairlead",
+            "/run/fairlead",
+            "/run/xtables.lock",
+            "/etc/cni/net.d",
+            "/opt"
+        ]
     );
     assert_eq!(
         chart.pod("windows")["securityContext"]["windowsOptions"]["hostProcess"],
@@ -57,7 +60,7 @@ fn by_default_both_systems_get_an_agent_with_few_privileges() {
 fn every_linux_container_may_write_host_paths_under_selinux() {
     let helm = require!(Helm::offline());
     for (options, expected) in [
-        ("--set cni.enabled=true", json!("spc_t")),
+        ("", json!("spc_t")),
         ("--set uninstall.enabled=true", json!("spc_t")),
         (
             "--set linux.securityContext.seLinuxOptions.type=super_t",
@@ -81,10 +84,41 @@ fn every_linux_container_may_write_host_paths_under_selinux() {
 }
 
 #[test]
-fn the_values_for_aks_open_the_node_on_linux_only() {
-    let chart = require!(Helm::offline()).render(&format!("--values {CHART}/values-aks.yaml"), &json!({}));
-    assert!(chart.args("linux").contains(&"--allow-to-node=all"));
-    assert!(!chart.args("windows").concat().contains("--allow-to-node"));
+fn the_values_for_aks_leave_the_node_closed() {
+    let helm = require!(Helm::offline());
+    let aks = format!("--values {CHART}/values-aks.yaml");
+    let opens = |values| {
+        let chart = helm.render(&aks, &values);
+        ["linux", "windows"].map(|os| chart.args(os).concat().contains("--allow-to-node"))
+    };
+    assert_eq!(opens(json!({})), [false, false]);
+    assert_eq!(opens(json!({"linux": {"allowToNode": ["all"]}})), [true, false]);
+}
+
+#[test]
+fn each_system_can_have_a_mode_of_its_own() {
+    let helm = require!(Helm::offline());
+    for (values, linux, windows) in [
+        (json!({"windows": {"mode": "off"}}), "enforce", "off"),
+        (
+            json!({"policy": {"mode": "audit"}, "linux": {"mode": "enforce"}}),
+            "enforce",
+            "audit",
+        ),
+        (
+            json!({"policy": {"auditNamespaces": ["shop"]}, "linux": {"mode": "audit"}}),
+            "audit",
+            "enforce",
+        ),
+    ] {
+        let chart = helm.render("", &values);
+        for (os, mode) in [("linux", linux), ("windows", windows)] {
+            assert!(
+                chart.args(os).contains(&format!("--mode={mode}").as_str()),
+                "{os}: {values}"
+            );
+        }
+    }
 }
 
 #[test]
@@ -150,10 +184,8 @@ fn a_mistake_in_the_values_is_refused_by_name() {
             json!({"startupTaint": {"key": TAINT}, "linux": {"roles": ["snat"]}}),
             "startupTaint.key needs",
         ),
-        (
-            json!({"cni": {"enabled": true}, "linux": {"roles": ["snat"]}}),
-            "cni.enabled needs",
-        ),
+        (json!({"cni": {"platform": "k8s"}}), "platform"),
+        (json!({"windows": {"mode": false}}), "mode"),
         (
             json!({"linux": {"enabled": false}, "windows": {"enabled": false}}),
             "both false",

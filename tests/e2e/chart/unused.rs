@@ -106,19 +106,24 @@ fn the_notes_list_each_value_that_has_no_effect() {
             .1
             .to_owned()
     };
-    assert!(!notes(json!({})).contains("no effect"));
+    assert!(!notes(json!({})).contains("WARNING"));
+    // An upgrade can bring both along from the first release.
+    let open = notes(json!({"cni": {"enabled": false}, "linux": {"allowToNode": ["all"]}}));
+    for words in ["the CNI plugin is off on linux", "every port of their linux node"] {
+        assert!(open.contains(words), "{open}");
+    }
     assert!(!notes(json!({"linux": {"roles": ["snat"]}, "snat": {"iptables": "nft"}})).contains("no effect"));
 
     let listed = notes(json!({
         "policy": {"mode": "off", "auditNamespaces": ["shop"]},
-        "cni": {"exemptNamespaces": ["shop"]},
+        "cni": {"enabled": false, "exemptNamespaces": ["shop"]},
         "snat": {"iptables": "nft"},
         "ipam": {"grace": "5m"},
         "monitoring": {"podMonitor": {"interval": "10s"}, "prometheusRule": {"labels": {"a": "b"}}},
         "uninstall": {"keepSnat": true},
     })) + &notes(json!({
         "linux": {"roles": ["snat"], "allowToNode": ["all"]},
-        "windows": {"roles": ["ipam"]},
+        "windows": {"roles": ["ipam"], "mode": "off"},
         "policy": {"mode": "audit"},
         "ipam": {"mountVarRun": true},
     }));
@@ -129,8 +134,9 @@ fn the_notes_list_each_value_that_has_no_effect() {
         "ipam.*",
         "monitoring.podMonitor.*",
         "monitoring.prometheusRule.*",
-        "uninstall.*",
+        "uninstall.keepSnat",
         "linux.allowToNode",
+        "windows.mode",
         "policy.*",
         "ipam.mountVarRun",
     ] {

@@ -3,23 +3,19 @@
 mod churn;
 mod first_packet;
 mod nftables_proxy;
-mod outage;
 mod services;
 
 use std::path::Path;
 use std::time::Instant;
 
 use fairlead_testkit::kubelet::RealNode;
-use fairlead_testkit::{Agent, AgentSpec, require};
+use fairlead_testkit::{Agent, require};
 use serde_json::{Value, json};
-
-const EXEMPT_NAMESPACE: &str = "exempt";
 
 type Scenario = fn(&mut Fixture);
 
 struct Fixture {
     agent: Agent,
-    spec: AgentSpec,
     node: RealNode,
 }
 
@@ -28,7 +24,7 @@ struct Fixture {
 fn policy_holds_on_a_real_node() {
     let binary = Path::new(env!("CARGO_BIN_EXE_fairlead"));
     let mut fixture = Fixture::on(require!(RealNode::start(&[binary])), binary);
-    let scenarios: [(&str, Scenario); 6] = [
+    let scenarios: [(&str, Scenario); 5] = [
         (
             "services",
             services::pods_services_and_probes_work_under_default_deny,
@@ -40,7 +36,6 @@ fn policy_holds_on_a_real_node() {
             "static pod",
             first_packet::a_static_pod_is_isolated_from_its_first_packet,
         ),
-        ("outage", outage::without_the_agent_only_exempt_pods_start),
     ];
     for (name, scenario) in scenarios {
         let start = Instant::now();
@@ -56,11 +51,10 @@ impl Fixture {
             .roles("policy")
             .switch("--install-cni")
             .flag("--cni-bin-dir", node.cni_bin_dir())
-            .flag("--cni-conf-dir", node.cni_conf_dir())
-            .flag("--cni-exempt-namespaces", EXEMPT_NAMESPACE);
+            .flag("--cni-conf-dir", node.cni_conf_dir());
         let agent = node.start_agent(&spec);
         agent.wait_ready();
-        Self { agent, spec, node }
+        Self { agent, node }
     }
 
     /// Isolates the pods labelled `app`, or all pods, both ways, and allows what `rules` lists.
@@ -72,10 +66,6 @@ impl Fixture {
             "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
             "metadata": {"namespace": namespace, "name": name}, "spec": rules,
         }));
-    }
-
-    fn phase(&self, pod: &Value) -> Option<String> {
-        Some(self.node.api().get(pod)?["status"]["phase"].as_str()?.to_owned())
     }
 }
 

@@ -5,8 +5,12 @@ use std::collections::BTreeSet;
 use super::{Page, words};
 
 /// Other programs' options that a page mentions without the program's name.
-const OTHERS: [&str; 9] = [
+const OTHERS: [&str; 13] = [
+    "--network-plugin",
     "--network-policy",
+    "--no-hooks",
+    "--node-init-taints",
+    "--node-taints",
     "--privileged",
     "--register-with-taints",
     "--reset-then-reuse-values",

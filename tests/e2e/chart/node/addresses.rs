@@ -13,7 +13,7 @@ use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until, write_then_rename
 use serde_json::{Value, json};
 
 use super::workloads::{NAMESPACE, REPLICAS, Workloads, sandboxes};
-use super::{Fixture, names_in};
+use super::{Fixture, VERSION, names_in};
 use crate::chart::{FAIRLEAD, items};
 
 /// The pool holds five pods, so that a leaked address is soon missed.
@@ -30,7 +30,7 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
     let start = Instant::now();
     let passed = |step: &str| println!("{step}: passed after {:.0?}", start.elapsed());
     install(&fixture);
-    let workloads = require!(Workloads::start(&fixture)).without_snat();
+    let workloads = require!(Workloads::start(&fixture));
     workloads.expect_no_leak_during(&fixture, || {});
     assert_eq!(
         names_in(&fixture.node.cni_conf_dir()),
@@ -80,7 +80,7 @@ fn pods_get_addresses_and_rules_from_the_agent_through_outages_and_a_reboot() {
 }
 
 fn install(fixture: &Fixture) {
-    fixture.import("first", Path::new(FAIRLEAD));
+    fixture.import(VERSION, Path::new(FAIRLEAD));
     fixture
         .node
         .api()
@@ -89,14 +89,13 @@ fn install(fixture: &Fixture) {
     let conflist = json!({"cniVersion": "1.0.0", "name": "leased", "plugins": [ptp]});
     write_then_rename(fixture.node.cni_conf_dir().join(CONFLIST), conflist.to_string());
     let values = json!({
-        "image": {"tag": "first", "pullPolicy": "Never"},
+        "image": {"pullPolicy": "Never"},
         "apiServer": {"url": format!("https://{NODE_IP}:6443")},
         "linux": {
             "roles": ["policy", "ipam"], "nodeSelector": {AGENT_LABEL: "true"},
             "securityContext": {"capabilities": {"add": ["NET_ADMIN"]}},
         },
         "ipam": {"pool": "pod-cidrs", "wireserver": "off"},
-        "cni": {"enabled": true, "binDir": fixture.node.cni_bin_dir(), "confDir": fixture.node.cni_conf_dir()},
         "rollout": {"minReadySeconds": 0},
     });
     assert!(

@@ -7,7 +7,7 @@ use fairlead_testkit::{TIMEOUT, holds_for, wait_until};
 use serde_json::json;
 
 use super::workloads::{NAMESPACE, Workloads, sandboxes};
-use super::{Fixture, names_in, removal};
+use super::{Fixture, VERSION, names_in, removal};
 use crate::chart::{TAINT, items};
 
 /// The old pods are still bound to the node's name, which is why the effect is NoExecute.
@@ -51,7 +51,7 @@ pub fn a_blank_node_takes_no_workload_before_the_agent(fixture: &mut Fixture, wo
         });
         assert_eq!(names_in(&fixture.node.cni_conf_dir()), ["10-pods.conflist"]);
         assert_eq!(names_in(&fixture.node.path("/var/lib/fairlead")), [""; 0]);
-        fixture.node.import_image(&fixture.archive("first"));
+        fixture.node.import_image(&fixture.archive(VERSION));
     });
     assert_no_kube_proxy(fixture);
 }

@@ -2,6 +2,7 @@
 
 mod addresses;
 mod boot;
+mod fail_closed;
 mod removal;
 mod upgrade;
 mod workloads;
@@ -10,13 +11,16 @@ use std::fs;
 use std::path::{Path, PathBuf};
 use std::time::Instant;
 
-use fairlead_testkit::kubelet::{NODE_IP, RealNode};
+use fairlead_testkit::kubelet::{NODE_IP, RealNode, is_ready};
 use fairlead_testkit::{IMDS_IP, MissingPrerequisite, TIMEOUT, repo_root, require, run, tool, wait_until};
 use serde_json::{Value, json};
 
 use self::workloads::{OUTSIDE, Workloads};
-use super::helm::Helm;
+use super::helm::{CHART, Helm};
 use super::{FAIRLEAD, items, publish_network_config};
+
+/// The tag of the chart's default image.
+const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 struct Fixture {
     helm: Helm,
@@ -28,14 +32,28 @@ fn the_chart_installs_upgrades_rolls_back_reboots_and_uninstalls() {
     let mut fixture = require!(Fixture::start());
     let start = Instant::now();
     let passed = |step: &str| println!("{step}: passed after {:.0?}", start.elapsed());
-    fixture.import("first", Path::new(FAIRLEAD));
+    fixture.import(VERSION, Path::new(FAIRLEAD));
     removal::add_others_rules(&fixture);
-    let workloads = require!(Workloads::start(&fixture));
+    let mut workloads = require!(Workloads::start(&fixture));
     let before = removal::snapshot(&fixture);
     workloads.expect_open(&fixture);
     passed("open without the agent");
 
+    fixture.helm.run(&format!("helm install fairlead {CHART}"));
+    wait_until("the agent, and its conflist", 2 * TIMEOUT, || {
+        fixture.pods("kube-system").iter().any(is_ready) && names_in(&fixture.node.cni_conf_dir()).len() == 2
+    });
+    workloads.expect_enforced(&fixture);
+    passed("plain install");
+    fail_closed::a_pod_with_a_post_start_hook_is_isolated(&fixture, &workloads);
+    passed("postStart hook");
+    fail_closed::a_dead_agent_holds_only_the_pods_that_need_it(&fixture, &workloads);
+    passed("dead agent");
+    removal::a_plain_uninstall_cleans_the_node(&fixture, &workloads, &before);
+    passed("plain uninstall");
+
     install(&fixture);
+    workloads.expects_snat = true;
     workloads.expect_enforced(&fixture);
     passed("install");
     upgrade::no_packet_is_leaked_or_lost(&fixture);
@@ -54,7 +72,7 @@ fn install(fixture: &Fixture) {
         .node
         .netns()
         .run("iptables-legacy -N AZURE-NPM; iptables-legacy -A FORWARD -j AZURE-NPM");
-    assert!(fixture.install("first").contains("NO NEW POD could start"));
+    assert!(fixture.install().contains("It leaves the SNAT rules"));
     wait_until("NPM's leftovers to go", TIMEOUT, || {
         !fixture
             .node
@@ -96,13 +114,13 @@ impl Fixture {
         self.node.netns().dir().join(format!("{tag}.tar"))
     }
 
-    /// Installs the policy and snat roles and the plugin. Returns the notes, once the agent is ready.
-    fn install(&self, tag: &str) -> String {
+    /// Installs the policy and snat roles. Returns the notes, once the agent is ready.
+    fn install(&self) -> String {
         let values = json!({
-            "image": {"tag": tag, "pullPolicy": "Never"},
+            "image": {"pullPolicy": "Never"},
             "linux": {"roles": ["policy", "snat"]},
             "snat": {"dnsIP": OUTSIDE, "imdsIP": IMDS_IP},
-            "cni": {"enabled": true, "binDir": self.node.cni_bin_dir(), "confDir": self.node.cni_conf_dir()},
+            "cni": {"binDir": self.node.cni_bin_dir(), "confDir": self.node.cni_conf_dir()},
             "rollout": {"minReadySeconds": 0},
         });
         let notes = self.helm.apply("", &values);

@@ -1,4 +1,4 @@
-//! Removing the chart as its notes say.
+//! Removing the chart, with `helm uninstall` alone and in the steps that its notes give.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,7 @@ use serde_json::json;
 use super::workloads::{NAMESPACE, Workloads};
 use super::{Fixture, names_in};
 
-const KINDS: &str = "daemonsets,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,\
+const KINDS: &str = "daemonsets,jobs,pods,serviceaccounts,roles,rolebindings,clusterroles,clusterrolebindings,\
                      validatingadmissionpolicies,validatingadmissionpolicybindings,secrets";
 
 /// Adds another program's rules in each place where the agent writes or removes rules.
@@ -46,16 +46,20 @@ pub fn snapshot(fixture: &Fixture) -> BTreeSet<String> {
     found
 }
 
+pub fn a_plain_uninstall_cleans_the_node(
+    fixture: &Fixture,
+    workloads: &Workloads,
+    before: &BTreeSet<String>,
+) {
+    uninstall(fixture);
+    // Some running pods started through the plugin, so its binary stays for them.
+    assert_eq!(changes(fixture, before), ["the file fairlead"]);
+    workloads.expect_open(fixture);
+}
+
 pub fn the_node_is_as_it_was(fixture: &Fixture, workloads: &Workloads, before: &BTreeSet<String>) {
-    let changes = || {
-        snapshot(fixture)
-            .symmetric_difference(before)
-            .cloned()
-            .collect::<Vec<_>>()
-    };
     fixture.upgrade(&json!({"uninstall": {"enabled": true}}));
-    // The running pods started through the plugin, so its binary waits for them.
-    assert_eq!(changes(), ["the file fairlead"]);
+    assert_eq!(changes(fixture, before), ["the file fairlead"]);
     workloads.expect_open(fixture);
 
     fixture.helm.run(&format!(
@@ -65,7 +69,11 @@ pub fn the_node_is_as_it_was(fixture: &Fixture, workloads: &Workloads, before: &
     fixture
         .helm
         .run("kubectl rollout restart daemonset/fairlead-linux");
-    fixture.helm.wait_for_rollout();
+    uninstall(fixture);
+    assert_eq!(changes(fixture, before), [""; 0]);
+}
+
+fn uninstall(fixture: &Fixture) {
     fixture.helm.run("helm uninstall fairlead");
     wait_until("the release's objects to go", TIMEOUT, || {
         !fixture
@@ -73,5 +81,8 @@ pub fn the_node_is_as_it_was(fixture: &Fixture, workloads: &Workloads, before: &
             .run(&format!("kubectl get {KINDS} --output name"))
             .contains("fairlead")
     });
-    assert_eq!(changes(), [""; 0]);
+}
+
+fn changes(fixture: &Fixture, before: &BTreeSet<String>) -> Vec<String> {
+    snapshot(fixture).symmetric_difference(before).cloned().collect()
 }

@@ -7,7 +7,7 @@ use fairlead_testkit::pods::{Outcome, Traffic, probe_during, send};
 use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::json;
 
-use super::Fixture;
+use super::{Fixture, VERSION};
 
 const NAMESPACE: &str = "steady";
 const PORT: u16 = 80;
@@ -76,7 +76,7 @@ pub fn no_packet_is_leaked_or_lost(fixture: &Fixture) {
         runs("second", &second);
         fixture.helm.run("helm rollback fairlead");
         fixture.helm.wait_for_rollout();
-        runs("first", &first);
+        runs(VERSION, &first);
     });
     println!("{stats}");
     stats.assert_clean();

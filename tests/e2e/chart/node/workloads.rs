@@ -8,23 +8,25 @@ use std::time::{Duration, Instant};
 
 use fairlead_testkit::kubelet::{NODE_IP, POD_CIDR, pod};
 use fairlead_testkit::{MissingPrerequisite, Netns, TIMEOUT, wait_until};
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Fixture;
 
 /// The outside host also stands in for Azure's DNS.
 pub const OUTSIDE: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 53);
+/// A second address of the outside host, from which the pods accept datagrams.
+pub const TRUSTED: Ipv4Addr = Ipv4Addr::new(198, 51, 100, 54);
 pub const NAMESPACE: &str = "shop";
 pub const REPLICAS: usize = 3;
 /// A pod serves both over TCP, and sends to both over UDP.
-const ALLOWED: u16 = 8080;
-const DENIED: u16 = 8081;
+pub const ALLOWED: u16 = 8080;
+pub const DENIED: u16 = 8081;
 const DNS: u16 = 53;
 const MAX_DURATION: Duration = Duration::from_secs(600);
 
 pub struct Workloads {
-    outside: Netns,
-    expects_snat: bool,
+    pub outside: Netns,
+    pub expects_snat: bool,
 }
 
 /// A source address, `in` for a connection that it accepted or `out` for a datagram that it sent, and the port.
@@ -38,8 +40,11 @@ impl Workloads {
             &outside,
             ("eth0", &format!("{OUTSIDE}/24")),
         );
+        // A new namespace may inherit this filter, which would stop forged packets in the agent's place.
+        let no_filter = "for link in all default; do echo 0 >/proc/sys/net/ipv4/conf/$link/rp_filter; done";
+        fixture.node.netns().run(no_filter);
         outside.run(&format!(
-            "ip route add {POD_CIDR} via 198.51.100.4
+            "ip address add {TRUSTED}/24 dev eth0; ip route add {POD_CIDR} via 198.51.100.4
              nft 'table ip marker {{
                  set in {{ type ipv4_addr . inet_service; flags dynamic; }}
                  set out {{ type ipv4_addr . inet_service; flags dynamic; }}
@@ -53,24 +58,20 @@ impl Workloads {
 
         fixture.node.create_namespace(NAMESPACE);
         let peer = json!([{"ipBlock": {"cidr": format!("{OUTSIDE}/32")}}]);
+        let trusted = json!({
+            "from": [{"ipBlock": {"cidr": format!("{TRUSTED}/32")}}], "ports": [{"protocol": "UDP", "port": ALLOWED}],
+        });
         let sent = [ALLOWED, DNS].map(|port| json!({"protocol": "UDP", "port": port}));
         fixture.node.api().apply(&json!({
             "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
             "metadata": {"namespace": NAMESPACE, "name": "web"},
             "spec": {
                 "podSelector": {},
-                "ingress": [{"from": peer, "ports": [{"port": ALLOWED}]}], "egress": [{"to": peer, "ports": sent}],
+                "ingress": [{"from": peer, "ports": [{"port": ALLOWED}]}, trusted],
+                "egress": [{"to": peer, "ports": sent}],
             },
         }));
-        // nslookup is busybox's way to send a single datagram. As process 1, its shell would hang in `wait`.
-        let script = format!(
-            "httpd -p {DENIED}; httpd -p {ALLOWED}
-             for round in $(seq 1800); do
-                 for port in {DENIED} {ALLOWED} {DNS}; do nslookup -type=a -retry=1 -timeout=1 a.test. {OUTSIDE}:$port & done
-                 sleep 1
-             done >/dev/null 2>&1"
-        );
-        let mut spec = pod("shop/web", "web", &script)["spec"].take();
+        let mut spec = web_pod("web")["spec"].take();
         spec["restartPolicy"] = "Always".into();
         let labels = json!({"app": "web"});
         fixture.node.api().apply(&json!({
@@ -82,15 +83,8 @@ impl Workloads {
         }));
         Ok(Self {
             outside,
-            expects_snat: true,
-        })
-    }
-
-    pub fn without_snat(self) -> Self {
-        Self {
             expects_snat: false,
-            ..self
-        }
+        })
     }
 
     /// This also shows that the outside host would notice a leak.
@@ -152,6 +146,25 @@ impl Workloads {
         assert_eq!(leaks, Received::new());
     }
 
+    /// Only [`Self::expect_no_leak_during`] probes the pod, so call this from its work.
+    #[track_caller]
+    pub fn wait_for_allowed_traffic_of(&self, address: Ipv4Addr) {
+        wait_until("the pod's allowed traffic, both ways", TIMEOUT, || {
+            let received = self.received();
+            ["in", "out"]
+                .iter()
+                .all(|direction| received.contains(&(address, direction, ALLOWED)))
+        });
+    }
+
+    pub fn forget_allowed_traffic_of(&self, address: Ipv4Addr) {
+        for set in ["in", "out"] {
+            self.outside.run(&format!(
+                "nft 'delete element ip marker {set} {{ {address} . {ALLOWED} }}'"
+            ));
+        }
+    }
+
     pub fn reset_received(&self) {
         self.outside
             .run("nft 'flush set ip marker in; flush set ip marker out'");
@@ -170,7 +183,7 @@ impl Workloads {
         });
     }
 
-    fn received(&self) -> Received {
+    pub fn received(&self) -> Received {
         let mut received = Received::new();
         for direction in ["in", "out"] {
             let listing = self
@@ -186,6 +199,19 @@ impl Workloads {
         }
         received
     }
+}
+
+/// A pod that the policy selects.
+pub fn web_pod(name: &str) -> Value {
+    // nslookup is busybox's way to send a single datagram. As process 1, its shell would hang in `wait`.
+    let script = format!(
+        "httpd -p {DENIED}; httpd -p {ALLOWED}
+         for round in $(seq 1800); do
+             for port in {DENIED} {ALLOWED} {DNS}; do nslookup -type=a -retry=1 -timeout=1 a.test. {OUTSIDE}:$port & done
+             sleep 1
+         done >/dev/null 2>&1"
+    );
+    pod(&format!("{NAMESPACE}/{name}"), name, &script)
 }
 
 /// The addresses to which the node has a route over a pod's link.

@@ -1,0 +1,87 @@
+//! With the chart's defaults, a pod is isolated from its first packet to its last, whatever source it claims.
+
+use std::net::{IpAddr, TcpStream};
+use std::time::Duration;
+
+use fairlead_testkit::kubelet::pod;
+use fairlead_testkit::{TIMEOUT, holds_for, wait_for, wait_until};
+use serde_json::{Value, json};
+
+use super::Fixture;
+use super::workloads::{Workloads, sandboxes, web_pod};
+
+const HOOK_PORT: u16 = 9000;
+
+/// The kubelet reports no address while the hook runs, and this one runs until the node connects to it.
+pub fn a_pod_with_a_post_start_hook_is_isolated(fixture: &Fixture, workloads: &Workloads) {
+    let mut hooked = web_pod("hooked");
+    let hook = json!({"exec": {"command": ["nc", "-l", "-p", HOOK_PORT.to_string()]}});
+    hooked["spec"]["containers"][0]["lifecycle"] = json!({"postStart": hook});
+    let api = fixture.node.api();
+    let others = sandboxes(fixture);
+    workloads.expect_no_leak_during(fixture, || {
+        api.apply(&hooked);
+        let address = wait_for("the pod's sandbox", TIMEOUT, || {
+            sandboxes(fixture).into_iter().find(|it| !others.contains(it))
+        });
+        workloads.wait_for_allowed_traffic_of(address);
+        assert_eq!(api.get(&hooked).unwrap()["status"]["podIP"], Value::Null);
+
+        // The kubelet stops it only after the hook, so it is certain to outlive its Pod.
+        api.delete(&hooked);
+        holds_for("the sandbox stays", Duration::from_secs(1), || {
+            sandboxes(fixture).contains(&address)
+        });
+        workloads.forget_allowed_traffic_of(address);
+        workloads.wait_for_allowed_traffic_of(address);
+        wait_until("the hook to end, and the sandbox to go", TIMEOUT, || {
+            let release = || TcpStream::connect_timeout(&(address, HOOK_PORT).into(), Duration::from_secs(1));
+            _ = fixture.node.netns().enter(release);
+            !sandboxes(fixture).contains(&address)
+        });
+    });
+}
+
+pub fn a_dead_agent_holds_only_the_pods_that_need_it(fixture: &Fixture, workloads: &Workloads) {
+    let api = fixture.node.api();
+    let held = web_pod("held");
+    let others = ["default/free", "kube-system/exempt"].map(|name| pod(name, "other", "sleep 3600"));
+    workloads.expect_no_leak_during(fixture, || {
+        kill_agent_for_good(fixture);
+        for pod in others.iter().chain([&held]) {
+            api.apply(pod);
+        }
+        for pod in &others {
+            fixture.node.wait_ready(pod);
+            api.delete(pod);
+        }
+        wait_until("the kubelet to report the plugin's refusal", TIMEOUT, || {
+            let refusals = fixture.node.events(&held, "FailedCreatePodSandBox");
+            refusals.iter().any(|it| it.contains(r#"plugin type="fairlead""#))
+        });
+        assert_eq!(fixture.node.events(&held, "Started"), [""; 0]);
+
+        fixture.helm.apply("--reset-values", &json!({}));
+        let IpAddr::V4(address) = fixture.node.wait_ready(&held).address else {
+            panic!("the node has only IPv4")
+        };
+        workloads.wait_for_allowed_traffic_of(address);
+        api.delete(&held);
+    });
+}
+
+/// The kubelet would restart it, so its pod is withdrawn first. It is frozen by then, and never sees SIGTERM.
+fn kill_agent_for_good(fixture: &Fixture) {
+    let netns = fixture.node.netns();
+    let pid = netns.run(r"ss -Hltnp sport = :9490 | sed -n 's/.*pid=\([0-9]*\).*/\1/p'");
+    let pid: u32 = pid.trim().parse().unwrap();
+    netns.run(&format!("kill -STOP {pid}"));
+    let nowhere = json!({"linux": {"nodeSelector": {"example.com/agent": "true"}}});
+    fixture.helm.apply("", &nowhere);
+    wait_until("the agent's pod to be withdrawn", TIMEOUT, || {
+        let pods = fixture.pods("kube-system");
+        pods.iter()
+            .all(|pod| pod["metadata"]["deletionTimestamp"].is_string())
+    });
+    netns.run(&format!("kill -KILL {pid}"));
+}
