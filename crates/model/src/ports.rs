@@ -86,6 +86,11 @@ impl PortSet {
         self.0.contains(&port)
     }
 
+    pub fn covers(&self, other: &Self) -> bool {
+        let has = |range: RangeInclusive<u16>| self.0.get(range.start()).is_some_and(|ours| ours.end() >= range.end());
+        other.ranges().all(has)
+    }
+
     pub fn ranges(&self) -> impl Iterator<Item = RangeInclusive<u16>> + '_ {
         self.0.iter().cloned()
     }

@@ -37,10 +37,9 @@ pub struct Revocations {
 pub struct RetainedPeers {
     /// The key is a [`selector_digest`].
     selectors: BTreeMap<String, RetainedSets>,
-    /// The addresses that have left each selector's sets. The key is a [`selector_digest`].
-    removed: BTreeMap<String, BTreeSet<IpAddr>>,
-    /// The local addresses whose pod has changed. An address's new pod does not inherit its set membership.
-    reassigned: BTreeSet<IpAddr>,
+    /// The addresses that have left a set, and the local ones whose pod has changed. An address's new pod does not
+    /// inherit its set membership.
+    revoked: BTreeSet<IpAddr>,
     /// The pod at each local address, if that is known.
     owners: Option<BTreeMap<IpAddr, Uid>>,
 }
@@ -114,8 +113,7 @@ impl RetainedPeers {
         let unsynced: BTreeSet<_> = unsynced.map(|(name, _)| selector_digest(name)).collect();
         self.selectors.retain(|digest, _| unsynced.contains(digest));
         if unsynced.is_empty() {
-            self.removed.clear();
-            self.reassigned.clear();
+            self.revoked.clear();
             return Revocations {
                 stale_members,
                 affects_unsynced_sets: false,
@@ -134,12 +132,12 @@ impl RetainedPeers {
             if let Some(sets) = self.selectors.get_mut(&digest) {
                 sets.remove(&addresses);
             }
-            self.removed.entry(digest).or_default().extend(addresses);
+            self.revoked.extend(addresses);
         }
         for sets in self.selectors.values_mut() {
             sets.remove(&reassigned);
         }
-        self.reassigned.extend(reassigned);
+        self.revoked.extend(reassigned);
         Revocations {
             stale_members,
             affects_unsynced_sets,
@@ -170,21 +168,10 @@ impl RetainedPeers {
         self.sets_of(name).map(|sets| &sets.members)
     }
 
-    /// The addresses that `name`'s selector must not retain. A back end that reads installed members from
-    /// each endpoint, and so cannot [`adopt`](Self::adopt) them, subtracts these.
-    pub fn revoked(&self, name: &PeerSetName) -> AddressSet {
-        let removed = self.removed.get(&selector_digest(name)).into_iter().flatten();
-        removed.chain(&self.reassigned).copied().collect()
-    }
-
-    /// As [`Self::revoked`], for installed members that could belong to any selector.
-    pub fn revoked_from_any_set(&self) -> AddressSet {
-        self.removed
-            .values()
-            .flatten()
-            .chain(&self.reassigned)
-            .copied()
-            .collect()
+    /// The addresses that some set must not retain. A back end that reads installed members from each endpoint,
+    /// and so cannot [`adopt`](Self::adopt) them, subtracts these.
+    pub fn revoked(&self) -> AddressSet {
+        self.revoked.iter().copied().collect()
     }
 
     /// Whether a set is unsynced and has no complete list of members from an earlier run. Its local members

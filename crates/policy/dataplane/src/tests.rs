@@ -179,7 +179,7 @@ fn a_relabelled_local_member_is_dropped_even_if_its_named_port_set_is_removed() 
         assert!(node.change_set(port, update).affects_unsynced_sets);
         node.assert_members(port, &[REMOTE]);
         assert_eq!(
-            node.retained.revoked(&set(port)),
+            node.retained.revoked(),
             [address(LOCAL)].into_iter().collect()
         );
     }
@@ -196,7 +196,7 @@ fn a_membership_does_not_pass_to_the_next_pod_at_an_address() {
     };
     assert!(node.retained.apply(&mut node.plan, &update).affects_unsynced_sets);
     node.assert_members(port, &[REMOTE]);
-    assert!(node.retained.revoked_from_any_set().contains(address(LOCAL)));
+    assert!(node.retained.revoked().contains(address(LOCAL)));
 }
 
 #[test]

@@ -6,7 +6,7 @@
 //! | 2905 | `Wireserver` | Block Out to the wireserver on TCP 80 |
 //! | 2907 | `Deny` | Block the exceptions to the Allows that follow |
 //! | 2910 | `Cidrs` | Allow for `ipBlock` peers, for rules with no peer, and for ordered filters |
-//! | 2920 | `Pods` | Allow for the pods of one selector |
+//! | 2920 | `Pods` | Allow for the pods that selectors match |
 //! | 2999 | `Block` | Block whatever else policy denies |
 //! | 65499 | `Fallback` | Allow all |
 //!
@@ -39,9 +39,7 @@ pub enum Purpose {
     Wireserver,
     Deny,
     Cidrs,
-    /// The `Id` carries the selector's digest as a tag, so that the members can be found again after a
-    /// restart. The tag is `None` once Azure CNI has stripped the `Id`.
-    Pods(Option<String>),
+    Pods,
     Block,
     /// Any ACL turns an endpoint to default deny. This reopens what no policy isolates.
     Fallback,
@@ -55,7 +53,7 @@ impl Purpose {
         Self::Wireserver,
         Self::Deny,
         Self::Cidrs,
-        Self::Pods(None),
+        Self::Pods,
         Self::Block,
         Self::Fallback,
         Self::HostFallback,
@@ -67,7 +65,7 @@ impl Purpose {
             Self::Wireserver => Some(2905),
             Self::Deny => Some(2907),
             Self::Cidrs => Some(2910),
-            Self::Pods(_) => Some(2920),
+            Self::Pods => Some(2920),
             Self::Block => Some(2999),
             Self::Fallback => Some(65499),
             Self::HostFallback => None,
@@ -83,7 +81,7 @@ impl Purpose {
     }
 
     pub fn is_policy_allow(&self) -> bool {
-        matches!(self, Self::Cidrs | Self::Pods(_))
+        matches!(self, Self::Cidrs | Self::Pods)
     }
 
     pub fn action(&self) -> &'static str {
@@ -98,22 +96,17 @@ impl Purpose {
         }
     }
 
-    fn id_part(&self) -> String {
+    fn id_part(&self) -> &'static str {
         match self {
-            Self::Node => "node".into(),
-            Self::Wireserver => "wireserver".into(),
-            Self::Deny => "deny".into(),
-            Self::Cidrs => "cidrs".into(),
-            Self::Pods(None) => "pods".into(),
-            Self::Pods(Some(tag)) => format!("pods.{tag}"),
-            Self::Block => "block".into(),
-            Self::Fallback => "open".into(),
-            Self::HostFallback => "host".into(),
+            Self::Node => "node",
+            Self::Wireserver => "wireserver",
+            Self::Deny => "deny",
+            Self::Cidrs => "cidrs",
+            Self::Pods => "pods",
+            Self::Block => "block",
+            Self::Fallback => "open",
+            Self::HostFallback => "host",
         }
-    }
-
-    pub fn tag_in(id: &str) -> Option<String> {
-        Some(id.split_once("-pods.")?.1.split('-').next()?.into())
     }
 }
 
@@ -199,17 +192,6 @@ impl Acl {
         self.direction == other.direction
             && self.purpose == other.purpose
             && self.traffic.covers(&other.traffic)
-    }
-
-    /// Returns the ACL as we would read it back without its `Id`.
-    pub fn untagged(&self) -> Self {
-        match self.purpose {
-            Purpose::Pods(_) => Self {
-                purpose: Purpose::Pods(None),
-                ..self.clone()
-            },
-            _ => self.clone(),
-        }
     }
 
     pub fn settings(&self, id: String) -> Settings {

@@ -178,10 +178,9 @@ fn kept_allows(wanted: &Acls, installed: &Acls) -> Acls {
     let allows: Vec<_> = self_contained_allows(wanted).collect();
     let mut kept = Acls::new();
     for acl in installed {
-        // Azure CNI strips the tags of initial ACLs, so purposes are compared by their priority.
-        let alike = allows.iter().filter(|allow| {
-            allow.direction == acl.direction && allow.purpose.priority() == acl.purpose.priority()
-        });
+        let alike = allows
+            .iter()
+            .filter(|allow| allow.direction == acl.direction && allow.purpose == acl.purpose);
         if alike.clone().any(|allow| allow.traffic.covers(&acl.traffic)) {
             kept.insert(acl.clone());
         } else {

@@ -257,13 +257,9 @@ impl RawAcl {
                 && self.is_on_switch() == (*purpose != Purpose::HostFallback)
                 && (!self.is_on_switch() || self.priority() == purpose.priority())
         };
-        let purpose = match Purpose::ALL.into_iter().find(fits)? {
-            Purpose::Pods(_) => Purpose::Pods(Purpose::tag_in(self.id())),
-            other => other,
-        };
         Some(Acl {
             direction: self.direction()?,
-            purpose,
+            purpose: Purpose::ALL.into_iter().find(fits)?,
             traffic: self.traffic()?,
         })
     }

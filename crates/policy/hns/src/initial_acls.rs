@@ -92,8 +92,6 @@ pub(crate) fn within_limits(wanted: &Acls, rejections: &RejectionCache) -> Acls 
 
 /// Returns flat settings objects, with only the fields that Azure CNI keeps.
 pub(crate) fn settings(acls: &Acls) -> Vec<Value> {
-    // With no `Id`, two selectors that have the same members give the same ACL.
-    let untagged: Acls = acls.iter().map(Acl::untagged).collect();
     let flatten = |acl: &Acl| {
         let mut settings = acl.settings(String::new());
         if acl.purpose == Purpose::Fallback {
@@ -101,7 +99,7 @@ pub(crate) fn settings(acls: &Acls) -> Vec<Value> {
         }
         json!(settings)
     };
-    untagged.iter().map(flatten).collect()
+    acls.iter().map(flatten).collect()
 }
 
 fn entry_count(acl: &Acl) -> usize {

@@ -88,14 +88,11 @@ pub fn is_in_force(wanted: &Acls, endpoint: &Endpoint) -> bool {
             && !wanted.contains(acl)
             && fallback_decides_nothing(endpoint, acl.direction)
     };
-    let held = || endpoint.ours.iter().filter(|acl| !is_redundant(acl));
-    let ids_were_stripped = || held().any(|acl| acl.purpose == Purpose::Pods(None));
-    let is_equal_untagged =
-        || wanted.iter().map(Acl::untagged).collect::<Acls>() == held().map(Acl::untagged).collect();
+    let held = endpoint.ours.iter().filter(|acl| !is_redundant(acl));
     !endpoint.has_npm_to_remove()
         && endpoint.lost.is_empty()
         && !endpoint.has_malformed
-        && (wanted.iter().eq(held()) || (ids_were_stripped() && is_equal_untagged()))
+        && wanted.iter().eq(held)
 }
 
 /// Returns whether no traffic reaches an initial fallback, or all that does would pass without it.

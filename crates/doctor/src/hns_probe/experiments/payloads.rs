@@ -8,7 +8,6 @@ use fairlead_hns::acl::{self, Acl, Acls, Purpose, Traffic};
 use fairlead_hns::endpoint::RawAcl;
 use fairlead_hns::{json, merge};
 use fairlead_model::address::{AddressSet, parse_cidr};
-use fairlead_model::digest::Digest;
 use fairlead_model::policy::Direction::{self, Egress, Ingress};
 use fairlead_model::ports::{PortSet, Protocol};
 use serde_json::{Value, json};
@@ -35,7 +34,6 @@ enum Importance {
 pub(super) fn round_trip(experiments: &mut Experiments) -> Result<(), ProbeError> {
     let mut acls = Acls::new();
     for direction in Direction::BOTH {
-        let pods = Purpose::Pods(Some(Digest::of("scratch").to_string()));
         acls.extend([
             rule(direction, Purpose::Node, None, &[], &["198.51.100.4/32"]),
             rule(
@@ -45,7 +43,7 @@ pub(super) fn round_trip(experiments: &mut Experiments) -> Result<(), ProbeError
                 &[80, 443],
                 &["198.51.100.8/32", PEER],
             ),
-            rule(direction, pods, Some(Protocol::Udp), &[53], &["198.51.100.16/32"]),
+            rule(direction, Purpose::Pods, Some(Protocol::Udp), &[53], &["198.51.100.16/32"]),
             Acl::for_all_traffic(direction, Purpose::Block),
             Acl::for_all_traffic(direction, Purpose::Fallback),
         ]);

@@ -5,9 +5,13 @@
 //! [`Purpose`] lists the priorities.
 
 mod allow_list;
+mod equivalence;
+mod layout;
 mod ordered;
+mod services;
+mod unsynced;
 
-use fairlead_dataplane::{RetainedPeers, Service, services};
+use fairlead_dataplane::{RetainedPeers, Service};
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::plan::{Action, DefaultAction, NodePlan, Profile};
 use fairlead_model::policy::{ByDirection, Direction};
@@ -25,7 +29,7 @@ pub fn compile(plan: &NodePlan, profile: &Profile, allow_to_node: &Ports) -> Acl
         retained: &RetainedPeers::default(),
         allow_to_node,
     };
-    compiler.compile(profile, &Acls::new(), &ByDirection::from_fn(|_| true))
+    compiler.compile(profile, Installed::NOTHING, &ByDirection::from_fn(|_| true))
 }
 
 /// The inputs that all of a node's pods share.
@@ -35,13 +39,33 @@ pub(crate) struct Compiler<'a> {
     pub allow_to_node: &'a Ports,
 }
 
+/// Our ACLs on an endpoint.
+#[derive(Clone, Copy)]
+pub(crate) struct Installed<'a> {
+    pub acls: &'a Acls,
+    /// It is unknown if they are from before a restart, and the checkpoint does not have the pod.
+    pub compiled_from: Option<&'a Profile>,
+}
+
+impl<'a> Installed<'a> {
+    pub const NOTHING: Self = Self {
+        acls: &Acls::new(),
+        compiled_from: None,
+    };
+
+    fn allows(self, direction: Direction) -> impl Iterator<Item = &'a Acl> {
+        self.acls
+            .iter()
+            .filter(move |acl| acl.direction == direction && acl.purpose.is_policy_allow())
+    }
+}
+
 impl Compiler<'_> {
-    /// `installed` holds our ACLs on the endpoint, from which an unsynced peer set keeps its members.
     /// `allows_by_default` says whether the endpoint allows the traffic that none of our ACLs matches.
     pub fn compile(
         &self,
         profile: &Profile,
-        installed: &Acls,
+        installed: Installed<'_>,
         allows_by_default: &ByDirection<bool>,
     ) -> Acls {
         let mut acls = Acls::new();
@@ -73,7 +97,7 @@ impl Compiler<'_> {
             Direction::Egress => self.allow_to_node,
         };
         let node: AddressSet = self.plan.node_addresses.iter().copied().collect();
-        services(ports)
+        fairlead_dataplane::services(ports)
             .iter()
             .flat_map(|service| acls_for(direction, &Purpose::Node, &traffic(service, Some(&node))))
             .collect()

@@ -13,7 +13,7 @@
 //! No opinion gets no ACL, so that CNS's default deny still holds. Where an any-protocol ACL of ours would
 //! match such traffic, we write what the endpoint's lower ACLs would have done with it.
 //!
-//! These ACLs name no peer set, so an unsynced set keeps its saved members and not its installed ones.
+//! These ACLs mix pods with CIDRs, so an unsynced set keeps its saved members and not its installed ones.
 
 use std::collections::BTreeMap;
 
@@ -23,6 +23,7 @@ use fairlead_model::plan::{Action, DefaultAction, Filter};
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Protocol};
 
+use super::layout::PeersByService;
 use super::{Compiler, acls_for, traffic};
 use crate::acl::{Acl, Purpose};
 
@@ -80,8 +81,6 @@ pub(super) fn compile(
     }
     acls
 }
-
-type PeersByService = BTreeMap<Service, AddressSet>;
 
 fn peers_by_service(compiler: &Compiler<'_>, group: &RuleGroup) -> PeersByService {
     let mut peers = group.cidrs.clone();

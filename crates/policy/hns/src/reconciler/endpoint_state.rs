@@ -27,7 +27,7 @@ use super::calls::Calls;
 use super::rejections::Rejections;
 use super::rewrites::Rewrites;
 use crate::acl::{self, Acl, Acls, Purpose};
-use crate::compile::Compiler;
+use crate::compile::{Compiler, Installed};
 use crate::endpoint::{Endpoint, RawAcl};
 use crate::hcn::{ErrorKind, HcnError};
 use crate::merge;
@@ -85,6 +85,10 @@ pub(super) struct EndpointState {
     pub peer_sets: BTreeSet<PeerSetName>,
     /// This is kept between rounds, so that a check for drift does not write peer changes ahead of time.
     compiled: Option<Acls>,
+    /// `compiled` was last made from this profile.
+    compiled_from: Option<Arc<Profile>>,
+    /// The ACLs that the endpoint holds were made from this one, as far as is known.
+    pub installed_from: Option<Arc<Profile>>,
     /// `compiled` also depends on what the endpoint's other ACLs do with unmatched traffic.
     allows_by_default: ByDirection<bool>,
     recompile_at: Option<Instant>,
@@ -112,6 +116,8 @@ impl EndpointState {
             capped: false,
             peer_sets: BTreeSet::new(),
             compiled: None,
+            compiled_from: None,
+            installed_from: None,
             allows_by_default: ByDirection::from_fn(|_| false),
             recompile_at: None,
             next_read: now,
@@ -206,9 +212,9 @@ impl EndpointState {
         let profile = self.profile(plan);
         let is_half_done = self.rejections.error.is_some() || !endpoint.lost.is_empty();
         let must_finish = context.plan_is_saved && is_half_done;
-        let request = match profile.as_deref() {
+        let request = match profile.as_ref() {
             profile if mode != Mode::Enforce => {
-                self.dry_run(profile.filter(|_| mode == Mode::Audit), context);
+                self.dry_run(profile.filter(|_| mode == Mode::Audit).map(Arc::as_ref), context);
                 self.remove_acls(&endpoint, context.now)
             }
             Some(profile) if must_finish || !must_wait(profile, &endpoint, context) => {
@@ -217,7 +223,7 @@ impl EndpointState {
             profile => {
                 self.peer_sets = profile
                     .into_iter()
-                    .flat_map(Profile::peer_sets)
+                    .flat_map(|profile| profile.peer_sets())
                     .cloned()
                     .collect();
                 self.capped = false;
@@ -315,7 +321,7 @@ impl EndpointState {
 
     fn enforce(
         &mut self,
-        profile: &Profile,
+        profile: &Arc<Profile>,
         endpoint: &Endpoint,
         context: &RoundContext<'_>,
     ) -> Option<String> {
@@ -324,6 +330,9 @@ impl EndpointState {
             // A write is coming anyway, so it may as well carry the changes that were being coalesced.
             self.compiled = None;
             payload = self.next_payload(profile, endpoint, context);
+        }
+        if payload.is_none() {
+            self.installed_from.clone_from(&self.compiled_from);
         }
         let is_open = self
             .directions_to_block(profile)
@@ -343,9 +352,11 @@ impl EndpointState {
         if self.compiled.is_none() {
             self.peer_sets = profile.peer_sets().cloned().collect();
             self.recompile_at = None;
-            let acls = context
-                .compiler
-                .compile(profile, &self.audit.acls, &self.allows_by_default);
+            let installed = Installed {
+                acls: &self.audit.acls,
+                compiled_from: None,
+            };
+            let acls = context.compiler.compile(profile, installed, &self.allows_by_default);
             self.audit.record(&pod.pod, self.id, &acls, context.now);
             self.compiled = Some(acls);
         }
@@ -382,16 +393,19 @@ impl EndpointState {
 
     fn next_payload(
         &mut self,
-        profile: &Profile,
+        profile: &Arc<Profile>,
         endpoint: &Endpoint,
         context: &RoundContext<'_>,
     ) -> Option<Acls> {
         let compiled = self.compiled.get_or_insert_with(|| {
             self.peer_sets = profile.peer_sets().cloned().collect();
             self.recompile_at = None;
-            context
-                .compiler
-                .compile(profile, &endpoint.ours, &self.allows_by_default)
+            self.compiled_from = Some(profile.clone());
+            let installed = Installed {
+                acls: &endpoint.ours,
+                compiled_from: self.installed_from.as_deref(),
+            };
+            context.compiler.compile(profile, installed, &self.allows_by_default)
         });
         let wanted = merge::with_fallback(compiled, endpoint);
         self.rejections.next_payload(&wanted, endpoint, context.now)

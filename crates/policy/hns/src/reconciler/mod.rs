@@ -28,11 +28,13 @@ mod rewrites;
 mod tests;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fairlead_dataplane::RetainedPeers;
 use fairlead_model::mode::{Mode, Npm};
-use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate};
+use fairlead_model::plan::{NodePlan, PeerSetName, PlanUpdate, Profile};
 use fairlead_model::ports::Ports;
 use uuid::Uuid;
 
@@ -82,6 +84,8 @@ pub struct Reconciler {
     options: Options,
     plan: NodePlan,
     retained: RetainedPeers,
+    /// The checkpoint's profile for each address, until an endpoint with that address is read.
+    saved_profiles: BTreeMap<IpAddr, Arc<Profile>>,
     plan_source: PlanSource,
     listing: PeriodicTask,
     npm_sets: PeriodicTask,
@@ -109,7 +113,12 @@ impl Reconciler {
         } else {
             now
         };
+        let mut saved_profiles = BTreeMap::new();
+        for pod in saved.iter().flat_map(|plan| plan.endpoints.values()) {
+            saved_profiles.extend(pod.addresses.iter().map(|address| (*address, pod.profile.clone())));
+        }
         Self {
+            saved_profiles,
             listing: PeriodicTask::new(Access::Read, first_listing, options.resync),
             options,
             plan_source: if saved.is_some() {
@@ -361,6 +370,10 @@ impl Reconciler {
             .endpoint
             .as_ref()
             .is_some_and(|known| known.identity == endpoint.identity);
+        if state.endpoint.is_none() {
+            let mut addresses = endpoint.identity.addresses.iter();
+            state.installed_from = addresses.find_map(|address| self.saved_profiles.remove(address));
+        }
         state.endpoint = Some(endpoint);
         if !is_known {
             self.assign_owners(now);

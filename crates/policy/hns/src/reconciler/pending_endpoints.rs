@@ -18,7 +18,7 @@ use uuid::Uuid;
 use super::endpoint_state::EndpointState;
 use super::{FAST_LIST_INTERVAL, PlanSource, Reconciler};
 use crate::acl::Acls;
-use crate::compile::Compiler;
+use crate::compile::{Compiler, Installed};
 use crate::degrade;
 use crate::initial_acls::{self, RejectionCache};
 
@@ -99,7 +99,7 @@ impl Reconciler {
             };
             // The endpoint's other ACLs are not known yet, and they may include CNS's default deny.
             let allows_by_default = ByDirection::from_fn(|_| false);
-            acls = compiler.compile(&pod.profile, &Acls::new(), &allows_by_default);
+            acls = compiler.compile(&pod.profile, Installed::NOTHING, &allows_by_default);
         }
         if !acls.is_empty() {
             acls = self

@@ -3,6 +3,7 @@
 
 mod network_policies;
 mod ordered_plans;
+mod size;
 
 use fairlead_dataplane::RetainedPeers;
 use fairlead_model::plan::{NodePlan, Profile};
@@ -12,7 +13,7 @@ use fairlead_testkit::hns::Policy;
 use serde_json::{Value, json};
 
 use crate::acl::Acls;
-use crate::compile::Compiler;
+use crate::compile::{Compiler, Installed};
 use crate::endpoint::Endpoint;
 use crate::{initial_acls, merge};
 
@@ -27,6 +28,10 @@ fn compile_with(
         plan,
         retained: &RetainedPeers::default(),
         allow_to_node: &Ports::NONE,
+    };
+    let installed = Installed {
+        acls: installed,
+        compiled_from: None,
     };
     compiler.compile(profile, installed, allows_by_default)
 }

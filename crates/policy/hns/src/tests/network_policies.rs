@@ -135,3 +135,27 @@ proptest! {
         }
     }
 }
+
+proptest! {
+    #![proptest_config(arbitrary::seeded(40))]
+
+    #[test]
+    fn acls_that_were_written_for_other_policies_stay_only_if_they_give_the_same_verdicts(
+        world in arbitrary::world(),
+        left_out: prop::sample::Index,
+    ) {
+        let mut fewer = world.clone();
+        if let Some(name) = world.policies.keys().nth(left_out.index(world.policies.len() + 1)) {
+            fewer.policies.remove(name);
+        }
+        for (before, after) in [(&world, &fewer), (&fewer, &world)] {
+            let earlier = plan_of(before);
+            let plan = plan_of(after);
+            for (uid, pod) in &plan.endpoints {
+                let installed = compile(&earlier, &earlier.endpoints[uid].profile, &Ports::NONE);
+                let acls = compile_with(&plan, &pod.profile, &installed, &merge::allows_by_default(&read(&[])));
+                assert_verdicts(after, &after.local_pods[uid], write(&acls, &presets::aks()), &Ports::NONE);
+            }
+        }
+    }
+}

@@ -2,6 +2,7 @@
 
 mod deny_rules;
 mod drift;
+mod edits;
 mod hangs;
 mod initial_acls;
 mod modes;

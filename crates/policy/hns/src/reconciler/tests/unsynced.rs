@@ -12,13 +12,13 @@ const NEWCOMER: &str = "198.18.1.8";
 /// How the ACLs from before the restart hold the set.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Form {
-    Tagged,
+    WithIds,
     /// Azure CNI strips the `Id`s of the ACLs that an endpoint is created with.
-    Untagged,
+    WithoutIds,
     NamedPort,
 }
 
-const FORMS: [Form; 3] = [Form::Tagged, Form::Untagged, Form::NamedPort];
+const FORMS: [Form; 3] = [Form::WithIds, Form::WithoutIds, Form::NamedPort];
 
 impl Form {
     fn set(self) -> PeerSetName {
@@ -87,7 +87,7 @@ fn restart(form: Form, known: &[&str], meanwhile: impl FnOnce(&mut Node)) -> (No
     before.pod("db", DB, None);
     before.apply(&of_set(form.set(), change(true, &[DB, REMOTE], &[])));
     before.run(2.0);
-    if form == Form::Untagged {
+    if form == Form::WithoutIds {
         for policy in before.policies(web) {
             policy["Settings"].as_object_mut().unwrap().remove("Id");
         }
@@ -188,7 +188,7 @@ fn a_new_local_peer_is_admitted_beside_the_installed_members() {
 
 #[test]
 fn a_port_that_the_policy_withdraws_is_closed_to_the_installed_members() {
-    for form in [Form::Tagged, Form::Untagged] {
+    for form in [Form::WithIds, Form::WithoutIds] {
         let (mut node, web) = restart(form, &[DB], |_| ());
         node.pod("web", WEB, Some(&[from_set(form.set(), "81")]));
         assert_admitted(&mut node, web, form, &[]);
@@ -209,9 +209,42 @@ fn an_endpoint_with_none_of_our_acls_gets_the_saved_members() {
 
 #[test]
 fn saved_members_are_not_added_to_an_endpoint_whose_acls_are_newer() {
-    let (mut node, web) = restart(Form::Tagged, &[], |node| {
+    let (mut node, web) = restart(Form::WithIds, &[], |node| {
         node.members("clients", &[]);
         node.run(2.0);
     });
-    assert_admitted(&mut node, web, Form::Tagged, &[]);
+    assert_admitted(&mut node, web, Form::WithIds, &[]);
+}
+
+#[test]
+fn the_members_of_a_withdrawn_selector_go_and_those_of_another_on_its_port_stay() {
+    let backups = PeerSetName {
+        selector: "backups".into(),
+        port: PeerPort::Irrelevant,
+    };
+    let both = [from_pods("clients", "80"), from_pods("backups", "80")];
+    for is_withdrawn_while_down in [true, false] {
+        let (mut before, web) = Node::with_web(&both);
+        before.members("clients", &[REMOTE]);
+        before.members("backups", &["198.18.2.9"]);
+        before.run(2.0);
+        let mut node = Node::restarted(Some(before.reconciler.plan().clone()));
+        if is_withdrawn_while_down {
+            before.pod("web", WEB, Some(&both[..1]));
+        }
+        let mut live = before.reconciler.plan().clone();
+        for set in live.peer_sets.values_mut() {
+            *set = Default::default();
+        }
+        node.endpoints = before.endpoints;
+        node.apply(&live.as_update());
+        node.run(2.0);
+        assert_eq!(node.admits(web, "198.18.2.9", 80), !is_withdrawn_while_down);
+
+        node.pod("web", WEB, Some(&both[..1]));
+        node.apply(&of_set(backups.clone(), None));
+        assert_admitted(&mut node, web, Form::WithIds, &[REMOTE]);
+        assert!(!node.admits(web, "198.18.2.9", 80));
+        assert_eq!(node.writes.len(), 1);
+    }
 }
