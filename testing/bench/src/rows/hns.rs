@@ -1,4 +1,6 @@
-//! Counts the writes of `fairlead.exe`, under Wine, to the stand-in for HNS. It times nothing.
+//! Counts the writes of `fairlead.exe`, under Wine, to the stand-in for HNS. It times none of them.
+
+mod compiler;
 
 use std::net::Ipv4Addr;
 use std::thread::sleep;
@@ -97,7 +99,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
         generator.delete(peer(0, number));
     }
     verdicts(peer_address(1, PEERS - 1), peer_address(0, PEERS - 1));
-    Ok(vec![
+    let mut figures = vec![
         Figure::new(
             "a policy edit: most for a changed endpoint",
             for_an_edit,
@@ -115,5 +117,8 @@ pub fn measure(context: &Context<'_>) -> Figures {
             max_since(&others, &others_before),
             "writes",
         ),
-    ])
+    ];
+    drop(agent);
+    figures.extend(compiler::measure(context));
+    Ok(figures)
 }

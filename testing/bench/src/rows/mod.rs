@@ -85,7 +85,7 @@ impl Row {
             Self::Tenants => "Another namespace beside a large policy",
             Self::Commands => "Commands at ten times the input",
             Self::Snat => "SNAT beside other rules",
-            Self::Hns => "HNS writes, in the stand-in",
+            Self::Hns => "HNS writes and ACLs",
         }
     }
 
