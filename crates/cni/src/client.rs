@@ -36,10 +36,28 @@ fn connect(socket: &Path) -> io::Result<std::os::unix::net::UnixStream> {
     std::os::unix::net::UnixStream::connect(socket)
 }
 
-#[cfg(not(unix))]
-fn connect(_: &Path) -> io::Result<io::Empty> {
-    Err(io::Error::new(
-        io::ErrorKind::Unsupported,
-        "the plugin works only on Linux",
+/// Only administrators can create a pipe under this prefix, so no other user can pose as the agent.
+#[cfg(windows)]
+pub(crate) fn pipe_name(socket: &Path) -> io::Result<String> {
+    let path = std::path::absolute(socket)?.to_string_lossy().to_lowercase();
+    let digest = fairlead_model::digest::Digest::of(&path);
+    Ok(format!(
+        r"\\.\pipe\ProtectedPrefix\Administrators\fairlead-{digest}"
     ))
+}
+
+#[cfg(windows)]
+fn connect(socket: &Path) -> io::Result<std::fs::File> {
+    use windows_sys::Win32::Foundation::ERROR_PIPE_BUSY;
+
+    let name = pipe_name(socket)?;
+    loop {
+        match std::fs::File::options().read(true).write(true).open(&name) {
+            // A pipe has no backlog. The agent opens the next instance once it has accepted the last caller.
+            Err(error) if error.raw_os_error() == Some(ERROR_PIPE_BUSY.cast_signed()) => {
+                thread::sleep(Duration::from_millis(10));
+            }
+            result => return result,
+        }
+    }
 }

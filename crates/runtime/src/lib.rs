@@ -1,5 +1,7 @@
 //! What every role needs of its process: state files, readiness, metrics, HTTP and timers.
 
+#[cfg(windows)]
+pub mod administrators;
 pub mod backoff;
 pub mod connections;
 pub mod http;

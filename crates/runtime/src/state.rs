@@ -1,6 +1,6 @@
 //! Checkpoints. Each role has one JSON file, of the form `{"version": N, "node": …, "state": …}`.
 
-use std::fs::{DirBuilder, DirEntry};
+use std::fs::DirEntry;
 use std::io::{self, BufWriter, Write};
 use std::marker::PhantomData;
 use std::path::{Path, PathBuf};
@@ -38,10 +38,12 @@ pub fn is_another_boot(then: &Option<String>, now: &Option<String>) -> bool {
 }
 
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
-    let mut builder = DirBuilder::new();
-    #[cfg(unix)]
-    std::os::unix::fs::DirBuilderExt::mode(&mut builder, 0o700);
-    builder.recursive(true).create(path)
+    cfg_select! {
+        windows => crate::administrators::create_dir_all(path),
+        _ => std::os::unix::fs::DirBuilderExt::mode(&mut std::fs::DirBuilder::new(), 0o700)
+            .recursive(true)
+            .create(path),
+    }
 }
 
 /// Whether the error proves that there is no such file.

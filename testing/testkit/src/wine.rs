@@ -56,10 +56,26 @@ impl Wine {
 
     /// `wine fairlead.exe`, in the namespace. Wine takes Unix paths as arguments.
     pub fn fairlead(&self) -> Command {
+        self.program(&self.exe)
+    }
+
+    /// Runs another program, such as a copy of `fairlead.exe`.
+    pub fn program(&self, exe: &Path) -> Command {
         let mut command = command(&self.netns, "wine", &self.prefix());
         command.env("WINEDLLOVERRIDES", format!("{NEVER_LOADED};{NOT_NEEDED}"));
-        command.env("WINEPATH", &self.dlls).arg(&self.exe);
+        // A copy in another directory needs the stand-in too, since the program cannot load without it.
+        let stand_in = self.exe.parent().unwrap_or(&self.dlls);
+        let search_path = format!("{};{}", self.dlls.display(), stand_in.display());
+        command.env("WINEPATH", search_path).arg(exe);
         command
+    }
+
+    pub fn exe(&self) -> &Path {
+        &self.exe
+    }
+
+    pub fn drive_c(&self) -> PathBuf {
+        self.prefix().join("drive_c")
     }
 
     fn prefix(&self) -> PathBuf {
@@ -131,14 +147,18 @@ fn default_cache() -> OsString {
         .into()
 }
 
-/// The registry is copied, since the server rewrites it. Drive C is shared, since nothing writes there.
+/// The registry is copied, since the server rewrites it. Drive C is the prefix's own, but for the
+/// system's directories, to which nothing writes.
 fn clone_prefix(template: &Path, prefix: &Path) -> io::Result<()> {
     fs::create_dir_all(prefix.join("dosdevices"))?;
     for file in ["system.reg", "user.reg", "userdef.reg"] {
         fs::copy(template.join(file), prefix.join(file))?;
     }
     fs::write(prefix.join(".update-timestamp"), "disable\n")?;
-    symlink(template.join("drive_c"), prefix.join("drive_c"))?;
+    fs::create_dir_all(prefix.join("drive_c/ProgramData"))?;
+    for dir in ["drive_c/windows", "drive_c/users"] {
+        symlink(template.join(dir), prefix.join(dir))?;
+    }
     symlink("../drive_c", prefix.join("dosdevices/c:"))?;
     symlink("/", prefix.join("dosdevices/z:"))
 }

@@ -1,58 +1,57 @@
 //! Reads, watches and writes the runtime's CNI binary and configuration directories.
 
-use std::fs::{self, File, Permissions};
+#[cfg_attr(windows, path = "files/windows.rs")]
+#[cfg_attr(not(windows), path = "files/linux.rs")]
+mod os;
+
+use std::env::consts::EXE_SUFFIX;
+use std::fs::{self, File};
 use std::io::{self, BufRead, BufReader, Read};
-use std::os::fd::OwnedFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
-use atomic_write_file::AtomicWriteFile;
-use rustix::event::{PollFd, PollFlags, poll};
-use rustix::fs::inotify::{self, CreateFlags, WatchFlags};
 use serde_json::Value;
 
+pub(super) use self::os::DirWatcher;
 use crate::PLUGIN_TYPE;
 use crate::conflist::{self, ConfigDir};
 
-/// This is readable even after an upgrade has replaced the file that we were started from.
-const OUR_BINARY: &str = "/proc/self/exe";
 /// containerd refuses a larger configuration file.
 const MAX_CONFIG: u64 = 2 << 20;
 
 pub(super) struct Binary {
     pub path: PathBuf,
-    /// The file's inode, size and ctime when it last matched our binary, so that it need not be read again.
-    verified: Option<(u64, u64, i64, i64)>,
+    /// The file's metadata when it last matched our binary, so that it need not be read again.
+    verified: Option<os::Stamp>,
 }
 
 impl Binary {
     pub fn new(dir: &Path) -> Self {
         Self {
-            path: dir.join(PLUGIN_TYPE),
+            path: dir.join(program_name(PLUGIN_TYPE)),
             verified: None,
         }
     }
 
     /// Returns whether it had to be written.
     pub fn install(&mut self) -> io::Result<bool> {
-        let stamp = (self
-            .path
-            .metadata()
-            .ok()
-            .filter(|found| found.is_file() && found.mode() & 0o100 != 0))
-        .map(|found| (found.ino(), found.len(), found.ctime(), found.ctime_nsec()));
+        let found = self.path.metadata().ok().filter(|found| found.is_file());
+        let stamp = found.as_ref().and_then(os::stamp_of_program);
         if stamp.is_some() && (stamp == self.verified || is_our_binary(&self.path)?) {
             self.verified = stamp;
             return Ok(false);
         }
-        replace(&self.path, 0o755, File::open(OUR_BINARY)?).map(|()| true)
+        replace(&self.path, 0o755, File::open(os::our_binary()?)?).map(|()| true)
     }
 }
 
+/// Returns the name of the file that a runtime runs for a plugin's `type`.
+pub(super) fn program_name(plugin: &str) -> String {
+    format!("{}{EXE_SUFFIX}", plugin.trim_end_matches(EXE_SUFFIX))
+}
+
 fn is_our_binary(path: &Path) -> io::Result<bool> {
-    let mut ours = BufReader::new(File::open(OUR_BINARY)?);
+    let mut ours = BufReader::new(File::open(os::our_binary()?)?);
     let mut theirs = BufReader::new(File::open(path)?);
     loop {
         let left = ours.fill_buf()?;
@@ -87,9 +86,11 @@ pub(super) fn read_json(path: &Path) -> io::Result<Value> {
     if !path.metadata()?.is_file() {
         return Err(io::Error::other("it is not a regular file"));
     }
-    Ok(serde_json::from_reader(BufReader::new(
-        File::open(path)?.take(MAX_CONFIG),
-    ))?)
+    let mut bytes = Vec::new();
+    File::open(path)?.take(MAX_CONFIG).read_to_end(&mut bytes)?;
+    // PowerShell starts a file with a byte order mark, of UTF-8 or UTF-16.
+    let (text, _, _) = encoding_rs::UTF_8.decode(&bytes);
+    Ok(serde_json::from_str(&text)?)
 }
 
 pub(super) fn write_config(path: &Path, config: &Value) -> io::Result<()> {
@@ -108,7 +109,7 @@ pub(super) fn temp_files(dir: &Path, wanted: impl Fn(&str) -> bool) -> impl Iter
         .map(|entry| entry.path())
 }
 
-fn replace(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()> {
+fn replace(path: &Path, mode: u32, content: impl Read) -> io::Result<()> {
     let (dir, name) = path
         .parent()
         .zip(path.file_name())
@@ -117,34 +118,5 @@ fn replace(path: &Path, mode: u32, mut content: impl Read) -> io::Result<()> {
     for temp_file in temp_files(dir, |found| name == found) {
         _ = fs::remove_file(temp_file);
     }
-    let mut file = AtomicWriteFile::open(path)?;
-    io::copy(&mut content, &mut file)?;
-    file.set_permissions(Permissions::from_mode(mode))?;
-    file.commit()
-}
-
-/// A node can run out of inotify instances, and then this only sleeps.
-pub(super) struct DirWatcher(Option<OwnedFd>);
-
-impl DirWatcher {
-    pub fn new() -> Self {
-        Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok())
-    }
-
-    /// Call this before each read of the directory, which may have been created or replaced since the last.
-    pub fn watch(&self, dir: &Path) {
-        let Some(events) = &self.0 else { return };
-        let changes = WatchFlags::CLOSE_WRITE | WatchFlags::CREATE | WatchFlags::DELETE | WatchFlags::MOVE;
-        _ = inotify::add_watch(events, dir, changes);
-        while rustix::io::read(events, &mut [0; 4096]).is_ok() {}
-    }
-
-    pub fn wait(&self, timeout: Duration) {
-        match (&self.0, timeout.try_into()) {
-            (Some(events), Ok(timeout)) => {
-                _ = poll(&mut [PollFd::new(events, PollFlags::IN)], Some(&timeout))
-            }
-            _ => std::thread::sleep(timeout),
-        }
-    }
+    os::write(path, mode, content)
 }
