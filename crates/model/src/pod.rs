@@ -114,6 +114,15 @@ pub struct Binding {
     pub is_discovered: bool,
 }
 
+/// A sandbox whose network the runtime is setting up. None of its containers has started.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NewSandbox {
+    pub pod: Uid,
+    pub addresses: BTreeSet<IpAddr>,
+    /// On Windows, the GUID of its HCN namespace.
+    pub namespace: Option<String>,
+}
+
 /// Whether a sandbox still exists, by evidence other than its IP addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Liveness {

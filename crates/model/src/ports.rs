@@ -87,7 +87,11 @@ impl PortSet {
     }
 
     pub fn covers(&self, other: &Self) -> bool {
-        let has = |range: RangeInclusive<u16>| self.0.get(range.start()).is_some_and(|ours| ours.end() >= range.end());
+        let has = |range: RangeInclusive<u16>| {
+            self.0
+                .get(range.start())
+                .is_some_and(|ours| ours.end() >= range.end())
+        };
         other.ranges().all(has)
     }
 

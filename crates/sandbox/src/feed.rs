@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 
 use fairlead_model::Uid;
-use fairlead_model::pod::Binding;
+use fairlead_model::pod::{Binding, NewSandbox};
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot};
 
@@ -22,6 +22,11 @@ pub enum Request {
     },
     /// The complete list of the pods that may be running at an address that nothing has reported.
     Unidentified(BTreeSet<Uid>),
+    /// This follows a confirmed `Bind`, on Windows. The reply comes once HNS shows the ACLs on the sandbox's endpoints.
+    ConfirmEndpoint {
+        sandbox: NewSandbox,
+        reply: oneshot::Sender<Result<(), RulesUnavailable>>,
+    },
     /// Asks for the endpoint policies with which Azure CNI is to create a bound pod's endpoint. Only Windows
     /// has any, and only for a pod that is isolated and enforced.
     InitialRules {

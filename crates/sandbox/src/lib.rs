@@ -19,6 +19,8 @@
 mod checkpoint;
 pub mod feed;
 mod gc;
+#[cfg(windows)]
+mod hcn_namespaces;
 mod liveness;
 mod local_pods;
 mod metrics;
@@ -32,6 +34,6 @@ mod store;
 pub use self::checkpoint::{FILE as STATE_FILE, SaveError, SavedPod, saved_addresses};
 pub use self::liveness::{HostResources, NetnsFile};
 pub use self::local_pods::{LocalPodCache, LocalPods};
-pub use self::policy::{AGENT_TIMEOUT, PolicyClient, PolicyError};
+pub use self::policy::{AGENT_TIMEOUT, ENDPOINT_TIMEOUT, PolicyClient, PolicyError};
 pub use self::record::{Attachment, LinksByAddress, Sandbox};
 pub use self::store::{Inputs, MissedAdd, Sandboxes};

@@ -1,7 +1,6 @@
 //! The liveness check, which decides from the node's links and files whether a sandbox still exists.
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::{Path, PathBuf};
 
 use fairlead_model::pod::Liveness;
@@ -16,6 +15,8 @@ pub struct HostResources {
 }
 
 /// The file that holds a sandbox's network namespace. The CNI socket carries this type.
+///
+/// On Windows there is no such file, and `path` is the GUID of the sandbox's HCN namespace.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NetnsFile {
     pub path: PathBuf,
@@ -37,6 +38,30 @@ impl HostResources {
     }
 }
 
+#[cfg(windows)]
+impl NetnsFile {
+    /// Returns `None` if the runtime gave something other than a GUID.
+    pub fn at(path: &Path) -> Option<Self> {
+        let id: uuid::Uuid = path.to_str()?.parse().ok()?;
+        Some(Self {
+            path: id.to_string().into(),
+            dir_id: (0, 0),
+        })
+    }
+
+    /// Only HNS knows, and it is asked apart from this check.
+    fn liveness(&self) -> Liveness {
+        Liveness::Unknown
+    }
+}
+
+impl NetnsFile {
+    pub fn hcn_namespace(&self) -> Option<String> {
+        cfg!(windows).then(|| self.path.to_string_lossy().into_owned())
+    }
+}
+
+#[cfg(unix)]
 impl NetnsFile {
     /// Returns `None` if this process cannot see the file's directory.
     pub fn at(path: &Path) -> Option<Self> {
@@ -50,7 +75,7 @@ impl NetnsFile {
         let is_missing = self
             .path
             .symlink_metadata()
-            .is_err_and(|error| error.kind() == io::ErrorKind::NotFound);
+            .is_err_and(|error| error.kind() == std::io::ErrorKind::NotFound);
         if is_missing && Self::at(&self.path).as_ref() == Some(self) {
             Liveness::Gone
         } else if self.path.exists() {
@@ -87,11 +112,6 @@ fn dir_id(dir: &Path) -> Option<(u64, u64)> {
 
     let metadata = dir.metadata().ok()?;
     Some((metadata.dev(), metadata.ino()))
-}
-
-#[cfg(not(unix))]
-fn dir_id(_: &Path) -> Option<(u64, u64)> {
-    None
 }
 
 #[cfg(test)]

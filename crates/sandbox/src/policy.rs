@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fairlead_k8s::cluster::{ClusterError, DeferredClient};
 use fairlead_model::mode::{Mode, PolicyState};
-use fairlead_model::pod::Pod;
+use fairlead_model::pod::{NewSandbox, Pod};
 use fairlead_model::{ObjectName, Uid};
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::status::RoleStatus;
@@ -19,6 +19,8 @@ use crate::pod::{find_pod, snapshot};
 
 /// The agent gives up before the CNI plugin does, so that its reason reaches the pod's Events.
 pub const AGENT_TIMEOUT: Duration = Duration::from_millis(4500);
+/// On Windows, an ADD waits this much longer for a write that HNS has not finished. One can take many seconds.
+pub const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The kubelet can hear of a pod before the agent does. The rest of [`AGENT_TIMEOUT`] is for the rules.
 const POD_TIMEOUT: Duration = Duration::from_secs(3);
 
@@ -37,6 +39,8 @@ pub enum PolicyError {
     },
     #[error("{0}")]
     InitialRules(RulesUnavailable),
+    #[error("the pod's ACLs are not in force: {0}")]
+    Endpoint(RulesUnavailable),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -59,6 +63,8 @@ pub enum NotReady {
     RulesTimeout,
     #[error("its ACLs were not ready in time")]
     InitialRulesTimeout,
+    #[error("HNS did not take the pod's ACLs in time")]
+    EndpointTimeout,
 }
 
 /// It exists only while the policy role runs.
@@ -129,6 +135,24 @@ impl PolicyClient {
             Ok(Ok(())) => Ok(()),
             Ok(Err(_)) => Err(self.not_ready(NotReady::RulesFailed)),
             Err(_) => Err(self.not_ready(NotReady::RulesTimeout)),
+        }
+    }
+
+    /// Waits until a bound sandbox's endpoints have their ACLs. On Linux, the confirmation of its binding says that.
+    pub async fn wait_for_endpoints(
+        &self,
+        sandbox: NewSandbox,
+        deadline: Instant,
+    ) -> Result<(), PolicyError> {
+        if !cfg!(windows) {
+            return Ok(());
+        }
+        let confirmation = self
+            .sandboxes
+            .send(|reply| Request::ConfirmEndpoint { sandbox, reply });
+        match timeout_at(deadline, confirmation).await {
+            Ok(Ok(confirmed)) => confirmed.map_err(PolicyError::Endpoint),
+            _ => Err(self.not_ready(NotReady::EndpointTimeout)),
         }
     }
 

@@ -107,6 +107,8 @@ impl Sandboxes {
         tasks.spawn(sandboxes.clone().follow_pods());
         tasks.spawn(gc::run(sandboxes.clone()));
         tasks.spawn(unidentified::run(sandboxes.clone()));
+        #[cfg(windows)]
+        tasks.spawn(crate::hcn_namespaces::end_gone_sandboxes(sandboxes.clone()));
         (sandboxes, feed)
     }
 

@@ -8,6 +8,8 @@ use crate::error::Failure;
 pub enum Object {
     Endpoint,
     Network,
+    Namespace,
+    LoadBalancer,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -131,6 +131,24 @@ export!(
     HcnCloseNetwork,
     HcnDeleteNetwork
 );
+export!(
+    Object::Namespace,
+    HcnEnumerateNamespaces,
+    HcnOpenNamespace,
+    HcnQueryNamespaceProperties,
+    HcnModifyNamespace,
+    HcnCloseNamespace,
+    HcnDeleteNamespace
+);
+export!(
+    Object::LoadBalancer,
+    HcnEnumerateLoadBalancers,
+    HcnOpenLoadBalancer,
+    HcnQueryLoadBalancerProperties,
+    HcnModifyLoadBalancer,
+    HcnCloseLoadBalancer,
+    HcnDeleteLoadBalancer
+);
 
 #[unsafe(no_mangle)]
 unsafe extern "system" fn HcnCreateNetwork(

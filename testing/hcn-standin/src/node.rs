@@ -1,6 +1,6 @@
 //! What HNS holds on one node, and the entries that change it.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
 
 use ipnet::Ipv4Net;
@@ -20,6 +20,7 @@ pub const DETACHED: u32 = 4;
 pub struct Node {
     pub endpoints: BTreeMap<String, Endpoint>,
     pub networks: BTreeMap<String, Network>,
+    pub load_balancers: BTreeMap<String, LoadBalancer>,
     pub behaviour: Behaviour,
     pub faults: Vec<Fault>,
     /// The layouts of the networks that were created through the DLL.
@@ -47,6 +48,16 @@ pub struct Network {
     pub policies: Vec<Policy>,
 }
 
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct LoadBalancer {
+    pub id: String,
+    /// A NodePort's has none.
+    pub frontend: Option<IpAddr>,
+    pub direct_server_return: bool,
+    /// The frontend is an external address of its Service.
+    pub external: bool,
+}
+
 /// A network's type and addresses.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Layout {
@@ -72,6 +83,8 @@ pub enum Entry {
     NetworkCreated(Network, Layout),
     /// The network is deleted, and its endpoints with it.
     NetworkGone(String),
+    /// These replace all others.
+    LoadBalancers(Vec<LoadBalancer>),
     Behaviour(Behaviour),
     Faults(Vec<Fault>),
     /// A call has begun, and a fault is holding it up.
@@ -94,10 +107,21 @@ impl Node {
                 self.networks.remove(id);
                 self.endpoints.retain(|_, endpoint| endpoint.network != *id);
             }
+            Entry::LoadBalancers(all) => {
+                self.load_balancers = all.iter().map(|one| (one.id.clone(), one.clone())).collect();
+            }
             Entry::Behaviour(behaviour) => self.behaviour = behaviour.clone(),
             Entry::Faults(faults) => self.faults = faults.clone(),
             Entry::Stalled(_) | Entry::Finished(_) => {}
         }
+    }
+
+    /// A namespace exists here for as long as it has an endpoint.
+    pub(crate) fn namespaces(&self) -> BTreeSet<&String> {
+        self.endpoints
+            .values()
+            .flat_map(|endpoint| &endpoint.namespace)
+            .collect()
     }
 
     /// A network that a test has put there is like Azure's.

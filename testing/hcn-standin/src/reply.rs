@@ -4,7 +4,7 @@ use ipnet::Ipv4Net;
 use serde_json::{Map, Value, json};
 
 use crate::faults::Quirk;
-use crate::node::{Endpoint, Layout, Network, Policy};
+use crate::node::{Endpoint, Layout, LoadBalancer, Network, Policy};
 
 const LISTS: [&str; 4] = ["LocalAddresses", "RemoteAddresses", "LocalPorts", "RemotePorts"];
 
@@ -35,6 +35,37 @@ pub(crate) fn network(network: &Network, layout: &Layout, quirks: &[Quirk]) -> V
     let routes = json!([{"NextHop": layout.gateway, "DestinationPrefix": "0.0.0.0/0"}]);
     reply["Type"] = layout.kind.as_str().into();
     reply["Ipams"] = json!([{"Subnets": [{"IpAddressPrefix": layout.subnet, "Routes": routes}]}]);
+    respell_keys(reply, quirks)
+}
+
+pub(crate) fn namespace(id: &str, endpoints: &[&Endpoint], quirks: &[Quirk]) -> Value {
+    let resource = |kind, id| json!({"Type": kind, "Data": {"Id": id}});
+    let endpoints = endpoints
+        .iter()
+        .map(|endpoint| resource("Endpoint", guid(&endpoint.id, quirks)));
+    let resources: Vec<_> = [resource("Container", "pause".into())]
+        .into_iter()
+        .chain(endpoints)
+        .collect();
+    respell_keys(json!({"ID": guid(id, quirks), "Resources": resources}), quirks)
+}
+
+pub(crate) fn load_balancer(balancer: &LoadBalancer, quirks: &[Quirk]) -> Value {
+    let flags = |is_set: bool, bit: u32, name: &str| match (quirks.contains(&Quirk::FlagsByName), is_set) {
+        (true, true) => json!(name),
+        (true, false) => json!("None"),
+        (false, _) => json!(bit * u32::from(is_set)),
+    };
+    let mapping = json!({
+        "Protocol": 6, "InternalPort": 8080, "ExternalPort": 80,
+        "Flags": flags(balancer.external, 16, "VipExternalIP"),
+    });
+    let reply = json!({
+        "ID": guid(&balancer.id, quirks),
+        "FrontendVIPs": balancer.frontend.as_slice(),
+        "PortMappings": [mapping],
+        "Flags": flags(balancer.direct_server_return, 1, "EnableDirectServerReturn"),
+    });
     respell_keys(reply, quirks)
 }
 

@@ -61,6 +61,20 @@ fn act(node: &Node, call: &Call) -> Outcome {
         (Verb::Create, Some(network), _) => create::endpoint(node, network, &call.input).map(creating),
         (_, Some(id), Object::Endpoint) => on_endpoint(node, id, call),
         (_, Some(id), Object::Network) => on_network(node, id, call),
+        (_, Some(id), Object::Namespace) => {
+            let is_inside = |endpoint: &&Endpoint| endpoint.namespace.as_ref() == Some(id);
+            let inside: Vec<_> = node.endpoints.values().filter(is_inside).collect();
+            let found = (!inside.is_empty()).then(|| reply::namespace(id, &inside, &node.behaviour.replies));
+            read_only(node, found, call)
+        }
+        (_, Some(id), Object::LoadBalancer) => {
+            let found = node.load_balancers.get(id);
+            read_only(
+                node,
+                found.map(|found| reply::load_balancer(found, &node.behaviour.replies)),
+                call,
+            )
+        }
     };
     result.unwrap_or_else(|failure| Outcome {
         failure: Some(failure),
@@ -83,6 +97,8 @@ fn enumerate(node: &Node, call: &Call) -> Result<Outcome, Failure> {
             .filter(|n| filter.admits_network(n))
             .map(|n| &n.id)
             .collect(),
+        Object::Namespace => node.namespaces().into_iter().collect(),
+        Object::LoadBalancer => node.load_balancers.keys().collect(),
     };
     Ok(replying(
         ids.into_iter()
@@ -135,6 +151,19 @@ fn on_network(node: &Node, id: &str, call: &Call) -> Result<Outcome, Failure> {
         )?))),
         Verb::Delete => Ok(changing(Entry::NetworkGone(id.to_owned()))),
         Verb::Enumerate | Verb::Open | Verb::Close | Verb::Create => Ok(Outcome::default()),
+    }
+}
+
+/// Namespaces are the runtime's, and load balancers are kube-proxy's.
+fn read_only(node: &Node, found: Option<Value>, call: &Call) -> Result<Outcome, Failure> {
+    let found = found.ok_or_else(|| Failure::new(error::ELEMENT_NOT_FOUND, "no such object"))?;
+    match call.verb {
+        Verb::Open => Ok(Outcome::default()),
+        Verb::Query => Filter::of_query(&call.input, node.behaviour.filters).map(|_| replying(found)),
+        _ => Err(Failure::misuse(
+            error::INVALID_PARAMETER,
+            "the object is another program's",
+        )),
     }
 }
 

@@ -14,7 +14,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 pub use computenetwork::call::{Call, Finished, Object, Verb};
 pub use computenetwork::faults::{Behaviour, Effect, EmptyUpdate, Fault, Feature, Filters, Quirk};
 use computenetwork::journal::Journal;
-pub use computenetwork::node::{self, Endpoint, Entry, Network, Node, Policy};
+pub use computenetwork::node::{self, Endpoint, Entry, LoadBalancer, Network, Node, Policy};
 pub use computenetwork::{DIR_VARIABLE, error};
 pub use nic::Nic;
 pub use verdict::{MalformedPacket, Packet, ParsedEndpoint, Verdict, VerdictError, evaluate};
@@ -80,6 +80,24 @@ impl Hns {
 
     pub fn network(&self, id: &str) -> Network {
         self.inspect(|node, _| node.networks[id].clone())
+    }
+
+    /// Makes the load balancers that kube-proxy would, with or without `--enable-dsr`.
+    pub fn run_kube_proxy(&self, enable_dsr: bool) {
+        let balancer = |frontend: Option<&str>, external, direct_server_return| LoadBalancer {
+            id: new_guid(),
+            frontend: frontend.map(|address| address.parse().expect("an IP address")),
+            direct_server_return,
+            external,
+        };
+        self.append(vec![Entry::LoadBalancers(vec![
+            // A health check, a NodePort and two external addresses, none of which depend on the option.
+            balancer(Some("203.0.113.80"), false, false),
+            balancer(None, true, true),
+            balancer(Some("203.0.113.80"), true, true),
+            balancer(Some("203.0.113.81"), true, false),
+            balancer(Some("198.19.0.1"), false, enable_dsr),
+        ])]);
     }
 
     pub fn set_behaviour(&self, behaviour: Behaviour) {

@@ -30,6 +30,12 @@ fn hns_must_answer_and_the_checks_of_linux_are_skipped() {
         healthy.has(name, "skipped", "only for Linux");
     }
 
+    healthy.has("direct-server-return", "skipped", "no load balancer");
+    hns.run_kube_proxy(true);
+    report("").has("direct-server-return", "ok", "keep their clients' addresses");
+    hns.run_kube_proxy(false);
+    report("").has("direct-server-return", "failure", "without direct server return");
+
     report("--roles ipam --ipam-pool pod-cidrs").has("survey", "ok", "hold: 1");
 
     hns.set_faults([Fault {

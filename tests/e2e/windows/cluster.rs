@@ -38,6 +38,7 @@ fn policies_become_acls() {
         rules::ipv6_and_sctp_are_enforced,
         foreign::isolating_one_direction_leaves_the_other_as_it_was,
         foreign::npm_is_replaced_in_one_write_and_its_sets_go_last,
+        services_without_direct_server_return_are_an_event_on_isolated_pods,
     );
 }
 
@@ -357,4 +358,37 @@ pub fn wait_for_event(fixture: &Fixture, reason: &str, object: &Value) -> Value 
         (&json!("Warning"), &object["kind"])
     );
     event
+}
+
+fn services_without_direct_server_return_are_an_event_on_isolated_pods(mut fixture: Fixture) {
+    let web = fixture.run_pod("web", &[WEB]);
+    fixture.run_pod("db", &[DB]);
+    fixture.apply([allow_http("web")]);
+    fixture.hns.run_kube_proxy(false);
+    fixture.start();
+    fixture.agent().wait_ready();
+    web.assert(&HTTP_ONLY);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 1);
+    let status = || {
+        let mut status = fixture.fairlead();
+        status
+            .args(["status", "--state-dir"])
+            .arg(fixture.spec.state_dir());
+        status.output().unwrap()
+    };
+    wait_until("the status to show the cause", TIMEOUT, || {
+        let output = status();
+        output.status.code() == Some(1) && String::from_utf8_lossy(&output.stdout).contains("--enable-dsr")
+    });
+    let event = wait_for_event(&fixture, "NotEnforced", &pod("web", &[WEB]));
+    assert!(
+        event["message"]
+            .as_str()
+            .unwrap()
+            .contains("direct server return"),
+        "{event}"
+    );
+
+    fixture.hns.run_kube_proxy(true);
+    fixture.wait_for_metric("fairlead_pods_unenforced", 0);
 }

@@ -61,6 +61,7 @@ pub fn check_history(hns: &Hns) {
         let request: Value = serde_json::from_str(&call.input).unwrap();
         match call.object {
             Object::Network => assert_eq!(request["RequestType"], "Remove", "sets are only ever removed"),
+            Object::Namespace | Object::LoadBalancer => panic!("a write to {:?}", call.object),
             Object::Endpoint => {
                 assert_eq!(request["RequestType"], "Update");
                 // NPM's own ACLs may go back as they were read.

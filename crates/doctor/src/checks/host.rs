@@ -1,6 +1,6 @@
 //! Turns the answers of the node's kernel, iptables and HNS into findings.
 
-use fairlead_hns::HcnError;
+use fairlead_hns::{DirectServerReturn, HcnError};
 use fairlead_iptables::Error as IptablesError;
 use fairlead_model::address::Family;
 use fairlead_nft::Error;
@@ -127,6 +127,22 @@ pub fn hns(endpoints: Option<Result<usize, HcnError>>) -> Finding {
             format!("HNS did not answer within {} s", TIMEOUT.as_secs()),
             "check the service with `Get-Service hns`; drain the node before restarting it",
         ),
+    }
+}
+
+/// `detected` is `None` if HNS did not answer.
+pub fn direct_server_return(detected: Option<Result<DirectServerReturn, HcnError>>) -> Finding {
+    let unchecked = |cause| Finding::failure(format!("cannot be checked: {cause}"), "see the check `hns`");
+    match detected {
+        Some(Ok(DirectServerReturn::Enabled)) => Finding::ok("Services keep their clients' addresses"),
+        Some(Ok(DirectServerReturn::Disabled)) => {
+            Finding::failure(DirectServerReturn::PROBLEM, DirectServerReturn::REMEDY)
+        }
+        Some(Ok(DirectServerReturn::NoServices)) => {
+            Finding::skipped("HNS has no load balancer for a ClusterIP")
+        }
+        Some(Err(error)) => unchecked(error.to_string()),
+        None => unchecked("HNS did not answer".into()),
     }
 }
 

@@ -10,7 +10,7 @@ mod ipam;
 use std::net::IpAddr;
 use std::sync::mpsc;
 
-use fairlead_hns::{Hcn, HcnError, Job, JobResult};
+use fairlead_hns::{DirectServerReturn, Hcn, HcnError, Job, JobResult};
 use fairlead_iptables::Error as IptablesError;
 use fairlead_model::ports::Ports;
 use fairlead_nft::probe::{self, ChainName};
@@ -64,7 +64,15 @@ fn check_host(
     let not_linux = (!IS_LINUX).then_some("only for Linux");
     let not_policy = (!roles.policy).then_some("only for the policy role");
     if let Some(hcn) = fairlead_hns::system() {
-        report.add("hns", [skip_or(not_policy, || host::hns(count_endpoints(hcn)))]);
+        report.add(
+            "hns",
+            [skip_or(not_policy, || host::hns(count_endpoints(hcn.clone())))],
+        );
+        let detect = move || with_timeout(move || DirectServerReturn::detect(&*hcn));
+        report.add(
+            "direct-server-return",
+            [skip_or(not_policy, || host::direct_server_return(detect()))],
+        );
     }
     let chains = probe::chains();
     report.add(

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::time::{Duration, Instant};
 
-use fairlead_dataplane::{Confirmation, Event, InitialRulesRequest, Request, Status};
+use fairlead_dataplane::{Confirmation, EndpointConfirmation, Event, InitialRulesRequest, Request, Status};
 use fairlead_model::mode::{Mode, PolicyState};
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Binding;
@@ -104,6 +104,10 @@ impl ControlLoop {
                                 self.bind(bindings, fresh_addresses, reply);
                             }
                             feed::Request::Unidentified(pods) => self.unidentified = pods,
+                            feed::Request::ConfirmEndpoint { sandbox, reply } => {
+                                let request = Request::ConfirmEndpoint(EndpointConfirmation { sandbox, reply });
+                                _ = self.requests.send(vec![request]);
+                            }
                             feed::Request::InitialRules { pod, reply } => {
                                 initial_rules.push(InitialRulesRequest { pod, reply }, Instant::now());
                             }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, PlanUpdate};
+use fairlead_model::pod::NewSandbox;
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
 use fairlead_model::report::{PodReport, RulesUnavailable};
@@ -43,6 +44,7 @@ pub enum Request {
     /// The first update is a whole plan.
     Update(PlanUpdate),
     Confirm(Confirmation),
+    ConfirmEndpoint(EndpointConfirmation),
     InitialRules(InitialRulesRequest),
 }
 
@@ -52,6 +54,13 @@ pub struct Confirmation {
     /// These IP addresses were just given to a new sandbox, which must not inherit their connections.
     pub fresh_addresses: Vec<IpAddr>,
     pub reply: oneshot::Sender<()>,
+}
+
+/// Where rules are written to each endpoint, this is answered once a bound sandbox's endpoints have theirs.
+#[derive(Debug)]
+pub struct EndpointConfirmation {
+    pub sandbox: NewSandbox,
+    pub reply: oneshot::Sender<Result<(), RulesUnavailable>>,
 }
 
 /// Asks for the rules with which another program is to create a pod's endpoint. They are opaque here.

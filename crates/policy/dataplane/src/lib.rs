@@ -16,8 +16,8 @@ mod tests;
 pub use fairlead_policy_engine::{Unenforceable, fail_closed};
 
 pub use self::contract::{
-    Channels, Config, Confirmation, Context, Denial, Event, InitialRulesRequest, Request, RestoredPlan,
-    Status,
+    Channels, Config, Confirmation, Context, Denial, EndpointConfirmation, Event, InitialRulesRequest,
+    Request, RestoredPlan, Status,
 };
 pub use self::merge::{RuleGroup, Service, merge_rules, services};
 pub use self::retained::{MembersByPort, RetainedPeers, Revocations, resolve_unknown_ports, selector_digest};

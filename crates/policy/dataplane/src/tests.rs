@@ -178,10 +178,7 @@ fn a_relabelled_local_member_is_dropped_even_if_its_named_port_set_is_removed() 
         let mut node = Restarted::new(saved(port, true, &[LOCAL, REMOTE]), &sets);
         assert!(node.change_set(port, update).affects_unsynced_sets);
         node.assert_members(port, &[REMOTE]);
-        assert_eq!(
-            node.retained.revoked(),
-            [address(LOCAL)].into_iter().collect()
-        );
+        assert_eq!(node.retained.revoked(), [address(LOCAL)].into_iter().collect());
     }
 }
 

@@ -1,7 +1,7 @@
 //! Finds the IP addresses that this node's endpoints have, for IPAM. An address that is missing from the
 //! answer may be given to another pod, so any doubt is an error.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::{Mutex, PoisonError};
 
@@ -9,12 +9,10 @@ use fairlead_model::address::parse_address;
 use serde_json::Value;
 use uuid::Uuid;
 
-use crate::endpoint::is_remote;
+use crate::endpoint::{DESTROYED, is_remote};
 use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::{job, json};
 
-/// A detached or degraded endpoint can come back, but a destroyed one cannot.
-const DESTROYED: u64 = 6;
 const MAX_LISTINGS: usize = 4;
 
 /// No known filter separates kube-proxy's remote endpoints from local ones that are not yet attached. A
@@ -23,6 +21,11 @@ static REMOTE: Mutex<BTreeSet<Uuid>> = Mutex::new(BTreeSet::new());
 
 /// Returns the addresses of every local endpoint that is not destroyed. The call blocks.
 pub fn addresses_in_use(hcn: &dyn Hcn) -> Result<BTreeSet<IpAddr>, HcnError> {
+    Ok(local_endpoints(hcn)?.into_values().flatten().collect())
+}
+
+/// Returns the same addresses, by endpoint.
+pub(crate) fn local_endpoints(hcn: &dyn Hcn) -> Result<BTreeMap<Uuid, Vec<IpAddr>>, HcnError> {
     // The lock is not held during the calls, which can hang.
     let known = || REMOTE.lock().unwrap_or_else(PoisonError::into_inner);
     let mut remote = known().clone();
@@ -31,27 +34,24 @@ pub fn addresses_in_use(hcn: &dyn Hcn) -> Result<BTreeSet<IpAddr>, HcnError> {
     addresses
 }
 
-fn scan(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>, HcnError> {
-    let mut addresses = BTreeSet::new();
-    let mut scanned = BTreeSet::new();
+fn scan(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeMap<Uuid, Vec<IpAddr>>, HcnError> {
+    let mut addresses = BTreeMap::new();
     let mut listings = 0;
     loop {
-        let ids = list(hcn)?;
+        // The listing has no filter, because an endpoint could change its state between two filtered listings.
+        let ids = job::list_all(hcn, ObjectKind::Endpoint)?;
         listings += 1;
         remote.retain(|id| ids.contains(id));
         let unread: Vec<_> = ids
             .difference(remote)
-            .filter(|id| !scanned.contains(*id))
+            .filter(|id| !addresses.contains_key(*id))
             .copied()
             .collect();
         let mut not_found = None;
         for id in unread {
             match job::read(hcn, ObjectKind::Endpoint, id) {
                 Ok(reply) if is_remote(&reply) => _ = remote.insert(id),
-                Ok(reply) => {
-                    addresses.extend(addresses_of(id, &reply)?);
-                    scanned.insert(id);
-                }
+                Ok(reply) => _ = addresses.insert(id, addresses_of(id, &reply)?),
                 Err(error) => match error.kind() {
                     ErrorKind::RemoteEndpoint => _ = remote.insert(id),
                     ErrorKind::NotFound => not_found = Some(error),
@@ -68,11 +68,6 @@ fn scan(hcn: &dyn Hcn, remote: &mut BTreeSet<Uuid>) -> Result<BTreeSet<IpAddr>, 
             Some(_) => {}
         }
     }
-}
-
-/// The listing has no filter, because an endpoint could change its state between two filtered listings.
-fn list(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
-    job::parse_ids(&hcn.enumerate(ObjectKind::Endpoint, &job::query().to_string())?).map(BTreeSet::from_iter)
 }
 
 pub(crate) fn addresses_of(id: Uuid, reply: &Value) -> Result<Vec<IpAddr>, HcnError> {
@@ -152,7 +147,8 @@ mod tests {
             ..Fake::default()
         };
         Ok(scan(&fake, &mut BTreeSet::new())?
-            .iter()
+            .values()
+            .flatten()
             .map(ToString::to_string)
             .collect())
     }

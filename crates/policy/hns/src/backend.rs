@@ -98,6 +98,7 @@ fn handle(request: Request, reconciler: &mut Reconciler, now: Instant) {
             reconciler.expect_endpoints(&fresh_addresses, now);
             _ = reply.send(());
         }
+        Request::ConfirmEndpoint(request) => reconciler.hold(request, now),
         Request::InitialRules(InitialRulesRequest { pod, reply }) => {
             _ = reply.send(reconciler.initial_acls(&pod, now));
         }
@@ -139,7 +140,11 @@ impl HnsMetrics {
 
     fn count(&self, done: &JobResult) {
         let (call, error) = match done {
-            JobResult::Listed(result) => ("list", result.as_ref().err()),
+            JobResult::Listed(result) | JobResult::ListedUnattached(result) => {
+                ("list", result.as_ref().err())
+            }
+            JobResult::Found(results) => ("list", results.iter().find_map(|(_, found)| found.as_ref().err())),
+            JobResult::CheckedDsr(result) => ("load-balancers", result.as_ref().err()),
             JobResult::Read(_, result) => ("read", result.as_ref().err()),
             JobResult::Written(_, result) => ("write", result.as_ref().err()),
             JobResult::RemovedNpmSets(result) => ("remove-npm-sets", result.as_ref().err()),

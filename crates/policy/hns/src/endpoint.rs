@@ -21,6 +21,9 @@ const REMOTE_FLAG: u64 = 1;
 pub const ANY_PROTOCOL: u64 = 256;
 /// These states are "attached" and "attached with sharing".
 pub const LIVE_STATES: [u64; 2] = [2, 3];
+pub(crate) const DETACHED: u64 = 4;
+/// A detached or degraded endpoint can come back, but a destroyed one cannot.
+pub(crate) const DESTROYED: u64 = 6;
 
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Endpoint {
@@ -180,13 +183,7 @@ impl Endpoint {
 }
 
 pub fn is_remote(reply: &Value) -> bool {
-    match json::number(reply, "Flags") {
-        Some(flags) => flags & REMOTE_FLAG != 0,
-        None => json::get(reply, "Flags")
-            .to_string()
-            .to_lowercase()
-            .contains("remoteendpoint"),
-    }
+    json::has_flag(reply, REMOTE_FLAG, "RemoteEndpoint")
 }
 
 /// An ACL policy exactly as read, unknown fields included.

@@ -3,16 +3,22 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
+use fairlead_model::pod::NewSandbox;
 use serde_json::{Value, json};
 use uuid::Uuid;
 
 use crate::endpoint::{Endpoint, LIVE_STATES};
 use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
-use crate::json;
+use crate::load_balancers::DirectServerReturn;
+use crate::{json, namespaces};
 
 #[derive(Debug)]
 pub enum Job {
     List,
+    /// It holds the endpoints that are already known.
+    ListUnattached(BTreeSet<Uuid>),
+    Find(Vec<NewSandbox>),
+    CheckDsr,
     Read(Uuid),
     Write(Uuid, String),
     RemoveNpmSets,
@@ -21,6 +27,9 @@ pub enum Job {
 #[derive(Debug)]
 pub enum JobResult {
     Listed(Result<BTreeSet<Uuid>, HcnError>),
+    ListedUnattached(Result<BTreeSet<Uuid>, HcnError>),
+    Found(Vec<(NewSandbox, Result<BTreeSet<Uuid>, HcnError>)>),
+    CheckedDsr(Result<DirectServerReturn, HcnError>),
     Read(Uuid, Result<Box<Endpoint>, HcnError>),
     Written(Uuid, Result<(), HcnError>),
     /// It holds the number of SetPolicies that were removed.
@@ -31,6 +40,17 @@ impl Job {
     pub fn run(self, hcn: &dyn Hcn) -> JobResult {
         match self {
             Self::List => JobResult::Listed(live_endpoints(hcn)),
+            Self::ListUnattached(known) => {
+                JobResult::ListedUnattached(namespaces::unattached_endpoints(hcn, &known))
+            }
+            Self::Find(sandboxes) => {
+                let find = |sandbox| {
+                    let found = namespaces::endpoints_of(hcn, &sandbox);
+                    (sandbox, found)
+                };
+                JobResult::Found(sandboxes.into_iter().map(find).collect())
+            }
+            Self::CheckDsr => JobResult::CheckedDsr(DirectServerReturn::detect(hcn)),
             Self::Read(id) => JobResult::Read(id, read_endpoint(hcn, id)),
             Self::Write(id, request) => {
                 JobResult::Written(id, hcn.modify(ObjectKind::Endpoint, id, &request))
@@ -64,9 +84,8 @@ pub fn read_endpoint(hcn: &dyn Hcn, id: Uuid) -> Result<Box<Endpoint>, HcnError>
 fn remove_npm_sets(hcn: &dyn Hcn) -> Result<usize, HcnError> {
     let mut removed = 0;
     for id in enumerate(hcn, ObjectKind::Network, &query())? {
-        let network = match read(hcn, ObjectKind::Network, id) {
-            Err(error) if error.kind() == ErrorKind::NotFound => continue,
-            result => result?,
+        let Some(network) = read_if_present(hcn, ObjectKind::Network, id)? else {
+            continue;
         };
         let (nested, plain): (Vec<_>, Vec<_>) = json::list(&network, "Policies")
             .iter()
@@ -96,6 +115,11 @@ fn enumerate(hcn: &dyn Hcn, kind: ObjectKind, query: &Value) -> Result<Vec<Uuid>
     parse_ids(&reply)
 }
 
+/// An empty reply is an error here, since callers act on what the list lacks.
+pub(crate) fn list_all(hcn: &dyn Hcn, kind: ObjectKind) -> Result<BTreeSet<Uuid>, HcnError> {
+    parse_ids(&hcn.enumerate(kind, &query().to_string())?).map(BTreeSet::from_iter)
+}
+
 pub fn parse_ids(reply: &str) -> Result<Vec<Uuid>, HcnError> {
     let ids: Option<Vec<String>> = serde_json::from_str(reply).map_err(HcnError::unreadable_reply)?;
     ids.iter()
@@ -109,4 +133,12 @@ pub fn read(hcn: &dyn Hcn, kind: ObjectKind, id: Uuid) -> Result<Value, HcnError
     serde_json::from_str(&reply)
         .map(Value::Object)
         .map_err(HcnError::unreadable_reply)
+}
+
+/// An object can be deleted between a listing and its read.
+pub(crate) fn read_if_present(hcn: &dyn Hcn, kind: ObjectKind, id: Uuid) -> Result<Option<Value>, HcnError> {
+    match read(hcn, kind, id) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(None),
+        result => result.map(Some),
+    }
 }

@@ -28,3 +28,14 @@ pub fn number(object: &Value, key: &str) -> Option<u64> {
 pub fn list<'a>(object: &'a Value, key: &str) -> &'a [Value] {
     get(object, key).as_array().map_or(&[], Vec::as_slice)
 }
+
+/// `Flags` is a number in practice, and a list of names in the documentation.
+pub fn has_flag(object: &Value, bit: u64, name: &str) -> bool {
+    match number(object, "Flags") {
+        Some(flags) => flags & bit != 0,
+        None => get(object, "Flags")
+            .to_string()
+            .to_lowercase()
+            .contains(&name.to_lowercase()),
+    }
+}

@@ -6,7 +6,7 @@ use uuid::Uuid;
 use crate::endpoint::Endpoint;
 use crate::hcn::{ErrorKind, Hcn, HcnError, ObjectKind};
 use crate::job::{live_endpoints, read_endpoint};
-use crate::merge;
+use crate::{merge, namespaces};
 
 /// A failed write may remove other programs' ACLs, so the same request is sent again.
 const ATTEMPTS: usize = 3;
@@ -48,7 +48,8 @@ pub fn uninstall(hcn: &dyn Hcn, outcome: &mut Outcome) -> Result<(), Error> {
 /// A failure on one endpoint does not stop the others. Azure NPM's ACLs stay.
 pub fn remove_acls(hcn: &dyn Hcn) -> Result<Removal, HcnError> {
     let mut removal = Removal::default();
-    for id in live_endpoints(hcn)? {
+    let attached = live_endpoints(hcn)?;
+    for id in &attached | &namespaces::unattached_endpoints(hcn, &attached)? {
         match remove_from(hcn, id, &mut removal) {
             Err(error) if error.kind() != ErrorKind::NotFound => removal.failures.push((id, error)),
             _ => {}

@@ -9,7 +9,7 @@ use std::fs;
 use std::path::PathBuf;
 
 use fairlead_testkit::cns::{dynamic_container, network_config};
-use fairlead_testkit::hns::{AzureVnet, Call, Entry, Verb};
+use fairlead_testkit::hns::{AzureVnet, Call, Entry, Object, Verb};
 use fairlead_testkit::{TIMEOUT, wait_until};
 use serde_json::{Value, json};
 
@@ -64,7 +64,7 @@ fn errors(operation: &str) -> String {
 
 /// Only a scan for IP addresses in use lists endpoints with no filter.
 fn is_scan(call: &Call) -> bool {
-    call.verb == Verb::Enumerate && !call.input.contains("Filter")
+    (call.verb, call.object) == (Verb::Enumerate, Object::Endpoint) && !call.input.contains("Filter")
 }
 
 fn wait_for_scans(fixture: &Fixture, count: usize) {

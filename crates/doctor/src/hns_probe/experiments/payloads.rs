@@ -43,7 +43,13 @@ pub(super) fn round_trip(experiments: &mut Experiments) -> Result<(), ProbeError
                 &[80, 443],
                 &["198.51.100.8/32", PEER],
             ),
-            rule(direction, Purpose::Pods, Some(Protocol::Udp), &[53], &["198.51.100.16/32"]),
+            rule(
+                direction,
+                Purpose::Pods,
+                Some(Protocol::Udp),
+                &[53],
+                &["198.51.100.16/32"],
+            ),
             Acl::for_all_traffic(direction, Purpose::Block),
             Acl::for_all_traffic(direction, Purpose::Fallback),
         ]);

@@ -41,9 +41,10 @@ pub(super) fn delete_all(client: &Client) -> Result<usize, ProbeError> {
 }
 
 pub(super) fn delete(client: &Client, kind: ObjectKind, id: Uuid) -> Result<(), ProbeError> {
-    let what = match kind {
-        ObjectKind::Endpoint => "delete the scratch endpoint",
-        ObjectKind::Network => "delete the scratch network",
+    let what = if kind == ObjectKind::Network {
+        "delete the scratch network"
+    } else {
+        "delete the scratch endpoint"
     };
     client.call(what, move |hcn| unless_gone(hcn.delete(kind, id)).map(drop))
 }

@@ -61,7 +61,11 @@ pub(super) fn compile(
     }
     for (purpose, peers) in [(Purpose::Cidrs, cidrs), (Purpose::Pods, pods)] {
         for (service, addresses) in layout::merge_equal_peers(peers) {
-            acls.extend(acls_for(direction, &purpose, &traffic(&service, Some(&addresses))));
+            acls.extend(acls_for(
+                direction,
+                &purpose,
+                &traffic(&service, Some(&addresses)),
+            ));
         }
     }
     let held: Vec<_> = installed.allows(direction).collect();

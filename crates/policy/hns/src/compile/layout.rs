@@ -14,7 +14,9 @@ const ENTRIES_PER_ACL: usize = 16;
 pub(super) type PeersByService = BTreeMap<Service, AddressSet>;
 
 /// Joins the services that have the same peers.
-pub(super) fn merge_equal_peers<Peers: Ord + Clone>(peers: BTreeMap<Service, Peers>) -> Vec<(Service, Peers)> {
+pub(super) fn merge_equal_peers<Peers: Ord + Clone>(
+    peers: BTreeMap<Service, Peers>,
+) -> Vec<(Service, Peers)> {
     let mut by_peers = BTreeMap::<_, Services>::new();
     for (service, peers) in peers {
         by_peers.entry(peers).or_default().extend([service]);
@@ -54,7 +56,9 @@ pub(super) fn of_pods(members: BTreeMap<Service, BTreeSet<IpAddr>>) -> PeersBySe
         acls * (ENTRIES_PER_ACL + pods.cidrs().count()) + ports
     };
     let by_pod = Vec::from_iter(by_pod);
-    let shorter = std::cmp::min_by_key(by_service, by_pod, |groups| groups.iter().map(length).sum::<usize>());
+    let shorter = std::cmp::min_by_key(by_service, by_pod, |groups| {
+        groups.iter().map(length).sum::<usize>()
+    });
 
     let mut peers = PeersByService::new();
     for (indexes, pods) in shorter {

@@ -44,7 +44,10 @@ impl Services {
             Some((protocol, ports)) => {
                 let shared = self.ports.get(protocol).map(|ours| ours.intersection(ports));
                 let shared = shared.filter(|shared| !shared.is_empty());
-                shared.map(|shared| Some((*protocol, shared))).into_iter().collect()
+                shared
+                    .map(|shared| Some((*protocol, shared)))
+                    .into_iter()
+                    .collect()
             }
         }
     }

@@ -31,7 +31,12 @@ enum Source<'a> {
 }
 
 impl<'a> Retention<'a> {
-    pub fn new(compiler: &'a Compiler<'a>, direction: Direction, filter: &Filter, installed: Installed<'a>) -> Self {
+    pub fn new(
+        compiler: &'a Compiler<'a>,
+        direction: Direction,
+        filter: &Filter,
+        installed: Installed<'a>,
+    ) -> Self {
         let is_unsynced = |name| !compiler.plan.peer_sets.get(name).is_some_and(|set| set.synced);
         let mut unsynced = Services::default();
         for rule in filter.rules().filter(|rule| rule.peers.sets().any(is_unsynced)) {
@@ -43,7 +48,9 @@ impl<'a> Retention<'a> {
         };
         let allows = installed.allows(direction);
         // An empty set has no ACL, so only our Block shows that the endpoint has been written.
-        let is_written = installed.acls.contains(&Acl::for_all_traffic(direction, Purpose::Block));
+        let is_written = installed
+            .acls
+            .contains(&Acl::for_all_traffic(direction, Purpose::Block));
         let source = if unsynced.iter().next().is_none() {
             Source::Installed(Vec::new())
         } else if !is_written {
@@ -80,7 +87,11 @@ impl<'a> Retention<'a> {
             let members = self.compiler.retained.members(self.compiler.plan, name);
             kept.extend(members.filter(|member| within.contains(*member)));
         }
-        known.into_iter().flat_map(|set| &set.members).copied().chain(kept)
+        known
+            .into_iter()
+            .flat_map(|set| &set.members)
+            .copied()
+            .chain(kept)
     }
 
     /// Returns the installed peers that stay, without the addresses that any set has lost since the restart.
@@ -91,7 +102,8 @@ impl<'a> Retention<'a> {
         let revoked = self.compiler.retained.revoked();
         let mut peers = Vec::new();
         for acl in acls {
-            let Some((service, addresses)) = service_of(&acl.traffic).zip(acl.traffic.addresses.as_ref()) else {
+            let Some((service, addresses)) = service_of(&acl.traffic).zip(acl.traffic.addresses.as_ref())
+            else {
                 continue;
             };
             for service in self.services.intersection(&service) {
@@ -133,6 +145,11 @@ fn service_of(traffic: &Traffic) -> Option<Service> {
     let Some(number) = traffic.protocol else {
         return traffic.ports.is_none().then_some(None);
     };
-    let protocol = Protocol::ALL.into_iter().find(|protocol| protocol.number() == number)?;
-    Some(Some((protocol, traffic.ports.clone().unwrap_or_else(PortSet::all))))
+    let protocol = Protocol::ALL
+        .into_iter()
+        .find(|protocol| protocol.number() == number)?;
+    Some(Some((
+        protocol,
+        traffic.ports.clone().unwrap_or_else(PortSet::all),
+    )))
 }

@@ -32,6 +32,8 @@ const RPC_UNAVAILABLE: u32 = 0x8007_06BA;
 pub enum ObjectKind {
     Endpoint,
     Network,
+    Namespace,
+    LoadBalancer,
 }
 
 /// Every call blocks, and none can be cancelled.

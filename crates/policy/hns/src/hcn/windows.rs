@@ -21,6 +21,8 @@ impl Hcn for ComputeNetwork {
         let enumerate = match kind {
             ObjectKind::Endpoint => api::HcnEnumerateEndpoints,
             ObjectKind::Network => api::HcnEnumerateNetworks,
+            ObjectKind::Namespace => api::HcnEnumerateNamespaces,
+            ObjectKind::LoadBalancer => api::HcnEnumerateLoadBalancers,
         };
         let query = wide(query);
         let mut ids = Returned::null();
@@ -37,6 +39,8 @@ impl Hcn for ComputeNetwork {
         let modify = match kind {
             ObjectKind::Endpoint => api::HcnModifyEndpoint,
             ObjectKind::Network => api::HcnModifyNetwork,
+            ObjectKind::Namespace => api::HcnModifyNamespace,
+            ObjectKind::LoadBalancer => api::HcnModifyLoadBalancer,
         };
         let handle = Handle::open(kind, id)?;
         let request = wide(request);
@@ -66,6 +70,8 @@ impl Lifecycle for ComputeNetwork {
         let delete = match kind {
             ObjectKind::Endpoint => api::HcnDeleteEndpoint,
             ObjectKind::Network => api::HcnDeleteNetwork,
+            ObjectKind::Namespace => api::HcnDeleteNamespace,
+            ObjectKind::LoadBalancer => api::HcnDeleteLoadBalancer,
         };
         let guid = GUID::from_u128(id.as_u128());
         // SAFETY: the GUID and the out-pointer are valid for the call.
@@ -83,6 +89,8 @@ impl Handle {
         let open = match kind {
             ObjectKind::Endpoint => api::HcnOpenEndpoint,
             ObjectKind::Network => api::HcnOpenNetwork,
+            ObjectKind::Namespace => api::HcnOpenNamespace,
+            ObjectKind::LoadBalancer => api::HcnOpenLoadBalancer,
         };
         let guid = GUID::from_u128(id.as_u128());
         // SAFETY: the GUID and both out-pointers are valid for the call.
@@ -109,6 +117,8 @@ impl Handle {
         let properties_of = match self.kind {
             ObjectKind::Endpoint => api::HcnQueryEndpointProperties,
             ObjectKind::Network => api::HcnQueryNetworkProperties,
+            ObjectKind::Namespace => api::HcnQueryNamespaceProperties,
+            ObjectKind::LoadBalancer => api::HcnQueryLoadBalancerProperties,
         };
         let query = wide(query);
         let mut properties = Returned::null();
@@ -123,6 +133,8 @@ impl Drop for Handle {
         let close = match self.kind {
             ObjectKind::Endpoint => api::HcnCloseEndpoint,
             ObjectKind::Network => api::HcnCloseNetwork,
+            ObjectKind::Namespace => api::HcnCloseNamespace,
+            ObjectKind::LoadBalancer => api::HcnCloseLoadBalancer,
         };
         if !self.raw.is_null() {
             // SAFETY: the handle came from the matching open or create call, and is closed only here.

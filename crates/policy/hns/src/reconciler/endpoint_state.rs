@@ -356,7 +356,9 @@ impl EndpointState {
                 acls: &self.audit.acls,
                 compiled_from: None,
             };
-            let acls = context.compiler.compile(profile, installed, &self.allows_by_default);
+            let acls = context
+                .compiler
+                .compile(profile, installed, &self.allows_by_default);
             self.audit.record(&pod.pod, self.id, &acls, context.now);
             self.compiled = Some(acls);
         }
@@ -405,7 +407,9 @@ impl EndpointState {
                 acls: &endpoint.ours,
                 compiled_from: self.installed_from.as_deref(),
             };
-            context.compiler.compile(profile, installed, &self.allows_by_default)
+            context
+                .compiler
+                .compile(profile, installed, &self.allows_by_default)
         });
         let wanted = merge::with_fallback(compiled, endpoint);
         self.rejections.next_payload(&wanted, endpoint, context.now)

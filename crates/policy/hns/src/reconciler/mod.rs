@@ -8,7 +8,7 @@
 //! | Event | The endpoint is written |
 //! |---|---|
 //! | A restart, a relist or an irrelevant change | Never |
-//! | A new pod | As soon as both its address and its endpoint are seen |
+//! | A new pod | During its CNI ADD, or else as soon as both its address and its endpoint are seen |
 //! | A policy change | After [`POLICY_DEBOUNCE`], and once in [`POLICY_WRITE_INTERVAL`] if already isolated |
 //! | A peer comes or goes | After `--peer-coalesce`, with all other changes of that time |
 //! | Drift, or an HNS restart | At the next read, which is every `--resync` |
@@ -18,6 +18,7 @@ mod audit;
 mod backlog;
 mod calls;
 mod endpoint_state;
+mod held_sandboxes;
 mod owners;
 mod pending_endpoints;
 mod periodic_task;
@@ -26,6 +27,7 @@ mod report;
 mod rewrites;
 #[cfg(test)]
 mod tests;
+mod unlisted;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -40,6 +42,7 @@ use uuid::Uuid;
 
 pub use self::audit::AuditRecord;
 use self::calls::{Access, SLOW_AFTER};
+use self::held_sandboxes::HeldSandbox;
 use self::pending_endpoints::PendingEndpoints;
 pub use self::pending_endpoints::UnprotectedStart;
 use self::periodic_task::PeriodicTask;
@@ -49,6 +52,7 @@ use crate::compile::Compiler;
 use crate::endpoint::Endpoint;
 use crate::hcn::{ErrorKind, HcnError};
 use crate::job::{Job, JobResult};
+use crate::load_balancers::DirectServerReturn;
 
 /// Policies come in bursts, from `kubectl apply` or Helm.
 const POLICY_DEBOUNCE: Duration = Duration::from_millis(100);
@@ -61,6 +65,8 @@ const LIVE_PLAN_TIMEOUT: Duration = Duration::from_secs(2);
 /// Slow calls do not count towards this limit.
 const MAX_CALLS: usize = 16;
 const MIN_RETRY_DELAY: Duration = Duration::from_millis(250);
+/// kube-proxy changes its use of direct server return only when it restarts.
+const RESYNCS_PER_DSR_CHECK: u32 = 12;
 const MAX_CLEANUP_RETRY_DELAY: Duration = Duration::from_secs(300);
 
 #[derive(Clone, Debug)]
@@ -88,13 +94,22 @@ pub struct Reconciler {
     saved_profiles: BTreeMap<IpAddr, Arc<Profile>>,
     plan_source: PlanSource,
     listing: PeriodicTask,
+    unattached_listing: PeriodicTask,
+    /// This finds the endpoints of the `held` sandboxes.
+    search: PeriodicTask,
     npm_sets: PeriodicTask,
+    dsr_check: PeriodicTask,
+    /// This is the result of the last check that succeeded.
+    dsr: Option<DirectServerReturn>,
     states: BTreeMap<Uuid, EndpointState>,
     /// These are listed and have no state yet; the newest is last. There can be thousands, nearly all
     /// remote, and every turn of the loop visits every state.
     unread: Vec<Uuid>,
     /// These are listed, but can never be a local pod's. Each is read only once.
     skipped: BTreeSet<Uuid>,
+    /// These have a state though the last listing lacked them.
+    unlisted: BTreeSet<Uuid>,
+    held: Vec<HeldSandbox>,
     pending: PendingEndpoints,
     writes: Vec<Job>,
     first_pass_done: bool,
@@ -115,11 +130,19 @@ impl Reconciler {
         };
         let mut saved_profiles = BTreeMap::new();
         for pod in saved.iter().flat_map(|plan| plan.endpoints.values()) {
-            saved_profiles.extend(pod.addresses.iter().map(|address| (*address, pod.profile.clone())));
+            saved_profiles.extend(
+                pod.addresses
+                    .iter()
+                    .map(|address| (*address, pod.profile.clone())),
+            );
         }
         Self {
             saved_profiles,
             listing: PeriodicTask::new(Access::Read, first_listing, options.resync),
+            unattached_listing: PeriodicTask::new(Access::Read, now, options.resync),
+            search: PeriodicTask::new(Access::Read, now, MIN_RETRY_DELAY),
+            dsr_check: PeriodicTask::new(Access::Read, now, options.resync),
+            dsr: None,
             options,
             plan_source: if saved.is_some() {
                 PlanSource::Saved
@@ -132,6 +155,8 @@ impl Reconciler {
             states: BTreeMap::new(),
             unread: Vec::new(),
             skipped: BTreeSet::new(),
+            unlisted: BTreeSet::new(),
+            held: Vec::new(),
             pending: PendingEndpoints::default(),
             writes: Vec::new(),
             first_pass_done: false,
@@ -221,14 +246,27 @@ impl Reconciler {
         if self.listing.start_if_due(now) {
             jobs.push(Job::List);
         }
+        jobs.extend(self.advance_held(now));
+        if self.dsr_check.start_if_due(now) {
+            jobs.push(Job::CheckDsr);
+        }
         self.track_unread(now);
         let is_settled = |state: &EndpointState| state.settled || state.calls.is_stuck(now);
         let has_listed = self.plan_source == PlanSource::Live && self.listing.last_result == Some(Ok(()));
+        let has_checked_dsr = self.dsr_check.last_result.is_some() || self.dsr_check.calls.is_stuck(now);
         self.first_pass_done = self.first_pass_done
-            || (has_listed && self.unread.is_empty() && self.states.values().all(is_settled));
+            || (has_listed
+                && has_checked_dsr
+                && self.unread.is_empty()
+                && self.states.values().all(is_settled));
         self.advance_revision(now);
         if self.may_remove_npm_sets() && self.npm_sets.start_if_due(now) {
             jobs.push(Job::RemoveNpmSets);
+        }
+        if has_listed && self.misses_an_endpoint() && self.unattached_listing.start_if_due(now) {
+            jobs.push(Job::ListUnattached(
+                self.states.keys().chain(&self.skipped).copied().collect(),
+            ));
         }
         let free_calls = self.free_call_count(now);
         let mut due: Vec<_> = self
@@ -263,10 +301,16 @@ impl Reconciler {
             .filter_map(EndpointState::due);
         let tasks = [
             Some(&self.listing),
+            Some(&self.dsr_check),
             self.may_remove_npm_sets().then_some(&self.npm_sets),
         ];
         let tasks = tasks.into_iter().flatten().filter_map(PeriodicTask::due);
-        states.chain(tasks).fold(now + SLOW_AFTER, Instant::min)
+        let longest_wait = if self.held.is_empty() {
+            SLOW_AFTER
+        } else {
+            MIN_RETRY_DELAY
+        };
+        states.chain(tasks).fold(now + longest_wait, Instant::min)
     }
 
     pub fn finish(&mut self, job_result: JobResult, now: Instant) {
@@ -277,6 +321,21 @@ impl Reconciler {
             JobResult::Listed(result) => {
                 let outcome = result.map(|ids| self.after_listing(&ids, now));
                 self.listing.record("list the HNS endpoints", outcome, now);
+            }
+            JobResult::ListedUnattached(result) => {
+                self.unattached_listing.run_by(now + self.options.resync);
+                let outcome = result.map(|ids| self.track_unlisted(&ids, now));
+                self.unattached_listing
+                    .record("list the HNS namespaces", outcome, now);
+            }
+            JobResult::Found(results) => {
+                for (sandbox, found) in &results {
+                    self.after_search(sandbox, found, now);
+                }
+            }
+            JobResult::CheckedDsr(result) => {
+                let outcome = result.map(|dsr| self.after_dsr_check(dsr, now));
+                self.dsr_check.record("read the HNS load balancers", outcome, now);
             }
             JobResult::RemovedNpmSets(result) => {
                 if let Ok(sets @ 1..) = result {
@@ -303,6 +362,9 @@ impl Reconciler {
     fn finish_call(&mut self, job_result: &JobResult, now: Instant) -> bool {
         let (id, access, took) = match job_result {
             JobResult::Listed(_) => return self.listing.finish_call(now),
+            JobResult::ListedUnattached(_) => return self.unattached_listing.finish_call(now),
+            JobResult::Found(_) => return self.search.finish_call(now),
+            JobResult::CheckedDsr(_) => return self.dsr_check.finish_call(now),
             JobResult::RemovedNpmSets(_) => return self.npm_sets.finish_call(now),
             JobResult::Read(id, result) => {
                 (id, Access::Read, result.as_ref().ok().map(|read| read.read_took))
@@ -314,7 +376,18 @@ impl Reconciler {
             .is_some_and(|state| state.calls.finish(access, took, now))
     }
 
+    fn after_dsr_check(&mut self, dsr: DirectServerReturn, now: Instant) {
+        self.dsr = Some(dsr);
+        let resyncs = if dsr == DirectServerReturn::NoServices {
+            1
+        } else {
+            RESYNCS_PER_DSR_CHECK
+        };
+        self.dsr_check.run_by(now + self.options.resync * resyncs);
+    }
+
     fn after_listing(&mut self, ids: &BTreeSet<Uuid>, now: Instant) {
+        let ids = &self.with_unlisted(ids, now);
         self.skipped.retain(|id| ids.contains(id));
         self.states
             .retain(|id, state| ids.contains(id) || state.calls.is_busy());
@@ -331,10 +404,13 @@ impl Reconciler {
             .plan
             .enforced()
             .any(|(uid, pod)| !owners.contains(uid) && !pod.addresses.is_empty());
+        // HNS may refuse a write until the endpoint is attached, which only a listing shows.
+        let mut unattached = self.unlisted.iter().filter_map(|id| self.states.get(id));
+        let awaits_attachment = unattached.any(|state| state.error.is_some());
         let interval = self
             .pending
             .after_listing(ids, &self.plan, now)
-            .or(lacks_an_endpoint.then_some(FAST_LIST_INTERVAL));
+            .or((lacks_an_endpoint || awaits_attachment).then_some(FAST_LIST_INTERVAL));
         self.listing
             .run_by(now + interval.unwrap_or(Duration::MAX).min(self.options.resync));
     }
@@ -353,7 +429,7 @@ impl Reconciler {
     }
 
     fn after_read(&mut self, id: Uuid, endpoint: Endpoint, now: Instant) {
-        if endpoint.never_a_local_pod || !endpoint.live {
+        if endpoint.never_a_local_pod || !(endpoint.live || self.unlisted.contains(&id)) {
             self.states.remove(&id);
             if endpoint.never_a_local_pod {
                 self.skipped.insert(id);

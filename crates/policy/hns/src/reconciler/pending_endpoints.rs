@@ -144,6 +144,11 @@ impl PendingEndpoints {
         self.by_pod.contains_key(pod)
     }
 
+    pub fn forget(&mut self, pod: &Uid) {
+        self.by_pod.remove(pod);
+        self.failures.remove(pod);
+    }
+
     /// Returns whether the endpoint is older than the sandbox for which the pod was given its initial ACLs.
     pub fn is_predecessor(&self, pod: &Uid, endpoint: Uuid) -> bool {
         self.by_pod
@@ -194,8 +199,7 @@ impl PendingEndpoints {
                 endpoint: id,
             });
         }
-        self.by_pod.remove(uid);
-        self.failures.remove(uid);
+        self.forget(uid);
     }
 
     /// Stops waiting for endpoints that are overdue, or whose address was released.

@@ -1,6 +1,7 @@
 //! Reports the state of enforcement, for readiness, metrics and Events.
 //!
-//! A pod is unenforced if its endpoint is not found, lacks a Block, or may have lost its ACLs. It is degraded
+//! A pod is unenforced if its endpoint is not found, lacks a Block, or may have lost its ACLs, or if
+//! kube-proxy runs without direct server return. It is degraded
 //! if it was isolated when last read, but a call fails or hangs, an ACL was rejected, or our Block is
 //! outranked. An endpoint that fails is reported, and does not hold up readiness.
 
@@ -14,6 +15,7 @@ use fairlead_model::report::{PodFault, PodReport};
 
 use super::endpoint_state::{EndpointState, is_protected};
 use super::{PlanSource, Reconciler};
+use crate::load_balancers::DirectServerReturn;
 use crate::{acl, merge};
 
 const MAX_ACLS_SHOWN: usize = 3;
@@ -47,6 +49,7 @@ impl Reconciler {
             }
         }
         let discovery_failure = self.discovery_failure(now);
+        let dsr_fault = self.dsr_fault(now);
         let pod_reports = self.plan.endpoints.iter().filter_map(|(uid, pod)| {
             let mode = self.plan.mode_of(pod);
             let (fault, message) = match by_owner.get(uid) {
@@ -57,10 +60,13 @@ impl Reconciler {
                         format!("its mode is {mode}, but our ACLs cannot be removed: {reason}"),
                     )
                 }
+                // Its containers have not started.
+                _ if self.held.iter().any(|held| held.is_of(uid)) => return None,
                 Some(states) => states
                     .iter()
                     .filter_map(|state| pod_fault(pod, state, now))
-                    .min()
+                    .chain(dsr_fault.clone().filter(|_| pod.profile.is_isolated()))
+                    .min_by_key(|(fault, _)| *fault)
                     .or_else(|| {
                         let cause = discovery_failure.as_ref().filter(|_| pod.profile.is_isolated())?;
                         Some((
@@ -111,6 +117,21 @@ impl Reconciler {
         self.written_revision = self.written_revision.max(written);
     }
 
+    /// Returns the fault that Services give every isolated pod.
+    fn dsr_fault(&self, now: Instant) -> Option<(PodFault, String)> {
+        let cause = match (self.dsr, &self.dsr_check.last_result) {
+            (Some(DirectServerReturn::Disabled), _) => {
+                let message = format!("{}; {}", DirectServerReturn::PROBLEM, DirectServerReturn::REMEDY);
+                return Some((PodFault::Unenforced, message));
+            }
+            (None, Some(Err(error))) => error.to_string(),
+            (None, _) if self.dsr_check.calls.is_stuck(now) => "the call does not return".into(),
+            _ => return None,
+        };
+        let message = format!("Services may bypass its ACLs, as HNS cannot read its load balancers: {cause}");
+        Some((PodFault::Stale, message))
+    }
+
     /// Returns why there may be an endpoint whose pod we cannot tell.
     fn discovery_failure(&self, now: Instant) -> Option<String> {
         if self.listing.calls.is_stuck(now) {
@@ -136,7 +157,7 @@ impl Reconciler {
 }
 
 /// Returns why the endpoint is not being kept up to date.
-fn failure(state: &EndpointState, now: Instant) -> Option<String> {
+pub(super) fn failure(state: &EndpointState, now: Instant) -> Option<String> {
     if state.calls.is_stuck(now) {
         Some("a call to HNS does not return".into())
     } else if let Some(error) = &state.error {
@@ -159,7 +180,7 @@ fn removal_failure(state: &EndpointState, now: Instant) -> Option<String> {
         .or_else(|| is_shared.then(|| "one sandbox has its address and an enforced pod's".into()))
 }
 
-fn pod_fault(pod: &Endpoint, state: &EndpointState, now: Instant) -> Option<(PodFault, String)> {
+pub(super) fn pod_fault(pod: &Endpoint, state: &EndpointState, now: Instant) -> Option<(PodFault, String)> {
     let endpoint = state.endpoint.as_ref()?;
     let failure = failure(state, now);
     let may_be_open =

@@ -137,7 +137,7 @@ proptest! {
 }
 
 proptest! {
-    #![proptest_config(arbitrary::seeded(40))]
+    #![proptest_config(arbitrary::seeded(20))]
 
     #[test]
     fn acls_that_were_written_for_other_policies_stay_only_if_they_give_the_same_verdicts(

@@ -32,7 +32,13 @@ fn endpoint(selectors: impl Iterator<Item = (Vec<u32>, u16)>) -> model::Endpoint
             port: PeerPort::Irrelevant,
         };
         let members = members.into_iter().map(peer).collect();
-        plan.peer_sets.insert(name.clone(), PeerSet { synced: true, members });
+        plan.peer_sets.insert(
+            name.clone(),
+            PeerSet {
+                synced: true,
+                members,
+            },
+        );
         rules.push(Arc::new(Rule {
             action: Action::Accept,
             peers: Peers::Only {
@@ -74,7 +80,11 @@ fn admits(endpoint: &model::Endpoint, index: u32, port: u16) -> bool {
 fn a_hundred_overlapping_selectors_take_at_most_three_times_the_bytes_of_one() {
     let one = bytes(&endpoint([((0..PEERS).collect(), 1000)].into_iter()));
     // Each selector lacks a hundredth of the peers, so that no two have the same members.
-    let members = |selector: u16| (0..PEERS).filter(|index| index % 100 != u32::from(selector)).collect();
+    let members = |selector: u16| {
+        (0..PEERS)
+            .filter(|index| index % 100 != u32::from(selector))
+            .collect()
+    };
     for port_step in [0, 2] {
         let many = endpoint((0..100).map(|selector| (members(selector), 1000 + port_step * selector)));
         assert!(bytes(&many) <= 3 * one, "{} bytes against {one}", bytes(&many));

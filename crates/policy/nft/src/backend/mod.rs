@@ -219,7 +219,7 @@ impl Backend {
                         }
                         self.waiting.push(confirmation);
                     }
-                    Request::InitialRules(_) => {}
+                    Request::ConfirmEndpoint(_) | Request::InitialRules(_) => {}
                 }
             }
         }

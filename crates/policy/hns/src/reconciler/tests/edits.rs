@@ -22,11 +22,34 @@ fn policies_that_say_the_same_in_other_words_cause_no_write() {
     let block = |ports| from_cidr("192.0.2.0/24", ports);
     let (mut node, _) = node_with(&[from_pods("both", "80-90"), block("443,8443")]);
     for rules in [
-        vec![from_pods("a", "80-90"), from_pods("b", "80-90"), block("443"), block("8443")],
-        vec![from_pods("both", "80-85"), from_pods("a", "84-90"), from_pods("b", "86-90"), block("443,8443")],
-        vec![from_pods("both", "80-90"), from_pods("a", "81"), from_pods("nobody", "all"), block("443,8443")],
-        vec![from_pods("both", "80-90"), block("443,8443"), from_cidr("192.0.2.128/25", "443")],
-        vec![from_pods("a", "80-90"), from_cidr("198.18.2.9/32", "80-90"), block("443,8443")],
+        vec![
+            from_pods("a", "80-90"),
+            from_pods("b", "80-90"),
+            block("443"),
+            block("8443"),
+        ],
+        vec![
+            from_pods("both", "80-85"),
+            from_pods("a", "84-90"),
+            from_pods("b", "86-90"),
+            block("443,8443"),
+        ],
+        vec![
+            from_pods("both", "80-90"),
+            from_pods("a", "81"),
+            from_pods("nobody", "all"),
+            block("443,8443"),
+        ],
+        vec![
+            from_pods("both", "80-90"),
+            block("443,8443"),
+            from_cidr("192.0.2.128/25", "443"),
+        ],
+        vec![
+            from_pods("a", "80-90"),
+            from_cidr("198.18.2.9/32", "80-90"),
+            block("443,8443"),
+        ],
     ] {
         node.pod("web", WEB, Some(&rules));
         node.run(10.0);
@@ -39,7 +62,11 @@ fn policies_that_say_the_same_in_other_words_cause_no_write() {
 fn one_port_of_one_peer_is_enough_for_a_write() {
     let whole = [from_pods("both", "80-90")];
     let (mut node, web) = node_with(&whole);
-    node.pod("web", WEB, Some(&[from_pods("a", "80-90"), from_pods("b", "80-84,86-90")]));
+    node.pod(
+        "web",
+        WEB,
+        Some(&[from_pods("a", "80-90"), from_pods("b", "80-84,86-90")]),
+    );
     node.run(2.0);
     assert!(node.admits(web, A, 85) && node.admits(web, B, 86) && !node.admits(web, B, 85));
     node.pod("web", WEB, Some(&whole));
@@ -50,7 +77,11 @@ fn one_port_of_one_peer_is_enough_for_a_write() {
 
 #[test]
 fn a_peer_that_another_rule_admits_comes_and_goes_with_no_write() {
-    let rules = [from_pods("both", "80,443"), from_pods("a", "80"), from_cidr("198.18.3.0/24", "1-1000")];
+    let rules = [
+        from_pods("both", "80,443"),
+        from_pods("a", "80"),
+        from_cidr("198.18.3.0/24", "1-1000"),
+    ];
     let (mut node, web) = node_with(&rules);
     node.members("a", &[B, "198.18.3.5"]);
     node.run(10.0);
@@ -65,7 +96,10 @@ fn a_peer_that_another_rule_admits_comes_and_goes_with_no_write() {
 fn the_acls_of_the_released_version_stay() {
     let (mut node, web) = node_with(&[from_pods("a", "80"), from_pods("both", "80")]);
     let policies = node.policies(web);
-    let index = policies.iter().position(|acl| acl["Settings"]["Priority"] == 2920).unwrap();
+    let index = policies
+        .iter()
+        .position(|acl| acl["Settings"]["Priority"] == 2920)
+        .unwrap();
     let mut of_a = policies[index].clone();
     policies[index]["Settings"]["Id"] = "azure-acl.fairlead-in-pods.0a1b2c3d4e5f60718293-1".into();
     of_a["Settings"]["Id"] = "azure-acl.fairlead-in-pods.93827160f5e4d3c2b1a0-1".into();

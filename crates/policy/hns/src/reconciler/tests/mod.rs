@@ -4,6 +4,7 @@ mod deny_rules;
 mod drift;
 mod edits;
 mod hangs;
+mod held_sandboxes;
 mod initial_acls;
 mod modes;
 mod node;

@@ -1,6 +1,6 @@
 //! A reconciler, and an HNS in memory whose calls take simulated time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +10,7 @@ use fairlead_model::plan::{
     self, Action, DefaultAction, Filter, MemberChange, NodePlan, PeerPort, PeerSetName, Peers, PlanUpdate,
     Profile, Rule, Tier,
 };
+use fairlead_model::pod::NewSandbox;
 use fairlead_model::policy::{Direction, Origin};
 use fairlead_model::ports::Ports;
 use fairlead_model::report::PodFault;
@@ -21,11 +22,14 @@ use crate::acl::{Acl, Acls};
 use crate::endpoint::Endpoint;
 use crate::hcn::HcnError;
 use crate::job::{Job, JobResult};
+use crate::load_balancers::DirectServerReturn;
 use crate::reconciler::{AuditRecord, Options, Reconciler};
 
 pub const NODE: &str = "198.18.0.1";
 pub const WEB: &str = "198.18.1.6";
 pub const DB: &str = "198.18.1.7";
+/// An endpoint is in this state until a container attaches it.
+pub const CREATED: u64 = 1;
 pub const INVALID_POLICY: u32 = 0x803B_000D;
 pub const UNSPECIFIED: u32 = 0x8000_4005;
 
@@ -40,6 +44,7 @@ pub struct Node {
     pub writes: Vec<(Acls, bool)>,
     pub audited: Vec<AuditRecord>,
     pub npm_set_removals: usize,
+    pub dsr: DirectServerReturn,
     pub write_takes: Duration,
     /// The code, if any, with which a write of these ACLs fails.
     pub rejection: Hook<Acls, Option<u32>>,
@@ -80,6 +85,7 @@ impl Node {
             writes: Vec::new(),
             audited: Vec::new(),
             npm_set_removals: 0,
+            dsr: DirectServerReturn::Enabled,
             write_takes: Duration::from_millis(10),
             rejection: Box::new(|_| None),
             after_success: Box::new(|_| ()),
@@ -254,6 +260,11 @@ impl Node {
             .map(|report| (report.fault, report.message))
     }
 
+    fn ids_where(&self, is_wanted: impl Fn(&Value) -> bool) -> BTreeSet<Uuid> {
+        let wanted = self.endpoints.iter().filter(|(_, endpoint)| is_wanted(endpoint));
+        wanted.map(|(id, _)| *id).collect()
+    }
+
     fn answer(&mut self, mut job: Job) -> JobResult {
         let error = |code| HcnError {
             code,
@@ -261,11 +272,25 @@ impl Node {
         };
         match ((self.failure)(&mut job), &job) {
             (Some(code), Job::List) => return JobResult::Listed(Err(error(code))),
+            (Some(code), Job::CheckDsr) => return JobResult::CheckedDsr(Err(error(code))),
             (Some(code), Job::Read(id)) => return JobResult::Read(*id, Err(error(code))),
             _ => {}
         }
         match job {
-            Job::List => JobResult::Listed(Ok(self.endpoints.keys().copied().collect())),
+            Job::List => JobResult::Listed(Ok(self.ids_where(|endpoint| endpoint["State"] != CREATED))),
+            Job::ListUnattached(known) => {
+                let created = self.ids_where(|endpoint| endpoint["State"] == CREATED);
+                JobResult::ListedUnattached(Ok(&created - &known))
+            }
+            Job::Find(sandboxes) => {
+                let find = |sandbox: NewSandbox| {
+                    let ids = self
+                        .ids_where(|endpoint| endpoint["HostComputeNamespace"] == json!(sandbox.namespace));
+                    (sandbox, Ok(ids))
+                };
+                JobResult::Found(sandboxes.into_iter().map(find).collect())
+            }
+            Job::CheckDsr => JobResult::CheckedDsr(Ok(self.dsr)),
             Job::RemoveNpmSets => {
                 self.npm_set_removals += 1;
                 JobResult::RemovedNpmSets(Ok(0))

@@ -45,7 +45,8 @@ fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
         },
         now,
     );
-    assert!(matches!(reconciler.jobs(now)[..], [Job::List]));
+    assert!(matches!(reconciler.jobs(now)[..], [Job::List, Job::CheckDsr]));
+    reconciler.finish(JobResult::CheckedDsr(Ok(crate::DirectServerReturn::Enabled)), now);
     reconciler.finish(listing(endpoints), now);
     reconciler
 }

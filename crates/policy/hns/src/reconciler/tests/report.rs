@@ -6,6 +6,7 @@ use fairlead_model::report::PodFault;
 
 use super::node::*;
 use crate::Job;
+use crate::load_balancers::DirectServerReturn;
 
 const ENDPOINT_NOT_FOUND: u32 = 0x803B_0002;
 const SERVICE_UNAVAILABLE: u32 = 0x8007_06BA;
@@ -169,4 +170,39 @@ fn anothers_block_does_not_count_behind_an_allow_for_all() {
         node.run(2.0);
         assert_eq!(fault(&node), Some(expected));
     }
+}
+
+#[test]
+fn without_direct_server_return_every_isolated_pod_is_unenforced() {
+    let (mut node, web) = Node::with_web(&[]);
+    node.pod("db", DB, None);
+    node.attach(DB, 0);
+    node.dsr = DirectServerReturn::NoServices;
+    node.run(2.0);
+    assert_eq!(node.fault("web"), None);
+
+    node.dsr = DirectServerReturn::Disabled;
+    node.run(6.0);
+    let (fault, message) = node.fault("web").unwrap();
+    assert!(
+        fault == PodFault::Unenforced && message.contains("--enable-dsr"),
+        "{message}"
+    );
+    assert!(node.is_isolated(web) && node.fault("db").is_none());
+
+    node.dsr = DirectServerReturn::Enabled;
+    node.run(61.0);
+    assert_eq!(node.fault("web"), None);
+}
+
+#[test]
+fn a_pod_is_not_in_force_until_the_load_balancers_have_been_read() {
+    let (mut node, _) = Node::with_web(&[]);
+    node.failure = Box::new(|job| matches!(job, Job::CheckDsr).then_some(UNSPECIFIED));
+    node.run(2.0);
+    assert_eq!(node.fault("web").unwrap().0, PodFault::Stale);
+    assert_eq!(node.reconciler.report(node.now).waiting_for, None);
+    node.failure = Box::new(|_| None);
+    node.run(6.0);
+    assert_eq!(node.fault("web"), None);
 }
