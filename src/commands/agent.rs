@@ -96,7 +96,7 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", default_value = "5s", value_parser = duration)]
     resync: Duration,
 
-    #[command(flatten, next_help_heading = "CNI plugin (Linux)")]
+    #[command(flatten, next_help_heading = "CNI plugin")]
     cni: CniArgs,
 
     #[command(flatten, next_help_heading = "SNAT role")]

@@ -12,6 +12,23 @@ use fairlead_agent::{CniConfig, CniInstall};
 use fairlead_cni::DEFAULT_SOCKET;
 use fairlead_cni::plugin::{self, COMMAND_VARIABLE};
 
+// On Windows, these are the directories of an AKS node.
+const BIN_DIR: &str = if cfg!(windows) {
+    r"C:\k\azurecni\bin"
+} else {
+    "/opt/cni/bin"
+};
+const CONF_DIR: &str = if cfg!(windows) {
+    r"C:\k\azurecni\netconf"
+} else {
+    "/etc/cni/net.d"
+};
+pub const CACHE_DIR: &str = if cfg!(windows) {
+    r"C:\var\lib\cni\results"
+} else {
+    "/var/lib/cni/results"
+};
+
 /// Whether a container runtime has started us as its plugin.
 pub fn is_called() -> bool {
     env::var_os(COMMAND_VARIABLE).is_some_and(|command| !command.is_empty())
@@ -43,11 +60,11 @@ pub struct CniPaths {
     pub cni_socket: PathBuf,
 
     /// Where the container runtime looks for plugins
-    #[arg(long, value_name = "DIR", default_value = "/opt/cni/bin")]
+    #[arg(long, value_name = "DIR", default_value = BIN_DIR)]
     pub cni_bin_dir: PathBuf,
 
     /// Where the container runtime looks for its network
-    #[arg(long, value_name = "DIR", default_value = "/etc/cni/net.d")]
+    #[arg(long, value_name = "DIR", default_value = CONF_DIR)]
     pub cni_conf_dir: PathBuf,
 }
 
@@ -77,10 +94,6 @@ pub struct CniArgs {
 impl CniArgs {
     pub fn check(&self, has_policy_role: bool, has_ipam_role: bool) -> anyhow::Result<()> {
         let is_required = self.install_cni == Some(true);
-        ensure!(
-            !is_required || cfg!(target_os = "linux"),
-            "--install-cni works only on Linux"
-        );
         ensure!(
             !is_required || has_policy_role || has_ipam_role,
             "--install-cni needs the policy role or the ipam role, without which no pod could start"

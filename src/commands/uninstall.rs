@@ -9,7 +9,7 @@ use fairlead_agent::uninstall::{self, Options, Outcome};
 use serde::Serialize;
 
 use super::agent::{STATE_DIR, run_to_end};
-use super::cni::CniPaths;
+use super::cni::{CACHE_DIR, CniPaths};
 use crate::logging::LogArgs;
 use crate::output::{Answer, OutputArgs};
 use crate::text::plain;
@@ -26,7 +26,7 @@ pub struct Args {
     cni: CniPaths,
 
     /// Where the container runtime notes each sandbox's network, which shows whether the plugin is still needed
-    #[arg(long, value_name = "DIR", default_value = "/var/lib/cni/results")]
+    #[arg(long, value_name = "DIR", default_value = CACHE_DIR)]
     cni_cache_dir: PathBuf,
 
     /// Remove the CNI plugin's binary even if pods may have started through it; they may then fail to stop

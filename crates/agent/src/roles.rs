@@ -67,7 +67,7 @@ pub(crate) fn start(
         });
     #[cfg_attr(
         not(target_os = "linux"),
-        allow(unused_variables, reason = "the CNI plugin is for Linux")
+        allow(unused_variables, reason = "the IPAM plugin is for Linux")
     )]
     let ipam = ipam.map(|ipam| {
         ipam.spawn(
@@ -77,21 +77,24 @@ pub(crate) fn start(
             tasks,
         )
     });
-    #[cfg(target_os = "linux")]
+    #[cfg(any(windows, target_os = "linux"))]
     if let Some(dir) = config.cni.remove_from.clone() {
         tasks.spawn(fairlead_cni::server::remove_conflist(
             dir,
             status.role(Role::Policy),
         ));
     }
-    #[cfg(target_os = "linux")]
+    #[cfg(any(windows, target_os = "linux"))]
     let cni_install = context(Role::Policy)
         .or_else(|| context(Role::Ipam))
         .and_then(|context| {
-            let ipam = ipam.map(|ipam| ipam as _);
+            let ipam = cfg_select! {
+                target_os = "linux" => ipam.map(|ipam| ipam as _),
+                _ => None,
+            };
             fairlead_cni::server::spawn(&config.cni, context, sandboxes, policy, ipam, tasks)
         });
-    #[cfg(not(target_os = "linux"))]
+    #[cfg(not(any(windows, target_os = "linux")))]
     let cni_install = None;
     if let Some(controller) = controller {
         start_policy(config, controller, feed, cni_install, metrics, inputs, tasks);

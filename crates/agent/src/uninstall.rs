@@ -23,7 +23,7 @@ pub async fn stay(options: Options, listen: Option<SocketAddr>) -> Result<Outcom
 fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
     let lock = uninstall::lock_out_agents(options)?;
     // The plugin goes first, and even on a full disk, because no pod can start through it without an agent.
-    #[cfg(target_os = "linux")]
+    #[cfg(any(windows, target_os = "linux"))]
     fairlead_cni::server::uninstall(options, outcome)?;
     let lock = lock?;
     match fairlead_hns::system() {

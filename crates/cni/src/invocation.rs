@@ -110,7 +110,7 @@ impl Invocation<'_> {
 
     /// Both names are checked, since they become the name of a file.
     pub fn attachment(&self) -> Result<Attachment, Error> {
-        let in_interface = |c: char| !c.is_whitespace() && c != '/' && c != ':';
+        let in_interface = |c: char| !c.is_whitespace() && !std::path::is_separator(c) && c != ':';
         Ok(Attachment {
             container: checked("CNI_CONTAINERID", self.variable("CNI_CONTAINERID"), in_name)?.into(),
             interface: checked("CNI_IFNAME", self.variable("CNI_IFNAME"), in_interface)?.into(),

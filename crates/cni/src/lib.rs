@@ -8,7 +8,7 @@
 
 mod client;
 mod config;
-#[cfg(target_os = "linux")]
+#[cfg(any(windows, target_os = "linux"))]
 mod conflist;
 mod error;
 mod invocation;
@@ -16,7 +16,7 @@ mod ipam;
 pub mod missed;
 mod missed_adds;
 pub mod plugin;
-#[cfg(target_os = "linux")]
+#[cfg(any(windows, target_os = "linux"))]
 pub mod server;
 pub mod wire;
 
@@ -26,13 +26,19 @@ pub use self::config::{CniConfig, CniInstall};
 #[cfg(target_os = "linux")]
 mod tests;
 
-pub const DEFAULT_SOCKET: &str = "/run/fairlead/agent.sock";
+pub const DEFAULT_SOCKET: &str = if cfg!(windows) {
+    r"C:\ProgramData\fairlead\run\agent.sock"
+} else {
+    "/run/fairlead/agent.sock"
+};
 /// The plugin's `type`, and so the name of its binary.
 pub const PLUGIN_TYPE: &str = "fairlead";
 
 /// This key of the plugin's configuration names the file that our conflist mirrors. It also tells our conflist, and
 /// another tool's copy of it, from a chain made by hand.
 const SOURCE_KEY: &str = "mirrorOf";
+/// The chart has the plugin's values once for each system.
+const CHART_PREFIX: &str = if cfg!(windows) { "windows." } else { "" };
 const LATEST_VERSION: &str = "1.1.0";
 /// The oldest comes first. Before 0.3.0 there were no chains.
 const VERSIONS: [&str; 5] = ["0.3.0", "0.3.1", "0.4.0", "1.0.0", LATEST_VERSION];

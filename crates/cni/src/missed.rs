@@ -8,6 +8,8 @@ use crate::wire::Attachment;
 
 /// With the agent gone for good, every retry of every pod leaves a file, and the directory is in memory.
 pub(crate) const MAX_FILES: usize = 4096;
+/// No container's ID has either. On Windows, a colon would name a stream within a file.
+const SEPARATOR: char = if cfg!(windows) { '@' } else { ':' };
 
 #[derive(Clone, Debug)]
 pub struct MissedDels(PathBuf);
@@ -36,7 +38,7 @@ impl MissedDels {
     pub fn list(&self) -> BTreeSet<Attachment> {
         let parse = |entry: fs::DirEntry| {
             let name = entry.file_name();
-            let (container, interface) = name.to_str()?.split_once(':')?;
+            let (container, interface) = name.to_str()?.split_once(SEPARATOR)?;
             Some(Attachment {
                 container: container.into(),
                 interface: interface.into(),
@@ -62,6 +64,7 @@ impl MissedDels {
     }
 
     fn path(&self, attachment: &Attachment) -> PathBuf {
-        self.0.join(attachment.to_string())
+        let Attachment { container, interface } = attachment;
+        self.0.join(format!("{container}{SEPARATOR}{interface}"))
     }
 }

@@ -37,10 +37,7 @@ impl MissedAdds {
         }
         let entry = Entry {
             add: add.clone(),
-            #[cfg(target_os = "linux")]
-            links: fairlead_sandbox::scan::host_links(&add.host_interfaces, &add.addresses),
-            #[cfg(not(target_os = "linux"))]
-            links: BTreeSet::new(),
+            links: add.host_links(),
             boot_id: state::boot_id(),
         };
         fs::write(self.path(&add.attachment), serde_json::to_vec(&entry)?)
@@ -91,8 +88,8 @@ impl MissedAdds {
     }
 
     #[cfg_attr(
-        not(target_os = "linux"),
-        allow(dead_code, reason = "only Linux installs the plugin")
+        not(any(windows, target_os = "linux")),
+        allow(dead_code, reason = "only Linux and Windows install the plugin")
     )]
     pub fn clear(&self) {
         _ = fs::remove_dir_all(&self.0);

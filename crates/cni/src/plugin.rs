@@ -14,7 +14,7 @@ use crate::invocation::Invocation;
 use crate::missed::MissedDels;
 use crate::missed_adds::MissedAdds;
 use crate::wire::{Add, PLUGIN_TIMEOUT, Reply, Request};
-use crate::{LATEST_VERSION, VERSIONS, client, ipam};
+use crate::{CHART_PREFIX, LATEST_VERSION, VERSIONS, client, ipam};
 
 pub const COMMAND_VARIABLE: &str = "CNI_COMMAND";
 
@@ -104,13 +104,21 @@ fn add(call: &Invocation<'_>) -> Result<Outcome, Error> {
     let result = call.previous_result()?;
     let socket = call.socket()?;
     let outcome = match call.add() {
-        Ok(add) => bind(call, &socket, &add)?,
+        Ok(add) => bind(call, &socket, &add).map_err(with_how_to_turn_off)?,
         Err(error) => Outcome::unless_exempt(call, Err(error))?,
     };
     Ok(Outcome {
         output: Some(result.clone()),
         ..outcome
     })
+}
+
+/// The kubelet shows the message as an Event of the pod that is held.
+fn with_how_to_turn_off(error: Error) -> Error {
+    error.code.error(format!(
+        "{error}. To let pods start before their rules are in force, turn the plugin off with --install-cni=false \
+         (the chart's {CHART_PREFIX}cni.enabled=false)"
+    ))
 }
 
 /// Succeeds if the pod may start, with a warning if the agent has not bound its addresses.
@@ -244,7 +252,7 @@ pub(crate) fn wait_for_agent(socket: &Path, request: &Request, wait: Duration) -
         // An agent that returns at the last moment still gets its usual time to answer.
         let timeout = deadline
             .saturating_duration_since(Instant::now())
-            .max(PLUGIN_TIMEOUT);
+            .max(request.timeout());
         match client::ask(socket, request.clone(), timeout) {
             Err(_) if Instant::now() < deadline => {
                 was_down = true;

@@ -15,7 +15,7 @@ use serde::{Deserialize, Serialize};
 const VERSION: u64 = 1;
 /// This leaves room for a GC that lists several thousand attachments.
 pub const MAX_MESSAGE: u64 = 1 << 20;
-/// The longest that a running agent takes to answer.
+/// The longest that a running agent takes to answer, apart from its wait for HNS.
 pub const PLUGIN_TIMEOUT: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -47,6 +47,16 @@ pub enum Request {
     },
 }
 
+impl Request {
+    /// The longest that a running agent takes to answer this.
+    pub fn timeout(&self) -> Duration {
+        match self {
+            Self::Add(add) => PLUGIN_TIMEOUT + add.time_for_hns(),
+            _ => PLUGIN_TIMEOUT,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Add {
@@ -65,6 +75,21 @@ pub struct Add {
     /// The call does not come from our conflist, so the plugin holds new pods whatever the installer does.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub chained_by_hand: bool,
+}
+
+impl Add {
+    /// Looks up the sandbox's host links, which only Linux has. It blocks.
+    pub(crate) fn host_links(&self) -> BTreeSet<u32> {
+        cfg_select! {
+            target_os = "linux" => fairlead_sandbox::scan::host_links(&self.host_interfaces, &self.addresses),
+            _ => BTreeSet::new(),
+        }
+    }
+
+    /// On Windows, an ADD waits this much longer for a write that HNS has not finished. One can take many seconds.
+    pub(crate) fn time_for_hns(&self) -> Duration {
+        Duration::from_secs(if cfg!(windows) && !self.exempt { 60 } else { 0 })
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -34,6 +34,6 @@ mod store;
 pub use self::checkpoint::{FILE as STATE_FILE, SaveError, SavedPod, saved_addresses};
 pub use self::liveness::{HostResources, NetnsFile};
 pub use self::local_pods::{LocalPodCache, LocalPods};
-pub use self::policy::{AGENT_TIMEOUT, ENDPOINT_TIMEOUT, PolicyClient, PolicyError};
+pub use self::policy::{AGENT_TIMEOUT, PolicyClient, PolicyError};
 pub use self::record::{Attachment, LinksByAddress, Sandbox};
 pub use self::store::{Inputs, MissedAdd, Sandboxes};

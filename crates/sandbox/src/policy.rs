@@ -19,8 +19,6 @@ use crate::pod::{find_pod, snapshot};
 
 /// The agent gives up before the CNI plugin does, so that its reason reaches the pod's Events.
 pub const AGENT_TIMEOUT: Duration = Duration::from_millis(4500);
-/// On Windows, an ADD waits this much longer for a write that HNS has not finished. One can take many seconds.
-pub const ENDPOINT_TIMEOUT: Duration = Duration::from_secs(60);
 /// The kubelet can hear of a pod before the agent does. The rest of [`AGENT_TIMEOUT`] is for the rules.
 const POD_TIMEOUT: Duration = Duration::from_secs(3);
 

@@ -84,6 +84,12 @@ impl AgentSpec {
         self
     }
 
+    /// Leaves a flag to its default.
+    pub fn without(mut self, name: &str) -> Self {
+        self.flags.remove(name);
+        self
+    }
+
     /// Adds a flag that takes no value.
     pub fn switch(mut self, name: &str) -> Self {
         self.switches.push(name.to_owned());

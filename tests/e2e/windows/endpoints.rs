@@ -98,6 +98,7 @@ fn converge_among_remote_endpoints(mut fixture: Fixture, state: u32, expected_op
         let endpoints = addresses.map(|address| Endpoint {
             remote: true,
             state,
+            namespace: None,
             ..pod_endpoint(&[&address], vec![])
         });
         fixture

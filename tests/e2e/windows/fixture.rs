@@ -103,6 +103,10 @@ impl Fixture {
         &self.setup.netns
     }
 
+    pub fn wine(&self) -> &Wine {
+        &self.setup.wine
+    }
+
     pub fn manifests(&self) -> PathBuf {
         self.dir.path().join("objects.yaml")
     }

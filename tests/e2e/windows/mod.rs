@@ -8,6 +8,7 @@ mod invariants;
 pub mod objects;
 
 mod cluster;
+mod cni;
 mod endpoints;
 mod explain;
 mod faults;

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use fairlead_sandbox::{AGENT_TIMEOUT, HostResources, PolicyClient, Sandbox, Sandboxes, scan};
-use tokio::task::block_in_place;
+use fairlead_model::pod::NewSandbox;
+use fairlead_sandbox::{AGENT_TIMEOUT, HostResources, PolicyClient, Sandbox, Sandboxes};
 use tokio::time::{Instant, timeout_at};
 
 use super::metrics::CniMetrics;
 use super::router::RequestError;
 use crate::missed_adds::MissedAdds;
-use crate::wire::{Add, Attachment};
+use crate::wire::{Add, Attachment, NetnsFile};
 
 pub(super) struct Handler {
     pub sandboxes: Sandboxes,
@@ -81,21 +81,25 @@ impl Handler {
         // An exempt pod starts even if it is never identified, and must not pass for the address's last owner.
         self.sandboxes.supersede(&add.attachment, &add.addresses);
         let pod = self.policy.identify(&add.pod, add.uid.as_ref(), start).await?;
+        let new_sandbox = NewSandbox {
+            pod: pod.uid.clone(),
+            addresses: add.addresses.clone(),
+            namespace: add.netns.as_ref().and_then(NetnsFile::hcn_namespace),
+        };
         let sandbox = Sandbox {
             pod: Some(pod),
             addresses: add.addresses.clone(),
             network: Some(add.network.clone()),
             host: HostResources {
-                links: block_in_place(|| scan::host_links(&add.host_interfaces, &add.addresses)),
+                links: tokio::task::block_in_place(|| add.host_links()),
                 netns: add.netns.clone(),
             },
         };
         let confirmation = self.sandboxes.attach(add.attachment.clone(), sandbox);
         let enforced = async {
-            self.policy
-                .wait_for_rules(confirmation, start)
-                .await
-                .map_err(RequestError::Policy)
+            self.policy.wait_for_rules(confirmation, start).await?;
+            let deadline = start + AGENT_TIMEOUT + add.time_for_hns();
+            Ok(self.policy.wait_for_endpoints(new_sandbox, deadline).await?)
         };
         // After a failure the binding stays until the DEL, because an exempt pod starts anyway.
         tokio::try_join!(self.saved(start), enforced)?;

@@ -281,10 +281,9 @@ impl Installer {
 
     /// If the runtime could not find our binary, our conflist would stop every pod from starting.
     fn check_bin_dir(&self, conflist: &Value) -> Result<(), InstallError> {
-        let main = self
-            .binary
-            .path
-            .with_file_name(conflist["plugins"][0]["type"].as_str().unwrap_or_default());
+        let main = self.binary.path.with_file_name(files::program_name(
+            conflist["plugins"][0]["type"].as_str().unwrap_or_default(),
+        ));
         // A symlink is not followed, because in a container it may lead to a directory that only the node sees.
         if main.symlink_metadata().is_err() {
             return Err(InstallError::WrongBinDir(main));

@@ -41,6 +41,8 @@ pub(super) enum RequestError {
     Unreadable(WireError),
     #[error("the agent does not run the {0} role")]
     NoRole(Role),
+    #[error("fairlead is an IPAM plugin only on Linux")]
+    NoIpamPlugin,
     #[error("the plugin stopped waiting")]
     HungUp,
     #[error("the agent has no binding of {0} to {1:?}")]
@@ -91,6 +93,9 @@ impl RequestRouter {
     }
 
     async fn ask_ipam(&self, request: IpamRequest) -> Result<Reply, RequestError> {
+        if cfg!(windows) {
+            return Err(RequestError::NoIpamPlugin);
+        }
         let ipam = self.ipam.as_ref().ok_or(RequestError::NoRole(Role::Ipam))?;
         ipam.answer(request).await.map_err(RequestError::Ipam)
     }

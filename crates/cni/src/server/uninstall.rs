@@ -11,7 +11,7 @@ use serde_json::Value;
 use super::files::{self, Binary};
 use crate::missed::MissedDels;
 use crate::missed_adds::MissedAdds;
-use crate::{PLUGIN_TYPE, conflist};
+use crate::{DEFAULT_SOCKET, PLUGIN_TYPE, conflist};
 
 /// Something that the administrator must fix before the plugin can go.
 #[derive(Debug, thiserror::Error)]
@@ -52,7 +52,9 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> 
     }
 
     remove_binary(options, outcome)?;
-    let temp_files = files::temp_files(&options.cni_bin_dir, |name| name == PLUGIN_TYPE);
+    let temp_files = files::temp_files(&options.cni_bin_dir, |name| {
+        name == files::program_name(PLUGIN_TYPE)
+    });
     for path in temp_files
         .chain(files::temp_files(dir, conflist::is_ours))
         .chain([socket.clone(), lock])
@@ -65,7 +67,7 @@ pub fn uninstall(options: &Options, outcome: &mut Outcome) -> Result<(), Error> 
     // Without its directory, the plugin records no more missed DELs. The directory may be a mount point.
     _ = socket
         .parent()
-        .filter(|dir| dir.ends_with(PLUGIN_TYPE))
+        .filter(|dir| dir.ends_with(PLUGIN_TYPE) || Path::new(DEFAULT_SOCKET).parent() == Some(dir))
         .map(fs::remove_dir);
     Ok(())
 }

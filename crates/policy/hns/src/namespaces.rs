@@ -19,11 +19,11 @@ pub fn namespaces(hcn: &dyn Hcn) -> Result<BTreeSet<Uuid>, HcnError> {
 
 /// Returns a sandbox's endpoints, whatever their state. If its namespace shows none, they are found by address.
 pub(crate) fn endpoints_of(hcn: &dyn Hcn, sandbox: &NewSandbox) -> Result<BTreeSet<Uuid>, HcnError> {
-    if let Some(namespace) = sandbox.namespace.as_ref().and_then(|id| id.parse().ok()) {
-        let ids = endpoints_in(hcn, namespace)?;
-        if !ids.is_empty() {
-            return Ok(ids);
-        }
+    let namespace = sandbox.namespace.as_ref().and_then(|id| id.parse().ok());
+    match namespace.map(|namespace| endpoints_in(hcn, namespace)) {
+        Some(Ok(ids)) if !ids.is_empty() => return Ok(ids),
+        Some(Err(error)) => tracing::warn!(%error, "cannot read a sandbox's HNS namespace"),
+        _ => {}
     }
     let mut local = addresses::local_endpoints(hcn)?;
     local.retain(|_, held| held.iter().any(|address| sandbox.addresses.contains(address)));

@@ -49,12 +49,14 @@ pub fn uninstall(hcn: &dyn Hcn, outcome: &mut Outcome) -> Result<(), Error> {
 pub fn remove_acls(hcn: &dyn Hcn) -> Result<Removal, HcnError> {
     let mut removal = Removal::default();
     let attached = live_endpoints(hcn)?;
-    for id in &attached | &namespaces::unattached_endpoints(hcn, &attached)? {
-        match remove_from(hcn, id, &mut removal) {
-            Err(error) if error.kind() != ErrorKind::NotFound => removal.failures.push((id, error)),
-            _ => {}
-        }
-    }
+    let mut remove = |id: &Uuid| match remove_from(hcn, *id, &mut removal) {
+        Err(error) if error.kind() != ErrorKind::NotFound => removal.failures.push((*id, error)),
+        _ => {}
+    };
+    attached.iter().for_each(&mut remove);
+    namespaces::unattached_endpoints(hcn, &attached)?
+        .iter()
+        .for_each(remove);
     Ok(removal)
 }
 

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use fairlead_model::ObjectName;
 
+use crate::CHART_PREFIX;
 use crate::conflist;
 
 /// Why new pods may not go through an up-to-date plugin.
@@ -18,22 +19,22 @@ pub(super) enum InstallError {
     CannotSave,
     #[error(
         "there is no network configuration in {0}; if the runtime keeps its own elsewhere, set --cni-conf-dir \
-         (the chart's cni.confDir)"
+         (the chart's {CHART_PREFIX}cni.confDir)"
     )]
     NoNetwork(PathBuf),
     #[error(
-        "waiting for {0}: --cni-bin-dir (the chart's cni.binDir) must be the directory that holds the node's own \
-         plugin"
+        "waiting for {0}: --cni-bin-dir (the chart's {CHART_PREFIX}cni.binDir) must be the directory that holds the \
+         node's own plugin"
     )]
     WrongBinDir(PathBuf),
     #[error(
         "a new pod hung and the runtime never called {0}, so our conflist is removed; set --cni-bin-dir (the chart's \
-         cni.binDir) to the directory in which the runtime looks for plugins"
+         {CHART_PREFIX}cni.binDir) to the directory in which the runtime looks for plugins"
     )]
     NotFoundByRuntime(PathBuf),
     #[error(
         "{pod} started without the plugin, so the runtime may not read {dir}; check --cni-conf-dir (the chart's \
-         cni.confDir)"
+         {CHART_PREFIX}cni.confDir)"
     )]
     NotUsedByRuntime { pod: ObjectName, dir: PathBuf },
     #[error("in {dir}, {problem}")]

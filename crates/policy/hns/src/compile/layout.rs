@@ -53,7 +53,7 @@ pub(super) fn of_pods(members: BTreeMap<Service, BTreeSet<IpAddr>>) -> PeersBySe
     let length = |(indexes, pods): &(Vec<usize>, AddressSet)| {
         let acls = indexes.iter().map(protocol).collect::<BTreeSet<_>>().len();
         let ports: usize = indexes.iter().map(|index| port_counts[*index]).sum();
-        acls * (ENTRIES_PER_ACL + pods.cidrs().count()) + ports
+        acls * (ENTRIES_PER_ACL + pods.cidr_count()) + ports
     };
     let by_pod = Vec::from_iter(by_pod);
     let shorter = std::cmp::min_by_key(by_service, by_pod, |groups| {

@@ -46,7 +46,7 @@ pub fn measure(context: &Context<'_>) -> Vec<Figure> {
         ("policies", policies, 4000),
         ("selectors", selectors, 4000),
         ("named ports", named_ports, 2000),
-        ("excepts", excepts, 10_000),
+        ("excepts", excepts, 5000),
         ("distinct pods", distinct_pods, 250),
     ];
     for (part, shape, large) in shapes {
