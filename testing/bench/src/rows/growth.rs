@@ -11,7 +11,7 @@ use crate::tenant::{MARKER, MARKER_PORT, Shape, WEB};
 use crate::usage::{cpu_time, peak_resident};
 
 /// The larger of each pair of sizes is within a namespace's limits.
-const CASES: [(Shape, usize); 6] = [
+pub(super) const CASES: [(Shape, usize); 6] = [
     (Shape::Policies, 400),
     (Shape::Selectors, 1000),
     (Shape::NamedPorts, 1000),

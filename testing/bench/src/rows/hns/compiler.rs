@@ -10,16 +10,14 @@ use std::time::{Duration, Instant};
 use fairlead_testkit::TIMEOUT;
 use serde_json::{Value, json};
 
-use crate::load::NODE;
+use crate::load::{self, NODE, OPEN_PORT, Object, SERVER};
 use crate::report::{Figure, Target, median, millis};
+use crate::rows::growth::CASES as GROWTH;
+use crate::tenant::Shape;
 use crate::{Context, usage};
 
 const POLL: Duration = Duration::from_millis(1);
 const OVERLAPPING_SELECTORS: usize = 100;
-const SHARED_POLICIES: usize = 100;
-
-/// Makes the objects for a count.
-type Shape = fn(usize) -> Vec<Value>;
 
 struct Run {
     cpu_millis: f64,
@@ -42,25 +40,26 @@ pub fn measure(context: &Context<'_>) -> Vec<Figure> {
             .target(Target::TimesBaseline(3.0)),
     ];
 
-    let shapes: [(&str, Shape, usize); 5] = [
-        ("policies", policies, 4000),
-        ("selectors", selectors, 4000),
-        ("named ports", named_ports, 2000),
-        ("excepts", excepts, 5000),
-        ("distinct pods", distinct_pods, 250),
-    ];
-    for (part, shape, large) in shapes {
-        let large = context.size(large, 10);
-        let small = large / 10;
-        let inputs = [small, large].map(|count| write_input(dir.path(), count, shape(count)));
+    for (shape, small) in context.size(&GROWTH[..], &[(Shape::Policies, 2)]) {
+        let inputs = [*small, 10 * small].map(|count| {
+            write_input(
+                dir.path(),
+                count,
+                [shape.pods(count), shape.policies(count)].concat(),
+            )
+        });
         let rounds: Vec<_> = (0..context.size(5, 1))
             .map(|_| inputs.each_ref().map(|input| compile(fairlead, input)))
             .collect();
         let figure = |cost: &str, unit, of: fn(&Run) -> f64| {
             let at = |size: usize| median(&rounds.iter().map(|round| of(&round[size])).collect::<Vec<_>>());
-            Figure::new(format!("compile, {large} {part}: {cost}"), at(1), unit)
-                .with_baseline(format!("{small} {part}"), at(0))
-                .target(Target::TimesBaseline(12.0))
+            Figure::new(
+                format!("compile, {} {}: {cost}", 10 * small, shape.name()),
+                at(1),
+                unit,
+            )
+            .with_baseline(small.to_string(), at(0))
+            .target(Target::TimesBaseline(12.0))
         };
         figures.push(figure("CPU", "ms", |run| run.cpu_millis));
         figures.push(figure("memory", "MiB", |run| run.peak_mebibytes));
@@ -69,134 +68,32 @@ pub fn measure(context: &Context<'_>) -> Vec<Figure> {
 }
 
 /// Each policy's selector differs, and matches every peer.
-fn overlapping(peers: usize, selectors: usize) -> Vec<Value> {
-    let policy_for = |index| {
-        let others =
-            json!([{"key": "app", "operator": "NotIn", "values": ["server", format!("absent-{index}")]}]);
-        ingress(index, json!([{"podSelector": {"matchExpressions": others}}]), 80)
+fn overlapping(peers: u32, selectors: usize) -> Vec<Object> {
+    // No two addresses are adjacent, so none merge into a CIDR.
+    let peer = |index| {
+        let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 19, 0, 0).to_bits() + 2 * index);
+        load::probe_pod(&format!("peer-{index}"), "client", "node-0", address)
     };
+    let policy = |index| {
+        let from = json!([load::apps(&["client", &format!("absent-{index}")])]);
+        load::ingress_policy(&format!("policy-{index}"), from, OPEN_PORT)
+    };
+    let server = load::probe_pod("server", "server", NODE, SERVER);
     (0..peers)
         .map(peer)
-        .chain((0..selectors).map(policy_for))
-        .chain([server(0)])
+        .chain((0..selectors).map(policy))
+        .chain([server])
         .collect()
 }
 
-/// No two have a peer or a port in common, so each needs an ACL.
-fn policies(count: usize) -> Vec<Value> {
-    let policy_for = |index| {
-        ingress(
-            index,
-            json!([{"ipBlock": {"cidr": format!("{}/32", address(index))}}]),
-            port(index),
-        )
-    };
-    (0..count).map(policy_for).chain([server(0)]).collect()
-}
-
-/// Each has a peer and a port of its own.
-fn selectors(count: usize) -> Vec<Value> {
-    let with_peer = |index| {
-        [
-            peer(index),
-            ingress(index, json!([selector_of_peer(index)]), port(index)),
-        ]
-    };
-    (0..count).flat_map(with_peer).chain([server(0)]).collect()
-}
-
-fn named_ports(count: usize) -> Vec<Value> {
-    let ports: Vec<_> = (0..count)
-        .map(|index| json!({"port": format!("p{index}")}))
-        .collect();
-    let egress =
-        json!({"policyTypes": ["Egress"], "egress": [{"to": [{"podSelector": {}}], "ports": ports}]});
-    (0..count)
-        .map(peer)
-        .chain([policy(0, egress), server(0)])
-        .collect()
-}
-
-fn excepts(count: usize) -> Vec<Value> {
-    let except: Vec<_> = (0..count)
-        .map(|index| format!("2001:db8::{:x}/128", 4 * index))
-        .collect();
-    vec![
-        ingress(
-            0,
-            json!([{"ipBlock": {"cidr": "2001:db8::/32", "except": except}}]),
-            80,
-        ),
-        server(0),
-    ]
-}
-
-/// They share some policies, and each has one of its own.
-fn distinct_pods(count: usize) -> Vec<Value> {
-    let mut objects = selectors(SHARED_POLICIES);
-    for index in 1..count {
-        let mut own = ingress(
-            SHARED_POLICIES + index,
-            json!([selector_of_peer(0)]),
-            20_000 + index,
-        );
-        own["spec"]["podSelector"]["matchLabels"] = json!({"name": format!("server-{index}")});
-        objects.extend([own, server(index)]);
-    }
-    objects
-}
-
-/// No two are adjacent, so none merge into a CIDR.
-fn address(index: usize) -> Ipv4Addr {
-    Ipv4Addr::from_bits(Ipv4Addr::new(198, 19, 0, 0).to_bits() + 2 * index as u32)
-}
-
-fn port(index: usize) -> usize {
-    1000 + 2 * index
-}
-
-fn pod(app: &str, index: usize, node: &str, address: Ipv4Addr) -> Value {
-    let name = format!("{app}-{index}");
-    let ports = json!([{"name": format!("p{index}"), "containerPort": port(index)}]);
-    json!({
-        "apiVersion": "v1", "kind": "Pod",
-        "metadata": {"namespace": "shop", "name": name, "labels": {"app": app, "name": name}},
-        "spec": {"nodeName": node, "containers": [{"name": "main", "ports": ports}]},
-        "status": {"phase": "Running", "podIP": address},
-    })
-}
-
-fn peer(index: usize) -> Value {
-    pod("peer", index, "elsewhere", address(index))
-}
-
-fn server(index: usize) -> Value {
-    pod("server", index, NODE, Ipv4Addr::new(198, 18, 0, 1 + index as u8))
-}
-
-fn selector_of_peer(index: usize) -> Value {
-    json!({"podSelector": {"matchLabels": {"name": format!("peer-{index}")}}})
-}
-
-fn ingress(index: usize, from: Value, port: usize) -> Value {
-    policy(
-        index,
-        json!({"ingress": [{"from": from, "ports": [{"port": port}]}]}),
-    )
-}
-
-fn policy(index: usize, mut spec: Value) -> Value {
-    spec["podSelector"] = json!({"matchLabels": {"app": "server"}});
-    json!({
-        "apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy",
-        "metadata": {"namespace": "shop", "name": format!("policy-{index}")}, "spec": spec,
-    })
-}
-
-fn write_input(dir: &Path, count: usize, items: Vec<Value>) -> PathBuf {
+fn write_input(dir: &Path, count: usize, objects: Vec<Object>) -> PathBuf {
     let path = dir.join(format!("{count}.json"));
-    let list = json!({"apiVersion": "v1", "kind": "List", "items": items});
-    fs::write(&path, list.to_string()).expect("write the input");
+    let items: Vec<_> = objects.into_iter().map(|object| object.json).collect();
+    let list = format!(
+        r#"{{"apiVersion":"v1","kind":"List","items":[{}]}}"#,
+        items.join(",\n")
+    );
+    fs::write(&path, list).expect("write the input");
     path
 }
 
