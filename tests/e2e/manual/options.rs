@@ -5,7 +5,8 @@ use std::collections::BTreeSet;
 use super::{Page, words};
 
 /// Other programs' options that a page mentions without the program's name.
-const OTHERS: [&str; 13] = [
+const OTHERS: [&str; 14] = [
+    "--enable-dsr",
     "--network-plugin",
     "--network-policy",
     "--no-hooks",
