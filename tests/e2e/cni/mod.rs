@@ -8,6 +8,7 @@ mod discovery;
 pub mod fixture;
 mod install;
 mod ipam;
+mod large_policy;
 mod outage;
 mod protocol;
 mod refusals;

@@ -49,7 +49,8 @@ pub enum Request {
 }
 
 /// A confirmation is answered once all earlier requests are in force, or dropped if that cannot be promised. Where a
-/// pod has no endpoint yet, it is answered once the back end's plan holds them.
+/// pod has no endpoint yet, it is answered once the back end's plan holds them. It need not wait for a large change
+/// that concerns no new sandbox, or only others than those at its addresses.
 pub struct Confirmation {
     /// These IP addresses were just given to a new sandbox, which must not inherit their connections.
     pub fresh_addresses: Vec<IpAddr>,

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use fairlead_model::plan::Action;
 
 use crate::diff::{self, Operation};
+use crate::loopback::DISPATCH_MAP;
 use crate::peer_sets::action_of;
 use crate::state::{Element, TableState};
 
@@ -139,14 +140,14 @@ pub(crate) fn objects<'a, 'b: 'a>(
 
 fn phase(operation: &Operation<'_>, have: &TableState, want: &TableState) -> Phase {
     let name = operation.object().unwrap_or_default();
-    let has = |state: &TableState| state.sets.contains_key(name) || state.chains.contains_key(name);
     if have.is_base_chain(name) || want.is_base_chain(name) {
         return Phase::Switch;
     }
-    if !has(have) {
+    // Only the agent's own messages meet that map.
+    if !have.has(name) || (name == DISPATCH_MAP && want.has(name)) {
         return Phase::Prepare;
     }
-    if !has(want) {
+    if !want.has(name) {
         return Phase::CleanUp;
     }
     match (operation, action_of(name)) {

@@ -192,6 +192,42 @@ pub(crate) fn edits<'a>(have: Option<&'a TableState>, want: &'a TableState) -> V
     operations
 }
 
+/// Returns the operations that finish loading the objects of `want`. `have` has a first part of each, or
+/// nothing of it.
+pub(crate) fn remainder<'a>(have: &TableState, want: &'a TableState) -> Vec<Operation<'a>> {
+    let new_chains = want.chains.keys().filter(|name| !have.has(name));
+    let mut operations: Vec<_> = new_chains.map(|name| Operation::AddChain(name, None)).collect();
+    for (name, set) in &want.sets {
+        let loaded = have.sets.get(name).map(|old| &old.elements);
+        if loaded.is_none() {
+            operations.push(Operation::AddSet(name, set.definition));
+        }
+        let is_missing = |element: &&Element| loaded.is_none_or(|loaded| !loaded.contains(*element));
+        if loaded.map_or(0, |loaded| loaded.len()) < set.elements.len() {
+            let missing = in_loading_order(set.elements.iter().filter(is_missing));
+            operations.push(Operation::AddElements(name, missing));
+        }
+    }
+    for (name, chain) in &want.chains {
+        let loaded = have.chains.get(name).map_or(0, |old| old.rules.len());
+        operations.extend(
+            chain
+                .rules
+                .iter()
+                .skip(loaded)
+                .map(|rule| Operation::AddRule(name, rule)),
+        );
+    }
+    operations
+}
+
+/// Where one interval ends and the next begins, the end must come first.
+fn in_loading_order<'a>(elements: impl Iterator<Item = &'a Element>) -> Vec<&'a Element> {
+    let mut elements: Vec<_> = elements.collect();
+    elements.sort_by_key(|element| (&element.key, std::cmp::Reverse(element.flags)));
+    elements
+}
+
 fn edit_set<'a>(
     name: &'a str,
     old: Option<&'a SetState>,
@@ -214,10 +250,7 @@ fn edit_set<'a>(
             } else {
                 Operation::AddSet(name, set.definition)
             });
-            // Where one interval ends and the next begins, the end must come first.
-            let mut elements: Vec<_> = set.elements.iter().collect();
-            elements.sort_by_key(|element| (&element.key, std::cmp::Reverse(element.flags)));
-            elements
+            in_loading_order(set.elements.iter())
         }
     };
     if !added.is_empty() {

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use fairlead_dataplane::{MembersByPort, selector_digest};
 use fairlead_model::address::Family;
-use fairlead_model::plan::{Action, PeerPort, PeerSetName};
+use fairlead_model::plan::{Action, Endpoint, NodePlan, PeerPort, PeerSetName};
 
 use crate::loopback;
 use crate::ruleset::ip_version;
@@ -35,6 +35,18 @@ pub(crate) fn peer_set_name(name: &PeerSetName, family: Family, action: Action) 
 pub(crate) fn peer_set_names(name: &PeerSetName, family: Family) -> [String; 3] {
     let plain = peer_set_name(name, family, Action::Accept);
     [format!("{plain}{DENY}"), format!("{plain}{PASS}"), plain]
+}
+
+/// Returns the families in which a pod needs peer sets. The kernel searches all its sets for each rule that
+/// it adds, so a single-stack node loads four times as fast without the other family's. The node's own
+/// families count, so that a pod's chain stays the same when its address arrives.
+pub(crate) fn peer_families(plan: &NodePlan, pod: &Endpoint) -> &'static [Family] {
+    let addresses = || pod.addresses.iter().chain(&plan.node_addresses);
+    match Family::ALL.map(|family| addresses().any(|address| Family::of(*address) == family)) {
+        [true, false] => &[Family::V4],
+        [false, true] => &[Family::V6],
+        _ => &Family::ALL,
+    }
 }
 
 pub(crate) fn is_peer_set(name: &str) -> bool {

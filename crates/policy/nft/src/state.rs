@@ -31,6 +31,20 @@ impl TableState {
         self.sets.keys().chain(self.chains.keys()).map(String::as_str)
     }
 
+    pub fn has(&self, name: &str) -> bool {
+        self.sets.contains_key(name) || self.chains.contains_key(name)
+    }
+
+    /// Copies a set or chain from `other`, unless there is one of that name already.
+    pub fn copy_from(&mut self, other: &Self, name: &str) {
+        if let Some(set) = other.sets.get(name) {
+            self.sets.entry(name.into()).or_insert_with(|| set.clone());
+        }
+        if let Some(chain) = other.chains.get(name) {
+            self.chains.entry(name.into()).or_insert_with(|| chain.clone());
+        }
+    }
+
     pub fn is_base_chain(&self, name: &str) -> bool {
         self.chains.get(name).is_some_and(|chain| chain.base.is_some())
     }

@@ -19,14 +19,17 @@ const LARGE_POLICY_PORT: u16 = OPEN_PORT + 2;
 
 pub fn measure(context: &Context<'_>) -> Figures {
     let fixture = context.generated(context.standard_load())?;
-    // The kernel frees memory in the background.
-    let settle = || thread::sleep(context.size(Duration::from_secs(1), Duration::ZERO));
+    // The agent deletes old sets after a change is in force, and the kernel frees memory in the background.
+    let pause = context.size(Duration::from_secs(1), Duration::ZERO);
+    let settle = || thread::sleep(pause);
     let mut figures = Vec::new();
     let mut measure = |name: &str, change: &mut (dyn FnMut() + Send)| {
         settle();
         let before = kernel_memory();
-        let peak = peak_during(change);
-        settle();
+        let peak = peak_during(|| {
+            change();
+            settle();
+        });
         let after = kernel_memory();
         figures.push(
             Figure::new(name, (peak - before.max(after)).max(0.0), "MiB")

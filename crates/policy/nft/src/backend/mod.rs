@@ -137,6 +137,7 @@ impl Backend {
         let mut next_check = Instant::now();
         let mut next_read = Instant::now();
         let mut pods_changed = false;
+        let mut received_revision = self.revision;
         let watchdog = Watchdog::spawn(self.channels.status.clone());
         loop {
             watchdog.busy();
@@ -146,9 +147,13 @@ impl Backend {
             self.waiting
                 .retain(|confirmation| !confirmation.reply.is_closed());
             if converged.is_ok() {
-                for confirmation in self.waiting.drain(..) {
+                let is_ready = |each: &mut Confirmation| !enforcer.is_staging_sandbox(&each.fresh_addresses);
+                for confirmation in self.waiting.extract_if(.., is_ready) {
                     _ = confirmation.reply.send(());
                 }
+            }
+            if !enforcer.is_staging() {
+                self.revision = received_revision;
             }
             let is_routine = next_check <= now;
             if is_routine {
@@ -199,10 +204,13 @@ impl Backend {
                     return;
                 },
             }
+            // While a large change is loading, the timer is always due, and must not win over a waiting request.
+            let queued = std::iter::from_fn(|| self.channels.requests.try_recv().ok());
+            requests.extend(queued.take(Channels::MAX_BATCH - requests.len()));
             for request in requests.drain(..).flatten() {
                 match request {
                     Request::Update(update) => {
-                        self.revision = update.revision;
+                        received_revision = update.revision;
                         pods_changed |= !update.endpoints.is_empty();
                         enforcer.apply(&update);
                     }

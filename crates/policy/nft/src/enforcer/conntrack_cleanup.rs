@@ -134,10 +134,10 @@ impl ConntrackCleanup {
         }
     }
 
-    /// Does what is due. `rules` is called only if a flow must be evaluated.
+    /// Does what is due. `rules` is called only if a flow must be evaluated. Without it, flows are only deleted.
     pub fn sweep(
         &mut self,
-        rules: impl FnOnce() -> Ruleset,
+        rules: Option<impl FnOnce() -> Ruleset>,
         allow_to_node: &Ports,
         pod_network: &mut PodNetwork,
         stats: &mut Stats,
@@ -174,7 +174,7 @@ impl ConntrackCleanup {
 
     fn sweep_now(
         &mut self,
-        rules: impl FnOnce() -> Ruleset,
+        rules: Option<impl FnOnce() -> Ruleset>,
         allow_to_node: &Ports,
         pod_network: &mut PodNetwork,
         stats: &mut Stats,
@@ -194,7 +194,9 @@ impl ConntrackCleanup {
             self.delete_now.clear();
             self.delete_soon.clear();
         }
-        if self.must_revalidate_all || self.must_review_terminated || !self.to_revalidate.is_empty() {
+        if let Some(rules) = rules
+            && (self.must_revalidate_all || self.must_review_terminated || !self.to_revalidate.is_empty())
+        {
             self.evaluate(rules, allow_to_node, pod_network, stats)?;
             self.must_revalidate_all = false;
             self.must_review_terminated = false;

@@ -158,7 +158,17 @@ impl Enforcer {
         self.must_read_addresses = true;
     }
 
-    /// Once this succeeds, all that was applied is in force.
+    /// Returns whether a large change is still being loaded, so that some pods lack their new rules.
+    pub fn is_staging(&self) -> bool {
+        self.table.is_staging()
+    }
+
+    /// Returns whether a sandbox at one of these addresses is among those pods. With none, any new one counts.
+    pub fn is_staging_sandbox(&self, addresses: &[IpAddr]) -> bool {
+        self.table.is_staging_sandbox(addresses)
+    }
+
+    /// Once this succeeds, all that was applied is in force, unless it [`is_staging`](Self::is_staging).
     pub fn converge(&mut self, now: Instant) -> Result<(), Error> {
         // Pods' rules must not wait for the node's addresses.
         let addresses = self.follow_node_addresses();
@@ -211,7 +221,8 @@ impl Enforcer {
         }
         let table = &self.table;
         let swept = self.flows.sweep(
-            || table.ruleset(),
+            // A flow that the old rules let in after the sweep would escape it.
+            (!table.is_staging()).then_some(|| table.ruleset()),
             &table.allow_to_node,
             &mut self.pod_network,
             &mut self.stats,
@@ -226,7 +237,8 @@ impl Enforcer {
         let dry_run = self.dry_run.as_ref().map(|(_, due)| *due);
         // Flows cannot be evaluated without a plan, so their sweep waits for the first one.
         let sweep = self.flows.due().filter(|_| self.plan_source != PlanSource::None);
-        [sweep, self.retry_refused_at, dry_run]
+        let step = self.table.has_steps_left().then(Instant::now);
+        [step, sweep, self.retry_refused_at, dry_run]
             .into_iter()
             .flatten()
             .min()

@@ -126,7 +126,7 @@ impl Kernel {
 
     /// A dump that takes several messages resumes by position. It skips elements, and does not say so, if the
     /// kernel resizes the set or collects deleted elements meanwhile. So it counts once two dumps agree.
-    fn elements(&mut self, set: &str) -> io::Result<BTreeSet<Element>> {
+    pub fn elements(&mut self, set: &str) -> io::Result<BTreeSet<Element>> {
         let mut previous = None;
         for _ in 0..MAX_ELEMENT_DUMPS {
             let lists = self.list(NFT_MSG_GETSETELEM, Some((NFTA_SET_ELEM_LIST_SET, set)), |list| {

@@ -20,7 +20,7 @@ use super::pod_chains::{PodChain, PodEntry};
 use super::text::interval;
 use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
-use crate::peer_sets::peer_set_name;
+use crate::peer_sets::{peer_families, peer_set_name};
 use crate::state::TableState;
 
 impl Ruleset {
@@ -88,6 +88,7 @@ impl<'a> Builder<'a> {
         let mut built = BTreeMap::new();
         for (uid, pod) in pods {
             let mode = self.plan.mode_of(pod);
+            let families = peer_families(self.plan, pod);
             let chains = ByDirection::from_fn(|direction| {
                 let filter = &pod.profile[direction];
                 if !filter.can_deny() {
@@ -99,9 +100,12 @@ impl<'a> Builder<'a> {
                     mode,
                 };
                 let dns = (direction == Direction::Egress).then_some(&pod.node_local_dns);
-                let chain: &Arc<PodChain> = built
-                    .entry((counter, filter, dns))
-                    .or_insert_with_key(|(counter, ..)| Arc::new(self.pod_chain(counter, filter, dns)));
+                let chain: &Arc<PodChain> =
+                    built
+                        .entry((counter, filter, dns, families))
+                        .or_insert_with_key(|(counter, ..)| {
+                            Arc::new(self.pod_chain(counter, filter, dns, families))
+                        });
                 self.comment(&chain.name, pod.pod.to_string());
                 if !chain.is_complete {
                     self.ruleset.incomplete.insert(uid.clone());
@@ -124,7 +128,13 @@ impl<'a> Builder<'a> {
         self.ruleset
     }
 
-    fn pod_chain(&mut self, counter: &DenialCounter, filter: &Filter, dns: Option<&Ports>) -> PodChain {
+    fn pod_chain(
+        &mut self,
+        counter: &DenialCounter,
+        filter: &Filter,
+        dns: Option<&Ports>,
+        families: &[Family],
+    ) -> PodChain {
         // The kernel refuses sets, which merged rules share, so refusals are dealt with after merging.
         let filter = self.retained.degrade(self.plan, filter, |_| false);
         let peer = End::of_pod(counter.direction).other();
@@ -133,7 +143,7 @@ impl<'a> Builder<'a> {
         for tier in merge_rules(&filter) {
             let mut groups = Vec::new();
             for group in tier {
-                let entries = self.group_matches(&group, peer);
+                let entries = self.group_matches(&group, peer, families);
                 let lacks_a_set = entries.contains(&None);
                 is_complete &= !lacks_a_set;
                 // Leaving out an Accept only closes traffic, but leaving out a Deny or a Pass can open it.
@@ -171,7 +181,12 @@ impl<'a> Builder<'a> {
     }
 
     /// Returns the matches of each nftables rule. An entry is `None` if the kernel refused a set that it needs.
-    fn group_matches(&mut self, group: &RuleGroup, peer: End) -> Vec<Option<Vec<Match>>> {
+    fn group_matches(
+        &mut self,
+        group: &RuleGroup,
+        peer: End,
+        families: &[Family],
+    ) -> Vec<Option<Vec<Match>>> {
         let mut entries: Vec<_> = group
             .any_peer
             .iter()
@@ -192,7 +207,7 @@ impl<'a> Builder<'a> {
                     push(self, set, service);
                 }
             }
-            for (name, service) in &group.peer_sets {
+            for (name, service) in group.peer_sets.iter().filter(|_| families.contains(&family)) {
                 let set = self.peer_set(name, family, group.action);
                 push(self, set, service);
             }

@@ -22,7 +22,7 @@ use fairlead_model::ports::{PortSet, Protocol};
 
 pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolated_set};
 pub(crate) use self::filter_chains::parent_chain;
-pub(crate) use self::pod_chains::{PodEntries, RefCounts};
+pub(crate) use self::pod_chains::{Hold, PodEntries, RefCounts};
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {

@@ -1,6 +1,7 @@
 //! Tracks which chains and sets each pod uses, so that a change to some pods builds and compares only
 //! theirs.
 
+use std::borrow::Borrow;
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
@@ -33,13 +34,65 @@ pub(super) struct PodEntry {
 pub(crate) struct PodEntries(pub(super) BTreeMap<Uid, PodEntry>);
 
 impl PodEntries {
-    fn needs(&self) -> impl Iterator<Item = &Arc<str>> {
-        let chains = self
-            .0
-            .values()
-            .flat_map(|pod| pod.chains.iter())
-            .flat_map(|(_, chain)| chain);
-        chains.flat_map(|chain| &chain.needs)
+    pub fn pods(&self) -> BTreeSet<Uid> {
+        self.0.keys().cloned().collect()
+    }
+
+    pub fn contains(&self, pod: &Uid) -> bool {
+        self.0.contains_key(pod)
+    }
+
+    pub fn remove(&mut self, pod: &Uid) {
+        self.0.remove(pod);
+    }
+
+    pub fn extend(&mut self, other: Self) {
+        self.0.extend(other.0);
+    }
+
+    /// Returns one hold for each distinct chain.
+    pub fn holds(&self) -> Vec<Hold> {
+        Hold::of_chains(self.0.values().flat_map(PodEntry::pod_chains))
+    }
+}
+
+impl PodEntry {
+    fn pod_chains(&self) -> impl Iterator<Item = &Arc<PodChain>> {
+        self.chains.iter().flat_map(|(_, chain)| chain)
+    }
+}
+
+/// The ruleset has only the sets and maps of the pods' addresses, so their chains must be installed.
+impl From<PodEntries> for Ruleset {
+    fn from(pods: PodEntries) -> Self {
+        Self {
+            sets: pods.address_sets(),
+            pods,
+            ..Self::default()
+        }
+    }
+}
+
+/// A reference to a pod's chain or to a set, which keeps it installed while no pod uses it.
+pub(crate) struct Hold(Arc<PodChain>);
+
+impl Hold {
+    pub fn of_set(name: &str) -> Self {
+        Self(Arc::new(PodChain {
+            name: name.into(),
+            is_complete: true,
+            needs: [name.into()].into(),
+        }))
+    }
+
+    fn of_chains<'a>(chains: impl Iterator<Item = &'a Arc<PodChain>>) -> Vec<Self> {
+        let distinct: BTreeMap<_, _> = chains.map(|chain| (&chain.name, chain)).collect();
+        distinct.into_values().cloned().map(Self).collect()
+    }
+
+    /// Returns the names of all the chains and sets that it keeps.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        self.0.needs.iter().map(|name| &**name)
     }
 }
 
@@ -47,7 +100,9 @@ impl PodEntries {
 #[derive(Debug, Default)]
 pub(crate) struct RefCounts {
     pods: PodEntries,
-    /// This counts the pods' chains that need each chain and set.
+    /// This counts the pods and holds of each pod's chain, so that a replica costs nothing more.
+    holders: BTreeMap<String, usize>,
+    /// This counts the distinct pods' chains that need each chain and set.
     users: BTreeMap<Arc<str>, usize>,
 }
 
@@ -76,47 +131,65 @@ impl RefCounts {
         );
         let wanted = TableState::from(&ruleset);
         self.add(ruleset.pods);
-        let unused = before
-            .needs()
-            .filter(|name| self.release(name))
-            .map(|name| &**name);
+        let chains = before.0.values().flat_map(PodEntry::pod_chains);
+        let unused: Vec<_> = chains.flat_map(|chain| self.release_chain(chain)).collect();
 
-        let mut had = TableState::from(&Ruleset {
-            sets: before.address_sets(),
-            ..Ruleset::default()
-        });
-        for name in wanted
-            .chains
-            .keys()
-            .chain(wanted.sets.keys())
-            .map(String::as_str)
-            .chain(unused)
-        {
-            copy_if_missing(name, &installed.chains, &mut had.chains);
-            copy_if_missing(name, &installed.sets, &mut had.sets);
+        let mut had = TableState::from(&Ruleset::from(before));
+        for name in wanted.names().chain(unused.iter().map(|name| &**name)) {
+            had.copy_from(installed, name);
         }
         [had, wanted]
     }
 
-    fn add(&mut self, pods: PodEntries) {
-        for name in pods.needs() {
-            *self.users.entry(name.clone()).or_default() += 1;
-        }
-        self.pods.0.extend(pods.0);
+    /// Returns a hold for each distinct chain that these pods have now. None is counted yet.
+    pub fn holds_of(&self, pods: &BTreeSet<Uid>) -> Vec<Hold> {
+        let entries = pods.iter().filter_map(|uid| self.pods.0.get(uid));
+        Hold::of_chains(entries.flat_map(PodEntry::pod_chains))
     }
 
-    /// Drops one reference, and returns whether it was the last.
-    fn release(&mut self, name: &str) -> bool {
-        let Some(users) = self.users.get_mut(name) else {
-            return false;
-        };
-        *users -= 1;
-        *users == 0 && self.users.remove(name).is_some()
+    pub fn hold(&mut self, holds: &[Hold]) {
+        for Hold(chain) in holds {
+            self.add_chain(chain);
+        }
+    }
+
+    /// Returns the chains and sets that nothing needs any more.
+    pub fn release(&mut self, hold: &Hold) -> Vec<Arc<str>> {
+        self.release_chain(&hold.0)
+    }
+
+    fn add(&mut self, pods: PodEntries) {
+        for chain in pods.0.values().flat_map(PodEntry::pod_chains) {
+            self.add_chain(chain);
+        }
+        self.pods.extend(pods);
+    }
+
+    fn add_chain(&mut self, chain: &PodChain) {
+        let holders = self.holders.entry(chain.name.clone()).or_default();
+        *holders += 1;
+        if *holders == 1 {
+            for name in &chain.needs {
+                *self.users.entry(name.clone()).or_default() += 1;
+            }
+        }
+    }
+
+    fn release_chain(&mut self, chain: &PodChain) -> Vec<Arc<str>> {
+        if !is_last_reference(&mut self.holders, &chain.name) {
+            return Vec::new();
+        }
+        let needs = chain.needs.iter();
+        let unused = needs.filter(|name| is_last_reference(&mut self.users, name));
+        unused.cloned().collect()
     }
 }
 
-fn copy_if_missing<T: Clone>(name: &str, from: &BTreeMap<String, T>, to: &mut BTreeMap<String, T>) {
-    if let Some(object) = from.get(name) {
-        to.entry(name.into()).or_insert_with(|| object.clone());
-    }
+/// Drops one reference, and returns whether it was the last.
+fn is_last_reference<K: Borrow<str> + Ord>(counts: &mut BTreeMap<K, usize>, name: &str) -> bool {
+    let Some(count) = counts.get_mut(name) else {
+        return false;
+    };
+    *count -= 1;
+    *count == 0 && counts.remove(name).is_some()
 }

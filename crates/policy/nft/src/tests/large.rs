@@ -219,12 +219,19 @@ fn a_batch_that_fails_is_no_drift_and_leaves_nothing_half_prepared() {
     for (step, excepts) in [(0, 4100), (1, 4101), (2, 4102)] {
         let before = table.kernel.model.clone();
         table.kernel.failing_commit = Some(table.kernel.commits + step);
-        table.apply(&new_rules(&large_plan(&netns, excepts, 0)));
+        table.apply(&large_plan(&netns, excepts, 0).as_update());
         assert!(table.write(&mut Stats::default()).is_err());
         assert_eq!(table.reread(), Ok(false));
         assert!(table.kernel.model == before);
         assert_eq!(verdicts_during_write(&mut table), [ENFORCED]);
     }
+
+    // A change that is staged fails in its second step, and the whole table is written instead.
+    table.kernel.failing_commit = Some(table.kernel.commits + 1);
+    table.apply(&new_rules(&large_plan(&netns, 4103, 0)));
+    assert!(table.write(&mut Stats::default()).is_ok() && table.write(&mut Stats::default()).is_err());
+    assert_eq!(table.reread(), Ok(false));
+    assert_eq!(verdicts_during_write(&mut table), [ENFORCED]);
 }
 
 #[test]

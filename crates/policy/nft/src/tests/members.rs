@@ -293,3 +293,19 @@ fn no_message_allows_what_both_plans_deny_when_a_peer_changes_all_its_sets() {
     }
     assert!(by_message > 10 && by_commit > 10, "{by_message}, {by_commit}");
 }
+
+#[test]
+fn a_pod_has_peer_sets_only_in_its_own_and_its_nodes_families() {
+    let netns = require!(Netns::new("families"));
+    let mut plan = plan_that_admits(&netns, 0..1);
+    let families = |plan: &NodePlan| {
+        let sets = Ruleset::of(plan, &Ports::NONE).sets;
+        Vec::from_iter(
+            sets.keys()
+                .filter_map(|name| name.strip_prefix("pods")?.chars().next()),
+        )
+    };
+    assert_eq!(families(&plan), ['4']);
+    plan.node_addresses.insert(arbitrary::address("2001:db8::1"));
+    assert_eq!(families(&plan), ['4', '6']);
+}

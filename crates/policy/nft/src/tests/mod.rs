@@ -6,6 +6,7 @@ mod many_policies;
 mod members;
 mod ordered;
 mod packets;
+mod staging;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;
@@ -50,6 +51,9 @@ fn table<K: Nftables>(kernel: K, plan: &NodePlan) -> Table<K> {
 fn commits(table: &mut Table<impl Nftables>) -> u64 {
     let mut stats = Stats::default();
     table.write(&mut stats).unwrap();
+    while table.has_steps_left() {
+        table.write(&mut stats).unwrap();
+    }
     stats.commits
 }
 

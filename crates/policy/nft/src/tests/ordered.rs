@@ -34,7 +34,7 @@ pub(super) fn flow_of(probe: &plans::Probe) -> FlowTuple {
 }
 
 /// Returns the update that changes only what differs, so that the table is edited and not rebuilt.
-fn update_between(old: &NodePlan, new: &NodePlan) -> PlanUpdate {
+pub(super) fn update_between(old: &NodePlan, new: &NodePlan) -> PlanUpdate {
     let mut update = PlanUpdate {
         modes: None,
         node_addresses: None,

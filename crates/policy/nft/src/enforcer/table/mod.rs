@@ -4,6 +4,8 @@
 //! ruleset and writes the difference. If the kernel refuses a set or a pod's chain, the table goes in
 //! without it and fails closed, and those pods are reported.
 
+mod edit;
+mod staging;
 mod write;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -17,16 +19,16 @@ use fairlead_model::plan::{Action, NodePlan, PeerPort, PeerSetName, PlanUpdate};
 use fairlead_model::ports::Ports;
 use fairlead_model::{Uid, policy::Direction};
 
+use self::staging::Staging;
 use self::write::Rewrite;
 use super::Stats;
-use crate::batches::{self, Change};
 use crate::denials::DenialCounter;
 use crate::kernel::{Nftables, Rejection};
 use crate::loopback::{SetWriter, size_for};
 use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
-use crate::ruleset::{RefCounts, Ruleset, isolated_set};
-use crate::state::{Element, SetState, TableState, octets};
-use crate::{Error, NodeAddresses, diff};
+use crate::ruleset::{Hold, RefCounts, Ruleset, isolated_set};
+use crate::state::{Element, TableState, octets};
+use crate::{Error, NodeAddresses, batches, diff};
 
 /// Each refusal costs a commit. Past this many, the fault is hardly in one policy.
 const MAX_REFUSALS: usize = 32;
@@ -49,6 +51,7 @@ pub(crate) struct Table<K> {
     must_rebuild: bool,
     changed_pods: BTreeSet<Uid>,
     changed_members: BTreeMap<PeerSetName, Vec<IpAddr>>,
+    staging: Staging,
     refused: BTreeSet<String>,
     /// Some denial counters may have come or gone since [`Self::counters`] was last called.
     pub counters_changed: bool,
@@ -77,6 +80,7 @@ impl<K: Nftables> Table<K> {
             must_rebuild: true,
             changed_pods: BTreeSet::new(),
             changed_members: BTreeMap::new(),
+            staging: Staging::default(),
             refused: BTreeSet::new(),
             counters_changed: false,
             degraded: None,
@@ -152,11 +156,13 @@ impl<K: Nftables> Table<K> {
 
     /// Takes in an update, for the next write. Returns the peers whose open flows must be revalidated.
     pub fn apply(&mut self, update: &PlanUpdate) -> AddressSet {
-        let is_installed = |name| {
-            let mut sets = Family::ALL
-                .into_iter()
-                .flat_map(|family| peer_set_names(name, family));
-            sets.any(|set| self.installed.sets.contains_key(&set))
+        let installed_sets = |name| {
+            let names = Family::ALL.map(|family| peer_set_names(name, family));
+            let sets = names
+                .iter()
+                .flatten()
+                .filter_map(|set| self.installed.sets.get(set));
+            sets.collect::<Vec<_>>()
         };
         let mut is_only_of_members = update.endpoints.is_empty();
         for (name, change) in &update.peer_sets {
@@ -171,11 +177,20 @@ impl<K: Nftables> Table<K> {
                     changed.extend(change.added.iter().chain(&change.removed));
                 }
                 // Its members in the kernel are those that were retained, or from before it last went.
-                (Some(_), _) if is_installed(name) => self.must_rebuild = true,
+                (Some(change), _) if !installed_sets(name).is_empty() => {
+                    self.must_rebuild |= self.ref_counts.is_none();
+                    let elements = installed_sets(name)
+                        .into_iter()
+                        .flat_map(|set| set.elements.iter());
+                    let changed = self.changed_members.entry(name.clone()).or_default();
+                    changed.extend(elements.filter_map(Element::address));
+                    changed.extend(&change.added);
+                }
                 _ => is_only_of_members = false,
             }
         }
         self.changed_pods.extend(update.endpoints.keys().cloned());
+        self.staging.note_moves(&self.plan, update);
         let revoked = self.retained.apply(&mut self.plan, update);
         if !update.endpoints.is_empty() {
             self.restricting_sets = restricting_sets(&self.plan);
@@ -186,8 +201,7 @@ impl<K: Nftables> Table<K> {
             || (self.ref_counts.is_none() && !is_only_of_members);
         if self.must_rebuild {
             // The lists of changes would otherwise grow while writes fail.
-            self.changed_pods.clear();
-            self.changed_members.clear();
+            self.forget_changes();
         }
         // A stale member's pod went, or only changed its labels, while no agent ran. Nothing tells which.
         let stale = revoked.stale_members.into_iter();
@@ -220,6 +234,12 @@ impl<K: Nftables> Table<K> {
             }
         }
         joined
+    }
+
+    fn forget_changes(&mut self) {
+        self.changed_pods.clear();
+        self.changed_members.clear();
+        self.staging = Staging::default();
     }
 
     pub fn retry_refused(&mut self) {
@@ -266,9 +286,11 @@ impl<K: Nftables> Table<K> {
         Ok(existed)
     }
 
-    /// After a failure, the table must be read again.
+    /// A large change takes several calls; see [`Self::has_steps_left`]. After a failure, the table must be
+    /// read again.
     pub fn write(&mut self, stats: &mut Stats) -> Result<(), Error> {
-        let result = if self.must_rebuild || self.writer.has_new_secret(&self.installed) {
+        self.must_rebuild |= self.writer.has_new_secret(&self.installed);
+        let result = if self.must_rebuild {
             self.write_all(Rewrite::WhatDiffers, stats)
         } else {
             self.write_changes(stats)
@@ -310,8 +332,7 @@ impl<K: Nftables> Table<K> {
     fn write_all(&mut self, rewrite: Rewrite, stats: &mut Stats) -> Result<(), Rejection> {
         self.must_rebuild = true;
         self.ref_counts = None;
-        self.changed_pods.clear();
-        self.changed_members.clear();
+        self.forget_changes();
         let is_off = self.plan.modes.of_node() == Mode::Off;
         let ruleset = self.ruleset();
         let mut wanted = if is_off && self.plan.modes.stands_by() {
@@ -330,79 +351,15 @@ impl<K: Nftables> Table<K> {
         self.must_rebuild = false;
         self.counters_changed = true;
         if !is_off && self.retained.is_empty() && self.refused.is_empty() {
-            self.ref_counts = Some(pods.into());
+            let mut ref_counts = RefCounts::from(pods);
+            // A pod's chain can share a set with the base chains, which keep it.
+            let base = Ruleset::of_pods(&BTreeSet::new(), &self.plan, &self.allow_to_node, &self.installed);
+            ref_counts.hold(&Vec::from_iter(base.sets.keys().map(|name| Hold::of_set(name))));
+            self.ref_counts = Some(ref_counts);
         }
         let reason = self.degraded.take().filter(|_| !incomplete.is_empty());
         self.degraded = reason.map(|(_, reason)| (incomplete, reason));
         Ok(())
-    }
-
-    /// Edits the changed pods and peers. The cost follows the size of the change, not that of the table.
-    fn write_changes(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
-        let [mut had, mut wanted] = self.take_pod_changes();
-        let has_room = self.take_member_changes(&mut had, &mut wanted);
-        let change = Change::new(&had, &wanted);
-        if !has_room || !change.switch_fits() {
-            return self.write_all(Rewrite::WhatDiffers, stats);
-        }
-        self.send(change, stats)?;
-        self.counters_changed |= counters(&had) != counters(&wanted);
-        self.installed.apply_edit(had, wanted);
-        Ok(())
-    }
-
-    /// Returns the part of the table that the changed pods concern, as it is and as it should be.
-    fn take_pod_changes(&mut self) -> [TableState; 2] {
-        let pods = std::mem::take(&mut self.changed_pods);
-        let Some(ref_counts) = self.ref_counts.as_mut().filter(|_| !pods.is_empty()) else {
-            return Default::default();
-        };
-        let ruleset = Ruleset::of_pods(&pods, &self.plan, &self.allow_to_node, &self.installed);
-        let [mut had, mut wanted] =
-            ref_counts.replace_pods(&pods, ruleset.with_node_addresses(&self.node), &self.installed);
-        // The only peer sets here are those that are being deleted or added.
-        if had.names().chain(wanted.names()).any(is_peer_set) {
-            self.declare_sizes(&mut wanted);
-            for part in [&mut had, &mut wanted] {
-                self.writer.add_set_rules(part, &self.installed, is_peer_set);
-            }
-        }
-        [had, wanted]
-    }
-
-    /// Adds the members that leave a set to `had`, and those that join one to `wanted`. Returns whether every
-    /// set has room for them.
-    fn take_member_changes(&mut self, had: &mut TableState, wanted: &mut TableState) -> bool {
-        let mut has_room = true;
-        for (name, addresses) in std::mem::take(&mut self.changed_members) {
-            for family in Family::ALL {
-                for set in peer_set_names(&name, family) {
-                    let installed = self.installed.sets.get(&set);
-                    let Some(installed) = installed.filter(|_| !had.sets.contains_key(&set)) else {
-                        continue;
-                    };
-                    let mut left = BTreeSet::new();
-                    let mut joined = BTreeSet::new();
-                    for address in addresses.iter().filter(|ip| Family::of(**ip) == family) {
-                        let element = Element::new(octets(*address));
-                        let is_member = self.retained.is_member(&self.plan, &name, *address);
-                        match (installed.elements.contains(&element), is_member) {
-                            (true, false) => _ = left.insert(element),
-                            (false, true) => _ = joined.insert(element),
-                            _ => {}
-                        }
-                    }
-                    let definition = installed.definition;
-                    let members = installed.elements.len() + joined.len() - left.len();
-                    has_room &= size_for(members, definition.size) == definition.size;
-                    for (part, elements) in [(&mut *had, left), (&mut *wanted, joined)] {
-                        let elements = Arc::new(elements);
-                        part.sets.insert(set.clone(), SetState { definition, elements });
-                    }
-                }
-            }
-        }
-        has_room
     }
 
     fn declare_sizes(&self, wanted: &mut TableState) {
@@ -421,7 +378,9 @@ pub(crate) fn may_leave_out(name: &str) -> bool {
 }
 
 fn restricting_sets(plan: &NodePlan) -> BTreeSet<PeerSetName> {
-    let filters = plan.endpoints.values().flat_map(|pod| pod.profile.iter());
+    let profiles = plan.endpoints.values().map(|pod| &pod.profile);
+    let distinct: BTreeMap<_, _> = profiles.map(|profile| (Arc::as_ptr(profile), profile)).collect();
+    let filters = distinct.into_values().flat_map(|profile| profile.iter());
     filters
         .flat_map(|(_, filter)| filter.rules())
         .filter(|rule| rule.action != Action::Accept)

@@ -7,6 +7,8 @@
 //! | Is large | Several [batches], of which one switches to the new rules |
 //! | Has too large a switch, or redefines a part of a large table | The same, by way of [copies](crate::copies) |
 
+use std::sync::Arc;
+
 use fairlead_model::policy::Direction;
 
 use super::Table;
@@ -15,7 +17,8 @@ use crate::copies::{original_name, with_copies};
 use crate::diff::{self, Operation};
 use crate::enforcer::Stats;
 use crate::kernel::{MessageError, Nftables, Rejection};
-use crate::state::TableState;
+use crate::loopback::DISPATCH_MAP;
+use crate::state::{Element, TableState};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Rewrite {
@@ -162,12 +165,25 @@ impl<K: Nftables> Table<K> {
         let mut want = have.clone();
         want.sets.retain(|name, _| kept.sets.contains_key(name));
         want.chains.retain(|name, _| kept.chains.contains_key(name));
+        if let Some(map) = want.sets.get_mut(DISPATCH_MAP) {
+            let is_kept = |jump: &Element| kept.sets[DISPATCH_MAP].elements.contains(jump);
+            Arc::make_mut(&mut map.elements).retain(is_kept);
+        }
         for batch in Change::new(&have, &want).batches(MAX_OBJECTS) {
-            if commit(&mut self.kernel, &batch.operations, stats).is_err() {
+            if self.commit_and_record(&batch.operations, stats).is_err() {
                 return;
             }
-            self.record(&batch.operations);
         }
+    }
+
+    pub(super) fn commit_and_record(
+        &mut self,
+        operations: &[Operation<'_>],
+        stats: &mut Stats,
+    ) -> Result<(), Rejection> {
+        commit(&mut self.kernel, operations, stats)?;
+        self.record(operations);
+        Ok(())
     }
 
     fn record(&mut self, operations: &[Operation<'_>]) {

@@ -1,0 +1,98 @@
+//! Builds and writes only the part of the table that some pods and peers concern.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use fairlead_model::address::Family;
+
+use super::write::Rewrite;
+use super::{Table, counters};
+use crate::batches::Change;
+use crate::enforcer::Stats;
+use crate::kernel::{Nftables, Rejection};
+use crate::loopback::size_for;
+use crate::peer_sets::{is_peer_set, peer_set_names};
+use crate::ruleset::Ruleset;
+use crate::state::{Element, SetState, TableState, octets};
+
+impl<K: Nftables> Table<K> {
+    /// Edits the changed pods and peers. The cost follows the size of the change, not that of the table.
+    pub(super) fn write_changes(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
+        self.stage_large_changes();
+        let pods = std::mem::take(&mut self.changed_pods);
+        self.retire_if_large(&pods);
+        let Some(ref_counts) = self.ref_counts.as_mut().filter(|_| !pods.is_empty()) else {
+            self.write_part(TableState::default(), TableState::default(), stats)?;
+            return self.take_step(stats);
+        };
+        let unstaged = pods
+            .iter()
+            .filter(|pod| !self.staging.has(pod))
+            .cloned()
+            .collect();
+        let ruleset = Ruleset::of_pods(&unstaged, &self.plan, &self.allow_to_node, &self.installed);
+        let ruleset = ruleset.with_node_addresses(&self.node);
+        let [had, wanted] = ref_counts.replace_pods(&pods, ruleset, &self.installed);
+        self.write_part(had, wanted, stats)
+    }
+
+    /// Changes a part of the table, and the members that have changed. The only peer sets in the part are
+    /// those that it deletes or adds.
+    pub(super) fn write_part(
+        &mut self,
+        mut had: TableState,
+        mut wanted: TableState,
+        stats: &mut Stats,
+    ) -> Result<(), Rejection> {
+        if had.names().chain(wanted.names()).any(is_peer_set) {
+            self.declare_sizes(&mut wanted);
+            for part in [&mut had, &mut wanted] {
+                self.writer.add_set_rules(part, &self.installed, is_peer_set);
+            }
+        }
+        let has_room = self.take_member_changes(&mut had, &mut wanted);
+        let change = Change::new(&had, &wanted);
+        if !has_room || !change.switch_fits() {
+            return self.write_all(Rewrite::WhatDiffers, stats);
+        }
+        self.send(change, stats)?;
+        self.counters_changed |= counters(&had) != counters(&wanted);
+        self.installed.apply_edit(had, wanted);
+        Ok(())
+    }
+
+    /// Adds the members that leave a set to `had`, and those that join one to `wanted`. Returns whether every
+    /// set has room for them.
+    fn take_member_changes(&mut self, had: &mut TableState, wanted: &mut TableState) -> bool {
+        let mut has_room = true;
+        for (name, addresses) in std::mem::take(&mut self.changed_members) {
+            for family in Family::ALL {
+                for set in peer_set_names(&name, family) {
+                    let installed = self.installed.sets.get(&set);
+                    let Some(installed) = installed.filter(|_| !had.sets.contains_key(&set)) else {
+                        continue;
+                    };
+                    let mut left = BTreeSet::new();
+                    let mut joined = BTreeSet::new();
+                    for address in addresses.iter().filter(|ip| Family::of(**ip) == family) {
+                        let element = Element::new(octets(*address));
+                        let is_member = self.retained.is_member(&self.plan, &name, *address);
+                        match (installed.elements.contains(&element), is_member) {
+                            (true, false) => _ = left.insert(element),
+                            (false, true) => _ = joined.insert(element),
+                            _ => {}
+                        }
+                    }
+                    let definition = installed.definition;
+                    let members = installed.elements.len() + joined.len() - left.len();
+                    has_room &= size_for(members, definition.size) == definition.size;
+                    for (part, elements) in [(&mut *had, left), (&mut *wanted, joined)] {
+                        let elements = Arc::new(elements);
+                        part.sets.insert(set.clone(), SetState { definition, elements });
+                    }
+                }
+            }
+        }
+        has_room
+    }
+}
