@@ -91,11 +91,13 @@ fn our_conflist_goes_if_a_new_sandbox_hangs_and_returns_if_the_plugin_is_called_
     wait_for_warning(&fixture, &agent, "shop/bypassing started without the plugin");
 
     fixture.write_objects([bypassing, pending_pod("web-0", "web")]);
-    let (_web, call) = fixture.sandbox("c1", "web-0", 1);
+    let (web, call) = fixture.sandbox("c1", "web-0", 1);
     fixture.wait_for_status(1, &["our conflist is removed; set --cni-bin-dir"]);
     assert!(!dirs.conf.join(OURS).exists());
 
-    call.add();
+    // An ADD that fails in an earlier plugin brings us only its DEL.
+    fixture.network.unplug(&web);
+    call.succeeds("DEL");
     wait_metric(&agent, "installed", 1);
     assert!(dirs.conf.join(OURS).exists());
 }

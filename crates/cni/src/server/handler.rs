@@ -56,6 +56,8 @@ impl Handler {
     }
 
     pub async fn del(&self, attachment: Attachment) -> Result<(), RequestError> {
+        // If a plugin ahead of ours fails an ADD, as a pod's annotations can make it do, we get only the DEL.
+        self.sandboxes.plugin_called(false);
         self.sandboxes.detach(|| [attachment].into());
         self.saved(Instant::now()).await
     }

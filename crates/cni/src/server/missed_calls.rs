@@ -26,6 +26,9 @@ pub(super) async fn replay(
         }
         pods.mark_unchanged();
         let has_adds = !adds.list().is_empty();
+        if has_adds || !deleted.is_empty() {
+            sandboxes.plugin_called(false);
+        }
         let added = if has_adds {
             sandboxes.attach_missed(|| adds.list())
         } else {

@@ -3,6 +3,12 @@
 //!
 //! containerd runs the earlier plugins of a chain before it looks for our binary. If it cannot find that, a new
 //! link appears on the node, no ADD comes, and no pod ever reports the link's address.
+//!
+//! A container that is no pod's can look the same, and so can a pod that got ahead of our conflist. New pods are open
+//! while the conflist is removed, so it stays removed only if that lets a waiting pod start.
+
+#[cfg(test)]
+mod tests;
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
@@ -15,6 +21,10 @@ use fairlead_sandbox::{LinksByAddress, Sandboxes};
 const TIMEOUT: Duration = Duration::from_secs(15);
 /// A pod that was already starting may have got past our conflist, and reports no address while it pulls images.
 const TIMEOUT_BESIDE_STARTING_PODS: Duration = Duration::from_secs(120);
+/// Once our conflist is out of the way, the kubelet tears a hung sandbox down within this time.
+const TEARDOWN_TIMEOUT: Duration = Duration::from_secs(60);
+/// Its pod then pulls its images, and reports an address within this time.
+const START_TIMEOUT: Duration = Duration::from_secs(600);
 
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum Verdict {
@@ -34,6 +44,15 @@ pub(super) struct Verification {
     unclaimed: Option<(BTreeSet<u32>, Instant)>,
     timeout: Duration,
     verdict: Verdict,
+    /// It exists from the verdict `Blocking` until the removal of our conflist is seen to help.
+    removal: Option<Removal>,
+}
+
+struct Removal {
+    time: Instant,
+    /// The pods that had no address then.
+    waiting: BTreeSet<Uid>,
+    has_pod_started: bool,
 }
 
 impl Verification {
@@ -62,6 +81,7 @@ impl Verification {
                 TIMEOUT
             },
             verdict: Verdict::Unknown,
+            removal: None,
         }
     }
 
@@ -86,6 +106,7 @@ impl Verification {
                 .is_some()
             {
                 self.verdict = Verdict::Unknown;
+                self.removal = None;
             }
             let is_new = self.known_pods.insert(pod.uid.clone()) && !links.is_subset(&self.known_links);
             if is_new && self.verdict == Verdict::Unknown {
@@ -93,12 +114,10 @@ impl Verification {
             }
             self.known_links.extend(links);
         }
-        let present: BTreeSet<_> = scan.into_values().flatten().collect();
         if self.verdict == Verdict::Blocking {
-            self.unclaimed
-                .take_if(|(unclaimed, _)| unclaimed.is_disjoint(&present));
-            return;
+            return self.review_removal(pods, &scan, now);
         }
+        let present: BTreeSet<_> = scan.into_values().flatten().collect();
         if !has_starting_pod {
             // These belong to no pod, but to Docker's containers, for example.
             self.known_links.extend(present);
@@ -117,119 +136,40 @@ impl Verification {
             .is_some_and(|(_, since)| now >= *since + self.timeout)
         {
             self.verdict = Verdict::Blocking;
+            let waiting = pods.iter().filter(|pod| is_starting(pod));
+            self.removal = Some(Removal {
+                time: now,
+                waiting: waiting.map(|pod| pod.uid.clone()).collect(),
+                has_pod_started: false,
+            });
+        }
+    }
+
+    /// Starts afresh, which brings our conflist back, unless the hung links go and a waiting pod starts.
+    fn review_removal(&mut self, pods: &[Pod], scan: &LinksByAddress, now: Instant) {
+        let (Some(removal), Some((hung, _))) = (&mut self.removal, &self.unclaimed) else {
+            return;
+        };
+        let waiting = pods.iter().filter(|pod| removal.waiting.contains(&pod.uid));
+        let has_waiting_pod = waiting.clone().any(is_starting);
+        removal.has_pod_started |= waiting.clone().any(|pod| !pod.addresses.is_empty());
+        let has_hung_link = scan.values().any(|links| !links.is_disjoint(hung));
+        if removal.has_pod_started && !has_hung_link {
+            self.removal = None;
+            self.unclaimed = None;
+            return;
+        }
+        let timeout = if has_hung_link {
+            TEARDOWN_TIMEOUT
+        } else {
+            START_TIMEOUT
+        };
+        if now >= removal.time + timeout || !(has_waiting_pod || removal.has_pod_started) {
+            *self = Self::new(pods, scan);
         }
     }
 }
 
 fn is_starting(pod: &Pod) -> bool {
     pod.is_on_pod_network() && pod.addresses.is_empty()
-}
-
-#[cfg(test)]
-mod tests {
-    use std::net::IpAddr;
-
-    use super::*;
-
-    /// A second, the pods by name with the last byte of their address, and the links with that of theirs.
-    type Step<'a> = (u64, &'a [(&'a str, Option<u8>)], &'a [(u32, u8)]);
-
-    fn address(number: u8) -> IpAddr {
-        [198, 18, 0, number].into()
-    }
-
-    /// The conflist is written at the first step. Returns the verdict after each of the others.
-    fn verdicts(steps: &[Step<'_>]) -> Vec<Verdict> {
-        let start = Instant::now();
-        let mut steps = steps.iter().map(|(second, pods, links)| {
-            let pod = |(name, number): &(&str, Option<u8>)| Pod {
-                addresses: number.map(address).into_iter().collect(),
-                ..Pod::planned(Uid::new(name), ObjectName::new("shop", name), Default::default())
-            };
-            let scan = links
-                .iter()
-                .map(|(link, number)| (address(*number), [*link].into()));
-            let pods: Vec<_> = pods.iter().map(pod).collect();
-            (
-                start + Duration::from_secs(*second),
-                pods,
-                LinksByAddress::from_iter(scan),
-            )
-        });
-        let (_, pods, scan) = steps.next().unwrap();
-        let mut verification = Verification::new(&pods, &scan);
-        let step = |(now, pods, scan): (_, Vec<_>, _)| {
-            verification.step(&pods, || Some(scan), now);
-            verification.verdict.clone()
-        };
-        steps.map(step).collect()
-    }
-
-    #[test]
-    fn a_sandbox_that_hangs_condemns_our_conflist_even_once_its_pod_starts_in_another() {
-        let found = verdicts(&[
-            (0, &[], &[]),
-            (1, &[("web", None)], &[(7, 1)]),
-            (15, &[("web", None)], &[]),
-            (16, &[("web", None)], &[(8, 2)]),
-            (30, &[("web", Some(2))], &[(9, 2)]),
-        ]);
-        assert_eq!(
-            found,
-            [
-                Verdict::Unknown,
-                Verdict::Unknown,
-                Verdict::Blocking,
-                Verdict::Blocking
-            ]
-        );
-    }
-
-    #[test]
-    fn neither_a_pod_that_waits_for_a_volume_nor_a_foreign_container_condemns_it() {
-        let found = verdicts(&[
-            (0, &[("old", Some(1))], &[(5, 1), (6, 200)]),
-            (1, &[("old", Some(1)), ("web", None)], &[(5, 1), (6, 200)]),
-            (900, &[("old", Some(1)), ("web", None)], &[(5, 1), (6, 200)]),
-            (901, &[("old", Some(1))], &[(5, 1), (7, 201)]),
-            (1800, &[("old", Some(1))], &[(5, 1), (7, 201)]),
-        ]);
-        assert_eq!(found, [const { Verdict::Unknown }; 4]);
-    }
-
-    #[test]
-    fn a_pod_that_got_ahead_of_the_conflist_has_longer_and_clears_it_by_starting() {
-        let found = verdicts(&[
-            (0, &[("web", None)], &[]),
-            (1, &[("web", None)], &[(7, 1)]),
-            (120, &[("web", None)], &[(7, 1)]),
-            (121, &[("web", None)], &[(7, 1)]),
-            (300, &[("web", Some(1))], &[(7, 1)]),
-        ]);
-        assert_eq!(
-            found,
-            [
-                Verdict::Unknown,
-                Verdict::Unknown,
-                Verdict::Blocking,
-                Verdict::Unknown
-            ]
-        );
-    }
-
-    #[test]
-    fn only_a_new_pod_on_a_new_link_has_bypassed_the_plugin() {
-        let found = verdicts(&[
-            (0, &[], &[(5, 1)]),
-            (1, &[("seen-late", Some(1))], &[(5, 1)]),
-            (2, &[("web", Some(2))], &[(6, 2)]),
-        ]);
-        assert_eq!(
-            found,
-            [
-                Verdict::Unknown,
-                Verdict::Bypassed(ObjectName::new("shop", "web"))
-            ]
-        );
-    }
 }
