@@ -54,24 +54,24 @@ fn with_the_plugin_only_a_pod_that_is_older_than_the_conflist_counts() {
     let later = [created("held", 2200), created("started", 2200)];
     let manifests = fixture.write_objects(later.iter().cloned().chain([created("early", 2020)]));
     let _early = fixture.sandbox("c1", "early", 1);
-    let agent = serving(
-        fixture
-            .spec
-            .clone()
-            .manifests(manifests)
-            .switch("--install-cni")
-            .start(),
-    );
+    let spec = fixture.spec.clone().manifests(manifests);
+    let agent = serving(spec.switch("--install-cni").start());
     wait_until(
         "all to count while nothing shows that the plugin is used",
         TIMEOUT,
         || unenforced(&agent) == 3.0,
     );
 
+    // A call that the agent missed shows that as well as any other.
+    let missed = fixture.spec.cni_socket().with_added_extension("missed");
+    fs::create_dir_all(&missed).unwrap();
+    fs::write(missed.join("c0:eth0"), "").unwrap();
+    wait_until("one pod to count", TIMEOUT, || unenforced(&agent) == 1.0);
+
     let (_started, call) = fixture.sandbox("c2", "started", 2);
     call.with("mirrorOf", json!("10-real.conflist")).add();
-    wait_until("one pod to count", TIMEOUT, || unenforced(&agent) == 1.0);
     fixture.wait_for_status(1, &["NOT IN FORCE", "pending"]);
+    assert_eq!(unenforced(&agent), 1.0);
 
     // The sandbox that nobody knows is still there.
     fixture.write_objects(later);

@@ -4,9 +4,10 @@
 //! one that has no sandbox yet. So a Pod without an address counts if the CNI plugin may not have held it, and the
 //! node has a sandbox that belongs to no known pod. Where the node cannot be scanned, it may always have one.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::net::IpAddr;
 use std::sync::{MutexGuard, PoisonError};
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 use fairlead_model::Uid;
 use fairlead_model::pod::Pod;
@@ -16,6 +17,23 @@ use crate::feed::Request;
 use crate::{LinksByAddress, Sandboxes, gc};
 
 const INTERVAL: Duration = Duration::from_secs(1);
+/// A sandbox has its link before its ADD reaches us. After a reboot, that would make every waiting pod count.
+const ADD_DELAY: Duration = Duration::from_secs(5);
+
+/// When each unknown link was first seen.
+#[derive(Default)]
+struct UnknownLinks(BTreeMap<u32, Instant>);
+
+impl UnknownLinks {
+    /// Returns whether any of these has been unknown for `delay`, and forgets the others.
+    fn observe(&mut self, links: BTreeSet<u32>, delay: Duration, now: Instant) -> bool {
+        self.0.retain(|link, _| links.contains(link));
+        for link in links {
+            self.0.entry(link).or_insert(now);
+        }
+        self.0.values().any(|since| *since + delay <= now)
+    }
+}
 
 /// What is known of which pods go through the CNI plugin.
 #[derive(Clone, Copy)]
@@ -72,7 +90,7 @@ impl Sandboxes {
     }
 
     /// It blocks.
-    fn unidentified_pods(&self) -> BTreeSet<Uid> {
+    fn unidentified_pods(&self, unknown: &mut UnknownLinks) -> BTreeSet<Uid> {
         let pods = self.pods();
         let record = self.lock().clone();
         let bindings = record.bindings();
@@ -86,13 +104,13 @@ impl Sandboxes {
         known.extend(record.discovered.values().flat_map(|sandbox| &sandbox.addresses));
         let has_unknown_sandbox = if record.allocated.is_empty() {
             suspects.retain(|pod| !plugin.holds(pod));
-            // A pod can have more addresses than it reports, so a link with one known address is known.
-            let is_all_known = |scan: LinksByAddress| {
-                let known_links = known.iter().filter_map(|address| scan.get(address));
-                let known_links: BTreeSet<_> = known_links.flatten().collect();
-                scan.values().flatten().all(|link| known_links.contains(link))
+            let bound_links = bindings.iter().flat_map(|binding| &binding.links).copied();
+            let delay = plugin.installed_since.map_or(Duration::ZERO, |_| ADD_DELAY);
+            let has_unknown = |scan| {
+                let links = unknown_links(&scan, &known, bound_links.collect());
+                unknown.observe(links, delay, Instant::now())
             };
-            !suspects.is_empty() && !self.scan().is_some_and(is_all_known)
+            !suspects.is_empty() && self.scan().is_none_or(has_unknown)
         } else {
             // Every sandbox asks IPAM for its addresses, and only an exempt one gets them without a binding.
             let mut allocated = record.allocated.values().flat_map(|sandbox| &sandbox.addresses);
@@ -118,19 +136,33 @@ fn uplinks() -> Vec<u32> {
     Vec::new()
 }
 
+/// A pod can have more addresses than it reports, so a link with one known address is known. But a pod with
+/// `NET_ADMIN` can give itself another's address, so one that is on several links says nothing about them.
+fn unknown_links(
+    scan: &LinksByAddress,
+    addresses: &BTreeSet<&IpAddr>,
+    mut known: BTreeSet<u32>,
+) -> BTreeSet<u32> {
+    let links = addresses.iter().filter_map(|address| scan.get(address));
+    known.extend(links.filter(|links| links.len() == 1).flatten());
+    &scan.values().flatten().copied().collect::<BTreeSet<_>>() - &known
+}
+
 fn lacks_address(pod: &Pod) -> bool {
     pod.is_on_pod_network() && pod.addresses.is_empty()
 }
 
 pub(super) async fn run(sandboxes: Sandboxes) {
     let mut reported = BTreeSet::new();
+    let mut unknown = UnknownLinks::default();
     loop {
         ticker::wait(INTERVAL).await;
         let mut found = BTreeSet::new();
         if sandboxes.pods().iter().any(lacks_address) {
             let sandboxes = sandboxes.clone();
-            match tokio::task::spawn_blocking(move || sandboxes.unidentified_pods()).await {
-                Ok(pods) => found = pods,
+            let pass = move || (sandboxes.unidentified_pods(&mut unknown), unknown);
+            match tokio::task::spawn_blocking(pass).await {
+                Ok(result) => (found, unknown) = result,
                 Err(_) => return,
             }
         }
@@ -138,5 +170,40 @@ pub(super) async fn run(sandboxes: Sandboxes) {
             reported.clone_from(&found);
             _ = sandboxes.0.feed.send(Request::Unidentified(found));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_sandbox_cannot_pass_for_known_by_copying_an_address() {
+        let [reported, other] = [1, 2].map(|number| IpAddr::from([198, 18, 0, number]));
+        // The links of the reported address, those of the other, and those of the bindings.
+        let cases: [([&[u32]; 3], _); 5] = [
+            ([&[7], &[7], &[]], false),
+            ([&[7], &[8], &[]], true),
+            ([&[7, 8], &[8], &[]], true),
+            ([&[7, 8], &[8], &[7]], true),
+            ([&[7, 8], &[8], &[7, 8]], false),
+        ];
+        for (links, expected) in cases {
+            let [of_reported, of_other, bound] = links.map(|links| links.iter().copied().collect());
+            let scan = LinksByAddress::from([(reported, of_reported), (other, of_other)]);
+            let unknown = unknown_links(&scan, &[&reported].into(), bound);
+            assert_eq!(unknown.contains(&8), expected, "{links:?}");
+        }
+    }
+
+    #[test]
+    fn a_link_counts_only_once_its_add_is_overdue() {
+        let start = Instant::now();
+        let mut unknown = UnknownLinks::default();
+        let found = [(0, 7), (4, 8), (8, 8), (9, 8), (10, 9)].map(|(second, link)| {
+            unknown.observe([link].into(), ADD_DELAY, start + Duration::from_secs(second))
+        });
+        assert_eq!(found, [false, false, false, true, false]);
+        assert!(unknown.observe([10].into(), Duration::ZERO, start));
     }
 }
