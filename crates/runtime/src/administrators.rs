@@ -12,40 +12,58 @@ use windows_sys::Win32::Foundation::LocalFree;
 use windows_sys::Win32::Security::Authorization::{
     ConvertStringSecurityDescriptorToSecurityDescriptorW, SDDL_REVISION_1,
 };
-use windows_sys::Win32::Security::SECURITY_ATTRIBUTES;
+use windows_sys::Win32::Security::{
+    DACL_SECURITY_INFORMATION, OWNER_SECURITY_INFORMATION, PROTECTED_DACL_SECURITY_INFORMATION,
+    SECURITY_ATTRIBUTES, SetFileSecurityW,
+};
 use windows_sys::Win32::Storage::FileSystem::CreateDirectoryW;
 
 /// The DACL inherits nothing, and passes itself on to what a directory holds.
 const DESCRIPTOR: &str = "D:P(A;OICI;FA;;;SY)(A;OICI;FA;;;BA)";
 
+/// Any user can create this directory before we do, and version 0.1.0 left it open to their files.
+const DEFAULT_DIR: &str = r"C:\ProgramData\fairlead";
+
 /// Creates a directory and its missing parents. Under `C:\ProgramData`, any user could otherwise add files to it.
+/// Those that exist are left as they are, unless they are within [`DEFAULT_DIR`].
 pub(crate) fn create_dir_all(path: &Path) -> io::Result<()> {
-    if path.as_os_str().is_empty() || path.is_dir() {
+    let is_ours = path.starts_with(DEFAULT_DIR);
+    if path.as_os_str().is_empty() || (path.is_dir() && !is_ours) {
         return Ok(());
     }
     path.parent().map_or(Ok(()), create_dir_all)?;
     let name = wide(path.as_os_str());
-    with_attributes(|attributes| {
+    with_attributes(DESCRIPTOR, |attributes| {
         // SAFETY: the name is NUL-terminated, and the attributes are valid for the call.
         let created = unsafe { CreateDirectoryW(name.as_ptr(), attributes) };
         let error = io::Error::last_os_error();
-        if created != 0 || path.is_dir() {
-            Ok(())
-        } else {
-            Err(error)
-        }
+        (created != 0 || path.is_dir()).then_some(()).ok_or(error)
+    })?;
+    if is_ours { take_over(&name) } else { Ok(()) }
+}
+
+/// The owner changes too, since an owner can always change the DACL.
+fn take_over(name: &[u16]) -> io::Result<()> {
+    let parts = OWNER_SECURITY_INFORMATION | DACL_SECURITY_INFORMATION | PROTECTED_DACL_SECURITY_INFORMATION;
+    with_attributes(&format!("O:BA{DESCRIPTOR}"), |attributes| {
+        // SAFETY: the name is NUL-terminated, and the attributes and their descriptor are valid for the call.
+        let is_set = unsafe { SetFileSecurityW(name.as_ptr(), parts, (*attributes).lpSecurityDescriptor) };
+        (is_set != 0).then_some(()).ok_or_else(io::Error::last_os_error)
     })
 }
 
 pub fn create_pipe(options: &ServerOptions, name: &str) -> io::Result<NamedPipeServer> {
     // SAFETY: the attributes are valid for the call.
-    with_attributes(|attributes| unsafe {
+    with_attributes(DESCRIPTOR, |attributes| unsafe {
         options.create_with_security_attributes_raw(name, attributes.cast())
     })
 }
 
-fn with_attributes<T>(create: impl FnOnce(*mut SECURITY_ATTRIBUTES) -> io::Result<T>) -> io::Result<T> {
-    let text = wide(DESCRIPTOR.as_ref());
+fn with_attributes<T>(
+    descriptor: &str,
+    create: impl FnOnce(*mut SECURITY_ATTRIBUTES) -> io::Result<T>,
+) -> io::Result<T> {
+    let text = wide(descriptor.as_ref());
     let mut attributes = SECURITY_ATTRIBUTES {
         nLength: size_of::<SECURITY_ATTRIBUTES>() as u32,
         ..SECURITY_ATTRIBUTES::default()
