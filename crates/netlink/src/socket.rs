@@ -188,6 +188,12 @@ impl Subscription {
         })
     }
 
+    /// Has the kernel discard the notifications that this [port](Socket::port) causes, before they take room
+    /// in the queue.
+    pub fn ignore_port(&self, port: u32) -> io::Result<()> {
+        self.fd.ignore_port(port)
+    }
+
     /// Returns whether a notification so far is of interest, or some were lost that may have been.
     pub fn has_notification(mut self, of_interest: impl Fn(Message<'_>) -> bool) -> io::Result<bool> {
         loop {

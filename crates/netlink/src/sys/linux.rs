@@ -7,7 +7,7 @@ use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
 use rustix::net::{self, AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, sockopt};
 
-use crate::NetlinkFamily;
+use crate::{MESSAGE_PORT_OFFSET, NetlinkFamily};
 
 pub(crate) enum Wait {
     Yes,
@@ -38,15 +38,48 @@ impl Fd {
         Ok(SocketAddrNetlink::try_from(net::getsockname(&self.0)?)?.pid())
     }
 
-    #[allow(unsafe_code, reason = "rustix has no call for this option")]
     pub fn check_strictly(&self) -> io::Result<()> {
-        let fd = self.0.as_raw_fd();
-        let on: libc::c_int = 1;
-        let value = (&raw const on).cast();
-        let length = size_of_val(&on) as libc::socklen_t;
-        // SAFETY: the descriptor is open, and the kernel reads `length` bytes of `on` during the call.
-        let result =
-            unsafe { libc::setsockopt(fd, libc::SOL_NETLINK, libc::NETLINK_GET_STRICT_CHK, value, length) };
+        self.set_option(
+            libc::SOL_NETLINK,
+            libc::NETLINK_GET_STRICT_CHK,
+            &libc::c_int::from(true),
+        )
+    }
+
+    /// Attaches a classic BPF filter. It reads a datagram's first message, which comes from the same request
+    /// as the rest.
+    pub fn ignore_port(&self, port: u32) -> io::Result<()> {
+        let instruction = |code: u32, k, jf| libc::sock_filter {
+            code: code as u16,
+            jt: 0,
+            jf,
+            k,
+        };
+        let mut program = [
+            instruction(
+                libc::BPF_LD | libc::BPF_W | libc::BPF_ABS,
+                MESSAGE_PORT_OFFSET as u32,
+                0,
+            ),
+            // The load is big-endian, and netlink is not.
+            instruction(libc::BPF_JMP | libc::BPF_JEQ | libc::BPF_K, port.to_be(), 1),
+            // A filter returns the number of bytes to keep.
+            instruction(libc::BPF_RET | libc::BPF_K, 0, 0),
+            instruction(libc::BPF_RET | libc::BPF_K, u32::MAX, 0),
+        ];
+        let filter = libc::sock_fprog {
+            len: program.len() as u16,
+            filter: program.as_mut_ptr(),
+        };
+        self.set_option(libc::SOL_SOCKET, libc::SO_ATTACH_FILTER, &filter)
+    }
+
+    #[allow(unsafe_code, reason = "rustix has no call for these options")]
+    fn set_option<T>(&self, level: libc::c_int, name: libc::c_int, value: &T) -> io::Result<()> {
+        let length = size_of::<T>() as libc::socklen_t;
+        let value = std::ptr::from_ref(value).cast();
+        // SAFETY: the descriptor is open, and the kernel only reads the value, and what it points to, during the call.
+        let result = unsafe { libc::setsockopt(self.0.as_raw_fd(), level, name, value, length) };
         if result == 0 {
             Ok(())
         } else {

@@ -24,6 +24,10 @@ impl Fd {
         match self.0 {}
     }
 
+    pub fn ignore_port(&self, _: u32) -> io::Result<()> {
+        match self.0 {}
+    }
+
     pub fn enlarge_queue(&self, _: usize) -> io::Result<()> {
         match self.0 {}
     }

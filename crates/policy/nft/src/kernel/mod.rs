@@ -68,9 +68,12 @@ impl Kernel {
     pub fn monitor(&self) -> Result<Monitor, Error> {
         let failed = |cause| Error::new("listen for nftables changes", &cause, None);
         let subscription = Subscription::open(NFTABLES_GROUP).map_err(failed)?;
+        // Our own large batches would overflow the queue, and each overflow costs a read of the whole table.
+        let own_port = self.socket.port().map_err(failed)?;
+        subscription.ignore_port(own_port).map_err(failed)?;
         Ok(Monitor {
             subscription,
-            own_port: self.socket.port().map_err(failed)?,
+            own_port,
         })
     }
 }
@@ -89,5 +92,25 @@ impl Monitor {
                 && message.payload.first() == Some(&NFPROTO_INET)
                 && message.attributes(NETFILTER_HEADER).text(IN_TABLE) == Some(TABLE)
         })
+    }
+}
+
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests {
+    use fairlead_testkit::{Netns, require};
+
+    use super::*;
+
+    #[test]
+    fn only_other_sockets_changes_reach_the_monitors_queue() {
+        let netns = require!(Netns::new("monitor"));
+        let open = || netns.enter(Kernel::open).unwrap();
+        let mut ours = open();
+        let [first, second] = [(); 2].map(|()| netns.enter(|| ours.monitor()).unwrap());
+        assert!(ours.commit(&[Operation::AddTable]).is_ok());
+        assert!(!first.subscription.has_notification(|_| true).unwrap());
+        assert!(open().commit(&[Operation::DeleteTable]).is_ok());
+        assert!(second.subscription.has_notification(|_| true).unwrap());
     }
 }

@@ -85,17 +85,13 @@ impl Kernel {
             chains: chains.into_iter().collect(),
             ..TableState::default()
         };
-        let rules = self.list(NFT_MSG_GETRULE, None, |rule| {
-            Some((
-                rule.text(NFTA_RULE_CHAIN)?.to_owned(),
-                rule.nested(NFTA_RULE_EXPRESSIONS)
-                    .entries()
-                    .map(expression)
-                    .collect(),
-            ))
-        })?;
-        for (chain, rule) in rules {
-            Arc::make_mut(&mut state.chains.entry(chain).or_default().rules).push(rule);
+        // A dump of the whole table starts again from its first rule for each message, which is quadratic.
+        for (name, chain) in &mut state.chains {
+            let rules = self.list(NFT_MSG_GETRULE, Some((NFTA_RULE_CHAIN, name)), |rule| {
+                let expressions = rule.nested(NFTA_RULE_EXPRESSIONS).entries();
+                Some(expressions.map(expression).collect())
+            })?;
+            chain.rules = Arc::new(rules);
         }
         let sets = self.list(NFT_MSG_GETSET, None, |set| {
             let number = |attribute| set.be32(attribute).unwrap_or_default();
