@@ -14,6 +14,7 @@ use crate::load::{OPEN_PORT, ingress_policy};
 use crate::report::{Figure, Target};
 use crate::usage::kernel_memory;
 
+const TARGET: f64 = 64.0;
 const INTERVAL: Duration = Duration::from_millis(1);
 const LARGE_POLICY_PORT: u16 = OPEN_PORT + 2;
 
@@ -22,8 +23,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
     // The agent deletes old sets after a change is in force, and the kernel frees memory in the background.
     let pause = context.size(Duration::from_secs(1), Duration::ZERO);
     let settle = || thread::sleep(pause);
-    let mut figures = Vec::new();
-    let mut measure = |name: &str, change: &mut (dyn FnMut() + Send)| {
+    let measure = |name: &str, change: &mut (dyn FnMut() + Send)| {
         settle();
         let before = kernel_memory();
         let peak = peak_during(|| {
@@ -31,15 +31,17 @@ pub fn measure(context: &Context<'_>) -> Figures {
             settle();
         });
         let after = kernel_memory();
-        figures.push(
-            Figure::new(name, (peak - before.max(after)).max(0.0), "MiB")
-                .with_baseline("what the change adds or frees for good", (after - before).abs())
-                .target(Target::AtMost(64.0)),
-        );
+        Figure::new(name, (peak - before.max(after)).max(0.0), "MiB")
+            .with_baseline("what the change adds or frees for good", (after - before).abs())
+            .target(Target::AtMost(TARGET))
     };
 
     let mut started = None;
-    measure("first load", &mut || started = Some(fixture.start()));
+    let mut figures = vec![measure("first load", &mut || started = Some(fixture.start()))];
+    // With unbounded batches, as in the first release, the cases below take 5 GiB that no limit caps.
+    if figures[0].value > 2.0 * TARGET {
+        return Ok(figures);
+    }
     let agent = started.expect("the agent has started");
 
     let except: Vec<_> = (0..context.size(5_000, 100))
@@ -55,25 +57,25 @@ pub fn measure(context: &Context<'_>) -> Figures {
         ("ten selectors of every pod".into(), selectors.collect()),
     ] {
         let policy = ingress_policy("large", peers, LARGE_POLICY_PORT);
-        measure(&name, &mut || {
+        figures.push(measure(&name, &mut || {
             fixture.generator().put(policy.clone());
             fixture.catch_up(Edit::Policy);
-        });
-        measure(&format!("{name}, deleted"), &mut || {
+        }));
+        figures.push(measure(&format!("{name}, deleted"), &mut || {
             fixture.generator().delete(policy.clone());
             fixture.catch_up(Edit::Policy);
-        });
+        }));
     }
 
     // The deletion is one batch of `nft`'s, whose memory is not the agent's doing.
     agent.signal(Signal::SIGSTOP);
     fixture.hosts.node().run("nft delete table inet fairlead");
-    measure("repair of a deleted table", &mut || {
+    figures.push(measure("repair of a deleted table", &mut || {
         agent.signal(Signal::SIGCONT);
         wait_until("a repair", TIMEOUT, || {
             agent.metric("fairlead_nft_drift_repairs_total") > Some(0.0)
         });
-    });
+    }));
     fixture.check_verdicts();
     Ok(figures)
 }
