@@ -130,6 +130,9 @@ fn a_pod_reaches_the_cache_exactly_where_it_may_reach_the_dns_pods_and_explain_a
         "{text}"
     );
 
+    fixture.apply([with(local("selector", client), "spec/os/name", "windows")]);
+    assert!(!to("169.254.20.10").0, "Windows has no such rule");
+
     fixture.delete(&deny_all());
     for (name, to, ports, _) in clients {
         fixture.unstage(&allow_egress(name, to, ports));

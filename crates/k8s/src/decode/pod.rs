@@ -253,3 +253,21 @@ fn addresses(
     }
     Ok(addresses.into())
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn the_port_of_a_dns_pod_is_known_without_a_name() {
+        let ports = json!([{"containerPort": 9153}, {"containerPort": 1053, "protocol": "UDP"}]);
+        let in_namespace = |namespace| {
+            let metadata = json!({"namespace": namespace, "name": "coredns"});
+            decode(&json!({"metadata": metadata, "spec": {"containers": [{"ports": ports}]}})).unwrap()
+        };
+        assert_eq!(dns::port_of(&in_namespace("kube-system"), Protocol::Tcp), 1053);
+        assert!(in_namespace("shop").named_ports.is_empty());
+    }
+}

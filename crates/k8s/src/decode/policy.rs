@@ -238,3 +238,27 @@ fn port_name(name: &str) -> Result<&str, String> {
         format!("{name:?} is not a port name: up to 15 of a-z, 0-9 and single inner hyphens, with a letter")
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn a_policy_past_the_limit_by_itself_keeps_only_whom_it_isolates() {
+        let with_rules = |count| {
+            let spec =
+                json!({"podSelector": {"matchLabels": {"app": "web"}}, "ingress": vec![json!({}); count]});
+            decode(&json!({"metadata": {"name": "large"}, "spec": spec})).unwrap()
+        };
+        let [largest, oversized] = [MAX_ENTRIES - 1, MAX_ENTRIES].map(with_rules);
+        assert!(!largest.is_oversized && oversized.is_oversized);
+        assert_eq!(largest.all_rules().count(), MAX_ENTRIES - 1);
+        assert_eq!(oversized.pod_selector, largest.pod_selector);
+        assert_eq!(
+            (oversized.rules.ingress, oversized.rules.egress),
+            (Some(Vec::new()), None)
+        );
+    }
+}

@@ -159,13 +159,14 @@ impl Controller {
             ));
         }
         let stood_by = restored.as_ref().map(|restored| restored.plan.modes.stands_by());
+        let latest = restored.as_ref().filter(|restored| restored.is_latest);
         let control_loop = ControlLoop {
             state,
             first_mode: modes.chosen(),
             watchdog: Default::default(),
             index: Index::new(config.more_node_addresses.clone())
                 .with_modes(modes)
-                .with_saved_plan(restored.as_ref().map(|restored| &restored.plan)),
+                .with_saved_plan(latest.map(|restored| &restored.plan)),
             standby_gate: StandbyGate::new(&config, stood_by, inputs.npm_rule_state),
             plan: NodePlan::default(),
             complete_since: None,

@@ -147,6 +147,11 @@ fn the_largest_policy_is_refused_and_isolates_until_the_others_make_room() {
     assert!(!node.allows(web, db, 80));
     assert_eq!(node.endpoint(web).profile.egress.rules().count(), 0);
     assert!(!node.endpoint(web).profile.ingress.can_deny());
+    let unread = NetworkPolicy {
+        is_oversized: true,
+        ..egress("unread", [])
+    };
+    assert_refused(&[unread], &pods, &[("unread", Limit::Entries)]);
     node.step(Change::LocalPods(Delta::Replace(Vec::new())));
     assert_eq!(
         refused(&node).len(),
