@@ -57,7 +57,8 @@ add_modules() {
     mkdir -p "$to"
     # File systems and hardware drivers would only slow the boot.
     env -C "$from" cp -r --parents -t "$to" modules.builtin kernel/{crypto,lib,net}
-    env -C "$from" find kernel/drivers/net \( -name 'dummy.ko*' -o -name 'veth.ko*' \) -exec cp --parents -t "$to" {} +
+    env -C "$from" find kernel/drivers/net \( -name 'dummy.ko*' -o -name 'ipvlan.ko*' -o -name 'veth.ko*' \) \
+        -exec cp --parents -t "$to" {} +
     # The bridge family has no module of its own: its chain type is in nf_tables, and these are its expressions.
     rm "$to"/kernel/net/netfilter/nft_{fib_inet,socket}.ko* "$to"/kernel/net/ipv6/netfilter/nft_fib_ipv6.ko* \
         "$to"/kernel/net/bridge/netfilter/{nft_meta_bridge,nft_reject_bridge,nf_conntrack_bridge}.ko*

@@ -72,6 +72,11 @@ pub struct Args {
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace_name)]
     audit_namespaces: Vec<String>,
 
+    /// Let the pods of these namespaces send from any address, as VPN gateways and virtual machines do.
+    /// They can then pass for any peer (Linux)
+    #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace_name)]
+    source_check_exempt_namespaces: Vec<String>,
+
     /// What to do while Azure NPM enforces on this node
     #[arg(long, value_enum, value_name = "ACTION", default_value = "stand-by")]
     beside_npm: BesideNpm,
@@ -197,6 +202,7 @@ impl Args {
                 modes: Modes {
                     flag: self.mode,
                     audit_namespaces: self.audit_namespaces.into_iter().collect(),
+                    source_check_exempt: self.source_check_exempt_namespaces.into_iter().collect(),
                     ..Modes::default()
                 },
                 peer_coalesce: self.peer_coalesce,

@@ -12,6 +12,7 @@ const POLICY: &[&str] = &[
     "allow_to_node",
     "mode",
     "audit_namespaces",
+    "source_check_exempt_namespaces",
     "beside_npm",
     "npm_grace",
     "peer_coalesce",

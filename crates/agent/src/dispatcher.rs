@@ -3,13 +3,14 @@
 use fairlead_k8s::Report;
 use fairlead_model::Change;
 use fairlead_runtime::source_health::SourceHealth;
-use fairlead_sandbox::LocalPodCache;
+use fairlead_sandbox::{LocalPodCache, Sandboxes};
 use tokio::sync::mpsc::{Receiver, UnboundedSender};
 
 /// The queues to the roles are unbounded, so that a stalled role cannot hold up another.
 #[derive(Default)]
 pub(crate) struct Dispatcher {
     pub local_pods: LocalPodCache,
+    pub sandboxes: Option<Sandboxes>,
     pub snat: Option<UnboundedSender<Change>>,
     pub policy: Option<UnboundedSender<Vec<Change>>>,
     pub ipam: Option<UnboundedSender<Vec<Change>>>,
@@ -48,6 +49,9 @@ impl Dispatcher {
         });
         let local_pods = select(|change| matches!(change, Change::LocalPods(_)));
 
+        if let Some(sandboxes) = &self.sandboxes {
+            sandboxes.discover_listed(&local_pods);
+        }
         // A pod can start once it is in the cache, so the policies that came with it must be queued first.
         if let Some(policy) = &self.policy {
             _ = policy.send(changes);

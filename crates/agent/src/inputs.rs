@@ -94,6 +94,10 @@ impl Inputs {
         self.dispatcher.local_pods.subscribe()
     }
 
+    pub fn discover_links_for(&mut self, sandboxes: &fairlead_sandbox::Sandboxes) {
+        self.dispatcher.sandboxes = Some(sandboxes.clone());
+    }
+
     pub fn deferred_client(&self) -> Option<DeferredClient> {
         matches!(self.source, Source::Cluster(_)).then(|| self.cluster.clone())
     }

@@ -53,6 +53,7 @@ pub(crate) fn start(
             .unwrap_or_default(),
     };
     let (sandboxes, feed) = Sandboxes::restore(state, metrics, sandbox_inputs, tasks);
+    inputs.discover_links_for(&sandboxes);
 
     let policy = controller
         .as_ref()

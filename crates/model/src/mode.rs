@@ -69,6 +69,8 @@ pub struct Modes {
     pub label: Option<Mode>,
     /// If there are any, an audit covers only these, and the others are enforced.
     pub audit_namespaces: BTreeSet<String>,
+    /// The pods of these namespaces may send from any address.
+    pub source_check_exempt: BTreeSet<String>,
     pub npm: Npm,
 }
 
@@ -101,6 +103,10 @@ impl Modes {
             Mode::Enforce if self.stands_by() => Mode::Off,
             mode => mode,
         }
+    }
+
+    pub fn checks_sources(&self, namespace: &str) -> bool {
+        !self.source_check_exempt.contains(namespace)
     }
 
     pub fn of_namespace(&self, namespace: &str) -> Mode {

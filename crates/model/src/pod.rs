@@ -110,7 +110,7 @@ pub struct Binding {
     pub addresses: Box<[IpAddr]>,
     /// The interface indexes of the node's ends of its veth or netkit pairs.
     pub links: BTreeSet<u32>,
-    /// The sandbox was only found by its link. It then binds no address and does not stand in for its Pod.
+    /// The sandbox was only found by its link. It then adds to its Pod's status, and outranks none.
     pub is_discovered: bool,
 }
 

@@ -10,9 +10,11 @@ use fairlead_model::lease;
 use fairlead_model::pod::{Binding, Pod};
 use serde::{Deserialize, Serialize};
 
+pub(crate) use self::discovery::PodLinks;
 use crate::HostResources;
-use crate::pod::{refreshed, snapshot};
+use crate::pod::refreshed;
 
+mod discovery;
 #[cfg(test)]
 mod tests;
 
@@ -68,9 +70,13 @@ impl Record {
         self.detach(|_, sandbox| sandbox.addresses.is_empty())
     }
 
-    /// Returns how many attachments the new one supersedes.
+    /// Returns how many attachments the new one supersedes. A link has one sandbox at a time, so the kernel
+    /// has reused the index of any other's that is the same.
     pub fn attach(&mut self, attachment: Attachment, sandbox: Sandbox) -> usize {
-        let superseded = self.supersede(&attachment, &sandbox.addresses);
+        let shares_a_link = |other: &Sandbox| !other.host.links.is_disjoint(&sandbox.host.links);
+        self.discovered.retain(|_, other| !shares_a_link(other));
+        let superseded = self.supersede(&attachment, &sandbox.addresses)
+            + self.detach(|id, other| id.container != attachment.container && shares_a_link(other));
         self.attached.insert(attachment, sandbox);
         superseded
     }
@@ -102,66 +108,6 @@ impl Record {
             if let Some(newer) = refreshed(known, pods).filter(|newer| *newer != **known) {
                 *known = Arc::new(newer);
             }
-        }
-    }
-
-    /// Returns the addresses that Pods report and whose link is not known, each with the Pod that owns it.
-    pub fn addresses_without_link<'a>(&self, pods: &'a [Pod]) -> BTreeMap<IpAddr, &'a Pod> {
-        // Two Pods can report one address while the older one goes away. The last one inserted wins.
-        let mut claimants: Vec<_> = pods.iter().filter(|pod| pod.is_on_pod_network()).collect();
-        claimants.sort_by_key(|pod| (pod.lifecycle, pod.created, &pod.uid));
-        let mut owners = BTreeMap::new();
-        for pod in claimants {
-            owners.extend(pod.addresses.iter().map(|address| (*address, pod)));
-        }
-        // CNI and IPAM outrank a Pod's status, so nothing is discovered for an address that they gave to another.
-        for sandbox in self.attached.values().chain(self.allocated.values()) {
-            let Some(pod) = &sandbox.pod else { continue };
-            for address in &sandbox.addresses {
-                if !sandbox.host.links.is_empty()
-                    || owners.get(address).is_some_and(|owner| owner.uid != pod.uid)
-                {
-                    owners.remove(address);
-                }
-            }
-        }
-        for sandbox in self.discovered.values() {
-            for address in &sandbox.addresses {
-                if owners.get(address).is_some_and(|owner| sandbox.is_of(&owner.uid)) {
-                    owners.remove(address);
-                }
-            }
-        }
-        owners
-    }
-
-    /// Records a sandbox for each Pod whose address the scan shows on a link. A sandbox that was discovered
-    /// earlier at that address passes to this Pod.
-    pub fn discover(&mut self, pods: &[Pod], scan: &LinksByAddress) {
-        let wanted = self.addresses_without_link(pods);
-        self.discovered.retain(|_, sandbox| {
-            !sandbox
-                .addresses
-                .iter()
-                .any(|address| wanted.contains_key(address))
-        });
-        for (address, pod) in wanted {
-            let links = self.links_to(address, Some(&pod.uid), scan);
-            if links.is_empty() {
-                continue;
-            }
-            let sandbox = self.discovered.entry(pod.uid.clone()).or_default();
-            if !sandbox
-                .addresses
-                .iter()
-                .all(|known| pod.addresses.contains(known))
-            {
-                // The Pod has moved to a new sandbox.
-                *sandbox = Sandbox::default();
-            }
-            sandbox.pod = Some(Arc::new(snapshot(pod)));
-            sandbox.addresses.insert(address);
-            sandbox.host.links.extend(links);
         }
     }
 
@@ -226,7 +172,6 @@ impl Record {
         for (uid, sandbox) in &self.discovered {
             if let Some(binding) = sandbox.binding(format!("discovered {uid}")) {
                 bindings.push(Binding {
-                    addresses: Box::default(),
                     is_discovered: true,
                     ..binding
                 });
@@ -241,10 +186,14 @@ impl Record {
             .filter_map(|(attachment, sandbox)| sandbox.binding(attachment.to_string()))
     }
 
+    /// IPAM records every link that may lead to an address, so these links are left to discovery.
     fn allocated_bindings(&self) -> impl Iterator<Item = Binding> {
-        self.allocated
-            .iter()
-            .filter_map(|(id, sandbox)| sandbox.binding(format!("lease {} {}", id.container, id.interface)))
+        self.allocated.iter().filter_map(|(id, sandbox)| {
+            Some(Binding {
+                links: BTreeSet::new(),
+                ..sandbox.binding(format!("lease {} {}", id.container, id.interface))?
+            })
+        })
     }
 
     fn all(&self) -> impl Iterator<Item = &Sandbox> {

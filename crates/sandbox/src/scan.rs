@@ -7,44 +7,30 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
 
-use fairlead_netlink::route::{self, FAMILIES, IPV4, IPV6, PairedLink};
+use fairlead_netlink::route::{self, IPV4, IPV6, Link, Route};
 use fairlead_netlink::{NetlinkFamily, Socket, Subscription};
 use rustix::io::Errno;
 
+pub use self::pod_links::host_links;
+pub(crate) use self::pod_links::{pod_links, watch_links};
 use crate::LinksByAddress;
 
+mod pod_links;
 #[cfg(test)]
 mod tests;
 
 const ATTEMPTS: u32 = 10;
-const MAX_LINK_NAME: usize = 15;
 
-/// Finds a new sandbox's host links: those that the CNI result names, and those of its host routes, because not
-/// every plugin names them. Only veth and netkit links count, and never a bridge. It blocks.
-pub fn host_links(names: &[String], addresses: &BTreeSet<IpAddr>) -> BTreeSet<u32> {
-    let Ok(mut socket) = Socket::open(NetlinkFamily::Route) else {
-        return BTreeSet::new();
-    };
-    let mut links = BTreeSet::new();
-    // The kernel refuses a longer name, which must not reach the netlink encoder.
-    for name in names.iter().filter(|name| name.len() <= MAX_LINK_NAME) {
-        links.extend(route::link_index(&mut socket, name).ok().flatten());
-    }
-    for address in addresses {
-        links.extend(route::link_of_host_route(&mut socket, *address));
-    }
-    links.retain(|index| route::is_paired(&mut socket, *index));
-    links
-}
-
-/// Returns each address with the node's veth and netkit links that lead to it. It blocks.
+/// Returns each address with the node's veth and netkit links that may lead to it. Those need not be
+/// its pod's, which [`host_links`] finds. It blocks.
 pub fn addresses_in_use() -> io::Result<LinksByAddress> {
-    let mut socket = Socket::open(NetlinkFamily::Route)?;
-    socket
-        .check_strictly()
-        .map_err(failed("ask for strict netlink checks, which need Linux 4.20"))?;
+    let mut socket = open()?;
     let links = route::paired_links(&mut socket).map_err(failed("list the node's links"))?;
-    let mut found = host_routes(&mut socket, &links).map_err(failed("list the node's routes"))?;
+    let routes = routes_of(&mut socket, &links).map_err(failed("list the node's routes"))?;
+    let mut found: Vec<_> = routes
+        .iter()
+        .filter_map(|route| Some((route.host()?, route.link)))
+        .collect();
 
     let mut by_namespace: BTreeMap<_, Vec<_>> = BTreeMap::new();
     for link in &links {
@@ -65,26 +51,37 @@ pub fn addresses_in_use() -> io::Result<LinksByAddress> {
             );
         }
     }
-    let mut in_use: BTreeMap<_, BTreeSet<_>> = BTreeMap::new();
-    for (address, link) in found
-        .into_iter()
-        .filter(|(address, _)| could_be_pod_address(*address))
-    {
-        in_use.entry(address).or_default().insert(link);
+    Ok(by_address(found))
+}
+
+fn open() -> io::Result<Socket> {
+    let socket = Socket::open(NetlinkFamily::Route)?;
+    socket
+        .check_strictly()
+        .map_err(failed("ask for strict netlink checks, which need Linux 4.20"))?;
+    Ok(socket)
+}
+
+fn by_address(found: impl IntoIterator<Item = (IpAddr, u32)>) -> LinksByAddress {
+    let mut links = LinksByAddress::new();
+    for (address, link) in found {
+        if could_be_pod_address(address) {
+            links.entry(address).or_default().insert(link);
+        }
     }
-    Ok(in_use)
+    links
 }
 
 /// It makes one dump for each family, because the kernel would walk all routes again for each link that it filtered by.
-fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpAddr, u32)>> {
+fn routes_of(socket: &mut Socket, links: &[Link]) -> io::Result<Vec<Route>> {
     let indexes: BTreeSet<_> = links.iter().map(|link| link.index).collect();
     if indexes.is_empty() {
         return Ok(Vec::new());
     }
-    let mut dump = |family| {
-        socket.dump(&route::unicast_routes(family), |message| {
-            route::host_route(message, family).filter(|(_, link)| indexes.contains(link))
-        })
+    let mut dump = |family| -> io::Result<_> {
+        let mut routes = route::unicast_routes(socket, family, None)?;
+        routes.retain(|route| indexes.contains(&route.link));
+        Ok(routes)
     };
     let v4 = dump(IPV4)?;
     // After a change an IPv6 dump resumes by count, so a deletion can hide another route, with no flag set.
@@ -105,7 +102,7 @@ fn host_routes(socket: &mut Socket, links: &[PairedLink]) -> io::Result<Vec<(IpA
 fn addresses_in(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> {
     let mut attempt = 1;
     loop {
-        match dump_addresses(socket, id) {
+        match route::namespace_addresses(socket, id) {
             // The kernel answers this to an unknown ID, but also to a request that it does not understand.
             Err(error) if Errno::from_io_error(&error) == Some(Errno::INVAL) => {
                 if !route::has_namespace(socket, id)? {
@@ -120,21 +117,6 @@ fn addresses_in(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> 
             result => return result,
         }
     }
-}
-
-fn dump_addresses(socket: &mut Socket, id: i32) -> io::Result<Vec<(IpAddr, u32)>> {
-    let mut held = Vec::new();
-    for family in FAMILIES {
-        for found in socket.dump(&route::addresses_in(id, family), |message| {
-            route::address(message, family)
-        })? {
-            if found.namespace != Some(id) {
-                return Err(io::Error::other("the kernel answers with the node's own"));
-            }
-            held.push((found.address, found.interface));
-        }
-    }
-    Ok(held)
 }
 
 fn could_be_pod_address(address: IpAddr) -> bool {

@@ -82,7 +82,7 @@ impl Sandboxes {
         metrics.ended(EndReason::Gone, gc::remove_gone(&mut record));
         let plugin = PluginCoverage::new(!record.attached.is_empty());
         if is_lost {
-            recovery::recover(&mut record, inputs.last_bound, gc::scan);
+            recovery::recover(&mut record, inputs.last_bound, gc::scan_own_links);
         }
         metrics::set(&metrics.attached, record.attached.len());
         checkpoint.save_if_changed(&saved, &record);

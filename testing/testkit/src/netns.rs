@@ -83,6 +83,11 @@ impl Netns {
         &self.0.name
     }
 
+    /// A process in the namespace, by which `ip link` can name it.
+    pub fn pid(&self) -> u32 {
+        self.0.cleanup.id()
+    }
+
     /// A scratch directory that lasts as long as the namespace.
     pub fn dir(&self) -> &Path {
         self.0.dir.path()
@@ -124,7 +129,7 @@ impl Netns {
     /// `node.link(("pod0", "198.18.0.1/24"), &pod, ("eth0", "198.18.0.5/24"))`
     #[track_caller]
     pub fn link(&self, ours: (&str, &str), peer: &Self, theirs: (&str, &str)) {
-        let peer_pid = peer.0.cleanup.id();
+        let peer_pid = peer.pid();
         self.run(&format!(
             "ip link add name {} type veth peer name {} netns {peer_pid}",
             ours.0, theirs.0

@@ -13,6 +13,7 @@
 //! ```
 
 mod continuous;
+mod datagram;
 mod flow;
 mod host;
 mod packet;
@@ -25,6 +26,7 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::atomic::{AtomicU32, Ordering};
 
 pub use continuous::{TrafficStats, probe_during};
+pub use datagram::{Datagram, Payload, assert_arrive, assert_lost};
 pub use flow::Flow;
 pub use host::Host;
 pub use probe::{Outcome, Probe, Traffic, assert_answered, assert_dropped, send};

@@ -1,10 +1,9 @@
 //! Sandboxes that no plugin reported, which the agent finds by their links.
 
 use std::fs;
-use std::time::Duration;
 
 use fairlead_testkit::pods::{Topology, assert_dropped};
-use fairlead_testkit::{TIMEOUT, holds_for, require, wait_for, wait_until, write_then_rename};
+use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until, write_then_rename};
 use serde_json::{Value, json};
 
 use super::fixture::{Fixture, metric, node, policy, serving};
@@ -17,7 +16,7 @@ fn saved_state(fixture: &Fixture) -> Value {
 }
 
 #[test]
-fn a_pods_own_link_is_found_with_no_dataplane_write_and_is_forgotten_when_it_goes() {
+fn a_pods_own_link_is_found_and_is_forgotten_when_it_goes() {
     for topology in [Topology::Routed, Topology::Bridged] {
         let fixture = require!(Fixture::new(topology));
         let pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"nodeName": "n1"},
@@ -27,8 +26,14 @@ fn a_pods_own_link_is_found_with_no_dataplane_write_and_is_forgotten_when_it_goe
         let list = json!({"apiVersion": "v1", "kind": "List", "items": [node(), policy(), pod]});
         write_then_rename(&manifests, list.to_string());
         let agent = serving(fixture.spec.clone().manifests(manifests).start());
-        let commits = || agent.metric("fairlead_nft_commits_total").unwrap();
-        let commits_before = commits();
+        let is_checked = || {
+            let links = fixture
+                .network
+                .node
+                .netns()
+                .run("nft list map inet fairlead checked_links");
+            links.contains("elements")
+        };
 
         let web = fixture.network.pod_at(&[ADDRESS]);
         let links = wait_for("the link to be found", TIMEOUT, || {
@@ -41,13 +46,12 @@ fn a_pods_own_link_is_found_with_no_dataplane_write_and_is_forgotten_when_it_goe
         assert_eq!(saved_state(&fixture)["bindings"], json!([]));
         assert_eq!(metric(&agent, "bindings"), 0);
         assert_dropped(&fixture.intrusion(&web));
+        wait_until("the link to be checked", TIMEOUT, is_checked);
 
         fixture.network.unplug(&web);
         wait_until("the sandbox to end", TIMEOUT, || {
             saved_state(&fixture)["discovered"].is_null()
         });
-        holds_for("nothing is written", Duration::from_secs(1), || {
-            commits() == commits_before
-        });
+        wait_until("the link to leave the table", TIMEOUT, || !is_checked());
     }
 }

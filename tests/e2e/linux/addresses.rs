@@ -1,10 +1,10 @@
 //! Pods that come and go, addresses that are reassigned, and the flows that are open meanwhile.
 
-use fairlead_testkit::pods::{Flow, Host, Probe, assert_answered, assert_dropped};
+use fairlead_testkit::pods::{Flow, Host, Outcome, Probe, assert_answered, assert_dropped};
 use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::{Value, json};
 
-use super::fixture::{FAILED_COMMITS, Fixture, on_port, tcp, udp};
+use super::fixture::{FAILED_COMMITS, Fixture, on_port, tcp, udp, wait_for_all};
 use super::neighbours::{add_service, via_service};
 use super::objects::*;
 
@@ -181,7 +181,13 @@ fn a_recreated_pod_changes_both_families_together() {
 
     fixture.apply([client("new", &new)]);
     assert_answered(&on_port(&new, &web, 80));
-    assert_dropped(&[on_port(&old, &web, 80), on_port(&new, &old, 80)].concat());
+    // The old pod is a peer until its sandbox is gone. A stranger then takes its addresses.
+    fixture.unplug(&old);
+    let old = fixture.pod(2);
+    wait_for_all(
+        &[on_port(&old, &web, 80), on_port(&new, &old, 80)].concat(),
+        Outcome::Dropped,
+    );
 }
 
 #[test]

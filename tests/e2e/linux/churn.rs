@@ -74,8 +74,10 @@ pub fn assert_churn_needs_no_commit(fixture: &mut Fixture) {
     assert_answered(&[tcp(&steady, &web, 80), tcp(&web, &steady, 81)].concat());
     come_and_go(fixture);
 
-    // Administrators save and restore the ruleset this way.
-    nft(&Netns::new("restored").unwrap(), &netns.run("nft list ruleset"));
+    // Administrators save and restore the ruleset this way. `nft` lists a pod's link by name, and needs it to exist.
+    let restored = Netns::new("restored").unwrap();
+    restored.run("ip link add veth0 type veth peer name veth1");
+    nft(&restored, &netns.run("nft list ruleset"));
 }
 
 /// The virtual machine runs this too. The block has more elements than one batch may.

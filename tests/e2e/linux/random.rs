@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use fairlead_model::labels::Labels;
-use fairlead_model::pod::{Namespace, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, Pod};
 use fairlead_model::ports::Protocol;
 use fairlead_model::{Change, Delta, ObjectName, Uid};
 use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
@@ -110,6 +110,8 @@ struct Comparison {
     pod_hosts: BTreeMap<Uid, Host>,
     probes: Vec<(Probe, Protocol)>,
     applied: Vec<Value>,
+    /// The links of the local hosts stay, so a pod that has gone is left as a finished one.
+    past_pods: BTreeMap<ObjectName, Pod>,
     scratch: Netns,
     /// How many probes each kind of verdict has decided.
     verdict_counts: BTreeMap<String, usize>,
@@ -156,6 +158,7 @@ impl Comparison {
             pod_hosts: pod_hosts.collect(),
             probes,
             applied: Vec::new(),
+            past_pods: BTreeMap::new(),
             scratch,
             verdict_counts: BTreeMap::new(),
             sent: 0,
@@ -182,6 +185,18 @@ impl Comparison {
         }
         self.applied.extend(namespaces.iter().map(manifests::namespace));
         self.applied.extend(pods.iter().map(manifests::pod));
+        let gone = self
+            .past_pods
+            .values()
+            .filter(|past| pods.iter().all(|pod| pod.name != past.name));
+        self.applied.extend(gone.map(manifests::pod));
+        for pod in pods.iter().filter(|pod| pod.node.as_deref() == Some(NODE)) {
+            let finished = Pod {
+                lifecycle: Lifecycle::Finished,
+                ..pod.clone()
+            };
+            self.past_pods.insert(pod.name.clone(), finished);
+        }
         self.applied
             .extend(world.policies.values().filter_map(manifests::policy));
         self.fixture.apply(self.applied.clone());

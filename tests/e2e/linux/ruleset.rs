@@ -52,11 +52,17 @@ pub fn assert_same_contents(left: &Netns, right: &Netns) {
     let ours = contents(left);
     let theirs = contents(right);
     assert!(!ours.is_empty(), "there is no table");
-    // Only an agent knows the addresses that the Node does not list.
+    // Only an agent knows the pods' links, and the addresses that the Node does not list.
+    let is_of_the_node = |key: &str| {
+        let by_link = ["link_sources", "tag_sources", "checked_", "links_", "tags_"];
+        key.starts_with("set \"node")
+            || key.contains("spoofed_")
+            || by_link.iter().any(|prefix| key.contains(&format!("\"{prefix}")))
+    };
     for key in ours
         .keys()
         .chain(theirs.keys())
-        .filter(|key| !key.starts_with("set \"node"))
+        .filter(|key| !is_of_the_node(key))
     {
         assert_eq!(
             ours.get(key),

@@ -123,6 +123,7 @@ impl ControlLoop {
                 Ok(()) = self.standby_gate.rule_state.changed() => {}
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
+                    Event::Spoofed(denial) => denials::log_spoofed(&denial, &self.plan),
                     Event::StartedUnprotected { uid, pod, endpoint } => {
                         self.reporter.started_unprotected(uid, pod, &endpoint);
                     }
@@ -141,6 +142,7 @@ impl ControlLoop {
         if let Some(all) = bindings {
             self.saver.bound = all
                 .iter()
+                .filter(|binding| !binding.is_discovered)
                 .flat_map(|binding| &binding.addresses)
                 .copied()
                 .collect();

@@ -1,8 +1,10 @@
 //! Logs denied packets by the names of their pods.
 
+use std::net::IpAddr;
+
 use fairlead_dataplane::Denial;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Decision, NodePlan};
+use fairlead_model::plan::{Decision, Endpoint, NodePlan};
 use fairlead_model::policy::Direction;
 use fairlead_policy_engine::Index;
 
@@ -15,10 +17,18 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         source,
         destination,
         port,
+        ..
     } = denial;
     let policies = responsible_policies(denial, plan).join(",");
-    let [source_pod, destination_pod] =
-        [source, destination].map(|ip| index.pod_at(*ip).map(|pod| pod.name.to_string()));
+    let name = |address: &IpAddr, side| {
+        let by_link = || pod_on_link(denial, plan).filter(|_| side == *direction);
+        let by_address = index.pod_at(*address).map(|pod| &pod.name);
+        by_address
+            .or_else(|| Some(&by_link()?.pod))
+            .map(ToString::to_string)
+    };
+    let source_pod = name(source, Direction::Egress);
+    let destination_pod = name(destination, Direction::Ingress);
     let message = if *mode == Mode::Audit {
         "would deny"
     } else {
@@ -36,13 +46,35 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
     );
 }
 
+/// The sender is named by its link, since the source address is another's.
+pub(super) fn log_spoofed(denial: &Denial, plan: &NodePlan) {
+    let message = if denial.mode == Mode::Audit {
+        "would drop a packet with a spoofed source address"
+    } else {
+        "dropped a packet with a spoofed source address"
+    };
+    tracing::info!(
+        sender_pod = pod_on_link(denial, plan).map(|pod| pod.pod.to_string()),
+        source = %denial.source,
+        destination = %denial.destination,
+        port = denial.port,
+        "{message}"
+    );
+}
+
+fn pod_on_link<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<&'a Endpoint> {
+    let link = denial.link?;
+    plan.endpoints.values().find(|pod| pod.links.contains(&link))
+}
+
 /// Names the policy whose Deny rule matches the packet, or else the policies that isolate the pod.
 fn responsible_policies(denial: &Denial, plan: &NodePlan) -> Vec<String> {
     let (own, peer) = match denial.direction {
         Direction::Ingress => (denial.destination, denial.source),
         Direction::Egress => (denial.source, denial.destination),
     };
-    let Some(pod) = plan.endpoints.values().find(|pod| pod.addresses.contains(&own)) else {
+    let by_address = plan.endpoints.values().find(|pod| pod.addresses.contains(&own));
+    let Some(pod) = by_address.or_else(|| pod_on_link(denial, plan)) else {
         return Vec::new();
     };
     let filter = &pod.profile[denial.direction];
@@ -75,6 +107,7 @@ mod tests {
                 let denial = Denial {
                     direction: probe.direction,
                     mode: Mode::Enforce,
+                    link: None,
                     source: probe.source(),
                     destination: probe.destination(),
                     port: probe.port.map_or("icmp".into(), |(protocol, number)| {

@@ -218,6 +218,7 @@ mod tests {
         ];
         for (flag, audited, npm, expected) in cases {
             let modes = Modes {
+                source_check_exempt: Default::default(),
                 flag,
                 label: None,
                 audit_namespaces: audited.iter().map(ToString::to_string).collect(),

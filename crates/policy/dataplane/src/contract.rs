@@ -89,6 +89,8 @@ pub enum Event {
         endpoint: String,
     },
     Denied(Denial),
+    /// A pod sent a packet from an address that is not its own.
+    Spoofed(Denial),
 }
 
 /// A packet that policy denied, or in an audit would have.
@@ -100,6 +102,8 @@ pub struct Denial {
     pub destination: IpAddr,
     /// The destination port and protocol, such as `80/tcp`.
     pub port: String,
+    /// The host link of the pod whose rules denied the packet, if that is known.
+    pub link: Option<u32>,
 }
 
 /// The back end's ends of its channels to the controller.

@@ -30,29 +30,46 @@ pub(crate) struct DenialCounter {
     pub namespace: String,
     pub direction: Direction,
     pub mode: Mode,
+    /// It counts the drops of the source check, and not those of a policy.
+    pub is_spoofed: bool,
 }
 
+/// The first word of a counter's chain gives its mode, and whether it is the source check's.
+const CHAIN_PREFIXES: [(&str, Mode, bool); 4] = [
+    ("denied", Mode::Enforce, false),
+    ("audit", Mode::Audit, false),
+    ("spoofed", Mode::Enforce, true),
+    ("audit-spoofed", Mode::Audit, true),
+];
+
 impl DenialCounter {
+    pub(crate) fn of_spoofing(namespace: &str, mode: Mode) -> Self {
+        Self {
+            namespace: namespace.into(),
+            direction: Direction::Egress,
+            mode,
+            is_spoofed: true,
+        }
+    }
+
     pub(crate) fn chain(&self) -> String {
-        let verb = if self.mode == Mode::Audit {
-            "audit"
-        } else {
-            "denied"
-        };
-        format!("{verb}_{}_{}", direction_prefix(self.direction), self.namespace)
+        let (prefix, ..) = CHAIN_PREFIXES
+            .into_iter()
+            .find(|(_, mode, is_spoofed)| (*mode, *is_spoofed) == (self.mode, self.is_spoofed))
+            .unwrap_or(CHAIN_PREFIXES[0]);
+        format!("{prefix}_{}_{}", direction_prefix(self.direction), self.namespace)
     }
 
     pub(crate) fn of_chain(name: &str) -> Option<Self> {
-        let (verb, rest) = name.split_once('_')?;
+        let (prefix, rest) = name.split_once('_')?;
         let (direction, namespace) = rest.split_once('_')?;
+        let (_, mode, is_spoofed) = CHAIN_PREFIXES.into_iter().find(|(known, ..)| *known == prefix)?;
         Some(Self {
             direction: Direction::BOTH
                 .into_iter()
                 .find(|known| direction_prefix(*known) == direction)?,
-            mode: [("denied", Mode::Enforce), ("audit", Mode::Audit)]
-                .into_iter()
-                .find(|(known, _)| *known == verb)?
-                .1,
+            mode,
+            is_spoofed,
             namespace: namespace.into(),
         })
     }
@@ -114,6 +131,8 @@ pub(crate) struct Denial {
     pub destination: IpAddr,
     /// This is a port such as `80/tcp`, or a protocol's name or number alone.
     pub service: String,
+    /// The link on the side of the pod whose rules denied the packet.
+    pub link: Option<u32>,
 }
 
 pub(crate) struct DenialLog(Socket);
@@ -152,7 +171,12 @@ impl DenialLog {
 
 fn denial(message: Message<'_>) -> Option<Denial> {
     let attributes = message.attributes(NETFILTER_HEADER);
-    let (packet, _) = LaxIpSlice::from_slice(attributes.get(NFULA_PAYLOAD)?).ok()?;
+    let counter = DenialCounter::of_chain(attributes.text(NFULA_PREFIX)?)?;
+    // A packet that leaves by a bridge port is logged with its Ethernet header.
+    let is_frame =
+        message.payload.first() == Some(&NFPROTO_NETDEV) && counter.direction == Direction::Ingress;
+    let start = if is_frame { ETH_HLEN } else { 0 };
+    let (packet, _) = LaxIpSlice::from_slice(attributes.get(NFULA_PAYLOAD)?.get(start..)?).ok()?;
     let number = packet.payload().ip_number;
     let transport = packet.payload().payload;
     let protocol = Protocol::ALL
@@ -166,8 +190,16 @@ fn denial(message: Message<'_>) -> Option<Denial> {
             .keyword_str()
             .map_or_else(|| number.0.to_string(), Into::into),
     };
+    let link = match counter.direction {
+        // For a bridged packet, the first is the port and the second the bridge.
+        Direction::Egress => attributes
+            .be32(NFULA_IFINDEX_PHYSINDEV)
+            .or_else(|| attributes.be32(NFULA_IFINDEX_INDEV)),
+        Direction::Ingress => attributes.be32(NFULA_IFINDEX_OUTDEV),
+    };
     Some(Denial {
-        counter: DenialCounter::of_chain(attributes.text(NFULA_PREFIX)?)?,
+        counter,
+        link,
         source: packet.source_addr(),
         destination: packet.destination_addr(),
         service: service.to_lowercase(),

@@ -135,7 +135,6 @@ pub(crate) fn redefined<'a>(have: &'a TableState, want: &'a TableState) -> impl 
 }
 
 /// Edits only what differs, unless the kernel cannot change that in place.
-#[cfg(all(test, target_os = "linux"))]
 pub(crate) fn difference<'a>(have: &'a TableState, want: &'a TableState) -> Vec<Operation<'a>> {
     if is_editable(have, want) {
         edits(Some(have), want)

@@ -6,6 +6,7 @@
 
 pub mod backend;
 mod batches;
+mod bridge_ports;
 mod conntrack;
 mod copies;
 mod denials;
@@ -19,6 +20,7 @@ mod loopback;
 mod node_addresses;
 mod packed;
 mod peer_sets;
+mod pod_interfaces;
 mod pod_network;
 pub mod probe;
 
@@ -31,9 +33,8 @@ mod uninstall;
 #[cfg(target_os = "linux")]
 mod tests;
 
-use denials::{Denial, DenialCounter, DenialLog};
+use denials::{DenialCounter, DenialLog};
 use enforcer::Enforcer;
-pub use enforcer::remove_table;
 pub use error::Error;
 use kernel::Monitor;
 pub use live::evaluate;

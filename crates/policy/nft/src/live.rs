@@ -177,6 +177,10 @@ impl Packet {
                     NFT_META_L4PROTO => vec![self.protocol],
                     NFT_META_SKUID if self.has_local_socket => 0_u32.to_ne_bytes().into(),
                     NFT_META_SKUID => return goes_on_if(false),
+                    NFT_META_PKTTYPE => vec![PACKET_HOST],
+                    // A pod that uses its own address is found by that, so the packet needs no link.
+                    NFT_META_IIF | NFT_META_OIF | NFT_META_PRIORITY => 0_u32.to_ne_bytes().into(),
+                    NFT_META_OIFKIND => return goes_on_if(false),
                     _ => return None,
                 };
                 (NFTA_META_DREG, value)

@@ -27,7 +27,7 @@ use crate::state::TableState;
 use crate::{Error, Ruleset, diff};
 
 /// A dry run has a table of its own, so that a fault in the agent's table does not affect it.
-const SCRATCH_TABLE: &str = "fairlead_probe";
+pub(crate) const SCRATCH_TABLE: &str = "fairlead_probe";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ChainName {
@@ -142,7 +142,7 @@ fn sample_plan() -> NodePlan {
         let endpoint = Endpoint {
             pod,
             addresses: addresses(host),
-            links: Default::default(),
+            links: [host.into()].into(),
             node_local_dns: Ports::one(Protocol::Udp, 53..=53),
             profile: profile.clone(),
         };

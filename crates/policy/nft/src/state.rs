@@ -201,6 +201,8 @@ pub(crate) struct BaseChain {
     pub hook: u32,
     pub priority: i32,
     pub policy: u32,
+    /// Only a chain of the `netdev` family has one.
+    pub device: Option<String>,
 }
 
 #[derive(Clone, Debug, Eq)]

@@ -23,6 +23,7 @@ pub const IPV6_NEXT_HEADER_OFFSET: u32 = 6;
 pub const IPV6_HOP_LIMIT_OFFSET: u32 = 7;
 pub const IPV6_SOURCE_OFFSET: u32 = 8;
 pub const ICMP_TYPE_OFFSET: u32 = 0;
+pub const ETHER_TYPE_OFFSET: u32 = 12;
 pub const TCP_FLAGS_OFFSET: u32 = 13;
 pub const TCP_FIN: u8 = 0x1;
 pub const TCP_SYN: u8 = 0x2;
@@ -50,6 +51,17 @@ pub const IPPROTO_ICMPV6: u8 = 58;
 
 pub const ND_ROUTER_SOLICIT: u8 = 133;
 pub const ND_NEIGHBOR_ADVERT: u8 = 136;
+pub const IPPROTO_IGMP: u8 = 2;
+pub const MLD_LISTENER_QUERY: u8 = 130;
+pub const MLD_LISTENER_REDUCTION: u8 = 132;
+pub const ICMPV6_MLD2_REPORT: u8 = 143;
+
+// From linux/if.h, linux/if_ether.h and linux/if_packet.h.
+pub const IFNAMSIZ: usize = 16;
+pub const ETH_HLEN: usize = 14;
+pub const ETH_P_8021Q: u16 = 0x8100;
+pub const ETH_P_8021AD: u16 = 0x88a8;
+pub const PACKET_HOST: u8 = 0;
 
 // From linux/rtnetlink.h and linux/if_link.h.
 pub const RTM_GETLINK: u16 = 18;
@@ -73,10 +85,14 @@ pub const IFLA_BR_NF_CALL_IP6TABLES: u16 = 37;
 pub const NFPROTO_UNSPEC: u8 = 0;
 pub const NFPROTO_INET: u8 = 1;
 pub const NFPROTO_IPV4: u8 = 2;
+pub const NFPROTO_NETDEV: u8 = 5;
 pub const NFPROTO_IPV6: u8 = 10;
 
 pub const NF_DROP: i32 = 0;
 pub const NF_ACCEPT: i32 = 1;
+pub const NF_NETDEV_INGRESS: u32 = 0;
+pub const NF_NETDEV_EGRESS: u32 = 1;
+pub const NF_INET_PRE_ROUTING: u32 = 0;
 
 pub const NF_INET_LOCAL_IN: u32 = 1;
 pub const NF_INET_LOCAL_OUT: u32 = 3;
@@ -140,13 +156,19 @@ pub const NFT_CMP_LT: u32 = 2;
 pub const NFT_CMP_LTE: u32 = 3;
 pub const NFT_CMP_GT: u32 = 4;
 pub const NFT_CMP_GTE: u32 = 5;
+pub const NFT_PAYLOAD_LL_HEADER: u32 = 0;
 
 pub const NFT_PAYLOAD_NETWORK_HEADER: u32 = 1;
 pub const NFT_PAYLOAD_TRANSPORT_HEADER: u32 = 2;
+pub const NFT_META_PRIORITY: u32 = 2;
+pub const NFT_META_IIF: u32 = 4;
+pub const NFT_META_OIF: u32 = 5;
 
 pub const NFT_META_SKUID: u32 = 10;
 pub const NFT_META_NFPROTO: u32 = 15;
 pub const NFT_META_L4PROTO: u32 = 16;
+pub const NFT_META_PKTTYPE: u32 = 19;
+pub const NFT_META_OIFKIND: u32 = 27;
 
 pub const NFT_CT_STATE: u32 = 0;
 pub const NFT_CT_DIRECTION: u32 = 1;
@@ -165,6 +187,7 @@ pub const NFTA_TABLE_FLAGS: u16 = 2;
 
 pub const NFTA_HOOK_HOOKNUM: u16 = 1;
 pub const NFTA_HOOK_PRIORITY: u16 = 2;
+pub const NFTA_HOOK_DEV: u16 = 3;
 
 pub const NFTA_CHAIN_NAME: u16 = 3;
 pub const NFTA_CHAIN_HOOK: u16 = 4;
@@ -182,6 +205,7 @@ pub const NFTA_SET_KEY_LEN: u16 = 5;
 pub const NFTA_SET_DATA_TYPE: u16 = 6;
 pub const NFTA_SET_DESC: u16 = 9;
 pub const NFTA_SET_ID: u16 = 10;
+pub const NFTA_SET_USERDATA: u16 = 13;
 
 pub const NFTA_SET_DESC_SIZE: u16 = 1;
 
@@ -240,6 +264,7 @@ pub const NFTA_LOOKUP_FLAGS: u16 = 5;
 
 pub const NFTA_META_DREG: u16 = 1;
 pub const NFTA_META_KEY: u16 = 2;
+pub const NFTA_META_SREG: u16 = 3;
 
 pub const NFTA_PAYLOAD_DREG: u16 = 1;
 pub const NFTA_PAYLOAD_BASE: u16 = 2;
@@ -309,5 +334,8 @@ pub const NFULNL_COPY_PACKET: u8 = 2;
 pub const NFULA_CFG_CMD: u16 = 1;
 pub const NFULA_CFG_MODE: u16 = 2;
 pub const NFULA_CFG_QTHRESH: u16 = 5;
+pub const NFULA_IFINDEX_INDEV: u16 = 4;
+pub const NFULA_IFINDEX_OUTDEV: u16 = 5;
+pub const NFULA_IFINDEX_PHYSINDEV: u16 = 6;
 pub const NFULA_PAYLOAD: u16 = 9;
 pub const NFULA_PREFIX: u16 = 10;

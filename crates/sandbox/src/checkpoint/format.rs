@@ -183,7 +183,11 @@ mod tests {
             is_unreadable: true,
             ..record.bindings().remove(1).pod
         };
-        record.discover(&[pod], &[(address, [9].into())].into());
+        let links = crate::record::PodLinks {
+            routed: [(address, [9].into())].into(),
+            ..Default::default()
+        };
+        record.discover(&[pod], &links);
         assert_eq!(record.discovered.len(), 1);
 
         let saved = serde_json::to_value(SavedBindings::new(&record, None)).unwrap();

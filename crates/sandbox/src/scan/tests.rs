@@ -85,6 +85,49 @@ fn routed_and_bridged_sandboxes_show_until_they_are_gone() {
 }
 
 #[test]
+fn a_pods_link_is_never_the_uplink_a_tunnel_or_a_bridge() {
+    let node = require!(Netns::new("node"));
+    let [routed, bridged, outside] = ["routed", "bridged", "outside"].map(|name| Netns::new(name).unwrap());
+    node.link(("ptp0", "198.18.0.1/32"), &routed, ("eth0", "198.18.0.5/24"));
+    node.link(("port0", "fe80::1/64"), &bridged, ("eth0", "198.18.1.5/24"));
+    node.link(("eth0", "198.51.100.4/24"), &outside, ("eth0", "198.51.100.1/24"));
+    node.link(("eth1", "192.0.2.4/32"), &outside, ("eth1", "192.0.2.1/32"));
+    routed.run("ip addr add 198.18.1.5/32 dev eth0");
+    node.run(
+        "ip route add 198.18.0.5 dev ptp0; ip route add 203.0.113.0/24 via 198.18.0.5 dev ptp0
+         ip link add cni0 up type bridge; ip link set port0 master cni0; ip route add 198.18.1.5 dev cni0
+         ip link add vx0 up type vxlan id 1 dstport 4789; ip route add 198.18.0.6 dev vx0
+         ip route add 198.18.0.7 dev eth0; ip route add 198.18.0.8 via 198.51.100.1
+         ip route add default via 192.0.2.1 dev eth1 onlink table 7",
+    );
+    let index = |name| node.enter(|| route::link_index(&mut open().unwrap(), name).unwrap().unwrap());
+    let names = ["ptp0", "port0", "eth0", "eth1", "cni0", "vx0"].map(String::from);
+    for (address, expected) in [
+        ("198.18.0.5", Some("ptp0")),
+        ("198.18.1.5", Some("port0")),
+        ("198.18.0.6", None),
+        ("198.18.0.7", None),
+        ("198.18.0.8", None),
+        ("198.51.100.1", None),
+        ("192.0.2.1", None),
+    ] {
+        let address: IpAddr = address.parse().unwrap();
+        let expected = BTreeSet::from_iter(expected.map(index));
+        let addresses = [address].into();
+        let mut found = node.enter(|| pod_links(&addresses)).unwrap();
+        let discovered = found.routed.remove(&address).or(found.held.remove(&address));
+        assert_eq!(discovered.unwrap_or_default(), expected, "{address}");
+        for names in [&names[1..], &[]] {
+            assert_eq!(
+                node.enter(|| host_links(names, &addresses)),
+                expected,
+                "{address} {names:?}"
+            );
+        }
+    }
+}
+
+#[test]
 fn a_vanished_namespace_is_empty_but_an_ignored_id_is_an_error() {
     let node = require!(Netns::new("node"));
     let pod = require!(Netns::new("pod"));

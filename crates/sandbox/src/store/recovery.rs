@@ -40,6 +40,14 @@ pub(super) fn recover(record: &mut Record, pods: Vec<Pod>, scan: impl FnOnce() -
         if sandbox.addresses.is_empty() {
             continue;
         }
+        // A pod that has given itself another's address must not cost either of them its binding.
+        let is_taken = |link: &u32| {
+            record
+                .attached
+                .values()
+                .any(|other| other.host.links.contains(link))
+        };
+        sandbox.host.links.retain(|link| !is_taken(link));
         tracing::warn!(pod = %pod.name, addresses = ?sandbox.addresses, "recovered a binding from the saved plan");
         let attachment = Attachment {
             container: pod.uid.to_string(),

@@ -126,8 +126,7 @@ impl Sandboxes {
 fn uplinks() -> Vec<u32> {
     use fairlead_netlink::{NetlinkFamily, Socket, route};
 
-    let links =
-        Socket::open(NetlinkFamily::Route).and_then(|mut socket| route::links_with_subnet(&mut socket));
+    let links = Socket::open(NetlinkFamily::Route).and_then(|mut socket| route::uplinks(&mut socket, None));
     links.unwrap_or_default()
 }
 

@@ -172,6 +172,15 @@ fn enforced(context: &Context<'_>, case: Case) -> Result<Fixture, MissingPrerequ
     let fixture = Fixture::empty(&context.options.fairlead, false)?;
     case.fill(context, &fixture);
     drop(fixture.start());
+    let checked = fixture
+        .hosts
+        .node()
+        .run("nft list map inet fairlead checked_links");
+    assert_eq!(
+        checked.matches("jump").count(),
+        2,
+        "both pods must have their source check"
+    );
     assert_dropped(
         &fixture
             .hosts

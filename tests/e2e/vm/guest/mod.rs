@@ -5,6 +5,7 @@
 mod conntrack;
 mod ipvs;
 mod isolation;
+mod links;
 mod modules;
 mod sets;
 

@@ -94,6 +94,9 @@ struct SavedPod {
     addresses: BTreeSet<IpAddr>,
     #[serde(rename = "nodeLocalDns", default, skip_serializing_if = "Option::is_none")]
     node_local_dns: Option<SavedPorts>,
+    /// Interface indexes hold only in the boot that [`SavedPlan::bound`] names.
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    links: BTreeSet<u32>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -206,6 +209,7 @@ impl SavedPlan {
                 addresses: endpoint.addresses,
                 node_local_dns: (!endpoint.node_local_dns.is_empty())
                     .then(|| SavedPorts::new(&endpoint.node_local_dns)),
+                links: endpoint.links,
             });
         }
         let groups = groups.into_iter().map(|(profile, pods)| SavedGroup {
@@ -249,8 +253,7 @@ impl SavedPlan {
                 let endpoint = Endpoint {
                     pod: pod.pod.into_model(),
                     addresses: pod.addresses,
-                    // Interface indexes do not outlive a boot, so they are not saved.
-                    links: BTreeSet::new(),
+                    links: pod.links,
                     profile: profile.clone(),
                     node_local_dns: pod.node_local_dns.map_or(Ports::NONE, SavedPorts::into_model),
                 };
@@ -279,6 +282,12 @@ impl SavedPlan {
             node_addresses: self.node_addresses,
             peer_sets: peer_sets.collect(),
             endpoints,
+        }
+    }
+
+    pub fn remove_links(&mut self) {
+        for pod in self.groups.iter_mut().flat_map(|group| &mut group.pods) {
+            pod.links.clear();
         }
     }
 

@@ -152,6 +152,10 @@ impl Saver {
     }
 
     fn restore(&mut self, mut saved: SavedPlan, config: &PolicyConfig) -> RestoredPlan {
+        // In another boot, a pod's interface index may be the uplink's.
+        if (saved.bound.as_ref()).is_none_or(|bound| Some(&bound.boot_id) != self.boot_id.as_ref()) {
+            saved.remove_links();
+        }
         if let Some(boot_id) = &self.boot_id {
             forget_earlier_boot(&mut saved, boot_id);
             self.bound = saved

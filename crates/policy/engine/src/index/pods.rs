@@ -91,7 +91,6 @@ impl Pods {
             .bindings
             .objects
             .values()
-            .filter(|binding| !binding.is_discovered)
             .map(|binding| binding.pod.uid.clone())
             .collect();
         let uids: BTreeSet<Uid> = (changed.iter())
@@ -172,14 +171,14 @@ impl Pods {
 
     fn merge(&self, uid: &Uid) -> Option<LivePod> {
         let local = self.local.objects.get(uid);
-        let bindings: Vec<_> = if self.bound.contains(uid) {
+        let (discovered, bindings): (Vec<_>, Vec<_>) = if self.bound.contains(uid) {
             self.bindings
                 .objects
                 .values()
-                .filter(|binding| binding.pod.uid == *uid && !binding.is_discovered)
-                .collect()
+                .filter(|binding| binding.pod.uid == *uid)
+                .partition(|binding| binding.is_discovered)
         } else {
-            Vec::new()
+            Default::default()
         };
         if let Some(first) = bindings.first() {
             let pod = local.cloned().unwrap_or_else(|| Arc::new(first.pod.clone()));
@@ -193,14 +192,12 @@ impl Pods {
                 location: Location::Bound(addresses),
             });
         }
-        let (pod, location) = match local {
-            Some(pod) => (pod, Location::Local),
-            None => (self.remote.objects.get(uid)?, Location::Remote),
+        let (pod, location) = match (local, discovered.first()) {
+            (_, Some(sandbox)) => (with_discovered(local, sandbox), Location::Local),
+            (Some(pod), None) => (pod.clone(), Location::Local),
+            (None, None) => (self.remote.objects.get(uid)?.clone(), Location::Remote),
         };
-        pod.is_on_pod_network().then(|| LivePod {
-            pod: pod.clone(),
-            location,
-        })
+        pod.is_on_pod_network().then_some(LivePod { pod, location })
     }
 
     /// Updates the indexes. It must be called for every pod that an `apply_*` method returned.
@@ -251,6 +248,18 @@ impl Pods {
         }
         Some(Transition { old, new })
     }
+}
+
+/// A sandbox that was found by its link stands in for a missing Pod, and adds the addresses that the status
+/// omits. A status that has none of its addresses is of a newer sandbox.
+fn with_discovered(reported: Option<&Arc<Pod>>, sandbox: &Binding) -> Arc<Pod> {
+    let mut pod = reported.cloned().unwrap_or_else(|| Arc::new(sandbox.pod.clone()));
+    let (shared, omitted): (Vec<IpAddr>, Vec<IpAddr>) =
+        (sandbox.addresses.iter().copied()).partition(|address| pod.addresses.contains(address));
+    if !omitted.is_empty() && (pod.addresses.is_empty() || !shared.is_empty()) {
+        Arc::make_mut(&mut pod).addresses = [&pod.addresses[..], &omitted].concat().into();
+    }
+    pod
 }
 
 fn remove_from_index<K: Ord>(lists: &mut BTreeMap<K, BTreeSet<Uid>>, key: &K, uid: &Uid) {

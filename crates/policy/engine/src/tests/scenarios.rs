@@ -369,21 +369,25 @@ fn a_shared_address_goes_to_the_live_and_then_the_newest_pod() {
 }
 
 #[test]
-fn a_discovered_sandbox_adds_its_links_to_the_endpoint_and_changes_nothing_else() {
+fn a_discovered_sandbox_adds_to_the_status_and_outlives_its_pod() {
     let mut fixture = Fixture::with(from_clients());
     let mut expected = fixture.plan.endpoints[&Uid::new("web")].clone();
-    assert!(!expected.addresses.is_empty());
+    expected.addresses.insert(address("198.18.0.77"));
+    expected.links.insert(7);
     fixture.step(Change::Bindings(Delta::Put(Binding {
         sandbox: "s".into(),
         pod: pod("web", "web", "198.18.0.1"),
-        addresses: [].into(),
-        links: [7].into(),
+        addresses: expected.addresses.iter().copied().collect(),
+        links: expected.links.clone(),
         is_discovered: true,
     })));
-    expected.links.insert(7);
     assert_eq!(fixture.plan.endpoints[&Uid::new("web")], expected);
 
+    fixture.step(Change::LocalPods(Delta::Put(pod("web", "web", "198.18.0.2"))));
+    assert_eq!(fixture.addresses("web"), ["198.18.0.2"]);
     fixture.step(Change::LocalPods(Delta::Delete(Uid::new("web"))));
+    assert_eq!(fixture.plan.endpoints[&Uid::new("web")], expected);
+    fixture.step(Change::Bindings(Delta::Delete("s".into())));
     assert!(fixture.plan.endpoints.is_empty());
 }
 

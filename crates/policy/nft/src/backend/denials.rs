@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use fairlead_dataplane::Event;
 use tokio::sync::mpsc;
 
-use crate::{Denial, DenialCounter, DenialLog};
+use crate::{DenialCounter, DenialLog};
 
 /// This limit is for the whole node. The kernel has another for each namespace.
 const LINES_PER_SECOND: usize = 50;
@@ -72,19 +72,18 @@ fn relay(
             logged.add(denial.counter.clone());
             if seen.len() < LINES_PER_SECOND && !seen.contains(&denial) {
                 seen.push(denial.clone());
-                let Denial {
-                    counter,
-                    source,
-                    destination,
-                    service: port,
-                } = denial;
-                let DenialCounter { direction, mode, .. } = counter;
-                _ = sender.send(Event::Denied(fairlead_dataplane::Denial {
-                    direction,
-                    mode,
-                    source,
-                    destination,
-                    port,
+                let event = if denial.counter.is_spoofed {
+                    Event::Spoofed
+                } else {
+                    Event::Denied
+                };
+                _ = sender.send(event(fairlead_dataplane::Denial {
+                    direction: denial.counter.direction,
+                    mode: denial.counter.mode,
+                    source: denial.source,
+                    destination: denial.destination,
+                    port: denial.service,
+                    link: denial.link,
                 }));
             }
         }

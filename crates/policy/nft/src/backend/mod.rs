@@ -288,6 +288,7 @@ struct NftMetrics {
     repairs: Counter,
     flows: Labelled<Counter>,
     denied: Family<[(&'static str, String); 3], Counter>,
+    spoofed: Family<[(&'static str, String); 2], Counter>,
 }
 
 impl NftMetrics {
@@ -306,6 +307,10 @@ impl NftMetrics {
                 "denied_packets",
                 "Packets that policy denied, or in an audit would have",
             ),
+            spoofed: metrics.register(
+                "spoofed_packets",
+                "Packets that the source check dropped, or in an audit would have",
+            ),
             flows: metrics.register(
                 "conntrack_flows",
                 "Tracked flows that were deleted, cut or released",
@@ -319,10 +324,16 @@ impl NftMetrics {
                 namespace,
                 direction,
                 mode,
+                is_spoofed,
             },
             count,
         ) in packets
         {
+            if is_spoofed {
+                let labels = [("namespace", namespace), ("mode", mode.to_string())];
+                self.spoofed.get_or_create(&labels).inc_by(count);
+                continue;
+            }
             let labels = [
                 ("namespace", namespace),
                 ("direction", direction.name().into()),

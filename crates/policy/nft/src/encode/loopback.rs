@@ -38,6 +38,7 @@ pub(crate) fn base_chain(secret: &Secret) -> ChainState {
             hook: NF_INET_LOCAL_OUT,
             priority: PRIORITY,
             policy: NF_ACCEPT.cast_unsigned(),
+            device: None,
         }),
         rules: Arc::new(vec![from_agent(dispatch), from_agent(Statement::Drop)]),
     }

@@ -4,12 +4,13 @@ pub(crate) mod loopback;
 mod rules;
 
 use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::address::Family;
 
 use self::rules::rule;
-use crate::ruleset::{Hook, Ruleset, Set};
+use crate::ruleset::{Hook, LinkKey, Ruleset, Set};
 use crate::state::{BaseChain, ChainState, Element, SetDefinition, SetState, TableState, octets};
 use crate::uapi::*;
 
@@ -20,6 +21,8 @@ pub(crate) const INVALID_UID: u32 = u32::MAX;
 const TYPE_IPV4_ADDRESS: u32 = 7;
 const TYPE_IPV6_ADDRESS: u32 = 8;
 const TYPE_PORT: u32 = 13;
+const TYPE_INTERFACE_INDEX: u32 = 20;
+const TYPE_CLASS_ID: u32 = 23;
 /// The type of a concatenation has this many bits for each field.
 const TYPE_BITS: u32 = 6;
 const PORT_LENGTH: u32 = 2;
@@ -60,16 +63,20 @@ fn layout(family: Family) -> Layout {
 impl From<&Ruleset> for TableState {
     fn from(ruleset: &Ruleset) -> Self {
         let chains = ruleset.chains.iter().map(|(name, chain)| {
-            let base = chain.hook.map(|(hook, priority)| {
-                let hook = match hook {
-                    Hook::Input => NF_INET_LOCAL_IN,
-                    Hook::Postrouting => NF_INET_POST_ROUTING,
+            let base = chain.hook.clone().map(|(hook, priority)| {
+                let (hook, device) = match hook {
+                    Hook::Prerouting => (NF_INET_PRE_ROUTING, None),
+                    Hook::Input => (NF_INET_LOCAL_IN, None),
+                    Hook::Postrouting => (NF_INET_POST_ROUTING, None),
+                    Hook::Ingress(link) => (NF_NETDEV_INGRESS, Some(link)),
+                    Hook::Egress(link) => (NF_NETDEV_EGRESS, Some(link)),
                 };
                 BaseChain {
                     kind: "filter".into(),
                     hook,
                     priority,
                     policy: NF_ACCEPT.cast_unsigned(),
+                    device,
                 }
             });
             (
@@ -154,6 +161,28 @@ fn set(set: &Set) -> SetState {
             };
             (definition, BTreeSet::new())
         }
+        Set::LinkSources(link, family, sources) => {
+            let Layout { key_type, length, .. } = layout(*family);
+            let definition = SetDefinition {
+                key_type: link_type(*link) << TYPE_BITS | key_type,
+                key_length: NFT_REG32_SIZE + length,
+                ..SetDefinition::default()
+            };
+            let element = |(value, address): &(u32, IpAddr)| {
+                Element::new([&value.to_ne_bytes()[..], &octets(*address)].concat())
+            };
+            (definition, sources.iter().map(element).collect())
+        }
+        Set::LinkJumps(link, jumps) => {
+            let definition = SetDefinition {
+                flags: SetDefinition::MAP,
+                key_type: link_type(*link),
+                key_length: NFT_REG32_SIZE,
+                size: 0,
+            };
+            let element = |(value, chain): (&u32, &String)| Element::jump(value.to_ne_bytes(), chain.clone());
+            (definition, jumps.iter().map(element).collect())
+        }
         Set::Ports(ports) => {
             let spans = ports.ranges().map(|range| {
                 (
@@ -176,6 +205,21 @@ fn set(set: &Set) -> SetState {
         definition,
         elements: Arc::new(elements),
     }
+}
+
+fn link_type(link: LinkKey) -> u32 {
+    match link {
+        LinkKey::Input | LinkKey::Output => TYPE_INTERFACE_INDEX,
+        LinkKey::Tag => TYPE_CLASS_ID,
+    }
+}
+
+/// Returns the user data without which `nft` would list a set's keys with their bytes swapped.
+pub(crate) fn byte_order_note(key_type: u32) -> Option<Vec<u8>> {
+    const KEY_BYTE_ORDER: u8 = 0;
+    const HOST_ENDIAN: [u8; 4] = 1_u32.to_ne_bytes();
+    matches!(key_type, TYPE_INTERFACE_INDEX | TYPE_CLASS_ID)
+        .then(|| [&[KEY_BYTE_ORDER, HOST_ENDIAN.len() as u8][..], &HOST_ENDIAN].concat())
 }
 
 /// Makes interval elements from each span's first and last key. A span that reaches the highest key has no end.

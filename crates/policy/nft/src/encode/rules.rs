@@ -8,7 +8,7 @@ use super::{INVALID_UID, Layout, PORT_LENGTH, layout};
 use crate::conntrack::{NO_LABELS, TERMINATED_LABEL};
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 use crate::packed::PackedRule;
-use crate::ruleset::{End, Match, Rule, Statement};
+use crate::ruleset::{End, LinkKey, Match, Rule, Statement};
 use crate::state::{Expression, Value, Verdict};
 use crate::uapi::*;
 
@@ -71,17 +71,20 @@ pub(super) fn rule(rule: &Rule) -> PackedRule {
             );
             [connection(*client, *family), vec![delete]].concat()
         }
-        Statement::Dispatch(end, family, map) => {
-            let mut dispatch = lookup(map);
-            dispatch
-                .attributes
-                .insert(NFTA_LOOKUP_DREG, Value::number(NFT_REG_VERDICT));
-            [
-                is_family(*family),
-                vec![address(*end, *family, NFT_REG_1), dispatch],
-            ]
-            .concat()
-        }
+        Statement::Dispatch(end, family, map) => [
+            is_family(*family),
+            vec![address(*end, *family, NFT_REG_1), dispatch(map)],
+        ]
+        .concat(),
+        Statement::DispatchLink(link, map) => vec![load_link(*link), dispatch(map)],
+        Statement::SetTag(tag) => vec![
+            load(&tag.to_ne_bytes()),
+            expression(
+                "meta",
+                [(NFTA_META_KEY, NFT_META_PRIORITY), (NFTA_META_SREG, NFT_REG_1)],
+                [],
+            ),
+        ],
     };
     rule.matches.iter().flat_map(condition).chain(ending).collect()
 }
@@ -136,11 +139,7 @@ fn condition(condition: &Match) -> Vec<Expression> {
             ]
         }
         Match::SetTerminated => vec![
-            expression(
-                "immediate",
-                [(NFTA_IMMEDIATE_DREG, NFT_REG_1)],
-                [(NFTA_IMMEDIATE_DATA, Value::Data(TERMINATED_LABEL.into()))],
-            ),
+            load(&TERMINATED_LABEL),
             expression(
                 "ct",
                 [(NFTA_CT_KEY, NFT_CT_LABELS), (NFTA_CT_SREG, NFT_REG_1)],
@@ -176,25 +175,33 @@ fn condition(condition: &Match) -> Vec<Expression> {
                 compare(NFT_CMP_EQ, &[0]),
             ]
         }
-        Match::NeighbourDiscovery => {
-            let never_routed = vec![
-                payload(NFT_PAYLOAD_NETWORK_HEADER, IPV6_HOP_LIMIT_OFFSET, 1, NFT_REG_1),
-                compare(NFT_CMP_EQ, &[u8::MAX]),
-            ];
-            [
-                is_family(Family::V6),
-                never_routed,
-                meta(NFT_META_L4PROTO, IPPROTO_ICMPV6),
-                vec![payload(
-                    NFT_PAYLOAD_TRANSPORT_HEADER,
-                    ICMP_TYPE_OFFSET,
-                    1,
-                    NFT_REG_1,
-                )],
-                within(&(ND_ROUTER_SOLICIT..=ND_NEIGHBOR_ADVERT), |kind| vec![kind]),
-            ]
-            .concat()
+        Match::NeighbourDiscovery => icmpv6(u8::MAX, &(ND_ROUTER_SOLICIT..=ND_NEIGHBOR_ADVERT)),
+        Match::Mld(types) => icmpv6(1, types),
+        Match::Igmp => meta(NFT_META_L4PROTO, IPPROTO_IGMP),
+        Match::Link(link, value) => vec![load_link(*link), compare(NFT_CMP_EQ, &value.to_ne_bytes())],
+        Match::HasTag => vec![
+            load_link(LinkKey::Tag),
+            compare(NFT_CMP_NEQ, &0_u32.to_ne_bytes()),
+        ],
+        Match::LinkSource(link, family, set) => [
+            is_family(*family),
+            vec![
+                load_link(*link),
+                address(End::Source, *family, NFT_REG32_01),
+                lookup(set),
+            ],
+        ]
+        .concat(),
+        Match::ToBridge => {
+            let mut kind = b"bridge".to_vec();
+            kind.resize(IFNAMSIZ, 0);
+            vec![load_meta(NFT_META_OIFKIND), compare(NFT_CMP_EQ, &kind)]
         }
+        Match::NotUnicast => vec![load_meta(NFT_META_PKTTYPE), compare(NFT_CMP_NEQ, &[PACKET_HOST])],
+        Match::EtherType(kind) => vec![
+            payload(NFT_PAYLOAD_LL_HEADER, ETHER_TYPE_OFFSET, 2, NFT_REG_1),
+            compare(NFT_CMP_EQ, &kind.to_be_bytes()),
+        ],
         Match::Counter => vec![expression("counter", [], [])],
         Match::LogLimit => {
             let rate = [(NFTA_LIMIT_RATE, LOGS_PER_SECOND), (NFTA_LIMIT_UNIT, 1)]
@@ -202,6 +209,26 @@ fn condition(condition: &Match) -> Vec<Expression> {
             vec![expression("limit", [(NFTA_LIMIT_BURST, LOG_BURST)], rate)]
         }
     }
+}
+
+/// The hop limit shows that the message stays on its link.
+fn icmpv6(hop_limit: u8, types: &RangeInclusive<u8>) -> Vec<Expression> {
+    [
+        is_family(Family::V6),
+        vec![
+            payload(NFT_PAYLOAD_NETWORK_HEADER, IPV6_HOP_LIMIT_OFFSET, 1, NFT_REG_1),
+            compare(NFT_CMP_EQ, &[hop_limit]),
+        ],
+        meta(NFT_META_L4PROTO, IPPROTO_ICMPV6),
+        vec![payload(
+            NFT_PAYLOAD_TRANSPORT_HEADER,
+            ICMP_TYPE_OFFSET,
+            1,
+            NFT_REG_1,
+        )],
+        within(types, |kind| vec![kind]),
+    ]
+    .concat()
 }
 
 fn is_family(family: Family) -> Vec<Expression> {
@@ -262,6 +289,22 @@ fn load_meta(key: u32) -> Expression {
     expression("meta", [(NFTA_META_DREG, NFT_REG_1), (NFTA_META_KEY, key)], [])
 }
 
+fn load_link(link: LinkKey) -> Expression {
+    load_meta(match link {
+        LinkKey::Input => NFT_META_IIF,
+        LinkKey::Output => NFT_META_OIF,
+        LinkKey::Tag => NFT_META_PRIORITY,
+    })
+}
+
+fn load(value: &[u8]) -> Expression {
+    expression(
+        "immediate",
+        [(NFTA_IMMEDIATE_DREG, NFT_REG_1)],
+        [(NFTA_IMMEDIATE_DATA, Value::Data(value.into()))],
+    )
+}
+
 pub(super) fn payload(header: u32, offset: u32, length: u32, register: u32) -> Expression {
     expression(
         "payload",
@@ -315,6 +358,14 @@ fn lookup(set: &str) -> Expression {
         [(NFTA_LOOKUP_SREG, NFT_REG_1)],
         [(NFTA_LOOKUP_SET, text(set))],
     )
+}
+
+fn dispatch(map: &str) -> Expression {
+    let mut dispatch = lookup(map);
+    dispatch
+        .attributes
+        .insert(NFTA_LOOKUP_DREG, Value::number(NFT_REG_VERDICT));
+    dispatch
 }
 
 pub(super) fn text(text: &str) -> Value {

@@ -25,9 +25,11 @@ use self::conntrack_cleanup::ConntrackCleanup;
 pub(crate) use self::table::Table;
 #[cfg(all(test, target_os = "linux"))]
 pub(crate) use self::table::may_leave_out;
+use crate::bridge_ports::BridgePorts;
 use crate::denials::{CounterReader, DenialCounter};
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
+use crate::pod_interfaces::PodInterfaces;
 use crate::pod_network::PodNetwork;
 use crate::{Error, probe};
 
@@ -61,6 +63,8 @@ pub(crate) struct Enforcer {
     table: Table<Kernel>,
     flows: ConntrackCleanup,
     pod_network: PodNetwork,
+    pod_interfaces: PodInterfaces,
+    bridge_ports: BridgePorts,
     addresses: AddressReader,
     must_read_addresses: bool,
     plan_source: PlanSource,
@@ -82,7 +86,7 @@ pub(crate) struct Enforcer {
 }
 
 /// Deletes the table, and returns whether there was one.
-pub fn remove_table() -> Result<bool, Error> {
+pub(crate) fn remove_table() -> Result<bool, Error> {
     Table::open(Kernel::open()?, NodePlan::default(), Ports::NONE)?.remove()
 }
 
@@ -109,6 +113,8 @@ impl Enforcer {
         let mut enforcer = Self {
             flows: ConntrackCleanup::open(is_latest.map(|_| &table.plan), follows_saved, now)?,
             pod_network: PodNetwork::open()?,
+            pod_interfaces: PodInterfaces::default(),
+            bridge_ports: BridgePorts::default(),
             addresses,
             must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || table.is_missing()),
@@ -143,6 +149,7 @@ impl Enforcer {
         }
         self.flows.revalidate(&self.table.apply(update));
         self.flows.track_owners(&self.table.plan, update);
+        self.bridge_ports.is_outdated |= !update.is_only_of_peers();
     }
 
     /// Deletes the flows of addresses that have just gone to a new sandbox, since none of them is its own.
@@ -152,10 +159,12 @@ impl Enforcer {
 
     pub fn schedule_table_read(&mut self) {
         self.must_read = true;
+        self.bridge_ports.may_have_drifted = true;
     }
 
     pub fn schedule_address_read(&mut self) {
         self.must_read_addresses = true;
+        self.bridge_ports.is_outdated = true;
     }
 
     /// Returns whether a large change is still being loaded, so that some pods lack their new rules.
@@ -219,6 +228,7 @@ impl Enforcer {
         if self.table.degraded.is_some() {
             self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
+        let ports = (self.bridge_ports).converge(&mut self.table.kernel, &self.table.plan, &mut self.stats);
         let table = &self.table;
         let swept = self.flows.sweep(
             // A flow that the old rules let in after the sweep would escape it.
@@ -229,7 +239,7 @@ impl Enforcer {
             now,
         );
         self.sweep_error = swept.clone().err();
-        swept
+        swept.and(ports)
     }
 
     /// Returns when to call [`Self::converge`] again, if nothing happens before.
@@ -266,6 +276,7 @@ impl Enforcer {
 
     /// Fails if pods' traffic can avoid the table.
     pub fn check_pod_network(&mut self) -> Result<(), Error> {
+        let interfaces = self.pod_interfaces.check(&self.table.plan);
         let pods = self
             .table
             .plan
@@ -281,6 +292,8 @@ impl Enforcer {
                     self.bypass = Some(error.clone());
                 }
             })
+            .and(interfaces)
+            .and(self.bridge_ports.check())
     }
 
     pub fn take_stats(&mut self) -> Stats {
@@ -289,7 +302,7 @@ impl Enforcer {
 
     /// Returns whether a counter has come or gone since the denied packets were last taken.
     pub fn counters_changed(&self) -> bool {
-        self.table.counters_changed
+        self.table.counters_changed || self.bridge_ports.counters_changed
     }
 
     /// Returns the packets denied since the last call. The log has named the `logged` counters meanwhile.
@@ -299,9 +312,11 @@ impl Enforcer {
         now: Instant,
     ) -> Vec<(DenialCounter, u64)> {
         let counters = self.table.counters();
-        self.denied.increases(counters, logged, now, |counter| {
+        let at_ports = (self.bridge_ports).take_denied_packets(&mut self.table.kernel, logged.clone(), now);
+        let in_table = self.denied.increases(counters, logged, now, |counter| {
             self.table.kernel.packets(&counter.chain()).ok()
-        })
+        });
+        [in_table, at_ports].concat()
     }
 
     pub fn enforced_pods(&self) -> Vec<(Uid, ObjectName)> {
@@ -327,7 +342,10 @@ impl Enforcer {
                         .any(|ip| !self.table.isolates(direction, *ip))
                 })
             };
-            let (fault, error) = match (&self.bypass, &self.table_error, &self.table.degraded) {
+            let bypass = (self.bypass.as_ref())
+                .or_else(|| self.pod_interfaces.bypass(uid))
+                .or_else(|| self.bridge_ports.error_for(uid));
+            let (fault, error) = match (bypass, &self.table_error, &self.table.degraded) {
                 (Some(bypass), ..) => (PodFault::Unenforced, bypass),
                 (_, Some(error), _) if self.drifted || !self.has_converged || is_open() => {
                     (PodFault::Unenforced, error)
@@ -343,7 +361,13 @@ impl Enforcer {
                 message: error.to_string(),
             })
         });
-        reports.collect()
+        let mut reports: Vec<_> = reports.collect();
+        for report in self.bridge_ports.redirected_pods(&self.table.plan) {
+            if reports.iter().all(|worse| worse.uid != report.uid) {
+                reports.push(report);
+            }
+        }
+        reports
     }
 
     fn converge_table(&mut self) -> Result<(), Error> {

@@ -6,8 +6,7 @@ use std::net::{Ipv4Addr, UdpSocket};
 use fairlead_netlink::{Request, flags};
 
 use super::write::write_elements;
-use super::{HEADER, IN_TABLE, Kernel, message_type};
-use crate::TABLE;
+use super::{IN_TABLE, Kernel, message_type};
 use crate::loopback::Message;
 use crate::uapi::*;
 
@@ -48,9 +47,19 @@ impl Kernel {
 
     /// The lookup does not wait for another program's commit.
     fn has_element(&mut self, message: &Message<'_>) -> io::Result<bool> {
-        let request = Request::one(message_type(NFT_MSG_GETSETELEM), flags::ACK, &HEADER, |list| {
-            write_elements(list.text(IN_TABLE, TABLE), message.set, &[message.element], false);
-        });
+        let request = Request::one(
+            message_type(NFT_MSG_GETSETELEM),
+            flags::ACK,
+            &self.table.header(),
+            |list| {
+                write_elements(
+                    list.text(IN_TABLE, self.table.name),
+                    message.set,
+                    &[message.element],
+                    false,
+                );
+            },
+        );
         match self.socket.request(request, |_| {}) {
             Ok(()) => Ok(true),
             Err(failure) if failure.error.raw_os_error() == Some(ENOENT) => Ok(false),

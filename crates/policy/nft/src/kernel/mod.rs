@@ -17,10 +17,48 @@ use crate::state::TableState;
 use crate::uapi::*;
 use crate::{Error, TABLE};
 
-const HEADER: [u8; NETFILTER_HEADER] = netfilter_header(NFPROTO_INET, 0);
 const FEATURE: &str = "nf_tables with the inet family (CONFIG_NF_TABLES_INET)";
 /// Chains, rules, sets and elements all name their table in the attribute that holds a table's own name.
 const IN_TABLE: u16 = NFTA_TABLE_NAME;
+
+/// Names one of our tables.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct TableId {
+    family: u8,
+    name: &'static str,
+}
+
+impl TableId {
+    pub const MAIN: Self = Self {
+        family: NFPROTO_INET,
+        name: TABLE,
+    };
+    /// This and the next exist only where pods are on a bridge; see [`crate::bridge_ports`].
+    pub const PORTS: Self = Self {
+        family: NFPROTO_NETDEV,
+        name: TABLE,
+    };
+    pub const BRIDGES: Self = Self {
+        family: NFPROTO_INET,
+        name: "fairlead-bridges",
+    };
+    pub const ALL: [Self; 3] = [Self::MAIN, Self::PORTS, Self::BRIDGES];
+
+    fn header(self) -> [u8; NETFILTER_HEADER] {
+        netfilter_header(self.family, 0)
+    }
+}
+
+impl std::fmt::Display for TableId {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let family = if self.family == NFPROTO_INET {
+            "inet"
+        } else {
+            "netdev"
+        };
+        write!(f, "{family} {}", self.name)
+    }
+}
 
 fn message_type(message: u16) -> u16 {
     netfilter_message(NFNL_SUBSYS_NFTABLES, message)
@@ -54,6 +92,7 @@ impl Nftables for Kernel {
 pub(crate) struct Kernel {
     socket: Socket,
     loopback: io::Result<UdpSocket>,
+    table: TableId,
 }
 
 impl Kernel {
@@ -62,7 +101,16 @@ impl Kernel {
         Ok(Self {
             socket: Socket::open(NetlinkFamily::Netfilter).map_err(failed)?,
             loopback: loopback::open_socket(),
+            table: TableId::MAIN,
         })
+    }
+
+    /// Works on another table through the same socket, so that the monitor knows the changes as ours.
+    pub fn with_table<T>(&mut self, table: TableId, work: impl FnOnce(&mut Self) -> T) -> T {
+        let usual = std::mem::replace(&mut self.table, table);
+        let result = work(self);
+        self.table = usual;
+        result
     }
 
     pub fn monitor(&self) -> Result<Monitor, Error> {
@@ -88,9 +136,11 @@ impl Monitor {
     /// Blocks until the table may have been changed.
     pub fn wait(&mut self) -> io::Result<()> {
         self.subscription.wait_for(|message| {
-            message.port != self.own_port
-                && message.payload.first() == Some(&NFPROTO_INET)
-                && message.attributes(NETFILTER_HEADER).text(IN_TABLE) == Some(TABLE)
+            let is_about = |table: TableId| {
+                message.payload.first() == Some(&table.family)
+                    && message.attributes(NETFILTER_HEADER).text(IN_TABLE) == Some(table.name)
+            };
+            message.port != self.own_port && TableId::ALL.into_iter().any(is_about)
         })
     }
 }

@@ -6,7 +6,8 @@ use std::sync::Arc;
 
 use fairlead_netlink::{Attributes, NETFILTER_HEADER, Request, flags};
 
-use super::{FEATURE, HEADER, IN_TABLE, Kernel, message_type};
+use super::{FEATURE, IN_TABLE, Kernel, message_type};
+use crate::Error;
 use crate::loopback::DEFAULT_SIZE;
 use crate::peer_sets::is_peer_set;
 use crate::probe::ChainName;
@@ -14,7 +15,6 @@ use crate::state::{
     BaseChain, ChainState, Element, Expression, SetDefinition, SetState, TableState, Value, Verdict,
 };
 use crate::uapi::*;
-use crate::{Error, TABLE};
 
 const MAX_ELEMENT_DUMPS: usize = 6;
 
@@ -145,16 +145,22 @@ impl Kernel {
         filter: Option<(u16, &str)>,
         parse: impl Fn(Attributes<'_>) -> Option<T>,
     ) -> io::Result<Vec<T>> {
-        let request = Request::one(message_type(message), flags::DUMP, &HEADER, |attributes| {
-            attributes.text(IN_TABLE, TABLE);
-            if let Some((attribute, name)) = filter {
-                attributes.text(attribute, name);
-            }
-        });
+        let table = self.table;
+        let request = Request::one(
+            message_type(message),
+            flags::DUMP,
+            &table.header(),
+            |attributes| {
+                attributes.text(IN_TABLE, table.name);
+                if let Some((attribute, name)) = filter {
+                    attributes.text(attribute, name);
+                }
+            },
+        );
         // Dumps of tables and chains ignore the filter.
         self.socket.dump(&request, |message| {
             let attributes = message.attributes(NETFILTER_HEADER);
-            if attributes.text(IN_TABLE) != Some(TABLE) {
+            if attributes.text(IN_TABLE) != Some(table.name) {
                 return None;
             }
             parse(attributes)
@@ -169,6 +175,7 @@ fn base(chain: Attributes<'_>) -> Option<BaseChain> {
         hook: hook.be32(NFTA_HOOK_HOOKNUM)?,
         priority: hook.be32(NFTA_HOOK_PRIORITY)?.cast_signed(),
         policy: chain.be32(NFTA_CHAIN_POLICY)?,
+        device: hook.text(NFTA_HOOK_DEV).map(Into::into),
     })
 }
 

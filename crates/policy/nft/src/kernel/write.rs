@@ -2,12 +2,12 @@
 
 use fairlead_netlink::{AttributeWriter, Request, flags};
 
-use super::{FEATURE, HEADER, IN_TABLE, Kernel, message_type};
+use super::{FEATURE, IN_TABLE, Kernel, TableId, message_type};
+use crate::Error;
 use crate::diff::Operation;
 use crate::ruleset::parent_chain;
 use crate::state::{Element, Expression, SetDefinition, Value, Verdict};
 use crate::uapi::*;
-use crate::{Error, TABLE};
 
 /// A list of elements must stay under 64 KiB, and the largest takes about 90 bytes.
 const ELEMENTS_PER_MESSAGE: usize = 512;
@@ -27,16 +27,21 @@ enum Ending {
 
 impl Kernel {
     pub(super) fn send_batch(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection> {
-        self.send(TABLE, operations, Ending::Commit)
+        self.send(self.table, operations, Ending::Commit)
     }
 
     /// The kernel makes every check of a commit, and keeps nothing.
-    pub fn dry_run(&mut self, table: &str, operations: &[Operation<'_>]) -> Result<(), Error> {
-        self.send(table, operations, Ending::Abort)
+    pub fn dry_run(&mut self, name: &'static str, operations: &[Operation<'_>]) -> Result<(), Error> {
+        self.send(TableId { name, ..self.table }, operations, Ending::Abort)
             .map_err(|rejection| rejection.error)
     }
 
-    fn send(&mut self, table: &str, operations: &[Operation<'_>], ending: Ending) -> Result<(), Rejection> {
+    fn send(
+        &mut self,
+        table: TableId,
+        operations: &[Operation<'_>],
+        ending: Ending,
+    ) -> Result<(), Rejection> {
         let header = netfilter_header(NFPROTO_UNSPEC, NFNL_SUBSYS_NFTABLES);
         let mut batch = Request::one(NFNL_MSG_BATCH_BEGIN, 0, &header, |_| {});
         let mut ends = Vec::new();
@@ -123,15 +128,15 @@ fn feature(operation: &Operation<'_>) -> Option<&'static str> {
     }
 }
 
-fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, handles: &[[u8; 8]], mut ack: u16) {
+fn write(batch: &mut Request, table: TableId, operation: &Operation<'_>, handles: &[[u8; 8]], mut ack: u16) {
     let set_id = batch.message_count() as u32;
     let mut message = |kind, flags, attributes: &dyn Fn(&mut AttributeWriter<'_>)| {
         // One acknowledgement is enough, since the kernel reports every message that fails.
         batch.message(
             message_type(kind),
             flags | std::mem::take(&mut ack),
-            &HEADER,
-            |writer| attributes(writer.text(IN_TABLE, table)),
+            &table.header(),
+            |writer| attributes(writer.text(IN_TABLE, table.name)),
         );
     };
     match operation {
@@ -141,9 +146,11 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, handles: &
             chain.text(NFTA_CHAIN_NAME, name);
             if let Some(base) = base {
                 chain.nested(NFTA_CHAIN_HOOK, |hook| {
-                    _ = hook
-                        .be32(NFTA_HOOK_HOOKNUM, base.hook)
-                        .be32(NFTA_HOOK_PRIORITY, base.priority.cast_unsigned())
+                    hook.be32(NFTA_HOOK_HOOKNUM, base.hook)
+                        .be32(NFTA_HOOK_PRIORITY, base.priority.cast_unsigned());
+                    if let Some(device) = &base.device {
+                        hook.text(NFTA_HOOK_DEV, device);
+                    }
                 });
                 chain
                     .be32(NFTA_CHAIN_POLICY, base.policy)
@@ -187,6 +194,9 @@ fn write(batch: &mut Request, table: &str, operation: &Operation<'_>, handles: &
                 set.nested(NFTA_SET_DESC, |description| {
                     description.be32(NFTA_SET_DESC_SIZE, definition.size);
                 });
+            }
+            if let Some(note) = crate::encode::byte_order_note(definition.key_type) {
+                set.bytes(NFTA_SET_USERDATA, &note);
             }
         }),
         Operation::FlushSet(name) => message(NFT_MSG_DELSETELEM, 0, &|list| {

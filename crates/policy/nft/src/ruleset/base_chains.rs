@@ -5,7 +5,8 @@
 //!
 //! Each first accepts open connections and their ICMP errors, IPv6 neighbour discovery, anything from the
 //! node, and a pod that reaches itself through a Service. These exemptions and `--allow-to-node` come before
-//! every rule of the plan, Deny rules included.
+//! every rule of the plan, Deny rules included. A packet that no pod's address matches goes on to the rules
+//! of [`super::link_chains`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -15,7 +16,7 @@ use fairlead_model::policy::{ByDirection, Direction};
 
 use super::reply_check::{as_tcp_reply, reply_name};
 use super::{
-    Chain, End, Hook, Match, PodEntries, Rule, Ruleset, Set, Statement, direction_prefix, ip_version,
+    End, Hook, Match, PodEntries, Rule, Ruleset, Set, Statement, direction_prefix, ip_version, link_chains,
     reply_check,
 };
 use crate::NodeAddresses;
@@ -70,9 +71,9 @@ pub(super) fn from_node() -> impl Iterator<Item = Match> {
 }
 
 impl PodEntries {
-    /// Returns the sets and maps that hold the addresses of these pods.
+    /// Returns the sets and maps that hold the addresses and links of these pods.
     pub(super) fn address_sets(&self) -> BTreeMap<String, Set> {
-        let mut sets = BTreeMap::new();
+        let mut sets = self.link_sets();
         for family in Family::ALL {
             let isolated = |direction| {
                 let pods = self
@@ -192,37 +193,45 @@ impl Ruleset {
         let ipvs_callers = from_ipvs_service()
             .map(|source| Rule::new([source, Match::LocalSocket], Statement::Accept))
             .collect();
-        for (name, hook, first, direction) in [
+        for (name, hook, first, direction, last) in [
             // The reply check comes before the exemptions, because the server may be the node.
             (
                 "from_pod",
                 FROM_POD,
-                [reply_check::postrouting_rules(), exemptions()].concat(),
+                [
+                    reply_check::postrouting_rules(),
+                    exemptions(),
+                    link_chains::on_link_exemptions(),
+                ]
+                .concat(),
                 Direction::Egress,
+                link_chains::egress_rules(),
             ),
             (
                 TO_POD_CHAIN,
                 TO_POD,
                 [exemptions(), ipvs_callers].concat(),
                 Direction::Ingress,
+                link_chains::ingress_rules(),
             ),
             (
                 "pod_to_node",
                 POD_TO_NODE,
-                [vec![reply_check::server_rule()], exemptions(), to_node].concat(),
+                [
+                    vec![reply_check::server_rule()],
+                    exemptions(),
+                    to_node,
+                    link_chains::to_node_exemptions(),
+                ]
+                .concat(),
                 Direction::Egress,
+                link_chains::egress_rules(),
             ),
         ] {
-            let rules = [first, dispatch[direction].clone()].concat();
-            self.chains.insert(
-                name.into(),
-                Chain {
-                    hook: Some(hook),
-                    rules,
-                },
-            );
+            self.add_base_chain(name, hook, [first, dispatch[direction].clone(), last].concat());
         }
         self.add_chain("exempt", exempt);
         self.add_reply_check(replies);
+        self.add_link_chains();
     }
 }

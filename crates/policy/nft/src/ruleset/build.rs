@@ -85,6 +85,7 @@ impl<'a> Builder<'a> {
         if self.plan.modes.of_node() == Mode::Off {
             return self.ruleset;
         }
+        let can_count = self.can_count();
         let mut built = BTreeMap::new();
         for (uid, pod) in pods {
             let mode = self.plan.mode_of(pod);
@@ -98,6 +99,7 @@ impl<'a> Builder<'a> {
                     namespace: pod.pod.namespace.to_string(),
                     direction,
                     mode,
+                    is_spoofed: false,
                 };
                 let dns = (direction == Direction::Egress).then_some(&pod.node_local_dns);
                 let chain: &Arc<PodChain> =
@@ -112,8 +114,16 @@ impl<'a> Builder<'a> {
                 }
                 Some(chain.clone())
             });
+            let namespace = &*pod.pod.namespace;
+            let is_checked = !pod.links.is_empty() && self.plan.modes.checks_sources(namespace);
+            let source_check = is_checked.then(|| {
+                let counter = DenialCounter::of_spoofing(namespace, mode);
+                Arc::new(self.ruleset.add_source_check(&counter, can_count))
+            });
             let entry = PodEntry {
                 addresses: pod.addresses.iter().copied().collect(),
+                links: pod.links.iter().copied().collect(),
+                source_check,
                 is_audited: mode == Mode::Audit,
                 chains,
             };
@@ -126,6 +136,14 @@ impl<'a> Builder<'a> {
             .collect();
         self.ruleset.add_base_chains(to_node);
         self.ruleset
+    }
+
+    /// Enforcement goes on if the kernel cannot count or log.
+    fn can_count(&self) -> bool {
+        !self
+            .refused
+            .iter()
+            .any(|name| DenialCounter::of_chain(name).is_some())
     }
 
     fn pod_chain(
@@ -166,11 +184,7 @@ impl<'a> Builder<'a> {
             rules = FilterRules::deny_all();
             is_complete = false;
         }
-        // Enforcement goes on if the kernel cannot count or log.
-        let can_count = !self
-            .refused
-            .iter()
-            .any(|name| DenialCounter::of_chain(name).is_some());
+        let can_count = self.can_count();
         let chains = rules.add_chains(&mut self.ruleset, &name, counter, can_count);
         let needs = chains.into_iter().chain(rules.sets()).map(Into::into).collect();
         PodChain {

@@ -132,23 +132,7 @@ impl FilterRules {
     ) -> Vec<String> {
         let is_audit = counter.mode == Mode::Audit;
         let mut chains = Vec::new();
-        let mut denial = Vec::new();
-        if can_count {
-            let count_and_log = vec![
-                Rule::new([Match::Counter], Statement::Continue),
-                Rule::new([Match::LogLimit], Statement::Log(counter.chain())),
-            ];
-            chains.push((counter.chain(), count_and_log));
-            denial.push(Rule::new([], Statement::Jump(counter.chain())));
-        }
-        denial.push(Rule::new(
-            [],
-            if is_audit {
-                Statement::Accept
-            } else {
-                Statement::Drop
-            },
-        ));
+        let denial = ruleset.denial(counter, can_count);
         let reply_denial = if is_audit {
             Statement::Return
         } else {
@@ -202,11 +186,31 @@ impl FilterRules {
         }
 
         let mut names = parts;
+        names.extend(can_count.then(|| counter.chain()));
         for (name, rules) in chains {
             ruleset.add_chain(&name, rules);
             names.push(name);
         }
         names
+    }
+}
+
+impl Ruleset {
+    /// Returns the rules that deny a packet, and adds the chain in which they count and log it.
+    pub(super) fn denial(&mut self, counter: &DenialCounter, can_count: bool) -> Vec<Rule> {
+        let verdict = match counter.mode {
+            Mode::Audit => Rule::new([], Statement::Accept),
+            Mode::Enforce | Mode::Off => Rule::new([], Statement::Drop),
+        };
+        if !can_count {
+            return vec![verdict];
+        }
+        let count_and_log = vec![
+            Rule::new([Match::Counter], Statement::Continue),
+            Rule::new([Match::LogLimit], Statement::Log(counter.chain())),
+        ];
+        self.add_chain(&counter.chain(), count_and_log);
+        vec![Rule::new([], Statement::Jump(counter.chain())), verdict]
     }
 }
 

@@ -1,9 +1,11 @@
 //! The table as typed sets, chains and rules, which can be printed, encoded for the kernel, or evaluated.
 
 mod base_chains;
+mod bridge_chains;
 mod build;
 mod evaluate;
 mod filter_chains;
+mod link_chains;
 mod node_local_dns;
 mod pod_chains;
 mod port_tree;
@@ -21,6 +23,7 @@ use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortSet, Protocol};
 
 pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolated_set};
+pub(crate) use self::bridge_chains::BridgePort;
 pub(crate) use self::filter_chains::parent_chain;
 pub(crate) use self::pod_chains::{Hold, PodEntries, RefCounts};
 
@@ -39,6 +42,11 @@ impl Ruleset {
     /// Returns the chain that filters a pod's traffic, if it has one in that direction.
     pub fn chain_of(&self, pod: &Uid, direction: Direction) -> Option<&str> {
         Some(&self.pods.0.get(pod)?.chains[direction].as_ref()?.name)
+    }
+
+    fn add_base_chain(&mut self, name: &str, hook: (Hook, i32), rules: Vec<Rule>) {
+        let hook = Some(hook);
+        self.chains.insert(name.into(), Chain { hook, rules });
     }
 
     fn add_chain(&mut self, name: &str, rules: Vec<Rule>) {
@@ -60,6 +68,9 @@ pub(crate) enum Set {
     /// It holds TCP connections by their addresses and ports, the client first. Packets fill it, and the
     /// agent does not.
     Connections(Family),
+    /// Each link is paired with every address that may come from it.
+    LinkSources(LinkKey, Family, BTreeSet<(u32, IpAddr)>),
+    LinkJumps(LinkKey, BTreeMap<u32, String>),
 }
 
 #[derive(Clone, Debug, Default)]
@@ -69,10 +80,23 @@ pub(crate) struct Chain {
     pub rules: Vec<Rule>,
 }
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Debug)]
 pub(crate) enum Hook {
+    Prerouting,
     Input,
     Postrouting,
+    /// This and the next are the `netdev` hooks of the named link.
+    Ingress(String),
+    Egress(String),
+}
+
+/// How a rule tells a packet's link.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum LinkKey {
+    Input,
+    Output,
+    /// The `inet` hooks see a bridge and not its ports, so a port puts a tag in its packets' priority.
+    Tag,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -117,6 +141,18 @@ pub(crate) enum Match {
     /// This must follow a match on TCP.
     AnyTcpFlag(u8),
     NeighbourDiscovery,
+    /// An MLD message of one of these ICMPv6 types.
+    Mld(RangeInclusive<u8>),
+    Igmp,
+    Link(LinkKey, u32),
+    /// The packet has a priority, which may be a tag.
+    HasTag,
+    /// The set has this link with this source address.
+    LinkSource(LinkKey, Family, String),
+    ToBridge,
+    /// The frame came as a broadcast or a multicast, so it is never routed.
+    NotUnicast,
+    EtherType(u16),
     /// Matches every packet, and counts it.
     Counter,
     /// Matches only as many packets as may be logged.
@@ -135,6 +171,9 @@ pub(crate) enum Statement {
     Goto(String),
     /// Jumps to the chain that a map has for the address, if it has one.
     Dispatch(End, Family, String),
+    DispatchLink(LinkKey, String),
+    /// Sets the packet's priority, and the chain goes on.
+    SetTag(u32),
     /// Adds the connection, whose client is at this end, to a set, or renews it; the chain goes on.
     UpdateConnection(End, Family, String, Duration),
     DeleteConnection(End, Family, String),

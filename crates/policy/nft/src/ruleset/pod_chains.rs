@@ -25,7 +25,10 @@ pub(super) struct PodChain {
 #[derive(Clone, Debug)]
 pub(super) struct PodEntry {
     pub addresses: Box<[IpAddr]>,
+    pub links: Box<[u32]>,
     pub is_audited: bool,
+    /// This takes the packets from the pod's links that have another's source address, unless it is exempt.
+    pub source_check: Option<Arc<PodChain>>,
     /// The pod has a chain for each direction in which it can be denied.
     pub chains: ByDirection<Option<Arc<PodChain>>>,
 }
@@ -58,7 +61,8 @@ impl PodEntries {
 
 impl PodEntry {
     fn pod_chains(&self) -> impl Iterator<Item = &Arc<PodChain>> {
-        self.chains.iter().flat_map(|(_, chain)| chain)
+        let filters = self.chains.iter().flat_map(|(_, chain)| chain);
+        filters.chain(&self.source_check)
     }
 }
 

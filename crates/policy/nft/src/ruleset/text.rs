@@ -8,7 +8,7 @@ use fairlead_model::address::Family;
 use fairlead_model::ports::PortSet;
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
-use super::{End, Hook, Match, Rule, Ruleset, Set, Statement};
+use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
 use crate::conntrack::TERMINATED_BIT;
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
@@ -36,10 +36,13 @@ impl Display for Ruleset {
         for (name, chain) in &self.chains {
             self.write_comments(f, name)?;
             writeln!(f, "\tchain {name} {{")?;
-            if let Some((hook, priority)) = chain.hook {
+            if let Some((hook, priority)) = &chain.hook {
                 let hook = match hook {
+                    Hook::Prerouting => "prerouting",
                     Hook::Input => "input",
                     Hook::Postrouting => "postrouting",
+                    Hook::Ingress(link) => &format!("ingress device {link:?}"),
+                    Hook::Egress(link) => &format!("egress device {link:?}"),
                 };
                 writeln!(
                     f,
@@ -100,6 +103,18 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             ),
             Vec::new(),
         ),
+        Set::LinkSources(link, family, sources) => (
+            "set",
+            format!("{} . {}", link.type_name(), key(family)),
+            texts(sources, |(value, address)| {
+                format!("{} . {address}", link.text(*value))
+            }),
+        ),
+        Set::LinkJumps(link, jumps) => (
+            "map",
+            format!("{} : verdict", link.type_name()),
+            texts(jumps, |(value, to)| format!("{} : jump {to}", link.text(*value))),
+        ),
         Set::Ports(ports) => (
             "set",
             "inet_service; flags interval".into(),
@@ -141,6 +156,8 @@ impl Display for Rule {
                 write!(f, "delete @{set} {{ {} }}", connection(*client, *family))
             }
             Statement::Dispatch(end, family, map) => write!(f, "{} vmap @{map}", address(*end, *family)),
+            Statement::DispatchLink(link, map) => write!(f, "{link} vmap @{map}"),
+            Statement::SetTag(tag) => write!(f, "{} set {}", LinkKey::Tag, LinkKey::Tag.text(*tag)),
         }
     }
 }
@@ -180,8 +197,55 @@ impl Display for Match {
             Self::NewConnection => f.write_str("ct state new"),
             Self::NoSyn => f.write_str("tcp flags & syn == 0"),
             Self::NeighbourDiscovery => f.write_str("meta nfproto ipv6 ip6 hoplimit 255 icmpv6 type 133-136"),
+            Self::Mld(types) => {
+                write!(
+                    f,
+                    "meta nfproto ipv6 ip6 hoplimit 1 icmpv6 type {}",
+                    types.start()
+                )?;
+                if types.start() == types.end() {
+                    return Ok(());
+                }
+                write!(f, "-{}", types.end())
+            }
+            Self::Igmp => f.write_str("meta l4proto 2"),
+            Self::Link(link, value) => write!(f, "{link} {}", link.text(*value)),
+            Self::HasTag => write!(f, "{} != none", LinkKey::Tag),
+            Self::LinkSource(link, family, set) => {
+                write!(f, "{link} . {} @{set}", address(End::Source, *family))
+            }
+            Self::ToBridge => f.write_str("meta oifkind \"bridge\""),
+            Self::NotUnicast => f.write_str("meta pkttype != host"),
+            Self::EtherType(kind) => write!(f, "@ll,96,16 {kind:#x}"),
             Self::Counter => f.write_str("counter"),
             Self::LogLimit => write!(f, "limit rate {LOGS_PER_SECOND}/second burst {LOG_BURST} packets"),
+        }
+    }
+}
+
+impl Display for LinkKey {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::Input => "meta iif",
+            Self::Output => "meta oif",
+            Self::Tag => "meta priority",
+        })
+    }
+}
+
+impl LinkKey {
+    fn type_name(self) -> &'static str {
+        if self == Self::Tag {
+            "classid"
+        } else {
+            "iface_index"
+        }
+    }
+
+    fn text(self, value: u32) -> String {
+        match self {
+            Self::Tag => format!("{:x}:{:x}", value >> 16, value & 0xffff),
+            Self::Input | Self::Output => value.to_string(),
         }
     }
 }

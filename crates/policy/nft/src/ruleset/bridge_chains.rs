@@ -1,0 +1,190 @@
+//! The chains on bridged pods' ports, which the `inet` hooks cannot tell apart.
+//!
+//! Packets carry what each side needs of the other in their priority. A veth clears that field, so no pod can
+//! set it. The packet mark would do too, but kube-proxy and others act on its bits.
+//!
+//! | Chain | Does |
+//! |---|---|
+//! | `from_N` | Tags the packets that come from the link N, for the source check and the pod's egress rules |
+//! | `to_N` | Drops the packets that the main table has tagged as unfiltered, if the pod is isolated |
+//!
+//! Without the main table's part, as after a rollback, no IP packet is dropped here.
+
+use std::collections::BTreeSet;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use fairlead_model::Uid;
+use fairlead_model::address::Family;
+use fairlead_model::mode::Mode;
+use fairlead_model::plan::{Action, Endpoint, NodePlan, Peers};
+use fairlead_model::policy::Direction;
+use fairlead_model::ports::Ports;
+use fairlead_netlink::route::Link;
+use ipnet::IpNet;
+
+use super::link_chains::{LINK_LOCAL, UNFILTERED_TAG, port_tag};
+use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement, ip_version};
+use crate::denials::DenialCounter;
+use crate::uapi::{ETH_P_8021AD, ETH_P_8021Q};
+
+/// This runs just after `to_pod`.
+const TO_BRIDGE: (Hook, i32) = (Hook::Postrouting, 96);
+const UNFILTERED: Match = Match::Link(LinkKey::Tag, UNFILTERED_TAG);
+
+/// A pod's link that is a port of a bridge.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(crate) struct BridgePort {
+    pub pod: Uid,
+    pub link: u32,
+    name: String,
+    bridge: u32,
+    namespace: String,
+    mode: Mode,
+    checks_sources: bool,
+    /// The pod's policies do not admit everything.
+    is_closed: bool,
+}
+
+impl BridgePort {
+    /// Returns the ports of the plan's pods. `links` are all the node's links.
+    pub fn all(plan: &NodePlan, links: &[Link]) -> Vec<Self> {
+        let bridges: BTreeSet<_> = links
+            .iter()
+            .filter(|link| link.is_bridge())
+            .map(|link| link.index)
+            .collect();
+        let port = |link: &Link| {
+            let bridge = link
+                .master
+                .filter(|master| link.is_paired() && bridges.contains(master))?;
+            let (uid, pod) = plan
+                .endpoints
+                .iter()
+                .find(|(_, pod)| pod.links.contains(&link.index))?;
+            Some(Self {
+                pod: uid.clone(),
+                link: link.index,
+                name: link.name.clone(),
+                bridge,
+                namespace: pod.pod.namespace.to_string(),
+                mode: Some(plan.mode_of(pod)).filter(|mode| *mode != Mode::Off)?,
+                checks_sources: plan.modes.checks_sources(&pod.pod.namespace),
+                is_closed: !admits_everything(pod),
+            })
+        };
+        links.iter().filter_map(port).collect()
+    }
+
+    pub fn is_enforced(&self) -> bool {
+        self.mode == Mode::Enforce
+    }
+
+    pub fn is_its_chain(name: &str) -> bool {
+        let index = name.strip_prefix("from_").or_else(|| name.strip_prefix("to_"));
+        index.is_some_and(|index| index.parse::<u32>().is_ok())
+    }
+}
+
+fn admits_everything(pod: &Endpoint) -> bool {
+    let worst_case = pod.profile[Direction::Ingress].evaluate(|rule| {
+        rule.action != Action::Accept || (rule.peers == Peers::Any && rule.ports == Ports::Any)
+    });
+    !worst_case.is_denied()
+}
+
+impl Ruleset {
+    /// Builds the `netdev` table. A hook may follow its link's name to a new link, so each rule tests the index.
+    pub(crate) fn of_bridge_ports(ports: &[BridgePort], has_egress_hook: bool, can_count: bool) -> Self {
+        let mut ruleset = Self::default();
+        for port in ports {
+            let from_port = Match::Link(LinkKey::Input, port.link);
+            let mut rules = vec![Rule::new(
+                [from_port.clone()],
+                Statement::SetTag(port_tag(port.link)),
+            )];
+            // br_netfilter skips a frame with a VLAN header, yet its receiver takes VLAN 0 for no header at all.
+            if port.checks_sources {
+                let counter = DenialCounter::of_spoofing(&port.namespace, port.mode);
+                for kind in [ETH_P_8021Q, ETH_P_8021AD] {
+                    rules.extend(ruleset.deny_if(
+                        [from_port.clone(), Match::EtherType(kind)],
+                        &counter,
+                        can_count,
+                    ));
+                }
+            }
+            let hook = Hook::Ingress(port.name.clone());
+            ruleset.add_base_chain(&format!("from_{}", port.link), (hook, 0), rules);
+
+            if port.is_closed && has_egress_hook {
+                let counter = DenialCounter {
+                    namespace: port.namespace.clone(),
+                    direction: Direction::Ingress,
+                    mode: port.mode,
+                    is_spoofed: false,
+                };
+                let rules = ruleset.deny_if(
+                    [UNFILTERED, Match::Link(LinkKey::Output, port.link)],
+                    &counter,
+                    can_count,
+                );
+                let hook = Hook::Egress(port.name.clone());
+                ruleset.add_base_chain(&format!("to_{}", port.link), (hook, 0), rules);
+            }
+        }
+        ruleset
+    }
+
+    /// Builds the table that takes the place of the `to_N` chains before Linux 5.16, which has no egress hook.
+    /// It cannot tell the ports apart, so it closes each bridge that has an isolated pod for all its pods.
+    pub(crate) fn of_closed_bridges(ports: &[BridgePort]) -> Self {
+        let closed = ports.iter().filter(|port| port.is_closed && port.is_enforced());
+        let bridges: BTreeSet<_> = closed.map(|port| port.bridge).collect();
+        let mut ruleset = Self::default();
+        if bridges.is_empty() {
+            return ruleset;
+        }
+        let multicast = |address: IpAddr, length| IpNet::new_assert(address, length);
+        let mut is_on_link = vec![Match::NotUnicast];
+        for (family, networks) in [
+            (
+                Family::V4,
+                [
+                    multicast(Ipv4Addr::new(224, 0, 0, 0).into(), 4),
+                    IpAddr::from(Ipv4Addr::BROADCAST).into(),
+                ],
+            ),
+            (
+                Family::V6,
+                [
+                    multicast(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into(), 8),
+                    LINK_LOCAL,
+                ],
+            ),
+        ] {
+            let set = format!("on_link{}", ip_version(family));
+            ruleset
+                .sets
+                .insert(set.clone(), Set::Cidrs(family, networks.into_iter().collect()));
+            is_on_link.push(Match::Address(End::Destination, family, set));
+        }
+        let rules = bridges.into_iter().flat_map(|bridge| {
+            is_on_link.iter().map(move |on_link| {
+                let to_bridge = Match::Link(LinkKey::Output, bridge);
+                Rule::new(
+                    [UNFILTERED, to_bridge, on_link.clone(), Match::Counter],
+                    Statement::Drop,
+                )
+            })
+        });
+        ruleset.add_base_chain("to_bridge", TO_BRIDGE, rules.collect());
+        ruleset
+    }
+
+    fn deny_if(&mut self, matches: [Match; 2], counter: &DenialCounter, can_count: bool) -> Vec<Rule> {
+        let denial = self.denial(counter, can_count).into_iter();
+        denial
+            .map(|rule| Rule::new(matches.clone(), rule.statement))
+            .collect()
+    }
+}
