@@ -20,6 +20,8 @@ policy:
   mode: enforce
   # With mode audit: audit only these namespaces, and enforce the others.
   auditNamespaces: []
+  # On Linux, their pods may send from addresses that are not their own, as VPNs and virtual machines do.
+  sourceCheckExemptNamespaces: []
 
 # The chained plugin holds each new pod until its rules are in force.
 cni:

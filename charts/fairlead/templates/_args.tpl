@@ -30,6 +30,9 @@ agent
 {{- with $values.policy.auditNamespaces }}
 --audit-namespaces={{ join "," . }}
 {{- end }}
+{{- with and (eq .os "linux") $values.policy.sourceCheckExemptNamespaces }}
+--source-check-exempt-namespaces={{ join "," . }}
+{{- end }}
 {{- with $system.allowToNode }}
 --allow-to-node={{ has "all" . | ternary "all" (join "," .) }}
 {{- end }}

@@ -173,7 +173,7 @@ impl Fixture {
         json!({
             "image": {"pullSecrets": ["registry"]},
             "apiServer": {"url": "https://127.0.0.1:6443"},
-            "policy": {"mode": "audit", "auditNamespaces": ["staging", "test"]},
+            "policy": {"mode": "audit", "auditNamespaces": ["staging", "test"], "sourceCheckExemptNamespaces": ["vpn"]},
             "cni": {"enabled": true, "binDir": cni, "confDir": format!("{}/.", cni.display()), "exemptNamespaces": ["a", "*"]},
             "snat": {"iptables": "nft", "dnsIP": DNS_IP, "imdsIP": IMDS_IP},
             "startupTaint": {"key": TAINT},

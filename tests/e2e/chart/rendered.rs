@@ -122,6 +122,18 @@ fn each_system_can_have_a_mode_of_its_own() {
 }
 
 #[test]
+fn namespaces_are_exempted_from_the_source_check_on_linux() {
+    let values = json!({"policy": {"sourceCheckExemptNamespaces": ["vpn", "vms"]}});
+    let chart = require!(Helm::offline()).render("", &values);
+    let is_exempt = |os| {
+        chart
+            .args(os)
+            .contains(&"--source-check-exempt-namespaces=vpn,vms")
+    };
+    assert_eq!(["linux", "windows"].map(is_exempt), [true, false]);
+}
+
+#[test]
 fn probes_follow_the_address_that_the_agent_listens_on() {
     let helm = require!(Helm::offline());
     for (values, listen, host) in [

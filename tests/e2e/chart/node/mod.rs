@@ -37,6 +37,10 @@ fn the_chart_installs_upgrades_rolls_back_reboots_and_uninstalls() {
     let mut workloads = require!(Workloads::start(&fixture));
     let before = removal::snapshot(&fixture);
     workloads.expect_open(&fixture);
+    assert_eq!(
+        fail_closed::forged_datagrams_arrive(&fixture, &workloads),
+        [true; 2]
+    );
     passed("open without the agent");
 
     fixture.helm.run(&format!("helm install fairlead {CHART}"));
@@ -45,8 +49,15 @@ fn the_chart_installs_upgrades_rolls_back_reboots_and_uninstalls() {
     });
     workloads.expect_enforced(&fixture);
     passed("plain install");
+    assert_eq!(
+        fail_closed::forged_datagrams_arrive(&fixture, &workloads),
+        [false; 2]
+    );
+    passed("forged source");
     fail_closed::a_pod_with_a_post_start_hook_is_isolated(&fixture, &workloads);
     passed("postStart hook");
+    fail_closed::a_force_deleted_pod_stays_isolated(&fixture, &workloads);
+    passed("force delete");
     fail_closed::a_dead_agent_holds_only_the_pods_that_need_it(&fixture, &workloads);
     passed("dead agent");
     removal::a_plain_uninstall_cleans_the_node(&fixture, &workloads, &before);
