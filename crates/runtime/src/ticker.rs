@@ -3,6 +3,9 @@
 use std::sync::LazyLock;
 use std::time::{Duration, Instant};
 
+/// The period of the checks that go on while nothing changes.
+pub const IDLE_PERIOD: Duration = Duration::from_secs(5);
+
 static FIRST: LazyLock<Instant> = LazyLock::new(Instant::now);
 
 /// Returns the first tick after `now`, which is at most `period` away.

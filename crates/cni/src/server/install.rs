@@ -15,6 +15,7 @@ use std::{fs, thread};
 use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics};
 use fairlead_runtime::status::{ReadinessCheck, RoleStatus};
+use fairlead_runtime::ticker;
 use fairlead_sandbox::{PolicyClient, Sandboxes};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
@@ -120,12 +121,22 @@ impl Installer {
             self.report(result.as_ref().err());
             let just_wrote = self.last_write.is_some_and(|time| time.elapsed() < self.pause);
             thread::sleep(if just_wrote { self.pause } else { MIN_PAUSE });
-            watcher.wait(if self.status.passes() {
-                RESYNC_INTERVAL
-            } else {
-                RETRY_INTERVAL
-            });
+            watcher.wait(
+                if result.is_ok() && watcher.is_watching() && !self.expects_change() {
+                    ticker::IDLE_PERIOD
+                } else if self.status.passes() {
+                    RESYNC_INTERVAL
+                } else {
+                    RETRY_INTERVAL
+                },
+            );
         }
+    }
+
+    /// Whether our conflist may have to change with no change in its directory.
+    fn expects_change(&self) -> bool {
+        let policy = self.preconditions.policy.as_ref();
+        self.source_vanished.is_some() || policy.is_some_and(|policy| policy.state.borrow().is_standing_by)
     }
 
     fn report(&mut self, error: Option<&InstallError>) {

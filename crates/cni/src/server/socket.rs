@@ -14,6 +14,7 @@ use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::connections::{Activity, Connections};
 use fairlead_runtime::state::create_private_dir;
 use fairlead_runtime::status::ReadinessCheck;
+use fairlead_runtime::ticker;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::sync::watch;
 use tokio::time::sleep;
@@ -25,7 +26,7 @@ use crate::wire::{self, MAX_MESSAGE, PLUGIN_TIMEOUT, Reply};
 /// This is more than the pods that a node can hold. If all are busy, further callers wait in the kernel's backlog.
 const MAX_CONNECTIONS: usize = 256;
 const MIN_RETRY: Duration = Duration::from_millis(250);
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const MAX_RETRY: Duration = Duration::from_secs(1);
 
 /// Listens at `path` whenever it can. The socket stays on exit, which tells STATUS that an agent has run.
 pub(super) async fn serve(
@@ -35,7 +36,7 @@ pub(super) async fn serve(
     status: Option<ReadinessCheck>,
 ) {
     let mut last_problem = None;
-    let mut backoff = Backoff::new(MIN_RETRY, CHECK_INTERVAL);
+    let mut backoff = Backoff::new(MIN_RETRY, MAX_RETRY);
     loop {
         let listener = bind(&path).await;
         let problem = listener
@@ -85,7 +86,7 @@ async fn bind(path: &Path) -> io::Result<(Listener, File)> {
 
 async fn lost(is_in_place: impl Fn() -> bool) {
     while is_in_place() {
-        fairlead_runtime::ticker::wait(CHECK_INTERVAL).await;
+        ticker::wait(ticker::IDLE_PERIOD).await;
     }
 }
 
@@ -100,7 +101,7 @@ async fn accept(mut listener: Listener, router: &Arc<RequestRouter>) {
             }
             Err(error) => {
                 tracing::warn!(%error, "cannot accept a call from the CNI plugin");
-                sleep(CHECK_INTERVAL).await;
+                sleep(MAX_RETRY).await;
             }
         }
     }

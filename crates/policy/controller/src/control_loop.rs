@@ -30,6 +30,8 @@ use crate::{denials, list_name, refusals};
 const MAX_CHANGES_PER_PLAN: usize = 1024;
 /// The tick drives the timers of the peer watch, of the stand-by decision and of Events.
 const TICK: Duration = Duration::from_secs(1);
+/// The short timers that an input starts have all expired by then, so the loop ticks less often.
+const IDLE_AFTER: Duration = Duration::from_secs(12);
 /// Computing the status visits every pod, so it waits until the back end has done its work.
 const STATUS_DELAY: Duration = Duration::from_millis(250);
 
@@ -76,6 +78,7 @@ impl ControlLoop {
         let mut batches = Vec::new();
         let mut sandbox_requests = Vec::new();
         let mut initial_rules = InitialRulesQueue::default();
+        let mut last_input = Instant::now();
         loop {
             let now = Instant::now();
             self.status.heartbeat();
@@ -85,12 +88,14 @@ impl ControlLoop {
             for request in initial_rules.take_ready(&self.plan, &self.index.pending(), now) {
                 _ = self.requests.send(vec![request]);
             }
+            let is_idle = now > last_input + IDLE_AFTER;
+            let tick = if is_idle { ticker::IDLE_PERIOD } else { TICK };
             let wake = self
                 .saver
                 .next_write()
                 .into_iter()
                 .chain(self.show_at)
-                .fold(ticker::after(now, TICK), Instant::min);
+                .fold(ticker::after(now, tick), Instant::min);
             tokio::select! {
                 // The first plan must include the saved sandboxes, so they come first.
                 biased;
@@ -128,8 +133,9 @@ impl ControlLoop {
                         self.reporter.started_unprotected(uid, pod, &endpoint);
                     }
                 },
-                () = tokio::time::sleep_until(wake.into()) => {}
+                () = tokio::time::sleep_until(wake.into()) => continue,
             }
+            last_input = Instant::now();
         }
     }
 

@@ -1,10 +1,11 @@
 //! The agent's CPU time under a flood of pod events, and with none.
 
+use std::fs;
 use std::ops::Range;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use fairlead_testkit::{Agent, TIMEOUT, wait_until};
+use fairlead_testkit::{Agent, TIMEOUT, wait_until, write_then_rename};
 
 use super::Figures;
 use crate::Context;
@@ -89,16 +90,27 @@ fn flood(fixture: &Fixture, pods: Range<usize>, count: usize) -> [f64; 2] {
 
 pub fn idle(context: &Context<'_>) -> Figures {
     let fixture = context.standard_fixture()?;
+    let cni = fixture.hosts.node().dir().join("cni");
+    let network = r#"{"cniVersion": "1.0.0", "name": "pods", "plugins": [{"type": "ptp"}]}"#;
+    for (dir, name, content) in [("bin", "ptp", ""), ("net.d", "10-pods.conflist", network)] {
+        fs::create_dir_all(cni.join(dir)).expect("create a CNI directory");
+        write_then_rename(cni.join(dir).join(name), content);
+    }
     let measure = |name, agent: Agent| {
+        wait_until("the plugin to be installed", TIMEOUT, || {
+            agent.metric("fairlead_cni_installed") == Some(1.0)
+        });
         let figure = idle_share(context, name, agent.pid());
         fixture.check_verdicts();
         figure
     };
-    Ok(vec![
+    let figures = vec![
         // The target is what Azure NPM uses.
         measure(IDLE_FIGURE, fixture.start()).target(Target::AtMost(0.06)),
         measure("all three roles", fixture.start_with_all_roles()).target(Target::AtMost(0.2)),
-    ])
+    ];
+    fs::remove_dir_all(cni).expect("remove the CNI directories");
+    Ok(figures)
 }
 
 pub fn idle_of_peer(context: &Context<'_>, peer: &Running) -> Vec<Figure> {
@@ -107,6 +119,8 @@ pub fn idle_of_peer(context: &Context<'_>, peer: &Running) -> Vec<Figure> {
 
 fn idle_share(context: &Context<'_>, name: &str, pid: u32) -> Figure {
     wait_until_idle(pid);
+    // The timers that a start sets must run out first.
+    sleep(context.size(Duration::from_secs(15), Duration::ZERO));
     // Our slowest periodic work comes once a minute.
     let period = context.size(Duration::from_secs(60), Duration::from_millis(200));
     let before = cpu_time(pid);

@@ -39,6 +39,10 @@ impl DirWatcher {
         Self(inotify::init(CreateFlags::CLOEXEC | CreateFlags::NONBLOCK).ok())
     }
 
+    pub fn is_watching(&self) -> bool {
+        self.0.is_some()
+    }
+
     /// Call this before each read of the directory, which may have been created or replaced since the last.
     pub fn watch(&self, dir: &Path) {
         let Some(events) = &self.0 else { return };

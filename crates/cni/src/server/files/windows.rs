@@ -53,6 +53,10 @@ impl DirWatcher {
         Self
     }
 
+    pub fn is_watching(&self) -> bool {
+        false
+    }
+
     pub fn watch(&self, _: &Path) {}
 
     pub fn wait(&self, timeout: Duration) {

@@ -10,7 +10,6 @@ use fairlead_runtime::ticker;
 use tokio::sync::watch;
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const CHECK_INTERVAL: Duration = Duration::from_secs(1);
 
 #[derive(Default)]
 struct State {
@@ -42,8 +41,9 @@ impl Watchdog {
 }
 
 async fn run(state: Weak<Mutex<State>>, status: watch::Sender<Status>) {
+    let mut due = Instant::now();
     loop {
-        ticker::wait(CHECK_INTERVAL).await;
+        tokio::time::sleep_until(due.into()).await;
         let Some(state) = state.upgrade() else { return };
         // The lock is held while reporting, so that the back end's next status comes after the report.
         let mut state = lock(&state);
@@ -54,6 +54,8 @@ async fn run(state: Weak<Mutex<State>>, status: watch::Sender<Status>) {
         {
             status.send_modify(|status| report(status, &state.enforced_pods));
         }
+        let tick = ticker::after(Instant::now(), ticker::IDLE_PERIOD);
+        due = state.busy_since.map_or(tick, |since| tick.min(since + TIMEOUT));
     }
 }
 
