@@ -16,7 +16,6 @@ use crate::metrics::EndReason;
 use crate::record::{PodLinks, Record};
 use crate::{LinksByAddress, Sandbox, Sandboxes};
 
-const INTERVAL: Duration = Duration::from_secs(2);
 /// Each pod that starts or stops changes links and routes several times.
 const MIN_PASS_INTERVAL: Duration = Duration::from_millis(20);
 /// The kernel announces nothing of the addresses inside a sandbox, so a scan is also repeated. It backs off,
@@ -44,12 +43,12 @@ pub(crate) async fn run(sandboxes: Sandboxes) {
         next_scan: None,
     };
     let mut changes = vec![LinkChange::Rerouted];
-    let mut next_collection = ticker::after(Instant::now(), INTERVAL);
+    let mut next_collection = ticker::after(Instant::now(), ticker::IDLE_PERIOD);
     loop {
         let now = Instant::now();
         let collects = next_collection <= now;
         if collects {
-            next_collection = ticker::after(now, INTERVAL);
+            next_collection = ticker::after(now, ticker::IDLE_PERIOD);
         }
         changes.extend(std::iter::from_fn(|| link_changes.try_recv().ok()));
         let seen = std::mem::take(&mut changes);

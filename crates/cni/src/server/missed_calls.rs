@@ -1,15 +1,11 @@
 //! Applies the ADDs and DELs that the plugin left as files because the agent did not confirm them.
 
-use std::time::Duration;
-
 use fairlead_runtime::ticker;
 use fairlead_sandbox::Sandboxes;
 use tokio::sync::watch;
 
 use crate::missed::MissedDels;
 use crate::missed_adds::MissedAdds;
-
-const INTERVAL: Duration = Duration::from_secs(2);
 
 /// A file is removed only once its call is on disk, and only by the agent that has the socket.
 pub(super) async fn replay(
@@ -40,7 +36,7 @@ pub(super) async fn replay(
             added.iter().for_each(|attachment| adds.forget(attachment));
         }
         tokio::select! {
-            () = ticker::wait(INTERVAL) => {}
+            () = ticker::wait(ticker::IDLE_PERIOD) => {}
             // A running sandbox may be waiting for its Pod.
             Ok(()) = pods.changed() => {}
         }

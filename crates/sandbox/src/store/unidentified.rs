@@ -154,7 +154,13 @@ fn lacks_address(pod: &Pod) -> bool {
 pub(super) async fn run(sandboxes: Sandboxes) {
     let mut reported = BTreeSet::new();
     let mut unknown = UnknownLinks::default();
+    let mut pods = sandboxes.local_pods();
     loop {
+        if reported.is_empty() {
+            _ = pods
+                .wait_for(|pods| pods.as_deref().unwrap_or_default().iter().any(lacks_address))
+                .await;
+        }
         ticker::wait(INTERVAL).await;
         let mut found = BTreeSet::new();
         if sandboxes.pods().iter().any(lacks_address) {
