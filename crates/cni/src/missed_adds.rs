@@ -22,6 +22,8 @@ struct Entry {
     /// The links are looked up at once, because later the addresses may lead to another sandbox.
     links: BTreeSet<u32>,
     boot_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    netns_cookie: Option<u64>,
 }
 
 impl MissedAdds {
@@ -39,6 +41,7 @@ impl MissedAdds {
             add: add.clone(),
             links: add.host_links(),
             boot_id: state::boot_id(),
+            netns_cookie: state::netns_cookie(),
         };
         fs::write(self.path(&add.attachment), serde_json::to_vec(&entry)?)
     }
@@ -46,8 +49,13 @@ impl MissedAdds {
     /// A file that is still being written is left for the next call. Those of an earlier boot are removed.
     pub fn list(&self) -> Vec<MissedAdd> {
         let read = |file: fs::DirEntry| {
-            let Entry { add, links, boot_id } = serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?;
-            if state::is_another_boot(&boot_id, &state::boot_id()) {
+            let Entry {
+                add,
+                links,
+                boot_id,
+                netns_cookie,
+            } = serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?;
+            if state::is_another_boot(&boot_id, &state::boot_id()) || state::is_another_netns(netns_cookie) {
                 self.forget(&add.attachment);
                 return None;
             }

@@ -37,6 +37,40 @@ pub fn is_another_boot(then: &Option<String>, now: &Option<String>) -> bool {
     then.is_some() && now.is_some() && then != now
 }
 
+/// Identifies our network namespace within one boot. Its inode would not, since those are reused.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "rustix has no wrapper for this socket option")]
+pub fn netns_cookie() -> Option<u64> {
+    use std::os::fd::AsRawFd;
+
+    const SO_NETNS_COOKIE: libc::c_int = 71;
+    let socket = std::os::unix::net::UnixDatagram::unbound().ok()?;
+    let mut cookie = 0_u64;
+    let mut length = libc::socklen_t::try_from(size_of::<u64>()).ok()?;
+    // SAFETY: The socket is open, and the kernel writes at most `length` bytes, which `cookie` has.
+    let result = unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            SO_NETNS_COOKIE,
+            (&raw mut cookie).cast(),
+            &raw mut length,
+        )
+    };
+    (result == 0).then_some(cookie)
+}
+
+#[cfg(not(target_os = "linux"))]
+pub fn netns_cookie() -> Option<u64> {
+    None
+}
+
+/// A node that is a container restarts with the same boot ID, but in a new network namespace, where
+/// interface indexes start again.
+pub fn is_another_netns(then: Option<u64>) -> bool {
+    then.zip(netns_cookie()).is_some_and(|(then, now)| then != now)
+}
+
 pub fn create_private_dir(path: &Path) -> io::Result<()> {
     cfg_select! {
         windows => crate::administrators::create_dir_all(path),

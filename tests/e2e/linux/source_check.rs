@@ -11,6 +11,7 @@ use serde_json::{Value, json};
 use super::fixture::{FAIRLEAD, Fixture, REPAIRS, udp};
 use super::objects::*;
 use super::ruleset::{TABLE, nft};
+use super::sandboxes::UNENFORCED;
 
 const TOPOLOGIES: [Topology; 2] = [Topology::Routed, Topology::Bridged];
 
@@ -206,6 +207,43 @@ fn the_check_outlasts_drift_and_restarts_but_not_a_reboot_a_rollback_or_an_unins
     }
 }
 
+/// A node that is a container keeps its boot ID and its files when it restarts.
+#[test]
+fn saved_links_are_not_trusted_in_a_new_network_namespace() {
+    let mut old = require!(Fixture::routed());
+    let web = old.pod(1);
+    old.apply([local("web", &web), deny_all()]);
+    assert_lost(&[Datagram::new(&web, "2001:db8::99", &old.node, "2001:db8:f::4")]);
+    wait_until("the sandbox to be saved", TIMEOUT, || {
+        old.spec.state_dir().join("bindings.json").exists()
+    });
+    old.stop();
+    let index = old.netns().run("ip -o link show veth0 | cut -d: -f1");
+
+    let mut new = require!(Fixture::routed());
+    let stranger = new.pod(2);
+    assert_eq!(new.netns().run("ip -o link show veth0 | cut -d: -f1"), index);
+    fs::create_dir_all(new.spec.state_dir()).unwrap();
+    for file in ["policy.json", "bindings.json"] {
+        fs::copy(old.spec.state_dir().join(file), new.spec.state_dir().join(file)).unwrap();
+    }
+    let probes = udp(&stranger, &new.outside(1), 80);
+    let agent = new
+        .spec
+        .clone()
+        .kubeconfig(new.netns().dir().join("missing"))
+        .start();
+    wait_until("the saved plan", TIMEOUT, || {
+        super::ruleset::text(new.netns()).contains("198.18.0.1")
+    });
+    assert_answered(&probes);
+    assert!(agent.terminate().success());
+
+    // The old sandbox must not outlive its Pod on the stranger's link.
+    new.apply([deny_all()]);
+    assert_answered(&probes);
+}
+
 #[test]
 fn a_pod_keeps_the_addresses_that_its_status_omits_if_the_node_routes_them_to_it() {
     let mut fixture = require!(Fixture::routed());
@@ -262,6 +300,15 @@ fn a_pod_whose_packets_are_redirected_is_checked_if_routed_and_reported_if_bridg
                     .wait_for_log(&["RulesOutranked", "lab/open", "egress-bandwidth"]);
                 wait_until("the pod to be counted", TIMEOUT, || {
                     node.fixture.count("fairlead_pods_degraded") == 1
+                });
+                wait_until("the isolated pods to be reported", TIMEOUT, || {
+                    node.fixture.count(UNENFORCED) == 3
+                });
+                node.fixture
+                    .netns()
+                    .run("tc qdisc del dev veth2 ingress; ip link del bwp0");
+                wait_until("the reports to end", TIMEOUT, || {
+                    node.fixture.count(UNENFORCED) == 0
                 });
             }
         }

@@ -10,7 +10,8 @@ use std::time::Instant;
 
 use fairlead_model::Uid;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::NodePlan;
+use fairlead_model::plan::{Endpoint, NodePlan};
+use fairlead_model::policy::Direction;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_netlink::{NetlinkFamily, Socket, route};
 
@@ -42,6 +43,8 @@ pub(crate) struct BridgePorts {
     failure: Option<(BTreeSet<Uid>, Error)>,
     /// A tc filter takes these pods' packets past their ports' hooks.
     redirected: BTreeSet<Uid>,
+    /// One of those pods is not exempt from the source check, and can pass for any peer.
+    forgery: Option<Error>,
     has_egress_hook: Option<bool>,
     counters: BTreeSet<DenialCounter>,
     denied: CounterReader,
@@ -79,6 +82,14 @@ impl BridgePorts {
     pub fn error_for(&self, pod: &Uid) -> Option<&Error> {
         let (pods, error) = self.failure.as_ref()?;
         pods.contains(pod).then_some(error)
+    }
+
+    /// Returns why an isolated pod is open, if it can forge its source or be reached with a forged one.
+    pub fn forgery_against(&self, uid: &Uid, pod: &Endpoint) -> Option<&Error> {
+        let is_reachable = !pod.links.is_empty() && pod.profile[Direction::Ingress].can_deny();
+        self.forgery
+            .as_ref()
+            .filter(|_| is_reachable || self.redirected.contains(uid))
     }
 
     pub fn redirected_pods(&self, plan: &NodePlan) -> impl Iterator<Item = PodReport> {
@@ -141,6 +152,7 @@ impl BridgePorts {
 
     fn list_ports(&mut self, plan: &NodePlan) -> io::Result<Vec<BridgePort>> {
         self.redirected.clear();
+        self.forgery = None;
         if plan.endpoints.values().all(|pod| pod.links.is_empty()) {
             return Ok(Vec::new());
         }
@@ -152,6 +164,13 @@ impl BridgePorts {
             for port in ports.iter().filter(|port| port.is_enforced()) {
                 if route::redirects_ingress(&mut socket, port.link)? {
                     self.redirected.insert(port.pod.clone());
+                    if let Some(pod) = plan.endpoints.get(&port.pod).filter(|_| port.checks_sources()) {
+                        self.forgery = Some(Error::Bypass(format!(
+                            "the bridged pod {} can send from any address, because a tc filter takes its packets past \
+                             the source check; remove its annotation kubernetes.io/egress-bandwidth",
+                            pod.pod
+                        )));
+                    }
                 }
             }
         }

@@ -1,25 +1,41 @@
 //! Finds the isolated pods whose traffic does not pass the node's hooks: those on ipvlan, macvlan or a NIC of
-//! their own.
+//! their own, and those that [`ports`] finds.
 //!
 //! The kernel shows a pod's interfaces only if the node has an ID for its namespace, which a pod without a
 //! veth may lack. Such a pod is known by the node's route to it, which leads to none of the pods' links.
 
+mod ports;
+#[cfg(test)]
+#[cfg(target_os = "linux")]
+mod tests;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::net::IpAddr;
+use std::time::{Duration, Instant};
 
 use fairlead_model::Uid;
+use fairlead_model::address::Family;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_netlink::route::{self, Link};
 use fairlead_netlink::{NetlinkFamily, Socket};
 
 use crate::Error;
+use crate::pod_network::PodNetwork;
 
 const BYPASSING_KINDS: [&str; 5] = ["ipvlan", "ipvtap", "macvlan", "macvtap", "vlan"];
 const LOOPBACK_INDEX: u32 = 1;
+/// A new pod's link is found well within this time.
+const LINK_GRACE: Duration = Duration::from_secs(10);
 
 #[derive(Default)]
-pub(crate) struct PodInterfaces(BTreeMap<Uid, Finding>);
+pub(crate) struct PodInterfaces {
+    findings: BTreeMap<Uid, Finding>,
+    /// These depend on the node's bridges and switches, so each check finds them anew.
+    at_ports: BTreeMap<Uid, Error>,
+    /// Since when each pod has had no link, while this bridge port may have been its own.
+    unlinked_since: BTreeMap<(Uid, u32), Instant>,
+}
 
 struct Finding {
     addresses: BTreeSet<IpAddr>,
@@ -29,34 +45,69 @@ struct Finding {
 
 impl PodInterfaces {
     pub fn bypass(&self, pod: &Uid) -> Option<&Error> {
-        self.0.get(pod)?.bypass.as_ref()
+        let found = self.findings.get(pod).and_then(|found| found.bypass.as_ref());
+        found.or_else(|| self.at_ports.get(pod))
     }
 
-    /// Examines each isolated pod that is new or has changed.
-    pub fn check(&mut self, plan: &NodePlan) -> Result<(), Error> {
+    /// Examines the isolated pods. Unless the plan `is_live`, a pod without a link may have gone long ago.
+    pub fn check(
+        &mut self,
+        plan: &NodePlan,
+        is_live: bool,
+        network: &mut PodNetwork,
+        now: Instant,
+    ) -> Result<(), Error> {
         // A pod that has lost its links is stopping, and its address is now routed like any stranger's.
-        self.0.retain(|uid, found| {
+        self.findings.retain(|uid, found| {
             plan.endpoints.get(uid).is_some_and(|pod| {
                 pod.addresses == found.addresses && (pod.links.is_empty() || pod.links == found.links)
             })
         });
-        let new: Vec<_> = plan
+        let pods: Vec<_> = plan
             .enforced()
-            .filter(|(uid, pod)| !pod.addresses.is_empty() && !self.0.contains_key(*uid))
+            .filter(|(_, pod)| !pod.addresses.is_empty() && (is_live || !pod.links.is_empty()))
             .collect();
-        if new.is_empty() {
+        if pods.is_empty() {
+            *self = Self::default();
             return Ok(());
         }
         let failed = |cause| Error::new("examine the pods' interfaces", &cause, None);
         let mut node = Node::read().map_err(failed)?;
-        for (uid, pod) in new {
-            let finding = Finding {
-                addresses: pod.addresses.clone(),
-                links: pod.links.clone(),
-                bypass: node.bypass(pod).map_err(failed)?.map(Error::Bypass),
-            };
-            self.0.insert(uid.clone(), finding);
+        let unfiltered = if node.links.values().any(Link::is_bridge) {
+            network.unfiltered_bridges(Family::V6)?
+        } else {
+            BTreeMap::new()
+        };
+        let unclaimed = node.unclaimed_ports(plan);
+        let mut at_ports = BTreeMap::new();
+        let mut unlinked_since = BTreeMap::new();
+        for (uid, pod) in pods {
+            if !self.findings.contains_key(uid) {
+                let finding = Finding {
+                    addresses: pod.addresses.clone(),
+                    links: pod.links.clone(),
+                    bypass: node.bypass(pod).map_err(failed)?.map(Error::Bypass),
+                };
+                self.findings.insert(uid.clone(), finding);
+            }
+            let mut cause =
+                ports::foreign_master(pod, &node.links).or_else(|| node.unfiltered_ipv6(pod, &unfiltered));
+            if let Some(port) = node.likely_port(pod, &unclaimed) {
+                let key = (uid.clone(), port.index);
+                let since = self.unlinked_since.get(&key).copied().unwrap_or(now);
+                unlinked_since.insert(key, since);
+                if now >= since + LINK_GRACE {
+                    cause = Some(format!(
+                        "its bridge port cannot be identified (it may be {}), so its source addresses and \
+                         link-local traffic are not checked; restart it with the CNI plugin installed",
+                        port.name
+                    ));
+                }
+            }
+            at_ports.extend(cause.map(|cause| (uid.clone(), Error::Bypass(cause))));
         }
+        self.at_ports = at_ports;
+        self.unlinked_since = unlinked_since;
         Ok(())
     }
 }
@@ -116,12 +167,16 @@ impl Node {
     }
 
     /// A namespace can go at any moment, so one that cannot be read counts as empty.
-    fn bypassing_kind(&mut self, namespace: i32, address: IpAddr) -> Option<String> {
-        let addresses = self.addresses.entry(namespace).or_insert_with(|| {
+    fn addresses_in(&mut self, namespace: i32) -> &BTreeMap<IpAddr, u32> {
+        self.addresses.entry(namespace).or_insert_with(|| {
             let held = route::namespace_addresses(&mut self.socket, namespace);
             held.into_iter().flatten().collect()
-        });
-        let index = *addresses
+        })
+    }
+
+    fn bypassing_kind(&mut self, namespace: i32, address: IpAddr) -> Option<String> {
+        let index = *self
+            .addresses_in(namespace)
             .get(&address)
             .filter(|index| **index != LOOPBACK_INDEX)?;
         match route::link(&mut self.socket, Some(namespace), index)?.kind {

@@ -116,6 +116,15 @@ impl PodNetwork {
         })
     }
 
+    /// Returns the bridges that do not pass this family to netfilter, by their indexes.
+    pub fn unfiltered_bridges(&mut self, family: Family) -> Result<BTreeMap<u32, Bypass>, Error> {
+        let links = self.links()?;
+        let all = links.by_index.iter();
+        Ok(all
+            .filter_map(|(index, link)| Some((*index, links.bypass(link, family)?)))
+            .collect())
+    }
+
     pub fn scan(&mut self, pods: &[IpAddr]) -> Result<Interfaces, Error> {
         let links = self.links()?;
         let masters = links

@@ -19,6 +19,8 @@ pub(super) const VERSION: u64 = 1;
 #[serde(rename_all = "camelCase")]
 pub(super) struct SavedBindings {
     pub boot_id: Option<String>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub netns_cookie: Option<u64>,
     bindings: Vec<SavedBinding>,
     /// These have a key of their own. An older agent would take one in `bindings` for a CNI ADD, and let it
     /// outrank a newer Pod's status.
@@ -52,7 +54,7 @@ struct SavedNetns {
 }
 
 impl SavedBindings {
-    pub fn new(record: &Record, boot_id: Option<String>) -> Self {
+    pub fn new(record: &Record, boot_id: Option<String>, netns_cookie: Option<u64>) -> Self {
         let binding = |(attachment, sandbox): (&Attachment, &Sandbox)| {
             Some(SavedBinding {
                 container: attachment.container.clone(),
@@ -77,6 +79,7 @@ impl SavedBindings {
         };
         Self {
             boot_id,
+            netns_cookie,
             bindings: record.attached.iter().filter_map(binding).collect(),
             discovered: record.discovered.values().filter_map(discovered).collect(),
         }
@@ -142,7 +145,7 @@ mod tests {
         let boot_id = saved.boot_id.clone();
         let record = saved.into_record();
         assert_eq!(
-            serde_json::to_value(SavedBindings::new(&record, boot_id)).unwrap(),
+            serde_json::to_value(SavedBindings::new(&record, boot_id, None)).unwrap(),
             state(file)
         );
         record
@@ -190,7 +193,7 @@ mod tests {
         record.discover(&[pod], &links);
         assert_eq!(record.discovered.len(), 1);
 
-        let saved = serde_json::to_value(SavedBindings::new(&record, None)).unwrap();
+        let saved = serde_json::to_value(SavedBindings::new(&record, None, None)).unwrap();
         assert_eq!(saved["bindings"], state(VERSION_1)["bindings"]);
         assert_eq!(SavedBindings::deserialize(saved).unwrap().into_record(), record);
     }

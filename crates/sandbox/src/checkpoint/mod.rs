@@ -65,9 +65,9 @@ impl Writer {
     pub fn open(dir: &StateDir) -> (Self, Option<Record>, bool) {
         let (file, saved) = dir.open::<SavedBindings>(FILE, VERSION);
         let boot_id = state::boot_id();
-        let has_rebooted = saved
-            .as_ref()
-            .is_some_and(|saved| state::is_another_boot(&saved.boot_id, &boot_id));
+        let has_rebooted = saved.as_ref().is_some_and(|saved| {
+            state::is_another_boot(&saved.boot_id, &boot_id) || state::is_another_netns(saved.netns_cookie)
+        });
         let writer = Self {
             file,
             boot_id,
@@ -82,7 +82,11 @@ impl Writer {
         if before.attached == after.attached && before.discovered == after.discovered {
             return;
         }
-        let content = Arc::new(SavedBindings::new(after, self.boot_id.clone()));
+        let content = Arc::new(SavedBindings::new(
+            after,
+            self.boot_id.clone(),
+            state::netns_cookie(),
+        ));
         self.progress.send_modify(|progress| {
             progress.unsaved = Some(content);
             progress.revision += 1;

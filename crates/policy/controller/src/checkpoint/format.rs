@@ -49,6 +49,8 @@ pub(super) struct SavedPlan {
 #[serde(rename_all = "camelCase")]
 pub(super) struct SandboxAddresses {
     pub boot_id: String,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub netns_cookie: Option<u64>,
     pub addresses: BTreeSet<IpAddr>,
 }
 

@@ -152,8 +152,10 @@ impl Saver {
     }
 
     fn restore(&mut self, mut saved: SavedPlan, config: &PolicyConfig) -> RestoredPlan {
-        // In another boot, a pod's interface index may be the uplink's.
-        if (saved.bound.as_ref()).is_none_or(|bound| Some(&bound.boot_id) != self.boot_id.as_ref()) {
+        // In another boot or network namespace, a pod's interface index may be the uplink's.
+        if saved.bound.as_ref().is_none_or(|bound| {
+            Some(&bound.boot_id) != self.boot_id.as_ref() || state::is_another_netns(bound.netns_cookie)
+        }) {
             saved.remove_links();
         }
         if let Some(boot_id) = &self.boot_id {
@@ -221,6 +223,7 @@ impl Saver {
         let writer = self.writer.clone();
         let bound = self.boot_id.clone().map(|boot_id| SandboxAddresses {
             boot_id,
+            netns_cookie: state::netns_cookie(),
             addresses: self.bound.clone(),
         });
         move || {

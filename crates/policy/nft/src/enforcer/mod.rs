@@ -276,7 +276,10 @@ impl Enforcer {
 
     /// Fails if pods' traffic can avoid the table.
     pub fn check_pod_network(&mut self) -> Result<(), Error> {
-        let interfaces = self.pod_interfaces.check(&self.table.plan);
+        let is_live = self.plan_source == PlanSource::Live;
+        let interfaces =
+            self.pod_interfaces
+                .check(&self.table.plan, is_live, &mut self.pod_network, Instant::now());
         let pods = self
             .table
             .plan
@@ -344,7 +347,8 @@ impl Enforcer {
             };
             let bypass = (self.bypass.as_ref())
                 .or_else(|| self.pod_interfaces.bypass(uid))
-                .or_else(|| self.bridge_ports.error_for(uid));
+                .or_else(|| self.bridge_ports.error_for(uid))
+                .or_else(|| self.bridge_ports.forgery_against(uid, pod));
             let (fault, error) = match (bypass, &self.table_error, &self.table.degraded) {
                 (Some(bypass), ..) => (PodFault::Unenforced, bypass),
                 (_, Some(error), _) if self.drifted || !self.has_converged || is_open() => {

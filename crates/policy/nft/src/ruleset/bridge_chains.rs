@@ -79,6 +79,10 @@ impl BridgePort {
         self.mode == Mode::Enforce
     }
 
+    pub fn checks_sources(&self) -> bool {
+        self.checks_sources
+    }
+
     pub fn is_its_chain(name: &str) -> bool {
         let index = name.strip_prefix("from_").or_else(|| name.strip_prefix("to_"));
         index.is_some_and(|index| index.parse::<u32>().is_ok())
