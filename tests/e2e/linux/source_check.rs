@@ -280,7 +280,7 @@ fn a_vlan_header_takes_no_frame_past_the_rules_of_a_bridge() {
 
 /// The filter is a stand-in for that of the CNI `bandwidth` plugin.
 #[test]
-fn a_pod_whose_packets_are_redirected_is_checked_if_routed_and_reported_if_bridged() {
+fn a_pod_whose_packets_are_redirected_is_checked_and_also_reported_if_bridged() {
     for topology in TOPOLOGIES {
         let mut node = Spoofing::new(require!(Fixture::new(topology)));
         node.fixture.netns().run(
@@ -289,28 +289,37 @@ fn a_pod_whose_packets_are_redirected_is_checked_if_routed_and_reported_if_bridg
         );
         let wait_for_delivery =
             |packet: &Datagram| wait_until("the filter to pass packets", TIMEOUT, || packet.arrives());
-        node.packets_of(&node.open).iter().for_each(wait_for_delivery);
+        let forged = node.packets_of(&node.open);
+        forged.iter().for_each(wait_for_delivery);
         node.fixture.apply([]);
         assert_lost(&node.packets_of(&node.closed));
-        match topology {
-            Topology::Routed => assert_lost(&node.packets_of(&node.open)),
-            Topology::Bridged => {
-                node.fixture
-                    .agent()
-                    .wait_for_log(&["RulesOutranked", "lab/open", "egress-bandwidth"]);
-                wait_until("the pod to be counted", TIMEOUT, || {
-                    node.fixture.count("fairlead_pods_degraded") == 1
-                });
-                wait_until("the isolated pods to be reported", TIMEOUT, || {
-                    node.fixture.count(UNENFORCED) == 3
-                });
-                node.fixture
-                    .netns()
-                    .run("tc qdisc del dev veth2 ingress; ip link del bwp0");
-                wait_until("the reports to end", TIMEOUT, || {
-                    node.fixture.count(UNENFORCED) == 0
-                });
-            }
+        assert_lost(&forged);
+        let honest = [("198.18.0.3", "203.0.113.1"), ("2001:db8::3", "2001:db8:e::1")];
+        assert_arrive(&honest.map(|(source, to)| Datagram::new(&node.open, source, &node.outside, to)));
+        if matches!(topology, Topology::Routed) {
+            continue;
         }
+
+        let netns = node.fixture.netns();
+        let tables = || {
+            let listed = node.tables();
+            ["ip fairlead-tags", "ip6 fairlead-tags"].map(|table| listed.contains(table))
+        };
+        assert_eq!(node.fixture.count(REPAIRS), 0);
+        nft(netns, "delete table ip6 fairlead-tags");
+        wait_until("the repair", TIMEOUT, || tables() == [true; 2]);
+        assert_lost(&forged);
+
+        // Its VLAN 0 frames are not checked.
+        wait_until("the isolated pods to be reported", TIMEOUT, || {
+            node.fixture.count(UNENFORCED) == 3
+        });
+        netns.run("tc qdisc del dev veth2 ingress; ip link del bwp0");
+        wait_until("the reports and the tables to go", TIMEOUT, || {
+            node.fixture.count(UNENFORCED) == 0 && tables() == [false; 2]
+        });
+        node.fixture
+            .agent()
+            .wait_for_log(&["RulesOutranked", "lab/open", "egress-bandwidth"]);
     }
 }

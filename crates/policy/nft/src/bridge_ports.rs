@@ -1,4 +1,4 @@
-//! Keeps the tables that bridged pods need beside the main one. A node without such pods has neither.
+//! Keeps the tables that bridged pods need beside the main one. A node without such pods has none.
 //!
 //! `netdev fairlead` has base chains for each port, because a chain can gain a device only since Linux 6.4.
 //! Removing a hook drops the packets that wait in any netfilter queue, so the chains of a pod that has gone
@@ -45,6 +45,8 @@ pub(crate) struct BridgePorts {
     redirected: BTreeSet<Uid>,
     /// One of those pods is not exempt from the source check, and can pass for any peer.
     forgery: Option<Error>,
+    /// The kernel refused the tables that tag redirected packets.
+    is_physdev_refused: bool,
     has_egress_hook: Option<bool>,
     counters: BTreeSet<DenialCounter>,
     denied: CounterReader,
@@ -63,6 +65,7 @@ impl BridgePorts {
             .or_else(|_| self.write(kernel, plan, true, stats))
             .or_else(|_| self.write(kernel, plan, false, stats));
         self.may_have_drifted = false;
+        self.find_unchecked_pods(plan);
         let blocking = result.or_else(|error| match error {
             Error::Feature { .. } => Ok(()),
             error => Err(error),
@@ -100,7 +103,7 @@ impl BridgePorts {
                 fault: PodFault::Outranked,
                 message:
                     "a tc filter redirects its packets ahead of its bridge port's rules, as the annotation \
-                    kubernetes.io/egress-bandwidth does, so their source addresses are not checked"
+                    kubernetes.io/egress-bandwidth does, so their source addresses are not fully checked"
                         .into(),
             })
         })
@@ -127,10 +130,10 @@ impl BridgePorts {
         stats: &mut Stats,
     ) -> Result<(), Error> {
         let ports =
-            (self.list_ports(plan)).map_err(|cause| Error::new("list the bridges' ports", &cause, None))?;
+            Self::list_ports(plan).map_err(|cause| Error::new("list the bridges' ports", &cause, None))?;
         let wanted = (ports, plan.modes.of_node() == Mode::Off);
         let is_unchanged = self.written.as_ref() == Some(&wanted);
-        if is_unchanged && !self.may_have_drifted {
+        if is_unchanged && !self.may_have_drifted && !self.is_physdev_refused {
             return Ok(());
         }
         let (ports, is_off) = &wanted;
@@ -150,28 +153,34 @@ impl BridgePorts {
         Ok(())
     }
 
-    fn list_ports(&mut self, plan: &NodePlan) -> io::Result<Vec<BridgePort>> {
+    fn find_unchecked_pods(&mut self, plan: &NodePlan) {
         self.redirected.clear();
         self.forgery = None;
+        let ports = self.written.iter().flat_map(|(ports, _)| ports);
+        for port in ports.filter(|port| port.is_redirected && port.is_enforced()) {
+            // Even with the tags, its VLAN 0 frames pass no hook of ours on their way to a neighbour.
+            self.redirected.insert(port.pod.clone());
+            if let Some(pod) = plan.endpoints.get(&port.pod).filter(|_| port.checks_sources()) {
+                self.forgery = Some(Error::Bypass(format!(
+                    "the bridged pod {} can send from any address, because a tc filter takes its packets past \
+                     the source check; remove its annotation kubernetes.io/egress-bandwidth",
+                    pod.pod
+                )));
+            }
+        }
+    }
+
+    fn list_ports(plan: &NodePlan) -> io::Result<Vec<BridgePort>> {
         if plan.endpoints.values().all(|pod| pod.links.is_empty()) {
             return Ok(Vec::new());
         }
         let mut socket = Socket::open(NetlinkFamily::Route)?;
         let links = route::links(&mut socket)?;
-        let ports = BridgePort::all(plan, &links);
+        let mut ports = BridgePort::all(plan, &links);
         // Only an ifb device hands packets back, and most nodes have none.
         if links.iter().any(|link| link.kind.as_deref() == Some("ifb")) {
-            for port in ports.iter().filter(|port| port.is_enforced()) {
-                if route::redirects_ingress(&mut socket, port.link)? {
-                    self.redirected.insert(port.pod.clone());
-                    if let Some(pod) = plan.endpoints.get(&port.pod).filter(|_| port.checks_sources()) {
-                        self.forgery = Some(Error::Bypass(format!(
-                            "the bridged pod {} can send from any address, because a tc filter takes its packets past \
-                             the source check; remove its annotation kubernetes.io/egress-bandwidth",
-                            pod.pod
-                        )));
-                    }
-                }
+            for port in &mut ports {
+                port.is_redirected = route::redirects_ingress(&mut socket, port.link)?;
             }
         }
         Ok(ports)
@@ -211,6 +220,26 @@ impl BridgePorts {
         })?;
         self.counters = counters(&wanted);
         self.counters_changed = true;
+
+        let tags = TableState::from(&Ruleset::of_redirected_ports(ports));
+        let was_refused = std::mem::take(&mut self.is_physdev_refused);
+        for table in [TableId::REDIRECTED4, TableId::REDIRECTED6] {
+            let written = kernel.with_table(table, |kernel| {
+                let installed = kernel.read()?;
+                commit(kernel, &installed, &tags, stats)
+            });
+            match written {
+                Err(error) if !tags.chains.is_empty() => {
+                    if !was_refused {
+                        tracing::warn!(
+                            "cannot write the table {table}, which needs nft_compat and xt_physdev: {error}"
+                        );
+                    }
+                    self.is_physdev_refused = true;
+                }
+                written => written?,
+            }
+        }
 
         let fallback = Ruleset::of_closed_bridges(if has_egress_hook { &[] } else { ports });
         kernel.with_table(TableId::BRIDGES, |kernel| {

@@ -165,6 +165,10 @@ pub const NFT_META_IIF: u32 = 4;
 pub const NFT_META_OIF: u32 = 5;
 
 pub const NFT_META_SKUID: u32 = 10;
+pub const NFTA_MATCH_NAME: u16 = 1;
+pub const NFTA_MATCH_REV: u16 = 2;
+pub const NFTA_MATCH_INFO: u16 = 3;
+pub const XT_PHYSDEV_OP_IN: u8 = 1;
 pub const NFT_META_NFPROTO: u32 = 15;
 pub const NFT_META_L4PROTO: u32 = 16;
 pub const NFT_META_PKTTYPE: u32 = 19;

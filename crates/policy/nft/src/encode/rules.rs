@@ -202,6 +202,7 @@ fn condition(condition: &Match) -> Vec<Expression> {
             payload(NFT_PAYLOAD_LL_HEADER, ETHER_TYPE_OFFSET, 2, NFT_REG_1),
             compare(NFT_CMP_EQ, &kind.to_be_bytes()),
         ],
+        Match::PhysdevIn(port) => vec![physdev_in(port)],
         Match::Counter => vec![expression("counter", [], [])],
         Match::LogLimit => {
             let rate = [(NFTA_LIMIT_RATE, LOGS_PER_SECOND), (NFTA_LIMIT_UNIT, 1)]
@@ -209,6 +210,25 @@ fn condition(condition: &Match) -> Vec<Expression> {
             vec![expression("limit", [(NFTA_LIMIT_BURST, LOG_BURST)], rate)]
         }
     }
+}
+
+/// `xt_physdev_info` has a name and a mask for each direction, then the inverted tests and the wanted ones.
+fn physdev_in(port: &str) -> Expression {
+    let mut info = port.as_bytes().to_vec();
+    info.resize(IFNAMSIZ, 0);
+    info.resize(2 * IFNAMSIZ, u8::MAX);
+    info.resize(4 * IFNAMSIZ, 0);
+    info.extend([0, XT_PHYSDEV_OP_IN]);
+    // The kernel lists it with this padding.
+    info.resize(info.len().next_multiple_of(align_of::<u64>()), 0);
+    expression(
+        "match",
+        [(NFTA_MATCH_REV, 0)],
+        [
+            (NFTA_MATCH_NAME, text("physdev")),
+            (NFTA_MATCH_INFO, Value::Plain(info)),
+        ],
+    )
 }
 
 /// The hop limit shows that the message stays on its link.

@@ -42,7 +42,22 @@ impl TableId {
         family: NFPROTO_INET,
         name: "fairlead-bridges",
     };
-    pub const ALL: [Self; 3] = [Self::MAIN, Self::PORTS, Self::BRIDGES];
+    /// These two exist only while tc redirects a bridged pod's packets. `physdev` refuses the `inet` family.
+    pub const REDIRECTED4: Self = Self {
+        family: NFPROTO_IPV4,
+        name: "fairlead-tags",
+    };
+    pub const REDIRECTED6: Self = Self {
+        family: NFPROTO_IPV6,
+        name: "fairlead-tags",
+    };
+    pub const ALL: [Self; 5] = [
+        Self::MAIN,
+        Self::PORTS,
+        Self::BRIDGES,
+        Self::REDIRECTED4,
+        Self::REDIRECTED6,
+    ];
 
     fn header(self) -> [u8; NETFILTER_HEADER] {
         netfilter_header(self.family, 0)
@@ -51,10 +66,11 @@ impl TableId {
 
 impl std::fmt::Display for TableId {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let family = if self.family == NFPROTO_INET {
-            "inet"
-        } else {
-            "netdev"
+        let family = match self.family {
+            NFPROTO_INET => "inet",
+            NFPROTO_IPV4 => "ip",
+            NFPROTO_IPV6 => "ip6",
+            _ => "netdev",
         };
         write!(f, "{family} {}", self.name)
     }

@@ -8,6 +8,8 @@
 //! | `from_N` | Tags the packets that come from the link N, for the source check and the pod's egress rules |
 //! | `to_N` | Drops the packets that the main table has tagged as unfiltered, if the pod is isolated |
 //!
+//! A tc redirect to an ifb device takes a packet past both chains. Other tables then tag it, if it is IP.
+//!
 //! Without the main table's part, as after a rollback, no IP packet is dropped here.
 
 use std::collections::BTreeSet;
@@ -22,13 +24,15 @@ use fairlead_model::ports::Ports;
 use fairlead_netlink::route::Link;
 use ipnet::IpNet;
 
-use super::link_chains::{LINK_LOCAL, UNFILTERED_TAG, port_tag};
+use super::link_chains::{LINK_LOCAL, SOURCE_CHECK, UNFILTERED_TAG, port_tag};
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
 use crate::uapi::{ETH_P_8021AD, ETH_P_8021Q};
 
 /// This runs just after `to_pod`.
 const TO_BRIDGE: (Hook, i32) = (Hook::Postrouting, 96);
+/// br_netfilter calls this hook while it still knows the port.
+const TAG_REDIRECTED: (Hook, i32) = (Hook::Prerouting, SOURCE_CHECK.1 - 1);
 const UNFILTERED: Match = Match::Link(LinkKey::Tag, UNFILTERED_TAG);
 
 /// A pod's link that is a port of a bridge.
@@ -38,6 +42,8 @@ pub(crate) struct BridgePort {
     pub link: u32,
     name: String,
     bridge: u32,
+    /// A tc filter takes the pod's packets past the port's hook.
+    pub is_redirected: bool,
     namespace: String,
     mode: Mode,
     checks_sources: bool,
@@ -66,6 +72,7 @@ impl BridgePort {
                 link: link.index,
                 name: link.name.clone(),
                 bridge,
+                is_redirected: false,
                 namespace: pod.pod.namespace.to_string(),
                 mode: Some(plan.mode_of(pod)).filter(|mode| *mode != Mode::Off)?,
                 checks_sources: plan.modes.checks_sources(&pod.pod.namespace),
@@ -135,6 +142,22 @@ impl Ruleset {
                 let hook = Hook::Egress(port.name.clone());
                 ruleset.add_base_chain(&format!("to_{}", port.link), (hook, 0), rules);
             }
+        }
+        ruleset
+    }
+
+    /// Builds the `ip` or `ip6` table, which tags the packets that miss their `from_N` chain.
+    pub(crate) fn of_redirected_ports(ports: &[BridgePort]) -> Self {
+        let tag = |port: &BridgePort| {
+            Rule::new(
+                [Match::PhysdevIn(port.name.clone())],
+                Statement::SetTag(port_tag(port.link)),
+            )
+        };
+        let rules: Vec<_> = ports.iter().filter(|port| port.is_redirected).map(tag).collect();
+        let mut ruleset = Self::default();
+        if !rules.is_empty() {
+            ruleset.add_base_chain("tag_redirected", TAG_REDIRECTED, rules);
         }
         ruleset
     }

@@ -20,7 +20,7 @@ use crate::denials::DenialCounter;
 use crate::uapi::{ICMPV6_MLD2_REPORT, MLD_LISTENER_QUERY, MLD_LISTENER_REDUCTION};
 
 /// This runs ahead of reassembly (-400) and conntrack, so that a spoofed packet disturbs neither.
-const SOURCE_CHECK: (Hook, i32) = (Hook::Prerouting, -450);
+pub(super) const SOURCE_CHECK: (Hook, i32) = (Hook::Prerouting, -450);
 /// The tag of a new packet that leaves by a bridge, and that no pod's ingress rules have seen.
 pub(super) const UNFILTERED_TAG: u32 = 0x6000_0000;
 const PORT_TAGS: u32 = 0x7000_0000;

@@ -153,6 +153,8 @@ pub(crate) enum Match {
     /// The frame came as a broadcast or a multicast, so it is never routed.
     NotUnicast,
     EtherType(u16),
+    /// The packet came in by the bridge port of this name. This is the xtables match `physdev`.
+    PhysdevIn(String),
     /// Matches every packet, and counts it.
     Counter,
     /// Matches only as many packets as may be logged.

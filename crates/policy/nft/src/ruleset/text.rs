@@ -216,6 +216,8 @@ impl Display for Match {
             }
             Self::ToBridge => f.write_str("meta oifkind \"bridge\""),
             Self::NotUnicast => f.write_str("meta pkttype != host"),
+            // `nft` lists an xtables match so, and cannot load one.
+            Self::PhysdevIn(_) => f.write_str("xt match physdev"),
             Self::EtherType(kind) => write!(f, "@ll,96,16 {kind:#x}"),
             Self::Counter => f.write_str("counter"),
             Self::LogLimit => write!(f, "limit rate {LOGS_PER_SECOND}/second burst {LOG_BURST} packets"),
