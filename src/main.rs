@@ -1,5 +1,6 @@
 //! The `fairlead` command line.
 
+mod allocator;
 mod commands;
 mod logging;
 mod output;
@@ -47,6 +48,7 @@ enum Command {
 }
 
 fn main() -> ExitCode {
+    allocator::configure();
     if cni::is_called() {
         return cni::run();
     }
