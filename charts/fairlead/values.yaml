@@ -70,7 +70,7 @@ linux:
   allowToNode: []
   stateDir: /var/lib/fairlead
   resources:
-    requests: {cpu: 25m, memory: 48Mi}
+    requests: {cpu: 25m, memory: 64Mi}
   securityContext:
     runAsUser: 0
     allowPrivilegeEscalation: false
@@ -121,7 +121,8 @@ windows:
 priorityClassName: system-node-critical
 
 rollout:
-  maxUnavailable: 10%
+  # Each agent that starts lists the cluster's pods. Above 1,000 nodes, set 10.
+  maxUnavailable: 2%
   minReadySeconds: 10
 
 # /healthz, /readyz and /metrics, in the node's network and with no authentication.

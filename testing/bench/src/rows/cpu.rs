@@ -106,7 +106,7 @@ pub fn idle(context: &Context<'_>) -> Figures {
     };
     let figures = vec![
         // The target is what Azure NPM uses.
-        measure(IDLE_FIGURE, fixture.start()).target(Target::AtMost(0.06)),
+        measure(IDLE_FIGURE, fixture.start()).target(Target::AtMost(0.05)),
         measure("all three roles", fixture.start_with_all_roles()).target(Target::AtMost(0.2)),
     ];
     fs::remove_dir_all(cni).expect("remove the CNI directories");

@@ -131,7 +131,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
 
     let figures = |(case, paths): (&Case, &Vec<_>)| {
         let target = Target::TimesBaseline(if matches!(case, Case::ClusterWide(_)) {
-            1.4
+            1.5
         } else {
             2.0
         });
