@@ -180,11 +180,11 @@ fn a_pod_that_started_without_the_agent_is_bound_when_it_returns() {
     fixture.wait_until_listed("open");
     agent.kill();
 
+    // The plugin looks up sandboxes' links, and trusts only its own namespace's, so it must run on the node.
+    let node = fixture.network.node.netns();
     let start = |namespace, name, number| {
         let (host, call) = fixture.sandbox(name, name, number);
         let call = of_pod(&call, namespace, name);
-        // The plugin looks up the sandbox's link, so it must run on the node.
-        let node = fixture.network.node.netns();
         node.enter(|| assert_starts_without_the_agent(&call));
         assert_answered(&fixture.intrusion(&host));
         (host, call)
@@ -192,11 +192,12 @@ fn a_pod_that_started_without_the_agent_is_bound_when_it_returns() {
     let (open, open_call) = start("open", "open-0", 3);
     let (exempt, _) = start(EXEMPT, "exempt-0", 4);
     let (deleted, deleted_call) = start("open", "open-1", 5);
-    deleted_call.succeeds("DEL");
+    node.enter(|| deleted_call.succeeds("DEL"));
     let (gone, _) = start("open", "open-2", 6);
     fixture.network.unplug(&gone);
     // This one takes the client's address, and its Pod never shows up.
-    assert_starts_without_the_agent(&of_pod(&client_call, EXEMPT, "heir").env("CNI_CONTAINERID", "heir"));
+    let heir = of_pod(&client_call, EXEMPT, "heir").env("CNI_CONTAINERID", "heir");
+    node.enter(|| assert_starts_without_the_agent(&heir));
     assert_answered(&http(&reused, &web));
 
     // Meanwhile both namespaces have got a policy, and no status shows an address.
