@@ -7,6 +7,7 @@ mod output;
 mod progress;
 #[cfg(all(test, target_os = "linux"))]
 mod reference;
+mod report;
 mod static_glibc;
 mod text;
 

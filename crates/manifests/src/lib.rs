@@ -15,6 +15,7 @@ mod kinds;
 
 pub mod live;
 mod objects;
+mod origin;
 mod overlay;
 mod parse;
 mod reader;
@@ -29,6 +30,7 @@ use std::path::PathBuf;
 
 pub use self::diagnostic::{Diagnostic, DiagnosticKind, LoadError, Location};
 pub use self::kinds::Purpose;
+pub use self::origin::{IGNORE_ANNOTATION, Origin};
 pub use self::reader::Reader;
 pub use self::snapshot::{PolicyLocations, Snapshot};
 pub use self::watch::{FirstLoad, watch};

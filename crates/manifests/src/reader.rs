@@ -13,7 +13,9 @@ use serde_json::Value;
 use crate::kinds::{Category, Kind, Purpose};
 use crate::objects::Objects;
 use crate::parse::{FieldPath, Item, Lines, Source};
-use crate::{Diagnostic, DiagnosticKind, LoadError, Location, PolicyLocations, Snapshot, files, unsupported};
+use crate::{
+    Diagnostic, DiagnosticKind, LoadError, Location, Origin, PolicyLocations, Snapshot, files, unsupported,
+};
 
 const NOT_AN_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
 
@@ -24,6 +26,7 @@ pub struct Reader {
     objects: Objects,
     unsupported: UnsupportedPolicies,
     locations: BTreeMap<ObjectName, PolicyLocations>,
+    origins: BTreeMap<String, Origin>,
     diagnostics: Vec<Diagnostic>,
 }
 
@@ -111,6 +114,7 @@ impl Reader {
                     .push(source.unreadable(document.line, NOT_AN_OBJECT));
                 continue;
             }
+            cursor.location.line = document.line;
             self.read_object(document.value, document.items, cursor.clone(), &mut pending);
             cursor.field_path.document += 1;
         }
@@ -173,6 +177,7 @@ impl Reader {
         let snapshot = Snapshot {
             warnings,
             locations: self.locations,
+            origins: self.origins,
             unsupported: self.unsupported,
             ..self.objects.into_snapshot()
         };
@@ -214,6 +219,13 @@ impl Reader {
         }
         if let Err(error) = self.try_object(&mut value, items, &mut cursor, pending) {
             pending.note(&cursor, DiagnosticKind::Unreadable, &error.field, &error);
+        }
+        // An object that was skipped before its name was read has only its kind here.
+        if self.purpose == Purpose::Analysis
+            && let Some(object) = cursor.object.filter(|object| object.contains(' '))
+            && let Some(origin) = Origin::of(&value, &cursor.location)
+        {
+            self.origins.insert(object, origin);
         }
     }
 

@@ -9,7 +9,7 @@ use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
 use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_model::{Change, Delta, ObjectName, dns};
 
-use super::{Diagnostic, Location};
+use super::{Diagnostic, Location, Origin};
 
 /// Every namespace that a pod or policy names is here, declared or not.
 #[derive(Clone, Debug, Default, PartialEq)]
@@ -24,6 +24,8 @@ pub struct Snapshot {
     /// Each is among the `warnings` too, with its location.
     pub unsupported: UnsupportedPolicies,
     pub locations: BTreeMap<ObjectName, PolicyLocations>,
+    /// For analysis only. The key is the kind and name, as in a [`Diagnostic`].
+    pub origins: BTreeMap<String, Origin>,
     pub warnings: Vec<Diagnostic>,
 }
 

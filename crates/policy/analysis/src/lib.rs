@@ -6,6 +6,7 @@
 mod cluster_view;
 mod diff;
 pub mod explain;
+mod isolation;
 mod lints;
 mod matrix;
 mod mismatch;
@@ -17,6 +18,7 @@ pub mod text;
 
 pub use cluster_view::{ClusterView, WorkloadPods};
 pub use diff::{Diff, DiffSide, NoWorkloads};
+pub use isolation::{Unisolated, UnisolatedPods, unisolated};
 pub use lints::{Finding, Lint, lint};
 pub use matrix::{AllowedConnection, Matrix, MatrixPeer};
 pub use mismatch::{Mismatch, PeerMismatch, closest_rule};
