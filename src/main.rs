@@ -2,6 +2,7 @@
 
 mod allocator;
 mod commands;
+mod kubectl;
 mod logging;
 mod output;
 mod progress;
@@ -11,6 +12,7 @@ mod report;
 mod static_glibc;
 mod text;
 
+use std::env;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
@@ -53,7 +55,16 @@ fn main() -> ExitCode {
     if cni::is_called() {
         return cni::run();
     }
-    let matches = Cli::command().get_matches();
+    let mut arguments: Vec<_> = env::args_os().collect();
+    let mut command = Cli::command();
+    if kubectl::is_completer(&arguments) {
+        return exit_code(output::print(&kubectl::complete(command, &arguments)).map(|()| Answer::Yes));
+    }
+    if kubectl::is_plugin(&arguments) {
+        command = kubectl::rename(command);
+        kubectl::put_subcommand_first(&mut arguments);
+    }
+    let matches = command.get_matches_from(arguments);
     let cli = Cli::from_arg_matches(&matches).unwrap_or_else(|error| error.exit());
     let result = match cli.command {
         Command::Agent(args) => agent::run(*args, matches.subcommand_matches("agent").unwrap_or(&matches)),
@@ -69,6 +80,10 @@ fn main() -> ExitCode {
         Command::Uninstall(args) => uninstall::run(args),
         Command::PreDelete(args) => pre_delete::run(&args),
     };
+    exit_code(result)
+}
+
+fn exit_code(result: anyhow::Result<Answer>) -> ExitCode {
     match result {
         Ok(Answer::Yes) => ExitCode::SUCCESS,
         Ok(Answer::No) => ExitCode::from(1),

@@ -5,6 +5,7 @@ mod cluster;
 mod commands;
 mod edge_cases;
 mod files;
+mod plugin;
 mod reports;
 pub mod unsupported;
 
