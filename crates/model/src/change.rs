@@ -1,9 +1,12 @@
 //! The one stream in which every source reports the cluster.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
+use crate::cluster_policy::ClusterNetworkPolicy;
 use crate::network::{NetworkConfig, SubnetState};
-use crate::pod::{Binding, Namespace, Node, Pod};
+use crate::pod::{Binding, Namespace, Node, PeerNode, Pod};
 use crate::policy::NetworkPolicy;
 use crate::{FieldError, ObjectName, Uid};
 
@@ -17,6 +20,14 @@ pub enum Change {
     SubnetStates(Delta<String, SubnetState>),
     Namespaces(Delta<Arc<str>, Namespace>),
     Policies(Delta<ObjectName, NetworkPolicy>),
+    /// The list is empty while the cluster does not have the CustomResourceDefinition.
+    ClusterPolicies(Delta<ObjectName, ClusterNetworkPolicy>),
+    /// Every node, this one included, keyed by name. They are watched only while a `nodes` peer needs them.
+    Nodes(Delta<Arc<str>, PeerNode>),
+    /// The nodes are no longer watched, so what is known of them would go stale.
+    NodesUnwatched,
+    /// The ClusterIPs of the cluster's DNS Service. There are none if it does not exist.
+    DnsService(BTreeSet<IpAddr>),
     /// Pods scheduled on this node.
     LocalPods(Delta<Uid, Pod>),
     /// All other pods.

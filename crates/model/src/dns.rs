@@ -9,6 +9,8 @@ pub const PORT: u16 = 53;
 pub const PROTOCOLS: [Protocol; 2] = [Protocol::Udp, Protocol::Tcp];
 /// Any tenant can give a pod the label, but only an administrator can put it in this namespace.
 pub const NAMESPACE: &str = "kube-system";
+/// The name of their Service.
+pub const SERVICE: &str = "kube-dns";
 const LABEL: &str = "k8s-app";
 const APPS: [&str; 2] = ["kube-dns", "coredns"];
 

@@ -5,8 +5,10 @@
 
 pub mod address;
 pub mod change;
+pub mod cluster_policy;
 pub mod digest;
 pub mod dns;
+pub mod domain;
 pub mod interner;
 pub mod inventory;
 pub mod labels;

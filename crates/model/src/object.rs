@@ -19,10 +19,22 @@ impl ObjectName {
             name: name.into(),
         }
     }
+
+    /// Names an object that has no namespace, such as a ClusterNetworkPolicy.
+    pub fn cluster_scoped(name: &str) -> Self {
+        Self::new("", name)
+    }
+
+    pub fn is_cluster_scoped(&self) -> bool {
+        self.namespace.is_empty()
+    }
 }
 
 impl fmt::Display for ObjectName {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if self.is_cluster_scoped() {
+            return f.write_str(&self.name);
+        }
         write!(f, "{}/{}", self.namespace, self.name)
     }
 }

@@ -11,6 +11,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use crate::address::AddressSet;
+use crate::domain::DomainPattern;
 use crate::mode::{Mode, Modes};
 use crate::policy::{ByDirection, Origin};
 use crate::ports::{Ports, Protocol};
@@ -21,6 +22,8 @@ pub struct NodePlan {
     pub revision: u64,
     pub modes: Modes,
     pub node_addresses: BTreeSet<IpAddr>,
+    /// The DNS servers whose answers give [`Peers::Domains`] their addresses.
+    pub resolvers: BTreeSet<IpAddr>,
     /// Exactly the sets that the endpoints' rules name.
     pub peer_sets: BTreeMap<PeerSetName, PeerSet>,
     pub endpoints: BTreeMap<Uid, Endpoint>,
@@ -59,6 +62,7 @@ impl NodePlan {
             let peer_matches = match &rule.peers {
                 Peers::Any => true,
                 Peers::Only { cidrs, sets } => cidrs.contains(peer) || sets.iter().any(has_peer),
+                Peers::Domains(_) => false,
             };
             port_matches && peer_matches
         })
@@ -86,6 +90,7 @@ impl NodePlan {
             revision: self.revision,
             modes: Some(self.modes.clone()),
             node_addresses: Some(self.node_addresses.clone()),
+            resolvers: Some(self.resolvers.clone()),
             peer_sets: self
                 .peer_sets
                 .iter()
@@ -107,6 +112,9 @@ impl NodePlan {
         }
         if let Some(addresses) = &update.node_addresses {
             self.node_addresses.clone_from(addresses);
+        }
+        if let Some(resolvers) = &update.resolvers {
+            self.resolvers.clone_from(resolvers);
         }
         for (name, change) in &update.peer_sets {
             let Some(change) = change else {
@@ -140,6 +148,7 @@ pub struct PlanUpdate {
     pub revision: u64,
     pub modes: Option<Modes>,
     pub node_addresses: Option<BTreeSet<IpAddr>>,
+    pub resolvers: Option<BTreeSet<IpAddr>>,
     pub peer_sets: BTreeMap<PeerSetName, Option<MemberChange>>,
     pub endpoints: BTreeMap<Uid, Option<Endpoint>>,
     /// Peer addresses that their pod has given up. The next owner must not inherit their connections.
@@ -148,7 +157,10 @@ pub struct PlanUpdate {
 
 impl PlanUpdate {
     pub fn is_only_of_peers(&self) -> bool {
-        self.endpoints.is_empty() && self.node_addresses.is_none() && self.modes.is_none()
+        self.endpoints.is_empty()
+            && self.node_addresses.is_none()
+            && self.resolvers.is_none()
+            && self.modes.is_none()
     }
 }
 
@@ -195,8 +207,8 @@ pub struct Endpoint {
     /// The interface indexes of the node's ends of the pod's veth or netkit pairs. Empty until known, and on Windows.
     pub links: BTreeSet<u32>,
     pub profile: Arc<Profile>,
-    /// The ports of a node-local DNS cache that the pod may query where its egress filter has only its default
-    /// to apply. The cache is at the node's local addresses, other than the plan's `node_addresses`.
+    /// The ports of a node-local DNS cache that the pod may query, unless the Admin tier denies it.
+    /// The cache is at the node's local addresses, other than the plan's `node_addresses`.
     pub node_local_dns: Ports,
 }
 
@@ -213,9 +225,17 @@ impl Profile {
             .flat_map(|(_, filter)| filter.rules())
             .flat_map(|rule| rule.peers.sets())
     }
+
+    /// The names to which the pod may connect. One may occur several times.
+    pub fn domain_patterns(&self) -> impl Iterator<Item = &DomainPattern> {
+        self.egress.rules().flat_map(|rule| rule.peers.domains())
+    }
 }
 
 /// One direction of a profile: ordered tiers of ordered rules, and then a default.
+///
+/// NetworkPolicy is final for a pod that it isolates, so a filter with that tier has no Baseline tier, and
+/// denies by default.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Filter {
     pub tiers: Vec<Tier>,
@@ -275,9 +295,30 @@ pub enum DefaultAction {
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Tier {
+    pub kind: TierKind,
     /// The policies that make up the tier, those that only isolate included, and refused ones not.
     pub policies: Vec<Arc<ObjectName>>,
     pub rules: Vec<Arc<Rule>>,
+}
+
+/// The tiers, in order. Their kind places a back end's exemptions: traffic from the pod's node is ahead of all
+/// tiers, `--allow-to-node` and node-local DNS are right behind the Admin tier, and the Service hairpin is exempt
+/// from the NetworkPolicy tier alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum TierKind {
+    Admin,
+    NetworkPolicy,
+    Baseline,
+}
+
+impl TierKind {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Admin => "Admin",
+            Self::NetworkPolicy => "NetworkPolicy",
+            Self::Baseline => "Baseline",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -306,12 +347,22 @@ impl PartialOrd for Rule {
     }
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Action {
     Accept,
     Deny,
     /// A Pass skips the rest of its tier.
     Pass,
+}
+
+impl Action {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Accept => "Accept",
+            Self::Deny => "Deny",
+            Self::Pass => "Pass",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -322,15 +373,26 @@ pub enum Peers {
         cidrs: AddressSet,
         sets: BTreeSet<PeerSetName>,
     },
+    /// The addresses that the pod has looked up under these names. Only an egress Accept has them. A plan does
+    /// not hold those addresses, so they match nothing in [`NodePlan::evaluate`], nor on Windows.
+    Domains(BTreeSet<DomainPattern>),
 }
 
 impl Peers {
     pub fn sets(&self) -> impl Iterator<Item = &PeerSetName> {
         let sets = match self {
-            Self::Any => None,
+            Self::Any | Self::Domains(_) => None,
             Self::Only { sets, .. } => Some(sets),
         };
         sets.into_iter().flatten()
+    }
+
+    pub fn domains(&self) -> impl Iterator<Item = &DomainPattern> {
+        let patterns = match self {
+            Self::Any | Self::Only { .. } => None,
+            Self::Domains(patterns) => Some(patterns),
+        };
+        patterns.into_iter().flatten()
     }
 }
 

@@ -161,3 +161,14 @@ pub struct Node {
     /// It has [`SWIFT_V2_LABEL`].
     pub swift_v2: bool,
 }
+
+/// Any node of the cluster, as a `nodes` peer sees it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PeerNode {
+    pub name: Arc<str>,
+    pub labels: Labels,
+    /// Its `InternalIP` and `ExternalIP` addresses.
+    pub addresses: BTreeSet<IpAddr>,
+    /// Its labels are not known, so every Deny matches it and no Accept does.
+    pub is_unreadable: bool,
+}

@@ -116,6 +116,7 @@ impl fmt::Display for PodQuery {
 /// The policy rule that something came from.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Origin {
+    /// A name without a namespace is that of a ClusterNetworkPolicy.
     pub policy: Arc<ObjectName>,
     /// Position in `spec.ingress` or `spec.egress`.
     pub rule: usize,

@@ -87,6 +87,10 @@ impl World {
         match change {
             Change::Node(node) => self.node = node,
             Change::NetworkConfig(_) | Change::SubnetStates(_) | Change::DnsPods(_) => {}
+            Change::ClusterPolicies(_)
+            | Change::Nodes(_)
+            | Change::NodesUnwatched
+            | Change::DnsService(_) => {}
             Change::Namespaces(delta) => {
                 apply(&mut self.namespaces, delta, |namespace| namespace.name.clone())
             }

@@ -59,6 +59,7 @@ mod tests {
 
     use fairlead_model::plan::{
         Action, DefaultAction, Endpoint, Filter, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule, Tier,
+        TierKind,
     };
     use fairlead_model::policy::Origin;
     use fairlead_model::ports::Ports;
@@ -88,6 +89,7 @@ mod tests {
         let pod = |name, rules| {
             let ingress = Filter {
                 tiers: vec![Tier {
+                    kind: TierKind::NetworkPolicy,
                     policies: Vec::new(),
                     rules,
                 }],

@@ -61,9 +61,13 @@ fn merge_tier(tier: &Tier) -> Vec<RuleGroup> {
 impl RuleGroup {
     fn add(&mut self, rule: &Rule) {
         for service in services(&rule.ports) {
-            let Peers::Only { cidrs, sets } = &rule.peers else {
-                self.any_peer.insert(service);
-                continue;
+            let (cidrs, sets) = match &rule.peers {
+                Peers::Any => {
+                    self.any_peer.insert(service);
+                    continue;
+                }
+                Peers::Only { cidrs, sets } => (cidrs, sets),
+                Peers::Domains(_) => continue,
             };
             for name in sets {
                 self.peer_sets.insert((name.clone(), service.clone()));

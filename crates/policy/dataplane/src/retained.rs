@@ -266,6 +266,7 @@ pub fn resolve_unknown_ports(
     retained_ports: impl Fn(&PeerSetName) -> Vec<PeerPort>,
 ) -> Filter {
     let tiers = filter.tiers.iter().map(|tier| Tier {
+        kind: tier.kind,
         policies: tier.policies.clone(),
         rules: tier
             .rules

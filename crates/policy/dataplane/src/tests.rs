@@ -3,7 +3,7 @@ use std::sync::Arc;
 
 use fairlead_model::plan::{
     Action, DefaultAction, Endpoint, Filter, MemberChange, NodePlan, PeerPort, PeerSet, PeerSetName, Peers,
-    PlanUpdate, Rule, Tier,
+    PlanUpdate, Rule, Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
@@ -244,6 +244,7 @@ fn a_rule_for_unknown_port_numbers_gets_the_retained_numbers_or_fails_closed() {
     for action in [Action::Accept, Action::Deny, Action::Pass] {
         let filter = Filter {
             tiers: vec![Tier {
+                kind: TierKind::NetworkPolicy,
                 policies: Vec::new(),
                 rules: vec![Arc::new(rule(action, Some(PeerPort::Unknown), all_tcp()))],
             }],

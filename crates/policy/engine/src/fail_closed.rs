@@ -40,6 +40,7 @@ pub fn fail_closed(filter: &Filter, reason: impl Fn(&Rule) -> Option<Unenforceab
         }
     };
     let tiers = filter.tiers.iter().map(|tier| Tier {
+        kind: tier.kind,
         policies: tier.policies.clone(),
         rules: tier.rules.iter().filter_map(degrade).collect(),
     });

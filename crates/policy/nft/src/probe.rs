@@ -9,7 +9,7 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{
     Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
-    Tier,
+    Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{Ports, Protocol};
@@ -116,6 +116,7 @@ fn sample_plan() -> NodePlan {
         },
     };
     let tier = Tier {
+        kind: TierKind::NetworkPolicy,
         policies: vec![policy],
         rules: vec![rule.into()],
     };

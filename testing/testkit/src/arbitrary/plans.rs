@@ -10,7 +10,7 @@ use std::sync::Arc;
 use fairlead_model::address::AddressSet;
 use fairlead_model::plan::{
     Action, Decision, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers,
-    Profile, Rule, Tier,
+    Profile, Rule, Tier, TierKind,
 };
 use fairlead_model::policy::{Direction, Origin};
 use fairlead_model::ports::{Ports, Protocol};
@@ -203,6 +203,7 @@ fn tier(index: usize, rules: Vec<(Action, (Peers, Ports))>) -> Tier {
             })
         });
     Tier {
+        kind: TierKind::NetworkPolicy,
         rules: rules.collect(),
         policies: vec![policy],
     }

@@ -11,7 +11,7 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::mode::{Mode, Modes, Npm};
 use fairlead_model::plan::{
     Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
-    Tier,
+    Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
@@ -268,6 +268,7 @@ impl SavedPlan {
             .map(|(name, SavedSet { synced, members })| (name.into_model(), PeerSet { synced, members }));
         NodePlan {
             revision: 0,
+            resolvers: BTreeSet::new(),
             modes: Modes {
                 label: self.mode.map(|mode| match mode {
                     SavedMode::Enforce => Mode::Enforce,
@@ -375,6 +376,7 @@ impl SavedFilter {
             otherwise: self.otherwise,
         });
         let tiers = tiers.into_iter().map(|tier| Tier {
+            kind: TierKind::NetworkPolicy,
             policies: tier
                 .policies
                 .into_iter()
@@ -432,8 +434,10 @@ impl SavedRule {
 
 impl SavedPeers {
     fn new(peers: &Peers) -> Self {
-        let Peers::Only { cidrs, sets } = peers else {
-            return Self::Any;
+        let (cidrs, sets) = match peers {
+            Peers::Any => return Self::Any,
+            Peers::Only { cidrs, sets } => (cidrs, sets),
+            Peers::Domains(_) => (&AddressSet::default(), &BTreeSet::new()),
         };
         // Each IPv6 `except` leaves one range, but about a hundred CIDRs.
         let (cidrs, ranges) = if cidrs.cidr_count() > MAX_CIDRS.max(2 * cidrs.ranges().count()) {

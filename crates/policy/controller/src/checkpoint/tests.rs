@@ -2,7 +2,7 @@
 
 use fairlead_model::ObjectName;
 use fairlead_model::address::parse_cidr;
-use fairlead_model::plan::{PeerPort, PeerSet, Peers, Profile, Tier};
+use fairlead_model::plan::{PeerPort, PeerSet, Peers, Profile, Tier, TierKind};
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_testkit::arbitrary::{address, plans};
@@ -184,6 +184,7 @@ fn a_new_restriction_or_mode_is_saved_at_once() {
             },
         };
         let tier = Tier {
+            kind: TierKind::NetworkPolicy,
             policies: vec![policy.clone()],
             rules: actions.iter().map(rule).map(Arc::new).collect(),
         };

@@ -5,7 +5,7 @@ use std::sync::{Arc, OnceLock};
 
 use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
-use fairlead_model::plan::{Action, DefaultAction, Filter, PeerPort, Peers, Profile, Rule, Tier};
+use fairlead_model::plan::{Action, DefaultAction, Filter, PeerPort, Peers, Profile, Rule, Tier, TierKind};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{PortName, PortSet, Ports};
@@ -150,6 +150,7 @@ pub(super) fn build(pod: &Pod, selecting: &Selecting, sets: &PeerSets) -> Profil
             return Filter::default();
         }
         let mut tier = Tier {
+            kind: TierKind::NetworkPolicy,
             policies: Vec::new(),
             rules: Vec::new(),
         };

@@ -125,6 +125,10 @@ impl Index {
                 return;
             }
             Change::NetworkConfig(_) | Change::SubnetStates(_) => return,
+            Change::ClusterPolicies(_)
+            | Change::Nodes(_)
+            | Change::NodesUnwatched
+            | Change::DnsService(_) => return,
             Change::Policies(delta) => return self.apply_policies(delta),
             Change::DnsPods(delta) => return self.local_dns.apply(delta),
             Change::Namespaces(delta) => {
@@ -200,6 +204,7 @@ impl Index {
             revision: self.revision + 1,
             modes,
             node_addresses,
+            resolvers: None,
             peer_sets,
             endpoints,
             departed,

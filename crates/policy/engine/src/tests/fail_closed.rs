@@ -111,6 +111,7 @@ impl Case {
 
 fn map_rules(filter: &Filter, map: impl Fn(&Rule) -> Option<Rule>) -> Filter {
     let tiers = filter.tiers.iter().map(|tier| Tier {
+        kind: tier.kind,
         policies: tier.policies.clone(),
         rules: tier
             .rules

@@ -129,6 +129,7 @@ fn grants(filter: &Filter) -> BTreeSet<Grant<'_>> {
     for rule in filter.rules() {
         match &rule.peers {
             Peers::Any => _ = grants.insert(Grant::AnyPeer(&rule.ports)),
+            Peers::Domains(_) => {}
             Peers::Only { cidrs, .. } if cidrs.is_empty() => {}
             Peers::Only { cidrs, .. } => _ = grants.insert(Grant::Cidrs(cidrs, &rule.ports)),
         }

@@ -5,7 +5,9 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use fairlead_model::address::{AddressSet, parse_cidr};
-use fairlead_model::plan::{Action, DefaultAction, Filter, NodePlan, PeerSet, Peers, Profile, Rule, Tier};
+use fairlead_model::plan::{
+    Action, DefaultAction, Filter, NodePlan, PeerSet, Peers, Profile, Rule, Tier, TierKind,
+};
 use fairlead_model::policy::{ByDirection, Direction, Origin};
 use fairlead_model::ports::Ports;
 use fairlead_model::{ObjectName, Uid};
@@ -217,6 +219,7 @@ fn cidr(text: &str) -> AddressSet {
 
 fn compile_ingress(rules: Vec<Arc<Rule>>, otherwise: DefaultAction) -> Acls {
     let tiers = vec![Tier {
+        kind: TierKind::NetworkPolicy,
         policies: Vec::new(),
         rules,
     }];

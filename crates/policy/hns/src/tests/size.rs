@@ -7,6 +7,7 @@ use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::plan::{
     Action, DefaultAction, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule, Tier,
+    TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{Ports, Protocol};
@@ -54,6 +55,7 @@ fn endpoint(selectors: impl Iterator<Item = (Vec<u32>, u16)>) -> model::Endpoint
     }
     let ingress = Filter {
         tiers: vec![Tier {
+            kind: TierKind::NetworkPolicy,
             policies: Vec::new(),
             rules,
         }],

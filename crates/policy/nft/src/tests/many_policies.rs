@@ -6,7 +6,7 @@ use fairlead_dataplane::RetainedPeers;
 use fairlead_model::ObjectName;
 use fairlead_model::address::AddressSet;
 use fairlead_model::plan::{
-    Action, DefaultAction, Endpoint, Filter, PeerPort, PeerSetName, Peers, Profile, Rule, Tier,
+    Action, DefaultAction, Endpoint, Filter, PeerPort, PeerSetName, Peers, Profile, Rule, Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::Protocol;
@@ -46,6 +46,7 @@ fn plan_with_policies(ports: &[Ports]) -> NodePlan {
         })
     });
     let tiers = vec![Tier {
+        kind: TierKind::NetworkPolicy,
         policies: Vec::new(),
         rules: rules.collect(),
     }];

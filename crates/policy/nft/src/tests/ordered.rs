@@ -10,6 +10,7 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{
     Action, DefaultAction, Filter, MemberChange, PeerPort, PeerSetName, Peers, PlanUpdate, Rule, Tier,
+    TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::Protocol;
@@ -84,6 +85,7 @@ pub(super) fn tier(rules: impl IntoIterator<Item = (Action, Peers, Ports)>) -> T
             })
         });
     Tier {
+        kind: TierKind::NetworkPolicy,
         rules: rules.collect(),
         policies: vec![policy],
     }

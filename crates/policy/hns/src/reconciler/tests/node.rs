@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use fairlead_model::address::parse_cidr;
 use fairlead_model::plan::{
     self, Action, DefaultAction, Filter, MemberChange, NodePlan, PeerPort, PeerSetName, Peers, PlanUpdate,
-    Profile, Rule, Tier,
+    Profile, Rule, Tier, TierKind,
 };
 use fairlead_model::pod::NewSandbox;
 use fairlead_model::policy::{Direction, Origin};
@@ -329,6 +329,7 @@ pub fn filter(rules: &[Rule], otherwise: DefaultAction) -> Filter {
     let rules = rules.iter().cloned().map(Arc::new).collect();
     Filter {
         tiers: vec![Tier {
+            kind: TierKind::NetworkPolicy,
             policies: Vec::new(),
             rules,
         }],

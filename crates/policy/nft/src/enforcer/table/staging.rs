@@ -350,6 +350,7 @@ fn chain_objects(profile: &Profile) -> usize {
     let objects = rules.map(|rule| {
         let (sets, ranges) = match &rule.peers {
             Peers::Any => (0, 0),
+            Peers::Domains(patterns) => (patterns.len(), 0),
             Peers::Only { cidrs, sets } => (sets.len(), cidrs.ranges().count()),
         };
         let per_service = |ports: usize| RULES_PER_MATCH * sets.max(1) + 2 * (ranges + ports);
