@@ -25,7 +25,7 @@ impl fmt::Display for Location {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum DiagnosticKind {
-    /// A file could not be opened at all.
+    /// A file could not be opened at all, or a kustomization could not be rendered.
     Inaccessible,
     Unreadable,
     /// The policy isolates its pods, but the faulty entry allows nothing.
@@ -35,6 +35,7 @@ pub enum DiagnosticKind {
     LegacyCidr,
     UnknownField,
     IgnoredRules,
+    NullLabel,
     Replaced,
     Skipped,
     /// A policy of a kind that we do not enforce, or such a kind that could not be listed.
@@ -50,6 +51,7 @@ impl DiagnosticKind {
             Self::LegacyCidr => "legacy-cidr",
             Self::UnknownField => "unknown-field",
             Self::IgnoredRules => "ignored-rules",
+            Self::NullLabel => "null-label",
             Self::Replaced => "duplicate",
             Self::Skipped => "skipped",
             Self::UnsupportedPolicy => "unsupported-policy",

@@ -7,15 +7,15 @@ use std::path::{Path, PathBuf};
 use encoding_rs::UTF_8;
 use walkdir::{DirEntry, WalkDir};
 
-use super::{Diagnostic, DiagnosticKind};
+use super::{Diagnostic, DiagnosticKind, kustomize};
 
 /// A dump of 150,000 pods takes about 1 GiB, and twice that as UTF-16.
 const MAX_FILE_GIB: u64 = 4;
 
 pub(super) const STANDARD_INPUT: &str = "-";
 
-/// Returns the files that `path` stands for, in a fixed order.
-pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
+/// Returns the files that `path` stands for, in a fixed order. Of a directory's, only the wanted ones.
+pub(super) fn find(path: &Path, is_wanted: fn(&Path) -> bool) -> Result<Vec<PathBuf>, Diagnostic> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
@@ -33,7 +33,7 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
         .filter_entry(is_visible)
     {
         match entry {
-            Ok(entry) if entry.file_type().is_file() && is_manifest(entry.path()) => {
+            Ok(entry) if entry.file_type().is_file() && is_wanted(entry.path()) => {
                 files.push(entry.into_path())
             }
             Ok(_) => {}
@@ -48,25 +48,18 @@ pub(super) fn find(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
             }
         }
     }
-    if files.is_empty() {
-        return Err(Diagnostic::in_file(
-            DiagnosticKind::Inaccessible,
-            path.display(),
-            None,
-            "holds no .yaml, .yml or .json file",
-        ));
-    }
     Ok(files)
 }
 
-fn is_manifest(path: &Path) -> bool {
-    // A kustomization file may have no kind, which in any other file is an error.
-    path.file_stem().is_some_and(|stem| stem != "kustomization")
-        && path.extension().is_some_and(|found| {
-            ["yaml", "yml", "json"]
-                .iter()
-                .any(|e| found.eq_ignore_ascii_case(e))
-        })
+pub(super) fn is_manifest(path: &Path) -> bool {
+    has_extension(path, &["yaml", "yml", "json"]) || kustomize::is_kustomization(path)
+}
+
+pub(super) fn has_extension(path: &Path, extensions: &[&str]) -> bool {
+    let found = path.extension().unwrap_or_default();
+    extensions
+        .iter()
+        .any(|extension| found.eq_ignore_ascii_case(extension))
 }
 
 pub(super) fn label(path: &Path) -> String {

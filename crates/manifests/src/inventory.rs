@@ -1,15 +1,13 @@
-//! Decodes workloads, Services and webhooks, and the parts of other objects that only analysis needs.
+//! Decodes workloads and webhooks, and the parts of other objects that only analysis needs.
 
 use fairlead_k8s::decode::field::Field;
 use fairlead_k8s::decode::policy::port_number;
-use fairlead_model::address::parse_address;
-use fairlead_model::inventory::{PortRef, Service, ServicePort, Webhook, Workload, WorkloadName};
-use fairlead_model::labels::Requirement;
+use fairlead_model::inventory::{Webhook, Workload, WorkloadName};
 use fairlead_model::pod::Pod;
-use fairlead_model::ports::Protocol;
 use fairlead_model::{FieldError, ObjectName, Uid};
 use serde_json::Value;
 
+pub(crate) const KNATIVE_SERVICE: &str = "Service.serving.knative.dev";
 const OS_LABEL: &str = "kubernetes.io/os";
 const WEBHOOK_PORT: u16 = 443;
 /// A policy may single out one pod of a StatefulSet, but hardly one past these.
@@ -25,58 +23,81 @@ pub(crate) fn template<'a>(workload: &'a Value, kind: &str) -> Result<Field<'a>,
     .get("template")
 }
 
-pub(crate) fn workload(value: &Value, kind: &str) -> Result<Workload, FieldError> {
+pub(crate) fn workload(value: &Value, kind: &str, templates: &[Field<'_>]) -> Result<Workload, FieldError> {
     let object = Field::root(value);
     let name = fairlead_k8s::decode::name_of(&object)?;
-    let spec = object.get("spec")?;
-    let template = template(value, kind)?;
-    if template.is_absent() {
-        return Err(template.error("is missing"));
+    let mut pods = Vec::new();
+    for (index, template) in templates.iter().enumerate() {
+        if template.is_absent() {
+            return Err(template.error("is missing"));
+        }
+        let pod_name = match templates.len() {
+            1 => name.clone(),
+            _ => ObjectName::new(&name.namespace, &format!("{}-{index}", name.name)),
+        };
+        let pod = fairlead_k8s::decode::pod::from_template(template, &pod_name)?;
+        pods.extend(with_added_labels(&pod, kind, &name.name, &object.get("spec")?)?);
     }
-    let pod = fairlead_k8s::decode::pod::from_template(&template, &name)?;
-    // Controllers add these labels, and policies select by them.
-    let labelled = |pod_name: &str, added: &[(&str, &str)]| Pod {
-        uid: Uid::new(&format!("{kind}/{}/{pod_name}", name.namespace)),
-        name: ObjectName::new(&name.namespace, pod_name),
-        labels: pod.labels.iter().chain(added.iter().copied()).collect(),
-        ..pod.clone()
-    };
-    let templates = match kind {
-        "Job" => vec![labelled(
-            &name.name,
-            &[
-                ("job-name", &name.name),
-                ("batch.kubernetes.io/job-name", &name.name),
-            ],
-        )],
-        "StatefulSet" => (0..spec
-            .get("replicas")?
-            .integer()?
-            .unwrap_or(1)
-            .clamp(1, MAX_ORDINALS))
-            .map(|ordinal| (format!("{}-{ordinal}", name.name), ordinal.to_string()))
-            .map(|(pod, index)| {
-                labelled(
-                    &pod,
-                    &[
-                        ("statefulset.kubernetes.io/pod-name", &pod),
-                        ("apps.kubernetes.io/pod-index", &index),
-                    ],
-                )
-            })
-            .collect(),
-        _ => vec![labelled(&name.name, &[])],
-    };
     Ok(Workload {
         controller: controller(value, &name),
-        on_windows: asks_for_windows(template.value()),
+        on_windows: templates
+            .iter()
+            .any(|template| asks_for_windows(template.value())),
         name: WorkloadName {
             name,
             kind: kind.into(),
         },
-        templates,
+        templates: pods,
         replaces_its_pods: false,
     })
+}
+
+/// Returns the pods that one template gives, with the labels that controllers add and policies select by.
+fn with_added_labels(pod: &Pod, kind: &str, name: &str, spec: &Field<'_>) -> Result<Vec<Pod>, FieldError> {
+    let labelled = |pod_name: &str, added: &[(&str, &str)]| Pod {
+        labels: pod.labels.iter().chain(added.iter().copied()).collect(),
+        ..renamed(pod, kind, pod_name)
+    };
+    let added: &[_] = match kind {
+        "StatefulSet" => {
+            let first = spec.get("ordinals")?.get("start")?.integer()?.unwrap_or(0);
+            let count = spec
+                .get("replicas")?
+                .integer()?
+                .unwrap_or(1)
+                .clamp(1, MAX_ORDINALS);
+            let replica = |ordinal: i64| {
+                let pod_name = format!("{}-{ordinal}", pod.name.name);
+                let index = ordinal.to_string();
+                let added = [
+                    ("statefulset.kubernetes.io/pod-name", &*pod_name),
+                    ("apps.kubernetes.io/pod-index", &*index),
+                ];
+                labelled(&pod_name, &added)
+            };
+            return Ok((first..first.saturating_add(count)).map(replica).collect());
+        }
+        "Job" => &[("job-name", name), ("batch.kubernetes.io/job-name", name)],
+        "DeploymentConfig" => &[("deploymentconfig", name)],
+        "VirtualMachine" | "VirtualMachineInstance" => {
+            &[("kubevirt.io", "virt-launcher"), ("vm.kubevirt.io/name", name)]
+        }
+        KNATIVE_SERVICE => &[
+            ("serving.knative.dev/service", name),
+            ("serving.knative.dev/configuration", name),
+        ],
+        _ => &[],
+    };
+    Ok(vec![labelled(&pod.name.name, added)])
+}
+
+/// Returns a template's pod as a workload of this kind would name it.
+pub(crate) fn renamed(pod: &Pod, kind: &str, name: &str) -> Pod {
+    Pod {
+        uid: Uid::new(&format!("{kind}/{}/{name}", pod.name.namespace)),
+        name: ObjectName::new(&pod.name.namespace, name),
+        ..pod.clone()
+    }
 }
 
 /// A static pod is owned by its Node, which is no workload.
@@ -96,57 +117,6 @@ pub(crate) fn asks_for_windows(pod: &Value) -> bool {
 
 pub(crate) fn is_windows_node(node: &Value) -> bool {
     node["metadata"]["labels"][OS_LABEL] == "windows"
-}
-
-pub(crate) fn service(object: &Value) -> Result<Service, FieldError> {
-    let object = Field::root(object);
-    let spec = object.get("spec")?;
-    let labels = spec.get("selector")?.entries()?;
-    let requirements = labels
-        .iter()
-        .map(|(key, value)| Ok(Requirement::equals(key, value.text()?.unwrap_or_default())));
-    let selector = requirements.collect::<Result<_, FieldError>>()?;
-    let addresses = spec
-        .get("clusterIPs")?
-        .items()?
-        .into_iter()
-        .chain([spec.get("clusterIP")?]);
-    Ok(Service {
-        name: fairlead_k8s::decode::name_of(&object)?,
-        selector: (!labels.is_empty()).then_some(selector),
-        // A headless Service has "None" here.
-        addresses: addresses
-            .filter_map(|address| address.parse(parse_address).ok())
-            .collect(),
-        ports: spec
-            .get("ports")?
-            .items()?
-            .iter()
-            .map(service_port)
-            .collect::<Result<_, _>>()?,
-    })
-}
-
-fn service_port(entry: &Field<'_>) -> Result<ServicePort, FieldError> {
-    let port = entry.get("port")?;
-    let protocol = entry.get("protocol")?;
-    let target = entry.get("targetPort")?;
-    let number = port_number(&port)?.ok_or_else(|| port.error("is missing"))?;
-    Ok(ServicePort {
-        name: entry.get("name")?.text()?.map(Into::into),
-        protocol: if protocol.is_absent() {
-            Protocol::Tcp
-        } else {
-            protocol.parse(str::parse)?
-        },
-        number,
-        target: match target.value().as_str() {
-            Some(name) if !name.is_empty() => PortRef::Name(name.into()),
-            // Go clients write an unset target as 0 or "".
-            _ if target.value().is_string() || *target.value() == 0 => PortRef::Number(number),
-            _ => PortRef::Number(port_number(&target)?.unwrap_or(number)),
-        },
-    })
 }
 
 pub(crate) fn webhooks(object: &Value) -> Result<Vec<Webhook>, FieldError> {

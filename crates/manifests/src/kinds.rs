@@ -19,6 +19,8 @@ pub(crate) enum Category {
     Pod,
     Workload,
     Service,
+    EndpointSlice,
+    Endpoints,
     Webhooks,
 }
 
@@ -37,8 +39,8 @@ const fn kind(category: Category, name: &'static str, api_version: &'static str)
     }
 }
 
-pub(crate) const KINDS: [Kind; 16] = [
-    kind(Category::Namespace, "Namespace", "v1"),
+pub(crate) const KINDS: [Kind; 18] = [
+    Kind::NAMESPACE,
     kind(Category::Policy, "NetworkPolicy", "networking.k8s.io/v1"),
     kind(Category::Pod, "Pod", "v1"),
     kind(Category::Node, "Node", "v1"),
@@ -60,6 +62,8 @@ pub(crate) const KINDS: [Kind; 16] = [
     kind(Category::Workload, "CronJob", "batch/v1"),
     kind(Category::Workload, "ReplicationController", "v1"),
     kind(Category::Service, "Service", "v1"),
+    kind(Category::EndpointSlice, "EndpointSlice", "discovery.k8s.io/v1"),
+    kind(Category::Endpoints, "Endpoints", "v1"),
     kind(
         Category::Webhooks,
         "ValidatingWebhookConfiguration",
@@ -73,6 +77,10 @@ pub(crate) const KINDS: [Kind; 16] = [
 ];
 
 impl Kind {
+    pub const NAMESPACE: Self = kind(Category::Namespace, "Namespace", "v1");
+    /// Stands for any other kind that has a pod template.
+    pub const CUSTOM_WORKLOAD: Self = kind(Category::Workload, "", "");
+
     /// A misspelt kind is found too, since it would otherwise be skipped as some other kind.
     pub fn find_similar(written: &str, purpose: Purpose) -> Option<Self> {
         let is_similar = |kind: &Self| {
@@ -92,7 +100,11 @@ impl Kind {
         match self.category {
             Category::Namespace | Category::Policy | Category::Node | Category::Pod => true,
             Category::NetworkConfig | Category::SubnetState => purpose == Purpose::Enforcement,
-            Category::Workload | Category::Service | Category::Webhooks => purpose == Purpose::Analysis,
+            Category::Workload
+            | Category::Service
+            | Category::EndpointSlice
+            | Category::Endpoints
+            | Category::Webhooks => purpose == Purpose::Analysis,
         }
     }
 

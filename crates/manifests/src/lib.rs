@@ -4,21 +4,23 @@
 //! a [`Snapshot`] with diagnostics. [`live`] feeds a cluster's objects to the same reader, so that files
 //! can be applied over them. [`watch()`] reloads the files for the agent.
 
+mod agents;
 mod diagnostic;
-
 mod files;
 #[cfg(test)]
 mod fuzz;
 mod inventory;
-
 mod kinds;
-
+mod kustomize;
 pub mod live;
 mod objects;
+mod openshift;
 mod origin;
 mod overlay;
 mod parse;
 mod reader;
+mod services;
+mod shape;
 mod snapshot;
 #[cfg(test)]
 mod tests;
@@ -35,7 +37,7 @@ pub use self::reader::Reader;
 pub use self::snapshot::{PolicyLocations, Snapshot};
 pub use self::watch::{FirstLoad, watch};
 
-/// Reads files, directories (recursively) and `-` for standard input. Any error fails the whole.
+/// Reads files and directories (recursively) as the agent does. Any error fails the whole.
 pub fn load(paths: &[PathBuf]) -> Result<Snapshot, LoadError> {
     let mut reader = Reader::default();
     reader.read_paths(paths);

@@ -1,35 +1,91 @@
 //! Lists a cluster's objects, and reads them as it would a file's.
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
+use fairlead_model::inventory::Hidden;
 
-use crate::kinds::{KINDS, Kind};
+use crate::kinds::{Category, KINDS, Kind};
 use crate::parse::DepthLimited;
+use crate::reader::LiveScope;
 use crate::{Purpose, Reader, Snapshot};
 
-/// Reads all that policy needs for `purpose`. A kind that only adds detail may be forbidden.
+/// Reads all that policy needs for `purpose`. A kind that only adds detail may be forbidden. If another
+/// is, analysis makes do with the reader's default namespace.
 pub async fn read_policy_objects(
     cluster: &Cluster,
     purpose: Purpose,
     reader: &mut Reader,
 ) -> Result<(), ClusterError> {
-    let is_about_policy = |kind: &&Kind| kind.is_needed_for(purpose) && kind.is_needed_for(Purpose::Analysis);
+    reader.start_live(LiveScope::Cluster);
+    match read_kinds(cluster, purpose, None, reader).await {
+        Ok(()) => Ok(()),
+        Err(ListError::Forbidden(_)) if purpose == Purpose::Analysis => read_namespace(cluster, reader).await,
+        Err(ListError::Forbidden(error) | ListError::Failed(error)) => Err(error),
+    }
+}
+
+/// Nothing of other namespaces is kept, since pods without their policies would seem open.
+async fn read_namespace(cluster: &Cluster, reader: &mut Reader) -> Result<(), ClusterError> {
+    let name = reader.default_namespace().to_owned();
+    reader.start_live(LiveScope::Namespace(name.as_str().into()));
+    match read_kinds(cluster, Purpose::Analysis, Some(&name), reader).await {
+        Ok(()) => {}
+        Err(ListError::Forbidden(error)) => {
+            return Err(error.with_advice("name a namespace that you may read with -n"));
+        }
+        Err(ListError::Failed(error)) => return Err(error),
+    }
+    let message = format!(
+        "you may read only the namespace {name}. Other namespaces' pods count as outside addresses, and their \
+         policies and the agents' settings are unknown"
+    );
+    let hides = Hidden::Outside(name.as_str().into());
+    reader.add_gap(format!("every namespace but {name}"), hides, "", None, message);
+    match cluster.namespace(&name).await? {
+        Some(DepthLimited(object)) => reader.read_live(Kind::NAMESPACE, object),
+        None => {
+            let gap = format!("the labels of the namespace {name}");
+            let message = format!("you may not read {gap}, so it counts as having none");
+            reader.add_gap(gap, Hidden::Nothing, "", None, message);
+        }
+    }
+    Ok(())
+}
+
+async fn read_kinds(
+    cluster: &Cluster,
+    purpose: Purpose,
+    namespace: Option<&str>,
+    reader: &mut Reader,
+) -> Result<(), ListError> {
+    // A cluster mirrors its Endpoints as EndpointSlices.
+    let is_listed = |kind: &&Kind| {
+        kind.is_needed_for(purpose)
+            && kind.is_needed_for(Purpose::Analysis)
+            && kind.category != Category::Endpoints
+            && (namespace.is_none() || kind.category != Category::Namespace)
+    };
     let mut forbidden = Vec::new();
-    for kind in KINDS.iter().filter(is_about_policy) {
+    for kind in KINDS.iter().filter(is_listed) {
         let read = |DepthLimited(object)| reader.read_live(*kind, object);
+        let namespace = namespace.filter(|_| kind.is_namespaced());
         match cluster
-            .for_each_object(kind.api_version, kind.name, &kind.plural(), read)
+            .for_each_object(kind.api_version, kind.name, &kind.plural(), namespace, read)
             .await
         {
-            Ok(()) => {}
             Err(ListError::Forbidden(_)) if !kind.affects_verdicts() => forbidden.push(kind.plural()),
-            Err(ListError::Forbidden(error) | ListError::Failed(error)) => return Err(error),
+            result => result?,
         }
     }
     if !forbidden.is_empty() {
-        reader.warn_live_skipped(format!(
-            "you may not list {}, so they are left out",
-            forbidden.join(", ")
-        ));
+        let kinds = forbidden.join(", ");
+        let message = format!("you may not list {kinds}, so they are left out");
+        reader.add_gap(
+            format!("the cluster's {kinds}"),
+            Hidden::Nothing,
+            "",
+            None,
+            message,
+        );
     }
     Ok(())
 }

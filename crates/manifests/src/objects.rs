@@ -4,18 +4,20 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_k8s::decode;
 use fairlead_k8s::decode::field::Field;
-use fairlead_model::inventory::{Inventory, Service, Webhook, Workload, WorkloadName};
+use fairlead_model::inventory::{
+    AgentSettings, EndpointSlice, HostPort, Inventory, Service, Webhook, Workload, WorkloadName,
+};
 use fairlead_model::labels::Labels;
 use fairlead_model::network::{NetworkConfig, SubnetState};
-use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
 
-use super::kinds::{Category, Kind};
+use super::kinds::{Category, KINDS, Kind};
 use super::{DiagnosticKind, Location, Snapshot, overlay};
-use crate::inventory;
 use crate::warnings::{self, Warning};
+use crate::{agents, inventory, services};
 
 /// Objects are keyed by name and kind, and stored with their location.
 type ByName<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
@@ -32,7 +34,12 @@ pub(super) struct Objects {
     /// Each pod has its controller, and a flag for whether it asks for Windows.
     pods: ByName<(Pod, Option<WorkloadName>, bool)>,
     workloads: ByName<Workload>,
+    custom_workloads: BTreeMap<WorkloadName, Workload>,
     services: ByName<Service>,
+    endpoint_slices: ByName<Vec<EndpointSlice>>,
+    host_ports: BTreeMap<ObjectName, Vec<HostPort>>,
+    /// The key is the agent's pod.
+    agents: BTreeMap<ObjectName, AgentSettings>,
     webhooks: ByName<Vec<Webhook>>,
     /// These labels of the cluster's namespaces and pods stay when a file is applied over them.
     retained_labels: BTreeMap<(ObjectName, &'static str), Labels>,
@@ -77,8 +84,9 @@ impl Objects {
                 )
             }
             Category::Workload => {
-                let mut workload = inventory::workload(value, kind.name)?;
-                warnings.extend(warnings::on_metadata(&inventory::template(value, kind.name)?));
+                let template = inventory::template(value, kind.name)?;
+                warnings.extend(warnings::on_metadata(&template));
+                let mut workload = inventory::workload(value, kind.name, &[template])?;
                 let live = self
                     .workloads
                     .get(&key)
@@ -87,11 +95,33 @@ impl Objects {
                     live.is_some_and(|(live, _)| live.templates.first() != workload.templates.first());
                 put(&mut self.workloads, key, workload, location)
             }
-            Category::Service => put(&mut self.services, key, inventory::service(value)?, location),
+            Category::Service => {
+                warnings.extend(warnings::null_labels(
+                    &Field::root(value).get("spec")?.get("selector")?,
+                ));
+                put(&mut self.services, key, services::service(value)?, location)
+            }
+            Category::EndpointSlice => put(
+                &mut self.endpoint_slices,
+                key,
+                services::endpoint_slice(value)?,
+                location,
+            ),
+            Category::Endpoints => put(
+                &mut self.endpoint_slices,
+                key,
+                services::endpoints(value)?,
+                location,
+            ),
             Category::Webhooks => put(&mut self.webhooks, key, inventory::webhooks(value)?, location),
             Category::Pod => {
                 let mut pod = decode::pod::decode(value)?;
                 let is_over_live = self.merge_labels(&key, &mut pod.labels, value, location);
+                if !is_over_live {
+                    let host_ports = Some(services::host_ports(value)).filter(|ports| !ports.is_empty());
+                    set(&mut self.host_ports, name, host_ports);
+                    set(&mut self.agents, name, agents::settings(value));
+                }
                 let pod = match self.pods.get(&key).filter(|_| is_over_live) {
                     // Of what policy reads, only a running pod's labels can change.
                     Some(((live, controller, on_windows), _)) => (
@@ -140,6 +170,20 @@ impl Objects {
         Ok(warnings)
     }
 
+    /// Returns whether it replaces one that differs.
+    pub fn add_custom_workload(&mut self, workload: Workload) -> bool {
+        let earlier = self
+            .custom_workloads
+            .insert(workload.name.clone(), workload.clone());
+        earlier.is_some_and(|earlier| earlier != workload)
+    }
+
+    pub fn workload(&self, name: &WorkloadName) -> Option<&Workload> {
+        let kind = KINDS.iter().find(|kind| kind.name == name.kind)?;
+        let (workload, _) = self.workloads.get(&(name.name.clone(), kind.name))?;
+        Some(workload)
+    }
+
     /// Returns whether this is a file's object, applied over one of the cluster's.
     fn merge_labels(
         &mut self,
@@ -162,8 +206,12 @@ impl Objects {
 
     pub fn into_snapshot(self) -> Snapshot {
         let mut inventory = Inventory {
-            workloads: all(self.workloads).collect(),
+            workloads: all(self.workloads)
+                .chain(self.custom_workloads.into_values())
+                .collect(),
             services: all(self.services).collect(),
+            endpoint_slices: all(self.endpoint_slices).flatten().collect(),
+            host_ports: self.host_ports,
             webhooks: all(self.webhooks).flatten().collect(),
             ..Inventory::default()
         };
@@ -198,6 +246,16 @@ impl Objects {
             }
             snapshot.pods.push(pod);
         }
+
+        // During a rollout, a node's newest agent is the one whose settings will hold.
+        let mut agent_pods: Vec<_> = (snapshot.pods.iter())
+            .filter(|pod| pod.lifecycle != Lifecycle::Finished)
+            .filter_map(|pod| Some((pod, self.agents.get(&pod.name)?)))
+            .collect();
+        agent_pods.sort_by_key(|(pod, _)| (pod.lifecycle, pod.created));
+        inventory.agents = (agent_pods.into_iter())
+            .filter_map(|(pod, settings)| Some((pod.node.clone()?, settings.clone())))
+            .collect();
 
         overlay::copy_addresses_to_templates(&mut inventory, &snapshot.pods);
 
@@ -236,6 +294,13 @@ fn put<T: PartialEq>(
         .insert(key, (object, location.clone()))
         .filter(|_| differs)
         .map(|(_, location)| location)
+}
+
+fn set<T>(of_pods: &mut BTreeMap<ObjectName, T>, pod: &ObjectName, value: Option<T>) {
+    match value {
+        Some(value) => of_pods.insert(pod.clone(), value),
+        None => of_pods.remove(pod),
+    };
 }
 
 fn all<T>(found: ByName<T>) -> impl Iterator<Item = T> {

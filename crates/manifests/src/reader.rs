@@ -1,10 +1,15 @@
 //! Turns documents into a [`Snapshot`], and collects a diagnostic for everything that is wrong.
 
+mod custom;
+mod tree;
+
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use fairlead_k8s::decode::{self, field::Field};
+use fairlead_model::digest::Digest;
+use fairlead_model::inventory::{Gap, Hidden};
 use fairlead_model::policy::ByDirection;
 use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicies};
 use fairlead_model::{FieldError, ObjectName};
@@ -12,22 +17,34 @@ use serde_json::Value;
 
 use crate::kinds::{Category, Kind, Purpose};
 use crate::objects::Objects;
-use crate::parse::{FieldPath, Item, Lines, Source};
+use crate::parse::{Document, FieldPath, Item, Source, without_inner_boms};
 use crate::{
     Diagnostic, DiagnosticKind, LoadError, Location, Origin, PolicyLocations, Snapshot, files, unsupported,
 };
 
+const NO_OBJECTS: &str = "holds no objects";
 const NOT_AN_OBJECT: &str = "is not a Kubernetes object: it must be a mapping with a kind";
 
 #[derive(Default)]
 pub struct Reader {
     purpose: Purpose,
     namespace: Option<String>,
+    /// The agent runs no other program and fetches nothing, so it refuses a kustomization.
+    may_render: bool,
+    live: Option<LiveScope>,
+    gaps: BTreeMap<String, Gap>,
+    references: custom::References,
     objects: Objects,
     unsupported: UnsupportedPolicies,
     locations: BTreeMap<ObjectName, PolicyLocations>,
     origins: BTreeMap<String, Origin>,
     diagnostics: Vec<Diagnostic>,
+}
+
+/// How much of a cluster has been read.
+pub(crate) enum LiveScope {
+    Cluster,
+    Namespace(Arc<str>),
 }
 
 /// The object being read.
@@ -58,6 +75,22 @@ impl Pending {
         self.diagnostics.iter().map(|(_, path)| path).chain(policies)
     }
 
+    fn note_repeated_keys(&mut self, cursor: &Cursor, document: &Document<'_>) {
+        for path in document
+            .repeated_keys
+            .iter()
+            .filter_map(|path| path.strip_prefix('.'))
+        {
+            let hint = if path == "metadata" {
+                "; is a line of --- missing?"
+            } else {
+                ""
+            };
+            let message = format!("{path}: is repeated with another value, and only the last counts{hint}");
+            self.note(cursor, DiagnosticKind::Replaced, path, message);
+        }
+    }
+
     fn note(&mut self, cursor: &Cursor, kind: DiagnosticKind, field: &str, message: impl ToString) {
         let diagnostic = Diagnostic {
             kind,
@@ -76,21 +109,13 @@ impl Reader {
         Self {
             purpose,
             namespace,
+            may_render: true,
             ..Self::default()
         }
     }
 
-    pub fn read_paths(&mut self, paths: &[PathBuf]) {
-        for path in paths {
-            match files::find(path) {
-                Ok(found) => {
-                    for file in found {
-                        self.read_file(&file);
-                    }
-                }
-                Err(diagnostic) => self.diagnostics.push(diagnostic),
-            }
-        }
+    pub fn default_namespace(&self) -> &str {
+        self.namespace.as_deref().unwrap_or("default")
     }
 
     fn read_file(&mut self, path: &Path) {
@@ -100,15 +125,24 @@ impl Reader {
     }
 
     pub fn read_text(&mut self, file: &str, text: &str) {
-        let source = Source::new(file, text);
-        let documents = match source.documents() {
-            Ok(documents) => documents,
-            Err(diagnostic) => return self.diagnostics.push(diagnostic),
-        };
+        let text = without_inner_boms(text);
+        let source = Source::new(file, &text);
+        match source.documents() {
+            // An empty file is most likely still being written. Loading it would open pods.
+            Ok(documents) if documents.is_empty() => {
+                self.diagnostics.push(source.unreadable(None, NO_OBJECTS))
+            }
+            Ok(documents) => self.read_documents(file, &source, documents),
+            Err(diagnostic) => self.diagnostics.push(diagnostic),
+        }
+    }
+
+    fn read_documents(&mut self, file: &str, source: &Source<'_>, documents: Vec<Document<'_>>) {
         let mut pending = Pending::default();
         let mut cursor = Cursor::default();
         cursor.location.file = Some(file.into());
         for document in documents {
+            pending.note_repeated_keys(&cursor, &document);
             if !document.value.is_object() {
                 self.diagnostics
                     .push(source.unreadable(document.line, NOT_AN_OBJECT));
@@ -120,7 +154,10 @@ impl Reader {
         }
         let lines = source.lines(pending.field_paths());
         let first_new = self.diagnostics.len();
-        self.record(pending, &cursor.location, &lines);
+        self.record(pending, |field_path| Location {
+            line: lines.of(field_path),
+            ..cursor.location.clone()
+        });
         source.add_template_hints(&mut self.diagnostics[first_new..]);
     }
 
@@ -132,13 +169,36 @@ impl Reader {
         };
         let mut pending = Pending::default();
         self.read_object(object, Vec::new(), cursor, &mut pending);
-        self.record(pending, &Location::default(), &Lines::default());
+        self.record(pending, |_| Location::default());
     }
 
-    pub(crate) fn warn_live_skipped(&mut self, message: String) {
+    /// Forgets what was read before.
+    pub(crate) fn start_live(&mut self, scope: LiveScope) {
+        *self = Self::new(self.purpose, self.namespace.take());
+        self.live = Some(scope);
+    }
+
+    /// Names something that is not an object and was not read. `content` tells whether it has changed.
+    pub(crate) fn add_gap(
+        &mut self,
+        name: String,
+        hides: Hidden,
+        content: &str,
+        file: Option<&Path>,
+        message: String,
+    ) {
+        let digest = Digest::of(content);
+        self.gaps.insert(name, Gap { digest, hides });
+        self.warn_skipped(file, message);
+    }
+
+    fn warn_skipped(&mut self, file: Option<&Path>, message: String) {
         self.diagnostics.push(Diagnostic {
             kind: DiagnosticKind::Skipped,
-            location: Location::default(),
+            location: Location {
+                file: file.map(|file| files::label(file).into()),
+                line: None,
+            },
             object: None,
             namespace: None,
             message,
@@ -171,16 +231,19 @@ impl Reader {
         self.unsupported.unlisted.extend(live.unlisted);
     }
 
-    pub fn finish(self) -> Result<Snapshot, LoadError> {
+    pub fn finish(mut self) -> Result<Snapshot, LoadError> {
+        self.resolve_references();
         let (diagnostics, warnings): (Vec<_>, _) =
             self.diagnostics.into_iter().partition(Diagnostic::is_fatal);
-        let snapshot = Snapshot {
+        let mut snapshot = Snapshot {
             warnings,
             locations: self.locations,
             origins: self.origins,
             unsupported: self.unsupported,
             ..self.objects.into_snapshot()
         };
+        snapshot.inventory.gaps = self.gaps;
+        snapshot.inventory.is_whole_cluster = matches!(self.live, Some(LiveScope::Cluster));
         if diagnostics.is_empty() {
             Ok(snapshot)
         } else {
@@ -191,17 +254,13 @@ impl Reader {
         }
     }
 
-    fn record(&mut self, pending: Pending, file: &Location, lines: &Lines) {
-        let location = |field_path: &FieldPath| Location {
-            line: lines.of(field_path),
-            ..file.clone()
-        };
+    fn record(&mut self, pending: Pending, location: impl Fn(&FieldPath) -> Location) {
         for (mut diagnostic, field_path) in pending.diagnostics {
             diagnostic.location = location(&field_path);
             self.diagnostics.push(diagnostic);
         }
         for (name, field_path, rules) in pending.policies {
-            let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(location).collect());
+            let rules = ByDirection::from_fn(|direction| rules[direction].iter().map(&location).collect());
             self.locations.insert(
                 name,
                 PolicyLocations {
@@ -256,8 +315,14 @@ impl Reader {
         let written = written.ok_or_else(|| FieldError::new("kind", format!("is missing{hint}")))?;
 
         let unsupported_kind = |name: &str| PolicyKind::find(api_version.as_deref()?, name);
+        // A list of any kind may hold workloads. An object whose kind only ends in "List" has a name.
+        let may_list_workloads = self.purpose == Purpose::Analysis
+            && api_version.is_some()
+            && value["items"].is_array()
+            && value["metadata"]["name"].is_null();
         let is_read = |name: &&str| {
             name.is_empty()
+                || may_list_workloads
                 || Kind::find_similar(name, self.purpose).is_some()
                 || unsupported_kind(name).is_some()
         };
@@ -286,7 +351,7 @@ impl Reader {
             return Ok(());
         }
         if let Some(kind) = unsupported_kind(&written) {
-            let policy = unsupported::identify(kind, value, self.namespace.as_deref().unwrap_or("default"));
+            let policy = unsupported::identify(kind, value, self.default_namespace());
             cursor.object = Some(policy.to_string());
             cursor.namespace = policy.namespace.as_deref().map(Arc::from);
             pending.note(
@@ -298,7 +363,14 @@ impl Reader {
             self.unsupported.found.insert(policy, unsupported::digest(value));
             return Ok(());
         }
-        let Some(kind) = Kind::find_similar(&written, self.purpose) else {
+        let kind = Kind::find_similar(&written, self.purpose);
+        if let Some(api_version) = &api_version
+            && kind.is_none_or(|kind| kind.is_other_api_group(api_version))
+            && self.try_custom(api_version, &written, value, cursor, pending)?
+        {
+            return Ok(());
+        }
+        let Some(kind) = kind else {
             // No API has such a kind, and it may be a garbled policy, which must not be skipped.
             if api_version.is_some() && !written.chars().all(|c| c.is_ascii_alphanumeric() || c == '-') {
                 let cause =
@@ -342,6 +414,9 @@ impl Reader {
         }
         for (diagnostic_kind, warning) in self.objects.add(kind, &name, value, &cursor.location)? {
             pending.note(cursor, diagnostic_kind, &warning.field, &warning);
+        }
+        if kind.affects_verdicts() || kind.category == Category::Workload {
+            self.note_if_out_of_view(kind, &name, value, cursor, pending);
         }
         if kind.category == Category::Policy {
             let rules = |key| {

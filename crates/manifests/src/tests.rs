@@ -292,7 +292,14 @@ fn what_could_hide_a_policy_is_an_error() {
             &DENY.replace("  name: deny", ""),
             "NetworkPolicy: metadata.name: is missing",
         ),
-        (&format!("{DENY}spec: {{}}\n"), "f.yaml:6: "),
+        (
+            &DENY.replace("{}", "{podSelector: {matchLabels: {tier: null}}}"),
+            "f.yaml:5: NetworkPolicy default/deny: spec.podSelector.matchLabels.tier: has no value",
+        ),
+        (
+            "{apiVersion: kustomize.config.k8s.io/v1beta1, kind: Kustomization}",
+            "give its directory",
+        ),
         (
             "{apiVersion: v1, kind: Pod, metadata: {name: p}, status: {podIPs: [{ip: x}]}}",
             "status.podIPs[0].ip: \"x\"",
@@ -360,7 +367,6 @@ fn encodings_and_containers_give_the_plain_files_result() {
     fs::create_dir(dir.path().join("inner")).unwrap();
     fs::write(dir.path().join(".half-written.yaml"), "{").unwrap();
     fs::write(dir.path().join("README.md"), "{").unwrap();
-    fs::write(dir.path().join("kustomization.yaml"), "resources: [inner]").unwrap();
     for bytes in [
         format!("\u{feff}{}", DENY.replace('\n', "\r\n")).into_bytes(),
         utf16(DENY),
@@ -452,4 +458,36 @@ fn json_documents_may_be_separated_as_yaml_ones_are_but_may_have_no_comment() {
             "{error}"
         );
     }
+}
+
+#[test]
+fn the_agent_refuses_a_kustomization_at_any_depth() {
+    let dir = tempfile::tempdir().unwrap();
+    let inner = dir.path().join("inner");
+    fs::create_dir(&inner).unwrap();
+    fs::write(inner.join("deny.yaml"), DENY).unwrap();
+    assert_eq!(load(&[dir.path().into()]).unwrap().policies.len(), 1);
+    fs::write(inner.join("kustomization.yaml"), "resources: [deny.yaml]").unwrap();
+    for path in [dir.path().into(), inner.join("kustomization.yaml"), inner] {
+        let error = load(&[path]).unwrap_err();
+        assert!(error.to_string().contains("renders no kustomization"), "{error}");
+        assert_eq!(error.partial.policies, []);
+    }
+}
+
+#[test]
+fn a_repeated_key_is_reported_on_its_last_line_if_its_values_differ() {
+    assert_eq!(read(&format!("{DENY}spec: {{}}\n")).unwrap().warnings, []);
+    let text = DENY.replace(
+        " {}",
+        "\n  ingress:\n  - ports: [{port: 1}]\n    ports: [{port: 2}]",
+    );
+    let warnings = read(&text).unwrap().warnings;
+    assert!(
+        matches!(&warnings[..], [one] if one.to_string().starts_with("f.yaml:8: spec.ingress[0].ports: is repeated")),
+        "{warnings:?}"
+    );
+    let joined = read(&format!("{DENY}{}", DENY.replace("deny", "other"))).unwrap();
+    assert_eq!(&*joined.policies[0].name.name, "other");
+    assert!(joined.warnings[0].message.contains("--- missing"));
 }

@@ -1,7 +1,7 @@
 //! Finds what is wrong with an object that can still be read, such as a misspelled field.
 
 use fairlead_k8s::decode::field::Field;
-use fairlead_k8s::decode::selector::{is_dns_subdomain, is_label_value, label_value};
+use fairlead_k8s::decode::selector::{NULL_LABEL, is_dns_subdomain, is_label_value, label_value};
 use fairlead_model::FieldError;
 use fairlead_model::address::parse_cidr;
 use fairlead_model::policy::NetworkPolicy;
@@ -22,6 +22,15 @@ pub(crate) fn on_metadata(object: &Field<'_>) -> Vec<Warning> {
     unknown_fields(&metadata, "metadata")
         .into_iter()
         .chain(rejected)
+        .chain(metadata.get("labels").iter().flat_map(null_labels))
+        .collect()
+}
+
+pub(crate) fn null_labels(labels: &Field<'_>) -> Vec<Warning> {
+    let entries = labels.entries().into_iter().flatten();
+    entries
+        .filter(|(_, value)| value.is_absent())
+        .map(|(_, value)| (DiagnosticKind::NullLabel, value.error(NULL_LABEL)))
         .collect()
 }
 

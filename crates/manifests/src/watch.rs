@@ -99,6 +99,11 @@ fn fingerprint(paths: &[PathBuf]) -> Fingerprint {
     };
     paths
         .iter()
-        .map(|path| Ok(files::find(path)?.into_iter().map(with_stat).collect()))
+        .map(|path| {
+            Ok(files::find(path, files::is_manifest)?
+                .into_iter()
+                .map(with_stat)
+                .collect())
+        })
         .collect()
 }

@@ -45,13 +45,18 @@ static WARNINGS: &[Rule] = &[
         "Add the direction to policyTypes, or remove the rules.",
     ),
     rule(
+        "null-label",
+        "A label has no value, which tools read in different ways.",
+        "Give it a value, or remove it.",
+    ),
+    rule(
         "selects-nothing",
         "A selector matches no pod or workload.",
         "Compare it with the labels of the pod template.",
     ),
     rule(
         "no-dns",
-        "Egress is isolated, and no rule allows DNS.",
+        "The policies keep a workload from the cluster's DNS.",
         "Allow UDP and TCP to the cluster's DNS pods.",
     ),
     rule(
@@ -81,12 +86,12 @@ static WARNINGS: &[Rule] = &[
     ),
     rule(
         "duplicate",
-        "An object is defined twice.",
+        "An object or a key is defined twice.",
         "Remove one definition. The later one wins.",
     ),
     rule(
         "skipped",
-        "An object was left out of the analysis.",
+        "An object or a file was left out of the analysis.",
         "Make sure that it creates no pods and holds no policy.",
     ),
     rule(

@@ -23,7 +23,7 @@ const MAX_RETRIES: u32 = 5;
 pub(super) struct Selection {
     pub client: Client,
     pub resource: ApiResource,
-    pub namespace: Option<&'static str>,
+    pub namespace: Option<String>,
     pub fields: String,
     pub labels: Option<String>,
     pub page_size: u32,
@@ -43,7 +43,7 @@ pub(super) struct List<K, T> {
 
 impl Selection {
     pub fn api(&self, client: &Client) -> Api<Object> {
-        match self.namespace {
+        match &self.namespace {
             Some(namespace) => Api::namespaced_with(client.clone(), namespace, &self.resource),
             None => Api::all_with(client.clone(), &self.resource),
         }

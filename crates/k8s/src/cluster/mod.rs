@@ -49,6 +49,10 @@ impl ClusterError {
     fn new(attempt: impl std::fmt::Display, cause: &dyn std::error::Error) -> Self {
         Self(format!("{attempt}: {}", with_causes(cause)))
     }
+
+    pub fn with_advice(self, advice: &str) -> Self {
+        Self(format!("{}; {advice}", self.0))
+    }
 }
 
 pub enum ListError {
@@ -150,12 +154,13 @@ impl Cluster {
         self.client.default_namespace()
     }
 
-    /// Passes on every object of a kind, page by page.
+    /// Passes on every object of a kind, in one namespace or in all, page by page.
     pub async fn for_each_object<T: DeserializeOwned>(
         &self,
         api_version: &str,
         kind: &str,
         plural: &str,
+        namespace: Option<&str>,
         mut take: impl FnMut(T),
     ) -> Result<(), ListError> {
         let mut unreadable = None;
@@ -163,10 +168,9 @@ impl Cluster {
             Ok(parsed) => take(parsed),
             Err(error) => unreadable = Some(format!("cannot read {kind} {}: {error}", object.display_name())),
         };
-        match resources::all(&self.client, api_version, kind, plural)
-            .each(read)
-            .await
-        {
+        let mut selection = resources::all(&self.client, api_version, kind, plural);
+        selection.namespace = namespace.map(Into::into);
+        match selection.each(read).await {
             Ok(()) => unreadable.map_or(Ok(()), |message| Err(ListError::Failed(ClusterError(message)))),
             Err(kube::Error::Api(status)) => {
                 let error = ClusterError(format!("cannot list {plural}: {}", status.message));
@@ -180,6 +184,19 @@ impl Cluster {
                 format!("cannot list {plural}"),
                 &error,
             ))),
+        }
+    }
+
+    /// Reads one Namespace, which a role in it can allow. Returns `None` if that is forbidden.
+    pub async fn namespace<T: DeserializeOwned>(&self, name: &str) -> Result<Option<T>, ClusterError> {
+        let failed = |error: &dyn std::error::Error| {
+            ClusterError::new(format!("cannot read the namespace {name}"), error)
+        };
+        let namespaces = resources::all(&self.client, "v1", "Namespace", "namespaces");
+        match namespaces.api(&self.client).get(name).await {
+            Ok(object) => object.parse().map(Some).map_err(|error| failed(&error)),
+            Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(None),
+            Err(error) => Err(failed(&error)),
         }
     }
 

@@ -237,7 +237,8 @@ impl Requests {
             label_selector: self.selection.labels.clone(),
             ..params.clone()
         };
-        let request = kube::core::Request::new(Object::url_path(resource, *namespace)).list(&params);
+        let request =
+            kube::core::Request::new(Object::url_path(resource, namespace.as_deref())).list(&params);
         Ok(request.map_err(kube::Error::BuildRequest)?.map(Body::from))
     }
 

@@ -168,7 +168,7 @@ pub(super) fn dns_pods(client: &Client) -> List<Uid, Pod> {
     List {
         name: "dns-pods",
         selection: Selection {
-            namespace: Some(dns::NAMESPACE),
+            namespace: Some(dns::NAMESPACE.into()),
             labels: Some(dns::label_selector()),
             ..pods_where(client, String::new())
         },
@@ -199,7 +199,7 @@ fn all_namespaces(client: &Client, resource: &ApiResource) -> Selection {
 fn azure_resource(client: &Client, version: &str, kind: &str, plural: &str) -> Selection {
     let resource = resource("acn.azure.com", version, kind, plural);
     Selection {
-        namespace: Some(NETWORK_CONFIG_NAMESPACE),
+        namespace: Some(NETWORK_CONFIG_NAMESPACE.into()),
         ..all_namespaces(client, &resource)
     }
 }

@@ -5,12 +5,19 @@ use fairlead_model::labels::{Operator, Requirement, Selector, Values};
 
 use super::field::Field;
 
+pub const NULL_LABEL: &str = "has no value, which is ambiguous: `kubectl apply` drops the key, and `kubectl create` \
+                              stores \"\"; give it a value, write \"\", or remove it";
+
 /// An absent selector matches everything.
 pub fn decode(selector: &Field<'_>) -> Result<Selector, FieldError> {
     let labels = selector.get("matchLabels")?.entries()?;
-    let labels = labels
-        .iter()
-        .map(|(key, field)| Ok(Requirement::equals(key, label_value(key, field)?)));
+    let labels = labels.iter().map(|(key, field)| {
+        // Only a file can have a null here.
+        if field.is_absent() {
+            return Err(field.error(NULL_LABEL));
+        }
+        Ok(Requirement::equals(key, label_value(key, field)?))
+    });
     let expressions = selector.get("matchExpressions")?.items()?;
     labels.chain(expressions.iter().map(expression)).collect()
 }

@@ -17,10 +17,20 @@ const PLACEHOLDER: &str = "(nested too deep)";
 
 pub(crate) struct DepthLimited(pub Value);
 
-/// A document whose top-level `items` are stored one by one as [`super::Item`] needs them.
+/// A YAML document whose top-level `items` are stored one by one as [`super::Item`] needs them.
 pub(super) struct WithRawItems {
     pub value: Value,
     pub items: Vec<Box<RawValue>>,
+    pub notes: YamlNotes,
+}
+
+/// What was noticed in a YAML document.
+#[derive(Default)]
+pub(super) struct YamlNotes {
+    /// The paths of keys that are repeated with another value. Each starts with a dot.
+    pub repeated_keys: Vec<String>,
+    /// A scalar was read as infinite.
+    pub has_infinity: bool,
 }
 
 impl<'de> Deserialize<'de> for DepthLimited {
@@ -28,6 +38,7 @@ impl<'de> Deserialize<'de> for DepthLimited {
         ValueSeed {
             depth: 0,
             items: None,
+            yaml: None,
         }
         .deserialize(deserializer)
         .map(Self)
@@ -37,12 +48,14 @@ impl<'de> Deserialize<'de> for DepthLimited {
 impl<'de> Deserialize<'de> for WithRawItems {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let mut items = Vec::new();
+        let mut notes = YamlNotes::default();
         let value = ValueSeed {
             depth: 0,
             items: Some(&mut items),
+            yaml: Some(&mut notes),
         }
         .deserialize(deserializer)?;
-        Ok(Self { value, items })
+        Ok(Self { value, items, notes })
     }
 }
 
@@ -50,6 +63,43 @@ struct ValueSeed<'a> {
     depth: usize,
     /// Receives the entries of the top-level `items`. Only the root and that field have it.
     items: Option<&'a mut Vec<Box<RawValue>>>,
+    /// `None` for JSON.
+    yaml: Option<&'a mut YamlNotes>,
+}
+
+impl ValueSeed<'_> {
+    fn child(&mut self, is_items: bool) -> ValueSeed<'_> {
+        ValueSeed {
+            depth: self.depth + 1,
+            items: self.items.as_deref_mut().filter(|_| is_items),
+            yaml: self.yaml.as_deref_mut(),
+        }
+    }
+
+    fn repeated_count(&self) -> usize {
+        self.yaml.as_ref().map_or(0, |notes| notes.repeated_keys.len())
+    }
+
+    /// Paths are built on the way out, so that a document with no repeated key pays nothing for them.
+    fn prefix_repeated(&mut self, from: usize, prefix: impl Fn() -> String) {
+        for path in self
+            .yaml
+            .iter_mut()
+            .flat_map(|notes| &mut notes.repeated_keys[from..])
+        {
+            path.insert_str(0, &prefix());
+        }
+    }
+}
+
+/// As in kubectl, a merge key overrides the keys before it, and the first mapping of a list wins.
+fn merge(fields: &mut Map<String, Value>, merged: Value) -> Result<(), &'static str> {
+    match merged {
+        Value::Object(more) => fields.extend(more),
+        Value::Array(list) => return list.into_iter().rev().try_for_each(|more| merge(fields, more)),
+        _ => return Err("the merge key << needs a mapping or a list of them"),
+    }
+    Ok(())
 }
 
 impl<'de> DeserializeSeed<'de> for ValueSeed<'_> {
@@ -71,24 +121,41 @@ impl<'de> Visitor<'de> for ValueSeed<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Value, A::Error> {
-        let depth = self.depth + 1;
         let mut fields = Map::new();
+        let mut has_merged = false;
         while let Some(key) = map.next_key::<String>()? {
-            let items = if self.depth == 0 && key == "items" {
-                self.items.take()
-            } else {
-                None
-            };
-            fields.insert(key, map.next_value_seed(ValueSeed { depth, items })?);
+            let is_items = self.depth == 0 && key == "items";
+            if is_items && let Some(earlier) = &mut self.items {
+                earlier.clear();
+            }
+            let noted = self.repeated_count();
+            let value = map.next_value_seed(self.child(is_items))?;
+            if let Some(notes) = &mut self.yaml {
+                if key == "<<" {
+                    notes.repeated_keys.truncate(noted);
+                    merge(&mut fields, value).map_err(A::Error::custom)?;
+                    has_merged = true;
+                    continue;
+                }
+                if !has_merged && fields.get(&key).is_some_and(|earlier| *earlier != value) {
+                    notes.repeated_keys.push(String::new());
+                }
+            }
+            self.prefix_repeated(noted, || format!(".{}", key.escape_debug()));
+            fields.insert(key, value);
         }
         Ok(fields.into())
     }
 
-    fn visit_seq<A: SeqAccess<'de>>(self, mut sequence: A) -> Result<Value, A::Error> {
-        let depth = self.depth + 1;
-        let mut raw_items = self.items.filter(|_| self.depth == 1);
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut sequence: A) -> Result<Value, A::Error> {
+        let mut raw_items = self.items.take().filter(|_| self.depth == 1);
         let mut values = Vec::new();
-        while let Some(value) = sequence.next_element_seed(ValueSeed { depth, items: None })? {
+        for index in 0_usize.. {
+            let noted = self.repeated_count();
+            let Some(value) = sequence.next_element_seed(self.child(false))? else {
+                break;
+            };
+            self.prefix_repeated(noted, || format!("[{index}]"));
             match &mut raw_items {
                 Some(items) => items.push(to_raw_value(&value).map_err(A::Error::custom)?),
                 None => values.push(value),
@@ -122,6 +189,9 @@ impl<'de> Visitor<'de> for ValueSeed<'_> {
     }
 
     fn visit_str<E>(self, value: &str) -> Result<Value, E> {
+        if let Some(notes) = self.yaml {
+            notes.has_infinity |= matches!(value, ".inf" | "-.inf");
+        }
         Ok(value.into())
     }
 }

@@ -18,6 +18,8 @@ pub(super) fn syntax_cause(text: &str, format: Format, line: u64) -> Option<(u64
             "this line has a no-break space, as in text copied from a web page; YAML needs a plain one"
         } else if code.contains('\u{a0}') {
             "this line has a no-break space, as in text copied from a web page; JSON needs a plain one"
+        } else if code.contains('\u{feff}') {
+            "this line has a byte order mark, as from joining files; remove it"
         } else if code.trim_start().starts_with("```") {
             "this line is a Markdown code fence; remove it"
         } else {

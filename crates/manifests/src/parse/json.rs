@@ -29,6 +29,7 @@ fn document<'a>(source: &Source<'a>, raw: &'a RawValue) -> Result<Document<'a>, 
             line: None,
             value,
             items: Vec::new(),
+            repeated_keys: Vec::new(),
         });
     }
     let mut fields = Map::new();
@@ -44,6 +45,7 @@ fn document<'a>(source: &Source<'a>, raw: &'a RawValue) -> Result<Document<'a>, 
     Ok(Document {
         line: None,
         value: fields.into(),
+        repeated_keys: Vec::new(),
         items: items.into_iter().map(|item| Item(Cow::Borrowed(item))).collect(),
     })
 }

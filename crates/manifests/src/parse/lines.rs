@@ -71,10 +71,10 @@ impl Lines {
         self.0.last_key_value().map(|(path, _)| path.document)
     }
 
-    /// The first line wins, so a key counts and not its value.
+    /// Of two equal keys, the later wins.
     pub(super) fn record(&mut self, path: &FieldPath, line: u64) {
         if let Some(known) = self.0.get_mut(path) {
-            known.get_or_insert(line);
+            *known = Some(line);
         }
     }
 

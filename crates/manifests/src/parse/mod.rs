@@ -36,6 +36,26 @@ pub(crate) struct Document<'a> {
     /// A top-level `items` list is empty here.
     pub value: Value,
     pub items: Vec<Item<'a>>,
+    /// The paths of YAML keys that are repeated with another value. Each starts with a dot.
+    pub repeated_keys: Vec<String>,
+}
+
+/// Removes each byte order mark that follows a `---` line. kubectl splits a file there before it parses.
+pub(crate) fn without_inner_boms(text: &str) -> Cow<'_, str> {
+    if !text.contains("\n\u{feff}") {
+        return text.into();
+    }
+    let mut follows_separator = false;
+    let lines = text.split_inclusive('\n').map(|line| {
+        let line = if follows_separator {
+            line.trim_start_matches('\u{feff}')
+        } else {
+            line
+        };
+        follows_separator = line.starts_with("---");
+        line
+    });
+    lines.collect::<String>().into()
 }
 
 /// One entry of a document's `items`, held as JSON text until it is read.
@@ -80,17 +100,13 @@ impl<'a> Source<'a> {
         }
     }
 
-    /// Returns the documents that are not empty. There is at least one.
+    /// Returns the documents that are not empty.
     pub fn documents(&self) -> Result<Vec<Document<'a>>, Diagnostic> {
         let mut documents = match self.format {
             Format::Json => json::documents(self)?,
             Format::Yaml => yaml::documents(self)?,
         };
         documents.retain(|document| !document.value.is_null());
-        // An empty file is most likely still being written. Loading it would open pods.
-        if documents.is_empty() {
-            return Err(self.unreadable(None, "holds no objects"));
-        }
         Ok(documents)
     }
 

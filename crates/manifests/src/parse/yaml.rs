@@ -3,9 +3,10 @@
 use std::borrow::Cow;
 use std::{panic, thread};
 
-use serde_saphyr::granit_parser::{self, ErrorKind, Event, Parser};
+use serde_saphyr::granit_parser::{self, ErrorKind, Event, Parser, ScalarStyle};
 use serde_saphyr::{
-    Budget, Error, ExternalMessageSource, NonFiniteFloatPolicy, Options, Spanned, UserMessageFormatter,
+    Budget, DuplicateKeyPolicy, Error, ExternalMessageSource, MergeKeyPolicy, NonFiniteFloatPolicy, Options,
+    Spanned, UserMessageFormatter,
 };
 
 use super::depth_limit::WithRawItems;
@@ -32,12 +33,18 @@ pub(super) fn documents(source: &Source<'_>) -> Result<Vec<Document<'static>>, D
 }
 
 fn parse(source: &Source<'_>) -> Result<Vec<Document<'static>>, Diagnostic> {
-    let documents: Vec<Spanned<WithRawItems>> =
-        serde_saphyr::from_str_multiple_with_options(source.text, options(source.text))
-            .map_err(|error| syntax_error(source, &error))?;
+    let read = |text: &str| -> Result<Vec<Spanned<WithRawItems>>, Diagnostic> {
+        serde_saphyr::from_str_multiple_with_options(text, options(text))
+            .map_err(|error| syntax_error(source, &error))
+    };
+    let mut documents = read(source.text)?;
+    if documents.iter().any(|document| document.value.notes.has_infinity) {
+        documents = read(&with_overflows_quoted(source.text))?;
+    }
     let to_document = |parsed: Spanned<WithRawItems>| Document {
         line: Some(parsed.referenced.line()),
         value: parsed.value.value,
+        repeated_keys: parsed.value.notes.repeated_keys,
         items: parsed
             .value
             .items
@@ -46,6 +53,34 @@ fn parse(source: &Source<'_>) -> Result<Vec<Document<'static>>, Diagnostic> {
             .collect(),
     };
     Ok(documents.into_iter().map(to_document).collect())
+}
+
+/// kubectl keeps the text of a number that is too large for a float, such as the commit hash `12e45678`.
+fn with_overflows_quoted(text: &str) -> String {
+    let mut quoted = String::new();
+    let mut copied = 0;
+    for (event, span) in Parser::new_from_str_with_options(text, event_options()).map_while(Result::ok) {
+        if let Event::Scalar {
+            value,
+            style: ScalarStyle::Plain { .. },
+            ..
+        } = &event
+            && value.parse().is_ok_and(f64::is_infinite)
+            && let Some(range) = span.byte_range()
+            && let Some(before) = text.get(copied..range.start)
+        {
+            quoted.extend([before, "'", value, "'"]);
+            copied = range.end;
+        }
+    }
+    quoted + text.get(copied..).unwrap_or_default()
+}
+
+fn event_options() -> granit_parser::Options {
+    let mut options = granit_parser::Options::default();
+    options.block_nesting_limit = MAX_NESTING;
+    options.flow_nesting_limit = MAX_NESTING;
+    options
 }
 
 fn options(text: &str) -> Options {
@@ -66,6 +101,9 @@ fn options(text: &str) -> Options {
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = MAX_ALIASED_NODES;
     options.with_snippet = false;
+    // Our visitor settles these two as kubectl does.
+    options.duplicate_keys = DuplicateKeyPolicy::PassThrough;
+    options.merge_keys = MergeKeyPolicy::AsOrdinary;
     // kubectl reads numbers this way.
     options.legacy_octal_numbers = true;
     options.non_finite_float_policy = NonFiniteFloatPolicy::AsString;
@@ -115,12 +153,9 @@ pub(super) fn find_lines(text: &str, lines: &mut Lines) {
     let Some(last_document) = lines.last_document() else {
         return;
     };
-    let mut options = granit_parser::Options::default();
-    options.block_nesting_limit = MAX_NESTING;
-    options.flow_nesting_limit = MAX_NESTING;
     let mut root = FieldPath::default();
     let mut stack = Vec::<Container>::new();
-    for (event, span) in Parser::new_from_str_with_options(text, options).map_while(Result::ok) {
+    for (event, span) in Parser::new_from_str_with_options(text, event_options()).map_while(Result::ok) {
         let (opens, scalar) = match &event {
             Event::MappingStart { .. } => (Some(Next::Key), None),
             Event::SequenceStart { .. } => (Some(Next::Item(0)), None),
@@ -138,13 +173,17 @@ pub(super) fn find_lines(text: &str, lines: &mut Lines) {
             }
             _ => continue,
         };
+        // A field's line is that of its key.
+        let is_value = stack
+            .last()
+            .is_some_and(|parent| matches!(parent.next, Next::Value(_)));
         let path = match stack.last_mut() {
             Some(parent) => parent.advance(scalar),
             None if matches!(opens, Some(Next::Key)) => Some(root.clone()),
             None => None,
         };
         let path = path.filter(|path| lines.wants(path));
-        if let Some(path) = &path {
+        if !is_value && let Some(path) = &path {
             lines.record(path, span.start.line() as u64);
         }
         if let Some(next) = opens {

@@ -1,0 +1,269 @@
+//! Reads a directory as a repository has it: plain manifests, kustomizations, charts and other files.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use fairlead_model::inventory::Hidden;
+use serde_json::Value;
+
+use super::{Cursor, NO_OBJECTS, Pending, Reader};
+use crate::kustomize::{self, Sources};
+use crate::parse::{Document, Source, without_inner_boms};
+use crate::{Diagnostic, DiagnosticKind, Purpose, files, shape};
+
+const CHART_FILE: &str = "Chart.yaml";
+const CHART_ADVICE: &str = "render it with `helm template`, and give the result";
+/// Programs turn these files into manifests.
+const TEMPLATE_EXTENSIONS: [&str; 9] = [
+    "jsonnet",
+    "libsonnet",
+    "cue",
+    "tf",
+    "tpl",
+    "tmpl",
+    "gotmpl",
+    "j2",
+    "jinja",
+];
+/// A file with one of these in its name configures a chart.
+const SETTINGS_NAMES: [&str; 3] = ["values", "helmfile", "fleet"];
+/// A document with any of these was meant as a manifest.
+const MANIFEST_KEYS: [&str; 4] = ["apiVersion", "kind", "metadata", "spec"];
+const MAX_NAMED_FILES: usize = 5;
+
+impl Reader {
+    pub fn read_paths(&mut self, paths: &[PathBuf]) {
+        for path in paths {
+            let result = if let Some(file) = kustomize::file_in(path) {
+                self.read_overlays(&[&file])
+            } else if path.is_dir() {
+                self.read_directory(path)
+            } else if kustomize::is_kustomization(path) && path.is_file() {
+                self.read_overlays(&[path])
+            } else {
+                self.read_file(path);
+                Ok(())
+            };
+            self.diagnostics.extend(result.err());
+        }
+    }
+
+    fn read_directory(&mut self, root: &Path) -> Result<(), Diagnostic> {
+        let all = files::find(root, |_| true)?;
+        let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).display().to_string();
+        let is_in = |file: &Path, markers: &[&Path]| {
+            markers
+                .iter()
+                .any(|marker| file.starts_with(kustomize::directory_of(marker)))
+        };
+        let mut charts = Vec::new();
+        for file in all.iter().filter(|file| file.ends_with(CHART_FILE)) {
+            // Names are in order, so a chart comes before those in its `charts` directory.
+            if !is_in(file, &charts) {
+                charts.push(file.as_path());
+            }
+        }
+        let outside_charts = all
+            .iter()
+            .map(PathBuf::as_path)
+            .filter(|file| !is_in(file, &charts));
+        let (kustomizations, others): (Vec<_>, Vec<_>) =
+            outside_charts.partition(|file| kustomize::is_kustomization(file));
+        let (overlays, unused) = kustomize::overlays_and_unused(&kustomizations);
+
+        let mut has_manifests = !overlays.is_empty();
+        let mut unrelated = Vec::new();
+        // A kustomization decides which of the files beside and below it count.
+        for file in others.into_iter().filter(|file| !is_in(file, &kustomizations)) {
+            if !files::is_manifest(file) {
+                self.note_if_template(file, &relative(file));
+            } else if self.purpose != Purpose::Analysis {
+                has_manifests = true;
+                self.read_file(file);
+            } else {
+                match files::read(file, |text| self.read_if_manifest(file, &relative(file), text)) {
+                    Ok(Content::Manifest) => has_manifests = true,
+                    Ok(Content::Unrelated) => unrelated.push(relative(file)),
+                    Ok(Content::Empty | Content::Settings) => {}
+                    Err(diagnostic) => {
+                        has_manifests = true;
+                        self.diagnostics.push(diagnostic);
+                    }
+                }
+            }
+        }
+        self.read_overlays(&overlays)?;
+
+        let charts = charts.iter().map(|file| (file, "Helm chart", CHART_ADVICE));
+        let unused = unused
+            .iter()
+            .map(|file| (file, "kustomization", "give an overlay that includes it"));
+        for (file, what, advice) in charts.chain(unused) {
+            let message = format!("this {what} is not read; {advice}");
+            if !has_manifests || self.purpose != Purpose::Analysis {
+                return Err(refusal(file, message));
+            }
+            let directory = kustomize::directory_of(file);
+            let inside = all.iter().filter(|other| other.starts_with(directory));
+            let content: String = inside
+                .map(|other| format!("{}\0{}\0", relative(other), content_of(other)))
+                .collect();
+            self.add_gap(
+                format!("{what} {}", relative(directory)),
+                Hidden::Anywhere,
+                &content,
+                Some(file),
+                message,
+            );
+        }
+        if !has_manifests {
+            return Err(refusal(
+                root,
+                "holds no .yaml, .yml or .json file with a Kubernetes object",
+            ));
+        }
+        if !unrelated.is_empty() {
+            let count = unrelated.len();
+            unrelated.truncate(MAX_NAMED_FILES);
+            let more = if count > MAX_NAMED_FILES {
+                format!(" and {} more", count - MAX_NAMED_FILES)
+            } else {
+                String::new()
+            };
+            let message = format!("no Kubernetes object is in {}{more}", unrelated.join(", "));
+            self.warn_skipped(Some(root), message);
+        }
+        Ok(())
+    }
+
+    fn read_if_manifest(&mut self, file: &Path, name: &str, text: &str) -> Content {
+        let label = files::label(file);
+        let text = without_inner_boms(text);
+        let source = Source::new(&label, &text);
+        let is_manifest =
+            |document: &Document<'_>| MANIFEST_KEYS.iter().any(|key| document.value.get(key).is_some());
+        match source.documents() {
+            Ok(documents) if documents.is_empty() => return Content::Empty,
+            Ok(documents) if documents.iter().any(is_manifest) => {
+                self.read_documents(&label, &source, documents)
+            }
+            Err(diagnostic) if ["apiVersion", "podSelector"].iter().any(|key| text.contains(key)) => {
+                self.diagnostics.push(diagnostic);
+            }
+            _ if mentions_policy(&text) || SETTINGS_NAMES.iter().any(|word| name.contains(word)) => {
+                let message = "is no manifest, and what is made from it is not read".into();
+                self.add_gap(name.into(), Hidden::Anywhere, &text, Some(file), message);
+                return Content::Settings;
+            }
+            _ => return Content::Unrelated,
+        }
+        Content::Manifest
+    }
+
+    fn note_if_template(&mut self, file: &Path, name: &str) {
+        if self.purpose == Purpose::Analysis && files::has_extension(file, &TEMPLATE_EXTENSIONS) {
+            let content = content_of(file);
+            if mentions_policy(&content) {
+                let message =
+                    "mentions NetworkPolicy, and is not read; render it, and give the result".into();
+                self.add_gap(name.into(), Hidden::Anywhere, &content, Some(file), message);
+            }
+        }
+    }
+
+    fn read_overlays(&mut self, overlays: &[&Path]) -> Result<(), Diagnostic> {
+        let mut rendered_by = BTreeMap::new();
+        for &file in overlays {
+            if !self.may_render {
+                let message = "the agent renders no kustomization; give it the output of `kubectl kustomize`";
+                return Err(refusal(file, message));
+            }
+            let text = kustomize::render(file).map_err(|error| refusal(file, error))?;
+            let documents = Source::new("", &text).documents();
+            let documents =
+                documents.map_err(|error| refusal(file, format!("as rendered: {}", error.message)))?;
+            if documents.is_empty() && overlays.len() == 1 {
+                return Err(refusal(file, NO_OBJECTS));
+            }
+            // One overlay could otherwise hide what another opens.
+            for (object, labels) in documents
+                .iter()
+                .filter_map(|document| exclusive_identity(&document.value))
+            {
+                if let Some((other, earlier)) = rendered_by.insert(object.clone(), (file, labels.clone()))
+                    && other != file
+                    && (labels.is_none() || labels != earlier)
+                {
+                    let other = kustomize::directory_of(other).display();
+                    let message =
+                        format!("this overlay and {other} both render {object}; give one at a time");
+                    return Err(refusal(file, message));
+                }
+            }
+            self.read_rendered(file, documents);
+        }
+        Ok(())
+    }
+
+    fn read_rendered(&mut self, kustomization: &Path, documents: Vec<Document<'_>>) {
+        let sources = Sources::of(kustomization);
+        let mut pending = Pending::default();
+        let mut rendered = Vec::new();
+        for document in documents {
+            let mut cursor = Cursor {
+                location: sources.of_object(&document.value),
+                ..Cursor::default()
+            };
+            cursor.field_path.document = rendered.len();
+            rendered.push(document.value.clone());
+            self.read_object(document.value, document.items, cursor, &mut pending);
+        }
+        let locations = sources.of_fields(&rendered, pending.field_paths());
+        self.record(pending, |field| locations.get(field).cloned().unwrap_or_default());
+    }
+}
+
+/// What a YAML or JSON file in a directory turns out to hold.
+enum Content {
+    Manifest,
+    Empty,
+    /// Settings from which manifests may be made, such as a chart's values.
+    Settings,
+    Unrelated,
+}
+
+fn refusal(path: &Path, message: impl Display) -> Diagnostic {
+    Diagnostic::in_file(DiagnosticKind::Inaccessible, path.display(), None, message)
+}
+
+/// Only compares and searches use it, so any bytes will do.
+fn content_of(file: &Path) -> String {
+    fs::read(file).map_or_else(
+        |error| error.to_string(),
+        |bytes| bytes.escape_ascii().to_string(),
+    )
+}
+
+fn mentions_policy(text: &str) -> bool {
+    let text = text.to_ascii_lowercase();
+    text.contains("networkpolic") || text.contains("network_polic")
+}
+
+/// Names an object that two overlays of one cluster would not both have. They may share a Namespace, so that
+/// comes with its labels, which must agree.
+fn exclusive_identity(object: &Value) -> Option<(String, Option<Value>)> {
+    let kind = object["kind"].as_str()?;
+    let metadata = &object["metadata"];
+    let name = metadata["name"].as_str()?;
+    if kind == "Namespace" {
+        return Some((format!("{kind} {name}"), Some(metadata["labels"].clone())));
+    }
+    let group = object["apiVersion"].as_str()?.split('/').next()?;
+    let matters = ["NetworkPolicy", "Pod"].contains(&kind)
+        || shape::is_deployer(group, kind)
+        || !shape::pod_templates(object, group).is_empty();
+    let namespace = metadata["namespace"].as_str().unwrap_or("default");
+    matters.then(|| (format!("{kind} {namespace}/{name}"), None))
+}
