@@ -2,20 +2,22 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
+use anyhow::Context;
 use fairlead_k8s::cluster::{Cluster, ClusterError, Connection};
 use fairlead_manifests::{DiagnosticKind, Purpose, Reader, Snapshot};
 use fairlead_model::ObjectName;
 use fairlead_model::ports::Ports;
 use fairlead_model::unsupported::LIST_LIMIT;
-use fairlead_policy_analysis::{ClusterView, Lint};
+use fairlead_policy_analysis::{ClusterView, Enforcement, Lint};
 use fairlead_policy_engine::Limit;
 
 use crate::{output, progress};
 
 #[derive(clap::Args)]
 pub struct InputArgs {
-    /// A manifest file, a directory (read recursively) or - for standard input; may repeat
+    /// A manifest file, a directory (read recursively), a kustomization or - for standard input; may repeat
     /// [default: the cluster in the current kubeconfig]
     #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
@@ -60,6 +62,22 @@ impl InputArgs {
             purpose,
             namespace,
         )
+    }
+
+    pub fn is_given(&self) -> bool {
+        !self.files.is_empty() || self.cluster.is_given()
+    }
+
+    /// Reads the cluster for analysis, and gives up after `timeout`.
+    pub fn read_cluster_within(&self, timeout: Duration) -> anyhow::Result<Input> {
+        let read = self.cluster.with(async |cluster| {
+            let namespace = cluster.default_namespace().to_owned();
+            let mut reader = Reader::new(Purpose::Analysis, Some(namespace.clone()));
+            let read = fairlead_manifests::live::read_policy_objects(cluster, Purpose::Analysis, &mut reader);
+            let in_time = tokio::time::timeout(timeout, read).await.ok().transpose()?;
+            Ok(in_time.map(|()| Input { reader, namespace }))
+        })?;
+        read.context("the API server did not answer in time")
     }
 
     pub fn network_objects(&self, node: Option<&str>) -> anyhow::Result<Snapshot> {
@@ -154,7 +172,11 @@ pub fn warn_of_refusals(refused: &BTreeMap<ObjectName, Limit>) {
     }
 }
 
-pub fn quiet_cluster_view(snapshot: &Snapshot, allow_to_node: Ports) -> ClusterView<'_> {
+/// With no ports in `allow_to_node`, those of the cluster's agents count.
+pub fn quiet_cluster_view(snapshot: &Snapshot, mut allow_to_node: Ports) -> ClusterView<'_> {
+    if allow_to_node.is_empty() {
+        allow_to_node = Enforcement::common_allow_to_node(&snapshot.inventory);
+    }
     ClusterView::new(
         &snapshot.namespaces,
         &snapshot.policies,

@@ -1,6 +1,7 @@
 //! Each subcommand has a module, which parses its arguments and prints its result. The rest are shared.
 
 pub mod agent;
+mod caveats;
 pub mod check;
 pub mod cni;
 pub mod compile;

@@ -15,6 +15,7 @@ use fairlead_policy_analysis::lint;
 use serde::Serialize;
 
 use self::finding::{Finding, Severity};
+use super::caveats::Caveats;
 use super::input::{self, InputArgs};
 use super::node::ToNodeArgs;
 use super::unsupported::Unsupported;
@@ -160,9 +161,10 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         unsupported: Unsupported(&snapshot.unsupported),
         policies,
     };
+    let caveats = Caveats::of(&[&snapshot]);
     match args.output {
-        Format::Text => output::print(&report)?,
-        Format::Json => output::print_json(&report)?,
+        Format::Text => output::print(&caveats.after(&report))?,
+        Format::Json => output::print_json(&caveats.after(&report))?,
         Format::Sarif => report::print_sarif("check", &report.for_review(args.strict))?,
         Format::Github => report::print_github(&report.for_review(args.strict), &report.summary())?,
     }

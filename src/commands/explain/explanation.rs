@@ -4,8 +4,9 @@ use std::fmt;
 
 use fairlead_manifests::{Location, Snapshot};
 use fairlead_model::ObjectName;
+use fairlead_model::mode::Mode;
 use fairlead_model::policy::{Direction, Origin};
-use fairlead_policy_analysis::explain::Outcome;
+use fairlead_policy_analysis::explain::{Outcome, Route, Routes};
 use fairlead_policy_analysis::{ClusterView, Mismatch, closest_rule};
 use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
 use serde::Serialize;
@@ -22,6 +23,8 @@ pub struct Explanation {
     from: String,
     to: String,
     port: String,
+    /// Each step at which a node changes the connection's addresses.
+    translations: Vec<String>,
     egress: Side,
     ingress: Side,
     #[serde(skip)]
@@ -68,33 +71,59 @@ impl Explanation {
         snapshot: &Snapshot,
         view: &ClusterView<'_>,
         names: [&str; 2],
-        is_to_service: bool,
+        routes: &Routes<'_>,
         outcome: &Outcome<'_>,
     ) -> Self {
         let Outcome {
-            connection,
+            route,
             verdict,
+            modes,
             partly_allowed,
         } = outcome;
-        let side = |direction, reason| {
-            Side::new(snapshot, &view.cluster, direction, reason, || {
-                closest_rule(&view.cluster, connection, direction)
-            })
+        let side = |direction, reason, connection| {
+            let mismatch = || closest_rule(&view.cluster, connection, direction);
+            Side::new(snapshot, &view.cluster, direction, reason, mismatch).in_mode(modes[direction])
         };
-        let port = port_and_protocol(connection);
-        let port_owner = if is_to_service { "its pods' " } else { "" };
+        let server = route.ingress.to;
+        let port = port_and_protocol(&route.ingress);
+        let port_owner = match server {
+            _ if !routes.is_forwarded => "",
+            TrafficPeer::Pod(..) => "its pods' ",
+            _ => "its endpoints' ",
+        };
         Self {
-            allowed: verdict.allowed(),
+            allowed: outcome.is_allowed(),
             partly_allowed: *partly_allowed,
-            may_be_cache: !verdict.allowed() && is_allowed_as_cache(&view.cluster, connection),
+            may_be_cache: !outcome.passes(Direction::Egress)
+                && routes.external_name.is_none()
+                && is_allowed_as_cache(&view.cluster, &route.egress),
             heading: format!("{} to {} on {port_owner}port {port}", names[0], names[1]),
-            from: describe(connection.from),
-            to: describe(connection.to),
+            from: describe(route.egress.from),
+            to: routes.external_name.map_or_else(|| describe(server), Into::into),
             port,
-            egress: side(Direction::Egress, &verdict.egress),
-            ingress: side(Direction::Ingress, &verdict.ingress),
+            translations: translations(routes, route),
+            egress: side(Direction::Egress, &verdict.egress, &route.egress),
+            ingress: side(Direction::Ingress, &verdict.ingress, &route.ingress),
         }
     }
+}
+
+fn translations(routes: &Routes<'_>, Route { egress, ingress }: &Route<'_>) -> Vec<String> {
+    let mut steps = Vec::from_iter(routes.via.iter().map(|via| format!("It goes through {via}.")));
+    if egress.from.selectable_pod().is_some() && egress.to.address() != ingress.to.address() {
+        let port = port_and_protocol(egress);
+        steps.push(format!(
+            "The client's policies see {} on port {port}.",
+            describe(egress.to)
+        ));
+    }
+    if egress.from.address() != ingress.from.address() {
+        steps.push(format!(
+            "The server's policies see it come from {}, since externalTrafficPolicy is not Local.",
+            describe(ingress.from)
+        ));
+    }
+    steps
 }
 
 fn is_allowed_as_cache(cluster: &Cluster<'_>, connection: &Connection<'_>) -> bool {
@@ -181,6 +210,20 @@ impl Side {
         }
         side
     }
+
+    fn in_mode(self, mode: Mode) -> Self {
+        let summary = match mode {
+            Mode::Audit if !self.allowed => "its agent only audits; the policies deny it",
+            Mode::Off if !self.allowed => "its node's mode is off; the policies deny it",
+            _ => return self,
+        };
+        Self {
+            allowed: true,
+            reason: mode.name(),
+            summary,
+            ..self
+        }
+    }
 }
 
 impl fmt::Display for Explanation {
@@ -199,6 +242,9 @@ impl fmt::Display for Explanation {
         )?;
         if self.partly_allowed {
             writeln!(f, "Some pods or address families are allowed. This one is not.")?;
+        }
+        for step in &self.translations {
+            writeln!(f, "{}", plain(step))?;
         }
         for (heading, peer, side) in [
             ("Egress from", &self.from, &self.egress),

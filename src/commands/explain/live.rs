@@ -1,10 +1,13 @@
 //! `explain --live`: evaluates the rules that are installed on this node.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use anyhow::{Context, ensure};
+use fairlead_model::policy::ByDirection;
+use fairlead_model::ports::Protocol;
 use fairlead_model::report::InstalledVerdict;
-use fairlead_policy_analysis::explain::InstalledOutcome;
+use fairlead_policy_analysis::explain::{InstalledOutcome, Route};
 use fairlead_policy_engine::Connection;
 use serde::Serialize;
 
@@ -34,33 +37,51 @@ struct Side {
     by: Option<String>,
 }
 
+type Verdicts = ByDirection<Option<InstalledVerdict>>;
+
+/// Reads the rules from HNS or nftables, and returns what evaluates them.
+fn installed_rules() -> anyhow::Result<impl Fn(IpAddr, IpAddr, Protocol, u16) -> anyhow::Result<Verdicts>> {
+    let on_windows = fairlead_hns::system()
+        .map(|hcn| fairlead_hns::Evaluator::read(&*hcn))
+        .transpose()?;
+    Ok(move |client, server, protocol, port| match &on_windows {
+        Some(evaluator) => Ok(evaluator.connection(client, server, protocol, port)),
+        None => Ok(fairlead_nft::evaluate(client, server, protocol, port)?),
+    })
+}
+
+/// Whether `server` has ingress rules on this node, which no Service's address does.
+pub fn is_local_pod(client: IpAddr, server: IpAddr) -> anyhow::Result<bool> {
+    let is_same_family = client.is_ipv4() == server.is_ipv4();
+    Ok(is_same_family
+        && installed_rules()?(client, server, Protocol::Tcp, 1)?
+            .ingress
+            .is_some())
+}
+
 impl LiveExplanation {
-    /// Reads the rules from nftables or HNS.
-    pub fn new(connections: &[Connection<'_>]) -> anyhow::Result<Self> {
+    pub fn new(routes: &[Route<'_>]) -> anyhow::Result<Self> {
         ensure!(
-            connections.len() <= MAX_PAIRS,
+            routes.len() <= MAX_PAIRS,
             "--live evaluates up to {MAX_PAIRS} pairs of addresses; name a pod"
         );
-        let on_windows = fairlead_hns::system()
-            .map(|hcn| fairlead_hns::Evaluator::read(&*hcn))
-            .transpose()?;
+        let evaluate = installed_rules()?;
+        let flow = |seen: &Connection<'_>| Some((seen.from.address()?, seen.to.address()?, seen.port));
         let mut outcomes = Vec::new();
-        for connection in connections {
-            let Connection {
-                from,
-                to,
-                protocol,
-                port,
-            } = connection;
-            let Some((client, server)) = from.address().zip(to.address()) else {
+        for route in routes {
+            let Some((leaving, arriving)) = flow(&route.egress).zip(flow(&route.ingress)) else {
                 continue;
             };
-            let verdicts = match &on_windows {
-                Some(evaluator) => evaluator.connection(client, server, *protocol, *port),
-                None => fairlead_nft::evaluate(client, server, *protocol, *port)?,
-            };
+            let verdicts_on = |(client, server, port)| evaluate(client, server, route.ingress.protocol, port);
+            let mut verdicts = verdicts_on(arriving)?;
+            if leaving != arriving {
+                verdicts.egress = verdicts_on(leaving)?.egress;
+            }
             outcomes.push(InstalledOutcome {
-                connection: *connection,
+                connection: Connection {
+                    from: route.egress.from,
+                    ..route.ingress
+                },
                 verdicts,
             });
         }

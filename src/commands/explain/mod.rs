@@ -4,19 +4,24 @@ mod explanation;
 mod live;
 
 use std::net::IpAddr;
+use std::time::Duration;
 
 use anyhow::{Context, bail, ensure};
 use fairlead_manifests::Purpose;
 use fairlead_model::address::parse_address;
 use fairlead_model::inventory::PortRef;
+use fairlead_policy_analysis::Enforcement;
 use fairlead_policy_analysis::explain::{Outcome, PortQuery, Query, Resolver};
 
 use self::explanation::Explanation;
 use self::live::LiveExplanation;
+use super::caveats::Caveats;
 use super::input::{self, Input, InputArgs};
 use super::node::ToNodeArgs;
 use super::unsupported::Unsupported;
-use crate::output::{Answer, OutputArgs};
+use crate::output::{self, Answer, OutputArgs};
+
+const SERVICE_LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 
 /// Say whether a connection is allowed, and by which rule or why not
 #[derive(clap::Args)]
@@ -60,18 +65,13 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    // The node's rules know only addresses, so two of them need no cluster, which may be down.
-    let needs_names = !args.live
-        || [&args.from, &args.to]
-            .iter()
-            .any(|end| parse_address(end).is_err());
-    let input = if needs_names {
-        args.input.read(Purpose::Analysis, args.namespace.as_deref())?
-    } else {
-        Input::default()
+    let input = match (parse_address(&args.from), parse_address(&args.to)) {
+        (Ok(from), Ok(to)) if args.live && !args.input.is_given() => input_for_addresses(args, from, to)?,
+        _ => args.input.read(Purpose::Analysis, args.namespace.as_deref())?,
     };
     let snapshot = input::finish(input.reader)?;
     let view = input::cluster_view(&snapshot, args.to_node.ports());
+    let enforcement = Enforcement::new(&snapshot.nodes, &snapshot.pods, &snapshot.inventory);
     let resolver = Resolver {
         view: &view,
         nodes: &snapshot.nodes,
@@ -80,12 +80,15 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     let from = resolver.resolve(&args.from).context("--from")?;
     let to = resolver.resolve(&args.to).context("--to")?;
-    let query = Query::new(&view, from, to)?;
+    let query = Query::new(&resolver, &enforcement, from, to)?;
     // Pods that policy cannot tell apart may have different rules installed.
     let every_pod = args.live;
-    let connections = query.connections(args.port.as_ref(), every_pod)?;
+    let routes = query.routes(args.port.as_ref(), every_pod)?;
     if args.live {
-        let explanation = LiveExplanation::new(&connections)?;
+        if let Some(name) = routes.external_name {
+            bail!("--live needs the address of {name}");
+        }
+        let explanation = LiveExplanation::new(&routes.all)?;
         Unsupported(&snapshot.unsupported).warn();
         args.output.print(&explanation)?;
         ensure!(
@@ -94,17 +97,24 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         );
         return Ok(Answer::from(explanation.allowed));
     }
-    let outcome = Outcome::of(&view, &connections)?;
-    let explanation = Explanation::new(
-        &snapshot,
-        &view,
-        [&args.from, &args.to],
-        query.is_to_service(),
-        &outcome,
-    );
-    args.output
-        .print(&Unsupported(&snapshot.unsupported).after(&explanation))?;
+    let outcome = Outcome::of(&view, &enforcement, &routes.all)?;
+    let explanation = Explanation::new(&snapshot, &view, [&args.from, &args.to], &routes, &outcome);
+    let result = Unsupported(&snapshot.unsupported).after(&explanation);
+    args.output.print(&Caveats::of(&[&snapshot]).after(result))?;
     Ok(Answer::from(explanation.allowed))
+}
+
+/// The node's rules know only addresses, so the cluster, which may be down, is needed only to follow a Service.
+fn input_for_addresses(args: &Args, from: IpAddr, to: IpAddr) -> anyhow::Result<Input> {
+    if live::is_local_pod(from, to)? {
+        return Ok(Input::default());
+    }
+    Ok(args.input.read_cluster_within(SERVICE_LOOKUP_TIMEOUT).unwrap_or_else(|error| {
+        output::warning(format!(
+            "if {to} is a Service's address, give one of its pods' instead; the cluster cannot be asked: {error:#}"
+        ));
+        Input::default()
+    }))
 }
 
 fn parse_port(text: &str) -> anyhow::Result<PortQuery> {

@@ -5,9 +5,13 @@ mod cluster;
 mod commands;
 mod edge_cases;
 mod files;
+mod kubectl;
 mod plugin;
 mod reports;
+mod repositories;
+mod services;
 pub mod unsupported;
+mod views;
 
 use std::io::Write;
 use std::process::{Command, Stdio};

@@ -147,6 +147,7 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
         "",
         "apps",
         "batch",
+        "discovery.k8s.io",
         "networking.k8s.io",
         "admissionregistration.k8s.io",
     ];

@@ -249,6 +249,24 @@ fn explain_live_follows_the_kernel_and_not_the_policies() {
         "{text}"
     );
 
+    // The rules see a Service's pod and target port, and never its cluster IP.
+    let services = shop.fixture.netns().dir().join("services.json");
+    let ports =
+        json!([{"name": "a", "port": 8000, "targetPort": 80}, {"name": "b", "port": 80, "targetPort": 82}]);
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"},
+        "spec": {"clusterIP": "198.19.0.80", "selector": {"app": "web"}, "ports": ports}});
+    fs::write(&services, service.to_string()).unwrap();
+    let to_cluster_ip = format!(
+        "explain --live -f {} -f {} --from {} --to 198.19.0.80 --port",
+        shop.fixture.manifest().display(),
+        services.display(),
+        shop.client.addresses()[0]
+    );
+    assert_eq!(
+        [8000, 80].map(|port| shop.run(&format!("{to_cluster_ip} {port}")).0),
+        [0, 1]
+    );
+
     shop.fixture.agent().signal(Signal::SIGSTOP);
     nft(
         shop.fixture.netns(),

@@ -5,6 +5,7 @@
 
 mod cluster_view;
 mod diff;
+mod enforcement;
 pub mod explain;
 mod isolation;
 mod lints;
@@ -18,6 +19,7 @@ pub mod text;
 
 pub use cluster_view::{ClusterView, WorkloadPods};
 pub use diff::{Diff, DiffSide, NoWorkloads};
+pub use enforcement::Enforcement;
 pub use isolation::{Unisolated, UnisolatedPods, unisolated};
 pub use lints::{Finding, Lint, lint};
 pub use matrix::{AllowedConnection, Matrix, MatrixPeer};

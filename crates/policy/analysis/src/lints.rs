@@ -1,11 +1,13 @@
 //! Finds policies that are valid, but probably not what was meant.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod dns;
+mod selectors;
+
 use std::fmt;
 
 use fairlead_model::inventory::{Webhook, WorkloadName};
 use fairlead_model::labels::{Labels, Operator, Selector};
-use fairlead_model::pod::{Namespace, Pod};
+use fairlead_model::pod::Pod;
 use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
@@ -15,8 +17,6 @@ use fairlead_policy_engine::{Connection, Limit, Reason, TrafficPeer, evaluate};
 use crate::{ClusterView, text};
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
-const DNS_PORT: u16 = 53;
-const DNS_APPS: [&str; 3] = ["kube-dns", "coredns", "node-local-dns"];
 /// AKS uses the first label; GKE and the upstream manifests use the second.
 const KONNECTIVITY_LABELS: [(&str, &str); 2] =
     [("app", "konnectivity-agent"), ("k8s-app", "konnectivity-agent")];
@@ -33,8 +33,11 @@ pub struct Finding {
 pub enum Lint {
     SelectsNoPod(Selector),
     PeerMatchesNoPod(PodQuery),
-    /// The policy leaves these workloads without DNS. The list is empty if the namespace has none.
-    NoDns(Vec<WorkloadName>),
+    /// The policy leaves these workloads without DNS, whose pods have this port. The list is empty if the
+    /// namespace has no workload.
+    NoDns(Vec<WorkloadName>, u16),
+    /// The policy keeps these workloads from the DNS pods that it isolates.
+    DnsRefuses(Vec<WorkloadName>),
     WebhookCutOff {
         webhook: String,
         service: ObjectName,
@@ -52,7 +55,7 @@ impl Lint {
     pub fn code(&self) -> &'static str {
         match self {
             Self::SelectsNoPod(_) | Self::PeerMatchesNoPod(_) => "selects-nothing",
-            Self::NoDns(_) => "no-dns",
+            Self::NoDns(..) | Self::DnsRefuses(_) => "no-dns",
             Self::WebhookCutOff { .. } => "webhook-cut-off",
             Self::IgnoredByNpm(_) => "ignored-by-npm",
             Self::ChurnsAcls => "acl-churn",
@@ -84,7 +87,7 @@ impl fmt::Display for Lint {
                     "a peer (pods: {pods}; namespaces: {namespaces}) matches no pod, so it allows nothing"
                 )
             }
-            Self::NoDns(workloads) => {
+            Self::NoDns(workloads, port) => {
                 let clients = if workloads.is_empty() {
                     "its pods".into()
                 } else {
@@ -92,9 +95,14 @@ impl fmt::Display for Lint {
                 };
                 write!(
                     f,
-                    "it isolates egress, and no policy lets {clients} reach DNS; allow UDP and TCP port 53"
+                    "it isolates egress, and no policy lets {clients} reach DNS; allow UDP and TCP port {port}"
                 )
             }
+            Self::DnsRefuses(workloads) => write!(
+                f,
+                "it isolates the DNS pods, and no policy lets {} reach them",
+                text::some_of(workloads)
+            ),
             Self::WebhookCutOff {
                 webhook,
                 service,
@@ -137,7 +145,7 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
             .flat_map(|group| group.pods.iter().copied())
             .filter(|pod| pod.is_on_pod_network()),
     );
-    let mut findings = without_dns(view);
+    let mut findings = dns::findings(view);
     for policy in view.policies {
         if let Some(limit) = view.cluster.refused().get(&policy.name) {
             findings.push(Finding {
@@ -150,7 +158,7 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
         let mut found = if pods.is_empty() {
             Vec::new()
         } else {
-            unmatched_selectors(view, policy, &pods)
+            selectors::unmatched(view, policy, &pods)
         };
         if all_windows || windows_pods.iter().any(|pod| policy.selects(pod)) {
             found.extend(on_windows(view, policy));
@@ -173,106 +181,6 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
 }
 
 type PolicyLints = Vec<(Option<(Direction, usize)>, Lint)>;
-
-fn unmatched_selectors(view: &ClusterView<'_>, policy: &NetworkPolicy, pods: &[&Pod]) -> PolicyLints {
-    let mut found = PolicyLints::new();
-    // A default deny in a namespace that is still empty is as it should be.
-    if policy.pod_selector != Selector::default() && !pods.iter().any(|pod| policy.selects(pod)) {
-        found.push((None, Lint::SelectsNoPod(policy.pod_selector.clone())));
-    }
-    // An application's manifests refer to the cluster's DNS without holding it.
-    let system_is_unseen = !pods.iter().any(|pod| &*pod.name.namespace == SYSTEM_NAMESPACE);
-    let may_mean_system = |query: &PodQuery| {
-        let names_it =
-            query.namespaces != Selector::default() && query.matches_namespace(SYSTEM_NAMESPACE, None);
-        system_is_unseen
-            && (names_it
-                || query
-                    .pods
-                    .requirements()
-                    .any(|requirement| requirement.key == "k8s-app"))
-    };
-    for (direction, rule) in policy.all_rules() {
-        for query in queries(rule).filter(|query| !may_mean_system(query)) {
-            if !pods.iter().any(|pod| view.cluster.is_selected(query, pod)) {
-                found.push((
-                    Some((direction, rule.index)),
-                    Lint::PeerMatchesNoPod(query.clone()),
-                ));
-            }
-        }
-    }
-    found
-}
-
-/// Where DNS runs is the cluster's business, so a rule that names its port is enough. A rule for all
-/// ports is usually about something else, and counts only if its peers could be the usual DNS pods.
-fn allows_dns(view: &ClusterView<'_>, rule: &PolicyRule) -> bool {
-    if rule.ports != Ports::Any {
-        return rule.ports.contains(Protocol::Udp, DNS_PORT)
-            || rule.named_ports.iter().any(|port| &*port.name == "dns");
-    }
-    let may_be_dns = |peer: &Peer| {
-        let Peer::Pods(query) = peer else { return true };
-        // The input may lack a label that the cluster's namespace has.
-        let names_system = query.namespaces.requirements().any(|requirement| {
-            matches!(&requirement.operator, Operator::In(values) if values.contains(SYSTEM_NAMESPACE))
-        });
-        let system = Namespace::new(SYSTEM_NAMESPACE, &Labels::default());
-        let labels = view
-            .cluster
-            .namespace_labels(SYSTEM_NAMESPACE)
-            .unwrap_or(&system.labels);
-        (names_system || query.namespaces.matches(labels))
-            && DNS_APPS
-                .iter()
-                .any(|app| query.pods.matches(&Labels::from_iter([("k8s-app", *app)])))
-    };
-    rule.peers
-        .as_ref()
-        .is_none_or(|peers| peers.iter().any(may_be_dns))
-}
-
-fn without_dns(view: &ClusterView<'_>) -> Vec<Finding> {
-    if view.cluster.allow_to_node().contains(Protocol::Udp, DNS_PORT) {
-        return Vec::new();
-    }
-    let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| allows_dns(view, rule));
-    let mut blocked = BTreeMap::<&ObjectName, BTreeSet<&WorkloadName>>::new();
-    for (name, group) in &view.groups {
-        for pod in view.distinct(group.pods.iter().copied()) {
-            let isolating: Vec<_> = view.cluster.isolating(pod, Direction::Egress).collect();
-            if let Some((first, _)) = isolating
-                .first()
-                .filter(|_| !isolating.iter().any(|(_, rules)| has_dns(rules)))
-            {
-                blocked.entry(&first.name).or_default().insert(name);
-            }
-        }
-    }
-    // With no pods to go by, any policy of the namespace may be the one that allows it.
-    let mut provided: BTreeSet<_> = view.groups.keys().map(|name| &name.name.namespace).collect();
-    let with_dns = view
-        .policies
-        .iter()
-        .filter(|policy| policy.rules.egress.as_deref().is_some_and(has_dns));
-    provided.extend(with_dns.map(|policy| &policy.name.namespace));
-    for policy in view
-        .policies
-        .iter()
-        .filter(|policy| policy.rules.egress.is_some())
-    {
-        if provided.insert(&policy.name.namespace) {
-            blocked.entry(&policy.name).or_default();
-        }
-    }
-    let finding = |(policy, workloads): (&ObjectName, BTreeSet<&WorkloadName>)| Finding {
-        policy: policy.clone(),
-        rule: None,
-        lint: Lint::NoDns(workloads.into_iter().cloned().collect()),
-    };
-    blocked.into_iter().map(finding).collect()
-}
 
 /// On AKS and GKE, the API server reaches a webhook through konnectivity's pods.
 fn blocked_webhook(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {

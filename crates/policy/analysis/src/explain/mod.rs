@@ -1,12 +1,13 @@
 //! The logic of `fairlead explain`, in three steps.
 //!
-//! [`Resolver`] turns the two names into [`Target`]s. [`Query`] expands those into connections, one for
-//! each pair of pods and IP family. [`Outcome`] evaluates them and picks the one to show.
+//! [`Resolver`] turns the two names into [`Target`]s. [`Query`] expands those into [`Route`]s, one for
+//! each pair of pods and IP family, and follows Services as a node does. [`Outcome`] evaluates them and picks the one to show.
 
+mod destination;
 mod outcome;
 mod query;
 mod target;
 
 pub use self::outcome::{InstalledOutcome, Outcome};
-pub use self::query::{PortQuery, Query, QueryError};
+pub use self::query::{PortQuery, Query, QueryError, Route, Routes};
 pub use self::target::{ResolveError, Resolver, Target};

@@ -1,41 +1,86 @@
 //! Picks the one connection that `explain` shows, out of all that a query stands for.
 
-use fairlead_model::policy::ByDirection;
+use std::collections::BTreeMap;
+
+use fairlead_model::mode::Mode;
+use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::report::InstalledVerdict;
 use fairlead_policy_engine::{Connection, TrafficPeer, Verdict, evaluate};
 
-use super::QueryError;
-use crate::ClusterView;
+use super::{QueryError, Route};
+use crate::{ClusterView, Enforcement};
 
-/// What the policies say about a connection.
+/// What the policies say about a connection, and what the agents make of that.
+#[derive(Clone)]
 pub struct Outcome<'a> {
-    pub connection: Connection<'a>,
+    pub route: Route<'a>,
     pub verdict: Verdict,
+    /// The mode at each end. Only `enforce` drops what the policies deny.
+    pub modes: ByDirection<Mode>,
     /// This connection is denied, but another one of the query is allowed.
     pub partly_allowed: bool,
 }
 
 impl<'a> Outcome<'a> {
-    /// Prefers a denied connection, and then one between two different pods.
-    pub fn of(view: &ClusterView<'_>, connections: &[Connection<'a>]) -> Result<Self, QueryError> {
-        let evaluated: Vec<_> = connections
-            .iter()
-            .map(|connection| (*connection, evaluate(&view.cluster, connection)))
-            .collect();
+    /// Prefers a denied connection, then one that only a mode lets pass, and then one between two different pods.
+    pub fn of(
+        view: &ClusterView<'_>,
+        enforcement: &Enforcement<'_>,
+        routes: &[Route<'a>],
+    ) -> Result<Self, QueryError> {
+        let mut clusters = BTreeMap::new();
+        let mut outcomes = Vec::new();
+        for route in routes {
+            let Route { egress, ingress } = route;
+            let client = egress.from.selectable_pod();
+            let to_node = client.and_then(|pod| enforcement.allow_to_node(pod));
+            let of_client = match to_node.filter(|ports| ports.contains(egress.protocol, egress.port)) {
+                Some(ports) => &*clusters
+                    .entry(ports)
+                    .or_insert_with(|| view.cluster.clone().allowing_to_node(ports.clone())),
+                None => &view.cluster,
+            };
+            let mode = |pod: Option<_>| pod.map_or(Mode::Enforce, |pod| enforcement.mode_of(pod));
+            outcomes.push(Self {
+                route: *route,
+                verdict: Verdict {
+                    egress: evaluate(of_client, egress).egress,
+                    ingress: evaluate(&view.cluster, ingress).ingress,
+                },
+                modes: ByDirection {
+                    egress: mode(client),
+                    ingress: mode(ingress.to.selectable_pod()),
+                },
+                partly_allowed: false,
+            });
+        }
         let to_others = || {
-            evaluated
+            outcomes
                 .iter()
-                .filter(|(connection, _)| !is_to_itself(connection))
+                .filter(|outcome| !is_to_itself(&outcome.route.ingress))
         };
-        let (connection, verdict) = to_others()
-            .min_by_key(|(_, verdict)| verdict.allowed())
-            .or(evaluated.first())
+        let shown = to_others()
+            .min_by_key(|outcome| (outcome.is_allowed(), outcome.verdict.allowed()))
+            .or(outcomes.first())
             .ok_or(QueryError::NoCommonFamily)?;
         Ok(Self {
-            connection: *connection,
-            verdict: verdict.clone(),
-            partly_allowed: !verdict.allowed() && to_others().any(|(_, verdict)| verdict.allowed()),
+            partly_allowed: !shown.is_allowed() && to_others().any(Self::is_allowed),
+            ..shown.clone()
         })
+    }
+
+    pub fn is_allowed(&self) -> bool {
+        Direction::BOTH
+            .into_iter()
+            .all(|direction| self.passes(direction))
+    }
+
+    pub fn passes(&self, direction: Direction) -> bool {
+        let reason = match direction {
+            Direction::Egress => &self.verdict.egress,
+            Direction::Ingress => &self.verdict.ingress,
+        };
+        reason.allows() || self.modes[direction] != Mode::Enforce
     }
 }
 

@@ -1,17 +1,18 @@
 //! Expands a client, a server and a port into the connections to evaluate.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
-use fairlead_model::inventory::{PortRef, Service, ServicePort};
+use fairlead_model::inventory::{PortRef, ServicePort};
 use fairlead_model::pod::Pod;
 use fairlead_model::ports::Protocol;
 use fairlead_model::{ObjectName, Uid};
-use fairlead_policy_engine::{Connection, TrafficPeer};
+use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
 
-use super::Target;
+use super::destination::{Candidate, Destination, Forwarding};
+use super::{Resolver, Target};
 use crate::cluster_view::address_pairs;
-use crate::{ClusterView, text};
+use crate::{ClusterView, Enforcement, text};
 
 #[derive(Clone, Debug)]
 pub struct PortQuery {
@@ -24,10 +25,22 @@ pub struct PortQuery {
 pub enum QueryError {
     #[error("--from: a Service sends nothing; name a pod or a workload")]
     ServiceAsClient,
-    #[error("the Service {0} has no selector; give one of its endpoints' addresses")]
-    NoSelector(ObjectName),
-    #[error("no pod is behind port {port} of the Service {service}")]
-    NoBackends { service: ObjectName, port: u16 },
+    #[error(
+        "the Service {0} has no selector, and the input has no ready endpoint of it; give an endpoint's address"
+    )]
+    NoEndpoints(ObjectName),
+    #[error("no pod is behind that port of the Service {0}")]
+    NoBackends(ObjectName),
+    #[error(
+        "the Service's traffic policy is Local and none of its pods is on that node, so kube-proxy drops the connection"
+    )]
+    NoLocalBackends,
+    #[error(
+        "the Service is an alias of {name}, which is allowed only if it lies in {allowed}; give its address"
+    )]
+    DependsOnAddress { name: String, allowed: String },
+    #[error("the Service {0} is an alias that leads back to itself")]
+    AliasLoop(ObjectName),
     #[error("--port is needed, such as --port 80/tcp")]
     PortMissing,
     #[error("--port: the destination has no port of that name")]
@@ -39,128 +52,234 @@ pub enum QueryError {
 }
 
 pub struct Query<'a> {
-    view: &'a ClusterView<'a>,
+    resolver: &'a Resolver<'a>,
+    enforcement: &'a Enforcement<'a>,
     from: Target<'a>,
     to: Target<'a>,
     second_replica: Option<Pod>,
 }
 
-/// A peer whose IP address is not chosen yet, with the addresses that it could use.
-#[derive(Clone)]
-struct Candidate<'a> {
-    peer: TrafficPeer<'a>,
-    addresses: Vec<IpAddr>,
+/// One connection as the policies of each end see it. The two differ if a node in between translates addresses.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    pub egress: Connection<'a>,
+    pub ingress: Connection<'a>,
+}
+
+pub struct Routes<'a> {
+    pub all: Vec<Route<'a>>,
+    /// What forwards the connection, if the user did not name it.
+    pub via: Option<String>,
+    /// The port that was asked for is not the server's own.
+    pub is_forwarded: bool,
+    /// The server is known only by this DNS name, and its address in `all` is an arbitrary one.
+    pub external_name: Option<&'a str>,
 }
 
 impl<'a> Query<'a> {
-    pub fn new(view: &'a ClusterView<'a>, from: Target<'a>, to: Target<'a>) -> Result<Self, QueryError> {
+    pub fn new(
+        resolver: &'a Resolver<'a>,
+        enforcement: &'a Enforcement<'a>,
+        from: Target<'a>,
+        to: Target<'a>,
+    ) -> Result<Self, QueryError> {
         if matches!(from, Target::Service(..)) {
             return Err(QueryError::ServiceAsClient);
         }
-        let second_replica = second_replica(view, &from);
+        let second_replica = second_replica(resolver.view, &from);
         Ok(Self {
-            view,
+            resolver,
+            enforcement,
             from,
             to,
             second_replica,
         })
     }
 
-    pub fn is_to_service(&self) -> bool {
-        matches!(self.to, Target::Service(..))
-    }
-
     /// Without `every_pod`, pods that no policy can tell apart from others are left out.
-    pub fn connections(
-        &self,
-        port: Option<&PortQuery>,
-        every_pod: bool,
-    ) -> Result<Vec<Connection<'_>>, QueryError> {
-        let mut clients = candidates(&self.from);
+    pub fn routes(&self, port: Option<&PortQuery>, every_pod: bool) -> Result<Routes<'_>, QueryError> {
+        let mut clients = Candidate::all_of(&self.from);
         if let Some(replica) = &self.second_replica {
             clients.push(Candidate::of(replica, None));
         }
-        let mut servers = servers(self.view, &self.to, port)?;
+        let mut destination = Destination::of(self.resolver, &self.to, port, &clients)?;
+        let servers = &mut destination.servers;
 
         // Traffic between a pod and its own node is special, so then each pod's node matters.
         let involves_node =
             clients.iter().any(Candidate::is_node) || servers.iter().any(|(server, _)| server.is_node());
         if !every_pod && !involves_node {
-            let kept = representatives(self.view, clients.iter().filter_map(Candidate::pod).collect());
+            let by_node = !matches!(destination.forwarding, Forwarding::None | Forwarding::ClusterIp);
+            let kept = self.representatives(clients.iter().filter_map(Candidate::pod), by_node);
             clients.retain(|client| client.pod().is_none_or(|pod| kept.contains(&pod.uid)));
-            let kept = representatives(
-                self.view,
-                servers.iter().filter_map(|(server, _)| server.pod()).collect(),
-            );
+            let kept = self.representatives(servers.iter().filter_map(|(server, _)| server.pod()), by_node);
             servers.retain(|(server, _)| server.pod().is_none_or(|pod| kept.contains(&pod.uid)));
         }
 
-        let mut connections = Vec::new();
-        for (server, (protocol, port)) in servers {
+        let nodes = match destination.forwarding {
+            Forwarding::External { .. } => node_addresses(self.resolver),
+            _ => BTreeMap::new(),
+        };
+        let mut all = Vec::new();
+        let mut has_common_family = false;
+        for (server, (protocol, port)) in &destination.servers {
             for client in &clients {
                 for (from, to) in address_pairs(&client.addresses, &server.addresses) {
-                    if from.or(to).is_none_or(|address| self.to.has_family_of(address)) {
-                        connections.push(Connection {
-                            from: self.as_seen_by(&server, client.at(from)),
+                    if from
+                        .or(to)
+                        .is_none_or(|address| destination.has_family_of(address))
+                    {
+                        has_common_family = true;
+                        let direct = Connection {
+                            from: self.as_seen_by(server, client.at(from)),
                             to: self.as_seen_by(client, server.at(to)),
-                            protocol,
-                            port,
-                        });
+                            protocol: *protocol,
+                            port: *port,
+                        };
+                        all.extend(self.forwarded(direct, destination.forwarding, &nodes));
                     }
                 }
             }
         }
-        Ok(connections)
+        if all.is_empty() && has_common_family {
+            return Err(QueryError::NoLocalBackends);
+        }
+        Ok(Routes {
+            all,
+            is_forwarded: !matches!(destination.forwarding, Forwarding::None),
+            via: destination.via,
+            external_name: destination.external_name,
+        })
+    }
+
+    /// Returns each way in which `direct` can come about.
+    fn forwarded<'b>(
+        &self,
+        direct: Connection<'b>,
+        forwarding: Forwarding<'b>,
+        nodes: &BTreeMap<&'b str, Vec<IpAddr>>,
+    ) -> Vec<Route<'b>> {
+        let client_node = node_of(direct.from);
+        let server_node = node_of(direct.to);
+        let is_elsewhere = |node: Option<&str>| node.zip(server_node).is_some_and(|(a, b)| a != b);
+        let mut route = Route {
+            egress: direct,
+            ingress: direct,
+        };
+        let (node_port, keeps_source) = match forwarding {
+            Forwarding::LocalClusterIp if is_elsewhere(client_node) => return Vec::new(),
+            Forwarding::None | Forwarding::ClusterIp | Forwarding::LocalClusterIp => return vec![route],
+            Forwarding::External {
+                node_port,
+                keeps_source,
+            } => (node_port, keeps_source),
+        };
+        // A node translates only its own addresses, so another's is still the destination when the client's node filters.
+        let remote = node_port.filter(|(node, ..)| client_node != Some(*node));
+        if let Some((node, address, port)) = remote {
+            route.egress.to = TrafficPeer::Node(node, address);
+            route.egress.port = port;
+        }
+        let entry = remote.map(|(node, ..)| node).or(client_node);
+        if keeps_source {
+            let is_dropped = remote.is_some() && is_elsewhere(entry);
+            return if is_dropped { Vec::new() } else { vec![route] };
+        }
+
+        // kube-proxy masquerades after the node's own rules, so only a pod on another node sees the node's address.
+        // On Windows, every pod does.
+        let view = self.resolver.view;
+        let on_windows = direct
+            .to
+            .selectable_pod()
+            .is_some_and(|pod| view.is_on_windows(pod));
+        let family = direct
+            .to
+            .address()
+            .or(direct.from.address())
+            .map(|address| address.is_ipv4());
+        let through = |(node, addresses): (&&'b str, &Vec<IpAddr>)| {
+            let address = addresses
+                .iter()
+                .find(|address| family.is_none_or(|v4| address.is_ipv4() == v4))?;
+            let mut route = route;
+            if on_windows || server_node != Some(*node) {
+                route.ingress.from = TrafficPeer::Node(node, *address);
+            }
+            Some(route)
+        };
+        let entries = nodes
+            .iter()
+            .filter(|(node, _)| entry.is_none_or(|entry| entry == **node));
+        let mut by_verdict = BTreeMap::new();
+        // A pod that has no node yet may get the one that the connection enters at.
+        let unscheduled = server_node.is_none().then_some(route);
+        for route in unscheduled.into_iter().chain(entries.filter_map(through)) {
+            by_verdict
+                .entry(evaluate(&view.cluster, &route.ingress).ingress.allows())
+                .or_insert(route);
+        }
+        if by_verdict.is_empty() {
+            vec![route]
+        } else {
+            by_verdict.into_values().collect()
+        }
     }
 
     /// On Windows, only the addresses that the Node reports count as the node's.
     fn as_seen_by<'b>(&self, other_end: &Candidate<'_>, peer: TrafficPeer<'b>) -> TrafficPeer<'b> {
         match (peer, other_end.pod()) {
-            (TrafficPeer::NodeLocal(address), Some(pod)) if self.view.is_on_windows(pod) => {
+            (TrafficPeer::NodeLocal(address), Some(pod)) if self.resolver.view.is_on_windows(pod) => {
                 TrafficPeer::Outside(address)
             }
             _ => peer,
         }
     }
-}
 
-impl<'a> Candidate<'a> {
-    fn of(pod: &'a Pod, address: Option<IpAddr>) -> Self {
-        Self {
-            peer: TrafficPeer::Pod(pod, None),
-            addresses: address.map_or_else(|| pod.addresses.to_vec(), |address| vec![address]),
+    /// Picks two pods of each equivalence class and mode, so that no pod is paired only with itself.
+    fn representatives<'b>(
+        &'b self,
+        pods: impl Iterator<Item = &'b Pod>,
+        by_node: bool,
+    ) -> BTreeSet<&'b Uid> {
+        let mut alike = BTreeMap::<_, Vec<_>>::new();
+        for pod in pods {
+            let node = pod.node.as_deref().filter(|_| by_node);
+            alike
+                .entry((self.enforcement.mode_of(pod), node))
+                .or_default()
+                .push(pod);
         }
-    }
-
-    fn pod(&self) -> Option<&'a Pod> {
-        if let TrafficPeer::Pod(pod, _) = self.peer {
-            Some(pod)
-        } else {
-            None
-        }
-    }
-
-    fn is_node(&self) -> bool {
-        matches!(self.peer, TrafficPeer::Node(..)) || self.pod().is_some_and(|pod| pod.host_network)
-    }
-
-    fn at(&self, address: Option<IpAddr>) -> TrafficPeer<'a> {
-        self.pod().map_or(self.peer, |pod| TrafficPeer::Pod(pod, address))
+        let view: &ClusterView<'b> = self.resolver.view;
+        let classes = alike.into_values().flat_map(|pods| view.classes(pods));
+        classes
+            .flat_map(|class| class.into_iter().take(2))
+            .map(|pod| &pod.uid)
+            .collect()
     }
 }
 
-fn candidates<'a>(target: &Target<'a>) -> Vec<Candidate<'a>> {
-    let only = |peer: TrafficPeer<'a>| {
-        let addresses = Vec::from_iter(peer.address());
-        vec![Candidate { peer, addresses }]
-    };
-    match *target {
-        Target::Pods(ref pods, address) => pods.iter().map(|pod| Candidate::of(pod, address)).collect(),
-        Target::Node(name, address) => only(TrafficPeer::Node(name, address)),
-        Target::NodeLocal(address) => only(TrafficPeer::NodeLocal(address)),
-        Target::Outside(address) => only(TrafficPeer::Outside(address)),
-        Target::Service(..) => Vec::new(),
+fn node_of(peer: TrafficPeer<'_>) -> Option<&str> {
+    match peer {
+        TrafficPeer::Pod(pod, _) => pod.node.as_deref(),
+        TrafficPeer::Node(name, _) => Some(name),
+        TrafficPeer::NodeLocal(_) | TrafficPeer::Outside(_) => None,
     }
+}
+
+/// A pod's status has its node's primary addresses, from which the node sends.
+fn node_addresses<'a>(resolver: &Resolver<'a>) -> BTreeMap<&'a str, Vec<IpAddr>> {
+    let of_nodes = resolver
+        .nodes
+        .iter()
+        .map(|node| (&*node.name, node.addresses.iter().copied().collect()));
+    let pods = resolver
+        .view
+        .input_pods
+        .iter()
+        .filter(|pod| !pod.host_addresses.is_empty());
+    let of_pods = pods.filter_map(|pod| Some((pod.node.as_deref()?, pod.host_addresses.to_vec())));
+    of_nodes.chain(of_pods).collect()
 }
 
 /// A pod can always reach itself, but not its replicas. A pod template therefore needs a second pod.
@@ -180,78 +299,9 @@ fn second_replica(view: &ClusterView<'_>, from: &Target<'_>) -> Option<Pod> {
     })
 }
 
-/// Picks two pods of each equivalence class, so that no pod is paired only with itself.
-fn representatives<'a>(view: &ClusterView<'a>, pods: Vec<&'a Pod>) -> BTreeSet<&'a Uid> {
-    view.classes(pods)
-        .into_iter()
-        .flat_map(|class| class.into_iter().take(2))
-        .map(|pod| &pod.uid)
-        .collect()
-}
-
-type Server<'a> = (Candidate<'a>, (Protocol, u16));
-
-fn servers<'a>(
-    view: &ClusterView<'a>,
-    to: &Target<'a>,
-    query: Option<&PortQuery>,
-) -> Result<Vec<Server<'a>>, QueryError> {
-    if let Target::Service(service, _) = to {
-        return service_backends(view, service, query);
-    }
-    let query = query.ok_or(QueryError::PortMissing)?;
-    let mut servers = Vec::new();
-    for server in candidates(to) {
-        if let Some(port) = query.resolve(server.pod()) {
-            servers.push((server, port));
-        }
-    }
-    if servers.is_empty() {
-        return Err(QueryError::UnknownPortName);
-    }
-    Ok(servers)
-}
-
-fn service_backends<'a>(
-    view: &ClusterView<'a>,
-    service: &Service,
-    query: Option<&PortQuery>,
-) -> Result<Vec<Server<'a>>, QueryError> {
-    let port = service_port(service, query)?;
-    if service.selector.is_none() {
-        return Err(QueryError::NoSelector(service.name.clone()));
-    }
-    let backends = view.backends(service, port);
-    if backends.is_empty() {
-        return Err(QueryError::NoBackends {
-            service: service.name.clone(),
-            port: port.number,
-        });
-    }
-    Ok(backends
-        .into_iter()
-        .map(|(pod, number)| (Candidate::of(pod, None), (port.protocol, number)))
-        .collect())
-}
-
-/// With no `query`, the Service must have exactly one port.
-fn service_port<'a>(service: &'a Service, query: Option<&PortQuery>) -> Result<&'a ServicePort, QueryError> {
-    let is_match = |port: &&ServicePort| query.map_or(service.ports.len() == 1, |query| query.matches(port));
-    let describe = |port: &ServicePort| format!("{}/{}", port.number, port.protocol.name().to_lowercase());
-    service
-        .ports
-        .iter()
-        .filter(is_match)
-        .min_by_key(|port| port.protocol)
-        .ok_or_else(|| QueryError::UnknownServicePort {
-            service: service.name.clone(),
-            ports: service.ports.iter().map(describe).collect(),
-        })
-}
-
 impl PortQuery {
     /// Returns `None` for a port name that the server does not declare.
-    fn resolve(&self, server: Option<&Pod>) -> Option<(Protocol, u16)> {
+    pub(super) fn resolve(&self, server: Option<&Pod>) -> Option<(Protocol, u16)> {
         match &self.port {
             PortRef::Number(number) => Some((self.protocol.unwrap_or(Protocol::Tcp), *number)),
             PortRef::Name(name) => server?
@@ -262,7 +312,7 @@ impl PortQuery {
         }
     }
 
-    fn matches(&self, port: &ServicePort) -> bool {
+    pub(super) fn matches(&self, port: &ServicePort) -> bool {
         self.allows(port.protocol)
             && match &self.port {
                 PortRef::Number(number) => *number == port.number,
@@ -270,7 +320,7 @@ impl PortQuery {
             }
     }
 
-    fn allows(&self, protocol: Protocol) -> bool {
+    pub(super) fn allows(&self, protocol: Protocol) -> bool {
         self.protocol.is_none_or(|wanted| wanted == protocol)
     }
 }

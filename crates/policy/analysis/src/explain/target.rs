@@ -4,14 +4,14 @@ use std::net::IpAddr;
 
 use fairlead_model::ObjectName;
 use fairlead_model::address::parse_address;
-use fairlead_model::inventory::{Service, WorkloadName};
+use fairlead_model::inventory::{Hidden, Service, WorkloadName};
 use fairlead_model::pod::{Lifecycle, Node, Pod};
 
 use crate::{ClusterView, text};
 
 const SERVICE: &str = "Service";
 /// Each kind is paired with kubectl's short name for it.
-const KINDS: [(&str, &str); 9] = [
+const KINDS: [(&str, &str); 13] = [
     (WorkloadName::POD, "po"),
     (SERVICE, "svc"),
     ("Deployment", "deploy"),
@@ -21,6 +21,10 @@ const KINDS: [(&str, &str); 9] = [
     ("Job", "job"),
     ("CronJob", "cj"),
     ("ReplicationController", "rc"),
+    ("Rollout", "ro"),
+    ("DeploymentConfig", "dc"),
+    ("VirtualMachine", "vm"),
+    ("Service.serving.knative.dev", "ksvc"),
 ];
 const MIN_SIMILARITY: f64 = 0.6;
 const MAX_SUGGESTIONS: usize = 3;
@@ -35,21 +39,6 @@ pub enum Target<'a> {
     Outside(IpAddr),
 }
 
-impl Target<'_> {
-    /// A Service is reachable only in the IP families of its cluster IPs.
-    pub(super) fn has_family_of(&self, address: IpAddr) -> bool {
-        let Self::Service(service, named) = self else {
-            return true;
-        };
-        let addresses = if named.is_some() {
-            named.as_slice()
-        } else {
-            &service.addresses
-        };
-        addresses.is_empty() || addresses.iter().any(|own| own.is_ipv4() == address.is_ipv4())
-    }
-}
-
 #[derive(Debug, thiserror::Error)]
 pub enum ResolveError {
     #[error("{0} is a range; give one address in it")]
@@ -60,6 +49,10 @@ pub enum ResolveError {
     Finished(ObjectName),
     #[error("{name} could be any of {}", text::some_of(.choices))]
     Ambiguous { name: ObjectName, choices: Vec<String> },
+    #[error(
+        "you may read only the namespace {visible}, so {text} cannot be looked up; give its address, or another -n"
+    )]
+    OutOfView { text: String, visible: String },
     #[error("there is no pod, workload or Service {text}; {}", hint(.suggestions))]
     NotFound { text: String, suggestions: Vec<String> },
 }
@@ -92,16 +85,34 @@ impl<'a> Resolver<'a> {
                 .iter()
                 .any(|namespace| *namespace.name == *name)
         };
+        let is_kind = |word: &str| {
+            known_kind(word).is_some()
+                || self
+                    .view
+                    .groups
+                    .keys()
+                    .any(|workload| workload.kind.eq_ignore_ascii_case(word))
+        };
         let (namespace, kind, name) = match text.split('/').collect::<Vec<_>>()[..] {
             [address, _] if parse_address(address).is_ok() => return Err(ResolveError::Cidr(text.into())),
             [name] => (self.default_namespace, None, name),
-            [kind, name] if known_kind(kind).is_some() && !is_namespace(kind) => {
+            [kind, name] if is_kind(kind) && !is_namespace(kind) => {
                 (self.default_namespace, Some(kind), name)
             }
             [namespace, name] => (namespace, None, name),
             [namespace, kind, name] => (namespace, Some(kind), name),
             _ => return Err(ResolveError::Malformed(text.into())),
         };
+        for gap in self.view.inventory.gaps.values() {
+            if let Hidden::Outside(visible) = &gap.hides
+                && **visible != *namespace
+            {
+                return Err(ResolveError::OutOfView {
+                    text: text.into(),
+                    visible: visible.to_string(),
+                });
+            }
+        }
         let kind = kind.map(|kind| known_kind(kind).unwrap_or(kind));
         self.by_name(&ObjectName::new(namespace, name), kind)?
             .ok_or_else(|| ResolveError::NotFound {
@@ -110,7 +121,7 @@ impl<'a> Resolver<'a> {
             })
     }
 
-    fn by_address(&self, address: IpAddr) -> Target<'a> {
+    pub(super) fn by_address(&self, address: IpAddr) -> Target<'a> {
         let pods = self.view.input_pods;
         let owner = pods
             .iter()
