@@ -18,7 +18,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status,
+    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status, test,
     uninstall,
 };
 use crate::output::Answer;
@@ -41,6 +41,7 @@ enum Command {
     Explain(explain::Args),
     Matrix(matrix::Args),
     Diff(diff::Args),
+    Test(test::Args),
     Check(check::Args),
     Doctor(doctor::Args),
     Compile(compile::Args),
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
         Command::Explain(args) => explain::run(&args),
         Command::Matrix(args) => matrix::run(&args),
         Command::Diff(args) => diff::run(&args),
+        Command::Test(args) => test::run(&args),
         Command::Check(args) => check::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),

@@ -1,80 +1,158 @@
-//! Formats connections for `matrix` and `diff`.
+//! Formats connections and exposure as rows for people to read, for `matrix` and `diff`.
 
 use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
-use fairlead_model::inventory::WorkloadName;
-use fairlead_policy_analysis::{AllowedConnection, MatrixPeer};
-use serde::Serialize;
+use fairlead_policy_analysis::text::{some_of, workload};
+use fairlead_policy_analysis::{Cause, Connections, Example, Exposure, MatrixPeer, Party};
 
 use crate::text;
 
-#[derive(Serialize)]
-pub struct ConnectionJson<'a> {
-    from: PeerJson<'a>,
-    to: PeerJson<'a>,
-    ports: BTreeMap<&'static str, Vec<String>>,
+/// Up to this many connections are listed one by one. More are listed by groups that have the same connections.
+const MAX_PAIRS: usize = 200;
+const MAX_ROWS: usize = 500;
+/// A list that is no longer than this names each workload.
+const MAX_NAMED: usize = 4;
+
+pub struct Row<'a> {
+    pub from: String,
+    pub to: String,
+    pub ports: String,
+    pub causes: &'a [Cause<'a>],
+    pub example: Option<&'a Example>,
 }
 
-#[derive(Serialize)]
-#[serde(untagged)]
-enum PeerJson<'a> {
-    Workload { workload: String, kind: &'a str },
-    Outside { cidrs: Vec<String> },
+impl Row<'_> {
+    pub fn cells(&self) -> Vec<String> {
+        vec![self.from.clone(), self.to.clone(), self.ports.clone()]
+    }
 }
 
-pub fn json<'a>(connections: &[AllowedConnection<'a>]) -> Vec<ConnectionJson<'a>> {
-    let peer = |end| match end {
-        MatrixPeer::Workload(WorkloadName { name, kind }) => PeerJson::Workload {
-            workload: name.to_string(),
-            kind,
-        },
-        MatrixPeer::Outside(addresses) => PeerJson::Outside {
-            cidrs: addresses.cidrs().map(|cidr| cidr.to_string()).collect(),
-        },
-    };
-    let to_json = |connection: &AllowedConnection<'a>| {
-        let ports = connection.ports.iter().map(|(protocol, set)| {
-            (
-                protocol.name(),
-                set.to_string().split(',').map(Into::into).collect(),
-            )
-        });
-        ConnectionJson {
-            from: peer(connection.from),
-            to: peer(connection.to),
-            ports: ports.collect(),
+/// Describes lists of workloads, by their namespaces where that is shorter.
+pub struct Names<'a> {
+    /// The number of workloads in each namespace.
+    sizes: BTreeMap<&'a str, usize>,
+}
+
+impl<'a> Names<'a> {
+    pub fn of(connections: &Connections<'a>) -> Self {
+        Self {
+            sizes: sizes(connections.groups.iter().flatten()),
         }
-    };
-    connections.iter().map(to_json).collect()
+    }
+
+    fn list(&self, members: &[MatrixPeer<'_>]) -> String {
+        let sizes = sizes(members.iter());
+        let count = members.len();
+        let namespaces = some_of(sizes.keys());
+        if count <= MAX_NAMED || sizes.is_empty() {
+            some_of(members.iter().map(|member| label(*member)))
+        } else if sizes == self.sizes {
+            format!("all {count} workloads")
+        } else if sizes
+            .iter()
+            .all(|(namespace, size)| self.sizes.get(namespace) == Some(size))
+        {
+            format!("all {count} workloads in {namespaces}")
+        } else {
+            format!("{count} workloads in {namespaces}, such as {}", label(members[0]))
+        }
+    }
+
+    fn parties(&self, parties: &[Party<'_>]) -> String {
+        let words = |party: &Party<'_>| match party {
+            Party::Workloads(names) => self.list(&Vec::from_iter(
+                names.iter().map(|name| MatrixPeer::Workload(name)),
+            )),
+            _ => party.to_string(),
+        };
+        Vec::from_iter(parties.iter().map(words)).join("; ")
+    }
+
+    pub fn exposure_rows<'e>(&self, exposure: &'e [Exposure<'e>]) -> Vec<Row<'e>> {
+        let row = |entry: &'e Exposure<'e>| {
+            let (from, to) = entry.ends();
+            Row {
+                from: self.parties(from),
+                to: self.parties(to),
+                ports: entry.ports_text(),
+                causes: &entry.causes,
+                example: entry.example.as_ref(),
+            }
+        };
+        exposure.iter().map(row).collect()
+    }
+
+    pub fn rows<'c>(&self, connections: &'c Connections<'c>) -> Vec<Row<'c>> {
+        if !is_listed_by_pair(connections) {
+            return self.grouped_rows(connections);
+        }
+        let rows = connections.pairs().map(|connection| Row {
+            from: label(connection.from),
+            to: match connection.to {
+                MatrixPeer::Workload(_) if connection.from == connection.to => "its own replicas".into(),
+                to => label(to),
+            },
+            ports: connection.ports.to_string(),
+            causes: connection.causes,
+            example: None,
+        });
+        rows.collect()
+    }
+
+    /// The largest groups come first, since a long table is cut short.
+    pub fn grouped_rows<'c>(&self, connections: &'c Connections<'c>) -> Vec<Row<'c>> {
+        let mut blocks = Vec::from_iter(&connections.blocks);
+        blocks.sort_by_cached_key(|block| std::cmp::Reverse(connections.count_of(block)));
+        let rows = blocks.into_iter().map(|block| Row {
+            from: self.list(&connections.members(&block.from)),
+            to: self.list(&connections.members(&block.to)),
+            ports: block.ports.to_string(),
+            causes: &block.causes,
+            example: None,
+        });
+        rows.collect()
+    }
+}
+
+fn sizes<'s, 'a: 's>(members: impl Iterator<Item = &'s MatrixPeer<'a>>) -> BTreeMap<&'a str, usize> {
+    let mut sizes = BTreeMap::new();
+    for member in members {
+        if let MatrixPeer::Workload(workload) = *member {
+            *sizes.entry(&*workload.name.namespace).or_default() += 1;
+        }
+    }
+    sizes
+}
+
+pub fn is_listed_by_pair(connections: &Connections<'_>) -> bool {
+    connections.count() <= MAX_PAIRS
 }
 
 pub fn label(end: MatrixPeer<'_>) -> String {
     match end {
-        MatrixPeer::Workload(WorkloadName { name, kind }) => format!("{name} ({kind})"),
+        MatrixPeer::Workload(name) => workload(name),
+        MatrixPeer::Namespace(name) => name.into(),
         MatrixPeer::Outside(addresses) => text::addresses(addresses),
     }
 }
 
-/// Returns the columns FROM, TO and PORTS.
-pub fn cells(connection: &AllowedConnection<'_>) -> [String; 3] {
-    let to = if connection.from == connection.to {
-        "its own replicas".into()
-    } else {
-        label(connection.to)
-    };
-    [label(connection.from), to, connection.ports.to_string()]
-}
-
-pub fn table(connections: &[AllowedConnection<'_>]) -> String {
+/// The columns are FROM, TO, PORTS and then `more`. It ends in a newline.
+pub fn table(more: &[&str], rows: impl ExactSizeIterator<Item = Vec<String>>) -> String {
+    let left_out = rows.len().saturating_sub(MAX_ROWS);
     let mut table = Table::new();
     table
         .load_style(presets::NOTHING)
-        .set_header(["FROM", "TO", "PORTS"]);
+        .set_header(["FROM", "TO", "PORTS"].iter().chain(more));
     table.add_rows(
-        connections
-            .iter()
-            .map(|connection| cells(connection).map(text::plain)),
+        rows.take(MAX_ROWS)
+            .map(|cells| cells.into_iter().map(text::plain)),
     );
-    table.trim_fmt()
+    match left_out {
+        0 => format!("{}\n", table.trim_fmt()),
+        _ => format!(
+            "{}\n And {left_out} more; -n narrows the list, and -o json has it all.\n",
+            table.trim_fmt()
+        ),
+    }
 }

@@ -177,11 +177,14 @@ pub fn quiet_cluster_view(snapshot: &Snapshot, mut allow_to_node: Ports) -> Clus
     if allow_to_node.is_empty() {
         allow_to_node = Enforcement::common_allow_to_node(&snapshot.inventory);
     }
-    ClusterView::new(
+    let mut view = ClusterView::new(
         &snapshot.namespaces,
         &snapshot.policies,
         &snapshot.pods,
         &snapshot.inventory,
         allow_to_node,
-    )
+    );
+    view.undeclared_namespaces
+        .clone_from(&snapshot.undeclared_namespaces);
+    view
 }

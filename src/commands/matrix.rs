@@ -1,24 +1,28 @@
 //! `fairlead matrix`
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use clap::ValueEnum;
 use fairlead_manifests::Purpose;
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::{AllowedConnection, Matrix, MatrixPeer};
+use fairlead_policy_analysis::{AllowedConnection, Connections, Matrix, MatrixPeer};
 use serde::Serialize;
 
-use super::connections::{self, ConnectionJson};
+use super::connections::{self, Names, Row};
+use super::connections_json::{self, GroupJson, PairsJson};
 use super::input::{self, InputArgs};
 use super::unsupported::Unsupported;
 use crate::output::{self, Answer};
 use crate::{progress, text};
 
+/// Mermaid refuses to draw more.
+const MAX_EDGES: usize = 500;
+
 /// Show who can reach whom, by workload
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  fairlead matrix -n shop\n  helm template ./chart | fairlead matrix -f - -o mermaid"
+    after_help = "Examples:\n  fairlead matrix -n shop\n  fairlead matrix --by namespace\n  helm template ./chart | fairlead matrix -f - -o mermaid"
 )]
 pub struct Args {
     #[command(flatten)]
@@ -28,9 +32,19 @@ pub struct Args {
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
 
+    /// What to list connections between
+    #[arg(long, value_enum, default_value = "workload", value_name = "UNIT")]
+    by: Unit,
+
     /// How to print the result
     #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT")]
     output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Unit {
+    Workload,
+    Namespace,
 }
 
 #[derive(Clone, Copy, ValueEnum)]
@@ -42,88 +56,128 @@ enum Format {
 
 #[derive(Serialize)]
 struct Json<'a> {
-    connections: Vec<ConnectionJson<'a>>,
-    replicas: Vec<ConnectionJson<'a>>,
+    connections: PairsJson<'a>,
+    replicas: PairsJson<'a>,
+    exposure: Vec<GroupJson<'a>>,
 }
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let namespace = args.namespace.as_deref();
     let snapshot = input::finish(args.input.read(Purpose::Analysis, namespace)?.reader)?;
     let view = input::cluster_view(&snapshot, Ports::NONE);
-    let shown: Vec<_> = view
-        .groups
-        .keys()
-        .filter(|name| namespace.is_none_or(|asked| *asked == *name.name.namespace))
-        .collect();
-    if shown.is_empty() {
+    let is_shown = |name: &str| namespace.is_none_or(|asked| asked == name);
+    if !view.groups.keys().any(|name| is_shown(&name.name.namespace)) {
         output::warning(format!(
             "the input has no pods or workloads{}",
             namespace.map(|name| format!(" in {name}")).unwrap_or_default()
         ));
     }
-    let matrix = progress::during("Evaluating every pair".into(), || Matrix::of(&view, namespace));
-    let all = matrix.connections();
+    let Matrix {
+        connections,
+        exposure,
+    } = progress::during("Evaluating the policies".into(), || Matrix::of(&view, namespace));
+    let names = Names::of(&connections);
+    let connections = match args.by {
+        Unit::Workload => connections,
+        Unit::Namespace => progress::during("Adding up the namespaces".into(), || connections.by_namespace()),
+    };
     let unsupported = Unsupported(&snapshot.unsupported);
     match args.output {
-        Format::Text if all.is_empty() => output::print(&unsupported.after("No connection is allowed.\n"))?,
-        Format::Text => output::print(&format_args!(
-            "{}\n\nEverything else is denied.\n{unsupported}",
-            connections::table(&all)
-        ))?,
+        Format::Text => output::print(
+            &unsupported.after(page(&names.rows(&connections), &names.exposure_rows(&exposure))),
+        )?,
         Format::Mermaid => {
             unsupported.warn();
-            output::print(&mermaid(shown.into_iter().map(MatrixPeer::Workload), &all)?)?;
+            output::print(&mermaid(
+                &connections,
+                &names,
+                &is_shown,
+                &names.exposure_rows(&exposure),
+            )?)?;
         }
-        Format::Json => {
-            let (replicas, others): (Vec<_>, Vec<_>) = all
-                .iter()
-                .partition(|connection| connection.from == connection.to);
-            output::print_json(&unsupported.after(Json {
-                connections: connections::json(&others),
-                replicas: connections::json(&replicas),
-            }))?;
-        }
+        Format::Json => output::print_json(&unsupported.after(Json {
+            connections: PairsJson {
+                connections: &connections,
+                keep: |pair| !is_between_replicas(pair),
+            },
+            replicas: PairsJson {
+                connections: &connections,
+                keep: is_between_replicas,
+            },
+            exposure: connections_json::exposure(&exposure, None),
+        }))?,
     }
     Ok(Answer::Yes)
 }
 
+fn is_between_replicas(connection: &AllowedConnection<'_>) -> bool {
+    matches!(connection.from, MatrixPeer::Workload(_)) && connection.from == connection.to
+}
+
+fn page(connections: &[Row<'_>], exposure: &[Row<'_>]) -> String {
+    let table = |rows: &[Row<'_>]| connections::table(&[], rows.iter().map(Row::cells));
+    let also = "Also allowed, for pods that are not in the input:";
+    match (connections, exposure) {
+        ([], []) => "No connection is allowed.\n".into(),
+        ([], _) => format!(
+            "Allowed only for pods that are not in the input:\n{}",
+            table(exposure)
+        ),
+        (_, []) => format!("{}\nEverything else is denied.\n", table(connections)),
+        _ => format!("{}\n{also}\n{}", table(connections), table(exposure)),
+    }
+}
+
 /// Nodes are numbered, so that no name is ever read as syntax. Loops to a workload itself are left out.
-fn mermaid<'a>(
-    workloads: impl Iterator<Item = MatrixPeer<'a>>,
-    connections: &[AllowedConnection<'a>],
+/// Exposure has dotted lines.
+fn mermaid(
+    connections: &Connections<'_>,
+    names: &Names<'_>,
+    is_shown: &dyn Fn(&str) -> bool,
+    exposure: &[Row<'_>],
 ) -> Result<String, std::fmt::Error> {
-    let ends: BTreeSet<_> = workloads
-        .chain(
-            connections
-                .iter()
-                .flat_map(|connection| [connection.from, connection.to]),
-        )
-        .collect();
-    let numbers: BTreeMap<_, _> = ends.into_iter().zip(0..).collect();
     let mut picture = String::from("flowchart LR\n");
-    for (end, number) in &numbers {
-        let (open, close) = if matches!(end, MatrixPeer::Outside(_)) {
-            ("([", "])")
-        } else {
-            ("[", "]")
-        };
+    let mut numbers = BTreeMap::new();
+    let mut node = |label: &str, is_rounded: bool| {
+        let next = numbers.len();
+        let number = *numbers.entry(label.to_owned()).or_insert(next);
+        if number == next {
+            let (open, close) = if is_rounded { ("([", "])") } else { ("[", "]") };
+            writeln!(picture, "  n{number}{open}\"{}\"{close}", text::mermaid(label))?;
+        }
+        Ok::<_, std::fmt::Error>(number)
+    };
+    let mut rows = names.rows(connections);
+    if connections::is_listed_by_pair(connections) {
+        let mut ends: Vec<_> = connections.groups.iter().flatten().copied().collect();
+        ends.retain(|end| matches!(end, MatrixPeer::Workload(name) if is_shown(&name.name.namespace)));
+        ends.extend(connections.pairs().flat_map(|pair| [pair.from, pair.to]));
+        ends.sort();
+        for end in ends {
+            node(&connections::label(end), matches!(end, MatrixPeer::Outside(_)))?;
+        }
+        let pairs = rows.into_iter().zip(connections.pairs());
+        rows = pairs
+            .filter(|(_, pair)| !is_between_replicas(pair))
+            .map(|(row, _)| row)
+            .collect();
+    }
+    let mut edges = String::new();
+    let dotted = exposure.iter().map(|row| (row, true));
+    for (row, is_dotted) in rows.iter().map(|row| (row, false)).chain(dotted).take(MAX_EDGES) {
+        let from = node(&row.from, is_dotted)?;
+        let to = node(&row.to, is_dotted)?;
+        let arrow = if is_dotted { "-.->" } else { "-->" };
         writeln!(
-            picture,
-            "  n{number}{open}\"{}\"{close}",
-            text::mermaid(connections::label(*end))
+            edges,
+            "  n{from} {arrow}|\"{}\"| n{to}",
+            text::mermaid(&row.ports)
         )?;
     }
-    for AllowedConnection { from, to, ports } in connections
-        .iter()
-        .filter(|connection| connection.from != connection.to)
-    {
-        writeln!(
-            picture,
-            "  n{} -->|\"{}\"| n{}",
-            numbers[from],
-            text::mermaid(ports),
-            numbers[to]
-        )?;
+    if rows.len() + exposure.len() > MAX_EDGES {
+        output::warning(format_args!(
+            "only {MAX_EDGES} lines are drawn; try -n or --by namespace"
+        ));
     }
-    Ok(picture)
+    Ok(picture + &edges)
 }

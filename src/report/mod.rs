@@ -6,7 +6,6 @@ mod sarif;
 
 use fairlead_manifests::Location;
 
-#[expect(unused_imports)]
 pub use self::paths::on_new_side;
 use crate::output;
 

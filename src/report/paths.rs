@@ -36,7 +36,6 @@ impl Place {
 
 /// Returns where something that only a diff's old side has would be on the new side, which is what a
 /// reviewer sees. The line is dropped if the file is still there with other contents.
-#[expect(dead_code)]
 pub fn on_new_side(old: &Location, old_path: &Path, new_path: &Path) -> Location {
     let Some(old_file) = old.file.as_deref().map(Path::new) else {
         return old.clone();

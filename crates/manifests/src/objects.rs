@@ -277,6 +277,7 @@ impl Objects {
         );
         Snapshot {
             inventory,
+            undeclared_namespaces: undeclared,
             ..snapshot
         }
     }

@@ -1,13 +1,15 @@
-//! Works out what `kubectl apply` keeps of an object that the cluster already has.
+//! Works out what `kubectl apply` keeps of an object that the cluster already has, and what pruning deletes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
+use fairlead_model::ObjectName;
 use fairlead_model::inventory::Inventory;
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::Pod;
 use serde_json::Value;
 
 use crate::parse::DepthLimited;
+use crate::{DiagnosticKind, Snapshot};
 
 const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
@@ -53,5 +55,64 @@ pub(super) fn copy_addresses_to_templates(inventory: &mut Inventory, pods: &[Pod
         for template in &mut workload.templates {
             template.addresses.clone_from(addresses);
         }
+    }
+}
+
+/// A NetworkPolicy that the cluster has, and the files laid over it do not.
+pub struct OmittedPolicy {
+    pub name: ObjectName,
+    /// Pruning would delete it.
+    pub is_prunable: bool,
+}
+
+impl Snapshot {
+    /// Returns the namespaces that the files declare or have an object in.
+    pub fn namespaces_in_files(&self) -> BTreeSet<String> {
+        let objects = self
+            .origins
+            .iter()
+            .filter(|(_, origin)| origin.location.file.is_some());
+        let namespaces = objects.filter_map(|(object, _)| match object.split_once(' ')? {
+            ("Namespace", name) => Some(name),
+            (_, name) => Some(name.split_once('/')?.0),
+        });
+        namespaces.map(String::from).collect()
+    }
+
+    /// As with kubectl, only the policies of some `namespaces` are prunable.
+    pub fn omitted_policies(&self, namespaces: &BTreeSet<String>) -> Vec<OmittedPolicy> {
+        let names = self.policies.iter().map(|policy| &policy.name);
+        let omitted = names
+            .filter(|name| self.location(name, None).file.is_none())
+            .map(|name| OmittedPolicy {
+                name: name.clone(),
+                is_prunable: namespaces.contains(&*name.namespace),
+            });
+        omitted.collect()
+    }
+
+    /// Deletes the cluster's policies in `namespaces` that the files omit, those of unsupported kinds included.
+    pub fn prune(&mut self, namespaces: &BTreeSet<String>) {
+        self.policies.retain(|policy| {
+            let is_in_file = self
+                .locations
+                .get(&policy.name)
+                .is_some_and(|found| found.policy.file.is_some());
+            is_in_file || !namespaces.contains(&*policy.name.namespace)
+        });
+
+        let unsupported = self
+            .warnings
+            .iter()
+            .filter(|warning| warning.kind == DiagnosticKind::UnsupportedPolicy);
+        let in_files = unsupported.filter(|warning| warning.location.file.is_some());
+        let in_files: BTreeSet<_> = in_files.filter_map(|warning| warning.object.as_ref()).collect();
+        self.unsupported.found.retain(|policy, _| {
+            in_files.contains(&policy.to_string())
+                || policy
+                    .namespace
+                    .as_ref()
+                    .is_none_or(|name| !namespaces.contains(name))
+        });
     }
 }

@@ -1,6 +1,7 @@
 //! A whole cluster at one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use fairlead_model::inventory::Inventory;
 use fairlead_model::network::{NetworkConfig, SubnetState};
@@ -15,6 +16,8 @@ use super::{Diagnostic, Location, Origin};
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct Snapshot {
     pub namespaces: Vec<Namespace>,
+    /// Those of `namespaces` that have no object of their own.
+    pub undeclared_namespaces: BTreeSet<Arc<str>>,
     pub policies: Vec<NetworkPolicy>,
     pub pods: Vec<Pod>,
     pub nodes: Vec<Node>,

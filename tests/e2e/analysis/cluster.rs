@@ -83,6 +83,31 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
         (vec![json!("22")], vec![json!("7000-7010"), json!("5432")])
     );
 
+    // Files that omit the cluster's policies delete them only with --prune.
+    let kept = run("diff cluster cluster+- --context shop", &deployment.to_string());
+    assert!(
+        kept.code == 0 && kept.out.contains("unless you pass --prune:\n  shop/db\n"),
+        "{kept:?}"
+    );
+    let prune = "diff cluster cluster+- --context shop --prune --fail-on opened";
+    let pruned = run(prune, &deployment.to_string());
+    assert!(
+        pruned.code == 1 && pruned.out.contains("shop/db no longer isolates ingress"),
+        "{pruned:?}"
+    );
+    let elsewhere = run(
+        prune,
+        "{apiVersion: v1, kind: Namespace, metadata: {name: default}}",
+    );
+    assert!(
+        elsewhere.code == 0
+            && elsewhere
+                .out
+                .contains("do not touch; taken to stay:\n  shop/db\n"),
+        "{elsewhere:?}"
+    );
+    assert_eq!(run("diff cluster cluster --context shop --prune", "").code, 2);
+
     // A template takes effect only if it differs from the cluster's, and then its pods are the new ones.
     assert_eq!(
         run("diff cluster cluster+- --context shop", &deployment.to_string()).code,

@@ -1,9 +1,11 @@
 //! `explain`, `matrix`, `diff` and `check`, as a user runs them. After a deliberate change of wording,
 //! `INSTA_UPDATE=always` rewrites the snapshots.
 
+mod assertions;
 mod cluster;
 mod commands;
 mod edge_cases;
+mod exposure;
 mod files;
 mod kubectl;
 mod plugin;

@@ -3,4 +3,5 @@
 mod compile;
 mod cyclonus;
 mod published;
+mod published_exposure;
 mod third_party;

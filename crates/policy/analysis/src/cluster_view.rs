@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, WorkloadName};
@@ -16,6 +17,8 @@ const MAX_CONTROLLERS: usize = 8;
 pub struct ClusterView<'a> {
     pub cluster: Cluster<'a>,
     pub namespaces: &'a [Namespace],
+    /// The input has no object for these, so their labels are not known.
+    pub undeclared_namespaces: BTreeSet<Arc<str>>,
     pub policies: &'a [NetworkPolicy],
     /// Every Pod in the input, including those that have finished.
     pub input_pods: &'a [Pod],
@@ -50,6 +53,7 @@ impl<'a> ClusterView<'a> {
         let mut view = Self {
             cluster: Cluster::new(namespaces, policies).allowing_to_node(allow_to_node),
             namespaces,
+            undeclared_namespaces: BTreeSet::new(),
             policies,
             input_pods: pods,
             inventory,

@@ -2,9 +2,12 @@
 
 use std::collections::BTreeSet;
 
+use fairlead_model::ObjectName;
 use fairlead_model::unsupported::{UnsupportedPolicies, UnsupportedPolicy};
 
-use crate::{AllowedConnection, ClusterView, Matrix};
+use crate::classes::Side;
+use crate::matrix::Comparison;
+use crate::{ClusterView, Connections, Exposure, TooComplex, exposure};
 
 /// The cluster before or after the change.
 pub struct DiffSide<'a> {
@@ -12,16 +15,45 @@ pub struct DiffSide<'a> {
     pub unsupported: &'a UnsupportedPolicies,
 }
 
-/// Policies with no pods would compare as equal whatever they say, so such a side is refused.
+/// The search for what unknown pods gain was cut off, so nothing can be called safe.
 #[derive(Debug, thiserror::Error)]
-#[error("{side} has policies but no pods or workloads to evaluate them on; add those, or use cluster+PATH")]
-pub struct NoWorkloads {
-    side: &'static str,
+#[error(
+    "cannot tell what the change opens{}: {}; split the change, or use fewer distinct label keys",
+    .policy.as_ref().map(|policy| format!(" through NetworkPolicy {policy}")).unwrap_or_default(),
+    TooComplex
+)]
+pub struct Undecided {
+    pub policy: Option<ObjectName>,
 }
 
-pub struct Diff {
-    opened: Matrix,
-    closed: Matrix,
+/// What one side allows and the other does not.
+pub struct Difference<'a> {
+    pub connections: Connections<'a>,
+    pub exposure: Vec<Exposure<'a>>,
+}
+
+impl<'a> Difference<'a> {
+    fn new(after: &Side<'a>, before: &Side<'a>, namespace: Option<&str>) -> Result<Self, Undecided> {
+        let comparison = Comparison {
+            after,
+            before: Some(before),
+            with_causes: true,
+        };
+        let connections = comparison.connections(namespace);
+        Ok(Self {
+            exposure: exposure::changed(after, before, &connections, namespace)?,
+            connections,
+        })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.connections.is_empty() && self.exposure.is_empty()
+    }
+}
+
+pub struct Diff<'a> {
+    pub opened: Difference<'a>,
+    pub closed: Difference<'a>,
     /// The unsupported policies of both sides.
     pub unsupported: UnsupportedPolicies,
     /// The unsupported policies that are on one side only, or are not known to be the same on both.
@@ -30,14 +62,13 @@ pub struct Diff {
     pub is_complete: bool,
 }
 
-impl Diff {
+impl<'a> Diff<'a> {
     /// With a `namespace`, only connections that start or end in it are compared.
-    pub fn new(old: &DiffSide<'_>, new: &DiffSide<'_>, namespace: Option<&str>) -> Result<Self, NoWorkloads> {
-        for (side, view) in [("OLD", &old.view), ("NEW", &new.view)] {
-            if view.groups.is_empty() && !view.policies.is_empty() {
-                return Err(NoWorkloads { side });
-            }
-        }
+    pub fn new(
+        old: &'a DiffSide<'a>,
+        new: &'a DiffSide<'a>,
+        namespace: Option<&str>,
+    ) -> Result<Self, Undecided> {
         let mut unsupported = old.unsupported.clone();
         unsupported.found.extend(new.unsupported.found.clone());
         unsupported.unlisted.extend(new.unsupported.unlisted.clone());
@@ -54,22 +85,13 @@ impl Diff {
             .keys()
             .eq(new.unsupported.unlisted.keys());
 
-        let before = Matrix::of(&old.view, namespace);
-        let after = Matrix::of(&new.view, namespace);
+        let [before, after] = Side::all([&old.view, &new.view]);
         Ok(Self {
-            opened: after.without(&before),
-            closed: before.without(&after),
+            opened: Difference::new(&after, &before, namespace)?,
+            closed: Difference::new(&before, &after, namespace)?,
             is_complete: changed_unsupported.is_empty() && same_kinds_listed,
             unsupported,
             changed_unsupported,
         })
-    }
-
-    pub fn opened(&self) -> Vec<AllowedConnection<'_>> {
-        self.opened.connections()
-    }
-
-    pub fn closed(&self) -> Vec<AllowedConnection<'_>> {
-        self.closed.connections()
     }
 }

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use fairlead_model::address::{AddressSet, Family};
 
 use crate::PortTable;
+use crate::tiers::Traffic;
 
 /// No address is in two groups.
 #[derive(Clone, Debug, Default)]
@@ -35,11 +36,17 @@ impl Outside {
         union
     }
 
+    pub fn single(ports: PortTable, addresses: &AddressSet) -> Self {
+        let mut single = Self::default();
+        single.insert(ports, addresses);
+        single
+    }
+
     pub fn groups(&self) -> impl Iterator<Item = (&PortTable, &AddressSet)> {
         self.0.iter()
     }
 
-    pub fn without(&self, other: &Self) -> Vec<(PortTable, AddressSet)> {
+    fn without(&self, other: &Self) -> Vec<(PortTable, AddressSet)> {
         let (ports, addresses): (Vec<_>, Vec<_>) = self.groups().chain(other.groups()).unzip();
         let rest = |(entries, part): (Vec<usize>, _)| match entries[..] {
             [ours] if ours < self.0.len() => Some((ports[ours].clone(), part)),
@@ -54,6 +61,26 @@ impl Outside {
             self.0.entry(ports).or_default().insert_all(addresses);
         }
     }
+}
+
+impl Traffic for Outside {
+    fn everything() -> Self {
+        Self::single(PortTable::all(), &AddressSet::all())
+    }
+
+    fn union(parts: impl Iterator<Item = Self>) -> Self {
+        Self::of(parts.flat_map(|part| part.0))
+    }
+
+    fn minus(self, other: Self) -> Self {
+        Self::of(self.without(&other))
+    }
+}
+
+/// Returns the address after this one, if its family has any.
+pub(crate) fn successor(address: IpAddr) -> Option<IpAddr> {
+    let next = address_of(number_of(address).checked_add(1)?, Family::of(address));
+    (next > address).then_some(next)
 }
 
 /// Splits the addresses of `sets` by the positions of the sets that hold them, in one sweep over each family.

@@ -7,82 +7,157 @@ use fairlead_model::pod::Pod;
 use fairlead_model::policy::PolicyRule;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
 
+use crate::tiers::Traffic;
+
 /// No protocol has an empty set, so equal tables are equal values.
-#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub struct PortTable(BTreeMap<Protocol, PortSet>);
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct PortTable {
+    ports: BTreeMap<Protocol, PortSet>,
+    /// Only a rule with no `ports` allows ICMP and the other protocols that a policy cannot name.
+    other_protocols: bool,
+}
 
 impl PortTable {
     pub fn all() -> Self {
-        Self(Protocol::ALL.map(|protocol| (protocol, PortSet::all())).into())
+        Self {
+            ports: Protocol::ALL.map(|protocol| (protocol, PortSet::all())).into(),
+            other_protocols: true,
+        }
     }
 
     /// Returns what `rule` opens on a destination, whose pod gives the named ports their numbers.
     pub(crate) fn of(rule: &PolicyRule, destination: Option<&Pod>) -> Self {
-        let Ports::Only(listed) = &rule.ports else {
-            return Self::all();
-        };
-        let mut table = Self::from_iter(BTreeMap::from(listed.clone()));
+        let mut table = Self::from(&rule.ports);
         if let Some(pod) = destination.filter(|_| !rule.named_ports.is_empty()) {
             let names = BTreeSet::from_iter(&rule.named_ports);
             for (name, port) in pod.named_ports.iter().filter(|(name, _)| names.contains(name)) {
-                table.0.entry(name.protocol).or_default().extend([*port..=*port]);
+                table
+                    .ports
+                    .entry(name.protocol)
+                    .or_default()
+                    .extend([*port..=*port]);
             }
         }
         table
     }
 
+    pub(crate) fn sum<'t>(tables: impl IntoIterator<Item = &'t Self>) -> Self {
+        let mut sum = Self::default();
+        for table in tables {
+            sum.add(table);
+        }
+        sum
+    }
+
     pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+        self.ports.is_empty() && !self.other_protocols
     }
 
     pub fn contains(&self, protocol: Protocol, port: u16) -> bool {
-        self.0.get(&protocol).is_some_and(|ports| ports.contains(port))
+        self.ports
+            .get(&protocol)
+            .is_some_and(|ports| ports.contains(port))
+    }
+
+    pub fn has_other_protocols(&self) -> bool {
+        self.other_protocols
+    }
+
+    pub fn has_all_of(&self, protocol: Protocol) -> bool {
+        self.ports.get(&protocol).is_some_and(PortSet::is_all)
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Protocol, &PortSet)> {
-        self.0.iter().map(|(protocol, ports)| (*protocol, ports))
+        self.ports.iter().map(|(protocol, ports)| (*protocol, ports))
     }
 
     pub(crate) fn add(&mut self, other: &Self) {
         for (protocol, ports) in other.iter() {
-            self.0.entry(protocol).or_default().extend(ports.ranges());
+            self.ports.entry(protocol).or_default().extend(ports.ranges());
         }
+        self.other_protocols |= other.other_protocols;
     }
 
     pub(crate) fn intersection(&self, other: &Self) -> Self {
-        self.iter()
-            .filter_map(|(protocol, ports)| Some((protocol, ports.intersection(other.0.get(&protocol)?))))
-            .collect()
+        let shared = |(protocol, ports): (_, &PortSet)| {
+            Some((protocol, ports.intersection(other.ports.get(&protocol)?)))
+        };
+        Self {
+            other_protocols: self.other_protocols && other.other_protocols,
+            ..self.iter().filter_map(shared).collect()
+        }
+    }
+
+    pub(crate) fn overlaps(&self, other: &Self) -> bool {
+        !self.intersection(other).is_empty()
     }
 
     pub(crate) fn difference(&self, other: &Self) -> Self {
-        let rest = |protocol, ports: &PortSet| {
-            other
-                .0
-                .get(&protocol)
-                .map_or_else(|| ports.clone(), |o| ports.difference(o))
+        let rest = |(protocol, ports): (_, &PortSet)| match other.ports.get(&protocol) {
+            Some(theirs) => (protocol, ports.difference(theirs)),
+            None => (protocol, ports.clone()),
         };
-        self.iter()
-            .map(|(protocol, ports)| (protocol, rest(protocol, ports)))
-            .collect()
+        Self {
+            other_protocols: self.other_protocols && !other.other_protocols,
+            ..self.iter().map(rest).collect()
+        }
+    }
+}
+
+impl Traffic for PortTable {
+    fn everything() -> Self {
+        Self::all()
+    }
+
+    fn union(parts: impl Iterator<Item = Self>) -> Self {
+        let add = |mut sum: Self, part| {
+            sum.add(&part);
+            sum
+        };
+        parts.reduce(add).unwrap_or_default()
+    }
+
+    fn minus(self, other: Self) -> Self {
+        if other.is_empty() {
+            self
+        } else {
+            self.difference(&other)
+        }
+    }
+}
+
+impl From<&Ports> for PortTable {
+    fn from(ports: &Ports) -> Self {
+        match ports {
+            Ports::Any => Self::all(),
+            Ports::Only(listed) => listed
+                .iter()
+                .map(|(protocol, ports)| (*protocol, ports.clone()))
+                .collect(),
+        }
     }
 }
 
 impl FromIterator<(Protocol, PortSet)> for PortTable {
     fn from_iter<I: IntoIterator<Item = (Protocol, PortSet)>>(entries: I) -> Self {
-        Self(
-            entries
+        Self {
+            ports: entries
                 .into_iter()
                 .filter(|(_, ports)| !ports.is_empty())
                 .collect(),
-        )
+            other_protocols: false,
+        }
     }
 }
 
 impl fmt::Display for PortTable {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if *self == Self::all() {
-            return f.write_str("all ports");
+        if self.other_protocols {
+            return match Self::all().difference(self) {
+                missing if missing.is_empty() => f.write_str("all ports"),
+                _ if self.ports.is_empty() => f.write_str("ICMP and other protocols without ports"),
+                missing => write!(f, "all ports except {missing}"),
+            };
         }
         let part = |(protocol, ports): (_, &PortSet)| {
             if ports.is_all() {

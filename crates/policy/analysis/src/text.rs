@@ -3,7 +3,9 @@
 use std::fmt::Display;
 
 use fairlead_model::address::AddressSet;
-use fairlead_model::labels::{Operator, Requirement};
+use fairlead_model::inventory::WorkloadName;
+use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement};
+use fairlead_model::policy::PodQuery;
 
 const MAX_LISTED: usize = 4;
 
@@ -60,4 +62,40 @@ pub fn requirements<'a>(requirements: impl IntoIterator<Item = &'a Requirement>)
         }
     };
     requirements.into_iter().map(words).collect::<Vec<_>>().join(",")
+}
+
+pub fn workload(WorkloadName { name, kind }: &WorkloadName) -> String {
+    format!("{name} ({kind})")
+}
+
+/// Describes the pods that a query matches, such as "any pod in a namespace labelled team=x".
+pub fn pods(query: &PodQuery) -> String {
+    let mut place = None;
+    let mut others = String::new();
+    let mut labels = Vec::new();
+    for required in query.namespaces.requirements() {
+        match (&required.operator, required.key == NAMESPACE_NAME_LABEL) {
+            (Operator::In(names), true) if place.is_none() => place = Some(names.join(" or ")),
+            (Operator::NotIn(names), true) => others += &format!(" other than {}", names.join(" or ")),
+            _ => labels.push(required),
+        }
+    }
+    let labelled = |labels: String| {
+        if labels.is_empty() {
+            labels
+        } else {
+            format!(" labelled {labels}")
+        }
+    };
+    let labels = labelled(requirements(labels));
+    let place = match place {
+        Some(names) if labels.is_empty() && others.is_empty() => names,
+        Some(names) => format!("namespace {names}{others}{labels}"),
+        None if labels.is_empty() && others.is_empty() => "the cluster".into(),
+        None => format!("a namespace{others}{labels}"),
+    };
+    format!(
+        "any pod{} in {place}",
+        labelled(requirements(query.pods.requirements()))
+    )
 }

@@ -19,5 +19,5 @@ pub use evaluate::{
     Cluster, Connection, Reason, TrafficPeer, Verdict, blocks_of, evaluate, has_peer, has_port,
 };
 pub use fail_closed::{Unenforceable, fail_closed};
-pub use index::{Index, Limit, Pending, Refusal, Sizes, refused_policies};
+pub use index::{Index, Limit, Pending, QueryIndex, Refusal, Sizes, refused_policies};
 pub use offline::{compile, preview};

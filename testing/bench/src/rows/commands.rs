@@ -1,4 +1,4 @@
-//! How the time and memory of `compile`, `explain` and `check` grow with their input.
+//! How the time and memory of `compile`, `explain`, `check` and `diff` grow with their input.
 
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -70,7 +70,10 @@ pub fn measure(context: &Context<'_>) -> Figures {
     let mut figures = Vec::new();
     for (arguments, code, mentions) in commands {
         // The sizes take turns, since the machine's speed drifts by more than the target's margin.
-        let once = |input: &PathBuf| run(&context.options.fairlead, arguments, input, code, mentions);
+        let once = |input: &PathBuf| {
+            let arguments = [arguments, &["-f", input.to_str().expect("a UTF-8 path")]].concat();
+            run(&context.options.fairlead, &arguments, code, mentions)
+        };
         let rounds: Vec<_> = (0..context.size(5, 1))
             .map(|_| inputs.each_ref().map(once))
             .collect();
@@ -88,17 +91,15 @@ pub fn measure(context: &Context<'_>) -> Figures {
             figures.push(figure.target(Target::TimesBaseline(12.0)));
         }
     }
+    figures.extend(super::diff::measure(context));
     Ok(figures)
 }
 
 /// Milliseconds and MiB, of a run that must exit with `code` and print `mentions`.
-fn run(fairlead: &Path, arguments: &[&str], input: &Path, code: i32, mentions: &str) -> (f64, f64) {
+pub(super) fn run(fairlead: &Path, arguments: &[&str], code: i32, mentions: &str) -> (f64, f64) {
     let start = Instant::now();
     let mut peak = 0.0;
-    let mut process = Process::spawn(
-        arguments[0],
-        Command::new(fairlead).args(arguments).arg("-f").arg(input),
-    );
+    let mut process = Process::spawn(arguments[0], Command::new(fairlead).args(arguments));
     while process.exit_status().is_none() {
         peak = usage::peak_resident(process.pid()).unwrap_or(peak);
         assert!(start.elapsed() < 5 * TIMEOUT, "{arguments:?} does not end");

@@ -5,6 +5,7 @@ pub(super) mod api_load;
 mod churn;
 mod commands;
 pub(super) mod cpu;
+mod diff;
 pub(super) mod flows;
 mod growth;
 mod hns;

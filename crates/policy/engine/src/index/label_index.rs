@@ -12,7 +12,7 @@ use fairlead_model::policy::PodQuery;
 const MAX_SHORT_LIST: usize = 8;
 
 #[derive(Debug)]
-pub(super) struct QueryIndex<T>(ByLabel<ByLabel<Vec<T>>>);
+pub struct QueryIndex<T>(ByLabel<ByLabel<Vec<T>>>);
 
 impl<T: Clone> QueryIndex<T> {
     pub fn new(queries: &[(PodQuery, T)]) -> Self {

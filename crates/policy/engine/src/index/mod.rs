@@ -32,6 +32,7 @@ use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, ObjectName, Uid, dns};
 
 use self::compile::CompiledPolicy;
+pub use self::label_index::QueryIndex;
 use self::limits::Admissions;
 pub use self::limits::{Limit, Refusal, refused_policies};
 use self::local_dns::LocalDns;

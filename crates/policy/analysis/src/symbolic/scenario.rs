@@ -1,0 +1,236 @@
+//! Turns policies into formulas about a connection between two ends, each known or not.
+
+use std::sync::LazyLock;
+
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Requirement};
+use fairlead_model::pod::Pod;
+use fairlead_model::policy::{ByDirection, Direction, PodQuery};
+
+use super::formula::{Formula, Model, Test, Variable};
+use super::{Namespaces, Rules};
+use crate::Cause;
+use crate::classes::address_in;
+use crate::tiers::{Policy, Rule, allowed, opposite};
+
+static EVERY_ADDRESS: LazyLock<AddressSet> = LazyLock::new(AddressSet::all);
+static FAMILIES: LazyLock<[AddressSet; 2]> =
+    LazyLock::new(|| Family::ALL.map(|family| EVERY_ADDRESS.of_family(family)));
+
+#[derive(Clone, Copy)]
+pub(crate) enum End<'s> {
+    Known(&'s Pod),
+    /// A known pod that has no IP address yet, and may get any.
+    Planned(&'s Pod),
+    /// Any pod of this namespace.
+    Unknown(&'s str),
+    Outside,
+}
+
+impl<'s> End<'s> {
+    pub fn pod(self) -> Option<&'s Pod> {
+        match self {
+            Self::Known(pod) | Self::Planned(pod) => Some(pod),
+            Self::Unknown(_) | Self::Outside => None,
+        }
+    }
+
+    pub fn namespace(self) -> Option<&'s str> {
+        match self {
+            Self::Known(pod) | Self::Planned(pod) => Some(&pod.name.namespace),
+            Self::Unknown(namespace) => Some(namespace),
+            Self::Outside => None,
+        }
+    }
+}
+
+/// An end is named by the direction that governs it: the source by `Egress`.
+#[derive(Clone)]
+pub(crate) struct Scenario<'s, 'a> {
+    pub rules: &'s Rules<'s, 'a>,
+    /// With `None`, every namespace has just the labels that the input gives it.
+    pub namespaces: Option<&'s Namespaces>,
+    pub ends: ByDirection<End<'s>>,
+    /// Whether an unknown destination can have named ports.
+    pub has_named_ports: bool,
+}
+
+impl<'s, 'a> Scenario<'s, 'a> {
+    /// The connection passes the policies of one end.
+    pub fn passes(&self, end: Direction) -> Formula<'s> {
+        allowed(
+            &self.policies(end),
+            end,
+            |policy| self.is_subject(policy, end),
+            |policy, rule| Some(self.is_subject(policy, end).and(|| self.matches(rule, end))),
+        )
+    }
+
+    pub fn is_allowed(&self) -> Formula<'s> {
+        self.passes(Direction::Ingress)
+            .and(|| self.passes(Direction::Egress))
+    }
+
+    pub fn is_isolated(&self, end: Direction) -> Formula<'s> {
+        let isolating = self
+            .policies(end)
+            .into_iter()
+            .filter(|policy| policy.isolates(end));
+        Formula::any(isolating.map(|policy| self.is_subject(policy, end)))
+    }
+
+    /// Returns the rules by which an end allows the connection of `model`, or the policies by which it denies it.
+    pub fn causes(&self, end: Direction, model: &Model<'s>) -> Vec<Cause<'a>> {
+        let passes = self.passes(end).holds(model);
+        let mut causes = Vec::new();
+        for policy in self
+            .policies(end)
+            .into_iter()
+            .filter(|policy| self.is_subject(policy, end).holds(model))
+        {
+            if passes {
+                let rules = policy
+                    .accepts(end)
+                    .filter(|rule| self.matches(rule, end).holds(model));
+                causes.extend(rules.map(|rule| policy.cause(end, Some(rule))));
+            } else if policy.restricts(end) {
+                causes.push(policy.cause(end, None));
+            }
+        }
+        causes
+    }
+
+    fn policies(&self, end: Direction) -> Vec<&'s Policy<'a>> {
+        let namespace = self.ends[end].namespace().filter(|_| self.is_selectable(end));
+        namespace
+            .map(|name| self.rules.in_namespace(name))
+            .unwrap_or_default()
+    }
+
+    fn is_selectable(&self, end: Direction) -> bool {
+        self.ends[end].pod().is_none_or(Pod::is_on_pod_network)
+    }
+
+    fn is_subject(&self, policy: &'s Policy<'_>, end: Direction) -> Formula<'s> {
+        if self.ends[end].pod().is_some_and(|pod| pod.is_unreadable) {
+            return self.is_in_namespace(&policy.subject, end);
+        }
+        self.has_labels(&policy.subject, end)
+    }
+
+    /// Unlike a policy's selector, this can match a pod on the host's network.
+    pub fn has_labels(&self, query: &'s PodQuery, end: Direction) -> Formula<'s> {
+        let test = |required: &'s Requirement| match self.ends[end].pod() {
+            Some(pod) => Formula::Constant(required.matches(pod.labels.get(&required.key))),
+            None => Formula::Atom(Variable::PodLabel(end, &required.key), Test::Label(required)),
+        };
+        self.is_in_namespace(query, end)
+            .and(|| Formula::all(query.pods.requirements().map(test)))
+    }
+
+    fn is_in_namespace(&self, query: &'s PodQuery, end: Direction) -> Formula<'s> {
+        let Some(name) = self.ends[end].namespace() else {
+            return Formula::FALSE;
+        };
+        Formula::all(query.namespaces.requirements().map(|required| {
+            if required.key == NAMESPACE_NAME_LABEL {
+                Formula::Constant(required.matches(Some(name)))
+            } else if self
+                .namespaces
+                .is_none_or(|namespaces| namespaces.is_declared(name))
+            {
+                let labels = self.rules.side.view.cluster.namespace_labels(name);
+                Formula::Constant(required.matches(labels.and_then(|labels| labels.get(&required.key))))
+            } else {
+                Formula::Atom(
+                    Variable::NamespaceLabel(name, &required.key),
+                    Test::Label(required),
+                )
+            }
+        }))
+    }
+
+    /// A rule of the end `subject` matches the connection.
+    pub fn matches(&self, rule: &'s Rule<'_>, subject: Direction) -> Formula<'s> {
+        let peer = opposite(subject);
+        let by_address = if rule.addresses.is_empty() {
+            Formula::FALSE
+        } else if rule.addresses == *EVERY_ADDRESS {
+            Formula::TRUE
+        } else {
+            self.has_address(&rule.addresses, peer)
+        };
+        let queries = rule.queries().filter(|_| self.is_selectable(peer));
+        let by_labels = queries.map(|query| self.has_labels(query, peer));
+        Formula::any([by_address].into_iter().chain(by_labels)).and(|| self.has_port(rule))
+    }
+
+    fn has_port(&self, rule: &'s Rule<'_>) -> Formula<'s> {
+        if rule.ports.has_other_protocols() {
+            return Formula::TRUE;
+        }
+        let range =
+            |protocol, first, last| Formula::Atom(Variable::Port, Test::PortRange(protocol, first, last));
+        let mut ports = Vec::new();
+        if !rule.ports.is_empty() {
+            ports.push(Formula::Atom(Variable::Port, Test::Ports(&rule.ports)));
+        }
+        for name in &rule.source.named_ports {
+            match self.ends.ingress {
+                End::Known(pod) | End::Planned(pod) if pod.is_on_pod_network() => {
+                    ports.extend(
+                        pod.port_numbers(name)
+                            .map(|port| range(name.protocol, port, port)),
+                    );
+                }
+                End::Unknown(_) if self.has_named_ports => ports.push(Formula::all([
+                    Formula::Atom(Variable::Names(name), Test::IsSet),
+                    range(name.protocol, 1, u16::MAX),
+                ])),
+                _ => {}
+            }
+        }
+        Formula::any(ports)
+    }
+
+    pub fn has_address(&self, addresses: &'s AddressSet, end: Direction) -> Formula<'s> {
+        let End::Known(pod) = self.ends[end] else {
+            return Formula::Atom(Variable::Address(end), Test::Addresses(addresses));
+        };
+        by_family(Family::ALL.map(|family| address_in(pod, family).is_some_and(|ip| addresses.contains(ip))))
+    }
+
+    /// Adds to `formula` that both ends use one IP family. A pod with no address suits either.
+    pub fn in_one_family(&self, formula: Formula<'s>) -> Formula<'s> {
+        let atoms = formula.atoms();
+        let suits = |end| match self.ends[end] {
+            End::Known(pod) if !pod.addresses.is_empty() => {
+                by_family(Family::ALL.map(|family| address_in(pod, family).is_some()))
+            }
+            // An address that nothing asks about stays out of the example.
+            _ if atoms
+                .iter()
+                .all(|(variable, _)| *variable != Variable::Address(end)) =>
+            {
+                Formula::TRUE
+            }
+            _ => {
+                let [v4, v6] = &*FAMILIES;
+                let mismatch =
+                    |addresses, families| self.has_address(addresses, end).and(|| by_family(families));
+                Formula::any([mismatch(v4, [false, true]), mismatch(v6, [true, false])]).negated()
+            }
+        };
+        Formula::all([formula, suits(Direction::Egress), suits(Direction::Ingress)])
+    }
+}
+
+/// Holds for IPv4 and for IPv6 as given.
+fn by_family<'s>([v4, v6]: [bool; 2]) -> Formula<'s> {
+    let is_ipv6 = Formula::Atom(Variable::IsIpv6, Test::IsSet);
+    match (v4, v6) {
+        (true, false) => is_ipv6.negated(),
+        (false, true) => is_ipv6,
+        _ => Formula::Constant(v4),
+    }
+}
