@@ -1,5 +1,6 @@
 //! Kubernetes objects to model types, by the same code for the API server and for files.
 
+pub mod cluster_policy;
 pub mod field;
 pub mod network_config;
 pub mod nnc_status;

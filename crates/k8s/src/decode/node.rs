@@ -1,8 +1,12 @@
 //! The cluster-scoped kinds: nodes and namespaces.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use fairlead_model::address::{parse_address, parse_cidr};
+use fairlead_model::labels::Labels;
 use fairlead_model::mode::MODE_LABEL;
-use fairlead_model::pod::{Namespace, Node, SWIFT_V2_LABEL};
+use fairlead_model::pod::{Namespace, Node, PeerNode, SWIFT_V2_LABEL};
 use fairlead_model::{FieldError, Uid};
 use ipnet::IpNet;
 use serde_json::Value;
@@ -33,16 +37,43 @@ pub fn decode(object: &Value) -> Result<Node, FieldError> {
             .inspect_err(|error| tracing::error!(node = node.name, %error, "ignoring the label"));
         node.mode = mode.ok();
     }
+    node.addresses = addresses(&object, &node.name)?;
+    Ok(node)
+}
+
+pub fn decode_peer(object: &Value) -> Result<PeerNode, FieldError> {
+    let object = Field::root(object);
+    let name = super::name_of(&object)?.name;
+    Ok(PeerNode {
+        labels: labels(&object)?,
+        addresses: addresses(&object, &name)?,
+        name,
+        is_unreadable: false,
+    })
+}
+
+/// What stands in for a node that cannot be read, with its IP addresses if those can.
+pub fn unreadable_peer(name: &str, object: &Value) -> PeerNode {
+    PeerNode {
+        name: name.into(),
+        labels: Labels::default(),
+        addresses: addresses(&Field::root(object), name).unwrap_or_default(),
+        is_unreadable: true,
+    }
+}
+
+fn addresses(object: &Field<'_>, node: &str) -> Result<BTreeSet<IpAddr>, FieldError> {
+    let mut addresses = BTreeSet::new();
     for entry in object.get("status")?.get("addresses")?.items()? {
         if matches!(entry.get("type")?.text()?, Some("InternalIP" | "ExternalIP")) {
             // The API server stores these unchecked, and one bad entry must not hide the others.
             match entry.get("address")?.parse(parse_address) {
-                Ok(address) => _ = node.addresses.insert(address),
-                Err(error) => tracing::warn!(node = node.name, %error, "ignoring an address of the node"),
+                Ok(address) => _ = addresses.insert(address),
+                Err(error) => tracing::warn!(node, %error, "ignoring an address of the node"),
             }
         }
     }
-    Ok(node)
+    Ok(addresses)
 }
 
 fn pod_cidrs(object: &Field<'_>) -> Result<Vec<IpNet>, FieldError> {
@@ -57,12 +88,12 @@ fn pod_cidrs(object: &Field<'_>) -> Result<Vec<IpNet>, FieldError> {
 
 pub fn decode_namespace(object: &Value) -> Result<Namespace, FieldError> {
     let object = Field::root(object);
+    Ok(Namespace::new(&super::name_of(&object)?.name, &labels(&object)?))
+}
+
+fn labels(object: &Field<'_>) -> Result<Labels, FieldError> {
     let labels = object.get("metadata")?.get("labels")?.entries()?;
-    let labels = labels
-        .iter()
-        .map(|(key, value)| Ok((*key, value.text()?.unwrap_or_default())));
-    Ok(Namespace::new(
-        &super::name_of(&object)?.name,
-        &labels.collect::<Result<_, FieldError>>()?,
-    ))
+    (labels.iter())
+        .map(|(key, value)| Ok((*key, value.text()?.unwrap_or_default())))
+        .collect()
 }

@@ -10,6 +10,11 @@ pub const NULL_LABEL: &str = "has no value, which is ambiguous: `kubectl apply` 
 
 /// An absent selector matches everything.
 pub fn decode(selector: &Field<'_>) -> Result<Selector, FieldError> {
+    terms(selector)?.into_iter().collect()
+}
+
+/// Reads each term by itself, so that a fault in one leaves the others.
+pub(super) fn terms(selector: &Field<'_>) -> Result<Vec<Result<Requirement, FieldError>>, FieldError> {
     let labels = selector.get("matchLabels")?.entries()?;
     let labels = labels.iter().map(|(key, field)| {
         // Only a file can have a null here.
@@ -19,7 +24,7 @@ pub fn decode(selector: &Field<'_>) -> Result<Selector, FieldError> {
         Ok(Requirement::equals(key, label_value(key, field)?))
     });
     let expressions = selector.get("matchExpressions")?.items()?;
-    labels.chain(expressions.iter().map(expression)).collect()
+    Ok(labels.chain(expressions.iter().map(expression)).collect())
 }
 
 /// The value of one label, once it and its key are found valid.
