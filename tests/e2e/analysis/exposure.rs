@@ -202,6 +202,21 @@ fn an_open_cluster_takes_a_few_lines() {
 }
 
 #[test]
+fn what_is_open_to_all_is_not_repeated_for_each_isolated_namespace() {
+    let own = db_policy(&["{from: [{podSelector: {}}]}"]).replace("{matchLabels: {app: db}}", "{}");
+    let mut input = String::new();
+    for namespace in ["one", "two", "three", "open"] {
+        input.extend((0..10).map(|number| deployment(namespace, &format!("w{number}"))));
+        input.extend((namespace != "open").then(|| own.replace("shop", namespace)));
+    }
+    let rows = [
+        "all 40 workloads all 10 workloads in open",
+        "all 10 workloads in two all 10 workloads in two",
+    ];
+    assert_says(&run_on("matrix -f -", input), 0, &rows);
+}
+
+#[test]
 fn namespaces_add_up_their_workloads() {
     let input = db_policy(&[FROM_OTHERS]) + &deployment("shop", "db") + &deployment("tools", "cli");
     let json = run_on("matrix -f - --by namespace -o json", input).json();

@@ -225,10 +225,19 @@ impl<'a> Checker<'a> {
             Selection::Pods(query) => self.side.view.cluster.is_selected(query, pod),
             Selection::Named(uids) => uids.contains(&pod.uid),
         };
+        let is_excluded = |selection: &Selection, pod: &Pod| match selection {
+            // A pod with another address still counts with that one.
+            Selection::Addresses(addresses) => {
+                has(selection, pod) && pod.addresses.iter().all(|address| addresses.contains(*address))
+            }
+            _ => has(selection, pod),
+        };
         let mut counts = BTreeMap::<_, usize>::new();
         let mut pods = Vec::new();
         for member in self.side.workloads.values().flat_map(|members| &members.pods) {
-            if has(selection, member.pod) && !excluded.iter().any(|excluded| has(excluded, member.pod)) {
+            if has(selection, member.pod)
+                && !excluded.iter().any(|excluded| is_excluded(excluded, member.pod))
+            {
                 let count = counts.entry(member.traits).or_default();
                 *count += 1;
                 pods.extend((*count <= 2).then_some(member.pod));

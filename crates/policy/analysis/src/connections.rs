@@ -99,26 +99,74 @@ impl<'a> Builder<'a> {
     }
 
     pub fn finish(self, groups: Vec<Vec<MatrixPeer<'a>>>) -> Connections<'a> {
-        let mut connections = Connections {
-            groups,
-            blocks: Vec::new(),
-        };
-        for ((direction, peers, (ports, causes)), subjects) in self.0 {
+        let mut blocks = Vec::new();
+        let mut by_link = BTreeMap::<_, Vec<_>>::new();
+        for ((direction, peers, link), subjects) in self.0 {
+            if let Ends::Groups(destinations) = peers {
+                by_link.entry(link).or_default().push((subjects, destinations));
+                continue;
+            }
             let (from, to) = oriented(direction, Ends::Groups(subjects), peers);
-            let block = Block {
+            let (ports, causes) = link;
+            blocks.push(Block {
                 from,
                 to,
                 ports,
                 causes,
-            };
-            if connections.count_of(&block) > 0 {
-                connections.blocks.push(block);
-            }
+            });
         }
+        for ((ports, causes), by_source) in by_link {
+            blocks.extend(shortest(by_source).into_iter().map(|(from, to)| Block {
+                from: Ends::Groups(from),
+                to: Ends::Groups(to),
+                ports: ports.clone(),
+                causes: causes.clone(),
+            }));
+        }
+        let mut connections = Connections {
+            groups,
+            blocks: Vec::new(),
+        };
+        blocks.retain(|block| connections.count_of(block) > 0);
+        blocks.sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));
+        connections.blocks = blocks;
         connections
-            .blocks
-            .sort_by(|a, b| (&a.from, &a.to).cmp(&(&b.from, &b.to)));
-        connections
+    }
+}
+
+/// Sources, each of which reaches each of the destinations.
+type Product = (Vec<usize>, Vec<usize>);
+
+/// Regroups by destination if that is shorter. It is where each source reaches everything open, and a few more.
+fn shortest(by_source: Vec<Product>) -> Vec<Product> {
+    let mut reached_by = BTreeMap::<_, Vec<_>>::new();
+    for (position, (_, destinations)) in by_source.iter().enumerate() {
+        for destination in destinations {
+            reached_by.entry(*destination).or_default().push(position);
+        }
+    }
+    let mut alike = BTreeMap::<_, Vec<_>>::new();
+    for (destination, positions) in reached_by {
+        alike.entry(positions).or_default().push(destination);
+    }
+    let by_destination = alike.into_iter().map(|(positions, destinations)| {
+        let sources = positions.into_iter().flat_map(|position| &by_source[position].0);
+        (
+            Vec::from_iter(BTreeSet::from_iter(sources.copied())),
+            destinations,
+        )
+    });
+    let by_destination: Vec<_> = by_destination.collect();
+    let length = |products: &[Product]| {
+        products
+            .iter()
+            .map(|(from, to)| from.len() + to.len())
+            .sum::<usize>()
+    };
+    if length(&by_destination) <= length(&by_source) {
+        by_destination
+    } else {
+        by_source
     }
 }
 
