@@ -7,6 +7,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::AddressSet;
+use fairlead_model::inventory::WorkloadName;
 use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement};
 use fairlead_model::policy::{Direction, PodQuery};
 use fairlead_model::ports::PortSet;
@@ -57,30 +58,29 @@ pub(crate) fn changed<'a>(
     for (&name, members) in &after.workloads {
         for member in &members.pods {
             let earlier = before.counterparts(name, member.pod);
-            let key = (
-                member.traits,
-                Vec::from_iter(earlier.iter().map(|member| member.traits)),
-            );
-            let position = *positions
-                .entry(key)
-                .or_insert_with_key(|(traits, earlier_traits)| {
-                    for policy in &after.classes[member.class].policies {
-                        subjects[*policy].push(known.len());
-                    }
-                    let policies = earlier
-                        .iter()
-                        .flat_map(|member| &before.classes[member.class].policies);
-                    for policy in BTreeSet::from_iter(policies) {
-                        earlier_subjects[*policy].push(known.len());
-                    }
-                    known.push(Known {
-                        pod: member.pod,
-                        before: earlier.iter().map(|member| member.pod).collect(),
-                        workloads: BTreeSet::new(),
-                        is_changed: member.pod.is_unreadable || !earlier_traits.contains(traits),
-                    });
-                    known.len() - 1
+            let earlier_traits = Vec::from_iter(earlier.iter().map(|member| member.traits));
+            let is_changed = member.pod.is_unreadable || !earlier_traits.contains(&member.traits);
+            // Edited pods are paired with each other, and a lone pod must not be paired with itself.
+            let alone = (is_changed && !earlier.is_empty() && name.kind == WorkloadName::POD).then_some(name);
+            let key = (member.traits, earlier_traits, alone);
+            let position = *positions.entry(key).or_insert_with(|| {
+                for policy in &after.classes[member.class].policies {
+                    subjects[*policy].push(known.len());
+                }
+                let policies = earlier
+                    .iter()
+                    .flat_map(|member| &before.classes[member.class].policies);
+                for policy in BTreeSet::from_iter(policies) {
+                    earlier_subjects[*policy].push(known.len());
+                }
+                known.push(Known {
+                    pod: member.pod,
+                    before: earlier.iter().map(|member| member.pod).collect(),
+                    workloads: BTreeSet::new(),
+                    is_changed,
                 });
+                known.len() - 1
+            });
             known[position].workloads.insert(name);
         }
     }
@@ -374,7 +374,10 @@ impl<'s, 'a> Changes<'s, 'a> {
             Candidate::Outside(_) => false,
             // The connections cover two known pods, unless a Namespace object that the input lacks could matter.
             Candidate::Known(peer) => {
+                let is_itself = std::ptr::eq(*known, peer)
+                    && peer.workloads.iter().all(|name| name.kind == WorkloadName::POD);
                 known.is_changed
+                    && !is_itself
                     && self.reads_namespace_labels
                     && (is_undeclared(known) || is_undeclared(peer))
             }
