@@ -9,6 +9,7 @@ mod diagnostic;
 mod files;
 #[cfg(test)]
 mod fuzz;
+mod gaps;
 mod inventory;
 mod kinds;
 mod kustomize;

@@ -1,11 +1,13 @@
 //! The objects read so far, by name. The later of two wins, as with `kubectl apply`.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fmt::Debug;
 
 use fairlead_k8s::decode;
 use fairlead_k8s::decode::field::Field;
+use fairlead_model::digest::Digest;
 use fairlead_model::inventory::{
-    AgentSettings, EndpointSlice, HostPort, Inventory, Service, Webhook, Workload, WorkloadName,
+    AgentSettings, EndpointSlice, Gap, Hidden, HostPort, Inventory, Service, Webhook, Workload, WorkloadName,
 };
 use fairlead_model::labels::Labels;
 use fairlead_model::network::{NetworkConfig, SubnetState};
@@ -16,6 +18,7 @@ use serde_json::Value;
 
 use super::kinds::{Category, KINDS, Kind};
 use super::{DiagnosticKind, Location, Snapshot, overlay};
+use crate::gaps::Gaps;
 use crate::warnings::{self, Warning};
 use crate::{agents, inventory, services};
 
@@ -24,6 +27,7 @@ type ByName<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
 
 #[derive(Default)]
 pub(super) struct Objects {
+    pub gaps: Gaps,
     namespaces: ByName<Namespace>,
     /// The flag says whether the policy has an `except`.
     policies: ByName<(NetworkPolicy, bool)>,
@@ -158,7 +162,10 @@ impl Objects {
             }
         };
         // A file is meant to replace the cluster's object, so only replacing another file's gets a warning.
-        if let Some(file) = replaced.and_then(|earlier| earlier.file) {
+        if let Some((Location { file: Some(file), .. }, digest)) = replaced {
+            if kind.affects_verdicts() || kind.category == Category::Workload {
+                self.note_replaced(kind.name, name, digest);
+            }
             warnings.push((
                 DiagnosticKind::Replaced,
                 FieldError::new(
@@ -175,7 +182,23 @@ impl Objects {
         let earlier = self
             .custom_workloads
             .insert(workload.name.clone(), workload.clone());
-        earlier.is_some_and(|earlier| earlier != workload)
+        let Some(earlier) = earlier.filter(|earlier| *earlier != workload) else {
+            return false;
+        };
+        self.note_replaced(&workload.name.kind, &workload.name.name, digest_of(&earlier));
+        true
+    }
+
+    /// The two may be meant for different clusters, so a change to the earlier one must not pass unseen.
+    fn note_replaced(&mut self, kind: &str, name: &ObjectName, digest: Digest) {
+        let namespace = if kind == "Namespace" {
+            &name.name
+        } else {
+            &name.namespace
+        };
+        let hides = Hidden::In(namespace.clone());
+        let name = format!("the earlier {kind} {}", name.to_string().trim_start_matches('/'));
+        self.gaps.insert(name, Gap { digest, hides });
     }
 
     pub fn workload(&self, name: &WorkloadName) -> Option<&Workload> {
@@ -212,6 +235,7 @@ impl Objects {
             services: all(self.services).collect(),
             endpoint_slices: all(self.endpoint_slices).flatten().collect(),
             host_ports: self.host_ports,
+            gaps: self.gaps.0,
             webhooks: all(self.webhooks).flatten().collect(),
             ..Inventory::default()
         };
@@ -283,18 +307,23 @@ impl Objects {
     }
 }
 
-/// Returns the location of an earlier object that differs.
-fn put<T: PartialEq>(
+/// Returns the location and a digest of an earlier object that differs.
+fn put<T: PartialEq + Debug>(
     found: &mut ByName<T>,
     key: (ObjectName, &'static str),
     object: T,
     location: &Location,
-) -> Option<Location> {
+) -> Option<(Location, Digest)> {
     let differs = found.get(&key).is_some_and(|(earlier, _)| *earlier != object);
     found
         .insert(key, (object, location.clone()))
         .filter(|_| differs)
-        .map(|(_, location)| location)
+        .map(|(earlier, location)| (location, digest_of(&earlier)))
+}
+
+/// It is compared only within one run, so the format need not be stable.
+fn digest_of(object: &impl Debug) -> Digest {
+    Digest::of(&format!("{object:?}"))
 }
 
 fn set<T>(of_pods: &mut BTreeMap<ObjectName, T>, pod: &ObjectName, value: Option<T>) {

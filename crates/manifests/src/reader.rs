@@ -32,7 +32,6 @@ pub struct Reader {
     /// The agent runs no other program and fetches nothing, so it refuses a kustomization.
     may_render: bool,
     live: Option<LiveScope>,
-    gaps: BTreeMap<String, Gap>,
     references: custom::References,
     objects: Objects,
     unsupported: UnsupportedPolicies,
@@ -188,7 +187,7 @@ impl Reader {
         message: String,
     ) {
         let digest = Digest::of(content);
-        self.gaps.insert(name, Gap { digest, hides });
+        self.objects.gaps.insert(name, Gap { digest, hides });
         self.warn_skipped(file, message);
     }
 
@@ -242,7 +241,6 @@ impl Reader {
             unsupported: self.unsupported,
             ..self.objects.into_snapshot()
         };
-        snapshot.inventory.gaps = self.gaps;
         snapshot.inventory.is_whole_cluster = matches!(self.live, Some(LiveScope::Cluster));
         if diagnostics.is_empty() {
             Ok(snapshot)

@@ -37,6 +37,7 @@ fn with_overlay() -> Repository {
     Repository::new(&[
         ("base/kustomization.yaml", "resources: [db.yaml]"),
         ("base/db.yaml", DB),
+        ("placeholder/kustomization.yaml", "resources: []"),
         ("base/forgotten.yaml", WEB),
         ("overlays/prod/kustomization.yaml", OPENING),
     ])
@@ -138,7 +139,10 @@ fn yaml_that_kubectl_accepts_gives_kubectls_result() {
     };
     let forms = [
         ("  labels: {app: web, commit: 12e45678}", true),
-        ("  labels: {app: web, commit: 13e45678}", false),
+        (
+            "  labels: {app: web, commit: 13e45678}\nbig: 123456789012345678901234",
+            false,
+        ),
         ("  labels: {app: db, app: web, commit: '12e45678'}", true),
         ("  labels: {app: web, app: db, commit: '12e45678'}", false),
         ("  labels: {app: web}\n  labels: {commit: '12e45678'}", false),

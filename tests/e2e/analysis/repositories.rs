@@ -160,6 +160,7 @@ fn files_that_are_no_manifests_are_named_and_stop_nothing() {
         ("app/disabled.yaml", "# apiVersion: v1\n"),
         ("package.json", "{\"name\": \"a\"}"),
         ("tsconfig.json", "{ // a comment\n}"),
+        ("grafana.yaml", "apiVersion: 1\ndatasources: []"),
         ("chart/Chart.yaml", "name: a"),
         ("chart/templates/policy.yaml", "apiVersion: {{ .Values.a }\n"),
     ]);
@@ -167,7 +168,7 @@ fn files_that_are_no_manifests_are_named_and_stop_nothing() {
     assert!(
         matrix.code == 0
             && matrix.out.contains("default/web")
-            && matrix.err.contains("package.json, tsconfig.json"),
+            && matrix.err.contains("grafana.yaml, package.json, tsconfig.json"),
         "{matrix:?}"
     );
     assert_eq!(
@@ -186,4 +187,60 @@ fn files_that_are_no_manifests_are_named_and_stop_nothing() {
 
     repository.write("app/policy.yaml", "apiVersion: networking.k8s.io/v1\nkind: [\n");
     assert_eq!(repository.run("matrix -f @").code, 2);
+}
+
+#[test]
+fn diff_fails_when_something_that_it_cannot_read_changes() {
+    let release = "{apiVersion: helm.toolkit.fluxcd.io/v2, kind: HelmRelease, metadata: {name: a},
+        spec: {values: {open: no}, valuesFrom: [{kind: ConfigMap, name: values}]}}";
+    let values = "{apiVersion: v1, kind: ConfigMap, metadata: {name: values}, data: {open: 'no'}}";
+    let operated = "{apiVersion: example.com/v1, kind: Database, metadata: {name: a}, spec: {replicas: 1, podLabels: {open: 'no'}}}";
+    let replaced = "{apiVersion: v1, kind: Pod, metadata: {name: web, labels: {open: 'no'}}}";
+    let files = [
+        ("chart/templates/policy.yaml", "{{ if no }}", "Helm chart chart"),
+        ("values-prod.yaml", "open: no", "values-prod.yaml"),
+        ("policy.jsonnet", "networkPolicy.new(no)", "policy.jsonnet"),
+        ("dev/release.yaml", release, "HelmRelease default/a"),
+        ("prod/release.yaml", release, "HelmRelease default/a"),
+        ("prod/settings.yaml", values, "HelmRelease default/a"),
+        ("database.yaml", operated, "Database default/a"),
+        ("dev/web.yaml", replaced, "the earlier Pod default/web"),
+    ];
+    let repository = Repository::new(&[]);
+    for side in ["old", "new"] {
+        repository.write(&format!("{side}/web.yaml"), WEB);
+        repository.write(&format!("{side}/chart/Chart.yaml"), "name: a");
+        for (file, text, _) in files {
+            repository.write(&format!("{side}/{file}"), text);
+        }
+    }
+    let diff = |options: &str| repository.run(&format!("diff @/old @/new {options}"));
+    repository.write(
+        "new/database.yaml",
+        &operated.replace("replicas: 1", "replicas: 2"),
+    );
+    let same = diff("--fail-on any");
+    assert!(
+        same.code == 0 && same.out.contains("Helm chart chart"),
+        "{same:?}"
+    );
+    for (file, text, name) in files {
+        repository.write(&format!("new/{file}"), &text.replace("no", "yes"));
+        let change = diff("--fail-on opened -o json");
+        assert_eq!(
+            (change.code, &change.json()["changedNotRead"]),
+            (1, &json!([name])),
+            "{file}"
+        );
+        repository.write(&format!("new/{file}"), text);
+    }
+    repository.write("new/values-prod.yaml", "open: yes");
+    for format in ["text", "markdown", "sarif", "github"] {
+        let change = diff(&format!("--fail-on opened -o {format}"));
+        assert!(
+            change.code == 1 && change.out.contains("may have changed"),
+            "{change:?}"
+        );
+    }
+    assert_eq!(diff("--fail-on none").code, 0);
 }

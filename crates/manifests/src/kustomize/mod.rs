@@ -3,9 +3,10 @@
 mod sources;
 
 use std::collections::BTreeSet;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
+use std::thread::{self, ScopedJoinHandle};
+use std::{io, panic};
 
 use serde_json::Value;
 
@@ -63,7 +64,21 @@ pub(crate) fn directory_of(file: &Path) -> &Path {
     parent.unwrap_or(Path::new("."))
 }
 
-pub(crate) fn render(file: &Path) -> Result<String, RenderError> {
+/// A repository may have hundreds, and each takes a new process. So they are rendered a few at a time.
+pub(crate) fn render_all(files: &[&Path]) -> impl Iterator<Item = Result<String, RenderError>> {
+    let at_once = thread::available_parallelism().map_or(1, usize::from);
+    files.chunks(at_once).flat_map(|files| {
+        thread::scope(|scope| {
+            let threads: Vec<_> = files.iter().map(|file| scope.spawn(|| render(file))).collect();
+            let results = threads.into_iter().map(ScopedJoinHandle::join);
+            results
+                .map(|result| result.unwrap_or_else(|payload| panic::resume_unwind(payload)))
+                .collect::<Vec<_>>()
+        })
+    })
+}
+
+fn render(file: &Path) -> Result<String, RenderError> {
     for (program, command) in PROGRAMS {
         // A relative path could pass for an option or for a repository's URL.
         let output = std::path::absolute(directory_of(file)).and_then(|directory| {
@@ -81,7 +96,11 @@ pub(crate) fn render(file: &Path) -> Result<String, RenderError> {
             Ok(output) => {
                 let printed = String::from_utf8_lossy(&output.stderr);
                 // Its notices of deprecated fields are comments.
-                let lines: Vec<_> = printed.lines().filter(|line| !line.starts_with('#')).collect();
+                let lines: Vec<_> = printed
+                    .lines()
+                    .map(str::trim)
+                    .filter(|line| !line.starts_with('#'))
+                    .collect();
                 let message = match lines.join(" ").trim().trim_start_matches("error: ") {
                     "" => output.status.to_string(),
                     message => message.into(),

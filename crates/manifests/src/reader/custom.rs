@@ -96,9 +96,8 @@ impl Reader {
             hides: Hidden::In(identity.namespace.clone()),
         };
         let message = if is_deployer {
-            self.references
-                .of_gaps
-                .insert(object.clone(), shape::references(value));
+            let references = self.references.of_gaps.entry(object.clone()).or_default();
+            references.extend(shape::references(value));
             gap.digest = unsupported::digest(value);
             let spec = &value["spec"];
             gap.hides = match spec["targetNamespace"]
@@ -120,7 +119,7 @@ impl Reader {
         } else {
             "its operator creates pods that are not in the input; add them, or ask the cluster".into()
         };
-        self.gaps.insert(object, gap);
+        self.objects.gaps.insert(object, gap);
         pending.note(cursor, DiagnosticKind::Skipped, "", message);
         Ok(true)
     }
@@ -185,7 +184,9 @@ impl Reader {
                 digest: unsupported::digest(value),
                 hides: Hidden::In(namespace.clone()),
             };
-            self.gaps.insert(cursor.object.clone().unwrap_or_default(), gap);
+            self.objects
+                .gaps
+                .insert(cursor.object.clone().unwrap_or_default(), gap);
             let message =
                 format!("you may not read the namespace {namespace}, so what this changes is unknown");
             pending.note(cursor, DiagnosticKind::Skipped, "", message);
@@ -200,7 +201,7 @@ impl Reader {
         } = std::mem::take(&mut self.references);
         for (name, references) in of_gaps {
             let digests = references.iter().filter_map(|reference| referable.get(reference));
-            if let Some(gap) = self.gaps.get_mut(&name) {
+            if let Some(gap) = self.objects.gaps.0.get_mut(&name) {
                 let parts = digests.flatten().chain([&gap.digest]).map(Digest::to_string);
                 gap.digest = Digest::of(&parts.collect::<String>());
             }
@@ -211,7 +212,7 @@ impl Reader {
                     digest: Digest::of(&target.to_string()),
                     hides: Hidden::In(name.name.namespace.clone()),
                 };
-                self.gaps.insert(name.to_string(), gap);
+                self.objects.gaps.insert(name.to_string(), gap);
                 self.diagnostics.push(Diagnostic {
                     kind: DiagnosticKind::Skipped,
                     location: cursor.location,

@@ -27,6 +27,8 @@ const TEMPLATE_EXTENSIONS: [&str; 9] = [
     "j2",
     "jinja",
 ];
+/// These hold Kubernetes's own schemas, which mention every kind.
+const LIBRARY_DIRECTORIES: [&str; 2] = ["cue.mod", "node_modules"];
 /// A file with one of these in its name configures a chart.
 const SETTINGS_NAMES: [&str; 3] = ["values", "helmfile", "fleet"];
 /// A document with any of these was meant as a manifest.
@@ -37,11 +39,11 @@ impl Reader {
     pub fn read_paths(&mut self, paths: &[PathBuf]) {
         for path in paths {
             let result = if let Some(file) = kustomize::file_in(path) {
-                self.read_overlays(&[&file])
+                self.read_kustomization(&file)
             } else if path.is_dir() {
                 self.read_directory(path)
             } else if kustomize::is_kustomization(path) && path.is_file() {
-                self.read_overlays(&[path])
+                self.read_kustomization(path)
             } else {
                 self.read_file(path);
                 Ok(())
@@ -73,7 +75,7 @@ impl Reader {
             outside_charts.partition(|file| kustomize::is_kustomization(file));
         let (overlays, unused) = kustomize::overlays_and_unused(&kustomizations);
 
-        let mut has_manifests = !overlays.is_empty();
+        let mut has_manifests = false;
         let mut unrelated = Vec::new();
         // A kustomization decides which of the files beside and below it count.
         for file in others.into_iter().filter(|file| !is_in(file, &kustomizations)) {
@@ -94,7 +96,7 @@ impl Reader {
                 }
             }
         }
-        self.read_overlays(&overlays)?;
+        has_manifests |= self.read_overlays(&overlays)?;
 
         let charts = charts.iter().map(|file| (file, "Helm chart", CHART_ADVICE));
         let unused = unused
@@ -142,8 +144,11 @@ impl Reader {
         let label = files::label(file);
         let text = without_inner_boms(text);
         let source = Source::new(&label, &text);
-        let is_manifest =
-            |document: &Document<'_>| MANIFEST_KEYS.iter().any(|key| document.value.get(key).is_some());
+        // Other programs' files have an `apiVersion` too, but a number.
+        let is_manifest = |document: &Document<'_>| {
+            let has = |key| document.value.get(key).is_some_and(|value| !value.is_number());
+            MANIFEST_KEYS.into_iter().any(has)
+        };
         match source.documents() {
             Ok(documents) if documents.is_empty() => return Content::Empty,
             Ok(documents) if documents.iter().any(is_manifest) => {
@@ -163,7 +168,13 @@ impl Reader {
     }
 
     fn note_if_template(&mut self, file: &Path, name: &str) {
-        if self.purpose == Purpose::Analysis && files::has_extension(file, &TEMPLATE_EXTENSIONS) {
+        let is_library = Path::new(name)
+            .iter()
+            .any(|part| LIBRARY_DIRECTORIES.iter().any(|library| part == *library));
+        if self.purpose == Purpose::Analysis
+            && !is_library
+            && files::has_extension(file, &TEMPLATE_EXTENSIONS)
+        {
             let content = content_of(file);
             if mentions_policy(&content) {
                 let message =
@@ -173,20 +184,25 @@ impl Reader {
         }
     }
 
-    fn read_overlays(&mut self, overlays: &[&Path]) -> Result<(), Diagnostic> {
+    fn read_kustomization(&mut self, file: &Path) -> Result<(), Diagnostic> {
+        let has_objects = self.read_overlays(&[file])?;
+        has_objects.then_some(()).ok_or_else(|| refusal(file, NO_OBJECTS))
+    }
+
+    /// Returns whether they render any object.
+    fn read_overlays(&mut self, overlays: &[&Path]) -> Result<bool, Diagnostic> {
+        if let Some(file) = overlays.first().filter(|_| !self.may_render) {
+            let message = "the agent renders no kustomization; give it the output of `kubectl kustomize`";
+            return Err(refusal(file, message));
+        }
         let mut rendered_by = BTreeMap::new();
-        for &file in overlays {
-            if !self.may_render {
-                let message = "the agent renders no kustomization; give it the output of `kubectl kustomize`";
-                return Err(refusal(file, message));
-            }
-            let text = kustomize::render(file).map_err(|error| refusal(file, error))?;
+        let mut has_objects = false;
+        for (&file, text) in overlays.iter().zip(kustomize::render_all(overlays)) {
+            let text = text.map_err(|error| refusal(file, error))?;
             let documents = Source::new("", &text).documents();
             let documents =
                 documents.map_err(|error| refusal(file, format!("as rendered: {}", error.message)))?;
-            if documents.is_empty() && overlays.len() == 1 {
-                return Err(refusal(file, NO_OBJECTS));
-            }
+            has_objects |= !documents.is_empty();
             // One overlay could otherwise hide what another opens.
             for (object, labels) in documents
                 .iter()
@@ -204,7 +220,7 @@ impl Reader {
             }
             self.read_rendered(file, documents);
         }
-        Ok(())
+        Ok(has_objects)
     }
 
     fn read_rendered(&mut self, kustomization: &Path, documents: Vec<Document<'_>>) {
