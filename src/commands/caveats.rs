@@ -3,14 +3,21 @@
 use std::collections::BTreeSet;
 use std::fmt;
 
-use fairlead_manifests::Snapshot;
+use fairlead_manifests::{Location, Snapshot};
 use fairlead_policy_analysis::Enforcement;
 use serde::Serialize;
 
 use super::unsupported::{first_lines, section};
+use crate::output;
+use crate::report::{Finding, Level, Rule};
 
 const NOT_READ: &str = "Not read, so this answer may be incomplete";
 const ENFORCEMENT: &str = "Enforcement";
+const CAVEAT: Rule = Rule {
+    code: "caveat",
+    summary: "The answer may differ from what happens in the cluster.",
+    help: "Give the rendered manifests of what was not read, and check the agents' settings.",
+};
 
 /// As text, it is empty or starts with a blank line.
 #[derive(Default, Serialize)]
@@ -54,20 +61,36 @@ impl<'a> Caveats<'a> {
         }
     }
 
-    /// Each heading has its lines, which are not yet escaped.
-    pub fn sections(&self) -> [(&'static str, Vec<String>); 2] {
-        [
+    /// For a command whose standard output is another program's input. What was not read has its warning already.
+    pub fn warn(&self) {
+        self.enforcement_notes.iter().for_each(output::warning);
+    }
+
+    pub fn findings(&self) -> impl Iterator<Item = Finding> {
+        self.sections().map(|(heading, lines)| Finding {
+            rule: &CAVEAT,
+            level: Level::Warning,
+            message: format!("{heading}:\n{}", lines.join("\n")),
+            location: Location::default(),
+            identity: heading.into(),
+            suppression: None,
+        })
+    }
+
+    /// Returns each heading that has lines, with those lines. They are not yet escaped.
+    pub fn sections(&self) -> impl Iterator<Item = (&'static str, Vec<String>)> {
+        let sections = [
             (NOT_READ, first_lines(self.not_read.iter())),
             (ENFORCEMENT, first_lines(self.enforcement_notes.iter())),
-        ]
+        ];
+        sections.into_iter().filter(|(_, lines)| !lines.is_empty())
     }
 }
 
 impl fmt::Display for Caveats<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.sections()
-            .iter()
-            .try_for_each(|(heading, lines)| f.write_str(&section(heading, lines)))
+            .try_for_each(|(heading, lines)| f.write_str(&section(heading, &lines)))
     }
 }
 

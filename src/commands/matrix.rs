@@ -9,6 +9,7 @@ use fairlead_model::ports::Ports;
 use fairlead_policy_analysis::{AllowedConnection, Connections, Matrix, MatrixPeer};
 use serde::Serialize;
 
+use super::caveats::Caveats;
 use super::connections::{self, Names, Row};
 use super::connections_json::{self, GroupJson, PairsJson};
 use super::input::{self, InputArgs};
@@ -82,12 +83,15 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         Unit::Namespace => progress::during("Adding up the namespaces".into(), || connections.by_namespace()),
     };
     let unsupported = Unsupported(&snapshot.unsupported);
+    let caveats = Caveats::of(&[&snapshot]);
     match args.output {
         Format::Text => output::print(
-            &unsupported.after(page(&names.rows(&connections), &names.exposure_rows(&exposure))),
+            &caveats
+                .after(unsupported.after(page(&names.rows(&connections), &names.exposure_rows(&exposure)))),
         )?,
         Format::Mermaid => {
             unsupported.warn();
+            caveats.warn();
             output::print(&mermaid(
                 &connections,
                 &names,
@@ -95,7 +99,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 &names.exposure_rows(&exposure),
             )?)?;
         }
-        Format::Json => output::print_json(&unsupported.after(Json {
+        Format::Json => output::print_json(&caveats.after(unsupported.after(Json {
             connections: PairsJson {
                 connections: &connections,
                 keep: |pair| !is_between_replicas(pair),
@@ -105,7 +109,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 keep: is_between_replicas,
             },
             exposure: connections_json::exposure(&exposure, None),
-        }))?,
+        })))?,
     }
     Ok(Answer::Yes)
 }

@@ -2,6 +2,7 @@
 
 mod page;
 
+use std::collections::BTreeSet;
 use std::fmt::Write;
 use std::path::PathBuf;
 
@@ -14,6 +15,7 @@ use serde::Serialize;
 
 use self::page::Section;
 use super::causes::Locator;
+use super::caveats::Caveats;
 use super::connections_json::{self, GroupJson, PairsJson};
 use super::input::{self, ClusterArgs, Sources};
 use super::unsupported::{self, PolicyJson, Unsupported};
@@ -23,6 +25,8 @@ use crate::{progress, text};
 
 const CLUSTER: &str = "cluster";
 const CHANGED: &str = "Of those, these may have changed, and may open or close any connection";
+const CHANGED_UNREAD: &str =
+    "These were not read and may have changed, so they may open or close any connection";
 const KEPT: &str = "In the cluster and not in the files; taken to stay, unless you pass --prune";
 const PRUNED: &str = "In the cluster and not in the files; taken to be deleted";
 const ELSEWHERE: &str = "In namespaces that the files do not touch; taken to stay";
@@ -97,6 +101,9 @@ struct Json<'a> {
     exposure: ChangesJson<'a>,
     omitted_policies: Vec<OmittedJson>,
     changed_unsupported_policies: Vec<PolicyJson<'a>>,
+    changed_not_read: &'a BTreeSet<&'a str>,
+    #[serde(flatten)]
+    caveats: &'a Caveats<'a>,
 }
 
 #[derive(Serialize)]
@@ -141,6 +148,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     })?;
 
     let unsupported = Unsupported(&diff.unsupported);
+    let caveats = Caveats::of(&[&old, &new]);
+    let changed_not_read = old.inventory.changed_gaps(&new.inventory);
     let omitted_lines = |is_prunable| {
         let names = omitted.iter().filter(|policy| policy.is_prunable == is_prunable);
         unsupported::first_lines(Vec::from_iter(names.map(|policy| &policy.name)).into_iter())
@@ -157,6 +166,11 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         (
             CHANGED,
             unsupported::first_lines(diff.changed_unsupported.iter()),
+            &INCOMPLETE,
+        ),
+        (
+            CHANGED_UNREAD,
+            unsupported::first_lines(changed_not_read.iter()),
             &INCOMPLETE,
         ),
     ];
@@ -178,7 +192,9 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         },
     };
     let no_change = (diff.opened.is_empty() && diff.closed.is_empty()).then(|| {
-        let scope = if diff.unsupported.is_empty() {
+        let scope = if !changed_not_read.is_empty() {
+            " by what could be read"
+        } else if diff.unsupported.is_empty() {
             ""
         } else {
             " by NetworkPolicy"
@@ -188,7 +204,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let summary = page::summary(&diff.opened, &diff.closed);
     let fails_on_opened = matches!(args.fail_on, FailOn::Any | FailOn::Opened);
     let fails_on_closed = matches!(args.fail_on, FailOn::Any | FailOn::Closed);
-    let fails_as_incomplete = !diff.is_complete && !matches!(args.fail_on, FailOn::None);
+    let is_complete = diff.is_complete && changed_not_read.is_empty();
+    let fails_as_incomplete = !is_complete && !matches!(args.fail_on, FailOn::None);
     let findings = || {
         let level = |fails| if fails { Level::Error } else { Level::Warning };
         let moved = |location: &Location| match (&args.old.files[..], &args.new.files[..]) {
@@ -209,6 +226,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             identity: (*heading).into(),
             suppression: None,
         }));
+        findings.extend(caveats.findings());
         findings
     };
     match args.output {
@@ -234,17 +252,20 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 pruned: args.prune && policy.is_prunable,
             })),
             changed_unsupported_policies: diff.changed_unsupported.iter().map(PolicyJson::from).collect(),
+            changed_not_read: &changed_not_read,
+            caveats: &caveats,
         }))?,
         Format::Text => {
             let mut page = no_change.unwrap_or_else(|| [opened.text(), closed.text()].concat().join("\n"));
             page.extend(notes.map(|(heading, lines, _)| unsupported::section(heading, lines)));
-            output::print(&page)?;
+            output::print(&caveats.after(page))?;
         }
         Format::Markdown => {
             let mut page = no_change.unwrap_or_else(|| format!("**{summary}**\n"));
             opened.markdown(&mut page)?;
             closed.markdown(&mut page)?;
-            for (heading, lines, _) in notes {
+            let notes = notes.map(|(heading, lines, _)| (*heading, lines.clone()));
+            for (heading, lines) in notes.chain(caveats.sections()) {
                 writeln!(page, "\n### {heading}\n")?;
                 for line in lines {
                     writeln!(page, "- {}", text::markdown(line))?;

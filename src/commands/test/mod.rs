@@ -7,16 +7,17 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
-use fairlead_manifests::{Location, Purpose};
-use fairlead_model::policy::Direction;
+use fairlead_manifests::{Location, Purpose, Snapshot};
+use fairlead_model::policy::{Direction, NetworkPolicy};
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::Cause;
 use fairlead_policy_analysis::assertions::{Checker, Failure};
 use fairlead_policy_analysis::explain::Resolver;
+use fairlead_policy_analysis::{Cause, Enforcement};
 use serde::Serialize;
 
 use self::file::File;
 use super::causes::{CauseJson, Locator, rule_path};
+use super::caveats::Caveats;
 use super::connections_json::ExampleJson;
 use super::input::{self, InputArgs};
 use super::unsupported::Unsupported;
@@ -63,6 +64,8 @@ struct Outcome<'a> {
     location: Location,
     must_reach: bool,
     failure: Option<Failure<'a>>,
+    /// It fails only because of the agents' modes.
+    is_unenforced: bool,
 }
 
 #[derive(Serialize)]
@@ -96,9 +99,17 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         node_local_addresses: &[],
     };
 
+    let enforced = without_unenforced_policies(&snapshot);
+    let enforced = enforced
+        .as_ref()
+        .map(|snapshot| input::quiet_cluster_view(snapshot, Ports::NONE));
+
     let mut outcomes = Vec::new();
     let mut errors = Vec::new();
     progress::during("Checking the assertions".into(), || {
+        let as_enforced = enforced
+            .as_ref()
+            .map(|view| Checker::new(view, pod_cidrs.clone()));
         let checker = Checker::new(&view, pod_cidrs);
         for statement in &file.assertions {
             let location = Location {
@@ -106,16 +117,27 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 line: Some(statement.referenced.line()),
             };
             let name = statement.value.to_string();
-            let checked = statement
-                .value
-                .resolve(&resolver)
-                .and_then(|assertion| Ok((assertion.must_reach, checker.check(&assertion)?)));
+            let checked = statement.value.resolve(&resolver).and_then(|assertion| {
+                let mut failure = checker.check(&assertion)?;
+                let as_enforced = as_enforced
+                    .as_ref()
+                    .filter(|_| failure.is_none() && !assertion.must_reach);
+                if let Some(checker) = as_enforced {
+                    failure = checker.check(&assertion)?;
+                }
+                Ok((
+                    assertion.must_reach,
+                    as_enforced.is_some() && failure.is_some(),
+                    failure,
+                ))
+            });
             match checked {
-                Ok((must_reach, failure)) => outcomes.push(Outcome {
+                Ok((must_reach, is_unenforced, failure)) => outcomes.push(Outcome {
                     name,
                     location,
                     must_reach,
                     failure,
+                    is_unenforced,
                 }),
                 Err(error) => errors.push(plain(format_args!("{location}: {name}: {error:#}"))),
             }
@@ -125,6 +147,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 
     let locator = Locator::within(&snapshot);
     let unsupported = Unsupported(&snapshot.unsupported);
+    let caveats = Caveats::of(&[&snapshot]);
     let failed = outcomes
         .iter()
         .filter(|outcome| outcome.failure.is_some())
@@ -132,21 +155,34 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let summary = format!("{} passed, {failed} failed.", outcomes.len() - failed);
     let findings = || {
         unsupported.warn();
-        Vec::from_iter(outcomes.iter().filter_map(|outcome| outcome.finding(locator)))
+        let failures = outcomes.iter().filter_map(|outcome| outcome.finding(locator));
+        Vec::from_iter(failures.chain(caveats.findings()))
     };
     match args.output {
         Format::Text => {
             let lines: String = outcomes.iter().map(|outcome| outcome.text(locator)).collect();
-            output::print(&unsupported.after(format!("{lines}\n{summary}\n")))?;
+            output::print(&caveats.after(unsupported.after(format!("{lines}\n{summary}\n"))))?;
         }
-        Format::Json => output::print_json(&unsupported.after(Json {
+        Format::Json => output::print_json(&caveats.after(unsupported.after(Json {
             passed: failed == 0,
             assertions: outcomes.iter().map(|outcome| outcome.json(locator)).collect(),
-        }))?,
+        })))?,
         Format::Sarif => report::print_sarif("test", &findings())?,
         Format::Github => report::print_github(&findings(), &summary)?,
     }
     Ok(Answer::from(failed == 0))
+}
+
+/// A pod may be placed on any node, so "never" holds only by the policies that every node enforces.
+/// Returns `None` if those are all.
+fn without_unenforced_policies(snapshot: &Snapshot) -> Option<Snapshot> {
+    let enforcement = Enforcement::new(&snapshot.nodes, &snapshot.pods, &snapshot.inventory);
+    let is_enforced = |policy: &NetworkPolicy| enforcement.is_enforced_everywhere(&policy.name.namespace);
+    (!snapshot.policies.iter().all(is_enforced)).then(|| {
+        let mut enforced = snapshot.clone();
+        enforced.policies.retain(is_enforced);
+        enforced
+    })
 }
 
 impl Outcome<'_> {
@@ -164,6 +200,10 @@ impl Outcome<'_> {
             "{example} is {}",
             if self.must_reach { "denied" } else { "allowed" }
         )];
+        if self.is_unenforced {
+            lines.push("the policies deny it, but not every node enforces them".into());
+            return lines;
+        }
         lines.extend(not_isolated.iter().map(|direction| match direction {
             Direction::Egress => "no policy isolates the source's egress".into(),
             Direction::Ingress => "no policy isolates the destination's ingress".into(),

@@ -1,6 +1,7 @@
 //! What the commands learn from a real API server: the agents' settings, and how much they may see.
 //! No agent runs here; Pods with the chart's arguments stand in for them.
 
+use std::fs;
 use std::path::Path;
 
 use fairlead_testkit::{ApiServer, Netns, TIMEOUT, require, wait_until};
@@ -94,13 +95,24 @@ fn agents_settings_count(cluster: &Cluster<'_>) {
     );
     let from_outside = "explain --from 192.0.2.1 --to shop/db --port 80";
     cluster.assert_answer(from_outside, 1, "audit for bank");
+    let assertions = cluster.netns.dir().join("assertions.yaml");
+    fs::write(
+        &assertions,
+        "assertions: [{from: internet, neverReaches: shop/db}]",
+    )
+    .unwrap();
+    let test = format!("test {}", assertions.display());
+    cluster.assert_answer(&test, 0, "1 passed");
     cluster.set_agent("n2", "agent --mode=audit --audit-namespaces=bank,shop");
+    cluster.assert_answer(&test, 1, "not every node enforces them");
     cluster.assert_answer(from_outside, 0, "only audits");
     // The client's node still enforces.
     cluster.assert_answer(TO_DB, 1, "Denied");
     cluster.set_mode("n1", &json!("off"));
     cluster.assert_answer(TO_DB, 0, "mode is off");
-    cluster.assert_answer("check", 0, "on n1: the mode is off");
+    for command in ["check", "matrix", "diff cluster cluster -o markdown"] {
+        cluster.assert_answer(command, 0, "the mode is off");
+    }
     cluster.set_mode("n1", &Value::Null);
 }
 
@@ -155,4 +167,17 @@ fn a_namespaces_admin_gets_a_partial_answer(cluster: &Cluster<'_>) {
         assert!(refused.code == 2 && refused.err.contains(words), "{refused:?}");
     }
     assert_eq!(run("check -n shop --strict", "").code, 1);
+    assert!(run("matrix -n shop", "").out.contains("every namespace but shop"));
+    // Only a change within the namespace can be judged.
+    let diff = |input: &str| run("diff cluster cluster+- -n shop --fail-on opened -o json", input);
+    assert_eq!(diff(DENY).code, 0);
+    assert_eq!(
+        diff(&DENY.replace("podSelector: {},", "podSelector: {}, ingress: [{}],")).code,
+        1
+    );
+    let elsewhere = diff(&DENY.replace("shop", "bank"));
+    assert_eq!(
+        (elsewhere.code, &elsewhere.json()["changedNotRead"]),
+        (1, &json!(["NetworkPolicy bank/deny"]))
+    );
 }

@@ -61,6 +61,12 @@ impl<'a> Enforcement<'a> {
         .unwrap_or_default()
     }
 
+    pub fn is_enforced_everywhere(&self, namespace: &str) -> bool {
+        self.modes
+            .values()
+            .all(|modes| modes.of_namespace(namespace) == Mode::Enforce)
+    }
+
     /// Returns the `--allow-to-node` of the agent on the pod's node.
     pub fn allow_to_node(&self, pod: &Pod) -> Option<&'a Ports> {
         Some(&self.inventory.agents.get(pod.node.as_deref()?)?.allow_to_node)
