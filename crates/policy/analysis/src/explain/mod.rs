@@ -4,6 +4,7 @@
 //! each pair of pods and IP family, and follows Services as a node does. [`Outcome`] evaluates them and picks the one to show.
 
 mod destination;
+mod endpoints;
 mod outcome;
 mod query;
 mod target;

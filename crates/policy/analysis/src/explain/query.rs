@@ -9,7 +9,8 @@ use fairlead_model::ports::Protocol;
 use fairlead_model::{ObjectName, Uid};
 use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
 
-use super::destination::{Candidate, Destination, Forwarding};
+use super::destination::{Destination, Forwarding};
+use super::endpoints::Candidate;
 use super::{Resolver, Target};
 use crate::cluster_view::address_pairs;
 use crate::{ClusterView, Enforcement, text};
