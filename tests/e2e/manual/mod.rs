@@ -6,6 +6,7 @@ mod links;
 pub mod metrics;
 mod options;
 mod readme;
+mod workflow;
 
 use std::fs;
 use std::path::{Path, PathBuf};
