@@ -4,6 +4,7 @@ SHELL := bash
 WINDOWS := --target x86_64-pc-windows-gnu
 CARGO := . scripts/env.sh && cargo
 CLIPPY := $(CARGO) clippy --locked --workspace --all-targets
+WEB_TOOL := . scripts/env.sh && cd src/html/page && "$$FAIRLEAD_WEB_TOOLS"/node_modules/.bin
 SCRIPTS = $(shell find . -name '*.sh' -not -path './target/*' -not -path './.git/*')
 
 .PHONY: help demo quick lint test bench audit dist
@@ -22,17 +23,19 @@ quick: ## Check formatting and run the unit tests
 	$(CARGO) fmt --all --check
 	$(CARGO) test --locked --workspace --lib --bins --quiet
 
-lint: ## Run rustfmt, shellcheck, actionlint, cargo-deny, and clippy for Linux and Windows
-	@scripts/setup.sh base lint checks windows
+lint: ## Run rustfmt, shellcheck, actionlint, Biome, tsc, cargo-deny, and clippy for Linux and Windows
+	@scripts/setup.sh base lint checks web windows
 	$(CARGO) fmt --all --check
 	shellcheck --external-sources .ci/run $(SCRIPTS)
 	. scripts/env.sh && actionlint .github/workflows/*.yml
+	$(WEB_TOOL)/biome ci --error-on-warnings
+	$(WEB_TOOL)/tsc
 	$(CARGO) deny --locked check licenses bans sources
 	$(CLIPPY) -- -D warnings
 	$(CLIPPY) $(WINDOWS) -- -D warnings
 
 test: lint ## Lint, cross-build for Windows and run every test
-	@scripts/setup.sh wine kubernetes node vm chart image
+	@scripts/setup.sh wine kubernetes node vm chart image browser
 	$(CARGO) build --locked $(WINDOWS) --package fairlead --package fairlead-hcn-standin
 	$(CARGO) test --locked --workspace --no-fail-fast
 

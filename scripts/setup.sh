@@ -6,6 +6,8 @@
 #   base        a C compiler, make, iproute2, iptables, ipset, nftables and conntrack
 #   lint        rustfmt, clippy and shellcheck
 #   checks      actionlint and cargo-deny
+#   web         Node.js, and TypeScript and Biome, which check the HTML page's script
+#   browser     Chromium and its WebDriver
 #   chart       helm, kubectl and promtool
 #   image       jq, binutils, hivex, and the packages that go in the Linux image
 #   windows     MinGW, and Rust's standard library for Windows
@@ -23,6 +25,8 @@ ETCD_CONDA_VERSION=3.4.16 # the newest that conda-forge has
 HELM_VERSION=4.2.0
 ACTIONLINT_VERSION=1.7.12
 CARGO_DENY_VERSION=0.19.0
+TYPESCRIPT_VERSION=7.1.2
+BIOME_VERSION=2.6.12
 KUBERNETES_RELEASES=${KUBERNETES_RELEASES:-https://dl.k8s.io/release}
 ETCD_RELEASES=${ETCD_RELEASES:-https://github.com/etcd-io/etcd/releases/download}
 HELM_RELEASES=${HELM_RELEASES:-https://get.helm.sh}
@@ -101,6 +105,26 @@ setup_lint() {
 
 setup_checks() {
     release_provide actionlint cargo-deny
+}
+
+setup_web() {
+    local packages=("typescript@$TYPESCRIPT_VERSION" "@biomejs/biome@$BIOME_VERSION")
+    apt_provide node:nodejs npm:npm
+    [ "$(cat "$FAIRLEAD_WEB_TOOLS/installed" 2>/dev/null)" != "${packages[*]}" ] || return 0
+    say "installing ${packages[*]}"
+    npm install --prefix "$scratch/web" --ignore-scripts --no-audit --no-fund "${packages[@]}" >/dev/null
+    echo "${packages[*]}" >"$scratch/web/installed"
+    rm -rf "$FAIRLEAD_WEB_TOOLS"
+    mv -T "$scratch/web" "$FAIRLEAD_WEB_TOOLS"
+}
+
+# Ubuntu has Chromium only as a snap, which cannot read the tests' temporary files.
+setup_browser() {
+    if grep -qsx ID=debian /etc/os-release; then
+        apt_provide chromium:chromium chromedriver:chromium-driver
+    elif ! { have chromium && have chromedriver; }; then
+        say "installing no browser; to test the HTML page, put chromium and chromedriver in PATH"
+    fi
 }
 
 setup_chart() {
@@ -306,7 +330,7 @@ download_release() { # PROGRAM DIR
     tar -xzf "$2/$archive" -C "$2" --no-same-owner --no-anchored --transform 's|.*/||' "$1"
 }
 
-usage="usage: setup.sh base|lint|checks|chart|image|windows|wine|kubernetes|node|vm..."
+usage="usage: setup.sh base|lint|checks|web|browser|chart|image|windows|wine|kubernetes|node|vm..."
 [ $# -ge 1 ] || die "$usage"
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 have cargo || die "install Rust first, for example with rustup"

@@ -2,6 +2,7 @@
 
 mod allocator;
 mod commands;
+mod html;
 mod kubectl;
 mod logging;
 mod output;

@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use clap::ValueEnum;
-use fairlead_manifests::Purpose;
+use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::{AllowedConnection, Connections, Matrix, MatrixPeer};
+use fairlead_policy_analysis::{AllowedConnection, ClusterView, Connections, Lint, Matrix, MatrixPeer};
 use serde::Serialize;
 
 use super::caveats::Caveats;
@@ -15,7 +15,7 @@ use super::connections_json::{self, GroupJson, PairsJson};
 use super::input::{self, InputArgs};
 use super::unsupported::Unsupported;
 use crate::output::{self, Answer};
-use crate::{progress, text};
+use crate::{html, progress, text};
 
 /// Mermaid refuses to draw more.
 const MAX_EDGES: usize = 500;
@@ -23,7 +23,7 @@ const MAX_EDGES: usize = 500;
 /// Show who can reach whom, by workload
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  fairlead matrix -n shop\n  fairlead matrix --by namespace\n  helm template ./chart | fairlead matrix -f - -o mermaid"
+    after_help = "Examples:\n  fairlead matrix -n shop\n  fairlead matrix --by namespace\n  fairlead matrix -o html > matrix.html\n  helm template ./chart | fairlead matrix -f - -o mermaid"
 )]
 pub struct Args {
     #[command(flatten)]
@@ -53,6 +53,7 @@ enum Format {
     Text,
     Json,
     Mermaid,
+    Html,
 }
 
 #[derive(Serialize)]
@@ -72,6 +73,10 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             "the input has no pods or workloads{}",
             namespace.map(|name| format!(" in {name}")).unwrap_or_default()
         ));
+    }
+    if matches!(args.output, Format::Html) {
+        html::print(&snapshot, &view, namespace, &warnings(&snapshot, &view))?;
+        return Ok(Answer::Yes);
     }
     let Matrix {
         connections,
@@ -99,6 +104,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 &names.exposure_rows(&exposure),
             )?)?;
         }
+        Format::Html => unreachable!("the page needs another matrix, and is printed above"),
         Format::Json => output::print_json(&caveats.after(unsupported.after(Json {
             connections: PairsJson {
                 connections: &connections,
@@ -112,6 +118,19 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         })))?,
     }
     Ok(Answer::Yes)
+}
+
+/// Everything that the other formats say beside the result, on either output.
+fn warnings(snapshot: &Snapshot, view: &ClusterView<'_>) -> Vec<String> {
+    let refused = view.cluster.refused().iter();
+    let refused =
+        refused.map(|(policy, limit)| format!("NetworkPolicy {policy}: {}", Lint::OverLimit(*limit)));
+    let mut warnings = Vec::from_iter(snapshot.warnings.iter().map(ToString::to_string));
+    warnings.extend(refused);
+    for (heading, lines) in Caveats::of(&[snapshot]).sections() {
+        warnings.extend(lines.iter().map(|line| format!("{heading}: {line}")));
+    }
+    warnings
 }
 
 fn is_between_replicas(connection: &AllowedConnection<'_>) -> bool {

@@ -17,6 +17,8 @@ mod agent;
 mod apiserver;
 pub mod arbitrary;
 #[cfg(target_os = "linux")]
+mod browser;
+#[cfg(target_os = "linux")]
 pub mod cns;
 mod files;
 #[cfg(target_os = "linux")]
@@ -49,6 +51,7 @@ pub use wait::{TIMEOUT, holds_for, wait_for, wait_until};
 pub use {
     agent::{Agent, AgentSpec, DNS_IP, IMDS_IP, sum_samples},
     apiserver::ApiServer,
+    browser::Browser,
     http::Response,
     netns::Netns,
     nix::sys::signal::Signal,

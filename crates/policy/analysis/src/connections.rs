@@ -87,6 +87,31 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// Gives each cause blocks of its own. Where each workload has its own policy, no two pairs have the same
+    /// causes, and there would otherwise be a block for every pair.
+    pub fn add_links_and_causes_apart(
+        &mut self,
+        from: usize,
+        links: impl IntoIterator<Item = (usize, Link<'a>)>,
+    ) {
+        let mut by_cause = BTreeMap::<_, Vec<_>>::new();
+        let bare = links.into_iter().map(|(to, (ports, causes))| {
+            for cause in causes {
+                by_cause.entry(cause).or_default().push(to);
+            }
+            (to, (ports, Vec::new()))
+        });
+        self.add_links(from, bare);
+        for (cause, to) in by_cause {
+            let key = (
+                Direction::Egress,
+                Ends::Groups(to),
+                (PortTable::default(), vec![cause]),
+            );
+            self.0.entry(key).or_default().push(from);
+        }
+    }
+
     pub fn add_outside(
         &mut self,
         group: usize,

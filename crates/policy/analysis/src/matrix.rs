@@ -14,7 +14,7 @@ use crate::cluster_view::address_pairs;
 use crate::connections::{Builder, Link};
 use crate::outside::Outside;
 use crate::tiers::{Rule, Traffic, allowed, oriented};
-use crate::{Cause, ClusterView, Connections, Exposure, MatrixPeer, PortTable, exposure};
+use crate::{Block, Cause, ClusterView, Connections, Exposure, MatrixPeer, PortTable, exposure};
 
 pub struct Matrix<'a> {
     pub connections: Connections<'a>,
@@ -27,9 +27,13 @@ impl<'a> Matrix<'a> {
         Self::new(view, namespace, false)
     }
 
-    /// As [`Self::of`], and each block has the rules that allow it. That makes more blocks.
-    pub fn with_rules(view: &'a ClusterView<'a>, namespace: Option<&str>) -> Self {
-        Self::new(view, namespace, true)
+    /// As [`Self::of`], with the allowing rules. A block with outside addresses has its own. Those between
+    /// workloads are returned apart, as overlapping blocks with one cause and no ports.
+    pub fn with_rules(view: &'a ClusterView<'a>, namespace: Option<&str>) -> (Self, Vec<Block<'a>>) {
+        let mut matrix = Self::new(view, namespace, true);
+        let blocks = &mut matrix.connections.blocks;
+        let rules = blocks.extract_if(.., |block| block.ports.is_empty()).collect();
+        (matrix, rules)
     }
 
     fn new(view: &'a ClusterView<'a>, namespace: Option<&str>, with_causes: bool) -> Self {
@@ -101,12 +105,14 @@ impl<'a> Comparison<'_, 'a> {
             if is_changed[from] {
                 destinations = neighbours(group, Direction::Egress);
             }
-            builder.add_links(
-                from,
-                destinations
-                    .into_iter()
-                    .map(|to| (to, self.link(group, &groups[to]))),
-            );
+            let links = destinations
+                .into_iter()
+                .map(|to| (to, self.link(group, &groups[to])));
+            if self.before.is_none() {
+                builder.add_links_and_causes_apart(from, links);
+            } else {
+                builder.add_links(from, links);
+            }
             if is_changed[from] && group.is_in_scope {
                 for direction in Direction::BOTH {
                     for (ports, addresses) in self.outside(group, direction).groups() {
