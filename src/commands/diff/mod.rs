@@ -227,6 +227,14 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             suppression: None,
         }));
         findings.extend(caveats.findings());
+        // With no policy to point at, a finding about files belongs to the new side as a whole.
+        if let (false, [path]) = (args.old.cluster || args.new.cluster, &args.new.files[..])
+            && path.exists()
+        {
+            for finding in findings.iter_mut().filter(|found| found.location.file.is_none()) {
+                finding.location.file = Some(path.to_string_lossy().into());
+            }
+        }
         findings
     };
     match args.output {

@@ -80,6 +80,10 @@ fn it_passes_a_harmless_change_and_annotates_one_that_opens_a_connection() {
         "{summary}"
     );
 
+    commit("echo '{kind: Pod, apiVersion: v1, metadata: {name: stray}}' > deploy/stray.yaml");
+    let (passed, log, _) = run_steps(repository);
+    assert!(!passed && log.contains("opened,file=deploy::"), "{log}");
+
     // The policies that are responsible are now only in the base branch's checkout.
     commit("git rm -q deploy/policies.yaml deploy/dns.yaml");
     let (passed, log, _) = run_steps(repository);
