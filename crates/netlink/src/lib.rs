@@ -1,8 +1,9 @@
-//! Netlink framing and blocking sockets, for nftables, conntrack and routes.
+//! Netlink framing and blocking sockets, for nftables, conntrack, packet queues and routes.
 //!
 //! `netlink-packet-netfilter` would give typed messages, but it has no `ct` expression, and
 //! its parser formats a whole list anew for each of its elements, which is quadratic on a set dump.
 
+mod queue;
 mod read;
 pub mod route;
 mod socket;
@@ -11,6 +12,7 @@ mod socket;
 mod sys;
 mod write;
 
+pub use queue::{Queue, QueueCloser, QueuedPacket, Received};
 pub use read::{Attributes, Message, messages};
 pub use socket::{NetlinkFamily, RequestError, Socket, Subscription};
 pub use write::{AttributeWriter, Request, flags};

@@ -5,7 +5,7 @@ use std::io;
 use crate::sys::{Fd, Wait};
 use crate::{Message, Request, messages};
 
-const NLMSG_ERROR: u16 = 2;
+pub(crate) const NLMSG_ERROR: u16 = 2;
 const NLMSG_DONE: u16 = 3;
 const NLM_F_DUMP_INTR: u16 = 0x10;
 /// An error quotes the message that caused it, and ours stay under 64 KiB.
@@ -143,6 +143,10 @@ impl Socket {
         ))
     }
 
+    pub(crate) fn into_parts(self) -> (Fd, Vec<u8>) {
+        (self.fd, self.buffer)
+    }
+
     fn send(&mut self, request: Request) -> io::Result<u32> {
         let first = self.next_sequence;
         self.next_sequence = first.wrapping_add(request.message_count() as u32);
@@ -152,7 +156,7 @@ impl Socket {
 }
 
 /// Reads the result in an `NLMSG_ERROR` or `NLMSG_DONE` message.
-fn outcome(message: &Message<'_>) -> io::Result<()> {
+pub(crate) fn outcome(message: &Message<'_>) -> io::Result<()> {
     match message
         .payload
         .first_chunk()

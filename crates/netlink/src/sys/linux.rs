@@ -2,6 +2,7 @@
 
 use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
+use std::time::Duration;
 
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::{NETFILTER, SocketAddrNetlink};
@@ -92,6 +93,10 @@ impl Fd {
         sockopt::set_socket_recv_buffer_size_force(&self.0, bytes)
             .or_else(|_| sockopt::set_socket_recv_buffer_size(&self.0, bytes))
             .map_err(Into::into)
+    }
+
+    pub fn set_receive_timeout(&self, timeout: Duration) -> io::Result<()> {
+        sockopt::set_socket_timeout(&self.0, sockopt::Timeout::Recv, Some(timeout)).map_err(Into::into)
     }
 
     /// A batch is atomic only as one datagram, so the buffer grows to fit it.

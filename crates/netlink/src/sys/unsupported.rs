@@ -32,6 +32,10 @@ impl Fd {
         match self.0 {}
     }
 
+    pub fn set_receive_timeout(&self, _: std::time::Duration) -> io::Result<()> {
+        match self.0 {}
+    }
+
     pub fn send(&self, _: &[u8]) -> io::Result<()> {
         match self.0 {}
     }
