@@ -22,6 +22,10 @@ policy:
   auditNamespaces: []
   # On Linux, their pods may send from addresses that are not their own, as VPNs and virtual machines do.
   sourceCheckExemptNamespaces: []
+  # For domainNames rules, on Linux: IP addresses of resolvers to trust besides kube-dns and a node-local cache.
+  trustedResolvers: []
+  # How long past its TTL an address from a DNS answer stays allowed. Empty means 60s.
+  dnsGrace: ""
 
 # The chained plugin holds each new pod until its rules are in force.
 cni:

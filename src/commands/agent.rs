@@ -1,7 +1,7 @@
 //! `fairlead agent`
 
 use std::collections::BTreeSet;
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::time::Duration;
 
@@ -76,6 +76,15 @@ pub struct Args {
     /// They can then pass for any peer (Linux)
     #[arg(long, value_name = "LIST", value_delimiter = ',', value_parser = namespace_name)]
     source_check_exempt_namespaces: Vec<String>,
+
+    /// IP addresses of resolvers whose answers count for domainNames rules, besides the Service
+    /// kube-system/kube-dns and a node-local cache (Linux)
+    #[arg(long, value_name = "LIST", value_delimiter = ',')]
+    trusted_resolvers: Vec<IpAddr>,
+
+    /// How long past its TTL an address stays allowed by a domainNames rule (Linux)
+    #[arg(long, value_name = "DURATION", default_value = "60s", value_parser = duration)]
+    dns_grace: Duration,
 
     /// What to do while Azure NPM enforces on this node
     #[arg(long, value_enum, value_name = "ACTION", default_value = "stand-by")]
@@ -208,6 +217,8 @@ impl Args {
                 peer_coalesce: self.peer_coalesce,
                 peer_watch_linger: self.peer_watch_linger,
                 resync: self.resync,
+                more_resolvers: self.trusted_resolvers.into_iter().collect(),
+                dns_grace: self.dns_grace,
                 npm_grace: (self.beside_npm == BesideNpm::StandBy).then_some(self.npm_grace),
                 remove_taint: self.remove_taint,
             },

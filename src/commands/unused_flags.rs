@@ -13,6 +13,8 @@ const POLICY: &[&str] = &[
     "mode",
     "audit_namespaces",
     "source_check_exempt_namespaces",
+    "trusted_resolvers",
+    "dns_grace",
     "beside_npm",
     "npm_grace",
     "peer_coalesce",
@@ -37,7 +39,7 @@ pub fn warn(matches: &ArgMatches, config: &Config) {
     let has = |role| config.roles.contains(&role);
     let has_azure_pool = has(Role::Ipam) && matches!(config.ipam.pool, PoolSource::NetworkConfig);
     let audit = format!("--mode audit, or the Node's label {MODE_LABEL}=audit");
-    let requirements: [(&[&str], bool, &str); 10] = [
+    let requirements: [(&[&str], bool, &str); 11] = [
         (POLICY, has(Role::Policy), "the policy role"),
         (SNAT, has(Role::Snat), "the snat role"),
         (IPAM, has(Role::Ipam), "the ipam role"),
@@ -58,6 +60,7 @@ pub fn warn(matches: &ArgMatches, config: &Config) {
             "--beside-npm stand-by",
         ),
         (&["peer_coalesce"], cfg!(windows), "Windows"),
+        (&["trusted_resolvers", "dns_grace"], !cfg!(windows), "Linux"),
         (
             &["cni_bin_dir", "cni_conf_dir", "host_state_dir"],
             config.cni.install.is_some() || config.cni.remove_from.is_some(),

@@ -33,6 +33,12 @@ agent
 {{- with and (eq .os "linux") $values.policy.sourceCheckExemptNamespaces }}
 --source-check-exempt-namespaces={{ join "," . }}
 {{- end }}
+{{- with and (eq .os "linux") $values.policy.trustedResolvers }}
+--trusted-resolvers={{ join "," . }}
+{{- end }}
+{{- with and (eq .os "linux") $values.policy.dnsGrace }}
+--dns-grace={{ . }}
+{{- end }}
 {{- with $system.allowToNode }}
 --allow-to-node={{ has "all" . | ternary "all" (join "," .) }}
 {{- end }}

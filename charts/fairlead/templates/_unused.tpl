@@ -20,7 +20,7 @@
   policy.auditNamespaces needs the mode audit, and {{ $os }} has {{ $mode }}
 {{- end -}}
 {{- end -}}
-{{- if and (not (has "policy" $roles)) (or (ne $values.policy.mode "enforce") $values.policy.auditNamespaces $values.policy.sourceCheckExemptNamespaces) }}
+{{- if and (not (has "policy" $roles)) (or (ne $values.policy.mode "enforce") $values.policy.auditNamespaces $values.policy.sourceCheckExemptNamespaces $values.policy.trustedResolvers $values.policy.dnsGrace) }}
   policy.* needs the policy role
 {{- end -}}
 {{- if and (not $values.cni.enabled) (not (has "ipam" $roles)) (without $values.cni.exemptNamespaces "kube-system") }}

@@ -37,6 +37,7 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
         policy::BEHIND_FILE,
         policy::NAMESPACES_FILE,
         policy::NAMESPACES_BEHIND_FILE,
+        fairlead_nft::DNS_STATE_FILE,
         snat::STATE_FILE,
         fairlead_ipam_controller::STATE_FILE,
         fairlead_sandbox::STATE_FILE,

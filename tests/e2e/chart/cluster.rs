@@ -173,7 +173,8 @@ impl Fixture {
         json!({
             "image": {"pullSecrets": ["registry"]},
             "apiServer": {"url": "https://127.0.0.1:6443"},
-            "policy": {"mode": "audit", "auditNamespaces": ["staging", "test"], "sourceCheckExemptNamespaces": ["vpn"]},
+            "policy": {"mode": "audit", "auditNamespaces": ["staging", "test"], "sourceCheckExemptNamespaces": ["vpn"],
+                "trustedResolvers": ["192.0.2.53", "2001:db8::53"], "dnsGrace": "5m"},
             "cni": {"enabled": true, "binDir": cni, "confDir": format!("{}/.", cni.display()), "exemptNamespaces": ["a", "*"]},
             "snat": {"iptables": "nft", "dnsIP": DNS_IP, "imdsIP": IMDS_IP},
             "startupTaint": {"key": TAINT},

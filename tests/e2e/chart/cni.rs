@@ -85,7 +85,7 @@ fn each_platform_gets_its_own_directories() {
 fn the_values_of_the_first_release_still_render() {
     let absent = json!({
         "cni": {"enabled": false, "platform": null, "binDir": "/opt/cni/bin", "confDir": "/etc/cni/net.d"},
-        "policy": {"sourceCheckExemptNamespaces": null},
+        "policy": {"sourceCheckExemptNamespaces": null, "trustedResolvers": null, "dnsGrace": null},
         "linux": {"mode": null},
         "windows": {"mode": null, "cni": null},
     });

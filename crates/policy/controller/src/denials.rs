@@ -40,6 +40,7 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         source_pod,
         %destination,
         destination_pod,
+        destination_name = denial.destination_name,
         port,
         policies,
         "{message}"
@@ -108,6 +109,7 @@ mod tests {
                     direction: probe.direction,
                     mode: Mode::Enforce,
                     link: None,
+                    destination_name: None,
                     source: probe.source(),
                     destination: probe.destination(),
                     port: probe.port.map_or("icmp".into(), |(protocol, number)| {

@@ -51,6 +51,9 @@ pub struct PolicyConfig {
     pub peer_coalesce: Duration,
     pub peer_watch_linger: Duration,
     pub resync: Duration,
+    /// These are trusted for `domainNames`, besides the DNS Service and a node-local cache.
+    pub more_resolvers: BTreeSet<IpAddr>,
+    pub dns_grace: Duration,
     /// How long a stopped Azure NPM may take to return. `None` never stands by for it.
     pub npm_grace: Option<Duration>,
     pub remove_taint: Option<TaintKey>,
@@ -189,6 +192,7 @@ impl Controller {
             allow_to_node,
             peer_coalesce,
             resync,
+            dns_grace,
             ..
         } = config;
         dataplane::Context {
@@ -196,6 +200,7 @@ impl Controller {
                 allow_to_node,
                 peer_coalesce,
                 resync,
+                dns_grace,
             },
             restored,
             channels: dataplane::Channels {

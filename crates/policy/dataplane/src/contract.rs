@@ -28,6 +28,8 @@ pub struct Config {
     /// A back end with costly writes batches peer updates for this long.
     pub peer_coalesce: Duration,
     pub resync: Duration,
+    /// An address from a DNS answer is allowed for this long past its TTL.
+    pub dns_grace: Duration,
 }
 
 /// The plan of an earlier run, from the checkpoint.
@@ -100,6 +102,8 @@ pub struct Denial {
     pub mode: Mode,
     pub source: IpAddr,
     pub destination: IpAddr,
+    /// The name by which the source looked the destination up, if the back end saw that answer.
+    pub destination_name: Option<String>,
     /// The destination port and protocol, such as `80/tcp`.
     pub port: String,
     /// The host link of the pod whose rules denied the packet, if that is known.

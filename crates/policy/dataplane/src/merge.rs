@@ -5,6 +5,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::AddressSet;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::plan::{Action, Filter, PeerSetName, Peers, Rule, Tier};
 use fairlead_model::ports::{PortSet, Ports, Protocol};
 
@@ -22,6 +23,8 @@ pub struct RuleGroup {
     pub cidrs: BTreeMap<Service, AddressSet>,
     /// Each peer set, with a service on which its members match.
     pub peer_sets: BTreeSet<(PeerSetName, Service)>,
+    /// Each domain pattern, with a service on which the addresses learned for it match. Only an Accept has any.
+    pub domains: BTreeSet<(DomainPattern, Service)>,
 }
 
 /// Returns the groups of each tier. Both the tiers and their groups must be evaluated in this order, and
@@ -49,6 +52,7 @@ fn merge_tier(tier: &Tier) -> Vec<RuleGroup> {
             any_peer: BTreeSet::new(),
             cidrs: BTreeMap::new(),
             peer_sets: BTreeSet::new(),
+            domains: BTreeSet::new(),
         };
         for rule in rules {
             group.add(rule);
@@ -67,7 +71,11 @@ impl RuleGroup {
                     continue;
                 }
                 Peers::Only { cidrs, sets } => (cidrs, sets),
-                Peers::Domains(_) => continue,
+                Peers::Domains(patterns) => {
+                    let entries = patterns.iter().map(|pattern| (pattern.clone(), service.clone()));
+                    self.domains.extend(entries);
+                    continue;
+                }
             };
             for name in sets {
                 self.peer_sets.insert((name.clone(), service.clone()));

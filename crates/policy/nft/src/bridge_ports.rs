@@ -299,7 +299,7 @@ fn keep_unused_chains(installed: &TableState, wanted: &mut TableState) {
 }
 
 /// A table with no chains is deleted.
-fn commit(
+pub(crate) fn commit(
     kernel: &mut Kernel,
     installed: &TableState,
     wanted: &TableState,

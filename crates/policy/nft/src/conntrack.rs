@@ -24,6 +24,9 @@ const FEATURE: &str = "nf_conntrack_netlink (CONFIG_NF_CT_NETLINK)";
 /// kube-network-policies has bit 100.
 pub(crate) const TERMINATED_BIT: u8 = 30;
 pub(crate) const TERMINATED_LABEL: [u8; 16] = (1_u128 << TERMINATED_BIT).to_le_bytes();
+/// The label of a flow that a `domainNames` rule admitted.
+pub(crate) const LEARNED_BIT: u8 = 29;
+pub(crate) const LEARNED_LABEL: [u8; 16] = (1_u128 << LEARNED_BIT).to_le_bytes();
 pub(crate) const NO_LABELS: [u8; 16] = [0; 16];
 
 /// A flow as our chains see it: after DNAT, before SNAT.
@@ -34,6 +37,8 @@ pub(crate) struct FlowTuple {
     pub protocol: u8,
     /// The server's port is zero for a protocol without ports.
     pub port: u16,
+    /// A `domainNames` rule admitted the flow.
+    pub was_learned: bool,
 }
 
 #[derive(Debug)]
@@ -174,20 +179,20 @@ fn parse(message: Message<'_>) -> Option<Flow> {
         .nested(CTA_TUPLE_PROTO)
         .array(CTA_PROTO_SRC_PORT)
         .map_or(0, u16::from_be_bytes);
+    let labels = entry.array(CTA_LABELS).map_or(0, u128::from_le_bytes);
     Some(Flow {
         tuple: FlowTuple {
             client: source(original)?,
             server: source(reply)?,
             protocol,
             port,
+            was_learned: labels >> LEARNED_BIT & 1 == 1,
         },
         mark: entry.be32(CTA_MARK).unwrap_or_default(),
         related: entry
             .be32(CTA_STATUS)
             .is_some_and(|status| status & IPS_EXPECTED != 0),
-        is_terminated: entry
-            .array(CTA_LABELS)
-            .is_some_and(|bits| u128::from_le_bytes(bits) >> TERMINATED_BIT & 1 == 1),
+        is_terminated: labels >> TERMINATED_BIT & 1 == 1,
         family: *message.payload.first()?,
         attributes: entry.0.into(),
     })

@@ -11,6 +11,7 @@ mod conntrack;
 mod copies;
 mod denials;
 mod diff;
+mod dns;
 mod encode;
 mod enforcer;
 mod error;
@@ -34,6 +35,7 @@ mod uninstall;
 mod tests;
 
 use denials::{DenialCounter, DenialLog};
+pub use dns::STATE_FILE as DNS_STATE_FILE;
 use enforcer::Enforcer;
 pub use error::Error;
 use kernel::Monitor;

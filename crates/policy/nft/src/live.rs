@@ -3,6 +3,7 @@
 //! It interprets the kernel's own expressions, so it also follows rules that another program has added.
 
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Protocol;
@@ -10,6 +11,7 @@ use fairlead_model::report::InstalledVerdict;
 
 use crate::Error;
 use crate::conntrack::NO_LABELS;
+use crate::dns::{is_learned_set, learned_key};
 use crate::pod_network::PodNetwork;
 use crate::uapi::*;
 
@@ -29,7 +31,17 @@ pub fn evaluate(
     protocol: Protocol,
     port: u16,
 ) -> Result<ByDirection<Option<InstalledVerdict>>, Error> {
-    let state = Kernel::open()?.read()?;
+    let mut kernel = Kernel::open()?;
+    let mut state = kernel.read()?;
+    let key = learned_key(client, server);
+    for (name, set) in state.sets.iter_mut().filter(|(name, _)| is_learned_set(name)) {
+        let failed = |cause| Error::new("read the learned addresses", &cause, None);
+        if set.definition.key_length as usize == key.key.len()
+            && kernel.has_element(name, &key).map_err(failed)?
+        {
+            Arc::make_mut(&mut set.elements).insert(key.clone());
+        }
+    }
     let mut pod_network = PodNetwork::open()?;
     let mut packet = Packet::new(client, server, protocol, port);
     packet.has_local_socket = pod_network.is_local(client);
@@ -171,6 +183,10 @@ impl Packet {
         let goes_on_if = |holds: bool| Some(if holds { None } else { Some(Outcome::Next) });
         let (destination, loaded): (u16, Vec<u8>) = match &*expression.name {
             "counter" | "limit" | "log" => return Some(None),
+            // Setting a label decides nothing.
+            "ct" if number(NFTA_CT_SREG).is_some() && number(NFTA_CT_KEY)? == NFT_CT_LABELS => {
+                return Some(None);
+            }
             "meta" => {
                 let value = match number(NFTA_META_KEY)? {
                     NFT_META_NFPROTO => vec![self.nfproto],
@@ -241,12 +257,10 @@ impl Packet {
                     None => goes_on_if(found.is_some() != is_inverted),
                 };
             }
-            "immediate" => {
-                let Value::Verdict(verdict) = expression.attributes.get(&NFTA_IMMEDIATE_DATA)? else {
-                    return None;
-                };
-                return Some(Some(Outcome::Verdict(verdict.clone())));
-            }
+            "immediate" => match expression.attributes.get(&NFTA_IMMEDIATE_DATA)? {
+                Value::Verdict(verdict) => return Some(Some(Outcome::Verdict(verdict.clone()))),
+                Value::Plain(value) | Value::Data(value) => (NFTA_IMMEDIATE_DREG, value.clone()),
+            },
             _ => return None,
         };
         registers.set(number(destination)?, &loaded).map(|()| None)

@@ -21,7 +21,9 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddrV4};
 use std::sync::Arc;
 
 use crate::Error;
+use crate::dns::is_learned_set;
 use crate::encode::loopback as encode;
+use crate::peer_sets::is_peer_set;
 use crate::state::{Element, SetState, TableState, Value};
 use crate::uapi::NFTA_CMP_DATA;
 
@@ -32,9 +34,7 @@ pub(crate) const CHAIN_PREFIX: &str = "write_";
 pub(crate) const PORT: u16 = 9;
 const FIRST_ADDRESS: Ipv4Addr = Ipv4Addr::new(127, 70, 0, 1);
 
-/// A message is the secret, one of these numbers padded to four bytes, and the key.
-pub(crate) const ADD: u8 = 1;
-pub(crate) const DELETE: u8 = 2;
+/// A message is the secret, its [`operation`] padded to four bytes, and the key.
 pub(crate) const OPERATION_OFFSET: usize = size_of::<Secret>();
 pub(crate) const KEY_OFFSET: usize = OPERATION_OFFSET + 4;
 
@@ -77,6 +77,10 @@ impl SetWriter {
         installed_secret(installed).is_some_and(|secret| secret != self.secret)
     }
 
+    pub fn has_secret_of(&self, other: &Self) -> bool {
+        self.secret == other.secret
+    }
+
     pub fn add_base_chain(&self, state: &mut TableState) {
         state
             .chains
@@ -114,7 +118,7 @@ impl SetWriter {
     /// Returns `None` if the set has no rules to write it.
     pub fn message<'a>(&self, set: &'a str, element: &'a Element, adds: bool) -> Option<Message<'a>> {
         let mut payload = self.secret.to_vec();
-        payload.push(if adds { ADD } else { DELETE });
+        payload.extend(operation(set, adds));
         payload.resize(KEY_OFFSET, 0);
         payload.extend(&element.key);
         Some(Message {
@@ -124,6 +128,20 @@ impl SetWriter {
             element,
             adds,
         })
+    }
+}
+
+/// Returns whether messages change this set of the main table.
+pub(crate) fn is_writable(set: &str) -> bool {
+    is_peer_set(set) || is_learned_set(set)
+}
+
+/// Other threads write the learned sets, and can use an address that has just passed to another set. So their
+/// operations are their own, and carry the end of the set's name.
+pub(crate) fn operation(set: &str, adds: bool) -> Vec<u8> {
+    match set.as_bytes().last_chunk::<3>().filter(|_| is_learned_set(set)) {
+        Some(tag) => [&[if adds { 3 } else { 4 }][..], tag].concat(),
+        None => vec![if adds { 1 } else { 2 }],
     }
 }
 

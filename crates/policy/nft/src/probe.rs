@@ -18,8 +18,7 @@ use fairlead_model::{ObjectName, Uid};
 use crate::conntrack::Conntrack;
 use crate::denials::DenialCounter;
 use crate::kernel::Kernel;
-use crate::loopback::SetWriter;
-use crate::peer_sets::is_peer_set;
+use crate::loopback::{SetWriter, is_writable};
 use crate::pod_network::PodNetwork;
 pub use crate::pod_network::{Bypass, Interfaces};
 use crate::ruleset::LEGACY_TERMINATED_MARK;
@@ -80,7 +79,7 @@ fn with_loopback_rules(ruleset: &Ruleset) -> Result<TableState, Error> {
     let installed = TableState::default();
     let mut writer = SetWriter::new(&installed)?;
     writer.add_base_chain(&mut state);
-    writer.add_set_rules(&mut state, &installed, is_peer_set);
+    writer.add_set_rules(&mut state, &installed, is_writable);
     Ok(state)
 }
 

@@ -95,6 +95,7 @@ pub const NF_NETDEV_EGRESS: u32 = 1;
 pub const NF_INET_PRE_ROUTING: u32 = 0;
 
 pub const NF_INET_LOCAL_IN: u32 = 1;
+pub const NF_INET_FORWARD: u32 = 2;
 pub const NF_INET_LOCAL_OUT: u32 = 3;
 pub const NF_INET_POST_ROUTING: u32 = 4;
 
@@ -177,7 +178,10 @@ pub const NFT_META_OIFKIND: u32 = 27;
 pub const NFT_CT_STATE: u32 = 0;
 pub const NFT_CT_DIRECTION: u32 = 1;
 pub const NFT_CT_MARK: u32 = 3;
+pub const NFT_CT_PROTO_DST: u32 = 12;
 pub const NFT_CT_LABELS: u32 = 13;
+pub const NFT_CT_DST_IP: u32 = 20;
+pub const NFT_CT_DST_IP6: u32 = 22;
 
 pub const NFT_DYNSET_OP_UPDATE: u32 = 1;
 pub const NFT_DYNSET_OP_DELETE: u32 = 2;
@@ -244,6 +248,7 @@ pub const NFTA_COUNTER_PACKETS: u16 = 2;
 
 pub const NFTA_CT_DREG: u16 = 1;
 pub const NFTA_CT_KEY: u16 = 2;
+pub const NFTA_CT_DIRECTION: u16 = 3;
 pub const NFTA_CT_SREG: u16 = 4;
 
 pub const NFTA_DYNSET_SET_NAME: u16 = 1;
@@ -274,6 +279,17 @@ pub const NFTA_PAYLOAD_DREG: u16 = 1;
 pub const NFTA_PAYLOAD_BASE: u16 = 2;
 pub const NFTA_PAYLOAD_OFFSET: u16 = 3;
 pub const NFTA_PAYLOAD_LEN: u16 = 4;
+
+pub const NFTA_QUEUE_NUM: u16 = 1;
+pub const NFTA_QUEUE_TOTAL: u16 = 2;
+pub const NFTA_QUEUE_FLAGS: u16 = 3;
+pub const NFT_QUEUE_FLAG_BYPASS: u16 = 0x1;
+
+// From linux/netfilter/nf_tables_compat.h and xt_NFQUEUE.h.
+pub const NFTA_TARGET_NAME: u16 = 1;
+pub const NFTA_TARGET_REV: u16 = 2;
+pub const NFTA_TARGET_INFO: u16 = 3;
+pub const NFQ_FLAG_BYPASS: u16 = 0x1;
 
 // From linux/netfilter/nfnetlink_conntrack.h and nf_conntrack_*.h.
 pub const IPCTNL_MSG_CT_NEW: u16 = 0;

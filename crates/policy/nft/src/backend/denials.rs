@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use fairlead_dataplane::Event;
 use tokio::sync::mpsc;
 
+use crate::dns::Learned;
 use crate::{DenialCounter, DenialLog};
 
 /// This limit is for the whole node. The kernel has another for each namespace.
@@ -31,13 +32,13 @@ impl LoggedCounters {
 }
 
 /// Enforcement does not depend on the log, so a failure is only reported.
-pub(super) fn listen(logged: LoggedCounters, sender: mpsc::UnboundedSender<Event>) {
+pub(super) fn listen(logged: LoggedCounters, learned: Learned, sender: mpsc::UnboundedSender<Event>) {
     let listener = move || {
         let mut last_error = None;
         while !sender.is_closed() {
             let error = DenialLog::open().map_or_else(
                 |error| error.to_string(),
-                |log| relay(log, &sender, &logged).to_string(),
+                |log| relay(log, &sender, &logged, &learned).to_string(),
             );
             if last_error.replace(error.clone()) != Some(error.clone()) {
                 tracing::warn!(error, "denied packets are not logged; will retry");
@@ -56,6 +57,7 @@ fn relay(
     mut log: DenialLog,
     sender: &mpsc::UnboundedSender<Event>,
     logged: &LoggedCounters,
+    learned: &Learned,
 ) -> std::io::Error {
     let mut second = Instant::now();
     let mut seen = Vec::new();
@@ -82,6 +84,7 @@ fn relay(
                     mode: denial.counter.mode,
                     source: denial.source,
                     destination: denial.destination,
+                    destination_name: learned.name_of(denial.source, denial.destination),
                     port: denial.service,
                     link: denial.link,
                 }));

@@ -23,6 +23,7 @@ use tokio::time::sleep_until;
 
 use self::denials::LoggedCounters;
 use self::watchdog::Watchdog;
+use crate::dns::DomainNames;
 use crate::{AddressMonitor, DenialCounter, Enforcer, Error, Monitor};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -39,7 +40,8 @@ pub fn run(context: Context) -> impl Future<Output = ()> {
         role,
     } = context;
     let logged = LoggedCounters::default();
-    denials::listen(logged.clone(), channels.events.clone());
+    let domain_names = DomainNames::new(config.dns_grace, &role, saved.as_ref().map(|saved| &saved.plan));
+    denials::listen(logged.clone(), domain_names.learned(), channels.events.clone());
     let mut backend = Backend {
         config,
         channels,
@@ -52,7 +54,9 @@ pub fn run(context: Context) -> impl Future<Output = ()> {
     };
     async move {
         if let Some((enforcer, monitors)) = backend.open(saved).await {
-            backend.enforce(enforcer, monitors).await;
+            backend
+                .enforce(enforcer.with_domain_names(domain_names), monitors)
+                .await;
         }
     }
 }

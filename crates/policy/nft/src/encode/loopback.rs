@@ -5,9 +5,11 @@ use std::sync::Arc;
 use fairlead_model::address::Family;
 use fairlead_model::ports::Protocol;
 
+use super::dns::WATCHDOG_SET;
 use super::layout;
-use super::rules::{compare, expression, payload, rule, text};
-use crate::loopback::{ADD, DELETE, DISPATCH_MAP, KEY_OFFSET, OPERATION_OFFSET, PORT, Secret};
+use super::rules::{compare, expression, milliseconds, payload, rule, text};
+use crate::dns::{BACKSTOP_TIMEOUT, WATCHDOG_TIMEOUT, is_learned_set};
+use crate::loopback::{DISPATCH_MAP, KEY_OFFSET, OPERATION_OFFSET, PORT, Secret, operation};
 use crate::packed::PackedRule;
 use crate::ruleset::{End, Match, Rule, Statement};
 use crate::state::{BaseChain, ChainState, Expression, SetDefinition};
@@ -54,16 +56,27 @@ pub(crate) fn dispatch_map() -> SetDefinition {
 }
 
 pub(crate) fn set_chain(set: &str, key_length: u32) -> ChainState {
-    let rules = [(ADD, NFT_DYNSET_OP_UPDATE), (DELETE, NFT_DYNSET_OP_DELETE)].map(|(number, operation)| {
+    let timeout = match set {
+        WATCHDOG_SET => Some(WATCHDOG_TIMEOUT),
+        _ => is_learned_set(set).then_some(BACKSTOP_TIMEOUT),
+    };
+    let rules = [(true, NFT_DYNSET_OP_UPDATE), (false, NFT_DYNSET_OP_DELETE)].map(|(adds, change)| {
+        let mut dynset = expression(
+            "dynset",
+            [(NFTA_DYNSET_OP, change), (NFTA_DYNSET_SREG_KEY, NFT_REG_1)],
+            [(NFTA_DYNSET_SET_NAME, text(set))],
+        );
+        if let Some(timeout) = timeout.filter(|_| adds) {
+            dynset
+                .attributes
+                .insert(NFTA_DYNSET_TIMEOUT, milliseconds(timeout));
+        }
+        let operation = operation(set, adds);
         PackedRule::from_iter([
-            load(OPERATION_OFFSET, 1),
-            compare(NFT_CMP_EQ, &[number]),
+            load(OPERATION_OFFSET, operation.len() as u32),
+            compare(NFT_CMP_EQ, &operation),
             load(KEY_OFFSET, key_length),
-            expression(
-                "dynset",
-                [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, NFT_REG_1)],
-                [(NFTA_DYNSET_SET_NAME, text(set))],
-            ),
+            dynset,
         ])
     });
     ChainState {
@@ -72,8 +85,8 @@ pub(crate) fn set_chain(set: &str, key_length: u32) -> ChainState {
     }
 }
 
-/// Loads a part of the message.
-fn load(offset: usize, length: u32) -> Expression {
+/// Loads a part of a UDP datagram's payload.
+pub(super) fn load(offset: usize, length: u32) -> Expression {
     let offset = (UDP_HEADER_LENGTH + offset) as u32;
     payload(NFT_PAYLOAD_TRANSPORT_HEADER, offset, length, NFT_REG_1)
 }

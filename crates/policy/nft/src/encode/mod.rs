@@ -1,5 +1,6 @@
 //! Encodes a typed ruleset as the kernel's chains and sets, exactly as the `nft` program would.
 
+pub(crate) mod dns;
 pub(crate) mod loopback;
 mod rules;
 
@@ -10,6 +11,7 @@ use std::sync::Arc;
 use fairlead_model::address::Family;
 
 use self::rules::rule;
+use crate::dns::LEARNED_SET_SIZE;
 use crate::ruleset::{Hook, LinkKey, Ruleset, Set};
 use crate::state::{BaseChain, ChainState, Element, SetDefinition, SetState, TableState, octets};
 use crate::uapi::*;
@@ -158,6 +160,16 @@ fn set(set: &Set) -> SetState {
                 // Each port fills a whole register.
                 key_length: 2 * (length + NFT_REG32_SIZE),
                 size: 0,
+            };
+            (definition, BTreeSet::new())
+        }
+        Set::Learned(family) => {
+            let Layout { key_type, length, .. } = layout(*family);
+            let definition = SetDefinition {
+                flags: SetDefinition::DYNAMIC | SetDefinition::TIMEOUT,
+                key_type: key_type << TYPE_BITS | key_type,
+                key_length: 2 * length,
+                size: LEARNED_SET_SIZE,
             };
             (definition, BTreeSet::new())
         }

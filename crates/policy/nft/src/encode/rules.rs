@@ -1,11 +1,12 @@
 //! Encodes a typed rule as the kernel's expressions.
 
 use std::ops::RangeInclusive;
+use std::time::Duration;
 
 use fairlead_model::address::Family;
 
 use super::{INVALID_UID, Layout, PORT_LENGTH, layout};
-use crate::conntrack::{NO_LABELS, TERMINATED_LABEL};
+use crate::conntrack::{LEARNED_LABEL, NO_LABELS, TERMINATED_LABEL};
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
 use crate::packed::PackedRule;
 use crate::ruleset::{End, LinkKey, Match, Rule, Statement};
@@ -40,7 +41,7 @@ pub(super) fn rule(rule: &Rule) -> PackedRule {
         Statement::Goto(chain) => verdict(NFT_GOTO, Some(chain)),
         Statement::Jump(chain) => verdict(NFT_JUMP, Some(chain)),
         Statement::UpdateConnection(client, family, set, timeout) => {
-            let timeout = Value::Plain((timeout.as_millis() as u64).to_be_bytes().into());
+            let timeout = milliseconds(*timeout);
             let update = expression(
                 "dynset",
                 [
@@ -89,7 +90,7 @@ pub(super) fn rule(rule: &Rule) -> PackedRule {
     rule.matches.iter().flat_map(condition).chain(ending).collect()
 }
 
-fn condition(condition: &Match) -> Vec<Expression> {
+pub(super) fn condition(condition: &Match) -> Vec<Expression> {
     let conntrack = |key| expression("ct", [(NFTA_CT_DREG, NFT_REG_1), (NFTA_CT_KEY, key)], []);
     let has_state = |states: u32| {
         vec![
@@ -123,6 +124,14 @@ fn condition(condition: &Match) -> Vec<Expression> {
             ]
             .concat()
         }
+        Match::Learned(server, family, set) => {
+            let learned = address(*server, *family, layout(*family).next_register);
+            [
+                is_family(*family),
+                vec![address(server.other(), *family, NFT_REG_1), learned, lookup(set)],
+            ]
+            .concat()
+        }
         Match::Protocol(protocol) => meta(NFT_META_L4PROTO, protocol.number()),
         Match::PortRange(end, range) => [
             vec![port(*end, NFT_REG_1)],
@@ -138,14 +147,8 @@ fn condition(condition: &Match) -> Vec<Expression> {
                 compare(NFT_CMP_NEQ, &NO_LABELS),
             ]
         }
-        Match::SetTerminated => vec![
-            load(&TERMINATED_LABEL),
-            expression(
-                "ct",
-                [(NFTA_CT_KEY, NFT_CT_LABELS), (NFTA_CT_SREG, NFT_REG_1)],
-                [],
-            ),
-        ],
+        Match::SetTerminated => set_label(&TERMINATED_LABEL),
+        Match::SetLearnedLabel => set_label(&LEARNED_LABEL),
         Match::SentByClient(is_original) => {
             let direction = if *is_original {
                 IP_CT_DIR_ORIGINAL
@@ -212,6 +215,12 @@ fn condition(condition: &Match) -> Vec<Expression> {
     }
 }
 
+/// The connection's other labels stay.
+fn set_label(label: &[u8]) -> Vec<Expression> {
+    let store = [(NFTA_CT_KEY, NFT_CT_LABELS), (NFTA_CT_SREG, NFT_REG_1)];
+    vec![load(label), expression("ct", store, [])]
+}
+
 /// `xt_physdev_info` has a name and a mask for each direction, then the inverted tests and the wanted ones.
 fn physdev_in(port: &str) -> Expression {
     let mut info = port.as_bytes().to_vec();
@@ -251,7 +260,7 @@ fn icmpv6(hop_limit: u8, types: &RangeInclusive<u8>) -> Vec<Expression> {
     .concat()
 }
 
-fn is_family(family: Family) -> Vec<Expression> {
+pub(super) fn is_family(family: Family) -> Vec<Expression> {
     meta(NFT_META_NFPROTO, layout(family).nfproto)
 }
 
@@ -305,7 +314,7 @@ fn meta(key: u32, value: u8) -> Vec<Expression> {
     vec![load_meta(key), compare(NFT_CMP_EQ, &[value])]
 }
 
-fn load_meta(key: u32) -> Expression {
+pub(super) fn load_meta(key: u32) -> Expression {
     expression("meta", [(NFTA_META_DREG, NFT_REG_1), (NFTA_META_KEY, key)], [])
 }
 
@@ -356,7 +365,7 @@ pub(super) fn compare(operator: u32, value: &[u8]) -> Expression {
     )
 }
 
-fn mask(bits: &[u8]) -> Expression {
+pub(super) fn mask(bits: &[u8]) -> Expression {
     let operands = [
         (NFTA_BITWISE_MASK, Value::Data(bits.into())),
         (NFTA_BITWISE_XOR, Value::Data(vec![0; bits.len()])),
@@ -372,7 +381,7 @@ fn mask(bits: &[u8]) -> Expression {
     )
 }
 
-fn lookup(set: &str) -> Expression {
+pub(super) fn lookup(set: &str) -> Expression {
     expression(
         "lookup",
         [(NFTA_LOOKUP_SREG, NFT_REG_1)],
@@ -386,6 +395,10 @@ fn dispatch(map: &str) -> Expression {
         .attributes
         .insert(NFTA_LOOKUP_DREG, Value::number(NFT_REG_VERDICT));
     dispatch
+}
+
+pub(super) fn milliseconds(duration: Duration) -> Value {
+    Value::Plain((duration.as_millis() as u64).to_be_bytes().into())
 }
 
 pub(super) fn text(text: &str) -> Value {

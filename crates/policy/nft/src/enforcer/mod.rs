@@ -27,6 +27,7 @@ pub(crate) use self::table::Table;
 pub(crate) use self::table::may_leave_out;
 use crate::bridge_ports::BridgePorts;
 use crate::denials::{CounterReader, DenialCounter};
+use crate::dns::DomainNames;
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
 use crate::pod_interfaces::PodInterfaces;
@@ -65,6 +66,7 @@ pub(crate) struct Enforcer {
     pod_network: PodNetwork,
     pod_interfaces: PodInterfaces,
     bridge_ports: BridgePorts,
+    domain_names: Option<DomainNames>,
     addresses: AddressReader,
     must_read_addresses: bool,
     plan_source: PlanSource,
@@ -115,6 +117,7 @@ impl Enforcer {
             pod_network: PodNetwork::open()?,
             pod_interfaces: PodInterfaces::default(),
             bridge_ports: BridgePorts::default(),
+            domain_names: None,
             addresses,
             must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || table.is_missing()),
@@ -141,6 +144,12 @@ impl Enforcer {
         Ok((enforcer, monitor))
     }
 
+    /// Without this, `domainNames` rules allow nothing.
+    pub fn with_domain_names(mut self, domain_names: DomainNames) -> Self {
+        self.domain_names = Some(domain_names);
+        self
+    }
+
     /// The first update is a whole plan, and replaces the saved one.
     pub fn apply(&mut self, update: &PlanUpdate) {
         if std::mem::replace(&mut self.plan_source, PlanSource::Live) != PlanSource::Live {
@@ -150,6 +159,9 @@ impl Enforcer {
         self.flows.revalidate(&self.table.apply(update));
         self.flows.track_owners(&self.table.plan, update);
         self.bridge_ports.is_outdated |= !update.is_only_of_peers();
+        if let Some(names) = &mut self.domain_names {
+            names.is_outdated |= !update.is_only_of_peers();
+        }
     }
 
     /// Deletes the flows of addresses that have just gone to a new sandbox, since none of them is its own.
@@ -160,6 +172,9 @@ impl Enforcer {
     pub fn schedule_table_read(&mut self) {
         self.must_read = true;
         self.bridge_ports.may_have_drifted = true;
+        if let Some(names) = &mut self.domain_names {
+            names.may_have_drifted = true;
+        }
     }
 
     pub fn schedule_address_read(&mut self) {
@@ -192,6 +207,9 @@ impl Enforcer {
         if node != self.table.node {
             self.flows.review_terminated();
             self.table.node = node;
+            if let Some(names) = &mut self.domain_names {
+                names.is_outdated = true;
+            }
         }
         // The next owners of these addresses have been exempt until now.
         self.flows.revalidate(&self.table.lost_node_addresses());
@@ -221,7 +239,13 @@ impl Enforcer {
         if self.retry_refused_at.take_if(|at| *at <= now).is_some() {
             self.table.retry_refused();
         }
+        if let Some(names) = &mut self.domain_names {
+            names.before_write(&mut self.table);
+        }
         self.table_error = self.converge_table().err();
+        if let Some(names) = &mut self.domain_names {
+            names.after_write(&mut self.table, &mut self.stats, now);
+        }
         if let Some(error) = &self.table_error {
             return Err(error.clone());
         }
@@ -230,9 +254,10 @@ impl Enforcer {
         }
         let ports = (self.bridge_ports).converge(&mut self.table.kernel, &self.table.plan, &mut self.stats);
         let table = &self.table;
+        let learned = self.domain_names.as_ref().map(DomainNames::learned);
         let swept = self.flows.sweep(
             // A flow that the old rules let in after the sweep would escape it.
-            (!table.is_staging()).then_some(|| table.ruleset()),
+            (!table.is_staging()).then_some(|| table.ruleset().with_learned(learned)),
             &table.allow_to_node,
             &mut self.pod_network,
             &mut self.stats,
@@ -248,7 +273,8 @@ impl Enforcer {
         // Flows cannot be evaluated without a plan, so their sweep waits for the first one.
         let sweep = self.flows.due().filter(|_| self.plan_source != PlanSource::None);
         let step = self.table.has_steps_left().then(Instant::now);
-        [step, sweep, self.retry_refused_at, dry_run]
+        let names = self.domain_names.as_ref().and_then(DomainNames::deadline);
+        [step, sweep, names, self.retry_refused_at, dry_run]
             .into_iter()
             .flatten()
             .min()
@@ -366,7 +392,11 @@ impl Enforcer {
             })
         });
         let mut reports: Vec<_> = reports.collect();
-        for report in self.bridge_ports.redirected_pods(&self.table.plan) {
+        let names = self
+            .domain_names
+            .iter()
+            .flat_map(|names| names.pod_reports(&self.table.plan));
+        for report in names.chain(self.bridge_ports.redirected_pods(&self.table.plan)) {
             if reports.iter().all(|worse| worse.uid != report.uid) {
                 reports.push(report);
             }

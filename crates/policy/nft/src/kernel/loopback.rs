@@ -8,6 +8,7 @@ use fairlead_netlink::{Request, flags};
 use super::write::write_elements;
 use super::{IN_TABLE, Kernel, message_type};
 use crate::loopback::Message;
+use crate::state::Element;
 use crate::uapi::*;
 
 #[derive(Debug, thiserror::Error)]
@@ -38,7 +39,7 @@ impl Kernel {
             Err(error) => return Err(error.into()),
         }
         // Any program's drop gives the same error as ours, so only the set can tell what happened.
-        if self.has_element(message)? == message.adds {
+        if self.has_element(message.set, message.element)? == message.adds {
             Ok(())
         } else {
             Err(MessageError::NoEffect)
@@ -46,18 +47,13 @@ impl Kernel {
     }
 
     /// The lookup does not wait for another program's commit.
-    fn has_element(&mut self, message: &Message<'_>) -> io::Result<bool> {
+    pub fn has_element(&mut self, set: &str, element: &Element) -> io::Result<bool> {
         let request = Request::one(
             message_type(NFT_MSG_GETSETELEM),
             flags::ACK,
             &self.table.header(),
             |list| {
-                write_elements(
-                    list.text(IN_TABLE, self.table.name),
-                    message.set,
-                    &[message.element],
-                    false,
-                );
+                write_elements(list.text(IN_TABLE, self.table.name), set, &[element], false);
             },
         );
         match self.socket.request(request, |_| {}) {

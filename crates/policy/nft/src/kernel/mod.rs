@@ -51,8 +51,14 @@ impl TableId {
         family: NFPROTO_IPV6,
         name: "fairlead-tags",
     };
-    pub const ALL: [Self; 5] = [
+    /// This exists only while some pod has a `domainNames` rule; see [`crate::dns`].
+    pub const DNS: Self = Self {
+        family: NFPROTO_INET,
+        name: "fairlead-dns",
+    };
+    pub const ALL: [Self; 6] = [
         Self::MAIN,
+        Self::DNS,
         Self::PORTS,
         Self::BRIDGES,
         Self::REDIRECTED4,

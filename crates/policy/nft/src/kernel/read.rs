@@ -125,10 +125,7 @@ impl Kernel {
     pub fn elements(&mut self, set: &str) -> io::Result<BTreeSet<Element>> {
         let mut previous = None;
         for _ in 0..MAX_ELEMENT_DUMPS {
-            let lists = self.list(NFT_MSG_GETSETELEM, Some((NFTA_SET_ELEM_LIST_SET, set)), |list| {
-                let entries = list.nested(NFTA_SET_ELEM_LIST_ELEMENTS).entries();
-                Some(entries.filter_map(element).collect::<Vec<_>>())
-            })?;
+            let lists = self.element_lists(set)?;
             let is_one_message = lists.len() <= 1;
             let elements: BTreeSet<_> = lists.into_iter().flatten().collect();
             if is_one_message || previous.as_ref() == Some(&elements) {
@@ -137,6 +134,21 @@ impl Kernel {
             previous = Some(elements);
         }
         Err(io::Error::other(format!("the set {set} keeps changing")))
+    }
+
+    /// Reads a set that may change all the time, and so may miss some elements. One that is gone has none.
+    pub fn changing_elements(&mut self, set: &str) -> io::Result<Vec<Element>> {
+        match self.element_lists(set) {
+            Err(error) if error.raw_os_error() == Some(ENOENT) => Ok(Vec::new()),
+            lists => Ok(lists?.into_iter().flatten().collect()),
+        }
+    }
+
+    fn element_lists(&mut self, set: &str) -> io::Result<Vec<Vec<Element>>> {
+        self.list(NFT_MSG_GETSETELEM, Some((NFTA_SET_ELEM_LIST_SET, set)), |list| {
+            let entries = list.nested(NFTA_SET_ELEM_LIST_ELEMENTS).entries();
+            Some(entries.filter_map(element).collect())
+        })
     }
 
     fn list<T>(

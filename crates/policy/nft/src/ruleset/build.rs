@@ -10,6 +10,7 @@ use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules, service
 use fairlead_model::Uid;
 use fairlead_model::address::Family;
 use fairlead_model::digest::Digest;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, Endpoint, Filter, NodePlan, PeerSetName};
 use fairlead_model::policy::{ByDirection, Direction};
@@ -20,6 +21,7 @@ use super::pod_chains::{PodChain, PodEntry};
 use super::text::interval;
 use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
+use crate::dns::learned_set_name;
 use crate::peer_sets::{peer_families, peer_set_name};
 use crate::state::TableState;
 
@@ -225,8 +227,24 @@ impl<'a> Builder<'a> {
                 let set = self.peer_set(name, family, group.action);
                 push(self, set, service);
             }
+            for (pattern, service) in group.domains.iter().filter(|_| families.contains(&family)) {
+                entries.push(self.domain_matches(pattern, family, service));
+            }
         }
         entries
+    }
+
+    fn domain_matches(
+        &mut self,
+        pattern: &DomainPattern,
+        family: Family,
+        service: &Service,
+    ) -> Option<Vec<Match>> {
+        let set = self.set(learned_set_name(pattern, family), |_| Set::Learned(family))?;
+        self.comment(&set, pattern.to_string());
+        let mut matches = self.matches(Some(Match::Learned(End::Destination, family, set)), service)?;
+        matches.push(Match::SetLearnedLabel);
+        Some(matches)
     }
 
     fn peer_set(&mut self, name: &PeerSetName, family: Family, action: Action) -> Option<String> {

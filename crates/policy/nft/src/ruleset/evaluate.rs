@@ -8,8 +8,13 @@ use fairlead_model::policy::Direction;
 use super::base_chains::{dispatch_map, from_ipvs_service, from_node};
 use super::{End, Match, Ruleset, Set, Statement};
 use crate::conntrack::FlowTuple;
+use crate::dns::Learned;
 
 impl Ruleset {
+    pub(crate) fn with_learned(self, learned: Option<Learned>) -> Self {
+        Self { learned, ..self }
+    }
+
     /// This ignores the exemption for the node's own traffic, which never reaches these chains.
     pub(crate) fn allows(&self, flow: &FlowTuple) -> bool {
         flow.client == flow.server
@@ -66,6 +71,13 @@ impl Ruleset {
                 Some(Set::Cidrs(_, cidrs)) => cidrs.contains(address(*end, flow)),
                 _ => false,
             },
+            // A connection outlives the address that admitted it.
+            Match::Learned(_, family, set) => {
+                let is_learned = |learned: &Learned| learned.set_has(set, flow.client, flow.server);
+                Family::of(flow.server) == *family
+                    && (flow.was_learned || self.learned.as_ref().is_some_and(is_learned))
+            }
+            Match::SetLearnedLabel => true,
             _ => false,
         }
     }

@@ -114,9 +114,10 @@ impl FilterRules {
             .flat_map(|group| &group.entries)
             .flatten();
         let sets = matches.filter_map(|condition| match condition {
-            Match::Address(.., set) | Match::NotAddress(.., set) | Match::PortSet(_, set) => {
-                Some(set.clone())
-            }
+            Match::Address(.., set)
+            | Match::NotAddress(.., set)
+            | Match::Learned(.., set)
+            | Match::PortSet(_, set) => Some(set.clone()),
             _ => None,
         });
         sets.collect()

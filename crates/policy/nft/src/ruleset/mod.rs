@@ -26,6 +26,7 @@ pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolate
 pub(crate) use self::bridge_chains::BridgePort;
 pub(crate) use self::filter_chains::parent_chain;
 pub(crate) use self::pod_chains::{Hold, PodEntries, RefCounts};
+use crate::dns::Learned;
 
 #[derive(Clone, Debug, Default)]
 pub struct Ruleset {
@@ -34,6 +35,8 @@ pub struct Ruleset {
     pub(crate) pods: PodEntries,
     /// These pods lack rules, because the kernel refused them.
     pub(crate) incomplete: BTreeSet<Uid>,
+    /// Flows are evaluated with this in place of the learned sets' elements.
+    learned: Option<Learned>,
     /// These tell a reader of the text what a set selects, and whose a chain is.
     comments: BTreeMap<String, BTreeSet<String>>,
 }
@@ -68,6 +71,8 @@ pub(crate) enum Set {
     /// It holds TCP connections by their addresses and ports, the client first. Packets fill it, and the
     /// agent does not.
     Connections(Family),
+    /// It pairs pods' addresses with those that they have learned for one domain pattern. DNS answers fill it.
+    Learned(Family),
     /// Each link is paired with every address that may come from it.
     LinkSources(LinkKey, Family, BTreeSet<(u32, IpAddr)>),
     LinkJumps(LinkKey, BTreeMap<u32, String>),
@@ -120,6 +125,10 @@ pub(crate) enum Match {
     /// The address is of this family, and not in the set.
     NotAddress(End, Family, String),
     Hairpin(Family, String),
+    /// The pod at the other end has learned the address at this one.
+    Learned(End, Family, String),
+    /// Matches every packet, and labels its connection as one that a name admitted. This must come last.
+    SetLearnedLabel,
     Protocol(Protocol),
     PortRange(End, RangeInclusive<u16>),
     PortSet(End, String),

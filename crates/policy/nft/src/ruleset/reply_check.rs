@@ -50,7 +50,12 @@ pub(super) fn reply_name(name: &str) -> String {
 
 /// Swaps a rule's source and destination. Returns `None` if the rule cannot match TCP.
 pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
-    let swapped = rule.matches.iter().map(|condition| match condition.clone() {
+    let tests = rule
+        .matches
+        .iter()
+        .filter(|each| **each != Match::SetLearnedLabel);
+    let swapped = tests.map(|condition| match condition.clone() {
+        Match::Learned(end, family, set) => Some(Match::Learned(end.other(), family, set)),
         Match::Address(end, family, set) => Some(Match::Address(end.other(), family, set)),
         Match::NotAddress(end, family, set) => Some(Match::NotAddress(end.other(), family, set)),
         Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),

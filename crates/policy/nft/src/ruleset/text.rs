@@ -10,8 +10,9 @@ use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
-use crate::conntrack::TERMINATED_BIT;
+use crate::conntrack::{LEARNED_BIT, TERMINATED_BIT};
 use crate::denials::{LOG_BURST, LOG_GROUP, LOGS_PER_SECOND};
+use crate::dns::LEARNED_SET_SIZE;
 use crate::encode::INVALID_UID;
 
 impl Display for Ruleset {
@@ -103,6 +104,14 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             ),
             Vec::new(),
         ),
+        Set::Learned(family) => (
+            "set",
+            format!(
+                "{0} . {0}; size {LEARNED_SET_SIZE}; flags dynamic,timeout",
+                key(family)
+            ),
+            Vec::new(),
+        ),
         Set::LinkSources(link, family, sources) => (
             "set",
             format!("{} . {}", link.type_name(), key(family)),
@@ -175,6 +184,11 @@ impl Display for Match {
                     address(End::Destination, *family)
                 )
             }
+            Self::Learned(server, family, set) => {
+                let [pod, learned] = [server.other(), *server].map(|end| address(end, *family));
+                write!(f, "{pod} . {learned} @{set}")
+            }
+            Self::SetLearnedLabel => write!(f, "ct label set {LEARNED_BIT}"),
             Self::Protocol(protocol) => write!(f, "meta l4proto {}", protocol.number()),
             Self::PortRange(end, range) => {
                 write!(

@@ -109,7 +109,7 @@ fn a_divided_chain_loads_and_allows_just_what_the_plan_does() {
         assert_eq!(diff::difference(&kernel(&netns).read().unwrap(), &state), []);
         for (number, ports) in policies.iter().enumerate().step_by(16) {
             for (protocol, port) in Protocol::ALL.into_iter().flat_map(|protocol| (1..45).map(move |port| (protocol, port))) {
-                let ends = FlowTuple { client: peer(number), server: SERVER, protocol: protocol.number(), port };
+                let ends = FlowTuple { client: peer(number), server: SERVER, protocol: protocol.number(), port, was_learned: false };
                 assert_eq!(ruleset.allows(&ends), ports.contains(protocol, port), "{ends:?}");
             }
         }
@@ -167,6 +167,7 @@ fn a_refused_part_costs_the_pod_its_allows_and_not_its_isolation() {
         server: SERVER,
         protocol: Protocol::Udp.number(),
         port: 1,
+        was_learned: false,
     };
     assert!(whole.allows(&ends) && !ruleset.allows(&ends) && ruleset.incomplete.contains(&web));
     assert!(ruleset.chains.keys().all(|name| !name.contains("_part")));

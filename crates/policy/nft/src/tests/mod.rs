@@ -1,5 +1,6 @@
 //! Tests of the table against the real kernel, each in a network namespace of its own.
 
+mod domain_names;
 mod flows;
 mod large;
 mod many_policies;
@@ -196,7 +197,7 @@ proptest! {
         for ((client, server), (protocol, port)) in pairs.flat_map(|pair| arbitrary::services().map(move |service| (pair, service))) {
             let sides = Packet::new(client, server, protocol, port).walk(&state, false);
             let allowed = sides.iter().all(|(_, side)| side.as_ref().is_none_or(|verdict| verdict.allowed.unwrap()));
-            assert_eq!(allowed, ruleset.allows(&FlowTuple { client, server, protocol: protocol.number(), port }), "{sides:?}");
+            assert_eq!(allowed, ruleset.allows(&FlowTuple { client, server, protocol: protocol.number(), port, was_learned: false }), "{sides:?}");
         }
     }
 }

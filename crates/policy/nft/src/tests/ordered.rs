@@ -31,6 +31,7 @@ pub(super) fn flow_of(probe: &plans::Probe) -> FlowTuple {
         server: probe.destination(),
         protocol: probe.port.map_or(ICMP, |(protocol, _)| protocol.number()),
         port: probe.port.map_or(0, |(_, port)| port),
+        was_learned: false,
     }
 }
 

@@ -10,8 +10,8 @@ use super::{Table, counters};
 use crate::batches::Change;
 use crate::enforcer::Stats;
 use crate::kernel::{Nftables, Rejection};
-use crate::loopback::size_for;
-use crate::peer_sets::{is_peer_set, peer_set_names};
+use crate::loopback::{is_writable, size_for};
+use crate::peer_sets::peer_set_names;
 use crate::ruleset::Ruleset;
 use crate::state::{Element, SetState, TableState, octets};
 
@@ -36,7 +36,7 @@ impl<K: Nftables> Table<K> {
         self.write_part(had, wanted, stats)
     }
 
-    /// Changes a part of the table, and the members that have changed. The only peer sets in the part are
+    /// Changes a part of the table, and the members that have changed. The only writable sets in the part are
     /// those that it deletes or adds.
     pub(super) fn write_part(
         &mut self,
@@ -44,10 +44,10 @@ impl<K: Nftables> Table<K> {
         mut wanted: TableState,
         stats: &mut Stats,
     ) -> Result<(), Rejection> {
-        if had.names().chain(wanted.names()).any(is_peer_set) {
+        if had.names().chain(wanted.names()).any(is_writable) {
             self.declare_sizes(&mut wanted);
             for part in [&mut had, &mut wanted] {
-                self.writer.add_set_rules(part, &self.installed, is_peer_set);
+                self.writer.add_set_rules(part, &self.installed, is_writable);
             }
         }
         let has_room = self.take_member_changes(&mut had, &mut wanted);

@@ -5,6 +5,7 @@
 //! without it and fails closed, and those pods are reported.
 
 mod edit;
+mod learned_sets;
 mod staging;
 mod write;
 
@@ -24,7 +25,7 @@ use self::write::Rewrite;
 use super::Stats;
 use crate::denials::DenialCounter;
 use crate::kernel::{Nftables, Rejection};
-use crate::loopback::{SetWriter, size_for};
+use crate::loopback::{SetWriter, is_writable, size_for};
 use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
 use crate::ruleset::{Hold, RefCounts, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
@@ -45,6 +46,8 @@ pub(crate) struct Table<K> {
     installed: TableState,
     writer: SetWriter,
     has_warned_of_messages: bool,
+    /// Sets may have been made anew, and so lost their learned addresses.
+    was_rewritten: bool,
     /// The counts are `None` unless `installed` was built from the plan alone.
     ref_counts: Option<RefCounts>,
     /// More has changed than the pods and members below.
@@ -75,6 +78,7 @@ impl<K: Nftables> Table<K> {
             retained,
             writer: SetWriter::new(&installed)?,
             has_warned_of_messages: false,
+            was_rewritten: false,
             installed,
             ref_counts: None,
             must_rebuild: true,
@@ -345,7 +349,7 @@ impl<K: Nftables> Table<K> {
             self.declare_sizes(&mut wanted);
             self.writer.add_base_chain(&mut wanted);
             self.writer
-                .add_set_rules(&mut wanted, &self.installed, is_peer_set);
+                .add_set_rules(&mut wanted, &self.installed, is_writable);
         }
         self.write_table(wanted, rewrite, stats)?;
         self.must_rebuild = false;
@@ -372,7 +376,7 @@ impl<K: Nftables> Table<K> {
 
 /// Only the sets and chains of a pod's own rules may be left out, never the base chains that isolate it.
 pub(crate) fn may_leave_out(name: &str) -> bool {
-    ["pods", "cidrs", "ports_", "in_", "out_"]
+    ["pods", "names", "cidrs", "ports_", "in_", "out_"]
         .iter()
         .any(|prefix| name.starts_with(prefix))
 }

@@ -13,6 +13,7 @@ use fairlead_model::address::Family;
 use fairlead_model::plan::{Endpoint, NodePlan, Peers, PlanUpdate, Profile};
 
 use super::Table;
+use crate::dns::learned_set_name;
 use crate::enforcer::Stats;
 use crate::kernel::{Nftables, Rejection};
 use crate::peer_sets::{peer_families, peer_set_name};
@@ -322,6 +323,17 @@ impl<K: Nftables> Table<K> {
             let families = peer_families(&self.plan, pod);
             if !seen.insert((Arc::as_ptr(&pod.profile), families)) {
                 continue;
+            }
+            for pattern in pod.profile.domain_patterns() {
+                for &family in families {
+                    let set = learned_set_name(pattern, family);
+                    if !self.installed.has(&set) && missing.sets.insert(set, Set::Learned(family)).is_none() {
+                        objects += OBJECTS_PER_SET;
+                    }
+                }
+                if objects > STEP_OBJECTS {
+                    return (missing, false);
+                }
             }
             let rules = pod.profile.iter().flat_map(|(_, filter)| filter.rules());
             for (name, action) in rules.flat_map(|rule| rule.peers.sets().map(|name| (name, rule.action))) {

@@ -34,6 +34,7 @@ impl<K: Nftables> Table<K> {
         rewrite: Rewrite,
         stats: &mut Stats,
     ) -> Result<(), Rejection> {
+        self.was_rewritten = true;
         let have = self.installed.clone();
         let is_editable = diff::is_editable(&have, &want);
         if is_editable && (rewrite == Rewrite::WhatDiffers || want.flags.is_none()) {
@@ -127,12 +128,16 @@ impl<K: Nftables> Table<K> {
         if !std::mem::replace(&mut self.has_warned_of_messages, true) {
             tracing::warn!(%error, "a peer set could not be changed over loopback; such changes are committed instead, which slows iptables-nft");
         }
-        if matches!(error, MessageError::Delivered)
-            && let Err(error) = self.writer.replace_secret()
-        {
-            tracing::error!(%error, "cannot replace the secret of the loopback messages");
+        if matches!(error, MessageError::Delivered) {
+            self.replace_secret();
         }
         false
+    }
+
+    pub fn replace_secret(&mut self) {
+        if let Err(error) = self.writer.replace_secret() {
+            tracing::error!(%error, "cannot replace the secret of the loopback messages");
+        }
     }
 
     /// `done` is what the kernel has already taken of the same change.
