@@ -10,6 +10,7 @@
 mod contract;
 mod merge;
 mod retained;
+mod service_set;
 #[cfg(test)]
 mod tests;
 
@@ -21,3 +22,4 @@ pub use self::contract::{
 };
 pub use self::merge::{RuleGroup, Service, merge_rules, services};
 pub use self::retained::{MembersByPort, RetainedPeers, Revocations, resolve_unknown_ports, selector_digest};
+pub use self::service_set::ServiceSet;

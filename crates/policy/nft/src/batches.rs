@@ -4,15 +4,12 @@
 //! and element of a batch until the batch ends. So a large change takes several batches. Its [`Phase`]s come
 //! in an order in which no packet passes that both the old and the new table deny.
 
-use std::collections::BTreeSet;
-use std::net::IpAddr;
-
 use fairlead_model::plan::Action;
 
 use crate::diff::{self, Operation};
 use crate::loopback::DISPATCH_MAP;
 use crate::peer_sets::action_of;
-use crate::state::{Element, TableState};
+use crate::state::TableState;
 
 /// A batch adds or deletes at most this many objects, for which the kernel holds 32 MiB.
 pub(crate) const MAX_OBJECTS: usize = 4000;
@@ -23,10 +20,9 @@ const ELEMENTS_PER_OPERATION: usize = 500;
 enum Phase {
     /// Sets and chains that nothing refers to yet are filled.
     Prepare,
-    /// Members leave the sets of Accept rules, and join those of Deny rules.
+    /// Members leave the sets of Accept and Pass rules, and join those of Deny rules.
     Revoke,
-    /// All else that packets can meet changes in one batch. That includes the sets of Pass rules, since a
-    /// Pass can skip an Accept as well as a Deny.
+    /// All else that packets can meet changes in one batch.
     Switch,
     /// This is the reverse of `Revoke`.
     Grant,
@@ -70,21 +66,13 @@ impl<'a> Change<'a> {
         objects(self.switch(), self.have) <= MAX_OBJECTS
     }
 
-    /// Returns the change as one operation for each member of a peer set, if it is nothing else and is safe
-    /// to make one member at a time. More members than fit a batch are faster to commit.
-    pub fn by_member(&self, is_local_pod: impl Fn(IpAddr) -> bool) -> Option<Vec<Operation<'a>>> {
+    /// Returns the change as one operation for each member of a peer set, if it is nothing else. More members
+    /// than fit a batch are faster to commit.
+    pub fn by_member(&self) -> Option<Vec<Operation<'a>>> {
         let mut members = Vec::new();
-        let mut passed = BTreeSet::new();
-        for (phase, operation) in &self.operations {
+        for (_, operation) in &self.operations {
             let (set, elements) = operation.elements()?;
             if action_of(set).is_none() || members.len() + elements.len() > MAX_OBJECTS {
-                return None;
-            }
-            // A verdict depends on all of a peer's sets. Between local pods, it depends on both pods' sets.
-            let mut is_independent = |element: &&'a Element| {
-                passed.insert(*element) && !element.address().is_some_and(&is_local_pod)
-            };
-            if *phase == Phase::Switch && !elements.iter().all(&mut is_independent) {
                 return None;
             }
             members.extend(divide_elements(operation, 1));
@@ -151,9 +139,9 @@ fn phase(operation: &Operation<'_>, have: &TableState, want: &TableState) -> Pha
         return Phase::CleanUp;
     }
     match (operation, action_of(name)) {
-        (Operation::DeleteElements(..), Some(Action::Accept))
+        (Operation::DeleteElements(..), Some(Action::Accept | Action::Pass))
         | (Operation::AddElements(..), Some(Action::Deny)) => Phase::Revoke,
-        (Operation::AddElements(..), Some(Action::Accept))
+        (Operation::AddElements(..), Some(Action::Accept | Action::Pass))
         | (Operation::DeleteElements(..), Some(Action::Deny)) => Phase::Grant,
         _ => Phase::Switch,
     }

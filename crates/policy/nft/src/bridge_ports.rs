@@ -6,11 +6,13 @@
 
 use std::collections::BTreeSet;
 use std::io;
+use std::net::IpAddr;
 use std::time::Instant;
 
+use fairlead_dataplane::RetainedPeers;
 use fairlead_model::Uid;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Endpoint, NodePlan};
+use fairlead_model::plan::{Endpoint, NodePlan, PlanUpdate};
 use fairlead_model::policy::Direction;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_netlink::{NetlinkFamily, Socket, route};
@@ -47,24 +49,45 @@ pub(crate) struct BridgePorts {
     forgery: Option<Error>,
     /// The kernel refused the tables that tag redirected packets.
     is_physdev_refused: bool,
+    has_unsynced_sets: bool,
     has_egress_hook: Option<bool>,
     counters: BTreeSet<DenialCounter>,
     denied: CounterReader,
 }
 
 impl BridgePorts {
+    /// A change of peers matters only for the bridged pods themselves, or if it ends a doubt.
+    pub fn note_update(&mut self, update: &PlanUpdate) {
+        let ports = self.written.as_ref().map_or(&[][..], |(ports, _)| ports);
+        let is_bridged = |address: &IpAddr| ports.iter().any(|port| port.addresses.contains(address));
+        let mut changes = update.peer_sets.values().flatten();
+        self.is_outdated |= !update.is_only_of_peers()
+            || (ports.iter().any(BridgePort::depends_on_peers)
+                && (self.has_unsynced_sets
+                    || changes.any(|change| {
+                        !change.synced || change.added.iter().chain(&change.removed).any(is_bridged)
+                    })));
+    }
+
     /// A kernel that lacks a feature is no error here, so that pods still start. [`Self::check`] reports it.
-    pub fn converge(&mut self, kernel: &mut Kernel, plan: &NodePlan, stats: &mut Stats) -> Result<(), Error> {
+    pub fn converge(
+        &mut self,
+        kernel: &mut Kernel,
+        plan: &NodePlan,
+        retained: &RetainedPeers,
+        stats: &mut Stats,
+    ) -> Result<(), Error> {
         let is_first = self.written.is_none() && self.failure.is_none();
         if !(self.is_outdated || self.may_have_drifted || is_first) {
             return Ok(());
         }
         // A link can go between the listing and the commit, and a kernel may be unable to count or log.
         let result = self
-            .write(kernel, plan, true, stats)
-            .or_else(|_| self.write(kernel, plan, true, stats))
-            .or_else(|_| self.write(kernel, plan, false, stats));
+            .write(kernel, plan, retained, true, stats)
+            .or_else(|_| self.write(kernel, plan, retained, true, stats))
+            .or_else(|_| self.write(kernel, plan, retained, false, stats));
         self.may_have_drifted = false;
+        self.has_unsynced_sets = plan.peer_sets.values().any(|set| !set.synced);
         self.find_unchecked_pods(plan);
         let blocking = result.or_else(|error| match error {
             Error::Feature { .. } => Ok(()),
@@ -126,11 +149,12 @@ impl BridgePorts {
         &mut self,
         kernel: &mut Kernel,
         plan: &NodePlan,
+        retained: &RetainedPeers,
         can_count: bool,
         stats: &mut Stats,
     ) -> Result<(), Error> {
-        let ports =
-            Self::list_ports(plan).map_err(|cause| Error::new("list the bridges' ports", &cause, None))?;
+        let ports = Self::list_ports(plan, retained)
+            .map_err(|cause| Error::new("list the bridges' ports", &cause, None))?;
         let wanted = (ports, plan.modes.of_node() == Mode::Off);
         let is_unchanged = self.written.as_ref() == Some(&wanted);
         if is_unchanged && !self.may_have_drifted && !self.is_physdev_refused {
@@ -170,13 +194,13 @@ impl BridgePorts {
         }
     }
 
-    fn list_ports(plan: &NodePlan) -> io::Result<Vec<BridgePort>> {
+    fn list_ports(plan: &NodePlan, retained: &RetainedPeers) -> io::Result<Vec<BridgePort>> {
         if plan.endpoints.values().all(|pod| pod.links.is_empty()) {
             return Ok(Vec::new());
         }
         let mut socket = Socket::open(NetlinkFamily::Route)?;
         let links = route::links(&mut socket)?;
-        let mut ports = BridgePort::all(plan, &links);
+        let mut ports = BridgePort::all(plan, retained, &links);
         // Only an ifb device hands packets back, and most nodes have none.
         if links.iter().any(|link| link.kind.as_deref() == Some("ifb")) {
             for port in &mut ports {

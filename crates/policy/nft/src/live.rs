@@ -16,7 +16,7 @@ use crate::pod_network::PodNetwork;
 use crate::uapi::*;
 
 use crate::kernel::{Kernel, Nftables};
-use crate::ruleset::TO_POD_CHAIN;
+use crate::ruleset::{TO_POD_CHAIN, is_deny_chain, tier_of_chain};
 use crate::state::{Element, Expression, SetDefinition, SetState, TableState, Value, Verdict, octets};
 
 const CLIENT_PORT: u16 = 40_000;
@@ -54,6 +54,7 @@ pub(crate) struct Packet {
     network: Vec<u8>,
     transport: Vec<u8>,
     has_local_socket: bool,
+    is_to_node: bool,
 }
 
 enum Outcome {
@@ -80,10 +81,12 @@ impl Packet {
             network,
             transport,
             has_local_socket: false,
+            is_to_node: false,
         }
     }
 
-    pub fn walk(&self, state: &TableState, to_node: bool) -> ByDirection<Option<InstalledVerdict>> {
+    pub fn walk(mut self, state: &TableState, to_node: bool) -> ByDirection<Option<InstalledVerdict>> {
+        self.is_to_node = to_node;
         let hook = if to_node {
             NF_INET_LOCAL_IN
         } else {
@@ -113,25 +116,38 @@ impl Packet {
                 Direction::Egress
             }];
             if side.as_ref().is_none_or(|earlier| earlier.allowed == Some(true)) {
-                *side = self.run_chain(state, name, 0).or_else(by_policy).or(side.take());
+                let mut passes = Vec::new();
+                let mut verdict = self.run_chain(state, name, 0, &mut passes);
+                if let Some(verdict) = &mut verdict {
+                    verdict
+                        .by
+                        .extend(passes.iter().map(|pass| format!(", after a Pass by {pass}")));
+                }
+                *side = verdict.or_else(by_policy).or(side.take());
             }
         }
         sides
     }
 
-    fn run_chain(&self, state: &TableState, name: &str, depth: usize) -> Option<InstalledVerdict> {
-        for (number, rule) in (1..).zip(
-            state
-                .chains
-                .get(name)
-                .filter(|_| depth <= MAX_JUMPS)?
-                .rules
-                .iter(),
-        ) {
+    /// Adds the cluster tiers' Pass rules that the packet meets to `passes`.
+    fn run_chain(
+        &self,
+        state: &TableState,
+        name: &str,
+        depth: usize,
+        passes: &mut Vec<String>,
+    ) -> Option<InstalledVerdict> {
+        let rules = &state.chains.get(name).filter(|_| depth <= MAX_JUMPS)?.rules;
+        let tier = tier_of_chain(name);
+        for (number, rule) in (1..).zip(rules.iter()) {
+            let place = || match tier {
+                Some(tier) => format!("rule {number} of the chain {name} ({} tier)", tier.name()),
+                None => format!("rule {number} of the chain {name}"),
+            };
             let verdict = |allowed, remark: &str| {
                 Some(InstalledVerdict {
                     allowed,
-                    by: format!("rule {number} of the chain {name}{remark}"),
+                    by: place() + remark,
                 })
             };
             match self.run_rule(state, &rule.expressions()) {
@@ -140,12 +156,25 @@ impl Packet {
                 }
                 Outcome::Verdict(Verdict { code: NF_ACCEPT, .. }) => return verdict(Some(true), ""),
                 Outcome::Verdict(Verdict { code: NF_DROP, .. }) => return verdict(Some(false), ""),
-                Outcome::Verdict(Verdict { code: NFT_RETURN, .. }) => return None,
+                Outcome::Verdict(Verdict { code: NFT_RETURN, .. }) => {
+                    passes.extend(tier.map(|_| place()));
+                    return None;
+                }
                 Outcome::Verdict(Verdict {
                     code: code @ (NFT_JUMP | NFT_GOTO),
                     chain: Some(chain),
                 }) => {
-                    let decided = self.run_chain(state, &chain, depth + 1);
+                    // A tier's last rule leaves it too, for the packets that nothing matched.
+                    let leaves_tier = tier.is_some() && tier_of_chain(&chain) != tier;
+                    if leaves_tier && number < rules.len() && !is_deny_chain(&chain) {
+                        passes.push(place());
+                    }
+                    let decided = self.run_chain(state, &chain, depth + 1, passes);
+                    if let Some(allowed) = decided.as_ref().and_then(|verdict| verdict.allowed)
+                        && is_deny_chain(&chain)
+                    {
+                        return verdict(Some(allowed), "");
+                    }
                     if decided.is_some() || code == NFT_GOTO {
                         return decided;
                     }
@@ -195,6 +224,7 @@ impl Packet {
                     NFT_META_SKUID => return goes_on_if(false),
                     NFT_META_PKTTYPE => vec![PACKET_HOST],
                     // A pod that uses its own address is found by that, so the packet needs no link.
+                    NFT_META_OIF if !self.is_to_node => u32::MAX.to_ne_bytes().into(),
                     NFT_META_IIF | NFT_META_OIF | NFT_META_PRIORITY => 0_u32.to_ne_bytes().into(),
                     NFT_META_OIFKIND => return goes_on_if(false),
                     _ => return None,

@@ -1,9 +1,14 @@
 //! The names of peer sets in the kernel, by which a restarted agent finds their members again.
+//!
+//! A Pass can skip an Accept as well as a Deny, so a change to its set could open traffic either way. Its
+//! members are therefore also in a Deny set right behind it, which they join first and leave last. Joining the
+//! Pass set then only grants access, and members can change one at a time.
 
 use std::collections::BTreeMap;
 
 use fairlead_dataplane::{MembersByPort, selector_digest};
 use fairlead_model::address::Family;
+use fairlead_model::digest::Digest;
 use fairlead_model::plan::{Action, Endpoint, NodePlan, PeerPort, PeerSetName};
 
 use crate::loopback;
@@ -11,6 +16,7 @@ use crate::ruleset::ip_version;
 use crate::state::{Element, SetDefinition, TableState};
 
 const PREFIX: &str = "pods";
+const RESOLVED: &str = "_resolved";
 const DENY: &str = "_deny";
 const PASS: &str = "_pass";
 
@@ -20,14 +26,27 @@ const PASS: &str = "_pass";
 /// whether a new member gains access or loses it.
 pub(crate) fn peer_set_name(name: &PeerSetName, family: Family, action: Action) -> String {
     let stem = format!("{PREFIX}{}_{}", ip_version(family), selector_digest(name));
-    let suffix = match action {
-        Action::Accept => "",
-        Action::Deny => DENY,
-        Action::Pass => PASS,
-    };
+    let suffix = action_suffix(action);
     match name.port {
         PeerPort::Number(number) => format!("{stem}_{number}{suffix}"),
         PeerPort::Irrelevant | PeerPort::Unknown => stem + suffix,
+    }
+}
+
+/// Returns the name of a set of pods in one class of a [resolved tier](crate::ruleset::ResolvedTier).
+pub(crate) fn resolved_set_name(class: Digest, family: Family, action: Action) -> String {
+    format!(
+        "{PREFIX}{}_{class}{RESOLVED}{}",
+        ip_version(family),
+        action_suffix(action)
+    )
+}
+
+fn action_suffix(action: Action) -> &'static str {
+    match action {
+        Action::Accept => "",
+        Action::Deny => DENY,
+        Action::Pass => PASS,
     }
 }
 
@@ -67,7 +86,8 @@ pub(crate) fn action_of(name: &str) -> Option<Action> {
 /// left half filled does not count. The first release's sets are not dynamic, and were filled in one batch.
 pub(crate) fn installed_members(table: &TableState) -> BTreeMap<String, MembersByPort> {
     let mut selectors = BTreeMap::<String, MembersByPort>::new();
-    for (name, set) in table.sets.iter().filter(|(name, _)| is_peer_set(name)) {
+    let is_of_selector = |name: &str| is_peer_set(name) && !name.contains(RESOLVED);
+    for (name, set) in table.sets.iter().filter(|(name, _)| is_of_selector(name)) {
         if set.definition.flags & SetDefinition::DYNAMIC != 0 && !loopback::has_rules(table, name) {
             continue;
         }

@@ -59,6 +59,8 @@ pub const ICMPV6_MLD2_REPORT: u8 = 143;
 // From linux/if.h, linux/if_ether.h and linux/if_packet.h.
 pub const IFNAMSIZ: usize = 16;
 pub const ETH_HLEN: usize = 14;
+pub const ETH_P_IP: u16 = 0x0800;
+pub const ETH_P_IPV6: u16 = 0x86dd;
 pub const ETH_P_8021Q: u16 = 0x8100;
 pub const ETH_P_8021AD: u16 = 0x88a8;
 pub const PACKET_HOST: u8 = 0;
@@ -161,6 +163,7 @@ pub const NFT_PAYLOAD_LL_HEADER: u32 = 0;
 
 pub const NFT_PAYLOAD_NETWORK_HEADER: u32 = 1;
 pub const NFT_PAYLOAD_TRANSPORT_HEADER: u32 = 2;
+pub const NFT_META_PROTOCOL: u32 = 1;
 pub const NFT_META_PRIORITY: u32 = 2;
 pub const NFT_META_IIF: u32 = 4;
 pub const NFT_META_OIF: u32 = 5;

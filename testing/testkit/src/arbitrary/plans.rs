@@ -175,18 +175,25 @@ pub fn probes(plan: &NodePlan) -> Vec<Probe> {
 
 fn filter() -> impl Strategy<Value = Filter> {
     let otherwise = select(&[DefaultAction::NoOpinion, DefaultAction::Deny][..]);
-    (vec(vec(rule(), 0..5), 0..4), otherwise).prop_map(|(tiers, otherwise)| Filter {
-        tiers: tiers
-            .into_iter()
-            .enumerate()
-            .map(|(index, rules)| tier(index, rules))
-            .collect(),
-        otherwise,
+    (vec(vec(rule(), 0..5), 0..4), otherwise).prop_map(|(tiers, otherwise)| {
+        let last = tiers.len().saturating_sub(1);
+        let kind = |index| match otherwise {
+            _ if index < last => TierKind::Admin,
+            DefaultAction::Deny => TierKind::NetworkPolicy,
+            DefaultAction::NoOpinion => TierKind::Baseline,
+        };
+        let tiers = tiers.into_iter().enumerate();
+        Filter {
+            tiers: tiers
+                .map(|(index, rules)| tier(index, kind(index), rules))
+                .collect(),
+            otherwise,
+        }
     })
 }
 
 /// Each rule of a filter gets an origin of its own.
-fn tier(index: usize, rules: Vec<(Action, (Peers, Ports))>) -> Tier {
+fn tier(index: usize, kind: TierKind, rules: Vec<(Action, (Peers, Ports))>) -> Tier {
     let policy = Arc::new(ObjectName::new("a", &format!("tier-{index}")));
     let rules = rules
         .into_iter()
@@ -203,7 +210,7 @@ fn tier(index: usize, rules: Vec<(Action, (Peers, Ports))>) -> Tier {
             })
         });
     Tier {
-        kind: TierKind::NetworkPolicy,
+        kind,
         rules: rules.collect(),
         policies: vec![policy],
     }

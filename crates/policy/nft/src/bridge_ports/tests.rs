@@ -30,10 +30,14 @@ fn converge(netns: &Netns, ports: &mut BridgePorts, plan: &NodePlan) -> BTreeSet
         let mut kernel = Kernel::open().unwrap();
         let mut stats = Stats::default();
         ports.is_outdated = true;
-        ports.converge(&mut kernel, plan, &mut stats).unwrap();
+        ports
+            .converge(&mut kernel, plan, &Default::default(), &mut stats)
+            .unwrap();
         // The tables read back as they were written.
         ports.may_have_drifted = true;
-        ports.converge(&mut kernel, plan, &mut stats).unwrap();
+        ports
+            .converge(&mut kernel, plan, &Default::default(), &mut stats)
+            .unwrap();
         assert_eq!(
             (ports.check(), stats.failed_commits, stats.repairs),
             (Ok(()), 0, 0)

@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use fairlead_model::address::Family;
+use fairlead_model::ports::Protocol;
 
 use super::{INVALID_UID, Layout, PORT_LENGTH, layout};
 use crate::conntrack::{LEARNED_LABEL, NO_LABELS, TERMINATED_LABEL};
@@ -132,6 +133,31 @@ pub(super) fn condition(condition: &Match) -> Vec<Expression> {
             ]
             .concat()
         }
+        Match::FrameSource(family, set) => {
+            let ether_type = match family {
+                Family::V4 => ETH_P_IP,
+                Family::V6 => ETH_P_IPV6,
+            };
+            vec![
+                load_meta(NFT_META_PROTOCOL),
+                compare(NFT_CMP_EQ, &ether_type.to_be_bytes()),
+                address(End::Source, *family, NFT_REG_1),
+                lookup(set),
+            ]
+        }
+        Match::ToNode => vec![
+            load_link(LinkKey::Output),
+            compare(NFT_CMP_EQ, &0_u32.to_ne_bytes()),
+        ],
+        Match::OtherProtocol => Protocol::ALL
+            .into_iter()
+            .flat_map(|protocol| {
+                [
+                    load_meta(NFT_META_L4PROTO),
+                    compare(NFT_CMP_NEQ, &[protocol.number()]),
+                ]
+            })
+            .collect(),
         Match::Protocol(protocol) => meta(NFT_META_L4PROTO, protocol.number()),
         Match::PortRange(end, range) => [
             vec![port(*end, NFT_REG_1)],

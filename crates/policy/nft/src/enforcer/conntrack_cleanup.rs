@@ -18,7 +18,6 @@ use std::time::{Duration, Instant};
 use fairlead_model::Uid;
 use fairlead_model::address::AddressSet;
 use fairlead_model::plan::{NodePlan, PlanUpdate};
-use fairlead_model::ports::{Ports, Protocol};
 
 use super::Stats;
 use crate::Error;
@@ -138,7 +137,6 @@ impl ConntrackCleanup {
     pub fn sweep(
         &mut self,
         rules: Option<impl FnOnce() -> Ruleset>,
-        allow_to_node: &Ports,
         pod_network: &mut PodNetwork,
         stats: &mut Stats,
         now: Instant,
@@ -147,7 +145,7 @@ impl ConntrackCleanup {
         if !self.must_revalidate_all && self.delete_now.is_empty() && self.due().is_none_or(|due| now < due) {
             return Ok(());
         }
-        let swept = self.sweep_now(rules, allow_to_node, pod_network, stats);
+        let swept = self.sweep_now(rules, pod_network, stats);
         // The interval runs from the sweep's end, so that sweeps of a large table leave time for repairs.
         self.next_lazy_sweep = Instant::now() + LAZY_SWEEP_INTERVAL;
         swept
@@ -175,7 +173,6 @@ impl ConntrackCleanup {
     fn sweep_now(
         &mut self,
         rules: Option<impl FnOnce() -> Ruleset>,
-        allow_to_node: &Ports,
         pod_network: &mut PodNetwork,
         stats: &mut Stats,
     ) -> Result<(), Error> {
@@ -197,7 +194,7 @@ impl ConntrackCleanup {
         if let Some(rules) = rules
             && (self.must_revalidate_all || self.must_review_terminated || !self.to_revalidate.is_empty())
         {
-            self.evaluate(rules, allow_to_node, pod_network, stats)?;
+            self.evaluate(rules, pod_network, stats)?;
             self.must_revalidate_all = false;
             self.must_review_terminated = false;
             self.to_revalidate = AddressSet::default();
@@ -210,7 +207,6 @@ impl ConntrackCleanup {
     fn evaluate(
         &mut self,
         rules: impl FnOnce() -> Ruleset,
-        to_node: &Ports,
         pod_network: &mut PodNetwork,
         stats: &mut Stats,
     ) -> Result<(), Error> {
@@ -223,7 +219,7 @@ impl ConntrackCleanup {
         let mut is_allowed = |tuple: &FlowTuple| {
             rules.allows(tuple)
                 || rules.is_from_node(tuple)
-                || (matches_ports(to_node, tuple) && pod_network.is_local(tuple.server))
+                || (rules.allows_to_node(tuple) && pod_network.is_local(tuple.server))
         };
         if let Some((flows, listed_at)) = &self.terminated
             && !self.must_revalidate_all
@@ -261,10 +257,4 @@ impl ConntrackCleanup {
         self.terminated = Some((terminated, Instant::now()));
         Ok(())
     }
-}
-
-fn matches_ports(ports: &Ports, tuple: &FlowTuple) -> bool {
-    let matches =
-        |protocol: Protocol| protocol.number() == tuple.protocol && ports.contains(protocol, tuple.port);
-    *ports == Ports::Any || Protocol::ALL.into_iter().any(matches)
 }

@@ -158,7 +158,7 @@ impl Enforcer {
         }
         self.flows.revalidate(&self.table.apply(update));
         self.flows.track_owners(&self.table.plan, update);
-        self.bridge_ports.is_outdated |= !update.is_only_of_peers();
+        self.bridge_ports.note_update(update);
         if let Some(names) = &mut self.domain_names {
             names.is_outdated |= !update.is_only_of_peers();
         }
@@ -252,13 +252,14 @@ impl Enforcer {
         if self.table.degraded.is_some() {
             self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
-        let ports = (self.bridge_ports).converge(&mut self.table.kernel, &self.table.plan, &mut self.stats);
+        let table = &mut self.table;
+        let ports =
+            (self.bridge_ports).converge(&mut table.kernel, &table.plan, &table.retained, &mut self.stats);
         let table = &self.table;
         let learned = self.domain_names.as_ref().map(DomainNames::learned);
         let swept = self.flows.sweep(
             // A flow that the old rules let in after the sweep would escape it.
             (!table.is_staging()).then_some(|| table.ruleset().with_learned(learned)),
-            &table.allow_to_node,
             &mut self.pod_network,
             &mut self.stats,
             now,

@@ -1,12 +1,11 @@
 //! The base chains that every node has, and the maps by which they find a pod's own chain.
 //!
 //! `from_pod` filters the source pod's egress and `to_pod` the destination pod's ingress. `pod_to_node`
-//! filters egress to the node itself, after the ports of `--allow-to-node`.
+//! filters egress to the node itself.
 //!
-//! Each first accepts open connections and their ICMP errors, IPv6 neighbour discovery, anything from the
-//! node, and a pod that reaches itself through a Service. These exemptions and `--allow-to-node` come before
-//! every rule of the plan, Deny rules included. A packet that no pod's address matches goes on to the rules
-//! of [`super::link_chains`].
+//! Each first accepts open connections and their ICMP errors, IPv6 neighbour discovery, and anything from the
+//! node. These come before every rule of the plan, unlike the [other exemptions](super::exemptions). A packet
+//! that no pod's address matches goes on to the rules of [`super::link_chains`].
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -14,7 +13,7 @@ use std::net::IpAddr;
 use fairlead_model::address::Family;
 use fairlead_model::policy::{ByDirection, Direction};
 
-use super::reply_check::{as_tcp_reply, reply_name};
+use super::reply_check::reply_name;
 use super::{
     End, Hook, Match, PodEntries, Rule, Ruleset, Set, Statement, direction_prefix, ip_version, link_chains,
     reply_check,
@@ -40,7 +39,7 @@ pub(super) fn dispatch_map(direction: Direction, family: Family) -> String {
     format!("{}{}", direction_prefix(direction), ip_version(family))
 }
 
-fn hairpin_set(family: Family) -> String {
+pub(super) fn hairpin_set(family: Family) -> String {
     format!("hairpin{}", ip_version(family))
 }
 
@@ -146,8 +145,7 @@ impl Ruleset {
         }
     }
 
-    /// `to_node` accepts what may always reach the node.
-    pub(super) fn add_base_chains(&mut self, to_node: Vec<Rule>) {
+    pub(super) fn add_base_chains(&mut self) {
         self.sets.extend(self.pods.address_sets());
         self.sets
             .extend(Self::of_node_addresses(&NodeAddresses::default()).sets);
@@ -161,15 +159,7 @@ impl Ruleset {
         exempt.extend(from_node().map(|source| Rule::new([source], Statement::Accept)));
         let mut dispatch = ByDirection::<Vec<Rule>>::default();
         let mut replies = Vec::new();
-        for Rule { matches, .. } in to_node.iter().filter_map(as_tcp_reply) {
-            let from = |source| Rule::new([vec![source], matches.clone()].concat(), Statement::Return);
-            replies.extend(from_node().map(from));
-        }
         for family in Family::ALL {
-            exempt.push(Rule::new(
-                [Match::Hairpin(family, hairpin_set(family))],
-                Statement::Accept,
-            ));
             for direction in Direction::BOTH {
                 let map = dispatch_map(direction, family);
                 let isolated = isolated_set(direction, family);
@@ -220,7 +210,6 @@ impl Ruleset {
                 [
                     vec![reply_check::server_rule()],
                     exemptions(),
-                    to_node,
                     link_chains::to_node_exemptions(),
                 ]
                 .concat(),

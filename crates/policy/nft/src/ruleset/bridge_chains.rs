@@ -6,21 +6,22 @@
 //! | Chain | Does |
 //! |---|---|
 //! | `from_N` | Tags the packets that come from the link N, for the source check and the pod's egress rules |
-//! | `to_N` | Drops the packets that the main table has tagged as unfiltered, if the pod is isolated |
+//! | `to_N` | Drops the packets that the main table has tagged as unfiltered, if the pod's rules could deny them |
 //!
 //! A tc redirect to an ifb device takes a packet past both chains. Other tables then tag it, if it is IP.
 //!
 //! Without the main table's part, as after a rollback, no IP packet is dropped here.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use fairlead_dataplane::{RetainedPeers, ServiceSet};
 use fairlead_model::Uid;
 use fairlead_model::address::Family;
+use fairlead_model::digest::Digest;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Action, Endpoint, NodePlan, Peers};
+use fairlead_model::plan::{DefaultAction, Filter, NodePlan, Peers, Rule as PlanRule};
 use fairlead_model::policy::Direction;
-use fairlead_model::ports::Ports;
 use fairlead_netlink::route::Link;
 use ipnet::IpNet;
 
@@ -47,13 +48,54 @@ pub(crate) struct BridgePort {
     namespace: String,
     mode: Mode,
     checks_sources: bool,
-    /// The pod's policies do not admit everything.
-    is_closed: bool,
+    pub addresses: BTreeSet<IpAddr>,
+    /// This is `None` if the pod's policies admit everything.
+    closed: Option<Closed>,
+}
+
+/// What still reaches a pod at an address that is not its own, such as a multicast group's.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+struct Closed {
+    /// No peer can be denied these.
+    open_services: ServiceSet,
+    /// These bridged pods are denied nothing. It is `None` if NetworkPolicy isolates the pod.
+    open_senders: Option<BTreeSet<IpAddr>>,
+}
+
+impl Closed {
+    fn of(
+        filter: &Filter,
+        senders: &BTreeSet<IpAddr>,
+        plan: &NodePlan,
+        retained: &RetainedPeers,
+    ) -> Option<Self> {
+        let filter = retained.degrade(plan, filter, |_| false);
+        let denied = ServiceSet::denied_by(&filter, |rule| (rule.peers == Peers::Any).then_some(true));
+        if denied.is_empty() {
+            return None;
+        }
+        if filter.otherwise == DefaultAction::Deny {
+            return Some(Self::default());
+        }
+        let has_peer = |rule: &PlanRule, peer: IpAddr| match &rule.peers {
+            Peers::Any => true,
+            Peers::Only { cidrs, sets } => {
+                cidrs.contains(peer) || sets.iter().any(|name| retained.is_member(plan, name, peer))
+            }
+            Peers::Domains(_) => false,
+        };
+        let is_open =
+            |peer: &IpAddr| ServiceSet::denied_by(&filter, |rule| Some(has_peer(rule, *peer))).is_empty();
+        Some(Self {
+            open_services: ServiceSet::all().difference(&denied),
+            open_senders: Some(senders.iter().copied().filter(is_open).collect()),
+        })
+    }
 }
 
 impl BridgePort {
     /// Returns the ports of the plan's pods. `links` are all the node's links.
-    pub fn all(plan: &NodePlan, links: &[Link]) -> Vec<Self> {
+    pub fn all(plan: &NodePlan, retained: &RetainedPeers, links: &[Link]) -> Vec<Self> {
         let bridges: BTreeSet<_> = links
             .iter()
             .filter(|link| link.is_bridge())
@@ -76,10 +118,27 @@ impl BridgePort {
                 namespace: pod.pod.namespace.to_string(),
                 mode: Some(plan.mode_of(pod)).filter(|mode| *mode != Mode::Off)?,
                 checks_sources: plan.modes.checks_sources(&pod.pod.namespace),
-                is_closed: !admits_everything(pod),
+                addresses: pod.addresses.clone(),
+                closed: None,
             })
         };
-        links.iter().filter_map(port).collect()
+        let mut ports: Vec<_> = links.iter().filter_map(port).collect();
+        let senders = ports.iter().flat_map(|port| port.addresses.clone()).collect();
+        let mut by_filter = BTreeMap::new();
+        for port in &mut ports {
+            let filter = &plan.endpoints[&port.pod].profile.ingress;
+            let closed = by_filter
+                .entry(filter)
+                .or_insert_with(|| Closed::of(filter, &senders, plan, retained));
+            port.closed.clone_from(closed);
+        }
+        ports
+    }
+
+    pub fn depends_on_peers(&self) -> bool {
+        self.closed
+            .as_ref()
+            .is_some_and(|closed| closed.open_senders.is_some())
     }
 
     pub fn is_enforced(&self) -> bool {
@@ -94,13 +153,6 @@ impl BridgePort {
         let index = name.strip_prefix("from_").or_else(|| name.strip_prefix("to_"));
         index.is_some_and(|index| index.parse::<u32>().is_ok())
     }
-}
-
-fn admits_everything(pod: &Endpoint) -> bool {
-    let worst_case = pod.profile[Direction::Ingress].evaluate(|rule| {
-        rule.action != Action::Accept || (rule.peers == Peers::Any && rule.ports == Ports::Any)
-    });
-    !worst_case.is_denied()
 }
 
 impl Ruleset {
@@ -127,18 +179,19 @@ impl Ruleset {
             let hook = Hook::Ingress(port.name.clone());
             ruleset.add_base_chain(&format!("from_{}", port.link), (hook, 0), rules);
 
-            if port.is_closed && has_egress_hook {
+            if let Some(closed) = port.closed.as_ref().filter(|_| has_egress_hook) {
                 let counter = DenialCounter {
                     namespace: port.namespace.clone(),
                     direction: Direction::Ingress,
                     mode: port.mode,
                     is_spoofed: false,
                 };
-                let rules = ruleset.deny_if(
+                let mut rules = ruleset.openings(closed);
+                rules.extend(ruleset.deny_if(
                     [UNFILTERED, Match::Link(LinkKey::Output, port.link)],
                     &counter,
                     can_count,
-                );
+                ));
                 let hook = Hook::Egress(port.name.clone());
                 ruleset.add_base_chain(&format!("to_{}", port.link), (hook, 0), rules);
             }
@@ -165,7 +218,9 @@ impl Ruleset {
     /// Builds the table that takes the place of the `to_N` chains before Linux 5.16, which has no egress hook.
     /// It cannot tell the ports apart, so it closes each bridge that has an isolated pod for all its pods.
     pub(crate) fn of_closed_bridges(ports: &[BridgePort]) -> Self {
-        let closed = ports.iter().filter(|port| port.is_closed && port.is_enforced());
+        let closed = ports
+            .iter()
+            .filter(|port| port.closed.is_some() && port.is_enforced());
         let bridges: BTreeSet<_> = closed.map(|port| port.bridge).collect();
         let mut ruleset = Self::default();
         if bridges.is_empty() {
@@ -206,6 +261,40 @@ impl Ruleset {
         });
         ruleset.add_base_chain("to_bridge", TO_BRIDGE, rules.collect());
         ruleset
+    }
+
+    /// These rules list what is open, so that a frame which the kernel cannot parse at this hook is denied.
+    fn openings(&mut self, closed: &Closed) -> Vec<Rule> {
+        let mut entries = Vec::new();
+        for family in Family::ALL {
+            let senders = closed.open_senders.iter().flatten().copied();
+            let senders: BTreeSet<_> = senders.filter(|sender| Family::of(*sender) == family).collect();
+            if !senders.is_empty() {
+                let set = format!(
+                    "senders{}_{}",
+                    ip_version(family),
+                    Digest::of(&format!("{senders:?}"))
+                );
+                self.sets.insert(set.clone(), Set::Addresses(family, senders));
+                entries.push(vec![Match::FrameSource(family, set)]);
+            }
+        }
+        for (protocol, ports) in closed.open_services.with_ports().into_iter().flatten() {
+            let set = format!("ports_{}", Digest::of(&ports.to_string()));
+            self.sets.insert(set.clone(), Set::Ports(ports));
+            entries.push(vec![
+                Match::Protocol(protocol),
+                Match::PortSet(End::Destination, set),
+            ]);
+        }
+        entries.extend(
+            closed
+                .open_services
+                .other_protocols
+                .then(|| vec![Match::OtherProtocol]),
+        );
+        let accept = |matches| Rule::new([vec![UNFILTERED], matches].concat(), Statement::Accept);
+        entries.into_iter().map(accept).collect()
     }
 
     fn deny_if(&mut self, matches: [Match; 2], counter: &DenialCounter, can_count: bool) -> Vec<Rule> {

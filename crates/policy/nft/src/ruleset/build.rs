@@ -6,20 +6,20 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules, services};
+use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules};
 use fairlead_model::Uid;
-use fairlead_model::address::Family;
+use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
 use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Action, Endpoint, Filter, NodePlan, PeerSetName};
+use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, NodePlan, PeerSetName, TierKind};
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Ports;
 
 use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
 use super::pod_chains::{PodChain, PodEntry};
 use super::text::interval;
-use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
+use super::{End, Match, Ruleset, Set, ip_version};
 use crate::denials::DenialCounter;
 use crate::dns::learned_set_name;
 use crate::peer_sets::{peer_families, peer_set_name};
@@ -41,11 +41,12 @@ impl Ruleset {
         let builder = Builder {
             ruleset: Self::default(),
             plan,
+            allow_to_node,
             retained,
             refused,
             installed: &TableState::default(),
         };
-        builder.finish(plan.endpoints.iter(), allow_to_node)
+        builder.finish(plan.endpoints.iter())
     }
 
     /// Builds the ruleset of a node that has only these `pods`, without the peer sets that are `installed`.
@@ -58,31 +59,26 @@ impl Ruleset {
         let builder = Builder {
             ruleset: Self::default(),
             plan,
+            allow_to_node,
             retained: &RetainedPeers::default(),
             refused: &BTreeSet::new(),
             installed,
         };
-        builder.finish(
-            pods.iter().filter_map(|uid| plan.endpoints.get_key_value(uid)),
-            allow_to_node,
-        )
+        builder.finish(pods.iter().filter_map(|uid| plan.endpoints.get_key_value(uid)))
     }
 }
 
-struct Builder<'a> {
-    ruleset: Ruleset,
-    plan: &'a NodePlan,
-    retained: &'a RetainedPeers,
-    refused: &'a BTreeSet<String>,
-    installed: &'a TableState,
+pub(super) struct Builder<'a> {
+    pub ruleset: Ruleset,
+    pub plan: &'a NodePlan,
+    pub allow_to_node: &'a Ports,
+    pub retained: &'a RetainedPeers,
+    pub refused: &'a BTreeSet<String>,
+    pub installed: &'a TableState,
 }
 
 impl<'a> Builder<'a> {
-    fn finish(
-        mut self,
-        pods: impl Iterator<Item = (&'a Uid, &'a Endpoint)>,
-        allow_to_node: &Ports,
-    ) -> Ruleset {
+    fn finish(mut self, pods: impl Iterator<Item = (&'a Uid, &'a Endpoint)>) -> Ruleset {
         // The mode `off` is the emergency switch, so it leaves not even a hook.
         if self.plan.modes.of_node() == Mode::Off {
             return self.ruleset;
@@ -131,17 +127,12 @@ impl<'a> Builder<'a> {
             };
             self.ruleset.pods.0.insert(uid.clone(), entry);
         }
-        let to_node = services(allow_to_node)
-            .iter()
-            .filter_map(|service| self.matches(None, service))
-            .map(|matches| Rule::new(matches, Statement::Accept))
-            .collect();
-        self.ruleset.add_base_chains(to_node);
+        self.ruleset.add_base_chains();
         self.ruleset
     }
 
     /// Enforcement goes on if the kernel cannot count or log.
-    fn can_count(&self) -> bool {
+    pub fn can_count(&self) -> bool {
         !self
             .refused
             .iter()
@@ -159,41 +150,70 @@ impl<'a> Builder<'a> {
         let filter = self.retained.degrade(self.plan, filter, |_| false);
         let peer = End::of_pod(counter.direction).other();
         let mut rules = FilterRules::new(filter.otherwise);
-        let mut is_complete = true;
-        for tier in merge_rules(&filter) {
-            let mut groups = Vec::new();
-            for group in tier {
-                let entries = self.group_matches(&group, peer, families);
-                let lacks_a_set = entries.contains(&None);
-                is_complete &= !lacks_a_set;
-                // Leaving out an Accept only closes traffic, but leaving out a Deny or a Pass can open it.
-                groups.push(if lacks_a_set && group.action != Action::Accept {
-                    MatchGroup::deny_all()
-                } else {
-                    MatchGroup {
-                        action: group.action,
-                        entries: entries.into_iter().flatten().collect(),
-                    }
-                });
+        let link_local = self.link_local_denials(&filter, counter.direction);
+        let mut is_complete = link_local.is_some();
+        let mut needs = BTreeSet::new();
+        rules.push(link_local.unwrap_or_else(|| vec![MatchGroup::deny_all()]));
+        let mut exemptions = vec![self.exemptions(&filter, counter.direction)];
+        exemptions
+            .extend(dns.and_then(|ports| self.ruleset.node_local_dns(ports, &self.plan.node_addresses)));
+        for (tier, groups) in filter.tiers.iter().zip(merge_rules(&filter)) {
+            if tier.kind != TierKind::Admin {
+                rules.push(std::mem::take(&mut exemptions));
             }
-            rules.push_tier(groups);
+            if let Some(chains) = self.resolved_tier(tier, counter, families) {
+                rules.push_resolved_tier(tier.kind, chains.name);
+                needs.extend(chains.needs);
+            } else {
+                let (groups, has_all) = self.listed_tier(groups, peer, families);
+                is_complete &= has_all;
+                rules.push_tier(tier.kind, groups);
+            }
         }
-        let dns = dns.and_then(|ports| self.ruleset.node_local_dns(ports, &self.plan.node_addresses));
-        rules.push_tier(Vec::from_iter(dns));
+        rules.push(exemptions);
 
         let name = rules.chain_name(counter);
         if self.refused.iter().any(|refused| parent_chain(refused) == name) {
-            rules = FilterRules::deny_all();
+            rules = FilterRules::new(DefaultAction::Deny);
+            if filter.tiers.iter().all(|tier| tier.kind != TierKind::Admin) {
+                rules.push(vec![self.exemptions(&filter, counter.direction)]);
+            }
             is_complete = false;
         }
         let can_count = self.can_count();
-        let chains = rules.add_chains(&mut self.ruleset, &name, counter, can_count);
-        let needs = chains.into_iter().chain(rules.sets()).map(Into::into).collect();
+        needs.extend(rules.add_chains(&mut self.ruleset, &name, counter, can_count));
+        needs.extend(rules.sets());
         PodChain {
             name,
             is_complete,
-            needs,
+            needs: needs.into_iter().map(Into::into).collect(),
         }
+    }
+
+    /// Returns a tier's rules in their order, and whether the kernel has refused none of their sets.
+    pub fn listed_tier(
+        &mut self,
+        tier: Vec<RuleGroup>,
+        peer: End,
+        families: &[Family],
+    ) -> (Vec<MatchGroup>, bool) {
+        let mut groups = Vec::new();
+        let mut is_complete = true;
+        for group in tier.into_iter().flat_map(with_deny_behind_pass) {
+            let entries = self.group_matches(&group, peer, families);
+            let lacks_a_set = entries.contains(&None);
+            is_complete &= !lacks_a_set;
+            // Leaving out an Accept only closes traffic, but leaving out a Deny or a Pass can open it.
+            groups.push(if lacks_a_set && group.action != Action::Accept {
+                MatchGroup::deny_all()
+            } else {
+                MatchGroup {
+                    action: group.action,
+                    entries: entries.into_iter().flatten().collect(),
+                }
+            });
+        }
+        (groups, is_complete)
     }
 
     /// Returns the matches of each nftables rule. An entry is `None` if the kernel refused a set that it needs.
@@ -217,9 +237,7 @@ impl<'a> Builder<'a> {
             for (service, addresses) in &group.cidrs {
                 let addresses = addresses.of_family(family);
                 if !addresses.is_empty() {
-                    let intervals: Vec<_> = addresses.ranges().map(interval).collect();
-                    let name = format!("cidrs{}_{}", ip_version(family), Digest::of(&intervals.join(",")));
-                    let set = self.set(name, |_| Set::Cidrs(family, addresses));
+                    let set = self.cidr_set(family, addresses);
                     push(self, set, service);
                 }
             }
@@ -247,7 +265,13 @@ impl<'a> Builder<'a> {
         Some(matches)
     }
 
-    fn peer_set(&mut self, name: &PeerSetName, family: Family, action: Action) -> Option<String> {
+    pub fn cidr_set(&mut self, family: Family, addresses: AddressSet) -> Option<String> {
+        let intervals: Vec<_> = addresses.ranges().map(interval).collect();
+        let name = format!("cidrs{}_{}", ip_version(family), Digest::of(&intervals.join(",")));
+        self.set(name, |_| Set::Cidrs(family, addresses))
+    }
+
+    pub fn peer_set(&mut self, name: &PeerSetName, family: Family, action: Action) -> Option<String> {
         let set = peer_set_name(name, family, action);
         if self.installed.sets.contains_key(&set) {
             return Some(set);
@@ -264,7 +288,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Returns `None` if the kernel refused the set of these ports.
-    fn matches(&mut self, peers: Option<Match>, service: &Service) -> Option<Vec<Match>> {
+    pub fn matches(&mut self, peers: Option<Match>, service: &Service) -> Option<Vec<Match>> {
         let mut matches = Vec::from_iter(peers);
         if let Some((protocol, ports)) = service {
             matches.push(Match::Protocol(*protocol));
@@ -300,4 +324,15 @@ impl<'a> Builder<'a> {
             .or_default()
             .insert(comment);
     }
+}
+
+/// The pods that a Pass selects are in a Deny set behind it too; see [`crate::peer_sets`].
+fn with_deny_behind_pass(group: RuleGroup) -> impl Iterator<Item = RuleGroup> {
+    let deny = (group.action == Action::Pass && !group.peer_sets.is_empty()).then(|| RuleGroup {
+        action: Action::Deny,
+        any_peer: BTreeSet::new(),
+        cidrs: BTreeMap::new(),
+        ..group.clone()
+    });
+    [group].into_iter().chain(deny)
 }

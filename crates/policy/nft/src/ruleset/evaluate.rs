@@ -17,10 +17,14 @@ impl Ruleset {
 
     /// This ignores the exemption for the node's own traffic, which never reaches these chains.
     pub(crate) fn allows(&self, flow: &FlowTuple) -> bool {
-        flow.client == flow.server
-            || Direction::BOTH
-                .into_iter()
-                .all(|direction| self.side_allows(direction, flow))
+        Direction::BOTH
+            .into_iter()
+            .all(|direction| self.side_allows(direction, flow, false))
+    }
+
+    /// Returns whether the flow would be allowed if its server were the node.
+    pub(crate) fn allows_to_node(&self, flow: &FlowTuple) -> bool {
+        self.side_allows(Direction::Egress, flow, true)
     }
 
     /// Conntrack does not record sockets, so every flow from an IPVS Service's address counts as the node's.
@@ -30,31 +34,43 @@ impl Ruleset {
             .any(|source| self.holds(&source, flow))
     }
 
-    fn side_allows(&self, direction: Direction, flow: &FlowTuple) -> bool {
+    fn side_allows(&self, direction: Direction, flow: &FlowTuple, to_node: bool) -> bool {
         let pod = address(End::of_pod(direction), flow);
         let Some(Set::Jumps(_, jumps)) = self.sets.get(&dispatch_map(direction, Family::of(pod))) else {
             return true;
         };
         jumps
             .get(&pod)
-            .is_none_or(|chain| self.accepts(chain, flow) == Some(true))
+            .is_none_or(|chain| self.accepts(chain, flow, to_node) == Some(true))
     }
 
     /// Returns `None` if the chain gives no verdict.
-    fn accepts(&self, chain: &str, flow: &FlowTuple) -> Option<bool> {
+    fn accepts(&self, chain: &str, flow: &FlowTuple, to_node: bool) -> Option<bool> {
+        let holds = |condition: &Match| match condition {
+            Match::ToNode => to_node,
+            _ => self.holds(condition, flow),
+        };
         let rules = self.chains.get(chain)?.rules.iter();
-        let mut matching = rules.filter(|rule| rule.matches.iter().all(|each| self.holds(each, flow)));
-        matching.find_map(|rule| match &rule.statement {
-            Statement::Accept => Some(true),
-            Statement::Drop => Some(false),
-            // The target of a `goto` always gives a verdict.
-            Statement::Jump(next) | Statement::Goto(next) => self.accepts(next, flow),
-            _ => None,
-        })
+        for rule in rules.filter(|rule| rule.matches.iter().all(holds)) {
+            match &rule.statement {
+                Statement::Accept => return Some(true),
+                Statement::Drop => return Some(false),
+                Statement::Return => return None,
+                Statement::Goto(next) => return self.accepts(next, flow, to_node),
+                Statement::Jump(next) => {
+                    if let Some(verdict) = self.accepts(next, flow, to_node) {
+                        return Some(verdict);
+                    }
+                }
+                _ => {}
+            }
+        }
+        None
     }
 
     fn holds(&self, condition: &Match, flow: &FlowTuple) -> bool {
         match condition {
+            Match::Hairpin(..) => flow.client == flow.server,
             Match::Protocol(protocol) => protocol.number() == flow.protocol,
             Match::PortRange(End::Destination, range) => range.contains(&flow.port),
             Match::PortSet(End::Destination, name) => {

@@ -32,7 +32,7 @@ pub(super) const LINK_LOCAL: IpNet = IpNet::V6(Ipv6Net::new_assert(
 const DHCP_PORTS: [(u16, u16); 2] = [(68, 67), (546, 547)];
 
 const SENDER_KEYS: [LinkKey; 2] = [LinkKey::Input, LinkKey::Tag];
-const LINK_LOCAL_SET: &str = "link_local6";
+pub(super) const LINK_LOCAL_SET: &str = "link_local6";
 const BRIDGED_CHECK_CHAIN: &str = "bridged_source_check";
 const SHARED_SOURCES_CHAIN: &str = "shared_sources";
 const CONTROL_OUT_CHAIN: &str = "link_control_out";

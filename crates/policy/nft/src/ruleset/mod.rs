@@ -4,17 +4,21 @@ mod base_chains;
 mod bridge_chains;
 mod build;
 mod evaluate;
+mod exemptions;
 mod filter_chains;
 mod link_chains;
 mod node_local_dns;
 mod pod_chains;
 mod port_tree;
 mod reply_check;
+mod resolved;
+mod resolved_chains;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairlead_model::Uid;
@@ -24,8 +28,9 @@ use fairlead_model::ports::{PortSet, Protocol};
 
 pub(crate) use self::base_chains::{LEGACY_TERMINATED_MARK, TO_POD_CHAIN, isolated_set};
 pub(crate) use self::bridge_chains::BridgePort;
-pub(crate) use self::filter_chains::parent_chain;
+pub(crate) use self::filter_chains::{is_deny_chain, parent_chain, tier_of_chain};
 pub(crate) use self::pod_chains::{Hold, PodEntries, RefCounts};
+pub(crate) use self::resolved::{MAX_ELEMENTS, ResolvedTier};
 use crate::dns::Learned;
 
 #[derive(Clone, Debug, Default)]
@@ -37,6 +42,8 @@ pub struct Ruleset {
     pub(crate) incomplete: BTreeSet<Uid>,
     /// Flows are evaluated with this in place of the learned sets' elements.
     learned: Option<Learned>,
+    /// These sets of pods belong to a resolved tier, which gives their members.
+    pub(crate) resolved: BTreeMap<String, Arc<ResolvedTier>>,
     /// These tell a reader of the text what a set selects, and whose a chain is.
     comments: BTreeMap<String, BTreeSet<String>>,
 }
@@ -129,7 +136,13 @@ pub(crate) enum Match {
     Learned(End, Family, String),
     /// Matches every packet, and labels its connection as one that a name admitted. This must come last.
     SetLearnedLabel,
+    /// This is [`Self::Address`] for the source, in a table of the `netdev` family.
+    FrameSource(Family, String),
+    /// The packet has no output interface, so it is for the node itself.
+    ToNode,
     Protocol(Protocol),
+    /// The protocol is none of TCP, UDP and SCTP.
+    OtherProtocol,
     PortRange(End, RangeInclusive<u16>),
     PortSet(End, String),
     ConnectionMark(u32),

@@ -1,8 +1,8 @@
 //! The rules by which a pod that may query the cluster's DNS pods may query a node-local DNS cache too.
 //!
 //! The cache is at any of the node's own addresses that its Node object does not report. Those of IPVS Services
-//! are not the node's own. The rules end the pod's egress chain, so an allowed flow never passes them, and they
-//! need no conntrack entry, which such a cache often turns off.
+//! are not the node's own. The rules follow the Admin tier, and need no conntrack entry, which such a cache often
+//! turns off.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};

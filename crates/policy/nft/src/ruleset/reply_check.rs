@@ -12,6 +12,7 @@ use std::time::Duration;
 use fairlead_model::address::Family;
 use fairlead_model::ports::Protocol;
 
+use super::base_chains::from_node;
 use super::{End, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::uapi::{TCP_FIN, TCP_PSH, TCP_RST, TCP_SYN};
 
@@ -60,13 +61,30 @@ pub(super) fn as_tcp_reply(rule: &Rule) -> Option<Rule> {
         Match::NotAddress(end, family, set) => Some(Match::NotAddress(end.other(), family, set)),
         Match::PortRange(end, range) => Some(Match::PortRange(end.other(), range)),
         Match::PortSet(end, set) => Some(Match::PortSet(end.other(), set)),
-        Match::Protocol(Protocol::Tcp) => Some(TCP),
+        same @ (Match::Protocol(Protocol::Tcp) | Match::Hairpin(..)) => Some(same),
         _ => None,
     });
     Some(Rule {
         matches: swapped.collect::<Option<_>>()?,
         statement: rule.statement.clone(),
     })
+}
+
+/// This is [`as_tcp_reply`] for any rule. A reply from the node is known by its address, which takes several rules.
+pub(super) fn as_tcp_replies(rule: &Rule) -> Vec<Rule> {
+    let [Match::ToNode, service @ ..] = &rule.matches[..] else {
+        return Vec::from_iter(as_tcp_reply(rule));
+    };
+    let Some(reply) = as_tcp_reply(&Rule::new(service.to_vec(), rule.statement.clone())) else {
+        return Vec::new();
+    };
+    let from = |source| {
+        Rule::new(
+            [vec![source], reply.matches.clone()].concat(),
+            reply.statement.clone(),
+        )
+    };
+    from_node().map(from).collect()
 }
 
 /// Returns the rules for the postrouting hook.

@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 
 use fairlead_model::address::Family;
-use fairlead_model::ports::PortSet;
+use fairlead_model::ports::{PortSet, Protocol};
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement};
@@ -189,6 +189,12 @@ impl Display for Match {
                 write!(f, "{pod} . {learned} @{set}")
             }
             Self::SetLearnedLabel => write!(f, "ct label set {LEARNED_BIT}"),
+            Self::FrameSource(family, set) => write!(f, "{} @{set}", address(End::Source, *family)),
+            Self::ToNode => write!(f, "{} 0", LinkKey::Output),
+            Self::OtherProtocol => {
+                let tests = Protocol::ALL.map(|protocol| format!("meta l4proto != {}", protocol.number()));
+                f.write_str(&tests.join(" "))
+            }
             Self::Protocol(protocol) => write!(f, "meta l4proto {}", protocol.number()),
             Self::PortRange(end, range) => {
                 write!(

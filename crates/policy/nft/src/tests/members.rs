@@ -10,6 +10,7 @@ use fairlead_testkit::pods::{Host, PodNetwork, Topology};
 
 use super::ordered::{flow_of, selected, selector, tier};
 use super::packets::plan_with_ingress;
+use super::tiers::short_and_long_plans;
 use super::*;
 use crate::batches::Change;
 use crate::loopback::{BASE_CHAIN, DEFAULT_SIZE, SetWriter};
@@ -251,7 +252,7 @@ fn takes_safe_steps(
 
 #[test]
 fn no_step_of_a_change_to_rules_and_members_allows_what_both_plans_deny() {
-    for pair in plans::sample_plans(30).windows(2) {
+    for pair in short_and_long_plans(15).windows(2) {
         takes_safe_steps(&pair[0], &pair[1], |change| {
             Some(
                 change
@@ -266,9 +267,7 @@ fn no_step_of_a_change_to_rules_and_members_allows_what_both_plans_deny() {
 
 #[test]
 fn no_message_allows_what_both_plans_deny_when_a_peer_changes_all_its_sets() {
-    let mut by_message = 0;
-    let mut by_commit = 0;
-    for old in plans::sample_plans(40) {
+    for old in short_and_long_plans(10) {
         let owners = old.owners();
         let addresses = POD_ADDRESSES.into_iter().map(arbitrary::address);
         let remote = addresses.filter(|address| !owners.contains_key(address));
@@ -281,17 +280,12 @@ fn no_message_allows_what_both_plans_deny_when_a_peer_changes_all_its_sets() {
                 set.members = &set.members ^ &peers;
             }
             let has_no_commit = takes_safe_steps(&old, &new, |change| {
-                let members = change.by_member(|address| owners.contains_key(&address))?;
+                let members = change.by_member()?;
                 Some(members.into_iter().map(|member| vec![member]).collect())
             });
-            *(if has_no_commit {
-                &mut by_message
-            } else {
-                &mut by_commit
-            }) += 1;
+            assert!(has_no_commit);
         }
     }
-    assert!(by_message > 10 && by_commit > 10, "{by_message}, {by_commit}");
 }
 
 #[test]

@@ -8,6 +8,7 @@ mod members;
 mod ordered;
 mod packets;
 mod staging;
+mod tiers;
 
 use std::cell::Cell;
 use std::collections::BTreeSet;

@@ -1,4 +1,4 @@
-//! Plans with Accept, Deny and Pass. No policy kind has the last two yet, so these tests drive the enforcer.
+//! Plans with Accept, Deny and Pass.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -20,6 +20,7 @@ use fairlead_testkit::pods::{
 };
 
 use super::packets::{converge, enforce, open_flows, plan_with_ingress};
+use super::tiers::short_and_long_plans;
 use super::*;
 use crate::{DenialLog, Enforcer};
 
@@ -140,7 +141,7 @@ fn real_packets_get_the_evaluators_verdicts_on_random_plans_with_all_three_actio
     let mut reader = kernel(network.node.netns());
     let mut previous = NodePlan::default();
     let mut verdicts = BTreeMap::<_, usize>::new();
-    for (index, plan) in plans::sample_plans(20).into_iter().enumerate() {
+    for (index, plan) in short_and_long_plans(10).into_iter().enumerate() {
         enforcer.apply(&update_between(&previous, &plan));
         converge(&mut enforcer);
         // Each plan gets a third of the probes, and the next plan another third.
@@ -188,7 +189,7 @@ fn real_packets_get_the_evaluators_verdicts_on_random_plans_with_all_three_actio
 
 #[test]
 fn revalidation_and_explain_live_give_the_evaluators_verdicts_and_an_audit_drops_nothing() {
-    for mut plan in plans::sample_plans(30) {
+    for mut plan in short_and_long_plans(12) {
         let ruleset = Ruleset::of(&plan, &Ports::NONE);
         let state = TableState::from(&ruleset);
         plan.modes.flag = Mode::Audit;
@@ -219,8 +220,8 @@ fn revalidation_and_explain_live_give_the_evaluators_verdicts_and_an_audit_drops
 #[test]
 fn the_text_of_an_ordered_plan_loads_as_the_very_same_expressions() {
     let netns = require!(tool("nft").and_then(|_| Netns::new("ordered-text")));
-    for plan in plans::sample_plans(5) {
-        let ruleset = Ruleset::of(&plan, &Ports::NONE);
+    for plan in short_and_long_plans(5) {
+        let ruleset = Ruleset::of(&plan, &"53/udp,80,443".parse().unwrap());
         run_with_input(netns.command("nft").args(["-f", "-"]), &ruleset.to_string());
         let loaded = kernel(&netns).read().unwrap();
         assert_eq!(diff::difference(&loaded, &TableState::from(&ruleset)), []);

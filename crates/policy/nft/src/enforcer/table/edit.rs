@@ -1,19 +1,13 @@
 //! Builds and writes only the part of the table that some pods and peers concern.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
-
-use fairlead_model::address::Family;
-
 use super::write::Rewrite;
 use super::{Table, counters};
 use crate::batches::Change;
 use crate::enforcer::Stats;
 use crate::kernel::{Nftables, Rejection};
-use crate::loopback::{is_writable, size_for};
-use crate::peer_sets::peer_set_names;
+use crate::loopback::is_writable;
 use crate::ruleset::Ruleset;
-use crate::state::{Element, SetState, TableState, octets};
+use crate::state::TableState;
 
 impl<K: Nftables> Table<K> {
     /// Edits the changed pods and peers. The cost follows the size of the change, not that of the table.
@@ -31,7 +25,8 @@ impl<K: Nftables> Table<K> {
             .cloned()
             .collect();
         let ruleset = Ruleset::of_pods(&unstaged, &self.plan, &self.allow_to_node, &self.installed);
-        let ruleset = ruleset.with_node_addresses(&self.node);
+        let mut ruleset = ruleset.with_node_addresses(&self.node);
+        self.resolved.append(&mut ruleset.resolved);
         let [had, wanted] = ref_counts.replace_pods(&pods, ruleset, &self.installed);
         self.write_part(had, wanted, stats)
     }
@@ -57,42 +52,10 @@ impl<K: Nftables> Table<K> {
         }
         self.send(change, stats)?;
         self.counters_changed |= counters(&had) != counters(&wanted);
+        for deleted in had.sets.keys().filter(|name| !wanted.sets.contains_key(*name)) {
+            self.resolved.remove(deleted);
+        }
         self.installed.apply_edit(had, wanted);
         Ok(())
-    }
-
-    /// Adds the members that leave a set to `had`, and those that join one to `wanted`. Returns whether every
-    /// set has room for them.
-    fn take_member_changes(&mut self, had: &mut TableState, wanted: &mut TableState) -> bool {
-        let mut has_room = true;
-        for (name, addresses) in std::mem::take(&mut self.changed_members) {
-            for family in Family::ALL {
-                for set in peer_set_names(&name, family) {
-                    let installed = self.installed.sets.get(&set);
-                    let Some(installed) = installed.filter(|_| !had.sets.contains_key(&set)) else {
-                        continue;
-                    };
-                    let mut left = BTreeSet::new();
-                    let mut joined = BTreeSet::new();
-                    for address in addresses.iter().filter(|ip| Family::of(**ip) == family) {
-                        let element = Element::new(octets(*address));
-                        let is_member = self.retained.is_member(&self.plan, &name, *address);
-                        match (installed.elements.contains(&element), is_member) {
-                            (true, false) => _ = left.insert(element),
-                            (false, true) => _ = joined.insert(element),
-                            _ => {}
-                        }
-                    }
-                    let definition = installed.definition;
-                    let members = installed.elements.len() + joined.len() - left.len();
-                    has_room &= size_for(members, definition.size) == definition.size;
-                    for (part, elements) in [(&mut *had, left), (&mut *wanted, joined)] {
-                        let elements = Arc::new(elements);
-                        part.sets.insert(set.clone(), SetState { definition, elements });
-                    }
-                }
-            }
-        }
-        has_room
     }
 }

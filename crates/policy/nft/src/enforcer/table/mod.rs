@@ -6,6 +6,7 @@
 
 mod edit;
 mod learned_sets;
+mod members;
 mod staging;
 mod write;
 
@@ -27,7 +28,7 @@ use crate::denials::DenialCounter;
 use crate::kernel::{Nftables, Rejection};
 use crate::loopback::{SetWriter, is_writable, size_for};
 use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
-use crate::ruleset::{Hold, RefCounts, Ruleset, isolated_set};
+use crate::ruleset::{Hold, RefCounts, ResolvedTier, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses, batches, diff};
 
@@ -39,9 +40,11 @@ pub(crate) struct Table<K> {
     pub plan: NodePlan,
     pub allow_to_node: Ports,
     pub node: NodeAddresses,
-    retained: RetainedPeers,
+    pub retained: RetainedPeers,
     /// The peer sets that a Deny or a Pass rule names.
     restricting_sets: BTreeSet<PeerSetName>,
+    /// These installed sets belong to a resolved tier, which gives their members.
+    resolved: BTreeMap<String, Arc<ResolvedTier>>,
     /// This is the table as it was last read or written.
     installed: TableState,
     writer: SetWriter,
@@ -76,6 +79,7 @@ impl<K: Nftables> Table<K> {
             allow_to_node,
             node: NodeAddresses::default(),
             retained,
+            resolved: BTreeMap::new(),
             writer: SetWriter::new(&installed)?,
             has_warned_of_messages: false,
             was_rewritten: false,
@@ -344,7 +348,13 @@ impl<K: Nftables> Table<K> {
         } else {
             TableState::from(&ruleset)
         };
-        let Ruleset { pods, incomplete, .. } = ruleset;
+        let Ruleset {
+            pods,
+            incomplete,
+            resolved,
+            ..
+        } = ruleset;
+        self.resolved = resolved;
         if !is_off {
             self.declare_sizes(&mut wanted);
             self.writer.add_base_chain(&mut wanted);

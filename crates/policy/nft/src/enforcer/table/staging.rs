@@ -10,10 +10,9 @@ use std::sync::Arc;
 use fairlead_dataplane::services;
 use fairlead_model::Uid;
 use fairlead_model::address::Family;
-use fairlead_model::plan::{Endpoint, NodePlan, Peers, PlanUpdate, Profile};
+use fairlead_model::plan::{Action, Endpoint, NodePlan, Peers, PlanUpdate, Profile, Tier, TierKind};
 
 use super::Table;
-use crate::dns::learned_set_name;
 use crate::enforcer::Stats;
 use crate::kernel::{Nftables, Rejection};
 use crate::peer_sets::{peer_families, peer_set_name};
@@ -201,7 +200,8 @@ impl<K: Nftables> Table<K> {
                 return self.switch(staged, stats);
             }
             let (pods, _) = self.first_step(&staged.waiting);
-            let (sets, _) = self.missing_sets(&pods);
+            let (mut sets, _) = self.missing_sets(&pods);
+            self.resolved.append(&mut sets.resolved);
             // A peer set goes in whole, so that its members can change like any other's from then on.
             if !sets.sets.is_empty() {
                 self.hold(
@@ -316,6 +316,11 @@ impl<K: Nftables> Table<K> {
     /// Returns one step's worth of the peer sets that these pods need and the table lacks, and whether all
     /// of them take less than that.
     fn missing_sets(&self, pods: &BTreeSet<Uid>) -> (Ruleset, bool) {
+        let profiles = pods.iter().filter_map(|uid| self.plan.endpoints.get(uid));
+        let mut tiers = profiles.flat_map(|pod| pod.profile.iter().flat_map(|(_, filter)| &filter.tiers));
+        if tiers.any(has_sets_of_its_own) {
+            return self.missing_sets_of_chains(pods);
+        }
         let mut seen = BTreeSet::new();
         let mut missing = Ruleset::default();
         let mut objects = 0;
@@ -323,17 +328,6 @@ impl<K: Nftables> Table<K> {
             let families = peer_families(&self.plan, pod);
             if !seen.insert((Arc::as_ptr(&pod.profile), families)) {
                 continue;
-            }
-            for pattern in pod.profile.domain_patterns() {
-                for &family in families {
-                    let set = learned_set_name(pattern, family);
-                    if !self.installed.has(&set) && missing.sets.insert(set, Set::Learned(family)).is_none() {
-                        objects += OBJECTS_PER_SET;
-                    }
-                }
-                if objects > STEP_OBJECTS {
-                    return (missing, false);
-                }
             }
             let rules = pod.profile.iter().flat_map(|(_, filter)| filter.rules());
             for (name, action) in rules.flat_map(|rule| rule.peers.sets().map(|name| (name, rule.action))) {
@@ -354,6 +348,35 @@ impl<K: Nftables> Table<K> {
         }
         (missing, true)
     }
+
+    /// This is slower, since it builds the pods' chains to see which sets they need.
+    fn missing_sets_of_chains(&self, pods: &BTreeSet<Uid>) -> (Ruleset, bool) {
+        let mut built = Ruleset::of_pods(pods, &self.plan, &self.allow_to_node, &self.installed);
+        let mut missing = Ruleset::default();
+        let mut objects = 0;
+        for (name, set) in built.sets {
+            objects += match &set {
+                Set::Peers(_, members) => OBJECTS_PER_SET + members.len(),
+                Set::Learned(_) if !self.installed.has(&name) => OBJECTS_PER_SET,
+                _ => continue,
+            };
+            missing.resolved.extend(built.resolved.remove_entry(&name));
+            missing.sets.insert(name, set);
+            if objects > STEP_OBJECTS {
+                return (missing, false);
+            }
+        }
+        (missing, true)
+    }
+}
+
+/// A resolved tier, a domain name and a Pass need sets that the plan does not name.
+fn has_sets_of_its_own(tier: &Tier) -> bool {
+    tier.kind != TierKind::NetworkPolicy
+        || tier
+            .rules
+            .iter()
+            .any(|rule| rule.action == Action::Pass || matches!(rule.peers, Peers::Domains(_)))
 }
 
 /// Estimates the rules of a pod's chains, and the elements of their fixed sets.

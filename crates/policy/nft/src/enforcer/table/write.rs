@@ -9,8 +9,6 @@
 
 use std::sync::Arc;
 
-use fairlead_model::policy::Direction;
-
 use super::Table;
 use crate::batches::{self, Batch, Change, MAX_OBJECTS};
 use crate::copies::{original_name, with_copies};
@@ -98,8 +96,7 @@ impl<K: Nftables> Table<K> {
 
     /// The caller records a success in `installed`. After a failure, that already shows what was done.
     pub(super) fn send(&mut self, change: Change<'_>, stats: &mut Stats) -> Result<(), Rejection> {
-        let is_local_pod = |address| Direction::BOTH.iter().any(|way| self.isolates(*way, address));
-        let Some(mut members) = change.by_member(is_local_pod) else {
+        let Some(mut members) = change.by_member() else {
             return self.commit_batches(change.batches(MAX_OBJECTS), Vec::new(), stats);
         };
         let sent = members
