@@ -1,13 +1,14 @@
 //! Compiles a pod's profile to ACLs.
 //!
 //! Every peer is a literal CIDR, and no SetPolicy is created. The node's Allow comes first in each direction
-//! that can deny. A filter whose rules all accept then goes to [`allow_list`], and any other to [`ordered`].
+//! that can deny. A filter that only accepts, and denies the rest, then goes to [`allow_list`], and any other to [`ordered`].
 //! [`Purpose`] lists the priorities.
 
 mod allow_list;
 mod equivalence;
 mod layout;
 mod ordered;
+mod partition;
 mod services;
 mod unsynced;
 
@@ -70,16 +71,16 @@ impl Compiler<'_> {
     ) -> Acls {
         let mut acls = Acls::new();
         for (direction, filter) in profile.iter() {
-            if filter.can_deny() {
+            let only_accepts = filter.rules().all(|rule| rule.action == Action::Accept);
+            if only_accepts && filter.otherwise == DefaultAction::Deny {
                 acls.extend(self.node_acls(direction));
-            }
-            if filter.rules().all(|rule| rule.action == Action::Accept) {
                 acls.extend(allow_list::compile(self, direction, filter, installed));
-            } else {
+            } else if filter.rules().next().is_some() {
                 acls.extend(ordered::compile(
                     self,
                     direction,
                     filter,
+                    installed,
                     allows_by_default[direction],
                 ));
             }

@@ -142,7 +142,7 @@ fn grants(filter: &Filter) -> BTreeSet<Grant<'_>> {
 }
 
 /// Returns `None` for an ACL that no policy can give.
-fn service_of(traffic: &Traffic) -> Option<Service> {
+pub(super) fn service_of(traffic: &Traffic) -> Option<Service> {
     let Some(number) = traffic.protocol else {
         return traffic.ports.is_none().then_some(None);
     };

@@ -4,6 +4,7 @@
 mod network_policies;
 mod ordered_plans;
 mod size;
+mod tiers;
 
 use fairlead_dataplane::RetainedPeers;
 use fairlead_model::plan::{NodePlan, Profile};

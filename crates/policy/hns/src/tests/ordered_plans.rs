@@ -198,7 +198,7 @@ proptest! {
     }
 }
 
-fn rule(action: Action, cidrs: AddressSet, ports: &str) -> Arc<Rule> {
+pub(super) fn rule(action: Action, cidrs: AddressSet, ports: &str) -> Arc<Rule> {
     Arc::new(Rule {
         action,
         peers: Peers::Only {
@@ -213,7 +213,7 @@ fn rule(action: Action, cidrs: AddressSet, ports: &str) -> Arc<Rule> {
     })
 }
 
-fn cidr(text: &str) -> AddressSet {
+pub(super) fn cidr(text: &str) -> AddressSet {
     AddressSet::from_iter(parse_cidr(text))
 }
 
