@@ -13,6 +13,7 @@ pub enum Purpose {
 pub(crate) enum Category {
     Namespace,
     Policy,
+    ClusterPolicy,
     Node,
     NetworkConfig,
     SubnetState,
@@ -39,9 +40,10 @@ const fn kind(category: Category, name: &'static str, api_version: &'static str)
     }
 }
 
-pub(crate) const KINDS: [Kind; 18] = [
+pub(crate) const KINDS: [Kind; 19] = [
     Kind::NAMESPACE,
     kind(Category::Policy, "NetworkPolicy", "networking.k8s.io/v1"),
+    Kind::CLUSTER_POLICY,
     kind(Category::Pod, "Pod", "v1"),
     kind(Category::Node, "Node", "v1"),
     kind(
@@ -78,6 +80,11 @@ pub(crate) const KINDS: [Kind; 18] = [
 
 impl Kind {
     pub const NAMESPACE: Self = kind(Category::Namespace, "Namespace", "v1");
+    pub const CLUSTER_POLICY: Self = kind(
+        Category::ClusterPolicy,
+        "ClusterNetworkPolicy",
+        "policy.networking.k8s.io/v1alpha2",
+    );
     /// Stands for any other kind that has a pod template.
     pub const CUSTOM_WORKLOAD: Self = kind(Category::Workload, "", "");
 
@@ -85,7 +92,7 @@ impl Kind {
     pub fn find_similar(written: &str, purpose: Purpose) -> Option<Self> {
         let is_similar = |kind: &Self| {
             // A policy that is skipped leaves its pods open.
-            (kind.category == Category::Policy && strsim::damerau_levenshtein(kind.name, written) <= 2)
+            (kind.is_policy() && strsim::damerau_levenshtein(kind.name, written) <= 2)
                 || [kind.name, &kind.plural()]
                     .iter()
                     .any(|form| form.eq_ignore_ascii_case(written.trim()))
@@ -96,9 +103,17 @@ impl Kind {
             .find(is_similar)
     }
 
+    pub fn is_policy(self) -> bool {
+        matches!(self.category, Category::Policy | Category::ClusterPolicy)
+    }
+
     pub fn is_needed_for(self, purpose: Purpose) -> bool {
         match self.category {
-            Category::Namespace | Category::Policy | Category::Node | Category::Pod => true,
+            Category::Namespace
+            | Category::Policy
+            | Category::ClusterPolicy
+            | Category::Node
+            | Category::Pod => true,
             Category::NetworkConfig | Category::SubnetState => purpose == Purpose::Enforcement,
             Category::Workload
             | Category::Service
@@ -119,7 +134,7 @@ impl Kind {
     pub fn is_namespaced(self) -> bool {
         !matches!(
             self.category,
-            Category::Namespace | Category::Node | Category::Webhooks
+            Category::Namespace | Category::ClusterPolicy | Category::Node | Category::Webhooks
         )
     }
 

@@ -5,6 +5,7 @@
 //! can be applied over them. [`watch()`] reloads the files for the agent.
 
 mod agents;
+mod cluster_policy;
 mod diagnostic;
 mod files;
 #[cfg(test)]

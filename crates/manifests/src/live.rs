@@ -62,6 +62,8 @@ async fn read_kinds(
         kind.is_needed_for(purpose)
             && kind.is_needed_for(Purpose::Analysis)
             && kind.category != Category::Endpoints
+            // The commands report those of a cluster among the unsupported kinds.
+            && kind.category != Category::ClusterPolicy
             && (namespace.is_none() || kind.category != Category::Namespace)
     };
     let mut forbidden = Vec::new();

@@ -5,13 +5,14 @@ use std::fmt::Debug;
 
 use fairlead_k8s::decode;
 use fairlead_k8s::decode::field::Field;
+use fairlead_model::cluster_policy::ClusterNetworkPolicy;
 use fairlead_model::digest::Digest;
 use fairlead_model::inventory::{
     AgentSettings, EndpointSlice, Gap, Hidden, HostPort, Inventory, Service, Webhook, Workload, WorkloadName,
 };
 use fairlead_model::labels::Labels;
 use fairlead_model::network::{NetworkConfig, SubnetState};
-use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, Node, PeerNode, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{FieldError, ObjectName};
 use serde_json::Value;
@@ -20,7 +21,7 @@ use super::kinds::{Category, KINDS, Kind};
 use super::{DiagnosticKind, Location, Snapshot, overlay};
 use crate::gaps::Gaps;
 use crate::warnings::{self, Warning};
-use crate::{agents, inventory, services};
+use crate::{agents, cluster_policy, inventory, services};
 
 /// Objects are keyed by name and kind, and stored with their location.
 type ByName<T> = BTreeMap<(ObjectName, &'static str), (T, Location)>;
@@ -31,8 +32,9 @@ pub(super) struct Objects {
     namespaces: ByName<Namespace>,
     /// The flag says whether the policy has an `except`.
     policies: ByName<(NetworkPolicy, bool)>,
+    cluster_policies: ByName<ClusterNetworkPolicy>,
     /// The flag says whether the node runs Windows.
-    nodes: ByName<(Node, bool)>,
+    nodes: ByName<(Node, PeerNode, bool)>,
     network_configs: ByName<NetworkConfig>,
     subnet_states: ByName<SubnetState>,
     /// Each pod has its controller, and a flag for whether it asks for Windows.
@@ -68,7 +70,11 @@ impl Objects {
             Category::Node => put(
                 &mut self.nodes,
                 key,
-                (decode::node::decode(value)?, inventory::is_windows_node(value)),
+                (
+                    decode::node::decode(value)?,
+                    decode::node::decode_peer(value)?,
+                    inventory::is_windows_node(value),
+                ),
                 location,
             ),
             Category::NetworkConfig => put(
@@ -143,6 +149,11 @@ impl Objects {
                     ),
                 };
                 put(&mut self.pods, key, pod, location)
+            }
+            Category::ClusterPolicy => {
+                let policy = decode::cluster_policy::decode(value)?;
+                warnings.extend(cluster_policy::warnings(value, &policy));
+                put(&mut self.cluster_policies, key, policy, location)
             }
             Category::Policy => {
                 let policy = decode::policy::decode(value)?;
@@ -240,15 +251,17 @@ impl Objects {
             ..Inventory::default()
         };
         let mut snapshot = Snapshot {
+            cluster_policies: all(self.cluster_policies).collect(),
             network_configs: all(self.network_configs).collect(),
             subnet_states: all(self.subnet_states).collect(),
             ..Snapshot::default()
         };
-        for (node, runs_windows) in all(self.nodes) {
+        for (node, peer, runs_windows) in all(self.nodes) {
             if runs_windows {
                 inventory.windows_nodes.insert(node.name.clone());
             }
             snapshot.nodes.push(node);
+            snapshot.peer_nodes.push(peer);
         }
         for (policy, has_except) in all(self.policies) {
             if has_except {

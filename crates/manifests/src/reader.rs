@@ -8,6 +8,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use fairlead_k8s::decode::{self, field::Field};
+use fairlead_model::cluster_policy::{GROUP, KIND};
 use fairlead_model::digest::Digest;
 use fairlead_model::inventory::{Gap, Hidden};
 use fairlead_model::policy::ByDirection;
@@ -348,7 +349,10 @@ impl Reader {
             }
             return Ok(());
         }
-        if let Some(kind) = unsupported_kind(&written) {
+        let is_cluster_policy = |kind: PolicyKind| (kind.group, kind.name) == (GROUP, KIND);
+        // Only the plan has tiers, so the other commands must say that they leave cluster policies out.
+        let is_left_out = |kind: &PolicyKind| !is_cluster_policy(*kind) || self.purpose == Purpose::Analysis;
+        if let Some(kind) = unsupported_kind(&written).filter(is_left_out) {
             let policy = unsupported::identify(kind, value, self.default_namespace());
             cursor.object = Some(policy.to_string());
             cursor.namespace = policy.namespace.as_deref().map(Arc::from);
@@ -359,7 +363,9 @@ impl Reader {
                 unsupported::NOT_ENFORCED,
             );
             self.unsupported.found.insert(policy, unsupported::digest(value));
-            return Ok(());
+            if !is_cluster_policy(kind) {
+                return Ok(());
+            }
         }
         let kind = Kind::find_similar(&written, self.purpose);
         if let Some(api_version) = &api_version
@@ -416,7 +422,7 @@ impl Reader {
         if kind.affects_verdicts() || kind.category == Category::Workload {
             self.note_if_out_of_view(kind, &name, value, cursor, pending);
         }
-        if kind.category == Category::Policy {
+        if kind.is_policy() {
             let rules = |key| {
                 let count = value["spec"][key].as_array().map_or(0, Vec::len);
                 (0..count)

@@ -3,9 +3,10 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use fairlead_model::cluster_policy::ClusterNetworkPolicy;
 use fairlead_model::inventory::Inventory;
 use fairlead_model::network::{NetworkConfig, SubnetState};
-use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::pod::{Namespace, Node, PeerNode, Pod};
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy};
 use fairlead_model::unsupported::UnsupportedPolicies;
 use fairlead_model::{Change, Delta, ObjectName, dns};
@@ -19,8 +20,11 @@ pub struct Snapshot {
     /// Those of `namespaces` that have no object of their own.
     pub undeclared_namespaces: BTreeSet<Arc<str>>,
     pub policies: Vec<NetworkPolicy>,
+    pub cluster_policies: Vec<ClusterNetworkPolicy>,
     pub pods: Vec<Pod>,
     pub nodes: Vec<Node>,
+    /// The same nodes, as a `nodes` peer sees them.
+    pub peer_nodes: Vec<PeerNode>,
     pub network_configs: Vec<NetworkConfig>,
     pub subnet_states: Vec<SubnetState>,
     pub inventory: Inventory,
@@ -95,6 +99,10 @@ impl Snapshot {
             Change::SubnetStates(Delta::Replace(self.subnet_states)),
             Change::Namespaces(Delta::Replace(self.namespaces)),
             Change::Policies(Delta::Replace(self.policies)),
+            Change::ClusterPolicies(Delta::Replace(self.cluster_policies)),
+            Change::Nodes(Delta::Replace(self.peer_nodes)),
+            // Enforcement reads no Services from files, so resolvers come from the agent's flag.
+            Change::DnsService(Default::default()),
             Change::DnsPods(Delta::Replace(dns_pods)),
             Change::LocalPods(Delta::Replace(local)),
             Change::RemotePods(Delta::Replace(remote)),

@@ -52,10 +52,7 @@ pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Warning> 
     let metadata = Field::root(object).get("metadata");
     let rejected = metadata.iter().flat_map(rejected_entries);
     let mut warnings: Vec<_> = rejected.map(|error| (DiagnosticKind::Rejected, error)).collect();
-    if !is_dns_subdomain(&policy.name.name) {
-        let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
-        warnings.push((DiagnosticKind::Rejected, FieldError::new("metadata.name", cause)));
-    }
+    warnings.extend(on_policy_name(&policy.name.name));
     for (key, kind, rules) in [
         ("ingress", "Ingress", &policy.rules.ingress),
         ("egress", "Egress", &policy.rules.egress),
@@ -77,6 +74,11 @@ pub(crate) fn on_policy(object: &Value, policy: &NetworkPolicy) -> Vec<Warning> 
         warnings.extend(legacy_value(field, name));
     });
     warnings
+}
+
+pub(crate) fn on_policy_name(name: &str) -> Option<Warning> {
+    let cause = "may have only a-z, 0-9, and inner '-' and '.', up to 253 in all";
+    (!is_dns_subdomain(name)).then(|| (DiagnosticKind::Rejected, FieldError::new("metadata.name", cause)))
 }
 
 pub(crate) fn has_except(policy: &Value) -> bool {
@@ -108,9 +110,11 @@ fn walk(field: &Field<'_>, name: &str, visit: &mut impl FnMut(&Field<'_>, &str))
 }
 
 fn unknown_fields(field: &Field<'_>, name: &str) -> Vec<Warning> {
-    let Some(known) = known_fields(name) else {
-        return Vec::new();
-    };
+    known_fields(name).map_or_else(Vec::new, |known| fields_other_than(field, known))
+}
+
+/// `known` is a list of words.
+pub(crate) fn fields_other_than(field: &Field<'_>, known: &str) -> Vec<Warning> {
     let unknown = field
         .entries()
         .into_iter()

@@ -10,10 +10,11 @@ use std::net::IpAddr;
 use anyhow::{Context, bail};
 use clap::ValueEnum;
 use fairlead_manifests::{Purpose, Snapshot};
-use fairlead_model::Uid;
+use fairlead_model::cluster_policy::ClusterPeer;
 use fairlead_model::plan::{Endpoint, NodePlan};
-use fairlead_model::policy::{NetworkPolicy, Peer};
+use fairlead_model::policy::Peer;
 use fairlead_model::unsupported::UnsupportedPolicies;
+use fairlead_model::{ObjectName, Uid};
 use fairlead_policy_engine::refused_policies;
 use serde::Serialize;
 
@@ -62,6 +63,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         &snapshot.policies,
         snapshot.pods.iter(),
     ));
+    warn_of_cluster_peers(&snapshot, args.target);
     let planned = Planned::from(
         snapshot,
         args.node.as_deref(),
@@ -108,7 +110,7 @@ impl Planned {
         let node = choose_node(&snapshot, node)?;
         let is_preview = snapshot.pods.is_empty();
         let plan = if is_preview {
-            for NetworkPolicy { name, .. } in snapshot.policies.iter().filter(|policy| needs_pods(policy)) {
+            for name in policies_that_need_pods(&snapshot) {
                 output::warning(format!(
                     "{name}: with no pods in the input, selectors and named ports match nothing"
                 ));
@@ -117,7 +119,13 @@ impl Planned {
                 .nodes
                 .iter()
                 .find(|found| Some(&found.name) == node.as_ref());
-            fairlead_policy_engine::preview(&snapshot.policies, node, more_addresses)
+            fairlead_policy_engine::preview(
+                &snapshot.policies,
+                &snapshot.cluster_policies,
+                node,
+                &snapshot.peer_nodes,
+                more_addresses,
+            )
         } else {
             fairlead_policy_engine::compile(
                 snapshot.into_changes(node.as_deref().unwrap_or_default()),
@@ -178,10 +186,34 @@ fn choose_node(snapshot: &Snapshot, asked: Option<&str>) -> anyhow::Result<Optio
     }
 }
 
-fn needs_pods(policy: &NetworkPolicy) -> bool {
-    policy.all_rules().any(|(_, rule)| {
-        !rule.named_ports.is_empty() || rule.peers.iter().flatten().any(|p| matches!(p, Peer::Pods(_)))
-    })
+fn policies_that_need_pods(snapshot: &Snapshot) -> impl Iterator<Item = &ObjectName> {
+    let namespaced = snapshot.policies.iter().filter(|policy| {
+        policy.all_rules().any(|(_, rule)| {
+            !rule.named_ports.is_empty() || rule.peers.iter().flatten().any(|p| matches!(p, Peer::Pods(_)))
+        })
+    });
+    let cluster = snapshot.cluster_policies.iter().filter(|policy| {
+        policy.all_rules().any(|(_, rule)| {
+            !rule.named_ports.is_empty() || rule.listed_peers().any(|p| matches!(p, ClusterPeer::Pods(_)))
+        })
+    });
+    (namespaced.map(|policy| &policy.name)).chain(cluster.map(|policy| &policy.name))
+}
+
+/// Warns of the peers that match less in these rules than in the policy.
+fn warn_of_cluster_peers(snapshot: &Snapshot, target: Target) {
+    for policy in &snapshot.cluster_policies {
+        let name = policy.name.name.escape_debug();
+        let mut peers = policy.all_rules().flat_map(|(_, rule)| rule.listed_peers());
+        if snapshot.nodes.is_empty() && peers.any(|peer| matches!(peer, ClusterPeer::Nodes(_))) {
+            output::warning(format!(
+                "{name}: with no Nodes in the input, its nodes peers match nothing"
+            ));
+        }
+        if matches!(target, Target::Hns) && policy.has_domain_names() {
+            output::warning(format!("{name}: on Windows, domainNames allow nothing"));
+        }
+    }
 }
 
 #[derive(Serialize)]

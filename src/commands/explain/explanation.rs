@@ -180,6 +180,7 @@ impl Side {
                 ("own-node", "a pod's own node can always reach it")
             }
             Reason::OwnNode => ("own-node", "--allow-to-node covers this port of its own node"),
+            Reason::Cluster(_) => ("rule", "a rule of a cluster policy matches"),
             Reason::Allowed(_) => ("rule", "a rule matches"),
             Reason::NodeLocalDns(_) => (
                 "node-local-dns",

@@ -2,6 +2,7 @@
 //! match, addresses are reused and ports overlap.
 
 pub mod plans;
+pub mod tiers;
 
 use std::collections::BTreeMap;
 use std::fmt::Debug;
@@ -10,8 +11,9 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use fairlead_model::address::{AddressSet, parse_address, parse_cidr};
+use fairlead_model::cluster_policy::ClusterNetworkPolicy;
 use fairlead_model::labels::{Labels, NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
-use fairlead_model::pod::{Binding, Lifecycle, Namespace, Node, Pod};
+use fairlead_model::pod::{Binding, Lifecycle, Namespace, Node, PeerNode, Pod};
 use fairlead_model::policy::{ByDirection, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{PortName, PortSet, Ports, Protocol};
 use fairlead_model::{Change, Delta, ObjectName, Uid};
@@ -67,10 +69,13 @@ pub struct World {
     pub node: Option<Node>,
     pub namespaces: BTreeMap<Arc<str>, Namespace>,
     pub policies: BTreeMap<ObjectName, NetworkPolicy>,
+    pub cluster_policies: BTreeMap<ObjectName, ClusterNetworkPolicy>,
+    pub nodes: BTreeMap<Arc<str>, PeerNode>,
     pub local_pods: BTreeMap<Uid, Pod>,
     pub remote_pods: BTreeMap<Uid, Pod>,
     pub bindings: BTreeMap<Arc<str>, Binding>,
     pub remote_pods_synced: bool,
+    pub nodes_synced: bool,
 }
 
 impl World {
@@ -86,11 +91,21 @@ impl World {
         }
         match change {
             Change::Node(node) => self.node = node,
-            Change::NetworkConfig(_) | Change::SubnetStates(_) | Change::DnsPods(_) => {}
-            Change::ClusterPolicies(_)
-            | Change::Nodes(_)
-            | Change::NodesUnwatched
+            Change::NetworkConfig(_)
+            | Change::SubnetStates(_)
+            | Change::DnsPods(_)
             | Change::DnsService(_) => {}
+            Change::ClusterPolicies(delta) => {
+                apply(&mut self.cluster_policies, delta, |policy| policy.name.clone())
+            }
+            Change::Nodes(delta) => {
+                self.nodes_synced |= matches!(delta, Delta::Replace(_));
+                apply(&mut self.nodes, delta, |node| node.name.clone());
+            }
+            Change::NodesUnwatched => {
+                self.nodes.clear();
+                self.nodes_synced = false;
+            }
             Change::Namespaces(delta) => {
                 apply(&mut self.namespaces, delta, |namespace| namespace.name.clone())
             }
@@ -117,10 +132,16 @@ impl World {
             Change::Node(self.node.clone()),
             Change::Namespaces(all(&self.namespaces)),
             Change::Policies(all(&self.policies)),
+            Change::ClusterPolicies(all(&self.cluster_policies)),
             Change::LocalPods(all(&self.local_pods)),
             Change::Bindings(all(&self.bindings)),
             Change::DnsPods(Delta::Replace(Vec::new())),
         ];
+        if self.nodes_synced {
+            changes.push(Change::Nodes(all(&self.nodes)));
+        } else {
+            changes.extend(self.nodes.values().cloned().map(Delta::Put).map(Change::Nodes));
+        }
         if self.remote_pods_synced {
             changes.push(Change::RemotePods(all(&self.remote_pods)));
         } else {
@@ -326,9 +347,12 @@ fn port_range() -> impl Strategy<Value = (Protocol, RangeInclusive<u16>)> {
 
 fn peer() -> impl Strategy<Value = Peer> {
     let block = ip_block().prop_map(Peer::Block);
-    let pods = (selector(&["x", NAMESPACE_NAME_LABEL]), selector(&["x", "y"]))
-        .prop_map(|(namespaces, pods)| Peer::Pods(PodQuery { namespaces, pods }));
-    prop_oneof![1 => block, 2 => pods]
+    prop_oneof![1 => block, 2 => pod_query().prop_map(Peer::Pods)]
+}
+
+fn pod_query() -> impl Strategy<Value = PodQuery> {
+    (selector(&["x", NAMESPACE_NAME_LABEL]), selector(&["x", "y"]))
+        .prop_map(|(namespaces, pods)| PodQuery { namespaces, pods })
 }
 
 fn rules() -> impl Strategy<Value = Vec<PolicyRule>> {

@@ -25,9 +25,33 @@ fn cilium(action: &str) -> Value {
 }
 
 #[test]
+fn a_cluster_network_policy_is_compiled_and_the_other_commands_say_that_they_leave_it_out() {
+    let guardrail = json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy", "metadata": {"name": "db"},
+        "spec": {"tier": "Admin", "priority": 0, "subject": {"namespaces": {}},
+            "egress": [{"action": "Deny", "to": [{"networks": ["203.0.113.0/24"]}]}]},
+    });
+    let input = format!("{APP}{guardrail}");
+    for command in [EXPLAIN, "matrix", "check"] {
+        let json = run_on(&format!("{command} -f - -o json"), &input).json();
+        assert_eq!(
+            json["unsupportedPolicies"][0]["kind"], "ClusterNetworkPolicy",
+            "{command}"
+        );
+    }
+    for input in [input, guardrail.to_string()] {
+        let compiled = run_on("compile --target hns -f -", &input);
+        assert!(
+            compiled.out.contains("203.0.113.0/24") && !compiled.err.contains("ClusterNetworkPolicy"),
+            "{compiled:?}"
+        );
+    }
+}
+
+#[test]
 fn every_command_names_them_in_text_and_json() {
     for (group, kind, namespace) in [
-        ("policy.networking.k8s.io", "ClusterNetworkPolicy", None),
+        ("crd.antrea.io", "ClusterNetworkPolicy", None),
         ("policy.networking.k8s.io", "AdminNetworkPolicy", None),
         ("policy.networking.k8s.io", "BaselineAdminNetworkPolicy", None),
         ("cilium.io", "CiliumNetworkPolicy", Some("shop")),

@@ -96,6 +96,13 @@ impl Cluster {
         reports: &mpsc::Sender<Report>,
     ) {
         let client = &self.client;
+        let no_cluster_policies = Report::Changes {
+            resource: "networkpolicies",
+            changes: vec![Change::ClusterPolicies(
+                fairlead_model::Delta::Replace(Vec::new()),
+            )],
+        };
+        _ = reports.send(no_cluster_policies).await;
         let policies = resources::policies(client);
         let namespaces = resources::namespaces(client);
         let local_pods = resources::local_pods(client, node);

@@ -45,11 +45,15 @@ impl InitialRulesQueue {
 /// A pod waits for its own rules only, and never for remote peers.
 fn must_wait(request: &InitialRulesRequest, list: Pending, plan: &NodePlan) -> bool {
     match list {
-        Pending::Node | Pending::Policies | Pending::LocalPods => true,
+        Pending::Node
+        | Pending::Policies
+        | Pending::ClusterPolicies
+        | Pending::LocalPods
+        | Pending::NamespaceLabels => true,
         Pending::Namespaces => (plan.enforced().filter(|(uid, _)| **uid == request.pod))
             .flat_map(|(_, pod)| pod.profile.peer_sets())
             .any(|name| plan.peer_sets.get(name).is_some_and(|set| !set.synced)),
-        Pending::RemotePods | Pending::DnsPods => false,
+        Pending::RemotePods | Pending::Nodes | Pending::DnsPods | Pending::DnsService => false,
     }
 }
 

@@ -169,6 +169,7 @@ impl Controller {
             watchdog: Default::default(),
             index: Index::new(config.more_node_addresses.clone())
                 .with_modes(modes)
+                .with_resolvers(config.more_resolvers.clone())
                 .with_saved_plan(latest.map(|restored| &restored.plan)),
             standby_gate: StandbyGate::new(&config, stood_by, inputs.npm_rule_state),
             plan: NodePlan::default(),
@@ -218,7 +219,10 @@ fn list_name(list: Pending) -> &'static str {
         Pending::Node => "the Node named by --node",
         Pending::Policies => "the network policies",
         Pending::LocalPods => "this node's pods",
-        Pending::Namespaces => "the namespaces",
+        Pending::ClusterPolicies => "the cluster network policies",
+        Pending::Nodes => "the nodes",
+        Pending::DnsService => "the cluster's DNS Service",
+        Pending::Namespaces | Pending::NamespaceLabels => "the namespaces",
         Pending::RemotePods => "other nodes' pods",
         Pending::DnsPods => "the cluster's DNS pods",
     }

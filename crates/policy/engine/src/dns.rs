@@ -1,11 +1,14 @@
 //! The cluster's DNS pods. A pod whose egress rules let it query one may query a node-local DNS cache too.
 
+use std::collections::BTreeSet;
+
 use fairlead_model::dns;
-use fairlead_model::pod::Pod;
-use fairlead_model::policy::PolicyRule;
+use fairlead_model::pod::{Namespace, Pod};
+use fairlead_model::policy::Origin;
 use fairlead_model::ports::Protocol;
 
-use crate::{Cluster, Connection, TrafficPeer, has_peer, has_port};
+use crate::evaluate::PodRules;
+use crate::{Cluster, Connection, TrafficPeer};
 
 /// It holds at least one pod: until one is known, the standard one stands in.
 #[derive(Clone, Debug)]
@@ -31,14 +34,18 @@ impl DnsServers {
         }
     }
 
-    /// Whether an egress rule allows queries to one of the pods.
-    pub(crate) fn are_allowed_by(
+    /// Returns the egress rules that accept a query to one of the pods. `namespace` is theirs, if it is known.
+    pub(crate) fn accepted_by(
         &self,
-        rule: &PolicyRule,
+        rules: &PodRules<'_>,
         protocol: Protocol,
-        cluster: &Cluster<'_>,
-    ) -> bool {
-        let allows = |server: &Pod, address| {
+        namespace: Option<&Namespace>,
+    ) -> Vec<Origin> {
+        if !dns::PROTOCOLS.contains(&protocol) {
+            return Vec::new();
+        }
+        let cluster = Cluster::new(namespace, []);
+        let accepting = |server: &Pod, address| {
             let server_end = TrafficPeer::Pod(server, address);
             // An egress rule does not look at the client.
             let query = Connection {
@@ -47,12 +54,17 @@ impl DnsServers {
                 protocol,
                 port: dns::port_of(server, protocol),
             };
-            has_port(rule, &query) && has_peer(cluster, rule, server_end)
+            rules.accepting(&cluster, &query)
         };
-        dns::PROTOCOLS.contains(&protocol)
-            && self.0.iter().any(|server| match &server.addresses[..] {
-                [] => allows(server, None),
-                addresses => addresses.iter().any(|address| allows(server, Some(*address))),
-            })
+        let mut origins = BTreeSet::new();
+        for server in &self.0 {
+            if server.addresses.is_empty() {
+                origins.extend(accepting(server, None));
+            }
+            for address in &server.addresses {
+                origins.extend(accepting(server, Some(*address)));
+            }
+        }
+        origins.into_iter().collect()
     }
 }

@@ -5,6 +5,7 @@
 //! share no logic beyond selector matching and the rule for node-local DNS, so each is a check on the other. [`fail_closed`] makes a filter
 //! safe to install when some of its rules are in doubt.
 
+mod certainty;
 mod dns;
 mod evaluate;
 mod fail_closed;
@@ -16,7 +17,8 @@ mod tests;
 
 pub use dns::DnsServers;
 pub use evaluate::{
-    Cluster, Connection, Reason, TrafficPeer, Verdict, blocks_of, evaluate, has_peer, has_port,
+    Cluster, ClusterMatch, Connection, Lookup, Reason, TrafficPeer, Verdict, blocks_of, evaluate,
+    evaluate_after, has_peer, has_port, networks_of,
 };
 pub use fail_closed::{Unenforceable, fail_closed};
 pub use index::{Index, Limit, Pending, QueryIndex, Refusal, Sizes, refused_policies};

@@ -41,11 +41,17 @@ impl<'a> Outcome<'a> {
                 None => &view.cluster,
             };
             let mode = |pod: Option<_>| pod.map_or(Mode::Enforce, |pod| enforcement.mode_of(pod));
+            let at_client = evaluate(of_client, egress);
+            let at_server = evaluate(&view.cluster, ingress);
             outcomes.push(Self {
                 route: *route,
                 verdict: Verdict {
-                    egress: evaluate(of_client, egress).egress,
-                    ingress: evaluate(&view.cluster, ingress).ingress,
+                    egress: at_client.egress,
+                    ingress: at_server.ingress,
+                    passes: ByDirection {
+                        egress: at_client.passes.egress,
+                        ingress: at_server.passes.ingress,
+                    },
                 },
                 modes: ByDirection {
                     egress: mode(client),

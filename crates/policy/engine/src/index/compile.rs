@@ -4,27 +4,99 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use fairlead_model::ObjectName;
-use fairlead_model::address::AddressSet;
-use fairlead_model::plan::{Action, DefaultAction, Filter, PeerPort, Peers, Profile, Rule, Tier, TierKind};
+use fairlead_model::plan::{Action, DefaultAction, Filter, Peers, Profile, Tier, TierKind};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, NetworkPolicy, Origin, Peer, PodQuery, PolicyRule};
-use fairlead_model::ports::{PortName, PortSet, Ports};
 
+use super::cluster_policies::CompiledClusterPolicy;
 use super::limits::{Selecting, Size};
 use super::peers::PeerSets;
-use super::set_query::SetQuery;
-use crate::{Unenforceable, fail_closed};
+use super::set_query::{Membership, SetQuery};
+use super::template::{Template, listed_peers};
+use crate::blocks_of;
 
 /// A set for each selector, and for each named port of it, can be shared with other rules and outlasts an edit.
 /// Past this many, the rule has one set for them all, so that it costs their sum and not their product.
 pub(super) const MAX_SETS_PER_RULE: usize = 64;
 
+/// The policies of both kinds that select a pod.
+#[derive(Debug)]
+pub(super) struct PodPolicies {
+    /// In order of evaluation. They are apart from the namespace's policies, so its limits never refuse one.
+    pub cluster: Vec<Arc<CompiledClusterPolicy>>,
+    pub namespaced: Selecting,
+}
+
+/// Each policy of a tier, with its rules for one direction.
+type TierTemplates<'a> = Vec<(&'a Arc<ObjectName>, &'a [Template])>;
+
+impl PodPolicies {
+    pub fn has_ingress_named_ports(&self) -> bool {
+        let mut cluster_rules = self
+            .cluster
+            .iter()
+            .flat_map(|policy| &policy.source.rules.ingress);
+        (self.namespaced.admitted.iter()).any(|policy| policy.size.has_ingress_named_ports)
+            || cluster_rules.any(|rule| !rule.named_ports.is_empty())
+    }
+
+    /// Returns the queries behind the pod's rules.
+    pub fn queries(&self, pod: &Pod) -> Vec<Arc<SetQuery>> {
+        (Direction::BOTH.into_iter())
+            .flat_map(|direction| self.tiers(pod, direction))
+            .flat_map(|(_, policies)| policies)
+            .flat_map(|(_, templates)| templates)
+            .flat_map(|template| template.queries(Some(pod)))
+            .cloned()
+            .collect()
+    }
+
+    pub fn build(&self, pod: &Pod, sets: &PeerSets) -> Profile {
+        let tier = |(kind, policies): (TierKind, TierTemplates<'_>)| Tier {
+            kind,
+            policies: policies.iter().map(|(name, _)| Arc::clone(name)).collect(),
+            rules: (policies.iter().flat_map(|(_, templates)| *templates))
+                .flat_map(|template| template.rules(pod, sets))
+                .collect(),
+        };
+        Profile::from_fn(|direction| Filter {
+            tiers: self.tiers(pod, direction).map(tier).collect(),
+            otherwise: if self.namespaced.is_isolated[direction] {
+                DefaultAction::Deny
+            } else {
+                DefaultAction::NoOpinion
+            },
+        })
+    }
+
+    /// Returns the tiers that the pod's traffic can reach, in order.
+    fn tiers(&self, pod: &Pod, direction: Direction) -> impl Iterator<Item = (TierKind, TierTemplates<'_>)> {
+        let cluster_tier = |kind| {
+            let policies: Vec<_> = (self.cluster.iter())
+                .filter(|policy| TierKind::from(policy.source.tier) == kind)
+                .map(|policy| (&policy.name, &policy.templates()[direction][..]))
+                .filter(|(_, templates)| !templates.is_empty())
+                .collect();
+            (!policies.is_empty()).then_some((kind, policies))
+        };
+        let last = if self.namespaced.is_isolated[direction] {
+            let policies = self.namespaced.admitted.iter().filter_map(|policy| {
+                let templates = policy.templates()[direction].as_deref()?;
+                // The labels of an unreadable pod are unknown, so none of these rules is sure to apply to it.
+                Some((&policy.name, if pod.is_unreadable { &[] } else { templates }))
+            });
+            Some((TierKind::NetworkPolicy, policies.collect()))
+        } else {
+            cluster_tier(TierKind::Baseline)
+        };
+        cluster_tier(TierKind::Admin).into_iter().chain(last)
+    }
+}
+
 #[derive(Debug)]
 pub(super) struct CompiledPolicy {
     pub source: NetworkPolicy,
     name: Arc<ObjectName>,
-    /// All of this policy's rules share this action.
-    pub action: Action,
     pub size: Size,
     /// They are built on first use, since most policies select no pod of this node.
     templates: OnceLock<ByDirection<Option<Box<[Template]>>>>,
@@ -38,196 +110,59 @@ impl PartialEq for CompiledPolicy {
 
 impl From<NetworkPolicy> for CompiledPolicy {
     fn from(source: NetworkPolicy) -> Self {
-        Self::new(source, Action::Accept)
-    }
-}
-
-impl CompiledPolicy {
-    pub fn new(source: NetworkPolicy, action: Action) -> Self {
         Self {
             name: Arc::new(source.name.clone()),
             size: Size::of(&source),
             source,
-            action,
             templates: OnceLock::new(),
         }
     }
+}
 
+impl CompiledPolicy {
     fn templates(&self) -> &ByDirection<Option<Box<[Template]>>> {
         self.templates.get_or_init(|| {
             ByDirection::from_fn(|direction| {
-                let rules = self.source.rules[direction].as_ref()?;
+                let rules = self.source.rules[direction].as_ref()?.iter();
                 Some(
                     rules
-                        .iter()
-                        .flat_map(|rule| templates(rule, self.action, direction, &self.name))
+                        .flat_map(|rule| templates(rule, direction, &self.name))
                         .collect(),
                 )
             })
         })
     }
 
-    /// The queries behind the rules that `pod` gets from this policy, or that any pod may get.
-    pub fn queries(&self, pod: Option<&Pod>) -> impl Iterator<Item = &Arc<SetQuery>> {
-        let templates = self
-            .templates()
-            .iter()
-            .flat_map(|(_, templates)| templates.iter().flatten());
-        templates.flat_map(move |template| match template {
-            Template::OwnPorts { names, .. } if pod.is_some_and(|pod| own_ports(pod, names).is_empty()) => {
-                &[]
-            }
-            Template::Fixed { queries, .. } | Template::OwnPorts { queries, .. } => queries.as_slice(),
-            Template::PeerPorts { query, .. } => std::slice::from_ref(query),
-        })
+    /// Returns the queries behind the rules that any pod may get from this policy.
+    pub fn queries(&self) -> impl Iterator<Item = &Arc<SetQuery>> {
+        (self.templates().iter())
+            .flat_map(|(_, templates)| templates.iter().flatten())
+            .flat_map(|template| template.queries(None))
     }
 }
 
-#[derive(Debug)]
-enum Template {
-    Fixed {
-        rule: Arc<Rule>,
-        queries: Vec<Arc<SetQuery>>,
-    },
-    /// Ingress named ports, which the pod itself resolves.
-    OwnPorts {
-        action: Action,
-        names: Vec<PortName>,
-        peers: Peers,
-        queries: Vec<Arc<SetQuery>>,
-        origin: Origin,
-    },
-    /// Egress named ports of one protocol, which each peer resolves.
-    PeerPorts {
-        action: Action,
-        query: Arc<SetQuery>,
-        origin: Origin,
-    },
-}
-
-impl Template {
-    fn rules(&self, pod: &Pod, sets: &PeerSets) -> Vec<Arc<Rule>> {
-        match self {
-            Self::Fixed { rule, .. } => vec![rule.clone()],
-            Self::OwnPorts {
-                action,
-                names,
-                peers,
-                origin,
-                ..
-            } => plan_rule(*action, peers.clone(), own_ports(pod, names), origin)
-                .into_iter()
-                .collect(),
-            Self::PeerPorts {
-                action,
-                query,
-                origin,
-            } => (sets.ports(query))
-                .filter_map(|port| {
-                    let range = match port {
-                        PeerPort::Number(number) => number..=number,
-                        PeerPort::Unknown | PeerPort::Irrelevant => PortSet::EVERY_PORT,
-                    };
-                    let peers = Peers::Only {
-                        cidrs: AddressSet::default(),
-                        sets: [query.set_name(port)].into(),
-                    };
-                    plan_rule(
-                        *action,
-                        peers,
-                        Ports::one(query.ports.first()?.protocol, range),
-                        origin,
-                    )
-                })
-                .collect(),
-        }
-    }
-}
-
-pub(super) fn build(pod: &Pod, selecting: &Selecting, sets: &PeerSets) -> Profile {
-    Profile::from_fn(|direction| {
-        if !selecting.is_isolated[direction] {
-            return Filter::default();
-        }
-        let mut tier = Tier {
-            kind: TierKind::NetworkPolicy,
-            policies: Vec::new(),
-            rules: Vec::new(),
-        };
-        for policy in &selecting.admitted {
-            let Some(templates) = &policy.templates()[direction] else {
-                continue;
-            };
-            tier.policies.push(policy.name.clone());
-            tier.rules
-                .extend(templates.iter().flat_map(|template| template.rules(pod, sets)));
-        }
-        let filter = Filter {
-            tiers: vec![tier],
-            otherwise: DefaultAction::Deny,
-        };
-        if pod.is_unreadable {
-            // Its labels are unknown, so any of these rules may or may not apply to it.
-            return fail_closed(&filter, |_| Some(Unenforceable::Unusable));
-        }
-        filter
-    })
-}
-
-fn templates(
-    rule: &PolicyRule,
-    action: Action,
-    direction: Direction,
-    policy: &Arc<ObjectName>,
-) -> Vec<Template> {
-    let mut templates = templates_with_action(rule, action, direction, policy);
-    if action == Action::Pass {
-        // Passing or skipping a pod with unknown labels could allow too much, so it reaches this Deny.
-        templates.extend(templates_with_action(rule, Action::Deny, direction, policy));
-    }
-    templates
-}
-
-fn templates_with_action(
-    rule: &PolicyRule,
-    action: Action,
-    direction: Direction,
-    policy: &Arc<ObjectName>,
-) -> Vec<Template> {
+fn templates(rule: &PolicyRule, direction: Direction, policy: &Arc<ObjectName>) -> Vec<Template> {
+    let action = Action::Accept;
     let origin = Origin {
         policy: policy.clone(),
         rule: rule.index,
     };
-    let mut cidrs = AddressSet::default();
-    let mut selections = BTreeSet::new();
-    for peer in rule.peers.iter().flatten() {
-        match peer {
-            Peer::Block(addresses) => cidrs.insert_all(addresses),
-            Peer::Pods(query) => _ = selections.insert(query.clone()),
-        }
-    }
-    let selections = Vec::from_iter(selections);
+    let cidrs = blocks_of(rule);
+    let selections = rule.peers.iter().flatten().filter_map(|peer| match peer {
+        Peer::Pods(query) => Some(query.clone()),
+        Peer::Block(_) => None,
+    });
+    let selections = Vec::from_iter(BTreeSet::from_iter(selections));
     let queries: Vec<_> = groups(&selections, selections.len() > MAX_SETS_PER_RULE)
-        .map(|pods| SetQuery::new(pods, &[], None, action))
+        .map(|pods| SetQuery::of_pods(pods, &[], None, Membership::Certain))
         .collect();
-    let sets = queries
-        .iter()
-        .map(|query| query.set_name(PeerPort::Irrelevant))
-        .collect();
-    let peers = if rule.peers.is_some() {
-        Peers::Only {
-            cidrs: cidrs.clone(),
-            sets,
-        }
-    } else {
-        Peers::Any
+    let peers = match rule.peers {
+        Some(_) => listed_peers(cidrs.clone(), &queries),
+        None => Peers::Any,
     };
 
-    let fixed = plan_rule(action, peers.clone(), rule.ports.clone(), &origin);
-    let mut templates = Vec::from_iter(fixed.map(|rule| Template::Fixed {
-        rule,
-        queries: queries.clone(),
-    }));
+    let fixed = Template::fixed(action, peers.clone(), &queries, rule.ports.clone(), &origin);
+    let mut templates = Vec::from_iter(fixed);
     if rule.named_ports.is_empty() {
         return templates;
     }
@@ -255,7 +190,7 @@ fn templates_with_action(
     let by_protocol = names.chunk_by(|first, second| first.protocol == second.protocol);
     for names in by_protocol.flat_map(|names| groups(names, is_merged)) {
         templates.extend(destinations.iter().map(|(pods, within)| Template::PeerPorts {
-            query: SetQuery::new(pods, names, *within, action),
+            query: SetQuery::of_pods(pods, names, *within, Membership::Certain),
             action,
             origin: origin.clone(),
         }));
@@ -266,27 +201,4 @@ fn templates_with_action(
 /// Returns the items all together, or one by one.
 fn groups<T>(items: &[T], is_merged: bool) -> impl Iterator<Item = &[T]> {
     items.chunks(if is_merged { usize::MAX } else { 1 })
-}
-
-/// `names` must be sorted.
-fn own_ports(pod: &Pod, names: &[PortName]) -> Ports {
-    let mut ports = Ports::NONE;
-    for (name, number) in pod.named_ports.iter() {
-        if names.binary_search(name).is_ok() {
-            ports.insert(name.protocol, *number..=*number);
-        }
-    }
-    ports
-}
-
-/// Returns `None` for a rule with no ports, which matches nothing.
-fn plan_rule(action: Action, peers: Peers, ports: Ports, origin: &Origin) -> Option<Arc<Rule>> {
-    (!ports.is_empty()).then(|| {
-        Arc::new(Rule {
-            action,
-            peers,
-            ports,
-            origin: origin.clone(),
-        })
-    })
 }

@@ -4,13 +4,16 @@ use std::collections::BTreeMap;
 
 use fairlead_model::plan::{NodePlan, Profile};
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::PolicyRule;
+use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
 use fairlead_model::{Delta, Uid, dns};
 
+use super::compile::PodPolicies;
 use super::namespaces::Namespaces;
 use super::store::Store;
-use crate::{Cluster, DnsServers};
+use crate::DnsServers;
+use crate::certainty::Certainty;
+use crate::evaluate::PodRules;
 
 #[derive(Debug, Default)]
 pub(super) struct LocalDns {
@@ -43,17 +46,28 @@ impl LocalDns {
         }
     }
 
-    /// Returns the cache's ports that these egress rules open.
-    pub fn opened_by<'a>(
-        &self,
-        rules: impl Iterator<Item = &'a PolicyRule> + Clone,
-        namespaces: &Namespaces,
-    ) -> Ports {
-        let cluster = Cluster::new(namespaces.objects.get(dns::NAMESPACE), []);
+    /// Returns the cache's ports that a pod's egress rules open.
+    pub fn opened_by(&self, policies: &PodPolicies, namespaces: &Namespaces) -> Ports {
+        let isolating = policies.namespaced.admitted.iter().filter_map(|policy| {
+            let rules = policy.source.rules.egress.as_deref()?;
+            Some((&policy.source.name, rules))
+        });
+        let cluster_policies = policies.cluster.iter();
+        let rules = PodRules {
+            direction: Direction::Egress,
+            cluster_policies: cluster_policies
+                .map(|policy| (&policy.source, Certainty::Yes))
+                .collect(),
+            isolating: policies
+                .namespaced
+                .is_isolated
+                .egress
+                .then(|| isolating.collect()),
+        };
+        let namespace = namespaces.objects.get(dns::NAMESPACE);
         let mut ports = Ports::NONE;
         for protocol in dns::PROTOCOLS {
-            let allows = |rule| self.servers.are_allowed_by(rule, protocol, &cluster);
-            if rules.clone().any(allows) {
+            if !self.servers.accepted_by(&rules, protocol, namespace).is_empty() {
                 ports.insert(protocol, dns::PORT..=dns::PORT);
             }
         }

@@ -2,24 +2,28 @@
 //!
 //! [`Index::apply`] notes what a change touches, and [`Index::flush`] recomputes only that.
 //!
-//! There is no plan until the Node, the policies and the local pods have been listed. Pods are isolated from
-//! then on, and their peer sets are unsynced until the other nodes' pods and the namespaces are listed too. A
-//! pod that is unreadable, or whose namespace is unseen, matches no selector of an Accept that depends on the
-//! missing labels, and matches every such selector of a Deny.
+//! There is no plan until the Node, the policies of both kinds and the local pods have been listed, and also the
+//! namespaces if a cluster policy reads their labels. Pods are isolated from then on, and their peer sets are
+//! unsynced until the other nodes' pods, the namespaces or the nodes are listed too. A pod that is unreadable, or
+//! whose namespace is unseen, may match a selector or not. As a subject and as a peer, it then meets no Accept,
+//! and a Deny or a Pass denies it.
 
 mod by_address;
+mod cluster_policies;
 mod compile;
 mod label_index;
 mod limits;
 mod local_dns;
+mod members;
 mod namespaces;
 mod peers;
 mod pods;
 mod profiles;
+mod set_index;
 mod set_query;
+mod status;
 mod store;
-#[cfg(test)]
-mod tests;
+mod template;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
@@ -27,38 +31,22 @@ use std::sync::Arc;
 
 use fairlead_model::mode::{Modes, Npm};
 use fairlead_model::plan::{Endpoint, NodePlan, PlanUpdate};
-use fairlead_model::pod::{Lifecycle, Namespace, Node, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, Node, PeerNode};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta, ObjectName, Uid, dns};
 
-use self::compile::CompiledPolicy;
+use self::cluster_policies::ClusterPolicies;
+use self::compile::{CompiledPolicy, PodPolicies};
 pub use self::label_index::QueryIndex;
 use self::limits::Admissions;
 pub use self::limits::{Limit, Refusal, refused_policies};
 use self::local_dns::LocalDns;
 use self::namespaces::{NamespaceLabels, Namespaces};
-use self::peers::{PeerSets, Published};
-use self::pods::{LivePod, Pods, Transition};
+use self::peers::{Nodes, PeerSets, Published};
+use self::pods::{Pods, Transition};
 use self::profiles::Profiles;
+pub use self::status::{Pending, Sizes};
 use self::store::Store;
-
-/// A list that the index has yet to receive.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Pending {
-    Node,
-    Policies,
-    LocalPods,
-    Namespaces,
-    RemotePods,
-    DnsPods,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Sizes {
-    pub policies: usize,
-    pub local_pods: usize,
-    pub remote_pods: usize,
-}
 
 #[derive(Debug, Default)]
 pub struct Index {
@@ -68,7 +56,14 @@ pub struct Index {
     modes: Modes,
     namespaces: Namespaces,
     policies: Store<ObjectName, Arc<CompiledPolicy>>,
+    cluster_policies: ClusterPolicies,
     pods: Pods,
+    nodes: Nodes,
+    /// The DNS Service's ClusterIPs, once they are known.
+    dns_service: Option<BTreeSet<IpAddr>>,
+    /// The resolvers of an earlier run, which stand in until then.
+    saved_resolvers: BTreeSet<IpAddr>,
+    more_resolvers: BTreeSet<IpAddr>,
     admissions: Admissions,
     profiles: Profiles,
     sets: PeerSets,
@@ -86,6 +81,7 @@ pub struct Index {
     published_endpoints: BTreeMap<Uid, Endpoint>,
     published_modes: Option<Modes>,
     published_node_addresses: Option<BTreeSet<IpAddr>>,
+    published_resolvers: Option<BTreeSet<IpAddr>>,
 }
 
 impl Index {
@@ -102,10 +98,19 @@ impl Index {
         Self { modes, ..self }
     }
 
+    /// Trusts these resolvers, beside the cluster's DNS Service.
+    pub fn with_resolvers(self, more_resolvers: BTreeSet<IpAddr>) -> Self {
+        Self {
+            more_resolvers,
+            ..self
+        }
+    }
+
     /// Takes from the plan of an earlier run what its pods keep until the lists have arrived.
     pub fn with_saved_plan(mut self, plan: Option<&NodePlan>) -> Self {
         if let Some(plan) = plan {
             self.local_dns.restore(plan);
+            self.saved_resolvers.clone_from(&plan.resolvers);
         }
         self
     }
@@ -126,10 +131,23 @@ impl Index {
                 return;
             }
             Change::NetworkConfig(_) | Change::SubnetStates(_) => return,
-            Change::ClusterPolicies(_)
-            | Change::Nodes(_)
-            | Change::NodesUnwatched
-            | Change::DnsService(_) => return,
+            Change::ClusterPolicies(delta) => {
+                if self.cluster_policies.apply(delta) {
+                    self.dirty_endpoints
+                        .extend(self.pods.all_local().map(|pod| pod.uid.clone()));
+                }
+                return;
+            }
+            Change::Nodes(delta) => return self.apply_nodes(delta),
+            Change::NodesUnwatched => {
+                self.apply_nodes(Delta::Replace(Vec::new()));
+                self.nodes.synced = false;
+                return self.sets.mark_all_dirty();
+            }
+            Change::DnsService(addresses) => {
+                self.dns_service = Some(addresses);
+                return;
+            }
             Change::Policies(delta) => return self.apply_policies(delta),
             Change::DnsPods(delta) => return self.local_dns.apply(delta),
             Change::Namespaces(delta) => {
@@ -169,10 +187,11 @@ impl Index {
         }
     }
 
-    /// What changed in the plan since the last call, if anything. There is no plan until the node,
-    /// the policies and the local pods are known: a partial view would open pods.
+    /// What changed in the plan since the last call, if anything. There is no plan from a partial view, which
+    /// would open pods.
     pub fn flush(&mut self) -> Option<PlanUpdate> {
-        if self.node.is_none() || !self.policies.synced || !self.pods.local.synced {
+        let has_policies = self.policies.synced && self.cluster_policies.is_synced();
+        if self.node.is_none() || !has_policies || !self.pods.local.synced || self.awaits_namespace_labels() {
             return None;
         }
         let mut dirty = self.assign_profiles();
@@ -180,7 +199,7 @@ impl Index {
             sets: peer_sets,
             ports_changed,
             removed,
-        } = self.sets.publish(&self.pods, &self.namespaces);
+        } = self.sets.publish(&self.pods, &self.namespaces, &self.nodes);
         dirty.extend((self.profiles).build(
             &ports_changed,
             &self.sets,
@@ -201,11 +220,12 @@ impl Index {
 
         let modes = if_changed(self.modes.clone(), &mut self.published_modes);
         let node_addresses = if_changed(self.node_addresses(), &mut self.published_node_addresses);
+        let resolvers = if_changed(self.resolvers(), &mut self.published_resolvers);
         let update = PlanUpdate {
             revision: self.revision + 1,
             modes,
             node_addresses,
-            resolvers: None,
+            resolvers,
             peer_sets,
             endpoints,
             departed,
@@ -217,97 +237,23 @@ impl Index {
         Some(update)
     }
 
-    /// Whether, as of the last flush, a local pod's rules depend on other nodes' pods.
-    pub fn wants_remote_pods(&self) -> bool {
-        self.sets.queries().next().is_some() || self.admissions.wants_remote_pods()
+    /// Before the namespaces are listed, a cluster policy would deny every pod that it might select. A first plan
+    /// waits, so that a restart leaves the installed rules alone. Later plans cannot, or new pods would get none.
+    fn awaits_namespace_labels(&self) -> bool {
+        self.revision == 0 && !self.namespaces.synced && self.cluster_policies.read_namespace_labels()
     }
 
-    /// The lists that a complete plan still needs.
-    pub fn pending(&self) -> Vec<Pending> {
-        let needs_namespaces = || self.sets.queries().any(|query| query.reads_namespace_labels);
-        let needs_dns_pods = || {
-            self.endpoints()
-                .any(|pod| pod.profile.egress.rules().next().is_some())
-        };
-        let lists = [
-            // With neither a Node nor pods, the node's name is most likely wrong.
-            (
-                Pending::Node,
-                self.node
-                    .as_ref()
-                    .is_none_or(|node| node.is_none() && self.pods.local.objects.is_empty()),
-            ),
-            (Pending::Policies, !self.policies.synced),
-            (Pending::LocalPods, !self.pods.local.synced),
-            (Pending::Namespaces, !self.namespaces.synced && needs_namespaces()),
-            (
-                Pending::RemotePods,
-                !self.pods.remote.synced && self.wants_remote_pods(),
-            ),
-            (Pending::DnsPods, !self.local_dns.is_synced() && needs_dns_pods()),
-        ];
-        lists
-            .into_iter()
-            .filter_map(|(list, missing)| missing.then_some(list))
-            .collect()
-    }
-
-    /// The local pods, as of the last flush.
-    pub fn endpoints(&self) -> impl Iterator<Item = &Endpoint> {
-        self.published_endpoints.values()
-    }
-
-    /// Returns the local pods whose reported addresses all belong to other pods.
-    pub fn pods_without_their_address(&self) -> impl Iterator<Item = (&Uid, &Endpoint)> {
-        let claims_one =
-            |live: &LivePod| live.pod.lifecycle == Lifecycle::Active && !live.addresses().is_empty();
-        (self.published_endpoints.iter()).filter(move |(uid, endpoint)| {
-            endpoint.addresses.is_empty() && self.pods.get_local(uid).is_some_and(claims_one)
-        })
-    }
-
-    /// Returns the local pods that a refused policy selects, each with the largest such policy.
-    pub fn pods_with_refused_policy(&self) -> impl Iterator<Item = (&Uid, &Endpoint, &Refusal)> {
-        (self.refused_pods.iter())
-            .filter_map(|(uid, refusal)| Some((uid, self.published_endpoints.get(uid)?, refusal)))
-    }
-
-    /// Returns the refused policies by namespace, the largest first. The limits that depend on pods are applied
-    /// only to namespaces that have a pod on this node.
-    pub fn refusals(&self) -> impl Iterator<Item = Refusal> {
-        self.admissions.refusals()
-    }
-
-    /// Rises whenever [`Self::refusals`] may have changed.
-    pub fn refusals_revision(&self) -> u64 {
-        self.admissions.revision
-    }
-
-    pub fn pod_at(&self, address: IpAddr) -> Option<&Pod> {
-        let local = self
-            .pods
-            .local_owner(address)
-            .and_then(|uid| self.pods.get_local(uid))
-            .map(|live| &*live.pod);
-        local.or_else(|| self.pods.remote_by_address.owner(address))
-    }
-
-    pub fn local_pods(&self) -> Option<impl Iterator<Item = &Pod>> {
-        self.pods
-            .local
-            .synced
-            .then(|| self.pods.local.objects.values().map(|pod| &**pod))
-    }
-
-    pub fn policies(&self) -> impl Iterator<Item = &NetworkPolicy> {
-        self.policies.objects.values().map(|policy| &policy.source)
-    }
-
-    pub fn sizes(&self) -> Sizes {
-        Sizes {
-            policies: self.policies.objects.len(),
-            local_pods: self.pods.local.objects.len(),
-            remote_pods: self.pods.remote.objects.len(),
+    fn apply_nodes(&mut self, delta: Delta<Arc<str>, PeerNode>) {
+        let was_synced = self.nodes.synced;
+        for (name, old) in self.nodes.apply(delta, |node| node.name.clone()) {
+            for (node, step) in [(old.as_ref(), -1), (self.nodes.objects.get(&name), 1)] {
+                if let Some(node) = node {
+                    self.sets.count_node(node, step);
+                }
+            }
+        }
+        if was_synced != self.nodes.synced {
+            self.sets.mark_all_dirty();
         }
     }
 
@@ -328,6 +274,10 @@ impl Index {
                 for (labels, step) in [(&old, -1), (&new, 1)] {
                     self.admissions.count(&live.pod, labels, step as isize);
                     self.sets.count(&live, labels, step);
+                }
+                if live.is_local() {
+                    // A cluster policy's subject may depend on the namespace's labels.
+                    self.dirty_endpoints.insert(live.pod.uid.clone());
                 }
             }
         }
@@ -384,7 +334,12 @@ impl Index {
             if let Some(refusal) = &selecting.refusal {
                 self.refused_pods.insert(uid.clone(), refusal.clone());
             }
-            self.profiles.assign(&live.pod, selecting, &mut self.sets);
+            let labels = self.namespaces.labels(&live.pod.name.namespace);
+            let policies = PodPolicies {
+                cluster: self.cluster_policies.selecting(&live.pod, &labels),
+                namespaced: selecting,
+            };
+            self.profiles.assign(&live.pod, policies, &mut self.sets);
         }
         dirty
     }
@@ -410,6 +365,10 @@ impl Index {
         }
         self.published_endpoints.insert(uid.clone(), endpoint.clone());
         Some((uid, Some(endpoint)))
+    }
+
+    fn resolvers(&self) -> BTreeSet<IpAddr> {
+        self.dns_service.as_ref().unwrap_or(&self.saved_resolvers) | &self.more_resolvers
     }
 
     fn node_addresses(&self) -> BTreeSet<IpAddr> {

@@ -1,80 +1,24 @@
-//! The members of the peer sets that local pods use, kept up to date pod by pod.
+//! The members of the peer sets that local pods use, kept up to date pod by pod and node by node.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::plan::{MemberChange, PeerPort, PeerSetName};
+use fairlead_model::pod::PeerNode;
 
-use super::label_index::QueryIndex;
+use super::members::Members;
 use super::namespaces::{NamespaceLabels, Namespaces};
 use super::pods::{LivePod, Pods};
+use super::set_index::SetIndex;
 use super::set_query::SetQuery;
+use super::store::Store;
+
+pub(super) type Nodes = Store<Arc<str>, PeerNode>;
 
 /// New pods can put a policy past its namespace's limits, which shows only at the next flush. So after this much
 /// work the sets stop following pods, and those that are still in use are counted afresh then.
 const MAX_WORK_PER_FLUSH: usize = if cfg!(test) { 8 } else { 250_000 };
-
-/// How many selected pods have an address. When two pods report it, the first to go must not remove it.
-#[derive(Debug, Default)]
-struct AddressRefCounts {
-    bound: i32,
-    reported: i32,
-    published: bool,
-    touched: bool,
-}
-
-#[derive(Debug, Default)]
-struct Members {
-    claims: BTreeMap<IpAddr, AddressRefCounts>,
-    touched: Vec<IpAddr>,
-    /// `None` until the set is first published.
-    published_synced: Option<bool>,
-}
-
-impl Members {
-    fn touch(&mut self, address: IpAddr) -> &mut AddressRefCounts {
-        let claims = self.claims.entry(address).or_default();
-        if !std::mem::replace(&mut claims.touched, true) {
-            self.touched.push(address);
-        }
-        claims
-    }
-
-    /// Counts every pod out.
-    fn reset(&mut self) {
-        for address in Vec::from_iter(self.claims.keys().copied()) {
-            let claims = self.touch(address);
-            claims.bound = 0;
-            claims.reported = 0;
-        }
-    }
-
-    fn publish(&mut self, synced: bool, pods: &Pods) -> Option<MemberChange> {
-        let mut change = MemberChange {
-            synced,
-            ..MemberChange::default()
-        };
-        self.touched.sort_unstable();
-        for address in std::mem::take(&mut self.touched) {
-            let Some(claims) = self.claims.get_mut(&address) else {
-                continue;
-            };
-            claims.touched = false;
-            let member = claims.bound > 0 || (claims.reported > 0 && !pods.is_bound(address));
-            match (std::mem::replace(&mut claims.published, member), member) {
-                (false, true) => change.added.push(address),
-                (true, false) => change.removed.push(address),
-                _ => {}
-            }
-            if claims.bound == 0 && claims.reported == 0 {
-                self.claims.remove(&address);
-            }
-        }
-        let synced_changed = self.published_synced.replace(synced) != Some(synced);
-        (synced_changed || !change.added.is_empty() || !change.removed.is_empty()).then_some(change)
-    }
-}
 
 #[derive(Debug)]
 struct TrackedQuery {
@@ -105,9 +49,23 @@ impl TrackedQuery {
         sets
     }
 
+    /// Counts a node in (`1`) or out (`-1`), if it matches. Returns whether it does.
+    fn count_node(&mut self, node: &PeerNode, step: i32) -> bool {
+        let matches = self.query.has_node(node);
+        if matches {
+            let members = self.sets.entry(PeerPort::Irrelevant).or_default();
+            for address in &node.addresses {
+                // No pod's binding may hide a node's address.
+                members.touch(*address).bound += step;
+            }
+        }
+        matches
+    }
+
     fn publish(&mut self, synced: bool, pods: &Pods, published: &mut Published) {
+        let is_only_of_doubts = self.query.membership.is_only_of_doubts();
         let present_even_if_empty = match self.query.ports[..] {
-            _ if self.users == 0 => None,
+            _ if self.users == 0 || is_only_of_doubts => None,
             [] => Some(PeerPort::Irrelevant),
             _ => (!synced).then_some(PeerPort::Unknown),
         };
@@ -116,13 +74,12 @@ impl TrackedQuery {
         }
         let mut ports_changed = false;
         self.sets.retain(|port, members| {
-            let existed = members.published_synced.is_some();
+            let existed = members.is_published();
             let change = members.publish(synced, pods);
-            if let Some(change) = &change {
+            if let Some(change) = change.as_ref().filter(|_| !self.query.is_of_nodes()) {
                 published.removed.extend(&change.removed);
             }
-            let exists =
-                present_even_if_empty == Some(*port) || !(members.claims.is_empty() || self.users == 0);
+            let exists = present_even_if_empty == Some(*port) || !(members.is_empty() || self.users == 0);
             if (exists && change.is_some()) || (existed && !exists) {
                 published
                     .sets
@@ -131,7 +88,7 @@ impl TrackedQuery {
             ports_changed |= existed != exists;
             exists
         });
-        if ports_changed && !self.query.ports.is_empty() {
+        if ports_changed && (is_only_of_doubts || !self.query.ports.is_empty()) {
             published.ports_changed.insert(self.query.selector.clone());
         }
     }
@@ -140,22 +97,10 @@ impl TrackedQuery {
 #[derive(Default)]
 pub(super) struct Published {
     pub sets: BTreeMap<PeerSetName, Option<MemberChange>>,
-    /// The selectors whose named ports gained or lost a number, which changes their rules.
+    /// The selectors that gained or lost a set, as for a new number of a named port. That changes their rules.
     pub ports_changed: BTreeSet<Arc<str>>,
     /// Addresses that left any set, including a set that is now removed.
     pub removed: BTreeSet<IpAddr>,
-}
-
-/// Leads from a pod to its candidates: each is a query, and a position among that query's selectors.
-type SetIndex = QueryIndex<(Arc<SetQuery>, usize)>;
-
-fn index_of<'a>(queries: impl Iterator<Item = &'a Arc<SetQuery>>) -> SetIndex {
-    let entries = queries.flat_map(|query| {
-        query
-            .index_keys()
-            .zip((0..).map(|position| (query.clone(), position)))
-    });
-    QueryIndex::new(&Vec::from_iter(entries))
 }
 
 #[derive(Debug, Default)]
@@ -212,14 +157,23 @@ impl PeerSets {
             return;
         }
         let index = (self.index.take())
-            .unwrap_or_else(|| index_of(self.tracked.values().map(|tracked| &tracked.query)));
+            .unwrap_or_else(|| SetIndex::new(self.tracked.values().map(|tracked| &tracked.query)));
         self.count_in(&index, live, namespace, step);
         self.index = Some(index);
     }
 
+    /// Counts a node in (`1`) or out (`-1`).
+    pub fn count_node(&mut self, node: &PeerNode, step: i32) {
+        for (selector, tracked) in &mut self.tracked {
+            if tracked.query.is_of_nodes() && tracked.count_node(node, step) {
+                self.dirty.insert(selector.clone());
+            }
+        }
+    }
+
     /// A pod counts once for each of a set's selectors that it matches.
     fn count_in(&mut self, index: &SetIndex, live: &LivePod, namespace: &NamespaceLabels, step: i32) {
-        for (query, position) in index.candidates(&namespace.known, &live.pod.labels).flatten() {
+        for (query, position) in index.candidates(&live.pod, namespace) {
             self.work += 1;
             if query.matches(*position, &live.pod, namespace)
                 && let Some(tracked) = self.tracked.get_mut(&query.selector)
@@ -231,7 +185,7 @@ impl PeerSets {
     }
 
     /// Finds the members of all the new sets in one pass over the pods.
-    fn fill(&mut self, pods: &Pods, namespaces: &Namespaces) {
+    fn fill(&mut self, pods: &Pods, namespaces: &Namespaces, nodes: &Nodes) {
         let mut unfilled = std::mem::take(&mut self.unfilled);
         if self.work > MAX_WORK_PER_FLUSH {
             unfilled.clear();
@@ -243,11 +197,18 @@ impl PeerSets {
             }
             self.mark_all_dirty();
         }
+        for query in unfilled.extract_if(.., |query| query.is_of_nodes()) {
+            if let Some(tracked) = self.tracked.get_mut(&query.selector) {
+                for node in nodes.objects.values() {
+                    tracked.count_node(node, 1);
+                }
+            }
+        }
         if !unfilled.is_empty() {
-            let index = index_of(unfilled.iter());
+            let index = SetIndex::new(unfilled.iter());
             for name in pods.namespaces() {
                 let labels = namespaces.labels(name);
-                if index.covers(&labels.known) {
+                if index.covers(&labels) {
                     for live in pods.in_namespace(name) {
                         self.count_in(&index, &live, &labels, 1);
                     }
@@ -263,7 +224,7 @@ impl PeerSets {
             for members in tracked
                 .sets
                 .values_mut()
-                .filter(|members| members.claims.contains_key(&address))
+                .filter(|members| members.is_claimed(address))
             {
                 members.touch(address);
                 self.dirty.insert(selector.clone());
@@ -275,10 +236,14 @@ impl PeerSets {
         self.dirty.extend(self.tracked.keys().cloned());
     }
 
-    pub fn publish(&mut self, pods: &Pods, namespaces: &Namespaces) -> Published {
-        self.fill(pods, namespaces);
-        let is_synced =
-            |query: &SetQuery| pods.remote.synced && (namespaces.synced || !query.reads_namespace_labels);
+    pub fn publish(&mut self, pods: &Pods, namespaces: &Namespaces, nodes: &Nodes) -> Published {
+        self.fill(pods, namespaces, nodes);
+        let is_synced = |query: &SetQuery| {
+            if query.is_of_nodes() {
+                return nodes.synced;
+            }
+            pods.remote.synced && (namespaces.synced || !query.reads_namespace_labels)
+        };
         let mut published = Published::default();
         for selector in std::mem::take(&mut self.dirty) {
             let Some(tracked) = self.tracked.get_mut(&selector) else {

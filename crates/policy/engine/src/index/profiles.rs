@@ -4,13 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fairlead_model::Uid;
-use fairlead_model::plan::{Action, Profile};
+use fairlead_model::plan::Profile;
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::ByDirection;
 use fairlead_model::ports::{PortName, Ports};
 
-use super::compile::{self, CompiledPolicy};
-use super::limits::Selecting;
+use super::compile::PodPolicies;
 use super::local_dns::LocalDns;
 use super::namespaces::Namespaces;
 use super::peers::PeerSets;
@@ -31,7 +30,7 @@ pub(super) struct SharedProfile {
     pub profile: Arc<Profile>,
     pub node_local_dns: Ports,
     is_built: bool,
-    selecting: Selecting,
+    policies: PodPolicies,
     /// Any of the users, as it was when it came.
     pod: Arc<Pod>,
     queries: Vec<Arc<SetQuery>>,
@@ -51,12 +50,14 @@ impl Profiles {
     }
 
     /// Gives a pod the profile of these policies. It is complete after the next [`Self::build`].
-    pub fn assign(&mut self, pod: &Arc<Pod>, selecting: Selecting, sets: &mut PeerSets) {
-        let admitted = &selecting.admitted;
+    pub fn assign(&mut self, pod: &Arc<Pod>, policies: PodPolicies, sets: &mut PeerSets) {
+        let namespaced = (policies.namespaced.admitted.iter()).map(|policy| Arc::as_ptr(policy).addr());
+        let cluster = policies.cluster.iter().map(|policy| Arc::as_ptr(policy).addr());
         let key = Arc::new(ProfileKey {
-            policies: admitted.iter().map(|policy| Arc::as_ptr(policy).addr()).collect(),
-            is_isolated: selecting.is_isolated.clone(),
-            named_ports: (admitted.iter().any(|policy| policy.size.has_ingress_named_ports))
+            policies: namespaced.chain(cluster).collect(),
+            is_isolated: policies.namespaced.is_isolated.clone(),
+            named_ports: policies
+                .has_ingress_named_ports()
                 .then(|| pod.named_ports.clone()),
             is_unreadable: pod.is_unreadable,
         });
@@ -65,11 +66,7 @@ impl Profiles {
         }
         self.remove(&pod.uid, sets);
         let shared = self.shared.entry(key.clone()).or_insert_with(|| {
-            let queries = selecting
-                .admitted
-                .iter()
-                .flat_map(|policy| policy.queries(Some(pod)));
-            let queries: Vec<_> = queries.cloned().collect();
+            let queries = policies.queries(pod);
             for query in &queries {
                 sets.acquire(query);
             }
@@ -78,7 +75,7 @@ impl Profiles {
                 profile: Arc::default(),
                 node_local_dns: Ports::NONE,
                 is_built: false,
-                selecting,
+                policies,
                 pod: pod.clone(),
                 queries,
                 users: BTreeSet::new(),
@@ -103,7 +100,7 @@ impl Profiles {
     }
 
     /// Builds the profiles that are new or out of date, and returns their pods. `ports_changed` are the
-    /// selectors whose named ports gained or lost a number.
+    /// selectors that gained or lost a set.
     pub fn build(
         &mut self,
         ports_changed: &BTreeSet<Arc<str>>,
@@ -121,13 +118,10 @@ impl Profiles {
             let has_new_rules =
                 is_new || (shared.queries.iter()).any(|query| ports_changed.contains(&query.selector));
             if has_new_rules {
-                shared.profile = Arc::new(compile::build(&shared.pod, &shared.selecting, sets));
+                shared.profile = Arc::new(shared.policies.build(&shared.pod, sets));
             }
             if (is_new || dns_changed) && !shared.pod.is_unreadable {
-                let accepts = |policy: &&Arc<CompiledPolicy>| policy.action == Action::Accept;
-                let policies = shared.selecting.admitted.iter().filter(accepts);
-                let rules = policies.flat_map(|policy| policy.source.rules.egress.iter().flatten());
-                shared.node_local_dns = dns.opened_by(rules, namespaces);
+                shared.node_local_dns = dns.opened_by(&shared.policies, namespaces);
             }
             if has_new_rules || dns_changed {
                 changed.extend(shared.users.iter().cloned());

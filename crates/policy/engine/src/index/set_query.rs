@@ -5,12 +5,14 @@ use std::sync::Arc;
 
 use fairlead_model::address::AddressSet;
 use fairlead_model::digest::Digest;
-use fairlead_model::plan::{Action, PeerPort, PeerSetName};
-use fairlead_model::pod::Pod;
+use fairlead_model::labels::Selector;
+use fairlead_model::plan::{PeerPort, PeerSetName};
+use fairlead_model::pod::{PeerNode, Pod};
 use fairlead_model::policy::PodQuery;
 use fairlead_model::ports::PortName;
 
 use super::namespaces::NamespaceLabels;
+use crate::certainty::Certainty;
 
 /// A name is compared and saved again and again, so a longer one gives way to its digest.
 const MAX_NAME_LENGTH: usize = 4096;
@@ -26,19 +28,61 @@ pub(super) struct SetQuery {
     pub reads_namespace_labels: bool,
     /// An `ipBlock` with a named port selects the pods inside it, because only a pod can give the name a number.
     within: Option<AddressSet>,
-    /// The set is for a Deny rule, which must not miss a pod. It also has the pods that might match: those
-    /// that are unreadable, and those whose namespace has not been seen.
-    is_for_deny: bool,
+    /// The set is of the nodes that match any of these, and has no pods.
+    pub nodes: Vec<Selector>,
+    pub membership: Membership,
+}
+
+/// What a set does about objects that only may match: those that are unreadable, and the pods of a namespace
+/// that has not been seen.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Membership {
+    /// It leaves them out, as an Accept or a Pass needs.
+    Certain,
+    /// It takes them in, as a Deny needs.
+    Possible,
+    /// It has only them, for the Deny that follows a Pass.
+    Doubtful,
+    /// It has only the unreadable pods, on which a port name may have any number.
+    Unreadable,
+}
+
+impl Membership {
+    /// Such a set is nearly always empty, so the plan has it, and its rule, only while it has members.
+    pub fn is_only_of_doubts(self) -> bool {
+        matches!(self, Self::Doubtful | Self::Unreadable)
+    }
+
+    fn admits(self, certainty: Certainty, is_unreadable: bool) -> bool {
+        match self {
+            Self::Certain => certainty == Certainty::Yes,
+            Self::Possible => certainty != Certainty::No,
+            Self::Doubtful => certainty == Certainty::Maybe,
+            Self::Unreadable => certainty == Certainty::Maybe && is_unreadable,
+        }
+    }
+
+    fn set_name(self, mut selector: String) -> Arc<str> {
+        selector += match self {
+            Self::Certain => "",
+            Self::Possible => " or unknown",
+            Self::Doubtful => " if unknown",
+            Self::Unreadable => " if unreadable",
+        };
+        if selector.len() > MAX_NAME_LENGTH {
+            selector = format!("selectors({})", Digest::of(&selector));
+        }
+        selector.into()
+    }
 }
 
 impl SetQuery {
-    pub fn new(
+    pub fn of_pods(
         pods: &[PodQuery],
         ports: &[PortName],
         within: Option<&AddressSet>,
-        action: Action,
+        membership: Membership,
     ) -> Arc<Self> {
-        let is_for_deny = action == Action::Deny;
         let mut selector = Vec::from_iter(pods.iter().map(ToString::to_string)).join(" or ");
         for port in ports {
             selector += &format!(" port({:?}/{})", port.name, port.protocol);
@@ -46,20 +90,32 @@ impl SetQuery {
         if let Some(addresses) = within {
             selector += &format!(" within({addresses})");
         }
-        if is_for_deny {
-            selector += " or unknown";
-        }
-        if selector.len() > MAX_NAME_LENGTH {
-            selector = format!("selectors({})", Digest::of(&selector));
-        }
         Arc::new(Self {
-            selector: selector.into(),
+            selector: membership.set_name(selector),
             pods: pods.into(),
             ports: ports.into(),
             reads_namespace_labels: pods.iter().any(PodQuery::reads_namespace_labels),
             within: within.cloned(),
-            is_for_deny,
+            nodes: Vec::new(),
+            membership,
         })
+    }
+
+    pub fn of_nodes(nodes: &[Selector], membership: Membership) -> Arc<Self> {
+        let selectors = nodes.iter().map(|selector| format!("nodes({selector})"));
+        Arc::new(Self {
+            selector: membership.set_name(Vec::from_iter(selectors).join(" or ")),
+            pods: Vec::new(),
+            ports: Vec::new(),
+            reads_namespace_labels: false,
+            within: None,
+            nodes: nodes.into(),
+            membership,
+        })
+    }
+
+    pub fn is_of_nodes(&self) -> bool {
+        !self.nodes.is_empty()
     }
 
     pub fn set_name(&self, port: PeerPort) -> PeerSetName {
@@ -69,28 +125,15 @@ impl SetQuery {
         }
     }
 
-    /// Returns what to index each of [`Self::pods`] by. A Deny has members whose labels are not known.
-    pub fn index_keys(&self) -> impl Iterator<Item = PodQuery> {
-        self.pods.iter().map(|query| {
-            if self.is_for_deny {
-                PodQuery::default()
-            } else {
-                query.clone()
-            }
-        })
-    }
-
     /// Whether the pod matches the entry of [`Self::pods`] at `position`.
     pub fn matches(&self, position: usize, pod: &Pod, namespace: &NamespaceLabels) -> bool {
-        let query = &self.pods[position];
-        if self.is_for_deny {
-            (pod.is_unreadable || query.pods.matches(&pod.labels))
-                && query.may_match_namespace(&pod.name.namespace, namespace.all())
-        } else {
-            !pod.is_unreadable
-                && query.pods.matches(&pod.labels)
-                && query.matches_namespace(&pod.name.namespace, namespace.all())
-        }
+        let certainty = Certainty::of_pod(&self.pods[position], pod, namespace.all());
+        self.membership.admits(certainty, pod.is_unreadable)
+    }
+
+    pub fn has_node(&self, node: &PeerNode) -> bool {
+        let certainty = Certainty::any(self.nodes.iter().map(|nodes| Certainty::of_node(nodes, node)));
+        self.membership.admits(certainty, node.is_unreadable)
     }
 
     /// Returns which of the query's sets a matching pod is in.

@@ -4,3 +4,4 @@ mod local_dns;
 mod objects;
 mod properties;
 mod scenarios;
+mod tiers;

@@ -79,6 +79,7 @@ impl TestNode {
         };
         node.step(Change::Node(None));
         node.step(Change::Policies(Delta::Replace(policies.into())));
+        node.step(Change::ClusterPolicies(Delta::Replace(Vec::new())));
         node.step(Change::LocalPods(Delta::Replace(local_pods.into())));
         node
     }

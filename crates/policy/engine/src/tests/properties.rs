@@ -95,7 +95,13 @@ fn needs_remote_pods(world: &World) -> bool {
         })
 }
 
-fn flush(index: &mut Index, plan: &mut NodePlan) {
+pub fn cluster_of(world: &World) -> Cluster<'_> {
+    Cluster::new(world.namespaces.values(), world.policies.values())
+        .with_cluster_policies(world.cluster_policies.values())
+        .with_nodes(world.nodes.values())
+}
+
+pub fn flush(index: &mut Index, plan: &mut NodePlan) {
     if let Some(update) = index.flush() {
         assert_is_minimal(&update, plan);
         plan.apply(&update);
@@ -119,7 +125,7 @@ fn assert_is_minimal(update: &PlanUpdate, plan: &NodePlan) {
     }
 }
 
-fn assert_equals_fresh_compile(plan: &NodePlan, world: &World) {
+pub fn assert_equals_fresh_compile(plan: &NodePlan, world: &World) {
     let fresh = compile(world.changes(), &BTreeSet::new()).unwrap();
     assert_eq!(
         *plan,
@@ -135,11 +141,17 @@ fn assert_equals_fresh_compile(plan: &NodePlan, world: &World) {
         .flat_map(|endpoint| endpoint.profile.peer_sets())
         .collect();
     assert_eq!(named, plan.peer_sets.keys().collect());
-    assert!(
-        plan.peer_sets
-            .values()
-            .all(|set| set.synced == world.remote_pods_synced)
-    );
+    for (name, set) in &plan.peer_sets {
+        let is_of_nodes = name.selector.starts_with("nodes(");
+        assert_eq!(
+            set.synced,
+            if is_of_nodes {
+                world.nodes_synced
+            } else {
+                world.remote_pods_synced
+            }
+        );
+    }
     let addresses: Vec<_> = plan
         .endpoints
         .values()
@@ -153,7 +165,7 @@ fn assert_equals_fresh_compile(plan: &NodePlan, world: &World) {
 }
 
 fn assert_agrees_with_evaluator(plan: &NodePlan, world: &World) {
-    let cluster = Cluster::new(world.namespaces.values(), world.policies.values());
+    let cluster = cluster_of(world);
     let pods: Vec<Pod> = world.pods().into_iter().filter(Pod::is_on_pod_network).collect();
     let local: Vec<_> = pods
         .iter()

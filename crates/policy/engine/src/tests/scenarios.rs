@@ -83,6 +83,7 @@ impl Fixture {
         let mut fixture = Self::default();
         fixture.step(Change::Node(None));
         fixture.step(Change::Policies(Delta::Replace(vec![policy])));
+        fixture.step(Change::ClusterPolicies(Delta::Replace(Vec::new())));
         fixture.step(Change::LocalPods(Delta::Replace(vec![pod(
             "web",
             "web",
@@ -119,6 +120,10 @@ fn there_is_no_plan_from_a_partial_view() {
     let lists = [
         (Pending::Node, Change::Node(None)),
         (Pending::Policies, Change::Policies(Delta::Replace(Vec::new()))),
+        (
+            Pending::ClusterPolicies,
+            Change::ClusterPolicies(Delta::Replace(Vec::new())),
+        ),
         (
             Pending::LocalPods,
             Change::LocalPods(Delta::Replace(vec![pod("web", "web", "198.18.0.1")])),

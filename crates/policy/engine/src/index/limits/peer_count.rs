@@ -53,7 +53,7 @@ impl PeerCount {
         let mut by_policy = Vec::new();
         for (policy, compiled) in policies.enumerate() {
             by_policy.push(0);
-            for query in compiled.queries(None) {
+            for query in compiled.queries() {
                 if !seen.insert(&query.selector) {
                     continue;
                 }
@@ -63,7 +63,7 @@ impl PeerCount {
                     query: query.clone(),
                     position,
                 };
-                entries.extend(query.index_keys().zip((0..).map(entry)));
+                entries.extend(query.pods.iter().cloned().zip((0..).map(entry)));
             }
         }
         let mut count = Self {
