@@ -26,6 +26,13 @@ struct Entry {
     netns_cookie: Option<u64>,
 }
 
+impl Entry {
+    fn is_current(&self) -> bool {
+        !state::is_another_boot(&self.boot_id, &state::boot_id())
+            && !state::is_another_netns(self.netns_cookie)
+    }
+}
+
 impl MissedAdds {
     pub fn beside(socket: &Path) -> Self {
         Self(socket.with_added_extension("missed-adds"))
@@ -46,20 +53,11 @@ impl MissedAdds {
         fs::write(self.path(&add.attachment), serde_json::to_vec(&entry)?)
     }
 
-    /// A file that is still being written is left for the next call. Those of an earlier boot are removed.
+    /// Lists the ADDs of this boot and network namespace.
     pub fn list(&self) -> Vec<MissedAdd> {
-        let read = |file: fs::DirEntry| {
-            let Entry {
-                add,
-                links,
-                boot_id,
-                netns_cookie,
-            } = serde_json::from_slice(&fs::read(file.path()).ok()?).ok()?;
-            if state::is_another_boot(&boot_id, &state::boot_id()) || state::is_another_netns(netns_cookie) {
-                self.forget(&add.attachment);
-                return None;
-            }
-            Some(MissedAdd {
+        let current = self.entries().filter(Entry::is_current);
+        current
+            .map(|Entry { add, links, .. }| MissedAdd {
                 attachment: add.attachment,
                 pod: add.pod,
                 uid: add.uid,
@@ -73,9 +71,19 @@ impl MissedAdds {
                     },
                 },
             })
-        };
-        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
-        files.filter_map(read).collect()
+            .collect()
+    }
+
+    /// Removes the ADDs of another boot or network namespace. Only the agent may judge that, because a runtime
+    /// can call the plugin from a network namespace other than the node's.
+    #[cfg_attr(
+        not(any(windows, target_os = "linux")),
+        allow(dead_code, reason = "only Linux and Windows serve the plugin")
+    )]
+    pub fn remove_outdated(&self) {
+        for entry in self.entries().filter(|entry| !entry.is_current()) {
+            self.forget(&entry.add.attachment);
+        }
     }
 
     pub fn contains(&self, attachment: &Attachment) -> bool {
@@ -101,6 +109,12 @@ impl MissedAdds {
     )]
     pub fn clear(&self) {
         _ = fs::remove_dir_all(&self.0);
+    }
+
+    /// A file that is still being written is left for the next call.
+    fn entries(&self) -> impl Iterator<Item = Entry> {
+        let files = fs::read_dir(&self.0).into_iter().flatten().flatten();
+        files.filter_map(|file| serde_json::from_slice(&fs::read(file.path()).ok()?).ok())
     }
 
     fn path(&self, Attachment { container, interface }: &Attachment) -> PathBuf {

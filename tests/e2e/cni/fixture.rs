@@ -270,6 +270,18 @@ impl Call {
         assert!(answer.success && answer.stderr.is_empty(), "{answer:?}");
     }
 
+    /// An ADD that must pass the result on though no agent answers, and a CHECK after it.
+    #[track_caller]
+    pub fn starts_without_the_agent(&self) {
+        let answer = self.run("ADD");
+        assert!(
+            answer.success && answer.stderr.contains("cannot reach"),
+            "{answer:?}"
+        );
+        assert_eq!(answer.output, self.config["prevResult"]);
+        self.succeeds("CHECK");
+    }
+
     #[track_caller]
     pub fn succeeds(&self, command: &str) {
         let answer = self.run(command);

@@ -24,17 +24,6 @@ fn of_pod(call: &Call, namespace: &str, name: &str) -> Call {
     call.clone().pod(namespace, name, &format!("uid-{name}"))
 }
 
-#[track_caller]
-fn assert_starts_without_the_agent(call: &Call) {
-    let answer = call.run("ADD");
-    assert!(
-        answer.success && answer.stderr.contains("cannot reach"),
-        "{answer:?}"
-    );
-    assert_eq!(answer.output, call.config["prevResult"]);
-    call.succeeds("CHECK");
-}
-
 #[test]
 fn an_add_waits_for_an_agent_that_restarts() {
     let fixture = require!(Fixture::new(Topology::Routed));
@@ -71,10 +60,10 @@ fn only_a_pod_that_saved_state_shows_to_need_no_rules_starts() {
     fixture.wait_until_listed("open");
     let open = of_pod(&call, "open", "new");
     suspend(&agent);
-    assert_starts_without_the_agent(&open);
+    open.starts_without_the_agent();
     agent.signal(Signal::SIGKILL);
     agent.wait_exit();
-    assert_starts_without_the_agent(&open);
+    open.starts_without_the_agent();
 
     for namespace in ["shop", "broken", "unknown"] {
         let answer = of_pod(&call, namespace, "new").run("ADD");
@@ -119,7 +108,7 @@ fn only_a_pod_that_saved_state_shows_to_need_no_rules_starts() {
 
     // Nothing beside the socket outlasts a reboot.
     fs::remove_dir_all(fixture.spec.cni_socket().parent().unwrap()).unwrap();
-    assert_starts_without_the_agent(&open);
+    open.starts_without_the_agent();
 }
 
 #[test]
@@ -151,7 +140,7 @@ fn a_namespace_is_off_the_list_once_its_first_policy_or_the_mode_is_in_force() {
     };
     wait_until("the audit to be saved", TIMEOUT, enforces_none);
     assert!(agent.terminate().success());
-    assert_starts_without_the_agent(&next);
+    next.starts_without_the_agent();
     // The flag alone ends the audit, though this agent never gets to see a policy.
     let agent = fixture.without_source().start();
     wait_until("the audit's end to be saved", TIMEOUT, || !enforces_none());
@@ -185,7 +174,7 @@ fn a_pod_that_started_without_the_agent_is_bound_when_it_returns() {
     let start = |namespace, name, number| {
         let (host, call) = fixture.sandbox(name, name, number);
         let call = of_pod(&call, namespace, name);
-        node.enter(|| assert_starts_without_the_agent(&call));
+        node.enter(|| call.starts_without_the_agent());
         assert_answered(&fixture.intrusion(&host));
         (host, call)
     };
@@ -197,8 +186,14 @@ fn a_pod_that_started_without_the_agent_is_bound_when_it_returns() {
     fixture.network.unplug(&gone);
     // This one takes the client's address, and its Pod never shows up.
     let heir = of_pod(&client_call, EXEMPT, "heir").env("CNI_CONTAINERID", "heir");
-    node.enter(|| assert_starts_without_the_agent(&heir));
+    node.enter(|| heir.starts_without_the_agent());
     assert_answered(&http(&reused, &web));
+    // A call from another network namespace leaves the others' files alone, and the agent removes its own.
+    let (_elsewhere, elsewhere) = fixture.sandbox("elsewhere", "elsewhere", 7);
+    of_pod(&elsewhere, EXEMPT, "elsewhere").starts_without_the_agent();
+    let missed = fixture.spec.cni_socket().with_added_extension("missed-adds");
+    let foreign_file = missed.join("elsewhere@eth0.json");
+    assert!(foreign_file.exists() && missed.join("open-0@eth0.json").exists());
 
     // Meanwhile both namespaces have got a policy, and no status shows an address.
     let in_open = ["open-0", "open-1", "open-2"].map(|name| pending_pod(name, "web"));
@@ -215,6 +210,7 @@ fn a_pod_that_started_without_the_agent_is_bound_when_it_returns() {
     }
     assert_dropped(&http(&reused, &web));
     assert_answered(&fixture.intrusion(&deleted));
+    wait_until("the foreign file to go", TIMEOUT, || !foreign_file.exists());
 
     open_call.succeeds("DEL");
     assert_eq!(metric(&agent, "bindings"), 2);

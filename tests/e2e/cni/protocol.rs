@@ -94,13 +94,7 @@ fn an_exempt_pod_starts_without_the_agent() {
         call.clone().pod(EXEMPT, "dns", "u1"),
         call.with("exemptNamespaces", json!(["*"])),
     ] {
-        let answer = call.run("ADD");
-        assert!(
-            answer.success && answer.stderr.contains("cannot reach"),
-            "{answer:?}"
-        );
-        assert_eq!(answer.output, call.config["prevResult"]);
-        call.succeeds("CHECK");
+        call.starts_without_the_agent();
     }
 }
 

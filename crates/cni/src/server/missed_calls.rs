@@ -21,6 +21,9 @@ pub(super) async fn replay(
             sandboxes.detach(|| dels.list());
         }
         pods.mark_unchanged();
+        if *serving.borrow() {
+            adds.remove_outdated();
+        }
         let has_adds = !adds.list().is_empty();
         if has_adds || !deleted.is_empty() {
             sandboxes.plugin_called(false);
