@@ -3,6 +3,7 @@
 {{- $roles := (get $.Values $os).roles }}
 {{- $context := dict "root" $ "os" $os }}
 {{- $fromAzure := include "fairlead.hasAzurePool" $context }}
+{{- $learnsNames := and (eq $os "linux") (has "policy" $roles) }}
 {{- $name := printf "%s-%s" (include "fairlead.name" $) $os }}
 ---
 apiVersion: v1
@@ -22,9 +23,10 @@ rules:
   {{- if has "policy" $roles }}
   - {apiGroups: [""], resources: [namespaces, pods], verbs: [list, watch]}
   - {apiGroups: [networking.k8s.io], resources: [networkpolicies], verbs: [list, watch]}
+  - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies], verbs: [list, watch]}
   - {apiGroups: [""], resources: [events], verbs: [create]}
   # The agent reports policies of these kinds, which it does not enforce.
-  - {apiGroups: [policy.networking.k8s.io], resources: [clusternetworkpolicies, adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
+  - {apiGroups: [policy.networking.k8s.io], resources: [adminnetworkpolicies, baselineadminnetworkpolicies], verbs: [list]}
   - {apiGroups: [cilium.io], resources: [ciliumnetworkpolicies, ciliumclusterwidenetworkpolicies], verbs: [list]}
   - {apiGroups: [projectcalico.org, crd.projectcalico.org], resources: [networkpolicies, globalnetworkpolicies], verbs: [list]}
   - {apiGroups: [crd.antrea.io], resources: [networkpolicies, clusternetworkpolicies], verbs: [list]}
@@ -48,9 +50,9 @@ metadata:
 roleRef: {apiGroup: rbac.authorization.k8s.io, kind: ClusterRole, name: {{ $name }}}
 subjects:
   - {kind: ServiceAccount, name: {{ $name }}, namespace: {{ $.Release.Namespace | quote }}}
-{{- if or (has "snat" $roles) $fromAzure }}
+{{- if or (has "snat" $roles) $fromAzure $learnsNames }}
 ---
-# Azure keeps every NodeNetworkConfig in kube-system, wherever the release is.
+# The DNS Service and every NodeNetworkConfig are in kube-system, wherever the release is.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata:
@@ -58,7 +60,12 @@ metadata:
   namespace: kube-system
   labels: {{- include "fairlead.labels" $ | nindent 4 }}
 rules:
+  {{- if $learnsNames }}
+  - {apiGroups: [""], resources: [services], resourceNames: [kube-dns], verbs: [list, watch]}
+  {{- end }}
+  {{- if or (has "snat" $roles) $fromAzure }}
   - {apiGroups: [acn.azure.com], resources: [nodenetworkconfigs], verbs: [list, watch{{ if $fromAzure }}, patch{{ end }}]}
+  {{- end }}
   {{- if include "fairlead.cnsMayEnable" (merge (dict "key" "enablesubnetscarcity") $context) }}
   - {apiGroups: [acn.azure.com], resources: [clustersubnetstates], verbs: [list, watch]}
   {{- end }}

@@ -221,9 +221,11 @@ fn each_account_has_just_the_permissions_that_doctor_asks_for() {
     let helm = require!(Helm::offline());
     let policy = [
         Permission::of_policy_role(),
+        Permission::of_cluster_policies(),
         Permission::of_unsupported_policies(),
     ]
     .concat();
+    let names = Permission::of_domain_names();
     let snat = Permission::of_snat_role();
     let taint = vec![Permission::PATCH_NODE];
     let [cidrs, azure, scarce] = [(false, false), (true, false), (true, true)]
@@ -245,11 +247,11 @@ fn each_account_has_just_the_permissions_that_doctor_asks_for() {
             vec![&cidrs],
             vec![&policy],
         ),
-        (json!({}), vec![&policy], vec![&policy]),
+        (json!({}), vec![&policy, &names], vec![&policy]),
         (json!({"linux": {"roles": ["snat"]}}), vec![&snat], vec![&policy]),
         (
             json!({"linux": {"roles": ["policy", "snat"]}, "startupTaint": {"key": TAINT}}),
-            vec![&policy, &snat, &taint],
+            vec![&policy, &names, &snat, &taint],
             vec![&policy, &taint],
         ),
     ] {
@@ -258,14 +260,16 @@ fn each_account_has_just_the_permissions_that_doctor_asks_for() {
             let needed = needs
                 .into_iter()
                 .flatten()
-                .map(|it| (it.namespace, it.group, it.resource, it.verb));
+                .map(|it| (it.namespace, it.group, it.resource, it.name, it.verb));
             assert_eq!(granted(&chart, os), needed.collect(), "{os} with {values}");
         }
     }
 }
 
-/// Returns the permissions as namespace, group, resource and verb.
-fn granted<'a>(chart: &'a Rendered, os: &str) -> BTreeSet<(Option<&'a str>, &'a str, &'a str, &'a str)> {
+/// The namespace, group, resource, name and verb of a permission.
+type Right<'a> = (Option<&'a str>, &'a str, &'a str, Option<&'a str>, &'a str);
+
+fn granted<'a>(chart: &'a Rendered, os: &str) -> BTreeSet<Right<'a>> {
     let account = &chart.pod(os)["serviceAccountName"];
     let bindings = chart.all("ClusterRoleBinding").chain(chart.all("RoleBinding"));
     let mut rights = BTreeSet::new();
@@ -275,11 +279,15 @@ fn granted<'a>(chart: &'a Rendered, os: &str) -> BTreeSet<(Option<&'a str>, &'a 
         for rule in items(&chart.get(kind, name)["rules"]) {
             for group in texts(&rule["apiGroups"]) {
                 for resource in texts(&rule["resources"]) {
-                    rights.extend(
-                        texts(&rule["verbs"])
-                            .into_iter()
-                            .map(|verb| (namespace, group, resource, verb)),
-                    );
+                    rights.extend(texts(&rule["verbs"]).into_iter().map(|verb| {
+                        (
+                            namespace,
+                            group,
+                            resource,
+                            rule["resourceNames"][0].as_str(),
+                            verb,
+                        )
+                    }));
                 }
             }
         }

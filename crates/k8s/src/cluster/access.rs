@@ -2,6 +2,7 @@
 
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::unsupported::UNSUPPORTED_KINDS;
+use fairlead_model::{cluster_policy, dns};
 use k8s_openapi::api::authorization::v1::{
     ResourceAttributes, SelfSubjectAccessReview, SelfSubjectAccessReviewSpec,
 };
@@ -17,6 +18,8 @@ pub struct Permission {
     /// `None` is the whole cluster.
     pub namespace: Option<&'static str>,
     pub verb: &'static str,
+    /// The one object that the agent asks for, if its name is fixed.
+    pub name: Option<&'static str>,
     /// The agent asks only for the object that has its node's name.
     of_own_node: bool,
 }
@@ -50,6 +53,23 @@ impl Permission {
             .flat_map(Self::and_watch)
             .chain([Self::CREATE_EVENTS])
             .collect()
+    }
+
+    /// The policy role needs these only where the definition is installed.
+    pub fn of_cluster_policies() -> Vec<Self> {
+        Self::list(cluster_policy::GROUP, cluster_policy::RESOURCE)
+            .and_watch()
+            .into()
+    }
+
+    /// The policy role needs these only on Linux, while a cluster policy has `domainNames`.
+    pub fn of_domain_names() -> Vec<Self> {
+        let service = Self {
+            namespace: Some(dns::NAMESPACE),
+            name: Some(dns::SERVICE),
+            ..Self::list("", "services")
+        };
+        service.and_watch().into()
     }
 
     /// To report the policies that the policy role does not enforce. Only installed kinds need theirs.
@@ -102,6 +122,7 @@ impl Permission {
             resource,
             namespace: None,
             verb: "list",
+            name: None,
             of_own_node: false,
         }
     }
@@ -149,7 +170,10 @@ impl Cluster {
             resource: Some(permission.resource.into()),
             namespace: permission.namespace.map(Into::into),
             verb: Some(permission.verb.into()),
-            name: node.filter(|_| permission.of_own_node).map(Into::into),
+            name: node
+                .filter(|_| permission.of_own_node)
+                .or(permission.name)
+                .map(Into::into),
             ..ResourceAttributes::default()
         };
         let review = SelfSubjectAccessReview {
