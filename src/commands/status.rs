@@ -75,6 +75,12 @@ impl fmt::Display for Report {
             String::new()
         };
         writeln!(f, "mode: {}{origin}", policy.mode)?;
+        if policy.cluster_policies > 0 {
+            writeln!(f, "cluster policies: {}", policy.cluster_policies)?;
+        }
+        for error in &policy.cluster_policy_errors {
+            writeln!(f, "  {}", paint(BAD, plain(error)))?;
+        }
         if policy.pods.is_empty() {
             return writeln!(f, "\nThis node has no pods on the pod network.");
         }

@@ -37,6 +37,13 @@ groups:
         annotations:
           summary: A NetworkPolicy cannot be read in full.
           description: The unreadable part allows nothing. `fairlead check` names it.
+      - alert: FairleadClusterPolicyNotEnforced
+        expr: max without (instance, node, pod) (fairlead_cluster_policies_invalid + fairlead_cluster_policies_unenforced) > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: A ClusterNetworkPolicy is invalid, or some node does not enforce it as written.
+          description: The policy's Events give the cause.
       - alert: FairleadNotEnforcing
         expr: fairlead_policy_mode{mode!="enforce"} == 1
         for: 15m

@@ -24,6 +24,7 @@ impl Dispatcher {
                     health.received(resource, &changes);
                     self.deliver(changes);
                 }
+                Report::LastKnown(change) => self.deliver(vec![change]),
                 Report::Stale { resource, since } => health.stale(resource, since),
                 Report::Failure { resource, message } => health.failed(resource, &message),
                 Report::Unreadable { resource, objects } => health.unreadable(resource, &objects),
@@ -53,7 +54,7 @@ impl Dispatcher {
             sandboxes.discover_listed(&local_pods);
         }
         // A pod can start once it is in the cache, so the policies that came with it must be queued first.
-        if let Some(policy) = &self.policy {
+        if let Some(policy) = self.policy.as_ref().filter(|_| !changes.is_empty()) {
             _ = policy.send(changes);
         }
         // IPAM reads the cache after its changes, so it never sees a pool config that is newer than the pods.

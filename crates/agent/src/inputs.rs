@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use fairlead_ipam_controller::IpamInputs;
 use fairlead_k8s::Report;
-use fairlead_k8s::cluster::{Cluster, Connection, DeferredClient};
+use fairlead_k8s::cluster::{Cluster, Connection, DeferredClient, PolicySubscription};
 use fairlead_manifests::FirstLoad;
 use fairlead_model::Change;
 use fairlead_runtime::backoff::Backoff;
@@ -13,8 +13,8 @@ use fairlead_runtime::metrics::Metrics;
 use fairlead_runtime::source_health::SourceHealth;
 use fairlead_runtime::status::Status;
 use fairlead_sandbox::LocalPods;
+use tokio::sync::SetOnce;
 use tokio::sync::mpsc::{self, UnboundedReceiver};
-use tokio::sync::{SetOnce, watch};
 use tokio::task::JoinSet;
 
 use crate::dispatcher::Dispatcher;
@@ -31,8 +31,7 @@ pub(crate) struct Inputs {
     cluster: DeferredClient,
     first_load: FirstLoad,
     dispatcher: Dispatcher,
-    /// The policy role switches the watch of other nodes' pods with this.
-    remote_pods_wanted: Option<watch::Receiver<bool>>,
+    policy: Option<PolicySubscription>,
     wants_network_config: bool,
     wants_subnet_states: bool,
 }
@@ -50,7 +49,7 @@ impl Inputs {
             cluster: Arc::new(SetOnce::new_with(cluster)),
             first_load: FirstLoad::MayHaveFaultyPolicies,
             dispatcher: Dispatcher::default(),
-            remote_pods_wanted: None,
+            policy: None,
             wants_network_config: false,
             wants_subnet_states: false,
         })
@@ -64,19 +63,18 @@ impl Inputs {
         receiver
     }
 
-    /// Also returns the switch for the watch of other nodes' pods.
     pub fn for_policy(
         &mut self,
+        subscription: PolicySubscription,
         has_checkpoint: bool,
-    ) -> (UnboundedReceiver<Vec<Change>>, watch::Sender<bool>) {
+    ) -> UnboundedReceiver<Vec<Change>> {
         let (sender, changes) = mpsc::unbounded_channel();
-        let (remote_pods_wanted, wanted) = watch::channel(false);
         self.dispatcher.policy = Some(sender);
-        self.remote_pods_wanted = Some(wanted);
+        self.policy = Some(subscription);
         if has_checkpoint {
             self.first_load = FirstLoad::MustBeFaultless;
         }
-        (changes, remote_pods_wanted)
+        changes
     }
 
     pub fn for_ipam(&mut self, config: &IpamConfig) -> IpamInputs {
@@ -109,7 +107,7 @@ impl Inputs {
             cluster,
             first_load,
             dispatcher,
-            remote_pods_wanted,
+            policy,
             wants_network_config,
             wants_subnet_states,
         } = self;
@@ -133,8 +131,8 @@ impl Inputs {
                     }
                 };
                 let pods = async {
-                    match remote_pods_wanted {
-                        Some(wanted) => cluster.watch_policy_inputs(&node, wanted, &reports).await,
+                    match policy {
+                        Some(policy) => cluster.watch_policy_inputs(&node, policy, &reports).await,
                         None if has_ipam => cluster.watch_local_pods(&node, &reports).await,
                         None => {}
                     }

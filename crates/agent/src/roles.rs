@@ -117,11 +117,10 @@ fn start_policy(
     };
     let check_interval = config.policy.npm_grace.map(|_| config.policy.resync);
     let npm_rule_state = fairlead_npm_migration::spawn(npm, check_interval, metrics, tasks);
-    let (changes, remote_pods_wanted) = inputs.for_policy(controller.has_checkpoint());
+    let changes = inputs.for_policy(controller.subscription(), controller.has_checkpoint());
     let cluster = inputs.deferred_client();
     let inputs = fairlead_policy_controller::Inputs {
         changes,
-        remote_pods_wanted,
         cluster,
         sandboxes,
         npm_rule_state,

@@ -35,6 +35,7 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
     let files = [
         policy::STATE_FILE,
         policy::BEHIND_FILE,
+        policy::CLUSTER_POLICIES_FILE,
         policy::NAMESPACES_FILE,
         policy::NAMESPACES_BEHIND_FILE,
         fairlead_nft::DNS_STATE_FILE,

@@ -7,6 +7,8 @@
 //!   enough.
 //! - When that proof lapses, a grace period begins, so that a rolling update of NPM changes nothing. The
 //!   agent takes over when it ends, or at once if the rules that NPM left no longer protect every pod.
+//! - NPM ignores ClusterNetworkPolicy, so on Linux the agent never stands by while one exists. Traffic must
+//!   then pass both programs' rules. On Windows the two would overwrite each other's ACLs.
 
 #[cfg(test)]
 mod tests;
@@ -41,6 +43,7 @@ pub struct Observation {
     pub has_isolated_pods: bool,
     /// Since the last step, an isolated pod has appeared or its rules have changed.
     pub isolation_changed: bool,
+    pub has_cluster_policies: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -129,7 +132,13 @@ impl Standby {
             self.active_since = None;
         }
         self.had_rules = observation.has_isolated_pods && (self.had_rules || is_active);
+        let must_enforce = self.platform == Platform::Linux && observation.has_cluster_policies;
         self.state = match self.state {
+            State::StandingBy { .. } if must_enforce => {
+                tracing::warn!("enforcing beside Azure NPM, which ignores ClusterNetworkPolicy");
+                State::Enforcing
+            }
+            _ if must_enforce => State::Enforcing,
             _ if self.npm_enforces(observation, now) => State::StandingBy { grace_since: None },
             State::StandingBy { grace_since } => {
                 let since = grace_since.unwrap_or(now);
@@ -175,6 +184,7 @@ impl Standby {
             rule_state,
             has_isolated_pods,
             isolation_changed,
+            ..
         } = observation;
         let is_gone = pod_state <= PodState::Terminating;
         let leaves_pods_open = has_isolated_pods && rule_state == RuleState::Known(Rules::Empty);

@@ -77,6 +77,12 @@ pub struct PolicyOverview {
     pub mode: Mode,
     pub mode_is_from_label: bool,
     pub pods: Vec<PodOverview>,
+    /// The number of ClusterNetworkPolicies.
+    #[serde(default)]
+    pub cluster_policies: usize,
+    /// Each names one that is invalid, or that this node does not enforce as written, and says why.
+    #[serde(default)]
+    pub cluster_policy_errors: Vec<String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -171,6 +177,10 @@ impl Overview {
             && self.unsupported_policies.is_empty()
             && self.unlisted_policy_kinds.is_empty()
             && self.state_errors.is_empty()
+            && self
+                .policy
+                .as_ref()
+                .is_none_or(|policy| policy.cluster_policy_errors.is_empty())
             && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
             && self
                 .policy

@@ -53,6 +53,8 @@ tests:
       - {series: 'fairlead_source_age_seconds{node="well", resource="remote-pods"}', values: 0x10 45 0x50}
       - {series: 'fairlead_source_age_seconds{node="ill", resource="remote-pods"}', values: 0+60x60}
       - {series: 'fairlead_source_unreadable_objects{node="ill", resource="namespaces"}', values: 1x60}
+      - {series: 'fairlead_cluster_policies_invalid{node="ill"}', values: 0x60}
+      - {series: 'fairlead_cluster_policies_unenforced{node="ill"}', values: 1x60}
       - {series: 'fairlead_policies_unsupported{node="ill"}', values: 0x60}
       - {series: 'fairlead_policy_kinds_unlisted{node="ill"}', values: 1x60}
     promql_expr_test:
@@ -82,6 +84,7 @@ tests:
           - {labels: '{alertname="FairleadIpamFailing", node="ill"}', value: 1}
           # One for the cluster, though every node sees the policy.
           - {labels: '{alertname="FairleadPolicyInvalid"}', value: 1}
+          - {labels: '{alertname="FairleadClusterPolicyNotEnforced"}', value: 1}
           - {labels: '{alertname="FairleadObjectUnreadable"}', value: 1}
           - {labels: '{alertname="FairleadPolicyUnsupported"}', value: 1}
       # It ends, though the counter stays where it is.

@@ -1,7 +1,7 @@
 //! Kubernetes Events: how a fault reaches the person who runs `kubectl describe`.
 
 use fairlead_model::digest::Digest;
-use fairlead_model::{ObjectName, Uid};
+use fairlead_model::{ObjectName, Uid, cluster_policy};
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
 use k8s_openapi::jiff::Timestamp;
@@ -11,11 +11,14 @@ use kube::api::{ObjectMeta, PostParams};
 use super::{Cluster, ClusterError};
 
 const MAX_MESSAGE: usize = 1024;
+/// The API server takes the Events of cluster-scoped objects only here.
+const DEFAULT_NAMESPACE: &str = "default";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Subject {
     Pod,
     Policy,
+    ClusterPolicy,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -38,9 +41,14 @@ impl Cluster {
             message,
         } = warning;
         let (api_version, kind) = match subject {
-            Subject::Pod => ("v1", "Pod"),
-            Subject::Policy => ("networking.k8s.io/v1", "NetworkPolicy"),
+            Subject::Pod => ("v1".into(), "Pod"),
+            Subject::Policy => ("networking.k8s.io/v1".into(), "NetworkPolicy"),
+            Subject::ClusterPolicy => (
+                format!("{}/{}", cluster_policy::GROUP, cluster_policy::VERSIONS[0]),
+                cluster_policy::KIND,
+            ),
         };
+        let namespace = (!name.is_cluster_scoped()).then_some(&*name.namespace);
         let now = Some(Time(Timestamp::now()));
         let event = Event {
             metadata: ObjectMeta {
@@ -51,9 +59,9 @@ impl Cluster {
                 ..ObjectMeta::default()
             },
             involved_object: ObjectReference {
-                api_version: Some(api_version.into()),
+                api_version: Some(api_version),
                 kind: Some(kind.into()),
-                namespace: Some(name.namespace.to_string()),
+                namespace: namespace.map(Into::into),
                 name: Some(name.name.to_string()),
                 uid: Some(uid.to_string()),
                 ..ObjectReference::default()
@@ -70,7 +78,7 @@ impl Cluster {
             last_timestamp: now,
             ..Event::default()
         };
-        match Api::namespaced(self.client.clone(), &name.namespace)
+        match Api::namespaced(self.client.clone(), namespace.unwrap_or(DEFAULT_NAMESPACE))
             .create(&PostParams::default(), &event)
             .await
         {

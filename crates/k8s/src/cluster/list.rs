@@ -27,6 +27,9 @@ pub(super) struct Selection {
     pub fields: String,
     pub labels: Option<String>,
     pub page_size: u32,
+    /// The kind's definition may be replaced, which closes the watch and changes objects with no event. So each
+    /// reconnect is a relist. The definition may also go, so the watch ends when the server refuses it.
+    pub has_changing_definition: bool,
 }
 
 /// Objects that decode to `T`, keyed by `K`.
@@ -85,6 +88,11 @@ impl<K, T> List<K, T> {
         outcome.map_err(|error| failed(describe(&error)))?;
         listed.into_iter().collect::<Result<_, _>>().map_err(failed)
     }
+}
+
+/// Whether the server has no such resource, or does not let us read it.
+pub(super) fn is_refusal(error: &kube::Error) -> bool {
+    matches!(error, kube::Error::Api(status) if matches!(status.code, 403 | 404))
 }
 
 /// What to tell the operator.

@@ -2,10 +2,13 @@
 
 mod access;
 mod client;
+mod cluster_policies;
+mod discovery;
 mod events;
 mod ipam;
 mod list;
 mod object;
+mod policy_inputs;
 mod proxy;
 mod release;
 mod requests;
@@ -19,23 +22,22 @@ mod unsupported;
 mod watch;
 mod watcher;
 
-use std::convert::identity;
 use std::sync::Arc;
 
-use fairlead_model::interner::Interner;
+use fairlead_model::ObjectName;
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
-use fairlead_model::{Change, ObjectName};
 use serde::de::DeserializeOwned;
-use tokio::sync::watch::Receiver;
 use tokio::sync::{SetOnce, mpsc};
 
 pub use self::access::Permission;
 pub use self::client::Connection;
+pub use self::cluster_policies::{ClusterPolicyObjects, LastKnown};
+pub use self::discovery::{Channel, Definition, DiscoveryError};
 pub use self::events::{Subject, Warning};
 use self::object::Object;
+pub use self::policy_inputs::{Demand, PolicySubscription};
 pub use self::release::{Release, Rollout};
-use self::requests::NewestVersion;
 pub use self::taint::{Removal, TaintKey, TaintWatch};
 use crate::{Report, with_causes};
 
@@ -85,67 +87,6 @@ impl Cluster {
         resources::network_config(&self.client, Some(node))
             .follow(reports)
             .await;
-    }
-
-    /// Watches policies, namespaces, the node's pods and the DNS pods. Other pods are watched only while
-    /// `remote_pods_wanted`.
-    pub async fn watch_policy_inputs(
-        &self,
-        node: &str,
-        remote_pods_wanted: Receiver<bool>,
-        reports: &mpsc::Sender<Report>,
-    ) {
-        let client = &self.client;
-        let no_cluster_policies = Report::Changes {
-            resource: "networkpolicies",
-            changes: vec![Change::ClusterPolicies(
-                fairlead_model::Delta::Replace(Vec::new()),
-            )],
-        };
-        _ = reports.send(no_cluster_policies).await;
-        let policies = resources::policies(client);
-        let namespaces = resources::namespaces(client);
-        let local_pods = resources::local_pods(client, node);
-        let dns_pods = resources::dns_pods(client);
-        // All pods come from one watch cache, so the version of any list tells whether that cache is recent enough.
-        let newest_pods = NewestVersion::default();
-        tokio::join!(
-            policies.follow(reports),
-            namespaces.follow(reports),
-            local_pods.follow_with(&newest_pods, identity, reports),
-            dns_pods.follow_with(&newest_pods, identity, reports),
-            self.watch_remote_pods(node, &newest_pods, remote_pods_wanted, reports),
-            self.poll_unsupported_policies(reports),
-        );
-    }
-
-    async fn watch_remote_pods(
-        &self,
-        node: &str,
-        newest: &NewestVersion,
-        mut wanted: Receiver<bool>,
-        reports: &mpsc::Sender<Report>,
-    ) {
-        let pods = resources::remote_pods(&self.client, node);
-        while wanted.wait_for(|wanted| *wanted).await.is_ok() {
-            let mut interner = Interner::default();
-            tokio::select! {
-                () = pods.follow_with(newest, |pod| interner.share(pod), reports) => return,
-                _ = wanted.wait_for(|wanted| !wanted) => {}
-            }
-            _ = reports
-                .send(Report::Unreadable {
-                    resource: pods.name,
-                    objects: Vec::new(),
-                })
-                .await;
-            _ = reports
-                .send(Report::Changes {
-                    resource: pods.name,
-                    changes: vec![Change::RemotePodsUnwatched],
-                })
-                .await;
-        }
     }
 
     /// Reads this node's pod of that name. It uses a list, so that it needs no permission to `get`.

@@ -170,7 +170,11 @@ impl Requests {
         if let Some(last) = state.last_watch {
             sleep_until(last + MIN_WATCH_INTERVAL).await;
         }
-        if state.last_watch.replace(Instant::now()).is_some()
+        let is_reconnect = state.last_watch.replace(Instant::now()).is_some();
+        if is_reconnect && self.selection.has_changing_definition {
+            return Err(expired("the definition may have been replaced"));
+        }
+        if is_reconnect
             && let Ok(version) = version.parse()
             && self.has_gone_back(version, state).await?
         {

@@ -1,13 +1,16 @@
 //! The lists that we read, and how their objects become changes.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::network::{NetworkConfig, SubnetState};
-use fairlead_model::pod::{Namespace, Node, Pod};
+use fairlead_model::pod::{Namespace, Node, PeerNode, Pod};
 use fairlead_model::policy::NetworkPolicy;
-use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid, dns};
+use fairlead_model::{Change, Delta, FieldError, ObjectName, Uid, cluster_policy, dns};
 use kube::api::{ApiResource, GroupVersionKind};
 use kube::{Client, ResourceExt};
+use serde_json::{Value, json};
 
 use super::NETWORK_CONFIG_NAMESPACE;
 use super::list::{List, Selection};
@@ -18,6 +21,8 @@ use crate::decode::{self, pod::TrimmedPod};
 const PAGE_SIZE: u32 = 500;
 /// A page is held three times while it is read, and pods are large.
 const REMOTE_PODS_PAGE_SIZE: u32 = 250;
+/// A Node is larger still, with its list of images.
+const NODES_PAGE_SIZE: u32 = 100;
 
 pub(super) fn node(client: &Client, node: Option<&str>) -> List<(), Node> {
     List {
@@ -30,6 +35,23 @@ pub(super) fn node(client: &Client, node: Option<&str>) -> List<(), Node> {
         fail_closed: |_, _| None,
         key: |_| (),
         change: |delta| Change::Node(only(delta)),
+    }
+}
+
+pub(super) fn peer_nodes(client: &Client) -> List<Arc<str>, PeerNode> {
+    List {
+        name: "peer-nodes",
+        selection: Selection {
+            page_size: NODES_PAGE_SIZE,
+            ..node(client, None).selection
+        },
+        decode: |object| decode::node::decode_peer(&object.trimmed()?),
+        fail_closed: |object, _| {
+            let rest = object.trimmed().unwrap_or_default();
+            Some(decode::node::unreadable_peer(&object.name_any(), &rest))
+        },
+        key: |object| object.name_any().into(),
+        change: Change::Nodes,
     }
 }
 
@@ -107,6 +129,54 @@ pub(super) fn policies(client: &Client) -> List<ObjectName, NetworkPolicy> {
         },
         key: Object::object_name,
         change: Change::Policies,
+    }
+}
+
+/// The objects stay JSON, so that they can be saved in a format that no change to the model alters.
+pub(super) fn cluster_policies(client: &Client, version: &str) -> List<ObjectName, Value> {
+    use cluster_policy::{GROUP, KIND, RESOURCE};
+
+    fn with_spec(object: &Object, spec: Value) -> Value {
+        json!({"metadata": {"name": object.name_any(), "uid": object.uid()}, "spec": spec})
+    }
+    List {
+        name: RESOURCE,
+        selection: Selection {
+            has_changing_definition: true,
+            ..all_namespaces(client, &resource(GROUP, version, KIND, RESOURCE))
+        },
+        decode: |object| Ok(with_spec(object, object.trimmed()?["spec"].take())),
+        fail_closed: |object, _| Some(with_spec(object, Value::Null)),
+        key: Object::object_name,
+        change: cluster_policy_change,
+    }
+}
+
+pub(super) fn cluster_policy_change(delta: Delta<ObjectName, Value>) -> Change {
+    Change::ClusterPolicies(delta.map(|object| {
+        decode::cluster_policy::decode(&object).unwrap_or_else(|error| {
+            let metadata = &object["metadata"];
+            let name = ObjectName::cluster_scoped(metadata["name"].as_str().unwrap_or_default());
+            let uid = decode::uid_or_name(metadata["uid"].as_str(), &name);
+            decode::cluster_policy::unreadable(&name, uid, error)
+        })
+    }))
+}
+
+/// The selector names one object, so RBAC can grant just that one.
+pub(super) fn dns_service(client: &Client) -> List<(), BTreeSet<IpAddr>> {
+    List {
+        name: "dns-service",
+        selection: Selection {
+            namespace: Some(dns::NAMESPACE.into()),
+            fields: named(Some(dns::SERVICE)),
+            ..all_namespaces(client, &resource("", "v1", "Service", "services"))
+        },
+        decode: |object| decode::service::cluster_ips(&object.trimmed()?),
+        // With no trusted resolver, no name allows anything.
+        fail_closed: |_, _| None,
+        key: |_| (),
+        change: |delta| Change::DnsService(only(delta).unwrap_or_default()),
     }
 }
 
@@ -193,6 +263,7 @@ fn all_namespaces(client: &Client, resource: &ApiResource) -> Selection {
         fields: String::new(),
         labels: None,
         page_size: PAGE_SIZE,
+        has_changing_definition: false,
     }
 }
 

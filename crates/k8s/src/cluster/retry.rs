@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 use backon::{BackoffBuilder, ExponentialBackoff, ExponentialBuilder};
 use kube::runtime::watcher;
 
-use super::list::describe;
+use super::list::{describe, is_refusal};
 
 /// Jitter adds up to as much again.
-const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
+pub(super) const BACKOFF: ExponentialBuilder = ExponentialBuilder::new()
     .with_min_delay(Duration::from_millis(250))
     .with_max_delay(Duration::from_secs(4))
     .with_jitter()
@@ -92,6 +92,13 @@ pub(super) struct Failure {
     /// The server did not answer, or answered that it is broken.
     is_outage: bool,
     pub retry_after: Option<Duration>,
+    pub refusal: Option<Refusal>,
+}
+
+/// The server answered 403 or 404.
+pub(super) struct Refusal {
+    pub is_not_found: bool,
+    pub message: String,
 }
 
 impl From<watcher::Error> for Failure {
@@ -116,6 +123,7 @@ impl From<watcher::Error> for Failure {
             InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => error,
         };
         let message = Some(describe(&error));
+        let is_refusal = is_refusal(&error);
         let kube::Error::Api(status) = error else {
             return Self {
                 message,
@@ -127,6 +135,10 @@ impl From<watcher::Error> for Failure {
         let mut causes = status.details.iter().flat_map(|details| &details.causes);
         let is_too_new = causes.any(|cause| cause.reason == "ResourceVersionTooLarge");
         Self {
+            refusal: message.clone().filter(|_| is_refusal).map(|message| Refusal {
+                is_not_found: status.code == 404,
+                message,
+            }),
             message: message.filter(|_| !is_expired),
             needs_relist: is_expired || is_too_new,
             is_outage: status.code >= 500,

@@ -11,6 +11,7 @@ use tokio::sync::mpsc;
 use super::list::List;
 use super::object::Object;
 use super::requests::NewestVersion;
+use super::retry::Refusal;
 use super::watcher::{Update, Watcher};
 use crate::Report;
 
@@ -28,9 +29,21 @@ impl<K, T> List<K, T> {
     pub async fn follow_with(
         &self,
         newest: &NewestVersion,
-        mut intern: impl FnMut(T) -> T,
+        intern: impl FnMut(T) -> T,
         reports: &mpsc::Sender<Report>,
     ) {
+        self.follow_filtered(newest, intern, |_| true, reports).await;
+    }
+
+    /// Passes on only the deltas that `keep` accepts. If the kind's definition can change, a refusal ends the
+    /// watch, and is left to the caller to report.
+    pub async fn follow_filtered(
+        &self,
+        newest: &NewestVersion,
+        mut intern: impl FnMut(T) -> T,
+        mut keep: impl FnMut(&Delta<K, T>) -> bool,
+        reports: &mpsc::Sender<Report>,
+    ) -> Option<Refusal> {
         let resource = self.name;
         let mut watcher = Watcher::new(self.selection.clone(), newest.clone());
         // A list is held back until it is whole, since a part of one would look like deletions.
@@ -45,13 +58,20 @@ impl<K, T> List<K, T> {
             .await;
         while !reports.is_closed() {
             let delta = match watcher.next().await {
-                Update::Interrupted { since, error } => {
+                Update::Interrupted {
+                    since,
+                    error,
+                    refusal,
+                } => {
                     _ = reports
                         .send(Report::Stale {
                             resource,
                             since: since.into_std(),
                         })
                         .await;
+                    if refusal.is_some() && self.selection.has_changing_definition {
+                        return refusal;
+                    }
                     if let Some(message) = error {
                         _ = reports.send(Report::Failure { resource, message }).await;
                     }
@@ -86,9 +106,10 @@ impl<K, T> List<K, T> {
                     .collect();
                 _ = reports.send(Report::Unreadable { resource, objects }).await;
             }
-            let changes = delta.into_iter().map(self.change).collect();
+            let changes = delta.into_iter().filter(&mut keep).map(self.change).collect();
             _ = reports.send(Report::Changes { resource, changes }).await;
         }
+        None
     }
 
     fn read(&self, object: &Object, unreadable: &mut Unreadable) -> Option<T> {

@@ -14,7 +14,7 @@ use tower_http::timeout::TimeoutError;
 use super::list::Selection;
 use super::object::Object;
 use super::requests::{NewestVersion, Requests};
-use super::retry::{Failure, RetryPolicy};
+use super::retry::{Failure, Refusal, RetryPolicy};
 use super::transport::DEAD_CONNECTION_TIMEOUT;
 
 /// A watch can open, and only then say that the server is not able to serve it.
@@ -27,6 +27,7 @@ pub(super) enum Update {
     Interrupted {
         since: Instant,
         error: Option<String>,
+        refusal: Option<Refusal>,
     },
     /// The watch runs again, and has nothing new.
     Resumed,
@@ -129,6 +130,7 @@ impl Watcher {
         Update::Interrupted {
             since,
             error: failure.message,
+            refusal: failure.refusal,
         }
     }
 }

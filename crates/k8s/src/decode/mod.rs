@@ -8,6 +8,7 @@ pub mod node;
 pub mod pod;
 pub mod policy;
 pub mod selector;
+pub mod service;
 
 use fairlead_model::{FieldError, ObjectName, Uid};
 

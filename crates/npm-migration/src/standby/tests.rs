@@ -16,6 +16,7 @@ fn observation(pod_state: PodState, rule_state: RuleState) -> Observation {
         rule_state,
         has_isolated_pods: true,
         isolation_changed: false,
+        has_cluster_policies: false,
     }
 }
 
@@ -248,4 +249,22 @@ fn assert_only_npm_is_present(app: &str) {
     ] {
         assert_eq!(pod_state(Linux, &[&other]), Absent, "{other:?}");
     }
+}
+
+#[test]
+fn a_cluster_policy_ends_the_stand_by_on_linux_only() {
+    let without = observation(Running, ACTIVE);
+    let with = Observation {
+        has_cluster_policies: true,
+        ..without
+    };
+    for stood_by in [None, Some(true), Some(false)] {
+        let steps = [
+            (0, with, Npm::Starting),
+            (500, with, Npm::Starting),
+            (501, without, Npm::Enforcing),
+        ];
+        replay(Linux, stood_by, &steps);
+    }
+    replay(Windows, None, &[(0, with, Npm::Enforcing)]);
 }

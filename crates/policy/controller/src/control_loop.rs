@@ -10,17 +10,18 @@ use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::pod::Binding;
 use fairlead_model::report::{PodFault, PodReport};
 use fairlead_model::{Change, Delta, Uid};
-use fairlead_policy_engine::Index;
+use fairlead_policy_engine::{Index, Pending};
 use fairlead_runtime::status::RoleStatus;
 use fairlead_runtime::ticker;
 use fairlead_sandbox::feed::{self, Feed};
 use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::checkpoint::{Saver, Urgency};
+use crate::cluster_policies::{self, Host};
 use crate::initial_rules::InitialRulesQueue;
 use crate::namespace_list::NamespaceList;
 use crate::overview::{self, OverviewInputs};
-use crate::peer_watch::PeerWatch;
+use crate::peer_watch::OnDemandWatches;
 use crate::reporter::Reporter;
 use crate::standby::StandbyGate;
 use crate::watchdog::Watchdog;
@@ -47,6 +48,8 @@ pub(crate) struct ControlLoop {
     pub complete_since: Option<u64>,
     /// The last revision that changed more than peers.
     pub last_pod_revision: u64,
+    /// It counts changes to cluster policies, which can alter the status and leave the plan as it is.
+    pub cluster_policy_changes: u64,
     /// The inputs from which the status was last computed.
     pub shown: Option<OverviewInputs>,
     pub show_at: Option<Instant>,
@@ -57,8 +60,7 @@ pub(crate) struct ControlLoop {
     pub namespace_list: NamespaceList,
     pub requests: mpsc::UnboundedSender<Vec<Request>>,
     pub dataplane_status: watch::Receiver<Status>,
-    pub peer_watch: PeerWatch,
-    pub remote_pods_wanted: watch::Sender<bool>,
+    pub watches: OnDemandWatches,
     pub state: watch::Sender<PolicyState>,
     /// The mode to report until there is a plan.
     pub first_mode: Mode,
@@ -85,7 +87,7 @@ impl ControlLoop {
             self.update_plan(now).await;
             self.saver.save_if_due(&self.plan, now);
             self.publish(now);
-            for request in initial_rules.take_ready(&self.plan, &self.index.pending(), now) {
+            for request in initial_rules.take_ready(&self.plan, &self.pending(), now) {
                 _ = self.requests.send(vec![request]);
             }
             let is_idle = now > last_input + IDLE_AFTER;
@@ -173,6 +175,7 @@ impl ControlLoop {
         let mut policies_changed = false;
         for change in changes {
             policies_changed |= matches!(change, Change::Policies(_));
+            self.cluster_policy_changes += u64::from(matches!(change, Change::ClusterPolicies(_)));
             self.namespace_list.observe(&change);
             self.index.apply(change);
         }
@@ -189,13 +192,13 @@ impl ControlLoop {
             .inspect(|next| self.apply_update(next));
         let modes = self.state.borrow().modes.clone();
         // The back end must not hear of a namespace's first policy while the saved list has that namespace.
-        self.namespace_list.restrict(self.index.policies(), modes).await;
+        self.namespace_list.restrict(&self.index, modes).await;
         if self.plan.revision == 0 {
             return;
         }
         self.namespace_list.save_if_due(now);
         self.edit_state(|state| state.is_standing_by = self.plan.modes.stands_by());
-        let is_complete = self.index.pending().is_empty();
+        let is_complete = self.pending().is_empty();
         self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
         // They go in one batch. Otherwise a fresh address's connections would be re-evaluated before they are deleted.
         let confirmations = self
@@ -249,10 +252,7 @@ impl ControlLoop {
     }
 
     fn publish(&mut self, now: Instant) {
-        let watching = self.peer_watch.update(self.index.wants_remote_pods(), now);
-        if update(&self.remote_pods_wanted, watching) {
-            tracing::info!(watching, "the need to watch other nodes' pods changed");
-        }
+        let watching = self.watches.update(&self.index, now);
         let Status {
             revision,
             waiting_for,
@@ -261,6 +261,7 @@ impl ControlLoop {
         } = self.dataplane_condition(now);
         self.report_pods_without_address(&mut pod_reports);
         pod_reports.extend(refusals::pod_reports(&self.index, &self.plan));
+        pod_reports.extend(cluster_policies::pod_reports(&self.plan));
         self.reporter.refusals(&self.index);
         let mode = if self.plan.revision > 0 {
             self.plan.modes.chosen()
@@ -276,6 +277,8 @@ impl ControlLoop {
             is_complete: self.complete_since.is_some(),
             is_dataplane_working: waiting_for.is_none(),
             pod_reports,
+            cluster_policy_changes: self.cluster_policy_changes,
+            host: self.host(),
         };
         let is_outdated = self.plan.revision > 0 && self.shown.as_ref() != Some(&inputs);
         // A role that turns ready must not show the pods as they were before.
@@ -286,11 +289,15 @@ impl ControlLoop {
         };
         self.show_at = is_outdated.then(|| self.show_at.unwrap_or(now + delay).min(now + delay));
         if self.show_at.take_if(|due| *due <= now).is_some() {
-            self.status.show_policy(overview::of(&self.plan, &inputs));
+            let problems = cluster_policies::problems(self.index.cluster_policies(), &self.plan, inputs.host);
+            let count = self.index.cluster_policies().count();
+            self.status
+                .show_policy(overview::of(&self.plan, &inputs, count, &problems));
+            self.reporter.cluster_policies(count, problems);
             self.shown = Some(inputs);
         }
 
-        let mut awaited: Vec<_> = self.index.pending().into_iter().map(list_name).collect();
+        let mut awaited: Vec<_> = self.pending().into_iter().map(list_name).collect();
         awaited.extend(waiting_for.as_deref());
         if awaited.is_empty() && self.complete_since.is_none_or(|first| revision < first) {
             awaited.push("its first pass");
@@ -305,6 +312,21 @@ impl ControlLoop {
             (false, _) => self.status.waiting_for(awaited.join(", ")),
             (true, true) => self.status.standing_by(self.standby_gate.reason()),
             (true, false) => self.status.ready(),
+        }
+    }
+
+    /// Domain names allow nothing on Windows, so no plan there waits for the resolvers.
+    fn pending(&self) -> Vec<Pending> {
+        let mut lists = self.index.pending();
+        lists.retain(|list| !cfg!(windows) || *list != Pending::DnsService);
+        lists
+    }
+
+    fn host(&self) -> Host {
+        let mut pods = self.index.local_pods().into_iter().flatten();
+        Host {
+            is_windows: cfg!(windows),
+            runs_npm: pods.any(|pod| pod.is_azure_npm() && pod.running_since.is_some()),
         }
     }
 
@@ -367,9 +389,4 @@ impl Drop for ControlLoop {
     fn drop(&mut self) {
         self.saver.save_pending(&self.plan);
     }
-}
-
-/// Returns whether the value is new.
-fn update(sender: &watch::Sender<bool>, value: bool) -> bool {
-    sender.send_if_modified(|last| std::mem::replace(last, value) != value)
 }

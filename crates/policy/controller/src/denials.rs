@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use fairlead_dataplane::Denial;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Decision, Endpoint, NodePlan};
+use fairlead_model::plan::{Decision, Endpoint, NodePlan, Rule, Tier, TierKind};
 use fairlead_model::policy::Direction;
 use fairlead_policy_engine::Index;
 
@@ -19,7 +19,7 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         port,
         ..
     } = denial;
-    let policies = responsible_policies(denial, plan).join(",");
+    let cause = cause(denial, plan).unwrap_or_default();
     let name = |address: &IpAddr, side| {
         let by_link = || pod_on_link(denial, plan).filter(|_| side == *direction);
         let by_address = index.pod_at(*address).map(|pod| &pod.name);
@@ -42,7 +42,10 @@ pub(super) fn log(denial: &Denial, index: &Index, plan: &NodePlan) {
         destination_pod,
         destination_name = denial.destination_name,
         port,
-        policies,
+        tier = cause.tier.map(TierKind::name),
+        policies = cause.policies.join(","),
+        rule = cause.rule.map(|rule| format!("{}[{}]", direction.name(), rule.origin.rule)),
+        rule_name = cause.rule.and_then(|rule| rule_name(rule, *direction, index)),
         "{message}"
     );
 }
@@ -68,29 +71,59 @@ fn pod_on_link<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<&'a Endpoint> 
     plan.endpoints.values().find(|pod| pod.links.contains(&link))
 }
 
-/// Names the policy whose Deny rule matches the packet, or else the policies that isolate the pod.
-fn responsible_policies(denial: &Denial, plan: &NodePlan) -> Vec<String> {
+/// What denied a packet.
+#[derive(Debug, Default)]
+struct Cause<'a> {
+    tier: Option<TierKind>,
+    policies: Vec<String>,
+    rule: Option<&'a Rule>,
+}
+
+/// Finds the Deny rule that matches the packet, or else the policies that isolate the pod.
+fn cause<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<Cause<'a>> {
     let (own, peer) = match denial.direction {
         Direction::Ingress => (denial.destination, denial.source),
         Direction::Egress => (denial.source, denial.destination),
     };
     let by_address = plan.endpoints.values().find(|pod| pod.addresses.contains(&own));
-    let Some(pod) = by_address.or_else(|| pod_on_link(denial, plan)) else {
-        return Vec::new();
-    };
+    let pod = by_address.or_else(|| pod_on_link(denial, plan))?;
     let filter = &pod.profile[denial.direction];
     let port = denial
         .port
         .split_once('/')
         .and_then(|(number, protocol)| Some((protocol.to_uppercase().parse().ok()?, number.parse().ok()?)));
-    if let Decision::Deny(rule) = plan.evaluate(filter, peer, port) {
-        return vec![rule.origin.policy.to_string()];
+    let decision = plan.evaluate(filter, peer, port);
+    if let Decision::Deny(rule) = decision {
+        let has_rule = |tier: &&Tier| tier.rules.iter().any(|other| std::ptr::eq(&**other, rule));
+        return Some(Cause {
+            tier: filter.tiers.iter().find(has_rule).map(|tier| tier.kind),
+            policies: vec![rule.origin.policy.to_string()],
+            rule: Some(rule),
+        });
     }
-    let policies = filter.tiers.iter().flat_map(|tier| &tier.policies);
-    policies
-        .take(MAX_POLICIES_LOGGED)
-        .map(ToString::to_string)
-        .collect()
+    // The plan may allow the packet by now, or a rule may have failed closed. Any tier can then be the cause.
+    let tier = decision.is_denied().then_some(TierKind::NetworkPolicy);
+    let tiers = filter
+        .tiers
+        .iter()
+        .filter(|other| tier.is_none_or(|kind| other.kind == kind));
+    let policies = tiers.flat_map(|tier| &tier.policies).take(MAX_POLICIES_LOGGED);
+    Some(Cause {
+        tier,
+        policies: policies.map(ToString::to_string).collect(),
+        rule: None,
+    })
+}
+
+fn rule_name<'a>(rule: &Rule, direction: Direction, index: &'a Index) -> Option<&'a str> {
+    let policy = index
+        .cluster_policies()
+        .find(|policy| policy.name == *rule.origin.policy)?;
+    let mut rules = policy.rules[direction].iter();
+    rules
+        .find(|other| other.index == rule.origin.rule)?
+        .name
+        .as_deref()
 }
 
 #[cfg(test)]
@@ -116,12 +149,15 @@ mod tests {
                         format!("{number}/{protocol}").to_lowercase()
                     }),
                 };
-                let logged = responsible_policies(&denial, &plan);
-                if let Decision::Deny(rule) = plan.evaluate(filter, probe.peer, probe.port) {
-                    assert_eq!(logged, [rule.origin.policy.to_string()]);
+                let cause = cause(&denial, &plan).unwrap();
+                let decision = plan.evaluate(filter, probe.peer, probe.port);
+                assert_eq!(cause.tier.is_some(), decision.is_denied());
+                if let Decision::Deny(rule) = decision {
+                    assert_eq!(cause.policies, [rule.origin.policy.to_string()]);
+                    assert_eq!(cause.rule, Some(rule));
                     by_rule += usize::from(filter.tiers.len() > 1);
                 } else {
-                    assert_eq!(logged.len(), filter.tiers.len());
+                    assert_eq!(cause.rule, None);
                 }
             }
         }

@@ -1,10 +1,12 @@
 //! The policy controller: changes go through the index, and the resulting plan to a dataplane back end.
 
 mod checkpoint;
+mod cluster_policies;
 mod control_loop;
 mod denials;
 pub mod fallback;
 mod initial_rules;
+mod last_known;
 mod namespace_list;
 mod overview;
 mod peer_watch;
@@ -19,7 +21,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 use fairlead_dataplane::{self as dataplane, RestoredPlan};
-use fairlead_k8s::cluster::{DeferredClient, TaintKey};
+use fairlead_k8s::cluster::{DeferredClient, Demand, PolicySubscription, TaintKey};
 use fairlead_model::Change;
 use fairlead_model::mode::{Mode, Modes, PolicyState};
 use fairlead_model::plan::NodePlan;
@@ -36,9 +38,11 @@ use tokio::task::JoinSet;
 use self::checkpoint::Saver;
 pub use self::checkpoint::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::control_loop::ControlLoop;
+pub use self::last_known::FILE as CLUSTER_POLICIES_FILE;
+use self::last_known::SavedClusterPolicies;
 use self::namespace_list::NamespaceList;
 pub use self::namespace_list::{BEHIND as NAMESPACES_BEHIND_FILE, FILE as NAMESPACES_FILE};
-use self::peer_watch::PeerWatch;
+use self::peer_watch::OnDemandWatches;
 use self::reporter::Reporter;
 use self::standby::StandbyGate;
 
@@ -61,7 +65,6 @@ pub struct PolicyConfig {
 
 pub struct Inputs {
     pub changes: mpsc::UnboundedReceiver<Vec<Change>>,
-    pub remote_pods_wanted: watch::Sender<bool>,
     pub cluster: Option<DeferredClient>,
     pub sandboxes: Feed,
     pub npm_rule_state: watch::Receiver<RuleState>,
@@ -74,6 +77,8 @@ pub struct Controller {
     config: PolicyConfig,
     context: RoleContext,
     saver: Saver,
+    cluster_policies: SavedClusterPolicies,
+    demand: watch::Sender<Demand>,
     has_checkpoint: bool,
     bound_pods: Vec<Pod>,
     restored: Option<RestoredPlan>,
@@ -85,6 +90,8 @@ impl Controller {
     pub fn restore(config: &PolicyConfig, context: RoleContext) -> Self {
         let (saver, saved) = Saver::open(&context, config);
         let has_checkpoint = saved.is_some();
+        let cluster_policies =
+            SavedClusterPolicies::open(&context.state, saved.as_ref().map(|saved| &saved.plan));
         let bound_pods = (saved.as_ref())
             .map(|saved| checkpoint::pods_at(&saver.bound, &saved.plan))
             .unwrap_or_default();
@@ -116,6 +123,8 @@ impl Controller {
             config: config.clone(),
             context,
             saver,
+            cluster_policies,
+            demand: watch::Sender::default(),
             has_checkpoint,
             bound_pods,
             restored: saved,
@@ -133,6 +142,13 @@ impl Controller {
         self.bound_pods.clone()
     }
 
+    pub fn subscription(&self) -> PolicySubscription {
+        PolicySubscription {
+            demand: self.demand.subscribe(),
+            cluster_policies: self.cluster_policies.last_known(),
+        }
+    }
+
     pub fn state(&self) -> watch::Receiver<PolicyState> {
         self.state.subscribe()
     }
@@ -144,11 +160,14 @@ impl Controller {
             config,
             context,
             saver,
+            cluster_policies,
+            demand,
             restored,
             modes,
             state,
             ..
         } = self;
+        cluster_policies.spawn(tasks);
         let (requests, request_receiver) = mpsc::unbounded_channel();
         let (status_sender, dataplane_status) = watch::channel(dataplane::Status::default());
         let (event_sender, events) = mpsc::unbounded_channel();
@@ -175,6 +194,7 @@ impl Controller {
             plan: NodePlan::default(),
             complete_since: None,
             last_pod_revision: 0,
+            cluster_policy_changes: 0,
             shown: None,
             show_at: None,
             unconfirmed: Vec::new(),
@@ -182,8 +202,7 @@ impl Controller {
             namespace_list: NamespaceList::open(&context.state),
             requests,
             dataplane_status,
-            peer_watch: PeerWatch::new(config.peer_watch_linger),
-            remote_pods_wanted: inputs.remote_pods_wanted,
+            watches: OnDemandWatches::new(demand, config.peer_watch_linger),
             reporter: Reporter::new(&context, inputs.cluster, tasks),
             status: context.status.clone(),
             saver,
@@ -218,12 +237,12 @@ fn list_name(list: Pending) -> &'static str {
     match list {
         Pending::Node => "the Node named by --node",
         Pending::Policies => "the network policies",
-        Pending::LocalPods => "this node's pods",
         Pending::ClusterPolicies => "the cluster network policies",
-        Pending::Nodes => "the nodes",
-        Pending::DnsService => "the cluster's DNS Service",
+        Pending::LocalPods => "this node's pods",
         Pending::Namespaces | Pending::NamespaceLabels => "the namespaces",
         Pending::RemotePods => "other nodes' pods",
+        Pending::Nodes => "the Nodes",
+        Pending::DnsService => "the cluster's DNS Service",
         Pending::DnsPods => "the cluster's DNS pods",
     }
 }

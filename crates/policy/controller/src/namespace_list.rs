@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use fairlead_model::mode::{Mode, Modes};
-use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::{Change, Delta};
+use fairlead_policy_engine::Index;
 use fairlead_runtime::stale_marker::StaleMarker;
 use fairlead_runtime::state::{StateDir, StateFile};
 use serde::{Deserialize, Serialize};
@@ -69,8 +69,12 @@ pub(super) struct NamespaceList {
     revision: u64,
     /// The cluster's namespaces. It is `None` until they are listed.
     namespaces: Option<Names>,
-    /// The namespaces in which a policy may select a pod. A cluster-wide policy would add to these.
-    selected: Names,
+    /// The namespaces that have a NetworkPolicy.
+    with_policy: Names,
+    /// The namespaces in which a cluster policy may restrict a pod.
+    guarded: Names,
+    /// The namespaces that may have joined or left `guarded`. `None` is all of them.
+    to_review: Option<Names>,
     modes: Option<Modes>,
     policies_changed: bool,
     may_be_outdated: bool,
@@ -97,7 +101,9 @@ impl NamespaceList {
             saved: saved.unwrap_or_default(),
             revision: 0,
             namespaces: None,
-            selected: Names::new(),
+            with_policy: Names::new(),
+            guarded: Names::new(),
+            to_review: None,
             modes: None,
             policies_changed: false,
             may_be_outdated: true,
@@ -109,27 +115,39 @@ impl NamespaceList {
     pub fn observe(&mut self, change: &Change) {
         match (change, &mut self.namespaces) {
             (Change::Policies(_), _) => self.policies_changed = true,
+            (Change::ClusterPolicies(_), _) => self.to_review = None,
             (Change::Namespaces(Delta::Replace(all)), names) => {
                 *names = Some(all.iter().map(|namespace| namespace.name.clone()).collect());
+                self.to_review = None;
             }
             (Change::Namespaces(Delta::Put(namespace)), Some(names)) => {
-                _ = names.insert(namespace.name.clone())
+                names.insert(namespace.name.clone());
+                if let Some(to_review) = &mut self.to_review {
+                    to_review.insert(namespace.name.clone());
+                }
             }
-            (Change::Namespaces(Delta::Delete(name)), Some(names)) => _ = names.remove(name),
+            (Change::Namespaces(Delta::Delete(name)), Some(names)) => {
+                names.remove(name);
+                self.guarded.remove(name);
+            }
             _ => return,
         }
         self.may_be_outdated = true;
     }
 
     /// Returns once the disk lists no namespace that needs the agent. That takes a write only if one has just begun to.
-    pub async fn restrict<'a>(&mut self, policies: impl Iterator<Item = &'a NetworkPolicy>, modes: Modes) {
+    pub async fn restrict(&mut self, index: &Index, modes: Modes) {
+        let has_more_guarded = self.review(index);
         if std::mem::take(&mut self.policies_changed) {
             // Even a policy that cannot be read has its namespace.
-            self.selected = policies.map(|policy| policy.name.namespace.clone()).collect();
-        } else if self.modes.as_ref() == Some(&modes) {
+            self.with_policy = index
+                .policies()
+                .map(|policy| policy.name.namespace.clone())
+                .collect();
+        } else if !has_more_guarded && self.modes.as_ref() == Some(&modes) {
             return;
         }
-        let restricted = self.saved.restricted(&self.selected, &modes);
+        let restricted = self.saved.restricted(&self.selected(), &modes);
         self.modes = Some(modes);
         self.may_be_outdated = true;
         if restricted != self.saved {
@@ -147,10 +165,32 @@ impl NamespaceList {
         };
         self.may_be_outdated = false;
         self.next_save = now + SAVE_INTERVAL;
-        let current = SavedNamespaces::new(namespaces, &self.selected, modes);
+        let current = SavedNamespaces::new(namespaces, &self.selected(), modes);
         if current != self.saved || has_no_file {
             self.writing = Some(self.write(current));
         }
+    }
+
+    fn selected(&self) -> Names {
+        &self.with_policy | &self.guarded
+    }
+
+    /// Brings `guarded` up to date, and returns whether it gained a namespace.
+    fn review(&mut self, index: &Index) -> bool {
+        let names = self.to_review.replace(Names::new()).unwrap_or_else(|| {
+            self.guarded.clear();
+            let known = self.namespaces.iter().flatten();
+            known.chain(&self.saved.unselected).cloned().collect()
+        });
+        let mut has_gained = false;
+        for name in names {
+            if index.is_guarded(&name) {
+                has_gained |= self.guarded.insert(name);
+            } else {
+                self.guarded.remove(&name);
+            }
+        }
+        has_gained
     }
 
     fn write(&mut self, content: SavedNamespaces) -> JoinHandle<()> {

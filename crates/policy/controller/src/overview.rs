@@ -1,10 +1,13 @@
 //! The policy role's part of `fairlead status`.
 
+use std::collections::BTreeSet;
+
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Endpoint, NodePlan};
 use fairlead_model::report::{PodFault, PodReport};
-
 use fairlead_runtime::overview::{PodOverview, PodState, PolicyOverview};
+
+use crate::cluster_policies::{Host, Problem};
 
 /// The pods' states are computed again whenever any of this changes.
 #[derive(PartialEq)]
@@ -17,9 +20,16 @@ pub(super) struct OverviewInputs {
     /// The back end reports no fault of the whole node.
     pub is_dataplane_working: bool,
     pub pod_reports: Vec<PodReport>,
+    pub cluster_policy_changes: u64,
+    pub host: Host,
 }
 
-pub(super) fn of(plan: &NodePlan, inputs: &OverviewInputs) -> PolicyOverview {
+pub(super) fn of(
+    plan: &NodePlan,
+    inputs: &OverviewInputs,
+    cluster_policies: usize,
+    problems: &BTreeSet<Problem>,
+) -> PolicyOverview {
     // Until a peer set is synced, it has the members that were saved or found in the dataplane.
     let awaits_peers = |pod: &Endpoint| {
         pod.profile
@@ -59,5 +69,7 @@ pub(super) fn of(plan: &NodePlan, inputs: &OverviewInputs) -> PolicyOverview {
         mode: plan.modes.chosen(),
         mode_is_from_label: plan.modes.label.is_some(),
         pods,
+        cluster_policies,
+        cluster_policy_errors: problems.iter().map(Problem::summary).collect(),
     }
 }

@@ -1,16 +1,59 @@
-//! When to watch other nodes' pods: while a local pod's rules need them, and a while longer, so
-//! that a pod being replaced does not cost a fresh list of the whole cluster.
+//! When to watch other nodes' pods, the Nodes and the DNS Service: while the rules need them, and a while longer,
+//! so that a pod being replaced does not cost a fresh list of the whole cluster.
 
 use std::time::{Duration, Instant};
 
-pub(super) struct PeerWatch {
+use fairlead_k8s::cluster::Demand;
+use fairlead_policy_engine::Index;
+use tokio::sync::watch;
+
+pub(super) struct OnDemandWatches {
+    demand: watch::Sender<Demand>,
+    remote_pods: PeerWatch,
+    nodes: PeerWatch,
+    dns_service: PeerWatch,
+}
+
+impl OnDemandWatches {
+    pub fn new(demand: watch::Sender<Demand>, linger: Duration) -> Self {
+        Self {
+            demand,
+            remote_pods: PeerWatch::new(linger),
+            nodes: PeerWatch::new(linger),
+            dns_service: PeerWatch::new(linger),
+        }
+    }
+
+    pub fn update(&mut self, index: &Index, now: Instant) -> Demand {
+        let has_names = !cfg!(windows) && index.wants_dns_service();
+        let demand = Demand {
+            remote_pods: self.remote_pods.update(index.wants_remote_pods(), now),
+            nodes: self.nodes.update(index.wants_nodes(), now),
+            dns_service: self.dns_service.update(has_names, now),
+        };
+        if self
+            .demand
+            .send_if_modified(|last| std::mem::replace(last, demand) != demand)
+        {
+            tracing::info!(
+                remote_pods = demand.remote_pods,
+                nodes = demand.nodes,
+                dns_service = demand.dns_service,
+                "the need to watch peers changed"
+            );
+        }
+        demand
+    }
+}
+
+struct PeerWatch {
     linger: Duration,
     needed: bool,
     lingers_until: Option<Instant>,
 }
 
 impl PeerWatch {
-    pub fn new(linger: Duration) -> Self {
+    fn new(linger: Duration) -> Self {
         Self {
             linger,
             needed: false,
@@ -19,7 +62,7 @@ impl PeerWatch {
     }
 
     /// Whether the watch should be running.
-    pub fn update(&mut self, needed: bool, now: Instant) -> bool {
+    fn update(&mut self, needed: bool, now: Instant) -> bool {
         if std::mem::replace(&mut self.needed, needed) {
             self.lingers_until = Some(now + self.linger);
         }

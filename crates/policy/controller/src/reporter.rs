@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use fairlead_k8s::cluster::{Subject, Warning};
+use fairlead_k8s::cluster::{Demand, Subject, Warning};
 use fairlead_model::Uid;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::NodePlan;
@@ -21,6 +21,7 @@ use fairlead_runtime::backoff::Backoff;
 use fairlead_runtime::metrics::{Labelled, Metrics, set};
 use fairlead_runtime::status::RoleStatus;
 
+use crate::cluster_policies::Problem;
 use crate::refusals::ReportedRefusals;
 
 /// A fault gets an Event only after this long, because every pod briefly lacks an endpoint as it starts and stops.
@@ -37,6 +38,7 @@ pub(super) struct Reporter {
     status: RoleStatus,
     events: Option<mpsc::Sender<Warning>>,
     reported_policies: BTreeSet<(Uid, String)>,
+    cluster_policy_problems: BTreeSet<Problem>,
     refusals: ReportedRefusals,
     /// When each fault began. The time becomes `None` once the fault has had its Event.
     faults: BTreeMap<(Uid, PodFault), Option<Instant>>,
@@ -57,6 +59,7 @@ impl Reporter {
             status: context.status.clone(),
             events,
             reported_policies: BTreeSet::new(),
+            cluster_policy_problems: BTreeSet::new(),
             refusals: ReportedRefusals::default(),
             faults: BTreeMap::new(),
         }
@@ -90,6 +93,25 @@ impl Reporter {
         set(&self.metrics.policies_invalid, self.reported_policies.len());
     }
 
+    pub fn cluster_policies(&mut self, count: usize, problems: BTreeSet<Problem>) {
+        let (invalid, unenforced): (Vec<_>, Vec<_>) =
+            problems.iter().partition(|problem| problem.is_invalid());
+        let unenforced: BTreeSet<_> = unenforced.iter().map(|problem| &problem.policy).collect();
+        set(&self.metrics.cluster_policies, count);
+        set(&self.metrics.cluster_policies_invalid, invalid.len());
+        set(&self.metrics.cluster_policies_unenforced, unenforced.len());
+        for problem in problems.difference(&self.cluster_policy_problems) {
+            self.warn(Warning {
+                subject: Subject::ClusterPolicy,
+                name: problem.policy.clone(),
+                uid: problem.uid.clone(),
+                reason: problem.reason(),
+                message: problem.message(),
+            });
+        }
+        self.cluster_policy_problems = problems;
+    }
+
     pub fn refusals(&mut self, index: &Index) {
         for warning in self.refusals.update(index) {
             self.warn(warning);
@@ -103,7 +125,7 @@ impl Reporter {
         chosen_mode: Mode,
         pod_reports: &[PodReport],
         sizes: Sizes,
-        watching_peers: bool,
+        watching: Demand,
         now: Instant,
     ) {
         let earlier = std::mem::take(&mut self.faults);
@@ -174,7 +196,8 @@ impl Reporter {
             &metrics.pods_watched.get_or_create(&[("scope", "remote")]),
             sizes.remote_pods,
         );
-        set(&metrics.peer_watch, watching_peers.into());
+        set(&metrics.peer_watch, watching.remote_pods.into());
+        set(&metrics.node_watch, watching.nodes.into());
     }
 
     pub fn started_unprotected(&self, uid: Uid, pod: fairlead_model::ObjectName, endpoint: &str) {
@@ -226,6 +249,10 @@ struct PolicyMetrics {
     policies_over_limit: Gauge,
     pods_watched: Labelled<Gauge>,
     peer_watch: Gauge,
+    node_watch: Gauge,
+    cluster_policies: Gauge,
+    cluster_policies_invalid: Gauge,
+    cluster_policies_unenforced: Gauge,
 }
 
 impl PolicyMetrics {
@@ -241,6 +268,16 @@ impl PolicyMetrics {
             ),
             pods_watched: metrics.register("pods_watched", "Pods held in memory"),
             peer_watch: metrics.register("peer_watch_active", "Whether other nodes' pods are watched"),
+            node_watch: metrics.register("node_watch_active", "Whether all Nodes are watched"),
+            cluster_policies: metrics.register("cluster_policies", "ClusterNetworkPolicies in the cluster"),
+            cluster_policies_invalid: metrics.register(
+                "cluster_policies_invalid",
+                "ClusterNetworkPolicies that cannot be read in full",
+            ),
+            cluster_policies_unenforced: metrics.register(
+                "cluster_policies_unenforced",
+                "ClusterNetworkPolicies that this node does not enforce as written",
+            ),
         }
     }
 }

@@ -58,6 +58,7 @@ impl StandbyGate {
             pod_state,
             rule_state,
             has_isolated_pods: index.endpoints().any(is_isolated),
+            has_cluster_policies: index.cluster_policies().next().is_some(),
             // The first plan has every pod, so an NPM that went while no agent ran gets no grace.
             isolation_changed: update
                 .iter()

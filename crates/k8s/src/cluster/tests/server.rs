@@ -126,7 +126,7 @@ impl Server {
                     Report::Failure { message, .. } => collected.failures.push(message),
                     Report::Unreadable { objects, .. } => collected.unreadable.push(objects),
                     Report::Stale { .. } => collected.stale += 1,
-                    Report::Unsupported(_) => unreachable!(),
+                    Report::Unsupported(_) | Report::LastKnown(_) => unreachable!(),
                 }
             }
         };

@@ -8,6 +8,7 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::address::AddressSet;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::{Mode, Modes, Npm};
 use fairlead_model::plan::{
     Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
@@ -40,6 +41,8 @@ pub(super) struct SavedPlan {
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub lists_namespaces: bool,
     node_addresses: BTreeSet<IpAddr>,
+    #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
+    resolvers: BTreeSet<IpAddr>,
     peer_sets: Vec<(SavedSetName, SavedSet)>,
     groups: Vec<SavedGroup>,
 }
@@ -117,16 +120,27 @@ struct SavedProfile {
 struct SavedFilter {
     tiers: Vec<SavedTier>,
     otherwise: SavedDefault,
-    /// A filter with a Deny or a Pass is saved here, and the two keys above then deny everything. Version 0.1
-    /// knows only Accept, and would discard the whole file, and so every pod's isolation, if it met another.
-    #[serde(default, skip_serializing_if = "Option::is_none")]
-    ordered: Option<OrderedFilter>,
+    /// Version 0.1 would discard the whole file, and so every pod's isolation, if it met a Deny or a domain name.
+    /// It ignores this key, and is left with NetworkPolicy alone, as it would be once it reached the API server.
+    /// Denying all until then would cut off every pod that a guardrail selects, which is often the whole node.
+    #[serde(rename = "otherTiers", default, skip_serializing_if = "Vec::is_empty")]
+    other_tiers: Vec<OtherTier>,
 }
 
 #[derive(Serialize, Deserialize)]
-struct OrderedFilter {
-    tiers: Vec<SavedTier>,
-    otherwise: SavedDefault,
+struct OtherTier {
+    /// Its place among all the filter's tiers.
+    position: usize,
+    kind: SavedTierKind,
+    tier: SavedTier,
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+enum SavedTierKind {
+    Admin,
+    NetworkPolicy,
+    Baseline,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -169,6 +183,8 @@ enum SavedPeers {
         ranges: Vec<(IpAddr, IpAddr)>,
         sets: Vec<SavedSetName>,
     },
+    /// Each is saved as the text that a policy gives.
+    Domains(BTreeSet<DomainPattern>),
 }
 
 #[derive(Serialize, Deserialize)]
@@ -238,6 +254,7 @@ impl SavedPlan {
             bound: None,
             lists_namespaces: false,
             node_addresses: plan.node_addresses,
+            resolvers: plan.resolvers,
             peer_sets: peer_sets.collect(),
             groups: groups.collect(),
         }
@@ -268,7 +285,7 @@ impl SavedPlan {
             .map(|(name, SavedSet { synced, members })| (name.into_model(), PeerSet { synced, members }));
         NodePlan {
             revision: 0,
-            resolvers: BTreeSet::new(),
+            resolvers: self.resolvers,
             modes: Modes {
                 label: self.mode.map(|mode| match mode {
                     SavedMode::Enforce => Mode::Enforce,
@@ -347,53 +364,76 @@ impl SavedSetName {
 
 impl SavedFilter {
     fn new(filter: &Filter) -> Self {
-        let tiers = filter.tiers.iter().map(|tier| SavedTier {
-            policies: tier.policies.iter().map(|name| SavedName::new(name)).collect(),
-            rules: tier.rules.iter().map(|rule| SavedRule::new(rule)).collect(),
-        });
-        let tiers = tiers.collect();
-        let otherwise = match filter.otherwise {
-            DefaultAction::NoOpinion => SavedDefault::NoOpinion,
-            DefaultAction::Deny => SavedDefault::Deny,
-        };
-        if filter.rules().all(|rule| rule.action == Action::Accept) {
-            return Self {
-                tiers,
-                otherwise,
-                ordered: None,
-            };
-        }
-        Self {
+        let mut saved = Self {
             tiers: Vec::new(),
-            otherwise: SavedDefault::Deny,
-            ordered: Some(OrderedFilter { tiers, otherwise }),
+            otherwise: match filter.otherwise {
+                DefaultAction::NoOpinion => SavedDefault::NoOpinion,
+                DefaultAction::Deny => SavedDefault::Deny,
+            },
+            other_tiers: Vec::new(),
+        };
+        let is_released =
+            |rule: &Arc<Rule>| rule.action == Action::Accept && !matches!(rule.peers, Peers::Domains(_));
+        for (position, tier) in filter.tiers.iter().enumerate() {
+            let kind = match tier.kind {
+                TierKind::NetworkPolicy if tier.rules.iter().all(is_released) => {
+                    saved.tiers.push(SavedTier::new(tier));
+                    continue;
+                }
+                TierKind::Admin => SavedTierKind::Admin,
+                TierKind::NetworkPolicy => SavedTierKind::NetworkPolicy,
+                TierKind::Baseline => SavedTierKind::Baseline,
+            };
+            let tier = SavedTier::new(tier);
+            saved.other_tiers.push(OtherTier { position, kind, tier });
         }
+        saved
     }
 
     fn into_model(self) -> Filter {
-        let OrderedFilter { tiers, otherwise } = self.ordered.unwrap_or(OrderedFilter {
-            tiers: self.tiers,
-            otherwise: self.otherwise,
-        });
-        let tiers = tiers.into_iter().map(|tier| Tier {
-            kind: TierKind::NetworkPolicy,
-            policies: tier
+        let tiers = self.tiers.into_iter();
+        let mut tiers: Vec<_> = tiers
+            .map(|tier| tier.into_model(TierKind::NetworkPolicy))
+            .collect();
+        for OtherTier { position, kind, tier } in self.other_tiers {
+            let kind = match kind {
+                SavedTierKind::Admin => TierKind::Admin,
+                SavedTierKind::NetworkPolicy => TierKind::NetworkPolicy,
+                SavedTierKind::Baseline => TierKind::Baseline,
+            };
+            tiers.insert(position.min(tiers.len()), tier.into_model(kind));
+        }
+        Filter {
+            tiers,
+            otherwise: match self.otherwise {
+                SavedDefault::NoOpinion => DefaultAction::NoOpinion,
+                SavedDefault::Deny => DefaultAction::Deny,
+            },
+        }
+    }
+}
+
+impl SavedTier {
+    fn new(tier: &Tier) -> Self {
+        Self {
+            policies: tier.policies.iter().map(|name| SavedName::new(name)).collect(),
+            rules: tier.rules.iter().map(|rule| SavedRule::new(rule)).collect(),
+        }
+    }
+
+    fn into_model(self, kind: TierKind) -> Tier {
+        Tier {
+            kind,
+            policies: self
                 .policies
                 .into_iter()
                 .map(|name| Arc::new(name.into_model()))
                 .collect(),
-            rules: tier
+            rules: self
                 .rules
                 .into_iter()
                 .map(|rule| Arc::new(rule.into_model()))
                 .collect(),
-        });
-        Filter {
-            tiers: tiers.collect(),
-            otherwise: match otherwise {
-                SavedDefault::NoOpinion => DefaultAction::NoOpinion,
-                SavedDefault::Deny => DefaultAction::Deny,
-            },
         }
     }
 }
@@ -437,7 +477,7 @@ impl SavedPeers {
         let (cidrs, sets) = match peers {
             Peers::Any => return Self::Any,
             Peers::Only { cidrs, sets } => (cidrs, sets),
-            Peers::Domains(_) => (&AddressSet::default(), &BTreeSet::new()),
+            Peers::Domains(patterns) => return Self::Domains(patterns.clone()),
         };
         // Each IPv6 `except` leaves one range, but about a hundred CIDRs.
         let (cidrs, ranges) = if cidrs.cidr_count() > MAX_CIDRS.max(2 * cidrs.ranges().count()) {
@@ -456,8 +496,10 @@ impl SavedPeers {
     }
 
     fn into_model(self) -> Peers {
-        let Self::Only { cidrs, ranges, sets } = self else {
-            return Peers::Any;
+        let (cidrs, ranges, sets) = match self {
+            Self::Any => return Peers::Any,
+            Self::Only { cidrs, ranges, sets } => (cidrs, ranges, sets),
+            Self::Domains(patterns) => return Peers::Domains(patterns),
         };
         let mut cidrs = AddressSet::from_iter(cidrs);
         for (first, last) in ranges {

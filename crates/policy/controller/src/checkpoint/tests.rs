@@ -121,31 +121,49 @@ fn plans_with_every_action_and_mode_survive_a_round_trip() {
 
 /// The released version ignores keys that it does not know, and fails on any action but `allow`.
 #[test]
-fn the_released_version_reads_a_filter_with_deny_or_pass_as_deny_all() {
-    let mut replaced = 0;
-    for plan in plans::sample_plans(100) {
-        let mut state = save(plan.clone());
-        for group in state["groups"].as_array_mut().unwrap() {
-            for filter in group["profile"].as_object_mut().unwrap().values_mut() {
-                filter
-                    .as_object_mut()
-                    .unwrap()
-                    .retain(|key, _| key == "tiers" || key == "otherwise");
-            }
+fn guardrails_are_saved_where_the_released_version_does_not_look() {
+    let mut plan = load(&state_of(RELEASED));
+    let without_guardrails = save(plan.clone());
+    let policy = Arc::new(ObjectName::cluster_scoped("guardrail"));
+    let tier = |kind| {
+        let names = Peers::Domains(["*.example.com".parse().unwrap()].into());
+        let rules = [
+            (Action::Accept, names),
+            (Action::Pass, Peers::Any),
+            (Action::Deny, Peers::Any),
+        ];
+        let rules = rules.into_iter().enumerate().map(|(rule, (action, peers))| Rule {
+            action,
+            peers,
+            ports: Ports::Any,
+            origin: Origin {
+                policy: policy.clone(),
+                rule,
+            },
+        });
+        Tier {
+            kind,
+            policies: vec![policy.clone()],
+            rules: rules.map(Arc::new).collect(),
         }
-        for (uid, endpoint) in load(&state).endpoints {
-            for (direction, read) in endpoint.profile.iter() {
-                let written = &plan.endpoints[&uid].profile[direction];
-                if written.rules().all(|rule| rule.action == Action::Accept) {
-                    assert_eq!(read, written);
-                } else {
-                    assert_eq!((read.tiers.len(), read.otherwise), (0, DefaultAction::Deny));
-                    replaced += 1;
-                }
-            }
+    };
+    plan.resolvers = addresses(&["198.18.0.10", "2001:db8::a"]);
+    for pod in plan.endpoints.values_mut() {
+        let egress = &mut Arc::make_mut(&mut pod.profile).egress;
+        if egress.tiers.is_empty() {
+            egress.tiers.push(tier(TierKind::Baseline));
         }
+        egress.tiers.insert(0, tier(TierKind::Admin));
     }
-    assert!(replaced > 100, "{replaced}");
+    let mut state = save(plan.clone());
+    assert_eq!(load(&state), plan);
+
+    state.as_object_mut().unwrap().remove("resolvers").unwrap();
+    for group in state["groups"].as_array_mut().unwrap() {
+        let filter = group["profile"]["egress"].as_object_mut().unwrap();
+        filter.remove("otherTiers").unwrap();
+    }
+    assert_eq!(save(load(&state)), without_guardrails);
 }
 
 #[test]
