@@ -3,12 +3,15 @@
 use std::collections::BTreeSet;
 use std::net::IpAddr;
 
-use fairlead_k8s::cluster::{Cluster, ClusterError, Connection, Permission};
+use fairlead_k8s::cluster::{
+    Channel, Cluster, ClusterError, Connection, Definition, DiscoveryError, Permission,
+};
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::unsupported::{LIST_LIMIT, UnsupportedPolicies};
+use fairlead_runtime::source_health::unenforced_by_agent;
 
-use crate::{Options, TIMEOUT};
+use crate::{IS_LINUX, Options, TIMEOUT};
 
 #[derive(Debug, thiserror::Error)]
 pub enum ApiError {
@@ -16,6 +19,8 @@ pub enum ApiError {
     NoKubeconfig(ClusterError),
     #[error(transparent)]
     Failed(ClusterError),
+    #[error(transparent)]
+    Discovery(DiscoveryError),
     #[error("the API server did not answer within {} s", TIMEOUT.as_secs())]
     Timeout,
 }
@@ -42,6 +47,15 @@ pub(crate) struct Responses {
     node: Option<NodeState>,
     /// `None` without the policy role.
     pub unsupported: Option<Result<UnsupportedPolicies, ApiError>>,
+    /// `None` without the policy role.
+    pub cluster_policy: Option<Result<ClusterPolicyApi, ApiError>>,
+}
+
+pub(crate) struct ClusterPolicyApi {
+    pub definition: Definition,
+    /// `None` if no version that we can read is served.
+    pub channel: Option<Result<Channel, ApiError>>,
+    pub missing_permissions: Vec<Permission>,
 }
 
 pub(crate) struct NodeState {
@@ -116,15 +130,40 @@ async fn fetch_all(cluster: &Cluster, options: &Options) -> Result<Responses, Ap
             .await?,
         node: None,
         unsupported: None,
+        cluster_policy: None,
     };
     if let Some(name) = &options.node {
         responses.node = Some(fetch_node(cluster, name, options.roles().replaces_cns).await);
     }
     if options.policy {
-        let list = async { Ok(cluster.unsupported_policies(LIST_LIMIT).await) };
+        let list = async {
+            Ok(unenforced_by_agent(
+                cluster.unsupported_policies(LIST_LIMIT).await,
+            ))
+        };
         responses.unsupported = Some(with_timeout(list).await);
+        responses.cluster_policy = Some(fetch_cluster_policy_api(cluster).await);
     }
     Ok(responses)
+}
+
+async fn fetch_cluster_policy_api(cluster: &Cluster) -> Result<ClusterPolicyApi, ApiError> {
+    let definition = with_timeout(async { Ok(cluster.cluster_policy_definition().await) })
+        .await?
+        .map_err(ApiError::Discovery)?;
+    let channel = match definition.version {
+        Some(version) => Some(with_timeout(cluster.cluster_policy_channel(version)).await),
+        None => None,
+    };
+    let mut rights = Permission::of_cluster_policies();
+    if IS_LINUX && matches!(channel, Some(Ok(Channel::Experimental))) {
+        rights.extend(Permission::of_domain_names());
+    }
+    Ok(ClusterPolicyApi {
+        definition,
+        channel,
+        missing_permissions: with_timeout(cluster.missing_permissions(&rights, None)).await?,
+    })
 }
 
 async fn fetch_node(cluster: &Cluster, name: &str, needs_network_config: bool) -> NodeState {

@@ -116,7 +116,8 @@ fn check_policy(policy: &PolicyOverview, has_table: Option<bool>) -> Vec<Finding
             .unwrap_or_default();
         Some(format!("{}{cause}", some_of(pods.map(|pod| &pod.pod))))
     };
-    let mut findings = Vec::new();
+    let errors = policy.cluster_policy_errors.iter();
+    let mut findings: Vec<_> = errors.map(|error| Finding::failure(error, SEE_STATUS)).collect();
     if policy.mode != Mode::Enforce {
         let origin = if policy.mode_is_from_label {
             MODE_LABEL

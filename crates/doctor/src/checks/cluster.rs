@@ -33,13 +33,20 @@ pub fn rights(state: &ClusterState) -> Finding {
             "these credentials have all {needed} rights that the agent needs"
         ));
     }
+    missing_rights(missing != &[Permission::CREATE_EVENTS], missing, "")
+}
+
+pub fn missing_rights(is_failure: bool, missing: &[Permission], consequence: &str) -> Finding {
     let by_resource: Vec<_> = missing
         .chunk_by(|a, b| a.resource == b.resource)
         .filter_map(describe)
         .collect();
     Finding::fault(
-        missing != &[Permission::CREATE_EVENTS],
-        format!("these credentials may not {}", by_resource.join(", nor ")),
+        is_failure,
+        format!(
+            "these credentials may not {}{consequence}",
+            by_resource.join(", nor ")
+        ),
         "grant those verbs in the ClusterRole that is bound to the agent's service account",
     )
 }
@@ -50,6 +57,7 @@ fn describe(rights: &[Permission]) -> Option<String> {
         group,
         resource,
         namespace,
+        name,
         ..
     } = rights.first()?;
     let verbs: Vec<_> = rights.iter().map(|right| right.verb).collect();
@@ -57,7 +65,11 @@ fn describe(rights: &[Permission]) -> Option<String> {
     let place = namespace
         .map(|namespace| format!(" in {namespace}"))
         .unwrap_or_default();
-    Some(format!("{} {resource}{dot}{group}{place}", verbs.join(" or ")))
+    let name = name.map(|name| format!("/{name}")).unwrap_or_default();
+    Some(format!(
+        "{} {resource}{dot}{group}{name}{place}",
+        verbs.join(" or ")
+    ))
 }
 
 pub fn node(state: &ClusterState, roles: Roles) -> Finding {

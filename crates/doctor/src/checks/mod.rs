@@ -2,6 +2,7 @@
 
 mod agent;
 mod cluster;
+mod cluster_policy;
 mod conflicting_agents;
 mod dns;
 mod host;
@@ -31,6 +32,7 @@ pub fn run_checks(options: &Options, state: &ClusterState) -> Report {
     report.add("rbac", [cluster::rights(state)]);
     report.add("node", [cluster::node(state, roles)]);
     if roles.policy {
+        report.add("cluster-policy", cluster_policy::check(state));
         report.add("policy-kinds", cluster::policy_kinds(state));
         report.unsupported = state
             .unsupported()
