@@ -1,6 +1,7 @@
 //! Lists a cluster's objects, and reads them as it would a file's.
 
 use fairlead_k8s::cluster::{Cluster, ClusterError, ListError};
+use fairlead_model::cluster_policy::{GROUP, KIND, RESOURCE};
 use fairlead_model::inventory::Hidden;
 
 use crate::kinds::{Category, KINDS, Kind};
@@ -62,7 +63,7 @@ async fn read_kinds(
         kind.is_needed_for(purpose)
             && kind.is_needed_for(Purpose::Analysis)
             && kind.category != Category::Endpoints
-            // The commands report those of a cluster among the unsupported kinds.
+            // It may not be installed.
             && kind.category != Category::ClusterPolicy
             && (namespace.is_none() || kind.category != Category::Namespace)
     };
@@ -78,6 +79,11 @@ async fn read_kinds(
             result => result?,
         }
     }
+    if let Err(cause) = read_cluster_policies(cluster, reader).await {
+        let message = format!("{cause}, so guardrails are left out");
+        let gap = "the cluster's ClusterNetworkPolicies".into();
+        reader.add_gap(gap, Hidden::Anywhere, "", None, message);
+    }
     if !forbidden.is_empty() {
         let kinds = forbidden.join(", ");
         let message = format!("you may not list {kinds}, so they are left out");
@@ -90,6 +96,20 @@ async fn read_kinds(
         );
     }
     Ok(())
+}
+
+/// A cluster without the definition has none. The error says why some may have been missed.
+async fn read_cluster_policies(cluster: &Cluster, reader: &mut Reader) -> Result<(), String> {
+    let definition = cluster.cluster_policy_definition().await;
+    let definition = definition.map_err(|error| error.to_string())?;
+    let Some(version) = definition.version else {
+        return definition.unreadable_reason().map_or(Ok(()), Err);
+    };
+    let read = |DepthLimited(object)| reader.read_live(Kind::CLUSTER_POLICY, object);
+    cluster
+        .for_each_object(&format!("{GROUP}/{version}"), KIND, RESOURCE, None, read)
+        .await
+        .map_err(|(ListError::Forbidden(error) | ListError::Failed(error))| error.to_string())
 }
 
 /// Fetches the Node and NodeNetworkConfig of one node, or of all.

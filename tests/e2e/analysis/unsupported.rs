@@ -201,7 +201,7 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
 
     let cluster_wide = [
         ("v1alpha1", "AdminNetworkPolicy"),
-        ("v1alpha2", "ClusterNetworkPolicy"),
+        ("v1alpha2", "BaselineAdminNetworkPolicy"),
     ];
     for (version, kind) in cluster_wide {
         let api_version = format!("policy.networking.k8s.io/{version}");
@@ -223,7 +223,7 @@ fn a_cluster_is_searched_in_each_served_version_and_forbidden_is_not_none() {
     let expected = json!([
         {"group": "cilium.io", "kind": "CiliumNetworkPolicy", "namespace": "shop", "name": "db"},
         {"group": "policy.networking.k8s.io", "kind": "AdminNetworkPolicy", "namespace": null, "name": "db"},
-        {"group": "policy.networking.k8s.io", "kind": "ClusterNetworkPolicy", "namespace": null, "name": "db"},
+        {"group": "policy.networking.k8s.io", "kind": "BaselineAdminNetworkPolicy", "namespace": null, "name": "db"},
     ]);
     wait_until("discovery to show them all", TIMEOUT, || {
         run(&admin, "matrix -o json", "").json()["unsupportedPolicies"] == expected
