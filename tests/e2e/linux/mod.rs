@@ -14,7 +14,7 @@ mod cluster;
 mod conntrack;
 mod datapath;
 mod drift;
-mod first_packet;
+pub mod first_packet;
 mod limits;
 pub mod link_scope;
 mod local_dns;

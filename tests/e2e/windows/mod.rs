@@ -3,7 +3,7 @@
 //! The tests evaluate the ACLs that the stand-in stores. No packet is sent, and no real HNS is involved.
 //! Every test also ends with the checks in [`invariants`].
 
-mod fixture;
+pub mod fixture;
 mod invariants;
 pub mod objects;
 

@@ -1,0 +1,9 @@
+//! ClusterNetworkPolicy, with real packets and the published definitions on a real API server.
+
+mod crd;
+pub mod fixture;
+mod npm;
+pub mod objects;
+mod restart;
+mod start_gate;
+mod windows;
