@@ -4,6 +4,7 @@
 //! The back end's loop calls [`DomainNames`], which follows the plan and the main table. The [threads] do the
 //! rest. A failure here only leaves names allowing nothing, so it is reported and holds nothing up.
 
+mod fill;
 mod learned;
 mod metrics;
 mod plan;
@@ -19,7 +20,7 @@ use std::time::{Duration, Instant, SystemTime};
 use fairlead_model::Uid;
 use fairlead_model::plan::NodePlan;
 use fairlead_model::report::{PodFault, PodReport};
-use fairlead_policy_dns::{Cache, Config, Element, Pod, Saved};
+use fairlead_policy_dns::{Cache, Config, Pod, Saved};
 use fairlead_runtime::RoleContext;
 use fairlead_runtime::state::StateFile;
 
@@ -168,97 +169,6 @@ impl DomainNames {
         reports.collect()
     }
 
-    fn update_cache(&self) {
-        let changes = self.learned.lock().cache.set_pods(self.pods.clone());
-        self.learned.write(changes.delete.into_iter().chain(changes.add));
-        self.learned.lock().show_metrics();
-    }
-
-    /// Makes the main table's sets equal to the cache, where they may not be.
-    fn fill_sets(
-        &mut self,
-        table: &mut Table<Kernel>,
-        is_outdated: bool,
-        may_have_drifted: bool,
-    ) -> Result<(), Error> {
-        let is_open = self.learned.lock().kernel.is_some();
-        let is_unknown = table.take_was_rewritten() || may_have_drifted || !is_open;
-        if is_unknown {
-            self.filled.clear();
-        }
-        if self.pods.is_empty() && !is_open {
-            if self.earlier_owners.take().is_some() {
-                self.update_cache();
-            }
-            return Ok(());
-        }
-        let sets = table.learned_sets();
-        if is_unknown || sets != self.filled {
-            let writer = table.installed_writer()?;
-            let mut state = self.learned.lock();
-            if !is_open {
-                state.kernel = Some(Kernel::open()?);
-            }
-            // A message with the old secret is delivered once the table has a new one, and reveals nothing.
-            state.has_leaked_secret &=
-                (state.set_writer.as_ref()).is_some_and(|old| old.has_secret_of(&writer));
-            state.set_writer = Some(writer);
-            state.set_error = None;
-        }
-        if is_outdated || !is_open {
-            let patterns = plan::patterns_by_set(&self.pods);
-            let senders = plan::addresses_by_link(&table.plan);
-            let mut state = self.learned.lock();
-            state.patterns = patterns;
-            state.senders = senders;
-            drop(state);
-            self.update_cache();
-        }
-        let unfilled: BTreeSet<_> = sets.difference(&self.filled).cloned().collect();
-        if !unfilled.is_empty() {
-            self.reconcile(&mut table.kernel, &unfilled)?;
-        }
-        self.earlier_owners = None;
-        self.filled = sets;
-        Ok(())
-    }
-
-    fn reconcile(&self, kernel: &mut Kernel, sets: &BTreeSet<String>) -> Result<(), Error> {
-        let mut patterns = self.learned.lock().patterns.clone();
-        patterns.retain(|set, _| sets.contains(set));
-        let mut found = BTreeSet::new();
-        for (set, pattern) in &patterns {
-            let elements = kernel.changing_elements(set);
-            let elements =
-                elements.map_err(|cause| Error::new("read the learned addresses", &cause, None))?;
-            let pairs = elements.iter().filter_map(sets::addresses);
-            found.extend(pairs.map(|(pod, address)| {
-                let pattern = pattern.clone();
-                Element {
-                    pod,
-                    pattern,
-                    address,
-                }
-            }));
-        }
-        if let Some(owners) = &self.earlier_owners {
-            let has_same_owner = |element: &&Element| {
-                let owner = owners.get(&element.pod).and_then(|uid| self.pods.get(uid));
-                owner.is_some_and(|pod| pod.addresses.contains(&element.pod))
-            };
-            let kept = found.iter().filter(has_same_owner).cloned();
-            self.learned.lock().cache.adopt(kept, Instant::now());
-        }
-        let patterns: BTreeSet<_> = patterns.into_values().collect();
-        let wanted: Vec<_> = self.learned.lock().cache.elements().collect();
-        let wanted = wanted
-            .into_iter()
-            .filter(|element| patterns.contains(&element.pattern));
-        let wanted: BTreeSet<_> = wanted.collect();
-        self.learned.write(found.symmetric_difference(&wanted).cloned());
-        Ok(())
-    }
-
     fn queue_answers(
         &mut self,
         table: &mut Table<Kernel>,
@@ -326,7 +236,7 @@ impl DomainNames {
         let reported = self.fault.as_ref().filter(|(_, due)| *due <= now);
         match reported {
             Some((error, _)) if !self.is_reported => {
-                tracing::error!(error, "domainNames rules allow no new address")
+                tracing::error!(error, "domainNames rules allow no new address");
             }
             None if self.is_reported && !self.pods.is_empty() => {
                 tracing::info!("domainNames rules work again")
