@@ -134,6 +134,18 @@ fn namespaces_are_exempted_from_the_source_check_on_linux() {
 }
 
 #[test]
+fn the_settings_of_domain_names_reach_linux_agents() {
+    let values = json!({"policy": {"trustedResolvers": ["192.0.2.53", "2001:db8::53"], "dnsGrace": "5m"}});
+    let chart = require!(Helm::offline()).render("", &values);
+    for flag in ["--trusted-resolvers=192.0.2.53,2001:db8::53", "--dns-grace=5m"] {
+        assert_eq!(
+            ["linux", "windows"].map(|os| chart.args(os).contains(&flag)),
+            [true, false]
+        );
+    }
+}
+
+#[test]
 fn probes_follow_the_address_that_the_agent_listens_on() {
     let helm = require!(Helm::offline());
     for (values, listen, host) in [

@@ -161,6 +161,22 @@ fn a_restart_without_its_file_keeps_the_kernels_addresses_only_for_the_same_pod(
     assert_dropped(&replaced.probes(&server, Traffic::Tcp(443)));
 }
 
+#[test]
+fn the_queues_table_outlives_the_agent_until_it_is_uninstalled() {
+    let mut node = require!(Node::new(Topology::Routed));
+    let client = node.network.pod(1);
+    node.set_pod("client", &client, &[NAME]);
+    node.restart(|node| {
+        assert!(node.has_queue_or_table());
+        let mut outcome = Default::default();
+        assert!(
+            node.netns()
+                .enter(|| crate::uninstall(true, &mut outcome).is_ok())
+        );
+        assert_eq!(node.nft("list tables").trim(), "table inet proxy");
+    });
+}
+
 /// In an audit, the source check lets the forged answer through.
 #[test]
 fn an_answer_that_an_audited_neighbour_forges_teaches_nothing() {

@@ -84,7 +84,10 @@ impl Node {
     }
 
     pub fn has_queue_or_table(&self) -> bool {
-        let queues = self.netns().run("cat /proc/net/netfilter/nfnetlink_queue");
+        // The file comes with the kernel's module.
+        let queues = self
+            .netns()
+            .run("f=/proc/net/netfilter/nfnetlink_queue; [ ! -e $f ] || cat $f");
         !queues.trim().is_empty() || self.nft("list tables").contains("fairlead-dns")
     }
 
