@@ -229,6 +229,12 @@ impl Enforcer {
                 Ok(false)
             };
             self.table_error = restored.clone().err();
+            // A saved plan that is behind will do for learning, since the installed rules decide what that allows.
+            if let Some(names) = &mut self.domain_names
+                && !self.table.plan.endpoints.is_empty()
+            {
+                names.after_write(&mut self.table, &mut self.stats, now);
+            }
             if restored? {
                 self.record_repair();
             }

@@ -142,7 +142,7 @@ fn an_address_expires_and_is_not_inherited_and_nothing_is_left_without_a_rule() 
 }
 
 #[test]
-fn a_restart_without_its_file_keeps_the_kernels_addresses_only_for_the_same_pod() {
+fn after_a_crash_learning_resumes_and_the_kernels_addresses_stay_with_the_same_pod() {
     let mut node = require!(Node::new(Topology::Routed));
     let [kept, replaced] = [1, 2].map(|number| node.network.pod(number));
     let server = node.network.outside(1);
@@ -157,6 +157,10 @@ fn a_restart_without_its_file_keeps_the_kernels_addresses_only_for_the_same_pod(
         let pod = node.plan.endpoints.remove(&Uid::new("old")).unwrap();
         node.plan.endpoints.insert(Uid::new("new"), pod);
     });
+    let other = node.network.outside(2);
+    node.look_up(&kept, NAME, &other, 300);
+    assert_answered(&kept.probes(&other, Traffic::Tcp(443)));
+    node.apply();
     assert_answered(&kept.probes(&server, Traffic::Tcp(443)));
     assert_dropped(&replaced.probes(&server, Traffic::Tcp(443)));
 }

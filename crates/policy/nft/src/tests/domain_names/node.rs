@@ -4,6 +4,7 @@ use std::net::{IpAddr, SocketAddr, UdpSocket};
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
+use fairlead_dataplane::RestoredPlan;
 use fairlead_model::ObjectName;
 use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, Peers, Profile, Rule, Tier, TierKind};
 use fairlead_model::policy::Origin;
@@ -117,13 +118,13 @@ impl Node {
         netns.enter(|| self.enforcer.converge(now)).unwrap();
     }
 
-    /// The plan is saved as it is, and `meanwhile` runs while there is no agent.
+    /// The saved plan is marked as behind, and no live one follows. `meanwhile` runs while there is no agent.
     pub fn restart(&mut self, meanwhile: impl FnOnce(&mut Self)) {
         let saved = self.plan.clone();
         self.enforcer = open_enforcer(self.netns());
         meanwhile(self);
-        (self.enforcer, self.learned, self.metrics) = start(self.netns(), self.grace, Some(&saved));
-        self.apply();
+        (self.enforcer, self.learned, self.metrics) = start(self.netns(), self.grace, Some(saved));
+        self.converge_at(Instant::now());
     }
 
     /// Sends a query to the Service. Returns the client's socket, and its address as the resolver saw it.
@@ -163,7 +164,7 @@ impl Node {
     }
 }
 
-fn start(netns: &Netns, grace: Duration, saved: Option<&NodePlan>) -> (Enforcer, Learned, Arc<Metrics>) {
+fn start(netns: &Netns, grace: Duration, saved: Option<NodePlan>) -> (Enforcer, Learned, Arc<Metrics>) {
     let metrics = Arc::new(Metrics::default());
     let status = Status::new(&[Role::Policy].into(), &metrics);
     let socket = netns.dir().join("cni.sock");
@@ -173,9 +174,15 @@ fn start(netns: &Netns, grace: Duration, saved: Option<&NodePlan>) -> (Enforcer,
         status: status.role(Role::Policy),
         metrics: metrics.clone(),
     };
-    let names = DomainNames::new(grace, &role, saved);
+    let names = DomainNames::new(grace, &role, saved.as_ref());
     let learned = names.learned();
-    (open_enforcer(netns).with_domain_names(names), learned, metrics)
+    let saved = saved.map(|plan| RestoredPlan {
+        plan,
+        is_latest: false,
+        is_written_alike: true,
+    });
+    let opened = netns.enter(|| Enforcer::open(Ports::NONE, saved, Instant::now()));
+    (opened.unwrap().0.with_domain_names(names), learned, metrics)
 }
 
 fn bind(address: SocketAddr) -> UdpSocket {
