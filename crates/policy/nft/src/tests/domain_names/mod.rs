@@ -133,12 +133,13 @@ fn an_address_expires_and_is_not_inherited_and_nothing_is_left_without_a_rule() 
 
     node.plan.modes.label = Some(Mode::Off);
     node.apply();
-    assert!(!node.has_queue_or_table());
+    wait_until("the queue to go", TIMEOUT, || !node.has_queue_or_table());
     node.plan.modes.label = None;
     node.apply();
     assert!(node.has_queue_or_table());
     node.set_pod("second", &client, &[]);
-    assert!(!node.has_queue_or_table() && !node.state_file().exists());
+    wait_until("the queue to go", TIMEOUT, || !node.has_queue_or_table());
+    assert!(!node.state_file().exists());
 }
 
 #[test]
@@ -222,16 +223,15 @@ fn a_node_that_cannot_learn_says_so_and_still_isolates() {
     let resolvers = std::mem::take(&mut node.plan.resolvers);
     node.set_pod("client", &client, &[NAME]);
     assert_eq!(node.enforcer.pod_reports(), []);
-    for (reason, minutes) in [
-        ("other programs have the numbers", 1),
-        ("no resolver is trusted", 2),
-    ] {
-        node.converge_at(Instant::now() + minutes * Duration::from_secs(60));
-        let reports = node.enforcer.pod_reports();
-        assert!(
-            matches!(&reports[..], [report] if report.fault == PodFault::Rejected && report.message.contains(reason)),
-            "{reports:?}"
-        );
+    let mut now = Instant::now();
+    for reason in ["other programs have the numbers", "no resolver is trusted"] {
+        // A child that another test has just forked can keep a closed queue open for a moment.
+        wait_until(&format!("the report that {reason}"), TIMEOUT, || {
+            now += Duration::from_secs(60);
+            node.converge_at(now);
+            let reports = node.enforcer.pod_reports();
+            matches!(&reports[..], [report] if report.fault == PodFault::Rejected && report.message.contains(reason))
+        });
         assert_eq!(node.metric(r#"fairlead_dns_pods{state="failed"}"#), 1);
         node.look_up(&client, NAME, &server, 300);
         assert_dropped(&probes);
