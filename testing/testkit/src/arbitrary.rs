@@ -158,9 +158,15 @@ impl World {
     pub fn pods(&self) -> Vec<Pod> {
         let mut pods = self.remote_pods.clone();
         pods.extend(self.local_pods.clone());
+        // A pod on the host's network has no address of its own, whatever a binding says.
         let is_bound = |address| {
             self.bindings
                 .values()
+                .filter(|binding| {
+                    self.local_pods
+                        .get(&binding.pod.uid)
+                        .is_none_or(|pod| !pod.host_network)
+                })
                 .any(|binding| binding.addresses.contains(&address))
         };
         for pod in pods.values_mut() {

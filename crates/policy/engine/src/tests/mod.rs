@@ -4,4 +4,5 @@ mod local_dns;
 mod objects;
 mod properties;
 mod scenarios;
+mod tier_properties;
 mod tiers;
