@@ -3,7 +3,7 @@
 use std::ffi::OsStr;
 
 use fairlead_testkit::pods::Outcome;
-use fairlead_testkit::require;
+use fairlead_testkit::{TIMEOUT, require, wait_until};
 use serde_json::json;
 
 use super::{Cluster, deny_web};
@@ -34,6 +34,17 @@ fn explain_live_asks_the_cluster_where_a_cluster_ip_leads() {
     wait_for_all(&cluster.probes, Outcome::Dropped);
     let denied = cluster.fairlead(&arguments, &[]);
     assert_eq!(denied.status.code(), Some(1), "{denied:?}");
+
+    // The chart's account may list no Service and no workload.
+    let rules = json!([{"apiGroups": ["", "networking.k8s.io"], "verbs": ["list"],
+        "resources": ["namespaces", "nodes", "pods", "networkpolicies"]}]);
+    let account = cluster.api.kubeconfig_for("agent", rules);
+    let by_name = arguments.map(|argument| if argument == to { "web" } else { argument });
+    let by_name = [&by_name[..], &["-n", "default"]].concat();
+    wait_until("an answer that names the Services as unread", TIMEOUT, || {
+        let answer = cluster.fairlead(&by_name, &[("KUBECONFIG", account.as_os_str())]);
+        answer.status.code() == Some(1) && String::from_utf8_lossy(&answer.stderr).contains("services")
+    });
 
     let alone = cluster.fairlead(&arguments, &[("KUBECONFIG", OsStr::new("/dev/null"))]);
     assert!(
