@@ -92,7 +92,7 @@ verify() { # FILE SHA256
 
 setup_base() {
     apt_provide cc:gcc,libc6-dev make:make ip:iproute2 iptables-nft:iptables iptables-legacy:iptables \
-        ipset:ipset nft:nftables conntrack:conntrack unshare:util-linux
+        ipset:ipset nft:nftables conntrack:conntrack unshare:util-linux git:git
 }
 
 setup_lint() {

@@ -16,6 +16,29 @@ pub(super) const STANDARD_INPUT: &str = "-";
 
 /// Returns the files that `path` stands for, in a fixed order. Of a directory's, only the wanted ones.
 pub(super) fn find(path: &Path, is_wanted: fn(&Path) -> bool) -> Result<Vec<PathBuf>, Diagnostic> {
+    walk(path, is_wanted, |_| false)
+}
+
+/// Returns all files. A checkout may have links to what was not built yet, and links to its own directories.
+pub(super) fn find_in_repository(path: &Path) -> Result<Vec<PathBuf>, Diagnostic> {
+    let is_dangling = |link: &Path| link.is_symlink() && matches!(link.try_exists(), Ok(false));
+    walk(
+        path,
+        |_| true,
+        |error| {
+            error.loop_ancestor().is_some()
+                || error
+                    .path()
+                    .is_some_and(|link| is_dangling(link) && !is_manifest(link))
+        },
+    )
+}
+
+fn walk(
+    path: &Path,
+    is_wanted: fn(&Path) -> bool,
+    is_harmless: impl Fn(&walkdir::Error) -> bool,
+) -> Result<Vec<PathBuf>, Diagnostic> {
     if !path.is_dir() {
         return Ok(vec![path.into()]);
     }
@@ -38,6 +61,7 @@ pub(super) fn find(path: &Path, is_wanted: fn(&Path) -> bool) -> Result<Vec<Path
             }
             Ok(_) => {}
             Err(error) if error.depth() > 0 && error.path().is_some_and(is_hidden) => {}
+            Err(error) if is_harmless(&error) => {}
             Err(error) => {
                 return Err(Diagnostic::in_file(
                     DiagnosticKind::Inaccessible,

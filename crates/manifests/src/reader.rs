@@ -2,9 +2,10 @@
 
 mod custom;
 mod tree;
+mod unlisted;
 
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fairlead_k8s::decode::{self, field::Field};
@@ -32,6 +33,8 @@ pub struct Reader {
     namespace: Option<String>,
     /// The agent runs no other program and fetches nothing, so it refuses a kustomization.
     may_render: bool,
+    /// Each rendered object has its kustomization and, for a Namespace, its labels.
+    rendered_by: BTreeMap<String, (PathBuf, Option<Value>)>,
     live: Option<LiveScope>,
     references: custom::References,
     objects: Objects,

@@ -148,7 +148,7 @@ pub(crate) fn network_fields(object: &Value) -> Value {
     fields.chain([object["metadata"]["labels"].clone()]).collect()
 }
 
-fn descendants(root: &Value) -> impl Iterator<Item = &Value> {
+pub(crate) fn descendants(root: &Value) -> impl Iterator<Item = &Value> {
     let mut stack = vec![root];
     std::iter::from_fn(move || {
         let value = stack.pop()?;

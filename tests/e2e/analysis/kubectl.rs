@@ -106,7 +106,12 @@ fn a_kustomization_that_cannot_be_answered_is_refused_with_the_reason() {
         "overlays/dev/kustomization.yaml",
         "resources: [../../base]\nnamePrefix: prod-",
     );
-    assert_refused(repository.run("matrix -f @"), "@/overlays/dev both render");
+    for paths in ["-f @", "-f @/overlays/dev -f @/overlays/prod"] {
+        assert_refused(
+            repository.run(&format!("matrix {paths}")),
+            "@/overlays/dev both render",
+        );
+    }
     repository.write(
         "overlays/dev/kustomization.yaml",
         "resources: [../../base]\nnamespace: dev",
@@ -123,11 +128,85 @@ fn a_kustomization_that_cannot_be_answered_is_refused_with_the_reason() {
     );
     assert_eq!(
         repository.run("check -f @ -o json").json()["notRead"],
-        json!(["kustomization extra"])
+        json!(["base/forgotten.yaml", "kustomization extra"])
     );
 
     repository.write("base/kustomization.yaml", "resources: [absent.yaml]");
     assert_refused(repository.run("check -f @/base"), "absent.yaml");
+}
+
+#[test]
+fn a_manifest_that_no_kustomization_lists_is_named() {
+    require!(tool("kubectl"));
+    let repository = Repository::new(&[]);
+    for side in ["old", "new"] {
+        repository.write(
+            &format!("{side}/app/kustomization.yaml"),
+            "resources: [./db.yaml]",
+        );
+        repository.write(&format!("{side}/app/db.yaml"), DB);
+    }
+    let diff = |path: &str| {
+        let outcome = repository.run(&format!("diff @/old{path} @/new{path} --fail-on opened -o json"));
+        (outcome.code, outcome.json()["notRead"].take())
+    };
+    assert_eq!(diff(""), (0, json!([])));
+    repository.write("new/app/web.yaml", WEB);
+    assert_eq!(diff(""), (0, json!(["app/web.yaml"])));
+    repository.write("new/app/extra/open.yaml", &DB.replace("5432", "22"));
+    assert_eq!(diff(""), (1, json!(["app/extra/open.yaml", "app/web.yaml"])));
+    assert_eq!(diff("/app"), (0, json!(["extra/open.yaml", "web.yaml"])));
+    let with_web = repository.run("check -f @/new/app -f @/new/app/web.yaml -o json");
+    assert_eq!(with_web.json()["notRead"], json!(["extra/open.yaml"]));
+}
+
+#[test]
+fn a_kustomization_runs_no_program_of_the_repository() {
+    require!(tool("kubectl"));
+    require!(tool("git"));
+    let plugin = "{apiVersion: example.com/v1, kind: Plugin,
+        metadata: {name: a, annotations: {config.kubernetes.io/function: 'exec: {path: ./program}'}}}";
+    let repository = Repository::new(&[("plugin.yaml", plugin)]);
+    let root = repository.0.path().display();
+    write_script(&repository, "program", &format!("touch {root}/ran"));
+    for (kustomization, reason) in [
+        ("generators: [plugin.yaml]".into(), "plugins disabled"),
+        ("helmCharts: [{name: a}]".into(), "--enable-helm"),
+        (
+            format!("resources: ['file://{root}?ref=--upload-pack={root}/program']"),
+            "program",
+        ),
+    ] {
+        repository.write("kustomization.yaml", &kustomization);
+        let mut command = Command::new(FAIRLEAD);
+        command.env_remove("GIT_ALLOW_PROTOCOL");
+        let outcome = repository.run_with(command, "check -f @");
+        assert!(outcome.code == 2 && outcome.err.contains(reason), "{outcome:?}");
+        assert!(!repository.0.path().join("ran").exists(), "{kustomization}");
+    }
+}
+
+/// A script stands in for kustomize.
+#[test]
+fn without_kubectl_kustomize_renders() {
+    let repository = Repository::new(&[("app/kustomization.yaml", "resources: []")]);
+    let script = format!("[ \"$1\" = build ] && [ -f \"$2/kustomization.yaml\" ] && echo '{WEB}'");
+    write_script(&repository, "kustomize", &script);
+    let mut command = Command::new(FAIRLEAD);
+    command.env("PATH", repository.0.path());
+    let matrix = repository.run_with(command, "matrix -f @/app -o json");
+    assert!(
+        matrix.code == 0 && matrix.out.contains("default/web"),
+        "{matrix:?}"
+    );
+}
+
+/// A child process writes it, since a file that this one has open while another test forks cannot be run.
+fn write_script(repository: &Repository, name: &str, script: &str) {
+    repository.write("script", &format!("#!/bin/sh\n{script}\n"));
+    let mut install = Command::new("install");
+    install.args(["script", name]).current_dir(repository.0.path());
+    assert!(install.status().unwrap().success());
 }
 
 #[test]

@@ -1,6 +1,7 @@
 //! Repositories as they are: custom workloads, charts, operators and files that are no manifests.
 
 use std::fs;
+use std::os::unix::fs::symlink;
 use std::process::Command;
 
 use serde_json::{Value, json};
@@ -164,6 +165,9 @@ fn files_that_are_no_manifests_are_named_and_stop_nothing() {
         ("chart/Chart.yaml", "name: a"),
         ("chart/templates/policy.yaml", "apiVersion: {{ .Values.a }\n"),
     ]);
+    let link = |name: &str, target: &str| symlink(target, repository.0.path().join(name)).unwrap();
+    link("bazel-out", "not-built");
+    link("app/self", ".");
     let matrix = repository.run("matrix -f @");
     assert!(
         matrix.code == 0
@@ -185,6 +189,9 @@ fn files_that_are_no_manifests_are_named_and_stop_nothing() {
         "{chart:?}"
     );
 
+    link("app/policy.yaml", "absent.yaml");
+    assert_eq!(repository.run("matrix -f @").code, 2);
+    // This writes the link's target.
     repository.write("app/policy.yaml", "apiVersion: networking.k8s.io/v1\nkind: [\n");
     assert_eq!(repository.run("matrix -f @").code, 2);
 }
@@ -199,6 +206,12 @@ fn diff_fails_when_something_that_it_cannot_read_changes() {
     let files = [
         ("chart/templates/policy.yaml", "{{ if no }}", "Helm chart chart"),
         ("values-prod.yaml", "open: no", "values-prod.yaml"),
+        (
+            "logs-values.yaml",
+            "kind: DaemonSet\nopen: no",
+            "logs-values.yaml",
+        ),
+        ("environments/prod.yaml", "public: no", "environments/prod.yaml"),
         ("policy.jsonnet", "networkPolicy.new(no)", "policy.jsonnet"),
         ("dev/release.yaml", release, "HelmRelease default/a"),
         ("prod/release.yaml", release, "HelmRelease default/a"),
@@ -210,6 +223,7 @@ fn diff_fails_when_something_that_it_cannot_read_changes() {
     for side in ["old", "new"] {
         repository.write(&format!("{side}/web.yaml"), WEB);
         repository.write(&format!("{side}/chart/Chart.yaml"), "name: a");
+        repository.write(&format!("{side}/chart/values.yaml"), "public: no");
         for (file, text, _) in files {
             repository.write(&format!("{side}/{file}"), text);
         }

@@ -6,17 +6,20 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 use std::thread::{self, ScopedJoinHandle};
-use std::{io, panic};
+use std::{env, io, panic};
 
 use serde_json::Value;
 
 pub(crate) use self::sources::Sources;
-use crate::files;
 use crate::parse::Source;
+use crate::{files, shape};
 
 const FILE_NAMES: [&str; 3] = ["kustomization.yaml", "kustomization.yml", "Kustomization"];
 /// Neither gets a flag that enables plugins or Helm, since those run what the repository says.
 const PROGRAMS: [(&str, &str); 2] = [("kubectl", "kustomize"), ("kustomize", "build")];
+/// kustomize hands a remote base's `ref` to git, which may take it for an option. Over `file` and `ssh`, such
+/// an option can name a program to run.
+const GIT_PROTOCOLS: &str = "https:http:git";
 /// The entries of these lists may be directories with kustomizations of their own.
 const INCLUDING_FIELDS: [&str; 6] = [
     "resources",
@@ -34,6 +37,10 @@ pub(crate) enum RenderError {
          install one, or give the rendered manifests"
     )]
     NoProgram,
+    #[error(
+        "it has a remote base over {0}, which can run a program; if you trust it, set GIT_ALLOW_PROTOCOL=https:{0}"
+    )]
+    Protocol(&'static str),
     #[error("cannot run {0}: {1}")]
     Start(&'static str, io::Error),
     #[error(
@@ -79,6 +86,7 @@ pub(crate) fn render_all(files: &[&Path]) -> impl Iterator<Item = Result<String,
 }
 
 fn render(file: &Path) -> Result<String, RenderError> {
+    let protocols = env::var_os("GIT_ALLOW_PROTOCOL").unwrap_or_else(|| GIT_PROTOCOLS.into());
     for (program, command) in PROGRAMS {
         // A relative path could pass for an option or for a repository's URL.
         let output = std::path::absolute(directory_of(file)).and_then(|directory| {
@@ -86,6 +94,7 @@ fn render(file: &Path) -> Result<String, RenderError> {
                 .arg(command)
                 .arg(directory)
                 .env("GIT_TERMINAL_PROMPT", "0")
+                .env("GIT_ALLOW_PROTOCOL", &protocols)
                 .stdin(Stdio::null())
                 .output()
         });
@@ -95,6 +104,11 @@ fn render(file: &Path) -> Result<String, RenderError> {
             }
             Ok(output) => {
                 let printed = String::from_utf8_lossy(&output.stderr);
+                let is_refused =
+                    |protocol: &&str| printed.contains(&format!("transport '{protocol}' not allowed"));
+                if let Some(protocol) = ["file", "ssh"].into_iter().find(is_refused) {
+                    return Err(RenderError::Protocol(protocol));
+                }
                 // Its notices of deprecated fields are comments.
                 let lines: Vec<_> = printed
                     .lines()
@@ -137,6 +151,21 @@ pub(crate) fn overlays_and_unused<'a>(all: &[&'a Path]) -> (Vec<&'a Path>, Vec<&
         .copied()
         .filter(|file| !used.contains(&real_path(file)));
     (overlays, unused.collect())
+}
+
+/// Returns those of `files` that neither the `kustomizations` nor those that they include mention in any field.
+pub(crate) fn unlisted<'a>(kustomizations: &[&Path], mut files: Vec<&'a Path>) -> Vec<&'a Path> {
+    let mut listed = BTreeSet::new();
+    for each in kustomizations
+        .iter()
+        .flat_map(|file| Kustomization::with_all_included(file))
+    {
+        // A generator's file may be written as KEY=PATH.
+        let paths = shape::descendants(&each.content).filter_map(|value| value.as_str()?.rsplit('=').next());
+        listed.extend(paths.map(|path| real_path(&each.file.with_file_name(path))));
+    }
+    files.retain(|file| !listed.contains(&real_path(file)));
+    files
 }
 
 /// It is read only to find other files. Whatever is wrong with it, the rendering program reports.

@@ -1,6 +1,6 @@
 //! Reads a directory as a repository has it: plain manifests, kustomizations, charts and other files.
 
-use std::collections::BTreeMap;
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -39,11 +39,11 @@ impl Reader {
     pub fn read_paths(&mut self, paths: &[PathBuf]) {
         for path in paths {
             let result = if let Some(file) = kustomize::file_in(path) {
-                self.read_kustomization(&file)
+                self.read_kustomization(&file, paths)
             } else if path.is_dir() {
                 self.read_directory(path)
             } else if kustomize::is_kustomization(path) && path.is_file() {
-                self.read_kustomization(path)
+                self.read_kustomization(path, paths)
             } else {
                 self.read_file(path);
                 Ok(())
@@ -53,7 +53,10 @@ impl Reader {
     }
 
     fn read_directory(&mut self, root: &Path) -> Result<(), Diagnostic> {
-        let all = files::find(root, |_| true)?;
+        let all = match self.purpose {
+            Purpose::Analysis => files::find_in_repository(root)?,
+            _ => files::find(root, |_| true)?,
+        };
         let relative = |path: &Path| path.strip_prefix(root).unwrap_or(path).display().to_string();
         let is_in = |file: &Path, markers: &[&Path]| {
             markers
@@ -78,14 +81,19 @@ impl Reader {
         let mut has_manifests = false;
         let mut unrelated = Vec::new();
         // A kustomization decides which of the files beside and below it count.
-        for file in others.into_iter().filter(|file| !is_in(file, &kustomizations)) {
+        let (kustomized, plain): (Vec<_>, Vec<_>) =
+            others.into_iter().partition(|file| is_in(file, &kustomizations));
+        let chart_keys = value_keys(&charts);
+        for file in plain {
             if !files::is_manifest(file) {
                 self.note_if_template(file, &relative(file));
             } else if self.purpose != Purpose::Analysis {
                 has_manifests = true;
                 self.read_file(file);
             } else {
-                match files::read(file, |text| self.read_if_manifest(file, &relative(file), text)) {
+                match files::read(file, |text| {
+                    self.read_if_manifest(file, &relative(file), text, &chart_keys)
+                }) {
                     Ok(Content::Manifest) => has_manifests = true,
                     Ok(Content::Unrelated) => unrelated.push(relative(file)),
                     Ok(Content::Empty | Content::Settings) => {}
@@ -97,6 +105,9 @@ impl Reader {
             }
         }
         has_manifests |= self.read_overlays(&overlays)?;
+        for file in kustomize::unlisted(&kustomizations, kustomized) {
+            self.note_unlisted(root, file, Hidden::Anywhere);
+        }
 
         let charts = charts.iter().map(|file| (file, "Helm chart", CHART_ADVICE));
         let unused = unused
@@ -140,16 +151,30 @@ impl Reader {
         Ok(())
     }
 
-    fn read_if_manifest(&mut self, file: &Path, name: &str, text: &str) -> Content {
+    fn read_if_manifest(
+        &mut self,
+        file: &Path,
+        name: &str,
+        text: &str,
+        chart_keys: &BTreeSet<String>,
+    ) -> Content {
         let label = files::label(file);
         let text = without_inner_boms(text);
         let source = Source::new(&label, &text);
-        // Other programs' files have an `apiVersion` too, but a number.
+        let documents = source.documents();
+        let is_settings = SETTINGS_NAMES.iter().any(|word| name.contains(word))
+            || (files::has_extension(file, &["yaml", "yml"])
+                && documents
+                    .iter()
+                    .flatten()
+                    .flat_map(keys)
+                    .any(|key| chart_keys.contains(key)));
+        // Other programs' files have an `apiVersion` too, but a number. A chart's values may have a `kind`.
         let is_manifest = |document: &Document<'_>| {
             let has = |key| document.value.get(key).is_some_and(|value| !value.is_number());
-            MANIFEST_KEYS.into_iter().any(has)
+            has("apiVersion") || (!is_settings && MANIFEST_KEYS.into_iter().any(has))
         };
-        match source.documents() {
+        match documents {
             Ok(documents) if documents.is_empty() => return Content::Empty,
             Ok(documents) if documents.iter().any(is_manifest) => {
                 self.read_documents(&label, &source, documents)
@@ -157,7 +182,7 @@ impl Reader {
             Err(diagnostic) if ["apiVersion", "podSelector"].iter().any(|key| text.contains(key)) => {
                 self.diagnostics.push(diagnostic);
             }
-            _ if mentions_policy(&text) || SETTINGS_NAMES.iter().any(|word| name.contains(word)) => {
+            _ if is_settings || mentions_policy(&text) => {
                 let message = "is no manifest, and what is made from it is not read".into();
                 self.add_gap(name.into(), Hidden::Anywhere, &text, Some(file), message);
                 return Content::Settings;
@@ -184,9 +209,23 @@ impl Reader {
         }
     }
 
-    fn read_kustomization(&mut self, file: &Path) -> Result<(), Diagnostic> {
-        let has_objects = self.read_overlays(&[file])?;
-        has_objects.then_some(()).ok_or_else(|| refusal(file, NO_OBJECTS))
+    fn read_kustomization(&mut self, file: &Path, given: &[PathBuf]) -> Result<(), Diagnostic> {
+        if !self.read_overlays(&[file])? {
+            return Err(refusal(file, NO_OBJECTS));
+        }
+        // The user asked for what it renders, so other files are only named, and cannot fail the command.
+        let root = kustomize::directory_of(file);
+        let all = files::find_in_repository(root).unwrap_or_default();
+        let is_given = |other: &Path| {
+            given
+                .iter()
+                .any(|path| other.starts_with(path) && !root.starts_with(path))
+        };
+        let others = all.iter().map(PathBuf::as_path).filter(|other| !is_given(other));
+        for other in kustomize::unlisted(&[file], others.collect()) {
+            self.note_unlisted(root, other, Hidden::Nothing);
+        }
+        Ok(())
     }
 
     /// Returns whether they render any object.
@@ -195,7 +234,6 @@ impl Reader {
             let message = "the agent renders no kustomization; give it the output of `kubectl kustomize`";
             return Err(refusal(file, message));
         }
-        let mut rendered_by = BTreeMap::new();
         let mut has_objects = false;
         for (&file, text) in overlays.iter().zip(kustomize::render_all(overlays)) {
             let text = text.map_err(|error| refusal(file, error))?;
@@ -208,13 +246,17 @@ impl Reader {
                 .iter()
                 .filter_map(|document| exclusive_identity(&document.value))
             {
-                if let Some((other, earlier)) = rendered_by.insert(object.clone(), (file, labels.clone()))
+                if let Some((other, earlier)) = self
+                    .rendered_by
+                    .insert(object.clone(), (file.into(), labels.clone()))
                     && other != file
                     && (labels.is_none() || labels != earlier)
                 {
-                    let other = kustomize::directory_of(other).display();
-                    let message =
-                        format!("this overlay and {other} both render {object}; give one at a time");
+                    let other = kustomize::directory_of(&other).display();
+                    let message = format!(
+                        "this overlay and {other} both render {object}, so they cannot be in one cluster; \
+                         run the command once for each overlay, with a path such as {other}"
+                    );
                     return Err(refusal(file, message));
                 }
             }
@@ -254,6 +296,25 @@ fn refusal(path: &Path, message: impl Display) -> Diagnostic {
     Diagnostic::in_file(DiagnosticKind::Inaccessible, path.display(), None, message)
 }
 
+/// Returns the top-level keys of the charts' default values. A file that sets one may be values, whatever its name.
+fn value_keys(charts: &[&Path]) -> BTreeSet<String> {
+    let of_text = |text: &str| {
+        let documents = Source::new("", text).documents().unwrap_or_default();
+        Vec::from_iter(documents.iter().flat_map(keys).cloned())
+    };
+    let of_chart = |chart: &&Path| files::read(&chart.with_file_name("values.yaml"), of_text).ok();
+    charts.iter().filter_map(of_chart).flatten().collect()
+}
+
+fn keys<'a>(document: &'a Document<'_>) -> Vec<&'a String> {
+    document
+        .value
+        .as_object()
+        .into_iter()
+        .flat_map(|fields| fields.keys())
+        .collect()
+}
+
 /// Only compares and searches use it, so any bytes will do.
 fn content_of(file: &Path) -> String {
     fs::read(file).map_or_else(
@@ -262,14 +323,14 @@ fn content_of(file: &Path) -> String {
     )
 }
 
-fn mentions_policy(text: &str) -> bool {
+pub(super) fn mentions_policy(text: &str) -> bool {
     let text = text.to_ascii_lowercase();
     text.contains("networkpolic") || text.contains("network_polic")
 }
 
 /// Names an object that two overlays of one cluster would not both have. They may share a Namespace, so that
 /// comes with its labels, which must agree.
-fn exclusive_identity(object: &Value) -> Option<(String, Option<Value>)> {
+pub(super) fn exclusive_identity(object: &Value) -> Option<(String, Option<Value>)> {
     let kind = object["kind"].as_str()?;
     let metadata = &object["metadata"];
     let name = metadata["name"].as_str()?;
