@@ -5,13 +5,14 @@
 #   node.sh disk DIR   until killed, hold an empty disk in a mount namespace of its own
 #   node.sh run DIR    run one until killed. In that mount namespace, running it again is a reboot
 #
-# Run it in a network namespace made for the test, where apiserver.sh already serves. It makes its other
+# Run it in a network namespace made for the test, which reaches the server of apiserver.sh. It makes its other
 # namespaces itself, so every process and mount goes when it ends or gets SIGKILL. It creates no cgroup.
 #
 # Reads   NODE_NAME, NODE_IP, POD_CIDR, IMAGE (the name to give its one image, a busybox)
 #         API_DIR                the directory of apiserver.sh
 #         FAIRLEAD_NODE_RUNTIME  bin/ with containerd, its shim, ctr, runc and busybox; cni/ with the plugins
 #         TAINTS                 those with which kubelet registers a new Node, if any
+#         WORKER                 if set, another node runs the scheduler and the controllers
 #         DIR/hold-kube-proxy    kube-proxy starts only once this file is gone
 # Writes  DIR/static-pods, DIR/logs/PROGRAM.log
 #         DIR/cni/bin and DIR/cni/net.d, which the node sees as /opt/cni/bin and /etc/cni/net.d
@@ -162,9 +163,11 @@ daemon() {
 serve() {
     local api=(--kubeconfig "$API_DIR/kubeconfig") standalone=(--leader-elect=false --secure-port=0) ended
     daemon containerd --config containerd.toml
-    daemon kube-controller-manager "${api[@]}" "${standalone[@]}" --flex-volume-plugin-dir volume-plugins \
-        --service-account-private-key-file "$API_DIR/sa.key" --root-ca-file "$API_DIR/ca.crt"
-    daemon kube-scheduler "${api[@]}" "${standalone[@]}"
+    if [ -z "$WORKER" ]; then
+        daemon kube-controller-manager "${api[@]}" "${standalone[@]}" --flex-volume-plugin-dir volume-plugins \
+            --service-account-private-key-file "$API_DIR/sa.key" --root-ca-file "$API_DIR/ca.crt"
+        daemon kube-scheduler "${api[@]}" "${standalone[@]}"
+    fi
     # The zeros keep it from the conntrack settings, some of which belong to the whole machine.
     daemon kube-proxy "${api[@]}" --proxy-mode iptables --cluster-cidr "$POD_CIDR" \
         --conntrack-{max-per-core,tcp-timeout-established,tcp-timeout-close-wait}=0
@@ -193,7 +196,8 @@ case ${1-} in
         mkdir -p "$dir"
         exec env --ignore-environment --chdir "$dir" "PATH=$dir/bin:$FAIRLEAD_NODE_RUNTIME/bin:$PATH" \
             TMPDIR=/run/tmp "NODE_NAME=$NODE_NAME" "NODE_IP=$NODE_IP" "POD_CIDR=$POD_CIDR" "IMAGE=$IMAGE" \
-            "TAINTS=${TAINTS-}" "API_DIR=$API_DIR" "FAIRLEAD_NODE_RUNTIME=$FAIRLEAD_NODE_RUNTIME" \
+            "TAINTS=${TAINTS-}" "WORKER=${WORKER-}" "API_DIR=$API_DIR" \
+            "FAIRLEAD_NODE_RUNTIME=$FAIRLEAD_NODE_RUNTIME" \
             "OUTER_MOUNTS=$(readlink /proc/self/ns/mnt)" "${NAMESPACES[@]}" "$(realpath "$0")" inside
         ;;
     inside)

@@ -13,6 +13,7 @@ use std::fs::{self, File};
 use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::sync::Arc;
 use std::{env, thread};
 
 use nix::sched::{CloneFlags, setns};
@@ -36,6 +37,26 @@ pub const SERVICE_CIDR: &str = "198.19.0.0/24";
 /// The image that the node starts with. It holds busybox, and sleeps.
 pub const IMAGE: &str = "localhost/busybox:1";
 
+/// What tells the nodes of one cluster apart.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Identity {
+    name: &'static str,
+    ip: Ipv4Addr,
+    pod_cidr: &'static str,
+}
+
+const CONTROL_PLANE: Identity = Identity {
+    name: NODE_NAME,
+    ip: NODE_IP,
+    pod_cidr: POD_CIDR,
+};
+
+const WORKER: Identity = Identity {
+    name: "n2",
+    ip: Ipv4Addr::new(192, 0, 2, 2),
+    pod_cidr: "198.18.1.0/24",
+};
+
 const DAEMONS: [&str; 4] = [
     "kubelet",
     "kube-proxy",
@@ -51,9 +72,10 @@ pub struct RealNode {
     /// The `unshare` that holds the node's namespaces.
     script: Process,
     disk: Disk,
-    api: ApiServer,
+    api: Arc<ApiServer>,
     netns: Netns,
     dir: PathBuf,
+    identity: Identity,
 }
 
 impl RealNode {
@@ -61,31 +83,55 @@ impl RealNode {
     pub fn start(programs: &[&Path]) -> Result<Self, MissingPrerequisite> {
         let netns = Netns::new("kubelet")?;
         check_machine(&netns, programs)?;
-        netns.run(&format!(
-            "ip link add node0 up type bridge; ip addr add {NODE_IP}/24 dev node0
-             ip route add {SERVICE_CIDR} dev node0; echo 1 >/proc/sys/net/ipv4/ip_forward"
-        ));
+        add_node_address(&netns, NODE_IP);
         let api = ApiServer::start_at(&netns, NODE_IP)?;
+        let node = Self::register(netns, Arc::new(api), CONTROL_PLANE);
+        node.create_namespace("default");
+        Ok(node)
+    }
+
+    /// Starts the cluster's second node, `n2`. Each node gets a route to the other's pods.
+    pub fn add_worker(&self) -> Result<Self, MissingPrerequisite> {
+        let netns = Netns::new("worker")?;
+        add_node_address(&netns, WORKER.ip);
+        let peer = netns.pid();
+        self.netns.run(&format!(
+            "ip link add uplink type veth peer name uplink netns {peer}"
+        ));
+        for (node, other) in [(&self.netns, WORKER), (&netns, CONTROL_PLANE)] {
+            node.run(&format!(
+                "ip link set uplink master node0 up; ip route add {} via {}",
+                other.pod_cidr, other.ip
+            ));
+        }
+        Ok(Self::register(netns, Arc::clone(&self.api), WORKER))
+    }
+
+    fn register(netns: Netns, api: Arc<ApiServer>, identity: Identity) -> Self {
         let dir = netns.dir().join("node");
         let disk = Disk::blank(&netns, &dir);
-        let script = disk.boot(&netns, &api, &dir, &Boot::default());
+        let script = disk.boot(&netns, &api, &dir, identity, &Boot::default());
         let mut node = Self {
             script,
             disk,
             api,
             netns,
             dir,
+            identity,
         };
 
-        let object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}});
+        let object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": identity.name}});
         wait_until("the node to be ready", 2 * TIMEOUT, || {
             assert_eq!(node.script.exit_status(), None, "the node has ended");
             node.api
                 .get(&object)
                 .is_some_and(|node| is_ready(&node) && node["spec"]["taints"].is_null())
         });
-        node.create_namespace("default");
-        Ok(node)
+        node
+    }
+
+    pub fn name(&self) -> &'static str {
+        self.identity.name
     }
 
     pub fn api(&self) -> &ApiServer {
@@ -102,7 +148,7 @@ impl RealNode {
         self.dir.join("cni/bin")
     }
 
-    /// The node's `/etc/cni/net.d`. It starts with one conflist: `ptp`, with `host-local` addresses from [`POD_CIDR`].
+    /// The node's `/etc/cni/net.d`. It starts with one conflist: `ptp`, with `host-local` addresses.
     pub fn cni_conf_dir(&self) -> PathBuf {
         self.dir.join("cni/net.d")
     }
@@ -167,6 +213,15 @@ impl Drop for RealNode {
             print_tail(name, &log);
         }
     }
+}
+
+fn add_node_address(netns: &Netns, ip: Ipv4Addr) {
+    // A bridge otherwise takes the MAC address of a port that joins it.
+    let mac = format!("02:00:00:00:00:{:02x}", ip.octets()[3]);
+    netns.run(&format!(
+        "ip link add node0 address {mac} up type bridge; ip addr add {ip}/24 dev node0
+         ip route add {SERVICE_CIDR} dev node0; echo 1 >/proc/sys/net/ipv4/ip_forward"
+    ));
 }
 
 fn script() -> PathBuf {

@@ -82,7 +82,7 @@ impl RealNode {
             .and_then(|()| fs::rename(&draft, file))
             .expect("write a static pod");
         let mut mirror = pod.clone();
-        mirror["metadata"]["name"] = format!("{name}-{}", super::NODE_NAME).into();
+        mirror["metadata"]["name"] = format!("{name}-{}", self.name()).into();
         mirror
     }
 

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use serde_json::json;
 
-use super::{IMAGE, NODE_IP, NODE_NAME, POD_CIDR, RealNode, script};
+use super::{IMAGE, Identity, RealNode, WORKER, script};
 use crate::{ApiServer, Netns, Process, Signal, TIMEOUT, wait_until};
 
 const KUBE_PROXY_HOLD: &str = "hold-kube-proxy";
@@ -32,7 +32,14 @@ impl Disk {
         Self(holder)
     }
 
-    pub fn boot(&self, netns: &Netns, api: &ApiServer, dir: &Path, boot: &Boot<'_>) -> Process {
+    pub fn boot(
+        &self,
+        netns: &Netns,
+        api: &ApiServer,
+        dir: &Path,
+        node: Identity,
+        boot: &Boot<'_>,
+    ) -> Process {
         if boot.without_kube_proxy {
             fs::write(dir.join(KUBE_PROXY_HOLD), "").expect("hold kube-proxy back");
         }
@@ -44,8 +51,13 @@ impl Disk {
             .arg(dir);
         command
             .env("API_DIR", api.dir())
-            .env("NODE_IP", NODE_IP.to_string());
-        command.envs([("NODE_NAME", NODE_NAME), ("POD_CIDR", POD_CIDR), ("IMAGE", IMAGE)]);
+            .env("NODE_IP", node.ip.to_string());
+        command.envs([
+            ("NODE_NAME", node.name),
+            ("POD_CIDR", node.pod_cidr),
+            ("IMAGE", IMAGE),
+        ]);
+        command.env("WORKER", if node == WORKER { "1" } else { "" });
         Process::spawn("node.sh", command.env("TAINTS", boot.taint.unwrap_or_default()))
     }
 }
@@ -75,12 +87,14 @@ impl RealNode {
         self.disk = Disk::blank(&self.netns, &self.dir);
         fs::remove_dir_all(self.dir.join("cni")).expect("remove the node's CNI directories");
         self.api
-            .delete(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": NODE_NAME}}));
+            .delete(&json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": self.name()}}));
     }
 
     /// Boots without waiting. The API server shows the old statuses until kubelet replaces them.
     pub fn power_on(&mut self, boot: &Boot<'_>) {
-        self.script = self.disk.boot(&self.netns, &self.api, &self.dir, boot);
+        self.script = self
+            .disk
+            .boot(&self.netns, &self.api, &self.dir, self.identity, boot);
     }
 
     pub fn start_kube_proxy(&self) {
