@@ -1,0 +1,115 @@
+//! What a client asks one agent, and what that agent answers.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Flow, Timestamp, Verdict};
+
+/// The name of the container port on which an agent serves the routes below, on loopback only.
+pub const PORT_NAME: &str = "query";
+/// A GET with [`Query::to_path`] gives an [`Answer`].
+pub const FLOWS_ROUTE: &str = "/v1/flows";
+/// A GET gives what `fairlead status -o json` prints on the node.
+pub const STATUS_ROUTE: &str = "/v1/status";
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Query {
+    /// Keeps the flows with an end in this namespace.
+    pub namespace: Option<String>,
+    /// Keeps the flows that were denied, or would have been.
+    pub denied: bool,
+    /// Keeps the flows last seen at this time or later. Their counts stay whole.
+    pub since: Option<Timestamp>,
+}
+
+impl Query {
+    pub fn matches(&self, flow: &Flow) -> bool {
+        let has_end_in = |name| {
+            [&flow.from, &flow.to]
+                .iter()
+                .any(|end| end.namespace() == Some(name))
+        };
+        self.namespace.as_deref().is_none_or(has_end_in)
+            && (!self.denied || flow.verdict != Verdict::Allowed)
+            && self.since.is_none_or(|since| flow.last_seen >= since)
+    }
+
+    /// The namespace must be a valid name, which needs no escaping.
+    pub fn to_path(&self) -> String {
+        let namespace = self.namespace.as_ref().map(|name| format!("&namespace={name}"));
+        let since = self.since.map(|since| format!("&since={}", since.0));
+        format!(
+            "{FLOWS_ROUTE}?denied={}{}{}",
+            self.denied,
+            namespace.unwrap_or_default(),
+            since.unwrap_or_default()
+        )
+    }
+
+    /// Reads the part of a path behind the `?`. Unknown parameters are a later version's, and are ignored.
+    pub fn parse(parameters: &str) -> Result<Self, String> {
+        let mut query = Self::default();
+        for (key, value) in parameters.split('&').filter_map(|pair| pair.split_once('=')) {
+            let invalid = || format!("{value:?} is not a valid value of {key}");
+            match key {
+                "namespace" => query.namespace = Some(value.into()),
+                "denied" => query.denied = value.parse().map_err(|_| invalid())?,
+                "since" => query.since = Some(Timestamp(value.parse().map_err(|_| invalid())?)),
+                _ => {}
+            }
+        }
+        Ok(query)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Answer {
+    pub node: String,
+    /// `linux` or `windows`.
+    pub os: String,
+    /// The node's clock when it answered, or when it saved the record that was read from its disk.
+    pub time: Timestamp,
+    /// Why the node records nothing now. The flows that it recorded earlier are still given.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub not_recording: Option<String>,
+    /// When each namespace's allowed flows were recorded, whether or not it had pods on the node.
+    #[serde(default)]
+    pub recorded: BTreeMap<String, Coverage>,
+    /// By namespace. The empty name has the losses that may be any namespace's.
+    #[serde(default)]
+    pub losses: BTreeMap<String, Loss>,
+    pub flows: Vec<Flow>,
+}
+
+impl Answer {
+    pub fn lost(&self) -> u64 {
+        self.losses
+            .values()
+            .map(|loss| loss.count)
+            .fold(0, u64::saturating_add)
+    }
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Coverage {
+    /// Oldest first. Between two periods the label was off, or no agent was recording.
+    pub periods: Vec<Period>,
+    /// The last period has not ended.
+    pub ongoing: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Period {
+    pub from: Timestamp,
+    pub until: Timestamp,
+}
+
+/// Connections that the record lacks, because it or the kernel's buffer was full.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Loss {
+    pub count: u64,
+    pub last_lost: Timestamp,
+}
