@@ -5,6 +5,7 @@ mod chart;
 mod curl;
 mod fixture;
 mod generator;
+mod guardrails;
 mod load;
 mod peers;
 mod pod;

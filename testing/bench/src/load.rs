@@ -174,7 +174,7 @@ impl Load {
         )
     }
 
-    fn pod_at(self, index: usize, address: IpAddr) -> Object {
+    pub fn pod_at(self, index: usize, address: IpAddr) -> Object {
         let app = index % self.policies;
         let node = if index < self.local_pods {
             NODE.into()

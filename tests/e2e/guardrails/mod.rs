@@ -4,6 +4,7 @@ mod crd;
 pub mod fixture;
 mod npm;
 pub mod objects;
+mod packets;
 mod restart;
 mod start_gate;
 mod windows;

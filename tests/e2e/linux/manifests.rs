@@ -1,8 +1,9 @@
 //! Random objects of the model, written out as the manifests that mean the same.
 
+use fairlead_model::cluster_policy::{ClusterNetworkPolicy, ClusterPeer, ClusterRule};
 use fairlead_model::labels::{Labels, Operator, Selector};
-use fairlead_model::pod::{Lifecycle, Namespace, Pod};
-use fairlead_model::policy::{NetworkPolicy, Peer, PolicyRule};
+use fairlead_model::pod::{Lifecycle, Namespace, PeerNode, Pod};
+use fairlead_model::policy::{NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::Ports;
 use serde_json::{Value, json};
 
@@ -78,12 +79,79 @@ fn peer(peer: &Peer) -> Vec<Value> {
             .cidrs()
             .map(|cidr| objects::cidr(&cidr.to_string()))
             .collect(),
-        Peer::Pods(query) => {
-            vec![
-                json!({"namespaceSelector": selector(&query.namespaces), "podSelector": selector(&query.pods)}),
-            ]
-        }
+        Peer::Pods(query) => vec![pod_query(query)],
     }
+}
+
+pub fn node(node: &PeerNode) -> Value {
+    let addresses = Vec::from_iter(node.addresses.iter().map(ToString::to_string));
+    let addresses = Vec::from_iter(addresses.iter().map(String::as_str));
+    let manifest = crate::windows::objects::node(&node.name, &addresses);
+    objects::with(manifest, "metadata/labels", labels(&node.labels))
+}
+
+pub fn cluster_policy(policy: &ClusterNetworkPolicy) -> Value {
+    let rules = |rules: &[ClusterRule], key| {
+        Value::from_iter(rules.iter().filter_map(|rule| cluster_rule(rule, key)))
+    };
+    json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy",
+        "metadata": {"name": policy.name.name},
+        "spec": {
+            "tier": format!("{:?}", policy.tier), "priority": policy.priority,
+            "subject": {"pods": pod_query(&policy.subject)},
+            "ingress": rules(&policy.rules.ingress, "from"), "egress": rules(&policy.rules.egress, "to"),
+        },
+    })
+}
+
+/// `None` for one that matches nothing. No name is looked up, so domain names are left out.
+fn cluster_rule(rule: &ClusterRule, peers_key: &str) -> Option<Value> {
+    let peer = |peer: &ClusterPeer| match peer {
+        ClusterPeer::Pods(query) => vec![json!({"pods": pod_query(query)})],
+        ClusterPeer::Networks(addresses) => {
+            let cidrs = Vec::from_iter(addresses.cidrs().map(|cidr| cidr.to_string()));
+            cidrs.chunks(25).map(|cidrs| json!({"networks": cidrs})).collect()
+        }
+        ClusterPeer::Nodes(nodes) => vec![json!({"nodes": selector(nodes)})],
+        ClusterPeer::Domains(_) => Vec::new(),
+    };
+    let peers: Vec<_> = rule.peers.iter().flatten().flat_map(peer).collect();
+    let mut manifest = json!({"action": rule.action.name(), peers_key: peers});
+    if let Ports::Only(by_protocol) = &rule.ports {
+        let mut protocols = Vec::from_iter(
+            rule.named_ports
+                .iter()
+                .map(|name| json!({"destinationNamedPort": name})),
+        );
+        for (protocol, numbers) in by_protocol.iter() {
+            protocols.extend(numbers.ranges().map(|range| {
+                let port = match range.into_inner() {
+                    (start, end) if start == end => json!({"number": start}),
+                    (start, end) => json!({"range": {"start": start, "end": end}}),
+                };
+                json!({protocol.name().to_lowercase(): {"destinationPort": port}})
+            }));
+        }
+        manifest["protocols"] = (!protocols.is_empty()).then_some(protocols)?.into();
+    }
+    (!peers.is_empty()).then_some(manifest)
+}
+
+/// A policy whose rules match no pod, and are enough for the agent to resolve its tier's order.
+pub fn padding(tier: &str) -> Value {
+    let absent = |number| json!({"namespaces": {"matchLabels": {"absent": format!("n{number}")}}});
+    let peers = Value::from_iter((0..25).map(absent));
+    let rules = |key: &str| vec![json!({"action": "Accept", key: peers}); 2];
+    json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy",
+        "metadata": {"name": tier.to_lowercase()},
+        "spec": {"tier": tier, "priority": 1, "subject": {"namespaces": {}}, "ingress": rules("from"), "egress": rules("to")},
+    })
+}
+
+fn pod_query(query: &PodQuery) -> Value {
+    json!({"namespaceSelector": selector(&query.namespaces), "podSelector": selector(&query.pods)})
 }
 
 fn selector(selector: &Selector) -> Value {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 
 use fairlead_model::labels::Labels;
-use fairlead_model::pod::{Lifecycle, Namespace, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, PeerNode, Pod};
 use fairlead_model::ports::Protocol;
 use fairlead_model::{Change, Delta, ObjectName, Uid};
 use fairlead_policy_engine::{Cluster, Connection, Reason, TrafficPeer, evaluate};
@@ -24,6 +24,7 @@ use super::fixture::{FAILED_COMMITS, FAIRLEAD, Fixture, REPAIRS};
 use super::{manifests, ruleset};
 
 const CLUSTERS: u32 = 10;
+const CLUSTERS_WITH_TIERS: u32 = 12;
 const EDITS: usize = 2;
 /// Each comparison sends one in so many of all the probes, and the next moves on by one.
 const STRIDE: usize = 5;
@@ -38,6 +39,52 @@ fn routed_packets_and_hns_acls_agree_with_the_evaluator() {
 #[test]
 fn bridged_packets_and_hns_acls_agree_with_the_evaluator() {
     check(require!(Fixture::new(Topology::Bridged)), 1);
+}
+
+#[test]
+fn routed_packets_and_hns_acls_agree_with_the_evaluator_on_tiers() {
+    check_tiers(require!(Fixture::new(Topology::Routed)), 0);
+}
+
+#[test]
+fn bridged_packets_and_hns_acls_agree_with_the_evaluator_on_tiers() {
+    check_tiers(require!(Fixture::new(Topology::Bridged)), 1);
+}
+
+/// Every other cluster has long tiers.
+fn check_tiers(fixture: Fixture, share: usize) {
+    let mut runner = TestRunner::new(arbitrary::seeded(CLUSTERS_WITH_TIERS));
+    let mut comparison = Comparison::new(fixture);
+    for case in 0..runner.config().cases {
+        let cluster = || (history(), arbitrary::tiers::world());
+        let ((mut world, edits), tiers) =
+            [cluster(), cluster()].new_tree(&mut runner).unwrap().current()[share].clone();
+        world.policies = tiers.policies;
+        world.cluster_policies = tiers.cluster_policies;
+        for policy in world.cluster_policies.values_mut() {
+            // The agent takes no file that has an unreadable rule.
+            for rules in [&mut policy.rules.ingress, &mut policy.rules.egress] {
+                rules.retain(|rule| rule.peers.is_some());
+            }
+        }
+        world.nodes = tiers.nodes;
+        comparison.has_long_tiers = case % 2 == 1;
+        comparison.compare(&world);
+        for change in edits.into_iter().flatten() {
+            world.apply(change);
+        }
+        comparison.compare(&world);
+    }
+    // Two families, two directions, and an Accept or a Deny.
+    let by_tiers = comparison
+        .verdict_counts
+        .keys()
+        .filter(|kind| kind.contains("tier"));
+    assert_eq!(by_tiers.count(), 8, "{:#?}", comparison.verdict_counts);
+    assert_eq!(
+        comparison.fixture.count(FAILED_COMMITS) + comparison.fixture.count(REPAIRS),
+        0
+    );
 }
 
 /// `share` gives each test clusters of its own from the one seed.
@@ -108,6 +155,9 @@ struct Comparison {
     fixture: Fixture,
     /// The host of each pod that a random cluster can have. Without its pod, it is a stranger.
     pod_hosts: BTreeMap<Uid, Host>,
+    /// This host is the node `n2`, if the cluster has it.
+    outside: Host,
+    has_long_tiers: bool,
     probes: Vec<(Probe, Protocol)>,
     applied: Vec<Value>,
     /// The links of the local hosts stay, so a pod that has gone is left as a finished one.
@@ -122,7 +172,8 @@ impl Comparison {
     fn new(fixture: Fixture) -> Self {
         let local = LOCAL_PODS.map(|number| fixture.pod(number));
         let remote = [1, 2, 3, 4, 5].map(|number| fixture.remote_pod(number));
-        let others = [&remote[..], &[fixture.outside(9), fixture.node.clone()]].concat();
+        let outside = fixture.outside(9);
+        let others = [&remote[..], &[outside.clone(), fixture.node.clone()]].concat();
         let mut pairs = Vec::new();
         for pod in &local {
             pairs.extend(
@@ -156,6 +207,8 @@ impl Comparison {
         Self {
             fixture,
             pod_hosts: pod_hosts.collect(),
+            outside,
+            has_long_tiers: false,
             probes,
             applied: Vec::new(),
             past_pods: BTreeMap::new(),
@@ -199,6 +252,22 @@ impl Comparison {
         }
         self.applied
             .extend(world.policies.values().filter_map(manifests::policy));
+        self.applied
+            .extend(world.cluster_policies.values().map(manifests::cluster_policy));
+        if self.has_long_tiers {
+            self.applied.extend(["Admin", "Baseline"].map(manifests::padding));
+        }
+        let nodes = [(NODE, &self.fixture.node), ("n2", &self.outside)].map(|(name, host)| PeerNode {
+            name: name.into(),
+            labels: world
+                .nodes
+                .get(name)
+                .map(|node| node.labels.clone())
+                .unwrap_or_default(),
+            addresses: host.addresses().iter().copied().collect(),
+            is_unreadable: false,
+        });
+        self.applied.extend(nodes.iter().map(manifests::node));
         self.fixture.apply(self.applied.clone());
 
         ruleset::nft(
@@ -206,7 +275,10 @@ impl Comparison {
             &format!("flush ruleset\n{}", self.compile(&["nftables"])),
         );
         ruleset::assert_same_contents(self.fixture.netns(), &self.scratch);
-        self.compare_verdicts(&Cluster::new(&namespaces, world.policies.values()), &pods);
+        let cluster = Cluster::new(&namespaces, world.policies.values())
+            .with_cluster_policies(world.cluster_policies.values())
+            .with_nodes(&nodes);
+        self.compare_verdicts(&cluster, &pods);
     }
 
     fn compare_verdicts(&mut self, cluster: &Cluster<'_>, pods: &[Pod]) {
@@ -254,6 +326,14 @@ impl Comparison {
                 let by_acls =
                     is_local(own).is_none_or(|endpoint| acls_allow(endpoint, direction, peer, probe.traffic));
                 assert_eq!(by_acls, reason.allows(), "the ACLs of {own}, on {}", context());
+                if matches!(reason, Reason::Cluster(_)) {
+                    let kind = format!(
+                        "v6={} tier {direction} allowed={}",
+                        own.is_ipv6(),
+                        reason.allows()
+                    );
+                    *self.verdict_counts.entry(kind).or_default() += 1;
+                }
                 if matches!(reason, Reason::Allowed(_) | Reason::Denied(_)) {
                     let kind = format!(
                         "v6={} {protocol} {direction} allowed={}",

@@ -19,6 +19,7 @@ mod modes;
 mod rejection;
 mod rules;
 mod standby;
+mod tiers;
 mod uninstall;
 mod writes;
 

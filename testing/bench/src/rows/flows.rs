@@ -1,16 +1,18 @@
 //! The time to send a flow's first packet from pod to pod, through egress and ingress policy. The kernel
 //! carries it all the way within the sender's system call, unless a peer queues it for a process to evaluate.
 
+use std::fs;
 use std::net::UdpSocket;
 use std::time::{Duration, Instant};
 
 use anyhow::ensure;
 use fairlead_testkit::pods::{Traffic, assert_dropped};
-use fairlead_testkit::{MissingPrerequisite, TIMEOUT};
+use fairlead_testkit::{AgentSpec, MissingPrerequisite, TIMEOUT};
 
 use super::Figures;
 use crate::Context;
 use crate::fixture::{Fixture, Hosts};
+use crate::guardrails::{self, ACCEPTED_PORT};
 use crate::load::{Load, OPEN_PORT, apps, ingress_policy};
 use crate::peers::Running;
 use crate::prober::{drain, is_answered, sender};
@@ -121,13 +123,32 @@ pub fn measure(context: &Context<'_>) -> Figures {
         .iter()
         .map(|case| enforced(context, *case))
         .collect::<Result<Vec<_>, _>>()?;
+    let cluster_policies = context.size(100, 5);
+    let guarded = with_guardrails(context, cluster_policies)?;
     let mut bare = Path::new(&bare, OPEN_PORT, true);
     let mut paths: Vec<_> = cases
         .iter()
         .zip(&fixtures)
         .map(|(case, fixture)| case.paths(&fixture.hosts))
         .collect();
+    paths.push(
+        [OPEN_PORT, ACCEPTED_PORT]
+            .map(|port| Path::new(&guarded, port, true))
+            .into(),
+    );
     time(context, &mut bare, &mut paths, TIMEOUT).expect("the right verdict on every flow");
+    let through_guardrails = paths
+        .pop()
+        .into_iter()
+        .flatten()
+        .zip(["no match", "the last rule"]);
+    let through_guardrails = through_guardrails.map(|(path, outcome)| {
+        let name = format!("{cluster_policies} cluster policies of 25 rules: {outcome}");
+        Figure::new(name, median(&path.costs), "µs")
+            .with_baseline("conntrack alone", median(&bare.costs))
+            .samples(bare.costs.len())
+            .target(Target::TimesBaseline(2.0))
+    });
 
     let figures = |(case, paths): (&Case, &Vec<_>)| {
         let target = Target::TimesBaseline(if matches!(case, Case::ClusterWide(_)) {
@@ -139,7 +160,12 @@ pub fn measure(context: &Context<'_>) -> Figures {
             .into_iter()
             .map(move |figure| figure.target(target))
     };
-    Ok(cases.iter().zip(&paths).flat_map(figures).collect())
+    Ok(cases
+        .iter()
+        .zip(&paths)
+        .flat_map(figures)
+        .chain(through_guardrails)
+        .collect())
 }
 
 pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Result<Vec<Figure>> {
@@ -188,6 +214,29 @@ fn enforced(context: &Context<'_>, case: Case) -> Result<Fixture, MissingPrerequ
             .probes(&fixture.hosts.server, Traffic::Udp(FIRST_PORT)),
     );
     Ok(fixture)
+}
+
+/// The agent reads manifests, since the generator serves no custom resource definition for these policies.
+fn with_guardrails(context: &Context<'_>, count: usize) -> Result<Hosts, MissingPrerequisite> {
+    let hosts = Hosts::new()?;
+    let load = Load {
+        pods: context.size(5_000, 20),
+        ..context.standard_load()
+    };
+    let policies = guardrails::policies(count, load)
+        .into_iter()
+        .map(|policy| policy.to_string());
+    let items = Vec::from_iter(load.objects().map(|object| object.json).chain(policies));
+    let manifests = hosts.node().dir().join("cluster.json");
+    let list = format!(
+        r#"{{"apiVersion":"v1","kind":"List","items":[{}]}}"#,
+        items.join(",\n")
+    );
+    fs::write(&manifests, list).expect("write the manifests");
+    let spec = AgentSpec::new(hosts.node(), &context.options.fairlead);
+    spec.manifests(manifests).start().wait_ready();
+    assert_dropped(&hosts.stranger.probes(&hosts.server, Traffic::Udp(OPEN_PORT)));
+    Ok(hosts)
 }
 
 fn time<'a>(

@@ -10,7 +10,8 @@ use std::time::{Duration, Instant};
 use fairlead_testkit::TIMEOUT;
 use serde_json::{Value, json};
 
-use crate::load::{self, NODE, OPEN_PORT, Object, SERVER};
+use crate::guardrails;
+use crate::load::{self, Kind, Load, NODE, OPEN_PORT, Object, SERVER};
 use crate::report::{Figure, Target, median, millis};
 use crate::rows::growth::CASES as GROWTH;
 use crate::tenant::Shape;
@@ -40,6 +41,20 @@ pub fn measure(context: &Context<'_>) -> Vec<Figure> {
             .target(Target::TimesBaseline(3.0)),
     ];
 
+    let policies = context.size(100, 5);
+    let [with, without] = [policies, 0].map(|count| {
+        compile(
+            fairlead,
+            &write_input(dir.path(), count, with_guardrails(peers, count)),
+        )
+    });
+    let name = format!("{peers} peers and {policies} cluster policies of 25 rules");
+    figures.extend([
+        Figure::new(format!("compile, {name}: CPU"), with.cpu_millis, "ms")
+            .with_baseline("none", without.cpu_millis),
+        Figure::new(format!("ACLs for {name}"), with.acl_bytes as f64 / 1000.0, "kB"),
+    ]);
+
     for (shape, small) in context.size(&GROWTH[..], &[(Shape::Policies, 2)]) {
         let inputs = [*small, 10 * small].map(|count| {
             write_input(
@@ -65,6 +80,25 @@ pub fn measure(context: &Context<'_>) -> Vec<Figure> {
         figures.push(figure("memory", "MiB", |run| run.peak_mebibytes));
     }
     figures
+}
+
+/// No two of the peers' addresses are adjacent, and the probe `server` is the node's only pod.
+fn with_guardrails(peers: u32, policies: usize) -> Vec<Object> {
+    let load = Load {
+        pods: 0,
+        local_pods: 0,
+        ..Load::STANDARD
+    };
+    let peer = |index: u32| {
+        let address = Ipv4Addr::from_bits(Ipv4Addr::new(198, 19, 0, 0).to_bits() + 2 * index);
+        load.pod_at(index as usize, address.into())
+    };
+    let policies = guardrails::policies(policies, load).into_iter();
+    load.objects()
+        .filter(|object| object.name != "client")
+        .chain((0..peers).map(peer))
+        .chain(policies.map(|policy| Object::new(Kind::Policy, policy)))
+        .collect()
 }
 
 /// Each policy's selector differs, and matches every peer.
