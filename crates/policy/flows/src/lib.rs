@@ -2,10 +2,12 @@
 
 mod answer;
 mod flow;
+mod record;
 mod time;
 
 pub use answer::{Answer, Coverage, FLOWS_ROUTE, Loss, PORT_NAME, Period, Query, STATUS_ROUTE};
 pub use flow::{Cause, End, Flow, FlowPort, SeenAt, Verdict};
+pub use record::{Filter, NodeState, Record};
 pub use time::Timestamp;
 
 /// With the value `true` on a namespace, its allowed flows are recorded too.

@@ -1,0 +1,49 @@
+//! The merged record of several nodes, as `fairlead flows -o json` prints it and `--flows` reads it.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Coverage, Flow, Loss, Timestamp};
+
+/// Only `flows` is required, so that other tools can write one.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Record {
+    pub flows: Vec<Flow>,
+    /// The number of connections that the record lacks.
+    #[serde(default)]
+    pub lost: u64,
+    /// The same by namespace. The empty name has the losses that may be any namespace's.
+    #[serde(default)]
+    pub losses: BTreeMap<String, Loss>,
+    /// When each namespace's allowed flows were recorded. `None` if the writer does not say.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub recorded: Option<BTreeMap<String, Coverage>>,
+    #[serde(default)]
+    pub filter: Filter,
+    /// Every node that was meant to answer.
+    #[serde(default)]
+    pub nodes: Vec<NodeState>,
+}
+
+/// The options that kept flows out of a [`Record`].
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Filter {
+    pub namespace: Option<String>,
+    pub denied: bool,
+    pub since: Option<Timestamp>,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+pub struct NodeState {
+    pub name: String,
+    /// `linux` or `windows`.
+    pub os: String,
+    /// Why the node did not answer.
+    pub error: Option<String>,
+    /// Why it records nothing now.
+    pub not_recording: Option<String>,
+}
