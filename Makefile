@@ -7,7 +7,7 @@ CLIPPY := $(CARGO) clippy --locked --workspace --all-targets
 WEB_TOOL := . scripts/env.sh && cd src/html/page && "$$FAIRLEAD_WEB_TOOLS"/node_modules/.bin
 SCRIPTS = $(shell find . -name '*.sh' -not -path './target/*' -not -path './.git/*')
 
-.PHONY: help demo quick lint test bench audit dist
+.PHONY: help demo quick lint test bench fuzz audit dist
 .NOTPARALLEL:
 
 help: ## List the targets
@@ -35,7 +35,7 @@ lint: ## Run rustfmt, shellcheck, actionlint, Biome, tsc, cargo-deny, and clippy
 	$(CLIPPY) $(WINDOWS) -- -D warnings
 
 test: lint ## Lint, cross-build for Windows and run every test
-	@scripts/setup.sh wine kubernetes node vm chart image browser
+	@scripts/setup.sh wine kubernetes dns node vm chart image browser
 	$(CARGO) build --locked $(WINDOWS) --package fairlead --package fairlead-hcn-standin
 	$(CARGO) test --locked --workspace --no-fail-fast
 
@@ -48,6 +48,15 @@ bench: ## Measure a release build; ROWS=memory,flows chooses rows, PEERS=NAME=PA
 		scripts/sandbox.sh "$$CARGO_TARGET_DIR/debug/examples/fairlead-bench" \
 		$(or $(FAIRLEAD),"$$out"/dist/fairlead-linux-*) --out "$(or $(OUT),$$out)" \
 		$(if $(ROWS),--rows $(ROWS)) $(if $(PEERS),--peers "$(PEERS)") $(FLAGS)
+
+# The corpus and any failing input stay in the cache. Link-time optimisation would drop the coverage counters.
+fuzz: ## Fuzz the DNS parser and TCP reassembly; DURATION=180 sets the seconds
+	@scripts/setup.sh base fuzz
+	. scripts/env.sh && out=$$CARGO_TARGET_DIR/fuzz && \
+		cargo run --locked --package fairlead-fuzz -- "$$out/corpus" && \
+		CARGO_PROFILE_RELEASE_LTO=false CARGO_PROFILE_RELEASE_STRIP=false \
+		cargo +nightly fuzz run --fuzz-dir testing/fuzz --target-dir "$$out" dns "$$out/corpus" -- \
+		-artifact_prefix="$$out/" -max_total_time=$(or $(DURATION),180) -timeout=10 -print_final_stats=1
 
 audit: ## Check the dependencies against the RustSec advisories
 	@scripts/setup.sh checks

@@ -13,6 +13,8 @@
 #   windows     MinGW, and Rust's standard library for Windows
 #   wine        Wine, and a DLL that Rust programs need there
 #   kubernetes  etcd and kube-apiserver
+#   dns         dnsmasq and curl
+#   fuzz        a C++ compiler, a nightly Rust toolchain and cargo-fuzz
 #   node        kube-proxy, containerd and the CNI plugins; the kubelet too, if this machine can host it: see node.sh
 #   vm          QEMU, and Debian's kernel for it to boot: see vm/boot.sh
 #
@@ -200,6 +202,20 @@ setup_kubernetes() {
     release_provide etcd kube-apiserver
 }
 
+# Unlike the package dnsmasq, this one starts no service.
+setup_dns() {
+    apt_provide dnsmasq:dnsmasq-base curl:curl,ca-certificates
+}
+
+setup_fuzz() {
+    apt_provide c++:g++
+    have rustup || die "fuzzing needs rustup, for a nightly toolchain"
+    rustup run nightly rustc --version &>/dev/null || rustup toolchain install nightly --profile minimal
+    have cargo-fuzz && return
+    cargo install --quiet --locked --debug --root "$scratch/fuzz" cargo-fuzz
+    publish "$scratch/fuzz/bin/cargo-fuzz"
+}
+
 setup_node() {
     local obstacle
     # Some tests run kube-proxy or the CNI plugins without a kubelet.
@@ -330,7 +346,7 @@ download_release() { # PROGRAM DIR
     tar -xzf "$2/$archive" -C "$2" --no-same-owner --no-anchored --transform 's|.*/||' "$1"
 }
 
-usage="usage: setup.sh base|lint|checks|web|browser|chart|image|windows|wine|kubernetes|node|vm..."
+usage="usage: setup.sh base|lint|checks|web|browser|chart|image|windows|wine|kubernetes|dns|fuzz|node|vm..."
 [ $# -ge 1 ] || die "$usage"
 PATH=$PATH:${CARGO_HOME:-$HOME/.cargo}/bin
 have cargo || die "install Rust first, for example with rustup"

@@ -10,6 +10,7 @@ mod chart;
 mod cni;
 mod demo;
 mod doctor;
+mod domain_names;
 mod guardrails;
 mod ipam;
 mod kubelet;

@@ -8,8 +8,13 @@ mod seeds;
 mod target;
 
 #[cfg(fuzzing)]
-libfuzzer_sys::fuzz_target!(|input: &[u8]| {
+libfuzzer_sys::fuzz_target!(|input: &[u8]| -> libfuzzer_sys::Corpus {
     target::run(input);
+    // Floods are slow, and would take nearly all of the time if they were kept and mutated.
+    match input {
+        [target::FLOOD, ..] => libfuzzer_sys::Corpus::Reject,
+        _ => libfuzzer_sys::Corpus::Keep,
+    }
 });
 
 #[cfg(not(fuzzing))]

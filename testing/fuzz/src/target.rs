@@ -13,7 +13,11 @@ const POD_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0, 0, 0, 0, 0, 0x10);
 const PATTERNS: [&str; 2] = ["api.example.com", "*.cdn.test"];
 const SMALL_BUDGET: usize = 4;
 const MAX_PAYLOAD: usize = 65_000;
+/// In bytes, of which each segment costs a 300th at least. That is just past both limits, and keeps runs short.
+const MAX_WORK: usize = 400_000;
 
+/// The first byte of an input whose segments are multiplied.
+pub const FLOOD: u8 = 0xfe;
 pub const FIN: u8 = 1;
 pub const SYN: u8 = 2;
 const RST: u8 = 4;
@@ -27,23 +31,27 @@ pub fn run(input: &[u8]) -> usize {
     match mode % 4 {
         0 => node.receive(rest),
         1 => node.receive(&udp(rest)),
-        2 => arbitrary_segments(&mut node, rest),
+        2 => arbitrary_segments(&mut node, rest, *mode == FLOOD),
         _ => return compare_tcp_with_udp(rest).unwrap_or(0),
     }
     assert!(node.installed.len() <= SMALL_BUDGET);
     node.installed.len()
 }
 
-/// Each segment has a port, flags, a sequence number, a length and data. It can be repeated on further ports
-/// and padded, so that a short input reaches the limits on streams and bytes.
-fn arbitrary_segments(node: &mut Node, mut input: &[u8]) {
-    let mut budget = 600;
+/// Each segment has a port, flags, a sequence number, a length and data. In a flood, it is repeated on further
+/// ports and padded, so that a short input reaches the limits on streams and bytes.
+fn arbitrary_segments(node: &mut Node, mut input: &[u8], is_flood: bool) {
+    let mut budget = MAX_WORK;
     while let Some((&[port, repeats, flags, a, b, c, d, padding, length], rest)) = input.split_first_chunk() {
+        let (repeats, padding) = if is_flood { (repeats, padding) } else { (0, 0) };
         let (data, rest) = rest.split_at(rest.len().min(length.into()));
         let data = [data, &vec![0xff; usize::from(padding) * 250]].concat();
-        for port in (u16::from(port)..).take(budget.min(usize::from(repeats) + 1)) {
+        for port in (u16::from(port)..).take(usize::from(repeats) + 1) {
+            let Some(left) = budget.checked_sub(data.len().max(MAX_WORK / 300)) else {
+                return;
+            };
+            budget = left;
             node.receive(&tcp(port, flags, u32::from_be_bytes([a, b, c, d]), &data));
-            budget -= 1;
         }
         input = rest;
     }

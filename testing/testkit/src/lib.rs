@@ -20,6 +20,8 @@ pub mod arbitrary;
 mod browser;
 #[cfg(target_os = "linux")]
 pub mod cns;
+#[cfg(target_os = "linux")]
+pub mod dns;
 mod files;
 #[cfg(target_os = "linux")]
 pub mod hns;

@@ -39,7 +39,7 @@ pub const NODE_V6: Ipv6Addr = Ipv6Addr::new(0x2001, 0xdb8, 0xf, 0, 0, 0, 0, 4);
 pub const LOCAL_SUBNETS: [&str; 2] = ["198.18.0.0/24", "2001:db8::/64"];
 
 const GATEWAY: [&str; 2] = ["198.18.0.254", "fe80::1"];
-const ROUTER: [&str; 2] = ["198.51.100.1", "2001:db8:f::1"];
+pub(crate) const ROUTER: [&str; 2] = ["198.51.100.1", "2001:db8:f::1"];
 /// Duplicate detection would hold up neighbour discovery for a second or two.
 const NO_DAD: &str = "echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad";
 

@@ -18,7 +18,7 @@ pub mod first_packet;
 mod limits;
 pub mod link_scope;
 mod local_dns;
-mod neighbours;
+pub mod neighbours;
 mod node_addresses;
 mod operating;
 mod preflight;
