@@ -68,7 +68,7 @@ fn every_row_runs_and_reports_its_figures() {
         "memory start flows latency churn iptables kernel events idle address growth tenants hns"
     );
     assert_eq!(rows_on("kube-apiserver"), "memory start api latency idle address");
-    assert_eq!(rows_on("none"), "commands snat");
+    assert_eq!(rows_on("none"), "commands snat dns");
 
     for measurement in measurements {
         assert!(

@@ -47,7 +47,8 @@ pub fn draw(report: &Report) -> String {
 }
 
 fn own_bar(figure: &Figure, y: usize) -> Option<String> {
-    let share = figure.value / figure.limit()?;
+    // A target can be zero.
+    let share = figure.value / figure.limit()?.max(f64::MIN_POSITIVE);
     let words = figure.against_target()?;
     let name = &figure.name;
     let (colour, verdict) = if share <= 1.0 {

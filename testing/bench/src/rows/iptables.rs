@@ -52,7 +52,7 @@ pub fn measure(context: &Context<'_>) -> Figures {
 }
 
 /// Returns milliseconds. A full restore needs a larger netlink buffer than a user namespace allows.
-fn time(node: &Netns, command: &[&str]) -> Result<f64, MissingPrerequisite> {
+pub(super) fn time(node: &Netns, command: &[&str]) -> Result<f64, MissingPrerequisite> {
     node.enter(|| {
         let start = Instant::now();
         let output = Command::new("timeout").arg(MAX_SECONDS).args(command).output();

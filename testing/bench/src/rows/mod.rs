@@ -6,6 +6,7 @@ mod churn;
 mod commands;
 pub(super) mod cpu;
 mod diff;
+mod dns;
 pub(super) mod flows;
 mod growth;
 mod hns;
@@ -44,6 +45,7 @@ pub enum Row {
     Tenants,
     Commands,
     Snat,
+    Dns,
     Hns,
 }
 
@@ -65,6 +67,7 @@ impl Row {
             Self::Tenants => tenants::measure(context),
             Self::Commands => commands::measure(context),
             Self::Snat => snat::measure(context),
+            Self::Dns => dns::measure(context),
             Self::Hns => hns::measure(context),
         }
     }
@@ -86,6 +89,7 @@ impl Row {
             Self::Tenants => "Another namespace beside a large policy",
             Self::Commands => "Commands at ten times the input",
             Self::Snat => "SNAT beside other rules",
+            Self::Dns => "Egress by domain name",
             Self::Hns => "HNS writes and ACLs",
         }
     }
@@ -104,7 +108,7 @@ impl Row {
 
     pub(super) fn server(self, is_real: bool) -> &'static str {
         match self {
-            Self::Commands | Self::Snat => "none",
+            Self::Commands | Self::Snat | Self::Dns => "none",
             _ if is_real => "kube-apiserver",
             _ => "generator",
         }
