@@ -181,7 +181,10 @@ impl DomainNames {
         self.table.probe(&mut table.kernel)?;
         let queue = match &mut self.queue {
             Some(queue) => queue,
-            none => none.insert(QueueThread::start(self.learned.clone())?),
+            none => {
+                QueueTable::pause(&mut table.kernel)?;
+                none.insert(QueueThread::start(self.learned.clone())?)
+            }
         };
         let selection = plan::selection(&table.plan, &self.pods, &table.node);
         let writer = (self.table).write(

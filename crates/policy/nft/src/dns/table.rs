@@ -1,12 +1,14 @@
 //! Keeps the table `inet fairlead-dns`. It is apart from the main table, so that a kernel that cannot queue
 //! still isolates pods.
 
+use fairlead_model::dns::PROTOCOLS;
+
 use crate::bridge_ports::commit;
 use crate::encode::dns::{self as encode, QueueStatement, Selection, WATCHDOG_SET};
 use crate::enforcer::Stats;
 use crate::kernel::{Kernel, Nftables, TableId};
 use crate::loopback::SetWriter;
-use crate::state::TableState;
+use crate::state::{Element, TableState};
 use crate::{Error, diff, probe};
 
 const FEATURE: &str = "nft_queue (CONFIG_NFT_QUEUE), or nft_compat with the NFQUEUE target";
@@ -29,6 +31,21 @@ impl QueueTable {
             kernel.dry_run(probe::SCRATCH_TABLE, &diff::replacement(&table))
         })?;
         Ok(*self.statement.insert(statement))
+    }
+
+    /// Stops an earlier run's rules from queueing, since the kernel drops packets while a queue is half set up.
+    pub fn pause(kernel: &mut Kernel) -> Result<(), Error> {
+        kernel.with_table(TableId::DNS, |kernel| {
+            let writer = SetWriter::new(&kernel.read()?)?;
+            for protocol in PROTOCOLS {
+                let element = Element::new([protocol.number()]);
+                if let Some(message) = writer.message(WATCHDOG_SET, &element, false) {
+                    // The renewal that follows reports a failure of the same kind.
+                    _ = kernel.send_message(&message);
+                }
+            }
+            Ok(())
+        })
     }
 
     /// Returns the writer of the watchdog's set, if that may have changed.

@@ -249,6 +249,14 @@ impl Enforcer {
             names.before_write(&mut self.table);
         }
         self.table_error = self.converge_table().err();
+        // This comes before the queue is opened, because its first dry run would drop the answers being held.
+        let table = &mut self.table;
+        let ports = match &self.table_error {
+            None => {
+                (self.bridge_ports).converge(&mut table.kernel, &table.plan, &table.retained, &mut self.stats)
+            }
+            Some(error) => Err(error.clone()),
+        };
         if let Some(names) = &mut self.domain_names {
             names.after_write(&mut self.table, &mut self.stats, now);
         }
@@ -258,9 +266,6 @@ impl Enforcer {
         if self.table.degraded.is_some() {
             self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
-        let table = &mut self.table;
-        let ports =
-            (self.bridge_ports).converge(&mut table.kernel, &table.plan, &table.retained, &mut self.stats);
         let table = &self.table;
         let learned = self.domain_names.as_ref().map(DomainNames::learned);
         let swept = self.flows.sweep(

@@ -21,6 +21,8 @@ use crate::dns::{learned_key, learned_set_name};
 
 const NAME: &str = "api.example.com";
 const HELD: &str = "fairlead_dns_answers_held_total";
+const LEARNED: &str = "fairlead_dns_addresses_learned_total";
+const WRITE_FAILURES: &str = "fairlead_dns_write_failures_total";
 
 #[test]
 fn an_answer_opens_its_addresses_to_one_pod_with_no_commit() {
@@ -58,7 +60,7 @@ fn an_answer_opens_its_addresses_to_one_pod_with_no_commit() {
             (0, 0),
             "learning passed for drift"
         );
-        assert_eq!(node.metric("fairlead_dns_write_failures_total"), 0);
+        assert_eq!(node.metric(WRITE_FAILURES), 0);
         assert!(
             node.nft("list ruleset")
                 .contains(&format!("{from} . {to} timeout 1h"))
@@ -119,7 +121,7 @@ fn an_address_expires_and_is_not_inherited_and_nothing_is_left_without_a_rule() 
     node.set_pod("first", &client, &[NAME]);
     node.look_up(&client, NAME, &server, 300);
     node.look_up(&client, NAME, &brief, 0);
-    assert_eq!(node.metric("fairlead_dns_addresses_learned_total"), 4);
+    assert_eq!(node.metric(LEARNED), 4);
     wait_until("the address to expire", TIMEOUT, || {
         node.explain(&client, &brief) == [Some(false); 2]
     });
