@@ -3,6 +3,7 @@
 //! Emulation makes every process slow to start, so each test puts one node through several scenarios.
 
 mod conntrack;
+mod domain_names;
 mod ipvs;
 mod isolation;
 mod links;
