@@ -35,7 +35,7 @@ use std::path::PathBuf;
 pub use self::diagnostic::{Diagnostic, DiagnosticKind, LoadError, Location};
 pub use self::kinds::Purpose;
 pub use self::origin::{IGNORE_ANNOTATION, Origin};
-pub use self::overlay::OmittedPolicy;
+pub use self::overlay::{OmittedPolicy, PruneScope};
 pub use self::reader::Reader;
 pub use self::snapshot::{PolicyLocations, Snapshot};
 pub use self::watch::{FirstLoad, watch};

@@ -65,6 +65,30 @@ pub struct OmittedPolicy {
     pub is_prunable: bool,
 }
 
+/// The policies that pruning may delete.
+pub struct PruneScope<'a> {
+    /// `None` is the whole cluster.
+    pub namespaces: Option<BTreeSet<String>>,
+    /// Namespaces, and policies as `NAMESPACE/NAME` or, with no namespace, `KIND/NAME`.
+    pub kept: &'a [String],
+}
+
+impl PruneScope<'_> {
+    fn covers(&self, kind: &str, namespace: Option<&str>, name: &str) -> bool {
+        let parent = namespace.unwrap_or(kind);
+        let is_kept = |kept: &String| kept == parent || kept.split_once('/') == Some((parent, name));
+        !self.kept.iter().any(is_kept)
+            && self
+                .namespaces
+                .as_ref()
+                .is_none_or(|listed| listed.contains(parent))
+    }
+
+    fn covers_policy(&self, name: &ObjectName) -> bool {
+        self.covers("NetworkPolicy", Some(&name.namespace), &name.name)
+    }
+}
+
 impl Snapshot {
     /// Returns the namespaces that the files declare or have an object in.
     pub fn namespaces_in_files(&self) -> BTreeSet<String> {
@@ -79,26 +103,25 @@ impl Snapshot {
         namespaces.map(String::from).collect()
     }
 
-    /// As with kubectl, only the policies of some `namespaces` are prunable.
-    pub fn omitted_policies(&self, namespaces: &BTreeSet<String>) -> Vec<OmittedPolicy> {
+    pub fn omitted_policies(&self, scope: &PruneScope<'_>) -> Vec<OmittedPolicy> {
         let names = self.policies.iter().map(|policy| &policy.name);
         let omitted = names
             .filter(|name| self.location(name, None).file.is_none())
             .map(|name| OmittedPolicy {
                 name: name.clone(),
-                is_prunable: namespaces.contains(&*name.namespace),
+                is_prunable: scope.covers_policy(name),
             });
         omitted.collect()
     }
 
-    /// Deletes the cluster's policies in `namespaces` that the files omit, those of unsupported kinds included.
-    pub fn prune(&mut self, namespaces: &BTreeSet<String>) {
+    /// Deletes the cluster's policies in `scope` that the files omit, those of unsupported kinds included.
+    pub fn prune(&mut self, scope: &PruneScope<'_>) {
         self.policies.retain(|policy| {
             let is_in_file = self
                 .locations
                 .get(&policy.name)
                 .is_some_and(|found| found.policy.file.is_some());
-            is_in_file || !namespaces.contains(&*policy.name.namespace)
+            is_in_file || !scope.covers_policy(&policy.name)
         });
 
         let unsupported = self
@@ -109,10 +132,7 @@ impl Snapshot {
         let in_files: BTreeSet<_> = in_files.filter_map(|warning| warning.object.as_ref()).collect();
         self.unsupported.found.retain(|policy, _| {
             in_files.contains(&policy.to_string())
-                || policy
-                    .namespace
-                    .as_ref()
-                    .is_none_or(|name| !namespaces.contains(name))
+                || !scope.covers(policy.kind.name, policy.namespace.as_deref(), &policy.name)
         });
     }
 }

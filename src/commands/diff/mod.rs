@@ -8,9 +8,9 @@ use std::path::PathBuf;
 
 use anyhow::ensure;
 use clap::ValueEnum;
-use fairlead_manifests::{Location, OmittedPolicy, Purpose, Snapshot};
+use fairlead_manifests::{Location, OmittedPolicy, PruneScope, Purpose, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::{Diff, DiffSide};
+use fairlead_policy_analysis::{Diff, DiffSide, Enforcement};
 use serde::Serialize;
 
 use self::page::Section;
@@ -29,7 +29,8 @@ const CHANGED_UNREAD: &str =
     "These were not read and may have changed, so they may open or close any connection";
 const KEPT: &str = "In the cluster and not in the files; taken to stay, unless you pass --prune";
 const PRUNED: &str = "In the cluster and not in the files; taken to be deleted";
-const ELSEWHERE: &str = "In namespaces that the files do not touch; taken to stay";
+const ELSEWHERE: &str = "In the cluster and not in the files; taken to stay, because of --keep or -n";
+const WEAKENED: &str = "These nodes enforce less than before, which may open any connection";
 const INCOMPLETE: Rule = Rule {
     code: "incomplete",
     summary: "Something may have changed that the comparison does not cover.",
@@ -62,9 +63,13 @@ pub struct Args {
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
 
-    /// With "cluster+PATH", delete the policies that PATH omits from the namespaces that it touches
+    /// With "cluster+PATH", delete the policies that PATH omits; with -n, only in the namespaces that it touches
     #[arg(long)]
     prune: bool,
+
+    /// What --prune leaves alone, because something else manages it: a namespace, or a policy as diff names it
+    #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "prune")]
+    keep: Vec<String>,
 
     /// Which differences give exit code 1
     #[arg(long, value_enum, default_value = "any", value_name = "CHANGE")]
@@ -102,6 +107,7 @@ struct Json<'a> {
     omitted_policies: Vec<OmittedJson>,
     changed_unsupported_policies: Vec<PolicyJson<'a>>,
     changed_not_read: &'a BTreeSet<&'a str>,
+    weakened_nodes: &'a [&'a str],
     #[serde(flatten)]
     caveats: &'a Caveats<'a>,
 }
@@ -150,6 +156,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let unsupported = Unsupported(&diff.unsupported);
     let caveats = Caveats::of(&[&old, &new]);
     let changed_not_read = old.inventory.changed_gaps(&new.inventory);
+    let [before, after] = [&old, &new].map(|side| Enforcement::new(&side.nodes, &side.pods, &side.inventory));
+    let weakened = after.weakened_since(&before);
     let omitted_lines = |is_prunable| {
         let names = omitted.iter().filter(|policy| policy.is_prunable == is_prunable);
         unsupported::first_lines(Vec::from_iter(names.map(|policy| &policy.name)).into_iter())
@@ -173,6 +181,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             unsupported::first_lines(changed_not_read.iter()),
             &INCOMPLETE,
         ),
+        (WEAKENED, unsupported::first_lines(weakened.iter()), &INCOMPLETE),
     ];
     let notes = notes.iter().filter(|(_, lines, _)| !lines.is_empty());
     let opened = Section {
@@ -194,6 +203,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let no_change = (diff.opened.is_empty() && diff.closed.is_empty()).then(|| {
         let scope = if !changed_not_read.is_empty() {
             " by what could be read"
+        } else if !weakened.is_empty() {
+            " by the policies"
         } else if diff.unsupported.is_empty() {
             ""
         } else {
@@ -204,7 +215,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let summary = page::summary(&diff.opened, &diff.closed);
     let fails_on_opened = matches!(args.fail_on, FailOn::Any | FailOn::Opened);
     let fails_on_closed = matches!(args.fail_on, FailOn::Any | FailOn::Closed);
-    let is_complete = diff.is_complete && changed_not_read.is_empty();
+    let is_complete = diff.is_complete && changed_not_read.is_empty() && weakened.is_empty();
     let fails_as_incomplete = !is_complete && !matches!(args.fail_on, FailOn::None);
     let findings = || {
         let level = |fails| if fails { Level::Error } else { Level::Warning };
@@ -261,6 +272,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             })),
             changed_unsupported_policies: diff.changed_unsupported.iter().map(PolicyJson::from).collect(),
             changed_not_read: &changed_not_read,
+            weakened_nodes: &weakened,
             caveats: &caveats,
         }))?,
         Format::Text => {
@@ -311,13 +323,19 @@ impl Args {
         if !is_overlay(sources) {
             return Ok((snapshot, Vec::new()));
         }
-        let mut namespaces = snapshot.namespaces_in_files();
-        if namespaces.is_empty() || self.namespace.is_some() {
-            namespaces.insert(read.namespace);
-        }
-        let omitted = snapshot.omitted_policies(&namespaces);
+        // The files cannot show that a namespace's directory was deleted, so by default they speak for all.
+        let namespaces = self.namespace.as_ref().map(|name| {
+            let mut namespaces = snapshot.namespaces_in_files();
+            namespaces.insert(name.clone());
+            namespaces
+        });
+        let scope = PruneScope {
+            namespaces,
+            kept: &self.keep,
+        };
+        let omitted = snapshot.omitted_policies(&scope);
         if self.prune {
-            snapshot.prune(&namespaces);
+            snapshot.prune(&scope);
         }
         Ok((snapshot, omitted))
     }

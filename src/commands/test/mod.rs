@@ -1,5 +1,6 @@
 //! `fairlead test`
 
+mod doubts;
 mod file;
 
 use std::fs;
@@ -7,14 +8,15 @@ use std::path::PathBuf;
 
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
-use fairlead_manifests::{Location, Purpose, Snapshot};
-use fairlead_model::policy::{Direction, NetworkPolicy};
+use fairlead_manifests::{Location, Purpose};
+use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
+use fairlead_policy_analysis::Cause;
 use fairlead_policy_analysis::assertions::{Checker, Failure};
 use fairlead_policy_analysis::explain::Resolver;
-use fairlead_policy_analysis::{Cause, Enforcement};
 use serde::Serialize;
 
+use self::doubts::Doubt;
 use self::file::File;
 use super::causes::{CauseJson, Locator, rule_path};
 use super::caveats::Caveats;
@@ -46,6 +48,10 @@ pub struct Args {
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
 
+    /// Let neverReaches pass although a chart or the like was not read, and may allow the connection
+    #[arg(long)]
+    ignore_unread: bool,
+
     /// How to print the result
     #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT")]
     output: Format,
@@ -64,8 +70,8 @@ struct Outcome<'a> {
     location: Location,
     must_reach: bool,
     failure: Option<Failure<'a>>,
-    /// It fails only because of the agents' modes.
-    is_unenforced: bool,
+    /// It fails only because of this.
+    doubt: Option<Doubt>,
 }
 
 #[derive(Serialize)]
@@ -99,17 +105,24 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         node_local_addresses: &[],
     };
 
-    let enforced = without_unenforced_policies(&snapshot);
-    let enforced = enforced
-        .as_ref()
-        .map(|snapshot| input::quiet_cluster_view(snapshot, Ports::NONE));
+    let doubts = [Doubt::Unenforced]
+        .into_iter()
+        .chain((!args.ignore_unread).then_some(Doubt::Unread));
+    let worst_cases = Vec::from_iter(doubts.filter_map(|doubt| Some((doubt, doubt.worst_case(&snapshot)?))));
+    let worst_cases = Vec::from_iter(
+        worst_cases
+            .iter()
+            .map(|(doubt, snapshot)| (*doubt, input::quiet_cluster_view(snapshot, Ports::NONE))),
+    );
 
     let mut outcomes = Vec::new();
     let mut errors = Vec::new();
     progress::during("Checking the assertions".into(), || {
-        let as_enforced = enforced
-            .as_ref()
-            .map(|view| Checker::new(view, pod_cidrs.clone()));
+        let in_doubt = Vec::from_iter(
+            worst_cases
+                .iter()
+                .map(|(doubt, view)| (*doubt, Checker::new(view, pod_cidrs.clone()))),
+        );
         let checker = Checker::new(&view, pod_cidrs);
         for statement in &file.assertions {
             let location = Location {
@@ -118,26 +131,24 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             };
             let name = statement.value.to_string();
             let checked = statement.value.resolve(&resolver).and_then(|assertion| {
-                let mut failure = checker.check(&assertion)?;
-                let as_enforced = as_enforced
-                    .as_ref()
-                    .filter(|_| failure.is_none() && !assertion.must_reach);
-                if let Some(checker) = as_enforced {
-                    failure = checker.check(&assertion)?;
+                let failure = checker.check(&assertion)?;
+                for (doubt, checker) in in_doubt
+                    .iter()
+                    .filter(|_| failure.is_none() && !assertion.must_reach)
+                {
+                    if let Some(failure) = checker.check(&assertion)? {
+                        return Ok((false, Some(*doubt), Some(failure)));
+                    }
                 }
-                Ok((
-                    assertion.must_reach,
-                    as_enforced.is_some() && failure.is_some(),
-                    failure,
-                ))
+                Ok((assertion.must_reach, None, failure))
             });
             match checked {
-                Ok((must_reach, is_unenforced, failure)) => outcomes.push(Outcome {
+                Ok((must_reach, doubt, failure)) => outcomes.push(Outcome {
                     name,
                     location,
                     must_reach,
                     failure,
-                    is_unenforced,
+                    doubt,
                 }),
                 Err(error) => errors.push(plain(format_args!("{location}: {name}: {error:#}"))),
             }
@@ -173,18 +184,6 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     Ok(Answer::from(failed == 0))
 }
 
-/// A pod may be placed on any node, so "never" holds only by the policies that every node enforces.
-/// Returns `None` if those are all.
-fn without_unenforced_policies(snapshot: &Snapshot) -> Option<Snapshot> {
-    let enforcement = Enforcement::new(&snapshot.nodes, &snapshot.pods, &snapshot.inventory);
-    let is_enforced = |policy: &NetworkPolicy| enforcement.is_enforced_everywhere(&policy.name.namespace);
-    (!snapshot.policies.iter().all(is_enforced)).then(|| {
-        let mut enforced = snapshot.clone();
-        enforced.policies.retain(is_enforced);
-        enforced
-    })
-}
-
 impl Outcome<'_> {
     /// Returns the counter-example, and then the reasons for its verdict.
     fn details(&self, locator: Locator<'_>) -> Vec<String> {
@@ -200,8 +199,8 @@ impl Outcome<'_> {
             "{example} is {}",
             if self.must_reach { "denied" } else { "allowed" }
         )];
-        if self.is_unenforced {
-            lines.push("the policies deny it, but not every node enforces them".into());
+        if let Some(doubt) = self.doubt {
+            lines.push(doubt.reason().into());
             return lines;
         }
         lines.extend(not_isolated.iter().map(|direction| match direction {

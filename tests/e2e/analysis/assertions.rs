@@ -126,3 +126,24 @@ fn an_assertion_that_is_mistyped_or_matches_nothing_is_an_error() {
         );
     }
 }
+
+#[test]
+fn never_fails_where_something_unread_may_allow_the_connection() {
+    let with_release = |namespace: &str, options: &str| {
+        let release = json!({
+            "apiVersion": "helm.toolkit.fluxcd.io/v2",
+            "kind": "HelmRelease",
+            "metadata": {"name": "app", "namespace": namespace},
+            "spec": {"chart": {"spec": {"chart": "app"}}},
+        });
+        let manifests = format!("{}---\n{release}\n", shop(&[FROM_API]));
+        test("{from: internet, neverReaches: shop/db}", &manifests, options)
+    };
+    let beside = with_release("shop", "");
+    assert!(
+        beside.code == 1 && beside.out.contains("what was not read may allow it"),
+        "{beside:?}"
+    );
+    assert_eq!(with_release("shop", " --ignore-unread").code, 0);
+    assert_eq!(with_release("tools", "").code, 0);
+}

@@ -95,17 +95,19 @@ fn a_cluster_is_read_with_kubectls_contexts_and_credential_plugins() {
         pruned.code == 1 && pruned.out.contains("shop/db no longer isolates ingress"),
         "{pruned:?}"
     );
-    let elsewhere = run(
-        prune,
-        "{apiVersion: v1, kind: Namespace, metadata: {name: default}}",
-    );
-    assert!(
-        elsewhere.code == 0
-            && elsewhere
-                .out
-                .contains("do not touch; taken to stay:\n  shop/db\n"),
-        "{elsewhere:?}"
-    );
+    // Nothing is left in the files of a namespace whose directory was deleted.
+    let elsewhere =
+        json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "tools"}}).to_string();
+    for (options, expected) in [
+        ("", (1, true)),
+        (" --keep other,shop", (0, false)),
+        (" --keep shop/db", (1, false)),
+        (" -n tools", (0, false)),
+    ] {
+        let outcome = run(&format!("{prune}{options}"), &elsewhere);
+        let is_pruned = outcome.out.contains("shop/db no longer isolates");
+        assert_eq!((outcome.code, is_pruned), expected, "{options}: {outcome:?}");
+    }
     assert_eq!(run("diff cluster cluster --context shop --prune", "").code, 2);
 
     // A template takes effect only if it differs from the cluster's, and then its pods are the new ones.

@@ -229,3 +229,38 @@ fn namespaces_add_up_their_workloads() {
         json!({"from": {"namespace": "tools"}, "to": {"namespace": "shop"}, "ports": {"TCP": ["5432"]}});
     assert_eq!(to_shop.collect::<Vec<&Value>>(), [&expected]);
 }
+
+#[test]
+fn switching_a_node_off_fails_the_gate() {
+    let with_node = |mode: &str| {
+        let metadata = json!({"name": "n1", "labels": {"fairlead/mode": mode}});
+        let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": metadata});
+        format!("{}---\n{node}\n", shop(&[FROM_API]))
+    };
+    let [on, off] = ["enforce", "off"].map(with_node);
+    assert_says(
+        &diff(&on, &off, ""),
+        1,
+        &["enforce less than before, which may open any connection: n1"],
+    );
+    assert_eq!([diff(&off, &on, "").code, diff(&off, &off, "").code], [0, 0]);
+}
+
+#[test]
+fn a_first_rollout_has_a_row_for_each_policy_and_not_for_each_pair() {
+    let mut workloads = String::new();
+    let mut policies = String::new();
+    for number in 0..200 {
+        let namespace = format!("team-{}", number / 10);
+        let app = format!("app-{number}");
+        workloads += &deployment(&namespace, &app);
+        let spec =
+            json!({"podSelector": {"matchLabels": {"app": app}}, "policyTypes": ["Ingress", "Egress"]});
+        let metadata = json!({"name": app, "namespace": namespace});
+        let policy = json!({"apiVersion": "networking.k8s.io/v1", "kind": "NetworkPolicy", "metadata": metadata, "spec": spec});
+        policies += &format!("---\n{policy}\n");
+    }
+    let outcome = diff(&workloads, &(policies + &workloads), "");
+    let row = "all 200 workloads team-0/app-7 (Deployment) all ports team-0/app-7 now isolates ingress";
+    assert_says(&outcome, 0, &["Closed (40400)", row, "And 100 more"]);
+}

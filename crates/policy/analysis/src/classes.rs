@@ -8,12 +8,12 @@ use fairlead_model::address::Family;
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::labels::{Labels, NAMESPACE_NAME_LABEL};
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::{ByDirection, Direction, PodQuery};
+use fairlead_model::policy::{Direction, PodQuery};
 use fairlead_model::ports::PortName;
 use fairlead_policy_engine::QueryIndex;
 
 use crate::ClusterView;
-use crate::tiers::{self, Policy, opposite};
+use crate::tiers::{self, Policy, Rule};
 
 /// One state of a cluster. The two sides of a diff number their traits and peer selectors alike.
 pub(crate) struct Side<'a> {
@@ -25,10 +25,6 @@ pub(crate) struct Side<'a> {
     queries: Rc<[&'a PodQuery]>,
     /// For each peer selector, the classes that it matches.
     matched: Vec<Vec<usize>>,
-    /// For each peer selector, the classes whose rules accept it.
-    accepting: ByDirection<Vec<Vec<usize>>>,
-    /// The classes that can allow a peer that none of their selectors matches.
-    wide: ByDirection<Vec<usize>>,
 }
 
 /// A class may span namespaces.
@@ -38,10 +34,8 @@ pub(crate) struct Class<'a> {
     /// The positions of the policies that select it, in order.
     pub policies: Vec<usize>,
     /// The positions of the peer selectors that match it.
-    queries: Vec<usize>,
-    network: Network<'a>,
-    /// The peer selectors that its rules accept, or `None` if it can allow other peers too.
-    accepted: ByDirection<Option<BTreeSet<usize>>>,
+    pub queries: Vec<usize>,
+    pub network: Network<'a>,
 }
 
 pub(crate) struct Members<'a> {
@@ -61,7 +55,7 @@ pub(crate) struct Member<'a> {
 
 /// What rules read of a pod besides its labels.
 #[derive(Clone, PartialEq, Eq, Hash)]
-struct Network<'a> {
+pub(crate) struct Network<'a> {
     is_on_pod_network: bool,
     /// For each IP family, how many edges of IP blocks lie below its address.
     addresses: [Option<usize>; 2],
@@ -165,16 +159,13 @@ impl<'a> Side<'a> {
 
     fn new(view: &'a ClusterView<'a>, policies: Vec<Policy<'a>>, criteria: &mut Criteria<'a>) -> Self {
         let subjects = index(policies.iter().map(|policy| &policy.subject));
-        let by_query = || vec![Vec::new(); criteria.queries.len()];
         let mut side = Self {
             view,
             policies,
             classes: Vec::new(),
             workloads: BTreeMap::new(),
             queries: criteria.queries.clone(),
-            matched: by_query(),
-            accepting: ByDirection::from_fn(|_| by_query()),
-            wide: ByDirection::default(),
+            matched: vec![Vec::new(); criteria.queries.len()],
         };
         let mut by_traits = HashMap::new();
         let mut by_verdicts = HashMap::new();
@@ -246,23 +237,6 @@ impl<'a> Side<'a> {
         (policies, queries, network): (Vec<usize>, Vec<usize>, Network<'a>),
     ) -> usize {
         let class = self.classes.len();
-        let accepted = ByDirection::from_fn(|direction| {
-            let policies = || policies.iter().map(|policy| &self.policies[*policy]);
-            let rules = || policies().flat_map(|policy| policy.accepts(direction));
-            let is_narrow = policies().any(|policy| policy.isolates(direction))
-                && rules().all(|rule| rule.addresses.is_empty());
-            let queries = rules().flat_map(|rule| rule.queries());
-            is_narrow
-                .then(|| BTreeSet::from_iter(queries.flat_map(|query| self.queries.binary_search(&query))))
-        });
-        for (direction, accepted) in accepted.iter() {
-            if accepted.is_none() {
-                self.wide[direction].push(class);
-            }
-            for query in accepted.iter().flatten() {
-                self.accepting[direction][*query].push(class);
-            }
-        }
         for query in &queries {
             self.matched[*query].push(class);
         }
@@ -271,7 +245,6 @@ impl<'a> Side<'a> {
             policies,
             queries,
             network,
-            accepted,
         });
         class
     }
@@ -293,22 +266,21 @@ impl<'a> Side<'a> {
         position.map_or(&[], |position| &self.matched[position])
     }
 
-    /// Returns every class that `class` can connect with in `direction`, and maybe others. Some may repeat.
-    pub fn neighbours(&self, class: usize, direction: Direction) -> Vec<usize> {
-        let class = &self.classes[class];
-        if let Some(accepted) = &class.accepted[direction] {
-            return accepted
-                .iter()
-                .flat_map(|query| &self.matched[*query])
-                .copied()
-                .collect();
-        }
-        let theirs = opposite(direction);
-        let accepting = class
-            .queries
-            .iter()
-            .flat_map(|query| &self.accepting[theirs][*query]);
-        self.wide[theirs].iter().chain(accepting).copied().collect()
+    pub fn query_count(&self) -> usize {
+        self.queries.len()
+    }
+
+    /// Returns the positions of a rule's peer selectors.
+    pub fn positions(&self, rule: &Rule<'a>) -> impl Iterator<Item = usize> {
+        rule.queries()
+            .flat_map(|query| self.queries.binary_search(&query))
+    }
+
+    /// Returns the positions of the peer selectors in the rules of a class.
+    pub fn queries_of(&self, class: usize, direction: Direction) -> impl Iterator<Item = usize> {
+        let policies = self.classes[class].policies.iter();
+        let rules = policies.flat_map(move |policy| self.policies[*policy].rules(direction));
+        rules.flat_map(|rule| self.positions(rule))
     }
 
     /// Returns what a pod of the other side is compared with: itself if this side has it, and else its workload.

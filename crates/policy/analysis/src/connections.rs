@@ -75,40 +75,55 @@ pub(crate) type Link<'a> = (PortTable, Vec<Cause<'a>>);
 pub(crate) struct Builder<'a>(BTreeMap<(Direction, Ends, Link<'a>), Vec<usize>>);
 
 impl<'a> Builder<'a> {
-    /// Groups must be added in order, each with its destinations in order.
-    pub fn add_links(&mut self, from: usize, links: impl IntoIterator<Item = (usize, Link<'a>)>) {
-        let mut by_link = BTreeMap::<_, Vec<_>>::new();
-        for (to, link) in links.into_iter().filter(|(_, (ports, _))| !ports.is_empty()) {
-            by_link.entry(link).or_default().push(to);
-        }
-        for (link, to) in by_link {
-            let key = (Direction::Egress, Ends::Groups(to), link);
-            self.0.entry(key).or_default().push(from);
-        }
+    /// In each direction, the subjects must be added in order.
+    pub fn add_links(
+        &mut self,
+        direction: Direction,
+        subject: usize,
+        links: impl IntoIterator<Item = (Vec<usize>, Link<'a>)>,
+    ) {
+        self.add(
+            direction,
+            subject,
+            links.into_iter().filter(|(_, (ports, _))| !ports.is_empty()),
+        );
     }
 
     /// Gives each cause blocks of its own. Where each workload has its own policy, no two pairs have the same
     /// causes, and there would otherwise be a block for every pair.
     pub fn add_links_and_causes_apart(
         &mut self,
-        from: usize,
-        links: impl IntoIterator<Item = (usize, Link<'a>)>,
+        direction: Direction,
+        subject: usize,
+        links: Vec<(Vec<usize>, Link<'a>)>,
     ) {
-        let mut by_cause = BTreeMap::<_, Vec<_>>::new();
-        let bare = links.into_iter().map(|(to, (ports, causes))| {
+        let mut by_cause = Vec::new();
+        let bare = links.into_iter().map(|(peers, (ports, causes))| {
             for cause in causes {
-                by_cause.entry(cause).or_default().push(to);
+                by_cause.push((peers.clone(), (PortTable::default(), vec![cause])));
             }
-            (to, (ports, Vec::new()))
+            (peers, (ports, Vec::new()))
         });
-        self.add_links(from, bare);
-        for (cause, to) in by_cause {
-            let key = (
-                Direction::Egress,
-                Ends::Groups(to),
-                (PortTable::default(), vec![cause]),
-            );
-            self.0.entry(key).or_default().push(from);
+        self.add_links(direction, subject, bare);
+        self.add(direction, subject, by_cause);
+    }
+
+    fn add(
+        &mut self,
+        direction: Direction,
+        subject: usize,
+        links: impl IntoIterator<Item = (Vec<usize>, Link<'a>)>,
+    ) {
+        let mut by_link = BTreeMap::<_, Vec<_>>::new();
+        for (peers, link) in links.into_iter().filter(|(peers, _)| !peers.is_empty()) {
+            by_link.entry(link).or_default().extend(peers);
+        }
+        for (link, mut peers) in by_link {
+            peers.sort();
+            self.0
+                .entry((direction, Ends::Groups(peers), link))
+                .or_default()
+                .push(subject);
         }
     }
 
@@ -127,8 +142,11 @@ impl<'a> Builder<'a> {
         let mut blocks = Vec::new();
         let mut by_link = BTreeMap::<_, Vec<_>>::new();
         for ((direction, peers, link), subjects) in self.0 {
-            if let Ends::Groups(destinations) = peers {
-                by_link.entry(link).or_default().push((subjects, destinations));
+            if let Ends::Groups(peers) = peers {
+                by_link
+                    .entry(link)
+                    .or_default()
+                    .push(oriented(direction, subjects, peers));
                 continue;
             }
             let (from, to) = oriented(direction, Ends::Groups(subjects), peers);
@@ -164,6 +182,9 @@ type Product = (Vec<usize>, Vec<usize>);
 
 /// Regroups by destination if that is shorter. It is where each source reaches everything open, and a few more.
 fn shortest(by_source: Vec<Product>) -> Vec<Product> {
+    if by_source.len() == 1 {
+        return by_source;
+    }
     let mut reached_by = BTreeMap::<_, Vec<_>>::new();
     for (position, (_, destinations)) in by_source.iter().enumerate() {
         for destination in destinations {
@@ -334,8 +355,9 @@ impl<'a> Connections<'a> {
             }
             let links = links.into_iter();
             builder.add_links(
+                Direction::Egress,
                 home,
-                links.map(|(to, ports)| (to, (PortTable::sum(ports), Vec::new()))),
+                links.map(|(to, ports)| (vec![to], (PortTable::sum(ports), Vec::new()))),
             );
             for (direction, entries) in outside {
                 for (ports, addresses) in Outside::of(entries).groups() {

@@ -7,7 +7,7 @@ use fairlead_model::mode::{Mode, Modes};
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::ports::Ports;
 
-use crate::text;
+use crate::{PortTable, text};
 
 /// Where nothing says otherwise, policies count as enforced.
 pub struct Enforcement<'a> {
@@ -65,6 +65,31 @@ impl<'a> Enforcement<'a> {
         self.modes
             .values()
             .all(|modes| modes.of_namespace(namespace) == Mode::Enforce)
+    }
+
+    /// Names the nodes that let something pass that they denied in `earlier`, whatever the policies say.
+    pub fn weakened_since(&self, earlier: &Self) -> Vec<&'a str> {
+        let default = Modes::default();
+        let allowed = |state: &Self, node: &str| {
+            let agent = state.inventory.agents.get(node);
+            agent.map(|agent| PortTable::from(&agent.allow_to_node))
+        };
+        let is_weakened = |(node, now): &(&&'a str, &Modes)| {
+            let before = earlier.modes.get(**node).unwrap_or(&default);
+            // The empty name stands for the namespaces that neither side lists.
+            let listed = now.audit_namespaces.iter().chain(&before.audit_namespaces);
+            let mut namespaces = listed.map(String::as_str).chain([""]);
+            namespaces.any(|name| {
+                now.of_namespace(name) != Mode::Enforce && before.of_namespace(name) == Mode::Enforce
+            }) || allowed(self, node)
+                .zip(allowed(earlier, node))
+                .is_some_and(|(now, before)| !now.difference(&before).is_empty())
+        };
+        self.modes
+            .iter()
+            .filter(is_weakened)
+            .map(|(node, _)| *node)
+            .collect()
     }
 
     /// Returns the `--allow-to-node` of the agent on the pod's node.

@@ -17,6 +17,7 @@ mod lints;
 mod matrix;
 mod mismatch;
 mod outside;
+mod pairs;
 mod port_table;
 mod symbolic;
 #[cfg(test)]

@@ -6,14 +6,15 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::AddressSet;
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::Direction;
+use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_policy_engine::{TrafficPeer, has_peer};
 
 use crate::classes::Side;
 use crate::cluster_view::address_pairs;
 use crate::connections::{Builder, Link};
 use crate::outside::Outside;
-use crate::tiers::{Rule, Traffic, allowed, oriented};
+use crate::pairs::Pairs;
+use crate::tiers::{Rule, Traffic, allowed, opposite, oriented};
 use crate::{Block, Cause, ClusterView, Connections, Exposure, MatrixPeer, PortTable, exposure};
 
 pub struct Matrix<'a> {
@@ -60,69 +61,147 @@ pub(crate) struct Comparison<'s, 'a> {
 /// A class of `after`, with the classes of `before` that its pods are compared with.
 type Part = (usize, BTreeSet<usize>);
 
+/// Past this many unrelated pairs, a diff names only the destination's policy where both ends are responsible.
+/// Each pair would otherwise need a block of its own. Unit tests have few pods, and must cover both ways.
+const MAX_SINGLE_PAIRS: usize = if cfg!(test) { 4 } else { 10_000 };
+
 /// What the workloads of a group have in common.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-struct Group {
-    is_in_scope: bool,
-    parts: BTreeSet<Part>,
+pub(crate) struct Group {
+    pub is_in_scope: bool,
+    pub parts: BTreeSet<Part>,
+    pub is_changed: bool,
 }
 
-impl<'a> Comparison<'_, 'a> {
+impl Group {
+    /// Only a pair with a changed end can differ.
+    pub fn is_compared_with(&self, other: &Self) -> bool {
+        (self.is_changed || other.is_changed) && (self.is_in_scope || other.is_in_scope)
+    }
+}
+
+/// Sources and destinations whose unrelated pairs are all open on the same ports.
+struct Product<'p, 'a> {
+    /// An end is named by the direction that governs it.
+    ends: ByDirection<&'p [usize]>,
+    /// That of one pair.
+    link: Link<'a>,
+}
+
+impl<'s, 'a> Comparison<'s, 'a> {
     pub fn connections(&self, namespace: Option<&str>) -> Connections<'a> {
         let (groups, members) = self.groups(namespace);
-        let mut of_class = vec![Vec::new(); self.after.classes.len()];
-        for (position, group) in groups.iter().enumerate() {
-            for (class, _) in &group.parts {
-                of_class[*class].push(position);
-            }
-        }
-        let neighbours = |group: &Group, direction| {
-            let classes = group
-                .parts
-                .iter()
-                .flat_map(|(class, _)| self.after.neighbours(*class, direction));
-            let mut found: Vec<_> = classes.flat_map(|class| &of_class[class]).copied().collect();
-            found.retain(|other| group.is_in_scope || groups[*other].is_in_scope);
-            found.sort_unstable();
-            found.dedup();
-            found
-        };
-        // Only a pair with a changed end can differ, so only such groups look for their neighbours.
-        let is_changed: Vec<_> = groups.iter().map(|group| self.is_changed(group)).collect();
-        let mut changed_destinations = vec![Vec::new(); groups.len()];
-        if is_changed.contains(&false) {
-            for (to, group) in groups.iter().enumerate().filter(|(to, _)| is_changed[*to]) {
-                for from in neighbours(group, Direction::Ingress)
-                    .into_iter()
-                    .filter(|from| !is_changed[*from])
-                {
-                    changed_destinations[from].push(to);
+        let pairs = Pairs::of(self, &groups);
+        let products = self.products(&groups, &pairs);
+        let sizes = products
+            .iter()
+            .map(|Product { ends, .. }| ends.egress.len() * ends.ingress.len());
+        let is_diff = self.before.is_some();
+        let is_by_pair = is_diff && sizes.sum::<usize>() <= MAX_SINGLE_PAIRS;
+        let mut builder = Builder::default();
+        for direction in Direction::BOTH {
+            let mut of_group = vec![Vec::new(); groups.len()];
+            for product in &products {
+                let by_destination = !is_by_pair
+                    && product
+                        .link
+                        .1
+                        .iter()
+                        .any(|cause| cause.direction == Direction::Ingress);
+                let is_listed = match direction {
+                    Direction::Ingress => by_destination,
+                    Direction::Egress => !(by_destination && is_diff),
+                };
+                for subject in product.ends[direction].iter().filter(|_| is_listed) {
+                    of_group[*subject].push(product);
                 }
             }
-        }
-        let mut builder = Builder::default();
-        for (from, (group, mut destinations)) in groups.iter().zip(changed_destinations).enumerate() {
-            if is_changed[from] {
-                destinations = neighbours(group, Direction::Egress);
-            }
-            let links = destinations
-                .into_iter()
-                .map(|to| (to, self.link(group, &groups[to])));
-            if self.before.is_none() {
-                builder.add_links_and_causes_apart(from, links);
-            } else {
-                builder.add_links(from, links);
-            }
-            if is_changed[from] && group.is_in_scope {
-                for direction in Direction::BOTH {
+            for (subject, products) in of_group.into_iter().enumerate() {
+                let link = |peer| {
+                    let (from, to) = oriented(direction, subject, peer);
+                    self.link(&groups[from], &groups[to])
+                };
+                let mut links = Vec::new();
+                if direction == Direction::Egress {
+                    links.extend(
+                        pairs.related.egress[subject]
+                            .iter()
+                            .map(|to| (vec![*to], link(*to))),
+                    );
+                }
+                for product in products {
+                    let peers = Vec::from_iter(pairs.unrelated(
+                        direction,
+                        subject,
+                        product.ends[opposite(direction)],
+                    ));
+                    if is_by_pair {
+                        links.extend(peers.into_iter().map(|peer| (vec![peer], link(peer))));
+                    } else if !self.with_causes {
+                        links.push((peers, product.link.clone()));
+                    } else if let Some(&peer) = peers.first() {
+                        let (ports, mut causes) = link(peer);
+                        causes.retain(|cause| cause.direction == direction);
+                        // A matrix has these ports from the sources already.
+                        let has_ports = is_diff || direction == Direction::Egress;
+                        links.push((
+                            peers,
+                            (if has_ports { ports } else { PortTable::default() }, causes),
+                        ));
+                    }
+                }
+                if is_diff {
+                    builder.add_links(direction, subject, links);
+                } else {
+                    builder.add_links_and_causes_apart(direction, subject, links);
+                }
+                let group = &groups[subject];
+                if group.is_changed && group.is_in_scope {
                     for (ports, addresses) in self.outside(group, direction).groups() {
                         let causes = self.outside_causes(group, direction, ports, addresses);
-                        builder.add_outside(from, direction, addresses, (ports.clone(), causes));
+                        builder.add_outside(subject, direction, addresses, (ports.clone(), causes));
                     }
                 }
             }
         }
         builder.finish(members)
+    }
+
+    fn products<'p>(&self, groups: &[Group], pairs: &'p Pairs) -> Vec<Product<'p, 'a>> {
+        let (changed, unchanged): (Vec<_>, Vec<_>) = pairs
+            .alike
+            .ingress
+            .iter()
+            .partition(|list| groups[list[0]].is_changed);
+        let mut products = Vec::new();
+        for egress in &pairs.alike.egress {
+            let source = &groups[egress[0]];
+            let unchanged = if source.is_changed { &unchanged[..] } else { &[] };
+            for &ingress in changed.iter().chain(unchanged) {
+                if !source.is_compared_with(&groups[ingress[0]]) {
+                    continue;
+                }
+                let link = egress.iter().find_map(|from| {
+                    let to = pairs.unrelated(Direction::Egress, *from, ingress).next()?;
+                    Some(self.link(&groups[*from], &groups[to]))
+                });
+                let ends = ByDirection {
+                    ingress: &ingress[..],
+                    egress: &egress[..],
+                };
+                products.extend(
+                    link.filter(|(ports, _)| !ports.is_empty())
+                        .map(|link| Product { ends, link }),
+                );
+            }
+        }
+        products
+    }
+
+    /// Returns the classes of a group on both sides.
+    pub fn classes(&self, group: &Group) -> impl Iterator<Item = (&'s Side<'a>, usize)> {
+        let parts = group.parts.iter();
+        parts.flat_map(|(class, earlier)| [(self.after, *class)].into_iter().chain(self.earlier(earlier)))
     }
 
     fn groups(&self, namespace: Option<&str>) -> (Vec<Group>, Vec<Vec<MatrixPeer<'a>>>) {
@@ -139,9 +218,17 @@ impl<'a> Comparison<'_, 'a> {
             let group = Group {
                 is_in_scope: namespace.is_none_or(|namespace| *namespace == *name.name.namespace),
                 parts: parts.collect(),
+                is_changed: false,
             };
             let position = *positions.entry(group).or_insert_with_key(|group| {
-                groups.push((group.clone(), Vec::new()));
+                let is_changed = self.is_changed(group);
+                groups.push((
+                    Group {
+                        is_changed,
+                        ..group.clone()
+                    },
+                    Vec::new(),
+                ));
                 groups.len() - 1
             });
             groups[position].1.push(MatrixPeer::Workload(name));
@@ -156,7 +243,7 @@ impl<'a> Comparison<'_, 'a> {
         })
     }
 
-    fn earlier(&self, classes: &BTreeSet<usize>) -> impl Iterator<Item = (&Side<'a>, usize)> {
+    fn earlier(&self, classes: &BTreeSet<usize>) -> impl Iterator<Item = (&'s Side<'a>, usize)> {
         classes.iter().filter_map(|class| Some((self.before?, *class)))
     }
 

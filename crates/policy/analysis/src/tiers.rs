@@ -67,7 +67,7 @@ impl<'a> Policy<'a> {
 
     pub fn accepts(&self, direction: Direction) -> impl Iterator<Item = &Rule<'a>> {
         let rules = self.rules(direction).iter();
-        rules.filter(|rule| rule.action == Action::Accept)
+        rules.filter(|rule| rule.is_accept())
     }
 
     pub fn isolates(&self, direction: Direction) -> bool {
@@ -117,6 +117,10 @@ impl<'a> Rule<'a> {
                 Some(_) => blocks_of(source),
             },
         }
+    }
+
+    pub fn is_accept(&self) -> bool {
+        self.action == Action::Accept
     }
 
     pub fn queries(&self) -> impl Iterator<Item = &'a PodQuery> + use<'a> {

@@ -36,7 +36,6 @@ struct Changes<'s, 'a> {
     known: Vec<Known<'a>>,
     /// The positions in `known` of changed pods whose workload is on both sides.
     edited: Vec<usize>,
-    relabelled_namespaces: Vec<String>,
     /// The ports that the connections already show for a cause; with `true`, to or from outside addresses.
     reported: BTreeMap<(Cause<'a>, bool), PortTable>,
     has_named_ports: bool,
@@ -191,7 +190,6 @@ impl<'s, 'a> Changes<'s, 'a> {
                 .filter(|pod| known[*pod].is_changed && !known[*pod].before.is_empty())
                 .collect(),
             known,
-            relabelled_namespaces: relabelled.map(str::to_owned).collect(),
             reported,
             has_named_ports: rules().any(|rule| !rule.source.named_ports.is_empty()),
             reads_namespace_labels: rules()
@@ -201,6 +199,7 @@ impl<'s, 'a> Changes<'s, 'a> {
             search: Search {
                 after: Rules::of(after),
                 before: Rules::of(before),
+                relabelled: relabelled.map(str::to_owned).collect(),
                 namespaces,
                 scope,
                 any_pod: PodQuery::default(),
@@ -217,7 +216,8 @@ impl<'s, 'a> Changes<'s, 'a> {
 
     fn is_relabelled(&self, query: &PodQuery) -> bool {
         let mut matches = self
-            .relabelled_namespaces
+            .search
+            .relabelled
             .iter()
             .map(|name| self.matches_namespace(query, name));
         query.reads_namespace_labels() && matches.any(|[before, after]| before != after)
@@ -226,7 +226,8 @@ impl<'s, 'a> Changes<'s, 'a> {
     /// Narrows a query to the namespaces that it matches only since their labels changed.
     fn newly_matched(&self, query: &PodQuery) -> Option<PodQuery> {
         let names = self
-            .relabelled_namespaces
+            .search
+            .relabelled
             .iter()
             .filter(|_| query.reads_namespace_labels());
         let names: Vec<_> = names

@@ -8,7 +8,7 @@ use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, PodQuery};
 use fairlead_model::ports::PortName;
 
-use crate::symbolic::{End, Formula, Namespaces, Rules, Scenario, Solver, Test, Variable};
+use crate::symbolic::{ANY_NAMESPACE, End, Formula, Namespaces, Rules, Scenario, Solver, Test, Variable};
 use crate::tiers::{Rule, Traffic, opposite, oriented};
 use crate::{Example, PortTable, TooComplex};
 
@@ -51,10 +51,35 @@ pub(super) struct Found {
     pub example: Example,
 }
 
+/// The ports of a question that have not been found open yet.
+struct Rest {
+    ports: PortTable,
+    found_names: BTreeSet<PortName>,
+}
+
+impl Rest {
+    fn of(ports: &PortTable, found: Option<&Found>) -> Self {
+        Self {
+            ports: found.map_or_else(|| ports.clone(), |found| ports.difference(&found.ports)),
+            found_names: found.map(|found| found.named_ports.clone()).unwrap_or_default(),
+        }
+    }
+
+    fn formula(&self) -> Formula<'_> {
+        let named = self
+            .found_names
+            .iter()
+            .map(|name| Formula::Atom(Variable::Names(name), Test::IsSet));
+        Formula::Atom(Variable::Port, Test::Ports(&self.ports)).minus(Formula::any(named))
+    }
+}
+
 pub(super) struct Search<'s, 'a> {
     pub after: Rules<'s, 'a>,
     pub before: Rules<'s, 'a>,
     pub namespaces: Namespaces,
+    /// The namespaces whose labels differ between the sides.
+    pub relabelled: Vec<String>,
     pub scope: Option<&'s str>,
     pub any_pod: PodQuery,
     pub solver: Solver,
@@ -78,21 +103,41 @@ impl<'a> Search<'_, 'a> {
         // Numbered ports come first, so that a name is reported only where it opens more.
         for has_named_ports in [false, true] {
             for subject in &subjects {
+                let scenario = |peer| {
+                    let (egress, ingress) = oriented(direction, *subject, peer);
+                    Scenario {
+                        rules: &self.after,
+                        namespaces: Some(&self.namespaces),
+                        ends: ByDirection { ingress, egress },
+                        has_named_ports,
+                    }
+                };
+                // One search over every namespace at once usually spares those in each. It is repeated after a find.
+                let mut may_gain = None;
                 for peer in &peers {
-                    let (egress, ingress) = oriented(direction, *subject, *peer);
+                    let scenario_of_peer = scenario(*peer);
+                    let ByDirection { ingress, egress } = scenario_of_peer.ends;
                     let is_in_scope = self.scope.is_none()
                         || [egress.namespace(), ingress.namespace()].contains(&self.scope);
                     let can_have_names = question.with_named_ports && matches!(ingress, End::Unknown(_));
                     if !is_in_scope || has_named_ports && !can_have_names {
                         continue;
                     }
-                    let scenario = Scenario {
-                        rules: &self.after,
-                        namespaces: Some(&self.namespaces),
-                        ends: ByDirection { ingress, egress },
-                        has_named_ports,
-                    };
-                    self.add_openings(question, &scenario, &mut found)?;
+                    if let End::Unknown(namespace) = peer
+                        && peers.len() > 1
+                        && !self.relabelled.iter().any(|name| name == namespace)
+                    {
+                        if may_gain.is_none() {
+                            let anywhere = scenario(End::Unknown(ANY_NAMESPACE));
+                            may_gain = Some(self.may_gain(question, &anywhere, found.as_ref())?);
+                        }
+                        if may_gain == Some(false) {
+                            continue;
+                        }
+                    }
+                    if self.add_openings(question, &scenario_of_peer, &mut found)? {
+                        may_gain = None;
+                    }
                     if found.as_ref().is_some_and(|found| found.ports == *question.ports) {
                         return Ok(found);
                     }
@@ -120,12 +165,8 @@ impl<'a> Search<'_, 'a> {
         }
     }
 
-    fn add_openings<'s>(
-        &'s self,
-        question: Question<'s, 'a>,
-        scenario: &Scenario<'s, 'a>,
-        found: &mut Option<Found>,
-    ) -> Result<(), TooComplex> {
+    /// Returns what the subject's end grants, and did not allow before.
+    fn gained<'s>(&'s self, question: Question<'s, 'a>, scenario: &Scenario<'s, 'a>) -> Formula<'s> {
         let Question {
             direction,
             subject,
@@ -149,29 +190,44 @@ impl<'a> Search<'_, 'a> {
             Some(rule) => scenario.matches(rule, direction),
             None => scenario.is_isolated(direction).negated(),
         });
-        let gained = granted
-            .clone()
-            .and(|| self.was_allowed(question, scenario).negated());
+        granted.and(|| self.was_allowed(question, scenario).negated())
+    }
+
+    /// Whether the subject's end gains more than `found`. The peer's own policies are not asked.
+    fn may_gain<'s>(
+        &'s self,
+        question: Question<'s, 'a>,
+        scenario: &Scenario<'s, 'a>,
+        found: Option<&Found>,
+    ) -> Result<bool, TooComplex> {
+        let rest = Rest::of(question.ports, found);
+        let gained = Formula::all([self.gained(question, scenario), rest.formula()]);
+        Ok(self.solver.solve(&gained)?.is_some())
+    }
+
+    /// Returns whether it added any.
+    fn add_openings<'s>(
+        &'s self,
+        question: Question<'s, 'a>,
+        scenario: &Scenario<'s, 'a>,
+        found: &mut Option<Found>,
+    ) -> Result<bool, TooComplex> {
+        let gained = self.gained(question, scenario);
         let mut is_allowed = None;
+        let mut has_added = false;
         loop {
-            let (ports, names) = match found {
-                Some(found) => (question.ports.difference(&found.ports), found.named_ports.clone()),
-                None => (question.ports.clone(), BTreeSet::new()),
-            };
-            let named = names
-                .iter()
-                .map(|name| Formula::Atom(Variable::Names(name), Test::IsSet));
-            let is_news = Formula::Atom(Variable::Port, Test::Ports(&ports)).minus(Formula::any(named));
+            let rest = Rest::of(question.ports, found.as_ref());
             // Most questions end here, without a look at the policies of the peer's namespace.
-            let gained = Formula::all([gained.clone(), is_news.clone()]);
+            let gained = Formula::all([gained.clone(), rest.formula()]);
             if self.solver.solve(&gained)?.is_none() {
-                return Ok(());
+                return Ok(has_added);
             }
             let is_allowed = is_allowed.get_or_insert_with(|| scenario.is_allowed()).clone();
-            let opened = scenario.in_one_family(Formula::all([granted.clone(), is_news, gained, is_allowed]));
+            let opened = scenario.in_one_family(Formula::all([gained, is_allowed]));
             let Some(model) = self.solver.solve(&opened)? else {
-                return Ok(());
+                return Ok(has_added);
             };
+            has_added = true;
             let found = found.get_or_insert_with(|| Found {
                 ports: PortTable::default(),
                 named_ports: BTreeSet::new(),

@@ -16,7 +16,7 @@ use fairlead_model::policy::{Direction, PodQuery};
 
 pub use self::example::{Example, ExampleEnd, ExamplePod};
 pub(crate) use self::formula::{Formula, Test, Variable};
-pub(crate) use self::scenario::{End, Scenario};
+pub(crate) use self::scenario::{ANY_NAMESPACE, End, Scenario};
 pub(crate) use self::solver::Solver;
 pub use self::solver::TooComplex;
 use crate::classes::Side;

@@ -13,6 +13,9 @@ use crate::Cause;
 use crate::classes::address_in;
 use crate::tiers::{Policy, Rule, allowed, opposite};
 
+/// A namespace whose name is unknown too. It has no policies, so only the other end can be asked.
+pub(crate) const ANY_NAMESPACE: &str = "*";
+
 static EVERY_ADDRESS: LazyLock<AddressSet> = LazyLock::new(AddressSet::all);
 static FAMILIES: LazyLock<[AddressSet; 2]> =
     LazyLock::new(|| Family::ALL.map(|family| EVERY_ADDRESS.of_family(family)));
@@ -133,7 +136,7 @@ impl<'s, 'a> Scenario<'s, 'a> {
             return Formula::FALSE;
         };
         Formula::all(query.namespaces.requirements().map(|required| {
-            if required.key == NAMESPACE_NAME_LABEL {
+            if required.key == NAMESPACE_NAME_LABEL && name != ANY_NAMESPACE {
                 Formula::Constant(required.matches(Some(name)))
             } else if self
                 .namespaces
