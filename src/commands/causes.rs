@@ -18,7 +18,15 @@ pub struct CauseJson {
     direction: &'static str,
     rule: Option<String>,
     #[serde(flatten)]
+    cluster: Option<ClusterRuleJson>,
+    #[serde(flatten)]
     location: Option<LocationJson>,
+}
+
+#[derive(Serialize)]
+struct ClusterRuleJson {
+    tier: String,
+    action: String,
 }
 
 #[derive(Serialize)]
@@ -33,7 +41,11 @@ impl From<&Cause<'_>> for CauseJson {
         Self {
             policy: cause.policy.to_string(),
             direction: cause.direction.name(),
-            rule: rule_path(cause),
+            rule: cause.rule_path(),
+            cluster: cause.policy.is_cluster_scoped().then(|| ClusterRuleJson {
+                tier: format!("{:?}", cause.tier),
+                action: format!("{:?}", cause.action),
+            }),
             location: None,
         }
     }
@@ -48,12 +60,12 @@ impl<'a> Locator<'a> {
     }
 
     pub fn location(self, cause: &Cause<'_>) -> Location {
-        match cause.rule {
-            Some(rule) => self
-                .allowing
-                .location(cause.policy, Some((cause.direction, rule))),
-            None => self.denying.location(cause.policy, None),
-        }
+        let side = if cause.is_denial {
+            self.denying
+        } else {
+            self.allowing
+        };
+        side.location(cause.policy, cause.rule.map(|rule| (cause.direction, rule)))
     }
 
     pub fn json(self, causes: &[Cause<'_>]) -> Vec<CauseJson> {
@@ -67,8 +79,4 @@ impl<'a> Locator<'a> {
         };
         causes.iter().map(json).collect()
     }
-}
-
-pub fn rule_path(cause: &Cause<'_>) -> Option<String> {
-    Some(format!("spec.{}[{}]", cause.direction.name(), cause.rule?))
 }

@@ -45,6 +45,12 @@ enum PeerJson<'a> {
         namespace_selector: String,
         pod_selector: String,
     },
+    Nodes {
+        node_selector: String,
+    },
+    Domains {
+        domain_name: &'a str,
+    },
 }
 
 #[derive(Serialize)]
@@ -74,10 +80,15 @@ pub struct GroupJson<'a> {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 pub struct ExampleJson<'a> {
     from: ExampleEndJson<'a>,
     to: ExampleEndJson<'a>,
     port: Option<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    domain_name: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    node_labels: Option<BTreeMap<&'a str, &'a str>>,
 }
 
 #[derive(Serialize)]
@@ -172,6 +183,12 @@ pub fn exposure<'a>(entries: &'a [Exposure<'a>], locator: Option<Locator<'_>>) -
             .map(|name| MatrixPeer::Workload(name).into())
             .collect(),
         Party::Outside(addresses) => vec![MatrixPeer::Outside(addresses).into()],
+        Party::Nodes(selector) => vec![PeerJson::Nodes {
+            node_selector: requirements(selector.requirements()),
+        }],
+        Party::Domains(pattern) => vec![PeerJson::Domains {
+            domain_name: pattern.as_str(),
+        }],
         Party::Pods(query) => vec![PeerJson::Pods {
             namespace_selector: requirements(query.namespaces.requirements()),
             pod_selector: requirements(query.pods.requirements()),
@@ -219,6 +236,8 @@ impl<'a> From<&'a Example> for ExampleJson<'a> {
         Self {
             from: end(&example.from),
             to: end(&example.to),
+            domain_name: example.domain_name.as_deref(),
+            node_labels: example.node_labels.as_ref().map(map),
             port: example
                 .port
                 .map(|(protocol, port)| format!("{port}/{}", protocol.name().to_lowercase())),

@@ -184,7 +184,8 @@ pub fn quiet_cluster_view(snapshot: &Snapshot, mut allow_to_node: Ports) -> Clus
         &snapshot.pods,
         &snapshot.inventory,
         allow_to_node,
-    );
+    )
+    .with_cluster_policies(&snapshot.cluster_policies, &snapshot.peer_nodes);
     view.undeclared_namespaces
         .clone_from(&snapshot.undeclared_namespaces);
     view

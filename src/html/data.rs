@@ -5,6 +5,8 @@ use std::collections::BTreeMap;
 
 use fairlead_manifests::Snapshot;
 use fairlead_model::inventory::WorkloadName;
+use fairlead_model::plan::{Action, TierKind};
+use fairlead_model::pod::Pod;
 use fairlead_model::policy::Direction;
 use fairlead_policy_analysis::{
     Cause, ClusterView, Ends, Matrix, MatrixPeer, Party, PortTable, WorkloadPods,
@@ -96,7 +98,7 @@ impl Data {
         warnings: &[String],
     ) -> Self {
         let mut data = Self {
-            policies: snapshot.policies.len(),
+            policies: snapshot.policies.len() + snapshot.cluster_policies.len(),
             namespace: namespace.map(plain),
             warnings: warnings.iter().map(plain).collect(),
             ..Self::default()
@@ -184,6 +186,7 @@ impl Data {
                 self.end(peers.collect(), None)
             }
             Party::Pods(_) => self.end(vec![OTHER_PODS], Some(plain(party))),
+            Party::Nodes(_) | Party::Domains(_) => self.end(vec![ADDRESSES], Some(plain(party))),
             Party::Outside(addresses) => self.end(vec![ADDRESSES], Some(text::addresses(addresses))),
         }
     }
@@ -196,10 +199,12 @@ impl Data {
     fn sources(&mut self, snapshot: &Snapshot, causes: &[Cause<'_>]) -> Vec<usize> {
         let source = |cause: &Cause<'_>| {
             let direction = cause.direction.name();
-            let rule = cause.rule.map(|rule| format!(" spec.{direction}[{rule}]"));
             let location = snapshot.location(cause.policy, cause.rule.map(|rule| (cause.direction, rule)));
             Source {
-                name: plain(format_args!("{}{}", cause.policy, rule.unwrap_or_default())),
+                name: match cause.tier {
+                    TierKind::NetworkPolicy => plain(cause),
+                    tier => plain(format_args!("{cause} ({tier:?} {:?})", cause.action)),
+                },
                 direction,
                 location: plain(location),
             }
@@ -211,7 +216,7 @@ impl Data {
     }
 }
 
-/// A workload counts as isolated in a direction only if all its pods are.
+/// A workload counts as isolated in a direction only if all its pods are. A Deny is listed if it selects any.
 fn isolating<'a>(view: &ClusterView<'a>, workload: &WorkloadPods<'a>) -> Vec<Cause<'a>> {
     let pods = view.distinct(workload.pods.iter().copied());
     let mut causes = Vec::new();
@@ -222,9 +227,27 @@ fn isolating<'a>(view: &ClusterView<'a>, workload: &WorkloadPods<'a>) -> Vec<Cau
             .collect();
         if by_pod.iter().all(|policies| !policies.is_empty()) {
             causes.extend(by_pod.iter().flatten().map(|(policy, _)| Cause {
+                tier: TierKind::NetworkPolicy,
                 policy: &policy.name,
                 direction,
                 rule: None,
+                action: Action::Deny,
+                is_denial: true,
+            }));
+        }
+        for &policy in view.cluster.cluster_policies() {
+            let selects =
+                |pod: &&Pod| pod.is_on_pod_network() && view.cluster.is_selected(&policy.subject, pod);
+            let rules = policy.rules[direction].iter();
+            let denies =
+                rules.filter(|rule| rule.action == Action::Deny && workload.pods.iter().any(selects));
+            causes.extend(denies.map(|rule| Cause {
+                tier: policy.tier.into(),
+                policy: &policy.name,
+                direction,
+                rule: Some(rule.index),
+                action: Action::Deny,
+                is_denial: true,
             }));
         }
     }

@@ -174,7 +174,9 @@ impl Objects {
         };
         // A file is meant to replace the cluster's object, so only replacing another file's gets a warning.
         if let Some((Location { file: Some(file), .. }, digest)) = replaced {
-            if kind.affects_verdicts() || kind.category == Category::Workload {
+            if kind.affects_verdicts()
+                || matches!(kind.category, Category::Workload | Category::ClusterPolicy)
+            {
                 self.note_replaced(kind.name, name, digest);
             }
             warnings.push((
@@ -207,7 +209,11 @@ impl Objects {
         } else {
             &name.namespace
         };
-        let hides = Hidden::In(namespace.clone());
+        let hides = if namespace.is_empty() {
+            Hidden::Anywhere
+        } else {
+            Hidden::In(namespace.clone())
+        };
         let name = format!("the earlier {kind} {}", name.to_string().trim_start_matches('/'));
         self.gaps.insert(name, Gap { digest, hides });
     }

@@ -2,10 +2,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fairlead_model::ObjectName;
 use fairlead_model::inventory::Inventory;
 use fairlead_model::labels::Labels;
 use fairlead_model::pod::Pod;
+use fairlead_model::{ObjectName, cluster_policy};
 use serde_json::Value;
 
 use crate::parse::DepthLimited;
@@ -58,16 +58,17 @@ pub(super) fn copy_addresses_to_templates(inventory: &mut Inventory, pods: &[Pod
     }
 }
 
-/// A NetworkPolicy that the cluster has, and the files laid over it do not.
+/// A policy that the cluster has, and the files laid over it do not.
 pub struct OmittedPolicy {
-    pub name: ObjectName,
+    /// As [`PruneScope::kept`] takes it.
+    pub name: String,
     /// Pruning would delete it.
     pub is_prunable: bool,
 }
 
 /// The policies that pruning may delete.
 pub struct PruneScope<'a> {
-    /// `None` is the whole cluster.
+    /// `None` is the whole cluster. A kind with no namespace is listed by its name.
     pub namespaces: Option<BTreeSet<String>>,
     /// Namespaces, and policies as `NAMESPACE/NAME` or, with no namespace, `KIND/NAME`.
     pub kept: &'a [String],
@@ -85,12 +86,16 @@ impl PruneScope<'_> {
     }
 
     fn covers_policy(&self, name: &ObjectName) -> bool {
-        self.covers("NetworkPolicy", Some(&name.namespace), &name.name)
+        if name.is_cluster_scoped() {
+            self.covers(cluster_policy::KIND, None, &name.name)
+        } else {
+            self.covers("NetworkPolicy", Some(&name.namespace), &name.name)
+        }
     }
 }
 
 impl Snapshot {
-    /// Returns the namespaces that the files declare or have an object in.
+    /// Returns the namespaces that the files declare or have an object in, and the kind of their cluster policies.
     pub fn namespaces_in_files(&self) -> BTreeSet<String> {
         let objects = self
             .origins
@@ -98,6 +103,7 @@ impl Snapshot {
             .filter(|(_, origin)| origin.location.file.is_some());
         let namespaces = objects.filter_map(|(object, _)| match object.split_once(' ')? {
             ("Namespace", name) => Some(name),
+            (cluster_policy::KIND, _) => Some(cluster_policy::KIND),
             (_, name) => Some(name.split_once('/')?.0),
         });
         namespaces.map(String::from).collect()
@@ -106,9 +112,14 @@ impl Snapshot {
     pub fn omitted_policies(&self, scope: &PruneScope<'_>) -> Vec<OmittedPolicy> {
         let names = self.policies.iter().map(|policy| &policy.name);
         let omitted = names
+            .chain(self.cluster_policies.iter().map(|policy| &policy.name))
             .filter(|name| self.location(name, None).file.is_none())
             .map(|name| OmittedPolicy {
-                name: name.clone(),
+                name: if name.is_cluster_scoped() {
+                    format!("{}/{name}", cluster_policy::KIND)
+                } else {
+                    name.to_string()
+                },
                 is_prunable: scope.covers_policy(name),
             });
         omitted.collect()
@@ -116,13 +127,12 @@ impl Snapshot {
 
     /// Deletes the cluster's policies in `scope` that the files omit, those of unsupported kinds included.
     pub fn prune(&mut self, scope: &PruneScope<'_>) {
-        self.policies.retain(|policy| {
-            let is_in_file = self
-                .locations
-                .get(&policy.name)
-                .is_some_and(|found| found.policy.file.is_some());
-            is_in_file || !scope.covers_policy(&policy.name)
-        });
+        let stays = |name: &ObjectName| {
+            let found = self.locations.get(name);
+            found.is_some_and(|found| found.policy.file.is_some()) || !scope.covers_policy(name)
+        };
+        self.policies.retain(|policy| stays(&policy.name));
+        self.cluster_policies.retain(|policy| stays(&policy.name));
 
         let unsupported = self
             .warnings
@@ -134,5 +144,48 @@ impl Snapshot {
             in_files.contains(&policy.to_string())
                 || !scope.covers(policy.kind.name, policy.namespace.as_deref(), &policy.name)
         });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::kinds::Kind;
+    use crate::{Purpose, Reader};
+
+    fn guardrail(name: &str) -> Value {
+        serde_json::json!({
+            "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": cluster_policy::KIND, "metadata": {"name": name},
+            "spec": {"tier": "Admin", "priority": 1, "subject": {"namespaces": {}}},
+        })
+    }
+
+    #[test]
+    fn cluster_policies_that_the_files_omit_are_pruned_unless_kept() {
+        let mut reader = Reader::new(Purpose::Analysis, None);
+        for name in ["applied", "kept", "omitted"] {
+            reader.read_live(Kind::CLUSTER_POLICY, guardrail(name));
+        }
+        reader.read_text("deploy.yaml", &guardrail("applied").to_string());
+        let whole = reader.finish().unwrap();
+        for namespaces in [None, Some(whole.namespaces_in_files())] {
+            let scope = PruneScope {
+                namespaces,
+                kept: &["ClusterNetworkPolicy/kept".into()],
+            };
+            let omitted = whole.omitted_policies(&scope);
+            let omitted = Vec::from_iter(omitted.iter().map(|policy| (&*policy.name, policy.is_prunable)));
+            assert_eq!(
+                omitted,
+                [
+                    ("ClusterNetworkPolicy/kept", false),
+                    ("ClusterNetworkPolicy/omitted", true)
+                ]
+            );
+            let mut pruned = whole.clone();
+            pruned.prune(&scope);
+            let names = Vec::from_iter(pruned.cluster_policies.iter().map(|policy| &*policy.name.name));
+            assert_eq!(names, ["applied", "kept"]);
+        }
     }
 }

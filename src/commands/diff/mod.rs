@@ -267,7 +267,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 closed: connections_json::exposure(&diff.closed.exposure, Some(closed.locator)),
             },
             omitted_policies: Vec::from_iter(omitted.iter().map(|policy| OmittedJson {
-                policy: policy.name.to_string(),
+                policy: policy.name.clone(),
                 pruned: args.prune && policy.is_prunable,
             })),
             changed_unsupported_policies: diff.changed_unsupported.iter().map(PolicyJson::from).collect(),

@@ -4,10 +4,11 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Write};
 
 use fairlead_manifests::Location;
+use fairlead_model::plan::Action;
 use fairlead_policy_analysis::text::some_of;
 use fairlead_policy_analysis::{Cause, Difference};
 
-use crate::commands::causes::{Locator, rule_path};
+use crate::commands::causes::Locator;
 use crate::commands::connections::{self, Names, Row};
 use crate::commands::unsupported::first_lines;
 use crate::report::{Finding, Level, Rule};
@@ -56,13 +57,21 @@ impl<'a> Section<'a> {
 
     fn cause(&self, cause: &Cause<'_>) -> String {
         let direction = cause.direction.name();
-        let what = match (rule_path(cause), self.is_opened) {
-            (Some(rule), true) => rule,
-            (Some(rule), false) => format!("{rule} allowed it"),
-            (None, true) => format!("no longer isolates {direction}"),
-            (None, false) => format!("now isolates {direction}"),
+        let what = match (cause.rule.map(|_| cause.action), self.is_on_new_side(cause)) {
+            (Some(Action::Accept), true) => return cause.to_string(),
+            (Some(Action::Accept), false) => "allowed it",
+            (Some(Action::Pass), true) => "passes it on",
+            (Some(Action::Pass), false) => "passed it on",
+            (Some(Action::Deny), true) => "now denies it",
+            (Some(Action::Deny), false) => "denied it",
+            (None, true) => &format!("now isolates {direction}"),
+            (None, false) => &format!("no longer isolates {direction}"),
         };
-        format!("{} {what}", cause.policy)
+        format!("{cause} {what}")
+    }
+
+    fn is_on_new_side(&self, cause: &Cause<'_>) -> bool {
+        cause.is_denial != self.is_opened
     }
 
     fn cells(&self, row: &Row<'_>) -> Vec<String> {
@@ -138,7 +147,7 @@ impl<'a> Section<'a> {
             );
             let location = cause.map(|cause| {
                 let location = self.locator.location(cause);
-                if cause.rule.is_some() == self.is_opened {
+                if self.is_on_new_side(cause) {
                     location
                 } else {
                     moved(&location)

@@ -1,6 +1,8 @@
 //! "Never" holds only by the policies that are sure to apply. These are the clusters in which the others do not.
 
 use fairlead_manifests::Snapshot;
+use fairlead_model::cluster_policy::ClusterTier;
+use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement};
 use fairlead_policy_analysis::Enforcement;
 
 /// Why a connection that the policies deny may pass.
@@ -28,15 +30,28 @@ impl Doubt {
             Self::Unenforced => enforcement.is_enforced_everywhere(namespace),
             Self::Unread => !snapshot.inventory.may_hide_pods(|name| name == namespace, false),
         };
-        if snapshot
-            .namespaces
-            .iter()
-            .all(|namespace| is_sure(&namespace.name))
-        {
+        let names = snapshot.namespaces.iter().map(|namespace| &*namespace.name);
+        let in_doubt = Vec::from_iter(names.filter(|name| !is_sure(name)));
+        if in_doubt.is_empty() {
             return None;
         }
         let mut worst = snapshot.clone();
         worst.policies.retain(|policy| is_sure(&policy.name.namespace));
+        let elsewhere = Requirement {
+            key: NAMESPACE_NAME_LABEL.into(),
+            operator: Operator::NotIn(in_doubt.into_iter().collect()),
+        };
+        for policy in &mut worst.cluster_policies {
+            // Nothing that is installed in a namespace can override the Admin tier.
+            if matches!(self, Self::Unenforced) || policy.tier != ClusterTier::Admin {
+                let namespaces = policy.subject.namespaces.requirements().chain([&elsewhere]);
+                policy.subject.namespaces = namespaces.cloned().collect();
+            }
+        }
+        // The empty name stands for every other namespace.
+        if !is_sure("") {
+            worst.cluster_policies.clear();
+        }
         Some(worst)
     }
 }

@@ -176,8 +176,12 @@ impl End {
             (_, _, Ok(_)) => Selection::Addresses(AddressSet::from_iter([parse_cidr(text)?])),
             ("*", "*", _) => Selection::Pods(PodQuery::default()),
             (namespace, "*", _) => Selection::Pods(PodQuery::in_namespace(namespace, Default::default())),
-            _ => match resolver.resolve(text)? {
-                Target::Pods(pods, _) => Selection::Named(pods.iter().map(|pod| pod.uid.clone()).collect()),
+            _ => match (resolver.resolve(text), text.parse()) {
+                (Ok(Target::Pods(pods, _)), _) => {
+                    Selection::Named(pods.iter().map(|pod| pod.uid.clone()).collect())
+                }
+                (_, Ok(pattern)) => Selection::Domains(pattern),
+                (Err(error), _) => return Err(error.into()),
                 _ => bail!("{text} is a Service; name the workload behind it"),
             },
         })

@@ -9,6 +9,7 @@ use std::path::PathBuf;
 use anyhow::{Context, ensure};
 use clap::ValueEnum;
 use fairlead_manifests::{Location, Purpose};
+use fairlead_model::plan::Action;
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Ports;
 use fairlead_policy_analysis::Cause;
@@ -18,7 +19,7 @@ use serde::Serialize;
 
 use self::doubts::Doubt;
 use self::file::File;
-use super::causes::{CauseJson, Locator, rule_path};
+use super::causes::{CauseJson, Locator};
 use super::caveats::Caveats;
 use super::connections_json::ExampleJson;
 use super::input::{self, InputArgs};
@@ -209,14 +210,13 @@ impl Outcome<'_> {
         }));
         lines.extend(causes.iter().map(|cause: &Cause<'_>| {
             let location = locator.location(cause);
-            match rule_path(cause) {
-                Some(rule) => format!("{} {rule} allows it ({location})", cause.policy),
-                None => format!(
-                    "{} isolates {}, and has no rule for it ({location})",
-                    cause.policy,
-                    cause.direction.name()
-                ),
-            }
+            let what = match cause.rule.map(|_| cause.action) {
+                Some(Action::Accept) => "allows it",
+                Some(Action::Pass) => "passes it on",
+                Some(Action::Deny) => "denies it",
+                None => &format!("isolates {}, and has no rule for it", cause.direction.name()),
+            };
+            format!("{cause} {what} ({location})")
         }));
         if self.must_reach && causes.is_empty() {
             lines.push("the two have no IP family in common".into());

@@ -9,7 +9,7 @@ use super::exposure::{FROM_API, deployment, shop};
 use super::{Outcome, run, run_on, transcript};
 
 /// The assertions start on line 2.
-fn test(assertions: &str, manifests: &str, options: &str) -> Outcome {
+pub fn test(assertions: &str, manifests: &str, options: &str) -> Outcome {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, format!("assertions:\n- {assertions}\n")).unwrap();
     run_on(

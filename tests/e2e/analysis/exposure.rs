@@ -30,7 +30,7 @@ pub fn shop(rules: &[&str]) -> String {
     db_policy(rules) + &deployment("shop", "api") + &deployment("shop", "db")
 }
 
-fn diff(old: &str, new: &str, options: &str) -> Outcome {
+pub fn diff(old: &str, new: &str, options: &str) -> Outcome {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, old).unwrap();
     run_on(
@@ -40,7 +40,7 @@ fn diff(old: &str, new: &str, options: &str) -> Outcome {
 }
 
 #[track_caller]
-fn assert_says(outcome: &Outcome, code: i32, words: &[&str]) {
+pub fn assert_says(outcome: &Outcome, code: i32, words: &[&str]) {
     let text = Vec::from_iter(outcome.out.split_whitespace()).join(" ");
     assert!(
         outcome.code == code && words.iter().all(|words| text.contains(words)),

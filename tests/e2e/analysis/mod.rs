@@ -7,6 +7,7 @@ mod commands;
 mod edge_cases;
 mod exposure;
 mod files;
+mod guardrails;
 mod html;
 mod kubectl;
 mod plugin;

@@ -10,23 +10,32 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use fairlead_manifests::{Reader, Snapshot};
+use fairlead_model::inventory::Inventory;
 use fairlead_model::pod::{Lifecycle, Pod};
-use fairlead_model::policy::Peer;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
-use fairlead_policy_engine::{Cluster, Connection, TrafficPeer, evaluate};
+use fairlead_policy_analysis::{ClusterView, Matrix, MatrixPeer};
+use fairlead_policy_engine::{Cluster, Connection, TrafficPeer, blocks_of, evaluate, networks_of};
 use fairlead_testkit::{require, upstream_data};
 use serde_json::{Value, json};
 
 #[test]
 fn the_evaluator_agrees_with_all_40_published_results() {
-    let root = require!(upstream_data("policy/connectivity"));
+    check_all(&require!(upstream_data("policy/connectivity")), 40, false);
+}
+
+#[test]
+fn the_evaluator_and_the_matrix_agree_with_all_47_published_results_for_tiers() {
+    check_all(&require!(upstream_data("cnp/connectivity")), 47, true);
+}
+
+fn check_all(root: &Path, count: usize, with_matrix: bool) {
     let cases: Vec<_> = fs::read_dir(root)
         .unwrap()
         .map(|entry| entry.unwrap().path())
         .collect();
-    assert_eq!(cases.len(), 40);
+    assert_eq!(cases.len(), count);
     for case in &cases {
-        check(case);
+        check(case, with_matrix);
     }
 }
 
@@ -40,7 +49,7 @@ struct Expected {
     outside: BTreeMap<(String, bool), Vec<(Span, Ports)>>,
 }
 
-fn check(case: &Path) {
+fn check(case: &Path, with_matrix: bool) {
     let snapshot = fairlead_manifests::load(&[case.join("manifests")]).unwrap();
     let workloads = workloads(&case.join("manifests"), &snapshot);
     let expected = expected(&fs::read_to_string(case.join("expected.txt")).unwrap());
@@ -57,9 +66,29 @@ fn check(case: &Path) {
         );
     }
 
-    let cluster = Cluster::new(&snapshot.namespaces, &snapshot.policies);
+    let cluster = Cluster::new(&snapshot.namespaces, &snapshot.policies)
+        .with_cluster_policies(&snapshot.cluster_policies);
+    let pods = Vec::from_iter(workloads.values().cloned());
+    let inventory = Inventory::default();
+    let view = ClusterView::new(
+        &snapshot.namespaces,
+        &snapshot.policies,
+        &pods,
+        &inventory,
+        Ports::NONE,
+    )
+    .with_cluster_policies(&snapshot.cluster_policies, &[]);
+    let matrix = with_matrix.then(|| Matrix::of(&view, None).connections);
+    let is = |end, peer| match (end, peer) {
+        (MatrixPeer::Workload(workload), TrafficPeer::Pod(pod, _)) => workload.name == pod.name,
+        (MatrixPeer::Outside(addresses), TrafficPeer::Outside(address)) => addresses.contains(address),
+        _ => false,
+    };
     let (services, addresses) = edges(&snapshot, &workloads, &expected);
     let compare = |from, to, ports: Option<&Ports>, label: &dyn Fn() -> String| {
+        let listed = matrix
+            .as_ref()
+            .map(|matrix| matrix.pairs().find(|pair| is(pair.from, from) && is(pair.to, to)));
         for &(protocol, port) in &services {
             let verdict = evaluate(
                 &cluster,
@@ -71,6 +100,16 @@ fn check(case: &Path) {
                 },
             );
             let wanted = ports.is_some_and(|ports| ports.contains(protocol, port));
+            if let Some(listed) = listed {
+                let is_listed = listed.is_some_and(|pair| pair.ports.contains(protocol, port));
+                assert_eq!(
+                    is_listed,
+                    wanted,
+                    "{}: {} {port}/{protocol}",
+                    case.display(),
+                    label()
+                );
+            }
             assert_eq!(
                 verdict.allowed(),
                 wanted,
@@ -94,7 +133,8 @@ fn check(case: &Path) {
                 .get(&(name.clone(), outbound))
                 .map_or(&[][..], Vec::as_slice);
             // Where no policy isolates the workload, the address plays no part and a few will do.
-            let is_isolated = snapshot.policies.iter().any(|policy| policy.selects(pod));
+            let is_isolated = !snapshot.cluster_policies.is_empty()
+                || snapshot.policies.iter().any(|policy| policy.selects(pod));
             for &address in addresses.iter().take(if is_isolated { usize::MAX } else { 3 }) {
                 let ports = ranges
                     .iter()
@@ -127,10 +167,17 @@ fn edges(
             .flat_map(|p| p.rules.iter())
             .flat_map(|(_, rules)| rules.iter().flatten())
     };
+    let cluster_rules = || {
+        snapshot
+            .cluster_policies
+            .iter()
+            .flat_map(|policy| policy.all_rules().map(|(_, rule)| rule))
+    };
     let outside = || expected.outside.values().flatten();
     let mut ranges = Vec::from_iter(Protocol::ALL.map(|protocol| (protocol, PortSet::EVERY_PORT)));
     for ports in rules()
         .map(|rule| &rule.ports)
+        .chain(cluster_rules().map(|rule| &rule.ports))
         .chain(expected.between.values())
         .chain(outside().map(|(_, p)| p))
     {
@@ -149,6 +196,13 @@ fn edges(
                 .map(|port| (name.protocol, port..=port)),
         );
     }
+    for name in cluster_rules().flat_map(|rule| &rule.named_ports) {
+        let declared = pods
+            .values()
+            .flat_map(|pod| pod.named_ports.iter())
+            .filter(|(port, _)| port.name == *name);
+        ranges.extend(declared.map(|(port, number)| (port.protocol, *number..=*number)));
+    }
     let services = ranges
         .iter()
         .flat_map(|(p, range)| [(*p, *range.start()), (*p, range.end().saturating_add(1))]);
@@ -157,16 +211,13 @@ fn edges(
         .map(|(range, _)| range.clone())
         .chain([0..=u32::MAX])
         .collect();
-    for peer in rules().flat_map(|rule| rule.peers.iter().flatten()) {
-        if let Peer::Block(block) = peer {
-            let number =
-                |address: std::net::IpAddr| address.to_string().parse::<Ipv4Addr>().ok().map(u32::from);
-            spans.extend(
-                block
-                    .cidrs()
-                    .filter_map(|cidr| Some(number(cidr.network())?..=number(cidr.broadcast())?)),
-            );
-        }
+    for block in rules().map(blocks_of).chain(cluster_rules().map(networks_of)) {
+        let number = |address: std::net::IpAddr| address.to_string().parse::<Ipv4Addr>().ok().map(u32::from);
+        spans.extend(
+            block
+                .cidrs()
+                .filter_map(|cidr| Some(number(cidr.network())?..=number(cidr.broadcast())?)),
+        );
     }
     let addresses = spans
         .iter()
@@ -195,7 +246,7 @@ fn workloads(dir: &Path, snapshot: &Snapshot) -> BTreeMap<String, Pod> {
         let metadata = &object["metadata"];
         let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
         let namespace = metadata["namespace"].as_str().unwrap_or("default");
-        let (name, kind, pod) = if object["kind"] == "Deployment" {
+        let (name, kind, pod) = if object["kind"] == "Deployment" || object["kind"] == "StatefulSet" {
             let mut pod = object["spec"]["template"].clone();
             pod["apiVersion"] = json!("v1");
             pod["kind"] = json!("Pod");

@@ -17,7 +17,11 @@ type Line = (String, Direction, Option<PodQuery>, String);
 #[test]
 fn exposure_agrees_with_every_published_result() {
     let mut compared = 0;
-    for root in ["policy/connectivity", "policy-more/connectivity"] {
+    for root in [
+        "policy/connectivity",
+        "policy-more/connectivity",
+        "cnp/connectivity",
+    ] {
         for entry in fs::read_dir(require!(upstream_data(root)))
             .unwrap()
             .map(Result::unwrap)
@@ -38,7 +42,7 @@ fn exposure_agrees_with_every_published_result() {
             }
         }
     }
-    assert!(compared >= 23, "{compared}");
+    assert!(compared >= 34, "{compared}");
 }
 
 fn ours(case: &Path) -> BTreeSet<Line> {
@@ -51,7 +55,8 @@ fn ours(case: &Path) -> BTreeSet<Line> {
         &input.pods,
         &input.inventory,
         Ports::NONE,
-    );
+    )
+    .with_cluster_policies(&input.cluster_policies, &input.peer_nodes);
     let mut lines = BTreeSet::new();
     for entry in Matrix::of(&view, None).exposure {
         // The analyser says nothing of policies that select no workload.
@@ -71,7 +76,14 @@ fn ours(case: &Path) -> BTreeSet<Line> {
                     entry.ports_text(),
                 ));
             }
-            if entry.causes.is_empty() {
+            // To the analyser, any rule of a cluster policy protects its subjects, even one that decides nothing.
+            let has_rules = view.cluster.cluster_policies().iter().any(|policy| {
+                !policy.rules[entry.direction].is_empty()
+                    && view
+                        .cluster
+                        .is_selected(&policy.subject, view.groups[*workload].pods[0])
+            });
+            if entry.causes.is_empty() && !has_rules {
                 lines.insert((name, entry.direction, None, String::new()));
             }
         }
@@ -114,8 +126,25 @@ fn line(text: &str) -> Option<Line> {
         workload.trim().into(),
         direction,
         Some(query),
-        ports.replace("All Connections", "all ports"),
+        in_our_words(ports),
     ))
+}
+
+fn in_our_words(ports: &str) -> String {
+    // Every case that leaves ports out of the whole leaves out one TCP port.
+    let gap = ports
+        .strip_prefix("SCTP 1-65535,TCP 1-")
+        .and_then(|rest| rest.strip_suffix("-65535,UDP 1-65535"));
+    match gap.and_then(|gap| gap.split_once(',')) {
+        Some((last, next)) => {
+            let missing = last.parse::<u16>().unwrap() + 1;
+            assert_eq!(next.parse(), Ok(missing + 1));
+            format!("all ports except TCP {missing}")
+        }
+        None => ports
+            .replace("All Connections", "all ports")
+            .replace("No Connections", "none (denied)"),
+    }
 }
 
 /// Reads `[all pods]`, or `[pod with {app=x,{Key:role,Operator:In,Values:[a b],}}]`.

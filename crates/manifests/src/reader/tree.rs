@@ -328,14 +328,17 @@ pub(super) fn mentions_policy(text: &str) -> bool {
     text.contains("networkpolic") || text.contains("network_polic")
 }
 
-/// Names an object that two overlays of one cluster would not both have. They may share a Namespace, so that
-/// comes with its labels, which must agree.
+/// Names an object that two overlays of one cluster would not both have. They may share a Namespace or a
+/// cluster policy, so those come with their labels or spec, which must agree.
 pub(super) fn exclusive_identity(object: &Value) -> Option<(String, Option<Value>)> {
     let kind = object["kind"].as_str()?;
     let metadata = &object["metadata"];
     let name = metadata["name"].as_str()?;
     if kind == "Namespace" {
         return Some((format!("{kind} {name}"), Some(metadata["labels"].clone())));
+    }
+    if kind == "ClusterNetworkPolicy" {
+        return Some((format!("{kind} {name}"), Some(object["spec"].clone())));
     }
     let group = object["apiVersion"].as_str()?.split('/').next()?;
     let matters = ["NetworkPolicy", "Pod"].contains(&kind)

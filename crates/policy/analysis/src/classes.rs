@@ -57,6 +57,7 @@ pub(crate) struct Member<'a> {
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(crate) struct Network<'a> {
     is_on_pod_network: bool,
+    is_on_host_network: bool,
     /// For each IP family, how many edges of IP blocks lie below its address.
     addresses: [Option<usize>; 2],
     named_ports: Vec<&'a (PortName, u16)>,
@@ -75,7 +76,7 @@ struct Criteria<'a> {
     queries: Rc<[&'a PodQuery]>,
     query_index: QueryIndex<usize>,
     label_keys: BTreeSet<String>,
-    port_names: BTreeSet<&'a PortName>,
+    port_names: BTreeSet<PortName>,
     /// The first and, with `true`, the last address of each range, sorted.
     edges: Vec<(IpAddr, bool)>,
     traits: HashMap<Traits<'a>, usize>,
@@ -92,8 +93,8 @@ impl<'a> Criteria<'a> {
                 .flat_map(|direction| policy.rules(direction))
             {
                 queries.extend(rule.queries());
-                port_names.extend(&rule.source.named_ports);
-                for range in rule.addresses.ranges() {
+                port_names.extend(rule.named_ports.iter().cloned());
+                for range in rule.addresses.ranges().chain(rule.networks.ranges()) {
                     edges.extend([(*range.start(), false), (*range.end(), true)]);
                 }
             }
@@ -119,6 +120,7 @@ impl<'a> Criteria<'a> {
         let named_ports = pod.named_ports.iter();
         Network {
             is_on_pod_network: pod.is_on_pod_network(),
+            is_on_host_network: pod.host_network,
             addresses: Family::ALL.map(position),
             named_ports: named_ports
                 .filter(|(name, _)| self.port_names.contains(name))

@@ -5,8 +5,9 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::cluster_policy::{ClusterNetworkPolicy, ClusterPeer};
 use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, WorkloadName};
-use fairlead_model::pod::{Lifecycle, Namespace, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, PeerNode, Pod};
 use fairlead_model::policy::{NetworkPolicy, Peer};
 use fairlead_model::ports::{PortName, Ports};
 use fairlead_policy_engine::{Cluster, refused_policies};
@@ -110,6 +111,29 @@ impl<'a> ClusterView<'a> {
             view.index_policy(policy);
         }
         view
+    }
+
+    /// `nodes` are those that a `nodes` peer can select.
+    pub fn with_cluster_policies(
+        mut self,
+        policies: &'a [ClusterNetworkPolicy],
+        nodes: &'a [PeerNode],
+    ) -> Self {
+        self.cluster = self.cluster.with_cluster_policies(policies).with_nodes(nodes);
+        for policy in policies {
+            let mut queries = vec![&policy.subject];
+            for peer in policy.all_rules().flat_map(|(_, rule)| rule.listed_peers()) {
+                match peer {
+                    ClusterPeer::Pods(query) => queries.push(query),
+                    ClusterPeer::Networks(networks) => _ = self.blocks.insert(networks),
+                    ClusterPeer::Nodes(_) | ClusterPeer::Domains(_) => {}
+                }
+            }
+            let requirements = queries.into_iter().flat_map(|query| query.pods.requirements());
+            self.label_keys
+                .extend(requirements.map(|required| &*required.key));
+        }
+        self
     }
 
     /// Whether the pod's workload runs on Windows.

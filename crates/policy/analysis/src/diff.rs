@@ -19,7 +19,7 @@ pub struct DiffSide<'a> {
 #[derive(Debug, thiserror::Error)]
 #[error(
     "cannot tell what the change opens{}: {}; split the change, or use fewer distinct label keys",
-    .policy.as_ref().map(|policy| format!(" through NetworkPolicy {policy}")).unwrap_or_default(),
+    .policy.as_ref().map(|policy| format!(" through {}NetworkPolicy {policy}", if policy.is_cluster_scoped() { "Cluster" } else { "" })).unwrap_or_default(),
     TooComplex
 )]
 pub struct Undecided {

@@ -24,6 +24,7 @@ mod symbolic;
 mod tests;
 pub mod text;
 mod tiers;
+mod verdicts;
 
 pub use cluster_view::{ClusterView, WorkloadPods};
 pub use connections::{AllowedConnection, Block, Connections, Ends, MatrixPeer};

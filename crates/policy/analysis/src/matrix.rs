@@ -5,16 +5,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::address::AddressSet;
-use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction};
-use fairlead_policy_engine::{TrafficPeer, has_peer};
 
 use crate::classes::Side;
-use crate::cluster_view::address_pairs;
 use crate::connections::{Builder, Link};
 use crate::outside::Outside;
 use crate::pairs::Pairs;
-use crate::tiers::{Rule, Traffic, allowed, opposite, oriented};
+use crate::tiers::{Traffic, opposite, oriented, path, responsible};
 use crate::{Block, Cause, ClusterView, Connections, Exposure, MatrixPeer, PortTable, exposure};
 
 pub struct Matrix<'a> {
@@ -287,35 +284,20 @@ impl<'s, 'a> Comparison<'s, 'a> {
         if gained.is_empty() {
             return Vec::new();
         }
-        let peers = self.after.as_peer(peer.0, subject.0);
-        self.responsible(subject, direction, |rule| {
-            let mut ports = peers
-                .iter()
-                .filter_map(|peer| self.after.matched_ports(rule, subject.0, direction, *peer));
-            ports.any(|ports| ports.overlaps(&gained))
-        })
-    }
-
-    /// Returns the rules that allow something or, failing those, the policies that denied it before.
-    fn responsible(
-        &self,
-        (class, earlier): &Part,
-        direction: Direction,
-        allows: impl Fn(&Rule<'_>) -> bool,
-    ) -> Vec<Cause<'a>> {
-        let mut causes = Vec::new();
-        for policy in self.after.policies_of(*class) {
-            let rules = policy.accepts(direction).filter(|rule| allows(rule));
-            causes.extend(rules.map(|rule| policy.cause(direction, Some(rule))));
+        let met = |side: &Side<'a>, subject: usize, peer: usize| {
+            let policies = side.policies_of(subject);
+            let peers = side.as_peer(peer, subject).into_iter();
+            Vec::from_iter(peers.flat_map(|peer| {
+                path(&policies, direction, gained.clone(), |rule| {
+                    side.matched_ports(rule, subject, direction, peer)
+                })
+            }))
+        };
+        let mut denying = Vec::new();
+        for (before, subject) in self.earlier(&subject.1) {
+            denying.extend(peer.1.iter().flat_map(|peer| met(before, subject, *peer)));
         }
-        if causes.is_empty() {
-            let policies = self
-                .earlier(earlier)
-                .flat_map(|(before, class)| before.policies_of(class));
-            let restricting = policies.filter(|policy| policy.restricts(direction));
-            causes.extend(restricting.map(|policy| policy.cause(direction, None)));
-        }
-        causes
+        responsible(&met(self.after, subject.0, peer.0), &denying)
     }
 
     fn outside(&self, group: &Group, direction: Direction) -> Outside {
@@ -337,84 +319,16 @@ impl<'s, 'a> Comparison<'s, 'a> {
         addresses: &AddressSet,
     ) -> Vec<Cause<'a>> {
         let mut causes = BTreeSet::new();
-        for part in group.parts.iter().filter(|_| self.with_causes) {
-            causes.extend(self.responsible(part, direction, |rule| {
-                !rule.addresses.intersection(addresses).is_empty()
-                    && self
-                        .after
-                        .rule_ports(rule, part.0, direction, None)
-                        .overlaps(ports)
-            }));
+        let met = |(side, class): (&Side<'a>, usize)| {
+            let traffic = Outside::single(ports.clone(), addresses);
+            path(&side.policies_of(class), direction, traffic, |rule| {
+                side.matched_outside(rule, class, direction)
+            })
+        };
+        for (class, earlier) in group.parts.iter().filter(|_| self.with_causes) {
+            let denying = Vec::from_iter(self.earlier(earlier).flat_map(met));
+            causes.extend(responsible(&met((self.after, *class)), &denying));
         }
         causes.into_iter().collect()
-    }
-}
-
-impl<'a> Side<'a> {
-    fn ports_between(&self, from: usize, to: usize) -> PortTable {
-        let mut ports = PortTable::default();
-        for (source, destination) in self.as_peer(from, to).into_iter().zip(self.as_peer(to, from)) {
-            let egress = self.ports_with(from, Direction::Egress, destination);
-            if !egress.is_empty() {
-                ports.add(&egress.intersection(&self.ports_with(to, Direction::Ingress, source)));
-            }
-        }
-        ports
-    }
-
-    /// Returns a class as `subject` sees it, in each IP family that the two share.
-    fn as_peer(&self, class: usize, subject: usize) -> Vec<TrafficPeer<'a>> {
-        let pod = self.classes[class].pod;
-        let pairs = address_pairs(&pod.addresses, &self.classes[subject].pod.addresses);
-        pairs
-            .into_iter()
-            .map(|(address, _)| TrafficPeer::Pod(pod, address))
-            .collect()
-    }
-
-    fn ports_with(&self, class: usize, direction: Direction, peer: TrafficPeer<'_>) -> PortTable {
-        allowed(
-            &self.policies_of(class),
-            direction,
-            |_| PortTable::all(),
-            |_, rule| self.matched_ports(rule, class, direction, peer),
-        )
-    }
-
-    fn matched_ports(
-        &self,
-        rule: &Rule<'_>,
-        class: usize,
-        direction: Direction,
-        peer: TrafficPeer<'_>,
-    ) -> Option<PortTable> {
-        has_peer(&self.view.cluster, rule.source, peer)
-            .then(|| self.rule_ports(rule, class, direction, peer.selectable_pod()))
-    }
-
-    /// Named ports are looked up on the destination.
-    pub(crate) fn rule_ports(
-        &self,
-        rule: &Rule<'_>,
-        class: usize,
-        direction: Direction,
-        peer: Option<&Pod>,
-    ) -> PortTable {
-        let (_, destination) = oriented(direction, Some(self.classes[class].pod), peer);
-        PortTable::of(rule.source, destination)
-    }
-
-    fn outside(&self, class: usize, direction: Direction) -> Outside {
-        allowed(
-            &self.policies_of(class),
-            direction,
-            |_| Outside::everything(),
-            |_, rule| {
-                Some(Outside::single(
-                    self.rule_ports(rule, class, direction, None),
-                    &rule.addresses,
-                ))
-            },
-        )
     }
 }

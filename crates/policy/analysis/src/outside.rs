@@ -2,11 +2,14 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::LazyLock;
 
 use fairlead_model::address::{AddressSet, Family};
 
 use crate::PortTable;
 use crate::tiers::Traffic;
+
+pub(crate) static EVERY_ADDRESS: LazyLock<AddressSet> = LazyLock::new(AddressSet::all);
 
 /// No address is in two groups.
 #[derive(Clone, Debug, Default)]
@@ -70,6 +73,10 @@ impl Traffic for Outside {
 
     fn union(parts: impl Iterator<Item = Self>) -> Self {
         Self::of(parts.flat_map(|part| part.0))
+    }
+
+    fn is_nothing(&self) -> bool {
+        self.0.is_empty()
     }
 
     fn minus(self, other: Self) -> Self {

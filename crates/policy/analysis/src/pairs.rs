@@ -101,8 +101,8 @@ fn alike(
                 queries.retain(|query| is_wide[*query]);
                 if !queries.is_empty() || !rule.addresses.is_empty() {
                     accepts |= rule.is_accept();
-                    let named_ports = &rule.source.named_ports;
-                    rules.push((rule.action, queries, &rule.addresses, &rule.ports, named_ports));
+                    let addresses = [&rule.networks, &rule.addresses];
+                    rules.push((rule.action, queries, addresses, &rule.ports, &rule.named_ports));
                 }
             }
             let isolates = policy.isolates(direction);

@@ -5,7 +5,7 @@ use std::fmt;
 
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::PolicyRule;
-use fairlead_model::ports::{PortSet, Ports, Protocol};
+use fairlead_model::ports::{PortName, PortSet, Ports, Protocol};
 
 use crate::tiers::Traffic;
 
@@ -27,9 +27,13 @@ impl PortTable {
 
     /// Returns what `rule` opens on a destination, whose pod gives the named ports their numbers.
     pub(crate) fn of(rule: &PolicyRule, destination: Option<&Pod>) -> Self {
-        let mut table = Self::from(&rule.ports);
-        if let Some(pod) = destination.filter(|_| !rule.named_ports.is_empty()) {
-            let names = BTreeSet::from_iter(&rule.named_ports);
+        Self::from(&rule.ports).with_names(&rule.named_ports, destination)
+    }
+
+    pub(crate) fn with_names(self, names: &[PortName], destination: Option<&Pod>) -> Self {
+        let mut table = self;
+        if let Some(pod) = destination.filter(|_| !names.is_empty()) {
+            let names = BTreeSet::from_iter(names);
             for (name, port) in pod.named_ports.iter().filter(|(name, _)| names.contains(name)) {
                 table
                     .ports
@@ -115,6 +119,10 @@ impl Traffic for PortTable {
             sum
         };
         parts.reduce(add).unwrap_or_default()
+    }
+
+    fn is_nothing(&self) -> bool {
+        self.is_empty()
     }
 
     fn minus(self, other: Self) -> Self {

@@ -1,46 +1,41 @@
 //! The exposure that a change adds: connections that it would open if more pods or namespaces were on both sides.
 //!
-//! A connection is opened only if one end newly allows it, by a rule or for want of isolation. So each such *grant*
+//! A connection is opened only if one end newly allows it. So each [`Grant`]
 //! is asked whether it lets something through that its end denied before. An unknown pod can be the twin of any
 //! pod that has not changed, which keeps the work independent of the number of workloads.
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use fairlead_model::address::AddressSet;
 use fairlead_model::inventory::WorkloadName;
-use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement};
+use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Requirement, Selector};
+use fairlead_model::plan::TierKind;
+use fairlead_model::pod::Pod;
 use fairlead_model::policy::{Direction, PodQuery};
 use fairlead_model::ports::PortSet;
 
-use super::search::{Candidate, Found, Known, Question, Search};
+use super::grants::{Grant, Subjects};
+use super::question::{Candidate, Found, Known, Question};
+use super::search::Search;
 use super::{Exposure, Party, names_a_workload};
 use crate::classes::Side;
+use crate::outside::EVERY_ADDRESS;
 use crate::symbolic::{Namespaces, Rules, Solver};
-use crate::tiers::{Policy, Rule};
+use crate::tiers::Rule;
 use crate::{Cause, Connections, Ends, PortTable, TooComplex, Undecided};
 
-/// One way for an end to allow a connection.
-struct Grant<'s, 'a> {
-    direction: Direction,
-    /// Without a rule, it is the policy that isolated the subject before, if any did.
-    policy: Option<&'s Policy<'a>>,
-    rule: Option<&'s Rule<'a>>,
-    /// Its subjects in the input, as positions in [`Changes::known`].
-    subjects: &'s [usize],
-    /// Otherwise it can allow something new only to an end that has itself changed.
-    is_new: bool,
-}
-
 struct Changes<'s, 'a> {
-    search: Search<'s, 'a>,
-    known: Vec<Known<'a>>,
+    search: &'s Search<'s, 'a>,
+    known: &'s [Known<'a>],
     /// The positions in `known` of changed pods whose workload is on both sides.
     edited: Vec<usize>,
     /// The ports that the connections already show for a cause; with `true`, to or from outside addresses.
     reported: BTreeMap<(Cause<'a>, bool), PortTable>,
     has_named_ports: bool,
     reads_namespace_labels: bool,
-    every_address: AddressSet,
+    /// Whether a cluster policy chooses its subjects by them.
+    selects_by_namespace_labels: bool,
+    /// It is there if any rule has a `nodes` peer.
+    any_node: Option<Selector>,
 }
 
 /// `connections` are those that `after` opens between the workloads of the input.
@@ -50,101 +45,24 @@ pub(crate) fn changed<'a>(
     connections: &Connections<'a>,
     scope: Option<&str>,
 ) -> Result<Vec<Exposure<'a>>, Undecided> {
-    let mut known = Vec::new();
-    let mut positions = BTreeMap::new();
-    let mut subjects = vec![Vec::new(); after.policies.len()];
-    let mut earlier_subjects = vec![Vec::new(); before.policies.len()];
-    for (&name, members) in &after.workloads {
-        for member in &members.pods {
-            let earlier = before.counterparts(name, member.pod);
-            let earlier_traits = Vec::from_iter(earlier.iter().map(|member| member.traits));
-            let is_changed = member.pod.is_unreadable || !earlier_traits.contains(&member.traits);
-            // Edited pods are paired with each other, and a lone pod must not be paired with itself.
-            let alone = (is_changed && !earlier.is_empty() && name.kind == WorkloadName::POD).then_some(name);
-            let key = (member.traits, earlier_traits, alone);
-            let position = *positions.entry(key).or_insert_with(|| {
-                for policy in &after.classes[member.class].policies {
-                    subjects[*policy].push(known.len());
-                }
-                let policies = earlier
-                    .iter()
-                    .flat_map(|member| &before.classes[member.class].policies);
-                for policy in BTreeSet::from_iter(policies) {
-                    earlier_subjects[*policy].push(known.len());
-                }
-                known.push(Known {
-                    pod: member.pod,
-                    before: earlier.iter().map(|member| member.pod).collect(),
-                    workloads: BTreeSet::new(),
-                    is_changed,
-                });
-                known.len() - 1
-            });
-            known[position].workloads.insert(name);
-        }
-    }
-    let changes = Changes::new(after, before, known, connections, scope);
-
-    let all_policies = || after.policies.iter().chain(&before.policies);
-    let earlier_policies: BTreeMap<_, _> = before
-        .policies
-        .iter()
-        .map(|policy| (policy.name, policy))
-        .collect();
+    let namespaces = Namespaces::of(&[after, before], []);
+    let relabelled = namespaces
+        .declared()
+        .filter(|name| after.namespace_labels(name) != before.namespace_labels(name));
+    let search = Search {
+        after: Rules::of(after),
+        before: Rules::of(before),
+        relabelled: relabelled.map(str::to_owned).collect(),
+        namespaces,
+        scope,
+        any_pod: PodQuery::default(),
+        solver: Solver::default(),
+    };
+    let subjects = Subjects::of(&search);
+    let changes = Changes::new(&search, &subjects.known, connections);
     let mut entries = Vec::new();
     for direction in Direction::BOTH {
-        // With a Deny or a Pass anywhere, an unchanged rule can come to decide more.
-        let is_ordered = all_policies().any(|policy| policy.is_ordered(direction));
-        let is_stable = |policy: &Policy<'_>| !is_ordered && !changes.is_relabelled(&policy.subject);
-        let mut grants = Vec::new();
-        for (policy, subjects) in after.policies.iter().zip(&subjects) {
-            let earlier = earlier_policies
-                .get(policy.name)
-                .filter(|earlier| earlier.subject == policy.subject && is_stable(policy));
-            for rule in policy.accepts(direction) {
-                let is_new = !earlier
-                    .is_some_and(|earlier| earlier.rules(direction).iter().any(|old| old.acts_as(rule)));
-                grants.push(Grant {
-                    direction,
-                    policy: Some(policy),
-                    rule: Some(rule),
-                    subjects,
-                    is_new,
-                });
-            }
-        }
-        let isolating = after.policies.iter().filter(|policy| policy.isolates(direction));
-        let isolated: BTreeSet<_> = isolating.map(|policy| &policy.subject).collect();
-        let mut never_isolated: BTreeSet<_> = (0..changes.known.len())
-            .filter(|known| changes.known[*known].is_changed)
-            .collect();
-        for (policy, subjects) in before
-            .policies
-            .iter()
-            .zip(&earlier_subjects)
-            .filter(|(policy, _)| policy.restricts(direction))
-        {
-            let is_new = !(isolated.contains(&policy.subject) && is_stable(policy));
-            grants.push(Grant {
-                direction,
-                policy: Some(policy),
-                rule: None,
-                subjects,
-                is_new,
-            });
-            for subject in subjects {
-                never_isolated.remove(subject);
-            }
-        }
-        let subjects = &Vec::from_iter(never_isolated);
-        grants.push(Grant {
-            direction,
-            policy: None,
-            rule: None,
-            subjects,
-            is_new: false,
-        });
-        for grant in &grants {
+        for grant in &subjects.grants(&search, direction) {
             entries.extend(changes.exposure(grant).map_err(|TooComplex| Undecided {
                 policy: grant.policy.map(|policy| policy.name.clone()),
             })?);
@@ -154,13 +72,7 @@ pub(crate) fn changed<'a>(
 }
 
 impl<'s, 'a> Changes<'s, 'a> {
-    fn new(
-        after: &'s Side<'a>,
-        before: &'s Side<'a>,
-        known: Vec<Known<'a>>,
-        connections: &Connections<'a>,
-        scope: Option<&'s str>,
-    ) -> Self {
+    fn new(search: &'s Search<'s, 'a>, known: &'s [Known<'a>], connections: &Connections<'a>) -> Self {
         let mut reported = BTreeMap::<_, PortTable>::new();
         for block in &connections.blocks {
             let is_outside = [&block.from, &block.to]
@@ -173,13 +85,17 @@ impl<'s, 'a> Changes<'s, 'a> {
                     .add(&block.ports);
             }
         }
-        let namespaces = Namespaces::of(&[after, before], []);
-        let relabelled = namespaces
-            .declared()
-            .filter(|name| after.namespace_labels(name) != before.namespace_labels(name));
+        let policies = || {
+            search
+                .after
+                .side
+                .policies
+                .iter()
+                .chain(&search.before.side.policies)
+        };
+        let selects_by_namespace_labels = policies().any(|policy| policy.subject.reads_namespace_labels());
         let rules = || {
-            let policies = after.policies.iter().chain(&before.policies);
-            policies.flat_map(|policy| {
+            policies().flat_map(|policy| {
                 Direction::BOTH
                     .into_iter()
                     .flat_map(|direction| policy.rules(direction))
@@ -191,36 +107,15 @@ impl<'s, 'a> Changes<'s, 'a> {
                 .collect(),
             known,
             reported,
-            has_named_ports: rules().any(|rule| !rule.source.named_ports.is_empty()),
-            reads_namespace_labels: rules()
-                .flat_map(Rule::queries)
-                .any(PodQuery::reads_namespace_labels),
-            every_address: AddressSet::all(),
-            search: Search {
-                after: Rules::of(after),
-                before: Rules::of(before),
-                relabelled: relabelled.map(str::to_owned).collect(),
-                namespaces,
-                scope,
-                any_pod: PodQuery::default(),
-                solver: Solver::default(),
-            },
+            has_named_ports: rules().any(|rule| !rule.named_ports.is_empty()),
+            reads_namespace_labels: selects_by_namespace_labels
+                || rules()
+                    .flat_map(Rule::queries)
+                    .any(PodQuery::reads_namespace_labels),
+            selects_by_namespace_labels,
+            any_node: rules().any(|rule| !rule.nodes.is_empty()).then(Selector::default),
+            search,
         }
-    }
-
-    /// Returns whether `query` matches the namespace before and after.
-    fn matches_namespace(&self, query: &PodQuery, name: &str) -> [bool; 2] {
-        [&self.search.before, &self.search.after]
-            .map(|rules| query.namespaces.matches(&rules.side.namespace_labels(name)))
-    }
-
-    fn is_relabelled(&self, query: &PodQuery) -> bool {
-        let mut matches = self
-            .search
-            .relabelled
-            .iter()
-            .map(|name| self.matches_namespace(query, name));
-        query.reads_namespace_labels() && matches.any(|[before, after]| before != after)
     }
 
     /// Narrows a query to the namespaces that it matches only since their labels changed.
@@ -231,7 +126,7 @@ impl<'s, 'a> Changes<'s, 'a> {
             .iter()
             .filter(|_| query.reads_namespace_labels());
         let names: Vec<_> = names
-            .filter(|name| self.matches_namespace(query, name) == [false, true])
+            .filter(|name| self.search.matches_namespace(query, name) == [false, true])
             .collect();
         (!names.is_empty()).then(|| {
             let by_name = Requirement {
@@ -252,7 +147,7 @@ impl<'s, 'a> Changes<'s, 'a> {
 
     /// Returns one entry for a grant, or more if its peers or subjects gain different ports.
     fn exposure(&self, grant: &Grant<'_, 'a>) -> Result<Vec<Exposure<'a>>, TooComplex> {
-        let any_peer = grant.rule.is_none_or(|rule| rule.source.peers.is_none());
+        let any_peer = grant.rule.is_none_or(|rule| rule.has_any_peer);
         let mut queries: Vec<_> = grant.rule.iter().flat_map(|rule| rule.queries()).collect();
         let narrowed = queries
             .iter()
@@ -260,7 +155,7 @@ impl<'s, 'a> Changes<'s, 'a> {
             .filter_map(|query| self.newly_matched(query));
         let narrowed: Vec<_> = narrowed.collect();
         queries.extend(any_peer.then_some(&self.search.any_pod));
-        let addresses = grant.rule.map_or(&self.every_address, |rule| &rule.addresses);
+        let addresses = grant.rule.map_or(&*EVERY_ADDRESS, |rule| &rule.addresses);
 
         // Each peer comes with whether it can gain anything from a subject that has not changed.
         let mut peers: Vec<_> = queries
@@ -270,17 +165,43 @@ impl<'s, 'a> Changes<'s, 'a> {
         peers.extend(narrowed.iter().map(|query| (Candidate::Pods(query), true)));
         if !addresses.is_empty() {
             peers.push((Candidate::Outside(addresses), grant.is_new));
-            peers.extend((!any_peer).then_some((Candidate::PodsAt(addresses), grant.is_new)));
+            let any_node = self
+                .any_node
+                .iter()
+                .filter(|_| grant.direction == Direction::Egress);
+            peers.extend(any_node.map(|any_node| (Candidate::Nodes(any_node, addresses), grant.is_new)));
         }
-        let has_names = grant.rule.is_some_and(|rule| !rule.source.named_ports.is_empty());
-        if grant.is_new || !any_peer || has_names {
+        if let Some(rule) = grant.rule {
+            let pods = (!any_peer && !rule.networks.is_empty()).then_some(Candidate::PodsAt(&rule.networks));
+            let nodes = rule
+                .nodes
+                .iter()
+                .map(|selector| Candidate::Nodes(selector, &EVERY_ADDRESS));
+            let domains = rule.domains.iter().map(|pattern| Candidate::Domains(pattern));
+            peers.extend(
+                pods.into_iter()
+                    .chain(nodes)
+                    .chain(domains)
+                    .map(|peer| (peer, grant.is_new)),
+            );
+        }
+        let is_deny = grant.rule.is_some_and(|rule| !rule.is_accept());
+        let has_names = grant.rule.is_some_and(|rule| !rule.named_ports.is_empty());
+        if grant.is_new || !any_peer || has_names || is_deny {
             let edited = self.edited.iter().map(|position| &self.known[*position]);
             let may_match = |known: &&Known<'_>| {
-                let matches = |query: &&PodQuery| {
-                    query.pods.matches(&known.pod.labels)
-                        && query.may_match_namespace(&known.pod.name.namespace, None)
+                let matches = |pod: &&Pod| {
+                    queries.iter().any(|query| {
+                        query.pods.matches(&pod.labels)
+                            && query.may_match_namespace(&pod.name.namespace, None)
+                    })
                 };
-                queries.iter().any(matches) || !addresses.is_empty()
+                !addresses.is_empty()
+                    || if is_deny {
+                        known.before.iter().any(matches)
+                    } else {
+                        matches(&known.pod)
+                    }
             };
             peers.extend(
                 edited
@@ -311,6 +232,15 @@ impl<'s, 'a> Changes<'s, 'a> {
                     (Party::Pods(query.clone()), reported(false))
                 }
                 Candidate::Pods(query) => (Party::Pods(query.clone()), PortTable::default()),
+                Candidate::Domains(pattern) => (Party::Domains(pattern.clone()), PortTable::default()),
+                Candidate::Nodes(selector, _)
+                    if grant
+                        .rule
+                        .is_some_and(|rule| rule.nodes.iter().any(|own| std::ptr::eq(*own, selector))) =>
+                {
+                    (Party::Nodes(selector.clone()), PortTable::default())
+                }
+                Candidate::Nodes(selector, _) => (Party::Nodes(selector.clone()), by_address.clone()),
                 Candidate::Outside(addresses) | Candidate::PodsAt(addresses) => {
                     (Party::Outside(addresses.clone()), by_address.clone())
                 }
@@ -326,7 +256,7 @@ impl<'s, 'a> Changes<'s, 'a> {
                     peers: Vec::new(),
                     ports: found.ports,
                     named_ports: found.named_ports,
-                    causes: cause.into_iter().collect(),
+                    causes: with_tiers(cause, found.causes),
                     example: Some(found.example),
                 });
                 if !entry.peers.contains(&party) {
@@ -344,13 +274,13 @@ impl<'s, 'a> Changes<'s, 'a> {
         peer: Candidate<'_, 'a>,
         is_new: bool,
         shown: &PortTable,
-    ) -> Result<Vec<(Party<'a>, Found)>, TooComplex> {
+    ) -> Result<Vec<(Party<'a>, Found<'a>)>, TooComplex> {
         let mut subjects = grant.subjects.iter().map(|position| &self.known[*position]);
         if !is_new && !subjects.clone().any(|known| known.is_changed) {
             return Ok(Vec::new());
         }
         let mut ports = grant.rule.map_or_else(PortTable::all, |rule| rule.ports.clone());
-        let names = grant.rule.iter().flat_map(|rule| &rule.source.named_ports);
+        let names = grant.rule.iter().flat_map(|rule| &rule.named_ports);
         ports.add(&names.map(|name| (name.protocol, PortSet::all())).collect());
         let ports = ports.difference(shown);
         let ask = |subject, ports: &PortTable, with_named_ports: bool| {
@@ -372,7 +302,9 @@ impl<'s, 'a> Changes<'s, 'a> {
         let is_undeclared =
             |known: &Known<'_>| !self.search.namespaces.is_declared(&known.pod.name.namespace);
         let can_gain = |known: &&Known<'_>| match peer {
-            Candidate::Outside(_) => false,
+            Candidate::Outside(_) => {
+                known.is_changed && self.selects_by_namespace_labels && is_undeclared(known)
+            }
             // The connections cover two known pods, unless a Namespace object that the input lacks could matter.
             Candidate::Known(peer) => {
                 let is_itself = std::ptr::eq(*known, peer)
@@ -382,7 +314,9 @@ impl<'s, 'a> Changes<'s, 'a> {
                     && self.reads_namespace_labels
                     && (is_undeclared(known) || is_undeclared(peer))
             }
-            Candidate::Pods(_) | Candidate::PodsAt(_) => known.is_changed || unknown.is_some(),
+            Candidate::Pods(_) | Candidate::PodsAt(_) | Candidate::Nodes(..) | Candidate::Domains(_) => {
+                known.is_changed || unknown.is_some()
+            }
         };
         let mut alike = BTreeMap::<_, (BTreeSet<_>, _)>::new();
         for known in subjects.by_ref().filter(can_gain) {
@@ -406,4 +340,11 @@ impl<'s, 'a> Changes<'s, 'a> {
             .chain(query.cloned().map(Party::Pods).zip(unknown))
             .collect())
     }
+}
+
+/// Adds to a grant's own cause those of other tiers that the example meets, such as a new Pass.
+fn with_tiers<'a>(own: Option<Cause<'a>>, mut others: Vec<Cause<'a>>) -> Vec<Cause<'a>> {
+    let is_baseline = own.is_some_and(|own| own.tier == TierKind::Baseline);
+    others.retain(|other| Some(*other) != own && (other.tier != TierKind::NetworkPolicy || is_baseline));
+    own.into_iter().chain(others).collect()
 }

@@ -3,15 +3,23 @@
 //! The peer is unknown, so its own policies are not asked.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::LazyLock;
 
+use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::inventory::WorkloadName;
+use fairlead_model::labels::Selector;
 use fairlead_model::policy::{Direction, PodQuery};
-use fairlead_model::ports::PortName;
+use fairlead_model::ports::{PortName, PortSet};
 
 use super::{Exposure, Party, names_a_workload};
 use crate::classes::Side;
-use crate::tiers::{Policy, Rule, allowed};
+use crate::outside::EVERY_ADDRESS;
+use crate::symbolic::named_namespaces;
+use crate::tiers::{Policy, Rule, allowed, path};
 use crate::{Cause, PortTable};
+
+/// A rule for all of these counts as matching every node and name, since many clusters have no IPv6.
+static EVERY_IPV4_ADDRESS: LazyLock<AddressSet> = LazyLock::new(|| EVERY_ADDRESS.of_family(Family::V4));
 
 #[derive(Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 struct Opening<'a> {
@@ -71,14 +79,15 @@ pub(crate) fn listed<'a>(side: &Side<'a>, namespace: Option<&str>) -> Vec<Exposu
             .filter(|_| is_shown && !in_use.contains(&position))
         {
             for rule in policy.accepts(direction) {
-                let any_pod = rule.source.peers.is_none().then(PodQuery::default);
+                let any_pod = rule.has_any_peer.then(PodQuery::default);
                 let mut peers: Vec<_> = rule.queries().cloned().chain(any_pod).map(Party::Pods).collect();
                 if !rule.addresses.is_empty() {
                     peers.push(Party::Outside(rule.addresses.clone()));
                 }
+                peers.extend(hosts(rule));
                 let opening = Opening {
                     ports: rule.ports.clone(),
-                    named_ports: rule.source.named_ports.iter().cloned().collect(),
+                    named_ports: rule.named_ports.iter().cloned().collect(),
                     causes: vec![policy.cause(direction, Some(rule))],
                 };
                 if !peers.is_empty() {
@@ -96,7 +105,7 @@ pub(crate) fn listed<'a>(side: &Side<'a>, namespace: Option<&str>) -> Vec<Exposu
     entries
 }
 
-/// Returns the selectors that a class admits. One that gets no more than any pod does is left out.
+/// Returns the selectors that a class admits. One that gets the same as any pod is left out.
 fn admitted<'a>(
     side: &Side<'a>,
     class: usize,
@@ -104,9 +113,10 @@ fn admitted<'a>(
 ) -> BTreeMap<Opening<'a>, Vec<Party<'a>>> {
     let policies = side.policies_of(class);
     let any_pod = PodQuery::default();
-    let of_any_pod = opening(side, class, &policies, direction, &any_pod);
-    let rules = policies.iter().flat_map(|policy| policy.accepts(direction));
-    let queries: BTreeSet<_> = rules
+    let opening = |peer: &Party<'a>| opening(side, class, &policies, direction, peer);
+    let of_any_pod = opening(&Party::Pods(any_pod.clone()));
+    let rules = || policies.iter().flat_map(|policy| policy.rules(direction));
+    let queries: BTreeSet<_> = rules()
         .flat_map(Rule::queries)
         .filter(|query| **query != any_pod)
         .collect();
@@ -122,52 +132,121 @@ fn admitted<'a>(
     });
 
     let mut admitted = BTreeMap::<_, Vec<_>>::new();
-    for query in open.into_iter().chain(exact) {
-        let opening = opening(side, class, &policies, direction, query);
-        if opening.ports != of_any_pod.ports || opening.named_ports != of_any_pod.named_ports {
-            admitted
-                .entry(opening)
-                .or_default()
-                .push(Party::Pods(query.clone()));
+    let of_any_host = opening(&Party::Outside(EVERY_IPV4_ADDRESS.clone()));
+    let pods = open
+        .into_iter()
+        .chain(exact)
+        .map(|query| (Party::Pods(query.clone()), &of_any_pod));
+    let hosts = BTreeSet::from_iter(rules().flat_map(hosts))
+        .into_iter()
+        .map(|peer| (peer, &of_any_host));
+    for (peer, usual) in pods.chain(hosts) {
+        let opening = opening(&peer);
+        if opening.ports != usual.ports || opening.named_ports != usual.named_ports {
+            admitted.entry(opening).or_default().push(peer);
         }
     }
     if !of_any_pod.ports.is_empty() || !of_any_pod.named_ports.is_empty() {
-        admitted.insert(of_any_pod, vec![Party::Pods(any_pod)]);
+        admitted.entry(of_any_pod).or_default().push(Party::Pods(any_pod));
     }
     admitted
 }
 
-/// Returns what a class allows through the rules that have `query` as a peer, or that match every pod.
+/// Returns a rule's `nodes` and `domainNames` peers.
+fn hosts<'a>(rule: &Rule<'a>) -> Vec<Party<'a>> {
+    let nodes = rule
+        .nodes
+        .iter()
+        .map(|selector| Party::Nodes((*selector).clone()));
+    nodes
+        .chain(
+            rule.domains
+                .iter()
+                .map(|pattern| Party::Domains((*pattern).clone())),
+        )
+        .collect()
+}
+
+/// Returns what a class allows by the rules that match all that `peer` stands for.
 fn opening<'a>(
     side: &Side<'a>,
     class: usize,
     policies: &[&Policy<'a>],
     direction: Direction,
-    query: &PodQuery,
+    peer: &Party<'_>,
 ) -> Opening<'a> {
-    let any_pod = PodQuery::default();
-    let matches = |rule: &Rule<'_>| {
-        rule.source.peers.is_none() || rule.queries().any(|peer| peer == query || *peer == any_pod)
-    };
+    let has_tiers = policies.iter().any(|policy| policy.is_cluster_wide());
+    let matches = |rule: &Rule<'_>| rule.has_any_peer || covers(side, rule, peer, has_tiers);
+    let matched = |rule: &Rule<'_>| matches(rule).then(|| side.rule_ports(rule, class, direction, None));
     let mut opening = Opening {
-        ports: allowed(
-            policies,
-            direction,
-            |_| PortTable::all(),
-            |_, rule| matches(rule).then(|| side.rule_ports(rule, class, direction, None)),
-        ),
+        ports: allowed(policies, direction, |_| PortTable::all(), |_, rule| matched(rule)),
+        causes: path(policies, direction, PortTable::all(), matched),
         ..Opening::default()
     };
-    for policy in policies {
-        for rule in policy.accepts(direction).filter(|rule| matches(rule)) {
-            opening.causes.push(policy.cause(direction, Some(rule)));
-            if direction == Direction::Egress {
-                let names = rule.source.named_ports.iter().cloned();
-                opening
-                    .named_ports
-                    .extend(names.filter(|name| !opening.ports.has_all_of(name.protocol)));
+    opening.causes.retain(|cause| cause.rule.is_some());
+    if direction == Direction::Egress && matches!(peer, Party::Pods(_)) {
+        // A name has no number here, so it counts unless whole protocols are decided before its rule.
+        let by_name = |rule: &Rule<'_>| {
+            let names = rule.named_ports.iter().filter(|_| rule.is_accept());
+            PortTable::from_iter(names.map(|name| (name.protocol, PortSet::all())))
+        };
+        for policy in policies {
+            for rule in policy
+                .accepts(direction)
+                .filter(|rule| !rule.named_ports.is_empty() && matches(rule))
+            {
+                let cause = policy.cause(direction, Some(rule));
+                let met = path(policies, direction, by_name(rule), |other| {
+                    if std::ptr::eq(other, rule) {
+                        Some(PortTable::all())
+                    } else {
+                        matched(other)
+                    }
+                });
+                if met.contains(&cause) {
+                    opening.causes.push(cause);
+                    let names = rule.named_ports.iter().cloned();
+                    opening
+                        .named_ports
+                        .extend(names.filter(|name| !opening.ports.has_all_of(name.protocol)));
+                }
             }
         }
     }
+    opening.causes.sort();
+    opening.causes.dedup();
     opening
+}
+
+/// NetworkPolicy alone only adds up, so each of its selectors is listed with its own ports. Among tiers, a wider
+/// selector can decide for a narrower one.
+fn covers(side: &Side<'_>, rule: &Rule<'_>, peer: &Party<'_>, has_tiers: bool) -> bool {
+    let is_within = |narrow: &Selector, wide: &Selector| {
+        wide.requirements()
+            .all(|required| narrow.requirements().any(|own| own == required))
+    };
+    let has_any_host = || EVERY_IPV4_ADDRESS.difference(&rule.networks).is_empty();
+    match peer {
+        Party::Pods(query) => {
+            let has_namespaces = |wide: &Selector| {
+                is_within(&query.namespaces, wide)
+                    || named_namespaces(query).is_some_and(|names| {
+                        names
+                            .iter()
+                            .all(|name| wide.matches(&side.namespace_labels(name)))
+                    })
+            };
+            has_tiers && rule.networks == *EVERY_ADDRESS
+                || rule.queries().any(|own| {
+                    own == query
+                        || *own == PodQuery::default()
+                        || has_tiers && is_within(&query.pods, &own.pods) && has_namespaces(&own.namespaces)
+                })
+        }
+        Party::Nodes(selector) => has_any_host() || rule.nodes.iter().any(|own| is_within(selector, own)),
+        Party::Domains(pattern) => {
+            has_any_host() || rule.domains.iter().any(|own| own.matches(pattern.as_str()))
+        }
+        Party::Outside(_) | Party::Workloads(_) => has_any_host(),
+    }
 }

@@ -1,17 +1,20 @@
 //! Exposure is what policies allow to and from pods that the input does not contain.
 
 mod changed;
+mod grants;
 mod listed;
+mod question;
 mod search;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use fairlead_model::address::AddressSet;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::labels::{Operator, Selector};
 use fairlead_model::policy::{Direction, PodQuery};
-use fairlead_model::ports::PortName;
+use fairlead_model::ports::{PortName, Protocol};
 
 pub(crate) use self::changed::changed;
 pub(crate) use self::listed::listed;
@@ -25,6 +28,7 @@ pub struct Exposure<'a> {
     /// The end whose policies allow this.
     pub subject: Party<'a>,
     pub peers: Vec<Party<'a>>,
+    /// In a matrix, it may have no ports at all, for peers that a Deny excepts from a wider entry.
     pub ports: PortTable,
     /// The destination is unknown, so these have no number.
     pub named_ports: BTreeSet<PortName>,
@@ -39,6 +43,9 @@ pub enum Party<'a> {
     Workloads(Vec<&'a WorkloadName>),
     Pods(PodQuery),
     Outside(AddressSet),
+    Nodes(Selector),
+    /// Whatever such a name resolves to.
+    Domains(DomainPattern),
 }
 
 impl<'a> Exposure<'a> {
@@ -49,11 +56,23 @@ impl<'a> Exposure<'a> {
 
     pub fn ports_text(&self) -> String {
         let numbers = (!self.ports.is_empty()).then(|| self.ports.to_string());
-        let names = self
-            .named_ports
-            .iter()
-            .map(|port| format!("{} {}", port.protocol, port.name));
-        numbers.into_iter().chain(names).collect::<Vec<_>>().join("; ")
+        let mut by_name = BTreeMap::<_, Vec<_>>::new();
+        for port in &self.named_ports {
+            by_name.entry(&port.name).or_default().push(port.protocol);
+        }
+        let mut parts = Vec::from_iter(numbers);
+        for (name, protocols) in by_name {
+            if protocols.len() == Protocol::ALL.len() {
+                parts.push(format!("the port named {name}"));
+            } else {
+                parts.extend(protocols.iter().map(|protocol| format!("{protocol} {name}")));
+            }
+        }
+        if parts.is_empty() {
+            "none (denied)".into()
+        } else {
+            parts.join("; ")
+        }
     }
 }
 
@@ -63,6 +82,12 @@ impl fmt::Display for Party<'_> {
             Self::Workloads(names) => text::some_of(names.iter().map(|name| text::workload(name))),
             Self::Pods(query) => text::pods(query),
             Self::Outside(addresses) => text::addresses(addresses),
+            Self::Nodes(selector) if *selector == Selector::default() => "any node".into(),
+            Self::Nodes(selector) => format!(
+                "any node labelled {}",
+                text::requirements(selector.requirements())
+            ),
+            Self::Domains(pattern) => pattern.to_string(),
         })
     }
 }

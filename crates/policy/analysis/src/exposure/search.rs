@@ -2,77 +2,19 @@
 
 use std::collections::BTreeSet;
 
-use fairlead_model::address::AddressSet;
-use fairlead_model::inventory::WorkloadName;
-use fairlead_model::pod::Pod;
-use fairlead_model::policy::{ByDirection, Direction, PodQuery};
-use fairlead_model::ports::PortName;
+use fairlead_model::plan::{Action, TierKind};
+use fairlead_model::policy::{ByDirection, PodQuery};
 
-use crate::symbolic::{ANY_NAMESPACE, End, Formula, Namespaces, Rules, Scenario, Solver, Test, Variable};
-use crate::tiers::{Rule, Traffic, opposite, oriented};
-use crate::{Example, PortTable, TooComplex};
+use super::question::{Candidate, Found, Question, Rest};
+use crate::outside::EVERY_ADDRESS;
+use crate::symbolic::{
+    ANY_NAMESPACE, End, Formula, IS_NEW_NODE, Namespaces, Rules, Scenario, Solver, Test, Variable,
+};
+use crate::tiers::{Rule, Traffic, is_internal, opposite, oriented, responsible};
+use crate::{PortTable, TooComplex};
 
 /// A named port that opens more numbers than this is reported by its name.
 const MANY_PORTS: usize = 1 << 15;
-
-/// Pods of the input that are alike, and were alike before.
-pub(super) struct Known<'a> {
-    pub pod: &'a Pod,
-    /// What they are compared with. It is empty for a new workload.
-    pub before: Vec<&'a Pod>,
-    pub workloads: BTreeSet<&'a WorkloadName>,
-    /// An unknown pod is the same on both sides, so it can stand for a known one only if that has not changed.
-    pub is_changed: bool,
-}
-
-#[derive(Clone, Copy)]
-pub(super) enum Candidate<'s, 'a> {
-    Known(&'s Known<'a>),
-    Pods(&'s PodQuery),
-    /// Unknown pods that an `ipBlock` matches.
-    PodsAt(&'s AddressSet),
-    Outside(&'s AddressSet),
-}
-
-/// Connections that the subject's end allows by `rule` or, with none, because it is not isolated.
-#[derive(Clone, Copy)]
-pub(super) struct Question<'s, 'a> {
-    pub direction: Direction,
-    pub rule: Option<&'s Rule<'a>>,
-    pub subject: Candidate<'s, 'a>,
-    pub peer: Candidate<'s, 'a>,
-    pub ports: &'s PortTable,
-    pub with_named_ports: bool,
-}
-
-pub(super) struct Found {
-    pub ports: PortTable,
-    pub named_ports: BTreeSet<PortName>,
-    pub example: Example,
-}
-
-/// The ports of a question that have not been found open yet.
-struct Rest {
-    ports: PortTable,
-    found_names: BTreeSet<PortName>,
-}
-
-impl Rest {
-    fn of(ports: &PortTable, found: Option<&Found>) -> Self {
-        Self {
-            ports: found.map_or_else(|| ports.clone(), |found| ports.difference(&found.ports)),
-            found_names: found.map(|found| found.named_ports.clone()).unwrap_or_default(),
-        }
-    }
-
-    fn formula(&self) -> Formula<'_> {
-        let named = self
-            .found_names
-            .iter()
-            .map(|name| Formula::Atom(Variable::Names(name), Test::IsSet));
-        Formula::Atom(Variable::Port, Test::Ports(&self.ports)).minus(Formula::any(named))
-    }
-}
 
 pub(super) struct Search<'s, 'a> {
     pub after: Rules<'s, 'a>,
@@ -87,7 +29,7 @@ pub(super) struct Search<'s, 'a> {
 
 impl<'a> Search<'_, 'a> {
     /// Returns what the subject's end newly allows, and the other end allows too.
-    pub fn opened(&self, question: Question<'_, 'a>) -> Result<Option<Found>, TooComplex> {
+    pub fn opened(&self, question: Question<'_, 'a>) -> Result<Option<Found<'a>>, TooComplex> {
         let Question {
             direction,
             subject,
@@ -98,8 +40,8 @@ impl<'a> Search<'_, 'a> {
         if question.ports.is_empty() {
             return Ok(None);
         }
-        let peers = self.ends(peer, &self.after);
-        let subjects = self.ends(subject, self.subject_side(question));
+        let peers = self.ends(peer, self.side_of(question));
+        let subjects = self.ends(subject, self.side_of(question));
         // Numbered ports come first, so that a name is reported only where it opens more.
         for has_named_ports in [false, true] {
             for subject in &subjects {
@@ -110,6 +52,7 @@ impl<'a> Search<'_, 'a> {
                         namespaces: Some(&self.namespaces),
                         ends: ByDirection { ingress, egress },
                         has_named_ports,
+                        has_domain_names: true,
                     }
                 };
                 // One search over every namespace at once usually spares those in each. It is repeated after a find.
@@ -147,9 +90,22 @@ impl<'a> Search<'_, 'a> {
         Ok(found)
     }
 
-    /// Without a rule, the subject is that of a policy that denied the connection before.
-    fn subject_side(&self, question: Question<'_, 'a>) -> &Rules<'_, 'a> {
-        if question.rule.is_some() {
+    /// Returns whether `query` matches the namespace before and after.
+    pub fn matches_namespace(&self, query: &PodQuery, name: &str) -> [bool; 2] {
+        [&self.before, &self.after].map(|rules| query.namespaces.matches(&rules.side.namespace_labels(name)))
+    }
+
+    pub fn is_relabelled(&self, query: &PodQuery) -> bool {
+        let mut matches = self
+            .relabelled
+            .iter()
+            .map(|name| self.matches_namespace(query, name));
+        query.reads_namespace_labels() && matches.any(|[before, after]| before != after)
+    }
+
+    /// Returns the side that the question's selectors are from.
+    fn side_of(&self, question: Question<'_, 'a>) -> &Rules<'_, 'a> {
+        if question.rule.is_some_and(Rule::is_accept) {
             &self.after
         } else {
             &self.before
@@ -161,7 +117,12 @@ impl<'a> Search<'_, 'a> {
             Candidate::Known(known) => vec![End::Known(known.pod)],
             Candidate::Pods(query) => self.namespaces.ends(query, rules.side),
             Candidate::PodsAt(_) => self.namespaces.ends(&self.any_pod, rules.side),
-            Candidate::Outside(_) => vec![End::Outside],
+            Candidate::Domains(pattern) if is_internal(pattern) => [
+                vec![End::Outside],
+                self.namespaces.ends(&self.any_pod, rules.side),
+            ]
+            .concat(),
+            Candidate::Outside(_) | Candidate::Nodes(..) | Candidate::Domains(_) => vec![End::Outside],
         }
     }
 
@@ -174,23 +135,67 @@ impl<'a> Search<'_, 'a> {
             rule,
             ..
         } = question;
-        let is = |scenario: &Scenario<'s, 'a>, candidate, end| match candidate {
-            Candidate::Known(_) => Formula::TRUE,
-            Candidate::Pods(query) => scenario.has_labels(query, end),
-            Candidate::PodsAt(addresses) | Candidate::Outside(addresses) => {
-                scenario.has_address(addresses, end)
-            }
-        };
-        let of_subject = Scenario {
-            rules: self.subject_side(question),
+        let own = Scenario {
+            rules: self.side_of(question),
             ..scenario.clone()
         };
-        let ends = is(&of_subject, subject, direction).and(|| is(scenario, peer, opposite(direction)));
+        let is = |candidate, end| match candidate {
+            Candidate::Known(_) => Formula::TRUE,
+            Candidate::Pods(query) => own.has_labels(query, end),
+            Candidate::PodsAt(addresses) => own.has_address(addresses, end),
+            Candidate::Outside(addresses) => own.has_address(addresses, end).minus(IS_NEW_NODE),
+            Candidate::Nodes(selector, addresses) => {
+                own.is_new_node(selector).and(|| own.has_address(addresses, end))
+            }
+            Candidate::Domains(pattern) => Formula::all([
+                Formula::Atom(Variable::DomainName, Test::Domain(pattern)),
+                own.has_address(&EVERY_ADDRESS, end),
+            ]),
+        };
+        let ends = is(subject, direction).and(|| is(peer, opposite(direction)));
         let granted = ends.and(|| match rule {
+            _ if self.has_cluster_policies() => self.granted_among_tiers(question, scenario),
             Some(rule) => scenario.matches(rule, direction),
             None => scenario.is_isolated(direction).negated(),
         });
         granted.and(|| self.was_allowed(question, scenario).negated())
+    }
+
+    fn has_cluster_policies(&self) -> bool {
+        self.after.has_cluster_policies() || self.before.has_cluster_policies()
+    }
+
+    /// What an Accept of a cluster policy decides belongs to that rule alone, so that it is reported once.
+    fn granted_among_tiers<'s>(
+        &'s self,
+        question: Question<'s, 'a>,
+        scenario: &Scenario<'s, 'a>,
+    ) -> Formula<'s> {
+        let direction = question.direction;
+        let is_namespaced = |rule: &Rule<'a>| rule.tier == TierKind::NetworkPolicy;
+        let was_decided_by = |is_wanted: &dyn Fn(&Rule<'a>) -> bool| {
+            let earlier = self.earlier(question, scenario).into_iter();
+            Formula::any(
+                earlier.map(|before| before.is_decided_by(direction, |rule| rule.is_some_and(is_wanted))),
+            )
+        };
+        let Some(rule) = question.rule else {
+            let by_default = scenario.is_decided_by(direction, |rule| rule.is_none());
+            return by_default.and(|| was_decided_by(&|rule| rule.action == Action::Deny).negated());
+        };
+        let is_it = |other: &Rule<'a>| std::ptr::eq(other, rule);
+        if rule.is_accept() {
+            let is_wanted = |other: &Rule<'a>| is_it(other) || is_namespaced(rule) && is_namespaced(other);
+            return scenario
+                .matches(rule, direction)
+                .and(|| scenario.is_decided_by(direction, |other| other.is_some_and(is_wanted)));
+        }
+        // A NetworkPolicy that overrides a Baseline Deny is new to the pod, and so has its own grant.
+        was_decided_by(&is_it).and(|| {
+            scenario.is_decided_by(direction, |other| {
+                other.is_none_or(|other| is_namespaced(other) && rule.tier == TierKind::Admin)
+            })
+        })
     }
 
     /// Whether the subject's end gains more than `found`. The peer's own policies are not asked.
@@ -198,7 +203,7 @@ impl<'a> Search<'_, 'a> {
         &'s self,
         question: Question<'s, 'a>,
         scenario: &Scenario<'s, 'a>,
-        found: Option<&Found>,
+        found: Option<&Found<'_>>,
     ) -> Result<bool, TooComplex> {
         let rest = Rest::of(question.ports, found);
         let gained = Formula::all([self.gained(question, scenario), rest.formula()]);
@@ -210,7 +215,7 @@ impl<'a> Search<'_, 'a> {
         &'s self,
         question: Question<'s, 'a>,
         scenario: &Scenario<'s, 'a>,
-        found: &mut Option<Found>,
+        found: &mut Option<Found<'a>>,
     ) -> Result<bool, TooComplex> {
         let gained = self.gained(question, scenario);
         let mut is_allowed = None;
@@ -228,7 +233,22 @@ impl<'a> Search<'_, 'a> {
                 return Ok(has_added);
             };
             has_added = true;
+            let causes = || {
+                let earlier = self.earlier(question, scenario);
+                let denying = earlier
+                    .iter()
+                    .flat_map(|before| before.path(question.direction, &model));
+                responsible(
+                    &scenario.path(question.direction, &model),
+                    &Vec::from_iter(denying),
+                )
+            };
             let found = found.get_or_insert_with(|| Found {
+                causes: if self.has_cluster_policies() {
+                    causes()
+                } else {
+                    Vec::new()
+                },
                 ports: PortTable::default(),
                 named_ports: BTreeSet::new(),
                 example: scenario.example(&model),
@@ -249,6 +269,24 @@ impl<'a> Search<'_, 'a> {
     }
 
     fn was_allowed<'s>(&'s self, question: Question<'s, 'a>, scenario: &Scenario<'s, 'a>) -> Formula<'s> {
+        let earlier = self.earlier(question, scenario);
+        Formula::any(earlier.iter().map(|before| {
+            // Of a workload's several pods, one may have been denied at this end and another at the other.
+            let allowed = if earlier.len() > 1 {
+                before.is_allowed()
+            } else {
+                before.passes(question.direction)
+            };
+            before.in_one_family(Formula::TRUE).and(|| allowed)
+        }))
+    }
+
+    /// Returns the connections of the other side that one is compared with.
+    fn earlier<'s>(
+        &'s self,
+        question: Question<'s, 'a>,
+        scenario: &Scenario<'s, 'a>,
+    ) -> Vec<Scenario<'s, 'a>> {
         let direction = question.direction;
         let earlier = |candidate, end| match candidate {
             Candidate::Known(known) => known.before.iter().map(|pod| End::Known(pod)).collect(),
@@ -256,24 +294,17 @@ impl<'a> Search<'_, 'a> {
         };
         let subjects = earlier(question.subject, direction);
         let peers = earlier(question.peer, opposite(direction));
-        let mut ways = Vec::new();
+        let mut scenarios = Vec::new();
         for subject in &subjects {
             for peer in &peers {
                 let (egress, ingress) = oriented(direction, *subject, *peer);
-                let before = Scenario {
+                scenarios.push(Scenario {
                     rules: &self.before,
                     ends: ByDirection { ingress, egress },
                     ..scenario.clone()
-                };
-                // Of a workload's several pods, one may have been denied at this end and another at the other.
-                let allowed = if subjects.len() * peers.len() > 1 {
-                    before.is_allowed()
-                } else {
-                    before.passes(direction)
-                };
-                ways.push(before.in_one_family(Formula::TRUE).and(|| allowed));
+                });
             }
         }
-        Formula::any(ways)
+        scenarios
     }
 }

@@ -20,6 +20,10 @@ pub struct Example {
     pub to: ExampleEnd,
     /// `None` is a protocol without ports, such as ICMP.
     pub port: Option<(Protocol, u16)>,
+    /// The name by which the source finds the destination.
+    pub domain_name: Option<String>,
+    /// The labels of the destination, if it is a node that the input lacks.
+    pub node_labels: Option<Labels>,
 }
 
 #[derive(Clone, Debug)]
@@ -43,7 +47,16 @@ impl<'s> Scenario<'s, '_> {
             Value::Port(protocol, port) => Some((*protocol, *port)),
             _ => None,
         };
+        let node_labels = model.0.iter().filter_map(|entry| match entry {
+            (Variable::NodeLabel(key), Value::Text(value)) => Some((*key, value.as_str())),
+            _ => None,
+        });
         Example {
+            domain_name: match model.get(Variable::DomainName) {
+                Value::Text(name) => Some(name.clone()),
+                _ => None,
+            },
+            node_labels: (*model.get(Variable::IsNewNode) == Value::Set).then(|| node_labels.collect()),
             from: self.example_end(Direction::Egress, model, None),
             to: self.example_end(Direction::Ingress, model, port),
             port,
@@ -103,7 +116,16 @@ impl<'s> Scenario<'s, '_> {
 
 impl fmt::Display for Example {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} -> {} on ", self.from, self.to)?;
+        write!(f, "{} -> ", self.from)?;
+        if let Some(name) = &self.domain_name {
+            write!(f, "{name} at ")?;
+        }
+        match &self.node_labels {
+            Some(labels) if *labels == Labels::default() => f.write_str("a new node at ")?,
+            Some(labels) => write!(f, "a new node labelled {} at ", list(labels))?,
+            None => {}
+        }
+        write!(f, "{} on ", self.to)?;
         match self.port {
             Some((protocol, port)) => write!(f, "{protocol} {port}"),
             None => f.write_str("ICMP"),
@@ -121,10 +143,6 @@ impl fmt::Display for ExampleEnd {
         } = match self {
             Self::Pod(pod) => &**pod,
             Self::Outside(address) => return write!(f, "{address}"),
-        };
-        let list = |labels: &Labels| {
-            let labels = labels.iter().map(|(key, value)| format!("{key}={value}"));
-            labels.collect::<Vec<_>>().join(",")
         };
         let mut details = Vec::new();
         if *is_in_input {
@@ -149,4 +167,9 @@ impl fmt::Display for ExampleEnd {
         }
         write!(f, " ({})", details.join("; "))
     }
+}
+
+fn list(labels: &Labels) -> String {
+    let labels = labels.iter().map(|(key, value)| format!("{key}={value}"));
+    labels.collect::<Vec<_>>().join(",")
 }

@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 
 use fairlead_model::address::AddressSet;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::labels::Requirement;
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::{PortName, PortSet, Protocol};
@@ -23,6 +24,11 @@ pub(crate) enum Variable<'s> {
     Port,
     /// The destination gives the connection's port this name.
     Names(&'s PortName),
+    /// The destination is a node that the input lacks.
+    IsNewNode,
+    NodeLabel(&'s str),
+    /// The name that the source looked up to get the destination's address.
+    DomainName,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -39,6 +45,7 @@ pub(crate) enum Test<'s> {
     IsSet,
     Label(&'s Requirement),
     Addresses(&'s AddressSet),
+    Domain(&'s DomainPattern),
     Ports(&'s PortTable),
     /// The first and last port of a range.
     PortRange(Protocol, u16, u16),
@@ -56,7 +63,8 @@ impl Test<'_> {
             (Self::PortRange(ours, first, last), Value::Port(protocol, port)) => {
                 ours == *protocol && (first..=last).contains(port)
             }
-            (Self::Addresses(_) | Self::PortRange(..), _) => false,
+            (Self::Domain(pattern), Value::Text(name)) => pattern.matches(name),
+            (Self::Addresses(_) | Self::Domain(_) | Self::PortRange(..), _) => false,
         }
     }
 
@@ -68,7 +76,7 @@ impl Test<'_> {
                 protocol,
                 PortSet::from_iter([first..=last]),
             )])),
-            Self::IsSet | Self::Label(_) | Self::Addresses(_) => None,
+            Self::IsSet | Self::Label(_) | Self::Addresses(_) | Self::Domain(_) => None,
         }
     }
 }
@@ -217,6 +225,10 @@ impl Traffic for Formula<'_> {
 
     fn union(parts: impl Iterator<Item = Self>) -> Self {
         Self::any(parts)
+    }
+
+    fn is_nothing(&self) -> bool {
+        *self == Self::FALSE
     }
 
     fn minus(self, other: Self) -> Self {

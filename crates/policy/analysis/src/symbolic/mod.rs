@@ -16,7 +16,7 @@ use fairlead_model::policy::{Direction, PodQuery};
 
 pub use self::example::{Example, ExampleEnd, ExamplePod};
 pub(crate) use self::formula::{Formula, Test, Variable};
-pub(crate) use self::scenario::{ANY_NAMESPACE, End, Scenario};
+pub(crate) use self::scenario::{ANY_NAMESPACE, End, IS_NEW_NODE, Scenario};
 pub(crate) use self::solver::Solver;
 pub use self::solver::TooComplex;
 use crate::classes::Side;
@@ -126,6 +126,10 @@ impl<'s, 'a> Rules<'s, 'a> {
             }
         }
         Self { side, by_namespace }
+    }
+
+    pub fn has_cluster_policies(&self) -> bool {
+        !self.side.view.cluster.cluster_policies().is_empty()
     }
 
     /// Returns the policies that can select a pod of the namespace, in order.

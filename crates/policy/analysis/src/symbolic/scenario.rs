@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use fairlead_model::address::{AddressSet, Family};
-use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Requirement};
+use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Requirement, Selector};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::{ByDirection, Direction, PodQuery};
 
@@ -11,12 +11,14 @@ use super::formula::{Formula, Model, Test, Variable};
 use super::{Namespaces, Rules};
 use crate::Cause;
 use crate::classes::address_in;
-use crate::tiers::{Policy, Rule, allowed, opposite};
+use crate::outside::EVERY_ADDRESS;
+use crate::tiers::{Policy, Rule, decided_by, is_internal, opposite, path};
 
-/// A namespace whose name is unknown too. It has no policies, so only the other end can be asked.
+/// A namespace whose name is unknown too. Its own policies are not known, so only the other end can be asked.
 pub(crate) const ANY_NAMESPACE: &str = "*";
 
-static EVERY_ADDRESS: LazyLock<AddressSet> = LazyLock::new(AddressSet::all);
+pub(crate) const IS_NEW_NODE: Formula<'static> = Formula::Atom(Variable::IsNewNode, Test::IsSet);
+
 static FAMILIES: LazyLock<[AddressSet; 2]> =
     LazyLock::new(|| Family::ALL.map(|family| EVERY_ADDRESS.of_family(family)));
 
@@ -56,16 +58,28 @@ pub(crate) struct Scenario<'s, 'a> {
     pub ends: ByDirection<End<'s>>,
     /// Whether an unknown destination can have named ports.
     pub has_named_ports: bool,
+    /// Whether `domainNames` can match.
+    pub has_domain_names: bool,
 }
 
 impl<'s, 'a> Scenario<'s, 'a> {
     /// The connection passes the policies of one end.
     pub fn passes(&self, end: Direction) -> Formula<'s> {
-        allowed(
+        self.is_decided_by(end, |rule| rule.is_none_or(Rule::is_accept))
+    }
+
+    /// The verdict at one end is that of a rule that `is_wanted` or, for `None`, the default.
+    pub fn is_decided_by(
+        &self,
+        end: Direction,
+        is_wanted: impl Fn(Option<&Rule<'a>>) -> bool,
+    ) -> Formula<'s> {
+        decided_by(
             &self.policies(end),
             end,
             |policy| self.is_subject(policy, end),
             |policy, rule| Some(self.is_subject(policy, end).and(|| self.matches(rule, end))),
+            is_wanted,
         )
     }
 
@@ -82,25 +96,13 @@ impl<'s, 'a> Scenario<'s, 'a> {
         Formula::any(isolating.map(|policy| self.is_subject(policy, end)))
     }
 
-    /// Returns the rules by which an end allows the connection of `model`, or the policies by which it denies it.
-    pub fn causes(&self, end: Direction, model: &Model<'s>) -> Vec<Cause<'a>> {
-        let passes = self.passes(end).holds(model);
-        let mut causes = Vec::new();
-        for policy in self
-            .policies(end)
-            .into_iter()
-            .filter(|policy| self.is_subject(policy, end).holds(model))
-        {
-            if passes {
-                let rules = policy
-                    .accepts(end)
-                    .filter(|rule| self.matches(rule, end).holds(model));
-                causes.extend(rules.map(|rule| policy.cause(end, Some(rule))));
-            } else if policy.restricts(end) {
-                causes.push(policy.cause(end, None));
-            }
-        }
-        causes
+    /// Returns the rules and the isolation that the connection of `model` meets at one end.
+    pub fn path(&self, end: Direction, model: &Model<'s>) -> Vec<Cause<'a>> {
+        let mut policies = self.policies(end);
+        policies.retain(|policy| self.is_subject(policy, end).holds(model));
+        path(&policies, end, Formula::TRUE, |rule| {
+            self.matches(rule, end).holds(model).then_some(Formula::TRUE)
+        })
     }
 
     fn policies(&self, end: Direction) -> Vec<&'s Policy<'a>> {
@@ -156,16 +158,48 @@ impl<'s, 'a> Scenario<'s, 'a> {
     /// A rule of the end `subject` matches the connection.
     pub fn matches(&self, rule: &'s Rule<'_>, subject: Direction) -> Formula<'s> {
         let peer = opposite(subject);
-        let by_address = if rule.addresses.is_empty() {
+        let addresses = match self.ends[peer] {
+            End::Known(pod) | End::Planned(pod) => rule.addresses_of(pod),
+            End::Unknown(_) => &rule.networks,
+            End::Outside => &rule.addresses,
+        };
+        let by_address = if addresses.is_empty() {
             Formula::FALSE
-        } else if rule.addresses == *EVERY_ADDRESS {
+        } else if *addresses == *EVERY_ADDRESS {
             Formula::TRUE
         } else {
-            self.has_address(&rule.addresses, peer)
+            self.has_address(addresses, peer)
         };
         let queries = rule.queries().filter(|_| self.is_selectable(peer));
         let by_labels = queries.map(|query| self.has_labels(query, peer));
-        Formula::any([by_address].into_iter().chain(by_labels)).and(|| self.has_port(rule))
+        let as_node = rule.nodes.iter().map(|selector| self.is_new_node(selector));
+        let is_outside = matches!(self.ends[peer], End::Outside);
+        let domains = rule
+            .domains
+            .iter()
+            .filter(|pattern| self.has_domain_names && (is_outside || is_internal(pattern)));
+        let by_name = domains.map(|pattern| Formula::Atom(Variable::DomainName, Test::Domain(pattern)));
+        Formula::any(
+            [by_address]
+                .into_iter()
+                .chain(by_labels)
+                .chain(as_node)
+                .chain(by_name),
+        )
+        .and(|| self.has_port(rule))
+    }
+
+    /// The destination is a node that the input lacks, and `selector` matches it.
+    pub fn is_new_node(&self, selector: &'s Selector) -> Formula<'s> {
+        let is_node = match self.ends.ingress {
+            End::Outside => IS_NEW_NODE,
+            End::Planned(pod) => Formula::Constant(pod.host_network),
+            End::Known(_) | End::Unknown(_) => Formula::FALSE,
+        };
+        let test = |required: &'s Requirement| {
+            Formula::Atom(Variable::NodeLabel(&required.key), Test::Label(required))
+        };
+        is_node.and(|| Formula::all(selector.requirements().map(test)))
     }
 
     fn has_port(&self, rule: &'s Rule<'_>) -> Formula<'s> {
@@ -178,7 +212,7 @@ impl<'s, 'a> Scenario<'s, 'a> {
         if !rule.ports.is_empty() {
             ports.push(Formula::Atom(Variable::Port, Test::Ports(&rule.ports)));
         }
-        for name in &rule.source.named_ports {
+        for name in &rule.named_ports {
             match self.ends.ingress {
                 End::Known(pod) | End::Planned(pod) if pod.is_on_pod_network() => {
                     ports.extend(

@@ -89,8 +89,8 @@ impl Solver {
 /// Returns enough values that any other passes the same tests as one of them.
 fn values<'s>(variable: Variable<'s>, tests: impl Iterator<Item = Test<'s>>) -> Vec<Value> {
     match variable {
-        Variable::IsIpv6 | Variable::Names(_) => vec![Value::Absent, Value::Set],
-        Variable::PodLabel(..) | Variable::NamespaceLabel(..) => {
+        Variable::IsIpv6 | Variable::IsNewNode | Variable::Names(_) => vec![Value::Absent, Value::Set],
+        Variable::PodLabel(..) | Variable::NamespaceLabel(..) | Variable::NodeLabel(_) => {
             let mut named = BTreeSet::new();
             for test in tests {
                 if let Test::Label(required) = test
@@ -105,6 +105,18 @@ fn values<'s>(variable: Variable<'s>, tests: impl Iterator<Item = Test<'s>>) -> 
                 .into_iter()
                 .chain(texts.map(Value::Text))
                 .collect()
+        }
+        Variable::DomainName => {
+            let patterns = BTreeSet::from_iter(tests.filter_map(|test| match test {
+                Test::Domain(pattern) => Some(pattern.as_str()),
+                _ => None,
+            }));
+            let labels = patterns.iter().flat_map(|pattern| pattern.split('.')).collect();
+            let other = unused_names(&labels).next().unwrap_or_default();
+            let names = patterns
+                .iter()
+                .map(|pattern| Value::Text(pattern.replace('*', &other)));
+            [Value::Absent].into_iter().chain(names).collect()
         }
         Variable::Address(_) => {
             let mut edges = BTreeSet::from([Ipv4Addr::UNSPECIFIED.into(), Ipv6Addr::UNSPECIFIED.into()]);

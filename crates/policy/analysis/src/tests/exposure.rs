@@ -1,24 +1,34 @@
 //! What `diff` and `test` say of pods and namespaces that the input lacks.
 
+use std::net::IpAddr;
+
 use fairlead_model::labels::{Labels, Operator, Requirement, Selector};
-use fairlead_model::pod::{Namespace, Pod};
+use fairlead_model::pod::{Namespace, PeerNode, Pod};
 use fairlead_model::policy::{self, ByDirection, Direction, NetworkPolicy, PodQuery, PolicyRule};
 use fairlead_model::ports::{PortName, Ports, Protocol};
 use fairlead_model::{ObjectName, Uid};
-use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
+use fairlead_policy_engine::{Connection, Lookup, TrafficPeer, evaluate_after};
 use fairlead_testkit::arbitrary::{self, OUTSIDE_ADDRESSES, address};
 use proptest::prelude::*;
 
-use super::{Input, Peer, is_allowed};
+use super::tiers::{self, cluster_change};
+use super::{Input, Peer, is_allowed, world};
 use crate::assertions::{Assertion, Checker, Selection, Selections};
 use crate::{Diff, Example, ExampleEnd, PortTable};
 
 /// A cluster before and after one small edit. Most large edits open something obvious, and would prove little.
 fn change() -> impl Strategy<Value = (Input, Input)> {
-    (arbitrary::world(), arbitrary::world(), 0..8, 0..4_usize).prop_map(|(old, other, edit, pods)| {
+    prop_oneof![namespaced_change(), cluster_change()]
+}
+
+fn namespaced_change() -> impl Strategy<Value = (Input, Input)> {
+    (world(), arbitrary::world(), 0..8, 0..4_usize).prop_map(|(old, other, edit, pods)| {
         let mut old = Input::of(&old);
         old.pods.truncate(pods);
         let other = Input::of(&other);
+        if old.policies.is_empty() {
+            old.policies.extend(other.policies.last().cloned());
+        }
         let mut new = old.clone();
         let spare = NetworkPolicy {
             name: new.policies[0].name.clone(),
@@ -108,6 +118,15 @@ fn declare_all(sides: &mut [Input], labels: &[Labels]) {
     }
 }
 
+fn node(address: IpAddr, labels: &Labels) -> PeerNode {
+    PeerNode {
+        name: "new".into(),
+        labels: labels.clone(),
+        addresses: [address].into(),
+        is_unreadable: false,
+    }
+}
+
 /// Returns the evaluator's verdict on an example, for each side.
 fn verdicts<const N: usize>(example: &Example, mut sides: [Input; N]) -> [bool; N] {
     for end in [&example.from, &example.to] {
@@ -125,6 +144,18 @@ fn verdicts<const N: usize>(example: &Example, mut sides: [Input; N]) -> [bool; 
                 rules.retain(|rule| rule.ports == Ports::Any);
             }
         }
+        for policy in side
+            .cluster_policies
+            .iter_mut()
+            .filter(|_| example.port.is_none())
+        {
+            for rules in [&mut policy.rules.ingress, &mut policy.rules.egress] {
+                rules.retain(|rule| rule.ports == Ports::Any);
+            }
+        }
+        if let (Some(labels), ExampleEnd::Outside(address)) = (&example.node_labels, &example.to) {
+            side.nodes.push(node(*address, labels));
+        }
         let (protocol, port) = example.port.unwrap_or((Protocol::Tcp, 1));
         let [from, to] = [&example.from, &example.to].map(|end| match end {
             ExampleEnd::Outside(address) => TrafficPeer::Outside(*address),
@@ -133,13 +164,17 @@ fn verdicts<const N: usize>(example: &Example, mut sides: [Input; N]) -> [bool; 
                 TrafficPeer::Pod(own.unwrap_or(&end.pod), end.address)
             }
         });
-        evaluate(
+        evaluate_after(
             &side.cluster(),
             &Connection {
                 from,
                 to,
                 protocol,
                 port,
+            },
+            Lookup {
+                domain_name: example.domain_name.as_deref(),
+                ..Lookup::default()
             },
         )
         .allowed()
@@ -203,7 +238,7 @@ fn halves(peer: &policy::Peer) -> Vec<policy::Peer> {
 }
 
 proptest! {
-    #![proptest_config(arbitrary::seeded(200))]
+    #![proptest_config(arbitrary::seeded(400))]
 
     #[test]
     fn diff_reports_an_opening_if_more_pods_or_namespaces_would_reveal_one((old, new) in change(), (pods, labels) in additions()) {
@@ -211,8 +246,12 @@ proptest! {
         if Diff::new(&before, &after, None).unwrap().opened.is_empty() {
             let mut sides = [old.clone(), new.clone()];
             declare_all(&mut sides, &labels);
+            for side in &mut sides {
+                side.nodes.push(node(address(OUTSIDE_ADDRESSES[2]), &labels[0]));
+            }
+            let named = arbitrary::tiers::DOMAIN_NAMES.map(|name| Peer::Named(address(OUTSIDE_ADDRESSES[1]), name));
             let outside = OUTSIDE_ADDRESSES.map(|text| Peer::Outside(address(text)));
-            let [old_peers, new_peers] = sides.each_ref().map(|side| Vec::from_iter(side.pods.iter().chain(&pods).map(Peer::Pod).chain(outside)));
+            let [old_peers, new_peers] = sides.each_ref().map(|side| Vec::from_iter(side.pods.iter().chain(&pods).map(Peer::Pod).chain(outside).chain(named)));
             let [old, new] = sides.each_ref().map(Input::cluster);
             for (i, j) in (0..new_peers.len()).flat_map(|i| (0..new_peers.len()).map(move |j| (i, j))) {
                 for service in arbitrary::services() {
@@ -240,16 +279,16 @@ proptest! {
     }
 
     #[test]
-    fn an_equivalent_rewrite_reports_nothing(world in arbitrary::world()) {
+    fn an_equivalent_rewrite_reports_nothing(world in world()) {
         let old = Input::of(&world);
-        let new = Input { policies: rewritten(&old.policies), ..old.clone() };
+        let new = Input { policies: rewritten(&old.policies), cluster_policies: tiers::rewritten(&old.cluster_policies), ..old.clone() };
         let [before, after] = [old.side(), new.side()];
         let diff = Diff::new(&before, &after, None).unwrap();
         prop_assert!(diff.opened.is_empty() && diff.closed.is_empty(), "{:?} {:?}", diff.opened.exposure, diff.closed.exposure);
     }
 
     #[test]
-    fn never_reaches_fails_with_a_true_example_or_holds_for_every_pod(world in arbitrary::world(), (pods, labels) in additions()) {
+    fn never_reaches_fails_with_a_true_example_or_holds_for_every_pod(world in world(), (pods, labels) in additions()) {
         let input = Input::of(&world);
         let view = input.view();
         let checker = Checker::new(&view, Some(fairlead_model::address::AddressSet::all()));

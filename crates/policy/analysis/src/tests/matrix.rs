@@ -6,7 +6,7 @@ use fairlead_model::inventory::WorkloadName;
 use fairlead_testkit::arbitrary::{self, OUTSIDE_ADDRESSES, address};
 use proptest::prelude::*;
 
-use super::{Input, Peer, is_allowed};
+use super::{Input, Peer, is_allowed, world};
 use crate::{Connections, Diff, Matrix, MatrixPeer, PortTable};
 
 fn ports(connections: &Connections<'_>, from: Peer<'_>, to: Peer<'_>) -> PortTable {
@@ -37,14 +37,16 @@ fn between_namespaces<'a>(connections: &'a Connections<'a>) -> BTreeMap<(&'a str
 }
 
 proptest! {
-    #![proptest_config(arbitrary::seeded(40))]
+    #![proptest_config(arbitrary::seeded(80))]
 
     #[test]
-    fn the_matrix_and_its_differences_agree_with_the_evaluator(old in arbitrary::world(), new in arbitrary::world(), kept in 0..4_usize) {
+    fn the_matrix_and_its_differences_agree_with_the_evaluator(old in world(), new in world(), kept in 0..4_usize) {
         let old = Input::of(&old);
         let mut new = Input { pods: old.pods.clone(), ..Input::of(&new) };
         new.policies.retain(|policy| old.policies.iter().take(kept).all(|other| other.name != policy.name));
         new.policies.extend(old.policies.iter().take(kept).cloned());
+        new.cluster_policies.retain(|policy| old.cluster_policies.iter().take(kept).all(|other| other.name != policy.name));
+        new.cluster_policies.extend(old.cluster_policies.iter().take(kept).cloned());
         let [before, after] = [old.side(), new.side()];
         let matrix = Matrix::of(&after.view, None).connections;
         let opened = Diff::new(&before, &after, None).unwrap().opened.connections;

@@ -9,17 +9,24 @@ use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::ObjectName;
+use fairlead_model::cluster_policy::ClusterNetworkPolicy;
 use fairlead_model::inventory::Inventory;
 use fairlead_model::labels::Labels;
-use fairlead_model::pod::{Lifecycle, Namespace, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, PeerNode, Pod};
 use fairlead_model::policy::NetworkPolicy;
 use fairlead_model::ports::{Ports, Protocol};
 use fairlead_model::unsupported::UnsupportedPolicies;
-use fairlead_policy_engine::{Cluster, Connection, TrafficPeer, evaluate};
-use fairlead_testkit::arbitrary::World;
+use fairlead_policy_engine::{Cluster, Connection, Lookup, TrafficPeer, evaluate_after};
+use fairlead_testkit::arbitrary::{self, World};
+use proptest::prelude::*;
 
 use crate::cluster_view::address_pairs;
 use crate::{ClusterView, DiffSide};
+
+/// Half of them have cluster policies.
+fn world() -> impl Strategy<Value = World> {
+    prop_oneof![arbitrary::world(), arbitrary::tiers::world()]
+}
 
 /// One side's objects, as the manifest reader would give them.
 #[derive(Clone, Debug, Default)]
@@ -27,6 +34,8 @@ struct Input {
     namespaces: Vec<Namespace>,
     undeclared: BTreeSet<Arc<str>>,
     policies: Vec<NetworkPolicy>,
+    cluster_policies: Vec<ClusterNetworkPolicy>,
+    nodes: Vec<PeerNode>,
     pods: Vec<Pod>,
     inventory: Inventory,
     unsupported: UnsupportedPolicies,
@@ -47,6 +56,8 @@ impl Input {
         let mut input = Self {
             namespaces: world.namespaces.values().cloned().collect(),
             policies: world.policies.values().cloned().collect(),
+            cluster_policies: world.cluster_policies.values().cloned().collect(),
+            nodes: world.nodes.values().cloned().collect(),
             pods: pods.map(named).collect(),
             ..Self::default()
         };
@@ -67,7 +78,8 @@ impl Input {
             &self.pods,
             &self.inventory,
             Ports::NONE,
-        );
+        )
+        .with_cluster_policies(&self.cluster_policies, &self.nodes);
         view.undeclared_namespaces.clone_from(&self.undeclared);
         view
     }
@@ -81,6 +93,8 @@ impl Input {
 
     fn cluster(&self) -> Cluster<'_> {
         Cluster::new(&self.namespaces, &self.policies)
+            .with_cluster_policies(&self.cluster_policies)
+            .with_nodes(&self.nodes)
     }
 }
 
@@ -88,6 +102,8 @@ impl Input {
 enum Peer<'a> {
     Pod(&'a Pod),
     Outside(IpAddr),
+    /// An outside address that the source got for a name.
+    Named(IpAddr, &'a str),
 }
 
 /// Whether the evaluator allows it in any IP family.
@@ -99,20 +115,28 @@ fn is_allowed(
 ) -> bool {
     let peer = |peer, ip| match peer {
         Peer::Pod(pod) => TrafficPeer::Pod(pod, ip),
-        Peer::Outside(address) => TrafficPeer::Outside(address),
+        Peer::Outside(address) | Peer::Named(address, _) => TrafficPeer::Outside(address),
     };
     let pairs = match (from, to) {
         (Peer::Pod(from), Peer::Pod(to)) => address_pairs(&from.addresses, &to.addresses),
         _ => vec![(None, None)],
     };
+    let domain_name = match to {
+        Peer::Named(_, name) => Some(name),
+        _ => None,
+    };
     pairs.into_iter().any(|(a, b)| {
-        evaluate(
+        evaluate_after(
             cluster,
             &Connection {
                 from: peer(from, a),
                 to: peer(to, b),
                 protocol,
                 port,
+            },
+            Lookup {
+                domain_name,
+                ..Lookup::default()
             },
         )
         .allowed()

@@ -2,17 +2,21 @@
 //!
 //! "Reaches" is about the pods in the input. "Never reaches" also covers every pod and namespace that could be added.
 
+mod check;
+
 use std::collections::{BTreeMap, BTreeSet};
 
 use fairlead_model::Uid;
 use fairlead_model::address::{AddressSet, Family, parse_cidr};
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::{ByDirection, Direction, PodQuery};
+use fairlead_model::policy::{Direction, PodQuery};
 
+use self::check::Check;
 use crate::classes::Side;
-use crate::symbolic::{End, Formula, Namespaces, Rules, Scenario, Solver, Test, Variable};
-use crate::tiers::Traffic;
+use crate::symbolic::{Namespaces, Rules, Solver};
+use crate::tiers::is_internal;
 use crate::{Cause, ClusterView, Example, PortTable, TooComplex};
 
 /// Clusters take their pods' addresses from these.
@@ -49,6 +53,8 @@ pub enum Selection {
     Internet,
     /// Hosts and the input's pods at these addresses.
     Addresses(AddressSet),
+    /// Hosts at public addresses, when the source looks up such a name.
+    Domains(DomainPattern),
     Pods(PodQuery),
     /// These pods of the input. As an exclusion, it leaves in any new pod with their labels.
     Named(BTreeSet<Uid>),
@@ -57,7 +63,7 @@ pub enum Selection {
 /// A counter-example.
 pub struct Failure<'a> {
     pub example: Example,
-    /// The rules that allow it or, for "reaches", the policies that deny it.
+    /// The rules that allow it or, for "reaches", what denies it.
     pub causes: Vec<Cause<'a>>,
     /// The ends that allow it because no policy isolates them.
     pub not_isolated: Vec<Direction>,
@@ -71,6 +77,10 @@ pub enum AssertionError {
         "it is about no connection, since its exceptions leave nothing, or its ends are one pod or both outside"
     )]
     NoConnections,
+    #[error("{0} is a domain name, which can only be a destination")]
+    NameAsSource(DomainPattern),
+    #[error("{0} is a name within the cluster; name the workload behind it")]
+    InternalName(DomainPattern),
     #[error(transparent)]
     TooComplex(#[from] TooComplex),
 }
@@ -81,17 +91,24 @@ enum Candidate<'s> {
     Known(&'s Pod),
     Unknown(&'s PodQuery),
     Outside(&'s AddressSet),
+    Domains(&'s DomainPattern),
 }
 
 pub struct Checker<'a> {
     side: Side<'a>,
     /// The addresses that a pod can have, if the input gives it none.
     pod_addresses: AddressSet,
+    /// The addresses that a node can have, if the input lacks it.
+    private: AddressSet,
     internet: AddressSet,
     internet_v4: AddressSet,
     every_address: AddressSet,
     any_pod: PodQuery,
     lone_pods: BTreeSet<&'a Uid>,
+    /// `domainNames` allow these nothing.
+    windows_pods: BTreeSet<&'a Uid>,
+    /// Whether a pod's address or node can get it denied by a cluster policy, or accepted as a node.
+    depends_on_placement: bool,
 }
 
 impl<'a> Checker<'a> {
@@ -114,7 +131,20 @@ impl<'a> Checker<'a> {
             .iter()
             .filter(|(name, _)| name.kind == WorkloadName::POD);
         let [side] = Side::all([view]);
+        let on_windows = view.groups.values().filter(|group| group.on_windows);
+        let mut rules = side
+            .policies
+            .iter()
+            .flat_map(|policy| policy.rules(Direction::Egress));
+        let depends_on_placement =
+            rules.any(|rule| !rule.nodes.is_empty() || !rule.is_accept() && !rule.networks.is_empty());
         Self {
+            windows_pods: on_windows
+                .flat_map(|group| &group.pods)
+                .map(|pod| &pod.uid)
+                .collect(),
+            depends_on_placement,
+            private: set(&PRIVATE),
             side,
             pod_addresses,
             internet_v4: internet.of_family(Family::V4),
@@ -129,6 +159,11 @@ impl<'a> Checker<'a> {
     }
 
     pub fn check(&self, assertion: &Assertion) -> Result<Option<Failure<'a>>, AssertionError> {
+        for source in assertion.from.included.iter().chain(&assertion.from.excluded) {
+            if let Selection::Domains(pattern) = source {
+                return Err(AssertionError::NameAsSource(pattern.clone()));
+            }
+        }
         let selections = [&assertion.from, &assertion.to]
             .into_iter()
             .flat_map(|end| end.included.iter().chain(&end.excluded));
@@ -197,6 +232,13 @@ impl<'a> Checker<'a> {
                 Selection::Addresses(addresses) => (None, Some(addresses)),
                 Selection::Pods(query) => (Some(query).filter(|_| !must_reach), None),
                 Selection::Named(_) => (None, None),
+                Selection::Domains(pattern) if is_internal(pattern) => {
+                    return Err(AssertionError::InternalName(pattern.clone()));
+                }
+                Selection::Domains(pattern) => {
+                    deciding.push(Candidate::Domains(pattern));
+                    continue;
+                }
             };
             let pods = self.pods(selection, &selections.excluded);
             if let Selection::Pods(query) = selection
@@ -218,7 +260,7 @@ impl<'a> Checker<'a> {
     fn pods(&self, selection: &Selection, excluded: &[Selection]) -> Vec<&'a Pod> {
         let has = |selection: &Selection, pod: &Pod| match selection {
             Selection::Anyone => true,
-            Selection::Internet => false,
+            Selection::Internet | Selection::Domains(_) => false,
             Selection::Addresses(addresses) => {
                 pod.addresses.iter().any(|address| addresses.contains(*address))
             }
@@ -238,132 +280,13 @@ impl<'a> Checker<'a> {
             if has(selection, member.pod)
                 && !excluded.iter().any(|excluded| is_excluded(excluded, member.pod))
             {
-                let count = counts.entry(member.traits).or_default();
+                let count = counts
+                    .entry((member.traits, self.windows_pods.contains(&member.pod.uid)))
+                    .or_default();
                 *count += 1;
                 pods.extend((*count <= 2).then_some(member.pod));
             }
         }
         pods
-    }
-}
-
-struct Check<'s, 'a> {
-    checker: &'s Checker<'a>,
-    assertion: &'s Assertion,
-    rules: &'s Rules<'s, 'a>,
-    namespaces: &'s Namespaces,
-    solver: Solver,
-    /// Whether the assertion has covered any connection so far.
-    has_connections: bool,
-}
-
-impl<'s, 'a> Check<'s, 'a> {
-    fn failure(&mut self, from: Candidate<'s>, to: Candidate<'s>) -> Result<Option<Failure<'a>>, TooComplex> {
-        match (from, to) {
-            (Candidate::Outside(_), Candidate::Outside(_)) => return Ok(None),
-            (Candidate::Known(from), Candidate::Known(to))
-                if from.uid == to.uid && self.checker.lone_pods.contains(&to.uid) =>
-            {
-                return Ok(None);
-            }
-            _ => {}
-        }
-        let must_reach = self.assertion.must_reach;
-        let destinations = self.ends(to);
-        for egress in self.ends(from) {
-            for &ingress in &destinations {
-                let scenario = Scenario {
-                    rules: self.rules,
-                    namespaces: (!must_reach).then_some(self.namespaces),
-                    ends: ByDirection { ingress, egress },
-                    has_named_ports: true,
-                };
-                let covered = Formula::all([
-                    self.is(&scenario, from, &self.assertion.from, Direction::Egress),
-                    self.is(&scenario, to, &self.assertion.to, Direction::Ingress),
-                    Formula::Atom(Variable::Port, Test::Ports(&self.assertion.ports)),
-                ]);
-                let Some(any) = self.solver.solve(&covered)? else {
-                    continue;
-                };
-                self.has_connections = true;
-                let model = if !must_reach {
-                    self.solver
-                        .solve(&scenario.in_one_family(covered.and(|| scenario.is_allowed())))?
-                } else if self
-                    .solver
-                    .solve(&scenario.in_one_family(covered.clone()))?
-                    .is_none()
-                {
-                    // The ends have no IP family in common, which is no policy's doing.
-                    return Ok(Some(Failure {
-                        example: scenario.example(&any),
-                        causes: Vec::new(),
-                        not_isolated: Vec::new(),
-                    }));
-                } else {
-                    self.solver
-                        .solve(&scenario.in_one_family(covered.minus(scenario.is_allowed())))?
-                };
-                let Some(model) = model else { continue };
-                let mut failure = Failure {
-                    example: scenario.example(&model),
-                    causes: Vec::new(),
-                    not_isolated: Vec::new(),
-                };
-                for end in [Direction::Egress, Direction::Ingress] {
-                    let causes = scenario.causes(end, &model);
-                    if !must_reach && causes.is_empty() && scenario.ends[end].namespace().is_some() {
-                        failure.not_isolated.push(end);
-                    }
-                    failure.causes.extend(
-                        causes
-                            .into_iter()
-                            .filter(|cause| cause.rule.is_none() == must_reach),
-                    );
-                }
-                return Ok(Some(failure));
-            }
-        }
-        Ok(None)
-    }
-
-    fn ends(&self, candidate: Candidate<'s>) -> Vec<End<'s>> {
-        match candidate {
-            Candidate::Known(pod) if pod.addresses.is_empty() && !self.assertion.must_reach => {
-                vec![End::Planned(pod)]
-            }
-            Candidate::Known(pod) => vec![End::Known(pod)],
-            Candidate::Unknown(query) => self.namespaces.ends(query, self.rules.side),
-            Candidate::Outside(_) => vec![End::Outside],
-        }
-    }
-
-    /// The end is `candidate`, and none of the exceptions.
-    fn is(
-        &self,
-        scenario: &Scenario<'s, 'a>,
-        candidate: Candidate<'s>,
-        selections: &'s Selections,
-        end: Direction,
-    ) -> Formula<'s> {
-        let checker = self.checker;
-        let is_outside = matches!(candidate, Candidate::Outside(_));
-        let has_pod_address = || scenario.has_address(&checker.pod_addresses, end);
-        let is_candidate = match (candidate, scenario.ends[end]) {
-            (Candidate::Known(_), End::Known(_)) => Formula::TRUE,
-            (Candidate::Known(_), _) => has_pod_address(),
-            (Candidate::Unknown(query), _) => scenario.has_labels(query, end).and(has_pod_address),
-            (Candidate::Outside(addresses), _) => scenario.has_address(addresses, end),
-        };
-        is_candidate.minus(Formula::any(selections.excluded.iter().map(
-            |excluded| match excluded {
-                Selection::Anyone => Formula::TRUE,
-                Selection::Internet if is_outside => scenario.has_address(&checker.internet, end),
-                Selection::Addresses(addresses) => scenario.has_address(addresses, end),
-                Selection::Pods(query) => scenario.has_labels(query, end),
-                Selection::Internet | Selection::Named(_) => Formula::FALSE,
-            },
-        )))
     }
 }
