@@ -12,7 +12,6 @@ use fairlead_model::ports::Ports;
 use fairlead_model::unsupported::LIST_LIMIT;
 use fairlead_policy_analysis::{ClusterView, Enforcement, Lint};
 use fairlead_policy_engine::Limit;
-use fairlead_runtime::source_health::unenforced_by_agent;
 
 use crate::{output, progress};
 
@@ -110,9 +109,9 @@ impl ClusterArgs {
             self.with(async |cluster| {
                 input = start(cluster.default_namespace());
                 fairlead_manifests::live::read_policy_objects(cluster, purpose, &mut input.reader).await?;
-                input.reader.add_live_unsupported(unenforced_by_agent(
-                    cluster.unsupported_policies(LIST_LIMIT).await,
-                ));
+                input
+                    .reader
+                    .add_live_unsupported(cluster.unsupported_policies(LIST_LIMIT).await);
                 Ok(())
             })?;
         }

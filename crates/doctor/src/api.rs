@@ -9,7 +9,6 @@ use fairlead_k8s::cluster::{
 use fairlead_model::network::NetworkConfig;
 use fairlead_model::pod::{Node, Pod};
 use fairlead_model::unsupported::{LIST_LIMIT, UnsupportedPolicies};
-use fairlead_runtime::source_health::unenforced_by_agent;
 
 use crate::{IS_LINUX, Options, TIMEOUT};
 
@@ -136,11 +135,7 @@ async fn fetch_all(cluster: &Cluster, options: &Options) -> Result<Responses, Ap
         responses.node = Some(fetch_node(cluster, name, options.roles().replaces_cns).await);
     }
     if options.policy {
-        let list = async {
-            Ok(unenforced_by_agent(
-                cluster.unsupported_policies(LIST_LIMIT).await,
-            ))
-        };
+        let list = async { Ok(cluster.unsupported_policies(LIST_LIMIT).await) };
         responses.unsupported = Some(with_timeout(list).await);
         responses.cluster_policy = Some(fetch_cluster_policy_api(cluster).await);
     }

@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use fairlead_k8s::decode::{self, field::Field};
-use fairlead_model::cluster_policy::{GROUP, KIND};
 use fairlead_model::digest::Digest;
 use fairlead_model::inventory::{Gap, Hidden};
 use fairlead_model::policy::ByDirection;
@@ -352,10 +351,7 @@ impl Reader {
             }
             return Ok(());
         }
-        let is_cluster_policy = |kind: PolicyKind| (kind.group, kind.name) == (GROUP, KIND);
-        // Only the plan has tiers, so the other commands must say that they leave cluster policies out.
-        let is_left_out = |kind: &PolicyKind| !is_cluster_policy(*kind) || self.purpose == Purpose::Analysis;
-        if let Some(kind) = unsupported_kind(&written).filter(is_left_out) {
+        if let Some(kind) = unsupported_kind(&written) {
             let policy = unsupported::identify(kind, value, self.default_namespace());
             cursor.object = Some(policy.to_string());
             cursor.namespace = policy.namespace.as_deref().map(Arc::from);
@@ -366,9 +362,7 @@ impl Reader {
                 unsupported::NOT_ENFORCED,
             );
             self.unsupported.found.insert(policy, unsupported::digest(value));
-            if !is_cluster_policy(kind) {
-                return Ok(());
-            }
+            return Ok(());
         }
         let kind = Kind::find_similar(&written, self.purpose);
         if let Some(api_version) = &api_version

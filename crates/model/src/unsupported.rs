@@ -39,11 +39,6 @@ const fn cluster_scoped(group: &'static str, name: &'static str, resource: &'sta
 pub const UNSUPPORTED_KINDS: &[PolicyKind] = &[
     cluster_scoped(
         "policy.networking.k8s.io",
-        "ClusterNetworkPolicy",
-        "clusternetworkpolicies",
-    ),
-    cluster_scoped(
-        "policy.networking.k8s.io",
         "AdminNetworkPolicy",
         "adminnetworkpolicies",
     ),

@@ -3,8 +3,8 @@
 use std::collections::BTreeSet;
 use std::time::Instant;
 
-use fairlead_model::unsupported::{PolicyKind, UnsupportedPolicies};
-use fairlead_model::{Change, cluster_policy};
+use fairlead_model::Change;
+use fairlead_model::unsupported::UnsupportedPolicies;
 use prometheus_client::metrics::counter::Counter;
 
 use crate::metrics::{Labelled, Metrics};
@@ -76,7 +76,6 @@ impl SourceHealth {
     }
 
     pub fn unsupported(&self, policies: &UnsupportedPolicies) {
-        let policies = &unenforced_by_agent(policies.clone());
         // Without the policy role, we promise nothing about any policy.
         if !self.has_policy_role || !self.status.show_unsupported(policies) {
             return;
@@ -88,13 +87,4 @@ impl SourceHealth {
             tracing::info!("{message}");
         }
     }
-}
-
-/// Leaves out ClusterNetworkPolicy, which the agent enforces.
-pub fn unenforced_by_agent(mut policies: UnsupportedPolicies) -> UnsupportedPolicies {
-    let is_enforced =
-        |kind: &PolicyKind| (kind.group, kind.name) == (cluster_policy::GROUP, cluster_policy::KIND);
-    policies.found.retain(|policy, _| !is_enforced(&policy.kind));
-    policies.unlisted.retain(|kind, _| !is_enforced(kind));
-    policies
 }

@@ -25,7 +25,7 @@ fn cilium(action: &str) -> Value {
 }
 
 #[test]
-fn a_cluster_network_policy_is_compiled_and_the_other_commands_say_that_they_leave_it_out() {
+fn a_cluster_network_policy_is_not_among_them() {
     let guardrail = json!({
         "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy", "metadata": {"name": "db"},
         "spec": {"tier": "Admin", "priority": 0, "subject": {"namespaces": {}},
@@ -34,10 +34,7 @@ fn a_cluster_network_policy_is_compiled_and_the_other_commands_say_that_they_lea
     let input = format!("{APP}{guardrail}");
     for command in [EXPLAIN, "matrix", "check"] {
         let json = run_on(&format!("{command} -f - -o json"), &input).json();
-        assert_eq!(
-            json["unsupportedPolicies"][0]["kind"], "ClusterNetworkPolicy",
-            "{command}"
-        );
+        assert_eq!(json["unsupportedPolicies"], json!([]), "{command}");
     }
     for input in [input, guardrail.to_string()] {
         let compiled = run_on("compile --target hns -f -", &input);
