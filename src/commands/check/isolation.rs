@@ -24,6 +24,14 @@ pub fn findings(
         if !in_scope(namespace) {
             continue;
         }
+        let effect = format!(
+            "{effect}{}",
+            if open.has_guardrail {
+                " that no guardrail denies"
+            } else {
+                ""
+            }
+        );
         let object = format!("Namespace {namespace}");
         let declared = snapshot.origins.get(&object);
         let locations: Vec<_> = open
@@ -54,6 +62,9 @@ pub fn findings(
             let cause = match pods {
                 UnisolatedPods::All => format!("no {word} policy selects its pods"),
                 UnisolatedPods::Some => format!("some of its pods are selected by no {word} policy"),
+                UnisolatedPods::Overridden => {
+                    format!("an Admin Accept overrides the {word} policy of its pods")
+                }
                 UnisolatedPods::OnHostNetwork => "no policy applies to its hostNetwork pods".into(),
             };
             let message = format!("{cause}, so they {effect}");

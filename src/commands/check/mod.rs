@@ -5,11 +5,13 @@ mod isolation;
 mod rules;
 mod suppressions;
 
+use std::collections::BTreeSet;
 use std::fmt;
 
 use anyhow::ensure;
 use clap::ValueEnum;
 use fairlead_manifests::{DiagnosticKind, LoadError, Purpose};
+use fairlead_model::cluster_policy::{self, ClusterNetworkPolicy};
 use fairlead_model::policy::Direction;
 use fairlead_policy_analysis::lint;
 use serde::Serialize;
@@ -91,6 +93,14 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         Err(LoadError { diagnostics, partial }) => (*partial, diagnostics),
     };
     let in_scope = |name: &str| namespace.is_none_or(|wanted| wanted == name);
+    // A guardrail in the files is the user's to fix. One in the cluster matters if it may select the namespace.
+    let concerns_user = |policy: &&ClusterNetworkPolicy| {
+        let declared = |name: &str| snapshot.namespaces.iter().find(|found| *found.name == *name);
+        let may_select = |name| policy.may_select_namespace(name, declared(name).map(|found| &found.labels));
+        namespace.is_none_or(may_select) || snapshot.location(&policy.name, None).file.is_some()
+    };
+    let guardrails = snapshot.cluster_policies.iter().filter(concerns_user);
+    let guardrails: BTreeSet<_> = guardrails.map(|policy| &policy.name).collect();
     let mut findings: Vec<_> = errors
         .iter()
         .chain(&snapshot.warnings)
@@ -112,12 +122,18 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         }
         let view = input::quiet_cluster_view(&snapshot, args.to_node.ports());
         for found in lint(&view, args.windows) {
-            if in_scope(&found.policy.namespace) {
+            let is_guardrail = found.policy.is_cluster_scoped();
+            let kind = if is_guardrail {
+                cluster_policy::KIND
+            } else {
+                "NetworkPolicy"
+            };
+            if guardrails.contains(&found.policy) || (!is_guardrail && in_scope(&found.policy.namespace)) {
                 findings.push(Finding::new(
                     snapshot.location(&found.policy, found.rule),
                     Severity::of(found.lint.is_error()),
                     found.lint.code(),
-                    Some(format!("NetworkPolicy {}", found.policy)),
+                    Some(format!("{kind} {}", found.policy)),
                     found.lint.to_string(),
                 ));
             }
@@ -159,9 +175,12 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         findings,
         suppressed,
         unsupported: Unsupported(&snapshot.unsupported),
-        policies,
+        policies: policies + guardrails.len(),
     };
     let caveats = Caveats::of(&[&snapshot]);
+    if matches!(args.output, Format::Sarif | Format::Github) {
+        caveats.warn();
+    }
     match args.output {
         Format::Text => output::print(&caveats.after(&report))?,
         Format::Json => output::print_json(&caveats.after(&report))?,

@@ -72,7 +72,37 @@ static WARNINGS: &[Rule] = &[
     rule(
         "acl-churn",
         "On Windows, a selector peer costs a write for each pod that comes or goes.",
-        "Use an ipBlock if the pod has long-lived connections.",
+        "Use an ipBlock or a networks peer if the pod has long-lived connections.",
+    ),
+    rule(
+        "tied-priority",
+        "Two cluster policies have the same tier and priority, and disagree.",
+        "Give them different priorities, since the API leaves their order open.",
+    ),
+    rule(
+        "never-matches",
+        "A cluster policy's rule, subject or peer can never match.",
+        "Move the rule before those that shadow it, correct it, or remove it.",
+    ),
+    rule(
+        "overridden",
+        "The Admin tier denies all of a peer or a port that a NetworkPolicy allows.",
+        "Ask the cluster's administrators for a Pass, or remove what has no effect.",
+    ),
+    rule(
+        "outside-clients",
+        "A cluster policy denies ingress from every pod, but not from nodes or outside clients.",
+        "Add a default-deny NetworkPolicy for ingress to each namespace.",
+    ),
+    rule(
+        "names-restrict-nothing",
+        "A rule accepts domain names, and nothing later denies other hosts.",
+        "Follow it with a Deny of 0.0.0.0/0 and ::/0, or isolate the pods with a NetworkPolicy.",
+    ),
+    rule(
+        "names-on-windows",
+        "A domainNames peer allows nothing for Windows pods.",
+        "Give them a networks peer or a proxy, or leave them out of the subject.",
     ),
     rule(
         "legacy-cidr",

@@ -2,6 +2,7 @@
 
 mod explanation;
 mod live;
+mod side;
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -11,7 +12,7 @@ use fairlead_manifests::Purpose;
 use fairlead_model::address::parse_address;
 use fairlead_model::inventory::PortRef;
 use fairlead_policy_analysis::Enforcement;
-use fairlead_policy_analysis::explain::{Outcome, PortQuery, Query, Resolver};
+use fairlead_policy_analysis::explain::{Outcome, PortQuery, Query, Resolver, Target};
 
 use self::explanation::Explanation;
 use self::live::LiveExplanation;
@@ -27,7 +28,8 @@ const SERVICE_LOOKUP_TIMEOUT: Duration = Duration::from_secs(15);
 #[derive(clap::Args)]
 #[command(
     after_help = "Examples:\n  fairlead explain --from shop/deploy/web --to shop/svc/db --port 5432\n  \
-                        fairlead explain -f deploy/ --from shop/web-0 --to 192.0.2.53 --port 53/udp"
+                        fairlead explain -f deploy/ --from shop/web-0 --to 192.0.2.53 --port 53/udp\n  \
+                        fairlead explain --from shop/deploy/web --to api.example.com --port 443"
 )]
 pub struct Args {
     #[command(flatten)]
@@ -37,9 +39,13 @@ pub struct Args {
     #[arg(long, value_name = "CLIENT")]
     from: String,
 
-    /// The server: the same, or a Service (shop/svc/web)
+    /// The server: the same, a Service (shop/svc/web) or a domain name, which is not looked up
     #[arg(long, value_name = "SERVER")]
     to: String,
+
+    /// The address of the domain name in --to [default: any public one]
+    #[arg(long, value_name = "ADDRESS", value_parser = parse_address)]
+    resolves_to: Option<IpAddr>,
 
     /// A number or a name, with /tcp (the default), /udp or /sctp [default: a Service's only port]
     #[arg(long, value_parser = parse_port)]
@@ -79,7 +85,14 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         node_local_addresses: &args.node_local_dns,
     };
     let from = resolver.resolve(&args.from).context("--from")?;
-    let to = resolver.resolve(&args.to).context("--to")?;
+    let to = match (
+        resolver.resolve_server(&args.to).context("--to")?,
+        args.resolves_to,
+    ) {
+        (Target::Domain(name, _), address) => Target::Domain(name, address),
+        (to, None) => to,
+        (_, Some(_)) => bail!("--resolves-to needs an outside host's domain name in --to"),
+    };
     let query = Query::new(&resolver, &enforcement, from, to)?;
     // Pods that policy cannot tell apart may have different rules installed.
     let every_pod = args.live;
@@ -97,7 +110,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         );
         return Ok(Answer::from(explanation.allowed));
     }
-    let outcome = Outcome::of(&view, &enforcement, &routes.all)?;
+    let outcome = Outcome::of(&view, &enforcement, &routes)?;
     let explanation = Explanation::new(&snapshot, &view, [&args.from, &args.to], &routes, &outcome);
     let result = Unsupported(&snapshot.unsupported).after(&explanation);
     args.output.print(&Caveats::of(&[&snapshot]).after(result))?;

@@ -14,6 +14,8 @@ pub struct Enforcement<'a> {
     inventory: &'a Inventory,
     /// A node is here if it has an agent or a mode label.
     modes: BTreeMap<&'a str, Modes>,
+    /// The nodes on which Azure NPM runs, with the modes of our own agent.
+    beside_npm: BTreeMap<&'a str, Modes>,
     without_agent: Vec<&'a str>,
 }
 
@@ -33,8 +35,9 @@ impl<'a> Enforcement<'a> {
             .filter(|pod| pod.is_azure_npm())
             .filter_map(|pod| pod.node.as_deref())
             .collect();
-        for node in &with_npm {
-            modes.insert(node, Modes::default());
+        let mut beside_npm = BTreeMap::new();
+        for node in with_npm {
+            beside_npm.insert(node, modes.insert(node, Modes::default()).unwrap_or_default());
         }
         let names = nodes.iter().map(|node| &*node.name);
         let names: BTreeSet<_> = names
@@ -47,6 +50,7 @@ impl<'a> Enforcement<'a> {
                 .filter(|name| !modes.contains_key(name))
                 .collect(),
             modes,
+            beside_npm,
         }
     }
 
@@ -59,6 +63,12 @@ impl<'a> Enforcement<'a> {
             None => self.modes.values().map(of_pod).min(),
         }
         .unwrap_or_default()
+    }
+
+    /// Returns our agent's mode for the pod, if Azure NPM runs on its node. NPM ignores cluster policies.
+    pub fn mode_beside_npm(&self, pod: &Pod) -> Option<Mode> {
+        let modes = self.beside_npm.get(pod.node.as_deref()?)?;
+        Some(modes.of_namespace(&pod.name.namespace))
     }
 
     pub fn is_enforced_everywhere(&self, namespace: &str) -> bool {

@@ -1,25 +1,24 @@
 //! Finds policies that are valid, but probably not what was meant.
 
 mod dns;
+mod guardrails;
 mod selectors;
+mod webhooks;
 
 use std::fmt;
 
-use fairlead_model::inventory::{Webhook, WorkloadName};
-use fairlead_model::labels::{Labels, Operator, Selector};
-use fairlead_model::pod::Pod;
+use fairlead_model::ObjectName;
+use fairlead_model::inventory::WorkloadName;
+use fairlead_model::labels::{Operator, Selector};
 use fairlead_model::policy::{Direction, NetworkPolicy, Peer, PodQuery, PolicyRule};
 use fairlead_model::ports::{Ports, Protocol};
-use fairlead_model::{ObjectName, Uid};
-use fairlead_policy_engine::has_port;
-use fairlead_policy_engine::{Connection, Limit, Reason, TrafficPeer, evaluate};
+use fairlead_policy_engine::Limit;
 
+pub(crate) use self::dns::DnsAccess;
+use self::guardrails::GuardrailLint;
 use crate::{ClusterView, text};
 
 const SYSTEM_NAMESPACE: &str = "kube-system";
-/// AKS uses the first label; GKE and the upstream manifests use the second.
-const KONNECTIVITY_LABELS: [(&str, &str); 2] =
-    [("app", "konnectivity-agent"), ("k8s-app", "konnectivity-agent")];
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Finding {
@@ -36,7 +35,9 @@ pub enum Lint {
     /// The policy leaves these workloads without DNS, whose pods have this port. The list is empty if the
     /// namespace has no workload.
     NoDns(Vec<WorkloadName>, u16),
-    /// The policy keeps these workloads from the DNS pods that it isolates.
+    /// As [`Self::NoDns`], by a Deny of a cluster policy.
+    DnsDenied(Vec<WorkloadName>, u16),
+    /// The policy keeps these workloads from the DNS pods that it selects.
     DnsRefuses(Vec<WorkloadName>),
     WebhookCutOff {
         webhook: String,
@@ -48,6 +49,7 @@ pub enum Lint {
     ChurnsAcls,
     /// Every node refuses the policy.
     OverLimit(Limit),
+    Guardrail(GuardrailLint),
 }
 
 impl Lint {
@@ -55,11 +57,12 @@ impl Lint {
     pub fn code(&self) -> &'static str {
         match self {
             Self::SelectsNoPod(_) | Self::PeerMatchesNoPod(_) => "selects-nothing",
-            Self::NoDns(..) | Self::DnsRefuses(_) => "no-dns",
+            Self::NoDns(..) | Self::DnsDenied(..) | Self::DnsRefuses(_) => "no-dns",
             Self::WebhookCutOff { .. } => "webhook-cut-off",
             Self::IgnoredByNpm(_) => "ignored-by-npm",
             Self::ChurnsAcls => "acl-churn",
             Self::OverLimit(_) => "over-limit",
+            Self::Guardrail(lint) => lint.code(),
         }
     }
 
@@ -87,12 +90,18 @@ impl fmt::Display for Lint {
                     "a peer (pods: {pods}; namespaces: {namespaces}) matches no pod, so it allows nothing"
                 )
             }
-            Self::NoDns(workloads, port) => {
+            Self::NoDns(workloads, port) | Self::DnsDenied(workloads, port) => {
                 let clients = if workloads.is_empty() {
                     "its pods".into()
                 } else {
                     text::some_of(workloads)
                 };
+                if matches!(self, Self::DnsDenied(..)) {
+                    return write!(
+                        f,
+                        "the rule keeps {clients} from DNS; accept UDP and TCP port {port} before it"
+                    );
+                }
                 write!(
                     f,
                     "it isolates egress, and no policy lets {clients} reach DNS; allow UDP and TCP port {port}"
@@ -119,6 +128,7 @@ impl fmt::Display for Lint {
                 features.join(" and ")
             ),
             Self::OverLimit(limit) => write!(f, "{limit}, so it isolates its pods and allows nothing"),
+            Self::Guardrail(lint) => lint.fmt(f),
             Self::ChurnsAcls => f.write_str(
                 "on Windows, each selected peer that comes or goes rewrites the pod's ACLs, \
                  which can reset its connections; an ipBlock does not",
@@ -146,6 +156,12 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
             .filter(|pod| pod.is_on_pod_network()),
     );
     let mut findings = dns::findings(view);
+    findings.extend(guardrails::findings(view, &pods, |policy| {
+        all_windows
+            || windows_pods
+                .iter()
+                .any(|pod| view.cluster.is_selected(&policy.subject, pod))
+    }));
     for policy in view.policies {
         if let Some(limit) = view.cluster.refused().get(&policy.name) {
             findings.push(Finding {
@@ -173,7 +189,7 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
         view.inventory
             .webhooks
             .iter()
-            .filter_map(|webhook| blocked_webhook(view, webhook)),
+            .filter_map(|webhook| webhooks::blocked(view, webhook)),
     );
     findings.sort();
     findings.dedup();
@@ -181,75 +197,6 @@ pub fn lint(view: &ClusterView<'_>, all_windows: bool) -> Vec<Finding> {
 }
 
 type PolicyLints = Vec<(Option<(Direction, usize)>, Lint)>;
-
-/// On AKS and GKE, the API server reaches a webhook through konnectivity's pods.
-fn blocked_webhook(view: &ClusterView<'_>, webhook: &Webhook) -> Option<Finding> {
-    let service = view
-        .inventory
-        .services
-        .iter()
-        .find(|service| service.name == webhook.service)?;
-    let port = service
-        .ports
-        .iter()
-        .find(|port| port.number == webhook.port && port.protocol == Protocol::Tcp)?;
-    let is_agent = |pod: &&Pod| {
-        &*pod.name.namespace == SYSTEM_NAMESPACE
-            && KONNECTIVITY_LABELS
-                .iter()
-                .any(|(k, v)| pod.labels.get(k) == Some(v))
-    };
-    let assumed = Pod::planned(
-        Uid::new("konnectivity"),
-        ObjectName::new(SYSTEM_NAMESPACE, "konnectivity-agent"),
-        Labels::from_iter(KONNECTIVITY_LABELS),
-    );
-    let mut agents = view.distinct(view.pods().filter(is_agent));
-    if agents.is_empty() {
-        agents.push(&assumed);
-    }
-
-    let backends = view.backends(service, port);
-    let mut pairs = backends
-        .iter()
-        .flat_map(|backend| agents.iter().map(move |agent| (agent, backend)));
-    pairs.find_map(|(agent, (pod, port))| {
-        let from = TrafficPeer::Pod(agent, agent.addresses.first().copied());
-        let connection = Connection {
-            from,
-            to: TrafficPeer::Pod(pod, None),
-            protocol: Protocol::Tcp,
-            port: *port,
-        };
-        let Reason::Denied(policies) = evaluate(&view.cluster, &connection).ingress else {
-            return None;
-        };
-        // An agent whose address is unknown may well lie in a block.
-        let has_block = |rule: &PolicyRule| {
-            rule.peers
-                .iter()
-                .flatten()
-                .any(|peer| matches!(peer, Peer::Block(_)))
-        };
-        let mut rules = view
-            .cluster
-            .isolating(pod, Direction::Ingress)
-            .flat_map(|(_, rules)| rules);
-        if agent.addresses.is_empty() && rules.any(|rule| has_block(rule) && has_port(rule, &connection)) {
-            return None;
-        }
-        let lint = Lint::WebhookCutOff {
-            webhook: webhook.name.clone(),
-            service: service.name.clone(),
-            port: *port,
-        };
-        Some(Finding {
-            policy: policies.into_iter().next()?,
-            rule: None,
-            lint,
-        })
-    })
-}
 
 fn on_windows(view: &ClusterView<'_>, policy: &NetworkPolicy) -> PolicyLints {
     let any_rule = |test: &dyn Fn(&PolicyRule) -> bool| policy.all_rules().any(|(_, rule)| test(rule));

@@ -91,7 +91,7 @@ pub(crate) fn successor(address: IpAddr) -> Option<IpAddr> {
 }
 
 /// Splits the addresses of `sets` by the positions of the sets that hold them, in one sweep over each family.
-fn partition(sets: &[&AddressSet]) -> BTreeMap<Vec<usize>, AddressSet> {
+pub(crate) fn partition(sets: &[&AddressSet]) -> BTreeMap<Vec<usize>, AddressSet> {
     let mut parts = BTreeMap::<_, AddressSet>::new();
     for family in Family::ALL {
         // At each edge, these sets begin or end.

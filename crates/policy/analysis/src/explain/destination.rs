@@ -1,17 +1,15 @@
 //! Finds the servers behind a name or an address and a port, as kube-proxy and the `portmap` plugin would.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use fairlead_model::ObjectName;
-use fairlead_model::address::{AddressSet, Family, parse_address};
+use fairlead_model::address::parse_address;
 use fairlead_model::inventory::{PortRef, Service, ServicePort};
-use fairlead_model::policy::Direction;
 use fairlead_model::ports::Protocol;
-use fairlead_policy_engine::{Connection, TrafficPeer, blocks_of, has_port};
 
 use super::endpoints::{Candidate, Server, backends, headless_endpoints};
+use super::names::stand_in_address;
 use super::{PortQuery, QueryError, Resolver, Target};
-use crate::text;
 
 /// Resolvers give up on a longer chain of aliases too.
 const MAX_ALIASES: usize = 8;
@@ -22,6 +20,8 @@ pub(super) struct Destination<'a> {
     pub forwarding: Forwarding<'a>,
     pub via: Option<String>,
     pub external_name: Option<&'a str>,
+    /// The names for which DNS gives a server's own address.
+    pub domain_names: Vec<String>,
     /// The addresses that a client may dial. With none, any IP family will do.
     dialled: Vec<IpAddr>,
 }
@@ -50,6 +50,16 @@ impl<'a> Destination<'a> {
         let forwarded = match *to {
             Target::Service(service, address) => {
                 return Self::of_service(resolver, service, address, query, clients);
+            }
+            Target::Domain(name, None) => return Self::of_external_name(name, query, clients),
+            Target::Domain(name, Some(address)) => {
+                let mut destination = Self::of(resolver, &resolver.by_address(address), query, clients)?;
+                // A node learns the address in the answer, but filters by the one that a Service leads to.
+                if matches!(destination.forwarding, Forwarding::None) {
+                    destination.domain_names.push(name.into());
+                }
+                destination.dialled = vec![address];
+                return Ok(destination);
             }
             Target::Node(node, address) => Self::on_node(resolver, node, address, query)?,
             Target::Outside(address) => Self::of_external_address(resolver, address, query).transpose()?,
@@ -83,11 +93,9 @@ impl<'a> Destination<'a> {
         clients: &[Candidate<'_>],
     ) -> Result<Self, QueryError> {
         let aliases = std::iter::successors(Some(named), |service| alias_target(resolver, service));
-        let (steps, service) = aliases
-            .take(MAX_ALIASES + 1)
-            .enumerate()
-            .last()
-            .unwrap_or((0, named));
+        let aliases: Vec<_> = aliases.take(MAX_ALIASES + 1).collect();
+        let steps = aliases.len() - 1;
+        let service = aliases[steps];
         if steps == MAX_ALIASES {
             return Err(QueryError::AliasLoop(named.name.clone()));
         }
@@ -103,7 +111,7 @@ impl<'a> Destination<'a> {
                 },
                 dialled: address.map_or_else(|| service.addresses.clone(), |address| vec![address]),
                 via,
-                external_name: None,
+                ..Self::default()
             });
         }
 
@@ -113,64 +121,29 @@ impl<'a> Destination<'a> {
             protocol: Some(port.protocol),
         });
         let query = declared.as_ref().or(query);
-        let destination = match service.external_name.as_deref() {
+        let mut destination = match service.external_name.as_deref() {
             Some(name) => match parse_address(name) {
                 Ok(address) => Self::direct(Candidate::all_of(&resolver.by_address(address)), query)?,
-                Err(_) => Self::of_external_name(resolver, name, query, clients)?,
+                Err(_) => Self::of_external_name(name, query, clients)?,
             },
             None => Self::direct(headless_endpoints(resolver, service)?, query)?,
         };
+        let in_dns =
+            |Service { name, .. }: &Service| format!("{}.{}.svc.cluster.local", name.name, name.namespace);
+        destination.domain_names.extend(aliases.into_iter().map(in_dns));
         Ok(Self { via, ..destination })
     }
 
-    /// The name's address is unknown, so there is an answer only if every outside address gets the same one.
     fn of_external_name(
-        resolver: &Resolver<'a>,
         name: &'a str,
         query: Option<&PortQuery>,
         clients: &[Candidate<'_>],
     ) -> Result<Self, QueryError> {
-        let mut own = clients.iter().flat_map(|client| &client.addresses).peekable();
-        let address: IpAddr = if own.peek().is_some() && own.all(IpAddr::is_ipv6) {
-            Ipv6Addr::UNSPECIFIED.into()
-        } else {
-            Ipv4Addr::UNSPECIFIED.into()
-        };
-        let destination = Self::direct(Candidate::all_of(&Target::Outside(address)), query)?;
-        let family = AddressSet::all().of_family(Family::of(address));
-        for client in clients.iter().filter_map(Candidate::pod) {
-            let mut allowed = AddressSet::default();
-            for (_, (protocol, port)) in &destination.servers {
-                let connection = Connection {
-                    from: TrafficPeer::Pod(client, None),
-                    to: TrafficPeer::Outside(address),
-                    protocol: *protocol,
-                    port: *port,
-                };
-                let rules = resolver
-                    .view
-                    .cluster
-                    .isolating(client, Direction::Egress)
-                    .flat_map(|(_, rules)| rules);
-                for rule in rules.filter(|rule| has_port(rule, &connection)) {
-                    allowed.insert_all(&if rule.peers.is_none() {
-                        AddressSet::all()
-                    } else {
-                        blocks_of(rule)
-                    });
-                }
-            }
-            if !allowed.is_empty() && !family.difference(&allowed).is_empty() {
-                let allowed = text::addresses(&allowed);
-                return Err(QueryError::DependsOnAddress {
-                    name: name.into(),
-                    allowed,
-                });
-            }
-        }
+        let address = stand_in_address(clients.iter().flat_map(|client| &client.addresses).copied());
         Ok(Self {
             external_name: Some(name),
-            ..destination
+            domain_names: vec![name.into()],
+            ..Self::direct(Candidate::all_of(&Target::Outside(address)), query)?
         })
     }
 
@@ -239,8 +212,8 @@ impl<'a> Destination<'a> {
                 keeps_source: true,
             },
             via: Some(format!("the hostPort {number} of {}", pod.name)),
-            external_name: None,
             dialled: vec![address],
+            ..Self::default()
         }))
     }
 
@@ -263,8 +236,8 @@ impl<'a> Destination<'a> {
                 keeps_source: service.is_externally_local,
             },
             via: Some(format!("{what} of the Service {}", service.name)),
-            external_name: None,
             dialled: vec![address],
+            ..Self::default()
         })
     }
 }

@@ -37,7 +37,7 @@ impl<'a> Candidate<'a> {
             Target::Node(name, address) => only(TrafficPeer::Node(name, address)),
             Target::NodeLocal(address) => only(TrafficPeer::NodeLocal(address)),
             Target::Outside(address) => only(TrafficPeer::Outside(address)),
-            Target::Service(..) => Vec::new(),
+            Target::Service(..) | Target::Domain(..) => Vec::new(),
         }
     }
 

@@ -5,10 +5,14 @@
 
 mod destination;
 mod endpoints;
+mod evaluator;
+mod names;
 mod outcome;
 mod query;
 mod target;
+mod unknowns;
 
+pub use self::evaluator::EndVerdict;
 pub use self::outcome::{InstalledOutcome, Outcome};
 pub use self::query::{PortQuery, Query, QueryError, Route, Routes};
 pub use self::target::{ResolveError, Resolver, Target};

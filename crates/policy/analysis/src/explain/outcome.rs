@@ -1,22 +1,18 @@
 //! Picks the one connection that `explain` shows, out of all that a query stands for.
 
-use std::collections::BTreeMap;
-
-use fairlead_model::mode::Mode;
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::report::InstalledVerdict;
-use fairlead_policy_engine::{Connection, TrafficPeer, Verdict, evaluate};
+use fairlead_policy_engine::{Connection, TrafficPeer};
 
-use super::{QueryError, Route};
+use super::evaluator::{EndVerdict, Evaluator};
+use super::{QueryError, Route, Routes};
 use crate::{ClusterView, Enforcement};
 
 /// What the policies say about a connection, and what the agents make of that.
 #[derive(Clone)]
 pub struct Outcome<'a> {
     pub route: Route<'a>,
-    pub verdict: Verdict,
-    /// The mode at each end. Only `enforce` drops what the policies deny.
-    pub modes: ByDirection<Mode>,
+    pub ends: ByDirection<EndVerdict>,
     /// This connection is denied, but another one of the query is allowed.
     pub partly_allowed: bool,
 }
@@ -26,67 +22,41 @@ impl<'a> Outcome<'a> {
     pub fn of(
         view: &ClusterView<'_>,
         enforcement: &Enforcement<'_>,
-        routes: &[Route<'a>],
+        routes: &Routes<'a>,
     ) -> Result<Self, QueryError> {
-        let mut clusters = BTreeMap::new();
+        let evaluator = Evaluator::new(view, enforcement, routes);
         let mut outcomes = Vec::new();
-        for route in routes {
-            let Route { egress, ingress } = route;
-            let client = egress.from.selectable_pod();
-            let to_node = client.and_then(|pod| enforcement.allow_to_node(pod));
-            let of_client = match to_node.filter(|ports| ports.contains(egress.protocol, egress.port)) {
-                Some(ports) => &*clusters
-                    .entry(ports)
-                    .or_insert_with(|| view.cluster.clone().allowing_to_node(ports.clone())),
-                None => &view.cluster,
-            };
-            let mode = |pod: Option<_>| pod.map_or(Mode::Enforce, |pod| enforcement.mode_of(pod));
-            let at_client = evaluate(of_client, egress);
-            let at_server = evaluate(&view.cluster, ingress);
+        for route in &routes.all {
             outcomes.push(Self {
                 route: *route,
-                verdict: Verdict {
-                    egress: at_client.egress,
-                    ingress: at_server.ingress,
-                    passes: ByDirection {
-                        egress: at_client.passes.egress,
-                        ingress: at_server.passes.ingress,
-                    },
-                },
-                modes: ByDirection {
-                    egress: mode(client),
-                    ingress: mode(ingress.to.selectable_pod()),
+                ends: ByDirection {
+                    egress: evaluator.verdict(&route.egress, Direction::Egress)?,
+                    ingress: evaluator.verdict(&route.ingress, Direction::Ingress)?,
                 },
                 partly_allowed: false,
             });
         }
-        let to_others = || {
-            outcomes
-                .iter()
-                .filter(|outcome| !is_to_itself(&outcome.route.ingress))
+        // A guardrail can keep a pod from reaching itself through a Service.
+        let relevant = || {
+            let all = outcomes.iter();
+            all.filter(|outcome| !is_to_itself(&outcome.route.ingress) || !outcome.policies_allow())
         };
-        let shown = to_others()
-            .min_by_key(|outcome| (outcome.is_allowed(), outcome.verdict.allowed()))
+        let shown = relevant()
+            .min_by_key(|outcome| (outcome.is_allowed(), outcome.policies_allow()))
             .or(outcomes.first())
             .ok_or(QueryError::NoCommonFamily)?;
         Ok(Self {
-            partly_allowed: !shown.is_allowed() && to_others().any(Self::is_allowed),
+            partly_allowed: !shown.is_allowed() && relevant().any(Self::is_allowed),
             ..shown.clone()
         })
     }
 
     pub fn is_allowed(&self) -> bool {
-        Direction::BOTH
-            .into_iter()
-            .all(|direction| self.passes(direction))
+        self.ends.iter().all(|(_, end)| end.is_allowed())
     }
 
-    pub fn passes(&self, direction: Direction) -> bool {
-        let reason = match direction {
-            Direction::Egress => &self.verdict.egress,
-            Direction::Ingress => &self.verdict.ingress,
-        };
-        reason.allows() || self.modes[direction] != Mode::Enforce
+    fn policies_allow(&self) -> bool {
+        self.ends.iter().all(|(_, end)| end.reason.allows())
     }
 }
 

@@ -11,6 +11,7 @@ use fairlead_policy_engine::{Connection, TrafficPeer, evaluate};
 
 use super::destination::{Destination, Forwarding};
 use super::endpoints::Candidate;
+use super::evaluator::windows_pods;
 use super::{Resolver, Target};
 use crate::cluster_view::address_pairs;
 use crate::{ClusterView, Enforcement, text};
@@ -37,7 +38,7 @@ pub enum QueryError {
     )]
     NoLocalBackends,
     #[error(
-        "the Service is an alias of {name}, which is allowed only if it lies in {allowed}; give its address"
+        "{name} is allowed only if it lies in {allowed}; give its address, with --to {name} --resolves-to ADDRESS"
     )]
     DependsOnAddress { name: String, allowed: String },
     #[error("the Service {0} is an alias that leads back to itself")]
@@ -75,6 +76,8 @@ pub struct Routes<'a> {
     pub is_forwarded: bool,
     /// The server is known only by this DNS name, and its address in `all` is an arbitrary one.
     pub external_name: Option<&'a str>,
+    /// The names by which the client finds the server's own address.
+    pub domain_names: Vec<String>,
 }
 
 impl<'a> Query<'a> {
@@ -150,6 +153,7 @@ impl<'a> Query<'a> {
             is_forwarded: !matches!(destination.forwarding, Forwarding::None),
             via: destination.via,
             external_name: destination.external_name,
+            domain_names: destination.domain_names,
         })
     }
 
@@ -237,17 +241,23 @@ impl<'a> Query<'a> {
         }
     }
 
-    /// Picks two pods of each equivalence class and mode, so that no pod is paired only with itself.
+    /// Picks two pods of each equivalence class and kind of agent, so that no pod is paired only with itself.
     fn representatives<'b>(
         &'b self,
         pods: impl Iterator<Item = &'b Pod>,
         by_node: bool,
     ) -> BTreeSet<&'b Uid> {
+        let on_windows = windows_pods(self.resolver.view);
         let mut alike = BTreeMap::<_, Vec<_>>::new();
         for pod in pods {
             let node = pod.node.as_deref().filter(|_| by_node);
             alike
-                .entry((self.enforcement.mode_of(pod), node))
+                .entry((
+                    self.enforcement.mode_of(pod),
+                    self.enforcement.mode_beside_npm(pod),
+                    on_windows.contains(&pod.name),
+                    node,
+                ))
                 .or_default()
                 .push(pod);
         }

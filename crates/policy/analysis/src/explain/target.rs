@@ -1,9 +1,10 @@
-//! Resolves a name or an IP address that the user typed to pods, a Service, a node or an outside peer.
+//! Resolves a name or an IP address that the user typed to pods, a Service, a node or an outside host.
 
 use std::net::IpAddr;
 
 use fairlead_model::ObjectName;
 use fairlead_model::address::parse_address;
+use fairlead_model::domain::DomainPattern;
 use fairlead_model::inventory::{Hidden, Service, WorkloadName};
 use fairlead_model::pod::{Lifecycle, Node, Pod};
 
@@ -37,6 +38,8 @@ pub enum Target<'a> {
     /// A local address of the other end's node, such as that of its DNS cache.
     NodeLocal(IpAddr),
     Outside(IpAddr),
+    /// The IP address is given if the user said what the name resolves to.
+    Domain(&'a str, Option<IpAddr>),
 }
 
 #[derive(Debug, thiserror::Error)]
@@ -45,6 +48,8 @@ pub enum ResolveError {
     Cidr(String),
     #[error("{0:?} is not an address, NAMESPACE/POD or NAMESPACE/KIND/NAME")]
     Malformed(String),
+    #[error("{0} is a pattern; give one name that it matches")]
+    Wildcard(String),
     #[error("the pod {0} has finished, and has no network")]
     Finished(ObjectName),
     #[error("{name} could be any of {}", text::some_of(.choices))]
@@ -119,6 +124,35 @@ impl<'a> Resolver<'a> {
                 text: text.into(),
                 suggestions: self.suggestions(text, name),
             })
+    }
+
+    /// As [`Self::resolve`], but `text` may also be a domain name. A pod's name may have dots too, and comes
+    /// first unless `text` ends in one.
+    pub fn resolve_server(&self, text: &'a str) -> Result<Target<'a>, ResolveError> {
+        let error = match self.resolve(text) {
+            Ok(target) => return Ok(target),
+            Err(error @ (ResolveError::NotFound { .. } | ResolveError::OutOfView { .. })) => error,
+            Err(error) => return Err(error),
+        };
+        let name = text.strip_suffix('.').unwrap_or(text);
+        let lower_case = name.to_ascii_lowercase();
+        let labels: Vec<_> = lower_case.split('.').collect();
+        let service = |name, namespace| self.resolve(&format!("{namespace}/svc/{name}"));
+        match labels[..] {
+            ["*", ..] => Err(ResolveError::Wildcard(text.into())),
+            [name, namespace, "svc"] | [name, namespace, "svc", "cluster", "local"] => {
+                service(name, namespace)
+            }
+            // These are a mistyped IP address, and names that only the cluster's DNS knows.
+            [.., last] if last.bytes().all(|byte| byte.is_ascii_digit()) => Err(error),
+            [.., "svc"] | [.., "cluster", "local"] => Err(error),
+            _ if text.parse::<DomainPattern>().is_err() => Err(error),
+            // A pod's search path tries this as a Service first.
+            [first, namespace] if name == text => {
+                service(first, namespace).or(Ok(Target::Domain(name, None)))
+            }
+            _ => Ok(Target::Domain(name, None)),
+        }
     }
 
     pub(super) fn by_address(&self, address: IpAddr) -> Target<'a> {

@@ -15,7 +15,7 @@ use fairlead_model::labels::{NAMESPACE_NAME_LABEL, Operator, Selector};
 use fairlead_model::policy::{Direction, PodQuery};
 
 pub use self::example::{Example, ExampleEnd, ExamplePod};
-pub(crate) use self::formula::{Formula, Test, Variable};
+pub(crate) use self::formula::{Formula, Model, Test, Variable};
 pub(crate) use self::scenario::{ANY_NAMESPACE, End, IS_NEW_NODE, Scenario};
 pub(crate) use self::solver::Solver;
 pub use self::solver::TooComplex;

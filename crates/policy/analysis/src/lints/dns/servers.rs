@@ -1,18 +1,19 @@
-//! The lint `no-dns`. If the input has the DNS pods, the evaluator decides, as it does for `explain`.
-//! If not, a rule counts unless it cannot mean them.
+//! The DNS servers of the input, and whether a rule means them. If the input lacks them, a rule that allows counts
+//! unless it cannot mean them.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::net::{IpAddr, Ipv4Addr};
 
-use fairlead_model::address::AddressSet;
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::dns;
 use fairlead_model::labels::{Labels, Operator, Selector};
+use fairlead_model::plan::Action;
 use fairlead_model::pod::{Namespace, Pod};
 use fairlead_model::policy::{Direction, Peer, PolicyRule};
 use fairlead_model::ports::Protocol;
-use fairlead_model::{ObjectName, dns};
 use fairlead_policy_engine::{Connection, Reason, TrafficPeer, blocks_of, evaluate, has_peer, has_port};
 
-use super::{Finding, Lint};
+use super::Culprit;
 use crate::ClusterView;
 use crate::cluster_view::address_pairs;
 
@@ -35,76 +36,17 @@ const CACHE_ADDRESSES: [Ipv4Addr; 3] = [
     Ipv4Addr::new(169, 254, 10, 11),
 ];
 
-struct Servers<'a> {
+pub(super) struct Servers<'a> {
     view: &'a ClusterView<'a>,
     /// Each has the UDP port on which it answers.
     pods: Vec<(&'a Pod, u16)>,
     /// The port of the cluster's own DNS pods, if they are among `pods`.
-    cluster_port: Option<u16>,
+    pub cluster_port: Option<u16>,
     has_cache: bool,
 }
 
-pub(super) fn findings(view: &ClusterView<'_>) -> Vec<Finding> {
-    if view.cluster.allow_to_node().contains(Protocol::Udp, dns::PORT) {
-        return Vec::new();
-    }
-    let servers = Servers::of(view);
-    let has_dns = |rules: &[PolicyRule]| rules.iter().any(|rule| servers.are_allowed_by(rule));
-    let mut isolated = BTreeMap::<&ObjectName, BTreeSet<_>>::new();
-    let mut refused = BTreeMap::<ObjectName, BTreeSet<_>>::new();
-    for (name, group) in &view.groups {
-        // A DNS server asks others than the cluster's.
-        let clients = group
-            .pods
-            .iter()
-            .copied()
-            .filter(|pod| pod.is_on_pod_network() && !dns::is_server(pod));
-        for pod in view.distinct(clients) {
-            let isolating: Vec<_> = view.cluster.isolating(pod, Direction::Egress).collect();
-            if let Some((first, _)) = isolating.first()
-                && !isolating.iter().any(|(_, rules)| has_dns(rules))
-            {
-                isolated.entry(&first.name).or_default().insert(name.clone());
-            } else if let Some(policy) = servers.refusing(pod) {
-                refused.entry(policy).or_default().insert(name.clone());
-            }
-        }
-    }
-    // With no pods to go by, any policy of the namespace may be the one that allows it.
-    let mut provided: BTreeSet<_> = view.groups.keys().map(|name| &name.name.namespace).collect();
-    let with_dns = view
-        .policies
-        .iter()
-        .filter(|policy| policy.rules.egress.as_deref().is_some_and(has_dns));
-    provided.extend(with_dns.map(|policy| &policy.name.namespace));
-    for policy in view
-        .policies
-        .iter()
-        .filter(|policy| policy.rules.egress.is_some())
-    {
-        if provided.insert(&policy.name.namespace) {
-            isolated.entry(&policy.name).or_default();
-        }
-    }
-    let port = servers.cluster_port.unwrap_or(dns::PORT);
-    let isolated = isolated
-        .into_iter()
-        .map(|(policy, names)| (policy.clone(), Lint::NoDns(Vec::from_iter(names), port)));
-    let refused = refused
-        .into_iter()
-        .map(|(policy, names)| (policy, Lint::DnsRefuses(Vec::from_iter(names))));
-    isolated
-        .chain(refused)
-        .map(|(policy, lint)| Finding {
-            policy,
-            rule: None,
-            lint,
-        })
-        .collect()
-}
-
 impl<'a> Servers<'a> {
-    fn of(view: &'a ClusterView<'a>) -> Self {
+    pub fn of(view: &'a ClusterView<'a>) -> Self {
         let mut pods = Vec::new();
         for service in &view.inventory.services {
             let ports = service
@@ -136,7 +78,7 @@ impl<'a> Servers<'a> {
         }
     }
 
-    fn are_allowed_by(&self, rule: &PolicyRule) -> bool {
+    pub fn are_allowed_by(&self, rule: &PolicyRule) -> bool {
         let blocks = blocks_of(rule);
         let reaches = |&(pod, port): &(&Pod, u16)| {
             // An egress rule does not look at the client.
@@ -153,6 +95,23 @@ impl<'a> Servers<'a> {
         self.pods.iter().any(reaches)
             || (has_cache && rule.ports.contains(Protocol::Udp, dns::PORT))
             || (self.cluster_port.is_none() && self.may_mean_unseen_servers(rule))
+    }
+
+    /// Whether a rule surely matches the queries to every server, and to a node's cache if there is one.
+    pub fn are_all_matched_by(&self, rule: &PolicyRule, has_cache: bool) -> bool {
+        let blocks = blocks_of(rule);
+        let has_all_ipv4 =
+            rule.peers.is_none() || (AddressSet::all().of_family(Family::V4).difference(&blocks)).is_empty();
+        let standard = dns::standard_server();
+        let unseen = self.cluster_port.is_none().then_some((&standard, dns::PORT));
+        let mut servers = self.pods.iter().copied().chain(unseen);
+        (has_all_ipv4 || !(has_cache || self.has_cache))
+            && servers.all(|(pod, port)| {
+                queries_to(pod, pod, port).all(|query| {
+                    let is_in_block = query.to.address().is_none() && has_all_ipv4;
+                    has_port(rule, &query) && (is_in_block || has_peer(&self.view.cluster, rule, query.to))
+                })
+            })
     }
 
     fn may_mean_unseen_servers(&self, rule: &PolicyRule) -> bool {
@@ -197,8 +156,8 @@ impl<'a> Servers<'a> {
             .any(|range| range.start() != range.end() || !is_cluster_ip(*range.start()))
     }
 
-    /// Returns a policy that isolates the cluster's DNS pods, if none of them admits `client`.
-    fn refusing(&self, client: &Pod) -> Option<ObjectName> {
+    /// Returns what keeps `client` from the cluster's DNS pods, if none of them admits it.
+    pub fn refusing(&self, client: &Pod) -> Option<Culprit> {
         let cluster = &self.view.cluster;
         let mut policy = None;
         for &(server, port) in self
@@ -207,8 +166,14 @@ impl<'a> Servers<'a> {
             .filter(|(pod, _)| !self.has_cache && is_of_cluster(pod))
         {
             for query in queries_to(client, server, port) {
-                let Reason::Denied(policies) = evaluate(cluster, &query).ingress else {
-                    return None;
+                let policies = match evaluate(cluster, &query).ingress {
+                    Reason::Denied(policies) => policies,
+                    Reason::Cluster(rule) if rule.action == Action::Deny => {
+                        let at = Some((Direction::Ingress, rule.origin.rule));
+                        policy = Some(((*rule.origin.policy).clone(), at));
+                        continue;
+                    }
+                    _ => return None,
                 };
                 let mut rules = cluster
                     .isolating(server, Direction::Ingress)
@@ -219,7 +184,7 @@ impl<'a> Servers<'a> {
                 {
                     return None;
                 }
-                policy = policies.into_iter().next();
+                policy = policies.into_iter().next().map(|name| (name, None));
             }
         }
         policy
