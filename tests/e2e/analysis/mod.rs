@@ -14,6 +14,7 @@ mod plugin;
 mod reports;
 mod repositories;
 mod services;
+mod tiers;
 pub mod unsupported;
 mod views;
 
