@@ -17,10 +17,14 @@ fn the_demo_shows_each_role_on_the_examples() {
     println!("{shown}");
     outcome.unwrap();
 
-    let expected: [&[&str]; 15] = [
+    let expected: [&[&str]; 19] = [
         &["198.18.0.13 : jump in_"],
         &["api       db        5432   connects   connects"],
         &["frontend  db        5432   connects   dropped"],
+        &["api.example.com   connects   dropped             connects"],
+        &["www.example.org   connects   dropped             dropped"],
+        &["denied by", "saas-allow-list"],
+        &["overrides", "shop/allow-all"],
         &["production/web-0"],
         &["Allow", "In", "192.168.0.0/16", "80"],
         &["Block", "In"],
