@@ -44,7 +44,8 @@ pub fn services(ports: &Ports) -> Vec<Service> {
     }
 }
 
-fn merge_tier(tier: &Tier) -> Vec<RuleGroup> {
+/// Returns one tier's groups, in order.
+pub fn merge_tier(tier: &Tier) -> Vec<RuleGroup> {
     let mut groups = Vec::new();
     for rules in tier.rules.chunk_by(|first, second| first.action == second.action) {
         let mut group = RuleGroup {

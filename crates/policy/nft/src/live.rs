@@ -2,6 +2,7 @@
 //!
 //! It interprets the kernel's own expressions, so it also follows rules that another program has added.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 use std::sync::Arc;
 
@@ -55,6 +56,15 @@ pub(crate) struct Packet {
     transport: Vec<u8>,
     has_local_socket: bool,
     is_to_node: bool,
+    priority: Cell<u32>,
+}
+
+/// The places of the cluster tiers' rules that a packet has matched on the way to its verdict.
+#[derive(Default)]
+struct Trace {
+    passes: Vec<String>,
+    /// A long tier's Deny only tags the packet, and the pod's chain gives the verdict.
+    deny: Option<String>,
 }
 
 enum Outcome {
@@ -82,6 +92,7 @@ impl Packet {
             transport,
             has_local_socket: false,
             is_to_node: false,
+            priority: Cell::new(0),
         }
     }
 
@@ -116,12 +127,15 @@ impl Packet {
                 Direction::Egress
             }];
             if side.as_ref().is_none_or(|earlier| earlier.allowed == Some(true)) {
-                let mut passes = Vec::new();
-                let mut verdict = self.run_chain(state, name, 0, &mut passes);
+                let mut trace = Trace::default();
+                let mut verdict = self.run_chain(state, name, 0, &mut trace);
                 if let Some(verdict) = &mut verdict {
-                    verdict
-                        .by
-                        .extend(passes.iter().map(|pass| format!(", after a Pass by {pass}")));
+                    verdict.by.extend(
+                        trace
+                            .passes
+                            .iter()
+                            .map(|pass| format!(", after a Pass by {pass}")),
+                    );
                 }
                 *side = verdict.or_else(by_policy).or(side.take());
             }
@@ -129,13 +143,12 @@ impl Packet {
         sides
     }
 
-    /// Adds the cluster tiers' Pass rules that the packet meets to `passes`.
     fn run_chain(
         &self,
         state: &TableState,
         name: &str,
         depth: usize,
-        passes: &mut Vec<String>,
+        trace: &mut Trace,
     ) -> Option<InstalledVerdict> {
         let rules = &state.chains.get(name).filter(|_| depth <= MAX_JUMPS)?.rules;
         let tier = tier_of_chain(name);
@@ -157,7 +170,7 @@ impl Packet {
                 Outcome::Verdict(Verdict { code: NF_ACCEPT, .. }) => return verdict(Some(true), ""),
                 Outcome::Verdict(Verdict { code: NF_DROP, .. }) => return verdict(Some(false), ""),
                 Outcome::Verdict(Verdict { code: NFT_RETURN, .. }) => {
-                    passes.extend(tier.map(|_| place()));
+                    trace.passes.extend(tier.map(|_| place()));
                     return None;
                 }
                 Outcome::Verdict(Verdict {
@@ -167,13 +180,16 @@ impl Packet {
                     // A tier's last rule leaves it too, for the packets that nothing matched.
                     let leaves_tier = tier.is_some() && tier_of_chain(&chain) != tier;
                     if leaves_tier && number < rules.len() && !is_deny_chain(&chain) {
-                        passes.push(place());
+                        trace.passes.push(place());
                     }
-                    let decided = self.run_chain(state, &chain, depth + 1, passes);
-                    if let Some(allowed) = decided.as_ref().and_then(|verdict| verdict.allowed)
-                        && is_deny_chain(&chain)
-                    {
-                        return verdict(Some(allowed), "");
+                    let decided = self.run_chain(state, &chain, depth + 1, trace);
+                    if is_deny_chain(&chain) {
+                        let by = trace.deny.get_or_insert_with(place).clone();
+                        if let Some(allowed) = decided.as_ref().map(|verdict| verdict.allowed)
+                            && allowed.is_some()
+                        {
+                            return Some(InstalledVerdict { allowed, by });
+                        }
                     }
                     if decided.is_some() || code == NFT_GOTO {
                         return decided;
@@ -216,6 +232,11 @@ impl Packet {
             "ct" if number(NFTA_CT_SREG).is_some() && number(NFTA_CT_KEY)? == NFT_CT_LABELS => {
                 return Some(None);
             }
+            "meta" if number(NFTA_META_SREG).is_some() && number(NFTA_META_KEY)? == NFT_META_PRIORITY => {
+                let value = registers.get(number(NFTA_META_SREG)?, size_of::<u32>())?;
+                self.priority.set(u32::from_ne_bytes(value.try_into().ok()?));
+                return Some(None);
+            }
             "meta" => {
                 let value = match number(NFTA_META_KEY)? {
                     NFT_META_NFPROTO => vec![self.nfproto],
@@ -225,7 +246,8 @@ impl Packet {
                     NFT_META_PKTTYPE => vec![PACKET_HOST],
                     // A pod that uses its own address is found by that, so the packet needs no link.
                     NFT_META_OIF if !self.is_to_node => u32::MAX.to_ne_bytes().into(),
-                    NFT_META_IIF | NFT_META_OIF | NFT_META_PRIORITY => 0_u32.to_ne_bytes().into(),
+                    NFT_META_IIF | NFT_META_OIF => 0_u32.to_ne_bytes().into(),
+                    NFT_META_PRIORITY => self.priority.get().to_ne_bytes().into(),
                     NFT_META_OIFKIND => return goes_on_if(false),
                     _ => return None,
                 };

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_rules};
+use fairlead_dataplane::{RetainedPeers, RuleGroup, Service, merge_tier};
 use fairlead_model::Uid;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
@@ -17,6 +17,7 @@ use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Ports;
 
 use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
+use super::long_tiers::LongTiers;
 use super::pod_chains::{PodChain, PodEntry};
 use super::text::interval;
 use super::{End, Match, Ruleset, Set, ip_version};
@@ -40,6 +41,7 @@ impl Ruleset {
     ) -> Self {
         let builder = Builder {
             ruleset: Self::default(),
+            long_tiers: LongTiers::new(),
             plan,
             allow_to_node,
             retained,
@@ -58,6 +60,7 @@ impl Ruleset {
     ) -> Self {
         let builder = Builder {
             ruleset: Self::default(),
+            long_tiers: LongTiers::new(),
             plan,
             allow_to_node,
             retained: &RetainedPeers::default(),
@@ -70,6 +73,7 @@ impl Ruleset {
 
 pub(super) struct Builder<'a> {
     pub ruleset: Ruleset,
+    pub long_tiers: LongTiers,
     pub plan: &'a NodePlan,
     pub allow_to_node: &'a Ports,
     pub retained: &'a RetainedPeers,
@@ -157,15 +161,16 @@ impl<'a> Builder<'a> {
         let mut exemptions = vec![self.exemptions(&filter, counter.direction)];
         exemptions
             .extend(dns.and_then(|ports| self.ruleset.node_local_dns(ports, &self.plan.node_addresses)));
-        for (tier, groups) in filter.tiers.iter().zip(merge_rules(&filter)) {
+        for tier in &filter.tiers {
             if tier.kind != TierKind::Admin {
                 rules.push(std::mem::take(&mut exemptions));
             }
-            if let Some(chains) = self.resolved_tier(tier, counter, families) {
-                rules.push_resolved_tier(tier.kind, chains.name);
-                needs.extend(chains.needs);
+            if let Some(long) = self.long_tier(tier, counter.direction, families) {
+                rules.push_long_tier(tier.kind, counter.direction, long.name.clone());
+                is_complete &= long.is_complete;
+                needs.extend(long.needs.iter().cloned());
             } else {
-                let (groups, has_all) = self.listed_tier(groups, peer, families);
+                let (groups, has_all) = self.listed_tier(merge_tier(tier), peer, families);
                 is_complete &= has_all;
                 rules.push_tier(tier.kind, groups);
             }
@@ -181,12 +186,12 @@ impl<'a> Builder<'a> {
             is_complete = false;
         }
         let can_count = self.can_count();
-        needs.extend(rules.add_chains(&mut self.ruleset, &name, counter, can_count));
-        needs.extend(rules.sets());
+        let chains = rules.add_chains(&mut self.ruleset, &name, counter, can_count);
+        needs.extend(chains.into_iter().chain(rules.sets()).map(Arc::from));
         PodChain {
             name,
             is_complete,
-            needs: needs.into_iter().map(Into::into).collect(),
+            needs: needs.into_iter().collect(),
         }
     }
 

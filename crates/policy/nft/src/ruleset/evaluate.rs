@@ -1,12 +1,13 @@
 //! Evaluates an open flow against the pods' chains, in order to revalidate it.
 
+use std::cell::Cell;
 use std::net::IpAddr;
 
 use fairlead_model::address::Family;
 use fairlead_model::policy::Direction;
 
 use super::base_chains::{dispatch_map, from_ipvs_service, from_node};
-use super::{End, Match, Ruleset, Set, Statement};
+use super::{End, LinkKey, Match, Ruleset, Set, Statement};
 use crate::conntrack::FlowTuple;
 use crate::dns::Learned;
 
@@ -41,13 +42,14 @@ impl Ruleset {
         };
         jumps
             .get(&pod)
-            .is_none_or(|chain| self.accepts(chain, flow, to_node) == Some(true))
+            .is_none_or(|chain| self.accepts(chain, flow, to_node, &Cell::new(0)) == Some(true))
     }
 
     /// Returns `None` if the chain gives no verdict.
-    fn accepts(&self, chain: &str, flow: &FlowTuple, to_node: bool) -> Option<bool> {
+    fn accepts(&self, chain: &str, flow: &FlowTuple, to_node: bool, tag: &Cell<u32>) -> Option<bool> {
         let holds = |condition: &Match| match condition {
             Match::ToNode => to_node,
+            Match::Link(LinkKey::Tag, wanted) => tag.get() == *wanted,
             _ => self.holds(condition, flow),
         };
         let rules = self.chains.get(chain)?.rules.iter();
@@ -56,9 +58,10 @@ impl Ruleset {
                 Statement::Accept => return Some(true),
                 Statement::Drop => return Some(false),
                 Statement::Return => return None,
-                Statement::Goto(next) => return self.accepts(next, flow, to_node),
+                Statement::SetTag(new) => tag.set(*new),
+                Statement::Goto(next) => return self.accepts(next, flow, to_node, tag),
                 Statement::Jump(next) => {
-                    if let Some(verdict) = self.accepts(next, flow, to_node) {
+                    if let Some(verdict) = self.accepts(next, flow, to_node, tag) {
                         return Some(verdict);
                     }
                 }

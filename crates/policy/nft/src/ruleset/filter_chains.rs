@@ -3,7 +3,7 @@
 //! | Chain | Holds |
 //! |---|---|
 //! | `in_DIGEST`, `out_DIGEST` | The first stage: whatever comes before a cluster tier, or up to a Pass rule's tier |
-//! | `*_adminN`, `*_baselineN` | A cluster tier, or a jump to its [resolved form](super::resolved_chains) |
+//! | `*_adminN`, `*_baselineN` | A cluster tier, or a jump to the chains of a [long one](super::long_tiers) |
 //! | `*_stageN` | What follows such a tier. A Pass is a `goto` to the next stage |
 //! | `*_deny` | What a Deny rule does: it counts, logs and drops. In an audit it accepts |
 //! | `*_partN` | A piece of a long run of Accept or of Deny rules; see [`super::port_tree`] |
@@ -17,7 +17,9 @@ use std::collections::BTreeSet;
 use fairlead_model::digest::Digest;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, DefaultAction, TierKind};
+use fairlead_model::policy::Direction;
 
+use super::long_tiers::is_denied;
 use super::reply_check::{as_tcp_replies, reply_name};
 use super::{Match, Rule, Ruleset, Statement, direction_prefix};
 use crate::denials::DenialCounter;
@@ -109,8 +111,8 @@ struct Stage {
     /// A cluster tier has a stage to itself.
     cluster_tier: Option<TierKind>,
     groups: Vec<MatchGroup>,
-    /// The stage jumps to this chain of a resolved tier, and has no groups.
-    resolved: Option<String>,
+    /// The stage jumps to this chain of a long tier, before its groups.
+    long_tier: Option<String>,
 }
 
 /// A filter whose peers and ports have become nftables matches.
@@ -148,11 +150,15 @@ impl FilterRules {
         self.push_cluster_tier(kind, groups, None);
     }
 
-    pub fn push_resolved_tier(&mut self, kind: TierKind, chain: String) {
-        self.push_cluster_tier(kind, Vec::new(), Some(chain));
+    pub fn push_long_tier(&mut self, kind: TierKind, direction: Direction, chain: String) {
+        let denied = MatchGroup {
+            action: Action::Deny,
+            entries: vec![vec![is_denied(direction)]],
+        };
+        self.push_cluster_tier(kind, vec![denied], Some(chain));
     }
 
-    fn push_cluster_tier(&mut self, kind: TierKind, groups: Vec<MatchGroup>, resolved: Option<String>) {
+    fn push_cluster_tier(&mut self, kind: TierKind, groups: Vec<MatchGroup>, long_tier: Option<String>) {
         // The first stage stays, since its name cannot tell a tier.
         if self.stages.len() > 1 {
             self.stages.pop_if(|last| last.groups.is_empty());
@@ -160,7 +166,7 @@ impl FilterRules {
         let tier = Stage {
             cluster_tier: Some(kind),
             groups,
-            resolved,
+            long_tier,
         };
         self.stages.extend([tier, Stage::default()]);
     }
@@ -171,7 +177,7 @@ impl FilterRules {
         for (index, stage) in self.stages.iter().enumerate() {
             text += &self.stage_name("", index);
             text.extend(stage.groups.iter().map(MatchGroup::text));
-            text.extend(stage.resolved.as_deref());
+            text.extend(stage.long_tier.as_deref());
         }
         if self.otherwise == DefaultAction::NoOpinion {
             text += "no opinion;";
@@ -228,7 +234,7 @@ impl FilterRules {
             let reply_pass = Statement::Goto(reply_name(&next));
             let mut rules = Vec::new();
             let mut replies = Vec::new();
-            if let Some(tier) = &stage.resolved {
+            if let Some(tier) = &stage.long_tier {
                 rules.push(Rule::new([], Statement::Jump(tier.clone())));
                 replies.extend((!is_audit).then(|| Rule::new([], Statement::Jump(reply_name(tier)))));
             }

@@ -24,6 +24,7 @@ pub(super) const SOURCE_CHECK: (Hook, i32) = (Hook::Prerouting, -450);
 /// The tag of a new packet that leaves by a bridge, and that no pod's ingress rules have seen.
 pub(super) const UNFILTERED_TAG: u32 = 0x6000_0000;
 const PORT_TAGS: u32 = 0x7000_0000;
+const DENIED_TAGS: u32 = 0x5000_0000;
 pub(super) const LINK_LOCAL: IpNet = IpNet::V6(Ipv6Net::new_assert(
     Ipv6Addr::new(0xfe80, 0, 0, 0, 0, 0, 0, 0),
     10,
@@ -41,6 +42,15 @@ const CONTROL_IN_CHAIN: &str = "link_control_in";
 /// Queueing disciplines choose a band by a priority's low four bits, which a tag therefore leaves zero.
 pub(super) fn port_tag(link: u32) -> u32 {
     PORT_TAGS | (link << 8 >> 4)
+}
+
+/// Returns the tag of a packet that a [long tier](super::long_tiers) has denied. An audited packet goes on with
+/// its tag, so each direction has its own.
+pub(super) fn denied_tag(direction: Direction) -> u32 {
+    match direction {
+        Direction::Ingress => DENIED_TAGS | 0x10,
+        Direction::Egress => DENIED_TAGS | 0x20,
+    }
 }
 
 impl LinkKey {

@@ -7,6 +7,7 @@ mod evaluate;
 mod exemptions;
 mod filter_chains;
 mod link_chains;
+mod long_tiers;
 mod node_local_dns;
 mod pod_chains;
 mod port_tree;

@@ -14,14 +14,12 @@ use std::sync::Arc;
 
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
-use fairlead_model::plan::{Action, PeerSetName, Peers, Rule, Tier, TierKind};
+use fairlead_model::plan::{Action, PeerSetName, Peers, Rule, Tier};
 use fairlead_model::ports::{Ports, Protocol};
 use rangemap::RangeInclusiveMap;
 
 use crate::peer_sets::resolved_set_name;
 
-/// A tier with no more peers than this, over all its rules, is fast enough as a list.
-const MAX_LISTED_PEERS: usize = 48;
 /// A pod can be in a set of every class. A tier that would take more elements than this stays a list, whose
 /// rules share their sets.
 pub(crate) const MAX_ELEMENTS: usize = 250_000;
@@ -56,12 +54,8 @@ pub(super) struct PortClass {
 }
 
 impl ResolvedTier {
-    /// Returns `None` if the tier is better listed. Rules for domain names are left out.
+    /// Returns `None` past a limit. Rules for domain names are left out.
     pub fn of(tier: &Tier) -> Option<Self> {
-        let peers = tier.rules.iter().map(|rule| rule.peers.sets().count().max(1));
-        if tier.kind == TierKind::NetworkPolicy || peers.sum::<usize>() <= MAX_LISTED_PEERS {
-            return None;
-        }
         let rules = tier.rules.iter();
         let rules = rules.filter(|rule| !matches!(rule.peers, Peers::Domains(_)));
         let mut resolved = Self {
@@ -138,8 +132,8 @@ impl ResolvedTier {
                 if let Some(wanted) =
                     action(first).filter(|first| Some(*first) != action(by_cidr.or(by_wider)))
                 {
-                    for action in set_actions(wanted) {
-                        sets.entry((Family::of(pod), *action)).or_default().insert(pod);
+                    for action in class.sets_for(wanted) {
+                        sets.entry((Family::of(pod), action)).or_default().insert(pod);
                         elements += 1;
                     }
                 }
@@ -173,12 +167,12 @@ impl ResolvedTier {
     }
 }
 
-/// Returns the actions in whose sets a pod must be to get this one; see [`crate::peer_sets`].
-fn set_actions(action: Action) -> &'static [Action] {
-    match action {
-        Action::Accept => &[Action::Accept],
-        Action::Deny => &[Action::Deny],
-        Action::Pass => &[Action::Pass, Action::Deny],
+impl PortClass {
+    /// Returns the actions in whose sets a pod must be to get this one. The Deny set has the others' members too,
+    /// so one lookup rules a pod out, and members can change one at a time; see [`crate::peer_sets`].
+    fn sets_for(&self, action: Action) -> impl Iterator<Item = Action> {
+        let sets = self.pod_actions.iter().copied();
+        sets.filter(move |set| [action, Action::Deny].contains(set))
     }
 }
 
@@ -282,6 +276,9 @@ impl Classifier<'_> {
             let earlier = first_with_pods.iter().filter(|(_, rule)| **rule < last);
             actions.extend(earlier.map(|(action, _)| *action));
         }
+        if actions.contains(&Action::Pass) {
+            actions.insert(Action::Deny);
+        }
         let mut text = wider_class.map_or_else(String::new, |class| class.digest.to_string());
         text.extend(
             rules
@@ -291,7 +288,7 @@ impl Classifier<'_> {
         PortClass {
             wider,
             digest: Digest::of(&text),
-            pod_actions: actions.into_iter().flat_map(set_actions).copied().collect(),
+            pod_actions: actions,
             rules,
             cidrs,
             first_with_pods,

@@ -1,48 +1,46 @@
-//! Lays out a [`ResolvedTier`] as chains, which the pods of a namespace share whatever their other policies.
+//! Lays out a [`ResolvedTier`] as the chains of a [long tier](super::long_tiers).
 //!
 //! | Chain | Holds |
 //! |---|---|
-//! | `in_DIGEST_admin`, and its `_partN` | A tree that leads from the port to its narrowest class |
+//! | The first | A tree that leads from the port to its narrowest class |
 //! | `*_classN` | The lookups of one class, and then a `goto` to the wider one |
+//! | `*_partN` | A branch of the tree, or the lookups that tell the action for a peer that a class has |
 //! | `*_listed` | The rules one by one, for a packet that matches one of the tier's domain names |
 //!
-//! The pod's chain jumps here, and every further step is a `goto`, so a Pass is a `return`. In the twins for
-//! the [reply check](super::reply_check) an Accept returns too, which can only make that check stricter.
+//! Every step is a `goto`, so that a `return` leaves the tier.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
-use fairlead_dataplane::merge_rules;
-use fairlead_model::address::Family;
-use fairlead_model::digest::Digest;
-use fairlead_model::plan::{Action, DefaultAction, Filter, Peers, Tier};
+use fairlead_dataplane::merge_tier;
+use fairlead_model::address::{AddressSet, Family};
+use fairlead_model::plan::{Action, Peers, Tier};
+use fairlead_model::policy::Direction;
 use fairlead_model::ports::Protocol;
 
 use super::build::Builder;
-use super::filter_chains::{MatchGroup, deny_chain, parent_chain, sets_of, tier_suffix};
-use super::reply_check::{as_tcp_reply, reply_name};
-use super::resolved::ResolvedTier;
-use super::{End, Match, Rule, Set, Statement, direction_prefix};
+use super::filter_chains::{MatchGroup, sets_of};
+use super::long_tiers::{LongTier, TierChains};
+use super::resolved::{PortClass, ResolvedTier};
+use super::{End, Match, Rule, Set, Statement};
 use crate::denials::DenialCounter;
 use crate::peer_sets::resolved_set_name;
 
 const BRANCHES: usize = 8;
 
-/// A resolved tier's first chain, and the names of all the chains and sets that it needs.
-pub(super) struct TierChains {
-    pub name: String,
-    pub needs: BTreeSet<String>,
-}
+/// A class's lookups among its pods, or among its CIDRs. If there are several actions, the Deny's sets have the
+/// others' addresses too, so that any other peer takes one lookup.
+type Lookups = BTreeMap<Action, MatchGroup>;
 
 impl Builder<'_> {
     /// Returns `None` if the tier must be listed, as it is when the kernel has refused anything.
     pub(super) fn resolved_tier(
         &mut self,
         tier: &Tier,
-        counter: &DenialCounter,
+        direction: Direction,
         families: &[Family],
-    ) -> Option<TierChains> {
+    ) -> Option<LongTier> {
         if self
             .refused
             .iter()
@@ -62,40 +60,24 @@ impl Builder<'_> {
                 );
             }
         }
-        let peer = End::of_pod(counter.direction).other();
-        let lookups = self.class_lookups(&resolved, peer, families);
+        let peer = End::of_pod(direction).other();
         let (domains, listed) = self.domain_rules(tier, peer, families);
-        needs.extend(sets_of(lookups.iter().flatten().chain(&listed)));
+        needs.extend(sets_of(listed.iter()));
 
         let digests = Vec::from_iter(resolved.classes.iter().map(|class| class.digest.to_string()));
         let listed_text = Vec::from_iter(listed.iter().map(MatchGroup::text));
-        let text = format!(
-            "{digests:?}{:?}{listed_text:?}{families:?}{}",
-            resolved.ports,
-            counter.chain()
-        );
-        let stem = format!("{}_{}", direction_prefix(counter.direction), Digest::of(&text));
-        let mut layout = Layout {
-            name: format!("{stem}{}", tier_suffix(tier.kind)),
-            chains: Vec::new(),
-        };
-        layout.add_all(&resolved, &lookups, domains, &listed);
-
-        let deny = deny_chain(&stem);
-        let denial = self.ruleset.denial(counter, self.can_count());
-        self.ruleset.add_chain(&deny, denial);
-        needs.insert(deny.clone());
-        for (name, rules) in layout.chains {
-            let replies = rules.iter().filter_map(|rule| reply(rule, &deny)).collect();
-            for (name, rules) in [(reply_name(&name), replies), (name, rules)] {
-                self.ruleset.add_chain(&name, rules);
-                needs.insert(name);
-            }
+        let text = format!("{digests:?}{:?}{listed_text:?}{families:?}", resolved.ports);
+        let mut chains = TierChains::new(direction, tier.kind, &text);
+        for (index, class) in resolved.classes.iter().enumerate() {
+            let cidrs = self.cidr_lookups(resolved.cidrs(class), peer);
+            needs.extend(sets_of(cidrs.values()));
+            let mut rules = chains.lookup_rules(pod_lookups(class, peer, families));
+            rules.extend(chains.lookup_rules(cidrs));
+            rules.extend(class.wider.map(|wider| Rule::new([], chains.goto_class(wider))));
+            chains.add(chains.class_name(index), rules);
         }
-        Some(TierChains {
-            name: layout.name,
-            needs,
-        })
+        chains.add_first(&resolved, domains, &listed);
+        Some(chains.finish(&mut self.ruleset, needs))
     }
 
     /// Adds the tier's sets of pods that are not installed, and returns the names of all.
@@ -125,37 +107,27 @@ impl Builder<'_> {
         Some(names)
     }
 
-    /// Returns each class's lookups, in order. The members of a Pass set are in the Deny set too.
-    fn class_lookups(&mut self, tier: &ResolvedTier, peer: End, families: &[Family]) -> Vec<Vec<MatchGroup>> {
-        let mut classes = Vec::new();
-        for class in &tier.classes {
-            let mut groups = Vec::new();
-            for action in [Action::Accept, Action::Pass, Action::Deny] {
-                let families = families.iter().filter(|_| class.pod_actions.contains(&action));
-                let entries = families.map(|&family| {
-                    vec![Match::Address(
-                        peer,
-                        family,
-                        resolved_set_name(class.digest, family, action),
-                    )]
-                });
-                let entries = entries.collect();
-                groups.push(MatchGroup { action, entries });
+    fn cidr_lookups(&mut self, mut cidrs: BTreeMap<Action, AddressSet>, peer: End) -> Lookups {
+        if cidrs.len() > 1 {
+            let mut all = AddressSet::default();
+            for addresses in cidrs.values() {
+                all.insert_all(addresses);
             }
-            for (action, addresses) in tier.cidrs(class) {
-                let mut entries = Vec::new();
-                for family in Family::ALL {
-                    let addresses = addresses.of_family(family);
-                    if !addresses.is_empty() {
-                        let set = self.cidr_set(family, addresses);
-                        entries.extend(set.map(|set| vec![Match::Address(peer, family, set)]));
-                    }
-                }
-                groups.push(MatchGroup { action, entries });
-            }
-            classes.push(groups);
+            cidrs.insert(Action::Deny, all);
         }
-        classes
+        let mut lookups = Lookups::new();
+        for (action, addresses) in cidrs {
+            let mut entries = Vec::new();
+            for family in Family::ALL {
+                let addresses = addresses.of_family(family);
+                if !addresses.is_empty() {
+                    let set = self.cidr_set(family, addresses);
+                    entries.extend(set.map(|set| vec![Match::Address(peer, family, set)]));
+                }
+            }
+            lookups.insert(action, MatchGroup { action, entries });
+        }
+        lookups
     }
 
     /// Only the kernel knows a domain name's addresses, so their rules cannot be resolved. Returns the matches
@@ -173,35 +145,39 @@ impl Builder<'_> {
         if of_domains.rules.is_empty() {
             return Default::default();
         }
-        let filter = Filter {
-            tiers: vec![of_domains, tier.clone()],
-            otherwise: DefaultAction::NoOpinion,
-        };
-        let tiers = merge_rules(&filter).into_iter();
-        let mut tiers = tiers.map(|groups| self.listed_tier(groups, peer, families).0);
-        let domains = tiers.next().into_iter().flatten().flat_map(|group| group.entries);
-        (domains.collect(), tiers.next().unwrap_or_default())
+        let (domains, _) = self.listed_tier(merge_tier(&of_domains), peer, families);
+        let (listed, _) = self.listed_tier(merge_tier(tier), peer, families);
+        let domains = domains.into_iter().flat_map(|group| group.entries);
+        (domains.collect(), listed)
     }
 }
 
-struct Layout {
-    name: String,
-    chains: Vec<(String, Vec<Rule>)>,
+fn pod_lookups(class: &PortClass, peer: End, families: &[Family]) -> Lookups {
+    let group = |&action| {
+        let set = |family| resolved_set_name(class.digest, family, action);
+        let entry = |&family| vec![Match::Address(peer, family, set(family))];
+        let entries = families.iter().map(entry).collect();
+        (action, MatchGroup { action, entries })
+    };
+    class.pod_actions.iter().map(group).collect()
 }
 
-impl Layout {
-    fn add_all(
-        &mut self,
-        tier: &ResolvedTier,
-        lookups: &[Vec<MatchGroup>],
-        domains: Vec<Vec<Match>>,
-        listed: &[MatchGroup],
-    ) {
-        for (index, (class, groups)) in tier.classes.iter().zip(lookups).enumerate() {
-            let mut rules = self.rules(groups);
-            rules.extend(class.wider.map(|wider| Rule::new([], self.goto_class(wider))));
-            self.chains.push((self.class_name(index), rules));
+impl TierChains {
+    fn lookup_rules(&mut self, mut lookups: Lookups) -> Vec<Rule> {
+        let all = lookups.remove(&Action::Deny);
+        let mut others = self.rules(&Vec::from_iter(lookups.into_values()));
+        let Some(all) = all else {
+            return others;
+        };
+        let deny = self.statement(Action::Deny);
+        if others.is_empty() {
+            return all.rules(&deny);
         }
+        others.push(Rule::new([], deny));
+        all.rules(&self.add_part(others))
+    }
+
+    fn add_first(&mut self, tier: &ResolvedTier, domains: Vec<Vec<Match>>, listed: &[MatchGroup]) {
         let mut first = Vec::new();
         if !domains.is_empty() {
             let name = format!("{}_listed", self.name);
@@ -210,13 +186,13 @@ impl Layout {
                 Rule::new(matches, Statement::Goto(name.clone()))
             };
             first.extend(domains.into_iter().map(to_list));
-            self.chains.push((name, self.rules(listed)));
+            self.add(name, self.rules(listed));
         }
         for ports in tier.ports.chunk_by(|one, other| one.0 == other.0) {
             first.extend(self.branches(ports));
         }
         first.push(Rule::new([], self.goto_class(0)));
-        self.chains.push((self.name.clone(), first));
+        self.add(self.name.clone(), first);
     }
 
     /// Returns the rules that lead to the classes of these ports, which share a protocol.
@@ -230,9 +206,7 @@ impl Layout {
             } else {
                 let mut part = self.branches(group);
                 part.push(Rule::new([], self.goto_class(0)));
-                let name = format!("{}_part{}", self.name, self.chains.len());
-                self.chains.push((name.clone(), part));
-                Statement::Goto(name)
+                self.add_part(part)
             };
             let matches = [
                 Match::Protocol(*protocol),
@@ -243,17 +217,6 @@ impl Layout {
         rules
     }
 
-    fn rules(&self, groups: &[MatchGroup]) -> Vec<Rule> {
-        let rules = groups.iter().flat_map(|group| {
-            group.rules(&match group.action {
-                Action::Accept => Statement::Accept,
-                Action::Deny => Statement::Goto(deny_chain(parent_chain(&self.name))),
-                Action::Pass => Statement::Return,
-            })
-        });
-        rules.collect()
-    }
-
     fn class_name(&self, class: usize) -> String {
         format!("{}_class{class}", self.name)
     }
@@ -261,13 +224,4 @@ impl Layout {
     fn goto_class(&self, class: usize) -> Statement {
         Statement::Goto(self.class_name(class))
     }
-}
-
-fn reply(rule: &Rule, deny_chain: &str) -> Option<Rule> {
-    let statement = match &rule.statement {
-        Statement::Goto(chain) if chain == deny_chain => Statement::Drop,
-        Statement::Goto(chain) => Statement::Goto(reply_name(chain)),
-        _ => Statement::Return,
-    };
-    as_tcp_reply(&Rule::new(rule.matches.clone(), statement))
 }

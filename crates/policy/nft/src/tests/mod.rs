@@ -3,6 +3,7 @@
 mod domain_names;
 mod flows;
 mod large;
+mod long_tiers;
 mod many_policies;
 mod members;
 mod ordered;

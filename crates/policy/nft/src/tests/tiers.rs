@@ -15,12 +15,12 @@ use super::packets::{converge, plan_with_ingress};
 use super::*;
 use crate::Enforcer;
 
-fn cluster_tier(kind: TierKind, rules: impl IntoIterator<Item = (Action, Peers, Ports)>) -> Tier {
+pub(super) fn cluster_tier(kind: TierKind, rules: impl IntoIterator<Item = (Action, Peers, Ports)>) -> Tier {
     Tier { kind, ..tier(rules) }
 }
 
 /// Adds enough rules that match nothing for the tier to be resolved.
-fn lengthened(mut long: Tier) -> Tier {
+pub(super) fn lengthened(mut long: Tier) -> Tier {
     let nobody = Peers::Only {
         cidrs: AddressSet::default(),
         sets: BTreeSet::new(),
@@ -49,7 +49,7 @@ pub(super) fn short_and_long_plans(count: u32) -> Vec<NodePlan> {
     [plans, long_plans].concat()
 }
 
-fn plan_with(pod: &Host, direction: Direction, tiers: Vec<Tier>) -> NodePlan {
+pub(super) fn plan_with(pod: &Host, direction: Direction, tiers: Vec<Tier>) -> NodePlan {
     let is_isolated = tiers.iter().any(|tier| tier.kind == TierKind::NetworkPolicy);
     let otherwise = if is_isolated {
         DefaultAction::Deny
@@ -66,7 +66,7 @@ fn plan_with(pod: &Host, direction: Direction, tiers: Vec<Tier>) -> NodePlan {
     plan
 }
 
-fn on(ports: &str, action: Action) -> (Action, Peers, Ports) {
+pub(super) fn on(ports: &str, action: Action) -> (Action, Peers, Ports) {
     (action, Peers::Any, ports.parse().unwrap())
 }
 
