@@ -100,10 +100,12 @@ impl Builder<'_> {
             let mut members = tier.members(|name| self.retained.members(self.plan, name).collect())?;
             for (family, name) in missing {
                 let set = Set::Peers(family, members.remove(&name).unwrap_or_default());
-                self.ruleset.sets.insert(name.clone(), set);
-                self.ruleset.resolved.insert(name, tier.clone());
+                self.ruleset.sets.insert(name, set);
             }
         }
+        // Installed sets pass to this version too, since a change of peers evaluates every version that has one.
+        let sets = names.iter().map(|name| (name.clone(), tier.clone()));
+        self.ruleset.resolved.extend(sets);
         Some(names)
     }
 

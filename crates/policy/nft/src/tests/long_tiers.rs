@@ -12,7 +12,7 @@ use fairlead_testkit::arbitrary::plans;
 use fairlead_testkit::pods::{Host, PodNetwork, Topology, Traffic, assert_answered, assert_dropped};
 
 use super::members::{SERVER, peer};
-use super::ordered::{flow_of, selector, update_between};
+use super::ordered::{flow_of, selected, selector, tier, update_between};
 use super::packets::enforce;
 use super::tiers::{cluster_tier, lengthened, on, plan_with, short_and_long_plans};
 use super::*;
@@ -93,6 +93,30 @@ fn a_further_namespace_adds_a_few_rules_to_a_long_tier_and_the_last_takes_it_awa
         commits(&mut table);
         let fresh = TableState::from(&Ruleset::of(&table.plan, &Ports::NONE));
         assert!(kernel(&netns).read().map(without_loopback_rules) == Ok(fresh));
+    }
+}
+
+/// Every version that is kept has a reference to the tier's first rule.
+#[test]
+fn edits_of_a_long_tier_leave_no_earlier_version_to_evaluate() {
+    // The longer tier is loaded in steps.
+    for rules in [60, 2100] {
+        let netns = require!(Netns::new("tier-versions"));
+        let deny = |port: u16| (Action::Deny, selected(), Ports::one(Protocol::Tcp, port..=port));
+        let mut admin = cluster_tier(TierKind::Admin, (0..rules).map(|_| deny(1)));
+        let mut table = table(kernel(&netns), &NodePlan::default());
+        commits(&mut table);
+        let mut references = BTreeSet::new();
+        for port in 2..6 {
+            admin.rules.extend(tier([deny(port), deny(port + 100)]).rules);
+            let pod = Host::new(&netns, [SERVER]);
+            let mut plan = plan_with(&pod, Direction::Ingress, vec![admin.clone()]);
+            plan.peer_sets.entry(selector()).or_default().synced = true;
+            table.apply(&update_between(&NodePlan::default(), &plan));
+            commits(&mut table);
+            references.insert(Arc::strong_count(&admin.rules[0]));
+        }
+        assert_eq!(references.len(), 1, "{references:?}");
     }
 }
 

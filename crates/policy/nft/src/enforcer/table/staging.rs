@@ -226,7 +226,8 @@ impl<K: Nftables> Table<K> {
     }
 
     fn build_chains(&mut self, staged: &mut Staged, pods: &BTreeSet<Uid>) {
-        let ruleset = Ruleset::of_pods(pods, &self.plan, &self.allow_to_node, &self.installed);
+        let mut ruleset = Ruleset::of_pods(pods, &self.plan, &self.allow_to_node, &self.installed);
+        self.resolved.append(&mut ruleset.resolved);
         let holds = ruleset.pods.holds();
         let held: BTreeSet<_> = holds.iter().flat_map(Hold::names).collect();
         let mut objects = TableState::from(&ruleset);
