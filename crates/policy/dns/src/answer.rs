@@ -14,6 +14,9 @@ pub const MAX_TTL: Duration = Duration::from_secs(7 * 24 * 3600);
 const MAX_CNAMES: usize = 32;
 /// Where the header counts the authority and additional records.
 const LATER_SECTION_COUNTS: std::ops::Range<usize> = 8..12;
+/// A resolver points at labels. Only a crafted message, or data that looks like pointers, has even a short run.
+const MAX_POINTER_RUN: u8 = 16;
+const POINTER_FLAGS: u16 = 0xc000;
 
 #[derive(Debug)]
 pub struct Answer {
@@ -27,6 +30,9 @@ pub struct Answer {
 impl Answer {
     /// Returns `None` for a message that is well formed and gives no address.
     pub fn parse(message: &[u8]) -> Result<Option<Self>, SimpleDnsError> {
+        if has_long_pointer_run(message) {
+            return Err(SimpleDnsError::InvalidDnsPacket);
+        }
         // The later sections teach nothing, so a record there that the parser refuses must not lose the answer.
         let mut message = message.to_vec();
         if let Some(counts) = message.get_mut(LATER_SECTION_COUNTS) {
@@ -70,6 +76,22 @@ impl Answer {
             .collect();
         (!addresses.is_empty()).then_some(Self { names, addresses })
     }
+}
+
+/// Returns whether too many compression pointers lead straight to one another. The parser would follow them all
+/// again for each name, which takes seconds for one large message.
+fn has_long_pointer_run(message: &[u8]) -> bool {
+    let mut runs: Vec<u8> = Vec::with_capacity(message.len());
+    for (&high, &low) in message.iter().zip(message.iter().skip(1)) {
+        let target = u16::from_be_bytes([high, low]).checked_sub(POINTER_FLAGS);
+        let earlier = target.and_then(|target| runs.get(usize::from(target)));
+        let run = earlier.map_or(0, |run| run + 1);
+        if run > MAX_POINTER_RUN {
+            return true;
+        }
+        runs.push(run);
+    }
+    false
 }
 
 fn address(record: &ResourceRecord) -> Option<IpAddr> {

@@ -119,6 +119,29 @@ fn the_largest_datagram_is_read() {
 }
 
 #[test]
+fn a_long_run_of_compression_pointers_is_refused() {
+    let pointer = |offset: usize| (0xc000 | offset as u16).to_be_bytes();
+    for (pointers, is_read) in [(3, true), (8000, false)] {
+        // A NULL record holds the run, which leads from the A record's owner to the question's name.
+        let mut crafted = message(API, &[]);
+        crafted[7] = 2;
+        let mut target = 12;
+        crafted.extend(pointer(target));
+        crafted.extend([0, 10, 0, 1, 0, 0, 0, 5]);
+        crafted.extend(u16::to_be_bytes(pointers * 2));
+        for _ in 0..=pointers {
+            crafted.extend(pointer(target));
+            target = crafted.len() - 2;
+        }
+        crafted.extend([0, 1, 0, 1, 0, 0, 0, 5, 0, 4, 203, 0, 113, 1]);
+        let mut cache = cache(&[API]);
+        let learned = cache.observe(&udp(POD, &crafted), at(0)).add;
+        assert_eq!(learned.len(), usize::from(is_read));
+        assert_eq!(cache.stats().malformed, u64::from(!is_read));
+    }
+}
+
+#[test]
 fn a_dot_within_a_label_does_not_end_it() {
     let name = Name::new_with_labels(&[&b"a\n.example"[..], b"com"].map(Label::new_unchecked));
     let mut packet = reply(API, &[(API, 5, "203.0.113.1")]);
