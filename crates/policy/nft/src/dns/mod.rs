@@ -62,6 +62,8 @@ pub(crate) struct DomainNames {
     /// What is wrong, and from when it is reported.
     fault: Option<(String, Instant)>,
     is_reported: bool,
+    /// While the plan has no resolver, this is how many answers had been held when the last one went.
+    held_earlier: Option<u64>,
 }
 
 impl DomainNames {
@@ -92,6 +94,7 @@ impl DomainNames {
             error: None,
             fault: None,
             is_reported: false,
+            held_earlier: Some(0),
         }
     }
 
@@ -226,7 +229,9 @@ impl DomainNames {
         let state = self.learned.lock();
         let write_error = state.watchdog_error.as_ref().or(state.set_error.as_ref());
         // Only an answer shows that one of the node's addresses is a cache.
-        let lacks_resolver = plan.resolvers.is_empty() && self.metrics.held.get() == 0;
+        let held = self.metrics.held.get();
+        self.held_earlier = (plan.resolvers.is_empty()).then_some(self.held_earlier.unwrap_or(held));
+        let lacks_resolver = self.held_earlier == Some(held);
         let fault = match (&self.error, write_error) {
             _ if self.pods.is_empty() => None,
             (Some((error, _)), _) => Some(error.to_string()),

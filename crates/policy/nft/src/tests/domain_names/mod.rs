@@ -244,6 +244,15 @@ fn a_node_that_cannot_learn_says_so_and_still_isolates() {
     assert_eq!(node.enforcer.pod_reports(), []);
     node.look_up(&client, NAME, &server, 300);
     assert_answered(&probes);
+
+    node.plan.resolvers.clear();
+    node.apply();
+    node.converge_at(now + Duration::from_secs(60));
+    let reports = node.enforcer.pod_reports();
+    assert!(
+        matches!(&reports[..], [report] if report.message.contains("no resolver is trusted")),
+        "earlier answers hid the loss of the resolver: {reports:?}"
+    );
 }
 
 #[test]
