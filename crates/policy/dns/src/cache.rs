@@ -11,6 +11,7 @@ use crate::answer::{Answer, MAX_TTL};
 use crate::learned::{Batch, Entry};
 use crate::packet::{self, Payload};
 use crate::pod::PodState;
+use crate::rate_limit::BYTES_PER_ELEMENT;
 use crate::{Changes, Config, Element, Pod, Stats};
 
 #[derive(Debug)]
@@ -98,6 +99,11 @@ impl Cache {
         };
         let mut batch = Batch::default();
         for message in messages {
+            if state.rate_limit.is_exceeded(now) {
+                self.stats.throttled += 1;
+                continue;
+            }
+            state.rate_limit.charge(message.len() / BYTES_PER_ELEMENT, now);
             let Ok(answer) = Answer::parse(&message) else {
                 self.stats.malformed += 1;
                 continue;
@@ -107,7 +113,12 @@ impl Cache {
                 state.read(&answer, now + self.config.grace, &mut batch);
             }
         }
-        self.insert(&uid, batch)
+        let changes = self.insert(&uid, batch);
+        if let Some(state) = self.pods.get_mut(&uid) {
+            let written = changes.add.len() + changes.delete.len();
+            state.rate_limit.charge(written, now);
+        }
+        changes
     }
 
     /// Removes and returns the elements whose deadline has come.

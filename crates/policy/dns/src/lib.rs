@@ -11,6 +11,7 @@ mod learned;
 mod lookups;
 mod packet;
 mod pod;
+mod rate_limit;
 mod saved;
 mod tcp;
 #[cfg(test)]
@@ -76,6 +77,8 @@ pub struct Stats {
     pub answers: u64,
     /// DNS messages that could not be parsed.
     pub malformed: u64,
+    /// DNS messages that were not read, because their pod was over its rate limit.
+    pub throttled: u64,
     /// Addresses that were removed before their deadline, or never added, to stay within a budget.
     pub evicted: u64,
     /// TCP connections that were no longer followed, to stay within a budget.

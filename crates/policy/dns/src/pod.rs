@@ -6,6 +6,7 @@ use std::time::Instant;
 use crate::answer::Answer;
 use crate::learned::{Batch, Entry, Key, Learned};
 use crate::lookups::Lookups;
+use crate::rate_limit::RateLimit;
 use crate::tcp::Streams;
 use crate::{Element, Pod};
 
@@ -15,6 +16,7 @@ pub struct PodState {
     pub learned: Learned,
     pub lookups: Lookups,
     pub streams: Streams,
+    pub rate_limit: RateLimit,
 }
 
 impl PodState {

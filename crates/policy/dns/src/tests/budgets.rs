@@ -1,4 +1,4 @@
-//! What is evicted, and from whom.
+//! What is evicted or left unread, and whose it is.
 
 use super::*;
 
@@ -44,4 +44,36 @@ fn on_a_full_node_the_pod_with_the_most_pays() {
     let changes = cache.observe(&answer(OTHER_POD, API, 1, &nth(1)), at(50));
     assert_eq!(changes.delete, [element(POD, API, &nth(41))]);
     assert_eq!(cache.stats().addresses, 10);
+}
+
+#[test]
+fn a_flood_of_large_answers_passes_unread_for_that_pod_alone_and_only_while_it_lasts() {
+    // The first flood costs writes, and the second only parsing.
+    for (name, read) in [(API, 5), ("other.test", 41)] {
+        let mut cache = cache(&[API]);
+        let large = udp(POD, &message_with_addresses(name, 5, 0..4000));
+        for _ in 0..50 {
+            cache.observe(&large, at(0));
+        }
+        let stats = cache.stats();
+        assert_eq!((stats.answers, stats.throttled), (read, 50 - read));
+        let mut learns = |pod, now| {
+            !cache
+                .observe(&answer(pod, API, 5, "203.0.113.1"), now)
+                .add
+                .is_empty()
+        };
+        assert!(learns(OTHER_POD, at(0)));
+        assert!(!learns(POD, at(0)));
+        assert!(learns(POD, at(1)));
+    }
+}
+
+#[test]
+fn five_thousand_new_addresses_a_second_are_all_learned() {
+    let mut cache = limited(100, 100);
+    for n in 0..15_000 {
+        let now = at(0) + Duration::from_micros(200 * n as u64);
+        assert_eq!(cache.observe(&answer(POD, API, 5, &nth(n)), now).add.len(), 1);
+    }
 }

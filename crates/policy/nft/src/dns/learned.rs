@@ -1,7 +1,8 @@
 //! The learned addresses, which three threads share, and their way into the kernel.
 //!
 //! An element is always written under the lock, as the cache has it at that moment, so writes cannot cross.
-//! Long jobs take the lock anew for each element. It is fair, so an answer waits for one write at most.
+//! Long jobs take the lock anew for each element. It is fair, so an answer waits for one write, or for one copy
+//! of the cache.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;

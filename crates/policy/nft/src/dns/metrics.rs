@@ -14,6 +14,7 @@ pub(super) struct DnsMetrics {
     addresses: Gauge,
     evictions: Counter,
     parse_failures: Counter,
+    throttled: Counter,
     pods: Labelled<Gauge>,
 }
 
@@ -45,6 +46,10 @@ impl DnsMetrics {
                 "dns_parse_failures",
                 "Held packets or answers that could not be read",
             ),
+            throttled: metrics.register(
+                "dns_answers_throttled",
+                "Answers that passed unread, because their pod was over its rate limit",
+            ),
             pods: metrics.register("dns_pods", "Local pods with a domainNames rule"),
         }
     }
@@ -53,6 +58,7 @@ impl DnsMetrics {
         set(&self.addresses, stats.addresses);
         for (counter, total) in [
             (&self.evictions, stats.evicted),
+            (&self.throttled, stats.throttled),
             (&self.parse_failures, stats.malformed + stats.streams_dropped),
         ] {
             counter.inc_by(total.saturating_sub(counter.get()));
