@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::fmt;
 
 use fairlead_manifests::{Location, Snapshot};
-use fairlead_policy_analysis::Enforcement;
+use fairlead_policy_analysis::{Enforcement, text};
 use serde::Serialize;
 
 use super::unsupported::{first_lines, section};
@@ -43,13 +43,20 @@ impl<'a> Caveats<'a> {
             nodes,
             pods,
             inventory,
+            cluster_policies,
             ..
         } in snapshots
         {
             caveats.not_read.extend(inventory.gaps.keys().map(String::as_str));
-            caveats
-                .enforcement_notes
-                .extend(Enforcement::new(nodes, pods, inventory).notes());
+            let enforcement = Enforcement::new(nodes, pods, inventory);
+            caveats.enforcement_notes.extend(enforcement.notes());
+            let left_to_npm = enforcement.without_guardrails();
+            if !cluster_policies.is_empty() && !left_to_npm.is_empty() {
+                caveats.enforcement_notes.insert(format!(
+                    "on {}: policy is left to Azure NPM, which ignores ClusterNetworkPolicy",
+                    text::some_of(left_to_npm)
+                ));
+            }
         }
         caveats
     }

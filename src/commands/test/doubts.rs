@@ -10,6 +10,8 @@ use fairlead_policy_analysis::Enforcement;
 pub enum Doubt {
     /// A pod may be placed on any node.
     Unenforced,
+    /// Azure NPM enforces NetworkPolicy alone.
+    LeftToNpm,
     Unread,
 }
 
@@ -17,6 +19,7 @@ impl Doubt {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Unenforced => "the policies deny it, but not every node enforces them",
+            Self::LeftToNpm => "a ClusterNetworkPolicy denies it, but some nodes leave policy to Azure NPM",
             Self::Unread => {
                 "the policies deny it, but what was not read may allow it; render that, or pass --ignore-unread"
             }
@@ -26,8 +29,16 @@ impl Doubt {
     /// Returns the cluster without the policies in doubt, or `None` if there are none.
     pub fn worst_case(self, snapshot: &Snapshot) -> Option<Snapshot> {
         let enforcement = Enforcement::new(&snapshot.nodes, &snapshot.pods, &snapshot.inventory);
+        if matches!(self, Self::LeftToNpm) {
+            let applies =
+                !snapshot.cluster_policies.is_empty() && !enforcement.without_guardrails().is_empty();
+            return applies.then(|| Snapshot {
+                cluster_policies: Vec::new(),
+                ..snapshot.clone()
+            });
+        }
         let is_sure = |namespace: &str| match self {
-            Self::Unenforced => enforcement.is_enforced_everywhere(namespace),
+            Self::Unenforced | Self::LeftToNpm => enforcement.is_enforced_everywhere(namespace),
             Self::Unread => !snapshot.inventory.may_hide_pods(|name| name == namespace, false),
         };
         let names = snapshot.namespaces.iter().map(|namespace| &*namespace.name);

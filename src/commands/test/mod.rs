@@ -106,7 +106,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         node_local_addresses: &[],
     };
 
-    let doubts = [Doubt::Unenforced]
+    let doubts = [Doubt::Unenforced, Doubt::LeftToNpm]
         .into_iter()
         .chain((!args.ignore_unread).then_some(Doubt::Unread));
     let worst_cases = Vec::from_iter(doubts.filter_map(|doubt| Some((doubt, doubt.worst_case(&snapshot)?))));

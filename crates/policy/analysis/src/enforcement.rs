@@ -71,6 +71,20 @@ impl<'a> Enforcement<'a> {
         Some(modes.of_namespace(&pod.name.namespace))
     }
 
+    /// Names the nodes on which only Azure NPM enforces, for some namespace or for all.
+    pub fn without_guardrails(&self) -> Vec<&'a str> {
+        let inventory = self.inventory;
+        let is_left_to_npm = |node: &str, modes: &Modes| {
+            inventory.windows_nodes.contains(node)
+                || modes.of_node() != Mode::Enforce
+                || (inventory.is_whole_cluster && !inventory.agents.contains_key(node))
+        };
+        (self.beside_npm.iter())
+            .filter(|(node, modes)| is_left_to_npm(node, modes))
+            .map(|(node, _)| *node)
+            .collect()
+    }
+
     pub fn is_enforced_everywhere(&self, namespace: &str) -> bool {
         self.modes
             .values()

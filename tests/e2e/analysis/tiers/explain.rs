@@ -1,7 +1,10 @@
 use serde_json::json;
 
-use super::{EVERYWHERE, assert_answer, example, explain, guardrail, policy};
+use super::{EVERYWHERE, assert_answer, example, explain, guardrail, policy, run_on};
 
+const NPM: &str = "---\n{apiVersion: v1, kind: Pod, metadata: {name: npm, namespace: kube-system, labels: {k8s-app: azure-npm}, \
+               ownerReferences: [{apiVersion: apps/v1, kind: DaemonSet, name: azure-npm, controller: true}]}, \
+               spec: {nodeName: n1, hostNetwork: true}, status: {phase: Running}}\n";
 const API: &str = "shop/web api.example.com 443";
 
 fn to_pods(action: &str) -> String {
@@ -211,9 +214,6 @@ fn a_name_allows_nothing_without_dns_or_on_windows() {
 
 #[test]
 fn it_follows_the_agents_beside_npm_and_in_each_mode() {
-    let npm = "---\n{apiVersion: v1, kind: Pod, metadata: {name: npm, namespace: kube-system, labels: {k8s-app: azure-npm}, \
-               ownerReferences: [{apiVersion: apps/v1, kind: DaemonSet, name: azure-npm, controller: true}]}, \
-               spec: {nodeName: n1, hostNetwork: true}, status: {phase: Running}}\n";
     let deny = guardrail("first", "Admin 5", &to_pods("Deny"));
     let accept = guardrail("first", "Admin 5", &to_pods("Accept")) + &policy("none", "Egress", "");
     for (labels, beside, guardrail, code, words) in [
@@ -225,18 +225,18 @@ fn it_follows_the_agents_beside_npm_and_in_each_mode() {
             0,
             "denied by     Admin policy first",
         ),
-        ("", npm, &deny, 1, "denied by     Admin policy first"),
-        ("", npm, &accept, 1, "drops what NetworkPolicy denies"),
+        ("", NPM, &deny, 1, "denied by     Admin policy first"),
+        ("", NPM, &accept, 1, "drops what NetworkPolicy denies"),
         (
             "fairlead/mode: audit",
-            npm,
+            NPM,
             &deny,
             0,
             "Azure NPM ignores guardrails",
         ),
         (
             "kubernetes.io/os: windows",
-            npm,
+            NPM,
             &deny,
             0,
             "stands by for Azure NPM",
@@ -247,6 +247,32 @@ fn it_follows_the_agents_beside_npm_and_in_each_mode() {
             "shop/web shop/db 5432",
             code,
             words,
+        );
+    }
+}
+
+#[test]
+fn never_fails_where_a_guardrail_is_left_to_npm() {
+    let assertions = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(
+        &assertions,
+        "assertions: [{from: shop/web, neverReaches: shop/db}]",
+    )
+    .unwrap();
+    let arguments = format!("test {} -f - -f tenants.yaml", assertions.path().display());
+    let deny = guardrail("first", "Admin 5", &to_pods("Deny"));
+    for (labels, beside, code) in [
+        ("", NPM, 0),
+        ("kubernetes.io/os: windows", "", 0),
+        ("kubernetes.io/os: windows", NPM, 1),
+        ("fairlead/mode: audit", NPM, 1),
+    ] {
+        let outcome = run_on(&arguments, node(labels) + beside + &deny);
+        let is_noted = outcome.out.contains("on n1: policy is left to Azure NPM");
+        assert_eq!(
+            (outcome.code, is_noted),
+            (code, code == 1),
+            "{labels}: {outcome:?}"
         );
     }
 }
