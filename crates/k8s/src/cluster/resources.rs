@@ -104,7 +104,7 @@ pub(super) fn namespaces(client: &Client) -> List<Arc<str>, Namespace> {
         name,
         selection: all_namespaces(client, &resource("", "v1", "Namespace", name)),
         decode: |object| decode::node::decode_namespace(&object.trimmed()?),
-        // No selector of labels matches a namespace that is not known.
+        // The labels of a namespace that is not known meet no Accept, and every Deny.
         fail_closed: |_, _| None,
         key: |object| object.name_any().into(),
         change: Change::Namespaces,
@@ -185,14 +185,7 @@ pub(super) fn local_pods(client: &Client, node: &str) -> List<Uid, Pod> {
         name: "local-pods",
         selection: pods_where(client, format!("spec.nodeName={node}")),
         decode: |object| object.parse::<TrimmedPod>()?.decode(),
-        fail_closed: |object, _| {
-            let rest = object.trimmed().unwrap_or_default();
-            Some(decode::pod::unreadable(
-                object.object_name(),
-                object.uid_or_name(),
-                &rest,
-            ))
-        },
+        fail_closed: unreadable_pod,
         key: Object::uid_or_name,
         change: Change::LocalPods,
     }
@@ -226,8 +219,8 @@ pub(super) fn remote_pods(client: &Client, node: &str) -> List<Uid, Pod> {
                 ..object.parse::<TrimmedPod>()?.decode()?
             })
         },
-        // A pod that is not known is no peer.
-        fail_closed: |_, _| None,
+        // A pod that is left out would escape every Deny.
+        fail_closed: unreadable_pod,
         key: Object::uid_or_name,
         change: Change::RemotePods,
     }
@@ -273,6 +266,15 @@ fn azure_resource(client: &Client, version: &str, kind: &str, plural: &str) -> S
         namespace: Some(NETWORK_CONFIG_NAMESPACE.into()),
         ..all_namespaces(client, &resource)
     }
+}
+
+fn unreadable_pod(object: &Object, _: &FieldError) -> Option<Pod> {
+    let rest = object.trimmed().unwrap_or_default();
+    Some(decode::pod::unreadable(
+        object.object_name(),
+        object.uid_or_name(),
+        &rest,
+    ))
 }
 
 fn pods_where(client: &Client, fields: String) -> Selection {

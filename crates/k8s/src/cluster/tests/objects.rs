@@ -77,13 +77,14 @@ fn an_unreadable_pod_on_the_host_network_stays_there() {
 }
 
 #[test]
-fn a_peer_or_namespace_that_turns_unreadable_is_forgotten() {
+fn a_peer_that_turns_unreadable_keeps_its_address_for_deny_rules_and_a_namespace_is_forgotten() {
     let server = serving(vec![pod("bad", 1)], event("MODIFIED", &unreadable_pod("bad")));
     let collected = server.follow(&resources::remote_pods(&server.client, "n1"), 2);
-    assert_eq!(
-        collected.changes[1],
-        Some(Change::RemotePods(Delta::Delete(Uid::new("bad"))))
-    );
+    let Some(Change::RemotePods(Delta::Put(peer))) = &collected.changes[1] else {
+        panic!("{:?}", collected.changes)
+    };
+    assert!(peer.is_unreadable);
+    assert_eq!(*peer.addresses, [IpAddr::from([198, 18, 0, 5])]);
 
     let namespace = json!({"metadata": {"name": "shop", "resourceVersion": "8", "labels": ["team"]}});
     let server = serving(Vec::new(), event("MODIFIED", &namespace));
