@@ -46,7 +46,8 @@ fn add(entry: &Field<'_>, ports: &mut Ports, names: &mut Vec<Box<str>>) -> Resul
         "udp" => Protocol::Udp,
         "sctp" => Protocol::Sctp,
         _ => {
-            names.extend(field.text()?.map(Into::into));
+            // The API server accepts an empty name. No port has it, but it marks a DNS pod's unnamed ones.
+            names.extend(field.text()?.filter(|name| !name.is_empty()).map(Into::into));
             return Ok(());
         }
     };

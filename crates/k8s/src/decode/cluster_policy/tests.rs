@@ -50,7 +50,7 @@ fn reads_every_field() {
             {"networks": ["192.0.2.7/24"]}, {"domainNames": ["*.Example.com."]},
         ],
         "protocols": [
-            tcp(json!({"number": 443})), {"destinationNamedPort": ""},
+            tcp(json!({"number": 443})), {"destinationNamedPort": ""}, {"destinationNamedPort": "web"},
             {"sctp": {"destinationPort": {"range": {"start": 8, "end": 9}}}},
         ],
     })]))
@@ -71,7 +71,7 @@ fn reads_every_field() {
             ClusterPeer::Domains(vec!["*.example.com".parse().unwrap()]),
         ]),
         ports: "443,8-9/sctp".parse().unwrap(),
-        named_ports: vec!["".into()],
+        named_ports: vec!["web".into()],
     };
     assert_eq!(policy.rules.egress, [expected]);
 }
