@@ -78,10 +78,14 @@ impl Cluster {
         _ = reports.send(stale).await;
         while !reports.is_closed() {
             let start = Instant::now();
+            let previous = watch.definition.clone();
             let delay = match watch.step().await {
                 Ok(()) => {
                     retries = retry::BACKOFF.build();
-                    if start.elapsed() > POLL_RESET {
+                    // More tends to follow a change of the definition, such as the right to read it.
+                    let has_changed =
+                        (previous.zip(watch.definition.as_ref())).is_some_and(|(old, new)| old != *new);
+                    if has_changed || start.elapsed() > POLL_RESET {
                         polls = POLL.build();
                     }
                     polls.next()
