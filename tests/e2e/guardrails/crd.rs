@@ -37,7 +37,7 @@ fn the_definition_may_be_absent_arrive_change_and_go() {
     cluster.wait_for_doctor("failure", "may not list or watch clusternetworkpolicies");
     assert!(cluster.compile().contains("so guardrails are left out"));
 
-    cluster.set_guardrail_rights(true);
+    cluster.grant(&["clusternetworkpolicies"]);
     wait_for_all(&denied, Outcome::Dropped);
     assert_answered(&allowed);
     cluster.wait_for_status(0, "cluster policies: 1");
@@ -94,11 +94,19 @@ fn follows_the_dns_service(cluster: &Cluster, agent: &Agent) {
     );
     let names = admin_egress("names", "Accept", json!({"domainNames": ["*.example.com"]}));
     cluster.api.apply(&names);
-    wait_until("the resolver and the pattern to be saved", TIMEOUT, || {
-        let saved = fs::read_to_string(cluster.spec.state_dir().join("policy.json")).unwrap();
-        saved.contains(&format!(r#""resolvers":[{}]"#, service["spec"]["clusterIP"]))
-            && saved.contains("*.example.com")
-    });
+    let wait_until_saved = |text: &str| {
+        wait_until(&format!("{text} to be saved"), TIMEOUT, || {
+            let saved = fs::read_to_string(cluster.spec.state_dir().join("policy.json"));
+            saved.unwrap().contains(text)
+        });
+    };
+    wait_until_saved("*.example.com");
+    // An agent that is not ready would keep a new node tainted, and stall a rolling update.
+    cluster.wait_for_status(1, "dns-service: the API server answered 403");
+    agent.wait_ready();
+
+    cluster.set_guardrail_rights(true);
+    wait_until_saved(&format!(r#""resolvers":[{}]"#, service["spec"]["clusterIP"]));
     cluster.api.delete(&names);
 }
 

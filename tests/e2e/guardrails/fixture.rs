@@ -47,15 +47,26 @@ impl Cluster {
     }
 
     pub fn set_guardrail_rights(&self, are_granted: bool) {
+        self.grant(if are_granted {
+            &["clusternetworkpolicies", "services"]
+        } else {
+            &[]
+        });
+    }
+
+    /// Gives the account the rights of version 0.1, and those for these resources.
+    pub fn grant(&self, resources: &[&str]) {
         let mut rights = released_rights();
         let verbs = ["list", "watch"];
         let more = [
             json!({"apiGroups": ["policy.networking.k8s.io"], "resources": ["clusternetworkpolicies"], "verbs": verbs}),
             json!({"apiGroups": [""], "resources": ["services"], "resourceNames": ["kube-dns"], "verbs": verbs}),
         ];
-        if are_granted {
-            rights.as_array_mut().unwrap().extend(more);
-        }
+        let is_granted = |rule: &Value| resources.iter().any(|name| rule["resources"][0] == *name);
+        rights
+            .as_array_mut()
+            .unwrap()
+            .extend(more.into_iter().filter(is_granted));
         self.api.kubeconfig_for("fairlead", rights);
     }
 

@@ -87,7 +87,7 @@ impl ControlLoop {
             self.update_plan(now).await;
             self.saver.save_if_due(&self.plan, now);
             self.publish(now);
-            for request in initial_rules.take_ready(&self.plan, &self.pending(), now) {
+            for request in initial_rules.take_ready(&self.plan, &self.pending(now), now) {
                 _ = self.requests.send(vec![request]);
             }
             let is_idle = now > last_input + IDLE_AFTER;
@@ -198,7 +198,7 @@ impl ControlLoop {
         }
         self.namespace_list.save_if_due(now);
         self.edit_state(|state| state.is_standing_by = self.plan.modes.stands_by());
-        let is_complete = self.pending().is_empty();
+        let is_complete = self.pending(now).is_empty();
         self.complete_since = is_complete.then(|| self.complete_since.unwrap_or(self.plan.revision));
         // They go in one batch. Otherwise a fresh address's connections would be re-evaluated before they are deleted.
         let confirmations = self
@@ -297,7 +297,7 @@ impl ControlLoop {
             self.shown = Some(inputs);
         }
 
-        let mut awaited: Vec<_> = self.pending().into_iter().map(list_name).collect();
+        let mut awaited: Vec<_> = self.pending(now).into_iter().map(list_name).collect();
         awaited.extend(waiting_for.as_deref());
         if awaited.is_empty() && self.complete_since.is_none_or(|first| revision < first) {
             awaited.push("its first pass");
@@ -315,10 +315,9 @@ impl ControlLoop {
         }
     }
 
-    /// Domain names allow nothing on Windows, so no plan there waits for the resolvers.
-    fn pending(&self) -> Vec<Pending> {
+    fn pending(&self, now: Instant) -> Vec<Pending> {
         let mut lists = self.index.pending();
-        lists.retain(|list| !cfg!(windows) || *list != Pending::DnsService);
+        lists.retain(|list| *list != Pending::DnsService || self.watches.awaits_dns_service(now));
         lists
     }
 

@@ -7,11 +7,15 @@ use fairlead_k8s::cluster::Demand;
 use fairlead_policy_engine::Index;
 use tokio::sync::watch;
 
+/// Readiness waits this long for the DNS Service. After that its absence fails only the pods with `domainNames`.
+const DNS_SERVICE_TIMEOUT: Duration = Duration::from_secs(10);
+
 pub(super) struct OnDemandWatches {
     demand: watch::Sender<Demand>,
     remote_pods: PeerWatch,
     nodes: PeerWatch,
     dns_service: PeerWatch,
+    dns_service_deadline: Option<Instant>,
 }
 
 impl OnDemandWatches {
@@ -21,6 +25,7 @@ impl OnDemandWatches {
             remote_pods: PeerWatch::new(linger),
             nodes: PeerWatch::new(linger),
             dns_service: PeerWatch::new(linger),
+            dns_service_deadline: None,
         }
     }
 
@@ -31,6 +36,8 @@ impl OnDemandWatches {
             nodes: self.nodes.update(index.wants_nodes(), now),
             dns_service: self.dns_service.update(has_names, now),
         };
+        let deadline = self.dns_service_deadline.unwrap_or(now + DNS_SERVICE_TIMEOUT);
+        self.dns_service_deadline = demand.dns_service.then_some(deadline);
         if self
             .demand
             .send_if_modified(|last| std::mem::replace(last, demand) != demand)
@@ -43,6 +50,11 @@ impl OnDemandWatches {
             );
         }
         demand
+    }
+
+    /// Domain names allow nothing on Windows, so nothing there waits for the resolvers.
+    pub fn awaits_dns_service(&self, now: Instant) -> bool {
+        !cfg!(windows) && self.dns_service_deadline.is_none_or(|deadline| now < deadline)
     }
 }
 
