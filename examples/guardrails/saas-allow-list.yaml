@@ -11,7 +11,7 @@ spec:
     namespaces:
       matchLabels: {egress: restricted}
   egress:
-    # A name allows only the addresses that the pod has looked up.
+    # A name allows only the addresses that the pod has looked up. This rule covers a node-local DNS cache too.
     - name: dns
       action: Accept
       to:
@@ -20,8 +20,6 @@ spec:
               matchLabels: {kubernetes.io/metadata.name: kube-system}
             podSelector:
               matchLabels: {k8s-app: kube-dns}
-        # NodeLocal DNSCache and AKS's LocalDNS listen here. Add the kube-dns ClusterIP if your cache takes it over.
-        - networks: [169.254.20.10/32, 169.254.10.10/31]
       protocols:
         - udp: {destinationPort: {number: 53}}
         - tcp: {destinationPort: {number: 53}}

@@ -207,9 +207,27 @@ pub struct Endpoint {
     /// The interface indexes of the node's ends of the pod's veth or netkit pairs. Empty until known, and on Windows.
     pub links: BTreeSet<u32>,
     pub profile: Arc<Profile>,
-    /// The ports of a node-local DNS cache that the pod may query, unless the Admin tier denies it.
-    /// The cache is at the node's local addresses, other than the plan's `node_addresses`.
-    pub node_local_dns: Ports,
+    pub node_local_dns: NodeLocalDns,
+}
+
+/// A pod's access to a node-local DNS cache, which is at the node's local addresses, other than the plan's
+/// `node_addresses`.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct NodeLocalDns {
+    /// The ports that the pod may query, unless the Admin tier denies it.
+    pub ports: Ports,
+    /// The first Admin rule that accepts the cluster's DNS pods, for each protocol that has one. It accepts the
+    /// cache too, so only an earlier rule can deny that.
+    pub admin_accepts: BTreeMap<Protocol, Origin>,
+}
+
+impl Default for NodeLocalDns {
+    fn default() -> Self {
+        Self {
+            ports: Ports::NONE,
+            admin_accepts: BTreeMap::new(),
+        }
+    }
 }
 
 pub type Profile = ByDirection<Filter>;
@@ -303,7 +321,7 @@ pub struct Tier {
 
 /// The tiers, in order. Their kind places a back end's exemptions: traffic from the pod's node is ahead of all
 /// tiers, `--allow-to-node` and node-local DNS are right behind the Admin tier, and the Service hairpin is exempt
-/// from the NetworkPolicy tier alone.
+/// from the NetworkPolicy tier alone. See also [`NodeLocalDns::admin_accepts`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum TierKind {
     Admin,

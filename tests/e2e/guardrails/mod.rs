@@ -2,6 +2,7 @@
 
 mod crd;
 pub mod fixture;
+mod local_dns;
 mod npm;
 pub mod objects;
 mod packets;

@@ -6,6 +6,7 @@
 pub mod churn;
 pub mod fixture;
 mod manifests;
+pub mod neighbours;
 pub mod objects;
 pub mod ruleset;
 
@@ -18,7 +19,6 @@ pub mod first_packet;
 mod limits;
 pub mod link_scope;
 mod local_dns;
-pub mod neighbours;
 mod node_addresses;
 mod operating;
 mod preflight;

@@ -109,7 +109,7 @@ mod tests {
                     pod: ObjectName::new("default", name),
                     addresses: [].into(),
                     links: Default::default(),
-                    node_local_dns: Ports::NONE,
+                    node_local_dns: Default::default(),
                     profile,
                 },
             )

@@ -91,7 +91,7 @@ fn local_pod() -> Endpoint {
         pod: ObjectName::new("shop", "client"),
         addresses: [address(LOCAL)].into(),
         links: BTreeSet::new(),
-        node_local_dns: Ports::NONE,
+        node_local_dns: Default::default(),
         profile: Arc::default(),
     }
 }

@@ -8,8 +8,8 @@ use fairlead_dataplane::RetainedPeers;
 use fairlead_model::address::AddressSet;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{
-    Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
-    Tier, TierKind,
+    Action, DefaultAction, Endpoint, Filter, NodeLocalDns, NodePlan, PeerPort, PeerSet, PeerSetName, Peers,
+    Profile, Rule, Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{Ports, Protocol};
@@ -143,7 +143,10 @@ fn sample_plan() -> NodePlan {
             pod,
             addresses: addresses(host),
             links: [host.into()].into(),
-            node_local_dns: Ports::one(Protocol::Udp, 53..=53),
+            node_local_dns: NodeLocalDns {
+                ports: Ports::one(Protocol::Udp, 53..=53),
+                ..NodeLocalDns::default()
+            },
             profile: profile.clone(),
         };
         plan.endpoints.insert(Uid::new(namespace), endpoint);

@@ -115,7 +115,7 @@ pub fn plan() -> impl Strategy<Value = NodePlan> {
                 pod: ObjectName::new("a", name),
                 addresses: addresses.map(address).into(),
                 links: Default::default(),
-                node_local_dns: Ports::NONE,
+                node_local_dns: Default::default(),
                 profile: Arc::new(profile),
             };
             plan.endpoints.insert(Uid::new(name), endpoint);

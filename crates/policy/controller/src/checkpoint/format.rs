@@ -11,8 +11,8 @@ use fairlead_model::address::AddressSet;
 use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::{Mode, Modes, Npm};
 use fairlead_model::plan::{
-    Action, DefaultAction, Endpoint, Filter, NodePlan, PeerPort, PeerSet, PeerSetName, Peers, Profile, Rule,
-    Tier, TierKind,
+    Action, DefaultAction, Endpoint, Filter, NodeLocalDns, NodePlan, PeerPort, PeerSet, PeerSetName, Peers,
+    Profile, Rule, Tier, TierKind,
 };
 use fairlead_model::policy::Origin;
 use fairlead_model::ports::{PortSet, Ports, Protocol};
@@ -99,6 +99,12 @@ struct SavedPod {
     addresses: BTreeSet<IpAddr>,
     #[serde(rename = "nodeLocalDns", default, skip_serializing_if = "Option::is_none")]
     node_local_dns: Option<SavedPorts>,
+    #[serde(
+        rename = "dnsAdminAccepts",
+        default,
+        skip_serializing_if = "BTreeMap::is_empty"
+    )]
+    dns_admin_accepts: BTreeMap<SavedProtocol, SavedOrigin>,
     /// Interface indexes hold only in the boot that [`SavedPlan::bound`] names.
     #[serde(default, skip_serializing_if = "BTreeSet::is_empty")]
     links: BTreeSet<u32>,
@@ -221,12 +227,15 @@ impl SavedPlan {
     pub fn new(plan: NodePlan) -> Self {
         let mut groups = BTreeMap::<_, Vec<_>>::new();
         for (uid, endpoint) in plan.endpoints {
+            let NodeLocalDns { ports, admin_accepts } = &endpoint.node_local_dns;
             groups.entry(endpoint.profile).or_default().push(SavedPod {
                 uid: uid.as_str().into(),
                 pod: SavedName::new(&endpoint.pod),
                 addresses: endpoint.addresses,
-                node_local_dns: (!endpoint.node_local_dns.is_empty())
-                    .then(|| SavedPorts::new(&endpoint.node_local_dns)),
+                node_local_dns: (!ports.is_empty()).then(|| SavedPorts::new(ports)),
+                dns_admin_accepts: (admin_accepts.iter())
+                    .map(|(protocol, origin)| (SavedProtocol::new(*protocol), SavedOrigin::new(origin)))
+                    .collect(),
                 links: endpoint.links,
             });
         }
@@ -274,7 +283,12 @@ impl SavedPlan {
                     addresses: pod.addresses,
                     links: pod.links,
                     profile: profile.clone(),
-                    node_local_dns: pod.node_local_dns.map_or(Ports::NONE, SavedPorts::into_model),
+                    node_local_dns: NodeLocalDns {
+                        ports: pod.node_local_dns.map_or(Ports::NONE, SavedPorts::into_model),
+                        admin_accepts: (pod.dns_admin_accepts.into_iter())
+                            .map(|(protocol, origin)| (protocol.into_model(), origin.into_model()))
+                            .collect(),
+                    },
                 };
                 endpoints.insert(Uid::new(&pod.uid), endpoint);
             }
@@ -448,10 +462,7 @@ impl SavedRule {
             },
             peers: SavedPeers::new(&rule.peers),
             ports: SavedPorts::new(&rule.ports),
-            origin: SavedOrigin {
-                policy: SavedName::new(&rule.origin.policy),
-                rule: rule.origin.rule,
-            },
+            origin: SavedOrigin::new(&rule.origin),
         }
     }
 
@@ -464,10 +475,41 @@ impl SavedRule {
             },
             peers: self.peers.into_model(),
             ports: self.ports.into_model(),
-            origin: Origin {
-                policy: Arc::new(self.origin.policy.into_model()),
-                rule: self.origin.rule,
-            },
+            origin: self.origin.into_model(),
+        }
+    }
+}
+
+impl SavedOrigin {
+    fn new(origin: &Origin) -> Self {
+        Self {
+            policy: SavedName::new(&origin.policy),
+            rule: origin.rule,
+        }
+    }
+
+    fn into_model(self) -> Origin {
+        Origin {
+            policy: Arc::new(self.policy.into_model()),
+            rule: self.rule,
+        }
+    }
+}
+
+impl SavedProtocol {
+    fn new(protocol: Protocol) -> Self {
+        match protocol {
+            Protocol::Tcp => Self::Tcp,
+            Protocol::Udp => Self::Udp,
+            Protocol::Sctp => Self::Sctp,
+        }
+    }
+
+    fn into_model(self) -> Protocol {
+        match self {
+            Self::Tcp => Protocol::Tcp,
+            Self::Udp => Protocol::Udp,
+            Self::Sctp => Protocol::Sctp,
         }
     }
 }
@@ -518,13 +560,8 @@ impl SavedPorts {
             return Self::Any;
         };
         let entry = |(protocol, ports): (&Protocol, &PortSet)| {
-            let protocol = match protocol {
-                Protocol::Tcp => SavedProtocol::Tcp,
-                Protocol::Udp => SavedProtocol::Udp,
-                Protocol::Sctp => SavedProtocol::Sctp,
-            };
             (
-                protocol,
+                SavedProtocol::new(*protocol),
                 SavedPortList(ports.ranges().map(|range| range.into_inner()).collect()),
             )
         };
@@ -537,11 +574,7 @@ impl SavedPorts {
         };
         let mut ports = Ports::NONE;
         for (protocol, SavedPortList(ranges)) in protocols {
-            let protocol = match protocol {
-                SavedProtocol::Tcp => Protocol::Tcp,
-                SavedProtocol::Udp => Protocol::Udp,
-                SavedProtocol::Sctp => Protocol::Sctp,
-            };
+            let protocol = protocol.into_model();
             for (first, last) in ranges {
                 ports.insert(protocol, first..=last);
             }

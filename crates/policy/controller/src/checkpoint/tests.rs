@@ -271,8 +271,13 @@ fn a_pod_keeps_its_dns_cache_and_ipv6_excepts_take_a_range_each() {
     }
     let mut plan = load(&state_of(RELEASED));
     let web = plan.endpoints.get_mut(&Uid::new("b")).unwrap();
-    assert_eq!(web.node_local_dns, Ports::NONE);
-    web.node_local_dns = Ports::one(Protocol::Udp, 53..=53);
+    assert_eq!(web.node_local_dns, Default::default());
+    web.node_local_dns.ports = Ports::one(Protocol::Udp, 53..=53);
+    let accept = Origin {
+        policy: Arc::new(ObjectName::cluster_scoped("dns")),
+        rule: 2,
+    };
+    web.node_local_dns.admin_accepts.insert(Protocol::Udp, accept);
     let rule = Arc::make_mut(&mut Arc::make_mut(&mut web.profile).egress.tiers[0].rules[0]);
     rule.peers = Peers::Only {
         cidrs,

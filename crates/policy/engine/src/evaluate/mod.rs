@@ -180,6 +180,19 @@ fn evaluate_direction(
         return Reason::OwnNode;
     }
     if let Some(reason) = rules.in_tier(ClusterTier::Admin, cluster, connection, lookup, passes) {
+        if let Reason::Cluster(rule) = &reason
+            && rule.action == Action::Deny
+        {
+            let contenders = node_local_dns_rules(cluster, &rules, connection)
+                .into_iter()
+                .chain([rule.origin.clone()]);
+            if let Some(accept) = rules
+                .first_in_admin(contenders)
+                .filter(|first| *first != rule.origin)
+            {
+                return Reason::NodeLocalDns(vec![accept]);
+            }
+        }
         return reason;
     }
     if peer.is_node_of(pod) && (cluster.allow_to_node()).contains(connection.protocol, connection.port) {
@@ -189,13 +202,24 @@ fn evaluate_direction(
         return Reason::SamePod;
     }
     let reason = rules.after_admin(cluster, connection, lookup, passes);
-    if !reason.allows() && matches!(connection.to, TrafficPeer::NodeLocal(_)) && connection.port == dns::PORT
-    {
-        let namespace = cluster.namespace(dns::NAMESPACE);
-        let to_dns = (cluster.dns_servers).accepted_by(&rules, connection.protocol, namespace);
+    if !reason.allows() {
+        let to_dns = node_local_dns_rules(cluster, &rules, connection);
         if !to_dns.is_empty() {
             return Reason::NodeLocalDns(to_dns);
         }
     }
     reason
+}
+
+/// For a query to a node-local DNS cache, returns the rules that would accept it to the cluster's DNS pods.
+fn node_local_dns_rules(
+    cluster: &Cluster<'_>,
+    rules: &PodRules<'_>,
+    connection: &Connection<'_>,
+) -> Vec<Origin> {
+    if !matches!(connection.to, TrafficPeer::NodeLocal(_)) || connection.port != dns::PORT {
+        return Vec::new();
+    }
+    let namespace = cluster.namespace(dns::NAMESPACE);
+    (cluster.dns_servers).accepted_by(rules, connection.protocol, namespace)
 }

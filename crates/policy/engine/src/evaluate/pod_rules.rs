@@ -47,6 +47,17 @@ impl<'a> PodRules<'a> {
         }
     }
 
+    /// Returns the one of these rules that comes first in the Admin tier, if any is in it.
+    pub fn first_in_admin(&self, rules: impl IntoIterator<Item = Origin>) -> Option<Origin> {
+        let with_position = |origin: Origin| {
+            let position = (self.cluster_policies.iter())
+                .position(|(policy, _)| policy.tier == ClusterTier::Admin && policy.name == *origin.policy)?;
+            Some((position, origin))
+        };
+        let first = rules.into_iter().filter_map(with_position).min();
+        first.map(|(_, origin)| origin)
+    }
+
     /// Returns what a tier decides, if anything. A Pass is added to `passes`.
     pub(super) fn in_tier(
         &self,

@@ -2,10 +2,9 @@
 
 use std::collections::BTreeMap;
 
-use fairlead_model::plan::{NodePlan, Profile};
+use fairlead_model::plan::{NodeLocalDns, NodePlan, Profile};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::Direction;
-use fairlead_model::ports::Ports;
 use fairlead_model::{Delta, Uid, dns};
 
 use super::compile::PodPolicies;
@@ -20,7 +19,7 @@ pub(super) struct LocalDns {
     pods: Store<Uid, Pod>,
     servers: DnsServers,
     /// What each pod had before a restart. It holds until the lists that decide it have arrived.
-    saved: BTreeMap<Uid, Ports>,
+    saved: BTreeMap<Uid, NodeLocalDns>,
     /// Any pod's answer may have changed.
     pub is_dirty: bool,
 }
@@ -46,8 +45,8 @@ impl LocalDns {
         }
     }
 
-    /// Returns the cache's ports that a pod's egress rules open.
-    pub fn opened_by(&self, policies: &PodPolicies, namespaces: &Namespaces) -> Ports {
+    /// Returns the access to the cache that a pod's egress rules give it.
+    pub fn opened_by(&self, policies: &PodPolicies, namespaces: &Namespaces) -> NodeLocalDns {
         let isolating = policies.namespaced.admitted.iter().filter_map(|policy| {
             let rules = policy.source.rules.egress.as_deref()?;
             Some((&policy.source.name, rules))
@@ -65,17 +64,21 @@ impl LocalDns {
                 .then(|| isolating.collect()),
         };
         let namespace = namespaces.objects.get(dns::NAMESPACE);
-        let mut ports = Ports::NONE;
+        let mut access = NodeLocalDns::default();
         for protocol in dns::PROTOCOLS {
-            if !self.servers.accepted_by(&rules, protocol, namespace).is_empty() {
-                ports.insert(protocol, dns::PORT..=dns::PORT);
+            let accepting = self.servers.accepted_by(&rules, protocol, namespace);
+            if !accepting.is_empty() {
+                access.ports.insert(protocol, dns::PORT..=dns::PORT);
+            }
+            if let Some(accept) = rules.first_in_admin(accepting) {
+                access.admin_accepts.insert(protocol, accept);
             }
         }
-        ports
+        access
     }
 
     /// Returns what a pod had before a restart, if the answer is not known yet and it still has egress rules.
-    pub fn retained(&self, pod: &Uid, profile: &Profile, namespaces: &Namespaces) -> Option<&Ports> {
+    pub fn retained(&self, pod: &Uid, profile: &Profile, namespaces: &Namespaces) -> Option<&NodeLocalDns> {
         let is_known = self.is_synced() && namespaces.synced;
         let has_rules = profile.egress.rules().next().is_some();
         self.saved.get(pod).filter(|_| !is_known && has_rules)

@@ -4,10 +4,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fairlead_model::Uid;
-use fairlead_model::plan::Profile;
+use fairlead_model::plan::{NodeLocalDns, Profile};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::ByDirection;
-use fairlead_model::ports::{PortName, Ports};
+use fairlead_model::ports::PortName;
 
 use super::compile::PodPolicies;
 use super::local_dns::LocalDns;
@@ -28,7 +28,7 @@ struct ProfileKey {
 #[derive(Debug)]
 pub(super) struct SharedProfile {
     pub profile: Arc<Profile>,
-    pub node_local_dns: Ports,
+    pub node_local_dns: NodeLocalDns,
     is_built: bool,
     policies: PodPolicies,
     /// Any of the users, as it was when it came.
@@ -73,7 +73,7 @@ impl Profiles {
             self.has_unbuilt = true;
             SharedProfile {
                 profile: Arc::default(),
-                node_local_dns: Ports::NONE,
+                node_local_dns: NodeLocalDns::default(),
                 is_built: false,
                 policies,
                 pod: pod.clone(),

@@ -59,7 +59,7 @@ fn synced_node(rule: &PolicyRule, dns_pods: &[Pod]) -> TestNode {
 }
 
 fn opened(node: &TestNode) -> Ports {
-    node.endpoint(&pod("web", 1)).node_local_dns.clone()
+    node.endpoint(&pod("web", 1)).node_local_dns.ports.clone()
 }
 
 #[test]

@@ -19,7 +19,7 @@ fn add_pod(plan: &mut NodePlan, netns: &Netns, link: &str, address: &str, ingres
         addresses: [address.parse().unwrap()].into(),
         links: [index.unwrap().unwrap()].into(),
         profile: Arc::new(profile),
-        node_local_dns: Ports::NONE,
+        node_local_dns: Default::default(),
     };
     plan.endpoints.insert(Uid::new(link), endpoint);
 }

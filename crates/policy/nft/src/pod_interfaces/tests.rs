@@ -2,7 +2,6 @@ use std::sync::Arc;
 
 use fairlead_model::ObjectName;
 use fairlead_model::plan::{DefaultAction, Profile};
-use fairlead_model::ports::Ports;
 use fairlead_testkit::pods::{self, Topology};
 use fairlead_testkit::{Netns, require};
 
@@ -16,7 +15,7 @@ fn isolated(address: &str, links: &[u32]) -> Endpoint {
         addresses: [address.parse().unwrap()].into(),
         links: links.iter().copied().collect(),
         profile: Arc::new(profile),
-        node_local_dns: Ports::NONE,
+        node_local_dns: Default::default(),
     }
 }
 

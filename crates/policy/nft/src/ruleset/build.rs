@@ -12,7 +12,9 @@ use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::digest::Digest;
 use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Action, DefaultAction, Endpoint, Filter, NodePlan, PeerSetName, TierKind};
+use fairlead_model::plan::{
+    Action, DefaultAction, Endpoint, Filter, NodeLocalDns, NodePlan, PeerSetName, TierKind,
+};
 use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Ports;
 
@@ -147,7 +149,7 @@ impl<'a> Builder<'a> {
         &mut self,
         counter: &DenialCounter,
         filter: &Filter,
-        dns: Option<&Ports>,
+        dns: Option<&NodeLocalDns>,
         families: &[Family],
     ) -> PodChain {
         // The kernel refuses sets, which merged rules share, so refusals are dealt with after merging.
@@ -159,8 +161,12 @@ impl<'a> Builder<'a> {
         let mut needs = BTreeSet::new();
         rules.push(link_local.unwrap_or_else(|| vec![MatchGroup::deny_all()]));
         let mut exemptions = vec![self.exemptions(&filter, counter.direction)];
-        exemptions
-            .extend(dns.and_then(|ports| self.ruleset.node_local_dns(ports, &self.plan.node_addresses)));
+        if let Some(access) = dns {
+            let accepted = self.node_local_dns_by_admin(access, &filter);
+            is_complete &= accepted.is_some();
+            rules.push(Vec::from_iter(accepted));
+            exemptions.push(self.node_local_dns(&access.ports));
+        }
         for tier in &filter.tiers {
             if tier.kind != TierKind::Admin {
                 rules.push(std::mem::take(&mut exemptions));

@@ -61,7 +61,7 @@ fn plan_with_policies(ports: &[Ports]) -> NodePlan {
         pod: ObjectName::new("shop", "web"),
         addresses: [SERVER].into(),
         links: Default::default(),
-        node_local_dns: fairlead_model::ports::Ports::NONE,
+        node_local_dns: Default::default(),
         profile: profile.into(),
     };
     plan.endpoints.insert(Uid::new("web"), pod);

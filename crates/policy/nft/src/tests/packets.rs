@@ -39,7 +39,7 @@ pub(super) fn plan_with_ingress(pod: &Host, ingress: Filter) -> NodePlan {
         pod: ObjectName::new("shop", "web"),
         addresses: pod.addresses().iter().copied().collect(),
         links: Default::default(),
-        node_local_dns: fairlead_model::ports::Ports::NONE,
+        node_local_dns: Default::default(),
         profile: Arc::new(Profile {
             ingress,
             ..Profile::default()

@@ -240,24 +240,51 @@ fn allow_to_node_is_behind_the_admin_tier_and_ahead_of_baseline() {
 }
 
 #[test]
-fn an_accept_for_the_dns_pods_opens_the_node_local_cache_unless_the_admin_tier_denies_it() {
+fn an_accept_for_the_dns_pods_opens_the_node_local_cache_unless_an_earlier_rule_denies_it() {
     let dns_pods = || ClusterPeer::Pods(PodQuery::in_namespace(dns::NAMESPACE, Selector::default()));
     let to_dns = |action| rule(action, dns_pods(), "53");
-    let deny_all = || rule(Deny, network("0.0.0.0/0"), "all");
+    let deny = |cidr| rule(Deny, network(cidr), "all");
+    let deny_all = || deny("0.0.0.0/0");
     let lower = || baseline("b", 0, [to_dns(Accept), deny_all()]);
-    for (policies, is_opened, is_allowed) in [
-        (vec![lower()], true, true),
-        (vec![baseline("b", 0, [deny_all()])], false, false),
-        (vec![admin("a", 0, [to_dns(Deny)]), lower()], false, false),
-        (vec![admin("a", 0, [to_dns(Accept), deny_all()])], true, false),
+    // Each case has the policy and position of the Admin rule that accepts the cache, if one does.
+    for (policies, is_opened, admin_accept, is_allowed) in [
+        (vec![lower()], true, None, true),
+        (vec![baseline("b", 0, [deny_all()])], false, None, false),
+        (vec![admin("a", 0, [to_dns(Deny)]), lower()], false, None, false),
+        (
+            vec![admin("a", 0, [deny("192.0.2.0/24")]), lower()],
+            true,
+            None,
+            false,
+        ),
+        (
+            vec![admin("a", 0, [to_dns(Accept), deny_all()])],
+            true,
+            Some(("a", 0)),
+            true,
+        ),
+        (
+            vec![admin("a", 0, [deny("192.0.2.0/24"), to_dns(Accept)])],
+            true,
+            Some(("a", 1)),
+            false,
+        ),
+        (
+            vec![admin("z", 0, [to_dns(Accept)]), admin("a", 1, [deny_all()])],
+            true,
+            Some(("z", 0)),
+            true,
+        ),
     ] {
         let fixture = Fixture::new(policies);
         let client = client();
+        let plan = fixture.plan();
+        let access = &plan.endpoints[&client.uid].node_local_dns;
+        assert_eq!(access.ports.contains(Tcp, 53), is_opened);
+        let planned = access.admin_accepts.get(&Tcp);
         assert_eq!(
-            fixture.plan().endpoints[&client.uid]
-                .node_local_dns
-                .contains(Tcp, 53),
-            is_opened
+            planned.map(|origin| (&*origin.policy.name, origin.rule)),
+            admin_accept
         );
         let query = between(
             at_its_address(&client),

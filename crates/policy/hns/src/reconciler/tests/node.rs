@@ -129,7 +129,7 @@ impl Node {
             pod: ObjectName::new(namespace, name),
             addresses: [ip(address)].into(),
             links: Default::default(),
-            node_local_dns: Ports::NONE,
+            node_local_dns: Default::default(),
             profile: Arc::new(Profile {
                 ingress,
                 ..Profile::default()

@@ -32,7 +32,7 @@ fn listed(pods: u8, endpoints: u128, now: Instant) -> Reconciler {
                 pod,
                 addresses,
                 links: Default::default(),
-                node_local_dns: fairlead_model::ports::Ports::NONE,
+                node_local_dns: Default::default(),
                 profile: profile.clone(),
             }),
         )

@@ -222,7 +222,7 @@ pub fn endpoint(name: &str, pod: &Host, patterns: &[&str]) -> Endpoint {
         pod: ObjectName::new(name, name),
         addresses: pod.addresses().iter().copied().collect(),
         links: [link.trim().parse().unwrap()].into(),
-        node_local_dns: Ports::NONE,
+        node_local_dns: Default::default(),
         profile: Arc::new(Profile {
             egress,
             ..Profile::default()
