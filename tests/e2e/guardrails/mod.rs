@@ -7,5 +7,6 @@ mod npm;
 pub mod objects;
 mod packets;
 mod restart;
+mod schema;
 mod start_gate;
 mod windows;
