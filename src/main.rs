@@ -19,8 +19,8 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status, test,
-    uninstall,
+    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status,
+    suggest, test, uninstall,
 };
 use crate::output::Answer;
 
@@ -44,6 +44,7 @@ enum Command {
     Diff(diff::Args),
     Test(test::Args),
     Check(check::Args),
+    Suggest(suggest::Args),
     Doctor(doctor::Args),
     Compile(compile::Args),
     Snat(snat::Args),
@@ -76,6 +77,7 @@ fn main() -> ExitCode {
         Command::Diff(args) => diff::run(&args),
         Command::Test(args) => test::run(&args),
         Command::Check(args) => check::run(&args),
+        Command::Suggest(args) => suggest::run(&args),
         Command::Doctor(args) => doctor::run(&args),
         Command::Completions(args) => completions::run(&args, Cli::command()),
         Command::Compile(args) => compile::run(&args),

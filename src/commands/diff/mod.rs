@@ -1,6 +1,7 @@
 //! `fairlead diff`
 
 mod page;
+mod replay;
 
 use std::collections::BTreeSet;
 use std::fmt::Write;
@@ -71,6 +72,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "prune")]
     keep: Vec<String>,
 
+    /// List the recorded flows that the change would break, from a file or directory as `suggest` takes it; may repeat
+    #[arg(long, value_name = "PATH", required_if_eq("fail_on", "broken"))]
+    flows: Vec<PathBuf>,
+
     /// Which differences give exit code 1
     #[arg(long, value_enum, default_value = "any", value_name = "CHANGE")]
     fail_on: FailOn,
@@ -85,6 +90,7 @@ enum FailOn {
     Any,
     Opened,
     Closed,
+    Broken,
     None,
 }
 
@@ -108,6 +114,8 @@ struct Json<'a> {
     changed_unsupported_policies: Vec<PolicyJson<'a>>,
     changed_not_read: &'a BTreeSet<&'a str>,
     weakened_nodes: &'a [&'a str],
+    #[serde(skip_serializing_if = "Option::is_none")]
+    replay: Option<&'a replay::Report>,
     #[serde(flatten)]
     caveats: &'a Caveats<'a>,
 }
@@ -152,6 +160,11 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let diff = progress::during("Comparing the policies".into(), || {
         Diff::new(&old_side, &new_side, namespace)
     })?;
+
+    let sides = [(&old, &old_side.view), (&new, &new_side.view)];
+    let replay = || replay::Report::new(&args.flows, sides, &diff.closed, namespace);
+    let replay = (!args.flows.is_empty()).then(replay).transpose()?;
+    let fails_on_broken = matches!(args.fail_on, FailOn::Any | FailOn::Closed | FailOn::Broken);
 
     let unsupported = Unsupported(&diff.unsupported);
     let caveats = Caveats::of(&[&old, &new]);
@@ -212,7 +225,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         };
         format!("No connection is opened or closed{scope}.\n")
     });
-    let summary = page::summary(&diff.opened, &diff.closed);
+    let mut summary = page::summary(&diff.opened, &diff.closed);
+    summary.extend(replay.iter().map(|replay| format!(" {}", replay.summary())));
     let fails_on_opened = matches!(args.fail_on, FailOn::Any | FailOn::Opened);
     let fails_on_closed = matches!(args.fail_on, FailOn::Any | FailOn::Closed);
     let is_complete = diff.is_complete && changed_not_read.is_empty() && weakened.is_empty();
@@ -237,6 +251,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             identity: (*heading).into(),
             suppression: None,
         }));
+        findings.extend(replay.iter().flat_map(|replay| replay.findings(fails_on_broken)));
         findings.extend(caveats.findings());
         // With no policy to point at, a finding about files belongs to the new side as a whole.
         if let (false, [path]) = (args.old.cluster || args.new.cluster, &args.new.files[..])
@@ -273,15 +288,20 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             changed_unsupported_policies: diff.changed_unsupported.iter().map(PolicyJson::from).collect(),
             changed_not_read: &changed_not_read,
             weakened_nodes: &weakened,
+            replay: replay.as_ref(),
             caveats: &caveats,
         }))?,
         Format::Text => {
             let mut page = no_change.unwrap_or_else(|| [opened.text(), closed.text()].concat().join("\n"));
+            page.extend(replay.iter().map(replay::Report::text));
             page.extend(notes.map(|(heading, lines, _)| unsupported::section(heading, lines)));
             output::print(&caveats.after(page))?;
         }
         Format::Markdown => {
             let mut page = no_change.unwrap_or_else(|| format!("**{summary}**\n"));
+            if let Some(replay) = &replay {
+                replay.markdown(&mut page)?;
+            }
             opened.markdown(&mut page)?;
             closed.markdown(&mut page)?;
             let notes = notes.map(|(heading, lines, _)| (*heading, lines.clone()));
@@ -297,6 +317,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         Format::Github => report::print_github(&findings(), &summary)?,
     }
     let fails = fails_as_incomplete
+        || (fails_on_broken && replay.as_ref().is_some_and(replay::Report::may_break))
         || (fails_on_opened && !diff.opened.is_empty())
         || (fails_on_closed && !diff.closed.is_empty());
     Ok(Answer::from(!fails))

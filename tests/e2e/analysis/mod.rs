@@ -15,6 +15,7 @@ mod reports;
 mod repositories;
 mod services;
 mod tiers;
+mod traffic;
 pub mod unsupported;
 mod views;
 

@@ -24,6 +24,7 @@ mod symbolic;
 mod tests;
 pub mod text;
 mod tiers;
+pub mod traffic;
 mod verdicts;
 
 pub use cluster_view::{ClusterView, WorkloadPods};

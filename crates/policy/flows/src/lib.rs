@@ -2,6 +2,7 @@
 
 mod answer;
 mod flow;
+mod merge;
 mod record;
 mod time;
 

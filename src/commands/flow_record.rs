@@ -1,0 +1,203 @@
+//! Reads a record of flows, and says how far it can be trusted.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::{fmt, fs, io};
+
+use anyhow::{Context, ensure};
+use fairlead_manifests::Snapshot;
+use fairlead_policy_analysis::text::some_of;
+use fairlead_policy_analysis::traffic::suggest::Note;
+use fairlead_policy_flows::{NodeState, Query, Record, Timestamp, Verdict};
+use serde::Serialize;
+
+use crate::text::count;
+
+/// Reads and merges what `fairlead flows -o json` printed on each node. A path is a file, a directory of them, or `-`.
+pub fn read(paths: &[PathBuf], cluster: &Snapshot) -> anyhow::Result<Record> {
+    let mut files = BTreeSet::new();
+    for path in paths {
+        if !path.is_dir() {
+            files.insert(path.clone());
+            continue;
+        }
+        let entries = fs::read_dir(path).and_then(Iterator::collect::<io::Result<Vec<_>>>);
+        let entries = entries.with_context(|| format!("cannot read {}", path.display()))?;
+        let mut found: Vec<_> = entries.iter().map(fs::DirEntry::path).collect();
+        found.retain(|file| file.extension().is_some_and(|extension| extension == "json"));
+        ensure!(!found.is_empty(), "{} has no .json file", path.display());
+        files.extend(found);
+    }
+    let records = files
+        .iter()
+        .map(|file| read_file(file))
+        .collect::<Result<_, _>>()?;
+    let mut record = Record::merge(records).context("the records were saved for different namespaces")?;
+    add_missing_nodes(&mut record, cluster);
+    Ok(record)
+}
+
+/// A record that names no node claims to be the whole cluster's.
+fn add_missing_nodes(record: &mut Record, cluster: &Snapshot) {
+    if record.nodes.is_empty() {
+        return;
+    }
+    let of_pods = cluster.pods.iter().filter_map(|pod| pod.node.as_deref());
+    let mut missing: BTreeSet<_> = cluster
+        .nodes
+        .iter()
+        .map(|node| &*node.name)
+        .chain(of_pods)
+        .collect();
+    for node in &record.nodes {
+        missing.remove(&*node.name);
+    }
+    record.nodes.extend(missing.into_iter().map(|name| {
+        NodeState {
+            name: name.into(),
+            os: if cluster.inventory.windows_nodes.contains(name) {
+                "windows"
+            } else {
+                "linux"
+            }
+            .into(),
+            error: Some("its record was not given".into()),
+            not_recording: None,
+        }
+    }));
+}
+
+fn read_file(path: &Path) -> anyhow::Result<Record> {
+    let text = match path.to_str() {
+        Some("-") => io::read_to_string(io::stdin()),
+        _ => fs::read_to_string(path),
+    };
+    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
+    // PowerShell's redirection may write a byte order mark.
+    serde_json::from_str(text.trim_start_matches('\u{feff}'))
+        .with_context(|| format!("{} is not the output of `fairlead flows -o json`", path.display()))
+}
+
+/// Returns the namespaces whose allowed flows are in the record. If it does not say, its flows have to show it.
+pub fn recorded_namespaces(record: &Record) -> BTreeSet<&str> {
+    let mut names: BTreeSet<_> = match &record.recorded {
+        Some(recorded) => (recorded.iter())
+            .filter(|(_, coverage)| !coverage.periods.is_empty())
+            .map(|(name, _)| name.as_str())
+            .collect(),
+        None => (record.flows.iter())
+            .filter(|flow| flow.verdict != Verdict::Denied)
+            .flat_map(|flow| [flow.from.namespace(), flow.to.namespace()])
+            .flatten()
+            .collect(),
+    };
+    let filter = &record.filter;
+    names.retain(|name| !filter.denied && filter.namespace.as_deref().is_none_or(|only| only == *name));
+    names
+}
+
+/// Returns the known reasons for which flows of a namespace, or of any, may be missing.
+pub fn gaps(record: &Record, namespace: Option<&str>) -> Vec<Note> {
+    let mut gaps = Vec::new();
+    let losses = record.losses.iter();
+    let lost = match namespace.filter(|_| !record.losses.is_empty()) {
+        Some(own) => (losses.filter(|(name, _)| name.is_empty() || *name == own))
+            .fold(0, |sum: u64, (_, loss)| sum.saturating_add(loss.count)),
+        None => record.lost,
+    };
+    if lost > 0 {
+        let lost = count(lost.try_into().unwrap_or(usize::MAX), "connection");
+        gaps.push(Note::new(
+            "lost-flows",
+            format!("the record lost {lost}, so flows may be missing"),
+        ));
+    }
+    let mut add = |code, what: &str, is_meant: &dyn Fn(&NodeState) -> bool| {
+        let nodes = some_of(
+            record
+                .nodes
+                .iter()
+                .filter(|node| is_meant(node))
+                .map(|node| &node.name),
+        );
+        if !nodes.is_empty() {
+            let message = format!("{what} ({nodes}), so flows of the pods there may be missing");
+            gaps.push(Note::new(code, message));
+        }
+    };
+    let is_windows = |node: &NodeState| node.os == "windows";
+    add(
+        "silent-nodes",
+        "the record has nothing from some nodes",
+        &|node| node.error.is_some() && !is_windows(node),
+    );
+    add("windows-nodes", "Windows nodes record nothing", &is_windows);
+    add("nodes-not-recording", "some nodes are not recording", &|node| {
+        node.not_recording.is_some() && !is_windows(node)
+    });
+    gaps
+}
+
+/// The time for which flows were recorded.
+#[derive(Serialize)]
+pub struct Span {
+    from: Timestamp,
+    until: Timestamp,
+    /// It is less than the time between the two if recording was interrupted.
+    seconds: u64,
+}
+
+impl Span {
+    /// With no namespace, it is the shortest of any. If the record does not say, it is the span of the flows.
+    pub fn of(record: &Record, namespace: Option<&str>) -> Option<Self> {
+        let Some(recorded) = &record.recorded else {
+            let query = Query {
+                namespace: namespace.map(Into::into),
+                ..Query::default()
+            };
+            let flows = record.flows.iter().filter(|flow| query.matches(flow));
+            let from = flows.clone().map(|flow| flow.first_seen).min()?;
+            return Self::total([(from, flows.map(|flow| flow.last_seen).max()?)].into_iter());
+        };
+        let since = record.filter.since.unwrap_or_default();
+        let meant = recorded
+            .iter()
+            .filter(|(name, _)| namespace.is_none_or(|own| own == *name));
+        let spans = meant.filter_map(|(_, coverage)| {
+            let periods = coverage.periods.iter().filter(|period| period.until >= since);
+            Self::total(periods.map(|period| (period.from.max(since), period.until)))
+        });
+        spans.min_by_key(|span| span.seconds)
+    }
+
+    fn total(periods: impl Iterator<Item = (Timestamp, Timestamp)> + Clone) -> Option<Self> {
+        Some(Self {
+            from: periods.clone().map(|(from, _)| from).min()?,
+            until: periods.clone().map(|(_, until)| until).max()?,
+            seconds: periods
+                .map(|(from, until)| until.since(from).as_secs())
+                .fold(0, u64::saturating_add),
+        })
+    }
+
+    pub fn seconds(&self) -> u64 {
+        self.seconds
+    }
+}
+
+impl fmt::Display for Span {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let units = [(86_400, "day"), (3600, "hour"), (60, "minute")];
+        let (length, unit) = (units.into_iter())
+            .find(|(length, _)| self.seconds >= 2 * length)
+            .unwrap_or((1, "second"));
+        let number = (self.seconds / length).try_into().unwrap_or(usize::MAX);
+        write!(
+            f,
+            "{} between {} and {}",
+            count(number, unit),
+            self.from,
+            self.until
+        )
+    }
+}

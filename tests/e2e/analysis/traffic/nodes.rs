@@ -1,0 +1,62 @@
+//! The records of several nodes, merged.
+
+use serde_json::{Value, json};
+
+use super::{Files, flow, policy, shop, with, yaml};
+
+fn seen(end: &str, port: &str, verdict: &str) -> Value {
+    let flow = with(flow("shop/api", "shop/db", port), "", "seenAt", end.into());
+    with(flow, "", "verdict", verdict.into())
+}
+
+fn of_node(name: &str, [from, until]: [u8; 2], flows: &[Value]) -> Value {
+    let time = |day: u8| format!("2026-01-0{day}T00:00:00Z");
+    let coverage = json!({"periods": [{"from": time(from), "until": time(until)}], "ongoing": true});
+    json!({"flows": flows, "lost": 0, "recorded": {"shop": coverage}, "nodes": [{"name": name, "os": "linux"}]})
+}
+
+#[test]
+fn both_ends_of_a_flow_count_once_and_a_missing_node_is_named() {
+    let mut cluster = shop();
+    cluster.extend(
+        ["n1", "n2"].map(|name| json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name}})),
+    );
+    let sent = ["5432/tcp", "22/tcp"].map(|port| seen("source", port, "allowed"));
+    let files = Files::new(&cluster, &of_node("n1", [1, 5], &sent));
+    assert!(files.suggest("").err.contains("nothing from some nodes (n2)"));
+
+    let received = [
+        seen("destination", "5432/tcp", "allowed"),
+        seen("destination", "22/tcp", "denied"),
+    ];
+    files.write("n2.json", of_node("n2", [3, 8], &received).to_string());
+    let printed = files.suggest("--flows DIR/n2.json");
+    assert!(!printed.err.contains("nodes"), "{printed:?}");
+    assert!(
+        printed
+            .out
+            .contains("allow 1 recorded flow. The record covers 7 days"),
+        "{printed:?}"
+    );
+    let applied = files.applying(&printed.out);
+    assert!(applied.allows("shop/api-a", "shop/db-a", "5432/tcp"));
+    assert!(!applied.allows("shop/api-a", "shop/db-a", "22/tcp"));
+
+    cluster.push(policy("shop/closed", json!({"podSelector": {}})));
+    files.write("new.yaml", yaml(&cluster));
+    let diff = "diff DIR/cluster.yaml DIR/new.yaml --flows DIR -o json";
+    let replay = files.run(diff).json()["replay"].take();
+    assert_eq!(replay["broken"].as_array().unwrap().len(), 1, "{replay:#}");
+    assert_eq!(
+        (&replay["broken"][0]["count"], &replay["complete"]),
+        (&json!(3), &json!(true))
+    );
+
+    let lossy = with(of_node("n2", [3, 8], &[]), "", "lost", 2.into());
+    files.write("n2.json", with(lossy, "", "recorded", json!({})).to_string());
+    let gaps = files.run(diff).json()["replay"]["gaps"].to_string();
+    assert!(
+        gaps.contains("lost 2 connections") && gaps.contains("not recording (n2)"),
+        "{gaps}"
+    );
+}

@@ -1,0 +1,170 @@
+//! `diff --flows`
+
+use serde_json::{Value, json};
+
+use super::{Files, flow, pod, policy, record, shop, with, yaml};
+
+fn calls() -> Vec<Value> {
+    vec![
+        flow("shop/web", "shop/api", "8080/tcp"),
+        flow("shop/api", "shop/db", "5432/tcp"),
+        flow("shop/api", "shop/api", "7946/tcp"),
+        with(
+            flow("shop/web", "shop/db", "22/tcp"),
+            "",
+            "verdict",
+            "denied".into(),
+        ),
+    ]
+}
+
+fn admitting(app: &str, port: u16) -> Value {
+    let spec =
+        json!({"podSelector": {"matchLabels": {"app": app}}, "ingress": [{"ports": [{"port": port}]}]});
+    policy(&format!("shop/{app}"), spec)
+}
+
+fn change(added: &[Value], record: &Value) -> Files {
+    let files = Files::new(&shop(), record);
+    files.write("new.yaml", yaml(&[shop().as_slice(), added].concat()));
+    files
+}
+
+const DIFF: &str = "diff DIR/cluster.yaml DIR/new.yaml --flows DIR/flows.json --fail-on broken";
+
+fn broken(files: &Files) -> Vec<String> {
+    let result = files.run(&format!("{DIFF} -o json")).json();
+    let describe =
+        |flow: &Value| format!("{} by {}", flow["port"], flow["causes"][0]["policy"]).replace('"', "");
+    result["replay"]["broken"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(describe)
+        .collect()
+}
+
+#[test]
+fn a_change_fails_only_if_it_breaks_a_recorded_flow() {
+    let harmless = change(&[admitting("db", 5432)], &record(&calls()));
+    let printed = harmless.run(DIFF);
+    assert_eq!(printed.code, 0, "{printed:?}");
+    assert!(
+        printed
+            .out
+            .contains("breaks 0 of 3 replayed flows. The record covers 7 days"),
+        "{printed:?}"
+    );
+
+    let files = change(
+        &[admitting("db", 5433), admitting("api", 8080)],
+        &record(&calls()),
+    );
+    assert_eq!(broken(&files), ["7946/tcp by shop/api", "5432/tcp by shop/db"]);
+    for format in ["text", "markdown", "sarif", "github"] {
+        let printed = files.run(&format!("{DIFF} -o {format}"));
+        let names_it = |line: &str| line.contains("5432/tcp") && line.contains("shop/db isolates ingress");
+        assert!(
+            printed.code == 1 && printed.out.lines().any(names_it),
+            "{printed:?}"
+        );
+    }
+    let without = files.run("diff DIR/cluster.yaml DIR/new.yaml --fail-on broken");
+    assert!(
+        without.code == 2 && without.err.contains("--flows"),
+        "{without:?}"
+    );
+}
+
+#[test]
+fn guardrails_relabelling_and_protocols_without_ports_are_replayed() {
+    let guardrail = json!({
+        "apiVersion": "policy.networking.k8s.io/v1alpha2", "kind": "ClusterNetworkPolicy", "metadata": {"name": "egress"},
+        "spec": {"tier": "Admin", "priority": 1, "subject": {"namespaces": {}}, "egress": [
+            {"action": "Accept", "to": [{"domainNames": ["*.example.com"]}]},
+            {"action": "Deny", "to": [{"networks": ["0.0.0.0/0"]}]},
+        ]},
+    });
+    let flows = [
+        flow("shop/api", "pay.example.com@203.0.113.9", "443/tcp"),
+        flow("shop/api", "203.0.113.9", "444/tcp"),
+        flow("shop/web", "shop/api", "8080/tcp"),
+    ];
+    assert_eq!(
+        broken(&change(&[guardrail], &record(&flows))),
+        ["444/tcp by egress", "8080/tcp by egress"]
+    );
+
+    let ping = record(&[flow("shop/api", "shop/db", "icmp")]);
+    assert_eq!(
+        broken(&change(&[admitting("db", 5432)], &ping)),
+        ["icmp by shop/db"]
+    );
+
+    let only_api = with(
+        admitting("db", 5432),
+        "/spec/ingress/0",
+        "from",
+        json!([{"podSelector": {"matchLabels": {"app": "api"}}}]),
+    );
+    let relabelled = pod("shop/api", "b", json!({"app": "other"}));
+    let files = change(&[only_api.clone(), relabelled], &record(&calls()));
+    files.write("cluster.yaml", yaml(&[shop(), vec![only_api]].concat()));
+    assert_eq!(broken(&files), ["5432/tcp by shop/db"]);
+}
+
+#[test]
+fn a_flow_that_both_sides_deny_is_listed_apart() {
+    let files = change(&[admitting("db", 1)], &record(&calls()));
+    let printed = files.run(&DIFF.replace("cluster.yaml", "new.yaml"));
+    assert_eq!(printed.code, 0, "{printed:?}");
+    assert!(
+        printed
+            .out
+            .contains("both sides deny:\n  shop/api -> shop/db on 5432/tcp"),
+        "{printed:?}"
+    );
+}
+
+#[test]
+fn an_incomplete_replay_is_no_pass() {
+    let gone = flow("shop/gone", "shop/db", "5432/tcp");
+    let labelled = with(gone.clone(), "/from", "labels", json!({"app": "gone"}));
+    let with_flow = |flow| record(&[calls(), vec![flow]].concat());
+    assert_eq!(
+        change(&[admitting("db", 5432)], &with_flow(labelled))
+            .run(DIFF)
+            .code,
+        0
+    );
+    for (record, words) in [
+        (with_flow(gone), "shop/gone is not in the input"),
+        (record(&[]), "no flow to replay"),
+        (json!({"flows": calls(), "lost": 1}), "lost 1 connection"),
+        (
+            json!({"flows": calls(), "nodes": [{"name": "n2", "error": "timed out"}]}),
+            "nothing from some nodes (n2)",
+        ),
+        (
+            json!({"flows": calls(), "recorded": {}}),
+            "shop, where allowed flows are not in the record",
+        ),
+        (
+            json!({"flows": calls(), "filter": {"denied": true}}),
+            "not in the record",
+        ),
+    ] {
+        let files = change(&[admitting("db", 5432)], &record);
+        let printed = files.run(DIFF);
+        assert!(
+            printed.code == 1 && printed.out.contains(words),
+            "{words}: {printed:?}"
+        );
+        assert_eq!(
+            files.run(&format!("{DIFF} -o json")).json()["replay"]["complete"],
+            false
+        );
+        // A change that closes nothing can break nothing.
+        assert_eq!(files.run(&DIFF.replace("new.yaml", "cluster.yaml")).code, 0);
+    }
+}
