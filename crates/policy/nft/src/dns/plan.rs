@@ -51,8 +51,18 @@ pub(super) fn addresses_by_link(plan: &NodePlan) -> BTreeMap<u32, BTreeSet<IpAdd
 pub(super) fn selection(plan: &NodePlan, pods: &BTreeMap<Uid, Pod>, node: &NodeAddresses) -> Selection {
     let unreported = node.hosts.difference(&plan.node_addresses);
     let caches = unreported.filter(|address| !address.is_loopback() && !plan.node_addresses.is_empty());
+    let clients = pods.iter().flat_map(|(uid, pod)| {
+        // A pod that is known only from the saved addresses has no namespace yet.
+        let namespace = plan
+            .endpoints
+            .get(uid)
+            .map_or_else(Arc::default, |known| known.pod.namespace.clone());
+        pod.addresses
+            .iter()
+            .map(move |address| (*address, namespace.clone()))
+    });
     Selection {
-        clients: pods.values().flat_map(|pod| &pod.addresses).copied().collect(),
+        clients: clients.collect(),
         resolvers: plan.resolvers.clone(),
         local_resolvers: caches.chain(&plan.resolvers).copied().collect(),
     }

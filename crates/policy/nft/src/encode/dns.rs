@@ -4,22 +4,25 @@
 //! chain forward { ct direction reply ct original proto-dst 53 jump replies }
 //! chain output  { the same; th sport 53 meta skuid != -1 ip saddr @local_resolvers4 jump to_pods }
 //! chain replies { ct original ip daddr @resolvers4 jump to_pods }
-//! chain to_pods { ip daddr @clients4 jump hold }
-//! chain hold    { accept UDP errors and empty answers; meta l4proto @watchdog queue bypass }
+//! chain to_pods { ip daddr vmap @clients4 }
+//! chain ns_*    { jump misses; limit rate 10000/second goto hold; counter }
+//! chain misses  { accept UDP errors and empty answers }
+//! chain hold    { meta l4proto @watchdog queue bypass }
 //! ```
 //!
 //! A node-local cache often turns conntrack off, so its answers are known by their source instead.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use fairlead_model::address::Family;
+use fairlead_model::digest::Digest;
 use fairlead_model::dns::{PORT, PROTOCOLS};
 use fairlead_model::ports::Protocol;
 
 use super::loopback::load;
-use super::rules::{compare, condition, expression, is_family, load_meta, lookup, mask, rule, text};
+use super::rules::{compare, condition, expression, is_family, limit, load_meta, lookup, mask, rule, text};
 use crate::packed::PackedRule;
 use crate::ruleset::{End, Match, Rule, Set, Statement, ip_version};
 use crate::state::{BaseChain, ChainState, Expression, SetDefinition, SetState, TableState, Value};
@@ -29,6 +32,9 @@ use crate::uapi::*;
 pub(crate) const WATCHDOG_SET: &str = "watchdog";
 /// This comes after iptables' filters, and before IPVS or SNAT (100) hide which pod sent an answer.
 const PRIORITY: i32 = 90;
+/// Each namespace has a limit of its own, so that its flood cannot fill the node's one queue.
+pub(crate) const ANSWERS_PER_SECOND: u64 = 10_000;
+pub(crate) const ANSWER_BURST: u32 = 2000;
 /// This is the `nft` program's number for `inet_proto`.
 const TYPE_PROTOCOL: u32 = 12;
 const DNS_RCODE_OFFSET: usize = 3;
@@ -38,7 +44,8 @@ const DNS_ANSWER_COUNT_OFFSET: usize = 6;
 /// Whose answers are queued.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub(crate) struct Selection {
-    pub clients: BTreeSet<IpAddr>,
+    /// This has the namespace of the pod at each address.
+    pub clients: BTreeMap<IpAddr, Arc<str>>,
     /// These are trusted as the pod addressed them, before any DNAT.
     pub resolvers: BTreeSet<IpAddr>,
     /// These are trusted as the source of what the node itself sends.
@@ -116,11 +123,6 @@ pub(crate) fn table(selection: &Selection, queue: QueueStatement, number: u16) -
         });
         let is_trusted = vec![asked, lookup(&add_set("resolvers", &selection.resolvers))];
         replies.push(jump([is_family(family), is_trusted].concat(), "to_pods"));
-        let clients = add_set("clients", &selection.clients);
-        to_pods.push(jump(
-            conditions([Match::Address(End::Destination, family, clients)]),
-            "hold",
-        ));
         let local = add_set("local_resolvers", &selection.local_resolvers);
         for protocol in PROTOCOLS {
             // IPVS sends pods' packets through the output hook too, but they have no socket.
@@ -132,6 +134,14 @@ pub(crate) fn table(selection: &Selection, queue: QueueStatement, number: u16) -
             ]);
             from_node.push(jump(tests, "to_pods"));
         }
+        let clients = format!("clients{}", ip_version(family));
+        let jumps = (selection.clients.iter())
+            .filter(|(address, _)| Family::of(**address) == family)
+            .map(|(address, namespace)| (*address, namespace_chain(namespace)));
+        let map = super::set(&Set::Jumps(family, jumps.collect()));
+        table.sets.insert(clients.clone(), map);
+        let dispatch = Statement::Dispatch(End::Destination, family, clients);
+        to_pods.push(with_statement(Vec::new(), dispatch));
     }
     let watchdog = SetState {
         definition: SetDefinition {
@@ -144,6 +154,27 @@ pub(crate) fn table(selection: &Selection, queue: QueueStatement, number: u16) -
     };
     table.sets.insert(WATCHDOG_SET.into(), watchdog);
 
+    let limited = Arc::new(vec![
+        jump(Vec::new(), "misses"),
+        with_statement(
+            vec![limit(ANSWERS_PER_SECOND, ANSWER_BURST)],
+            Statement::Goto("hold".into()),
+        ),
+        PackedRule::from_iter(conditions([Match::Counter])),
+    ]);
+    for namespace in selection.clients.values() {
+        let chain = ChainState {
+            base: None,
+            rules: limited.clone(),
+        };
+        table.chains.insert(namespace_chain(namespace), chain);
+    }
+    let hold = PackedRule::from_iter([
+        load_meta(NFT_META_L4PROTO),
+        lookup(WATCHDOG_SET),
+        queue.encode(number),
+    ]);
+
     for (name, hook, rules) in [
         (
             "output",
@@ -153,7 +184,8 @@ pub(crate) fn table(selection: &Selection, queue: QueueStatement, number: u16) -
         ("forward", Some(NF_INET_FORWARD), forward),
         ("replies", None, replies),
         ("to_pods", None, to_pods),
-        ("hold", None, hold(queue.encode(number))),
+        ("misses", None, accept_misses()),
+        ("hold", None, vec![hold]),
     ] {
         let base = hook.map(|hook| BaseChain {
             kind: "filter".into(),
@@ -168,8 +200,12 @@ pub(crate) fn table(selection: &Selection, queue: QueueStatement, number: u16) -
     table
 }
 
+fn namespace_chain(namespace: &str) -> String {
+    format!("ns_{}", Digest::of(namespace))
+}
+
 /// Most of a pod's lookups are misses in its search domains, which need not wait.
-fn hold(queue: Expression) -> Vec<PackedRule> {
+fn accept_misses() -> Vec<PackedRule> {
     let is_error = vec![
         load(DNS_RCODE_OFFSET, 1),
         mask(&[DNS_RCODE_MASK]),
@@ -180,8 +216,7 @@ fn hold(queue: Expression) -> Vec<PackedRule> {
         let tests = [conditions([Match::Protocol(Protocol::Udp)]), test].concat();
         with_statement(tests, Statement::Accept)
     });
-    let queue = PackedRule::from_iter([load_meta(NFT_META_L4PROTO), lookup(WATCHDOG_SET), queue]);
-    skips.into_iter().chain([queue]).collect()
+    skips.into()
 }
 
 fn conditions(matches: impl IntoIterator<Item = Match>) -> Vec<Expression> {

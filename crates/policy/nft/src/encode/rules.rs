@@ -233,12 +233,15 @@ pub(super) fn condition(condition: &Match) -> Vec<Expression> {
         ],
         Match::PhysdevIn(port) => vec![physdev_in(port)],
         Match::Counter => vec![expression("counter", [], [])],
-        Match::LogLimit => {
-            let rate = [(NFTA_LIMIT_RATE, LOGS_PER_SECOND), (NFTA_LIMIT_UNIT, 1)]
-                .map(|(attribute, n)| (attribute, Value::Plain(n.to_be_bytes().into())));
-            vec![expression("limit", [(NFTA_LIMIT_BURST, LOG_BURST)], rate)]
-        }
+        Match::LogLimit => vec![limit(LOGS_PER_SECOND, LOG_BURST)],
     }
+}
+
+/// Matches while packets stay under the rate.
+pub(super) fn limit(per_second: u64, burst: u32) -> Expression {
+    let rate = [(NFTA_LIMIT_RATE, per_second), (NFTA_LIMIT_UNIT, 1)]
+        .map(|(attribute, n)| (attribute, Value::Plain(n.to_be_bytes().into())));
+    expression("limit", [(NFTA_LIMIT_BURST, burst)], rate)
 }
 
 /// The connection's other labels stay.

@@ -1,12 +1,22 @@
 //! The queue alone, with the test in the place of its thread.
 
+use std::collections::BTreeMap;
 use std::net::{Ipv4Addr, UdpSocket};
+use std::thread;
+use std::time::Instant;
 
-use fairlead_netlink::Queue;
+use fairlead_netlink::{Queue, QueuedPacket};
 use fairlead_testkit::TIMEOUT;
 
 use super::super::*;
-use crate::encode::dns::{QueueStatement, Selection, table};
+use crate::encode::dns::{ANSWER_BURST, ANSWERS_PER_SECOND, QueueStatement, Selection, table};
+
+const OTHER_TENANT: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 2);
+
+/// The header has one answer and no error.
+fn answer(id: u8) -> [u8; 8] {
+    [id, 0, 0x81, 0x80, 0, 1, 0, 1]
+}
 
 struct Rig {
     queue: Queue,
@@ -17,10 +27,12 @@ struct Rig {
 
 impl Rig {
     fn new(netns: Netns) -> Self {
-        let local = BTreeSet::from([Ipv4Addr::LOCALHOST.into()]);
+        let clients = [(Ipv4Addr::LOCALHOST, "shop"), (OTHER_TENANT, "other")];
         let selection = Selection {
-            clients: local.clone(),
-            local_resolvers: local,
+            clients: clients
+                .map(|(ip, namespace)| (ip.into(), namespace.into()))
+                .into(),
+            local_resolvers: [Ipv4Addr::LOCALHOST.into()].into(),
             ..Selection::default()
         };
         let mut kernel = netns.enter(Kernel::open).unwrap();
@@ -48,9 +60,8 @@ impl Rig {
         }
     }
 
-    /// The header has one answer and no error.
     fn send(&self, id: u8) {
-        self.resolver.send(&[id, 0, 0x81, 0x80, 0, 1, 0, 1]).unwrap();
+        self.resolver.send(&answer(id)).unwrap();
     }
 
     fn next_id(&self) -> u8 {
@@ -85,6 +96,37 @@ fn closing_lets_new_packets_pass_and_releases_the_held_ones() {
     assert_eq!(rig.next_id(), 3);
     assert_eq!(rig.drain(), (2, 0));
     assert_eq!([rig.next_id(), rig.next_id()], [1, 2]);
+}
+
+#[test]
+fn a_flood_in_one_namespace_leaves_room_for_the_answers_of_another() {
+    let mut rig = Rig::new(require!(tool("nft").and_then(|_| Netns::new("queue"))));
+    let closer = rig.queue.closer();
+    let mut held = BTreeMap::<u8, u32>::new();
+    let start = Instant::now();
+    // A held packet fills its sender's buffer, so the queue is read meanwhile.
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            for (client, count) in [(Ipv4Addr::LOCALHOST, 4 * ANSWER_BURST), (OTHER_TENANT, 200)] {
+                for _ in 0..count {
+                    // The resolver is connected to another port, so it is not told that this one is closed.
+                    rig.resolver.send_to(&answer(1), (client, 9)).unwrap();
+                }
+            }
+            closer.close().unwrap();
+        });
+        // This is the last byte of the destination address.
+        let mut count = |packet: QueuedPacket<'_>| *held.entry(packet.bytes[19]).or_default() += 1;
+        while !rig.queue.receive(&mut count).unwrap().is_drained {
+            assert!(start.elapsed() < TIMEOUT);
+        }
+    });
+    let allowance = f64::from(ANSWER_BURST) + start.elapsed().as_secs_f64() * ANSWERS_PER_SECOND as f64;
+    assert!(
+        held[&1] >= ANSWER_BURST && f64::from(held[&1]) <= allowance,
+        "{held:?}"
+    );
+    assert_eq!(held[&2], 200);
 }
 
 #[test]
