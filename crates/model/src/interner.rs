@@ -23,6 +23,7 @@ impl Interner {
     pub fn share(&mut self, mut pod: Pod) -> Pod {
         let mut text = |text: &Arc<str>| self.texts.share(text, Arc::clone);
         pod.name.namespace = text(&pod.name.namespace);
+        pod.controller = pod.controller.as_ref().map(&mut text);
         pod.node = pod.node.as_ref().map(&mut text);
         // The pods of a StatefulSet or a Job differ in one label, and have the rest in common.
         pod.labels = Labels(self.labels.share(&pod.labels.0, |labels| {

@@ -19,6 +19,8 @@ pub struct Pod {
     pub uid: Uid,
     pub name: ObjectName,
     pub labels: Labels,
+    /// The kind and name of its controller, such as `ReplicaSet/api-5d4`.
+    pub controller: Option<Arc<str>>,
     /// `None` until the pod is scheduled.
     pub node: Option<Arc<str>>,
     pub addresses: Box<[IpAddr]>,
@@ -55,6 +57,7 @@ impl Pod {
             uid,
             name,
             labels,
+            controller: None,
             node: None,
             addresses: Box::default(),
             host_addresses: Box::default(),

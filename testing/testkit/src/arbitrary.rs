@@ -314,6 +314,7 @@ fn pod(node: &'static str) -> impl Strategy<Value = Pod> {
                 lifecycle,
                 created,
                 mirror_of: None,
+                controller: None,
                 running_since: None,
                 is_unreadable: false,
             },

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
+use std::sync::Arc;
 
 use fairlead_model::address::parse_address;
 use fairlead_model::labels::Labels;
@@ -33,6 +34,15 @@ struct Metadata {
     creation_timestamp: Option<Time>,
     deletion_timestamp: Option<Time>,
     annotations: Option<Annotations>,
+    owner_references: Option<Vec<Owner>>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(expecting = "a mapping")]
+struct Owner {
+    kind: Option<String>,
+    name: Option<String>,
+    controller: Option<bool>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -181,6 +191,7 @@ impl TrimmedPod {
             labels: labels
                 .map(|(key, value)| (&**key, value.as_deref().unwrap_or_default()))
                 .collect(),
+            controller: metadata.owner_references.iter().flatten().find_map(controller),
             node: spec
                 .node_name
                 .as_deref()
@@ -211,6 +222,12 @@ impl TrimmedPod {
             is_unreadable: false,
         })
     }
+}
+
+/// A static pod is owned by its Node, which is no workload.
+fn controller(owner: &Owner) -> Option<Arc<str>> {
+    let (kind, name) = owner.kind.as_ref().zip(owner.name.as_ref())?;
+    (owner.controller == Some(true) && kind != "Node").then(|| format!("{kind}/{name}").into())
 }
 
 /// The phase is not enough, because a crash-looping pod is `Running` too.

@@ -104,6 +104,7 @@ impl SavedPod {
             },
             created: self.created,
             mirror_of: self.mirror_of.as_deref().map(Uid::new),
+            controller: None,
             running_since: None,
             is_unreadable: self.unreadable,
         }

@@ -31,6 +31,7 @@ fn pod(uid: &str, app: &str, ip: &str) -> Pod {
         .into(),
         host_network: false,
         mirror_of: None,
+        controller: None,
         running_since: None,
         is_unreadable: false,
         lifecycle: Lifecycle::Active,
