@@ -19,7 +19,7 @@ use std::process::ExitCode;
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 use crate::commands::{
-    agent, check, cni, compile, completions, diff, doctor, explain, matrix, pre_delete, snat, status,
+    agent, check, cni, compile, completions, diff, doctor, explain, flows, matrix, pre_delete, snat, status,
     suggest, test, uninstall,
 };
 use crate::output::Answer;
@@ -39,6 +39,7 @@ struct Cli {
 enum Command {
     Agent(Box<agent::Args>),
     Status(status::Args),
+    Flows(flows::Args),
     Explain(explain::Args),
     Matrix(matrix::Args),
     Diff(diff::Args),
@@ -72,6 +73,7 @@ fn main() -> ExitCode {
     let result = match cli.command {
         Command::Agent(args) => agent::run(*args, matches.subcommand_matches("agent").unwrap_or(&matches)),
         Command::Status(args) => status::run(&args),
+        Command::Flows(args) => flows::run(&args),
         Command::Explain(args) => explain::run(&args),
         Command::Matrix(args) => matrix::run(&args),
         Command::Diff(args) => diff::run(&args),

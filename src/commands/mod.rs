@@ -13,6 +13,7 @@ pub mod diff;
 pub mod doctor;
 pub mod explain;
 mod flow_record;
+pub mod flows;
 mod input;
 mod ipam;
 pub mod matrix;

@@ -4,6 +4,7 @@
 
 mod config;
 mod dispatcher;
+mod flows;
 mod inputs;
 mod roles;
 pub mod uninstall;
@@ -25,6 +26,7 @@ pub use fairlead_snat::controller::SnatConfig;
 use tokio::task::JoinSet;
 
 pub use self::config::{Config, Source};
+pub use self::flows::read_flows;
 use self::inputs::Inputs;
 
 #[derive(Debug, thiserror::Error)]

@@ -126,6 +126,8 @@ fn start_policy(
         npm_rule_state,
         cni_install,
     };
+    #[cfg(target_os = "linux")]
+    tasks.spawn(crate::flows::serve(controller.flows(), config.state_dir.clone()));
     let dataplane = controller.spawn(inputs, tasks);
     match fairlead_hns::system() {
         Some(hcn) => tasks.spawn(fairlead_hns::backend::run(hcn, dataplane)),

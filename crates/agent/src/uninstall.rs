@@ -36,6 +36,7 @@ fn remove_all(options: &Options, outcome: &mut Outcome) -> Result<(), Error> {
         policy::STATE_FILE,
         policy::BEHIND_FILE,
         policy::CLUSTER_POLICIES_FILE,
+        policy::FLOWS_FILE,
         policy::NAMESPACES_FILE,
         policy::NAMESPACES_BEHIND_FILE,
         fairlead_nft::DNS_STATE_FILE,

@@ -49,6 +49,17 @@ impl NodePlan {
         peer: IpAddr,
         port: Option<(Protocol, u16)>,
     ) -> Decision<'a> {
+        self.evaluate_with(filter, peer, port, |_| false)
+    }
+
+    /// `is_learned` says whether the pod has looked the peer up under one of a rule's names.
+    pub fn evaluate_with<'a>(
+        &self,
+        filter: &'a Filter,
+        peer: IpAddr,
+        port: Option<(Protocol, u16)>,
+        is_learned: impl Fn(&BTreeSet<DomainPattern>) -> bool,
+    ) -> Decision<'a> {
         let has_peer = |name: &PeerSetName| {
             self.peer_sets
                 .get(name)
@@ -62,7 +73,7 @@ impl NodePlan {
             let peer_matches = match &rule.peers {
                 Peers::Any => true,
                 Peers::Only { cidrs, sets } => cidrs.contains(peer) || sets.iter().any(has_peer),
-                Peers::Domains(_) => false,
+                Peers::Domains(patterns) => is_learned(patterns),
             };
             port_matches && peer_matches
         })

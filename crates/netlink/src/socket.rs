@@ -54,6 +54,11 @@ impl Socket {
         self.fd.check_strictly()
     }
 
+    /// Makes room for this many bytes of datagrams that nobody asked for.
+    pub fn enlarge_queue(&self, bytes: usize) -> io::Result<()> {
+        self.fd.enlarge_queue(bytes)
+    }
+
     /// Returns the port ID that notifications of this socket's changes carry as [`Message::port`].
     pub fn port(&self) -> io::Result<u32> {
         self.fd.port()

@@ -19,16 +19,17 @@ use crate::Error;
 use crate::overview::{Overview, OverviewError};
 use crate::status::Status;
 
+const STATUS: &str = "status";
 const READ_TIMEOUT: Duration = Duration::from_secs(5);
 const WRITE_TIMEOUT: Duration = Duration::from_secs(1);
 const ACCEPT_RETRY: Duration = Duration::from_secs(1);
 
 /// Returns `None` if the name cannot be had, and no agent has it.
 pub fn bind(state_dir: &Path) -> Result<Option<UnixListener>, Error> {
-    let bound = name(state_dir).and_then(SocketAddr::from_abstract_name);
+    let bound = name(state_dir, STATUS).and_then(SocketAddr::from_abstract_name);
     match bound.and_then(|address| UnixListener::bind_addr(&address)) {
         Ok(listener) => Ok(Some(listener)),
-        Err(_) if block_on(async { connect(state_dir).await.map(drop) }).is_ok() => {
+        Err(_) if block_on(async { connect(state_dir, STATUS).await.map(drop) }).is_ok() => {
             Err(Error::AlreadyRunning(state_dir.into()))
         }
         Err(error) => {
@@ -45,36 +46,64 @@ pub fn serve(
 ) -> io::Result<impl Future<Output = ()> + use<>> {
     listener.set_nonblocking(true)?;
     let listener = tokio::net::UnixListener::from_std(listener.try_clone()?)?;
-    Ok(async move {
-        loop {
-            match listener.accept().await {
-                Ok((mut stream, _)) if is_trusted(&stream) => {
-                    let Ok(answer) = serde_json::to_vec(&status.overview(&node)) else {
-                        continue;
-                    };
+    let overview = move || std::future::ready(serde_json::to_vec(&status.overview(&node)).ok());
+    Ok(answer_each(listener, overview))
+}
+
+/// Gives another document on a socket of its own. It returns only if the name cannot be had.
+pub async fn serve_document<F: Future<Output = Option<Vec<u8>>>>(
+    state_dir: &Path,
+    kind: &str,
+    document: impl Fn() -> F,
+) -> io::Result<()> {
+    let listener = tokio::net::UnixListener::bind(format!("\0{}", name(state_dir, kind)?))?;
+    answer_each(listener, document).await;
+    Ok(())
+}
+
+async fn answer_each<F: Future<Output = Option<Vec<u8>>>>(
+    listener: tokio::net::UnixListener,
+    document: impl Fn() -> F,
+) {
+    loop {
+        match listener.accept().await {
+            Ok((mut stream, _)) if is_trusted(&stream) => {
+                if let Some(answer) = document().await {
                     _ = timeout(WRITE_TIMEOUT, stream.write_all(&answer)).await;
                 }
-                Ok(_) => {}
-                Err(_) => sleep(ACCEPT_RETRY).await,
             }
+            Ok(_) => {}
+            Err(_) => sleep(ACCEPT_RETRY).await,
         }
-    })
+    }
 }
 
 /// Returns `None` if no agent in this network namespace takes the call.
 pub fn query(state_dir: &Path) -> Option<Result<Overview, OverviewError>> {
-    let mut answer = Vec::new();
-    let read = async { timeout(READ_TIMEOUT, connect(state_dir).await?.read_to_end(&mut answer)).await? };
-    match block_on(read) {
-        Err(error) if error.kind() == io::ErrorKind::TimedOut => {
-            Some(Err(OverviewError::NoAnswer(READ_TIMEOUT)))
-        }
-        _ => serde_json::from_slice(&answer).ok().map(Ok),
+    match read_document(state_dir, STATUS)? {
+        Ok(answer) => serde_json::from_slice(&answer).ok().map(Ok),
+        Err(_) => Some(Err(OverviewError::NoAnswer(READ_TIMEOUT))),
     }
 }
 
-async fn connect(state_dir: &Path) -> io::Result<UnixStream> {
-    let stream = UnixStream::connect(format!("\0{}", name(state_dir)?)).await?;
+/// Returns `None` if no agent takes the call, and an error if one does not answer in time.
+pub fn read_document(state_dir: &Path, kind: &str) -> Option<io::Result<Vec<u8>>> {
+    let mut answer = Vec::new();
+    let read = async {
+        timeout(
+            READ_TIMEOUT,
+            connect(state_dir, kind).await?.read_to_end(&mut answer),
+        )
+        .await?
+    };
+    match block_on(read) {
+        Err(error) if error.kind() == io::ErrorKind::TimedOut => Some(Err(error)),
+        _ => (!answer.is_empty()).then_some(Ok(answer)),
+    }
+}
+
+async fn connect(state_dir: &Path, kind: &str) -> io::Result<UnixStream> {
+    let stream = UnixStream::connect(format!("\0{}", name(state_dir, kind)?)).await?;
     if is_trusted(&stream) {
         Ok(stream)
     } else {
@@ -82,10 +111,10 @@ async fn connect(state_dir: &Path) -> io::Result<UnixStream> {
     }
 }
 
-fn name(state_dir: &Path) -> io::Result<String> {
+fn name(state_dir: &Path, kind: &str) -> io::Result<String> {
     let path: PathBuf = path::absolute(state_dir)?.components().collect();
     Ok(format!(
-        "fairlead-status-{}",
+        "fairlead-{kind}-{}",
         Digest::of(&path.display().to_string())
     ))
 }

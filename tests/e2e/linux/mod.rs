@@ -16,6 +16,7 @@ mod conntrack;
 mod datapath;
 mod drift;
 pub mod first_packet;
+mod flow_record;
 mod limits;
 pub mod link_scope;
 mod local_dns;

@@ -18,6 +18,7 @@ use tokio::sync::{mpsc, oneshot, watch};
 
 use crate::checkpoint::{Saver, Urgency};
 use crate::cluster_policies::{self, Host};
+use crate::flows::Recorder;
 use crate::initial_rules::InitialRulesQueue;
 use crate::namespace_list::NamespaceList;
 use crate::overview::{self, OverviewInputs};
@@ -68,6 +69,7 @@ pub(crate) struct ControlLoop {
     pub reporter: Reporter,
     pub status: RoleStatus,
     pub saver: Saver,
+    pub recorder: Recorder,
 }
 
 impl ControlLoop {
@@ -131,6 +133,8 @@ impl ControlLoop {
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
                     Event::Spoofed(denial) => denials::log_spoofed(&denial, &self.plan),
+                    Event::Flows(batch) => self.recorder.record(batch, &self.index, &self.plan),
+                    Event::Capture(status) => self.recorder.set_capture(status),
                     Event::StartedUnprotected { uid, pod, endpoint } => {
                         self.reporter.started_unprotected(uid, pod, &endpoint);
                     }
@@ -177,6 +181,7 @@ impl ControlLoop {
             policies_changed |= matches!(change, Change::Policies(_));
             self.cluster_policy_changes += u64::from(matches!(change, Change::ClusterPolicies(_)));
             self.namespace_list.observe(&change);
+            self.recorder.observe(&change, &self.index);
             self.index.apply(change);
         }
         if policies_changed {
@@ -206,9 +211,11 @@ impl ControlLoop {
             .drain(..)
             .map(Request::Confirm)
             .chain(self.watchdog.ping(now));
+        let record = self.recorder.follow(next.as_ref(), &self.index, &self.plan);
         let requests: Vec<_> = next
             .map(Request::Update)
             .into_iter()
+            .chain(record)
             .chain(confirmations)
             .collect();
         if !requests.is_empty() {
@@ -252,7 +259,9 @@ impl ControlLoop {
     }
 
     fn publish(&mut self, now: Instant) {
-        let watching = self.watches.update(&self.index, now);
+        let watching = self
+            .watches
+            .update(&self.index, self.recorder.wants_remote_pods(), now);
         let Status {
             revision,
             waiting_for,

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use fairlead_dataplane::Denial;
 use fairlead_model::mode::Mode;
-use fairlead_model::plan::{Decision, Endpoint, NodePlan, Rule, Tier, TierKind};
+use fairlead_model::plan::{Decision, Endpoint, Filter, NodePlan, Rule, Tier, TierKind};
 use fairlead_model::policy::Direction;
 use fairlead_policy_engine::Index;
 
@@ -73,13 +73,12 @@ fn pod_on_link<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<&'a Endpoint> 
 
 /// What denied a packet.
 #[derive(Debug, Default)]
-struct Cause<'a> {
-    tier: Option<TierKind>,
-    policies: Vec<String>,
-    rule: Option<&'a Rule>,
+pub(super) struct Cause<'a> {
+    pub tier: Option<TierKind>,
+    pub policies: Vec<String>,
+    pub rule: Option<&'a Rule>,
 }
 
-/// Finds the Deny rule that matches the packet, or else the policies that isolate the pod.
 fn cause<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<Cause<'a>> {
     let (own, peer) = match denial.direction {
         Direction::Ingress => (denial.destination, denial.source),
@@ -92,14 +91,18 @@ fn cause<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<Cause<'a>> {
         .port
         .split_once('/')
         .and_then(|(number, protocol)| Some((protocol.to_uppercase().parse().ok()?, number.parse().ok()?)));
-    let decision = plan.evaluate(filter, peer, port);
+    Some(cause_of(filter, plan.evaluate(filter, peer, port)))
+}
+
+/// Finds the Deny rule that matches the packet, or else the policies that isolate the pod.
+pub(super) fn cause_of<'a>(filter: &Filter, decision: Decision<'a>) -> Cause<'a> {
     if let Decision::Deny(rule) = decision {
         let has_rule = |tier: &&Tier| tier.rules.iter().any(|other| std::ptr::eq(&**other, rule));
-        return Some(Cause {
+        return Cause {
             tier: filter.tiers.iter().find(has_rule).map(|tier| tier.kind),
             policies: vec![rule.origin.policy.to_string()],
             rule: Some(rule),
-        });
+        };
     }
     // The plan may allow the packet by now, or a rule may have failed closed. Any tier can then be the cause.
     let tier = decision.is_denied().then_some(TierKind::NetworkPolicy);
@@ -108,11 +111,11 @@ fn cause<'a>(denial: &Denial, plan: &'a NodePlan) -> Option<Cause<'a>> {
         .iter()
         .filter(|other| tier.is_none_or(|kind| other.kind == kind));
     let policies = tiers.flat_map(|tier| &tier.policies).take(MAX_POLICIES_LOGGED);
-    Some(Cause {
+    Cause {
         tier,
         policies: policies.map(ToString::to_string).collect(),
         rule: None,
-    })
+    }
 }
 
 fn rule_name<'a>(rule: &Rule, direction: Direction, index: &'a Index) -> Option<&'a str> {

@@ -5,6 +5,7 @@ mod cluster_policies;
 mod control_loop;
 mod denials;
 pub mod fallback;
+mod flows;
 mod initial_rules;
 mod last_known;
 mod namespace_list;
@@ -38,6 +39,8 @@ use tokio::task::JoinSet;
 use self::checkpoint::Saver;
 pub use self::checkpoint::{BEHIND as BEHIND_FILE, FILE as STATE_FILE};
 use self::control_loop::ControlLoop;
+use self::flows::Recorder;
+pub use self::flows::{FILE as FLOWS_FILE, FlowReader, read_saved as read_saved_flows};
 pub use self::last_known::FILE as CLUSTER_POLICIES_FILE;
 use self::last_known::SavedClusterPolicies;
 use self::namespace_list::NamespaceList;
@@ -84,6 +87,7 @@ pub struct Controller {
     restored: Option<RestoredPlan>,
     modes: Modes,
     state: watch::Sender<PolicyState>,
+    recorder: Recorder,
 }
 
 impl Controller {
@@ -121,6 +125,7 @@ impl Controller {
         });
         Self {
             config: config.clone(),
+            recorder: Recorder::open(&context, config.allow_to_node.clone()),
             context,
             saver,
             cluster_policies,
@@ -149,6 +154,10 @@ impl Controller {
         }
     }
 
+    pub fn flows(&self) -> FlowReader {
+        self.recorder.reader()
+    }
+
     pub fn state(&self) -> watch::Receiver<PolicyState> {
         self.state.subscribe()
     }
@@ -165,6 +174,7 @@ impl Controller {
             restored,
             modes,
             state,
+            recorder,
             ..
         } = self;
         cluster_policies.spawn(tasks);
@@ -205,6 +215,7 @@ impl Controller {
             watches: OnDemandWatches::new(demand, config.peer_watch_linger),
             reporter: Reporter::new(&context, inputs.cluster, tasks),
             status: context.status.clone(),
+            recorder,
             saver,
         };
         tasks.spawn(control_loop.run(inputs.changes, inputs.sandboxes, events));

@@ -29,10 +29,12 @@ impl OnDemandWatches {
         }
     }
 
-    pub fn update(&mut self, index: &Index, now: Instant) -> Demand {
+    pub fn update(&mut self, index: &Index, is_recording: bool, now: Instant) -> Demand {
         let has_names = !cfg!(windows) && index.wants_dns_service();
         let demand = Demand {
-            remote_pods: self.remote_pods.update(index.wants_remote_pods(), now),
+            remote_pods: self
+                .remote_pods
+                .update(is_recording || index.wants_remote_pods(), now),
             nodes: self.nodes.update(index.wants_nodes(), now),
             dns_service: self.dns_service.update(has_names, now),
         };

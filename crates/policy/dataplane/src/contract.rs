@@ -1,6 +1,8 @@
 //! What passes between the policy controller and a back end, which runs as a task of its own.
 
+use std::collections::BTreeSet;
 use std::net::IpAddr;
+use std::sync::Arc;
 use std::time::Duration;
 
 use fairlead_model::mode::Mode;
@@ -13,6 +15,8 @@ use fairlead_model::{ObjectName, Uid};
 use fairlead_runtime::RoleContext;
 use serde_json::Value;
 use tokio::sync::{mpsc, oneshot, watch};
+
+use crate::FlowBatch;
 
 /// Everything that a back end is started with. The back end runs until `channels.requests` is closed.
 pub struct Context {
@@ -48,6 +52,8 @@ pub enum Request {
     Confirm(Confirmation),
     ConfirmEndpoint(EndpointConfirmation),
     InitialRules(InitialRulesRequest),
+    /// Gives the namespaces whose label asks for their allowed flows to be recorded.
+    Record(BTreeSet<Arc<str>>),
 }
 
 /// A confirmation is answered once all earlier requests are in force, or dropped if that cannot be promised. Where a
@@ -93,6 +99,9 @@ pub enum Event {
     Denied(Denial),
     /// A pod sent a packet from an address that is not its own.
     Spoofed(Denial),
+    Flows(FlowBatch),
+    /// Says whether flows are captured, or why not. It is sent whenever that changes.
+    Capture(Result<(), String>),
 }
 
 /// A packet that policy denied, or in an audit would have.

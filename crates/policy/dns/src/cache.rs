@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use std::time::Instant;
 
 use fairlead_model::Uid;
+use fairlead_model::domain::DomainPattern;
 
 use crate::answer::{Answer, MAX_TTL};
 use crate::learned::{Batch, Entry};
@@ -190,6 +191,15 @@ impl Cache {
     /// Returns the name that the pod at `pod` last looked up to get `address`. It is printable ASCII.
     pub fn name_of(&self, pod: IpAddr, address: IpAddr) -> Option<&str> {
         self.state_at(pod)?.name_of(address)
+    }
+
+    /// Returns the patterns under which the pod at `pod` has learned `address`.
+    pub fn patterns_of(&self, pod: IpAddr, address: IpAddr) -> impl Iterator<Item = &DomainPattern> {
+        self.state_at(pod).into_iter().flat_map(move |state| {
+            let is_learned =
+                move |pattern: &&DomainPattern| state.learned.get(&((*pattern).clone(), address)).is_some();
+            state.pod.patterns.iter().filter(is_learned)
+        })
     }
 
     pub fn stats(&self) -> Stats {

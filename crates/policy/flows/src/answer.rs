@@ -1,17 +1,10 @@
-//! What a client asks one agent, and what that agent answers.
+//! One agent's record as it gives and saves it, and the queries that narrow it.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
 use crate::{Flow, Timestamp, Verdict};
-
-/// The name of the container port on which an agent serves the routes below, on loopback only.
-pub const PORT_NAME: &str = "query";
-/// A GET with [`Query::to_path`] gives an [`Answer`].
-pub const FLOWS_ROUTE: &str = "/v1/flows";
-/// A GET gives what `fairlead status -o json` prints on the node.
-pub const STATUS_ROUTE: &str = "/v1/status";
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Query {
@@ -34,33 +27,6 @@ impl Query {
             && (!self.denied || flow.verdict != Verdict::Allowed)
             && self.since.is_none_or(|since| flow.last_seen >= since)
     }
-
-    /// The namespace must be a valid name, which needs no escaping.
-    pub fn to_path(&self) -> String {
-        let namespace = self.namespace.as_ref().map(|name| format!("&namespace={name}"));
-        let since = self.since.map(|since| format!("&since={}", since.0));
-        format!(
-            "{FLOWS_ROUTE}?denied={}{}{}",
-            self.denied,
-            namespace.unwrap_or_default(),
-            since.unwrap_or_default()
-        )
-    }
-
-    /// Reads the part of a path behind the `?`. Unknown parameters are a later version's, and are ignored.
-    pub fn parse(parameters: &str) -> Result<Self, String> {
-        let mut query = Self::default();
-        for (key, value) in parameters.split('&').filter_map(|pair| pair.split_once('=')) {
-            let invalid = || format!("{value:?} is not a valid value of {key}");
-            match key {
-                "namespace" => query.namespace = Some(value.into()),
-                "denied" => query.denied = value.parse().map_err(|_| invalid())?,
-                "since" => query.since = Some(Timestamp(value.parse().map_err(|_| invalid())?)),
-                _ => {}
-            }
-        }
-        Ok(query)
-    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -77,13 +43,25 @@ pub struct Answer {
     /// When each namespace's allowed flows were recorded, whether or not it had pods on the node.
     #[serde(default)]
     pub recorded: BTreeMap<String, Coverage>,
-    /// By namespace. The empty name has the losses that may be any namespace's.
+    /// By the namespace of each end. The empty name has the losses that may be any namespace's.
     #[serde(default)]
     pub losses: BTreeMap<String, Loss>,
     pub flows: Vec<Flow>,
 }
 
 impl Answer {
+    /// Keeps the flows that the query asks for, and the periods and losses that bear on them.
+    #[must_use]
+    pub fn filtered(mut self, query: &Query) -> Self {
+        let is_asked =
+            |name: &str| name.is_empty() || query.namespace.as_deref().is_none_or(|asked| asked == name);
+        let is_recent = |loss: &Loss| query.since.is_none_or(|since| loss.last_lost >= since);
+        self.flows.retain(|flow| query.matches(flow));
+        self.recorded.retain(|name, _| is_asked(name));
+        self.losses.retain(|name, loss| is_asked(name) && is_recent(loss));
+        self
+    }
+
     pub fn lost(&self) -> u64 {
         self.losses
             .values()

@@ -1,13 +1,16 @@
-//! The record of flows that each agent keeps, and the form in which it is served. Nothing here does I/O.
+//! The record of flows that each agent keeps, and the merging of several. Nothing here does I/O.
 
 mod answer;
 mod flow;
 mod merge;
+mod node_record;
 mod record;
 mod time;
+mod workload;
 
-pub use answer::{Answer, Coverage, FLOWS_ROUTE, Loss, PORT_NAME, Period, Query, STATUS_ROUTE};
+pub use answer::{Answer, Coverage, Loss, Period, Query};
 pub use flow::{Cause, End, Flow, FlowPort, SeenAt, Verdict};
+pub use node_record::{MAX_FLOWS, NAMING_PERIOD, NodeRecord};
 pub use record::{Filter, NodeState, Record};
 pub use time::Timestamp;
 

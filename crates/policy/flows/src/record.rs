@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Coverage, Flow, Loss, Timestamp};
+use crate::{Answer, Coverage, Flow, Loss, Query, Timestamp};
 
 /// Only `flows` is required, so that other tools can write one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -25,6 +25,29 @@ pub struct Record {
     /// Every node that was meant to answer.
     #[serde(default)]
     pub nodes: Vec<NodeState>,
+}
+
+impl Record {
+    pub fn of_node(answer: Answer, query: Query) -> Self {
+        let answer = answer.filtered(&query);
+        Self {
+            lost: answer.lost(),
+            flows: answer.flows,
+            losses: answer.losses,
+            recorded: Some(answer.recorded),
+            filter: Filter {
+                namespace: query.namespace,
+                denied: query.denied,
+                since: query.since,
+            },
+            nodes: vec![NodeState {
+                name: answer.node,
+                os: answer.os,
+                error: None,
+                not_recording: answer.not_recording,
+            }],
+        }
+    }
 }
 
 /// The options that kept flows out of a [`Record`].

@@ -99,6 +99,7 @@ fn handle(request: Request, reconciler: &mut Reconciler, now: Instant) {
             _ = reply.send(());
         }
         Request::ConfirmEndpoint(request) => reconciler.hold(request, now),
+        Request::Record(_) => {}
         Request::InitialRules(InitialRulesRequest { pod, reply }) => {
             _ = reply.send(reconciler.initial_acls(&pod, now));
         }

@@ -9,7 +9,7 @@ use etherparse::LaxIpSlice;
 use fairlead_model::mode::Mode;
 use fairlead_model::policy::Direction;
 use fairlead_model::ports::Protocol;
-use fairlead_netlink::{Message, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags};
+use fairlead_netlink::{AttributeWriter, Message, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags};
 
 use crate::Error;
 use crate::ruleset::direction_prefix;
@@ -147,15 +147,8 @@ impl DenialLog {
             )
         };
         let mut socket = Socket::open(NetlinkFamily::Netfilter).map_err(failed)?;
-        let configure = netfilter_message(NFNL_SUBSYS_ULOG, NFULNL_MSG_CONFIG);
-        let header = netfilter_header(NFPROTO_UNSPEC, LOG_GROUP);
-        // This is `struct nfulnl_msg_config_mode`, which ends in a byte of padding.
-        let mode = [&BYTES_COPIED.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
-        let request = Request::one(configure, flags::ACK, &header, |settings| {
-            settings
-                .bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND])
-                .bytes(NFULA_CFG_MODE, &mode)
-                .be32(NFULA_CFG_QTHRESH, 1);
+        let request = bind_request(LOG_GROUP, BYTES_COPIED, |settings| {
+            _ = settings.be32(NFULA_CFG_QTHRESH, 1)
         });
         socket
             .request(request, |_| {})
@@ -167,6 +160,28 @@ impl DenialLog {
     pub fn wait(&mut self) -> io::Result<Vec<Denial>> {
         Ok(self.0.receive()?.filter_map(denial).collect())
     }
+}
+
+/// Asks for the packets that are logged to `group`.
+pub(crate) fn bind_request(
+    group: u16,
+    bytes_copied: u32,
+    more: impl FnOnce(&mut AttributeWriter<'_>),
+) -> Request {
+    let configure = netfilter_message(NFNL_SUBSYS_ULOG, NFULNL_MSG_CONFIG);
+    // This is `struct nfulnl_msg_config_mode`, which ends in a byte of padding.
+    let mode = [&bytes_copied.to_be_bytes()[..], &[NFULNL_COPY_PACKET, 0]].concat();
+    Request::one(
+        configure,
+        flags::ACK,
+        &netfilter_header(NFPROTO_UNSPEC, group),
+        |settings| {
+            settings
+                .bytes(NFULA_CFG_CMD, &[NFULNL_CFG_CMD_BIND])
+                .bytes(NFULA_CFG_MODE, &mode);
+            more(settings);
+        },
+    )
 }
 
 fn denial(message: Message<'_>) -> Option<Denial> {

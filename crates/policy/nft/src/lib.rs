@@ -15,6 +15,7 @@ mod dns;
 mod encode;
 mod enforcer;
 mod error;
+mod flows;
 mod kernel;
 mod live;
 mod loopback;

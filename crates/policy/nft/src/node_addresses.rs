@@ -25,6 +25,14 @@ pub struct NodeAddresses {
     pub(crate) ipvs_services: BTreeSet<IpAddr>,
 }
 
+impl NodeAddresses {
+    pub(crate) fn contains(&self, address: IpAddr) -> bool {
+        self.hosts.contains(&address)
+            || self.prefixes.contains(address)
+            || self.ipvs_services.contains(&address)
+    }
+}
+
 impl<T: Into<IpNet>> FromIterator<T> for NodeAddresses {
     fn from_iter<I: IntoIterator<Item = T>>(networks: I) -> Self {
         let mut addresses = Self::default();

@@ -29,11 +29,13 @@ pub const TCP_FIN: u8 = 0x1;
 pub const TCP_SYN: u8 = 0x2;
 pub const TCP_RST: u8 = 0x4;
 pub const TCP_PSH: u8 = 0x8;
+pub const TCP_ACK: u8 = 0x10;
 
 // These are the bits that `ct state` loads.
 pub const CT_STATE_ESTABLISHED: u32 = 0x2;
 pub const CT_STATE_RELATED: u32 = 0x4;
 pub const CT_STATE_NEW: u32 = 0x8;
+pub const CT_STATE_UNTRACKED: u32 = 0x40;
 
 /// A conntrack filter with this flag compares the source address. No public header defines it.
 pub const CTA_FILTER_FLAG_IP_SRC: u32 = 0x1;
@@ -180,6 +182,7 @@ pub const NFT_META_OIFKIND: u32 = 27;
 
 pub const NFT_CT_STATE: u32 = 0;
 pub const NFT_CT_DIRECTION: u32 = 1;
+pub const NFT_CT_STATUS: u32 = 2;
 pub const NFT_CT_MARK: u32 = 3;
 pub const NFT_CT_PROTO_DST: u32 = 12;
 pub const NFT_CT_LABELS: u32 = 13;
@@ -188,6 +191,7 @@ pub const NFT_CT_DST_IP6: u32 = 22;
 
 pub const NFT_DYNSET_OP_UPDATE: u32 = 1;
 pub const NFT_DYNSET_OP_DELETE: u32 = 2;
+pub const NFT_DYNSET_OP_ADD: u32 = 0;
 
 pub const NFT_LOOKUP_F_INV: u32 = 0x1;
 
@@ -258,6 +262,7 @@ pub const NFTA_DYNSET_SET_NAME: u16 = 1;
 pub const NFTA_DYNSET_OP: u16 = 3;
 pub const NFTA_DYNSET_SREG_KEY: u16 = 4;
 pub const NFTA_DYNSET_TIMEOUT: u16 = 6;
+pub const NFTA_DYNSET_EXPR: u16 = 7;
 
 pub const NFTA_IMMEDIATE_DREG: u16 = 1;
 pub const NFTA_IMMEDIATE_DATA: u16 = 2;
@@ -268,6 +273,7 @@ pub const NFTA_LIMIT_BURST: u16 = 3;
 
 pub const NFTA_LOG_GROUP: u16 = 1;
 pub const NFTA_LOG_PREFIX: u16 = 2;
+pub const NFTA_LOG_SNAPLEN: u16 = 3;
 
 pub const NFTA_LOOKUP_SET: u16 = 1;
 pub const NFTA_LOOKUP_SREG: u16 = 2;
@@ -350,15 +356,21 @@ pub const IP_CT_TCP_FLAG_BE_LIBERAL: u8 = 0x8;
 
 // From linux/netfilter/nfnetlink_log.h.
 pub const NFULNL_MSG_CONFIG: u16 = 1;
+pub const NFULNL_MSG_PACKET: u16 = 0;
 
 pub const NFULNL_CFG_CMD_BIND: u8 = 1;
 pub const NFULNL_COPY_PACKET: u8 = 2;
+pub const NFULNL_CFG_F_SEQ: u16 = 0x1;
 
 pub const NFULA_CFG_CMD: u16 = 1;
 pub const NFULA_CFG_MODE: u16 = 2;
+pub const NFULA_CFG_NLBUFSIZ: u16 = 3;
+pub const NFULA_CFG_TIMEOUT: u16 = 4;
 pub const NFULA_CFG_QTHRESH: u16 = 5;
+pub const NFULA_CFG_FLAGS: u16 = 6;
 pub const NFULA_IFINDEX_INDEV: u16 = 4;
 pub const NFULA_IFINDEX_OUTDEV: u16 = 5;
 pub const NFULA_IFINDEX_PHYSINDEV: u16 = 6;
 pub const NFULA_PAYLOAD: u16 = 9;
 pub const NFULA_PREFIX: u16 = 10;
+pub const NFULA_SEQ: u16 = 12;

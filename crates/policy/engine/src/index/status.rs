@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use fairlead_model::Uid;
 use fairlead_model::cluster_policy::ClusterNetworkPolicy;
 use fairlead_model::plan::Endpoint;
-use fairlead_model::pod::{Lifecycle, Pod};
+use fairlead_model::pod::{Lifecycle, Namespace, Pod};
 use fairlead_model::policy::NetworkPolicy;
 
 use super::pods::LivePod;
@@ -137,6 +137,16 @@ impl Index {
             .and_then(|uid| self.pods.get_local(uid))
             .map(|live| &*live.pod);
         local.or_else(|| self.pods.remote_by_address.owner(address))
+    }
+
+    pub fn pod(&self, uid: &Uid) -> Option<&Pod> {
+        let pod = (self.pods.local.objects.get(uid)).or_else(|| self.pods.remote.objects.get(uid));
+        pod.map(|pod| &**pod)
+    }
+
+    /// Returns `None` until the namespaces are listed.
+    pub fn namespaces(&self) -> Option<impl Iterator<Item = &Namespace> + Clone> {
+        self.namespaces.synced.then(|| self.namespaces.objects.values())
     }
 
     pub fn local_pods(&self) -> Option<impl Iterator<Item = &Pod>> {

@@ -24,6 +24,7 @@ use tokio::time::sleep_until;
 use self::denials::LoggedCounters;
 use self::watchdog::Watchdog;
 use crate::dns::DomainNames;
+use crate::flows::FlowCapture;
 use crate::{AddressMonitor, DenialCounter, Enforcer, Error, Monitor};
 
 const RETRY_INTERVAL: Duration = Duration::from_secs(1);
@@ -42,6 +43,7 @@ pub fn run(context: Context) -> impl Future<Output = ()> {
     let logged = LoggedCounters::default();
     let domain_names = DomainNames::new(config.dns_grace, &role, saved.as_ref().map(|saved| &saved.plan));
     denials::listen(logged.clone(), domain_names.learned(), channels.events.clone());
+    let mut capture = FlowCapture::start(domain_names.learned(), channels.events.clone());
     let mut backend = Backend {
         config,
         channels,
@@ -53,7 +55,8 @@ pub fn run(context: Context) -> impl Future<Output = ()> {
         waiting: Vec::new(),
     };
     async move {
-        if let Some((enforcer, monitors)) = backend.open(saved).await {
+        if let Some((mut enforcer, monitors)) = backend.open(saved, &mut capture).await {
+            enforcer.capture = Some(capture);
             backend
                 .enforce(enforcer.with_domain_names(domain_names), monitors)
                 .await;
@@ -80,7 +83,11 @@ struct Backend {
 impl Backend {
     /// Retries until the kernel answers, since a module can be loaded later. Meanwhile, updates add up to
     /// one plan.
-    async fn open(&mut self, saved: Option<RestoredPlan>) -> Option<(Enforcer, Monitors)> {
+    async fn open(
+        &mut self,
+        saved: Option<RestoredPlan>,
+        capture: &mut FlowCapture,
+    ) -> Option<(Enforcer, Monitors)> {
         let mut live: Option<NodePlan> = None;
         loop {
             let open = || -> Result<_, Error> {
@@ -102,11 +109,14 @@ impl Backend {
                 tokio::time::sleep(RETRY_INTERVAL).await;
             }
             for request in std::iter::from_fn(|| self.channels.requests.try_recv().ok()).flatten() {
-                let Request::Update(update) = request else {
-                    continue;
-                };
-                self.revision = update.revision;
-                live.get_or_insert_default().apply(&update);
+                match request {
+                    Request::Update(update) => {
+                        self.revision = update.revision;
+                        live.get_or_insert_default().apply(&update);
+                    }
+                    Request::Record(namespaces) => capture.set_labelled(namespaces),
+                    _ => {}
+                }
             }
             let plan = live.as_ref().or(saved.as_ref().map(|saved| &saved.plan));
             let isolated = plan.into_iter().flat_map(NodePlan::enforced);
@@ -230,6 +240,11 @@ impl Backend {
                             enforcer.schedule_address_read();
                         }
                         self.waiting.push(confirmation);
+                    }
+                    Request::Record(namespaces) => {
+                        if let Some(capture) = &mut enforcer.capture {
+                            capture.set_labelled(namespaces);
+                        }
                     }
                     Request::ConfirmEndpoint(_) | Request::InitialRules(_) => {}
                 }

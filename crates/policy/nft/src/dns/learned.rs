@@ -73,6 +73,11 @@ impl Learned {
         self.lock().cache.name_of(pod, address).map(Into::into)
     }
 
+    /// Returns the patterns under which the pod at `pod` has learned `address`.
+    pub fn patterns_of(&self, pod: IpAddr, address: IpAddr) -> Vec<DomainPattern> {
+        self.lock().cache.patterns_of(pod, address).cloned().collect()
+    }
+
     pub fn set_has(&self, set: &str, pod: IpAddr, address: IpAddr) -> bool {
         let state = self.lock();
         state.patterns.get(set).is_some_and(|pattern| {

@@ -21,6 +21,7 @@ use fairlead_model::digest::Digest;
 use fairlead_model::dns::{PORT, PROTOCOLS};
 use fairlead_model::ports::Protocol;
 
+use super::TYPE_PROTOCOL;
 use super::loopback::load;
 use super::rules::{compare, condition, expression, is_family, limit, load_meta, lookup, mask, rule, text};
 use crate::packed::PackedRule;
@@ -35,8 +36,6 @@ const PRIORITY: i32 = 90;
 /// Each namespace has a limit of its own, so that its flood cannot fill the node's one queue.
 pub(crate) const ANSWERS_PER_SECOND: u64 = 10_000;
 pub(crate) const ANSWER_BURST: u32 = 2000;
-/// This is the `nft` program's number for `inet_proto`.
-const TYPE_PROTOCOL: u32 = 12;
 const DNS_RCODE_OFFSET: usize = 3;
 const DNS_RCODE_MASK: u8 = 0x0f;
 const DNS_ANSWER_COUNT_OFFSET: usize = 6;

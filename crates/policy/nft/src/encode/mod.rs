@@ -1,6 +1,7 @@
 //! Encodes a typed ruleset as the kernel's chains and sets, exactly as the `nft` program would.
 
 pub(crate) mod dns;
+pub(crate) mod flows;
 pub(crate) mod loopback;
 mod rules;
 
@@ -22,6 +23,7 @@ pub(crate) const INVALID_UID: u32 = u32::MAX;
 /// These are the `nft` program's numbers for data types. The kernel only stores them, for `nft` to print by.
 const TYPE_IPV4_ADDRESS: u32 = 7;
 const TYPE_IPV6_ADDRESS: u32 = 8;
+const TYPE_PROTOCOL: u32 = 12;
 const TYPE_PORT: u32 = 13;
 const TYPE_INTERFACE_INDEX: u32 = 20;
 const TYPE_CLASS_ID: u32 = 23;
@@ -173,6 +175,8 @@ fn set(set: &Set) -> SetState {
             };
             (definition, BTreeSet::new())
         }
+        Set::RecentFlows(family) => (flows::recent_flows(*family), BTreeSet::new()),
+        Set::FlowSources(family) => (flows::sources(*family), BTreeSet::new()),
         Set::LinkSources(link, family, sources) => {
             let Layout { key_type, length, .. } = layout(*family);
             let definition = SetDefinition {

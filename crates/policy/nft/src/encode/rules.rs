@@ -232,6 +232,7 @@ pub(super) fn condition(condition: &Match) -> Vec<Expression> {
             compare(NFT_CMP_EQ, &kind.to_be_bytes()),
         ],
         Match::PhysdevIn(port) => vec![physdev_in(port)],
+        Match::Flow(condition) => super::flows::condition(condition),
         Match::Counter => vec![expression("counter", [], [])],
         Match::LogLimit => vec![limit(LOGS_PER_SECOND, LOG_BURST)],
     }
@@ -293,7 +294,7 @@ pub(super) fn is_family(family: Family) -> Vec<Expression> {
     meta(NFT_META_NFPROTO, layout(family).nfproto)
 }
 
-fn address(end: End, family: Family, register: u32) -> Expression {
+pub(super) fn address(end: End, family: Family, register: u32) -> Expression {
     let Layout {
         source_offset,
         length,
@@ -311,7 +312,7 @@ fn address(end: End, family: Family, register: u32) -> Expression {
     )
 }
 
-fn port(end: End, register: u32) -> Expression {
+pub(super) fn port(end: End, register: u32) -> Expression {
     payload(
         NFT_PAYLOAD_TRANSPORT_HEADER,
         if end == End::Source { 0 } else { PORT_LENGTH },

@@ -28,6 +28,7 @@ pub(crate) use self::table::may_leave_out;
 use crate::bridge_ports::BridgePorts;
 use crate::denials::{CounterReader, DenialCounter};
 use crate::dns::DomainNames;
+use crate::flows::FlowCapture;
 use crate::kernel::{Kernel, Monitor};
 use crate::node_addresses::AddressReader;
 use crate::pod_interfaces::PodInterfaces;
@@ -67,6 +68,7 @@ pub(crate) struct Enforcer {
     pod_interfaces: PodInterfaces,
     bridge_ports: BridgePorts,
     domain_names: Option<DomainNames>,
+    pub capture: Option<FlowCapture>,
     addresses: AddressReader,
     must_read_addresses: bool,
     plan_source: PlanSource,
@@ -118,6 +120,7 @@ impl Enforcer {
             pod_interfaces: PodInterfaces::default(),
             bridge_ports: BridgePorts::default(),
             domain_names: None,
+            capture: None,
             addresses,
             must_read_addresses: true,
             should_match_saved: follows_saved && (is_written_alike || table.is_missing()),
@@ -162,11 +165,17 @@ impl Enforcer {
         if let Some(names) = &mut self.domain_names {
             names.is_outdated |= !update.is_only_of_peers();
         }
+        if let Some(capture) = &mut self.capture {
+            capture.is_outdated |= !update.is_only_of_peers();
+        }
     }
 
     /// Deletes the flows of addresses that have just gone to a new sandbox, since none of them is its own.
     pub fn delete_flows(&mut self, addresses: &[IpAddr]) {
         self.flows.delete(addresses);
+        if let Some(capture) = &mut self.capture {
+            capture.note_fresh(addresses);
+        }
     }
 
     pub fn schedule_table_read(&mut self) {
@@ -174,6 +183,9 @@ impl Enforcer {
         self.bridge_ports.may_have_drifted = true;
         if let Some(names) = &mut self.domain_names {
             names.may_have_drifted = true;
+        }
+        if let Some(capture) = &mut self.capture {
+            capture.may_have_drifted = true;
         }
     }
 
@@ -209,6 +221,9 @@ impl Enforcer {
             self.table.node = node;
             if let Some(names) = &mut self.domain_names {
                 names.is_outdated = true;
+            }
+            if let Some(capture) = &mut self.capture {
+                capture.is_outdated = true;
             }
         }
         // The next owners of these addresses have been exempt until now.
@@ -259,6 +274,9 @@ impl Enforcer {
         };
         if let Some(names) = &mut self.domain_names {
             names.after_write(&mut self.table, &mut self.stats, now);
+        }
+        if let Some(capture) = &mut self.capture {
+            capture.converge(&mut self.table, &mut self.stats, now);
         }
         if let Some(error) = &self.table_error {
             return Err(error.clone());

@@ -56,9 +56,15 @@ impl TableId {
         family: NFPROTO_INET,
         name: "fairlead-dns",
     };
-    pub const ALL: [Self; 6] = [
+    /// This exists only while some pod's allowed flows are recorded; see [`crate::flows`].
+    pub const FLOWS: Self = Self {
+        family: NFPROTO_INET,
+        name: "fairlead-flows",
+    };
+    pub const ALL: [Self; 7] = [
         Self::MAIN,
         Self::DNS,
+        Self::FLOWS,
         Self::PORTS,
         Self::BRIDGES,
         Self::REDIRECTED4,

@@ -203,6 +203,7 @@ fn expression(expression: Attributes<'_>) -> Expression {
                 Value::Verdict,
             )
         }
+        ("dynset", NFTA_DYNSET_EXPR) => crate::encode::flows::normalized(Attributes(bytes)),
         _ => Value::Plain(bytes.into()),
     };
     // What a counter has counted is no part of the rule.

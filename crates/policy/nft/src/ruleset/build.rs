@@ -142,7 +142,7 @@ impl<'a> Builder<'a> {
         !self
             .refused
             .iter()
-            .any(|name| DenialCounter::of_chain(name).is_some())
+            .any(|name| DenialCounter::of_chain(name).is_some() || super::flow_chains::is_of_flow_log(name))
     }
 
     fn pod_chain(

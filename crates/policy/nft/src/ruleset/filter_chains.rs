@@ -215,7 +215,7 @@ impl FilterRules {
     ) -> Vec<String> {
         let is_audit = counter.mode == Mode::Audit;
         let mut chains = Vec::new();
-        let denial = ruleset.denial(counter, can_count);
+        let denial = ruleset.recorded_denial(counter, can_count);
         let reply_denial = if is_audit {
             Statement::Return
         } else {
@@ -268,7 +268,10 @@ impl FilterRules {
         }
 
         let mut names = parts;
-        names.extend(can_count.then(|| counter.chain()));
+        if can_count {
+            names.push(counter.chain());
+            names.extend(super::flow_chains::needs_of(counter));
+        }
         for (name, rules) in chains {
             ruleset.add_chain(&name, rules);
             names.push(name);

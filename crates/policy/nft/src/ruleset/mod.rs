@@ -6,6 +6,7 @@ mod build;
 mod evaluate;
 mod exemptions;
 mod filter_chains;
+pub(crate) mod flow_chains;
 mod link_chains;
 mod long_tiers;
 mod node_local_dns;
@@ -81,6 +82,9 @@ pub(crate) enum Set {
     Connections(Family),
     /// It pairs pods' addresses with those that they have learned for one domain pattern. DNS answers fill it.
     Learned(Family),
+    /// Packets fill this with flows, by their addresses, protocol and destination port, and the next with sources.
+    RecentFlows(Family),
+    FlowSources(Family),
     /// Each link is paired with every address that may come from it.
     LinkSources(LinkKey, Family, BTreeSet<(u32, IpAddr)>),
     LinkJumps(LinkKey, BTreeMap<u32, String>),
@@ -182,6 +186,7 @@ pub(crate) enum Match {
     Counter,
     /// Matches only as many packets as may be logged.
     LogLimit,
+    Flow(flow_chains::FlowMatch),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

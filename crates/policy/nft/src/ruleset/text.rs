@@ -8,6 +8,7 @@ use fairlead_model::address::Family;
 use fairlead_model::ports::{PortSet, Protocol};
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
+use super::flow_chains::MAX_SOURCES;
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
 use crate::conntrack::{LEARNED_BIT, TERMINATED_BIT};
@@ -112,6 +113,19 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             ),
             Vec::new(),
         ),
+        Set::RecentFlows(family) => (
+            "set",
+            format!(
+                "{0} . {0} . inet_proto . inet_service; flags dynamic,timeout",
+                key(family)
+            ),
+            Vec::new(),
+        ),
+        Set::FlowSources(family) => (
+            "set",
+            format!("{}; size {MAX_SOURCES}; flags dynamic,timeout", key(family)),
+            Vec::new(),
+        ),
         Set::LinkSources(link, family, sources) => (
             "set",
             format!("{} . {}", link.type_name(), key(family)),
@@ -188,6 +202,7 @@ impl Display for Match {
                 let [pod, learned] = [server.other(), *server].map(|end| address(end, *family));
                 write!(f, "{pod} . {learned} @{set}")
             }
+            Self::Flow(condition) => write!(f, "{condition}"),
             Self::SetLearnedLabel => write!(f, "ct label set {LEARNED_BIT}"),
             Self::FrameSource(family, set) => write!(f, "{} @{set}", address(End::Source, *family)),
             Self::ToNode => write!(f, "{} 0", LinkKey::Output),
@@ -272,7 +287,7 @@ impl LinkKey {
     }
 }
 
-fn address(end: End, family: Family) -> String {
+pub(super) fn address(end: End, family: Family) -> String {
     format!(
         "{} {}addr",
         if family == Family::V4 { "ip" } else { "ip6" },

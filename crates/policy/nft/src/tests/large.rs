@@ -12,6 +12,7 @@ use super::ordered::{selected, tier};
 use super::*;
 use crate::batches::MAX_OBJECTS;
 use crate::loopback::DEFAULT_SIZE;
+use crate::peer_sets::is_peer_set;
 
 const PEERS: u32 = 9000;
 const STRANGER: u32 = 130_000;
@@ -121,7 +122,7 @@ fn verdicts_during_write(table: &mut Table<Watched>) -> Vec<[bool; 2]> {
     assert!(commits(table) > 1);
     assert_eq!(table.reread(), Ok(false));
     let mut found = without_loopback_rules(table.kernel.model.clone());
-    for set in found.sets.values_mut() {
+    for (_, set) in found.sets.iter_mut().filter(|(name, _)| is_peer_set(name)) {
         set.definition.size = 0;
     }
     assert!(found == TableState::from(&Ruleset::of(&table.plan, &Ports::NONE)));

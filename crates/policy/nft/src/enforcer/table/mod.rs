@@ -28,6 +28,7 @@ use crate::denials::DenialCounter;
 use crate::kernel::{Nftables, Rejection};
 use crate::loopback::{SetWriter, is_writable, size_for};
 use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
+use crate::ruleset::flow_chains::is_of_flow_log;
 use crate::ruleset::{Hold, RefCounts, ResolvedTier, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses, batches, diff};
@@ -314,7 +315,7 @@ impl<K: Nftables> Table<K> {
         while let Err(Rejection { error, object }) = self.write_all(Rewrite::Everything, stats) {
             if let Some(counter) = object
                 .clone()
-                .filter(|name| DenialCounter::of_chain(name).is_some())
+                .filter(|name| DenialCounter::of_chain(name).is_some() || is_of_flow_log(name))
             {
                 tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
                 self.refused.insert(counter);
