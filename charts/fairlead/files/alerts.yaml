@@ -122,6 +122,17 @@ groups:
         annotations:
           summary: The agent on {{ $labels.node }} keeps new pods from starting.
           description: The pods' Events give the reason.
+      - alert: FairleadDenialsRising
+        # The hour before last is the baseline, so that a steady trickle of denials is no alert.
+        expr: >-
+          sum by (namespace) (rate(fairlead_denied_packets_total{mode="enforce"}[5m])) > 0.1
+          unless sum by (namespace) (rate(fairlead_denied_packets_total{mode="enforce"}[5m]))
+          < 3 * sum by (namespace) (rate(fairlead_denied_packets_total{mode="enforce"}[1h] offset 1h))
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: Policy denies more traffic than usual in the namespace {{ $labels.namespace }}.
+          description: "`fairlead flows --denied --since 15m` in an agent's pod lists that node's flows, with the policy responsible."
       - alert: FairleadSnatFailing
         expr: increase(fairlead_snat_failures_total{stage="active"}[2m]) > 0
         for: 5m

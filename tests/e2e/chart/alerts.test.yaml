@@ -101,3 +101,16 @@ tests:
         eval_time: 25h
         exp_samples:
           - {labels: '{alertname="FairleadStandingBy", node="ill"}', value: 1}
+  - interval: 1m
+    input_series:
+      - {series: 'fairlead_denied_packets_total{namespace="steady", mode="enforce"}', values: 0+60x180}
+      - {series: 'fairlead_denied_packets_total{namespace="audited", mode="audit"}', values: 0x150 0+60x30}
+      - {series: 'fairlead_denied_packets_total{namespace="brief", mode="enforce"}', values: 0x176 600x4}
+      - {series: 'fairlead_denied_packets_total{namespace="broken", mode="enforce"}', values: 0x150 0+60x30}
+      - {series: 'fairlead_denied_packets_total{namespace="new", mode="enforce"}', values: _x150 0+60x30}
+    promql_expr_test:
+      - expr: count by (alertname, namespace) (ALERTS{alertstate="firing"})
+        eval_time: 3h
+        exp_samples:
+          - {labels: '{alertname="FairleadDenialsRising", namespace="broken"}', value: 1}
+          - {labels: '{alertname="FairleadDenialsRising", namespace="new"}', value: 1}
