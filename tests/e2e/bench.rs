@@ -65,7 +65,7 @@ fn every_row_runs_and_reports_its_figures() {
     };
     assert_eq!(
         rows_on("generator"),
-        "memory start flows latency churn iptables kernel events idle address growth tenants hns"
+        "memory start flows recording latency churn iptables kernel events idle address growth tenants hns"
     );
     assert_eq!(rows_on("kube-apiserver"), "memory start api latency idle address");
     assert_eq!(rows_on("none"), "commands snat dns");

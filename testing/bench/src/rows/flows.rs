@@ -31,13 +31,13 @@ const CONNTRACK_ALONE: &str = "nft 'add table inet bare; \
     add chain inet bare out { type filter hook postrouting priority 94; }; \
     add rule inet bare out ct state established,related accept'";
 
-struct Path<'a> {
+pub(super) struct Path<'a> {
     hosts: &'a Hosts,
     receiver: UdpSocket,
     port: u16,
     is_open: bool,
     /// Microseconds for each flow, one for each batch.
-    costs: Vec<f64>,
+    pub costs: Vec<f64>,
 }
 
 #[derive(Clone, Copy)]
@@ -187,7 +187,7 @@ pub fn of_peer(context: &Context<'_>, peer: &Running, case: Case) -> anyhow::Res
     Ok(figures)
 }
 
-fn conntrack_alone() -> Result<Hosts, MissingPrerequisite> {
+pub(super) fn conntrack_alone() -> Result<Hosts, MissingPrerequisite> {
     let hosts = Hosts::new()?;
     hosts.node().run(CONNTRACK_ALONE);
     Ok(hosts)
@@ -239,7 +239,7 @@ fn with_guardrails(context: &Context<'_>, count: usize) -> Result<Hosts, Missing
     Ok(hosts)
 }
 
-fn time<'a>(
+pub(super) fn time<'a>(
     context: &Context<'_>,
     bare: &mut Path<'a>,
     paths: &mut [Vec<Path<'a>>],
@@ -257,7 +257,7 @@ fn time<'a>(
 }
 
 impl<'a> Path<'a> {
-    fn new(hosts: &'a Hosts, port: u16, is_open: bool) -> Self {
+    pub fn new(hosts: &'a Hosts, port: u16, is_open: bool) -> Self {
         Self {
             hosts,
             receiver: hosts.server.udp_server(port),

@@ -14,6 +14,7 @@ mod iptables;
 mod kernel;
 pub(super) mod latency;
 pub(super) mod memory;
+mod recording;
 mod snat;
 mod start;
 mod tenants;
@@ -34,6 +35,7 @@ pub enum Row {
     Start,
     Api,
     Flows,
+    Recording,
     Latency,
     Churn,
     Iptables,
@@ -56,6 +58,7 @@ impl Row {
             Self::Start => start::measure(context),
             Self::Api => api_load::measure(context),
             Self::Flows => flows::measure(context),
+            Self::Recording => recording::measure(context),
             Self::Latency => latency::measure(context),
             Self::Churn => churn::measure(context),
             Self::Iptables => iptables::measure(context),
@@ -78,6 +81,7 @@ impl Row {
             Self::Start => "Start to enforced",
             Self::Api => "Load on the API server",
             Self::Flows => "Cost of a new flow",
+            Self::Recording => "Recording flows",
             Self::Latency => "Change to first changed packet",
             Self::Churn => "Change to first changed packet, under churn",
             Self::Iptables => "iptables-nft under churn",
