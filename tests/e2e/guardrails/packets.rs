@@ -270,6 +270,6 @@ fn on_a_bridge_a_subject_loses_only_the_link_scope_traffic_that_a_rule_could_den
     let mut from_own_address = udp_to(&friend, &web, 80);
     from_own_address.retain(|datagram| friend.host.addresses().contains(&datagram.source));
     assert_arrive(&from_own_address);
-    assert_lost(&udp_to(&web, &denied, 80)[..2]);
+    assert_lost(&udp_to(&web, &denied, 80));
     assert_arrive(&udp_to(&web, &denied, 81));
 }

@@ -13,7 +13,7 @@
 //! Without the main table's part, as after a rollback, no IP packet is dropped here.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::net::IpAddr;
 
 use fairlead_dataplane::{RetainedPeers, ServiceSet};
 use fairlead_model::Uid;
@@ -23,9 +23,8 @@ use fairlead_model::mode::Mode;
 use fairlead_model::plan::{DefaultAction, Filter, NodePlan, Peers, Rule as PlanRule};
 use fairlead_model::policy::Direction;
 use fairlead_netlink::route::Link;
-use ipnet::IpNet;
 
-use super::link_chains::{LINK_LOCAL, SOURCE_CHECK, UNFILTERED_TAG, port_tag};
+use super::link_chains::{LINK_LOCAL, SOURCE_CHECK, UNFILTERED_TAG, multicast, port_tag};
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
 use crate::uapi::{ETH_P_8021AD, ETH_P_8021Q};
@@ -226,28 +225,13 @@ impl Ruleset {
         if bridges.is_empty() {
             return ruleset;
         }
-        let multicast = |address: IpAddr, length| IpNet::new_assert(address, length);
         let mut is_on_link = vec![Match::NotUnicast];
-        for (family, networks) in [
-            (
-                Family::V4,
-                [
-                    multicast(Ipv4Addr::new(224, 0, 0, 0).into(), 4),
-                    IpAddr::from(Ipv4Addr::BROADCAST).into(),
-                ],
-            ),
-            (
-                Family::V6,
-                [
-                    multicast(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into(), 8),
-                    LINK_LOCAL,
-                ],
-            ),
-        ] {
+        for family in Family::ALL {
+            let networks = multicast(family).chain((family == Family::V6).then_some(LINK_LOCAL));
             let set = format!("on_link{}", ip_version(family));
             ruleset
                 .sets
-                .insert(set.clone(), Set::Cidrs(family, networks.into_iter().collect()));
+                .insert(set.clone(), Set::Cidrs(family, networks.collect()));
             is_on_link.push(Match::Address(End::Destination, family, set));
         }
         let rules = bridges.into_iter().flat_map(|bridge| {

@@ -8,7 +8,7 @@ use fairlead_model::policy::Direction;
 use super::base_chains::hairpin_set;
 use super::build::Builder;
 use super::filter_chains::MatchGroup;
-use super::link_chains::{LINK_LOCAL, LINK_LOCAL_SET};
+use super::link_chains::{LINK_LOCAL, LINK_LOCAL_SET, multicast};
 use super::{End, Match};
 
 impl Builder<'_> {
@@ -29,8 +29,9 @@ impl Builder<'_> {
         }
     }
 
-    /// Pods on a bridge reach each other at link-local addresses, which no selector's set has. Returns the rules
-    /// that deny such a peer whatever a Deny for selected pods might, or `None` if the kernel refused their ports.
+    /// Pods on a bridge reach each other at link-local addresses, and by broadcast and multicast, which no selector's
+    /// set has. Returns the rules that deny such a peer whatever a Deny for selected pods might, or `None` if the
+    /// kernel refused their sets.
     pub(super) fn link_local_denials(
         &mut self,
         filter: &Filter,
@@ -59,7 +60,20 @@ impl Builder<'_> {
                 .collect::<Option<_>>()?;
             services.extend(denied.other_protocols.then(|| vec![Match::OtherProtocol]));
         }
-        let on_bridge = |service| [vec![peer.clone(), Match::ToBridge], service].concat();
+        let mut peers = vec![peer.clone()];
+        if direction == Direction::Egress {
+            peers.push(Match::NotUnicast);
+            // A raw socket can put a group's address in a unicast frame.
+            for family in Family::ALL {
+                let set = self.cidr_set(family, multicast(family).collect())?;
+                peers.push(Match::Address(End::Destination, family, set));
+            }
+        }
+        let on_bridge = peers.iter().flat_map(|peer| {
+            let with_service =
+                move |service: &Vec<_>| [vec![Match::ToBridge, peer.clone()], service.clone()].concat();
+            services.iter().map(with_service)
+        });
         let from_node = (direction == Direction::Ingress).then(|| vec![peer.clone(), Match::LocalSocket]);
         Some(vec![
             MatchGroup {
@@ -68,7 +82,7 @@ impl Builder<'_> {
             },
             MatchGroup {
                 action: Action::Deny,
-                entries: services.into_iter().map(on_bridge).collect(),
+                entries: on_bridge.collect(),
             },
         ])
     }

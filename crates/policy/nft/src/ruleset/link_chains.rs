@@ -39,6 +39,18 @@ const SHARED_SOURCES_CHAIN: &str = "shared_sources";
 const CONTROL_OUT_CHAIN: &str = "link_control_out";
 const CONTROL_IN_CHAIN: &str = "link_control_in";
 
+/// Returns a family's multicast networks, with IPv4's limited broadcast.
+pub(super) fn multicast(family: Family) -> impl Iterator<Item = IpNet> {
+    let networks = [
+        IpNet::new_assert(Ipv4Addr::new(224, 0, 0, 0).into(), 4),
+        IpAddr::from(Ipv4Addr::BROADCAST).into(),
+        IpNet::new_assert(Ipv6Addr::new(0xff00, 0, 0, 0, 0, 0, 0, 0).into(), 8),
+    ];
+    networks
+        .into_iter()
+        .filter(move |network| Family::of(network.addr()) == family)
+}
+
 /// Queueing disciplines choose a band by a priority's low four bits, which a tag therefore leaves zero.
 pub(super) fn port_tag(link: u32) -> u32 {
     PORT_TAGS | (link << 8 >> 4)
