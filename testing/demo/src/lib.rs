@@ -2,6 +2,7 @@
 //! whose result differs from its text ends the tour with an error.
 #![cfg(target_os = "linux")]
 
+mod default_deny;
 mod guardrails;
 mod ipam;
 mod page;
@@ -22,6 +23,7 @@ pub fn show(fairlead: &Path, examples: &Path, out: &mut dyn Write) -> Result<()>
     let mut page = Page::new(out);
     page.text("fairlead, in throwaway network namespaces with no route out. Commands run in the node's.")?;
     policy::show(fairlead, examples, &mut page)?;
+    default_deny::show(fairlead, examples, &mut page)?;
     guardrails::show(fairlead, examples, &mut page)?;
     acls(fairlead, examples, &mut page)?;
     snat::show(fairlead, examples, &mut page)?;

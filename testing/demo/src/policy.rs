@@ -92,7 +92,7 @@ pub(crate) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Res
     Ok(page.text("A pod's own node can always reach it, so the kubelet's probes keep working.")?)
 }
 
-fn hosts(network: &PodNetwork, app: &Path) -> Result<BTreeMap<String, Host>> {
+pub(crate) fn hosts(network: &PodNetwork, app: &Path) -> Result<BTreeMap<String, Host>> {
     let mut hosts = BTreeMap::from([
         ("node".into(), network.node.clone()),
         ("visitor".into(), network.outside(9)),
@@ -109,20 +109,24 @@ fn hosts(network: &PodNetwork, app: &Path) -> Result<BTreeMap<String, Host>> {
     Ok(hosts)
 }
 
-/// Whether each of [`CALLS`] connects. The two families must agree.
 fn call_all(hosts: &BTreeMap<String, Host>) -> Result<Vec<bool>> {
+    let connects = |(client, server, port, _)| call(hosts, (client, server, port));
+    CALLS.into_iter().map(connects).collect()
+}
+
+/// Whether a call connects. The two families must agree.
+pub(crate) fn call(
+    hosts: &BTreeMap<String, Host>,
+    (client, server, port): (&str, &str, u16),
+) -> Result<bool> {
     let host = |name: &str| {
         hosts
             .get(name)
             .with_context(|| format!("the shop has no pod {name}"))
     };
-    let call = |(client, server, port, _)| match send(
-        &host(client)?.probes(host(server)?, Traffic::Tcp(port)),
-    )[..]
-    {
+    match send(&host(client)?.probes(host(server)?, Traffic::Tcp(port)))[..] {
         [Outcome::Answered, Outcome::Answered] => Ok(true),
         [Outcome::Dropped, Outcome::Dropped] => Ok(false),
         ref mixed => bail!("{client} → {server} on {port}: {mixed:?}"),
-    };
-    CALLS.into_iter().map(call).collect()
+    }
 }

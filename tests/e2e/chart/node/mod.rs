@@ -2,6 +2,7 @@
 
 mod addresses;
 mod boot;
+mod default_deny;
 mod fail_closed;
 mod removal;
 mod upgrade;
