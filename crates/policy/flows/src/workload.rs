@@ -29,13 +29,25 @@ const HASH_LABELS: [(&str, &str); 2] = [
 /// A CronJob names each Job after the minute for which it was scheduled, counted from the Unix epoch. A date such as
 /// 20261231 is too small to be one.
 const SCHEDULED_MINUTES: std::ops::Range<u32> = 26_000_000..100_000_000;
+/// A pod's owner chooses its labels and owner reference, and each saved flow repeats them.
+const MAX_LABEL_BYTES: usize = 1024;
+const MAX_LABELS: usize = 16;
+const MAX_CONTROLLER_BYTES: usize = 320;
 
 impl End {
     pub fn of_pod(pod: &Pod) -> Self {
         let (kind, name) = top_level_controller(pod);
         let is_generated =
             |key| GENERATED_LABELS.contains(&key) || (kind == "CronJob" && JOB_NAME_LABELS.contains(&key));
-        let labels = pod.labels.iter().filter(|(key, _)| !is_generated(*key));
+        let mut labels = Vec::from_iter(pod.labels.iter().filter(|(key, _)| !is_generated(*key)));
+        labels.sort_by_key(|(key, _)| {
+            !(matches!(*key, "app" | "k8s-app") || key.starts_with("app.kubernetes.io/"))
+        });
+        let mut bytes = 0;
+        let labels = labels.into_iter().take(MAX_LABELS).take_while(|(key, value)| {
+            bytes += key.len() + value.len();
+            bytes <= MAX_LABEL_BYTES
+        });
         Self::Workload {
             workload: ObjectName::new(&pod.name.namespace, name),
             kind: kind.into(),
@@ -45,7 +57,11 @@ impl End {
 }
 
 fn top_level_controller(pod: &Pod) -> (&str, &str) {
-    let Some((kind, name)) = pod.controller.as_deref().and_then(|text| text.split_once('/')) else {
+    let controller = pod
+        .controller
+        .as_deref()
+        .filter(|text| text.len() <= MAX_CONTROLLER_BYTES);
+    let Some((kind, name)) = controller.and_then(|text| text.split_once('/')) else {
         return (WorkloadName::POD, &*pod.name.name);
     };
     let owner = name.rsplit_once('-').and_then(|(stem, suffix)| {
@@ -69,6 +85,27 @@ mod tests {
     use fairlead_model::Uid;
 
     use super::*;
+
+    #[test]
+    fn a_pod_cannot_make_its_name_large() {
+        let keys = Vec::from_iter((0..5000).map(|number| format!("a{number}")));
+        let long = "v".repeat(63);
+        for value in ["", &long] {
+            let labels = keys
+                .iter()
+                .map(|key| (key.as_str(), value))
+                .chain([("app", "web")]);
+            let pod = Pod {
+                controller: Some(format!("Job/{}", "n".repeat(100_000)).into()),
+                ..Pod::planned(Uid::new("u"), ObjectName::new("shop", "p"), labels.collect())
+            };
+            let end = format!("{:?}", End::of_pod(&pod));
+            assert!(
+                end.len() < 2 * MAX_LABEL_BYTES && end.contains(r#""app": "web""#),
+                "{end}"
+            );
+        }
+    }
 
     #[test]
     fn a_pod_is_named_by_its_top_level_controller_with_its_stable_labels() {
