@@ -24,7 +24,7 @@ impl Dispatcher {
                     health.received(resource, &changes);
                     self.deliver(changes);
                 }
-                Report::LastKnown(change) => self.deliver(vec![change]),
+                Report::LastKnown(change) => self.deliver(vec![*change]),
                 Report::Stale { resource, since } => health.stale(resource, since),
                 Report::Failure { resource, message } => health.failed(resource, &message),
                 Report::Unreadable { resource, objects } => health.unreadable(resource, &objects),

@@ -17,7 +17,7 @@ pub enum Report {
         changes: Vec<Change>,
     },
     /// A list as it was last read, in place of one that is refused now. The source's failure stands.
-    LastKnown(Change),
+    LastKnown(Box<Change>),
     /// The source keeps trying, and what it last sent stays in force.
     Failure { resource: &'static str, message: String },
     /// What the source last sent may be out of date from `since` on, until it next sends changes.

@@ -182,7 +182,7 @@ impl Watch<'_> {
             .as_ref()
             .map(ClusterPolicyObjects::as_change);
         if let Some(change) = change {
-            _ = self.reports.send(Report::LastKnown(change)).await;
+            _ = self.reports.send(Report::LastKnown(Box::new(change))).await;
         }
     }
 
