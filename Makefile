@@ -5,6 +5,9 @@ WINDOWS := --target x86_64-pc-windows-gnu
 CARGO := . scripts/env.sh && cargo
 CLIPPY := $(CARGO) clippy --locked --workspace --all-targets
 WEB_TOOL := . scripts/env.sh && cd src/html/page && "$$FAIRLEAD_WEB_TOOLS"/node_modules/.bin
+FUZZ_DNS := cargo run --locked --package fairlead-fuzz --example fuzz-dns
+FUZZ_FLAGS := --cfg fuzzing -Copt-level=1 -Ccodegen-units=1 -Cpasses=sancov-module \
+	$(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 SCRIPTS = $(shell find . -name '*.sh' -not -path './target/*' -not -path './.git/*')
 
 .PHONY: help demo quick lint test bench fuzz audit dist
@@ -49,14 +52,13 @@ bench: ## Measure a release build; ROWS=memory,flows chooses rows, PEERS=NAME=PA
 		$(or $(FAIRLEAD),"$$out"/dist/fairlead-linux-*) --out "$(or $(OUT),$$out)" \
 		$(if $(ROWS),--rows $(ROWS)) $(if $(PEERS),--peers "$(PEERS)") $(FLAGS)
 
-# The corpus and any failing input stay in the cache. Link-time optimisation would drop the coverage counters.
+# The corpus and any failing input stay in the cache. Naming the target keeps the counters out of build scripts.
 fuzz: ## Fuzz the DNS parser and TCP reassembly; DURATION=180 sets the seconds
 	@scripts/setup.sh base fuzz
 	. scripts/env.sh && out=$$CARGO_TARGET_DIR/fuzz && \
-		cargo run --locked --package fairlead-fuzz -- "$$out/corpus" && \
-		CARGO_PROFILE_RELEASE_LTO=false CARGO_PROFILE_RELEASE_STRIP=false \
-		cargo +nightly fuzz run --fuzz-dir testing/fuzz --target-dir "$$out" dns "$$out/corpus" -- \
-		-artifact_prefix="$$out/" -max_total_time=$(or $(DURATION),180) -timeout=10 -print_final_stats=1
+		$(FUZZ_DNS) -- "$$out/corpus" && \
+		RUSTFLAGS='$(FUZZ_FLAGS)' $(FUZZ_DNS) --target "$$(rustc --print host-tuple)" --target-dir "$$out" -- \
+		"$$out/corpus" -artifact_prefix="$$out/" -max_total_time=$(or $(DURATION),180) -timeout=10 -print_final_stats=1
 
 audit: ## Check the dependencies against the RustSec advisories
 	@scripts/setup.sh checks

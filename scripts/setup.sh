@@ -14,7 +14,7 @@
 #   wine        Wine, and a DLL that Rust programs need there
 #   kubernetes  etcd and kube-apiserver
 #   dns         dnsmasq and curl
-#   fuzz        a C++ compiler, a nightly Rust toolchain and cargo-fuzz
+#   fuzz        a C++ compiler, for libFuzzer
 #   node        kube-proxy, containerd and the CNI plugins; the kubelet too, if this machine can host it: see node.sh
 #   vm          QEMU, and Debian's kernel for it to boot: see vm/boot.sh
 #
@@ -209,11 +209,6 @@ setup_dns() {
 
 setup_fuzz() {
     apt_provide c++:g++
-    have rustup || die "fuzzing needs rustup, for a nightly toolchain"
-    rustup run nightly rustc --version &>/dev/null || rustup toolchain install nightly --profile minimal
-    have cargo-fuzz && return
-    cargo install --quiet --locked --debug --root "$scratch/fuzz" cargo-fuzz
-    publish "$scratch/fuzz/bin/cargo-fuzz"
 }
 
 setup_node() {

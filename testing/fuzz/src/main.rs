@@ -1,7 +1,7 @@
-//! Under cargo-fuzz, this is the fuzz target. Otherwise, it writes the first inputs to a directory.
+//! With `--cfg fuzzing`, this is the fuzz target. Otherwise, it writes the first inputs to a directory.
 
 #![cfg_attr(fuzzing, no_main)]
-#![allow(unexpected_cfgs, reason = "cargo-fuzz sets `fuzzing`")]
+#![allow(unexpected_cfgs, reason = "`make fuzz` sets `fuzzing`")]
 
 #[cfg(not(fuzzing))]
 mod seeds;
