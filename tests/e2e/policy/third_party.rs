@@ -13,11 +13,7 @@ const REFUSED: [(&str, &str); 3] = [
     ("homelab--fluentbit-netpol.yaml", "ipBlock.cidr: \"${"),
     ("nca--checks-network-policy.yaml", "has no prefix length"),
 ];
-const WARNED_OF: [(&str, &str); 4] = [
-    (
-        "network-policy-api--standard-anp-np-banp.yaml",
-        "does not enforce it",
-    ),
+const WARNED_OF: [(&str, &str); 3] = [
     (
         "nca--withIpBlock2-networkpolicy2-IPv6.yaml",
         "newer API servers refuse it",
