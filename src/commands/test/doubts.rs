@@ -29,18 +29,26 @@ impl Doubt {
     /// Returns the cluster without the policies in doubt, or `None` if there are none.
     pub fn worst_case(self, snapshot: &Snapshot) -> Option<Snapshot> {
         let enforcement = Enforcement::new(&snapshot.nodes, &snapshot.pods, &snapshot.inventory);
-        if matches!(self, Self::LeftToNpm) {
-            let applies =
-                !snapshot.cluster_policies.is_empty() && !enforcement.without_guardrails().is_empty();
-            return applies.then(|| Snapshot {
-                cluster_policies: Vec::new(),
-                ..snapshot.clone()
-            });
+        match self {
+            Self::Unenforced => self.without_unsure(snapshot, |namespace| {
+                enforcement.is_enforced_everywhere(namespace)
+            }),
+            Self::LeftToNpm => {
+                let applies =
+                    !snapshot.cluster_policies.is_empty() && !enforcement.without_guardrails().is_empty();
+                applies.then(|| Snapshot {
+                    cluster_policies: Vec::new(),
+                    ..snapshot.clone()
+                })
+            }
+            Self::Unread => self.without_unsure(snapshot, |namespace| {
+                !snapshot.inventory.may_hide_pods(|name| name == namespace, false)
+            }),
         }
-        let is_sure = |namespace: &str| match self {
-            Self::Unenforced | Self::LeftToNpm => enforcement.is_enforced_everywhere(namespace),
-            Self::Unread => !snapshot.inventory.may_hide_pods(|name| name == namespace, false),
-        };
+    }
+
+    /// Lifts the policies of each namespace that is not sure to be governed by them.
+    fn without_unsure(self, snapshot: &Snapshot, is_sure: impl Fn(&str) -> bool) -> Option<Snapshot> {
         let names = snapshot.namespaces.iter().map(|namespace| &*namespace.name);
         let in_doubt = Vec::from_iter(names.filter(|name| !is_sure(name)));
         if in_doubt.is_empty() {
