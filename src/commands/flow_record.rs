@@ -1,6 +1,7 @@
 //! Reads a record of flows, and says how far it can be trusted.
 
 use std::collections::BTreeSet;
+use std::io::Read;
 use std::path::{Path, PathBuf};
 use std::{fmt, fs, io};
 
@@ -28,10 +29,10 @@ pub fn read(paths: &[PathBuf], cluster: &Snapshot) -> anyhow::Result<Record> {
         ensure!(!found.is_empty(), "{} has no .json file", path.display());
         files.extend(found);
     }
-    let records = files
-        .iter()
-        .map(|file| read_file(file))
-        .collect::<Result<_, _>>()?;
+    let mut records = Vec::new();
+    for file in &files {
+        records.extend(read_file(file)?);
+    }
     let mut record = Record::merge(records).context("the records were saved for different namespaces")?;
     add_missing_nodes(&mut record, cluster);
     Ok(record)
@@ -67,15 +68,31 @@ fn add_missing_nodes(record: &mut Record, cluster: &Snapshot) {
     }));
 }
 
-fn read_file(path: &Path) -> anyhow::Result<Record> {
-    let text = match path.to_str() {
-        Some("-") => io::read_to_string(io::stdin()),
-        _ => fs::read_to_string(path),
+/// A file may hold several records, as it does if each node's output was appended to it.
+fn read_file(path: &Path) -> anyhow::Result<Vec<Record>> {
+    let mut bytes = Vec::new();
+    let read = match path.to_str() {
+        Some("-") => io::stdin().read_to_end(&mut bytes),
+        _ => fs::File::open(path).and_then(|mut file| file.read_to_end(&mut bytes)),
     };
-    let text = text.with_context(|| format!("cannot read {}", path.display()))?;
-    // PowerShell's redirection may write a byte order mark.
-    serde_json::from_str(text.trim_start_matches('\u{feff}'))
-        .with_context(|| format!("{} is not the output of `fairlead flows -o json`", path.display()))
+    let path = path.display();
+    read.with_context(|| format!("cannot read {path}"))?;
+    // A byte order mark overrides UTF-8, as in the UTF-16 that PowerShell writes.
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "{path} is not {} text", encoding.name());
+    ensure!(
+        !text.trim().is_empty(),
+        "{path} is empty; the command that wrote it may have failed"
+    );
+    let records = serde_json::Deserializer::from_str(&text).into_iter();
+    records.collect::<Result<_, _>>().map_err(|error| {
+        let fault = if error.is_eof() {
+            "is cut short"
+        } else {
+            "is not the output of `fairlead flows -o json`"
+        };
+        anyhow::Error::new(error).context(format!("{path} {fault}"))
+    })
 }
 
 /// Returns the namespaces whose allowed flows are in the record. If it does not say, its flows have to show it.

@@ -35,7 +35,10 @@ pub struct Flow {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
-#[serde(untagged)]
+#[serde(
+    untagged,
+    expecting = "an end needs an `address`, or a `workload` as NAMESPACE/NAME and its `kind`"
+)]
 pub enum End {
     Workload {
         #[serde(with = "namespaced")]

@@ -5,8 +5,8 @@ use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer, de};
 
-/// The last second of the year 9999, past which RFC 3339 has no form.
-const MAX_SECONDS: u64 = 253_402_300_799;
+/// The end of 9999-12-29. RFC 3339 has no later year, and jiff reads no later day in full.
+const MAX_SECONDS: u64 = 253_402_127_999;
 
 /// Seconds since the Unix epoch, written as RFC 3339.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -44,7 +44,13 @@ impl Serialize for Timestamp {
 
 impl<'de> Deserialize<'de> for Timestamp {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let time = humantime::parse_rfc3339(&String::deserialize(deserializer)?);
-        time.map(Self::from).map_err(de::Error::custom)
+        let text = String::deserialize(deserializer)?;
+        // Other tools write a local time with its offset, which humantime cannot read.
+        let time: jiff::Timestamp = text.parse().map_err(|_| {
+            de::Error::custom(format_args!(
+                "{text:?} is not a time such as 2026-01-31T09:00:00Z"
+            ))
+        })?;
+        Ok(Self(time.as_second().try_into().unwrap_or_default()))
     }
 }

@@ -1,5 +1,6 @@
 //! `suggest` and `diff --flows`, on records that the tests write.
 
+mod files;
 mod nodes;
 mod random;
 mod replay;
