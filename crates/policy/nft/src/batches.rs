@@ -83,6 +83,8 @@ impl<'a> Change<'a> {
     /// Only the switch, or one list of elements, can make a batch exceed `max_objects`.
     pub fn batches(self, max_objects: usize) -> Vec<Batch<'a>> {
         let mut batches = Batches::new(self.have, max_objects);
+        let mut all = self.operations.iter();
+        let removes_base_chain = all.any(|(_, operation)| deletes_base_chain(operation, self.have));
         let mut operations = self.operations.into_iter().peekable();
         while let Some((_, operation)) = operations.next_if(|(phase, _)| *phase < Phase::Switch) {
             batches.push_divided(operation);
@@ -90,6 +92,9 @@ impl<'a> Change<'a> {
         let switch = std::iter::from_fn(|| operations.next_if(|(phase, _)| *phase == Phase::Switch));
         batches.push(switch.map(|(_, operation)| operation).collect());
         batches.follows_switch = true;
+        if removes_base_chain {
+            batches.end_batch();
+        }
         for (_, operation) in operations {
             batches.push_divided(operation);
         }
@@ -126,7 +131,23 @@ pub(crate) fn objects<'a, 'b: 'a>(
     operations.into_iter().map(count).sum()
 }
 
+/// Returns the batch that must come before the table is deleted; see [`deletes_base_chain`].
+pub(crate) fn flush_base_chains(have: &TableState) -> Vec<Operation<'_>> {
+    let chains = have.chains.iter();
+    let in_use = chains.filter(|(_, chain)| chain.base.is_some() && !chain.rules.is_empty());
+    in_use.map(|(name, _)| Operation::FlushChain(name)).collect()
+}
+
+/// A deleted base chain runs its old rules until late in the commit, when the maps deleted with it are already
+/// empty. It would drop allowed packets meanwhile, so an earlier batch flushes it.
+fn deletes_base_chain(operation: &Operation<'_>, have: &TableState) -> bool {
+    matches!(operation, Operation::DeleteChain(name) if have.is_base_chain(name))
+}
+
 fn phase(operation: &Operation<'_>, have: &TableState, want: &TableState) -> Phase {
+    if deletes_base_chain(operation, have) {
+        return Phase::CleanUp;
+    }
     let name = operation.object().unwrap_or_default();
     if have.is_base_chain(name) || want.is_base_chain(name) {
         return Phase::Switch;
@@ -179,6 +200,10 @@ impl<'a> Batches<'a> {
         }
     }
 
+    fn end_batch(&mut self) {
+        self.room = 0;
+    }
+
     fn push(&mut self, operations: Vec<Operation<'a>>) {
         let objects = objects(&operations, self.have);
         self.push_counted(operations, objects);
@@ -203,7 +228,7 @@ impl<'a> Batches<'a> {
         if operations.is_empty() {
             return;
         }
-        match self.list.last_mut().filter(|_| objects <= self.room) {
+        match self.list.last_mut().filter(|_| objects.max(1) <= self.room) {
             Some(last) => last.operations.extend(operations),
             None => {
                 self.room = self.max_objects;

@@ -52,6 +52,14 @@ impl Nftables for Watched {
             return Err(out_of_memory(None));
         }
         self.kernel.commit(operations)?;
+        for (name, chain) in &self.model.chains {
+            let is_deleted = operations.iter().any(|operation| match operation {
+                Operation::DeleteChain(deleted) => deleted == name,
+                other => matches!(other, Operation::DeleteTable),
+            });
+            let is_in_use = self.model.flags == Some(0) && chain.base.is_some() && !chain.rules.is_empty();
+            assert!(!(is_deleted && is_in_use), "{name} was deleted while in use");
+        }
         let mut announced = 0;
         for operation in operations {
             let before = announced_objects(&self.model, operation);
@@ -193,6 +201,31 @@ fn a_large_table_is_repaired_in_bounded_batches_and_is_never_worse_than_it_was_f
     table.replace(&mut Stats::default()).unwrap();
     assert_eq!(table.kernel.verdicts, [ENFORCED]);
     assert_eq!(table.reread(), Ok(false));
+}
+
+#[test]
+fn a_small_tables_base_chains_are_flushed_before_they_are_deleted() {
+    let netns = require!(tool("nft").and_then(|_| Netns::new("unhook")));
+    let plan = plan_that_admits(&netns, 0..10);
+    let mut table = table(Watched::new(&netns), &plan);
+    commits(&mut table);
+
+    netns.run(
+        "nft 'flush chain inet fairlead pod_to_node; delete chain inet fairlead pod_to_node
+              add chain inet fairlead pod_to_node { type filter hook input priority 7; }'",
+    );
+    assert_eq!(table.reread(), Ok(true));
+    assert_eq!(verdicts_during_write(&mut table), [ENFORCED]);
+
+    let mut off = plan.clone();
+    off.modes.flag = Mode::Off;
+    table.apply(&off.as_update());
+    assert_eq!(verdicts_during_write(&mut table), [OPEN]);
+
+    table.apply(&plan.as_update());
+    commits(&mut table);
+    assert_eq!(table.remove(), Ok(true));
+    assert_eq!(kernel(&netns).read(), Ok(TableState::default()));
 }
 
 #[test]

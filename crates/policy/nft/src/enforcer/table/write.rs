@@ -5,7 +5,7 @@
 //! | Touches only the members of peer sets | [Loopback messages](crate::loopback), and a commit for any that fail |
 //! | Is small | One commit |
 //! | Is large | Several [batches], of which one switches to the new rules |
-//! | Has too large a switch, or redefines a part of a large table | The same, by way of [copies](crate::copies) |
+//! | Has too large a switch, or redefines a part of the table | The same, by way of [copies](crate::copies) |
 
 use std::sync::Arc;
 
@@ -34,21 +34,22 @@ impl<K: Nftables> Table<K> {
     ) -> Result<(), Rejection> {
         self.was_rewritten = true;
         let have = self.installed.clone();
-        let is_editable = diff::is_editable(&have, &want);
-        if is_editable && (rewrite == Rewrite::WhatDiffers || want.flags.is_none()) {
-            let change = Change::new(&have, &want);
-            if change.switch_fits() {
-                self.send(change, stats)?;
+        if want.flags.is_none() {
+            return self.delete_table(stats);
+        }
+        if rewrite == Rewrite::Everything || have.flags != want.flags {
+            // The old base chains may drop allowed packets during this commit, so a table in use that can be
+            // edited is never replaced.
+            let operations = diff::replacement(&want);
+            if batches::objects(&operations, &have) <= MAX_OBJECTS {
+                commit(&mut self.kernel, &operations, stats)?;
                 self.installed = want;
                 return Ok(());
             }
-        } else {
-            let operations = match want.flags {
-                Some(_) => diff::replacement(&want),
-                None => vec![Operation::DeleteTable],
-            };
-            if batches::objects(&operations, &have) <= MAX_OBJECTS {
-                commit(&mut self.kernel, &operations, stats)?;
+        } else if diff::is_editable(&have, &want) {
+            let change = Change::new(&have, &want);
+            if change.switch_fits() {
+                self.send(change, stats)?;
                 self.installed = want;
                 return Ok(());
             }
@@ -68,23 +69,27 @@ impl<K: Nftables> Table<K> {
         self.edit_to(want, stats)
     }
 
-    /// Deletes and adds a large table in steps. It is missing, dormant or unwanted, so it protects nothing.
+    /// Deletes and adds a large table in steps. It is missing or dormant, so it protects nothing.
     fn recreate(&mut self, want: TableState, stats: &mut Stats) -> Result<(), Rejection> {
-        let empty = |flags| TableState {
-            flags,
-            ..TableState::default()
-        };
-        if self.exists() {
-            self.edit_to(empty(self.installed.flags), stats)?;
-            commit(&mut self.kernel, &[Operation::DeleteTable], stats)?;
-            self.installed = empty(None);
-        }
-        if want.flags.is_none() {
+        self.delete_table(stats)?;
+        self.commit_and_record(&[Operation::AddTable], stats)?;
+        self.edit_to(want, stats)
+    }
+
+    fn delete_table(&mut self, stats: &mut Stats) -> Result<(), Rejection> {
+        if !self.exists() {
             return Ok(());
         }
-        commit(&mut self.kernel, &[Operation::AddTable], stats)?;
-        self.installed = empty(want.flags);
-        self.edit_to(want, stats)
+        let have = self.installed.clone();
+        self.commit_and_record(&batches::flush_base_chains(&have), stats)?;
+        if batches::objects([&Operation::DeleteTable], &self.installed) > MAX_OBJECTS {
+            let empty = TableState {
+                flags: have.flags,
+                ..TableState::default()
+            };
+            self.edit_to(empty, stats)?;
+        }
+        self.commit_and_record(&[Operation::DeleteTable], stats)
     }
 
     fn edit_to(&mut self, want: TableState, stats: &mut Stats) -> Result<(), Rejection> {
