@@ -10,6 +10,11 @@ const TICK: Duration = Duration::from_millis(120);
 
 /// Shows `message` on standard error while `work` runs, if that is a terminal and the work is slow.
 pub fn during<T>(message: String, work: impl FnOnce() -> T) -> T {
+    updating(move || message.clone(), work)
+}
+
+/// The same, with a message that changes.
+pub fn updating<T>(message: impl Fn() -> String + Send, work: impl FnOnce() -> T) -> T {
     let (running, ended) = mpsc::channel::<()>();
     std::thread::scope(|scope| {
         scope.spawn(move || {
@@ -20,9 +25,9 @@ pub fn during<T>(message: String, work: impl FnOnce() -> T) -> T {
                 .unwrap_or_else(|_| ProgressStyle::default_spinner());
             let line = ProgressBar::new_spinner()
                 .with_style(style)
-                .with_message(message)
                 .with_elapsed(SHOW_AFTER);
             while ended.recv_timeout(TICK) == Err(RecvTimeoutError::Timeout) {
+                line.set_message(message());
                 line.tick();
             }
             line.finish_and_clear();

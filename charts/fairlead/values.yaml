@@ -135,6 +135,10 @@ listen:
   address: ""
   port: 9490
 
+# The status and the flow record, on the node's loopback only. `fairlead flows` and `fairlead status --cluster` reach it
+# by port forwarding. Empty is listen.port + 100.
+queryPort: null
+
 log:
   level: info
   format: json

@@ -60,6 +60,10 @@ pub struct Args {
     #[arg(long, value_name = "ADDRESS:PORT")]
     listen: Option<SocketAddr>,
 
+    /// Serve the status and the flow record on this loopback address, such as 127.0.0.1:9590, for port forwarding
+    #[arg(long, value_name = "ADDRESS:PORT", value_parser = loopback_address)]
+    query_address: Option<SocketAddr>,
+
     #[command(flatten, next_help_heading = "Policy role")]
     node_traffic: NodeTrafficArgs,
 
@@ -205,6 +209,7 @@ impl Args {
             roles,
             state_dir: self.state_dir,
             listen: self.listen.or(ipam.cns.metrics_address),
+            query_address: self.query_address,
             policy: PolicyConfig {
                 more_node_addresses: self.node_traffic.more_node_addresses(),
                 allow_to_node: self.node_traffic.allow_to_node(),
@@ -243,6 +248,15 @@ fn namespace_name(text: &str) -> Result<String, &'static str> {
     (!text.is_empty() && text.bytes().all(is_valid))
         .then(|| text.into())
         .ok_or("a namespace's name has one or more lower-case letters, digits and '-'")
+}
+
+fn loopback_address(text: &str) -> anyhow::Result<SocketAddr> {
+    let address: SocketAddr = text.parse()?;
+    ensure!(
+        address.ip().is_loopback(),
+        "it must be a loopback address, since this port asks for no credentials"
+    );
+    Ok(address)
 }
 
 pub(super) fn duration(text: &str) -> anyhow::Result<Duration> {

@@ -12,10 +12,54 @@ use fairlead_policy_analysis::traffic::suggest::Note;
 use fairlead_policy_flows::{NodeState, Query, Record, Timestamp, Verdict};
 use serde::Serialize;
 
+use super::agents::AgentsArgs;
+use super::cluster_flows;
+use super::input::ClusterArgs;
 use crate::text::count;
 
-/// Reads and merges what `fairlead flows -o json` printed on each node. A path is a file, a directory of them, or `-`.
-pub fn read(paths: &[PathBuf], cluster: &Snapshot) -> anyhow::Result<Record> {
+/// In place of a path, it stands for the records of the cluster's agents.
+pub const CLUSTER: &str = "cluster";
+
+/// Where `--flows` leads.
+pub struct Source<'a> {
+    /// Each is the output of `fairlead flows -o json` in a file, a directory of them or `-`; or else [`CLUSTER`].
+    pub paths: &'a [PathBuf],
+    pub cluster: &'a ClusterArgs,
+    pub agents: &'a AgentsArgs,
+    /// The agents are asked only for its flows.
+    pub namespace: Option<&'a str>,
+}
+
+/// Reads and merges the records.
+pub fn read(source: &Source<'_>, cluster: &Snapshot) -> anyhow::Result<Record> {
+    let is_cluster = |path: &PathBuf| path.as_os_str() == CLUSTER;
+    let mut record = match source.paths {
+        [only] if is_cluster(only) => collect(source)?,
+        paths => {
+            ensure!(
+                !paths.iter().any(is_cluster),
+                "--flows {CLUSTER} cannot be combined with files; a file of that name is ./{CLUSTER}"
+            );
+            read_files(paths)?
+        }
+    };
+    add_missing_nodes(&mut record, cluster);
+    Ok(record)
+}
+
+fn collect(source: &Source<'_>) -> anyhow::Result<Record> {
+    let query = Query {
+        namespace: source.namespace.map(Into::into),
+        ..Query::default()
+    };
+    let session = source.agents.connect(source.cluster);
+    let record = cluster_flows::collect(&session.context("cannot collect the flows")?, &query)?;
+    cluster_flows::warn_of_silent_nodes(&record);
+    cluster_flows::ensure_any_answer(&record)?;
+    Ok(record)
+}
+
+fn read_files(paths: &[PathBuf]) -> anyhow::Result<Record> {
     let mut files = BTreeSet::new();
     for path in paths {
         if !path.is_dir() {
@@ -33,9 +77,7 @@ pub fn read(paths: &[PathBuf], cluster: &Snapshot) -> anyhow::Result<Record> {
     for file in &files {
         records.extend(read_file(file)?);
     }
-    let mut record = Record::merge(records).context("the records were saved for different namespaces")?;
-    add_missing_nodes(&mut record, cluster);
-    Ok(record)
+    Record::merge(records).context("the records were saved for different namespaces")
 }
 
 /// A record that names no node claims to be the whole cluster's.

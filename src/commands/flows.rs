@@ -1,25 +1,28 @@
 //! `fairlead flows`
 
 use std::cmp::Reverse;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
-use std::{fmt, io};
+use std::{env, fmt, io};
 
-use anyhow::{Context, bail};
+use anyhow::{Context, bail, ensure};
 use comfy_table::{Table, presets};
 use fairlead_policy_flows::{Cause, Query, RECORD_LABEL, Record, Timestamp};
 use serde::Serialize;
 
 use super::agent::STATE_DIR;
+use super::agents::{self, AgentsArgs};
+use super::input::ClusterArgs;
+use super::{cluster_flows, follow};
 use crate::output::{self, Answer, OutputArgs};
-use crate::text::{count, plain};
+use crate::text::{BAD, count, paint, plain};
 
-/// List the flows that the agent on this node has recorded
+/// List the flows that the cluster's agents have recorded
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  kubectl exec -n kube-system fairlead-x7k2p -- fairlead flows --denied")]
+#[command(after_help = "Examples:\n  fairlead flows -n shop --since 1h\n  fairlead flows --denied --follow")]
 pub struct Args {
     /// Only flows from or to this namespace
-    #[arg(short, long, value_name = "NAME")]
+    #[arg(short, long, value_name = "NAME", value_parser = agents::namespace_name)]
     namespace: Option<String>,
 
     /// Only flows that policy denied, or would have
@@ -30,9 +33,19 @@ pub struct Args {
     #[arg(long, value_name = "DURATION", value_parser = humantime::parse_duration)]
     since: Option<Duration>,
 
-    /// The agent's state directory
-    #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
-    state_dir: PathBuf,
+    /// Print new flows as they occur, after those of --since
+    #[arg(long)]
+    follow: bool,
+
+    /// Read only this node's record, from its agent's state directory [default in an agent's pod]
+    #[arg(long, value_name = "DIR", conflicts_with_all = ["follow", "kubeconfig", "context", "agent_namespace", "node_timeout"])]
+    state_dir: Option<PathBuf>,
+
+    #[command(flatten)]
+    cluster: ClusterArgs,
+
+    #[command(flatten)]
+    agents: AgentsArgs,
 
     #[command(flatten)]
     output: OutputArgs,
@@ -42,34 +55,74 @@ pub struct Args {
 struct Report(Record);
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
-    if cfg!(windows) {
-        bail!("Windows agents record no flows; ask the Linux node at the other end");
-    }
-    let directory = args.state_dir.display();
-    let answer = match fairlead_agent::read_flows(&args.state_dir) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {
-            bail!("no agent with the policy role uses {directory}, and none has saved flows there")
-        }
-        answer => answer.with_context(|| format!("cannot read the flow record in {directory}"))?,
-    };
     let now = Timestamp::from(SystemTime::now());
     let query = Query {
         namespace: args.namespace.clone(),
         denied: args.denied,
         since: args.since.map(|period| now.saturating_sub(period)),
     };
-    let mut record = Record::of_node(answer, query);
+    let mut record = if let Some(state_dir) = &args.state_dir {
+        read_node(state_dir, query)?
+    } else if args.is_in_agent_pod() {
+        ensure!(
+            !args.follow,
+            "an agent's account cannot reach the other agents, so run --follow from a workstation"
+        );
+        output::warning("this is one node's record; for all, run `fairlead flows` from a workstation");
+        read_node(Path::new(STATE_DIR), query)?
+    } else {
+        let session = args.agents.connect(&args.cluster)?;
+        if args.follow {
+            follow::run(
+                &session,
+                query,
+                args.since.unwrap_or_default(),
+                args.output.is_json(),
+            )?;
+            return Ok(Answer::Yes);
+        }
+        cluster_flows::collect(&session, &query)?
+    };
     record.flows.sort_by_key(|flow| Reverse(flow.last_seen));
     warn_of_gaps(&record);
-    args.output.print(&Report(record))?;
-    Ok(Answer::Yes)
+    let silent = cluster_flows::silent_nodes(&record);
+    // The table ends with them.
+    if args.output.is_json() {
+        cluster_flows::warn_of_silent_nodes(&record);
+    }
+    let report = Report(record);
+    args.output.print(&report)?;
+    cluster_flows::ensure_any_answer(&report.0)?;
+    Ok(Answer::from(silent.is_empty()))
+}
+
+impl Args {
+    fn is_in_agent_pod(&self) -> bool {
+        let names_cluster =
+            self.cluster.is_given() || self.agents.is_given() || env::var_os("KUBECONFIG").is_some();
+        !names_cluster && env::var_os("KUBERNETES_SERVICE_HOST").is_some() && Path::new(STATE_DIR).is_dir()
+    }
+}
+
+fn read_node(state_dir: &Path, query: Query) -> anyhow::Result<Record> {
+    if cfg!(windows) {
+        bail!("Windows agents record no flows; ask the Linux node at the other end");
+    }
+    let directory = state_dir.display();
+    let answer = match fairlead_agent::read_flows(state_dir) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => {
+            bail!("no agent with the policy role uses {directory}, and none has saved flows there")
+        }
+        answer => answer.with_context(|| format!("cannot read the flow record in {directory}"))?,
+    };
+    Ok(Record::of_node(answer, query))
 }
 
 fn warn_of_gaps(record: &Record) {
-    for node in &record.nodes {
-        if let Some(reason) = &node.not_recording {
-            output::warning(format!("{} is not recording: {reason}", node.name));
-        }
+    let nodes = record.nodes.iter();
+    for line in agents::by_message(nodes.filter_map(|node| Some((&*node.name, node.not_recording.as_ref()?))))
+    {
+        output::warning(format!("not recording on {line}"));
     }
     for (namespace, loss) in &record.losses {
         let whose = if namespace.is_empty() {
@@ -84,7 +137,7 @@ fn warn_of_gaps(record: &Record) {
         ));
     }
     let mut coverage = record.recorded.iter().flat_map(|all| all.values());
-    if !record.filter.denied && !coverage.any(|each| each.ongoing) {
+    if record.recorded.is_some() && !record.filter.denied && !coverage.any(|each| each.ongoing) {
         output::warning(format!(
             "only denied flows are being recorded; for the rest, label the namespace {RECORD_LABEL}=true"
         ));
@@ -93,9 +146,28 @@ fn warn_of_gaps(record: &Record) {
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        if self.0.flows.is_empty() {
-            return writeln!(f, "This node has recorded no such flow.");
+        let nodes = &self.0.nodes;
+        let silent = nodes.iter().filter(|node| node.error.is_some()).count();
+        match &nodes[..] {
+            _ if !self.0.flows.is_empty() => self.write_table(f)?,
+            _ if silent == nodes.len() => {}
+            _ if silent > 0 => writeln!(f, "The nodes that answered have recorded no such flow.")?,
+            [_] => writeln!(f, "This node has recorded no such flow.")?,
+            _ => writeln!(f, "No node has recorded such a flow.")?,
         }
+        if silent > 0 {
+            let headline = format!(
+                "INCOMPLETE: no answer from {silent} of {}",
+                count(nodes.len(), "node")
+            );
+            writeln!(f, "\n{}", paint(BAD, headline))?;
+        }
+        (cluster_flows::silent_nodes(&self.0).iter()).try_for_each(|line| writeln!(f, "  {}", plain(line)))
+    }
+}
+
+impl Report {
+    fn write_table(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let mut table = Table::new();
         table.load_style(presets::NOTHING).set_header([
             "FROM",
@@ -121,7 +193,7 @@ impl fmt::Display for Report {
     }
 }
 
-fn describe(cause: &Cause) -> String {
+pub(super) fn describe(cause: &Cause) -> String {
     let place = cause.rule.as_deref().unwrap_or(cause.direction.name());
     format!("{} ({place})", cause.policies.join(", "))
 }

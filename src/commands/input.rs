@@ -23,7 +23,7 @@ pub struct InputArgs {
     files: Vec<PathBuf>,
 
     #[command(flatten)]
-    cluster: ClusterArgs,
+    pub cluster: ClusterArgs,
 }
 
 #[derive(clap::Args)]

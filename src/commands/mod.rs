@@ -1,9 +1,12 @@
 //! Each subcommand has a module, which parses its arguments and prints its result. The rest are shared.
 
 pub mod agent;
+mod agents;
 mod causes;
 mod caveats;
 pub mod check;
+mod cluster_flows;
+mod cluster_status;
 pub mod cni;
 pub mod compile;
 pub mod completions;
@@ -14,6 +17,7 @@ pub mod doctor;
 pub mod explain;
 mod flow_record;
 pub mod flows;
+mod follow;
 mod input;
 mod ipam;
 pub mod matrix;

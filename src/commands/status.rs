@@ -3,25 +3,41 @@
 use std::fmt;
 use std::path::PathBuf;
 
+use anyhow::ensure;
 use comfy_table::{Table, presets};
 use fairlead_model::mode::MODE_LABEL;
 use fairlead_runtime::overview::{IpamOverview, LastError, Overview, PodOverview, PodState};
 use serde::Serialize;
 
 use super::agent::STATE_DIR;
+use super::agents::AgentsArgs;
+use super::cluster_status;
+use super::input::ClusterArgs;
 use crate::output::{Answer, OutputArgs};
 use crate::text::{BAD, GOOD, paint, plain};
 
 /// As `crictl pods` shows it.
 const SHORT_ID: usize = 13;
 
-/// Show how the agent on this node is doing: each role, and each pod
+/// Show how the agent on this node is doing, or with --cluster every agent
 #[derive(clap::Args)]
-#[command(after_help = "Example:\n  kubectl exec -n kube-system fairlead-x7k2p -- fairlead status")]
+#[command(
+    after_help = "Examples:\n  fairlead status --cluster\n  kubectl exec -n kube-system fairlead-x7k2p -- fairlead status"
+)]
 pub struct Args {
     /// The agent's state directory
     #[arg(long, value_name = "DIR", default_value = STATE_DIR)]
     state_dir: PathBuf,
+
+    /// Ask every node's agent, through the API server
+    #[arg(long, conflicts_with = "state_dir")]
+    cluster: bool,
+
+    #[command(flatten)]
+    connection: ClusterArgs,
+
+    #[command(flatten)]
+    agents: AgentsArgs,
 
     #[command(flatten)]
     output: OutputArgs,
@@ -31,6 +47,13 @@ pub struct Args {
 struct Report(Overview);
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    if args.cluster {
+        return cluster_status::run(&args.agents.connect(&args.connection)?, &args.output);
+    }
+    ensure!(
+        !args.connection.is_given() && !args.agents.is_given(),
+        "these options need --cluster; without it, status shows the agent on this machine"
+    );
     let report = Report(Overview::read(&args.state_dir)?);
     args.output.print(&report)?;
     Ok(Answer::from(report.0.is_healthy()))
@@ -168,17 +191,7 @@ fn row(pod: &PodOverview) -> [String; 4] {
             items.join(", ")
         }
     };
-    let state = match pod.state {
-        PodState::InForce => "in force",
-        PodState::NotIsolated => "none needed",
-        PodState::Pending => "pending",
-        PodState::Audited => "audit only",
-        PodState::Off => "off",
-        PodState::StandingBy => "left to Azure NPM",
-        PodState::Degraded => "degraded",
-        PodState::Unenforced => "NOT IN FORCE",
-        PodState::Unknown => "UNKNOWN",
-    };
+    let state = state_name(pod.state);
     let rules = pod
         .error
         .as_ref()
@@ -189,4 +202,18 @@ fn row(pod: &PodOverview) -> [String; 4] {
         list(pod.isolated.clone()),
         rules,
     ]
+}
+
+pub(super) fn state_name(state: PodState) -> &'static str {
+    match state {
+        PodState::InForce => "in force",
+        PodState::NotIsolated => "none needed",
+        PodState::Pending => "pending",
+        PodState::Audited => "audit only",
+        PodState::Off => "off",
+        PodState::StandingBy => "left to Azure NPM",
+        PodState::Degraded => "degraded",
+        PodState::Unenforced => "NOT IN FORCE",
+        PodState::Unknown => "UNKNOWN",
+    }
 }

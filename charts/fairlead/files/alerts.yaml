@@ -15,14 +15,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: Pods on {{ $labels.node }} should be isolated, and are not.
-          description: "`fairlead status` in the agent's pod names them, with the cause."
+          description: "`fairlead status --cluster` names them, with the cause."
       - alert: FairleadRoleNotReady
         expr: fairlead_ready == 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: The {{ $labels.role }} role on {{ $labels.node }} is not ready.
-          description: "`fairlead status` in the agent's pod says what it waits for. While the policy role is not ready, pods may be open."
+          description: "`fairlead status --cluster` says what it waits for. While the policy role is not ready, pods may be open."
       - alert: FairleadPodsDegraded
         expr: fairlead_pods_degraded > 0
         for: 10m
@@ -71,14 +71,14 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: The agent on {{ $labels.node }} has an out-of-date view of the cluster.
-          description: New policies and pods do not reach its rules. `fairlead status` in the agent's pod gives the cause.
+          description: New policies and pods do not reach its rules. `fairlead status --cluster` gives the cause.
       - alert: FairleadObjectUnreadable
         expr: max without (instance, node, pod) (fairlead_source_unreadable_objects) > 0
         for: 10m
         labels: {severity: warning}
         annotations:
           summary: An object among the {{ $labels.resource }} cannot be read, and fails closed.
-          description: "`fairlead status` in an agent's pod names it."
+          description: "`fairlead status --cluster` names it."
       - alert: FairleadPolicyUnsupported
         expr: max without (instance, node, pod) (fairlead_policies_unsupported + fairlead_policy_kinds_unlisted) > 0
         for: 10m
@@ -114,7 +114,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: New pods on {{ $labels.node }} may bypass the CNI plugin.
-          description: "`fairlead status` in the agent's pod says why its conflist is missing or out of date."
+          description: "`fairlead status --cluster` says why its conflist is missing or out of date."
       - alert: FairleadCniRefusing
         expr: increase(fairlead_cni_requests_total{command="add", result="refused"}[5m]) > 0
         for: 10m
@@ -132,7 +132,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Policy denies more traffic than usual in the namespace {{ $labels.namespace }}.
-          description: "`fairlead flows --denied --since 15m` in an agent's pod lists that node's flows, with the policy responsible."
+          description: "`fairlead flows --denied --since 15m` lists the flows, with the policy responsible."
       - alert: FairleadSnatFailing
         expr: increase(fairlead_snat_failures_total{stage="active"}[2m]) > 0
         for: 5m
@@ -160,7 +160,7 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: An address on {{ $labels.node }} has two owners.
-          description: "`fairlead status` in the agent's pod lists the owners. Delete the pods that share an address."
+          description: "`fairlead status --cluster -o json` lists the owners. Delete the pods that share an address."
       - alert: FairleadIpamLeaking
         expr: fairlead_ipam_doubtful_addresses{kind="leaked"} > 0
         for: 30m
@@ -174,7 +174,7 @@ groups:
         labels: {severity: warning}
         annotations:
           summary: Pods on {{ $labels.node }} hold addresses that are no longer the node's.
-          description: Another node may be given them. `fairlead status` in the agent's pod lists the owners; delete those pods.
+          description: Another node may be given them. `fairlead status --cluster -o json` lists the owners; delete those pods.
       - alert: FairleadIpamFailing
         expr: increase(fairlead_ipam_errors_total[5m]) > 0
         for: 15m

@@ -19,6 +19,7 @@
 {{- $system := get $values .os -}}
 agent
 --roles={{ join "," $system.roles }}
+--query-address=127.0.0.1:{{ include "fairlead.queryPort" .root }}
 {{- with $values.apiServer.url }}
 --api-server={{ . }}
 {{- end }}

@@ -54,6 +54,15 @@ imagePullSecrets:
 {{- .Values.listen.address | default (ternary "0.0.0.0" "127.0.0.1" .Values.monitoring.podMonitor.enabled) -}}
 {{- end -}}
 
+{{/*
+Releases that share a node differ in listen.port, and so in this. It is no containerPort: in the host's network that is a
+hostPort too, and the scheduler would keep the agent off a node where another pod has it. Clients read the argument.
+*/}}
+{{- define "fairlead.queryPort" -}}
+{{- $listen := int .Values.listen.port -}}
+{{- .Values.queryPort | default (add $listen (gt $listen 65435 | ternary -100 100)) | int -}}
+{{- end -}}
+
 {{/* With no host, kubelet asks the node's own address. */}}
 {{- define "fairlead.probeTarget" -}}
 port: http
@@ -74,6 +83,9 @@ host: {{ quote . }}
 {{- if not .Values.uninstall.enabled -}}
 {{- if and .Values.startupTaint.key .Values.windows.enabled (not (has "policy" .Values.windows.roles)) -}}
 {{- fail "startupTaint.key needs policy in windows.roles" -}}
+{{- end -}}
+{{- if eq (include "fairlead.queryPort" . | int) (int .Values.listen.port) -}}
+{{- fail "queryPort and listen.port must differ" -}}
 {{- end -}}
 {{- $modes := list -}}
 {{- range include "fairlead.systems" . | fromJsonArray }}{{ $modes = include "fairlead.mode" (dict "root" $ "os" .) | append $modes }}{{ end -}}

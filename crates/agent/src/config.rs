@@ -15,6 +15,7 @@ pub struct Config {
     pub roles: BTreeSet<Role>,
     pub state_dir: PathBuf,
     pub listen: Option<SocketAddr>,
+    pub query_address: Option<SocketAddr>,
     pub policy: PolicyConfig,
     pub snat: SnatConfig,
     pub ipam: IpamConfig,

@@ -4,8 +4,8 @@
 
 mod config;
 mod dispatcher;
-mod flows;
 mod inputs;
+mod query;
 mod roles;
 pub mod uninstall;
 
@@ -26,8 +26,8 @@ pub use fairlead_snat::controller::SnatConfig;
 use tokio::task::JoinSet;
 
 pub use self::config::{Config, Source};
-pub use self::flows::read_flows;
 use self::inputs::Inputs;
+pub use self::query::read_flows;
 
 #[derive(Debug, thiserror::Error)]
 pub enum Error {

@@ -97,6 +97,15 @@ pub(crate) fn start(
         });
     #[cfg(not(any(windows, target_os = "linux")))]
     let cni_install = None;
+    if let Some(address) = config.query_address {
+        let record = controller.as_ref().map(Controller::flows);
+        tasks.spawn(crate::query::serve_port(
+            address,
+            config.node.clone(),
+            status.clone(),
+            record,
+        ));
+    }
     if let Some(controller) = controller {
         start_policy(config, controller, feed, cni_install, metrics, inputs, tasks);
     }
@@ -127,7 +136,10 @@ fn start_policy(
         cni_install,
     };
     #[cfg(target_os = "linux")]
-    tasks.spawn(crate::flows::serve(controller.flows(), config.state_dir.clone()));
+    tasks.spawn(crate::query::serve_socket(
+        controller.flows(),
+        config.state_dir.clone(),
+    ));
     let dataplane = controller.spawn(inputs, tasks);
     match fairlead_hns::system() {
         Some(hcn) => tasks.spawn(fairlead_hns::backend::run(hcn, dataplane)),

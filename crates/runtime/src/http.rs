@@ -60,17 +60,25 @@ pub fn probes(report: impl Fn() -> (bool, String) + Clone + Send + Sync + 'stati
         .route("/readyz", get(readiness))
 }
 
-pub async fn serve_routes(address: SocketAddr, mut bound: io::Result<TcpListener>, routes: Router) {
+pub async fn serve_routes(address: SocketAddr, bound: io::Result<TcpListener>, routes: Router) {
+    let listener = bind_with_retries(address, bound).await;
+    tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
+    http_server::serve(listener, routes, Connections::new(MAX_CONNECTIONS, IDLE_TIMEOUT)).await;
+}
+
+/// `bound` is the outcome of the first attempt.
+pub(crate) async fn bind_with_retries(
+    address: SocketAddr,
+    mut bound: io::Result<TcpListener>,
+) -> TcpListener {
     if let Err(error) = &bound {
         tracing::error!(%address, %error, "cannot listen; will retry");
     }
-    let listener = loop {
+    loop {
         match bound {
-            Ok(listener) => break listener,
+            Ok(listener) => return listener,
             Err(_) => tokio::time::sleep(BIND_RETRY).await,
         }
         bound = http_server::bind(address);
-    };
-    tracing::info!(address = %listener.local_addr().unwrap_or(address), "listening");
-    http_server::serve(listener, routes, Connections::new(MAX_CONNECTIONS, IDLE_TIMEOUT)).await;
+    }
 }

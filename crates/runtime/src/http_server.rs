@@ -34,12 +34,25 @@ pub fn bind(address: SocketAddr) -> io::Result<TcpListener> {
     socket.listen(BACKLOG)
 }
 
-pub async fn serve(listener: TcpListener, routes: Router, mut connections: Connections) {
+pub async fn serve(listener: TcpListener, routes: Router, connections: Connections) {
+    serve_only(listener, routes, connections, |_| true).await;
+}
+
+/// Closes each connection whose peer is not admitted.
+pub(crate) async fn serve_only(
+    listener: TcpListener,
+    routes: Router,
+    mut connections: Connections,
+    is_admitted: fn(SocketAddr) -> bool,
+) {
     loop {
-        let Ok((stream, _)) = listener.accept().await else {
+        let Ok((stream, peer)) = listener.accept().await else {
             tokio::time::sleep(ACCEPT_RETRY).await;
             continue;
         };
+        if !is_admitted(peer) {
+            continue;
+        }
         let routes = TowerToHyperService::new(routes.clone());
         let serve = |activity: Activity| {
             let service = service_fn(move |request: Request<Incoming>| {

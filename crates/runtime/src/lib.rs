@@ -9,6 +9,7 @@ pub mod http_server;
 pub mod lock;
 pub mod metrics;
 pub mod overview;
+pub mod query_port;
 mod role;
 pub mod shutdown;
 pub mod source_health;

@@ -1,5 +1,4 @@
-//! What `fairlead status` shows. It needs no port, so only root and those who may read the state
-//! directory see the pods' names.
+//! What `fairlead status` shows. It names pods, so it is never served on the metrics port.
 
 use std::io;
 use std::net::IpAddr;
@@ -95,6 +94,26 @@ pub struct PodOverview {
     pub error: Option<String>,
 }
 
+impl PodOverview {
+    fn problem(&self) -> Option<String> {
+        let what = match self.state {
+            PodState::InForce | PodState::NotIsolated => return None,
+            PodState::Audited | PodState::Off | PodState::StandingBy => return None,
+            PodState::Pending if self.addresses.is_empty() => return None,
+            PodState::Pending => "pending",
+            PodState::Degraded => "degraded",
+            PodState::Unenforced => "not in force",
+            PodState::Unknown => "in an unknown state",
+        };
+        let cause = self.error.as_ref().map(|error| format!(": {error}"));
+        Some(format!(
+            "the rules of {} are {what}{}",
+            self.pod,
+            cause.unwrap_or_default()
+        ))
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum PodState {
@@ -165,28 +184,43 @@ impl Overview {
 
     /// Whether every role is ready, the source is read in full, all state is saved, and no pod lacks its rules.
     pub fn is_healthy(&self) -> bool {
-        let is_as_planned = |pod: &PodOverview| match pod.state {
-            PodState::InForce | PodState::NotIsolated => true,
-            PodState::Audited | PodState::Off | PodState::StandingBy => true,
-            PodState::Pending => pod.addresses.is_empty(),
-            PodState::Degraded | PodState::Unenforced | PodState::Unknown => false,
-        };
-        self.ready
-            && self.source_errors.is_empty()
-            && !self.source_is_stale()
-            && self.unsupported_policies.is_empty()
-            && self.unlisted_policy_kinds.is_empty()
-            && self.state_errors.is_empty()
-            && self
-                .policy
-                .as_ref()
-                .is_none_or(|policy| policy.cluster_policy_errors.is_empty())
-            && self.ipam.as_ref().is_none_or(|ipam| ipam.contested == 0)
-            && self
-                .policy
+        self.problems().is_empty()
+    }
+
+    /// Returns each reason why the agent is not healthy.
+    pub fn problems(&self) -> Vec<String> {
+        let roles = self.roles.iter();
+        let mut problems = Vec::from_iter(
+            roles.filter_map(|role| Some(format!("{}: {}", role.role, role.problem.as_ref()?))),
+        );
+        if !self.ready && problems.is_empty() {
+            problems.push("not ready".into());
+        }
+        problems.extend(
+            self.source_errors
                 .iter()
-                .flat_map(|policy| &policy.pods)
-                .all(is_as_planned)
+                .map(|error| format!("cannot read {error}")),
+        );
+        if self.source_is_stale() {
+            problems.push(format!(
+                "the view of the cluster is over {MAX_SOURCE_AGE_SECONDS} s old"
+            ));
+        }
+        problems.extend(self.state_errors.iter().cloned());
+        if self.ipam.as_ref().is_some_and(|ipam| ipam.contested > 0) {
+            problems.push("an IP address has two owners".into());
+        }
+        if let Some(policy) = &self.policy {
+            problems.extend(policy.pods.iter().filter_map(PodOverview::problem));
+            problems.extend(policy.cluster_policy_errors.iter().cloned());
+        }
+        problems.extend(
+            self.unsupported_policies
+                .iter()
+                .map(|policy| format!("not enforced: {policy}")),
+        );
+        problems.extend(self.unlisted_policy_kinds.iter().cloned());
+        problems
     }
 
     /// Reads the status file, even if the agent that wrote it has exited.

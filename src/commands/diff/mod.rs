@@ -15,9 +15,11 @@ use fairlead_policy_analysis::{Diff, DiffSide, Enforcement};
 use serde::Serialize;
 
 use self::page::Section;
+use super::agents::AgentsArgs;
 use super::causes::Locator;
 use super::caveats::Caveats;
 use super::connections_json::{self, GroupJson, PairsJson};
+use super::flow_record;
 use super::input::{self, ClusterArgs, Sources};
 use super::unsupported::{self, PolicyJson, Unsupported};
 use crate::output::{self, Answer};
@@ -72,9 +74,12 @@ pub struct Args {
     #[arg(long, value_name = "NAME", value_delimiter = ',', requires = "prune")]
     keep: Vec<String>,
 
-    /// List the recorded flows that the change would break, from a file or directory as `suggest` takes it; may repeat
+    /// List the recorded flows that the change would break, from "cluster", or a file or directory as `suggest` takes it; may repeat
     #[arg(long, value_name = "PATH", required_if_eq("fail_on", "broken"))]
     flows: Vec<PathBuf>,
+
+    #[command(flatten)]
+    agents: AgentsArgs,
 
     /// Which differences give exit code 1
     #[arg(long, value_enum, default_value = "any", value_name = "CHANGE")]
@@ -138,7 +143,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         !(reads_stdin(&args.old) && reads_stdin(&args.new)),
         "only one side can be standard input"
     );
-    if args.cluster.is_given() && !args.old.cluster && !args.new.cluster {
+    let asks_agents = args.flows.contains(&flow_record::CLUSTER.into());
+    if args.cluster.is_given() && !args.old.cluster && !args.new.cluster && !asks_agents {
         output::warning("--kubeconfig and --context have no effect, since neither side is the cluster");
     }
     ensure!(
@@ -162,7 +168,13 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     })?;
 
     let sides = [(&old, &old_side.view), (&new, &new_side.view)];
-    let replay = || replay::Report::new(&args.flows, sides, &diff.closed, namespace);
+    let source = flow_record::Source {
+        paths: &args.flows,
+        cluster: &args.cluster,
+        agents: &args.agents,
+        namespace: None,
+    };
+    let replay = || replay::Report::new(&source, sides, &diff.closed, namespace);
     let replay = (!args.flows.is_empty()).then(replay).transpose()?;
     let fails_on_broken = matches!(args.fail_on, FailOn::Any | FailOn::Closed | FailOn::Broken);
 

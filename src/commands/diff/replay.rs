@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Write};
-use std::path::PathBuf;
 
 use fairlead_manifests::{Location, Snapshot};
 use fairlead_policy_analysis::traffic::{BrokenFlow, Denial, Replay, Resolver, unrecorded_namespaces};
@@ -77,12 +76,12 @@ struct Cause {
 
 impl Report {
     pub fn new(
-        paths: &[PathBuf],
+        source: &flow_record::Source<'_>,
         [old, new]: [(&Snapshot, &ClusterView<'_>); 2],
         closed: &Difference<'_>,
         namespace: Option<&str>,
     ) -> anyhow::Result<Self> {
-        let record = flow_record::read(paths, old.0)?;
+        let record = flow_record::read(source, old.0)?;
         let query = Query {
             namespace: namespace.map(Into::into),
             ..Query::default()

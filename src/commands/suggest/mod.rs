@@ -16,6 +16,7 @@ use fairlead_policy_flows::{Flow, RECORD_LABEL, Record};
 use serde::Serialize;
 use serde_json::Value;
 
+use super::agents::AgentsArgs;
 use super::caveats::Caveats;
 use super::flow_record::{self, Span};
 use super::input::{self, InputArgs};
@@ -28,7 +29,7 @@ const DAY: u64 = 24 * 60 * 60;
 /// Print the NetworkPolicies that admit a namespace's recorded flows, and a default deny
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  kubectl label namespace shop fairlead/record=true\n  fairlead suggest -n shop --flows flows/ > policies.yaml"
+    after_help = "Examples:\n  kubectl label namespace shop fairlead/record=true\n  fairlead suggest -n shop > policies.yaml"
 )]
 pub struct Args {
     /// The namespace to write policies for
@@ -38,9 +39,12 @@ pub struct Args {
     #[command(flatten)]
     input: InputArgs,
 
-    /// The output of `fairlead flows -o json` on each node: a file, a directory or - for standard input; may repeat
-    #[arg(long, value_name = "PATH", required = true)]
+    /// "cluster" to ask the agents, or the output of `fairlead flows -o json`: a file, a directory or - for standard input; may repeat
+    #[arg(long, value_name = "PATH", default_value = flow_record::CLUSTER)]
     flows: Vec<PathBuf>,
+
+    #[command(flatten)]
+    agents: AgentsArgs,
 
     /// Allow outside peers by the name that was looked up, in a ClusterNetworkPolicy of the Admin tier
     #[arg(long)]
@@ -101,7 +105,13 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         "{namespace:?} is not the name of a namespace"
     );
     let snapshot = input::finish(args.input.read(Purpose::Analysis, Some(namespace))?.reader)?;
-    let record = flow_record::read(&args.flows, &snapshot)?;
+    let source = flow_record::Source {
+        paths: &args.flows,
+        cluster: &args.input.cluster,
+        agents: &args.agents,
+        namespace: Some(namespace),
+    };
+    let record = flow_record::read(&source, &snapshot)?;
     let view = input::cluster_view(&snapshot, Ports::NONE);
     let resolver = Resolver::new(&view, &snapshot.nodes, &record.flows);
     let request = Request {

@@ -146,6 +146,26 @@ fn the_settings_of_domain_names_reach_linux_agents() {
 }
 
 #[test]
+fn the_query_port_follows_the_metrics_port_and_never_keeps_an_agent_off_a_node() {
+    let helm = require!(Helm::offline());
+    for (values, port) in [
+        (json!({"queryPort": null}), 9590),
+        (json!({"listen": {"address": "0.0.0.0", "port": 9590}}), 9690),
+        (json!({"listen": {"port": 65535}}), 65435),
+        (json!({"queryPort": 7000}), 7000),
+    ] {
+        let chart = helm.render("", &values);
+        for os in ["linux", "windows"] {
+            let flag = format!("--query-address=127.0.0.1:{port}");
+            assert!(chart.args(os).contains(&flag.as_str()), "{values}");
+            // The scheduler takes each declared port for a hostPort.
+            assert_eq!(items(&chart.container(os)["ports"]).len(), 1);
+        }
+    }
+    helm.assert_refuses(&json!({"queryPort": 9490}), "queryPort");
+}
+
+#[test]
 fn probes_follow_the_address_that_the_agent_listens_on() {
     let helm = require!(Helm::offline());
     for (values, listen, host) in [

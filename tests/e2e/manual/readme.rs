@@ -44,6 +44,7 @@ impl Example {
     fn needs(&self) -> Option<Needs> {
         match self.line.split(' ').next().unwrap() {
             "fairlead" if self.shown.is_some() => Some(Needs::Files),
+            "fairlead" if self.line.contains(" --cluster") => Some(Needs::Node),
             "fairlead" => Some(Needs::ApiServer),
             "helm" | "kubectl" => Some(Needs::Node),
             _ => None,
@@ -194,7 +195,10 @@ fn the_steps_for_a_cluster_end_in_a_ready_agent() {
         .iter()
         .map(|example| example.run(node.netns(), &node.api().kubeconfig(), None));
     let printed: String = printed.collect();
-    assert!(printed.contains("successfully rolled out"), "{printed}");
+    assert!(
+        printed.contains("successfully rolled out") && printed.contains("1 of 1 node healthy"),
+        "{printed}"
+    );
 }
 
 /// The name under which the README's steps push the Linux image.

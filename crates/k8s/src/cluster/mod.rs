@@ -1,6 +1,7 @@
 //! The Kubernetes API server as a source.
 
 mod access;
+mod agents;
 mod client;
 mod cluster_policies;
 mod discovery;
@@ -9,6 +10,7 @@ mod ipam;
 mod list;
 mod object;
 mod policy_inputs;
+mod port_forward;
 mod proxy;
 mod release;
 mod requests;
@@ -31,12 +33,14 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{SetOnce, mpsc};
 
 pub use self::access::Permission;
+pub use self::agents::{Agents, Target};
 pub use self::client::Connection;
 pub use self::cluster_policies::{ClusterPolicyObjects, LastKnown};
 pub use self::discovery::{Channel, Definition, DiscoveryError};
 pub use self::events::{Subject, Warning};
 use self::object::Object;
 pub use self::policy_inputs::{Demand, PolicySubscription};
+pub use self::port_forward::{AgentClient, AgentError, QueryPort, Reply};
 pub use self::release::{Release, Rollout};
 pub use self::taint::{Removal, TaintKey, TaintWatch};
 use crate::{Report, with_causes};

@@ -8,8 +8,8 @@ use std::time::Duration;
 
 use http_body_util::BodyExt;
 use hyper::body::{Body, Bytes};
-use hyper::header::{HeaderValue, USER_AGENT};
-use hyper::{Response, Uri, Version};
+use hyper::header::{HeaderValue, UPGRADE, USER_AGENT};
+use hyper::{Request, Response, Uri, Version};
 use hyper_rustls::{FixedServerNameResolver, HttpsConnectorBuilder, MaybeHttpsStream};
 use hyper_util::client::legacy::connect::HttpConnector;
 use hyper_util::client::legacy::connect::proxy::{SocksV5, Tunnel};
@@ -20,7 +20,7 @@ use kube::client::ConfigExt;
 use tokio::net::TcpStream;
 use tower::timeout::Timeout;
 use tower::util::BoxCloneSyncService;
-use tower::{BoxError, ServiceBuilder, ServiceExt};
+use tower::{BoxError, ServiceBuilder, ServiceExt, service_fn};
 use tower_http::decompression::DecompressionLayer;
 use tower_http::timeout::TimeoutBody;
 
@@ -45,23 +45,36 @@ pub(super) fn client(mut config: Config, proxy: Option<Intercept>) -> Result<kub
         .headers
         .push((USER_AGENT, HeaderValue::try_from(user_agent)?));
 
-    let mut tls = HttpsConnectorBuilder::new()
-        .with_tls_config(config.rustls_client_config()?)
-        .https_or_http();
-    if let Some(name) = config.tls_server_name.clone() {
-        tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
-    }
-    let tls = tls
-        .enable_all_versions()
-        .wrap_connector(connector(&config, proxy)?);
-    let http = hyper_util::client::legacy::Client::builder(TokioExecutor::new())
-        .timer(TokioTimer::new())
-        .pool_timer(TokioTimer::new())
-        .pool_idle_timeout(POOL_IDLE_TIMEOUT)
-        .http2_keep_alive_interval(PING_INTERVAL)
-        .http2_keep_alive_timeout(PING_TIMEOUT)
-        .http2_keep_alive_while_idle(true)
-        .build(BoxCloneSyncService::new(Timeout::new(tls, CONNECT_TIMEOUT)));
+    let tls_config = config.rustls_client_config()?;
+    let tcp = connector(&config, proxy)?;
+    let build = |allows_http2: bool| -> Result<_, BoxError> {
+        let mut tls = HttpsConnectorBuilder::new()
+            .with_tls_config(tls_config.clone())
+            .https_or_http();
+        if let Some(name) = config.tls_server_name.clone() {
+            tls = tls.with_server_name_resolver(FixedServerNameResolver::new(name.try_into()?));
+        }
+        let tls = if allows_http2 {
+            tls.enable_all_versions().wrap_connector(tcp.clone())
+        } else {
+            tls.enable_http1().wrap_connector(tcp.clone())
+        };
+        Ok(hyper_util::client::legacy::Client::builder(TokioExecutor::new())
+            .timer(TokioTimer::new())
+            .pool_timer(TokioTimer::new())
+            .pool_idle_timeout(POOL_IDLE_TIMEOUT)
+            .http2_keep_alive_interval(PING_INTERVAL)
+            .http2_keep_alive_timeout(PING_TIMEOUT)
+            .http2_keep_alive_while_idle(true)
+            .build(BoxCloneSyncService::new(Timeout::new(tls, CONNECT_TIMEOUT))))
+    };
+    let usual = build(true)?;
+    // Port forwarding upgrades to a WebSocket, which the API server offers only over HTTP/1.1.
+    let for_upgrades = build(false)?;
+    let http = service_fn(move |request: Request<kube::client::Body>| {
+        let is_upgrade = request.headers().contains_key(UPGRADE);
+        if is_upgrade { &for_upgrades } else { &usual }.request(request)
+    });
 
     let service = ServiceBuilder::new()
         .map_response(|response: Response<_>| {

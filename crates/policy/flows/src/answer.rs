@@ -6,6 +6,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Flow, Timestamp, Verdict};
 
+/// On the agent's query port, a GET of [`Query::to_path`] gives an [`Answer`].
+pub const FLOWS_ROUTE: &str = "/v1/flows";
+pub const NOT_ON_WINDOWS: &str =
+    "Windows nodes record nothing, so their flows show only as the Linux end saw them";
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0:?} has an invalid value")]
+pub struct InvalidQuery(String);
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Query {
     /// Keeps the flows with an end in this namespace.
@@ -26,6 +35,32 @@ impl Query {
         self.namespace.as_deref().is_none_or(has_end_in)
             && (!self.denied || flow.verdict != Verdict::Allowed)
             && self.since.is_none_or(|since| flow.last_seen >= since)
+    }
+
+    /// The namespace must be a valid name, which needs no escaping.
+    pub fn to_path(&self) -> String {
+        let namespace = self.namespace.iter().map(|name| format!("&namespace={name}"));
+        let since = self.since.iter().map(|since| format!("&since={}", since.0));
+        format!(
+            "{FLOWS_ROUTE}?denied={}{}",
+            self.denied,
+            String::from_iter(namespace.chain(since))
+        )
+    }
+
+    /// Reads the part of a path behind the `?`. Unknown parameters are a later version's, and are ignored.
+    pub fn parse(parameters: &str) -> Result<Self, InvalidQuery> {
+        let mut query = Self::default();
+        for (key, value) in parameters.split('&').filter_map(|pair| pair.split_once('=')) {
+            let invalid = || InvalidQuery(key.into());
+            match key {
+                "namespace" => query.namespace = Some(value.into()),
+                "denied" => query.denied = value.parse().map_err(|_| invalid())?,
+                "since" => query.since = Some(Timestamp(value.parse().map_err(|_| invalid())?)),
+                _ => {}
+            }
+        }
+        Ok(query)
     }
 }
 

@@ -2,14 +2,17 @@
 
 mod answer;
 mod flow;
+mod follow;
 mod merge;
 mod node_record;
 mod record;
 mod time;
 mod workload;
 
-pub use answer::{Answer, Coverage, Loss, Period, Query};
+pub use answer::{Answer, Coverage, FLOWS_ROUTE, InvalidQuery, Loss, NOT_ON_WINDOWS, Period, Query};
 pub use flow::{Cause, End, Flow, FlowPort, SeenAt, Verdict};
+pub use follow::Follower;
+pub use merge::FlowMerger;
 pub use node_record::{MAX_FLOWS, NAMING_PERIOD, NodeRecord};
 pub use record::{Filter, NodeState, Record};
 pub use time::Timestamp;

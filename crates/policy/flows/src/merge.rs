@@ -1,8 +1,9 @@
 //! Merges the records of several nodes. A flow between two nodes is in both, each with the verdict of its own end.
 
+use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
 
-use crate::{Coverage, End, Flow, Loss, Period, Record, SeenAt, Verdict};
+use crate::{Cause, Coverage, End, Flow, FlowPort, Loss, Period, Record, SeenAt, Timestamp, Verdict};
 
 /// The clocks of two nodes may differ by this many seconds.
 const CLOCK_SKEW: u64 = 5;
@@ -29,7 +30,9 @@ impl Record {
             }
             all.add(record);
         }
-        all.flows = merge_flows(all.flows);
+        let mut flows = FlowMerger::default();
+        flows.extend(all.flows);
+        all.flows = flows.finish();
         Some(all)
     }
 
@@ -73,54 +76,136 @@ fn unite(all: &mut Coverage, other: Coverage) {
     });
 }
 
-/// Leaves at most two flows between the same ends and port: one that passed, and one that was denied.
-fn merge_flows(flows: Vec<Flow>) -> Vec<Flow> {
-    let mut by_ends = BTreeMap::<_, Vec<_>>::new();
-    for flow in flows {
-        let key = (
-            unlabelled(&flow.from),
-            unlabelled(&flow.to),
-            flow.port,
-            flow.exempt,
-        );
-        by_ends.entry(key).or_default().push(flow);
-    }
-    let mut merged = Vec::new();
-    for rows in by_ends.into_values() {
-        let (denied, mut passed): (Vec<_>, Vec<_>) =
-            rows.into_iter().partition(|row| row.verdict == Verdict::Denied);
-        if passed.iter().all(|row| row.seen_at == SeenAt::Source) {
-            passed.retain(|sent| !denied.iter().any(|denial| is_denied_on_arrival(sent, denial)));
+/// Merges flows as they arrive. It keeps each pair of ends once, since they would take most of the memory.
+#[derive(Default)]
+pub struct FlowMerger(BTreeMap<Key, Group>);
+
+/// The ends without their labels, the port, and whether the flow is exempt.
+type Key = ([End; 2], FlowPort, bool);
+type Labels = BTreeMap<String, String>;
+
+#[derive(Default)]
+struct Group {
+    passed: Rows,
+    denied: Rows,
+}
+
+#[derive(Default)]
+struct Rows {
+    /// The labels that each end had in all the rows.
+    labels: [Labels; 2],
+    rows: Vec<Row>,
+}
+
+struct Row {
+    verdict: Verdict,
+    count: u64,
+    first_seen: Timestamp,
+    last_seen: Timestamp,
+    seen_at: SeenAt,
+    denied_by: Option<Box<Cause>>,
+}
+
+impl FlowMerger {
+    pub fn extend(&mut self, flows: Vec<Flow>) {
+        for flow in flows {
+            let mut ends = [flow.from, flow.to];
+            let labels = ends
+                .each_mut()
+                .map(|end| labels_of(end).map(std::mem::take).unwrap_or_default());
+            let group = self.0.entry((ends, flow.port, flow.exempt)).or_default();
+            let rows = match flow.verdict {
+                Verdict::Denied => &mut group.denied,
+                Verdict::Allowed | Verdict::WouldDeny => &mut group.passed,
+            };
+            let row = Row {
+                verdict: flow.verdict,
+                count: flow.count,
+                first_seen: flow.first_seen,
+                last_seen: flow.last_seen,
+                seen_at: flow.seen_at,
+                denied_by: flow.denied_by.map(Box::new),
+            };
+            rows.add(row, labels);
         }
-        let count_at = |end| {
-            let rows = passed.iter().filter(|row| row.seen_at == end);
-            rows.fold(0, |sum: u64, row| sum.saturating_add(row.count))
-        };
-        let seen_twice = count_at(SeenAt::Source).min(count_at(SeenAt::Destination));
-        merged.extend(passed.into_iter().reduce(combine).map(|flow| Flow {
-            count: flow.count - seen_twice,
-            ..flow
-        }));
-        merged.extend(denied.into_iter().reduce(combine));
     }
-    merged
+
+    /// Leaves at most two flows between the same ends and port: one that passed, and one that was denied.
+    pub fn finish(self) -> Vec<Flow> {
+        let mut merged = Vec::new();
+        for (key, Group { mut passed, denied }) in self.0 {
+            let [from, to] = key.0.each_ref().map(End::namespace);
+            if passed.rows.iter().all(|row| row.seen_at == SeenAt::Source) {
+                let is_denied = |sent: &Row| {
+                    (denied.rows.iter()).any(|denial| is_denied_on_arrival(sent, denial, from == to))
+                };
+                passed.rows.retain(|sent| !is_denied(sent));
+            }
+            let count_at = |end| {
+                let rows = passed.rows.iter().filter(|row| row.seen_at == end);
+                rows.fold(0, |sum: u64, row| sum.saturating_add(row.count))
+            };
+            let seen_twice = count_at(SeenAt::Source).min(count_at(SeenAt::Destination));
+            merged.extend(passed.into_flow(&key).map(|flow| Flow {
+                count: flow.count - seen_twice,
+                ..flow
+            }));
+            merged.extend(denied.into_flow(&key));
+        }
+        merged
+    }
+}
+
+impl Rows {
+    fn add(&mut self, row: Row, labels: [Labels; 2]) {
+        if self.rows.is_empty() {
+            self.labels = labels;
+        } else if self.labels != labels {
+            for (common, others) in self.labels.iter_mut().zip(labels) {
+                common.retain(|key, value| others.get(key) == Some(value));
+            }
+        }
+        self.rows.push(row);
+    }
+
+    fn into_flow(mut self, (ends, port, exempt): &Key) -> Option<Flow> {
+        // The latest cause is the one that holds now, whichever node answered first.
+        self.rows.sort_by(|one, other| {
+            (Reverse(one.last_seen), &one.denied_by).cmp(&(Reverse(other.last_seen), &other.denied_by))
+        });
+        let row = self.rows.into_iter().reduce(combine)?;
+        let mut ends = ends.clone();
+        for (end, common) in ends.iter_mut().zip(self.labels) {
+            if let Some(labels) = labels_of(end) {
+                *labels = common;
+            }
+        }
+        let [from, to] = ends;
+        Some(Flow {
+            from,
+            to,
+            port: *port,
+            verdict: row.verdict,
+            count: row.count,
+            first_seen: row.first_seen,
+            last_seen: row.last_seen,
+            seen_at: row.seen_at,
+            denied_by: row.denied_by.map(|cause| *cause),
+            exempt: *exempt,
+        })
+    }
 }
 
 /// Within a recorded namespace, the destination would have a row for any connection that it let in. Another
 /// namespace may record only denials, so there the times have to show that nothing passed.
-fn is_denied_on_arrival(sent: &Flow, denial: &Flow) -> bool {
+fn is_denied_on_arrival(sent: &Row, denial: &Row, is_within_namespace: bool) -> bool {
     let is_meanwhile = denial.first_seen.since(sent.first_seen).as_secs() <= CLOCK_SKEW
         && sent.last_seen.since(denial.last_seen).as_secs() <= CLOCK_SKEW;
-    denial.seen_at == SeenAt::Destination && (sent.from.namespace() == sent.to.namespace() || is_meanwhile)
+    denial.seen_at == SeenAt::Destination && (is_within_namespace || is_meanwhile)
 }
 
-fn combine(mut all: Flow, row: Flow) -> Flow {
-    for (end, other) in [(&mut all.from, &row.from), (&mut all.to, &row.to)] {
-        if let (End::Workload { labels, .. }, End::Workload { labels: others, .. }) = (end, other) {
-            labels.retain(|key, value| others.get(key) == Some(value));
-        }
-    }
-    Flow {
+fn combine(all: Row, row: Row) -> Row {
+    Row {
         verdict: all.verdict.max(row.verdict),
         count: all.count.saturating_add(row.count),
         first_seen: all.first_seen.min(row.first_seen),
@@ -131,13 +216,19 @@ fn combine(mut all: Flow, row: Flow) -> Flow {
             SeenAt::Both
         },
         denied_by: all.denied_by.or(row.denied_by),
-        ..all
     }
 }
 
-fn unlabelled(end: &End) -> End {
+fn labels_of(end: &mut End) -> Option<&mut Labels> {
+    match end {
+        End::Workload { labels, .. } => Some(labels),
+        End::Node { .. } | End::Address { .. } => None,
+    }
+}
+
+pub(crate) fn unlabelled(end: &End) -> End {
     let mut end = end.clone();
-    if let End::Workload { labels, .. } = &mut end {
+    if let Some(labels) = labels_of(&mut end) {
         labels.clear();
     }
     end

@@ -35,11 +35,7 @@ impl Record {
             flows: answer.flows,
             losses: answer.losses,
             recorded: Some(answer.recorded),
-            filter: Filter {
-                namespace: query.namespace,
-                denied: query.denied,
-                since: query.since,
-            },
+            filter: Filter::from(&query),
             nodes: vec![NodeState {
                 name: answer.node,
                 os: answer.os,
@@ -57,6 +53,16 @@ pub struct Filter {
     pub namespace: Option<String>,
     pub denied: bool,
     pub since: Option<Timestamp>,
+}
+
+impl From<&Query> for Filter {
+    fn from(query: &Query) -> Self {
+        Self {
+            namespace: query.namespace.clone(),
+            denied: query.denied,
+            since: query.since,
+        }
+    }
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

@@ -10,7 +10,7 @@ use fairlead_testkit::kubelet::{NODE_IP, RealNode, RunningPod, is_ready, pod};
 use fairlead_testkit::{Netns, TIMEOUT, repo_root, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
-use super::{CHART, FAIRLEAD, Fixture, VERSION, items};
+use super::{CHART, FAIRLEAD, Fixture, VERSION, items, workstation};
 
 const OUTSIDE: &str = "198.51.100.53";
 const API_SERVICE: &str = "198.19.0.80";
@@ -49,6 +49,8 @@ fn what_suggest_prints_keeps_the_application_working_and_denies_the_rest() {
             .count()
             == 2
     });
+    workstation::both_nodes_are_healthy(&fixture);
+    workstation::a_user_without_the_right_is_told_which(&fixture);
     let shop = Shop::start(&fixture, &worker, require!(Netns::new("outside")));
 
     let pool = shop.db.enter(|| TcpListener::bind(("0.0.0.0", POOLED))).unwrap();
@@ -80,6 +82,9 @@ fn what_suggest_prints_keeps_the_application_working_and_denies_the_rest() {
         shop.new_calls() == [true; 3]
     });
     assert!(!policies.contains("198.18.") && !policies.contains("198.19."));
+    workstation::both_ends_are_merged(&fixture);
+    follow_guide(&fixture, "fairlead flows -n shop");
+    let follower = workstation::follow_denials(&fixture);
     follow_guide(&fixture, "kubectl apply");
 
     wait_until("new calls to be denied", TIMEOUT, || {
@@ -93,6 +98,12 @@ fn what_suggest_prints_keeps_the_application_working_and_denies_the_rest() {
     });
     run_job(&fixture, "second");
     assert_eq!(shop.new_calls(), [false; 3]);
+
+    let deny_on_n2 = |port: u16| {
+        let socket = shop.outside.enter(|| UdpSocket::bind("0.0.0.0:0")).unwrap();
+        socket.send_to(b"?", (shop.db.address, port)).unwrap();
+    };
+    workstation::denials_are_followed_across_a_restart(&fixture, &follower, deny_on_n2);
 }
 
 impl Shop {
@@ -272,13 +283,10 @@ fn follow_guide(fixture: &Fixture, words: &str) -> String {
     String::from_utf8_lossy(&output.stderr).into()
 }
 
-/// Saves each node's record, and returns the ports in them.
 fn recorded_ports(fixture: &Fixture) -> Vec<Value> {
-    follow_guide(fixture, "fairlead flows -o json");
-    let mut ports = Vec::new();
-    for file in fs::read_dir(fixture.node.netns().dir().join("flows")).unwrap() {
-        let record: Value = serde_json::from_slice(&fs::read(file.unwrap().path()).unwrap()).unwrap();
-        ports.extend(items(&record["flows"]).iter().map(|flow| flow["port"].clone()));
-    }
-    ports
+    let (_, record) = workstation::json(fixture, "flows -n shop");
+    items(&record["flows"])
+        .iter()
+        .map(|flow| flow["port"].clone())
+        .collect()
 }

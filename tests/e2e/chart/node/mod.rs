@@ -7,6 +7,7 @@ mod fail_closed;
 mod removal;
 mod upgrade;
 mod workloads;
+mod workstation;
 
 use std::fs;
 use std::path::{Path, PathBuf};
