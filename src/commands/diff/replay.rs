@@ -6,7 +6,7 @@ use std::fmt::{self, Write};
 use fairlead_manifests::{Location, Snapshot};
 use fairlead_policy_analysis::traffic::{BrokenFlow, Denial, Replay, Resolver, unrecorded_namespaces};
 use fairlead_policy_analysis::{ClusterView, Difference, text::some_of};
-use fairlead_policy_flows::{Flow, Query};
+use fairlead_policy_flows::Flow;
 use serde::Serialize;
 
 use crate::commands::connections;
@@ -52,10 +52,14 @@ pub struct Report {
 }
 
 #[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
 struct Denied {
     #[serde(flatten)]
     flow: Flow,
     causes: Vec<Cause>,
+    /// Where a changed Service leads the flow now.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    moved_to: Vec<String>,
 }
 
 #[derive(Serialize)]
@@ -82,16 +86,11 @@ impl Report {
         namespace: Option<&str>,
     ) -> anyhow::Result<Self> {
         let record = flow_record::read(source, old.0)?;
-        let query = Query {
-            namespace: namespace.map(Into::into),
-            ..Query::default()
-        };
         let flows = &record.flows;
-        let replay = Replay::new(
-            &Resolver::new(old.1, &old.0.nodes, flows),
-            &Resolver::new(new.1, &new.0.nodes, flows),
-            flows.iter().filter(|flow| query.matches(flow)),
-        );
+        let before = Resolver::new(old.1, &old.0.nodes, flows);
+        let after = Resolver::new(new.1, &new.0.nodes, flows);
+        let is_asked_for = |flow: &&Flow| namespace.is_none_or(|name| before.touches(flow, name));
+        let replay = Replay::new(&before, &after, flows.iter().filter(is_asked_for));
         let mut gaps = Vec::from_iter(
             flow_record::gaps(&record, namespace)
                 .into_iter()
@@ -108,9 +107,16 @@ impl Report {
                 "the change closes connections in {names}, where allowed flows are not in the record"
             ));
         }
-        let denied = |BrokenFlow { flow, denials }: BrokenFlow<'_>| Denied {
+        let denied = |BrokenFlow {
+                          flow,
+                          denials,
+                          moved_to,
+                      }: BrokenFlow<'_>| Denied {
             flow: flow.clone(),
             causes: denials.iter().map(|denial| Cause::new(denial, new.0)).collect(),
+            moved_to: (moved_to.iter())
+                .map(|(host, port)| format!("{host} on {port}"))
+                .collect(),
         };
         let unchecked = |(flow, reason): (&Flow, String)| Unchecked {
             flow: flow.clone(),
@@ -124,7 +130,7 @@ impl Report {
             already_denied: replay.already_denied.into_iter().map(denied).collect(),
             unchecked: replay.unchecked.into_iter().map(unchecked).collect(),
             gaps,
-            may_hide_breakage: !complete && !closed.is_empty(),
+            may_hide_breakage: !complete && (!closed.is_empty() || replay.enforces_more),
             coverage: Span::of(&record, namespace),
         })
     }
@@ -188,12 +194,12 @@ impl Report {
             }
         };
         let mut by_cause = BTreeMap::<_, Vec<_>>::new();
-        for Denied { flow, causes } in &self.broken {
-            for cause in causes {
+        for denied in &self.broken {
+            for cause in &denied.causes {
                 by_cause
                     .entry((cause.name(), cause.location()))
                     .or_default()
-                    .push(describe(flow));
+                    .push(describe(&denied.flow) + &denied.new_route());
             }
         }
         let broken = by_cause.into_iter().map(|((identity, location), lines)| Finding {
@@ -236,11 +242,15 @@ fn describe(flow: &Flow) -> String {
 
 impl Denied {
     fn causes(&self) -> String {
-        some_of(
-            self.causes
-                .iter()
-                .map(|cause| format!("{} ({})", cause.name(), cause.location())),
-        )
+        let causes = self.causes.iter();
+        some_of(causes.map(|cause| format!("{} ({})", cause.name(), cause.location()))) + &self.new_route()
+    }
+
+    fn new_route(&self) -> String {
+        if self.moved_to.is_empty() {
+            return String::new();
+        }
+        format!("; its Service now leads to {}", some_of(&self.moved_to))
     }
 
     fn cells(&self) -> Vec<String> {

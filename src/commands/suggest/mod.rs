@@ -1,26 +1,28 @@
 //! `fairlead suggest`
 
+mod check;
+mod warnings;
 mod yaml;
 
-use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-use anyhow::{Context, ensure};
+use anyhow::ensure;
 use fairlead_k8s::decode::selector::is_dns_label;
-use fairlead_manifests::{Purpose, Reader, Snapshot};
+use fairlead_manifests::Purpose;
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::text::some_of;
 use fairlead_policy_analysis::traffic::suggest::{Checked, Note, Request, Suggestion};
 use fairlead_policy_analysis::traffic::{Link, Resolver};
 use fairlead_policy_flows::{Flow, RECORD_LABEL, Record};
 use serde::Serialize;
 use serde_json::Value;
 
+use self::check::check;
+use self::warnings::{first_of_each_kind, on_checked, on_left_out};
 use super::agents::AgentsArgs;
 use super::caveats::Caveats;
 use super::flow_record::{self, Span};
 use super::input::{self, InputArgs};
-use super::unsupported::{Unsupported, first_lines};
+use super::unsupported::Unsupported;
 use crate::output::{self, Answer};
 use crate::text::count;
 
@@ -113,7 +115,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     let record = flow_record::read(&source, &snapshot)?;
     let view = input::cluster_view(&snapshot, Ports::NONE);
-    let resolver = Resolver::new(&view, &snapshot.nodes, &record.flows);
+    let resolver =
+        Resolver::new(&view, &snapshot.nodes, &record.flows).with_unknown_peers(&record.flows, namespace);
     let request = Request {
         namespace,
         with_denied: args.include_denied,
@@ -130,7 +133,14 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         Some(reason) => notes.push(Note::new("no-flows", reason)),
         None => {
             documents = yaml::documents(namespace, &suggestion.drafts)?;
-            checked = check(&suggestion, &documents, &snapshot, &resolver, &record.flows)?;
+            checked = check(
+                &suggestion,
+                &documents,
+                &snapshot,
+                &resolver,
+                &record.flows,
+                namespace,
+            )?;
             if let Some(span) = span.as_ref().filter(|span| span.seconds() < DAY) {
                 let message =
                     format!("the record covers only {span}, so daily and weekly traffic may be missing");
@@ -200,81 +210,6 @@ fn refusal(record: &Record, suggestion: &Suggestion<'_>, args: &Args) -> Option<
         return None;
     };
     Some(format!("no policies are suggested, since {reason}"))
-}
-
-/// Reads the YAML back as any manifest is read, so that the check covers what is printed.
-fn check(
-    suggestion: &Suggestion<'_>,
-    documents: &[String],
-    snapshot: &Snapshot,
-    now: &Resolver<'_>,
-    flows: &[Flow],
-) -> anyhow::Result<Checked> {
-    let mut reader = Reader::new(Purpose::Analysis, None);
-    reader.read_text("the suggestion", &documents.join("---\n"));
-    let own = reader.finish().context("the record gives no valid policies")?;
-    let faults = own.policies.iter().flat_map(|policy| &policy.faults);
-    let faults = some_of(faults.chain(own.cluster_policies.iter().flat_map(|policy| &policy.faults)));
-    ensure!(faults.is_empty(), "the record gives no valid policies: {faults}");
-
-    let names = own.policies.iter().map(|policy| &policy.name);
-    let names: BTreeSet<_> = names
-        .chain(own.cluster_policies.iter().map(|policy| &policy.name))
-        .collect();
-    let mut applied = snapshot.clone();
-    applied.policies.retain(|policy| !names.contains(&policy.name));
-    applied.policies.extend_from_slice(&own.policies);
-    applied
-        .cluster_policies
-        .retain(|policy| !names.contains(&policy.name));
-    applied.cluster_policies.extend_from_slice(&own.cluster_policies);
-    let alone = Snapshot {
-        policies: own.policies,
-        cluster_policies: own.cluster_policies,
-        ..snapshot.clone()
-    };
-    let views = [&alone, &applied].map(|snapshot| input::quiet_cluster_view(snapshot, Ports::NONE));
-    let [alone, applied] = views
-        .each_ref()
-        .map(|view| Resolver::new(view, &snapshot.nodes, flows));
-    Ok(suggestion.check(now, &alone, &applied)?)
-}
-
-fn on_left_out(suggestion: &Suggestion<'_>) -> impl Iterator<Item = Note> {
-    suggestion
-        .left_out
-        .iter()
-        .map(|(Flow { from, to, port, .. }, reason)| {
-            Note::new(
-                "left-out",
-                format!("{from} -> {to} on {port} is not admitted: {reason}"),
-            )
-        })
-}
-
-fn on_checked(checked: &Checked) -> impl Iterator<Item = Note> {
-    let denied = checked.still_denied.iter().map(|(link, denials)| {
-        let policies = some_of(denials.iter().map(|denial| &denial.policy));
-        Note::new("still-denied", format!("{link} is still denied, by {policies}"))
-    });
-    let wider = checked.also_allowed.iter().map(|link| {
-        let message =
-            format!("{link} was not recorded, and is allowed too, because workloads share their labels");
-        Note::new("shared-labels", message)
-    });
-    denied.chain(checked.notes.iter().cloned()).chain(wider)
-}
-
-/// Many warnings of one kind must not bury the others.
-fn first_of_each_kind(notes: &[Note]) -> Vec<String> {
-    let mut by_code = BTreeMap::<_, Vec<_>>::new();
-    for note in notes {
-        by_code.entry(note.code).or_default().push(&note.message);
-    }
-    let kinds = notes.iter().filter_map(|note| by_code.remove(note.code));
-    kinds
-        .flat_map(|messages| first_lines(messages.into_iter()))
-        .collect()
 }
 
 fn header(namespace: &str, suggestion: &Suggestion<'_>, span: Option<&Span>, warnings: &[String]) -> String {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use fairlead_model::cluster_policy::{GROUP, KIND, VERSIONS};
 use fairlead_model::labels::NAMESPACE_NAME_LABEL;
 use fairlead_policy_analysis::text::some_of;
-use fairlead_policy_analysis::traffic::suggest::{Draft, Peer, PodSelector, Rule};
+use fairlead_policy_analysis::traffic::suggest::{Draft, Peer, PodSelector, PortRange, Rule};
 use serde::Serialize;
 use serde_json::{Value, json};
 use serde_saphyr_writer::{Commented, ser_options, to_string_with_options};
@@ -49,7 +49,26 @@ struct RuleYaml<'a> {
     from: Option<Vec<PeerYaml<'a>>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     to: Option<Vec<PeerYaml<'a>>>,
-    ports: Vec<Value>,
+    ports: Vec<PortYaml>,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct PortYaml {
+    port: u16,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    end_port: Option<u16>,
+    protocol: &'static str,
+}
+
+impl From<&PortRange> for PortYaml {
+    fn from(range: &PortRange) -> Self {
+        Self {
+            port: range.first,
+            end_port: (range.last != range.first).then_some(range.last),
+            protocol: range.protocol.name(),
+        }
+    }
 }
 
 #[derive(Default, Serialize)]
@@ -103,9 +122,7 @@ pub fn documents(namespace: &str, drafts: &[Draft]) -> anyhow::Result<Vec<String
         let rule = |rule: &Rule, from, to| RuleYaml {
             from,
             to,
-            ports: (rule.ports.iter())
-                .map(|(protocol, port)| json!({"port": port, "protocol": protocol}))
-                .collect(),
+            ports: rule.ports.iter().map(PortYaml::from).collect(),
         };
         let spec = PolicySpec {
             pod_selector: selector(&draft.selector, ""),
@@ -188,9 +205,20 @@ fn policy(namespace: &str, name: &str, about: &str, spec: PolicySpec<'_>) -> any
 fn cluster_policies(namespace: &str, draft: &Draft) -> anyhow::Result<Vec<String>> {
     let mut rules = Vec::new();
     for (ports, names) in &draft.domains {
-        let protocols = ports.iter().map(|(protocol, number)| {
-            json!({protocol.name().to_lowercase(): {"destinationPort": {"number": number}}})
-        });
+        let protocols = ports.iter().map(
+            |PortRange {
+                 protocol,
+                 first,
+                 last,
+             }| {
+                let port = if first == last {
+                    json!({"number": first})
+                } else {
+                    json!({"range": {"start": first, "end": last}})
+                };
+                json!({protocol.name().to_lowercase(): {"destinationPort": port}})
+            },
+        );
         for protocols in Vec::from_iter(protocols).chunks(MAX_ITEMS) {
             let rule =
                 |names| json!({"action": "Accept", "to": [{"domainNames": names}], "protocols": protocols});
@@ -198,7 +226,7 @@ fn cluster_policies(namespace: &str, draft: &Draft) -> anyhow::Result<Vec<String
         }
     }
     let about = format!(
-        "{}, by domain name. It takes a cluster administrator to apply this.",
+        "{}, by domain name. It takes a cluster administrator, and the experimental CRD.",
         workloads(draft)
     );
     let write = |(position, egress): (usize, &[Value])| {
@@ -208,7 +236,7 @@ fn cluster_policies(namespace: &str, draft: &Draft) -> anyhow::Result<Vec<String
             format!(".{}", position + 1)
         };
         let pods = PeerYaml {
-            namespace_selector: Some(namespace_selector(namespace)),
+            namespace_selector: Some(namespace_selector(namespace, "")),
             pod_selector: Some(selector(&draft.selector, "")),
             ip_block: None,
         };
@@ -233,11 +261,19 @@ fn cluster_policies(namespace: &str, draft: &Draft) -> anyhow::Result<Vec<String
 
 fn peers<'a>(own_namespace: &str, rule: &'a Rule) -> Vec<PeerYaml<'a>> {
     let peer = |(peer, about): &'a (Peer, String)| match peer {
+        Peer::Pods { namespace, selector }
+            if namespace != own_namespace && *selector == PodSelector::default() =>
+        {
+            PeerYaml {
+                namespace_selector: Some(namespace_selector(namespace, &format!("every pod, for {about}"))),
+                ..PeerYaml::default()
+            }
+        }
         Peer::Pods {
             namespace,
             selector: pods,
         } => PeerYaml {
-            namespace_selector: (namespace != own_namespace).then(|| namespace_selector(namespace)),
+            namespace_selector: (namespace != own_namespace).then(|| namespace_selector(namespace, "")),
             pod_selector: Some(selector(pods, about)),
             ip_block: None,
         },
@@ -266,9 +302,9 @@ fn selector<'a>(selector: &'a PodSelector, about: &str) -> Selector<'a> {
     }
 }
 
-fn namespace_selector(name: &str) -> Selector<'_> {
+fn namespace_selector<'a>(name: &'a str, about: &str) -> Selector<'a> {
     Selector {
-        match_labels: BTreeMap::from([(NAMESPACE_NAME_LABEL, Commented(name, String::new()))]),
+        match_labels: BTreeMap::from([(NAMESPACE_NAME_LABEL, Commented(name, printable(about)))]),
         match_expressions: Vec::new(),
     }
 }

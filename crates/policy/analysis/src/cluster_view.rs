@@ -29,7 +29,7 @@ pub struct ClusterView<'a> {
     /// This maps an owned controller, such as a ReplicaSet, to its owner.
     controllers: BTreeMap<&'a WorkloadName, &'a WorkloadName>,
     label_keys: BTreeSet<&'a str>,
-    blocks: BTreeSet<&'a AddressSet>,
+    pub(crate) blocks: BTreeSet<&'a AddressSet>,
 }
 
 #[derive(Debug, Default)]
@@ -158,6 +158,15 @@ impl<'a> ClusterView<'a> {
 
     /// Splits pods into equivalence classes, whose members no policy can tell apart. No class is empty.
     pub(super) fn classes(&self, pods: impl IntoIterator<Item = &'a Pod>) -> Vec<Vec<&'a Pod>> {
+        self.classes_by_blocks(pods, &self.blocks)
+    }
+
+    /// `blocks` must have each of the policies' blocks that holds one of these pods.
+    pub(super) fn classes_by_blocks(
+        &self,
+        pods: impl IntoIterator<Item = &'a Pod>,
+        blocks: &BTreeSet<&AddressSet>,
+    ) -> Vec<Vec<&'a Pod>> {
         let mut positions = BTreeMap::new();
         let mut classes = Vec::<Vec<_>>::new();
         for pod in pods {
@@ -169,7 +178,7 @@ impl<'a> ClusterView<'a> {
             let within = |ip: &IpAddr| {
                 (
                     Family::of(*ip),
-                    Vec::from_iter(self.blocks.iter().map(|block| block.contains(*ip))),
+                    Vec::from_iter(blocks.iter().map(|block| block.contains(*ip))),
                 )
             };
             let addresses: Vec<_> = pod.addresses.iter().map(within).collect();
@@ -193,18 +202,9 @@ impl<'a> ClusterView<'a> {
             pod.name.namespace == service.name.namespace
                 && service.selector.as_ref().is_some_and(|s| s.matches(&pod.labels))
         };
-        let target = |pod: &Pod| match &port.target {
-            PortRef::Number(number) => Some(*number),
-            PortRef::Name(name) => pod
-                .port_numbers(&PortName {
-                    name: (**name).into(),
-                    protocol: port.protocol,
-                })
-                .next(),
-        };
         self.pods()
             .filter(is_selected)
-            .filter_map(|pod| Some((pod, target(pod)?)))
+            .filter_map(|pod| Some((pod, target_port(port, pod)?)))
             .collect()
     }
 
@@ -228,6 +228,19 @@ impl<'a> ClusterView<'a> {
                 .flat_map(|selector| selector.requirements())
                 .map(|r| &*r.key),
         );
+    }
+}
+
+/// Returns the port of a pod to which a port of a Service leads.
+pub(crate) fn target_port(port: &ServicePort, pod: &Pod) -> Option<u16> {
+    match &port.target {
+        PortRef::Number(number) => Some(*number),
+        PortRef::Name(name) => pod
+            .port_numbers(&PortName {
+                name: (**name).into(),
+                protocol: port.protocol,
+            })
+            .next(),
     }
 }
 

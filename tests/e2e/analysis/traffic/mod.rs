@@ -1,10 +1,13 @@
 //! `suggest` and `diff --flows`, on records that the tests write.
 
+mod domain_names;
 mod files;
 mod nodes;
+mod peers;
 mod random;
 mod replay;
 mod suggest;
+mod workloads;
 
 use std::fs;
 
@@ -111,6 +114,37 @@ fn pod(workload: &str, suffix: &str, labels: Value) -> Value {
     metadata["labels"]["pod-template-hash"] = format!("h{suffix}").into();
     metadata["ownerReferences"] = json!([owner]);
     json!({"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": {"containers": [{"name": "main"}]}})
+}
+
+/// A workload as a manifest has it, with no pod.
+fn manifest(kind: &str, name: &str, labels: Value) -> Value {
+    let template = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "main"}]}});
+    let (version, spec) = match kind {
+        "CronJob" => (
+            "batch/v1",
+            json!({"schedule": "@weekly", "jobTemplate": {"spec": {"template": template}}}),
+        ),
+        _ => (
+            "apps/v1",
+            json!({"selector": {"matchLabels": labels}, "template": template}),
+        ),
+    };
+    json!({"apiVersion": version, "kind": kind, "metadata": metadata(name), "spec": spec})
+}
+
+/// The node `nN` at 192.0.2.N, whose pods are in 198.18.(N-1).0/24.
+fn node(number: u8) -> Value {
+    json!({
+        "apiVersion": "v1", "kind": "Node", "metadata": {"name": format!("n{number}")},
+        "spec": {"podCIDR": format!("198.18.{}.0/24", number - 1)},
+        "status": {"addresses": [{"type": "InternalIP", "address": format!("192.0.2.{number}")}]},
+    })
+}
+
+/// A Service of `shop` for the pods with its name as their `app`.
+fn service(app: &str, port: Value) -> Value {
+    let spec = json!({"selector": {"app": app}, "ports": [port]});
+    json!({"apiVersion": "v1", "kind": "Service", "metadata": metadata(&format!("shop/{app}")), "spec": spec})
 }
 
 fn policy(name: &str, spec: Value) -> Value {

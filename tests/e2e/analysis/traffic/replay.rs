@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Files, flow, pod, policy, record, shop, with, yaml};
+use super::{Files, flow, node, pod, policy, record, service, shop, with, yaml};
 
 fn calls() -> Vec<Value> {
     vec![
@@ -167,4 +167,105 @@ fn an_incomplete_replay_is_no_pass() {
         // A change that closes nothing can break nothing.
         assert_eq!(files.run(&DIFF.replace("new.yaml", "cluster.yaml")).code, 0);
     }
+}
+
+/// Both sides have `common`, and then their own objects.
+fn sides(common: &[Value], old: &[Value], new: &[Value], flows: &[Value]) -> Files {
+    let files = change(&[common, new].concat(), &record(flows));
+    files.write("cluster.yaml", yaml(&[&shop(), common, old].concat()));
+    files
+}
+
+#[test]
+fn a_flow_follows_its_service_to_a_new_port_or_workload() {
+    let leading_to = |port: u16| service("db", json!({"port": 5432, "targetPort": port}));
+    let old = [admitting("db", 5432), leading_to(5432)];
+    let becoming = |new: &[Value]| sides(&[], &old, new, &calls());
+    let printed = becoming(&[admitting("db", 5432), leading_to(6432)]).run(DIFF);
+    assert!(
+        printed.code == 1 && printed.out.contains("now leads to shop/db on 6432/tcp"),
+        "{printed:?}"
+    );
+    assert_eq!(
+        becoming(&[admitting("db", 6432), leading_to(6432)])
+            .run(DIFF)
+            .code,
+        0
+    );
+
+    let green = [
+        pod("shop/green", "a", json!({"app": "green"})),
+        admitting("green", 1),
+        with(leading_to(5432), "/spec", "selector", json!({"app": "green"})),
+    ];
+    assert_eq!(broken(&becoming(&green)), ["5432/tcp by shop/green"]);
+}
+
+#[test]
+fn a_flow_that_passed_under_audit_breaks_when_something_enforces() {
+    let flows = [with(calls().remove(1), "", "verdict", "would-deny".into())];
+    let placed = with(
+        pod("shop/db", "a", json!({"app": "db"})),
+        "/spec",
+        "nodeName",
+        "n1".into(),
+    );
+    let common = [admitting("db", 1), placed];
+    let audited = [with(
+        node(1),
+        "/metadata",
+        "labels",
+        json!({"fairlead/mode": "audit"}),
+    )];
+    assert_eq!(sides(&common, &audited, &audited, &flows).run(DIFF).code, 0);
+    assert_eq!(
+        broken(&sides(&common, &audited, &[node(1)], &flows)),
+        ["5432/tcp by shop/db"]
+    );
+
+    let no_egress = policy(
+        "shop/api",
+        json!({"podSelector": {"matchLabels": {"app": "api"}}, "policyTypes": ["Egress"]}),
+    );
+    assert_eq!(
+        broken(&sides(&common, &[], &[no_egress], &flows)),
+        ["5432/tcp by shop/api"]
+    );
+
+    // No policy changes, and yet the flows that were lost may break.
+    let lossy = sides(&common, &audited, &[node(1)], &[]);
+    lossy.write(
+        "flows.json",
+        json!({"flows": calls()[..1], "lost": 1}).to_string(),
+    );
+    assert_eq!(lossy.run(DIFF).code, 1);
+}
+
+#[test]
+fn a_block_that_may_have_held_the_client_is_not_removed_unnoticed() {
+    let from = |cidr: &str| {
+        with(
+            admitting("db", 5432),
+            "/spec/ingress/0",
+            "from",
+            json!([{"ipBlock": {"cidr": cidr}}]),
+        )
+    };
+    let files = sides(&[], &[from("198.18.0.0/16")], &[from("192.0.2.0/24")], &calls());
+    let printed = files.run(DIFF);
+    assert!(
+        printed.code == 1 && printed.out.contains("the change edits shop/db"),
+        "{printed:?}"
+    );
+}
+
+#[test]
+fn a_namespace_has_the_flows_to_its_addresses() {
+    let client = [pod("bank/teller", "a", json!({"app": "teller"}))];
+    let flows = [calls(), vec![flow("bank/teller", "198.18.0.13", "9000/tcp")]].concat();
+    let printed = sides(&client, &[], &[admitting("db", 5432)], &flows).run(&format!("{DIFF} -n shop"));
+    assert!(
+        printed.code == 1 && printed.out.contains("breaks 1 of 4"),
+        "{printed:?}"
+    );
 }

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Files, flow, metadata, pod, policy, record, shop, with};
+use super::{Files, flow, manifest, metadata, node, pod, policy, record, shop, with};
 
 fn calls() -> Vec<Value> {
     vec![
@@ -13,7 +13,7 @@ fn calls() -> Vec<Value> {
     ]
 }
 
-fn files(objects: &[Value], flows: &[Value]) -> Files {
+pub fn files(objects: &[Value], flows: &[Value]) -> Files {
     Files::new(
         &[shop().as_slice(), objects].concat(),
         &record(&[calls().as_slice(), flows].concat()),
@@ -21,7 +21,7 @@ fn files(objects: &[Value], flows: &[Value]) -> Files {
 }
 
 #[track_caller]
-fn assert_warns(files: &Files, code: &str, words: &str) {
+pub fn assert_warns(files: &Files, code: &str, words: &str) {
     let result = files.suggest("-o json").json();
     let is_it =
         |warning: &&Value| warning["code"] == code && warning["message"].as_str().unwrap().contains(words);
@@ -127,6 +127,13 @@ fn a_denied_flow_is_admitted_only_on_request() {
     assert!(allows("", "23/tcp"));
     assert!(allows("--include-denied", "22/tcp"));
     assert_warns(&files, "left-out", "shop/web -> shop/db on 22/tcp");
+    assert_warns(&files, "was-not-allowed", "shop/web -> shop/db on 23/tcp");
+
+    let at_times = with(calls().remove(0), "", "verdict", "denied".into());
+    assert_eq!(
+        self::files(&[], &[at_times]).suggest("-o json").json()["leftOut"],
+        json!([])
+    );
 }
 
 #[test]
@@ -150,15 +157,9 @@ fn labels_keep_a_lookalike_out_or_it_is_reported() {
 
 #[test]
 fn addresses_become_what_they_stand_for() {
-    let node = |name: &str, address: &str| {
-        json!({
-            "apiVersion": "v1", "kind": "Node", "metadata": {"name": name}, "spec": {"podCIDR": "198.18.0.0/24"},
-            "status": {"addresses": [{"type": "InternalIP", "address": address}]},
-        })
-    };
     let objects = [
-        node("n1", "192.0.2.1"),
-        node("n2", "192.0.2.2"),
+        node(1),
+        node(2),
         json!({
             "apiVersion": "v1", "kind": "Service", "metadata": metadata("shop/db"),
             "spec": {"clusterIP": "198.19.0.5", "selector": {"app": "db"}, "ports": [{"port": 80, "targetPort": 8000}]},
@@ -234,12 +235,7 @@ fn existing_policies_that_matter_are_named() {
 
 #[test]
 fn the_gaps_of_a_record_are_named() {
-    let template =
-        json!({"metadata": {"labels": {"app": "report"}}, "spec": {"containers": [{"name": "main"}]}});
-    let job = json!({
-        "apiVersion": "batch/v1", "kind": "CronJob", "metadata": metadata("shop/report"),
-        "spec": {"schedule": "@weekly", "jobTemplate": {"spec": {"template": template}}},
-    });
+    let job = manifest("CronJob", "shop/report", json!({"app": "report"}));
     let files = files(&[job], &[]);
     let hour = |day| json!({"from": format!("2026-01-0{day}T00:00:00Z"), "until": format!("2026-01-0{day}T01:00:00Z")});
     let record = json!({

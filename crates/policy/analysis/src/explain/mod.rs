@@ -15,4 +15,5 @@ mod unknowns;
 pub use self::evaluator::EndVerdict;
 pub use self::outcome::{InstalledOutcome, Outcome};
 pub use self::query::{PortQuery, Query, QueryError, Route, Routes};
+pub(crate) use self::target::is_usual_cache_address;
 pub use self::target::{ResolveError, Resolver, Target};

@@ -276,7 +276,7 @@ impl<'a> Resolver<'a> {
 
 /// NodeLocal DNSCache and AKS's LocalDNS have link-local addresses, which no other host can answer for a pod.
 /// The exception is 169.254.169.0/24, where clouds put their own metadata and DNS servers.
-fn is_usual_cache_address(address: IpAddr) -> bool {
+pub(crate) fn is_usual_cache_address(address: IpAddr) -> bool {
     matches!(address, IpAddr::V4(v4) if v4.is_link_local() && v4.octets()[2] != 169)
 }
 

@@ -1,12 +1,17 @@
 //! Puts a link to the reference evaluator, once for each class of pods at its ends.
 
+use std::cell::RefCell;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr};
+use std::rc::Rc;
 
+use fairlead_model::address::AddressSet;
+use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Pod;
-use fairlead_model::policy::Direction;
+use fairlead_model::policy::{Direction, NetworkPolicy, Peer};
 use fairlead_model::ports::Protocol;
 use fairlead_model::{ObjectName, Uid, dns};
-use fairlead_policy_engine::{Connection, Lookup, Reason, TrafficPeer, evaluate_after};
+use fairlead_policy_engine::{Cluster, Connection, Lookup, Reason, TrafficPeer, blocks_of, evaluate_after};
 
 use super::{Host, Link, Place, Resolver};
 use crate::cluster_view::address_pairs;
@@ -27,19 +32,46 @@ pub struct Denial {
 
 /// The verdict between two classes of pods. An end that is an address has no pods.
 pub(super) struct Outcome<'a> {
-    pub ends: [Vec<&'a Pod>; 2],
+    /// The client's class, and the server's.
+    pub ends: [Class<'a>; 2],
     pub denials: Vec<Denial>,
 }
 
-impl Resolver<'_> {
-    pub(super) fn outcomes(&self, link: &Link) -> Vec<Outcome<'_>> {
-        let classes = |host: &Host| match host {
-            Host::Workload(name) => self.classes(name).into_owned(),
-            Host::Address(..) => vec![Vec::new()],
-        };
-        let destinations = classes(&link.to);
+/// Pods of one workload that the policies cannot tell apart.
+pub(super) type Class<'a> = Rc<[&'a Pod]>;
+
+pub(super) struct Verdicts<'a> {
+    pub resolver: &'a Resolver<'a>,
+    cluster: Cluster<'a>,
+    /// The policies' blocks that hold a pod. Most are of outside addresses, and tell no pods apart.
+    blocks: BTreeSet<&'a AddressSet>,
+    classes: RefCell<BTreeMap<WorkloadName, Vec<Class<'a>>>>,
+}
+
+impl<'a> Verdicts<'a> {
+    /// `policies` are those of [`with_merged_blocks`].
+    pub fn new(resolver: &'a Resolver<'a>, policies: &'a [NetworkPolicy]) -> Self {
+        let original = &resolver.view.cluster;
+        let cluster = Cluster::new(resolver.view.namespaces, policies)
+            .with_cluster_policies(original.cluster_policies().iter().copied())
+            .with_nodes(original.nodes().iter().copied())
+            .with_dns_pods(resolver.view.pods())
+            .allowing_to_node(original.allow_to_node().clone())
+            .refusing(original.refused().clone());
+        let has_pod = |addresses| resolver.pods_by_address.range(addresses).next().is_some();
+        let blocks = resolver.view.blocks.iter().copied();
+        Self {
+            resolver,
+            cluster,
+            blocks: blocks.filter(|block| block.ranges().any(has_pod)).collect(),
+            classes: RefCell::default(),
+        }
+    }
+
+    pub fn outcomes(&self, link: &Link) -> Vec<Outcome<'a>> {
+        let destinations = self.classes(&link.to);
         let mut outcomes = Vec::new();
-        for from in classes(&link.from) {
+        for from in self.classes(&link.from) {
             outcomes.extend(destinations.iter().map(|to| Outcome {
                 denials: self.between(link, from.first().copied(), to.first().copied()),
                 ends: [from.clone(), to.clone()],
@@ -49,12 +81,30 @@ impl Resolver<'_> {
     }
 
     /// Returns the policies that deny the link to any of its pods.
-    pub(super) fn denials(&self, link: &Link) -> Vec<Denial> {
+    pub fn denials(&self, link: &Link) -> Vec<Denial> {
         let outcomes = self.outcomes(link).into_iter();
         let mut denials: Vec<_> = outcomes.flat_map(|outcome| outcome.denials).collect();
         denials.sort();
         denials.dedup();
         denials
+    }
+
+    fn classes(&self, host: &Host) -> Vec<Class<'a>> {
+        let Host::Workload(name) = host else {
+            return vec![Class::default()];
+        };
+        let split = || {
+            let classes = self
+                .resolver
+                .view
+                .classes_by_blocks(self.resolver.pods(name), &self.blocks);
+            classes.into_iter().map(Class::from).collect()
+        };
+        self.classes
+            .borrow_mut()
+            .entry(name.clone())
+            .or_insert_with(split)
+            .clone()
     }
 
     fn between(&self, link: &Link, from: Option<&Pod>, to: Option<&Pod>) -> Vec<Denial> {
@@ -80,7 +130,7 @@ impl Resolver<'_> {
                 protocol,
                 port,
             };
-            let verdict = evaluate_after(&self.view.cluster, &connection, lookup);
+            let verdict = evaluate_after(&self.cluster, &connection, lookup);
             let mut denials = denials_in(&verdict.egress, Direction::Egress);
             denials.extend(denials_in(&verdict.ingress, Direction::Ingress));
             denials
@@ -94,7 +144,7 @@ impl Resolver<'_> {
         }
         for (source, destination) in pairs {
             denials.extend(evaluate(source, destination));
-            if destination.is_none() && !self.view.cluster.cluster_policies().is_empty() {
+            if destination.is_none() && !self.cluster.cluster_policies().is_empty() {
                 denials.extend(
                     evaluate(source, Some(SOME_ADDRESS))
                         .into_iter()
@@ -108,6 +158,24 @@ impl Resolver<'_> {
         }
         denials
     }
+}
+
+/// Returns the same policies with one block a rule. The evaluator tries a rule's peers in turn, and a rule may have
+/// as many as the record has flows.
+pub(super) fn with_merged_blocks(resolver: &Resolver<'_>) -> Vec<NetworkPolicy> {
+    let mut policies = resolver.view.policies.to_vec();
+    for policy in &mut policies {
+        for direction in Direction::BOTH {
+            for rule in policy.rules[direction].iter_mut().flatten() {
+                let blocks = blocks_of(rule);
+                if let Some(peers) = rule.peers.as_mut().filter(|_| !blocks.is_empty()) {
+                    peers.retain(|peer| matches!(peer, Peer::Pods(_)));
+                    peers.insert(0, Peer::Block(blocks));
+                }
+            }
+        }
+    }
+    policies
 }
 
 fn addresses<'a>(host: &'a Host, pod: Option<&'a Pod>) -> &'a [IpAddr] {

@@ -3,17 +3,17 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use fairlead_model::ObjectName;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::dns;
 use ipnet::IpNet;
 
 use super::Peer;
+use crate::explain::is_usual_cache_address;
+use crate::traffic::ends::gateway_addresses;
 use crate::traffic::{Place, Resolver};
 
-/// More clients than this on one port are taken to be a few of many.
-const MAX_LISTED_CLIENTS: usize = 16;
-const LINK_LOCAL: IpNet = v4([169, 254], 16);
-const PRIVATE_RANGES: [IpNet; 5] = [
+pub(super) const PRIVATE_RANGES: [IpNet; 5] = [
     v4([10, 0], 8),
     v4([100, 64], 10),
     v4([172, 16], 12),
@@ -29,110 +29,128 @@ const fn v4([a, b]: [u8; 2], length: u8) -> IpNet {
 pub(super) struct Group {
     pub blocks: Vec<Peer>,
     pub comment: String,
-    /// Says how the blocks go beyond the recorded addresses.
+    /// Says how the blocks differ from the recorded addresses.
     pub widening: Option<String>,
 }
 
 impl Group {
-    fn listing(addresses: &AddressSet, comment: &str) -> Self {
+    pub fn listing(addresses: impl IntoIterator<Item = IpAddr>, comment: &str) -> Self {
         let block = |cidr| Peer::Block {
             cidr,
             except: Vec::new(),
         };
         Self {
-            blocks: addresses.cidrs().map(block).collect(),
+            blocks: AddressSet::from_iter(addresses).cidrs().map(block).collect(),
             comment: comment.into(),
             widening: None,
         }
     }
 }
 
-/// Returns the peers for one address. A client may be sent to any API server, and a pod may move to any node.
-pub(super) fn of_host(resolver: &Resolver<'_>, address: IpAddr, place: &Place, port: u16) -> Group {
-    let mut addresses = AddressSet::from_iter([address]);
-    let is_alike = |other: &&IpAddr| range_of(**other) == range_of(address);
-    let api_servers = resolver.view.inventory.endpoint_slices.iter().filter(|slice| {
-        (&*slice.service.namespace, &*slice.service.name) == ("default", "kubernetes")
-            && slice.ports.iter().any(|(.., number)| *number == port)
-    });
-    let api_servers: AddressSet = api_servers.flat_map(|slice| &slice.addresses).copied().collect();
-    if api_servers.contains(address) {
-        return Group::listing(&api_servers, "the API server");
-    }
-    match place {
-        Place::Outside(name) => Group::listing(&addresses, name.as_deref().unwrap_or_default()),
-        // The rule for the DNS pods covers the cache here. Other engines need its address, if that is a fixed one.
-        Place::OwnNode if !LINK_LOCAL.contains(&address) && resolver.view.pods().any(dns::is_server) => {
-            Group::listing(&AddressSet::default(), "")
-        }
-        Place::OwnNode => Group::listing(&addresses, "the node-local DNS cache"),
-        Place::Node(_) => {
-            let of_nodes = resolver.nodes.iter().flat_map(|node| &node.addresses);
-            addresses.insert_all(&of_nodes.filter(is_alike).copied().collect());
-            Group {
-                widening: Some(
-                    "every node's address, since pods move; if nodes come and go, put their subnet there"
-                        .into(),
-                ),
-                ..Group::listing(&addresses, "a node, or a pod on its network")
+pub(super) struct Addresses<'a> {
+    pub resolver: &'a Resolver<'a>,
+    api_servers: BTreeSet<IpAddr>,
+    api_ports: BTreeSet<u16>,
+    /// The nodes' addresses, in groups of which each node has one: internal, external, or a tunnel's.
+    pub node_groups: Vec<BTreeSet<IpAddr>>,
+    has_dns_pods: bool,
+}
+
+impl<'a> Addresses<'a> {
+    pub fn new(resolver: &'a Resolver<'a>) -> Self {
+        let api = ObjectName::new("default", "kubernetes");
+        let slices = resolver.view.inventory.endpoint_slices.iter();
+        let slices = slices.filter(|slice| slice.service == api);
+        let mut node_groups = BTreeMap::<_, BTreeSet<_>>::new();
+        for node in resolver.nodes {
+            let reported = node.addresses.iter().map(|address| (None, *address));
+            let gateways = (node.pod_cidrs.iter())
+                .flat_map(|cidr| [Some(0), Some(1)].into_iter().zip(gateway_addresses(cidr)))
+                .filter(|(_, address)| !resolver.pods_by_address.contains_key(address));
+            for (offset, address) in reported.chain(gateways) {
+                let group = (offset, !is_private(address), Family::of(address));
+                node_groups.entry(group).or_default().insert(address);
             }
+        }
+        Self {
+            resolver,
+            api_servers: slices
+                .clone()
+                .flat_map(|slice| &slice.addresses)
+                .copied()
+                .collect(),
+            api_ports: slices
+                .flat_map(|slice| &slice.ports)
+                .map(|(.., number)| *number)
+                .collect(),
+            node_groups: node_groups.into_values().collect(),
+            has_dns_pods: resolver.view.pods().any(dns::is_server),
+        }
+    }
+
+    pub fn is_api_server(&self, address: IpAddr) -> bool {
+        self.api_servers.contains(&address)
+    }
+
+    /// A client may be sent to any API server, and any of them may call a webhook.
+    pub fn of_api_servers(&self) -> Group {
+        Group::listing(self.api_servers.iter().copied(), "the API server")
+    }
+
+    /// Returns the peers for one server, or `None` for a node, which [`Self::of_nodes`] covers.
+    pub fn of_server(&self, address: IpAddr, place: &Place, port: u16) -> Option<Group> {
+        if self.is_api_server(address) && self.api_ports.contains(&port) {
+            return Some(self.of_api_servers());
+        }
+        Some(match place {
+            Place::Outside(name) => Group::listing([address], name.as_deref().unwrap_or_default()),
+            // The rule for the DNS pods covers the cache here. Other engines need its address, if that is a fixed one.
+            Place::OwnNode if self.has_dns_pods && !is_usual_cache_address(address) => Group::listing([], ""),
+            Place::OwnNode => Group::listing([address], "the node-local DNS cache"),
+            Place::Node(_) => return None,
+        })
+    }
+
+    /// Returns these addresses of nodes, and the like addresses of all the others, since pods move.
+    pub fn of_nodes(&self, recorded: &BTreeSet<IpAddr>) -> Group {
+        let alike = self
+            .node_groups
+            .iter()
+            .filter(|group| !group.is_disjoint(recorded));
+        let mut addresses: BTreeSet<_> = alike.flatten().copied().collect();
+        // A node that is gone had its address in the same range as those that replaced it.
+        let gone = recorded
+            .difference(&addresses)
+            .filter(|address| !self.resolver.pod_cidrs.contains(**address));
+        let ranges: BTreeSet<_> = gone.map(|address| range_of(*address)).collect();
+        let reported = self.resolver.nodes.iter().flat_map(|node| &node.addresses);
+        addresses.extend(reported.filter(|address| ranges.contains(&range_of(**address))));
+        let widening = if addresses.is_empty() {
+            "only the recorded nodes, since the input shows no others; put the nodes' subnet there"
+        } else {
+            "every node's address, since pods move; if nodes come and go, put their subnet there"
+        };
+        addresses.extend(recorded);
+        Group {
+            widening: Some(widening.into()),
+            ..Group::listing(addresses, "a node, or a pod on its network")
         }
     }
 }
 
-/// Returns the peers for the outside clients of one port.
-pub(super) fn of_clients(resolver: &Resolver<'_>, clients: &BTreeSet<IpAddr>) -> Vec<Group> {
-    let mut by_range = BTreeMap::<_, Vec<_>>::new();
-    for client in clients {
-        by_range.entry(range_of(*client)).or_default().push(*client);
-    }
-    let group = |(range, clients): (IpNet, Vec<IpAddr>)| {
-        if clients.len() <= MAX_LISTED_CLIENTS {
-            return Group::listing(&clients.into_iter().collect(), "");
-        }
-        // An ipBlock matches pods too.
-        let mut except = resolver.pod_cidrs.clone();
-        let (cidr, described) = if range.prefix_len() == 0 {
-            except.insert_all(&PRIVATE_RANGES.into_iter().collect());
-            (range, "every public address".into())
-        } else {
-            let cidr = covering(&clients).unwrap_or(range);
-            (cidr, format!("all of {cidr}"))
-        };
-        let except = except.intersection(&AddressSet::from_iter([cidr]));
-        let is_covered = |address: &IpAddr| cidr.contains(address) && !except.contains(*address);
-        let has_pods = resolver
-            .view
-            .pods()
-            .any(|pod| !pod.host_network && pod.addresses.iter().any(is_covered));
-        let pods = if has_pods { ", which includes pods" } else { "" };
-        Group {
-            comment: format!("{} clients were seen", clients.len()),
-            widening: Some(format!(
-                "{described}{pods}, since it had {} clients there",
-                clients.len()
-            )),
-            blocks: vec![Peer::Block {
-                cidr,
-                except: except.cidrs().collect(),
-            }],
-        }
-    };
-    by_range.into_iter().map(group).collect()
+pub(super) fn is_private(address: IpAddr) -> bool {
+    range_of(address).prefix_len() > 0
 }
 
 /// Returns the private range that has the address, or else its whole family.
-fn range_of(address: IpAddr) -> IpNet {
+pub(super) fn range_of(address: IpAddr) -> IpNet {
     let private = PRIVATE_RANGES.into_iter().find(|range| range.contains(&address));
-    private.unwrap_or(match Family::of(address) {
-        Family::V4 => v4([0, 0], 0),
-        Family::V6 => IpNet::new_assert(Ipv6Addr::UNSPECIFIED.into(), 0),
-    })
+    private.unwrap_or(everything(Family::of(address)))
 }
 
-/// Returns the smallest CIDR that has all of these sorted addresses.
-fn covering(addresses: &[IpAddr]) -> Option<IpNet> {
-    let last = addresses.last()?;
-    std::iter::successors(Some(IpNet::from(*addresses.first()?)), IpNet::supernet)
-        .find(|cidr| cidr.contains(last))
+pub(super) fn everything(family: Family) -> IpNet {
+    match family {
+        Family::V4 => v4([0, 0], 0),
+        Family::V6 => IpNet::new_assert(Ipv6Addr::UNSPECIFIED.into(), 0),
+    }
 }
