@@ -17,6 +17,8 @@ use crate::status::Status;
 
 /// The ipam role hands out nothing while it cannot save this.
 pub const IPAM_FILE: &str = "ipam.json";
+/// The flow record. No pod depends on it.
+pub const FLOWS_FILE: &str = "flows.json";
 
 const WRITE_BUFFER_BYTES: usize = 64 * 1024;
 

@@ -328,9 +328,10 @@ impl RoleStatus {
             .change(|state| state.last_errors.insert(self.role, error.clone()) != Some(error));
     }
 
-    /// Whether the last save of some state file failed.
+    /// Whether the last save of some state file that pods depend on failed.
     pub fn has_state_errors(&self) -> bool {
-        !self.status.state().state_errors.is_empty()
+        let state = self.status.state();
+        (state.state_errors.keys()).any(|file| *file != crate::state::FLOWS_FILE)
     }
 
     pub fn show_ipam(&self, overview: Option<IpamOverview>) {

@@ -199,6 +199,24 @@ fn no_conflist_is_installed_while_the_plugin_would_refuse_every_pod() {
 }
 
 #[test]
+fn a_flow_record_that_cannot_be_saved_delays_neither_the_conflist_nor_a_pod() {
+    let fixture = require!(Fixture::new(Topology::Routed));
+    let dirs = fixture.write_network("ptp");
+    fs::write(dirs.bin.join("ptp"), "").unwrap();
+    fs::create_dir(fixture.spec.state_dir())
+        .and_then(|()| fs::write(fixture.spec.state_dir().join("flows.json"), NEWER))
+        .unwrap();
+    let manifests = fixture.write_manifests(&[("web-0", "web")]);
+    let spec = fixture.spec.clone().manifests(manifests);
+    let _agent = serving(spec.switch("--install-cni").start());
+    fixture.wait_for_status(1, &["flows.json", "newer version"]);
+    wait_until("the conflist", TIMEOUT, || {
+        dirs.conf.join("00-policy.fairlead.conflist").exists()
+    });
+    fixture.sandbox("c1", "web-0", 1).1.add();
+}
+
+#[test]
 fn add_fails_while_the_bindings_file_is_a_newer_versions() {
     let fixture = require!(Fixture::new(Topology::Routed));
     let file = fixture.spec.state_dir().join("bindings.json");

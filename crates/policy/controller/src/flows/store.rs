@@ -16,7 +16,7 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::gauge::Gauge;
 use tokio::sync::oneshot;
 
-pub const FILE: &str = "flows.json";
+pub const FILE: &str = state::FLOWS_FILE;
 const VERSION: u64 = 1;
 /// A crash loses the flows since the last save, and the record then shows that time as a gap.
 const SAVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
