@@ -1,10 +1,11 @@
 //! The flows that a back end captures for the record.
 
 use std::collections::BTreeSet;
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::sync::Arc;
-use std::time::SystemTime;
+use std::time::{Duration, SystemTime};
 
+use fairlead_model::address::Family;
 use fairlead_model::domain::DomainPattern;
 use fairlead_model::mode::{Mode, Modes};
 
@@ -14,6 +15,17 @@ pub fn is_recorded(namespace: &str, labelled: &BTreeSet<Arc<str>>, modes: &Modes
         Mode::Enforce => labelled.contains(namespace),
         Mode::Audit => true,
         Mode::Off => false,
+    }
+}
+
+const NETWORK_MASK_V4: Ipv4Addr = Ipv4Addr::new(0xff, 0, 0, 0);
+const NETWORK_MASK_V6: Ipv6Addr = Ipv6Addr::new(0xffff, 0xffff, 0, 0, 0, 0, 0, 0);
+
+/// A flood's sources are grouped by network. One is large enough for a cluster, and the internet has few.
+pub fn network_mask(family: Family) -> IpAddr {
+    match family {
+        Family::V4 => NETWORK_MASK_V4.into(),
+        Family::V6 => NETWORK_MASK_V6.into(),
     }
 }
 
@@ -36,6 +48,17 @@ pub struct Connection {
     pub port: u16,
 }
 
+impl Connection {
+    /// Both ends are in one [network](network_mask), as two pods most likely are.
+    pub fn is_within_network(&self) -> bool {
+        match (self.source, self.destination) {
+            (IpAddr::V4(a), IpAddr::V4(b)) => a & NETWORK_MASK_V4 == b & NETWORK_MASK_V4,
+            (IpAddr::V6(a), IpAddr::V6(b)) => a & NETWORK_MASK_V6 == b & NETWORK_MASK_V6,
+            _ => false,
+        }
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Outcome {
     Denied,
@@ -53,6 +76,8 @@ pub struct Observation {
     pub connection: Connection,
     pub outcome: Outcome,
     pub count: u64,
+    /// How long ago the last packet was. An open connection may be older than the pod that now has its address.
+    pub idle: Duration,
     pub is_from_node: bool,
     pub is_to_node: bool,
     /// The name by which the source looked the destination up.

@@ -21,7 +21,7 @@ pub use self::contract::{
     Channels, Config, Confirmation, Context, Denial, EndpointConfirmation, Event, InitialRulesRequest,
     Request, RestoredPlan, Status,
 };
-pub use self::flows::{Connection, FlowBatch, Observation, Outcome, is_recorded};
+pub use self::flows::{Connection, FlowBatch, Observation, Outcome, is_recorded, network_mask};
 pub use self::merge::{RuleGroup, Service, merge_rules, merge_tier, services};
 pub use self::retained::{MembersByPort, RetainedPeers, Revocations, resolve_unknown_ports, selector_digest};
 pub use self::service_set::ServiceSet;

@@ -13,7 +13,7 @@ pub use answer::{Answer, Coverage, FLOWS_ROUTE, InvalidQuery, Loss, NOT_ON_WINDO
 pub use flow::{Cause, End, Flow, FlowPort, SeenAt, Verdict};
 pub use follow::Follower;
 pub use merge::FlowMerger;
-pub use node_record::{MAX_FLOWS, NAMING_PERIOD, NodeRecord};
+pub use node_record::{MAX_FLOWS, NAMING_PERIOD, NodeRecord, take_turns};
 pub use record::{Filter, NodeState, Record};
 pub use time::Timestamp;
 

@@ -330,9 +330,9 @@ impl NodeRecord {
 }
 
 /// Reorders the items so that the first of each group comes before the second of any, and so on.
-fn take_turns<G: Ord>(items: &mut Vec<usize>, group_of: impl Fn(usize) -> G) {
+pub fn take_turns<T: Copy, G: Ord>(items: &mut Vec<T>, group_of: impl Fn(T) -> G) {
     let mut sizes = BTreeMap::<G, usize>::new();
-    let turn = |item: &usize| {
+    let turn = |item: &T| {
         let size = sizes.entry(group_of(*item)).or_default();
         *size += 1;
         (*size, *item)

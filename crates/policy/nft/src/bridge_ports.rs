@@ -22,6 +22,7 @@ use crate::diff::{self, Operation};
 use crate::enforcer::Stats;
 use crate::kernel::{Kernel, Nftables, TableId};
 use crate::ruleset::BridgePort;
+use crate::ruleset::flow_chains::Reporting;
 use crate::state::{BaseChain, ChainState, TableState};
 use crate::uapi::{NF_ACCEPT, NF_NETDEV_EGRESS};
 use crate::{Error, Ruleset, probe};
@@ -39,6 +40,8 @@ pub(crate) struct BridgePorts {
     pub is_outdated: bool,
     pub may_have_drifted: bool,
     pub counters_changed: bool,
+    /// Denied flows are not logged for the record, because of this refusal.
+    pub unlogged: Option<Error>,
     /// The ports for which the tables were last written, and whether the node's mode was `off`.
     written: Option<(Vec<BridgePort>, bool)>,
     /// The write failed, which leaves these pods unenforced.
@@ -82,10 +85,11 @@ impl BridgePorts {
             return Ok(());
         }
         // A link can go between the listing and the commit, and a kernel may be unable to count or log.
-        let result = self
-            .write(kernel, plan, retained, true, stats)
-            .or_else(|_| self.write(kernel, plan, retained, true, stats))
-            .or_else(|_| self.write(kernel, plan, retained, false, stats));
+        let mut write = |reporting| self.write(kernel, plan, retained, reporting, stats);
+        let result = write(Reporting::CountersAndFlows)
+            .or_else(|_| write(Reporting::CountersAndFlows))
+            .or_else(|_| write(Reporting::Counters))
+            .or_else(|_| write(Reporting::Nothing));
         self.may_have_drifted = false;
         self.has_unsynced_sets = plan.peer_sets.values().any(|set| !set.synced);
         self.find_unchecked_pods(plan);
@@ -150,7 +154,7 @@ impl BridgePorts {
         kernel: &mut Kernel,
         plan: &NodePlan,
         retained: &RetainedPeers,
-        can_count: bool,
+        reporting: Reporting,
         stats: &mut Stats,
     ) -> Result<(), Error> {
         let ports = Self::list_ports(plan, retained)
@@ -162,7 +166,7 @@ impl BridgePorts {
         }
         let (ports, is_off) = &wanted;
         let commits_before = stats.commits;
-        if let Err(error) = self.write_tables(kernel, ports, *is_off, can_count, stats) {
+        if let Err(error) = self.write_tables(kernel, ports, *is_off, reporting, stats) {
             let pods = ports.iter().map(|port| port.pod.clone()).collect();
             self.failure = Some((pods, error.clone()));
             self.written = None;
@@ -173,7 +177,8 @@ impl BridgePorts {
             stats.repairs += 1;
         }
         self.written = Some(wanted);
-        self.failure = None;
+        let refusal = self.failure.take().map(|(_, error)| error);
+        self.unlogged = refusal.filter(|_| reporting != Reporting::CountersAndFlows);
         Ok(())
     }
 
@@ -215,11 +220,11 @@ impl BridgePorts {
         kernel: &mut Kernel,
         ports: &[BridgePort],
         is_off: bool,
-        can_count: bool,
+        reporting: Reporting,
         stats: &mut Stats,
     ) -> Result<(), Error> {
         let has_egress_hook = ports.is_empty() || self.has_egress_hook(kernel)?;
-        let mut wanted = TableState::from(&Ruleset::of_bridge_ports(ports, has_egress_hook, can_count));
+        let mut wanted = TableState::from(&Ruleset::of_bridge_ports(ports, has_egress_hook, reporting));
         let written = kernel.with_table(TableId::PORTS, |kernel| {
             let installed = kernel.read()?;
             // What the counters hold already belongs to an earlier run.

@@ -4,6 +4,7 @@
 //! both directions. Other labels and the conntrack mark stay as they are.
 
 mod recreate;
+mod timeouts;
 
 use std::io;
 use std::net::{IpAddr, Ipv4Addr};
@@ -12,6 +13,7 @@ use fairlead_netlink::{
     AttributeWriter, Attributes, Message, NETFILTER_HEADER, NetlinkFamily, Request, Socket, flags,
 };
 
+pub(crate) use self::timeouts::Timeouts;
 use crate::Error;
 use crate::uapi::*;
 

@@ -53,6 +53,8 @@ pub const IPPROTO_ICMPV6: u8 = 58;
 
 pub const ND_ROUTER_SOLICIT: u8 = 133;
 pub const ND_NEIGHBOR_ADVERT: u8 = 136;
+pub const IPPROTO_ICMP: u8 = 1;
+pub const IPPROTO_GRE: u8 = 47;
 pub const IPPROTO_IGMP: u8 = 2;
 pub const MLD_LISTENER_QUERY: u8 = 130;
 pub const MLD_LISTENER_REDUCTION: u8 = 132;
@@ -270,6 +272,8 @@ pub const NFTA_IMMEDIATE_DATA: u16 = 2;
 pub const NFTA_LIMIT_RATE: u16 = 1;
 pub const NFTA_LIMIT_UNIT: u16 = 2;
 pub const NFTA_LIMIT_BURST: u16 = 3;
+pub const NFTA_LIMIT_FLAGS: u16 = 5;
+pub const NFT_LIMIT_F_INV: u32 = 1;
 
 pub const NFTA_LOG_GROUP: u16 = 1;
 pub const NFTA_LOG_PREFIX: u16 = 2;
@@ -333,6 +337,8 @@ pub const CTA_PROTO_DST_PORT: u16 = 3;
 
 pub const CTA_PROTOINFO_TCP: u16 = 1;
 pub const CTA_PROTOINFO_TCP_STATE: u16 = 1;
+pub const CTA_PROTOINFO_SCTP: u16 = 3;
+pub const CTA_PROTOINFO_SCTP_STATE: u16 = 1;
 pub const CTA_PROTOINFO: u16 = 4;
 pub const CTA_PROTOINFO_TCP_FLAGS_ORIGINAL: u16 = 4;
 pub const CTA_PROTOINFO_TCP_FLAGS_REPLY: u16 = 5;
@@ -348,6 +354,7 @@ pub const IPS_ASSURED: u32 = 0x4;
 pub const IPS_CONFIRMED: u32 = 0x8;
 pub const IPS_SRC_NAT: u32 = 0x10;
 pub const IPS_DST_NAT: u32 = 0x20;
+pub const IPS_OFFLOAD: u32 = 0x4000;
 
 pub const IP_CT_DIR_ORIGINAL: u8 = 0;
 pub const IP_CT_DIR_REPLY: u8 = 1;

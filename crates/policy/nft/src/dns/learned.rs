@@ -52,6 +52,16 @@ impl fmt::Debug for Learned {
     }
 }
 
+#[cfg(test)]
+impl Default for Learned {
+    fn default() -> Self {
+        Self::new(
+            Cache::new(Default::default()),
+            DnsMetrics::new(&Default::default()),
+        )
+    }
+}
+
 impl Learned {
     pub(super) fn new(cache: Cache, metrics: DnsMetrics) -> Self {
         Self(Arc::new(FairMutex::new(State {

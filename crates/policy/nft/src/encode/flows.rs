@@ -1,18 +1,18 @@
 //! Encodes the matches and sets of [`crate::ruleset::flow_chains`].
 
+use fairlead_dataplane::network_mask;
 use fairlead_model::address::Family;
 use fairlead_netlink::Attributes;
 
 use super::rules::{
-    address, compare, expression, is_family, load_meta, lookup, mask, milliseconds, port, text,
+    address, compare, expression, inverted_lookup, is_family, is_frame_of, load_meta, lookup, mask,
+    milliseconds, port, text,
 };
 use super::{Layout, TYPE_BITS, TYPE_PORT, TYPE_PROTOCOL, layout};
 use crate::ruleset::End;
-use crate::ruleset::flow_chains::{
-    ELEMENT_TIMEOUT, FlowMatch, LOG_GROUP, MAX_SOURCES, SOURCE_LOG_BURST, SOURCE_LOGS_PER_SECOND, recent_set,
-    source_set,
-};
-use crate::state::{Expression, SetDefinition, Value};
+use crate::ruleset::flow_chains::FlowMatch;
+use crate::ruleset::flow_log::{BUDGET_BURST, BUDGET_PER_SECOND, ELEMENT_TIMEOUT, FloodKey, FloodSet};
+use crate::state::{Expression, SetDefinition, Value, octets};
 use crate::uapi::*;
 
 pub(super) fn condition(condition: &FlowMatch) -> Vec<Expression> {
@@ -23,12 +23,12 @@ pub(super) fn condition(condition: &FlowMatch) -> Vec<Expression> {
             compare(operator, &0_u32.to_ne_bytes()),
         ]
     };
-    let dynset = |operation, set: String| {
+    let dynset = |operation, set: FloodSet, family| {
         expression(
             "dynset",
             [(NFTA_DYNSET_OP, operation), (NFTA_DYNSET_SREG_KEY, NFT_REG_1)],
             [
-                (NFTA_DYNSET_SET_NAME, text(&set)),
+                (NFTA_DYNSET_SET_NAME, text(&set.name(family))),
                 (NFTA_DYNSET_TIMEOUT, milliseconds(ELEMENT_TIMEOUT)),
             ],
         )
@@ -40,51 +40,48 @@ pub(super) fn condition(condition: &FlowMatch) -> Vec<Expression> {
             let fields = limit(rate, rate).map(|(attribute, bytes)| (attribute, Value::Plain(bytes)));
             vec![expression("limit", [], fields)]
         }
-        FlowMatch::SourceLimit(family) => {
-            let mut update = dynset(NFT_DYNSET_OP_UPDATE, source_set(family));
-            let budget = nested(b"limit\0", limit(SOURCE_LOGS_PER_SECOND, SOURCE_LOG_BURST));
-            update.attributes.insert(NFTA_DYNSET_EXPR, budget);
-            [
-                is_family(family),
-                vec![address(End::Source, family, NFT_REG_1), update],
-            ]
-            .concat()
+        FlowMatch::Family(family) => is_family(family),
+        FlowMatch::FrameFamily(family) => is_frame_of(family),
+        FlowMatch::In(set, family) => [key(set, family), vec![lookup(&set.name(family))]].concat(),
+        FlowMatch::NotIn(set, family) => {
+            [key(set, family), vec![inverted_lookup(&set.name(family))]].concat()
         }
-        FlowMatch::IsRecent(family) => {
-            [is_family(family), key(family), vec![lookup(&recent_set(family))]].concat()
+        FlowMatch::Add(set, family) => {
+            [key(set, family), vec![dynset(NFT_DYNSET_OP_ADD, set, family)]].concat()
         }
-        // It follows a source's limit, which has tested the family.
-        FlowMatch::AddRecent(family) => {
-            [key(family), vec![dynset(NFT_DYNSET_OP_ADD, recent_set(family))]].concat()
+        FlowMatch::OverBudget(set, family) => {
+            let mut update = dynset(NFT_DYNSET_OP_UPDATE, set, family);
+            let over = (NFTA_LIMIT_FLAGS, NFT_LIMIT_F_INV.to_be_bytes().into());
+            let budget = limit(BUDGET_PER_SECOND, BUDGET_BURST).into_iter().chain([over]);
+            (update.attributes).insert(NFTA_DYNSET_EXPR, nested(b"limit\0", budget));
+            [key(set, family), vec![update]].concat()
         }
         FlowMatch::Log(logged) => vec![expression(
             "log",
             [(NFTA_LOG_SNAPLEN, logged.bytes_copied())],
             [
-                (NFTA_LOG_GROUP, Value::Plain(LOG_GROUP.to_be_bytes().into())),
+                (NFTA_LOG_GROUP, Value::Plain(logged.group().to_be_bytes().into())),
                 (NFTA_LOG_PREFIX, text(logged.prefix())),
             ],
         )],
     }
 }
 
-pub(super) fn recent_flows(family: Family) -> SetDefinition {
+pub(super) fn flood_set(set: FloodSet, family: Family) -> SetDefinition {
     let Layout { key_type, length, .. } = layout(family);
-    let fields = [key_type, key_type, TYPE_PROTOCOL, TYPE_PORT];
+    let (fields, key_length): (&[u32], _) = match set.key() {
+        FloodKey::Flow => (
+            &[key_type, key_type, TYPE_PROTOCOL, TYPE_PORT],
+            2 * (length + NFT_REG32_SIZE),
+        ),
+        FloodKey::Source => (&[key_type], length),
+        FloodKey::Network => (&[key_type, key_type], 2 * length),
+    };
     SetDefinition {
         flags: SetDefinition::DYNAMIC | SetDefinition::TIMEOUT,
-        key_type: fields.into_iter().fold(0, |all, field| all << TYPE_BITS | field),
-        key_length: 2 * (length + NFT_REG32_SIZE),
-        size: 0,
-    }
-}
-
-pub(super) fn sources(family: Family) -> SetDefinition {
-    SetDefinition {
-        flags: SetDefinition::DYNAMIC | SetDefinition::TIMEOUT,
-        key_type: layout(family).key_type,
-        key_length: layout(family).length,
-        size: MAX_SOURCES,
+        key_type: fields.iter().fold(0, |all, field| all << TYPE_BITS | field),
+        key_length,
+        size: set.size().unwrap_or_default(),
     }
 }
 
@@ -118,7 +115,7 @@ fn limit(per_second: u32, burst: u32) -> [(u16, Vec<u8>); 3] {
     ]
 }
 
-fn key(family: Family) -> Vec<Expression> {
+fn key(set: FloodSet, family: Family) -> Vec<Expression> {
     let Layout {
         next_register,
         port_registers: [protocol_register, port_register],
@@ -126,10 +123,16 @@ fn key(family: Family) -> Vec<Expression> {
     } = layout(family);
     let mut protocol = load_meta(NFT_META_L4PROTO);
     (protocol.attributes).insert(NFTA_META_DREG, Value::number(protocol_register));
-    vec![
-        address(End::Source, family, NFT_REG_1),
-        address(End::Destination, family, next_register),
-        protocol,
-        port(End::Destination, port_register),
-    ]
+    let source = address(End::Source, family, NFT_REG_1);
+    let destination = address(End::Destination, family, next_register);
+    match set.key() {
+        FloodKey::Flow => vec![
+            source,
+            destination,
+            protocol,
+            port(End::Destination, port_register),
+        ],
+        FloodKey::Source => vec![source],
+        FloodKey::Network => vec![source, mask(&octets(network_mask(family))), destination],
+    }
 }

@@ -175,8 +175,7 @@ fn set(set: &Set) -> SetState {
             };
             (definition, BTreeSet::new())
         }
-        Set::RecentFlows(family) => (flows::recent_flows(*family), BTreeSet::new()),
-        Set::FlowSources(family) => (flows::sources(*family), BTreeSet::new()),
+        Set::Flood(set, family) => (flows::flood_set(*set, *family), BTreeSet::new()),
         Set::LinkSources(link, family, sources) => {
             let Layout { key_type, length, .. } = layout(*family);
             let definition = SetDefinition {

@@ -106,17 +106,11 @@ pub(super) fn condition(condition: &Match) -> Vec<Expression> {
             vec![address(*end, *family, NFT_REG_1), lookup(set)],
         ]
         .concat(),
-        Match::NotAddress(end, family, set) => {
-            let mut absent = lookup(set);
-            absent
-                .attributes
-                .insert(NFTA_LOOKUP_FLAGS, Value::number(NFT_LOOKUP_F_INV));
-            [
-                is_family(*family),
-                vec![address(*end, *family, NFT_REG_1), absent],
-            ]
-            .concat()
-        }
+        Match::NotAddress(end, family, set) => [
+            is_family(*family),
+            vec![address(*end, *family, NFT_REG_1), inverted_lookup(set)],
+        ]
+        .concat(),
         Match::Hairpin(family, set) => {
             let second = address(End::Destination, *family, layout(*family).next_register);
             [
@@ -133,18 +127,11 @@ pub(super) fn condition(condition: &Match) -> Vec<Expression> {
             ]
             .concat()
         }
-        Match::FrameSource(family, set) => {
-            let ether_type = match family {
-                Family::V4 => ETH_P_IP,
-                Family::V6 => ETH_P_IPV6,
-            };
-            vec![
-                load_meta(NFT_META_PROTOCOL),
-                compare(NFT_CMP_EQ, &ether_type.to_be_bytes()),
-                address(End::Source, *family, NFT_REG_1),
-                lookup(set),
-            ]
-        }
+        Match::FrameSource(family, set) => [
+            is_frame_of(*family),
+            vec![address(End::Source, *family, NFT_REG_1), lookup(set)],
+        ]
+        .concat(),
         Match::ToNode => vec![
             load_link(LinkKey::Output),
             compare(NFT_CMP_EQ, &0_u32.to_ne_bytes()),
@@ -294,6 +281,17 @@ pub(super) fn is_family(family: Family) -> Vec<Expression> {
     meta(NFT_META_NFPROTO, layout(family).nfproto)
 }
 
+pub(super) fn is_frame_of(family: Family) -> Vec<Expression> {
+    let ether_type = match family {
+        Family::V4 => ETH_P_IP,
+        Family::V6 => ETH_P_IPV6,
+    };
+    vec![
+        load_meta(NFT_META_PROTOCOL),
+        compare(NFT_CMP_EQ, &ether_type.to_be_bytes()),
+    ]
+}
+
 pub(super) fn address(end: End, family: Family, register: u32) -> Expression {
     let Layout {
         source_offset,
@@ -417,6 +415,12 @@ pub(super) fn lookup(set: &str) -> Expression {
         [(NFTA_LOOKUP_SREG, NFT_REG_1)],
         [(NFTA_LOOKUP_SET, text(set))],
     )
+}
+
+pub(super) fn inverted_lookup(set: &str) -> Expression {
+    let mut absent = lookup(set);
+    (absent.attributes).insert(NFTA_LOOKUP_FLAGS, Value::number(NFT_LOOKUP_F_INV));
+    absent
 }
 
 fn dispatch(map: &str) -> Expression {

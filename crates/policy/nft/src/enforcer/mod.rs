@@ -276,12 +276,18 @@ impl Enforcer {
             names.after_write(&mut self.table, &mut self.stats, now);
         }
         if let Some(capture) = &mut self.capture {
+            capture.set_refusal(
+                self.table
+                    .unlogged
+                    .as_ref()
+                    .or(self.bridge_ports.unlogged.as_ref()),
+            );
             capture.converge(&mut self.table, &mut self.stats, now);
         }
         if let Some(error) = &self.table_error {
             return Err(error.clone());
         }
-        if self.table.degraded.is_some() {
+        if self.table.is_worth_a_retry() {
             self.retry_refused_at.get_or_insert(now + REFUSED_RETRY_INTERVAL);
         }
         let table = &self.table;
@@ -304,7 +310,8 @@ impl Enforcer {
         let sweep = self.flows.due().filter(|_| self.plan_source != PlanSource::None);
         let step = self.table.has_steps_left().then(Instant::now);
         let names = self.domain_names.as_ref().and_then(DomainNames::deadline);
-        [step, sweep, names, self.retry_refused_at, dry_run]
+        let capture = self.capture.as_ref().and_then(FlowCapture::deadline);
+        [step, sweep, names, capture, self.retry_refused_at, dry_run]
             .into_iter()
             .flatten()
             .min()

@@ -4,6 +4,7 @@
 //! Enforcement depends on none of this, so a failure is only reported.
 
 mod log;
+mod pods;
 mod report;
 mod window;
 
@@ -19,6 +20,7 @@ use fairlead_policy_dns::{Cache, Config, Pod};
 use parking_lot::{Condvar, Mutex};
 use tokio::sync::mpsc;
 
+use self::pods::LocalPods;
 use self::window::Window;
 use crate::bridge_ports::commit;
 use crate::dns::Learned;
@@ -41,6 +43,7 @@ struct State {
     /// It has the recorded pods' lookups, and allows nothing.
     lookups: Cache,
     node: NodeAddresses,
+    pods: LocalPods,
     recorded: BTreeSet<IpAddr>,
     /// The recorded addresses that may have connections from before their rules.
     unlisted: BTreeSet<IpAddr>,
@@ -73,6 +76,8 @@ pub(crate) struct FlowCapture {
     fresh: BTreeSet<IpAddr>,
     installed: Option<TableState>,
     retry_at: Option<Instant>,
+    /// Why another table does not log its denials.
+    refusal: Option<Error>,
 }
 
 impl FlowCapture {
@@ -82,6 +87,7 @@ impl FlowCapture {
                 window: Window::default(),
                 lookups: Cache::new(Config::default()),
                 node: NodeAddresses::default(),
+                pods: LocalPods::default(),
                 recorded: BTreeSet::new(),
                 unlisted: BTreeSet::new(),
                 log_status: None,
@@ -107,12 +113,22 @@ impl FlowCapture {
             fresh: BTreeSet::new(),
             installed: None,
             retry_at: None,
+            refusal: None,
         }
     }
 
     pub fn set_labelled(&mut self, namespaces: BTreeSet<Arc<str>>) {
         self.labelled = Some(namespaces);
         self.is_outdated = true;
+    }
+
+    pub fn set_refusal(&mut self, refusal: Option<&Error>) {
+        self.is_outdated |= self.refusal.as_ref() != refusal;
+        self.refusal = refusal.cloned();
+    }
+
+    pub fn deadline(&self) -> Option<Instant> {
+        self.retry_at
     }
 
     pub fn note_fresh(&mut self, addresses: &[IpAddr]) {
@@ -127,6 +143,7 @@ impl FlowCapture {
             return;
         }
         self.shared.state.lock().node.clone_from(&table.node);
+        self.shared.state.lock().pods = LocalPods::of(&table.plan);
         let Some(labelled) = &self.labelled else {
             return;
         };
@@ -144,7 +161,8 @@ impl FlowCapture {
                 state.unlisted.extend(uncovered);
                 state.recorded.clone_from(&addresses);
             }
-            state.table_status = Some(written.map(drop).map_err(|error| error.to_string()));
+            let error = written.err().or_else(|| self.refusal.clone());
+            state.table_status = Some(error.map_or(Ok(()), |error| Err(error.to_string())));
         });
         self.shared.has_work.notify_one();
     }

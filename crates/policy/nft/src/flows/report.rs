@@ -9,9 +9,9 @@ use std::time::{Duration, Instant, SystemTime};
 use fairlead_dataplane::{Connection, Event, FlowBatch, Observation, Outcome};
 
 use super::Shared;
-use super::window::Window;
+use super::window::{Seen, Window};
 use crate::Error;
-use crate::conntrack::Conntrack;
+use crate::conntrack::{Conntrack, Timeouts};
 use crate::dns::Learned;
 use crate::kernel::{Kernel, TableId};
 use crate::ruleset::flow_chains::LOG_CHAIN;
@@ -79,7 +79,7 @@ fn report(window: Window, shared: &Shared, learned: &Learned, in_flight: &Arc<()
     let mut lost = Vec::from_iter(window.lost);
     let mut flows = window.flows.into_iter().peekable();
     while flows.peek().is_some() || !lost.is_empty() {
-        let observe = |((connection, outcome), count): ((Connection, Outcome), u64)| {
+        let observe = |((connection, outcome), Seen { count, idle }): ((Connection, Outcome), Seen)| {
             let Connection {
                 source, destination, ..
             } = connection;
@@ -90,6 +90,7 @@ fn report(window: Window, shared: &Shared, learned: &Learned, in_flight: &Arc<()
                 connection,
                 outcome,
                 count,
+                idle,
                 is_from_node: state.node.contains(source),
                 is_to_node: state.node.contains(destination),
                 name: learned_name.or_else(|| state.lookups.name_of(source, destination).map(Into::into)),
@@ -107,10 +108,14 @@ fn report(window: Window, shared: &Shared, learned: &Learned, in_flight: &Arc<()
 
 fn open_connections(addresses: &BTreeSet<IpAddr>) -> Result<Window, Error> {
     let window = RefCell::new(Window::default());
+    let timeouts = Timeouts::read();
     // The entries are added up as they come, since a busy node has hundreds of thousands.
     Conntrack::open()?.flows(None, |flow| {
         let tuple = flow.tuple;
-        let is_recorded = addresses.contains(&tuple.client) || addresses.contains(&tuple.server);
+        // A pod may have made and closed a connection before its address was known. A closed one from elsewhere
+        // is from before the recording, and its client may have been a pod that is gone.
+        let is_recorded =
+            addresses.contains(&tuple.client) || (addresses.contains(&tuple.server) && !flow.is_closed());
         if is_recorded && !flow.related && !flow.is_terminated {
             let connection = Connection {
                 source: tuple.client,
@@ -119,7 +124,8 @@ fn open_connections(addresses: &BTreeSet<IpAddr>) -> Result<Window, Error> {
                 port: tuple.port,
             };
             let was_learned = tuple.was_learned;
-            window.borrow_mut().add(connection, Outcome::Open { was_learned });
+            let idle = flow.idle_time(&timeouts);
+            (window.borrow_mut()).add(connection, Outcome::Open { was_learned }, idle, addresses);
         }
         false
     })?;
@@ -129,7 +135,7 @@ fn open_connections(addresses: &BTreeSet<IpAddr>) -> Result<Window, Error> {
 /// Reads each table's count of the flows that it did not log.
 struct Unlogged {
     kernel: Option<Kernel>,
-    counts: [(TableId, u64); 2],
+    counts: [(TableId, u64); 3],
 }
 
 impl Unlogged {
@@ -137,7 +143,7 @@ impl Unlogged {
     fn new() -> Self {
         let mut unlogged = Self {
             kernel: Kernel::open().ok(),
-            counts: [(TableId::MAIN, 0), (TableId::FLOWS, 0)],
+            counts: [TableId::MAIN, TableId::PORTS, TableId::FLOWS].map(|table| (table, 0)),
         };
         unlogged.increase();
         unlogged

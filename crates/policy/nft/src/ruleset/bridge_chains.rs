@@ -24,6 +24,7 @@ use fairlead_model::plan::{DefaultAction, Filter, NodePlan, Peers, Rule as PlanR
 use fairlead_model::policy::Direction;
 use fairlead_netlink::route::Link;
 
+use super::flow_chains::{Flows, Reporting};
 use super::link_chains::{LINK_LOCAL, SOURCE_CHECK, UNFILTERED_TAG, multicast, port_tag};
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement, ip_version};
 use crate::denials::DenialCounter;
@@ -156,7 +157,7 @@ impl BridgePort {
 
 impl Ruleset {
     /// Builds the `netdev` table. A hook may follow its link's name to a new link, so each rule tests the index.
-    pub(crate) fn of_bridge_ports(ports: &[BridgePort], has_egress_hook: bool, can_count: bool) -> Self {
+    pub(crate) fn of_bridge_ports(ports: &[BridgePort], has_egress_hook: bool, reporting: Reporting) -> Self {
         let mut ruleset = Self::default();
         for port in ports {
             let from_port = Match::Link(LinkKey::Input, port.link);
@@ -167,12 +168,9 @@ impl Ruleset {
             // br_netfilter skips a frame with a VLAN header, yet its receiver takes VLAN 0 for no header at all.
             if port.checks_sources {
                 let counter = DenialCounter::of_spoofing(&port.namespace, port.mode);
+                let denial = ruleset.denial(&counter, reporting.can_count());
                 for kind in [ETH_P_8021Q, ETH_P_8021AD] {
-                    rules.extend(ruleset.deny_if(
-                        [from_port.clone(), Match::EtherType(kind)],
-                        &counter,
-                        can_count,
-                    ));
+                    rules.extend(only_if([from_port.clone(), Match::EtherType(kind)], &denial));
                 }
             }
             let hook = Hook::Ingress(port.name.clone());
@@ -186,10 +184,10 @@ impl Ruleset {
                     is_spoofed: false,
                 };
                 let mut rules = ruleset.openings(closed);
-                rules.extend(ruleset.deny_if(
+                let denial = ruleset.recorded_denial(&counter, reporting, Flows::DeniedAtBridgePort);
+                rules.extend(only_if(
                     [UNFILTERED, Match::Link(LinkKey::Output, port.link)],
-                    &counter,
-                    can_count,
+                    &denial,
                 ));
                 let hook = Hook::Egress(port.name.clone());
                 ruleset.add_base_chain(&format!("to_{}", port.link), (hook, 0), rules);
@@ -280,11 +278,8 @@ impl Ruleset {
         let accept = |matches| Rule::new([vec![UNFILTERED], matches].concat(), Statement::Accept);
         entries.into_iter().map(accept).collect()
     }
+}
 
-    fn deny_if(&mut self, matches: [Match; 2], counter: &DenialCounter, can_count: bool) -> Vec<Rule> {
-        let denial = self.denial(counter, can_count).into_iter();
-        denial
-            .map(|rule| Rule::new(matches.clone(), rule.statement))
-            .collect()
-    }
+fn only_if(matches: [Match; 2], rules: &[Rule]) -> impl Iterator<Item = Rule> {
+    (rules.iter()).map(move |rule| Rule::new(matches.clone(), rule.statement.clone()))
 }

@@ -19,6 +19,7 @@ use fairlead_model::policy::{ByDirection, Direction};
 use fairlead_model::ports::Ports;
 
 use super::filter_chains::{FilterRules, MatchGroup, parent_chain};
+use super::flow_chains::Reporting;
 use super::long_tiers::LongTiers;
 use super::pod_chains::{PodChain, PodEntry};
 use super::text::interval;
@@ -89,7 +90,7 @@ impl<'a> Builder<'a> {
         if self.plan.modes.of_node() == Mode::Off {
             return self.ruleset;
         }
-        let can_count = self.can_count();
+        let can_count = Reporting::without(self.refused).can_count();
         let mut built = BTreeMap::new();
         for (uid, pod) in pods {
             let mode = self.plan.mode_of(pod);
@@ -135,14 +136,6 @@ impl<'a> Builder<'a> {
         }
         self.ruleset.add_base_chains();
         self.ruleset
-    }
-
-    /// Enforcement goes on if the kernel cannot count or log.
-    pub fn can_count(&self) -> bool {
-        !self
-            .refused
-            .iter()
-            .any(|name| DenialCounter::of_chain(name).is_some() || super::flow_chains::is_of_flow_log(name))
     }
 
     fn pod_chain(
@@ -191,8 +184,8 @@ impl<'a> Builder<'a> {
             }
             is_complete = false;
         }
-        let can_count = self.can_count();
-        let chains = rules.add_chains(&mut self.ruleset, &name, counter, can_count);
+        let reporting = Reporting::without(self.refused);
+        let chains = rules.add_chains(&mut self.ruleset, &name, counter, reporting);
         needs.extend(chains.into_iter().chain(rules.sets()).map(Arc::from));
         PodChain {
             name,

@@ -19,6 +19,7 @@ use fairlead_model::mode::Mode;
 use fairlead_model::plan::{Action, DefaultAction, TierKind};
 use fairlead_model::policy::Direction;
 
+use super::flow_chains::{self, Flows, Reporting};
 use super::long_tiers::is_denied;
 use super::reply_check::{as_tcp_replies, reply_name};
 use super::{Match, Rule, Ruleset, Statement, direction_prefix};
@@ -211,11 +212,11 @@ impl FilterRules {
         ruleset: &mut Ruleset,
         name: &str,
         counter: &DenialCounter,
-        can_count: bool,
+        reporting: Reporting,
     ) -> Vec<String> {
         let is_audit = counter.mode == Mode::Audit;
         let mut chains = Vec::new();
-        let denial = ruleset.recorded_denial(counter, can_count);
+        let denial = ruleset.recorded_denial(counter, reporting, Flows::Denied);
         let reply_denial = if is_audit {
             Statement::Return
         } else {
@@ -268,10 +269,7 @@ impl FilterRules {
         }
 
         let mut names = parts;
-        if can_count {
-            names.push(counter.chain());
-            names.extend(super::flow_chains::needs_of(counter));
-        }
+        names.extend(flow_chains::needs_of(counter, reporting));
         for (name, rules) in chains {
             ruleset.add_chain(&name, rules);
             names.push(name);

@@ -1,37 +1,62 @@
 //! The rules that log new flows for the flow record.
 //!
-//! The main table logs the flows that it denies. The table `inet fairlead-flows` logs those of recorded pods that
-//! pass, and copies the DNS answers to these pods. Each table has one chain [`LOG_CHAIN`], which logs every flow up
-//! to [`LOGS_PER_SECOND`]. Past that rate it logs only flows that it has not seen lately, and gives each source its
-//! own budget for them, so that neither a repeated flow nor a scan hides another's flows. It counts the rest.
+//! The main table and that of the bridges' ports log the flows that they deny. The table `inet fairlead-flows` logs
+//! those of recorded pods that pass, and copies the DNS answers to these pods. Each table has one
+//! [chain](super::flow_log) for that.
 
 use std::collections::BTreeSet;
 use std::fmt;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use fairlead_model::address::Family;
 use fairlead_model::dns;
 use fairlead_model::mode::Mode;
+use fairlead_model::policy::Direction;
 use fairlead_model::ports::Protocol;
 
-use super::text::address;
-use super::{End, Hook, Match, Rule, Ruleset, Set, Statement, ip_version};
+use super::flow_log::{BUDGET_BURST, BUDGET_PER_SECOND, ELEMENT_TIMEOUT, FloodSet};
+use super::{End, Hook, Match, Rule, Ruleset, Set, Statement, ip_version, isolated_set};
 use crate::denials::DenialCounter;
 use crate::uapi::{TCP_ACK, TCP_SYN};
 
 pub(crate) const LOG_GROUP: u16 = 0xfa1f;
-/// Its one counter has the flows that were not logged.
+/// Answers have their own group, so that a gap in the numbers of the first counts only flows.
+pub(crate) const ANSWER_LOG_GROUP: u16 = 0xfa20;
+/// Its counters have the flows that were not logged.
 pub(crate) const LOG_CHAIN: &str = "log_flow";
-const LOGS_PER_SECOND: u32 = 15_000;
 const ANSWERS_PER_SECOND: u32 = 5_000;
-pub(crate) const SOURCE_LOGS_PER_SECOND: u32 = 100;
-pub(crate) const SOURCE_LOG_BURST: u32 = 200;
-pub(crate) const MAX_SOURCES: u32 = 1024;
-pub(crate) const ELEMENT_TIMEOUT: Duration = Duration::from_secs(10);
 /// These follow the main table's chains, and the first is still ahead of SNAT.
 const PASSED: (Hook, i32) = (Hook::Postrouting, 96);
 const PASSED_TO_NODE: (Hook, i32) = (Hook::Input, 102);
+
+/// How much the rules tell of a denial. Policy is enforced with less if the kernel refuses a part.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Reporting {
+    Nothing,
+    Counters,
+    CountersAndFlows,
+}
+
+impl Reporting {
+    pub fn without(refused: &BTreeSet<String>) -> Self {
+        if refused.iter().any(|name| DenialCounter::of_chain(name).is_some()) {
+            Self::Nothing
+        } else if refused.iter().any(|name| is_of_flow_log(name)) {
+            Self::Counters
+        } else {
+            Self::CountersAndFlows
+        }
+    }
+
+    pub fn can_count(self) -> bool {
+        self != Self::Nothing
+    }
+
+    /// What an audit lets pass is logged as it passes.
+    fn logs_flows_of(self, counter: &DenialCounter) -> bool {
+        self == Self::CountersAndFlows && counter.mode != Mode::Audit
+    }
+}
 
 /// What a logged packet is, as its prefix says.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -68,6 +93,13 @@ impl Logged {
         (flows.into_iter().chain([Self::DnsAnswer])).find(|logged| logged.prefix() == prefix)
     }
 
+    pub fn group(self) -> u16 {
+        match self {
+            Self::Flow { .. } => LOG_GROUP,
+            Self::DnsAnswer => ANSWER_LOG_GROUP,
+        }
+    }
+
     pub const fn bytes_copied(self) -> u32 {
         match self {
             // This is enough to reach the ports behind a few IPv6 extension headers.
@@ -84,86 +116,119 @@ pub(crate) enum FlowMatch {
     Untracked,
     /// Matches this many packets a second.
     Limit(u32),
-    /// Matches as many packets as their source's budget allows.
-    SourceLimit(Family),
-    IsRecent(Family),
-    /// Adds the flow to the recent ones, and matches if there was room.
-    AddRecent(Family),
+    Family(Family),
+    /// This is [`Self::Family`] in a table of the `netdev` family.
+    FrameFamily(Family),
+    /// This and the next three must follow a test of the family.
+    In(FloodSet, Family),
+    NotIn(FloodSet, Family),
+    /// Matches if there was room.
+    Add(FloodSet, Family),
+    /// Takes from the budget in the packet's element, and matches if that is spent. A full set matches no new key.
+    OverBudget(FloodSet, Family),
     /// Matches every packet, and logs it.
     Log(Logged),
 }
 
 impl fmt::Display for FlowMatch {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let key = |family| {
-            let [source, destination] = [End::Source, End::Destination].map(|end| address(end, family));
-            format!("{source} . {destination} . meta l4proto . th dport")
+        let element = |set: FloodSet, family| {
+            format!("{} timeout {}s", set.key_text(family), ELEMENT_TIMEOUT.as_secs())
         };
-        let limit = |rate, burst| format!("limit rate {rate}/second burst {burst} packets");
-        let timeout = format!("timeout {}s", ELEMENT_TIMEOUT.as_secs());
         match *self {
             Self::Unconfirmed => f.write_str("ct status & confirmed == 0"),
             Self::Untracked => f.write_str("ct state untracked"),
-            Self::Limit(rate) => f.write_str(&limit(rate, rate)),
-            Self::SourceLimit(family) => write!(
+            Self::Limit(rate) => write!(f, "limit rate {rate}/second burst {rate} packets"),
+            Self::Family(family) => write!(f, "meta nfproto ipv{}", ip_version(family)),
+            Self::FrameFamily(Family::V4) => f.write_str("meta protocol ip"),
+            Self::FrameFamily(Family::V6) => f.write_str("meta protocol ip6"),
+            Self::In(set, family) => write!(f, "{} @{}", set.key_text(family), set.name(family)),
+            Self::NotIn(set, family) => write!(f, "{} != @{}", set.key_text(family), set.name(family)),
+            Self::Add(set, family) => write!(f, "add @{} {{ {} }}", set.name(family), element(set, family)),
+            Self::OverBudget(set, family) => write!(
                 f,
-                "update @{} {{ {} {timeout} {} }}",
-                source_set(family),
-                address(End::Source, family),
-                limit(SOURCE_LOGS_PER_SECOND, SOURCE_LOG_BURST)
+                "update @{} {{ {} limit rate over {BUDGET_PER_SECOND}/second burst {BUDGET_BURST} packets }}",
+                set.name(family),
+                element(set, family),
             ),
-            Self::IsRecent(family) => write!(f, "{} @{}", key(family), recent_set(family)),
-            Self::AddRecent(family) => {
-                write!(f, "add @{} {{ {} {timeout} }}", recent_set(family), key(family))
-            }
             Self::Log(logged) => write!(
                 f,
-                "log prefix \"{}\" group {LOG_GROUP} snaplen {}",
+                "log prefix \"{}\" group {} snaplen {}",
                 logged.prefix(),
+                logged.group(),
                 logged.bytes_copied()
             ),
         }
     }
 }
 
-pub(crate) fn recent_set(family: Family) -> String {
-    format!("{LOG_CHAIN}_recent{}", ip_version(family))
+/// Which flows a [`LOG_CHAIN`] gets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Flows {
+    Passed,
+    Denied,
+    DeniedAtBridgePort,
 }
 
-pub(crate) fn source_set(family: Family) -> String {
-    format!("{LOG_CHAIN}_sources{}", ip_version(family))
+impl Flows {
+    /// A flow from any other source is to a local pod.
+    pub fn local_sources(self, family: Family) -> Option<String> {
+        match self {
+            Self::Passed => Some(recorded_set(family)),
+            Self::Denied => Some(isolated_set(Direction::Egress, family)),
+            Self::DeniedAtBridgePort => None,
+        }
+    }
+}
+
+fn recorded_set(family: Family) -> String {
+    format!("recorded{}", ip_version(family))
 }
 
 /// Returns whether this is [`LOG_CHAIN`] or one of its sets.
-pub(crate) fn is_of_flow_log(name: &str) -> bool {
+fn is_of_flow_log(name: &str) -> bool {
     name.starts_with(LOG_CHAIN)
 }
 
-/// Returns the chain and the sets that a counter's chain leads to. What an audit lets pass is logged as it does.
-pub(super) fn needs_of(counter: &DenialCounter) -> Vec<String> {
-    if counter.mode == Mode::Audit {
-        return Vec::new();
+/// Returns whether this set or chain only tells of denials, so that policy is whole without it.
+pub(crate) fn is_for_reporting(name: &str) -> bool {
+    is_of_flow_log(name) || DenialCounter::of_chain(name).is_some()
+}
+
+/// Returns the chains and sets in the main table that report a counter's denials.
+pub(super) fn needs_of(counter: &DenialCounter, reporting: Reporting) -> Vec<String> {
+    let mut names = Vec::from_iter(reporting.can_count().then(|| counter.chain()));
+    if reporting.logs_flows_of(counter) {
+        names.push(LOG_CHAIN.into());
+        for set in FloodSet::ALL {
+            names.extend(Family::ALL.map(|family| set.name(family)));
+        }
     }
-    let sets = Family::ALL.map(|family| [recent_set(family), source_set(family)]);
-    sets.into_iter().flatten().chain([LOG_CHAIN.into()]).collect()
+    names
 }
 
 impl Ruleset {
     /// This is [`Self::denial`], with the flow logged for the record.
-    pub(super) fn recorded_denial(&mut self, counter: &DenialCounter, can_count: bool) -> Vec<Rule> {
-        let denial = self.denial(counter, can_count);
+    pub(super) fn recorded_denial(
+        &mut self,
+        counter: &DenialCounter,
+        reporting: Reporting,
+        flows: Flows,
+    ) -> Vec<Rule> {
+        let denial = self.denial(counter, reporting.can_count());
         if let Some(chain) = self.chains.get_mut(&counter.chain())
-            && counter.mode != Mode::Audit
+            && reporting.logs_flows_of(counter)
         {
             // Stray packets of old connections would be recorded with a client's port as the server's.
             let tcp = Match::Protocol(Protocol::Tcp);
-            chain.rules.extend([
-                Rule::new([Match::SentByClient(false)], Statement::Return),
+            let has_conntrack = flows != Flows::DeniedAtBridgePort;
+            let reply = has_conntrack.then(|| Rule::new([Match::SentByClient(false)], Statement::Return));
+            chain.rules.extend(reply.into_iter().chain([
                 Rule::new([tcp.clone(), Match::NoSyn], Statement::Return),
                 Rule::new([tcp, Match::AnyTcpFlag(TCP_ACK)], Statement::Return),
                 Rule::new([], Statement::Jump(LOG_CHAIN.into())),
-            ]);
-            self.add_log_chain(true);
+            ]));
+            self.add_log_chain(flows);
         }
         denial
     }
@@ -178,7 +243,7 @@ impl Ruleset {
         let mut flows = Vec::new();
         let mut answers = Vec::new();
         for family in Family::ALL {
-            let set = format!("recorded{}", ip_version(family));
+            let set = recorded_set(family);
             let members = addresses.iter().copied().filter(|ip| Family::of(*ip) == family);
             table
                 .sets
@@ -191,7 +256,7 @@ impl Ruleset {
         }
         table.add_chain("new_flow", flows);
         table.add_chain("answer", answers);
-        table.add_log_chain(false);
+        table.add_log_chain(Flows::Passed);
 
         // A node-local DNS cache often turns conntrack off.
         let untracked = Match::Flow(FlowMatch::Untracked);
@@ -236,32 +301,5 @@ impl Ruleset {
         ];
         table.add_base_chain("passed_to_node", PASSED_TO_NODE, to_node);
         table
-    }
-
-    fn add_log_chain(&mut self, is_denied: bool) {
-        if self.chains.contains_key(LOG_CHAIN) {
-            return;
-        }
-        let log = |is_in_flood| {
-            FlowMatch::Log(Logged::Flow {
-                is_denied,
-                is_in_flood,
-            })
-        };
-        let mut rules = vec![vec![FlowMatch::Limit(LOGS_PER_SECOND), log(false)]];
-        for family in Family::ALL {
-            self.sets.insert(recent_set(family), Set::RecentFlows(family));
-            self.sets.insert(source_set(family), Set::FlowSources(family));
-            rules.push(vec![FlowMatch::IsRecent(family)]);
-            rules.push(vec![
-                FlowMatch::SourceLimit(family),
-                FlowMatch::AddRecent(family),
-                log(true),
-            ]);
-        }
-        let rules = rules.into_iter();
-        let rules = rules.map(|matches| Rule::new(matches.into_iter().map(Match::Flow), Statement::Return));
-        let count_lost = Rule::new([Match::Counter], Statement::Continue);
-        self.add_chain(LOG_CHAIN, rules.chain([count_lost]).collect());
     }
 }

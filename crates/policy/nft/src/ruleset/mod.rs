@@ -7,6 +7,7 @@ mod evaluate;
 mod exemptions;
 mod filter_chains;
 pub(crate) mod flow_chains;
+pub(crate) mod flow_log;
 mod link_chains;
 mod long_tiers;
 mod node_local_dns;
@@ -82,9 +83,8 @@ pub(crate) enum Set {
     Connections(Family),
     /// It pairs pods' addresses with those that they have learned for one domain pattern. DNS answers fill it.
     Learned(Family),
-    /// Packets fill this with flows, by their addresses, protocol and destination port, and the next with sources.
-    RecentFlows(Family),
-    FlowSources(Family),
+    /// Packets fill it while there are too many flows to log.
+    Flood(flow_log::FloodSet, Family),
     /// Each link is paired with every address that may come from it.
     LinkSources(LinkKey, Family, BTreeSet<(u32, IpAddr)>),
     LinkJumps(LinkKey, BTreeMap<u32, String>),

@@ -21,10 +21,10 @@ use fairlead_model::ports::Protocol;
 
 use super::build::Builder;
 use super::filter_chains::{MatchGroup, sets_of};
+use super::flow_chains::is_for_reporting;
 use super::long_tiers::{LongTier, TierChains};
 use super::resolved::{PortClass, ResolvedTier};
 use super::{End, Match, Rule, Set, Statement};
-use crate::denials::DenialCounter;
 use crate::peer_sets::resolved_set_name;
 
 const BRANCHES: usize = 8;
@@ -41,11 +41,7 @@ impl Builder<'_> {
         direction: Direction,
         families: &[Family],
     ) -> Option<LongTier> {
-        if self
-            .refused
-            .iter()
-            .any(|name| DenialCounter::of_chain(name).is_none())
-        {
+        if !self.refused.iter().all(|name| is_for_reporting(name)) {
             return None;
         }
         let resolved = Arc::new(ResolvedTier::of(tier)?);

@@ -8,7 +8,7 @@ use fairlead_model::address::Family;
 use fairlead_model::ports::{PortSet, Protocol};
 use ipnet::{IpSubnets, Ipv4Subnets, Ipv6Subnets};
 
-use super::flow_chains::MAX_SOURCES;
+use super::flow_log::FloodKey;
 use super::{End, Hook, LinkKey, Match, Rule, Ruleset, Set, Statement};
 use crate::TABLE;
 use crate::conntrack::{LEARNED_BIT, TERMINATED_BIT};
@@ -113,19 +113,18 @@ fn parts(set: &Set) -> (&'static str, String, Vec<String>) {
             ),
             Vec::new(),
         ),
-        Set::RecentFlows(family) => (
-            "set",
-            format!(
-                "{0} . {0} . inet_proto . inet_service; flags dynamic,timeout",
-                key(family)
-            ),
-            Vec::new(),
-        ),
-        Set::FlowSources(family) => (
-            "set",
-            format!("{}; size {MAX_SOURCES}; flags dynamic,timeout", key(family)),
-            Vec::new(),
-        ),
+        Set::Flood(set, family) => {
+            let key = match set.key() {
+                FloodKey::Flow => format!("{0} . {0} . inet_proto . inet_service", key(family)),
+                FloodKey::Source => key(family).to_string(),
+                FloodKey::Network => format!("{0} . {0}", key(family)),
+            };
+            let size = set
+                .size()
+                .map(|size| format!("; size {size}"))
+                .unwrap_or_default();
+            ("set", format!("{key}{size}; flags dynamic,timeout"), Vec::new())
+        }
         Set::LinkSources(link, family, sources) => (
             "set",
             format!("{} . {}", link.type_name(), key(family)),

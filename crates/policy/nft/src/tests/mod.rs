@@ -1,6 +1,7 @@
 //! Tests of the table against the real kernel, each in a network namespace of its own.
 
 mod domain_names;
+mod flow_log;
 mod flows;
 mod large;
 mod long_tiers;
@@ -217,27 +218,27 @@ fn the_text_loads_as_the_very_same_expressions() {
     });
 }
 
-/// The real kernel, except that it has no memory for any set of pods.
-struct NoMemoryForSets(Kernel);
+/// The real kernel, except that it has no memory for the sets and chains whose names start thus.
+struct NoMemoryFor(&'static str, Kernel);
 
-impl Nftables for NoMemoryForSets {
+impl Nftables for NoMemoryFor {
     fn read(&mut self) -> Result<TableState, Error> {
-        self.0.read()
+        self.1.read()
     }
 
     fn commit(&mut self, operations: &[Operation<'_>]) -> Result<(), Rejection> {
         match operations
             .iter()
             .filter_map(Operation::adds_to)
-            .find(|name| name.starts_with("pods"))
+            .find(|name| name.starts_with(self.0))
         {
-            None => self.0.commit(operations),
+            None => self.1.commit(operations),
             name => Err(out_of_memory(name)),
         }
     }
 
     fn send_message(&mut self, message: &Message<'_>) -> Result<(), MessageError> {
-        self.0.send_message(message)
+        self.1.send_message(message)
     }
 }
 
@@ -247,7 +248,7 @@ fn pods_stay_isolated_and_keep_their_other_allows_when_the_kernel_refuses_a_set(
     proptest!(arbitrary::seeded(15), |(world in arbitrary::world())| {
         let plan = plan_of(&world);
         prop_assume!((1..8).contains(&plan.peer_sets.len()));
-        let mut table = table(NoMemoryForSets(kernel(&netns)), &plan);
+        let mut table = table(NoMemoryFor("pods", kernel(&netns)), &plan);
         table.replace(&mut Stats::default()).unwrap();
 
         let installed = without_loopback_rules(kernel(&netns).read().unwrap());

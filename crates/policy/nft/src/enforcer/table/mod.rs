@@ -28,7 +28,7 @@ use crate::denials::DenialCounter;
 use crate::kernel::{Nftables, Rejection};
 use crate::loopback::{SetWriter, is_writable, size_for};
 use crate::peer_sets::{installed_members, is_peer_set, peer_set_name, peer_set_names};
-use crate::ruleset::flow_chains::is_of_flow_log;
+use crate::ruleset::flow_chains::{Reporting, is_for_reporting};
 use crate::ruleset::{Hold, RefCounts, ResolvedTier, Ruleset, isolated_set};
 use crate::state::{Element, TableState, octets};
 use crate::{Error, NodeAddresses, batches, diff};
@@ -64,6 +64,8 @@ pub(crate) struct Table<K> {
     pub counters_changed: bool,
     /// These pods lack rules because of a refusal, for which this is the kernel's last reason.
     pub degraded: Option<(BTreeSet<Uid>, Error)>,
+    /// Denied flows are not logged for the record, because of this refusal.
+    pub unlogged: Option<Error>,
 }
 
 impl<K: Nftables> Table<K> {
@@ -93,6 +95,7 @@ impl<K: Nftables> Table<K> {
             refused: BTreeSet::new(),
             counters_changed: false,
             degraded: None,
+            unlogged: None,
         })
     }
 
@@ -251,6 +254,11 @@ impl<K: Nftables> Table<K> {
         self.staging = Staging::default();
     }
 
+    /// A kernel that lacked memory may have it later, but one that cannot log stays that way.
+    pub fn is_worth_a_retry(&self) -> bool {
+        self.degraded.is_some() || matches!(self.unlogged, Some(Error::Other { .. }))
+    }
+
     pub fn retry_refused(&mut self) {
         self.must_rebuild |= !std::mem::take(&mut self.refused).is_empty();
     }
@@ -313,12 +321,12 @@ impl<K: Nftables> Table<K> {
     pub fn replace(&mut self, stats: &mut Stats) -> Result<(), Error> {
         let mut reason = None;
         while let Err(Rejection { error, object }) = self.write_all(Rewrite::Everything, stats) {
-            if let Some(counter) = object
-                .clone()
-                .filter(|name| DenialCounter::of_chain(name).is_some() || is_of_flow_log(name))
-            {
-                tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
-                self.refused.insert(counter);
+            if let Some(name) = object.clone().filter(|name| is_for_reporting(name)) {
+                if DenialCounter::of_chain(&name).is_some() {
+                    tracing::warn!(%error, "denied packets are neither counted nor logged; that needs nft_log and nft_limit");
+                }
+                self.refused.insert(name);
+                self.unlogged = Some(error);
                 continue;
             }
 
@@ -371,6 +379,9 @@ impl<K: Nftables> Table<K> {
             let base = Ruleset::of_pods(&BTreeSet::new(), &self.plan, &self.allow_to_node, &self.installed);
             ref_counts.hold(&Vec::from_iter(base.sets.keys().map(|name| Hold::of_set(name))));
             self.ref_counts = Some(ref_counts);
+        }
+        if Reporting::without(&self.refused) == Reporting::CountersAndFlows {
+            self.unlogged = None;
         }
         let reason = self.degraded.take().filter(|_| !incomplete.is_empty());
         self.degraded = reason.map(|(_, reason)| (incomplete, reason));
