@@ -2,10 +2,11 @@
 
 use std::collections::BTreeSet;
 use std::net::{SocketAddr, UdpSocket};
+use std::time::{Duration, Instant, SystemTime};
 
-use fairlead_policy_flows::{Coverage, Flow, FlowPort, Record, SeenAt, Verdict};
-use fairlead_testkit::pods::{self, Host, assert_answered, assert_dropped};
-use fairlead_testkit::{TIMEOUT, require, wait_for, wait_until};
+use fairlead_policy_flows::{Coverage, Flow, FlowPort, Record, SeenAt, Timestamp, Verdict};
+use fairlead_testkit::pods::{self, Datagram, Host, Topology, assert_answered, assert_dropped, assert_lost};
+use fairlead_testkit::{ApiServer, TIMEOUT, require, wait_for, wait_until};
 use serde_json::{Value, json};
 
 use super::fixture::{COMMITS, FAIRLEAD, Fixture, REPAIRS, tcp, udp};
@@ -84,6 +85,28 @@ fn wait_until_recording(fixture: &Fixture, namespace: &str, pod: &Host) {
     });
 }
 
+#[track_caller]
+fn wait_until_denials_are_recorded(fixture: &Fixture) {
+    wait_until("the log to be read", TIMEOUT, || {
+        ask(fixture).nodes[0].not_recording.is_none()
+    });
+}
+
+/// A test that outran the agent, as it may on a busy machine, would lose flows at random.
+fn wait_until_the_log_is_read(fixture: &Fixture) {
+    const NETLINK_NETFILTER: &str = "12";
+    let path = format!("/proc/{}/net/netlink", fixture.netns().pid());
+    let is_behind = |line: &str| {
+        let columns = Vec::from_iter(line.split_whitespace());
+        columns[1] == NETLINK_NETFILTER && columns[4] != "0"
+    };
+    let deadline = Instant::now() + TIMEOUT;
+    while std::fs::read_to_string(&path).unwrap().lines().any(is_behind) {
+        assert!(Instant::now() < deadline, "the agent does not read its log");
+        std::thread::sleep(Duration::from_micros(200));
+    }
+}
+
 fn socket(host: &Host) -> UdpSocket {
     let bind = || UdpSocket::bind((host.addresses()[0], 0)).unwrap();
     host.netns().enter(bind)
@@ -111,6 +134,7 @@ fn the_label_records_open_and_new_flows_by_workload_and_denials_are_recorded_wit
     ]);
 
     // With no label there are no rules for it, and only denials are recorded.
+    wait_until_denials_are_recorded(&fixture);
     let pooled = pods::Flow::open(&tcp(&api, &db, 5432)[0]);
     assert_dropped(&tcp(&other, &db, 22));
     let denied = wait_for_flow(&fixture, "lab/other > shop/db 22/tcp denied");
@@ -151,7 +175,6 @@ fn the_label_records_open_and_new_flows_by_workload_and_denials_are_recorded_wit
         tcp(&node, &db, 81),
     ];
     assert_answered(&probes.concat());
-    assert_answered(&tcp(&job, &api, 80));
     assert_eq!(
         wait_for_flow(&fixture, "shop/api > lab/other 8080/udp allowed").count,
         1
@@ -163,7 +186,6 @@ fn the_label_records_open_and_new_flows_by_workload_and_denials_are_recorded_wit
     wait_for_flow(&fixture, "shop/api > node n1 53/udp allowed");
     assert!(!wait_for_flow(&fixture, "shop/api > node n1 9100/tcp allowed").exempt);
     assert!(wait_for_flow(&fixture, "node n1 > shop/db 81/tcp allowed").exempt);
-    wait_for_flow(&fixture, "198.18.1.1 > shop/api 80/tcp allowed");
     assert_eq!(fixture.count(COMMITS), commits, "traffic makes no commit");
     assert!(
         ask(&fixture)
@@ -173,6 +195,8 @@ fn the_label_records_open_and_new_flows_by_workload_and_denials_are_recorded_wit
     );
 
     // The address of a Job's pod reaches the API after its flow.
+    assert_answered(&tcp(&job, &api, 80));
+    wait_for_flow(&fixture, "198.18.1.1 > shop/api 80/tcp allowed");
     fixture.apply([owned(
         remote("batch/report-29979360-x", &job),
         "Job",
@@ -259,6 +283,98 @@ fn an_audit_records_what_policy_would_deny_with_open_connections_and_the_names_l
 }
 
 #[test]
+fn what_a_former_pod_left_in_conntrack_is_not_the_new_pods() {
+    let mut fixture = require!(Fixture::routed());
+    let [api, db] = [1, 2].map(|number| fixture.pod(number));
+    let [listed, late] = [1, 2].map(|number| fixture.remote_pod(number));
+    let created = Timestamp::from(SystemTime::now()).saturating_sub(Duration::from_secs(600));
+    let new = |pod| with(pod, "metadata/creationTimestamp", created.to_string());
+    fixture.apply([
+        new(local("shop/api", &api)),
+        local("shop/db", &db),
+        new(remote("lab/listed", &listed)),
+    ]);
+    fixture.netns().run(
+        "cd /proc/sys/net/netfilter
+         for name in tcp_timeout_established tcp_timeout_time_wait udp_timeout; do echo 2000 >nf_conntrack_$name; done",
+    );
+    // The entries on port 1 have been silent for 1,000 s, and those on port 2 for 100 s.
+    for (port, left) in [(1, 1000), (2, 1900)] {
+        for (client, protocol) in [
+            (&api, "tcp --state TIME_WAIT"),
+            (&api, "udp"),
+            (&listed, "tcp --state ESTABLISHED"),
+            (&late, "udp"),
+        ] {
+            let client = client.addresses()[0];
+            fixture.netns().run(&format!(
+                "conntrack -I -s {client} -d 198.18.0.2 -t {left} -p {protocol} --sport 999 --dport {port}"
+            ));
+        }
+    }
+    fixture.apply([recorded("shop")]);
+    wait_for_flow(&fixture, "198.18.1.2 > shop/db 1/udp allowed");
+    fixture.apply([new(remote("lab/late", &late))]);
+    for flow in [
+        "shop/api > shop/db 2/tcp",
+        "shop/api > shop/db 2/udp",
+        "lab/listed > shop/db 2/tcp",
+        "lab/late > shop/db 2/udp",
+    ] {
+        wait_for_flow(&fixture, &format!("{flow} allowed"));
+    }
+    let stale = Vec::from_iter(
+        ask(&fixture)
+            .flows
+            .iter()
+            .map(line)
+            .filter(|line| line.contains(" 1/")),
+    );
+    assert_eq!(stale, [""; 0]);
+}
+
+#[test]
+fn a_job_on_another_node_is_named_though_it_was_never_reported_to_run() {
+    let fixture = require!(Fixture::routed());
+    let api = require!(ApiServer::start(fixture.netns()));
+    let db = fixture.pod(1);
+    let [job, witness] = [1, 2].map(|number| fixture.remote_pod(number));
+    api.apply(&with(node(), "status", json!({})));
+    api.apply(&recorded("shop"));
+    api.apply(&local("shop/db", &db));
+    let pending = api.create_pod("shop/report", "n2", &[], &[]);
+    api.apply(&remote("shop/witness", &witness));
+    let agent = fixture.spec.clone().kubeconfig(api.kubeconfig()).start();
+    agent.wait_ready();
+    wait_until_recording(&fixture, "shop", &db);
+    assert_answered(&tcp(&witness, &db, 5432));
+    wait_for_flow(&fixture, "shop/witness > shop/db 5432/tcp allowed");
+
+    assert_answered(&tcp(&job, &db, 5432)[..1]);
+    wait_for_flow(&fixture, "198.18.1.1 > shop/db 5432/tcp allowed");
+    api.patch_status(&pending, &json!({"phase": "Succeeded", "podIP": "198.18.1.1"}));
+    wait_for_flow(&fixture, "shop/report > shop/db 5432/tcp allowed");
+}
+
+#[test]
+fn a_multicast_that_a_bridge_port_denies_is_recorded_for_the_pod_that_it_did_not_reach() {
+    let mut fixture = require!(Fixture::new(Topology::Bridged));
+    let [sender, db] = [1, 2].map(|number| fixture.pod(number));
+    fixture.apply([
+        local("lab/sender", &sender),
+        local("shop/db", &db),
+        ingress("shop/db", "db", json!([])),
+    ]);
+    wait_until_denials_are_recorded(&fixture);
+    let multicast = [Datagram::new(&sender, "2001:db8::1", &db, "ff02::1")];
+    wait_until("the port to be closed", TIMEOUT, || !multicast[0].arrives());
+    assert_lost(&multicast);
+    let denied = wait_for_flow(&fixture, "lab/sender > shop/db 80/udp denied");
+    assert_eq!(denied.denied_by.unwrap().policies, ["shop/db"]);
+    assert_eq!(fixture.count(REPAIRS), 0);
+}
+
+#[test]
 fn a_flood_hides_no_rare_flow_and_what_is_lost_is_counted() {
     const RARE_PORTS: std::ops::Range<u16> = 1000..1040;
     /// This many packets outlast the kernel's burst, and a scan of them overfills the record.
@@ -287,6 +403,9 @@ fn a_flood_hides_no_rare_flow_and_what_is_lost_is_counted() {
                 _ = sibling.send_to(b"x", to(2000 + number));
             }
             _ = stranger.send_to(b"x", to(2000 + number));
+            if number % 100 == 0 {
+                wait_until_the_log_is_read(&fixture);
+            }
             if number >= FLOOD / 2
                 && number % 400 == 0
                 && let Some(port) = rare_ports.next()

@@ -93,7 +93,7 @@ impl Cluster {
             .await;
     }
 
-    /// Reads this node's pod of that name. It uses a list, so that it needs no permission to `get`.
+    /// Reads a node's pod of that name. It uses a list, so that it needs no permission to `get`.
     pub async fn local_pod(&self, node: &str, name: &ObjectName) -> Result<Option<Pod>, ClusterError> {
         Ok(resources::local_pod(&self.client, node, name)
             .fetch()

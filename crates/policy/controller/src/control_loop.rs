@@ -130,6 +130,7 @@ impl ControlLoop {
                 },
                 Ok(()) = self.dataplane_status.changed() => {}
                 Ok(()) = self.standby_gate.rule_state.changed() => {}
+                Some(()) = self.recorder.name_finished_pod() => {}
                 Some(event) = events.recv() => match event {
                     Event::Denied(denial) => denials::log(&denial, &self.index, &self.plan),
                     Event::Spoofed(denial) => denials::log_spoofed(&denial, &self.plan),

@@ -174,7 +174,7 @@ impl Controller {
             restored,
             modes,
             state,
-            recorder,
+            mut recorder,
             ..
         } = self;
         cluster_policies.spawn(tasks);
@@ -189,6 +189,9 @@ impl Controller {
                 state.subscribe(),
                 inputs.cni_install,
             ));
+        }
+        if let Some(cluster) = inputs.cluster.clone() {
+            recorder.read_finished_pods(cluster, tasks);
         }
         let stood_by = restored.as_ref().map(|restored| restored.plan.modes.stands_by());
         let latest = restored.as_ref().filter(|restored| restored.is_latest);

@@ -94,13 +94,16 @@ impl Answer {
         self.flows.retain(|flow| query.matches(flow));
         self.recorded.retain(|name, _| is_asked(name));
         self.losses.retain(|name, loss| is_asked(name) && is_recent(loss));
+        if query.namespace.is_some() {
+            self.losses.values_mut().for_each(|loss| loss.repeated = 0);
+        }
         self
     }
 
     pub fn lost(&self) -> u64 {
         self.losses
             .values()
-            .map(|loss| loss.count)
+            .map(|loss| loss.count.saturating_sub(loss.repeated))
             .fold(0, u64::saturating_add)
     }
 }
@@ -124,5 +127,12 @@ pub struct Period {
 #[serde(rename_all = "camelCase")]
 pub struct Loss {
     pub count: u64,
+    /// In an [`Answer`], this many of them also count in the namespace of their other end.
+    #[serde(default, skip_serializing_if = "is_zero")]
+    pub repeated: u64,
     pub last_lost: Timestamp,
+}
+
+fn is_zero(number: &u64) -> bool {
+    *number == 0
 }

@@ -50,8 +50,8 @@ struct Key {
 struct Row {
     ends: [Arc<End>; 2],
     count: u64,
-    /// The count is of connections that were found open, and that may have been counted before.
-    is_listed: bool,
+    /// The connections were all found open, with their last packet at this time. They may have been counted before.
+    listed: Option<Timestamp>,
     first_seen: Timestamp,
     last_seen: Timestamp,
     denied_by: Option<Arc<Cause>>,
@@ -59,12 +59,15 @@ struct Row {
 
 impl Row {
     fn merge(&mut self, other: Self) {
-        self.count = if other.is_listed {
+        self.count = if other.listed.is_some() {
             self.count.max(other.count)
         } else {
             self.count.saturating_add(other.count)
         };
-        self.is_listed &= other.is_listed;
+        self.listed = self
+            .listed
+            .zip(other.listed)
+            .map(|(ours, theirs)| ours.max(theirs));
         self.first_seen = self.first_seen.min(other.first_seen);
         if other.last_seen >= self.last_seen {
             self.last_seen = other.last_seen;
@@ -114,15 +117,16 @@ impl NodeRecord {
             coverage.ongoing = false;
         }
         for flow in saved.flows {
-            let (key, row) = record.split(flow, false);
+            let (key, row) = record.split(flow, None);
             merge_into(&mut record.settled, key, row);
         }
         record
     }
 
-    /// With `is_listed`, the flow's connections were found open, so they only raise the count to their number.
-    pub fn add(&mut self, flow: Flow, is_listed: bool) {
-        let (key, row) = self.split(flow, is_listed);
+    /// Connections that were found open come with the time of their last packet. They only raise the count to
+    /// their number.
+    pub fn add(&mut self, flow: Flow, listed: Option<Timestamp>) {
+        let (key, row) = self.split(flow, listed);
         let has_address = key.ends.iter().any(|end| matches!(end, Identity::Address(..)));
         let rows = if has_address {
             &mut self.unsettled
@@ -135,14 +139,20 @@ impl NodeRecord {
         }
     }
 
-    /// Gives an address its name in the recent flows that were seen at `since` or later.
-    pub fn name(&mut self, address: IpAddr, end: End, since: Timestamp) {
+    /// Gives an address its name in the recent flows that were seen while the pod had it.
+    pub fn name(&mut self, address: IpAddr, end: End, owned: Period) {
         let end = share(&mut self.ends, end);
         let is_unnamed =
             |identity: &Identity| matches!(identity, Identity::Address(other, _) if *other == address);
-        let is_wanted = |key: &Key, row: &mut Row| row.last_seen >= since && key.ends.iter().any(is_unnamed);
+        let is_wanted = |key: &Key, row: &mut Row| {
+            row.last_seen >= owned.from && row.first_seen <= owned.until && key.ends.iter().any(is_unnamed)
+        };
         let named: Vec<_> = self.unsettled.extract_if(.., is_wanted).collect();
         for (mut key, mut row) in named {
+            // These entries were left by a former pod.
+            if row.listed.is_some_and(|last_packet| last_packet < owned.from) {
+                continue;
+            }
             for (identity, old) in key.ends.iter_mut().zip(&mut row.ends) {
                 if is_unnamed(identity) {
                     *identity = Identity::from(&*end);
@@ -160,12 +170,16 @@ impl NodeRecord {
         if namespaces.is_empty() {
             namespaces.insert("");
         }
-        for namespace in namespaces {
+        for (index, namespace) in namespaces.into_iter().enumerate() {
             let loss = self.losses.entry(namespace.into()).or_insert(Loss {
                 count: 0,
+                repeated: 0,
                 last_lost: time,
             });
             loss.count = loss.count.saturating_add(count);
+            if index > 0 {
+                loss.repeated = loss.repeated.saturating_add(count);
+            }
             loss.last_lost = loss.last_lost.max(time);
         }
     }
@@ -257,7 +271,7 @@ impl NodeRecord {
         }
     }
 
-    fn split(&mut self, flow: Flow, is_listed: bool) -> (Key, Row) {
+    fn split(&mut self, flow: Flow, listed: Option<Timestamp>) -> (Key, Row) {
         let ends = [flow.from, flow.to].map(|end| share(&mut self.ends, end));
         let key = Key {
             ends: ends.each_ref().map(|end| Identity::from(&**end)),
@@ -269,7 +283,7 @@ impl NodeRecord {
         let row = Row {
             ends,
             count: flow.count,
-            is_listed,
+            listed,
             first_seen: flow.first_seen,
             last_seen: flow.last_seen,
             denied_by: flow.denied_by.map(|cause| share(&mut self.causes, cause)),
@@ -279,8 +293,8 @@ impl NodeRecord {
 
     /// Frees an eighth of the record, so that a scan costs a sort only once in many flows.
     ///
-    /// The namespaces with the most flows give them up. Within one, the pairs of workloads with the most do, and all
-    /// that is no workload counts as one. Within a pair, the flows that were used least go first.
+    /// The namespaces with the most flows give them up. Within one, the pairs of namespaces and then of workloads
+    /// with the most do, and all that is no workload counts as one. Within a pair, the least used flows go first.
     fn evict(&mut self) {
         let rows: Vec<_> = self.settled.iter().chain(&self.unsettled).collect();
         let workloads = |index: usize| {
@@ -302,6 +316,9 @@ impl NodeRecord {
         let mut order: Vec<_> = (0..rows.len()).collect();
         order.sort_by_key(|index| Reverse((rows[*index].1.count, rows[*index].1.last_seen)));
         take_turns(&mut order, workloads);
+        take_turns(&mut order, |index| {
+            workloads(index).map(|end| end.map(|name| &name.namespace))
+        });
         take_turns(&mut order, namespace);
         let mut is_kept = vec![false; rows.len()];
         for index in order.into_iter().take(MAX_FLOWS - MAX_FLOWS / 8) {

@@ -29,9 +29,11 @@ pub struct Record {
 
 impl Record {
     pub fn of_node(answer: Answer, query: Query) -> Self {
-        let answer = answer.filtered(&query);
+        let mut answer = answer.filtered(&query);
+        let lost = answer.lost();
+        answer.losses.values_mut().for_each(|loss| loss.repeated = 0);
         Self {
-            lost: answer.lost(),
+            lost,
             flows: answer.flows,
             losses: answer.losses,
             recorded: Some(answer.recorded),

@@ -1,24 +1,30 @@
 //! The controller's share of the flow record. It tells the back end whose flows to capture, gives each captured flow
 //! its [names] and its [verdict], and passes it to the [store].
 
+mod finished;
 mod names;
+mod nodes;
 mod store;
 mod verdict;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::{Instant, SystemTime};
+use std::time::SystemTime;
 
 use fairlead_dataplane::{FlowBatch, Outcome, Request, is_recorded};
-use fairlead_model::Change;
+use fairlead_k8s::cluster::DeferredClient;
 use fairlead_model::mode::Mode;
 use fairlead_model::plan::{NodePlan, PlanUpdate};
 use fairlead_model::ports::Ports;
+use fairlead_model::{Change, Delta};
 use fairlead_policy_engine::Index;
-use fairlead_policy_flows::{End, Flow, FlowPort, RECORD_LABEL, Timestamp};
+use fairlead_policy_flows::{Flow, FlowPort, RECORD_LABEL, Timestamp};
 use fairlead_runtime::RoleContext;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
-use self::names::Names;
+use self::finished::FinishedPod;
+use self::names::{Names, Naming};
 pub use self::store::{FILE, FlowReader, read_saved};
 use self::store::{Message, Store};
 use self::verdict::Evaluator;
@@ -28,6 +34,9 @@ const STARTING: &str = "the agent is starting";
 pub(crate) struct Recorder {
     store: Store,
     names: Names,
+    /// These go to and come from the task that reads finished pods, if there is an API server.
+    pods_to_read: Option<mpsc::Sender<FinishedPod>>,
+    pods_read: Option<mpsc::UnboundedReceiver<FinishedPod>>,
     allow_to_node: Ports,
     /// The namespaces, the local pods or the modes have changed.
     is_outdated: bool,
@@ -44,6 +53,8 @@ impl Recorder {
         Self {
             store: Store::open(context, STARTING),
             names: Names::new(&context.node),
+            pods_to_read: None,
+            pods_read: None,
             allow_to_node,
             is_outdated: true,
             labelled: None,
@@ -51,6 +62,22 @@ impl Recorder {
             coverage: None,
             has_recorded_pod: false,
         }
+    }
+
+    pub fn read_finished_pods(&mut self, cluster: DeferredClient, tasks: &mut JoinSet<()>) {
+        let (to_read, wanted) = mpsc::channel(finished::MAX_WAITING);
+        let (found, read) = mpsc::unbounded_channel();
+        self.pods_to_read = Some(to_read);
+        self.pods_read = Some(read);
+        tasks.spawn(finished::read(cluster, wanted, found));
+    }
+
+    /// Waits for a finished pod to be read, and names its flows. It is safe to cancel.
+    pub async fn name_finished_pod(&mut self) -> Option<()> {
+        let pod = self.pods_read.as_mut()?.recv().await?;
+        let named = self.names.observe_finished(&pod);
+        self.send_names(named);
+        Some(())
     }
 
     pub fn reader(&self) -> FlowReader {
@@ -65,8 +92,10 @@ impl Recorder {
     /// Call this before the index applies the change.
     pub fn observe(&mut self, change: &Change, index: &Index) {
         self.is_outdated |= matches!(change, Change::Namespaces(_));
-        for (address, end, since) in self.names.observe(change, index, Instant::now()) {
-            self.store.send(Message::Name { address, end, since });
+        let named = self.names.observe(change, index, SystemTime::now().into());
+        self.send_names(named);
+        if matches!(change, Change::RemotePods(Delta::Delete(_))) {
+            self.ask_for_finished_pods();
         }
     }
 
@@ -113,22 +142,15 @@ impl Recorder {
     }
 
     pub fn record(&mut self, batch: FlowBatch, index: &Index, plan: &NodePlan) {
-        let now = Instant::now();
         let time = Timestamp::from(batch.time);
         let evaluator = Evaluator::new(plan, &self.allow_to_node);
         let mut flows = Vec::new();
         for observed in batch.observations {
             let connection = observed.connection;
             let assessment = evaluator.assess(&observed);
-            let from = self
-                .names
-                .end_at(connection.source, observed.is_from_node, index, now);
-            let mut to = self
-                .names
-                .end_at(connection.destination, observed.is_to_node, index, now);
-            if let End::Address { name, .. } = &mut to {
-                *name = observed.name;
-            }
+            let Some([from, to]) = self.names.ends_of(&observed, index, time) else {
+                continue;
+            };
             let flow = Flow {
                 from,
                 to,
@@ -141,7 +163,8 @@ impl Recorder {
                 denied_by: assessment.denied_by,
                 exempt: assessment.exempt,
             };
-            flows.push((flow, matches!(observed.outcome, Outcome::Open { .. })));
+            let is_listed = matches!(observed.outcome, Outcome::Open { .. });
+            flows.push((flow, is_listed.then(|| time.saturating_sub(observed.idle))));
         }
         let namespace = |address| index.pod_at(address).map(|pod| pod.name.namespace.clone());
         let lost = batch.lost.into_iter();
@@ -153,5 +176,20 @@ impl Recorder {
             time,
             in_flight: batch.in_flight,
         });
+        self.ask_for_finished_pods();
+    }
+
+    fn send_names(&self, named: Vec<Naming>) {
+        for (address, end, owned) in named {
+            self.store.send(Message::Name { address, end, owned });
+        }
+    }
+
+    fn ask_for_finished_pods(&mut self) {
+        if let Some(to_read) = &self.pods_to_read {
+            for pod in self.names.take_pods_to_read() {
+                _ = to_read.try_send(pod);
+            }
+        }
     }
 }

@@ -9,7 +9,7 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use fairlead_policy_flows::{Answer, End, Flow, NAMING_PERIOD, NodeRecord, Timestamp, Verdict};
+use fairlead_policy_flows::{Answer, End, Flow, NAMING_PERIOD, NodeRecord, Period, Timestamp, Verdict};
 use fairlead_runtime::state::{self, StateFile};
 use fairlead_runtime::{RoleContext, metrics};
 use prometheus_client::metrics::counter::Counter;
@@ -23,8 +23,8 @@ const SAVE_INTERVAL: Duration = Duration::from_secs(5 * 60);
 
 pub(super) enum Message {
     Add {
-        /// Each comes with whether its connections were found open.
-        flows: Vec<(Flow, bool)>,
+        /// One whose connections were found open comes with the time of their last packet.
+        flows: Vec<(Flow, Option<Timestamp>)>,
         lost: Vec<([Option<Arc<str>>; 2], u64)>,
         time: Timestamp,
         in_flight: Arc<()>,
@@ -32,7 +32,7 @@ pub(super) enum Message {
     Name {
         address: IpAddr,
         end: End,
-        since: Timestamp,
+        owned: Period,
     },
     /// Gives the recorded namespaces, or why nothing is recorded.
     Cover(Result<BTreeSet<Arc<str>>, String>, Timestamp),
@@ -157,11 +157,11 @@ impl Worker {
                 in_flight,
             } => {
                 self.is_unsaved = true;
-                for (flow, is_listed) in flows {
+                for (flow, listed) in flows {
                     let verdict = [("verdict", flow.verdict.name())];
-                    let new = if is_listed { 0 } else { flow.count };
+                    let new = if listed.is_some() { 0 } else { flow.count };
                     self.metrics.recorded.get_or_create(&verdict).inc_by(new);
-                    self.record.add(flow, is_listed);
+                    self.record.add(flow, listed);
                 }
                 for (namespaces, count) in lost {
                     self.record
@@ -169,9 +169,9 @@ impl Worker {
                 }
                 drop(in_flight);
             }
-            Message::Name { address, end, since } => {
+            Message::Name { address, end, owned } => {
                 self.is_unsaved = true;
-                self.record.name(address, end, since);
+                self.record.name(address, end, owned);
             }
             Message::Cover(coverage, time) => {
                 self.not_recording = coverage.as_ref().err().cloned();

@@ -40,7 +40,7 @@ fn connections_add_up_with_the_labels_that_they_share_and_a_list_counts_none_twi
     for (version, second, is_listed) in [("1", 0, false), ("2", 100, false), ("2", 200, true)] {
         record.add(
             flow(workload("shop/api", version), address(9), 443, second),
-            is_listed,
+            is_listed.then_some(Timestamp(START + second)),
         );
         record.advance(Timestamp(START + second + 90));
     }
@@ -70,7 +70,7 @@ fn no_kind_of_scan_evicts_a_rare_flow_and_each_loss_is_counted() {
             .collect();
         let flows = rare[..20].iter().cloned().chain((0..10_000).map(scan));
         for flow in flows.chain(rare[20..].iter().cloned()) {
-            record.add(flow, false);
+            record.add(flow, None);
         }
         let answer = all(&mut record, 2);
         assert!(rare.iter().all(|flow| answer.flows.contains(flow)));
@@ -84,23 +84,73 @@ fn no_kind_of_scan_evicts_a_rare_flow_and_each_loss_is_counted() {
 }
 
 #[test]
+fn one_namespaces_many_workloads_evict_no_other_namespaces_flows_to_the_same_pod() {
+    let to_db = |client: &str, port, second| Flow {
+        seen_at: SeenAt::Destination,
+        ..flow(workload(client, "1"), workload("shop/db", "1"), port, second)
+    };
+    let mut record = NodeRecord::default();
+    let rare = Vec::from_iter((1..=3).map(|port| to_db("batch/report", port, 0)));
+    let scan = (0..10_000).map(|name| to_db(&format!("lab/job{name}"), 80, 1));
+    rare.iter()
+        .cloned()
+        .chain(scan)
+        .for_each(|flow| record.add(flow, None));
+    let answer = all(&mut record, 2);
+    assert!(rare.iter().all(|flow| answer.flows.contains(flow)));
+
+    // A loss shows in the namespace of each end, and counts once.
+    let lost = 10_003 - answer.flows.len() as u64;
+    for (namespace, expected) in [
+        (None, lost),
+        (Some("shop"), lost),
+        (Some("lab"), lost),
+        (Some("batch"), 0),
+    ] {
+        let query = crate::Query {
+            namespace: namespace.map(Into::into),
+            ..Default::default()
+        };
+        assert_eq!(crate::Record::of_node(answer.clone(), query).lost, expected);
+    }
+}
+
+#[test]
 fn an_address_is_named_only_in_recent_flows_from_its_pods_lifetime() {
     let mut record = NodeRecord::default();
     for (port, second) in [(1, 0), (2, 100), (3, 120)] {
-        record.add(flow(address(7), workload("shop/db", "1"), port, second), false);
+        record.add(flow(address(7), workload("shop/db", "1"), port, second), None);
+    }
+    record.add(flow(address(7), workload("shop/db", "1"), 4, 124), None);
+    // Two connections are found open, and one has been silent since before the pod.
+    for (port, last_packet) in [(5, 90), (6, 115)] {
+        let listed = flow(address(7), workload("shop/db", "1"), port, 120);
+        record.add(listed, Some(Timestamp(START + last_packet)));
     }
     record.advance(Timestamp(START + 125));
     record.name(
         [198, 18, 0, 7].into(),
         workload("shop/job", "1"),
-        Timestamp(START + 110),
+        Period {
+            from: Timestamp(START + 110),
+            until: Timestamp(START + 122),
+        },
     );
     let flows = all(&mut record, 130).flows;
     let flows: Vec<_> = flows
         .iter()
         .map(|flow| format!("{} {}", flow.from, flow.port))
         .collect();
-    assert_eq!(flows, ["shop/job 3/tcp", "198.18.0.7 1/tcp", "198.18.0.7 2/tcp"]);
+    assert_eq!(
+        flows,
+        [
+            "shop/job 3/tcp",
+            "shop/job 6/tcp",
+            "198.18.0.7 1/tcp",
+            "198.18.0.7 2/tcp",
+            "198.18.0.7 4/tcp"
+        ]
+    );
 }
 
 #[test]
@@ -108,7 +158,7 @@ fn a_restart_keeps_the_flows_and_shows_as_a_gap_until_the_retention_ends() {
     let shop = BTreeSet::from(["shop".into()]);
     let mut record = NodeRecord::default();
     record.cover(&shop, Timestamp(START));
-    record.add(flow(workload("shop/api", "1"), address(9), 443, 5), false);
+    record.add(flow(workload("shop/api", "1"), address(9), 443, 5), None);
     let saved = all(&mut record, 10);
     let text = serde_json::to_string(&saved).unwrap();
     let mut record = NodeRecord::restore(serde_json::from_str(&text).unwrap());
