@@ -20,29 +20,41 @@ const FLOWS_PER_SECOND: u32 = 10_000;
 const BATCH: u32 = 100;
 /// These source ports are above those of [`time`].
 const FIRST_PORT: u32 = 10_000;
+/// A difference of this share of conntrack's cost cannot be told from none.
+const NOISE: f64 = 0.05;
 const RECORDED: &str = r#"fairlead_flows_recorded_total{verdict="allowed"}"#;
 
 pub fn measure(context: &Context<'_>) -> Figures {
     let bare = conntrack_alone()?;
-    let (unlabelled, _idle) = start(context, false)?;
-    let (labelled, agent) = start(context, true)?;
+    let (unlabelled, _idle) = start(context, |_| false)?;
+    let (beside, _also_idle) = start(context, |namespace| namespace != "probe")?;
+    let (labelled, agent) = start(context, |_| true)?;
     let mut bare = Path::new(&bare, OPEN_PORT, true);
-    let mut paths = [&unlabelled, &labelled].map(|hosts| vec![Path::new(hosts, OPEN_PORT, true)]);
+    let mut paths = [&unlabelled, &beside, &labelled].map(|hosts| vec![Path::new(hosts, OPEN_PORT, true)]);
     let (share, lost) = under_load(context, &labelled, &agent);
     time(context, &mut bare, &mut paths, TIMEOUT).expect("the right verdict on every flow");
-    let [without, with] = paths.each_ref().map(|paths| median(&paths[0].costs));
-    Ok(vec![
-        Figure::new("added to a new flow", (with - without).max(0.0), "µs")
+    let [without, beside, with] = paths.each_ref().map(|paths| &paths[0].costs);
+    // The machine's speed drifts, so each round is compared with its own.
+    let added = |name, costs: &[f64], limit| {
+        let added = Vec::from_iter(costs.iter().zip(without).map(|(cost, without)| cost - without));
+        Figure::new(name, median(&added).max(0.0), "µs")
             .with_baseline("conntrack alone", median(&bare.costs))
-            .samples(bare.costs.len())
-            .target(Target::TimesBaseline(0.3)),
+            .samples(added.len())
+            .target(Target::TimesBaseline(limit))
+    };
+    Ok(vec![
+        added("added to a new flow", with, 0.3),
+        added("added in a namespace that does not ask", beside, NOISE),
         Figure::new("CPU at 10,000 new flows a second", 100.0 * share, "% of a core")
             .target(Target::AtMost(10.0)),
         Figure::new("missing from the record", lost, "flows").target(Target::AtMost(0.0)),
     ])
 }
 
-fn start(context: &Context<'_>, is_labelled: bool) -> Result<(Hosts, Agent), MissingPrerequisite> {
+fn start(
+    context: &Context<'_>,
+    is_labelled: fn(&str) -> bool,
+) -> Result<(Hosts, Agent), MissingPrerequisite> {
     let hosts = Hosts::new()?;
     let load = Load {
         pods: context.size(5_000, 20),
@@ -51,7 +63,8 @@ fn start(context: &Context<'_>, is_labelled: bool) -> Result<(Hosts, Agent), Mis
     let items = load.objects().map(|object| {
         let mut object: Value = serde_json::from_str(&object.json).expect("the load is JSON");
         if object["kind"] == "Namespace" {
-            object["metadata"]["labels"]["fairlead/record"] = is_labelled.to_string().into();
+            let asks = is_labelled(object["metadata"]["name"].as_str().expect("a name"));
+            object["metadata"]["labels"]["fairlead/record"] = asks.to_string().into();
         }
         object
     });
@@ -62,7 +75,7 @@ fn start(context: &Context<'_>, is_labelled: bool) -> Result<(Hosts, Agent), Mis
     let agent = spec.manifests(manifests).start();
     agent.wait_ready();
     wait_until("the rules to follow the label", TIMEOUT, || {
-        hosts.node().run("nft list tables").contains("fairlead-flows") == is_labelled
+        hosts.node().run("nft list tables").contains("fairlead-flows") == is_labelled("ns-0")
     });
     Ok((hosts, agent))
 }
