@@ -35,7 +35,7 @@ pub(crate) async fn serve_port(
         let answer = match record {
             _ if cfg!(windows) => Some(empty_answer(name, NOT_ON_WINDOWS)),
             None => Some(empty_answer(name, "the agent does not run the policy role")),
-            Some(record) => record.answer().await.map(|all| all.filtered(&query)),
+            Some(record) => record.answer(query).await,
         };
         match answer {
             Some(answer) => query_port::json(answer, &headers).await,
@@ -63,7 +63,7 @@ fn empty_answer(node: String, reason: &str) -> Answer {
 /// Enforcement does not depend on the socket, so the agent runs on without it.
 #[cfg(target_os = "linux")]
 pub(crate) async fn serve_socket(flows: FlowReader, state_dir: std::path::PathBuf) {
-    let document = || async { serde_json::to_vec(&flows.answer().await?).ok() };
+    let document = || async { serde_json::to_vec(&flows.answer(Query::default()).await?).ok() };
     if let Err(error) = status_socket::serve_document(&state_dir, SOCKET, document).await {
         tracing::warn!(%error, "cannot bind the socket of the flow record");
     }

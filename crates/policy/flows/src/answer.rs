@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Flow, Timestamp, Verdict};
+use crate::{End, Flow, Timestamp, Verdict};
 
 /// On the agent's query port, a GET of [`Query::to_path`] gives an [`Answer`].
 pub const FLOWS_ROUTE: &str = "/v1/flows";
@@ -27,14 +27,14 @@ pub struct Query {
 
 impl Query {
     pub fn matches(&self, flow: &Flow) -> bool {
-        let has_end_in = |name| {
-            [&flow.from, &flow.to]
-                .iter()
-                .any(|end| end.namespace() == Some(name))
-        };
+        self.keeps([&flow.from, &flow.to], flow.verdict, flow.last_seen)
+    }
+
+    pub(crate) fn keeps(&self, ends: [&End; 2], verdict: Verdict, last_seen: Timestamp) -> bool {
+        let has_end_in = |name| ends.iter().any(|end| end.namespace() == Some(name));
         self.namespace.as_deref().is_none_or(has_end_in)
-            && (!self.denied || flow.verdict != Verdict::Allowed)
-            && self.since.is_none_or(|since| flow.last_seen >= since)
+            && (!self.denied || verdict != Verdict::Allowed)
+            && self.since.is_none_or(|since| last_seen >= since)
     }
 
     /// The namespace must be a valid name, which needs no escaping.

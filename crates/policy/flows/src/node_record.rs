@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use fairlead_model::ObjectName;
 
-use crate::{Answer, Cause, Coverage, End, Flow, FlowPort, Loss, Period, SeenAt, Timestamp, Verdict};
+use crate::{Answer, Cause, Coverage, End, Flow, FlowPort, Loss, Period, Query, SeenAt, Timestamp, Verdict};
 
 /// A flow is forgotten once it has not been seen for this long.
 const RETENTION: Duration = Duration::from_secs(14 * 24 * 60 * 60);
@@ -225,11 +225,19 @@ impl NodeRecord {
     }
 
     /// The caller fills in what it knows of the node.
-    pub fn answer(&mut self, now: Timestamp) -> Answer {
+    pub fn answer(&mut self, query: &Query, now: Timestamp) -> Answer {
         self.advance(now);
-        let mut rows = self.settled.clone();
-        for (key, row) in self.unsettled.clone() {
-            merge_into(&mut rows, key, row);
+        // A query may come every few seconds, so only the rows that it keeps are copied. Both parts of one count.
+        let is_kept = |key: &Key, row: &Row| {
+            query.keeps(row.ends.each_ref().map(|end| &**end), key.verdict, row.last_seen)
+        };
+        let mut rows = Rows::new();
+        for (part, other) in [(&self.settled, &self.unsettled), (&self.unsettled, &self.settled)] {
+            for (key, row) in part {
+                if is_kept(key, row) || other.get(key).is_some_and(|rest| is_kept(key, rest)) {
+                    merge_into(&mut rows, key.clone(), row.clone());
+                }
+            }
         }
         let flows = rows.into_iter().map(|(key, row)| {
             let [from, to] = row.ends.map(Arc::unwrap_or_clone);
@@ -246,13 +254,14 @@ impl NodeRecord {
                 exempt: key.exempt,
             }
         });
-        Answer {
+        let answer = Answer {
             time: now,
             recorded: self.recorded.clone(),
             losses: self.losses.clone(),
             flows: flows.collect(),
             ..Answer::default()
-        }
+        };
+        answer.filtered(query)
     }
 
     pub fn rows(&self) -> usize {

@@ -9,7 +9,9 @@ use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant, SystemTime};
 
-use fairlead_policy_flows::{Answer, End, Flow, NAMING_PERIOD, NodeRecord, Period, Timestamp, Verdict};
+use fairlead_policy_flows::{
+    Answer, End, Flow, NAMING_PERIOD, NodeRecord, Period, Query, Timestamp, Verdict,
+};
 use fairlead_runtime::state::{self, StateFile};
 use fairlead_runtime::{RoleContext, metrics};
 use prometheus_client::metrics::counter::Counter;
@@ -36,7 +38,7 @@ pub(super) enum Message {
     },
     /// Gives the recorded namespaces, or why nothing is recorded.
     Cover(Result<BTreeSet<Arc<str>>, String>, Timestamp),
-    Query(oneshot::Sender<Answer>),
+    Query(Query, oneshot::Sender<Answer>),
     Stop,
 }
 
@@ -45,9 +47,9 @@ pub struct FlowReader(mpsc::Sender<Message>);
 
 impl FlowReader {
     /// Returns `None` once the agent is stopping.
-    pub async fn answer(&self) -> Option<Answer> {
+    pub async fn answer(&self, query: Query) -> Option<Answer> {
         let (reply, answer) = oneshot::channel();
-        self.0.send(Message::Query(reply)).ok()?;
+        self.0.send(Message::Query(query, reply)).ok()?;
         answer.await.ok()
     }
 }
@@ -180,21 +182,21 @@ impl Worker {
                 self.is_covering = !namespaces.is_empty();
                 self.record.cover(&namespaces, time);
             }
-            Message::Query(reply) => {
+            Message::Query(query, reply) => {
                 if !reply.is_closed() {
-                    _ = reply.send(self.answer());
+                    _ = reply.send(self.answer(&query));
                 }
             }
             Message::Stop => {}
         }
     }
 
-    fn answer(&mut self) -> Answer {
+    fn answer(&mut self, query: &Query) -> Answer {
         Answer {
             node: self.node.clone(),
             os: std::env::consts::OS.into(),
             not_recording: self.not_recording.clone(),
-            ..self.record.answer(SystemTime::now().into())
+            ..self.record.answer(query, SystemTime::now().into())
         }
     }
 
@@ -202,7 +204,7 @@ impl Worker {
     fn save(&mut self) -> bool {
         let is_due = self.is_unsaved || self.is_covering;
         if is_due {
-            let all = self.answer();
+            let all = self.answer(&Query::default());
             self.is_unsaved = !self.file.save(&all);
         }
         is_due

@@ -31,7 +31,7 @@ fn flow(from: End, to: End, port: u16, second: u64) -> Flow {
 }
 
 fn all(record: &mut NodeRecord, second: u64) -> Answer {
-    record.answer(Timestamp(START + second))
+    record.answer(&Query::default(), Timestamp(START + second))
 }
 
 #[test]
@@ -53,6 +53,22 @@ fn connections_add_up_with_the_labels_that_they_share_and_a_list_counts_none_twi
             "firstSeen": "2024-10-04T00:00:00Z", "lastSeen": "2024-10-04T00:03:20Z",
         }])
     );
+}
+
+#[test]
+fn a_query_for_recent_flows_gets_their_whole_counts() {
+    let mut record = NodeRecord::default();
+    for (port, second) in [(1, 0), (2, 0), (1, 200)] {
+        record.add(flow(workload("shop/api", "1"), address(9), port, second), None);
+        record.advance(Timestamp(START + 100));
+    }
+    let query = Query {
+        since: Some(Timestamp(START + 150)),
+        ..Query::default()
+    };
+    let flows = record.answer(&query, Timestamp(START + 200)).flows;
+    let counts = Vec::from_iter(flows.iter().map(|flow| (flow.port, flow.count)));
+    assert_eq!(counts, [(FlowPort::new(6, 1), 2)]);
 }
 
 #[test]
@@ -107,7 +123,7 @@ fn one_namespaces_many_workloads_evict_no_other_namespaces_flows_to_the_same_pod
         (Some("lab"), lost),
         (Some("batch"), 0),
     ] {
-        let query = crate::Query {
+        let query = Query {
             namespace: namespace.map(Into::into),
             ..Default::default()
         };
