@@ -54,11 +54,10 @@ impl Record {
             self.losses.clear();
         }
         // A node that joined later shortens nothing, so a namespace is covered while any node recorded it.
-        for (name, coverage) in other.recorded.into_iter().flatten() {
-            unite(
-                self.recorded.get_or_insert_default().entry(name).or_default(),
-                coverage,
-            );
+        let Some(recorded) = other.recorded else { return };
+        let all = self.recorded.get_or_insert_default();
+        for (name, coverage) in recorded {
+            unite(all.entry(name).or_default(), coverage);
         }
     }
 }
