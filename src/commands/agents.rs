@@ -9,6 +9,7 @@ use std::time::Duration;
 use anyhow::ensure;
 use fairlead_k8s::cluster::{AgentError, Agents, Cluster, Reply, Target};
 use fairlead_k8s::decode::selector::is_dns_label;
+use fairlead_policy_analysis::text::some_of;
 use tokio::runtime::Runtime;
 use tokio::sync::{Semaphore, mpsc};
 
@@ -18,7 +19,7 @@ use crate::progress;
 /// Each request in flight holds a connection to the API server, and one from there to a kubelet.
 pub const MAX_IN_FLIGHT: usize = 64;
 
-#[derive(Default, clap::Args)]
+#[derive(clap::Args)]
 pub struct AgentsArgs {
     /// The namespace that the chart is installed in [default: kube-system, or else the only one with agents]
     #[arg(long, value_name = "NAME", value_parser = namespace_name)]
@@ -110,13 +111,27 @@ pub fn check_node(target: &Target, claimed: &str) -> Result<(), AgentError> {
 
 /// Turns pairs of a node and a message into a line for each message, which names all its nodes.
 pub fn by_message<'a, M: Ord + Display>(pairs: impl IntoIterator<Item = (&'a str, M)>) -> Vec<String> {
+    group(pairs, |nodes| nodes.join(", "))
+}
+
+/// The same, for a message that may hold for hundreds of nodes. It names a few, and counts the rest.
+pub fn by_message_briefly<'a, M: Ord + Display>(
+    pairs: impl IntoIterator<Item = (&'a str, M)>,
+) -> Vec<String> {
+    group(pairs, |nodes| some_of(nodes))
+}
+
+fn group<'a, M: Ord + Display>(
+    pairs: impl IntoIterator<Item = (&'a str, M)>,
+    list: fn(&[&str]) -> String,
+) -> Vec<String> {
     let mut nodes = BTreeMap::<_, Vec<_>>::new();
     for (node, message) in pairs {
         nodes.entry(message).or_default().push(node);
     }
     let mut groups = Vec::from_iter(nodes);
     groups.sort_by_key(|(_, nodes)| nodes[0]);
-    let line = |(message, nodes): (M, Vec<&str>)| format!("{}: {message}", nodes.join(", "));
+    let line = |(message, nodes): (M, Vec<&str>)| format!("{}: {message}", list(&nodes));
     groups.into_iter().map(line).collect()
 }
 

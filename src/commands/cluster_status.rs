@@ -9,7 +9,7 @@ use fairlead_runtime::overview::Overview;
 use fairlead_runtime::query_port::STATUS_ROUTE;
 use serde::Serialize;
 
-use super::agents::{self, Session, by_message};
+use super::agents::{self, Session, by_message, by_message_briefly};
 use super::status::state_name;
 use crate::output::{Answer, OutputArgs};
 use crate::text::{BAD, CAUTION, GOOD, count, paint, plain};
@@ -75,11 +75,14 @@ impl Report {
         self.nodes.iter().filter_map(|node| node.status.as_ref())
     }
 
-    fn lines<I: IntoIterator<Item = String>>(&self, messages: impl Fn(&NodeReport) -> I) -> Vec<String> {
+    fn by_node<I: IntoIterator<Item = String>>(
+        &self,
+        messages: impl Fn(&NodeReport) -> I,
+    ) -> Vec<(&str, String)> {
         let pairs = self.nodes.iter().map(|node| (&*node.name, messages(node)));
-        by_message(
-            pairs.flat_map(|(name, messages)| messages.into_iter().map(move |message| (name, message))),
-        )
+        let pairs =
+            pairs.flat_map(|(name, messages)| messages.into_iter().map(move |message| (name, message)));
+        pairs.collect()
     }
 }
 
@@ -100,18 +103,13 @@ impl fmt::Display for Report {
         write_tally(f, "modes", policies().map(|policy| policy.mode.to_string()))?;
         write_tally(f, "pods", pods.map(|pod| state_name(pod.state)))?;
 
+        let errors = self.by_node(|node| node.error.clone());
+        let problems = self.by_node(|node| Vec::from_iter(node.shown_problems()));
+        let notes = self.by_node(|node| node.status.as_ref().map(notes).unwrap_or_default());
         let sections = [
-            (BAD, "No answer", self.lines(|node| node.error.clone())),
-            (
-                BAD,
-                "Problems",
-                self.lines(|node| Vec::from_iter(node.shown_problems())),
-            ),
-            (
-                CAUTION,
-                "Notes",
-                self.lines(|node| node.status.as_ref().map(notes).unwrap_or_default()),
-            ),
+            (BAD, "No answer", by_message(errors)),
+            (BAD, "Problems", by_message_briefly(problems)),
+            (CAUTION, "Notes", by_message_briefly(notes)),
         ];
         for (style, title, lines) in sections.into_iter().filter(|(.., lines)| !lines.is_empty()) {
             writeln!(f, "\n{}", paint(style, title))?;

@@ -120,7 +120,8 @@ fn read_node(state_dir: &Path, query: Query) -> anyhow::Result<Record> {
 
 fn warn_of_gaps(record: &Record) {
     let nodes = record.nodes.iter();
-    for line in agents::by_message(nodes.filter_map(|node| Some((&*node.name, node.not_recording.as_ref()?))))
+    for line in
+        agents::by_message_briefly(nodes.filter_map(|node| Some((&*node.name, node.not_recording.as_ref()?))))
     {
         output::warning(format!("not recording on {line}"));
     }

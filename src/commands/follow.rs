@@ -14,7 +14,7 @@ use serde::Serialize;
 use tokio::sync::{Semaphore, mpsc, watch};
 use tokio::time::sleep;
 
-use super::agents::{MAX_IN_FLIGHT, Session, by_message};
+use super::agents::{MAX_IN_FLIGHT, Session, by_message, by_message_briefly};
 use super::cluster_flows;
 use super::flows::describe;
 use crate::output;
@@ -54,7 +54,7 @@ struct Poller {
 pub fn run(session: &Session, filter: Query, backlog: Duration, is_json: bool) -> anyhow::Result<()> {
     let (windows, linux): (Vec<_>, Vec<_>) =
         (session.agents.all().into_iter()).partition(cluster_flows::is_windows);
-    let windows = by_message(windows.iter().map(|target| (&*target.node, NOT_ON_WINDOWS)));
+    let windows = by_message_briefly(windows.iter().map(|target| (&*target.node, NOT_ON_WINDOWS)));
     windows.iter().for_each(output::warning);
     let mut first_poll = FirstPoll(linux.into_iter().map(|target| (target.node, None)).collect());
     if first_poll.0.is_empty() {
