@@ -68,6 +68,7 @@ fn every_row_runs_and_reports_its_figures() {
         "memory start flows recording latency churn iptables kernel events idle address growth tenants hns"
     );
     assert_eq!(rows_on("kube-apiserver"), "memory start api latency idle address");
+    assert_eq!(rows_on("stand-in"), "cluster");
     assert_eq!(rows_on("none"), "commands snat dns");
 
     for measurement in measurements {

@@ -36,6 +36,8 @@ mod netns;
 #[cfg(target_os = "linux")]
 pub mod pods;
 #[cfg(target_os = "linux")]
+pub mod port_forward;
+#[cfg(target_os = "linux")]
 mod process;
 #[cfg(target_os = "linux")]
 pub mod sctp;

@@ -1,5 +1,6 @@
 //! The API client against a real API server that is behind a proxy, fails, or holds odd objects.
 
+mod agents;
 mod explain;
 mod objects;
 mod outages;

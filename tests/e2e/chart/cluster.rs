@@ -250,9 +250,22 @@ impl Fixture {
         });
         wait_until("the last of the metrics", TIMEOUT, || is_done(&agent));
         let metrics = agent.get("/metrics").body;
+        agent.wait_for_log(&["serving queries"]);
+        let ask = |route| {
+            self.netns.run(&format!(
+                "curl -sf --noproxy '*' http://127.0.0.1:9590/v1/{route}"
+            ))
+        };
+        assert!(ask("status").contains(&format!(r#""node":"{name}""#)));
+        assert_eq!(
+            ask("flows").contains("Windows nodes record nothing"),
+            name == "w1"
+        );
         agent.kill();
         wait_until("its port to close", TIMEOUT, || {
-            self.netns.run("ss -Hltn sport = :9490").is_empty()
+            self.netns
+                .run("ss -Hltn sport = :9490 or sport = :9590")
+                .is_empty()
         });
         metrics
     }

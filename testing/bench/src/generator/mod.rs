@@ -64,11 +64,7 @@ impl Generator {
                 thread::spawn(move || _ = http::serve(&connection, &shared));
             }
         });
-        let kubeconfig = json!({"apiVersion": "v1", "kind": "Config", "current-context": "bench",
-            "contexts": [{"name": "bench", "context": {"cluster": "bench", "user": "bench"}}],
-            "clusters": [{"name": "bench", "cluster": {"server": generator.url()}}],
-            "users": [{"name": "bench", "user": {}}]});
-        write_then_rename(generator.kubeconfig(), kubeconfig.to_string());
+        write_then_rename(generator.kubeconfig(), kubeconfig_of(&generator.url()));
         generator.fill(objects);
         generator
     }
@@ -107,6 +103,14 @@ impl Generator {
     pub fn pod_pages_served(&self) -> usize {
         self.shared.store().pod_pages_served
     }
+}
+
+pub fn kubeconfig_of(server: &str) -> String {
+    json!({"apiVersion": "v1", "kind": "Config", "current-context": "bench",
+        "contexts": [{"name": "bench", "context": {"cluster": "bench", "user": "bench"}}],
+        "clusters": [{"name": "bench", "cluster": {"server": server}}],
+        "users": [{"name": "bench", "user": {}}]})
+    .to_string()
 }
 
 impl Drop for Generator {

@@ -3,6 +3,7 @@
 mod address;
 pub(super) mod api_load;
 mod churn;
+mod cluster;
 mod commands;
 pub(super) mod cpu;
 mod diff;
@@ -46,6 +47,7 @@ pub enum Row {
     Growth,
     Tenants,
     Commands,
+    Cluster,
     Snat,
     Dns,
     Hns,
@@ -69,6 +71,7 @@ impl Row {
             Self::Growth => growth::measure(context),
             Self::Tenants => tenants::measure(context),
             Self::Commands => commands::measure(context),
+            Self::Cluster => cluster::measure(context),
             Self::Snat => snat::measure(context),
             Self::Dns => dns::measure(context),
             Self::Hns => hns::measure(context),
@@ -92,6 +95,7 @@ impl Row {
             Self::Growth => "The agent at ten times one tenant's policies",
             Self::Tenants => "Another namespace beside a large policy",
             Self::Commands => "Commands at ten times the input",
+            Self::Cluster => "Flows of a whole cluster",
             Self::Snat => "SNAT beside other rules",
             Self::Dns => "Egress by domain name",
             Self::Hns => "HNS writes and ACLs",
@@ -113,6 +117,7 @@ impl Row {
     pub(super) fn server(self, is_real: bool) -> &'static str {
         match self {
             Self::Commands | Self::Snat | Self::Dns => "none",
+            Self::Cluster => "stand-in",
             _ if is_real => "kube-apiserver",
             _ => "generator",
         }
