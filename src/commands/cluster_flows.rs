@@ -38,6 +38,7 @@ pub fn collect(session: &Session, query: &Query) -> anyhow::Result<Record> {
     });
     let mut record = Record::merge(records).context("the cluster has no nodes")?;
     record.flows = flows.finish();
+    record.partial = false;
     record.nodes.sort_by(|one, other| one.name.cmp(&other.name));
     Ok(record)
 }

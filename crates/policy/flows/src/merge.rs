@@ -39,6 +39,7 @@ impl Record {
     fn add(&mut self, other: Self) {
         self.flows.extend(other.flows);
         self.nodes.extend(other.nodes);
+        self.partial |= other.partial;
         self.filter.denied |= other.filter.denied;
         self.filter.since = self.filter.since.max(other.filter.since);
         // The namespaces' shares are of use only if they account for every loss.

@@ -25,6 +25,9 @@ pub struct Record {
     /// Every node that was meant to answer.
     #[serde(default)]
     pub nodes: Vec<NodeState>,
+    /// It was saved node by node, so the cluster may have others than `nodes`.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub partial: bool,
 }
 
 impl Record {
@@ -44,7 +47,21 @@ impl Record {
                 error: None,
                 not_recording: answer.not_recording,
             }],
+            partial: true,
         }
+    }
+
+    /// Keeps the flows that the query asks for. Returns `None` if the record was saved for another namespace.
+    pub fn filtered(mut self, query: &Query) -> Option<Self> {
+        if let Some(asked) = &query.namespace
+            && self.filter.namespace.get_or_insert_with(|| asked.clone()) != asked
+        {
+            return None;
+        }
+        self.filter.denied |= query.denied;
+        self.filter.since = self.filter.since.max(query.since);
+        self.flows.retain(|flow| query.matches(flow));
+        Some(self)
     }
 }
 
