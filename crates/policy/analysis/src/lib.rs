@@ -25,6 +25,7 @@ mod tests;
 pub mod text;
 mod tiers;
 pub mod traffic;
+pub mod usage;
 mod verdicts;
 
 pub use cluster_view::{ClusterView, WorkloadPods};

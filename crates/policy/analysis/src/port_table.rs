@@ -6,6 +6,7 @@ use std::fmt;
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::PolicyRule;
 use fairlead_model::ports::{PortName, PortSet, Ports, Protocol};
+use fairlead_policy_flows::FlowPort;
 
 use crate::tiers::Traffic;
 
@@ -28,6 +29,15 @@ impl PortTable {
     /// Returns what `rule` opens on a destination, whose pod gives the named ports their numbers.
     pub(crate) fn of(rule: &PolicyRule, destination: Option<&Pod>) -> Self {
         Self::from(&rule.ports).with_names(&rule.named_ports, destination)
+    }
+
+    /// Policies cannot tell the protocols without ports apart, so one stands for all.
+    pub(crate) fn of_flow(port: FlowPort) -> Self {
+        let numbered = port.port().into_iter();
+        Self {
+            other_protocols: port.port().is_none(),
+            ..(numbered.map(|(protocol, number)| (protocol, PortSet::from_iter([number..=number])))).collect()
+        }
     }
 
     pub(crate) fn with_names(self, names: &[PortName], destination: Option<&Pod>) -> Self {
