@@ -59,7 +59,7 @@ fn collect(source: &Source<'_>) -> anyhow::Result<Record> {
     Ok(record)
 }
 
-fn read_files(paths: &[PathBuf]) -> anyhow::Result<Record> {
+pub fn read_files(paths: &[PathBuf]) -> anyhow::Result<Record> {
     let mut files = BTreeSet::new();
     for path in paths {
         if !path.is_dir() {

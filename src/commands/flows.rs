@@ -13,13 +13,15 @@ use serde::Serialize;
 use super::agent::STATE_DIR;
 use super::agents::{self, AgentsArgs};
 use super::input::ClusterArgs;
-use super::{cluster_flows, follow};
-use crate::output::{self, Answer, OutputArgs};
+use super::{cluster_flows, flow_record, flows_page, follow};
+use crate::output::{self, Answer};
 use crate::text::{BAD, count, paint, plain};
 
 /// List the flows that the cluster's agents have recorded
 #[derive(clap::Args)]
-#[command(after_help = "Examples:\n  fairlead flows -n shop --since 1h\n  fairlead flows --denied --follow")]
+#[command(
+    after_help = "Examples:\n  fairlead flows -n shop --since 1h\n  fairlead flows --denied --follow\n  fairlead flows -o html > flows.html"
+)]
 pub struct Args {
     /// Only flows from or to this namespace
     #[arg(short, long, value_name = "NAME", value_parser = agents::namespace_name)]
@@ -41,27 +43,50 @@ pub struct Args {
     #[arg(long, value_name = "DIR", conflicts_with_all = ["follow", "kubeconfig", "context", "agent_namespace", "node_timeout"])]
     state_dir: Option<PathBuf>,
 
+    /// Read a saved `flows -o json` and ask no agent: a file, a directory or - for standard input; may repeat
+    #[arg(long, value_name = "PATH", conflicts_with_all = ["follow", "state_dir", "agent_namespace", "node_timeout"])]
+    flows: Vec<PathBuf>,
+
+    /// With -o html, the policies and workloads, as for `matrix`; may repeat [default: the cluster's]
+    #[arg(short = 'f', long = "filename", value_name = "PATH")]
+    files: Vec<PathBuf>,
+
     #[command(flatten)]
     cluster: ClusterArgs,
 
     #[command(flatten)]
     agents: AgentsArgs,
 
-    #[command(flatten)]
-    output: OutputArgs,
+    /// How to print the result
+    #[arg(short, long, value_enum, default_value = "text", value_name = "FORMAT")]
+    output: Format,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum Format {
+    Text,
+    Json,
+    Html,
 }
 
 #[derive(Serialize)]
 struct Report(Record);
 
 pub fn run(args: &Args) -> anyhow::Result<Answer> {
+    args.check()?;
     let now = Timestamp::from(SystemTime::now());
     let query = Query {
         namespace: args.namespace.clone(),
         denied: args.denied,
         since: args.since.map(|period| now.saturating_sub(period)),
     };
-    let mut record = if let Some(state_dir) = &args.state_dir {
+    let mut record = if !args.flows.is_empty() {
+        let saved = flow_record::read_files(&args.flows)?;
+        let only = saved.filter.namespace.clone().unwrap_or_default();
+        saved
+            .filtered(&query)
+            .with_context(|| format!("the record has only the flows of {only}"))?
+    } else if let Some(state_dir) = &args.state_dir {
         read_node(state_dir, query)?
     } else if args.is_in_agent_pod() {
         ensure!(
@@ -77,7 +102,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 &session,
                 query,
                 args.since.unwrap_or_default(),
-                args.output.is_json(),
+                args.output == Format::Json,
             )?;
             return Ok(Answer::Yes);
         }
@@ -87,16 +112,37 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     warn_of_gaps(&record);
     let silent = cluster_flows::silent_nodes(&record);
     // The table ends with them.
-    if args.output.is_json() {
+    if args.output != Format::Text {
         cluster_flows::warn_of_silent_nodes(&record);
     }
     let report = Report(record);
-    args.output.print(&report)?;
-    cluster_flows::ensure_any_answer(&report.0)?;
+    match args.output {
+        Format::Text => output::print(&report)?,
+        Format::Json => output::print_json(&report)?,
+        Format::Html => flows_page::print(&report.0, &args.files, &args.cluster)?,
+    }
+    if args.flows.is_empty() {
+        cluster_flows::ensure_any_answer(&report.0)?;
+    }
     Ok(Answer::from(silent.is_empty()))
 }
 
 impl Args {
+    fn check(&self) -> anyhow::Result<()> {
+        let is_page = self.output == Format::Html;
+        let reads_stdin = |paths: &[PathBuf]| paths.iter().any(|path| path.as_os_str() == "-");
+        ensure!(
+            is_page || self.files.is_empty(),
+            "-f is only for -o html; to follow, use --follow"
+        );
+        ensure!(!(is_page && self.follow), "--follow prints text or JSON");
+        ensure!(
+            !(reads_stdin(&self.flows) && reads_stdin(&self.files)),
+            "-f and --flows cannot both read standard input"
+        );
+        Ok(())
+    }
+
     fn is_in_agent_pod(&self) -> bool {
         let names_cluster =
             self.cluster.is_given() || self.agents.is_given() || env::var_os("KUBECONFIG").is_some();
@@ -151,7 +197,7 @@ impl fmt::Display for Report {
         let silent = nodes.iter().filter(|node| node.error.is_some()).count();
         match &nodes[..] {
             _ if !self.0.flows.is_empty() => self.write_table(f)?,
-            _ if silent == nodes.len() => {}
+            _ if silent > 0 && silent == nodes.len() => {}
             _ if silent > 0 => writeln!(f, "The nodes that answered have recorded no such flow.")?,
             [_] => writeln!(f, "This node has recorded no such flow.")?,
             _ => writeln!(f, "No node has recorded such a flow.")?,

@@ -6,7 +6,9 @@ use std::fmt::Write;
 use clap::ValueEnum;
 use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
-use fairlead_policy_analysis::{AllowedConnection, ClusterView, Connections, Lint, Matrix, MatrixPeer};
+use fairlead_policy_analysis::{
+    AllowedConnection, ClusterView, Connections, Exposure, Lint, Matrix, MatrixPeer, Party,
+};
 use serde::Serialize;
 
 use super::caveats::Caveats;
@@ -75,7 +77,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         ));
     }
     if matches!(args.output, Format::Html) {
-        html::print(&snapshot, &view, namespace, &warnings(&snapshot, &view))?;
+        html::print(&snapshot, &view, namespace, &warnings(&snapshot, &view), None)?;
         return Ok(Answer::Yes);
     }
     let Matrix {
@@ -90,10 +92,9 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     let unsupported = Unsupported(&snapshot.unsupported);
     let caveats = Caveats::of(&[&snapshot]);
     match args.output {
-        Format::Text => output::print(
-            &caveats
-                .after(unsupported.after(page(&names.rows(&connections), &names.exposure_rows(&exposure)))),
-        )?,
+        Format::Text => {
+            output::print(&caveats.after(unsupported.after(page(&names, &connections, &exposure))))?
+        }
         Format::Mermaid => {
             unsupported.warn();
             caveats.warn();
@@ -121,7 +122,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
 }
 
 /// Everything that the other formats say beside the result, on either output.
-fn warnings(snapshot: &Snapshot, view: &ClusterView<'_>) -> Vec<String> {
+pub(super) fn warnings(snapshot: &Snapshot, view: &ClusterView<'_>) -> Vec<String> {
     let refused = view.cluster.refused().iter();
     let refused =
         refused.map(|(policy, limit)| format!("NetworkPolicy {policy}: {}", Lint::OverLimit(*limit)));
@@ -137,18 +138,52 @@ fn is_between_replicas(connection: &AllowedConnection<'_>) -> bool {
     matches!(connection.from, MatrixPeer::Workload(_)) && connection.from == connection.to
 }
 
-fn page(connections: &[Row<'_>], exposure: &[Row<'_>]) -> String {
+fn page(names: &Names<'_>, connections: &Connections<'_>, exposure: &[Exposure<'_>]) -> String {
     let table = |rows: &[Row<'_>]| connections::table(&[], rows.iter().map(Row::cells));
-    let also = "Also allowed, for pods that are not in the input:";
-    match (connections, exposure) {
-        ([], []) => "No connection is allowed.\n".into(),
-        ([], _) => format!(
-            "Allowed only for pods that are not in the input:\n{}",
-            table(exposure)
-        ),
-        (_, []) => format!("{}\nEverything else is denied.\n", table(connections)),
-        _ => format!("{}\n{also}\n{}", table(connections), table(exposure)),
+    let mut sections = Vec::new();
+    if !connections.is_empty() {
+        sections.push(table(&names.rows(connections)));
     }
+    let of_hosts = with_peers(exposure, is_host);
+    let of_pods = with_peers(exposure, |peer| !is_host(peer));
+    for (entries, first, later) in [
+        (
+            of_hosts,
+            "Allowed by domain name or node selector",
+            "Also allowed, by domain name or node selector",
+        ),
+        (
+            of_pods,
+            "Allowed only for pods that are not in the input",
+            "Also allowed, for pods that are not in the input",
+        ),
+    ] {
+        if !entries.is_empty() {
+            let heading = if sections.is_empty() { first } else { later };
+            sections.push(format!("{heading}:\n{}", table(&names.exposure_rows(&entries))));
+        }
+    }
+    if sections.is_empty() {
+        return "No connection is allowed.\n".into();
+    }
+    if exposure.is_empty() {
+        sections.push("Everything else is denied.\n".into());
+    }
+    sections.join("\n")
+}
+
+fn is_host(peer: &Party<'_>) -> bool {
+    matches!(peer, Party::Domains(_) | Party::Nodes(_))
+}
+
+/// Returns the entries with only the wanted peers, and without those that then have none.
+fn with_peers<'a>(exposure: &[Exposure<'a>], is_wanted: impl Fn(&Party<'_>) -> bool) -> Vec<Exposure<'a>> {
+    let mut entries = exposure.to_vec();
+    entries.retain_mut(|entry| {
+        entry.peers.retain(&is_wanted);
+        !entry.peers.is_empty()
+    });
+    entries
 }
 
 /// Nodes are numbered, so that no name is ever read as syntax. Loops to a workload itself are left out.

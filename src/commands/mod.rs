@@ -17,6 +17,7 @@ pub mod doctor;
 pub mod explain;
 mod flow_record;
 pub mod flows;
+mod flows_page;
 mod follow;
 mod input;
 mod ipam;

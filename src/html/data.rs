@@ -8,16 +8,19 @@ use fairlead_model::inventory::WorkloadName;
 use fairlead_model::plan::{Action, TierKind};
 use fairlead_model::pod::Pod;
 use fairlead_model::policy::Direction;
+use fairlead_policy_analysis::usage::Usage;
 use fairlead_policy_analysis::{
     Cause, ClusterView, Ends, Matrix, MatrixPeer, Party, PortTable, WorkloadPods,
 };
-use serde::{Serialize, Serializer};
+use serde::Serialize;
 
+use super::numbered::Numbered;
+use super::usage::{Traffic, UsageData};
 use crate::text::{self, plain};
 
 /// The positions of the two external peers.
-const ADDRESSES: usize = 0;
-const OTHER_PODS: usize = 1;
+pub const ADDRESSES: usize = 0;
+pub const OTHER_PODS: usize = 1;
 const EXTERNAL: [(&str, &str); 2] = [
     (
         "IP addresses",
@@ -41,6 +44,7 @@ pub struct Data {
     policies: usize,
     namespace: Option<String>,
     warnings: Vec<String>,
+    usage: Option<UsageData>,
 }
 
 #[derive(Serialize)]
@@ -73,6 +77,7 @@ struct Connection {
     to: usize,
     ports: String,
     all_ports: bool,
+    is_exception: bool,
     rules: Vec<usize>,
 }
 
@@ -96,6 +101,7 @@ impl Data {
         view: &ClusterView<'_>,
         namespace: Option<&str>,
         warnings: &[String],
+        traffic: Option<&Traffic<'_>>,
     ) -> Self {
         let mut data = Self {
             policies: snapshot.policies.len() + snapshot.cluster_policies.len(),
@@ -137,6 +143,7 @@ impl Data {
                 to: data.block_end(&block.to, &groups),
                 ports: block.ports.to_string(),
                 all_ports: block.ports == PortTable::all(),
+                is_exception: false,
                 rules: data.sources(snapshot, &block.causes),
             };
             data.connections.push(connection);
@@ -160,10 +167,22 @@ impl Data {
                     to: data.party_end(to, &positions),
                     ports: plain(exposure.ports_text()),
                     all_ports: exposure.ports == PortTable::all(),
+                    is_exception: exposure.ports.is_empty() && exposure.named_ports.is_empty(),
                     rules: data.sources(snapshot, &exposure.causes),
                 };
                 data.connections.push(connection);
             }
+        }
+        if let Some(traffic) = traffic {
+            let usage = Usage::of(view, &snapshot.nodes, &matrix, traffic.record, namespace);
+            let sources = |causes: &[Cause<'_>]| data.sources(snapshot, causes);
+            data.usage = Some(UsageData::of(
+                &usage,
+                traffic,
+                &positions,
+                EXTERNAL.len(),
+                sources,
+            ));
         }
         data
     }
@@ -252,27 +271,4 @@ fn isolating<'a>(view: &ClusterView<'a>, workload: &WorkloadPods<'a>) -> Vec<Cau
         }
     }
     causes
-}
-
-/// Holds each distinct value once, and is written as a list in the order of their numbers.
-struct Numbered<T>(BTreeMap<T, usize>);
-
-impl<T> Default for Numbered<T> {
-    fn default() -> Self {
-        Self(BTreeMap::new())
-    }
-}
-
-impl<T: Ord> Numbered<T> {
-    fn number(&mut self, value: T) -> usize {
-        let next = self.0.len();
-        *self.0.entry(value).or_insert(next)
-    }
-}
-
-impl<T: Serialize> Serialize for Numbered<T> {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let by_number: BTreeMap<_, _> = self.0.iter().map(|(value, number)| (number, value)).collect();
-        serializer.collect_seq(by_number.values())
-    }
 }

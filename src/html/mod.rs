@@ -1,8 +1,10 @@
-//! Writes the matrix as one HTML file that needs no server and no network.
+//! Writes the matrix, with or without recorded flows, as one HTML file that needs no server and no network.
 //!
 //! The script in `page/` only draws what `data` has decided.
 
 mod data;
+mod numbered;
+mod usage;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use fairlead_manifests::Snapshot;
@@ -10,17 +12,22 @@ use fairlead_policy_analysis::ClusterView;
 use sha2::{Digest, Sha256};
 
 use self::data::Data;
+pub use self::usage::{Span, Traffic};
 use crate::{output, progress};
 
 const TEMPLATE: &str = include_str!("page/index.html");
 const STYLE: &str = include_str!("page/style.css");
 /// Each module comes after those that it imports.
-const MODULES: [&str; 6] = [
+const MODULES: [&str; 10] = [
     include_str!("page/dom.js"),
     include_str!("page/axis.js"),
     include_str!("page/matrix.js"),
+    include_str!("page/usage.js"),
+    include_str!("page/marks.js"),
     include_str!("page/grid.js"),
+    include_str!("page/cards.js"),
     include_str!("page/details.js"),
+    include_str!("page/usage_details.js"),
     include_str!("page/main.js"),
 ];
 
@@ -30,9 +37,10 @@ pub fn print(
     view: &ClusterView<'_>,
     namespace: Option<&str>,
     warnings: &[String],
+    traffic: Option<&Traffic<'_>>,
 ) -> anyhow::Result<()> {
     let data = progress::during("Evaluating the policies".into(), || {
-        Data::of(snapshot, view, namespace, warnings)
+        Data::of(snapshot, view, namespace, warnings, traffic)
     });
     output::print(&page(&serde_json::to_string(&data)?))
 }

@@ -1,4 +1,4 @@
-/** @import { Peer } from "./data.js" */
+/** @import { Peer, RecordedPeer } from "./data.js" */
 
 /**
  * A row or a column.
@@ -8,6 +8,7 @@
  * @property {string} title The name with its namespace.
  * @property {string} note A workload's kind, or a namespace's number of workloads.
  * @property {number[]} peers
+ * @property {boolean} [isRecorded] Only the record has its peers, so they are not in the matrix.
  */
 
 /** The rows or the columns, with their own search and their own expanded namespaces. */
@@ -23,18 +24,22 @@ export class Axis {
   /** @type {string[]} */
   #words = [];
 
-  /** @param {Peer[]} peers */
-  constructor(peers) {
+  /**
+   * @param {Peer[]} peers
+   * @param {[number, RecordedPeer][]} recorded Each has its position. Their groups open as namespaces do.
+   */
+  constructor(peers, recorded) {
+    for (const [index, { group, name, note }] of recorded) {
+      this.#add(group, { type: "workload", name, title: name, note, peers: [index], isRecorded: true });
+    }
     for (const [index, peer] of peers.entries()) {
       const { name, namespace } = peer;
       if (namespace === null) {
         this.#external.push({ type: "external", name, title: name, note: "", peers: [index] });
         continue;
       }
-      const siblings = this.#workloads.get(namespace) ?? [];
       const title = `${namespace}/${name}`;
-      siblings.push({ type: "workload", name, title, note: peer.kind, peers: [index] });
-      this.#workloads.set(namespace, siblings);
+      this.#add(namespace, { type: "workload", name, title, note: peer.kind, peers: [index] });
     }
     this.#update();
   }
@@ -74,6 +79,16 @@ export class Axis {
     return entry.type === "namespace" && !this.expanded.has(entry.name);
   }
 
+  /**
+   * @param {string} namespace
+   * @param {Entry} entry
+   */
+  #add(namespace, entry) {
+    const siblings = this.#workloads.get(namespace) ?? [];
+    siblings.push(entry);
+    this.#workloads.set(namespace, siblings);
+  }
+
   #update() {
     /** @param {Entry} entry */
     const matches = (entry) => {
@@ -86,7 +101,8 @@ export class Axis {
       if (found.length === 0) continue;
       const note = found.length < all.length ? `${found.length} of ${all.length}` : `${all.length}`;
       const title = found.length < all.length ? `${name} (${note})` : name;
-      this.entries.push({ type: "namespace", name, title, note, peers: found.flatMap(({ peers }) => peers) });
+      const peers = found.flatMap((entry) => entry.peers);
+      this.entries.push({ type: "namespace", name, title, note, peers, isRecorded: found[0].isRecorded });
       for (const workload of this.expanded.has(name) ? found : []) this.entries.push(workload);
     }
   }

@@ -1,12 +1,11 @@
 /** @import { Entry } from "./axis.js" */
-/** @import { Connection, Data, Direction } from "./data.js" */
+/** @import { Connection } from "./data.js" */
 /** @import { Matrix } from "./matrix.js" */
+import { card, denialCard, fields, isolation, names, responsible } from "./cards.js";
 import { count, element } from "./dom.js";
-import { mark, verdict } from "./grid.js";
+import { mark, verdict } from "./marks.js";
 
 const MAX_CARDS = 40;
-const MAX_NAMES = 6;
-const MAX_SOURCES = 20;
 
 /**
  * Describes the selection: a cell, a heading, or nothing.
@@ -44,12 +43,7 @@ function describeCell(matrix, from, to) {
       data.namespace === null ? "" : ` Only what starts or ends in ${data.namespace} was evaluated.`;
     parts.push(element("p", "muted", `There is no pair to evaluate here.${scope}`));
   } else if (totals.allowed === 0) {
-    parts.push(
-      card(
-        element("h3", "", "Isolated by"),
-        fields(["Egress", isolation(data, from, "egress")], ["Ingress", isolation(data, to, "ingress")]),
-      ),
-    );
+    parts.push(denialCard(data, from, to));
   }
   parts.push(...connectionCards(matrix, matrix.within(data.connections, from.peers, to.peers)));
   for (const peer of new Set([from, to].map(({ peers }) => data.peers[peers[0]]))) {
@@ -108,67 +102,4 @@ function connectionCards(matrix, parts) {
     cards.push(element("p", "muted", `And ${parts.length - MAX_CARDS} more. Expand or search to narrow it.`));
   }
   return cards;
-}
-
-/**
- * @param {Data} data
- * @param {number[]} peers
- */
-function names(data, peers) {
-  const shown = workloads(data, peers.slice(0, MAX_NAMES));
-  const more = peers.length > MAX_NAMES ? ` and ${peers.length - MAX_NAMES} more` : "";
-  return shown.map(({ namespace, name }) => `${namespace}/${name}`).join(", ") + more;
-}
-
-/**
- * @param {Data} data
- * @param {Entry} entry
- * @param {Direction} direction
- */
-function isolation(data, { peers }, direction) {
-  const policies = workloads(data, peers).flatMap(({ isolatedBy }) => isolatedBy);
-  return responsible(data, direction, peers, policies);
-}
-
-/**
- * Lists the policies or rules of one direction, and says how many of the peers have no policy for it.
- * @param {Data} data
- * @param {Direction} direction
- * @param {number[]} peers
- * @param {number[]} sources
- */
-function responsible(data, direction, peers, sources) {
-  /** @param {number} source */
-  const applies = (source) => data.sources[source].direction === direction;
-  const all = [...new Set(sources)].filter(applies).map((source) => data.sources[source]);
-  const lines = all
-    .slice(0, MAX_SOURCES)
-    .map(({ name, location }) => element("div", "", name, element("code", "", location)));
-  if (all.length > MAX_SOURCES) lines.push(element("div", "muted", `and ${all.length - MAX_SOURCES} more`));
-  const open = workloads(data, peers).filter(({ isolatedBy }) => !isolatedBy.some(applies)).length;
-  if (open === 0) return lines;
-  return [...lines, open === peers.length ? "Not isolated" : `${count(open, "workload")} not isolated`];
-}
-
-/**
- * @param {Data} data
- * @param {number[]} peers
- */
-function workloads(data, peers) {
-  return peers.map((index) => data.peers[index]).filter((peer) => peer.namespace !== null);
-}
-
-/** @param {...[string, (Node | string)[]]} pairs */
-function fields(...pairs) {
-  const filled = pairs.filter(([, value]) => value.length > 0);
-  return element(
-    "dl",
-    "",
-    ...filled.flatMap(([term, value]) => [element("dt", "", term), element("dd", "", ...value)]),
-  );
-}
-
-/** @param {...Node} children */
-function card(...children) {
-  return element("section", "card", ...children);
 }

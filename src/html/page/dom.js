@@ -29,3 +29,13 @@ export function find(selector, type) {
 export function count(number, singular, plural = `${singular}s`) {
   return `${number.toLocaleString("en")} ${number === 1 ? singular : plural}`;
 }
+
+/**
+ * Rounds down, so that a record never seems longer than it is.
+ * @param {number} seconds
+ */
+export function duration(seconds) {
+  const units = Object.entries({ day: 86_400, hour: 3600, minute: 60 });
+  const [unit, length] = units.find(([, length]) => seconds >= 2 * length) ?? ["second", 1];
+  return count(Math.floor(seconds / length), unit);
+}

@@ -1,30 +1,11 @@
 /** @import { Axis, Entry } from "./axis.js" */
-/** @import { Matrix, Totals } from "./matrix.js" */
-import { count, element, find } from "./dom.js";
+import { element, find } from "./dom.js";
 
 const CELL = 32;
 const HEADING_WIDTH = 210;
 const HEADING_HEIGHT = 150;
 /** The position of the headings, which the selection can move to like any cell. */
 const HEADING = -1;
-
-/** @param {Totals} totals */
-export function verdict({ pairs, allowed, onAllPorts }) {
-  if (pairs === 0) return "Does not apply";
-  if (allowed === 0) return "Denied";
-  if (pairs === 1) return onAllPorts > 0 ? "Allowed on all ports" : "Allowed on some ports";
-  const unrestricted = onAllPorts > 0 ? `, ${onAllPorts.toLocaleString("en")} on all ports` : "";
-  return `${allowed.toLocaleString("en")} of ${count(pairs, "pair")} allowed${unrestricted}`;
-}
-
-/** @param {Totals} totals */
-export function mark({ pairs, allowed, onAllPorts }) {
-  if (allowed === 0) return element("span", pairs === 0 ? "mark blank" : "mark denied");
-  const shape = onAllPorts > 0 ? "mark all-ports" : "mark some-ports";
-  if (allowed === pairs) return element("span", shape);
-  const short = allowed.toLocaleString("en", { notation: "compact", maximumFractionDigits: 0 });
-  return element("span", `${shape} partly`, short);
-}
 
 /** Draws the cells that are in view, over an empty element that gives the scroll bars their range. */
 export class Grid {
@@ -35,13 +16,13 @@ export class Grid {
   #column = HEADING;
 
   /**
-   * @param {Matrix} matrix
+   * @param {(from: Entry, to: Entry) => [mark: Node, verdict: string]} summarize
    * @param {Axis} rows
    * @param {Axis} columns
    * @param {(from: Entry | undefined, to: Entry | undefined) => void} onSelect
    */
-  constructor(matrix, rows, columns, onSelect) {
-    this.matrix = matrix;
+  constructor(summarize, rows, columns, onSelect) {
+    this.summarize = summarize;
     this.rows = rows;
     this.columns = columns;
     this.onSelect = onSelect;
@@ -198,10 +179,10 @@ export class Grid {
    */
   #content(from, to) {
     if (from && to) {
-      const totals = this.matrix.totals(from, to);
-      const cell = element("div", "cell", mark(totals));
+      const [symbol, words] = this.summarize(from, to);
+      const cell = element("div", "cell", symbol);
       cell.role = "gridcell";
-      cell.title = `${from.title} to ${to.title}: ${verdict(totals)}`;
+      cell.title = `${from.title} to ${to.title}: ${words}`;
       cell.ariaLabel = cell.title;
       /** @type {(axis: Axis, entry: Entry) => boolean} */
       const isExpanded = (axis, entry) => entry.type === "namespace" && !axis.isCollapsed(entry);
@@ -225,6 +206,7 @@ function heading(axis, entry, role) {
   const cell = element("div", `cell heading ${entry.type}`, element("span", "name", entry.name));
   cell.role = role;
   cell.title = entry.title;
+  cell.classList.toggle("recorded", entry.isRecorded === true);
   if (role === "columnheader") cell.classList.add("vertical");
   else cell.append(element("span", "muted", entry.note));
   if (entry.type === "namespace") {

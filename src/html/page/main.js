@@ -1,18 +1,32 @@
+/** @import { Entry } from "./axis.js" */
 /** @import { Data } from "./data.js" */
 import { Axis } from "./axis.js";
 import { describe } from "./details.js";
-import { count, element, find } from "./dom.js";
+import { count, duration, element, find } from "./dom.js";
 import { Grid } from "./grid.js";
+import { mark, usageMark, usageVerdict, verdict } from "./marks.js";
 import { Matrix } from "./matrix.js";
+import { Usage } from "./usage.js";
+import { describeUsage } from "./usage_details.js";
 
 /** @param {Data} data */
 function start(data) {
   const matrix = new Matrix(data);
-  const rows = new Axis(data.peers);
-  const columns = new Axis(data.peers);
+  const usage = data.usage && new Usage(matrix, data.usage);
+  const rows = new Axis(data.peers, usage?.recordedPeers("egress") ?? []);
+  const columns = new Axis(data.peers, usage?.recordedPeers("ingress") ?? []);
+  /** @type {(from: Entry, to: Entry) => [Node, string]} */
+  const summarize = (from, to) => {
+    if (usage) {
+      const totals = usage.totals(from, to);
+      return [usageMark(totals), usageVerdict(totals)];
+    }
+    const totals = matrix.totals(from, to);
+    return [mark(totals), verdict(totals)];
+  };
   const details = find("#details", HTMLElement);
-  const grid = new Grid(matrix, rows, columns, (from, to) => {
-    details.replaceChildren(...describe(matrix, from, to));
+  const grid = new Grid(summarize, rows, columns, (from, to) => {
+    details.replaceChildren(...(usage ? describeUsage(usage, from, to) : describe(matrix, from, to)));
     details.scrollTop = 0;
   });
 
@@ -22,7 +36,9 @@ function start(data) {
     columns.expandOnly(namespaces);
     grid.reset();
   };
-  find("#expand", HTMLElement).addEventListener("click", () => expandOnly(rows.namespaces));
+  find("#expand", HTMLElement).addEventListener("click", () =>
+    expandOnly([...rows.namespaces, ...columns.namespaces]),
+  );
   find("#collapse", HTMLElement).addEventListener("click", () => expandOnly([]));
 
   const firstSearch = find("#from", HTMLInputElement);
@@ -35,9 +51,11 @@ function start(data) {
     firstSearch.select();
   });
 
-  showTotals(data, rows.namespaces.length);
+  const namespaces = [...new Set(data.peers.flatMap(({ namespace }) => namespace ?? []))];
+  showTotals(data, namespaces.length);
+  if (usage) showUsage(usage);
   showWarnings(data.warnings);
-  expandOnly(rows.namespaces.filter((name, _, all) => all.length === 1 || name === data.namespace));
+  expandOnly(namespaces.filter((name, _, all) => all.length === 1 || name === data.namespace));
 }
 
 /**
@@ -68,6 +86,22 @@ function showTotals({ peers, policies, namespace }, namespaces) {
   ];
   if (namespace !== null) totals.push(`only what starts or ends in ${namespace}`);
   find("#totals", HTMLElement).textContent = totals.join(" · ");
+}
+
+/** @param {Usage} usage */
+function showUsage(usage) {
+  document.title = "Allowed and used · fairlead";
+  find("h1", HTMLElement).textContent = "What is allowed, and what is used";
+  find("#legend", HTMLElement).hidden = true;
+  find("#usage-legend", HTMLElement).hidden = false;
+  const lengths = usage.spansOf([...usage.data.coverage.keys()]).map(([, { seconds }]) => seconds);
+  const range = new Set([Math.min(...lengths), Math.max(...lengths)].map(duration));
+  const recorded =
+    lengths.length === 0
+      ? "no namespace is fully recorded, so nothing is marked as never used"
+      : `${count(lengths.length, "namespace")} recorded for ${[...range].join(" to ")}`;
+  const flows = ` · ${count(usage.data.flows.length, "flow")} · `;
+  find("#totals", HTMLElement).append(flows, element("strong", "", recorded));
 }
 
 /** @param {string[]} warnings */

@@ -2,8 +2,8 @@
 /** @import { Entry } from "./axis.js" */
 
 /**
- * How many of a cell's pairs were evaluated, are allowed, and are allowed on all ports.
- * @typedef {{ pairs: number, allowed: number, onAllPorts: number }} Totals
+ * How many of a cell's pairs were evaluated, are allowed, are allowed on all ports, and are allowed and recorded.
+ * @typedef {{ pairs: number, allowed: number, onAllPorts: number, recorded: number }} Totals
  */
 
 const SOME_PORTS = 1;
@@ -45,7 +45,24 @@ export class Matrix {
     const row = this.#row(from);
     /** @param {Uint32Array} counts */
     const sum = (counts) => to.peers.reduce((total, peer) => total + counts[peer], 0);
-    return { pairs: sum(row.pairs), allowed: sum(row.allowed), onAllPorts: sum(row.onAllPorts) };
+    return {
+      pairs: sum(row.pairs),
+      allowed: sum(row.allowed),
+      onAllPorts: sum(row.onAllPorts),
+      recorded: sum(row.recorded),
+    };
+  }
+
+  /**
+   * Whether a record of flows would have any connection of the pair.
+   * @param {number} from
+   * @param {number} to
+   */
+  isRecorded(from, to) {
+    const source = this.data.usage?.coverage[from];
+    const destination = this.data.usage?.coverage[to];
+    if (source?.hostNetwork || destination?.hostNetwork) return false;
+    return source?.egress.length === 0 || destination?.ingress.length === 0;
   }
 
   /**
@@ -60,7 +77,7 @@ export class Matrix {
     const destinations = this.#restrict(to);
     return list
       .map((item) => ({ item, from: sources[item.from], to: destinations[item.to] }))
-      .filter((part) => part.from.some((source) => part.to.some((peer) => this.#isPair(source, peer))));
+      .filter((part) => part.from.some((source) => part.to.some((peer) => this.isPair(source, peer))));
   }
 
   /**
@@ -86,7 +103,7 @@ export class Matrix {
    * @param {number} from
    * @param {number} to
    */
-  #isPair(from, to) {
+  isPair(from, to) {
     const { peers, namespace } = this.data;
     const source = peers[from];
     const destination = peers[to];
@@ -104,16 +121,18 @@ export class Matrix {
       pairs: new Uint32Array(size),
       allowed: new Uint32Array(size),
       onAllPorts: new Uint32Array(size),
+      recorded: new Uint32Array(size),
     };
     for (const from of entry.peers) {
       const reach = this.#reach(from);
       for (let to = 0; to < size; to++) {
-        if (!this.#isPair(from, to)) continue;
+        if (!this.isPair(from, to)) continue;
         // Between external peers, only what a policy of the input allows is known.
         if (reach[to] === 0 && entry.type === "external" && this.data.peers[to].namespace === null) continue;
         row.pairs[to]++;
         if (reach[to] !== 0) row.allowed[to]++;
         if (reach[to] & ALL_PORTS) row.onAllPorts[to]++;
+        if (reach[to] !== 0 && this.isRecorded(from, to)) row.recorded[to]++;
       }
     }
     if (this.#rows.size >= MAX_CACHED_ROWS) this.#rows.clear();

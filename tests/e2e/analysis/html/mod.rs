@@ -1,4 +1,6 @@
-//! `matrix -o html`, in headless Chromium with no network.
+//! `matrix -o html` and `flows -o html`, in headless Chromium with no network.
+
+mod flows;
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -21,8 +23,12 @@ struct Viewer {
 
 impl Viewer {
     fn open(&self, arguments: &str, input: &str) {
-        let outcome = run_on(&format!("matrix -o html {arguments}"), input);
-        assert_eq!(outcome.code, 0, "{}", outcome.err);
+        self.open_output(&format!("matrix -o html {arguments}"), input, 0);
+    }
+
+    fn open_output(&self, command: &str, input: &str, code: i32) {
+        let outcome = run_on(command, input);
+        assert_eq!(outcome.code, code, "{}", outcome.err);
         let file = self.netns.dir().join("matrix.html");
         fs::write(&file, outcome.out).unwrap();
         self.browser.open(&file);
@@ -79,6 +85,7 @@ fn the_page_works_in_a_browser() {
     it_shows_exposure_and_what_was_not_evaluated(&viewer);
     names_are_text(&viewer);
     two_thousand_workloads_are_browsed_by_keyboard(&viewer);
+    flows::check_all(&viewer);
     assert_eq!(viewer.browser.console(), json!([]));
     it_may_not_use_the_network(&viewer.browser);
 }
