@@ -57,7 +57,8 @@ pub fn a_user_without_the_right_is_told_which(fixture: &Fixture) {
 
 pub fn both_ends_are_merged(fixture: &Fixture) {
     let (code, record) = json(fixture, "flows -n shop");
-    let is_pool = |flow: &&Value| flow["port"] == "5432/tcp";
+    // An attempt from before kube-proxy knew the Service is recorded too, with the cluster IP.
+    let is_pool = |flow: &&Value| flow["port"] == "5432/tcp" && flow["to"]["address"].is_null();
     let pool = Vec::from_iter(items(&record["flows"]).iter().filter(is_pool));
     assert_eq!((code, pool.len()), (0, 1), "{record:#}");
     assert_eq!(
