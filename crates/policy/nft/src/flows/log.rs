@@ -23,6 +23,8 @@ const BATCH_DELAY: Duration = Duration::from_millis(50);
 const FIRST_CLIENT_PORT: u16 = 32768;
 
 pub(super) fn run(shared: &Shared) {
+    #[cfg(target_os = "linux")]
+    stop_preempting();
     while !shared.events.is_closed() {
         let error = match open() {
             Ok(socket) => {
@@ -39,6 +41,21 @@ pub(super) fn run(shared: &Shared) {
         let error = Error::new("read the kernel's log of flows", &error, Some(feature));
         shared.set_status(|state| state.log_status = Some(Err(error.to_string())));
         std::thread::sleep(RETRY_INTERVAL);
+    }
+}
+
+/// The pod whose packet fills a batch wakes this thread, which would then run in the middle of that pod's system
+/// call. A batch thread has the same share of the CPU, and waits for its turn.
+#[cfg(target_os = "linux")]
+#[allow(unsafe_code, reason = "rustix has no wrapper for this call")]
+fn stop_preempting() {
+    // SAFETY: The structure has only integers, so zeros are valid, and it outlives the call that reads it.
+    let error = unsafe {
+        let priority: libc::sched_param = std::mem::zeroed();
+        libc::pthread_setschedparam(libc::pthread_self(), libc::SCHED_BATCH, &raw const priority)
+    };
+    if error != 0 {
+        tracing::debug!(error, "the reader of the flow log keeps its scheduling policy");
     }
 }
 
