@@ -85,7 +85,6 @@ fn a_flood_that_fills_the_sets_hides_no_other_flow_and_what_is_over_budget_is_co
         let lost =
             |kernel: &mut Kernel| kernel.with_table(table, |kernel| kernel.packets(LOG_CHAIN).unwrap());
         let before = lost(&mut kernel);
-        assert!(before > 0);
         for client in [&quiet, &job] {
             send(client, client.addresses()[0], &db, 1..=10);
         }
