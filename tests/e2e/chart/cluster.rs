@@ -250,7 +250,9 @@ impl Fixture {
         });
         wait_until("the last of the metrics", TIMEOUT, || is_done(&agent));
         let metrics = agent.get("/metrics").body;
-        agent.wait_for_log(&["serving queries"]);
+        wait_until("the query port", TIMEOUT, || {
+            agent.output().contains("serving queries")
+        });
         let ask = |route| {
             self.netns.run(&format!(
                 "curl -sf --noproxy '*' http://127.0.0.1:9590/v1/{route}"
