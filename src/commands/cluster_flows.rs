@@ -1,11 +1,14 @@
 //! Collects the flow records of all agents.
 
+use std::io::{self, IsTerminal};
+
 use anyhow::{Context, bail};
 use fairlead_k8s::cluster::{AgentError, Reply, Target};
 use fairlead_policy_flows::{Answer, FlowMerger, NOT_ON_WINDOWS, NodeState, Query, Record};
 
 use super::agents::{self, Session};
 use crate::output;
+use crate::text::count;
 
 /// Returns the merged record. Each node that gave none is in its `nodes`, with the reason.
 pub fn collect(session: &Session, query: &Query) -> anyhow::Result<Record> {
@@ -63,6 +66,14 @@ pub fn silent_nodes(record: &Record) -> Vec<String> {
 pub fn warn_of_silent_nodes(record: &Record) {
     for line in silent_nodes(record) {
         output::warning(format!("no answer from {line}"));
+    }
+}
+
+/// A filter such as grep would drop the end of the table, which names the silent nodes.
+pub fn warn_if_partial_and_piped(record: &Record) {
+    let silent = record.nodes.iter().filter(|node| node.error.is_some()).count();
+    if silent > 0 && !io::stdout().is_terminal() {
+        output::warning(format!("the result lacks the flows of {}", count(silent, "node")));
     }
 }
 

@@ -165,6 +165,7 @@ fn read_node(state_dir: &Path, query: Query) -> anyhow::Result<Record> {
 }
 
 fn warn_of_gaps(record: &Record) {
+    cluster_flows::warn_if_partial_and_piped(record);
     let nodes = record.nodes.iter();
     for line in
         agents::by_message_briefly(nodes.filter_map(|node| Some((&*node.name, node.not_recording.as_ref()?))))

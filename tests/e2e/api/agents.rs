@@ -207,6 +207,8 @@ fn each_silent_node_has_its_reason(cluster: &Cluster) {
             );
         }
     }
+    let warnings = String::from_utf8(cluster.fairlead(&["flows"], &[]).stderr).unwrap();
+    assert!(warnings.contains("lacks the flows of 6 nodes"), "{warnings}");
     let (_, shown) = run(cluster, "diff cluster cluster --flows cluster");
     assert!(
         shown.contains("no answer from old: the agent is too old"),
