@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use comfy_table::{Table, presets};
+use fairlead_model::policy::Direction;
 use fairlead_policy_analysis::text::{some_of, workload};
 use fairlead_policy_analysis::{Cause, Connections, Example, Exposure, MatrixPeer, Party};
 
@@ -25,6 +26,24 @@ pub struct Row<'a> {
 impl Row<'_> {
     pub fn cells(&self) -> Vec<String> {
         vec![self.from.clone(), self.to.clone(), self.ports.clone()]
+    }
+}
+
+/// The two kinds of peer in exposure, which are listed apart.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Peers {
+    /// Domain names and node selectors.
+    Hosts,
+    Pods,
+}
+
+impl Peers {
+    fn has(self, peer: &Party<'_>) -> bool {
+        matches!(peer, Party::Domains(_) | Party::Nodes(_)) == (self == Self::Hosts)
+    }
+
+    pub fn entries<'e, 'a>(self, exposure: &'e [Exposure<'a>]) -> impl Iterator<Item = &'e Exposure<'a>> {
+        (exposure.iter()).filter(move |entry| entry.peers.iter().any(|peer| self.has(peer)))
     }
 }
 
@@ -59,28 +78,33 @@ impl<'a> Names<'a> {
         }
     }
 
-    fn parties(&self, parties: &[Party<'_>]) -> String {
+    fn parties<'p>(&self, parties: impl IntoIterator<Item = &'p Party<'p>>) -> String {
         let words = |party: &Party<'_>| match party {
             Party::Workloads(names) => self.list(&Vec::from_iter(
                 names.iter().map(|name| MatrixPeer::Workload(name)),
             )),
             _ => party.to_string(),
         };
-        Vec::from_iter(parties.iter().map(words)).join("; ")
+        Vec::from_iter(parties.into_iter().map(words)).join("; ")
     }
 
-    pub fn exposure_rows<'e>(&self, exposure: &'e [Exposure<'e>]) -> Vec<Row<'e>> {
+    pub fn exposure_rows<'e>(&self, exposure: &'e [Exposure<'e>], kind: Peers) -> Vec<Row<'e>> {
         let row = |entry: &'e Exposure<'e>| {
-            let (from, to) = entry.ends();
+            let subject = self.parties([&entry.subject]);
+            let peers = self.parties(entry.peers.iter().filter(|peer| kind.has(peer)));
+            let (from, to) = match entry.direction {
+                Direction::Egress => (subject, peers),
+                Direction::Ingress => (peers, subject),
+            };
             Row {
-                from: self.parties(from),
-                to: self.parties(to),
+                from,
+                to,
                 ports: entry.ports_text(),
                 causes: &entry.causes,
                 example: entry.example.as_ref(),
             }
         };
-        exposure.iter().map(row).collect()
+        kind.entries(exposure).map(row).collect()
     }
 
     pub fn rows<'c>(&self, connections: &'c Connections<'c>) -> Vec<Row<'c>> {

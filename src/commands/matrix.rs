@@ -7,12 +7,12 @@ use clap::ValueEnum;
 use fairlead_manifests::{Purpose, Snapshot};
 use fairlead_model::ports::Ports;
 use fairlead_policy_analysis::{
-    AllowedConnection, ClusterView, Connections, Exposure, Lint, Matrix, MatrixPeer, Party,
+    AllowedConnection, ClusterView, Connections, Exposure, Lint, Matrix, MatrixPeer,
 };
 use serde::Serialize;
 
 use super::caveats::Caveats;
-use super::connections::{self, Names, Row};
+use super::connections::{self, Names, Peers, Row};
 use super::connections_json::{self, GroupJson, PairsJson};
 use super::input::{self, InputArgs};
 use super::unsupported::Unsupported;
@@ -102,7 +102,11 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
                 &connections,
                 &names,
                 &is_shown,
-                &names.exposure_rows(&exposure),
+                &Vec::from_iter(
+                    [Peers::Hosts, Peers::Pods]
+                        .into_iter()
+                        .flat_map(|kind| names.exposure_rows(&exposure, kind)),
+                ),
             )?)?;
         }
         Format::Html => unreachable!("the page needs another matrix, and is printed above"),
@@ -144,23 +148,22 @@ fn page(names: &Names<'_>, connections: &Connections<'_>, exposure: &[Exposure<'
     if !connections.is_empty() {
         sections.push(table(&names.rows(connections)));
     }
-    let of_hosts = with_peers(exposure, is_host);
-    let of_pods = with_peers(exposure, |peer| !is_host(peer));
-    for (entries, first, later) in [
+    for (kind, first, later) in [
         (
-            of_hosts,
+            Peers::Hosts,
             "Allowed by domain name or node selector",
             "Also allowed, by domain name or node selector",
         ),
         (
-            of_pods,
+            Peers::Pods,
             "Allowed only for pods that are not in the input",
             "Also allowed, for pods that are not in the input",
         ),
     ] {
-        if !entries.is_empty() {
+        let rows = names.exposure_rows(exposure, kind);
+        if !rows.is_empty() {
             let heading = if sections.is_empty() { first } else { later };
-            sections.push(format!("{heading}:\n{}", table(&names.exposure_rows(&entries))));
+            sections.push(format!("{heading}:\n{}", table(&rows)));
         }
     }
     if sections.is_empty() {
@@ -170,20 +173,6 @@ fn page(names: &Names<'_>, connections: &Connections<'_>, exposure: &[Exposure<'
         sections.push("Everything else is denied.\n".into());
     }
     sections.join("\n")
-}
-
-fn is_host(peer: &Party<'_>) -> bool {
-    matches!(peer, Party::Domains(_) | Party::Nodes(_))
-}
-
-/// Returns the entries with only the wanted peers, and without those that then have none.
-fn with_peers<'a>(exposure: &[Exposure<'a>], is_wanted: impl Fn(&Party<'_>) -> bool) -> Vec<Exposure<'a>> {
-    let mut entries = exposure.to_vec();
-    entries.retain_mut(|entry| {
-        entry.peers.retain(&is_wanted);
-        !entry.peers.is_empty()
-    });
-    entries
 }
 
 /// Nodes are numbered, so that no name is ever read as syntax. Loops to a workload itself are left out.

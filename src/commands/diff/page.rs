@@ -9,13 +9,13 @@ use fairlead_policy_analysis::text::some_of;
 use fairlead_policy_analysis::{Cause, Difference};
 
 use crate::commands::causes::Locator;
-use crate::commands::connections::{self, Names, Row};
+use crate::commands::connections::{self, Names, Peers, Row};
 use crate::commands::unsupported::first_lines;
 use crate::report::{Finding, Level, Rule};
 use crate::text::{self, BAD, CAUTION, paint};
 
-/// A comment on a pull request has room for 65,536 characters, and there are up to four tables.
-const MARKDOWN_TABLE_BYTES: usize = 14_000;
+/// A comment on a pull request has room for 65,536 characters, and there are two sections.
+const MARKDOWN_SECTION_BYTES: usize = 28_000;
 const OPENED: Rule = Rule {
     code: "opened",
     summary: "The change opens connections.",
@@ -43,14 +43,14 @@ impl<'a> Section<'a> {
         } = self.difference;
         let title = if self.is_opened { "Opened" } else { "Closed" };
         let names = Names::of(connections);
-        let mut tables = vec![
-            (title.into(), connections.count(), names.rows(connections)),
-            (
-                format!("{title} for pods that are not in the input"),
-                exposure.len(),
-                names.exposure_rows(exposure),
-            ),
-        ];
+        let mut tables = vec![(title.into(), connections.count(), names.rows(connections))];
+        for (kind, words) in [
+            (Peers::Hosts, "by domain name or node selector"),
+            (Peers::Pods, "for pods that are not in the input"),
+        ] {
+            let rows = names.exposure_rows(exposure, kind);
+            tables.push((format!("{title} {words}"), rows.len(), rows));
+        }
         tables.retain(|(_, count, _)| *count > 0);
         tables
     }
@@ -103,12 +103,14 @@ impl<'a> Section<'a> {
     }
 
     pub fn markdown(&self, page: &mut String) -> fmt::Result {
-        for (title, _, rows) in self.tables() {
+        let tables = self.tables();
+        let room = MARKDOWN_SECTION_BYTES / tables.len().max(2);
+        for (title, _, rows) in tables {
             writeln!(
                 page,
                 "\n### {title}\n\n| From | To | Ports | Cause |\n|---|---|---|---|"
             )?;
-            let end = page.len() + MARKDOWN_TABLE_BYTES;
+            let end = page.len() + room;
             for (position, row) in rows.iter().enumerate() {
                 let line = Vec::from_iter(self.cells(row).into_iter().map(text::markdown)).join(" | ");
                 if page.len() + line.len() > end {
@@ -172,12 +174,14 @@ pub fn summary(opened: &Difference<'_>, closed: &Difference<'_>) -> String {
         text::count(opened.connections.count(), "connection"),
         closed.connections.count()
     );
-    if !opened.exposure.is_empty() || !closed.exposure.is_empty() {
-        summary += &format!(
-            " For pods that are not in the input, it opens {} and closes {}.",
-            opened.exposure.len(),
-            closed.exposure.len()
-        );
+    for (kind, words) in [
+        (Peers::Hosts, "By domain name or node selector"),
+        (Peers::Pods, "For pods that are not in the input"),
+    ] {
+        let [opens, closes] = [opened, closed].map(|side| kind.entries(&side.exposure).count());
+        if opens + closes > 0 {
+            summary += &format!(" {words}, it opens {opens} and closes {closes}.");
+        }
     }
     summary
 }
