@@ -40,6 +40,7 @@ pub(crate) fn service(object: &Value) -> Result<Service, FieldError> {
         external_name: (spec["externalName"].as_str())
             .filter(|_| spec["type"] == "ExternalName")
             .map(Into::into),
+        has_external_type: spec["type"] == "NodePort" || spec["type"] == "LoadBalancer",
         is_externally_local: spec["externalTrafficPolicy"] == "Local",
         is_internally_local: spec["internalTrafficPolicy"] == "Local",
     })

@@ -125,6 +125,8 @@ pub struct Service {
     pub is_headless: bool,
     /// Its name is only an alias of this one.
     pub external_name: Option<String>,
+    /// Its type is `NodePort` or `LoadBalancer`. A manifest seldom has the node ports or the address that it will get.
+    pub has_external_type: bool,
     /// `externalTrafficPolicy` is `Local`.
     pub is_externally_local: bool,
     /// `internalTrafficPolicy` is `Local`.

@@ -61,9 +61,37 @@ fn a_client_of_a_node_port_gets_in_through_any_node() {
             ("203.0.113.1", web, "80/tcp", true),
             ("203.0.113.1", web, "81/tcp", false),
             ("198.18.2.7", web, "80/tcp", false),
+            ("10.0.0.1", web, "80/tcp", false),
         ],
     );
-    assert_warns(&hidden, "wider-addresses", "nodes hid the clients");
+    assert_warns(&hidden, "wider-addresses", "nodes hid some");
+}
+
+#[test]
+fn a_node_alone_opens_a_load_balancer_to_no_other_address() {
+    let service = with(
+        service("api", json!({"port": 81})),
+        "/spec",
+        "type",
+        "LoadBalancer".into(),
+    );
+    let flows = ["192.0.2.2", "10.0.0.1"].map(|client| flow(client, "shop/api", "81/tcp"));
+    let files = files(&[node(1), node(2), node(3), service], &flows);
+    let api = "shop/api-a";
+    assert_allows(
+        &files,
+        &[
+            ("192.0.2.3", api, "81/tcp", true),
+            ("10.0.0.1", api, "81/tcp", true),
+            ("10.0.0.2", api, "81/tcp", false),
+            ("203.0.113.1", api, "81/tcp", false),
+        ],
+    );
+    assert_warns(
+        &files,
+        "wider-addresses",
+        "masqueraded clients of the Service shop/api",
+    );
 }
 
 #[test]

@@ -20,7 +20,9 @@ pub(super) struct Frontend<'a> {
 impl Frontend<'_> {
     /// Whether clients outside the cluster can reach it.
     pub fn is_external(&self) -> bool {
-        self.port.node_port.is_some() || !self.service.external_addresses.is_empty()
+        self.service.has_external_type
+            || self.port.node_port.is_some()
+            || !self.service.external_addresses.is_empty()
     }
 
     /// Whether a node that passes an outside client on to another node's pod hides the client's address.

@@ -7,7 +7,7 @@ use fairlead_model::address::{AddressSet, Family};
 use ipnet::IpNet;
 
 use super::Peer;
-use super::addresses::{Addresses, Group, PRIVATE_RANGES, everything, range_of};
+use super::addresses::{Addresses, Group, PRIVATE_RANGES, everything, is_private, range_of};
 use crate::traffic::Place;
 use crate::traffic::services::Frontend;
 
@@ -34,22 +34,32 @@ impl<'a> Clients<'a> {
 
     pub fn groups(mut self, addresses: &Addresses<'_>) -> Vec<Group> {
         let mut groups = Vec::new();
-        for (frontend, family) in self
-            .masqueraded
-            .iter()
-            .flat_map(|found| Family::ALL.map(|family| (found, family)))
-        {
-            let is_of_family = |address: &IpAddr| Family::of(*address) == family;
-            if self.nodes.iter().any(is_of_family) {
-                groups.push(addresses.of_hidden_clients(family, frontend));
-                self.outside.retain(|client| !is_of_family(client));
-                self.nodes
-                    .retain(|node| !is_of_family(node) || addresses.resolver.pod_cidrs.contains(*node));
-            } else if self.outside.iter().any(is_of_family) {
-                groups.extend(addresses.of_masquerading_nodes(family, frontend));
+        if let Some(frontend) = &self.masqueraded {
+            for family in Family::ALL {
+                let is_of_family = |address: &IpAddr| Family::of(*address) == family;
+                let is_public = |address: &IpAddr| is_of_family(address) && !is_private(*address);
+                if !self.nodes.iter().any(is_of_family) {
+                    if self.outside.iter().any(is_of_family) {
+                        groups.extend(addresses.of_masquerading_nodes(family, frontend));
+                    }
+                } else if self.outside.iter().any(is_public) {
+                    groups.push(addresses.of_public_clients(family, frontend));
+                    self.outside.retain(|client| !is_public(client));
+                }
             }
         }
-        groups.extend((!self.nodes.is_empty()).then(|| addresses.of_nodes(&self.nodes)));
+        if !self.nodes.is_empty() {
+            let mut nodes = addresses.of_nodes(&self.nodes);
+            if let (Some(widening), Some(frontend)) = (&mut nodes.widening, &self.masqueraded) {
+                *widening += &format!(
+                    ". Nodes may have masqueraded clients of the Service {}; a client that is not listed is denied \
+                     whenever it comes through the pod's own node, so add the clients' range, or set \
+                     externalTrafficPolicy to Local and record again",
+                    frontend.service.name
+                );
+            }
+            groups.push(nodes);
+        }
         groups.extend(addresses.of_clients(&self.outside));
         groups
     }
@@ -75,16 +85,17 @@ impl Addresses<'_> {
         })
     }
 
-    /// A client that was recorded as a node arrives under its own address whenever it hits the pod's own node.
-    fn of_hidden_clients(&self, family: Family, frontend: &Frontend<'_>) -> Group {
+    /// The public clients that were recorded are only those that hit the pod's own node. The rest get in through the
+    /// other nodes anyway, and would fail now and then. Private ranges stay closed, since they can reach a pod directly.
+    fn of_public_clients(&self, family: Family, frontend: &Frontend<'_>) -> Group {
         let service = &frontend.service.name;
-        let (block, pods) = self.without_pods(everything(family), AddressSet::default());
+        let (block, pods) = self.without_pods(everything(family), PRIVATE_RANGES.into_iter().collect());
         Group {
             blocks: vec![block],
-            comment: format!("any client of the Service {}", service.name),
+            comment: format!("any public client of the Service {}", service.name),
             widening: Some(format!(
-                "every address{pods}, since nodes hid the clients of the Service {service} by masquerading them; to \
-                 list the clients, set its externalTrafficPolicy to Local and record again"
+                "every public address{pods}, since the Service {service} has public clients, and nodes hid some by \
+                 masquerading them"
             )),
         }
     }
