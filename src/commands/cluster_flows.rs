@@ -24,6 +24,7 @@ pub fn collect(session: &Session, query: &Query) -> anyhow::Result<Record> {
             name: target.node,
             os: target.os,
             error: error.map(|error| error.to_string()),
+            ..NodeState::default()
         }],
         ..Record::default()
     };
@@ -33,6 +34,7 @@ pub fn collect(session: &Session, query: &Query) -> anyhow::Result<Record> {
         records.push(match decode(&target, reply) {
             Ok(answer) => {
                 let mut record = Record::of_node(answer, query.clone());
+                record.nodes[0].created = target.created.map(Into::into);
                 flows.extend(std::mem::take(&mut record.flows));
                 record
             }

@@ -172,6 +172,12 @@ fn warn_of_gaps(record: &Record) {
     {
         output::warning(format!("not recording on {line}"));
     }
+    for is_serious in [true, false] {
+        if let Some(note) = flow_record::on_downtimes(record, record.filter.namespace.as_deref(), is_serious)
+        {
+            output::warning(note.message);
+        }
+    }
     for (namespace, loss) in &record.losses {
         let whose = if namespace.is_empty() {
             "unknown namespaces".into()
@@ -201,6 +207,7 @@ impl fmt::Display for Report {
             _ if silent > 0 && silent == nodes.len() => {}
             _ if silent > 0 => writeln!(f, "The nodes that answered have recorded no such flow.")?,
             [_] => writeln!(f, "This node has recorded no such flow.")?,
+            _ if self.0.partial => writeln!(f, "These nodes have recorded no such flow.")?,
             _ => writeln!(f, "No node has recorded such a flow.")?,
         }
         if silent > 0 {

@@ -35,7 +35,7 @@ pub fn print(record: &Record, files: &[PathBuf], cluster: &ClusterArgs) -> anyho
         }
     }
     let mut warnings = Vec::from_iter(
-        flow_record::gaps(record, namespace)
+        flow_record::warnings(record, namespace)
             .into_iter()
             .map(|gap| gap.message),
     );

@@ -124,7 +124,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     let suggestion = Suggestion::new(&resolver, &record.flows, &request);
     let span = Span::of(&record, Some(namespace));
-    let mut notes = flow_record::gaps(&record, Some(namespace));
+    let mut notes = flow_record::warnings(&record, Some(namespace));
     notes.extend(on_left_out(&suggestion));
 
     let mut documents = Vec::new();

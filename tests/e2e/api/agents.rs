@@ -51,6 +51,7 @@ fn every_node_answers_or_is_named_with_the_reason() {
     });
     assert!(run(&cluster, "flows -n tenant").1.contains("no such flow"));
 
+    the_page_has_the_live_flows_and_the_clusters_policies(&cluster);
     a_windows_node_is_named_and_is_no_failure(&cluster);
     a_tenants_pod_never_answers(&cluster);
     a_node_that_joins_is_followed_whatever_its_clock_shows(&cluster, &counters);
@@ -105,6 +106,30 @@ fn only_the_node_itself_can_read_the_port(cluster: &Cluster, agent: &Agent) {
     );
     assert_eq!(status(&neighbour, agent.listen().port(), "/healthz", ""), "200");
     assert_eq!(status(&neighbour, PORT, "/v1/flows", ""), "000");
+}
+
+fn the_page_has_the_live_flows_and_the_clusters_policies(cluster: &Cluster) {
+    let page = || {
+        let output = cluster.fairlead(&["flows", "-o", "html"], &[]);
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stdout).unwrap()
+    };
+    let unrecorded = "the namespace default is not recorded";
+    let before = page();
+    for words in [unrecorded, "By default/deny-web (ingress)", r#""attempts":true"#] {
+        assert!(before.contains(words), "{words}");
+    }
+    let metadata = json!({"name": "default", "labels": {"fairlead/record": "true"}});
+    cluster
+        .api
+        .apply(&json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata}));
+    wait_until("the page to count the namespace as recorded", TIMEOUT, || {
+        let page = page();
+        !page.contains(unrecorded) && page.contains("covers less than a day of default")
+    });
+    let record: Value =
+        serde_json::from_slice(&cluster.fairlead(&["flows", "-o", "json"], &[]).stdout).unwrap();
+    assert!(record["nodes"][0]["created"].is_string(), "{record}");
 }
 
 fn a_windows_node_is_named_and_is_no_failure(cluster: &Cluster) {

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::net::SocketAddr;
 use std::pin::pin;
+use std::time::SystemTime;
 
 use futures::{StreamExt, stream};
 use k8s_openapi::api::core::v1::{Node, Pod};
@@ -24,8 +25,7 @@ const USUAL_NAMESPACE: &str = "kube-system";
 #[derive(Clone)]
 pub struct Agents {
     namespace: String,
-    /// The operating system of each node.
-    nodes: BTreeMap<String, String>,
+    nodes: BTreeMap<String, NodeFacts>,
     pods: BTreeMap<String, AgentPod>,
 }
 
@@ -34,8 +34,16 @@ pub struct Agents {
 pub struct Target {
     pub node: String,
     pub os: String,
+    /// When the Node was created.
+    pub created: Option<SystemTime>,
     pub pod: Option<String>,
     pub port: Result<QueryPort, AgentError>,
+}
+
+#[derive(Clone)]
+struct NodeFacts {
+    os: String,
+    created: Option<SystemTime>,
 }
 
 #[derive(Clone)]
@@ -79,7 +87,10 @@ impl Cluster {
         let nodes = nodes.map_err(|error| list_error("nodes", &error))?;
         Ok(Agents {
             namespace,
-            nodes: nodes.iter().map(|node| (node.name_any(), os_of(node))).collect(),
+            nodes: nodes
+                .iter()
+                .map(|node| (node.name_any(), NodeFacts::of(node)))
+                .collect(),
             pods: pods.into_iter().map(|pod| (pod.name.clone(), pod)).collect(),
         })
     }
@@ -106,7 +117,7 @@ impl Cluster {
         while let Some(update) = updates.next().await {
             let is_visible = match update {
                 Ok(Update::Node(event)) => apply(*event, &mut agents.nodes, &mut listed_nodes, |node| {
-                    Some(os_of(node))
+                    Some(NodeFacts::of(node))
                 }),
                 Ok(Update::Pod(event)) => apply(*event, &mut agents.pods, &mut listed_pods, AgentPod::of),
                 // A watch that has expired is followed by a new list.
@@ -162,10 +173,11 @@ impl Agents {
             }
         }
         let mut targets = Vec::new();
-        for (node, os) in &self.nodes {
+        for (node, facts) in &self.nodes {
             let target = |pod, port| Target {
                 node: node.clone(),
-                os: os.clone(),
+                os: facts.os.clone(),
+                created: facts.created,
                 pod,
                 port,
             };
@@ -233,8 +245,13 @@ fn why_not_running(pod: &Pod, container: &str) -> Option<String> {
     reason.or_else(|| (phase != "Running").then(|| phase.into()))
 }
 
-fn os_of(node: &PartialObjectMeta<Node>) -> String {
-    node.labels().get(OS_LABEL).map_or("linux", |os| os).into()
+impl NodeFacts {
+    fn of(node: &PartialObjectMeta<Node>) -> Self {
+        Self {
+            os: node.labels().get(OS_LABEL).map_or("linux", |os| os).into(),
+            created: node.creation_timestamp().map(|time| time.0.into()),
+        }
+    }
 }
 
 /// Returns whether `current` may have changed. A relist gathers in `listed` until it is complete.

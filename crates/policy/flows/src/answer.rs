@@ -116,7 +116,7 @@ pub struct Coverage {
     pub ongoing: bool,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Period {
     pub from: Timestamp,
     pub until: Timestamp,

@@ -5,6 +5,7 @@ mod flow;
 mod follow;
 mod merge;
 mod node_record;
+mod outages;
 mod record;
 mod time;
 mod workload;
@@ -14,6 +15,7 @@ pub use flow::{Cause, End, Flow, FlowPort, SeenAt, Verdict};
 pub use follow::Follower;
 pub use merge::FlowMerger;
 pub use node_record::{MAX_FLOWS, NAMING_PERIOD, NodeRecord, take_turns};
+pub use outages::{Downtime, Outage};
 pub use record::{Filter, NodeState, Record};
 pub use time::Timestamp;
 

@@ -1,26 +1,20 @@
 //! Merges the records of several nodes. A flow between two nodes is in both, each with the verdict of its own end.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 
-use crate::{Cause, Coverage, End, Flow, FlowPort, Loss, Period, Record, SeenAt, Timestamp, Verdict};
+use crate::outages::{NodeCoverage, unite};
+use crate::{Cause, End, Flow, FlowPort, Loss, Record, SeenAt, Timestamp, Verdict};
 
 /// The clocks of two nodes may differ by this many seconds.
 const CLOCK_SKEW: u64 = 5;
 
 impl Record {
     /// Returns `None` if there are no records, or if they were saved for different namespaces.
-    pub fn merge(mut records: Vec<Self>) -> Option<Self> {
-        let recorded = records.iter().filter_map(|record| record.recorded.as_ref());
-        let namespaces: BTreeSet<_> = recorded.flat_map(BTreeMap::keys).cloned().collect();
-        for record in &mut records {
-            let Some(own) = &record.recorded else { continue };
-            if let Some(name) = namespaces.iter().find(|name| !own.contains_key(*name)) {
-                for node in &mut record.nodes {
-                    node.not_recording
-                        .get_or_insert(format!("it has not recorded {name}"));
-                }
-            }
+    pub fn merge(records: Vec<Self>) -> Option<Self> {
+        let mut by_node = NodeCoverage::default();
+        for record in &records {
+            by_node.add(record);
         }
         let mut records = records.into_iter();
         let mut all = records.next()?;
@@ -30,6 +24,7 @@ impl Record {
             }
             all.add(record);
         }
+        by_node.mark(&mut all);
         let mut flows = FlowMerger::default();
         flows.extend(all.flows);
         all.flows = flows.finish();
@@ -54,26 +49,10 @@ impl Record {
         if !is_shared_out {
             self.losses.clear();
         }
-        // A node that joined later shortens nothing, so a namespace is covered while any node recorded it.
-        let Some(recorded) = other.recorded else { return };
-        let all = self.recorded.get_or_insert_default();
-        for (name, coverage) in recorded {
-            unite(all.entry(name).or_default(), coverage);
+        if let Some(recorded) = &other.recorded {
+            unite(self.recorded.get_or_insert_default(), recorded);
         }
     }
-}
-
-fn unite(all: &mut Coverage, other: Coverage) {
-    all.ongoing |= other.ongoing;
-    all.periods.extend(other.periods);
-    all.periods.sort_by_key(|period| period.from);
-    all.periods.dedup_by(|later: &mut Period, earlier| {
-        let overlaps = later.from <= earlier.until;
-        if overlaps {
-            earlier.until = earlier.until.max(later.until);
-        }
-        overlaps
-    });
 }
 
 /// Merges flows as they arrive. It keeps each pair of ends once, since they would take most of the memory.

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Answer, Coverage, Flow, Loss, Query, Timestamp};
+use crate::{Answer, Coverage, Flow, Loss, Outage, Query, Timestamp};
 
 /// Only `flows` is required, so that other tools can write one.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -17,7 +17,7 @@ pub struct Record {
     /// The same by namespace. The empty name has the losses that may be any namespace's.
     #[serde(default)]
     pub losses: BTreeMap<String, Loss>,
-    /// When each namespace's allowed flows were recorded. `None` if the writer does not say.
+    /// When any node recorded each namespace's allowed flows. `None` if the writer does not say.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub recorded: Option<BTreeMap<String, Coverage>>,
     #[serde(default)]
@@ -44,8 +44,8 @@ impl Record {
             nodes: vec![NodeState {
                 name: answer.node,
                 os: answer.os,
-                error: None,
                 not_recording: answer.not_recording,
+                ..NodeState::default()
             }],
             partial: true,
         }
@@ -94,4 +94,9 @@ pub struct NodeState {
     pub error: Option<String>,
     /// Why it records nothing now.
     pub not_recording: Option<String>,
+    /// When its Node was created. If that is unknown, it is taken to have joined when it began to record.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub created: Option<Timestamp>,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub outages: Vec<Outage>,
 }

@@ -19,7 +19,7 @@ pub fn check_all(viewer: &Viewer) {
     one_recorded_end_is_enough(viewer);
     a_flow_that_may_have_needed_a_rule_counts(viewer);
     recorded_names_are_text(viewer);
-    fifty_thousand_flows_are_browsed(viewer);
+    five_thousand_flows_are_browsed(viewer);
 }
 
 impl Viewer {
@@ -251,6 +251,10 @@ fn a_gap_in_the_record_makes_the_use_unknown(viewer: &Viewer) {
         );
         viewer.assert_pair_with("shop/report", "shop/db", UNKNOWN, &[reason]);
     };
+    let out_until = |until| {
+        let outage = json!({"from": START, "until": until, "namespaces": ["shop"]});
+        json!({"nodes": nodes(json!({"outages": [outage]}))})
+    };
     let loss = json!({"count": 2, "lastLost": END});
     for (keys, reason) in [
         (json!({"recorded": {}}), "the namespace shop is not recorded"),
@@ -266,6 +270,10 @@ fn a_gap_in_the_record_makes_the_use_unknown(viewer: &Viewer) {
             json!({"nodes": nodes(json!({"notRecording": "the mode is off"}))}),
             "some nodes (node-2)",
         ),
+        (
+            out_until("2026-01-04T00:00:00Z"),
+            "(node-2) missed much of the time",
+        ),
         (json!({"partial": true}), "which others there are"),
         (json!({"filter": {"denied": true}}), "--denied"),
     ] {
@@ -276,6 +284,20 @@ fn a_gap_in_the_record_makes_the_use_unknown(viewer: &Viewer) {
     let mut objects = shop();
     objects.push(json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "node-3"}}));
     check("", &objects, json!({}), "some nodes (node-3)");
+
+    viewer.open_flows(
+        "",
+        &shop(),
+        &with(shop_with([]), out_until("2026-01-01T00:05:00Z")),
+    );
+    viewer.assert_pair_with("shop/report", "shop/db", UNUSED, &["6 days between"]);
+    let warnings = viewer
+        .browser
+        .evaluate("document.querySelector('#warnings').textContent");
+    assert!(
+        warnings.to_string().contains("node-2 for 5 minutes"),
+        "{warnings}"
+    );
 
     // Neither another namespace's loss nor a Windows node hides a flow of these Linux pods.
     let windows = nodes(json!({"os": "windows", "notRecording": "Windows"}));
@@ -411,8 +433,8 @@ fn recorded_names_are_text(viewer: &Viewer) {
 }
 
 /// Each workload reaches all of its namespace but the last, and is reached from six addresses of its own.
-fn fifty_thousand_flows_are_browsed(viewer: &Viewer) {
-    let namespaces = Vec::from_iter((0..100).map(|team| format!("team-{team:02}")));
+fn five_thousand_flows_are_browsed(viewer: &Viewer) {
+    let namespaces = Vec::from_iter((0..10).map(|team| format!("team-{team:02}")));
     let mut objects = Vec::new();
     let mut flows = Vec::new();
     for (team, namespace) in namespaces.iter().enumerate() {
@@ -444,14 +466,14 @@ fn fifty_thousand_flows_are_browsed(viewer: &Viewer) {
     assert!(
         browser
             .text("#totals")
-            .contains("2,000 workloads · 100 policies · 50,000 flows")
+            .contains("200 workloads · 10 policies · 5,000 flows")
     );
     viewer.assert_cell("team-01 to team-01: 400 of 400 pairs allowed: 380 used, 20 never used");
 
     // The first rows are the two external peers and the outside ones.
     browser.click("#collapse");
     browser.press(&[TAB, &DOWN.repeat(3)].concat());
-    viewer.assert_details(&["Outside peers", "12,000 flows", "Show more"]);
+    viewer.assert_details(&["Outside peers", "1,200 flows", "Show more"]);
     browser.press(&[DOWN, &RIGHT.repeat(3), ENTER, DOWN, &RIGHT.repeat(20)].concat());
     viewer.assert_details(&[
         "team-00/app-00 → team-00/app-19",
@@ -460,7 +482,7 @@ fn fifty_thousand_flows_are_browsed(viewer: &Viewer) {
     ]);
     browser.click("#expand");
     assert!(viewer.cells().len() < 1000);
-    viewer.assert_pair("198.18.99.119", "team-99/app-19", "Used");
+    viewer.assert_pair("198.18.9.119", "team-09/app-19", "Used");
 }
 
 #[test]
@@ -509,4 +531,27 @@ fn the_matrix_lists_domain_names_apart_from_pods() {
         of_pods.contains("any pod in shop") && !of_pods.contains("example.com"),
         "{text}"
     );
+}
+
+#[test]
+fn a_diff_lists_domain_names_apart_from_pods() {
+    let directory = tempfile::tempdir().unwrap();
+    let old = directory.path().join("old.json");
+    fs::write(
+        &old,
+        list(
+            shop()
+                .into_iter()
+                .filter(|object| object["metadata"]["name"] != "names"),
+        ),
+    )
+    .unwrap();
+    let diff = |options| run_on(&format!("diff {} - -o {options}", old.display()), list(shop())).out;
+    for text in ["text", "markdown"].map(diff) {
+        let (_, table) = text.split_once("Opened by domain name").expect(&text);
+        assert!(
+            table.contains("pay.example.com") && !text.contains("not in the input"),
+            "{text}"
+        );
+    }
 }

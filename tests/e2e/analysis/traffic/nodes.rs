@@ -60,3 +60,30 @@ fn both_ends_of_a_flow_count_once_and_a_missing_node_is_named() {
         "{gaps}"
     );
 }
+
+#[test]
+fn a_time_that_one_node_missed_is_not_covered() {
+    let flows = [seen("both", "5432/tcp", "allowed")];
+    let files = Files::new(&shop(), &of_node("n1", [1, 8], &flows));
+    let closing = policy(
+        "shop/closed",
+        json!({"podSelector": {"matchLabels": {"app": "web"}}}),
+    );
+    files.write("new.yaml", yaml(&[shop(), vec![closing]].concat()));
+    for (back, covered, warning, code) in [
+        ("02T00:00:05", "6 days", None, 0),
+        ("02T00:05:00", "6 days", Some("n2 for 5 minutes"), 0),
+        ("05T00:00:00", "4 days", Some("n2 for 3 days"), 1),
+    ] {
+        let periods = json!([{"from": "2026-01-01T00:00:00Z", "until": "2026-01-02T00:00:00Z"},
+            {"from": format!("2026-01-{back}Z"), "until": "2026-01-08T00:00:00Z"}]);
+        let record = with(of_node("n2", [1, 8], &[]), "/recorded/shop", "periods", periods);
+        files.write("n2.json", record.to_string());
+        let printed = files.suggest("--flows DIR/n2.json");
+        assert!(printed.out.contains(&format!("covers {covered}")), "{printed:?}");
+        let is_warned = printed.err.contains(warning.unwrap_or("n2"));
+        assert_eq!(is_warned, warning.is_some(), "{printed:?}");
+        let replay = files.run("diff DIR/cluster.yaml DIR/new.yaml --flows DIR --fail-on broken");
+        assert!(replay.code == code && replay.out.contains(covered), "{replay:?}");
+    }
+}

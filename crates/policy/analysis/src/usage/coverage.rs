@@ -30,6 +30,8 @@ pub enum Gap {
     /// Pods move, so any workload may have run there.
     #[error("the record lacks flows of some nodes ({0})")]
     SilentNodes(String),
+    #[error("some nodes ({0}) missed much of the time in which the others recorded")]
+    Outages(String),
     #[error("the record was saved node by node, and the input does not say which others there are")]
     Partial,
     #[error("Windows nodes record nothing")]
@@ -129,6 +131,11 @@ fn of_namespace(record: &Record, name: &str, asked: Option<&str>) -> Option<Gap>
     };
     if filter.since.is_some_and(|since| since > start) {
         return Some(Gap::OnlyRecent);
+    }
+    let downtimes = record.downtimes(Some(name)).into_iter();
+    let nodes = some_of(downtimes.filter(|each| each.is_serious).map(|each| each.node));
+    if !nodes.is_empty() {
+        return Some(Gap::Outages(nodes));
     }
     let shares = record.losses.values().map(|loss| loss.count);
     let is_shared_out = shares.fold(0, u64::saturating_add) >= record.lost;
