@@ -32,6 +32,8 @@ enum Needs {
     Files,
     ApiServer,
     Node,
+    /// `chart/node` runs these as the steps of the guide to default deny.
+    Traffic,
 }
 
 struct Example {
@@ -43,6 +45,7 @@ struct Example {
 impl Example {
     fn needs(&self) -> Option<Needs> {
         match self.line.split(' ').next().unwrap() {
+            _ if guide_steps().contains(&self.line) => Some(Needs::Traffic),
             "fairlead" if self.shown.is_some() => Some(Needs::Files),
             "fairlead" if self.line.contains(" --cluster") => Some(Needs::Node),
             "fairlead" => Some(Needs::ApiServer),
@@ -113,6 +116,11 @@ fn examples() -> Vec<Example> {
     examples
 }
 
+fn guide_steps() -> Vec<String> {
+    let blocks = Page::read("docs/default-deny.md").blocks().into_iter();
+    blocks.take(3).map(|(_, text)| text.trim().to_owned()).collect()
+}
+
 fn examples_needing(needs: Needs) -> Vec<Example> {
     let found: Vec<_> = examples()
         .into_iter()
@@ -129,6 +137,12 @@ fn each_example_is_run_or_listed() {
         unrun.map(|example| example.line).collect::<Vec<_>>(),
         NOT_RUN.map(|(line, _why)| line)
     );
+}
+
+#[test]
+fn the_way_to_default_deny_is_the_guides() {
+    let shown = examples_needing(Needs::Traffic).into_iter();
+    assert_eq!(Vec::from_iter(shown.map(|example| example.line)), guide_steps());
 }
 
 #[test]
