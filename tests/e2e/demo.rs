@@ -17,13 +17,14 @@ fn the_demo_shows_each_role_on_the_examples() {
     println!("{shown}");
     outcome.unwrap();
 
-    let expected: [&[&str]; 22] = [
+    let expected: [&[&str]; 23] = [
         &["198.18.0.13 : jump in_"],
         &["api       db        5432   connects   connects"],
         &["frontend  db        5432   connects   dropped"],
         &["name: allow-db"],
         &["api       db        5432   recorded   connects"],
         &["frontend  db        5432   new        dropped"],
+        &["shop/frontend", "shop/db", "denied", "shop/default-deny"],
         &["api.example.com   connects   dropped             connects"],
         &["www.example.org   connects   dropped             dropped"],
         &["denied by", "saas-allow-list"],

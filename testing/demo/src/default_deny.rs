@@ -50,6 +50,7 @@ pub(crate) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Res
         "fairlead flows --state-dir state",
         &run(command("flows --state-dir").arg(spec.state_dir())),
     )?;
+    page.text("On a cluster, `fairlead suggest -n shop` is enough. With none here, we pass it files:")?;
     page.command("fairlead flows --state-dir state -o json > flows.json", "")?;
     let suggest = "suggest -n shop -f live --flows flows.json";
     let policies = run(&mut command(suggest));
@@ -68,7 +69,11 @@ pub(crate) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Res
     wait_until("a new call to be dropped", TIMEOUT, || {
         call(&hosts, NEW).is_ok_and(|connects| !connects)
     });
-    let mut table = Vec::new();
+    page.text("Real TCP connections, now that the policies are in force:")?;
+    let mut table = vec![format!(
+        "{:<10}{:<10}{:<7}{:<11}Result",
+        "From", "To", "Port", "Flow"
+    )];
     for (client, server, port) in USED {
         ensure!(
             call(&hosts, (client, server, port))?,
@@ -78,5 +83,12 @@ pub(crate) fn show(fairlead: &Path, examples: &Path, page: &mut Page<'_>) -> Res
     }
     let (client, server, port) = NEW;
     table.push(format!("{client:<10}{server:<10}{port:<7}new        dropped"));
-    Ok(page.block(table)?)
+    page.block(table)?;
+
+    page.text("The record names the policies responsible:")?;
+    let denied = wait_for("the denial to be recorded", TIMEOUT, || {
+        let denied = run(command("flows --denied --state-dir").arg(spec.state_dir()));
+        denied.contains("shop/default-deny").then_some(denied)
+    });
+    Ok(page.command("fairlead flows --denied --state-dir state", &denied)?)
 }
