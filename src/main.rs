@@ -24,11 +24,11 @@ use crate::commands::{
 };
 use crate::output::Answer;
 
-/// Kubernetes node networking agent: NetworkPolicy enforcement and SNAT reconciliation.
+/// Enforces, explains and suggests Kubernetes network policies. Can also allocate pod IP addresses and keep SNAT rules.
 #[derive(Parser)]
 #[command(
     version,
-    after_help = "Exit codes: 0 success, 1 a \"no\" (such as a plan that would change something), 2 an error."
+    after_help = "Exit codes: 0 success, 1 a \"no\" (such as a denied connection, a difference or a finding), 2 an error."
 )]
 struct Cli {
     #[command(subcommand)]

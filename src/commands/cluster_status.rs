@@ -5,7 +5,7 @@ use std::fmt;
 
 use anyhow::ensure;
 use fairlead_model::mode::Mode;
-use fairlead_runtime::overview::Overview;
+use fairlead_runtime::overview::{Overview, PodState};
 use fairlead_runtime::query_port::STATUS_ROUTE;
 use serde::Serialize;
 
@@ -101,7 +101,12 @@ impl fmt::Display for Report {
         write_tally(f, "versions", self.statuses().map(|status| &status.version))?;
         write_tally(f, "roles", roles.map(|role| &role.role))?;
         write_tally(f, "modes", policies().map(|policy| policy.mode.to_string()))?;
-        write_tally(f, "pods", pods.map(|pod| state_name(pod.state)))?;
+        // The name for a node's table reads well only under its heading, RULES.
+        let states = pods.map(|pod| match pod.state {
+            PodState::NotIsolated => "not isolated",
+            state => state_name(state),
+        });
+        write_tally(f, "pods", states)?;
 
         let errors = self.by_node(|node| node.error.clone());
         let problems = self.by_node(|node| Vec::from_iter(node.shown_problems()));

@@ -80,6 +80,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         denied: args.denied,
         since: args.since.map(|period| now.saturating_sub(period)),
     };
+    let mut lacks_namespace = false;
     let mut record = if !args.flows.is_empty() {
         let saved = flow_record::read_files(&args.flows)?;
         let only = saved.filter.namespace.clone().unwrap_or_default();
@@ -97,6 +98,13 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         read_node(Path::new(STATE_DIR), query)?
     } else {
         let session = args.agents.connect(&args.cluster)?;
+        // It is no error, since a namespace's flows outlast it.
+        if let Some(name) = &args.namespace
+            && session.runtime.block_on(session.cluster.lacks_namespace(name))
+        {
+            output::warning(format!("the cluster has no namespace {name}"));
+            lacks_namespace = true;
+        }
         if args.follow {
             follow::run(
                 &session,
@@ -110,6 +118,9 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
     };
     record.flows.sort_by_key(|flow| Reverse(flow.last_seen));
     warn_of_gaps(&record);
+    if !lacks_namespace {
+        warn_if_unlabelled(&record);
+    }
     let silent = cluster_flows::silent_nodes(&record);
     // The table ends with them.
     if args.output != Format::Text {
@@ -190,10 +201,17 @@ fn warn_of_gaps(record: &Record) {
             loss.last_lost
         ));
     }
+}
+
+fn warn_if_unlabelled(record: &Record) {
     let mut coverage = record.recorded.iter().flat_map(|all| all.values());
     if record.recorded.is_some() && !record.filter.denied && !coverage.any(|each| each.ongoing) {
+        let (subject, name) = match &record.filter.namespace {
+            Some(name) => (format!("{name} does not record"), name.as_str()),
+            None => ("no namespace records".into(), "NAME"),
+        };
         output::warning(format!(
-            "only denied flows are being recorded; for the rest, label the namespace {RECORD_LABEL}=true"
+            "{subject} its allowed flows; to start, run `kubectl label namespace {name} {RECORD_LABEL}=true`"
         ));
     }
 }
@@ -206,7 +224,7 @@ impl fmt::Display for Report {
             _ if !self.0.flows.is_empty() => self.write_table(f)?,
             _ if silent > 0 && silent == nodes.len() => {}
             _ if silent > 0 => writeln!(f, "The nodes that answered have recorded no such flow.")?,
-            [_] => writeln!(f, "This node has recorded no such flow.")?,
+            [_] if self.0.partial => writeln!(f, "This node has recorded no such flow.")?,
             _ if self.0.partial => writeln!(f, "These nodes have recorded no such flow.")?,
             _ => writeln!(f, "No node has recorded such a flow.")?,
         }

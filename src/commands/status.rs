@@ -3,10 +3,10 @@
 use std::fmt;
 use std::path::PathBuf;
 
-use anyhow::ensure;
+use anyhow::{bail, ensure};
 use comfy_table::{Table, presets};
 use fairlead_model::mode::MODE_LABEL;
-use fairlead_runtime::overview::{IpamOverview, LastError, Overview, PodOverview, PodState};
+use fairlead_runtime::overview::{IpamOverview, LastError, Overview, OverviewError, PodOverview, PodState};
 use serde::Serialize;
 
 use super::agent::STATE_DIR;
@@ -54,7 +54,12 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         !args.connection.is_given() && !args.agents.is_given(),
         "these options need --cluster; without it, status shows the agent on this machine"
     );
-    let report = Report(Overview::read(&args.state_dir)?);
+    let report = match Overview::read(&args.state_dir) {
+        Err(error @ OverviewError::NotRunning(_)) if !args.state_dir.exists() => {
+            bail!("{error}; to ask a cluster's agents, pass --cluster")
+        }
+        overview => Report(overview?),
+    };
     args.output.print(&report)?;
     Ok(Answer::from(report.0.is_healthy()))
 }

@@ -48,7 +48,7 @@ const OMITTED: Rule = Rule {
 /// Show the connections that a change opens and closes
 #[derive(clap::Args)]
 #[command(
-    after_help = "Examples:\n  fairlead diff old/ new/\n  fairlead diff cluster cluster+deploy/ --prune --fail-on opened -o markdown"
+    after_help = "Examples:\n  fairlead diff old/ new/\n  fairlead diff cluster cluster+deploy/ --prune --fail-on opened -o markdown\n  fairlead diff cluster cluster+deploy/ --flows cluster --fail-on broken"
 )]
 pub struct Args {
     /// A file, a directory, - for standard input, "cluster", or "cluster+PATH" for the cluster with files laid over it
@@ -161,6 +161,13 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             "neither side has a namespace {name}"
         );
     }
+    let has_workloads = |side: &Snapshot| !side.pods.is_empty() || !side.inventory.workloads.is_empty();
+    if args.old.cluster && !args.new.cluster && has_workloads(&old) && !has_workloads(&new) {
+        output::warning(
+            "the new side has no workloads, so the cluster's count as deleted; to lay the files over the \
+             cluster, write cluster+PATH",
+        );
+    }
     let old_side = diff_side(&old);
     let new_side = diff_side(&new);
     let diff = progress::during("Comparing the policies".into(), || {
@@ -237,7 +244,8 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         };
         format!("No connection is opened or closed{scope}.\n")
     });
-    let mut summary = page::summary(&diff.opened, &diff.closed);
+    let changes = page::summary(&diff.opened, &diff.closed);
+    let mut summary = changes.clone();
     summary.extend(replay.iter().map(|replay| format!(" {}", replay.summary())));
     let fails_on_opened = matches!(args.fail_on, FailOn::Any | FailOn::Opened);
     let fails_on_closed = matches!(args.fail_on, FailOn::Any | FailOn::Closed);
@@ -310,7 +318,7 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
             output::print(&caveats.after(page))?;
         }
         Format::Markdown => {
-            let mut page = no_change.unwrap_or_else(|| format!("**{summary}**\n"));
+            let mut page = no_change.unwrap_or_else(|| format!("**{changes}**\n"));
             if let Some(replay) = &replay {
                 replay.markdown(&mut page)?;
             }

@@ -114,6 +114,10 @@ pub fn run(args: &Args) -> anyhow::Result<Answer> {
         namespace: Some(namespace),
     };
     let record = flow_record::read(&source, &snapshot)?;
+    ensure!(
+        snapshot.has_namespace(namespace) || has_flows(&record, namespace),
+        "neither the input nor a recorded flow has a namespace {namespace}"
+    );
     let view = input::cluster_view(&snapshot, Ports::NONE);
     let resolver =
         Resolver::new(&view, &snapshot.nodes, &record.flows).with_unknown_peers(&record.flows, namespace);
@@ -204,12 +208,19 @@ fn refusal(record: &Record, suggestion: &Suggestion<'_>, args: &Args) -> Option<
             "the record has no allowed flows of {namespace}; run `kubectl label namespace {namespace} \
              {RECORD_LABEL}=true`, and let the application work"
         )
+    } else if !has_flows(record, namespace) {
+        format!("{namespace} is recorded, but has had no flows yet; let the application work")
     } else if suggestion.admitted == 0 {
         format!("no recorded flow of {namespace} can be admitted")
     } else {
         return None;
     };
     Some(format!("no policies are suggested, since {reason}"))
+}
+
+fn has_flows(record: &Record, namespace: &str) -> bool {
+    let mut ends = record.flows.iter().flat_map(|flow| [&flow.from, &flow.to]);
+    ends.any(|end| end.namespace() == Some(namespace))
 }
 
 fn header(namespace: &str, suggestion: &Suggestion<'_>, span: Option<&Span>, warnings: &[String]) -> String {

@@ -171,6 +171,8 @@ fn a_namespaces_admin_gets_a_partial_answer(cluster: &Cluster<'_>) {
     // Only a change within the namespace can be judged.
     let diff = |input: &str| run("diff cluster cluster+- -n shop --fail-on opened -o json", input);
     assert_eq!(diff(DENY).code, 0);
+    let advises = |printed: Outcome| printed.err.contains("write cluster+PATH");
+    assert!(advises(run("diff cluster - -n shop", DENY)) && !advises(diff(DENY)));
     assert_eq!(
         diff(&DENY.replace("podSelector: {},", "podSelector: {}, ingress: [{}],")).code,
         1

@@ -49,13 +49,39 @@ fn every_node_answers_or_is_named_with_the_reason() {
         let (code, shown) = run(&cluster, "flows --denied -n default --since 1h");
         code == 0 && shown.contains("default/deny-web") && run(&cluster, "status --cluster").0 == 0
     });
-    assert!(run(&cluster, "flows -n tenant").1.contains("no such flow"));
+    a_beginners_mistakes_get_advice(&cluster);
 
     the_page_has_the_live_flows_and_the_clusters_policies(&cluster);
     a_windows_node_is_named_and_is_no_failure(&cluster);
     a_tenants_pod_never_answers(&cluster);
     a_node_that_joins_is_followed_whatever_its_clock_shows(&cluster, &counters);
     each_silent_node_has_its_reason(&cluster);
+}
+
+fn a_beginners_mistakes_get_advice(cluster: &Cluster) {
+    let (_, unlabelled) = run(cluster, "flows -n tenant");
+    assert!(
+        unlabelled.contains("No node has recorded")
+            && unlabelled.contains("kubectl label namespace tenant fairlead/record=true")
+            && !unlabelled.contains("has no namespace"),
+        "{unlabelled}"
+    );
+    let (_, misspelt) = run(cluster, "flows -n tennant");
+    assert!(
+        misspelt.contains("the cluster has no namespace tennant") && !misspelt.contains("kubectl label"),
+        "{misspelt}"
+    );
+    for (arguments, advice) in [
+        ("flows --context tset", "there is no context tset"),
+        (
+            "flows --kubeconfig /nonexistent",
+            "cannot read /nonexistent: No such file",
+        ),
+        ("status --state-dir /nonexistent", "pass --cluster"),
+    ] {
+        let (_, shown) = run(cluster, arguments);
+        assert!(shown.contains(advice), "{arguments}: {shown}");
+    }
 }
 
 fn a_taken_port_does_not_hold_up_the_agent(cluster: &Cluster) -> Agent {

@@ -72,7 +72,8 @@ impl Cluster {
             [] => {
                 let place = namespace.map_or("this cluster".into(), |name| format!("the namespace {name}"));
                 return Err(ClusterError(format!(
-                    "{place} has no agent: no hostNetwork pod with the label {SELECTOR} runs one"
+                    "{place} has no agent: no hostNetwork pod with the label {SELECTOR} runs one; \
+                     install the Helm chart, or check --context and --agent-namespace"
                 )));
             }
             several => {

@@ -22,23 +22,19 @@ pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, Clu
     let (mut config, proxy_url) = match &connection.kubeconfig {
         Some(path) => load(Kubeconfig::read_from(path), context)
             .await
-            .map_err(|error| {
-                ClusterError::new(format!("cannot use kubeconfig {}", path.display()), &error)
-            })?,
+            .map_err(|error| unusable(&format!("cannot use kubeconfig {}", path.display()), &error))?,
         None => match (
             load(Kubeconfig::read(), context).await,
             in_cluster_server(connection),
         ) {
             (Ok(loaded), _) => loaded,
             (Err(error), _) if context.is_some() => {
-                return Err(ClusterError::new("cannot use --context", &error));
+                return Err(unusable("cannot use --context", &error));
             }
             (Err(_), Some(server)) => (service_account(&server).await?, None),
             (Err(error), None) => {
-                return Err(ClusterError::new(
-                    "not in a pod, and no usable kubeconfig",
-                    &error,
-                ));
+                let error = unusable("not in a pod, and no usable kubeconfig", &error);
+                return Err(error.with_advice("set KUBECONFIG, or pass --kubeconfig"));
             }
         },
     };
@@ -50,6 +46,17 @@ pub(super) async fn connect(connection: &Connection) -> Result<kube::Client, Clu
         .map_err(|error| ClusterError::new("cannot use the proxy", &error))?;
     transport::client(config, proxy)
         .map_err(|error| ClusterError::new("cannot set up the API client", &*error))
+}
+
+/// `kube` quotes a path twice, and calls any context the current one.
+fn unusable(attempt: &str, error: &KubeconfigError) -> ClusterError {
+    match error {
+        KubeconfigError::ReadConfig(cause, path) => {
+            ClusterError(format!("{attempt}: cannot read {}: {cause}", path.display()))
+        }
+        KubeconfigError::LoadContext(name) => ClusterError(format!("{attempt}: there is no context {name}")),
+        error => ClusterError::new(attempt, error),
+    }
 }
 
 /// Also returns the cluster's own `proxy-url`, which `Config` does not tell apart from `HTTPS_PROXY`.

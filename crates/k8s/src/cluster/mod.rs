@@ -124,7 +124,7 @@ impl Cluster {
         selection.namespace = namespace.map(Into::into);
         match selection.each(read).await {
             Ok(()) => unreadable.map_or(Ok(()), |message| Err(ListError::Failed(ClusterError(message)))),
-            Err(kube::Error::Api(status)) => {
+            Err(kube::Error::Api(status)) if status.code != 401 => {
                 let error = ClusterError(format!("cannot list {plural}: {}", status.message));
                 Err(if status.is_forbidden() {
                     ListError::Forbidden(error)
@@ -132,10 +132,10 @@ impl Cluster {
                     ListError::Failed(error)
                 })
             }
-            Err(error) => Err(ListError::Failed(ClusterError::new(
-                format!("cannot list {plural}"),
-                &error,
-            ))),
+            Err(error) => {
+                let message = format!("cannot list {plural}: {}", list::describe(&error));
+                Err(ListError::Failed(ClusterError(message)))
+            }
         }
     }
 
@@ -150,6 +150,13 @@ impl Cluster {
             Err(kube::Error::Api(status)) if status.is_forbidden() => Ok(None),
             Err(error) => Err(failed(&error)),
         }
+    }
+
+    /// Whether the server says that there is no such Namespace. A refusal or a failure says nothing.
+    pub async fn lacks_namespace(&self, name: &str) -> bool {
+        let namespaces = resources::all(&self.client, "v1", "Namespace", "namespaces");
+        let answer = namespaces.api(&self.client).get(name).await;
+        matches!(answer, Err(kube::Error::Api(status)) if status.code == 404)
     }
 
     /// Lists the NodeNetworkConfigs of one node, or of all nodes.

@@ -69,6 +69,8 @@ fn a_change_fails_only_if_it_breaks_a_recorded_flow() {
             "{printed:?}"
         );
     }
+    let comment = files.run(&format!("{DIFF} -o markdown")).out;
+    assert_eq!(comment.matches("The change breaks").count(), 1, "{comment}");
     let without = files.run("diff DIR/cluster.yaml DIR/new.yaml --fail-on broken");
     assert!(
         without.code == 2 && without.err.contains("--flows"),

@@ -265,6 +265,15 @@ fn a_namespace_that_was_not_recorded_gets_no_default_deny() {
         assert_eq!((printed.code, &*printed.out), (1, ""), "{record}");
         assert!(printed.err.contains("no policies are suggested"), "{printed:?}");
     }
+    let period = json!({"from": "2026-12-01T08:00:00Z", "until": "2026-12-01T08:01:00Z"});
+    let idle = json!({"flows": [], "recorded": {"shop": {"periods": [period], "ongoing": true}}});
+    files.write("flows.json", idle.to_string());
+    assert!(files.suggest("").err.contains("has had no flows yet"));
+    let misspelt = files.run("suggest -n shpo -f DIR/cluster.yaml --flows DIR/flows.json");
+    assert!(
+        misspelt.code == 2 && misspelt.err.contains("has a namespace shpo"),
+        "{misspelt:?}"
+    );
     files.write("flows.json", "{}");
     let printed = files.suggest("");
     assert!(
