@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::net::IpAddr;
 use std::sync::Arc;
 
+use fairlead_model::ObjectName;
 use fairlead_model::address::{AddressSet, Family};
 use fairlead_model::cluster_policy::{ClusterNetworkPolicy, ClusterPeer};
 use fairlead_model::inventory::{Inventory, PortRef, Service, ServicePort, WorkloadName};
@@ -59,7 +60,7 @@ impl<'a> ClusterView<'a> {
             input_pods: pods,
             inventory,
             groups: BTreeMap::new(),
-            controllers: controllers.collect(),
+            controllers: (deployments_by_name(pods, inventory).chain(controllers)).collect(),
             label_keys: BTreeSet::new(),
             blocks: BTreeSet::new(),
         };
@@ -257,4 +258,23 @@ pub(crate) fn address_pairs(from: &[IpAddr], to: &[IpAddr]) -> Vec<(Option<IpAdd
         .collect();
     pairs.dedup();
     pairs
+}
+
+/// Pairs the ReplicaSets that the input lacks, as `kubectl get deploy,pods` does, with the Deployments that they are
+/// named after.
+fn deployments_by_name<'a>(
+    pods: &'a [Pod],
+    inventory: &'a Inventory,
+) -> impl Iterator<Item = (&'a WorkloadName, &'a WorkloadName)> {
+    let declared = BTreeSet::from_iter(inventory.workloads.iter().map(|workload| &workload.name));
+    pods.iter().filter_map(move |pod| {
+        let replica_set = (inventory.controllers.get(&pod.name))
+            .filter(|name| name.kind == "ReplicaSet" && !declared.contains(name))?;
+        let (stem, hash) = replica_set.name.name.rsplit_once('-')?;
+        let deployment = declared.get(&WorkloadName {
+            name: ObjectName::new(&pod.name.namespace, stem),
+            kind: "Deployment".into(),
+        })?;
+        (pod.labels.get("pod-template-hash") == Some(hash)).then_some((replica_set, *deployment))
+    })
 }

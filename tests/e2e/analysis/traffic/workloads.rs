@@ -118,3 +118,22 @@ fn a_deployment_is_found_in_a_list_of_pods_alone() {
     let files = files(&[cart], &[flow("shop/cart", "shop/db", "5432/tcp")]);
     assert!(admits_later(&files, json!({"app": "cart"})));
 }
+
+#[test]
+fn a_deployment_and_its_pods_are_one_workload_without_their_replica_set() {
+    let labels = json!({"app": "cart"});
+    let owner = json!([{"kind": "ReplicaSet", "name": "cart-ha", "controller": true}]);
+    let objects = [
+        manifest("Deployment", "shop/cart", labels.clone()),
+        with(
+            pod("shop/cart", "a", labels.clone()),
+            "/metadata",
+            "ownerReferences",
+            owner,
+        ),
+    ];
+    let files = files(&objects, &[query("Deployment", "shop/cart", labels)]);
+    assert_allows(&files, &[("shop/cart-a", "shop/db-a", "5432/tcp", true)]);
+    let warnings = files.suggest("").err;
+    assert!(!warnings.contains("cart"), "{warnings}");
+}
