@@ -228,6 +228,12 @@ impl fmt::Display for Report {
             _ if self.0.partial => writeln!(f, "These nodes have recorded no such flow.")?,
             _ => writeln!(f, "No node has recorded such a flow.")?,
         }
+        if self.0.flows.is_empty() && self.0.filter.denied && self.0.filter.namespace.is_some() {
+            writeln!(
+                f,
+                "A denial in another namespace may name its source only by address, so also try without -n."
+            )?;
+        }
         if silent > 0 {
             let headline = format!(
                 "INCOMPLETE: no answer from {silent} of {}",

@@ -66,6 +66,8 @@ fn a_beginners_mistakes_get_advice(cluster: &Cluster) {
             && !unlabelled.contains("has no namespace"),
         "{unlabelled}"
     );
+    assert!(!unlabelled.contains("without -n"), "{unlabelled}");
+    assert!(run(cluster, "flows -n tenant --denied").1.contains("without -n"));
     let (_, misspelt) = run(cluster, "flows -n tennant");
     assert!(
         misspelt.contains("the cluster has no namespace tennant") && !misspelt.contains("kubectl label"),
