@@ -1,11 +1,11 @@
 //! Compares what policies allow with what was recorded, to find the access that is never used.
 //!
 //! People delete rules on that claim, so every doubt counts against it. `coverage` decides whether the record would
-//! have a pair's flows, `sightings` sorts the flows into pairs, and `openings` holds them against what is allowed.
+//! have a pair's flows, `by_pair` sorts the flows into pairs, and `openings` holds them against what is allowed.
 
+mod by_pair;
 mod coverage;
 mod openings;
-mod sightings;
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,9 +13,9 @@ use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Node;
 use fairlead_policy_flows::{Flow, Query, Record, Verdict};
 
+use self::by_pair::FlowsByPair;
 pub use self::coverage::{Coverage, Gap};
 use self::openings::Openings;
-use self::sightings::Sightings;
 use crate::classes::Side;
 use crate::{Cause, ClusterView, Matrix, Party, PortTable};
 
@@ -101,15 +101,15 @@ impl<'a> Usage<'a> {
         let flows = Vec::from_iter(record.flows.iter().filter(|flow| query.matches(flow)));
         let [side] = Side::all([view]);
         let openings = Openings::new(&side, matrix);
-        let sightings = Sightings::of(view, nodes, record, &flows, &openings);
+        let by_pair = FlowsByPair::of(view, nodes, record, &flows, &openings);
         let mut usage = Self {
             flows,
-            denied_now: sightings.denied_now,
+            denied_now: by_pair.denied_now,
             pairs: BTreeMap::new(),
-            coverage: Coverage::of(view, nodes, record, namespace, sightings.evidence),
+            coverage: Coverage::of(view, nodes, record, namespace, by_pair.evidence),
             rules_in_use: BTreeSet::new(),
         };
-        for ((from, to), seen) in sightings.pairs {
+        for ((from, to), seen) in by_pair.pairs {
             let access = openings.access(&from, &to, &seen, usage.coverage.has(&from, &to));
             for each in &access {
                 usage.rules_in_use.extend(&each.used.rules);

@@ -9,7 +9,7 @@ use fairlead_model::plan::Action;
 use fairlead_model::policy::Direction;
 use fairlead_policy_flows::End;
 
-use super::sightings::{Seen, has_passed};
+use super::by_pair::{Seen, has_passed};
 use super::{Access, Part, Peer};
 use crate::classes::Side;
 use crate::tiers::{Rule, oriented, path};

@@ -15,7 +15,7 @@ use crate::traffic::{Host, Link, NotFound, Place, Resolver};
 use crate::{ClusterView, PortTable};
 
 #[derive(Default)]
-pub(super) struct Sightings<'a> {
+pub(super) struct FlowsByPair<'a> {
     pub pairs: BTreeMap<(Peer<'a>, Peer<'a>), Seen<'a>>,
     pub denied_now: BTreeSet<usize>,
     pub evidence: Evidence<'a>,
@@ -30,7 +30,7 @@ pub(super) struct Seen<'a> {
     pub doubtful: PortTable,
 }
 
-/// Collects the sightings, one flow at a time.
+/// Sorts one flow at a time.
 struct Sorter<'s, 'a> {
     view: &'a ClusterView<'a>,
     resolver: Resolver<'a>,
@@ -40,10 +40,10 @@ struct Sorter<'s, 'a> {
     lookalikes: BTreeMap<&'a End, Vec<Peer<'a>>>,
     /// Many absent pods have the same lookalikes, so the pairs are made last.
     doubts: BTreeMap<[Vec<Peer<'a>>; 2], PortTable>,
-    found: Sightings<'a>,
+    found: FlowsByPair<'a>,
 }
 
-impl<'a> Sightings<'a> {
+impl<'a> FlowsByPair<'a> {
     pub fn of(
         view: &'a ClusterView<'a>,
         nodes: &'a [Node],
