@@ -81,7 +81,7 @@ pub fn warn_if_partial_and_piped(record: &Record) {
 
 /// An empty record must not pass for a quiet cluster.
 pub fn ensure_any_answer(record: &Record) -> anyhow::Result<()> {
-    let is_silent = |node: &NodeState| node.error.is_some() || node.os == "windows";
+    let is_silent = |node: &NodeState| node.error.is_some() || node.is_windows();
     if !record.nodes.is_empty() && record.nodes.iter().all(is_silent) {
         bail!("no Linux node answered");
     }

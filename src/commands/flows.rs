@@ -195,7 +195,7 @@ fn warn_of_gaps(record: &Record) {
         } else {
             format!("the namespace {namespace}")
         };
-        let lost = count(loss.count.try_into().unwrap_or(usize::MAX), "connection");
+        let lost = count(loss.count, "connection");
         output::warning(format!(
             "the record lacks {lost} of {whose}, the last at {}",
             loss.last_lost

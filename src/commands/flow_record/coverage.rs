@@ -39,7 +39,7 @@ pub fn gaps(record: &Record, namespace: Option<&str>) -> Vec<Note> {
         None => record.lost,
     };
     if lost > 0 {
-        let lost = count(lost.try_into().unwrap_or(usize::MAX), "connection");
+        let lost = count(lost, "connection");
         gaps.push(Note::new(
             "lost-flows",
             format!("the record lost {lost}, so flows may be missing"),
@@ -58,15 +58,18 @@ pub fn gaps(record: &Record, namespace: Option<&str>) -> Vec<Note> {
             gaps.push(Note::new(code, message));
         }
     };
-    let is_windows = |node: &NodeState| node.os == "windows";
     add(
         "silent-nodes",
         "the record has nothing from some nodes",
-        &|node| node.error.is_some() && !is_windows(node),
+        &|node| node.error.is_some() && !node.is_windows(),
     );
-    add("windows-nodes", "Windows nodes record nothing", &is_windows);
+    add(
+        "windows-nodes",
+        "Windows nodes record nothing",
+        &NodeState::is_windows,
+    );
     add("nodes-not-recording", "some nodes are not recording", &|node| {
-        node.not_recording.is_some() && !is_windows(node)
+        node.not_recording.is_some() && !node.is_windows()
     });
     gaps.extend(on_downtimes(record, namespace, true));
     gaps
@@ -148,5 +151,5 @@ fn duration(seconds: u64) -> String {
     let (length, unit) = (units.into_iter())
         .find(|(length, _)| seconds >= 2 * length)
         .unwrap_or((1, "second"));
-    count((seconds / length).try_into().unwrap_or(usize::MAX), unit)
+    count(seconds / length, unit)
 }

@@ -109,7 +109,7 @@ impl NodeCoverage {
     pub fn add(&mut self, record: &Record) {
         let Some(recorded) = &record.recorded else { return };
         let nodes = record.nodes.iter();
-        for node in nodes.filter(|node| node.error.is_none() && node.os != "windows") {
+        for node in nodes.filter(|node| node.error.is_none() && !node.is_windows()) {
             let share = self.0.entry(node.name.clone()).or_default();
             share.may_have_left |= !record.partial;
             unite(&mut share.recorded, recorded);

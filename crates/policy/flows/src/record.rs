@@ -100,3 +100,9 @@ pub struct NodeState {
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub outages: Vec<Outage>,
 }
+
+impl NodeState {
+    pub fn is_windows(&self) -> bool {
+        self.os == "windows"
+    }
+}

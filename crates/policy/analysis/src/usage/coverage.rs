@@ -6,7 +6,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use fairlead_model::inventory::WorkloadName;
 use fairlead_model::pod::Node;
 use fairlead_model::policy::{ByDirection, Direction};
-use fairlead_policy_flows::{NodeState, RECORD_LABEL, Record};
+use fairlead_policy_flows::{RECORD_LABEL, Record};
 
 use super::Peer;
 use crate::text::some_of;
@@ -64,7 +64,7 @@ impl<'a> Coverage<'a> {
         namespace: Option<&str>,
         mut evidence: Evidence<'a>,
     ) -> Self {
-        let on_windows = record.nodes.iter().filter(|node| is_windows(node));
+        let on_windows = record.nodes.iter().filter(|node| node.is_windows());
         let mut windows: BTreeSet<_> = on_windows.map(|node| node.name.as_str()).collect();
         windows.extend(view.inventory.windows_nodes.iter().map(String::as_str));
         let of_nodes = of_nodes(view, nodes, record, &windows);
@@ -104,10 +104,6 @@ impl<'a> Coverage<'a> {
         let ends = || ends.iter().flatten();
         ends().any(|gaps| gaps.is_empty()) && !ends().any(|gaps| gaps.contains(&Gap::HostNetwork))
     }
-}
-
-fn is_windows(node: &NodeState) -> bool {
-    node.os == "windows"
 }
 
 fn of_namespace(record: &Record, name: &str, asked: Option<&str>) -> Option<Gap> {
